@@ -1,0 +1,24 @@
+/* Error reporting and arithmetic that every part of the engine uses. */
+#pragma once
+
+#include "lucebox.h"
+
+/* Records the reason for lb_error() and returns false. */
+__attribute__((format(printf, 1, 2))) bool fail(const char *format, ...);
+
+#define REQUIRE(condition, ...)                                                                    \
+    do {                                                                                           \
+        if (!(condition)) return fail(__VA_ARGS__);                                                \
+    } while (0)
+
+/* calloc that reports its failure, and succeeds for a count of zero. */
+void *new_array(size_t count, size_t size);
+
+/* For code that is specialised by constant arguments. */
+#define INLINE static inline __attribute__((always_inline))
+
+static inline int imin(int a, int b) { return a < b ? a : b; }
+static inline int imax(int a, int b) { return a > b ? a : b; }
+static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
+static inline size_t round_up(size_t a, size_t b) { return (a + b - 1) / b * b; }
+static inline bool in_range(int64_t index, int64_t count) { return index >= 0 && index < count; }

@@ -1,0 +1,159 @@
+/* Proves, once, that no op of a program can read or write outside its operands. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "core/backend.h"
+
+typedef struct {
+    int inputs, outputs, weights;
+    int flags; /* those allowed */
+    bool vector_weights, cache;
+} signature;
+
+static const signature SIGNATURES[LB_OP_COUNT] = {
+    [LB_EMBED] = {.outputs = 1, .weights = 1},
+    [LB_RMS_NORM] = {.inputs = 1, .outputs = 1, .weights = 1, .vector_weights = true},
+    [LB_MATMUL] = {.inputs = 1, .outputs = 1, .weights = 1, .flags = LB_ACCUMULATE},
+    [LB_GATED] = {.inputs = 1, .outputs = 1, .weights = 2},
+    [LB_ANGLES] = {.outputs = 1, .weights = 1, .vector_weights = true},
+    [LB_ROPE] = {.inputs = 1, .outputs = 1, .flags = LB_NEIGHBOURS},
+    [LB_STORE_KV] = {.inputs = 2, .cache = true},
+    [LB_ATTENTION] = {.inputs = 1, .outputs = 1, .cache = true},
+    [LB_SELECT] = {.inputs = 1, .outputs = 1},
+    [LB_SAMPLE] = {.inputs = 1},
+};
+
+typedef struct {
+    const lb_device *device;
+    const lb_program_spec *spec;
+    bool *buffer_written, *cache_written;
+} checker;
+
+static bool check_operands(checker *c, const lb_op *op) {
+    REQUIRE(in_range(op->kind, LB_OP_COUNT), "unknown kind %d", op->kind);
+    signature wanted = SIGNATURES[op->kind];
+    while (op->kind == LB_MATMUL && wanted.weights < LB_OPERANDS && op->weights[wanted.weights])
+        wanted.outputs = ++wanted.weights;
+    REQUIRE(!(op->flags & ~wanted.flags), "flags %d do not apply", op->flags);
+    REQUIRE(wanted.cache ? in_range(op->cache, c->spec->cache_count) : op->cache == LB_NONE,
+            "cannot use cache %d", op->cache);
+    REQUIRE(isfinite(op->scalar), "its scalar is not finite");
+
+    bool in_place = op->kind == LB_ROPE || op->flags & LB_ACCUMULATE;
+    for (int i = 0; i < LB_OPERANDS; i++) {
+        int in = op->in[i], out = op->out[i], buffers = c->spec->buffer_count;
+        const lb_tensor *weight = op->weights[i];
+        REQUIRE(i < wanted.inputs ? in_range(in, buffers) : in == LB_NONE, "bad input %d", i);
+        REQUIRE(i < wanted.outputs ? in_range(out, buffers) : out == LB_NONE, "bad output %d", i);
+        REQUIRE((i < wanted.weights) == (weight != NULL), "takes %d weights", wanted.weights);
+        REQUIRE(!weight || weight->device == c->device, "weight %d is on another device", i);
+        REQUIRE(!weight || weight->shape.is_vector == wanted.vector_weights,
+                "weight %d must be a %s", i, wanted.vector_weights ? "vector" : "matrix");
+        REQUIRE(in == LB_NONE || c->buffer_written[in], "input %d is never written", i);
+        if (out == LB_NONE) continue;
+        REQUIRE(!in_place || c->buffer_written[out], "updates output %d before it is written", i);
+        for (int j = 0; j < LB_OPERANDS; j++)
+            REQUIRE(out != op->in[j] && (j == i || out != op->out[j]), "output %d is aliased", i);
+    }
+    return true;
+}
+
+static bool check_buffer(const checker *c, int buffer, int width, bool selected) {
+    const lb_buffer_spec *found = &c->spec->buffers[buffer];
+    REQUIRE(found->width == width, "buffer %d is %d wide, not %d", buffer, found->width, width);
+    REQUIRE(found->selected == selected, "buffer %d must hold %s rows", buffer,
+            selected ? "the output" : "all");
+    return true;
+}
+
+static bool check_shapes(const checker *c, const lb_op *op) {
+    lb_buffer_spec in = op->in[0] == LB_NONE ? (lb_buffer_spec){0} : c->spec->buffers[op->in[0]];
+    lb_cache_spec cache = op->cache == LB_NONE ? (lb_cache_spec){0} : c->spec->caches[op->cache];
+    int columns = op->weights[0] ? op->weights[0]->shape.columns : 0;
+    int kv_width = cache.heads * cache.head_dim;
+
+    switch ((lb_op_kind)op->kind) {
+    case LB_EMBED: return check_buffer(c, op->out[0], columns, false);
+    case LB_ANGLES: return check_buffer(c, op->out[0], 2 * columns, false);
+    case LB_RMS_NORM:
+        return check_buffer(c, op->in[0], columns, in.selected) &&
+               check_buffer(c, op->out[0], columns, in.selected);
+    case LB_MATMUL:
+    case LB_GATED:
+        for (int i = 0; i < LB_OPERANDS && op->weights[i]; i++) {
+            const lb_shape *shape = &op->weights[i]->shape;
+            if (!check_buffer(c, op->in[0], shape->columns, in.selected) ||
+                !check_buffer(c, op->out[op->kind == LB_GATED ? 0 : i], shape->rows, in.selected))
+                return false;
+        }
+        return true;
+    case LB_ROPE: {
+        int width = c->spec->buffers[op->out[0]].width;
+        REQUIRE(in.width % 2 == 0 && op->head_dim >= in.width && width % op->head_dim == 0,
+                "cannot rotate %d values in heads of %d", in.width, op->head_dim);
+        return check_buffer(c, op->out[0], width, in.selected);
+    }
+    case LB_STORE_KV:
+        return check_buffer(c, op->in[0], kv_width, false) &&
+               check_buffer(c, op->in[1], kv_width, false);
+    case LB_ATTENTION:
+        REQUIRE(c->cache_written[op->cache], "cache %d is never written", op->cache);
+        REQUIRE(in.width % kv_width == 0, "%d queries cannot share %d keys", in.width, kv_width);
+        return check_buffer(c, op->in[0], in.width, false) &&
+               check_buffer(c, op->out[0], in.width, false);
+    case LB_SELECT:
+        return check_buffer(c, op->in[0], in.width, false) &&
+               check_buffer(c, op->out[0], in.width, true);
+    case LB_SAMPLE:
+        REQUIRE(op == &c->spec->ops[c->spec->op_count - 1], "sampling must come last");
+        return check_buffer(c, op->in[0], in.width, true);
+    case LB_OP_COUNT: break;
+    }
+    return false;
+}
+
+static bool check_ops(checker *c) {
+    for (int index = 0; index < c->spec->op_count; index++) {
+        const lb_op *op = &c->spec->ops[index];
+        if (!check_operands(c, op) || !check_shapes(c, op)) {
+            char reason[160];
+            snprintf(reason, sizeof reason, "%s", lb_error());
+            return fail("op %d (%s): %s", index, op->name ? op->name : "unnamed", reason);
+        }
+        for (int i = 0; i < LB_OPERANDS; i++)
+            if (op->out[i] != LB_NONE) c->buffer_written[op->out[i]] = true;
+        if (op->kind == LB_STORE_KV) c->cache_written[op->cache] = true;
+    }
+    return true;
+}
+
+static bool check_size(const char *what, int value, int limit) {
+    REQUIRE(value >= 1 && value <= limit, "%s must be 1 to %d, not %d", what, limit, value);
+    return true;
+}
+
+static bool check_sizes(const lb_program_spec *spec) {
+    REQUIRE(in_range(spec->cache_count, MAX_ROWS), "cannot hold %d caches", spec->cache_count);
+    bool valid = check_size("the number of ops", spec->op_count, MAX_ROWS) &&
+                 check_size("the number of buffers", spec->buffer_count, MAX_ROWS) &&
+                 check_size("rows in a step", spec->max_rows, MAX_ROWS) &&
+                 check_size("outputs in a step", spec->max_outputs, spec->max_rows) &&
+                 check_size("the context", spec->context, MAX_CONTEXT) &&
+                 check_size("the number of pages", spec->pages, MAX_CONTEXT);
+    for (int i = 0; valid && i < spec->buffer_count; i++)
+        valid = check_size("a buffer's width", spec->buffers[i].width, MAX_WIDTH);
+    for (int i = 0; valid && i < spec->cache_count; i++)
+        valid = check_size("a head's size", spec->caches[i].head_dim, MAX_HEAD_DIM) &&
+                check_size("the number of heads", spec->caches[i].heads, MAX_WIDTH / MAX_HEAD_DIM);
+    return valid;
+}
+
+bool validate_program(const lb_device *device, const lb_program_spec *spec) {
+    if (!check_sizes(spec)) return false;
+    bool *written = new_array((size_t)(spec->buffer_count + spec->cache_count), sizeof(bool));
+    bool valid =
+        written && check_ops(&(checker){device, spec, written, written + spec->buffer_count});
+    free(written);
+    return valid;
+}

@@ -1,0 +1,49 @@
+/* A kernel set: the inner loops, for one instruction set. Kernels know nothing of threads. */
+#pragma once
+
+#include "core/formats.h"
+
+/* Activations meet quantised weights as 8-bit blocks of the same length. The sums let a kernel
+ * multiply by unsigned codes and take their zero point off afterwards. */
+typedef struct {
+    int8_t codes[BLOCK];
+    float scale;
+    int32_t negated_sum;
+} input_block;
+
+typedef struct {
+    int8_t codes[SUPER_BLOCK];
+    int16_t sums_of_16[16], sums_of_32[8];
+    float scale;
+    char padding[12]; /* to whole cache lines */
+} input_super_block;
+
+/* One panel of weights times any number of input rows. */
+typedef struct {
+    const void *weights;
+    int columns;
+    const void *inputs; /* floats for float weights, else input blocks */
+    size_t input_bytes; /* from one row to the next */
+    int rows;
+    float *out; /* [rows][panel] */
+    size_t out_stride;
+    bool accumulate;  /* go on summing from the values in `out` */
+    const void *next; /* the panel to prefetch, if it is not the one that follows in memory */
+} product;
+
+/* Float rows are padded to whole panels, and a kernel may read and write the padding. */
+typedef struct {
+    const char *name;
+    int panel;
+    void (*multiply[LB_TYPE_COUNT])(const product *);
+    void (*quantize_blocks)(input_block *out, const float *x, int count);
+    void (*quantize_super_blocks)(input_super_block *out, const float *x, int count);
+    void (*rms_norm)(float *out, const float *x, const float *gains, int count, float epsilon);
+    void (*gate)(float *x, const float *gates, int count); /* x *= silu(gates) */
+    void (*to_halves)(half *out, const float *x, int count);
+    float (*max)(const float *x, int count);
+    /* out = exp((x - peak) * scale), with x <= peak. Returns the sum. */
+    float (*exp_sum)(float *out, const float *x, int count, float peak, float scale);
+} kernel_set;
+
+extern const kernel_set AVX512_KERNELS, AVX2_KERNELS, PORTABLE_KERNELS, REFERENCE_KERNELS;

@@ -1,0 +1,45 @@
+/* AVX-512 with VNNI: Ice Lake, Zen 4 and later. */
+#include <immintrin.h>
+
+#define LANES 16
+#include "cpu/kernels/vector.h"
+
+enum { QUANT_ROWS = 6, FLOAT_ROWS = 12, BYTE_BIAS = 128 };
+
+INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
+INLINE float vf_largest(vf v) { return _mm512_reduce_max_ps(v); }
+INLINE float vf_total(vf v) { return _mm512_reduce_add_ps(v); }
+INLINE vi vi_round(vf v) { return (vi)_mm512_cvtps_epi32(v); }
+INLINE vf vf_load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE vi vi_load_shorts(const void *from) {
+    return (vi)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+}
+
+INLINE void vf_store_halves(void *to, vf v) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE void vi_store_bytes(void *to, vi v) {
+    _mm_storeu_si128(to, _mm512_cvtsepi32_epi8((__m512i)v));
+}
+
+INLINE vi vi_lookup(const int8_t table[16], vi indices) {
+    __m128i biased = _mm_xor_si128(_mm_loadu_si128((const void *)table), _mm_set1_epi8(-128));
+    return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(biased), (__m512i)indices);
+}
+
+/* With the intrinsics, GCC copies each sum to another register and back. */
+INLINE vi vi_dot(vi sum, vi codes, vi x) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
+    return sum;
+}
+
+INLINE vi vi_dot_pairs(vi sum, vi a, vi b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+#include "cpu/kernels/kernel_set.h"
+
+const kernel_set AVX512_KERNELS = KERNEL_SET("avx512");

@@ -1,0 +1,208 @@
+/* A panel times input rows, in register tiles. Each lane sums one output along the columns, in
+ * order, and integer sums are exact; so an output has the same bits in a tile of any height. */
+#pragma once
+
+#include "cpu/kernels/codes.h"
+
+enum {
+    LINE = 64,
+    LOOKAHEAD = 4096, /* bytes: enough to cover the latency of memory */
+};
+
+#define EACH_ROW UNROLLED(int r = 0; r < rows; r++)
+#define EACH_VECTOR UNROLLED(int v = 0; v < VECTORS; v++)
+#define EACH_SUM EACH_ROW EACH_VECTOR
+
+/* Moves through the weights that are needed next, `pace` bytes for each line used now. */
+typedef struct {
+    uintptr_t at;
+    size_t pace;
+} prefetcher;
+
+INLINE void prefetch(prefetcher *ahead, int bytes_used) {
+    UNROLLED(int i = 0; i < bytes_used; i += LINE) {
+        __builtin_prefetch((const void *)ahead->at, 0, 2);
+        ahead->at += ahead->pace;
+    }
+}
+
+typedef struct {
+    const uint8_t *weights, *inputs;
+    size_t input_bytes;
+    int columns;
+    prefetcher ahead;
+} tile;
+
+INLINE const void *input_row(const tile *t, int r) { return t->inputs + (size_t)r * t->input_bytes; }
+
+INLINE void float_tile(int type, int rows, tile t, vf out[][VECTORS]) {
+    const int bytes = FORMATS[type].bytes;
+    for (int k = 0; k < t.columns; k++, t.weights += PANEL * bytes) {
+        if (PANEL * bytes >= LINE || k % (LINE / (PANEL * bytes)) == 0)
+            prefetch(&t.ahead, PANEL * bytes);
+        vf w[VECTORS];
+        EACH_VECTOR {
+            const uint8_t *at = t.weights + v * LANES * bytes;
+            w[v] = type == LB_F32   ? vf_load(at)
+                   : type == LB_F16 ? vf_load_halves(at)
+                                    : (vf)vi_shift_left(vi_load_shorts(at), 16);
+        }
+        EACH_SUM out[r][v] = vf_fma(w[v], vf_splat(((const float *)input_row(&t, r))[k]), out[r][v]);
+    }
+}
+
+/* Whether sums of this type's codes are kept in 16 bits, and for how many quads that is exact. */
+INLINE int narrow_quads(int type) {
+#ifdef NARROW_DOTS
+    return CODINGS[type].bits < 8 ? 128 >> CODINGS[type].bits : 0;
+#else
+    return 0 * type;
+#endif
+}
+
+/* Adds the dot products of `count` quads of a span, from `first` on. */
+INLINE void dot_quads(int type, int rows, const tile *t, unsigned span, int first, int count,
+                      vi sums[][VECTORS]) {
+    UNROLLED(int q = first; q < first + count; q++) {
+        vi codes[VECTORS];
+        EACH_VECTOR codes[v] = codes_of(type, lanes_of(type, t->weights, v), span, (unsigned)q);
+        EACH_ROW {
+            const vi x = vi_splat_word((const int8_t *)input_row(t, r) + 64 * (size_t)span + 4 * q);
+            EACH_VECTOR {
+#ifdef NARROW_DOTS
+                if (narrow_quads(type)) {
+                    sums[r][v] = vi_dot_narrow(sums[r][v], codes[v], x);
+                    continue;
+                }
+#endif
+                sums[r][v] = vi_dot(sums[r][v], codes[v], x);
+            }
+        }
+    }
+}
+
+/* Adds `scales` times the dot products of one group. Narrow sums take scales as pairs. */
+INLINE void dot_group(int type, int rows, const tile *t, unsigned span, int first,
+                      const vi scales[VECTORS], vi totals[][VECTORS]) {
+    const int quads = CODINGS[type].group / 4;
+    const int run = narrow_quads(type) ? imin(quads, narrow_quads(type)) : quads;
+    UNROLLED(int q = first; q < first + quads; q += run) {
+        vi sums[QUANT_ROWS][VECTORS];
+        EACH_SUM sums[r][v] = vi_splat(0);
+        dot_quads(type, rows, t, span, q, run, sums);
+        EACH_SUM totals[r][v] = narrow_quads(type) ? vi_dot_pairs(totals[r][v], sums[r][v], scales[v])
+                                                   : totals[r][v] + sums[r][v] * scales[v];
+    }
+}
+
+INLINE void block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
+    const coding c = CODINGS[type];
+    const int bytes = PANEL * FORMATS[type].bytes;
+    for (int k = 0; k < t.columns; k += BLOCK, t.weights += bytes, t.inputs += sizeof(input_block)) {
+        prefetch(&t.ahead, bytes);
+        const input_block *x[QUANT_ROWS];
+        vi totals[QUANT_ROWS][VECTORS];
+        EACH_ROW x[r] = input_row(&t, r);
+        EACH_SUM totals[r][v] = vi_splat(x[r]->negated_sum) * c.zero;
+        if (narrow_quads(type))
+            dot_group(type, rows, &t, 0, 0, (vi[]){vi_splat(0x10001), vi_splat(0x10001)}, totals);
+        else dot_quads(type, rows, &t, 0, 0, BLOCK / 4, totals);
+
+        EACH_VECTOR {
+            const lanes at = lanes_of(type, t.weights, v);
+            const vf scale = half_field(at, 0);
+            EACH_ROW {
+                out[r][v] = vf_fma(vf_from_ints(totals[r][v]), scale * x[r]->scale, out[r][v]);
+                if (!c.has_min) continue;
+                const float sum = x[r]->scale * (float)-x[r]->negated_sum;
+                out[r][v] = vf_fma(half_field(at, 1), vf_splat(sum), out[r][v]);
+            }
+        }
+    }
+}
+
+/* Applies a super-block's float scales, less what its minimums or its zero point added. */
+INLINE void finish_super_block(int type, int rows, const tile *t, vi totals[][VECTORS],
+                               vf out[][VECTORS]) {
+    const coding c = CODINGS[type];
+    EACH_VECTOR {
+        const lanes at = lanes_of(type, t->weights, v);
+        vi offsets[QUANT_ROWS];
+        EACH_ROW offsets[r] = vi_splat(0);
+        const int groups = c.has_min || c.zero ? SUPER_BLOCK / c.group : 0;
+        UNROLLED(int g = 0; g < groups; g += 2) {
+            const vi pair = c.has_min
+                                ? vi_pair(k_field(at, 1, g), k_field(at, 1, g + 1))
+                                : vi_pair(group_scale(type, at, g), group_scale(type, at, g + 1));
+            EACH_ROW {
+                const input_super_block *x = input_row(t, r);
+                const int16_t *sums = c.group == 16 ? x->sums_of_16 : x->sums_of_32;
+                offsets[r] = vi_dot_pairs(offsets[r], pair, vi_splat_word(sums + g));
+            }
+        }
+        EACH_ROW {
+            const input_super_block *x = input_row(t, r);
+            vf sum = vf_from_ints(totals[r][v] - offsets[r] * c.zero) * half_field(at, 0);
+            if (c.has_min) sum = vf_fma(vf_from_ints(offsets[r]), -half_field(at, 1), sum);
+            out[r][v] = vf_fma(sum, vf_splat(x->scale), out[r][v]);
+        }
+    }
+}
+
+INLINE void super_block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
+    const int bytes = PANEL * FORMATS[type].bytes, per_span = 64 / CODINGS[type].group;
+    for (int k = 0; k < t.columns;
+         k += SUPER_BLOCK, t.weights += bytes, t.inputs += sizeof(input_super_block)) {
+        vi scales[16][VECTORS], totals[QUANT_ROWS][VECTORS];
+        EACH_VECTOR UNROLLED(int g = 0; g < 4 * per_span; g++) {
+            const vi scale = group_scale(type, lanes_of(type, t.weights, v), g);
+            scales[g][v] = narrow_quads(type) ? vi_pair(scale, scale) : scale;
+        }
+        EACH_SUM totals[r][v] = vi_splat(0);
+#pragma GCC unroll 1 /* or the loop outgrows the micro-op cache */
+        for (unsigned span = 0; span < 4; span++)
+            UNROLLED(int g = 0; g < per_span; g++) {
+                prefetch(&t.ahead, bytes / (4 * per_span));
+                dot_group(type, rows, &t, span, 16 / per_span * g, scales[(int)span * per_span + g],
+                          totals);
+            }
+        finish_super_block(type, rows, &t, totals, out);
+    }
+}
+
+INLINE void run_tile(int type, int rows, tile t, const product *p, float *destination) {
+    vf out[FLOAT_ROWS][VECTORS];
+    EACH_SUM out[r][v] =
+        p->accumulate ? vf_load(destination + (size_t)r * p->out_stride + v * LANES) : vf_splat(0);
+    if (is_float(type)) float_tile(type, rows, t, out);
+    else if (has_super_blocks(type)) super_block_tile(type, rows, t, out);
+    else block_tile(type, rows, t, out);
+    EACH_SUM vf_store(destination + (size_t)r * p->out_stride + v * LANES, out[r][v]);
+}
+
+INLINE void multiply(int type, const product *p) {
+    const int most = is_float(type) ? FLOAT_ROWS : QUANT_ROWS;
+    const int tiles = ceil_div(p->rows, most);
+    const size_t size = PANEL * row_bytes(type, p->columns);
+    /* A lone tile fetches just ahead of itself. Several share out the fetching of the next panel,
+     * so that memory stays busy while they reread this one. */
+    const uintptr_t next =
+        p->next ? (uintptr_t)p->next : (uintptr_t)p->weights + (tiles == 1 ? LOOKAHEAD : size);
+    const size_t pace = (size_t)ceil_div(LINE, tiles);
+
+    for (int index = 0, row = 0, rows; index < tiles; index++, row += rows) {
+        rows = ceil_div(p->rows - row, tiles - index);
+        const size_t fetched = size / LINE * pace * (size_t)index;
+        const tile t = {p->weights, (const uint8_t *)p->inputs + (size_t)row * p->input_bytes,
+                        p->input_bytes, p->columns,
+                        fetched < size ? (prefetcher){next + fetched, pace} : (prefetcher){next, 0}};
+        float *out = p->out + (size_t)row * p->out_stride;
+#define HEIGHT(n)                                                                                  \
+    if (n <= most && n == rows) run_tile(type, n <= most ? n : 1, t, p, out);
+        /* clang-format off */
+        HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6)
+        HEIGHT(7) HEIGHT(8) HEIGHT(9) HEIGHT(10) HEIGHT(11) HEIGHT(12)
+        /* clang-format on */
+#undef HEIGHT
+    }
+}

@@ -1,0 +1,94 @@
+/* Kernels that work along one row. A short last vector is filled out, never done by other code,
+ * so that an element's result does not depend on where it stands. */
+#pragma once
+
+/* exp(x) for x <= 0, to within two units in the last place. Results too small to matter in a sum
+ * become zero, because subnormal products are slow on some CPUs. */
+INLINE vf exp_of_negative(vf x) {
+    const vi negligible = x < -60.0f;
+    x = vf_max(vf_splat(-60), x);
+    const vi twos = vi_round(x * 0x1.715476p0f);
+    const vf n = vf_from_ints(twos);
+    /* x - n ln 2, with ln 2 in two parts of which the first multiplies exactly. */
+    const vf r = vf_fma(n, vf_splat(-0x1.7f7d1cp-20f), vf_fma(n, vf_splat(-0x1.62e4p-1f), x));
+    static const float TAYLOR[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    vf sum = vf_splat(1 / 5040.f);
+    UNROLLED(int i = 0; i < 7; i++) sum = vf_fma(sum, r, vf_splat(TAYLOR[i]));
+    return vf_select(negligible, vf_splat(0), sum * (vf)vi_shift_left(twos + 127, 23));
+}
+
+static float max(const float *x, int count) {
+    vf largest = vf_splat(-INFINITY);
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) largest = vf_max(largest, vf_load(x + i));
+    if (i < count) largest = vf_max(largest, vf_first(vf_load(x + i), count - i, -INFINITY));
+    return vf_largest(largest);
+}
+
+static float exp_sum(float *out, const float *x, int count, float peak, float scale) {
+    vf sum = {0};
+    for (int i = 0; i < count; i += LANES) {
+        vf y = exp_of_negative((vf_load(x + i) - peak) * scale);
+        if (count - i < LANES) y = vf_first(y, count - i, 0);
+        vf_store(out + i, y);
+        sum += y;
+    }
+    return vf_total(sum);
+}
+
+static void rms_norm(float *out, const float *x, const float *gains, int count, float epsilon) {
+    vf squares = {0};
+    for (int i = 0; i < count; i += LANES) {
+        vf v = count - i < LANES ? vf_first(vf_load(x + i), count - i, 0) : vf_load(x + i);
+        squares = vf_fma(v, v, squares);
+    }
+    const float scale = 1 / sqrtf(vf_total(squares) / (float)count + epsilon);
+    for (int i = 0; i < count; i += LANES)
+        vf_store(out + i, vf_load(x + i) * scale * vf_load(gains + i));
+}
+
+static void gate(float *x, const float *gates, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        const vf g = vf_load(gates + i), e = exp_of_negative(-vf_abs(g));
+        vf_store(x + i, vf_load(x + i) * (vf_select(g < 0, g * e, g) / (1 + e)));
+    }
+}
+
+static void to_halves(half *out, const float *x, int count) {
+    for (int i = 0; i < count; i += LANES) vf_store_halves(out + i, vf_load(x + i));
+}
+
+/* Writes `count` codes and the sum of each `group` of them, and returns their scale. */
+INLINE float quantize(int8_t *codes, int32_t *sums, const float *x, int count, int group) {
+    vf sizes = {0};
+    for (int i = 0; i < count; i += LANES) sizes = vf_max(sizes, vf_abs(vf_load(x + i)));
+    const float largest = vf_largest(sizes), pitch = largest > 1e-30f ? 127 / largest : 0;
+    for (int start = 0; start < count; start += group) {
+        vu sum = {0};
+        for (int i = start; i < start + group; i += LANES) {
+            const vi rounded = vi_round(vf_load(x + i) * pitch);
+            vi_store_bytes(codes + i, rounded);
+            sum += (vu)rounded;
+        }
+        /* Masked, so that the rubbish from a NaN still converts. Small sums are exact as floats. */
+        *sums++ = (int32_t)vf_total(vf_from_ints(vi_shift_left((vi)sum, 16) >> 16));
+    }
+    return largest / 127;
+}
+
+static void quantize_blocks(input_block *out, const float *x, int count) {
+    for (int i = 0; i < count; i += BLOCK, out++) {
+        int32_t sum;
+        out->scale = quantize(out->codes, &sum, x + i, BLOCK, BLOCK);
+        out->negated_sum = -sum;
+    }
+}
+
+static void quantize_super_blocks(input_super_block *out, const float *x, int count) {
+    for (int i = 0; i < count; i += SUPER_BLOCK, out++) {
+        int32_t sums[16];
+        out->scale = quantize(out->codes, sums, x + i, SUPER_BLOCK, 16);
+        for (int g = 0; g < 16; g++) out->sums_of_16[g] = (int16_t)sums[g];
+        for (int g = 0; g < 8; g++) out->sums_of_32[g] = (int16_t)(sums[2 * g] + sums[2 * g + 1]);
+    }
+}

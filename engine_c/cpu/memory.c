@@ -1,0 +1,34 @@
+#include "cpu/memory.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "core/common.h"
+
+#ifdef __SANITIZE_ADDRESS__ /* which guards the ends of heap blocks only */
+
+void *map_memory(size_t bytes) { return new_array(bytes, 1); }
+
+void unmap_memory(void *memory, size_t bytes) {
+    (void)bytes;
+    free(memory);
+}
+
+#else
+
+void *map_memory(size_t bytes) {
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED) {
+        fail("out of memory: could not reserve %.1f GB", (double)bytes / 1e9);
+        return NULL;
+    }
+#ifdef MADV_HUGEPAGE
+    madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
+void unmap_memory(void *memory, size_t bytes) { munmap(memory, bytes); }
+
+#endif

@@ -1,0 +1,53 @@
+/* What the CPU's ops share: a prepared program, and one op's view of a step. */
+#pragma once
+
+#include "cpu/cache.h"
+#include "cpu/kernels.h"
+#include "cpu/pool.h"
+
+typedef struct {
+    float *data;
+    size_t stride; /* whole panels */
+    int width;
+} cpu_buffer;
+
+/* Bytes that an op needs while it runs. */
+typedef struct {
+    size_t shared, per_worker;
+} scratch_size;
+
+typedef struct {
+    const lb_op *op;
+    const lb_program_spec *spec;
+    const step_plan *step; /* NULL while scratch memory is planned */
+    const kernel_set *kernels;
+    pool *pool;
+    cpu_buffer in[LB_OPERANDS], out[LB_OPERANDS];
+    const kv_cache *cache;
+    int rows; /* all the step's, or its outputs */
+    char *shared_scratch, *worker_scratch;
+    size_t worker_bytes;
+} op_call;
+
+typedef struct {
+    void (*run)(op_call *);
+    scratch_size (*scratch)(const op_call *); /* NULL for none */
+} cpu_op;
+
+extern const cpu_op EMBED_OP, RMS_NORM_OP, MATMUL_OP, GATED_OP, ANGLES_OP, ROPE_OP, STORE_KV_OP,
+    ATTENTION_OP, SELECT_OP, SAMPLE_OP;
+extern const cpu_op REFERENCE_MATMUL_OP, REFERENCE_GATED_OP, REFERENCE_ATTENTION_OP;
+
+static inline float *row_of(cpu_buffer buffer, int row) {
+    return buffer.data + (size_t)row * buffer.stride;
+}
+
+static inline void *scratch_of(const op_call *call, int worker) {
+    return call->worker_scratch + (size_t)worker * call->worker_bytes;
+}
+
+/* Runs `fn` over the call's rows. A few light rows are done sooner than handed out. */
+static inline void for_light_rows(const op_call *call, range_fn *fn, void *context) {
+    if (call->rows < 8) fn(context, 0, call->rows, 0);
+    else pool_for(call->pool, call->rows, fn, context);
+}

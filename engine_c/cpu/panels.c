@@ -1,0 +1,79 @@
+#include "cpu/panels.h"
+
+/* Q5_0 and Q5_1 keep weight i's fifth bit at bit i. Kernels want it at bit i / 4 of byte i % 4, in
+ * the byte that the weight's nibble takes. */
+static void spread_fifth_bits(uint8_t bytes[4]) {
+    uint32_t bits;
+    memcpy(&bits, bytes, sizeof bits);
+    for (int i = 0; i < 4; i++) {
+        uint32_t picked = bits >> i & 0x11111111;
+        picked = (picked | picked >> 3) & 0x03030303;
+        bytes[i] = (uint8_t)(picked * 0x01041040 >> 24);
+    }
+}
+
+static void gather_fifth_bits(uint8_t bytes[4]) {
+    uint32_t bits = 0;
+    for (int i = 0; i < 32; i++) bits |= (uint32_t)(bytes[i % 4] >> i / 4 & 1) << i;
+    memcpy(bytes, &bits, sizeof bits);
+}
+
+/* Copies one row's block between GGUF's layout and its lane of a panel's block. */
+INLINE void copy_block(int type, uint8_t *plain, uint8_t *packed, int panel, int lane, bool pack) {
+    const format f = FORMATS[type];
+    const int word_count = (f.bytes - 2 * f.halves) / 4;
+    uint8_t *halves = plain + (f.halves_last ? 4 * word_count : 0);
+    uint8_t *words = plain + (f.halves_last ? 0 : 2 * f.halves);
+    for (int i = 0; i < f.halves; i++) {
+        uint8_t *field = packed + 2 * (i * panel + lane);
+        memcpy(pack ? field : halves + 2 * i, pack ? halves + 2 * i : field, 2);
+    }
+    uint8_t *lane_words = packed + 2 * f.halves * panel + 4 * lane;
+#pragma GCC unroll 64
+    for (int i = 0; i < word_count; i++) {
+        uint8_t *field = lane_words + 4 * i * panel;
+        memcpy(pack ? field : words + 4 * i, pack ? words + 4 * i : field, 4);
+    }
+    if (type != LB_Q5_0 && type != LB_Q5_1) return;
+    if (pack) spread_fifth_bits(lane_words);
+    else gather_fifth_bits(words);
+}
+
+INLINE void pack_as(int type, lb_tensor *matrix, int panel, int first_row, int rows,
+                    uint8_t *data) {
+    const format f = FORMATS[type];
+    const size_t stride = row_bytes(type, matrix->shape.columns);
+    for (int row = first_row, lanes; row < first_row + rows; row += lanes) {
+        const int first_lane = row % panel;
+        lanes = imin(panel - first_lane, first_row + rows - row);
+        uint8_t *packed = (uint8_t *)matrix->data + (size_t)(row - first_lane) * stride;
+        uint8_t *plain = data + (size_t)(row - first_row) * stride;
+        for (size_t at = 0; at < stride; at += (size_t)f.bytes)
+            for (int i = 0; i < lanes; i++)
+                copy_block(type, plain + (size_t)i * stride + at, packed + at * (size_t)panel,
+                           panel, first_lane + i, true);
+    }
+}
+
+void pack_rows(lb_tensor *matrix, int panel, int first_row, int rows, const void *data) {
+    switch (matrix->shape.type) {
+#define PACK(type)                                                                                 \
+    case type: pack_as(type, matrix, panel, first_row, rows, (uint8_t *)data); break;
+        EACH_TYPE(PACK)
+#undef PACK
+    }
+}
+
+void read_row(const lb_tensor *matrix, int panel, int row, float *out) {
+    const int type = matrix->shape.type, columns = matrix->shape.columns;
+    const format f = FORMATS[type];
+    uint8_t *packed =
+        (uint8_t *)matrix->data + (size_t)(row / panel) * panel_bytes(&matrix->shape, panel);
+    for (int column = 0; column < columns; column += SUPER_BLOCK) {
+        uint8_t plain[SUPER_BLOCK * sizeof(float)];
+        const int count = imin(SUPER_BLOCK, columns - column);
+        for (int block = 0; block < count / f.columns; block++, packed += panel * f.bytes)
+            copy_block(type, plain + block * f.bytes, packed, panel, row % panel, false);
+        dequantize(type, plain, count, out + column);
+    }
+}

@@ -1,0 +1,3 @@
+from lucebox.cli.main import main
+
+main()

@@ -1,0 +1,120 @@
+"""Rebuilds a checkpoint's original tokenizer from GGUF metadata."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from lucebox.checkpoint.tokenizer import Tokenizer
+from lucebox.errors import CheckpointError, first_problem
+
+CONTROL, USER_DEFINED = 3, 4  # token types that are matched whole, before any splitting
+
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+LLAMA_3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+class Scheme(NamedTuple):
+    """What GGUF leaves to the name in `tokenizer.ggml.pre`."""
+
+    splits: list[dict[str, Any]]
+    ignore_merges: bool = False  # a word that is in the vocabulary is never merged from pieces
+    add_bos: bool = False  # unless the file says
+
+
+def _words(pattern: str) -> list[dict[str, Any]]:
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
+    return [split | {"invert": False}, BYTE_LEVEL | {"use_regex": False}]
+
+
+GPT_2_WORDS = BYTE_LEVEL | {"use_regex": True}
+SCHEMES = {
+    "gpt-2": Scheme([GPT_2_WORDS]),
+    "smollm": Scheme([{"type": "Digits", "individual_digits": True}, GPT_2_WORDS]),
+    "smaug-bpe": Scheme(_words(LLAMA_3_WORDS), ignore_merges=True),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3"),
+        Scheme(_words(LLAMA_3_WORDS), ignore_merges=True, add_bos=True),
+    ),
+}
+
+
+class _Metadata(BaseModel):
+    model_config = ConfigDict(alias_generator=lambda name: f"tokenizer.ggml.{name}")
+
+    pre: str = "gpt-2"
+    tokens: list[str]
+    token_type: list[int] = []
+    merges: list[str] = []
+    add_bos_token: bool | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    eot_token_id: int | None = None
+    eom_token_id: int | None = None
+
+    def text_of(self, token: int | None) -> str:
+        return self.tokens[token] if token is not None and 0 <= token < len(self.tokens) else ""
+
+
+def tokenizer_from_gguf(path: Path, metadata: dict[str, Any]) -> Tokenizer:
+    if (model := metadata.get("tokenizer.ggml.model")) != "gpt2":
+        raise CheckpointError(
+            f"{path}: the tokenizer model '{model}' is not supported in GGUF; use safetensors"
+        )
+    try:
+        found = _Metadata.model_validate(metadata)
+    except ValidationError as error:
+        raise CheckpointError("{}: {}: {}".format(path, *first_problem(error))) from None
+    if found.pre not in SCHEMES:
+        raise CheckpointError(
+            f"{path}: the pre-tokenizer '{found.pre}' is not supported ({', '.join(SCHEMES)} are)"
+        )
+    scheme = SCHEMES[found.pre]
+    add_bos = scheme.add_bos if found.add_bos_token is None else found.add_bos_token
+    bos = found.text_of(found.bos_token_id)
+    templates = {
+        key.removeprefix("tokenizer.chat_template").lstrip(".") or "default": value
+        for key, value in metadata.items()
+        if key.startswith("tokenizer.chat_template") and isinstance(value, str)
+    }
+    stops = (found.eos_token_id, found.eot_token_id, found.eom_token_id)
+    return Tokenizer(
+        path,
+        orjson.dumps(_definition(found, scheme, bos if add_bos else "")),
+        templates=templates,
+        named_tokens={"bos_token": bos, "eos_token": found.text_of(found.eos_token_id)},
+        stop_tokens=[token for token in stops if token is not None],
+        family=found.pre,
+    )
+
+
+def _definition(found: _Metadata, scheme: Scheme, bos: str) -> dict[str, Any]:
+    """The tokenizer.json that the file was made from."""
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    text = {"Sequence": {"id": "A", "type_id": 0}}
+    bos_first = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": bos, "type_id": 0}}, text],
+        "pair": [text],
+        "special_tokens": {bos: {"id": bos, "ids": [found.bos_token_id], "tokens": [bos]}},
+    }
+    return {
+        "added_tokens": [
+            {"id": token, "content": content, "special": kind == CONTROL, **plain}
+            for token, (content, kind) in enumerate(zip(found.tokens, found.token_type, strict=False))
+            if kind in (CONTROL, USER_DEFINED)
+        ],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": scheme.splits},
+        "post_processor": bos_first if bos else None,
+        "decoder": GPT_2_WORDS,
+        "model": {
+            "type": "BPE",
+            "vocab": {content: token for token, content in enumerate(found.tokens)},
+            "merges": found.merges,
+            "ignore_merges": scheme.ignore_merges,
+        },
+    }

@@ -1,0 +1,1 @@
+"""The `lucebox` command. It turns flags into settings and holds no logic of its own."""

@@ -1,0 +1,51 @@
+"""A device to run on, and weights loaded onto it."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, takewhile
+
+from lucebox.engine.native import checked, ffi, lib, owned
+from lucebox.engine.tensor import Tensor
+from lucebox.errors import EngineError
+
+MAX_READERS = 8  # more only queue for the disk and the GIL
+
+
+def kernel_sets() -> list[str]:
+    """Those that this CPU can run, fastest first."""
+    names = takewhile(bool, map(lib.lb_cpu_kernels, count()))
+    return [ffi.string(name).decode() for name in names]
+
+
+class Device:
+    backend = "cpu"
+
+    def __init__(self, threads: int, kernels: str | None = None) -> None:
+        usable = kernel_sets()
+        if kernels and kernels not in usable:
+            raise EngineError(f"this CPU has no kernel set '{kernels}': use {', '.join(usable)}")
+        self.threads = threads
+        self.kernels = kernels or usable[0]
+        self.handle = owned(lib.lb_cpu_open(self.kernels.encode(), threads), lib.lb_device_close)
+
+
+class Weights:
+    """Tensors in the device's own layout, by name. Several programs may share them."""
+
+    def __init__(self, device: Device, tensors: Iterable[Tensor]) -> None:
+        self.device = device
+        self.tensors = list(tensors)
+        shapes = [(t.type.code, t.rows, t.columns, t.is_vector) for t in self.tensors]
+        created = lib.lb_weights_create(device.handle, shapes, len(shapes))
+        self.handle = owned(created, lib.lb_weights_destroy, device.handle)
+        self.handles = {
+            tensor.name: lib.lb_weights_tensor(self.handle, index)
+            for index, tensor in enumerate(self.tensors)
+        }
+        with ThreadPoolExecutor(min(device.threads, MAX_READERS)) as readers:
+            list(readers.map(self._upload, self.tensors))
+
+    def _upload(self, tensor: Tensor) -> None:
+        for rows in tensor.slices():
+            data = tensor.read(rows)
+            checked(lib.lb_tensor_write(self.handles[tensor.name], rows.start, data, len(data)))
