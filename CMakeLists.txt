@@ -37,3 +37,4 @@ endif()
 
 install(TARGETS lucebox_engine DESTINATION lucebox/engine)
 install(FILES engine_c/include/lucebox.h DESTINATION lucebox/engine)
+install(DIRECTORY share DESTINATION lucebox)

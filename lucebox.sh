@@ -11,10 +11,10 @@ die() {
     exit 1
 }
 
-# The install is editable, so only what is compiled or resolved counts, and where it lies.
+# The install is editable, so only what is compiled, copied or resolved counts, and where it lies.
 fingerprint() (
     cd "$root"
-    { pwd && find pyproject.toml CMakeLists.txt engine_c -type f -exec cksum {} + | sort; } | cksum
+    { pwd && find pyproject.toml CMakeLists.txt engine_c share -type f -exec cksum {} + | sort; } | cksum
 )
 
 is_current() {

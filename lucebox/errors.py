@@ -18,14 +18,19 @@ class EngineError(LuceboxError):
 class RequestError(LuceboxError):
     """A request cannot be served as it stands."""
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, message: str, param: str | None = None, *, code: str | None = None, status: int = 400
+    ) -> None:
         super().__init__(message)
         self.param = param
+        self.code = code
+        self.status = status
 
 
 class ContextOverflowError(RequestError):
     def __init__(self, prompt_tokens: int, context: int) -> None:
-        super().__init__(f"a prompt of {prompt_tokens} tokens fills the context of {context}")
+        message = f"a prompt of {prompt_tokens} tokens fills the context of {context}"
+        super().__init__(message, code="context_length_exceeded")
         self.prompt_tokens = prompt_tokens
         self.context = context
 

@@ -1,11 +1,17 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Finding the files that ship with lucebox, and writing files that a crash cannot spoil."""
 
 import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import BinaryIO
+
+
+def bundled(name: str) -> Path:
+    """A file that the build put in the package. An editable install has it outside the checkout."""
+    return Path(str(distribution("lucebox").locate_file(f"lucebox/{name}")))
 
 
 @contextmanager

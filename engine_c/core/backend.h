@@ -1,6 +1,8 @@
 /* The seam between the core, which validates, and a back end, which trusts what it is given. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "core/common.h"
 
 /* Bounds on every size in a program, so that no product of them overflows. */
@@ -41,6 +43,7 @@ typedef struct {
 /* A back end's own device starts with this. */
 struct lb_device {
     const backend *backend;
+    atomic_int dependants; /* weights and programs, each of which closes the device once more */
 };
 
 struct lb_tensor {

@@ -14,7 +14,7 @@ typedef struct {
 typedef struct {
     half scale;
     uint8_t nibbles[16]; /* low: weights 0-15; high: 16-31 */
-} q4_0_block; /* also IQ4_NL */
+} q4_0_block;            /* also IQ4_NL */
 
 typedef struct {
     half scale, min;

@@ -13,6 +13,7 @@ lb_program *lb_program_create(lb_device *device, const lb_program_spec *spec) {
     if (!validate_program(device, spec)) return NULL;
     lb_program *program = new_array(1, sizeof *program);
     if (!program) return NULL;
+    atomic_fetch_add(&device->dependants, 1);
     *program = (lb_program){
         .device = device,
         .spec = *spec,
@@ -43,6 +44,7 @@ void lb_program_destroy(lb_program *program) {
     free((void *)program->spec.ops);
     free((void *)program->spec.buffers);
     free((void *)program->spec.caches);
+    lb_device_close(program->device);
     free(program->places);
     free(program->outputs);
     free(program);

@@ -73,10 +73,10 @@ static bool plan_step(lb_program *program, const lb_batch *batch, step_plan *s) 
         if (!check_sequence(program, &batch->sequences[i])) return false;
 
     *s = (step_plan){.rows = batch->rows,
-                .sequences = batch->sequences,
-                .places = program->places,
-                .outputs = program->outputs,
-                .row_count = batch->row_count};
+                     .sequences = batch->sequences,
+                     .places = program->places,
+                     .outputs = program->outputs,
+                     .row_count = batch->row_count};
     for (int i = 0, first = 0, drafts = 0; i < batch->row_count; i++) {
         const lb_row *row = &batch->rows[i];
         if (row->sequence != batch->rows[first].sequence) first = i;

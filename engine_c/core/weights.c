@@ -13,7 +13,7 @@ struct lb_weights {
 };
 
 void lb_device_close(lb_device *device) {
-    if (device) device->backend->close(device);
+    if (device && atomic_fetch_sub(&device->dependants, 1) == 0) device->backend->close(device);
 }
 
 static bool validate_shapes(const lb_shape *shapes, int count) {
@@ -45,6 +45,7 @@ lb_weights *lb_weights_create(lb_device *device, const lb_shape *shapes, int32_t
         free(weights);
         return NULL;
     }
+    atomic_fetch_add(&device->dependants, 1);
     for (int i = 0; i < count; i++) {
         weights->tensors[i] = (lb_tensor){device, shapes[i], next};
         next += device->backend->tensor_bytes(device, &shapes[i]);
@@ -61,6 +62,7 @@ lb_tensor *lb_weights_tensor(lb_weights *weights, int32_t index) {
 void lb_weights_destroy(lb_weights *weights) {
     if (!weights) return;
     weights->device->backend->release(weights->device, weights->memory, weights->bytes);
+    lb_device_close(weights->device);
     free(weights);
 }
 

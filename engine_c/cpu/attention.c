@@ -5,10 +5,12 @@
 
 enum {
     SPAN = 256,
-    QUERIES = 48,          /* that share one reading of a span's keys and values */
-    SCORES = SPAN + 16,    /* a row of scores, off the stride at which cache sets collide */
-    SPLIT_ROWS = 32,       /* steps this small have too few queries, so threads share out spans */
-    PEAK = 0, TOTAL = 1, SUMS = 16, /* the layout of a partial result */
+    QUERIES = 48,       /* that share one reading of a span's keys and values */
+    SCORES = SPAN + 16, /* a row of scores, off the stride at which cache sets collide */
+    SPLIT_ROWS = 32,    /* steps this small have too few queries, so threads share out spans */
+    PEAK = 0,
+    TOTAL = 1,
+    SUMS = 16, /* the layout of a partial result */
 };
 
 /* Queries of one sequence. They are numbered row * group + head in the group, where the group is
@@ -55,8 +57,13 @@ static float *partial_at(const attention *a, float *partials, int i) {
 static task task_for(const attention *a, int index, int worker) {
     workspace *space = scratch_of(a->call, worker);
     const int heads = a->cache->heads;
-    return (task){a, a->blocks[index / heads], index % heads, space, space->rest,
-                  partial_at(a, space->rest, QUERIES), partial_at(a, space->rest, 2 * QUERIES)};
+    return (task){a,
+                  a->blocks[index / heads],
+                  index % heads,
+                  space,
+                  space->rest,
+                  partial_at(a, space->rest, QUERIES),
+                  partial_at(a, space->rest, 2 * QUERIES)};
 }
 
 static void gather_queries(const task *t) {
@@ -254,9 +261,9 @@ static scratch_size attention_scratch(const op_call *c) {
     const attention a = attention_for(c);
     const size_t partial = a.partial_size * sizeof(float);
     const size_t queries = (size_t)(imin(c->rows, SPLIT_ROWS) * a.group * c->cache->heads);
-    return (scratch_size){
-        block_list_bytes(&a) + queries * (size_t)ceil_div(c->spec->context, SPAN) * partial,
-        sizeof(workspace) + 3 * QUERIES * partial};
+    return (scratch_size){block_list_bytes(&a) +
+                              queries * (size_t)ceil_div(c->spec->context, SPAN) * partial,
+                          sizeof(workspace) + 3 * QUERIES * partial};
 }
 
 const cpu_op ATTENTION_OP = {run_attention, attention_scratch};

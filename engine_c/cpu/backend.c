@@ -42,7 +42,8 @@ static const cpu_op *implementation(const cpu_device *cpu, int kind) {
         [LB_GATED] = &REFERENCE_GATED_OP,
         [LB_ATTENTION] = &REFERENCE_ATTENTION_OP,
     };
-    return cpu->kernels == &REFERENCE_KERNELS && REFERENCE_OPS[kind] ? REFERENCE_OPS[kind] : OPS[kind];
+    return cpu->kernels == &REFERENCE_KERNELS && REFERENCE_OPS[kind] ? REFERENCE_OPS[kind]
+                                                                     : OPS[kind];
 }
 
 /* Weights -------------------------------------------------------------------------------------- */
@@ -220,7 +221,7 @@ const char *lb_cpu_kernels(int32_t index) {
 
 static bool open_device(cpu_device *cpu, const char *kernels, int threads) {
     REQUIRE(threads >= 1 && threads <= MAX_THREADS, "threads must be 1 to %d", MAX_THREADS);
-    *cpu = (cpu_device){.base = {&CPU_BACKEND}, .threads = threads};
+    *cpu = (cpu_device){.base.backend = &CPU_BACKEND, .threads = threads};
     for (int i = 0; usable_kernels(i); i++)
         if (!strcmp(usable_kernels(i)->name, kernels)) cpu->kernels = usable_kernels(i);
     REQUIRE(cpu->kernels, "this CPU cannot run the kernel set '%s'", kernels);

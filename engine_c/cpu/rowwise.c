@@ -11,7 +11,8 @@
     const cpu_op NAME = {row_fn##_all, NULL}
 
 static void embed(const op_call *c, int row) {
-    read_row(c->op->weights[0], c->kernels->panel, c->step->rows[row].token, row_of(c->out[0], row));
+    read_row(c->op->weights[0], c->kernels->panel, c->step->rows[row].token,
+             row_of(c->out[0], row));
 }
 ROW_OP(EMBED_OP, embed);
 

@@ -38,7 +38,8 @@ static int list_best(const sampling *s, const float *values, float floor, int li
         if (values[token] >= floor) heap[size++] = (candidate){values[token], token};
     for (int at = size / 2 - 1; at >= 0; at--) sift_down(heap, size, at, heap[at]);
     for (; token < s->vocabulary && size; token++)
-        if (values[token] > heap[0].value) sift_down(heap, size, 0, (candidate){values[token], token});
+        if (values[token] > heap[0].value)
+            sift_down(heap, size, 0, (candidate){values[token], token});
     for (int last = size - 1; last > 0; last--) {
         const candidate worst = heap[0];
         sift_down(heap, last, 0, heap[last]);
@@ -87,7 +88,8 @@ static uint64_t mix(uint64_t x) {
 }
 
 static double uniform(uint64_t seed, int position) {
-    return (double)(mix(mix(seed) + 0x9e3779b97f4a7c15u * ((uint64_t)position + 1)) >> 11) * 0x1p-53;
+    return (double)(mix(mix(seed) + 0x9e3779b97f4a7c15u * ((uint64_t)position + 1)) >> 11) *
+           0x1p-53;
 }
 
 static double mass_of(const candidate *candidates, int count) {
@@ -115,8 +117,8 @@ static int shortlist(const sampling *s, const lb_sampler *settings, double mass)
         return count;
     }
     int kept = imin(count, 1);
-    for (double sum = mass_of(s->candidates, kept);
-         kept < count && sum < settings->top_p * mass && s->candidates[kept].value >= settings->min_p;
+    for (double sum = mass_of(s->candidates, kept); kept < count && sum < settings->top_p * mass &&
+                                                    s->candidates[kept].value >= settings->min_p;
          kept++)
         sum += s->candidates[kept].value;
     return kept;
@@ -142,6 +144,17 @@ static int choose(const sampling *s, const step_plan *step, int row, const float
     return s->candidates[index].token;
 }
 
+static lb_pick pick_token(const sampling *s, const step_plan *step, int row, const float *logits) {
+    const int forced = step->rows[row].forced, rank = step->rows[row].forced_rank;
+    if (forced != LB_NONE && rank <= 0) return (lb_pick){.token = forced};
+    const int chosen = choose(s, step, row, logits);
+    if (forced == LB_NONE || chosen == forced || chosen == LB_NONE)
+        return (lb_pick){.token = chosen};
+    int better = 0;
+    for (int token = 0; token < s->vocabulary; token++) better += logits[token] > logits[forced];
+    return (lb_pick){.token = better < rank ? forced : chosen, .overruled = better < rank};
+}
+
 static void report_logprobs(const sampling *s, const float *logits, int top, lb_pick *pick) {
     const float peak = s->kernels->max(logits, s->vocabulary);
     const float log_mass = logf(s->kernels->exp_sum(s->weights, logits, s->vocabulary, peak, 1));
@@ -161,11 +174,11 @@ static void sample_outputs(void *context, int begin, int end, int worker) {
     const sampling s = {c->kernels, c->in[0].width, space, space + stride,
                         (candidate *)(space + 2 * stride)};
     for (int output = begin; output < end; output++) {
-        const int row = c->step->outputs[output], forced = c->step->rows[row].forced;
+        const int row = c->step->outputs[output];
         const int top = sequence_of(c->step, row)->sampler.logprobs;
         const float *logits = row_of(c->in[0], output);
         lb_pick *pick = &c->step->picks[output];
-        *pick = (lb_pick){.token = forced == LB_NONE ? choose(&s, c->step, row, logits) : forced};
+        *pick = pick_token(&s, c->step, row, logits);
         if (top != LB_NONE && pick->token != LB_NONE) report_logprobs(&s, logits, top, pick);
     }
 }

@@ -1,8 +1,8 @@
 /* The lucebox engine runs programs: flat lists of coarse ops over a batch of token rows.
  *
  * A call that fails returns NULL or false and leaves the reason in lb_error(). Nothing aborts, and
- * no argument is kept past the call, except handles: a device must outlive its weights, and
- * weights the programs that use them. A device runs one step at a time.
+ * no argument is kept past the call, except handles. Handles may be destroyed in any order, but
+ * a program must not run once its weights are gone. A device runs one step at a time.
  *
  * cffi reads this file without its preprocessor lines, so constants are enums. */
 #ifndef LUCEBOX_H
@@ -146,7 +146,7 @@ typedef struct {
 } lb_sampler;
 
 typedef struct {
-    const int32_t *pages; /* the page of positions 0.., LB_PAGE_TOKENS.., and so on */
+    const int32_t *pages;  /* the page of positions 0.., LB_PAGE_TOKENS.., and so on */
     const int32_t *tokens; /* by position; read only for penalties */
     int32_t page_count, token_count, prompt_length;
     lb_sampler sampler;
@@ -162,12 +162,14 @@ typedef struct {
     int32_t token, position, sequence;
     int32_t parent; /* an earlier row, or LB_NONE if the previous position is in the cache */
     int32_t flags;
-    int32_t forced; /* the token to pick, or LB_NONE to sample one */
+    int32_t forced;      /* the token to pick, or LB_NONE to sample one */
+    int32_t forced_rank; /* if above 0, force it only when it is among this many best logits */
 } lb_row;
 
 /* Log-probabilities are the model's own, before the sampler changes anything. */
 typedef struct {
-    int32_t token; /* LB_NONE if the logits are not finite or the mask allows nothing */
+    int32_t token;  /* LB_NONE if the logits are not finite or the mask allows nothing */
+    bool overruled; /* `forced_rank` was met, and the sampler had chosen otherwise */
     float logprob;
     int32_t top_count;
     int32_t top_tokens[LB_MAX_TOP];

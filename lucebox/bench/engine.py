@@ -65,7 +65,7 @@ def measure(settings: Settings, depth: int, runs: int) -> Rates:
 
 
 def _bytes_read(model: Model, depth: int) -> int:
-    """For one token: the cache so far and every weight, but for embeddings that are not the head."""
+    """For one token: the cache so far and every weight, less embeddings that are not the head."""
     sizes = {tensor.name: tensor.nbytes for tensor in model.plan.tensors}
     unread = sizes[EMBEDDING] if HEAD in sizes else 0
     return sum(sizes.values()) - unread + depth * model.program.graph.kv_bytes_per_token

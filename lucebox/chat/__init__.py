@@ -1,0 +1,1 @@
+"""Conversations in, events out. Knows templates, thinking and tool calls, but no API dialect."""

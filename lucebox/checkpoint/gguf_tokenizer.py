@@ -105,7 +105,9 @@ def _definition(found: _Metadata, scheme: Scheme, bos: str) -> dict[str, Any]:
     return {
         "added_tokens": [
             {"id": token, "content": content, "special": kind == CONTROL, **plain}
-            for token, (content, kind) in enumerate(zip(found.tokens, found.token_type, strict=False))
+            for token, (content, kind) in enumerate(
+                zip(found.tokens, found.token_type, strict=False)
+            )
             if kind in (CONTROL, USER_DEFINED)
         ],
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": scheme.splits},

@@ -10,7 +10,12 @@ import tokenizers
 from lucebox.errors import CheckpointError
 
 # Checkpoints often declare only one of the tokens that end a turn.
-TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+TURN_ENDS = (
+    *("<|im_end|>", "<|endoftext|>"),
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+    *("<turn|>", "<eos>", "<|tool_response>"),
+    "</assistant>",
+)
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -22,6 +27,13 @@ def _byte_alphabet() -> dict[str, bytes]:
     others = sorted(set(range(0x100)) - set(printable))
     alphabet = {chr(byte): bytes([byte]) for byte in printable}
     return alphabet | {chr(0x100 + index): bytes([byte]) for index, byte in enumerate(others)}
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_bos: bool) -> list[int]:
+    # Unlike `encode`, this releases the GIL and computes no offsets.
+    (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_bos)
+    ids: list[int] = encoding.ids
+    return ids
 
 
 class Tokenizer:
@@ -42,6 +54,10 @@ class Tokenizer:
         self._inner.no_padding()
         self._inner.no_truncation()
         self._byte_level = "ByteLevel" in repr(self._inner.decoder)
+        # The same vocabulary, shared and not copied, but blind to added tokens.
+        self._plain = tokenizers.Tokenizer(self._inner.model)
+        self._plain.normalizer = self._inner.normalizer
+        self._plain.pre_tokenizer = self._inner.pre_tokenizer
         added = self._inner.get_added_tokens_decoder()
         self._added_text: dict[int, str] = {token: t.content for token, t in added.items()}
 
@@ -50,16 +66,18 @@ class Tokenizer:
         self.family = family
         self.size: int = max([self._inner.get_vocab_size(False), *(token + 1 for token in added)])
         self.added_tokens = {text: token for token, text in self._added_text.items()}
-        self.control_tokens = frozenset(token for token, t in added.items() if t.special)
+        self.special_tokens = frozenset(token for token, t in added.items() if t.special)
+        self.space_eaters = frozenset(t.content for t in added.values() if t.lstrip)
         ends = map(self.added_tokens.get, (*TURN_ENDS, named_tokens.get("eos_token", "")))
         self.stop_tokens = frozenset([*stop_tokens, *(end for end in ends if end is not None)])
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
         """`add_bos` lets the model have its opening token, if it wants one."""
-        # Unlike `encode`, this releases the GIL and computes no offsets.
-        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_bos)
-        ids: list[int] = encoding.ids
-        return ids
+        return _encode(self._inner, text, add_bos)
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Spells out even text that looks like a special token."""
+        return _encode(self._plain, text, False)
 
     def token_bytes(self, token: int) -> bytes:
         """May be part of a character, and is empty for an id that only pads the embeddings."""

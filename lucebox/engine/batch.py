@@ -1,7 +1,7 @@
 """What goes into a step and what comes out of it."""
 
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -30,9 +30,9 @@ class Sampling:
 class Sequence:
     """The tokens of one generation, and the pages that hold their keys and values."""
 
-    def __init__(self, prompt: list[int], sampling: Sampling) -> None:
+    def __init__(self, prompt: Iterable[int], sampling: Sampling) -> None:
         self.tokens = array("i", prompt)
-        self.prompt_length = len(prompt)
+        self.prompt_length = len(self.tokens)
         self.pages = array("i")
         self.mask: bytes | None = None  # a bit for each token that may come next
         self._bias = (
@@ -71,29 +71,29 @@ class Row(NamedTuple):
     output: bool = False
     draft: bool = False  # stays out of the sequence's pages until it is committed
     forced: int = NONE
+    forced_rank: int = 0  # if above 0, force only a token that is among this many best
+
+    def native(self) -> tuple[int, ...]:
+        flags = self.output * lib.LB_ROW_OUTPUT | self.draft * lib.LB_ROW_DRAFT
+        return *self[:4], flags, self.forced, self.forced_rank
 
 
 class Pick(NamedTuple):
     token: int  # NONE if no token could be picked
-    logprob: float
-    top: tuple[tuple[int, float], ...]
+    logprob: float = 0.0
+    top: tuple[tuple[int, float], ...] = ()
+    overruled: bool = False  # the row's `forced_rank` was met, against the sampler's choice
 
     @classmethod
     def from_native(cls, pick: Any) -> Self:
         top = tuple((pick.top_tokens[i], pick.top_logprobs[i]) for i in range(pick.top_count))
-        return cls(pick.token, pick.logprob, top)
+        return cls(pick.token, pick.logprob, top, pick.overruled)
 
 
 @contextmanager
 def native_batch(rows: list[Row], sequences: list[Sequence]) -> Iterator[Any]:
     """An lb_batch that borrows the sequences' arrays, which cannot grow meanwhile."""
     with ExitStack() as loans:
-        native_rows = ffi.new(
-            "lb_row[]",
-            [
-                (*row[:4], row.output * lib.LB_ROW_OUTPUT | row.draft * lib.LB_ROW_DRAFT, row.forced)
-                for row in rows
-            ],
-        )
+        native_rows = ffi.new("lb_row[]", [row.native() for row in rows])
         native_sequences = ffi.new("lb_sequence[]", [s._lend(loans) for s in sequences])
         yield ffi.new("lb_batch *", (native_rows, native_sequences, len(rows), len(sequences)))

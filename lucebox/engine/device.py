@@ -37,7 +37,7 @@ class Weights:
         self.tensors = list(tensors)
         shapes = [(t.type.code, t.rows, t.columns, t.is_vector) for t in self.tensors]
         created = lib.lb_weights_create(device.handle, shapes, len(shapes))
-        self.handle = owned(created, lib.lb_weights_destroy, device.handle)
+        self.handle = owned(created, lib.lb_weights_destroy)
         self.handles = {
             tensor.name: lib.lb_weights_tensor(self.handle, index)
             for index, tensor in enumerate(self.tensors)

@@ -1,27 +1,19 @@
 """Loads the shared library through its own header. Calls into it release the GIL."""
 
 import re
-import sys
-from pathlib import Path
 from typing import Any
 
 from cffi import FFI
 
 from lucebox.errors import EngineError
+from lucebox.files import bundled
 from lucebox.settings import EngineBuild
 
-
-def _installed(name: str) -> Path:
-    # An editable install keeps built files in a second folder of this package.
-    for folder in sys.modules["lucebox.engine"].__path__:
-        if (path := Path(folder, name)).exists():
-            return path
-    raise EngineError("the engine is not built: run ./lucebox.sh, or install lucebox with pip")
-
-
 ffi: Any = FFI()
-ffi.cdef(re.sub(r"(?m)^#.*", "", _installed("lucebox.h").read_text()))
-lib: Any = ffi.dlopen(str(EngineBuild().engine_library or _installed("liblucebox_engine.so")))
+ffi.cdef(re.sub(r"(?m)^#.*", "", bundled("engine/lucebox.h").read_text()))
+_library = EngineBuild().engine_library or bundled("engine/liblucebox_engine.so")
+# Never unloaded: its threads may outlive this module when Python exits.
+lib: Any = ffi.dlopen(str(_library), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
 
 
 def checked(result: Any) -> Any:
@@ -31,6 +23,6 @@ def checked(result: Any) -> Any:
     return result
 
 
-def owned(handle: Any, destroy: Any, *parents: object) -> Any:
-    """Destroys the handle when it is dropped, and keeps its parents alive until then."""
-    return ffi.gc(checked(handle), lambda pointer, _=parents: destroy(pointer))
+def owned(handle: Any, destroy: Any) -> Any:
+    """Destroys the handle when it is dropped."""
+    return ffi.gc(checked(handle), destroy)

@@ -41,7 +41,7 @@ class Program:
             "pages": limits.pages,
         }
         created = lib.lb_program_create(weights.device.handle, ffi.new("lb_program_spec *", spec))
-        self._handle = owned(created, lib.lb_program_destroy, weights.handle)
+        self._handle = owned(created, lib.lb_program_destroy)
         self._picks = ffi.new("lb_pick[]", limits.outputs)
 
     def step(self, rows: list[Row], sequences: list[Sequence]) -> list[Pick]:
@@ -55,7 +55,9 @@ class Program:
         with native_batch(rows, sequences) as batch:
             checked(lib.lb_commit(self._handle, batch, last))
 
-    def trace(self, rows: list[Row], sequences: list[Sequence], op: Op) -> list[NDArray[np.float32]]:
+    def trace(
+        self, rows: list[Row], sequences: list[Sequence], op: Op
+    ) -> list[NDArray[np.float32]]:
         """Computes the rows as far as `op`, and returns that op's outputs."""
         index = self.graph.ops.index(op)
         results = []

@@ -22,7 +22,9 @@ class Network:
         return self.graph.embed(self.checkpoint.tensor(EMBEDDING, *shape))
 
     def rope_angles(self) -> Value:
-        values = rope.frequencies(self.checkpoint, self.config.rope_parameters, self.config.head_dim)
+        values = rope.frequencies(
+            self.checkpoint, self.config.rope_parameters, self.config.head_dim
+        )
         return self.graph.angles(Tensor.from_array("rope.frequencies", values))
 
     def norm(self, x: Value, module: str) -> Value:

@@ -67,7 +67,9 @@ class DecoderConfig(BaseModel):
         """Before transformers 5, RoPE's settings stood at the top level and in `rope_scaling`."""
         config = {key: value for key, value in config.items() if value is not None}
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        outer = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+        outer = {
+            key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config
+        }
         return config | {"rope_parameters": outer | rope if isinstance(rope, dict) else rope}
 
     @model_validator(mode="after")

@@ -14,7 +14,7 @@ def frequencies(checkpoint: Checkpoint, rope: RopeConfig, head_dim: int) -> NDAr
     if rope.partial_rotary_factor != 1 or rope.rotary_dim not in (None, head_dim):
         raise checkpoint.error("RoPE on part of a head is not supported")
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
-    plain = 1 / (rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+    plain = np.reciprocal((rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32))
     if checkpoint.has(DIVISORS):
         plain /= checkpoint.tensor(DIVISORS, head_dim // 2).to_array()
     match rope.rope_type:

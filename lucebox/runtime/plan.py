@@ -39,7 +39,9 @@ def make_plan(network: Network, settings: Settings, memory: int) -> Plan:
     graph, trained = network.graph, network.config.max_position_embeddings
     rows = settings.chunk + MAX_SEQUENCES
     buffers = {index: value for value, index in graph.assign_buffers().items()}.values()
-    fixed = PROCESS_BYTES + sum(4 * v.width * (MAX_SEQUENCES if v.selected else rows) for v in buffers)
+    fixed = PROCESS_BYTES + sum(
+        4 * v.width * (MAX_SEQUENCES if v.selected else rows) for v in buffers
+    )
     page_bytes = graph.kv_bytes_per_token * PAGE_TOKENS
 
     for quant in _quants_to_try(network, settings):
@@ -71,5 +73,7 @@ def _quants_to_try(network: Network, settings: Settings) -> list[str]:
     if network.checkpoint.format == "safetensors":
         return ["q8_0", "q4_k"] if settings.quant == "auto" else [settings.quant]
     if settings.quant not in ("auto", "none"):
-        raise LuceboxError(f"--quant {settings.quant} is for safetensors: GGUF runs as it is stored")
+        raise LuceboxError(
+            f"--quant {settings.quant} is for safetensors: GGUF runs as it is stored"
+        )
     return ["none"]

@@ -43,20 +43,19 @@ INLINE vi vi_lookup(const int8_t table[16], vi indices) {
     return (vi)_mm256_shuffle_epi8(twice, (__m256i)indices);
 }
 
-/* Stops GCC from regrouping a chain of integer sums into a tree that needs more registers. */
-INLINE vi in_order(__m256i sum) {
-    __asm__("" : "+x"(sum));
-    return (vi)sum;
-}
-
+/* The sums are in assembly, or GCC regroups their chains into trees that need more registers. */
 INLINE vi vi_dot_pairs(vi sum, vi a, vi b) {
-    return in_order(_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b)));
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+    return sum;
 }
 
 /* Like vi_dot for unsigned codes, but into two 16-bit sums a lane, which saves a multiply. */
 INLINE vi vi_dot_narrow(vi sums, vi codes, vi x) {
-    __m256i products = _mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
-    return in_order(_mm256_add_epi16((__m256i)sums, products));
+    vi products;
+    __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+            : "+x"(sums), "=x"(products)
+            : "x"(codes), "x"(x));
+    return sums;
 }
 
 /* The multiplier wants one side unsigned, so the codes hand their signs to x. */

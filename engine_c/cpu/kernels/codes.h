@@ -3,10 +3,10 @@
 #pragma once
 
 typedef struct {
-    int bits;      /* of a code as vi_dot sees it */
-    int zero;      /* the code that stands for zero */
-    bool has_min;  /* or, instead, an offset stored in the block */
-    int group;     /* weights that share a scale */
+    int bits;     /* of a code as vi_dot sees it */
+    int zero;     /* the code that stands for zero */
+    bool has_min; /* or, instead, an offset stored in the block */
+    int group;    /* weights that share a scale */
 } coding;
 
 static const coding CODINGS[LB_TYPE_COUNT] = {
@@ -55,11 +55,14 @@ INLINE vi codes_of(int type, lanes at, unsigned span, unsigned q) {
         return nibbles(word(at, span / 2 * 16 + q), span % 2) |
                high_bits(word(at, 32 + span / 2 * 8 + q % 8), span % 2 * 4 + q / 8 * 2, 2);
     default:
-        return vi_lookup(IQ4_LEVELS, nibbles(word(at, 1 + 8 * span + q / 8 * 4 + q % 4), q / 4 % 2));
+        return vi_lookup(IQ4_LEVELS,
+                         nibbles(word(at, 1 + 8 * span + q / 8 * 4 + q % 4), q / 4 % 2));
     }
 }
 
-INLINE vi bits_of(vi v, int from, int count) { return vi_shift_right(v, from) & ((1 << count) - 1); }
+INLINE vi bits_of(vi v, int from, int count) {
+    return vi_shift_right(v, from) & ((1 << count) - 1);
+}
 
 /* Q4_K and Q5_K: a group's scale (field 0) or minimum (field 1). */
 INLINE vi k_field(lanes at, int field, int group) {
@@ -72,7 +75,8 @@ INLINE vi k_field(lanes at, int field, int group) {
 /* The integer scale of a group in a super-block. */
 INLINE vi group_scale(int type, lanes at, int group) {
     switch (type) {
-    case LB_Q6_K: return vi_shift_left(word(at, 48 + (unsigned)group / 4), 24 - group % 4 * 8) >> 24;
+    case LB_Q6_K:
+        return vi_shift_left(word(at, 48 + (unsigned)group / 4), 24 - group % 4 * 8) >> 24;
     case LB_IQ4_XS:
         return (bits_of(word(at, 0), 4 * group, 4) |
                 bits_of(vi_load_shorts(at.halves + 2 * PANEL), 2 * group, 2) << 4) -

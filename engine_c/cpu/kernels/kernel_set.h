@@ -12,8 +12,14 @@ EACH_TYPE(DEFINE_MULTIPLY)
 
 #define KERNEL_SET(set_name)                                                                       \
     {                                                                                              \
-        .name = set_name, .panel = PANEL, .multiply = {EACH_TYPE(LIST_MULTIPLY)},                  \
-        .quantize_blocks = quantize_blocks, .quantize_super_blocks = quantize_super_blocks,        \
-        .rms_norm = rms_norm, .gate = gate, .to_halves = to_halves, .max = max,                    \
+        .name = set_name,                                                                          \
+        .panel = PANEL,                                                                            \
+        .multiply = {EACH_TYPE(LIST_MULTIPLY)},                                                    \
+        .quantize_blocks = quantize_blocks,                                                        \
+        .quantize_super_blocks = quantize_super_blocks,                                            \
+        .rms_norm = rms_norm,                                                                      \
+        .gate = gate,                                                                              \
+        .to_halves = to_halves,                                                                    \
+        .max = max,                                                                                \
         .exp_sum = exp_sum,                                                                        \
     }

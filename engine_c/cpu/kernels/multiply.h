@@ -9,8 +9,8 @@ enum {
     LOOKAHEAD = 4096, /* bytes: enough to cover the latency of memory */
 };
 
-#define EACH_ROW UNROLLED(int r = 0; r < rows; r++)
-#define EACH_VECTOR UNROLLED(int v = 0; v < VECTORS; v++)
+#define EACH_ROW UNROLLED (int r = 0; r < rows; r++)
+#define EACH_VECTOR UNROLLED (int v = 0; v < VECTORS; v++)
 #define EACH_SUM EACH_ROW EACH_VECTOR
 
 /* Moves through the weights that are needed next, `pace` bytes for each line used now. */
@@ -20,7 +20,7 @@ typedef struct {
 } prefetcher;
 
 INLINE void prefetch(prefetcher *ahead, int bytes_used) {
-    UNROLLED(int i = 0; i < bytes_used; i += LINE) {
+    UNROLLED (int i = 0; i < bytes_used; i += LINE) {
         __builtin_prefetch((const void *)ahead->at, 0, 2);
         ahead->at += ahead->pace;
     }
@@ -33,7 +33,9 @@ typedef struct {
     prefetcher ahead;
 } tile;
 
-INLINE const void *input_row(const tile *t, int r) { return t->inputs + (size_t)r * t->input_bytes; }
+INLINE const void *input_row(const tile *t, int r) {
+    return t->inputs + (size_t)r * t->input_bytes;
+}
 
 INLINE void float_tile(int type, int rows, tile t, vf out[][VECTORS]) {
     const int bytes = FORMATS[type].bytes;
@@ -47,7 +49,8 @@ INLINE void float_tile(int type, int rows, tile t, vf out[][VECTORS]) {
                    : type == LB_F16 ? vf_load_halves(at)
                                     : (vf)vi_shift_left(vi_load_shorts(at), 16);
         }
-        EACH_SUM out[r][v] = vf_fma(w[v], vf_splat(((const float *)input_row(&t, r))[k]), out[r][v]);
+        EACH_SUM out[r][v] =
+            vf_fma(w[v], vf_splat(((const float *)input_row(&t, r))[k]), out[r][v]);
     }
 }
 
@@ -61,9 +64,11 @@ INLINE int narrow_quads(int type) {
 }
 
 /* Adds the dot products of `count` quads of a span, from `first` on. */
-INLINE void dot_quads(int type, int rows, const tile *t, unsigned span, int first, int count,
+INLINE void dot_quads(int type, int rows, tile *t, unsigned span, int first, int count,
                       vi sums[][VECTORS]) {
-    UNROLLED(int q = first; q < first + count; q++) {
+    UNROLLED (int q = first; q < first + count; q++) {
+        /* Loading a word again for its other nibbles beats keeping it in a register. */
+        __asm__("" : "+r"(t->weights));
         vi codes[VECTORS];
         EACH_VECTOR codes[v] = codes_of(type, lanes_of(type, t->weights, v), span, (unsigned)q);
         EACH_ROW {
@@ -82,23 +87,25 @@ INLINE void dot_quads(int type, int rows, const tile *t, unsigned span, int firs
 }
 
 /* Adds `scales` times the dot products of one group. Narrow sums take scales as pairs. */
-INLINE void dot_group(int type, int rows, const tile *t, unsigned span, int first,
+INLINE void dot_group(int type, int rows, tile *t, unsigned span, int first,
                       const vi scales[VECTORS], vi totals[][VECTORS]) {
     const int quads = CODINGS[type].group / 4;
     const int run = narrow_quads(type) ? imin(quads, narrow_quads(type)) : quads;
-    UNROLLED(int q = first; q < first + quads; q += run) {
+    UNROLLED (int q = first; q < first + quads; q += run) {
         vi sums[QUANT_ROWS][VECTORS];
         EACH_SUM sums[r][v] = vi_splat(0);
         dot_quads(type, rows, t, span, q, run, sums);
-        EACH_SUM totals[r][v] = narrow_quads(type) ? vi_dot_pairs(totals[r][v], sums[r][v], scales[v])
-                                                   : totals[r][v] + sums[r][v] * scales[v];
+        EACH_SUM totals[r][v] = narrow_quads(type)
+                                    ? vi_dot_pairs(totals[r][v], sums[r][v], scales[v])
+                                    : totals[r][v] + sums[r][v] * scales[v];
     }
 }
 
 INLINE void block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
     const coding c = CODINGS[type];
     const int bytes = PANEL * FORMATS[type].bytes;
-    for (int k = 0; k < t.columns; k += BLOCK, t.weights += bytes, t.inputs += sizeof(input_block)) {
+    for (int k = 0; k < t.columns;
+         k += BLOCK, t.weights += bytes, t.inputs += sizeof(input_block)) {
         prefetch(&t.ahead, bytes);
         const input_block *x[QUANT_ROWS];
         vi totals[QUANT_ROWS][VECTORS];
@@ -130,7 +137,7 @@ INLINE void finish_super_block(int type, int rows, const tile *t, vi totals[][VE
         vi offsets[QUANT_ROWS];
         EACH_ROW offsets[r] = vi_splat(0);
         const int groups = c.has_min || c.zero ? SUPER_BLOCK / c.group : 0;
-        UNROLLED(int g = 0; g < groups; g += 2) {
+        UNROLLED (int g = 0; g < groups; g += 2) {
             const vi pair = c.has_min
                                 ? vi_pair(k_field(at, 1, g), k_field(at, 1, g + 1))
                                 : vi_pair(group_scale(type, at, g), group_scale(type, at, g + 1));
@@ -154,14 +161,14 @@ INLINE void super_block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
     for (int k = 0; k < t.columns;
          k += SUPER_BLOCK, t.weights += bytes, t.inputs += sizeof(input_super_block)) {
         vi scales[16][VECTORS], totals[QUANT_ROWS][VECTORS];
-        EACH_VECTOR UNROLLED(int g = 0; g < 4 * per_span; g++) {
+        EACH_VECTOR UNROLLED (int g = 0; g < 4 * per_span; g++) {
             const vi scale = group_scale(type, lanes_of(type, t.weights, v), g);
             scales[g][v] = narrow_quads(type) ? vi_pair(scale, scale) : scale;
         }
         EACH_SUM totals[r][v] = vi_splat(0);
 #pragma GCC unroll 1 /* or the loop outgrows the micro-op cache */
         for (unsigned span = 0; span < 4; span++)
-            UNROLLED(int g = 0; g < per_span; g++) {
+            UNROLLED (int g = 0; g < per_span; g++) {
                 prefetch(&t.ahead, bytes / (4 * per_span));
                 dot_group(type, rows, &t, span, 16 / per_span * g, scales[(int)span * per_span + g],
                           totals);
@@ -175,6 +182,7 @@ INLINE void run_tile(int type, int rows, tile t, const product *p, float *destin
     EACH_SUM out[r][v] =
         p->accumulate ? vf_load(destination + (size_t)r * p->out_stride + v * LANES) : vf_splat(0);
     if (is_float(type)) float_tile(type, rows, t, out);
+    else if (rows > QUANT_ROWS) __builtin_unreachable();
     else if (has_super_blocks(type)) super_block_tile(type, rows, t, out);
     else block_tile(type, rows, t, out);
     EACH_SUM vf_store(destination + (size_t)r * p->out_stride + v * LANES, out[r][v]);
@@ -195,7 +203,8 @@ INLINE void multiply(int type, const product *p) {
         const size_t fetched = size / LINE * pace * (size_t)index;
         const tile t = {p->weights, (const uint8_t *)p->inputs + (size_t)row * p->input_bytes,
                         p->input_bytes, p->columns,
-                        fetched < size ? (prefetcher){next + fetched, pace} : (prefetcher){next, 0}};
+                        fetched < size ? (prefetcher){next + fetched, pace}
+                                       : (prefetcher){next, 0}};
         float *out = p->out + (size_t)row * p->out_stride;
 #define HEIGHT(n)                                                                                  \
     if (n <= most && n == rows) run_tile(type, n <= most ? n : 1, t, p, out);

@@ -13,7 +13,7 @@ INLINE vf exp_of_negative(vf x) {
     const vf r = vf_fma(n, vf_splat(-0x1.7f7d1cp-20f), vf_fma(n, vf_splat(-0x1.62e4p-1f), x));
     static const float TAYLOR[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
     vf sum = vf_splat(1 / 5040.f);
-    UNROLLED(int i = 0; i < 7; i++) sum = vf_fma(sum, r, vf_splat(TAYLOR[i]));
+    UNROLLED (int i = 0; i < 7; i++) sum = vf_fma(sum, r, vf_splat(TAYLOR[i]));
     return vf_select(negligible, vf_splat(0), sum * (vf)vi_shift_left(twos + 127, 23));
 }
 

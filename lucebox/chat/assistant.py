@@ -1,0 +1,200 @@
+"""Turns requests into orders, with budgets and defaults applied, and orders into running jobs."""
+
+import logging
+import secrets
+from collections.abc import Sequence as Tokens
+from dataclasses import replace
+
+from lucebox.chat.cards import find_card
+from lucebox.chat.constraints import (
+    Constraints,
+    callable_tools,
+    constrains,
+    grammar_for,
+    mask_without,
+)
+from lucebox.chat.conversation import Conversation, Decoding, Thinking
+from lucebox.chat.envelope import Budget, resolve
+from lucebox.chat.parser import OutputForm
+from lucebox.chat.prompt import Prompt, Prompter, continues_reply
+from lucebox.chat.reply import Order, Reply, Sink
+from lucebox.chat.thinking import CHANNELS, Closing, Phase
+from lucebox.engine import Sampling, Sequence
+from lucebox.errors import ContextOverflowError, RequestError
+from lucebox.runtime.job import Job
+from lucebox.runtime.model import Model
+from lucebox.runtime.scheduler import Scheduler
+from lucebox.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Assistant:
+    """Safe to call from several threads."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.model = model
+        self.settings = settings
+        self.name = settings.model_name or model.checkpoint.name
+        self.sidecar = find_card(model.checkpoint.name, settings.model_cards_dir)
+        self.envelope = resolve(settings, self.sidecar, model.config.model_type, model.context)
+        card, tokenizer = self.envelope.card, model.tokenizer
+        self.default_sampling = Sampling(**card.sampling.model_dump(exclude_none=True))
+        self.prompter = Prompter(tokenizer, settings, card)
+
+        markers, syntax = self.prompter.markers, self.prompter.syntax
+        self._vocabulary = model.config.vocab_size
+        self._hidden = tokenizer.special_tokens | tokenizer.stop_tokens
+        self._thinking_ids = self._ids(*((markers.opener, markers.closer) if markers else ()))
+        self._call_ids = self._ids(*syntax.markers)
+        self._no_stop = mask_without(tokenizer.stop_tokens, self._vocabulary)
+        self._no_calls = mask_without(self._ids(syntax.opener), self._vocabulary)
+        self._constraints = Constraints(tokenizer, self._vocabulary, self._hidden - self._call_ids)
+        self._closer = tuple(tokenizer.encode(markers.closer)) if markers else ()
+        self._hint = tuple(tokenizer.encode(card.thinking_terminator_hint or "")) or self._closer
+        self.scheduler = Scheduler(model.program, settings.chunk)
+
+    def count_tokens(self, conversation: Conversation) -> int:
+        is_constrained = constrains(conversation, callable_tools(conversation))
+        return len(self._prompt(conversation, is_constrained)[0].tokens)
+
+    def chat_order(self, conversation: Conversation) -> Order:
+        syntax, tools = self.prompter.syntax, callable_tools(conversation)
+        grammar = (
+            grammar_for(conversation, tools, syntax) if constrains(conversation, tools) else ""
+        )
+        prompt, thinking, budget = self._prompt(conversation, bool(grammar))
+        is_declined = bool(conversation.tools) and not tools
+        shown = self._thinking_ids | (self._call_ids if tools or grammar else frozenset())
+        form = OutputForm(
+            stop=conversation.decoding.stop,
+            markers=self.prompter.markers,
+            phase=Phase.REPLY if grammar and prompt.phase is Phase.UNDECIDED else prompt.phase,
+            follows_thinking=prompt.follows_thinking,
+            syntax=syntax if tools else None,
+            tools={tool.name: tool for tool in tools},
+            constrained=bool(grammar),
+        )
+        return replace(
+            self._order(prompt.tokens, conversation.decoding, budget.total),
+            form=form,
+            hidden_tokens=self._hidden - shown,
+            ban=self._no_calls if is_declined and not grammar else None,
+            constraint=self._constraints.compile(grammar) if grammar else None,
+            thinking=thinking,
+            closing=self._closing(budget, thinking or conversation.thinking.enabled is None),
+            single_call=not conversation.tool_choice.parallel,
+            collapse_bursts=self.settings.collapse_tool_bursts,
+        )
+
+    def completion_order(self, prompt: str | list[int], decoding: Decoding, echo: bool) -> Order:
+        tokens = (
+            self.model.tokenizer.encode(prompt, add_bos=True) if isinstance(prompt, str) else prompt
+        )
+        total = self.envelope.total(decoding.max_tokens, self.model.context - len(tokens))
+        return replace(self._order(tokens, decoding, total), echo=echo)
+
+    def start(self, orders: list[Order], sinks: list[Sink]) -> list[Job]:
+        jobs = [
+            Job(
+                Sequence(order.prompt, order.sampling),
+                Reply(order, self.model.tokenizer, sink),
+                score_prompt=order.echo and order.sampling.logprobs is not None,
+            )
+            for order, sink in zip(orders, sinks, strict=True)
+        ]
+        self.scheduler.submit(jobs)
+        return jobs
+
+    def _prompt(
+        self, conversation: Conversation, is_constrained: bool
+    ) -> tuple[Prompt, bool, Budget]:
+        """The prompt, whether thinking is on in it, and the budget that it leaves."""
+        if not conversation.messages:
+            raise RequestError("the conversation has no messages", "messages")
+        if conversation.reply_schema is not None or conversation.tool_choice.mode == "required":
+            conversation = replace(conversation, continues=False)  # its grammar starts afresh
+        wish = self._thinking(conversation)
+
+        def budget_after(prompt: Prompt) -> Budget:
+            room = max(0, self.model.context - len(prompt.tokens))
+            return self.envelope.budget(
+                wish, self.envelope.total(conversation.decoding.max_tokens, room)
+            )
+
+        if wish.enabled:
+            prompt = self.prompter.build(conversation, thinking=True)
+            budget = budget_after(prompt)
+            preamble = self._preamble(budget)
+            if preamble or is_constrained:  # a grammar must know where the reply starts
+                prompt = self.prompter.inside_block(prompt, preamble)
+                budget = budget_after(prompt)
+            if budget.allows_thinking:
+                if wish.budget is not None and wish.budget > budget.thinking:
+                    log.info("a thinking budget of %d is cut to %d", wish.budget, budget.thinking)
+                return prompt, True, budget
+        prompt = self.prompter.build(conversation, thinking=False)
+        return prompt, False, budget_after(prompt)
+
+    def _thinking(self, conversation: Conversation) -> Thinking:
+        """The request's wish, completed by the server's defaults."""
+        wish, default = conversation.thinking, self.settings.reasoning_default
+        if not self.prompter.markers or continues_reply(conversation):
+            return replace(wish, enabled=False)
+        if wish.enabled is not None:
+            return wish
+        if default != "off":
+            return replace(wish, enabled=True, effort=wish.effort or default)
+        # Gemma 4 calls tools badly unless it thinks first.
+        return replace(wish, enabled=self.prompter.markers is CHANNELS and bool(conversation.tools))
+
+    def _preamble(self, budget: Budget) -> str:
+        card = self.envelope.card
+        if not card.thinking_preamble or card.thinking_preamble_format == "none":
+            return ""
+        text = card.thinking_preamble.replace("{think_max}", str(budget.thinking))
+        text = text.replace("{reply_max}", str(budget.reserve))
+        return f"<!-- {text} -->\n" if card.thinking_preamble_format == "comment" else f"{text}\n"
+
+    def _closing(self, budget: Budget, may_think: bool) -> Closing | None:
+        """Also for a block that the model opens unasked."""
+        card, reply_budget = self.envelope.card, self.envelope.reply_budget
+        if not self._closer or (may_think and not reply_budget):
+            return None
+        limit = budget.thinking if may_think else 0
+        return Closing(
+            hard_at=limit,
+            hard_tokens=self._hint
+            if limit and 2 * len(self._hint) <= budget.reserve
+            else self._closer,
+            soft_at=limit - max(0, card.soft_limit_reply_budget - reply_budget),
+            soft_tokens=self._closer,
+            soft_rank=card.soft_limit_close_rank,
+        )
+
+    def _order(self, prompt: Tokens[int], decoding: Decoding, max_tokens: int) -> Order:
+        context, tokenizer = self.model.context, self.model.tokenizer
+        if not prompt:
+            raise RequestError("the prompt is empty", "prompt")
+        if len(prompt) >= context:
+            raise ContextOverflowError(len(prompt), context)
+        sampling = replace(
+            self.default_sampling, **{"seed": secrets.randbits(63), **decoding.sampling}
+        )
+        for name, tokens in (("prompt", prompt), ("logit_bias", sampling.logit_bias)):
+            if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
+                raise RequestError(f"{name}: token ids must be 0 to {self._vocabulary - 1}", name)
+        return Order(
+            prompt=prompt,
+            sampling=sampling,
+            max_tokens=max_tokens,
+            fills_context=len(prompt) + max_tokens >= context and max_tokens != decoding.max_tokens,
+            form=OutputForm(stop=decoding.stop),
+            stop_tokens=frozenset() if decoding.ignore_eos else tokenizer.stop_tokens,
+            hidden_tokens=self._hidden,
+            no_stop_mask=self._no_stop,
+        )
+
+    def _ids(self, *markers: str) -> frozenset[int]:
+        added = self.model.tokenizer.added_tokens
+        return frozenset(added[marker] for marker in markers if marker in added)

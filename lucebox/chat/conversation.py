@@ -1,0 +1,70 @@
+"""What a client asks for, whichever dialect it spoke."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lucebox.settings import Effort
+
+Schema = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""  # of the call that a tool message answers
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] | None = None  # the only tools that may be called
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Thinking:
+    enabled: bool | None = None  # None if the request does not say
+    effort: Effort | None = None
+    budget: int | None = None
+    reply_budget: int | None = None
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How to generate, for a conversation or a bare prompt."""
+
+    max_tokens: int | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of Sampling it sets
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    reply_schema: Schema | None = None
+    thinking: Thinking = field(default_factory=Thinking)
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    continues: bool = False  # whether a final assistant message is the start of the reply
+    decoding: Decoding = field(default_factory=Decoding)

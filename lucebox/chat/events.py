@@ -1,0 +1,46 @@
+"""What a generation yields, in this order: reasoning, text, calls, and one finish."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+CloseKind = Literal["natural", "soft", "hard"]
+FinishReason = Literal["stop", "stop_string", "calls", "length", "context"]
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    data: bytes
+    logprob: float | None  # None for the first token of an echoed prompt
+    alternatives: tuple["TokenScore", ...] = ()
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str  # empty if there are only scores to report
+    scores: tuple[TokenScore, ...] = ()
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(frozen=True)
+class Finish:
+    reason: FinishReason
+    tokens: int
+    prefill_seconds: float
+    decode_seconds: float
+    stop_string: str | None = None
+    thinking_tokens: int = 0
+    close_kind: CloseKind | None = None  # None if thinking was off
+    degenerate: bool = False
+
+
+Event = Reasoning | Text | Call | Finish

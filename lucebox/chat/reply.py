@@ -1,0 +1,154 @@
+"""Follows one generation token by token: steers it, parses it, and decides when it is over."""
+
+import codecs
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lucebox.chat.constraints import Constraint, both_masks
+from lucebox.chat.events import Call, Event, Finish, FinishReason, Text, TokenScore
+from lucebox.chat.parser import OutputForm, OutputParser
+from lucebox.chat.thinking import Closer, Closing, Phase, ends_in_loop
+from lucebox.chat.tools.scanner import tidy
+from lucebox.chat.tools.values import to_json
+from lucebox.checkpoint import Tokenizer
+from lucebox.engine import Pick, Sampling
+from lucebox.runtime.job import Steering, Timings
+
+BLANK_REPLY_GRACE = 16  # tokens after thinking in which the model may not stop with nothing said
+
+Sink = Callable[[list[Event] | Exception], None]
+
+
+@dataclass(frozen=True)
+class Order:
+    """Everything that was decided about a generation before it starts."""
+
+    prompt: Sequence[int]
+    sampling: Sampling
+    max_tokens: int
+    fills_context: bool  # the limit is the context's, not the client's
+    form: OutputForm
+    stop_tokens: frozenset[int]
+    hidden_tokens: frozenset[int]  # never shown as text
+    no_stop_mask: bytes
+    ban: bytes | None = None  # a mask for the whole generation
+    constraint: Constraint | None = None
+    thinking: bool = False
+    closing: Closing | None = None
+    single_call: bool = False
+    collapse_bursts: bool = False
+    echo: bool = False
+
+
+class Reply:
+    """The scheduler's listener. It hands events to `sink` as they become certain."""
+
+    def __init__(self, order: Order, tokenizer: Tokenizer, sink: Sink) -> None:
+        self._order = order
+        self._tokenizer = tokenizer
+        self._sink = sink
+        self._parser = OutputParser(order.form)
+        self._closer = Closer(order.closing)
+        self._constraint = order.constraint and order.constraint.copy()
+        self._generated = 0
+        self._thinking_tokens = 0
+        self._since_close: list[int] = []
+        self._prompt_scores: list[TokenScore] = []
+        self._reason: FinishReason | None = None
+        self._degenerate = False
+
+    def steer(self) -> Steering:
+        splitter = self._parser.splitter
+        if steering := self._closer.steer(self._generated, splitter.is_thinking):
+            return steering._replace(mask=self._order.ban)
+        masks = [self._order.ban]
+        if self._constraint and self._is_constrained:
+            masks.append(self._constraint.mask())
+        just_closed = splitter.opened and not splitter.is_thinking
+        if just_closed and self._parser.reply_is_blank and not self._parser.calls:
+            masks.append(self._order.no_stop_mask * (len(self._since_close) < BLANK_REPLY_GRACE))
+        mask = None
+        for other in filter(None, masks):
+            mask = both_masks(mask, other) if mask else other
+        return Steering(mask=mask)
+
+    def take_prompt_score(self, pick: Pick) -> None:
+        self._prompt_scores.append(self._score(pick))
+
+    def take(self, pick: Pick) -> bool:
+        events = [self._echo()] if self._order.echo and not self._generated else []
+        if self._order.max_tokens:
+            events += self._read(pick)
+        if not self._reason and self._generated >= self._order.max_tokens:
+            self._reason = "context" if self._order.fills_context else "length"
+        if events:
+            self._sink(events)
+        return self._reason is None
+
+    def finish(self, timings: Timings) -> None:
+        order, parser, reason = self._order, self._parser, self._reason or "stop"
+        events = parser.flush(cut_short=reason in ("length", "context"))
+        calls = tidy(parser.calls, collapse_bursts=order.collapse_bursts)
+        calls = calls[:1] if order.single_call else calls
+        if calls and not parser.call_was_cut:
+            reason = "calls"
+        elif parser.stop_string:
+            reason = "stop_string"
+        events += [Call(call.name, to_json(call.arguments)) for call in calls]
+        finish = Finish(
+            reason=reason,
+            tokens=self._generated,
+            prefill_seconds=timings.prefill_seconds,
+            decode_seconds=timings.decode_seconds,
+            stop_string=parser.stop_string if reason == "stop_string" else None,
+            thinking_tokens=self._thinking_tokens,
+            close_kind=self._closer.kind if order.thinking or parser.splitter.opened else None,
+            degenerate=self._degenerate,
+        )
+        self._sink([*events, finish])
+
+    def fail(self, error: Exception) -> None:
+        self._sink(error)
+
+    @property
+    def _is_constrained(self) -> bool:
+        return self._parser.splitter.phase is Phase.REPLY and not self._closer.is_forcing
+
+    def _read(self, pick: Pick) -> list[Event]:
+        order, parser, splitter = self._order, self._parser, self._parser.splitter
+        was_replying = splitter.phase is Phase.REPLY
+        # What a grammar did not see, such as the tail of a forced close, must not join its output.
+        is_shown = not (self._constraint and was_replying and not self._is_constrained)
+        if self._constraint and self._is_constrained:
+            self._constraint.take(pick.token)
+        self._closer.take(pick)
+        self._generated += 1
+
+        is_stop = pick.token in order.stop_tokens
+        is_shown = is_shown and not is_stop and pick.token not in order.hidden_tokens
+        events = parser.feed(self._tokenizer.token_bytes(pick.token)) if is_shown else []
+        if splitter.opened and not was_replying:
+            self._thinking_tokens = self._generated
+        elif order.sampling.logprobs is not None and not is_stop:
+            text = "".join(event.text for event in events if isinstance(event, Text))
+            events = [Text(text, (self._score(pick),))]
+        if splitter.opened and was_replying:
+            self._since_close.append(pick.token)
+
+        if is_stop or parser.stop_string or (order.single_call and parser.reply_has_call):
+            self._reason = "stop"
+        elif self._closer.kind != "natural" and ends_in_loop(self._since_close):
+            self._reason, self._degenerate = "length", True
+        return events
+
+    def _echo(self) -> Event:
+        pieces = [self._tokenizer.token_bytes(token) for token in self._order.prompt]
+        text = codecs.decode(b"".join(pieces), errors="replace")
+        if self._order.sampling.logprobs is None:
+            return Text(text)
+        return Text(text, (TokenScore(pieces[0], None), *self._prompt_scores))
+
+    def _score(self, pick: Pick) -> TokenScore:
+        data = self._tokenizer.token_bytes
+        others = tuple(TokenScore(data(token), logprob) for token, logprob in pick.top)
+        return TokenScore(data(pick.token), pick.logprob, others)

@@ -1,0 +1,80 @@
+"""Calls written as JSON objects: ChatML's, and Llama 3's."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from lucebox.chat.conversation import Tool, ToolCall
+from lucebox.chat.lark import Lark, literal
+from lucebox.chat.tools.syntax import NAME, Syntax, Tools
+from lucebox.chat.tools.values import DECODER, read_value, to_json, typed_call
+
+
+def _leading_value(text: str) -> Any:
+    with suppress(ValueError):
+        return DECODER.raw_decode(text)[0]
+    return read_value(text)
+
+
+def _call(value: Any, tools: Tools) -> ToolCall:
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise ValueError("a call needs a name")
+    arguments = value.get("arguments") or value.get("parameters") or {}
+    if isinstance(arguments, str):
+        arguments = read_value(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("arguments must be an object")
+    return typed_call(value["name"], arguments, tools)
+
+
+def _arguments_rule(tool: Tool, lark: Lark) -> str:
+    return lark.json({"type": "object"} | (tool.parameters or {"additionalProperties": False}))
+
+
+class JsonSyntax(Syntax):
+    """<tool_call>{"name": "tide", "arguments": {"days": 2}}</tool_call>"""
+
+    opener, closer = "<tool_call>", "</tool_call>"
+    body_starts = ("{", "[")
+
+    def parse(self, body: str, tools: Tools) -> list[ToolCall]:
+        value = _leading_value(body)
+        return [_call(item, tools) for item in (value if isinstance(value, list) else [value])]
+
+    def write(self, call: ToolCall) -> str:
+        body = to_json({"name": call.name, "arguments": call.arguments})
+        return f"{self.opener}\n{body}\n{self.closer}"
+
+    def rule(self, tool: Tool, lark: Lark) -> str:
+        head, tail = f'\n{{"name": {to_json(tool.name)}, "arguments": ', f"}}\n{self.closer}"
+        return f"{literal(head)} {_arguments_rule(tool, lark)} {literal(tail)}"
+
+
+class LlamaSyntax(Syntax):
+    """{"name": "tide", "parameters": {"days": 2}}, or <function=tide>{"days": 2}</function>"""
+
+    opener, closer = "<|python_tag|>", "</function>"
+    body_starts = ("{", "<function=")
+    needs_opener = False
+    parallel = False
+
+    def parse(self, body: str, tools: Tools) -> list[ToolCall]:
+        if match := re.match(rf"<function=({NAME})>\s*", body):
+            arguments = _leading_value(body[match.end() :])
+            return [_call({"name": match[1], "parameters": arguments}, tools)]
+        value = _leading_value(body)
+        call = _call(value, tools)
+        if call.name not in tools or not value.keys() & {"parameters", "arguments"}:
+            raise ValueError("JSON that is an answer, not a call")
+        return [call]
+
+    def write(self, call: ToolCall) -> str:
+        return to_json({"name": call.name, "parameters": call.arguments})
+
+    @property
+    def trigger(self) -> str:
+        return '{"name": "'
+
+    def rule(self, tool: Tool, lark: Lark) -> str:
+        head = f'{to_json(tool.name)[1:]}, "parameters": '
+        return f'{literal(head)} {_arguments_rule(tool, lark)} "}}"'

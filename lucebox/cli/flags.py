@@ -1,0 +1,53 @@
+"""Makes a command's flags from the settings, so that each setting is declared once."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+
+from lucebox.settings import Settings
+
+Command = Callable[..., None]
+
+
+def setting_flags(*names: str) -> Callable[[Command], Command]:
+    """The command's `**flags` get these settings as typed: text, or None where none was given."""
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        parameters = [*map(_parameter, names), *own]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    field = Settings.model_fields[name]
+    text = f"{field.description}" + (f"  [default: {field.default}]" if field.default else "")
+    if name == "model":
+        annotation: Any = Annotated[str | None, typer.Argument(help=text)]
+    elif field.annotation is bool:
+        annotation = Annotated[bool | None, typer.Option(help=text)]
+    else:
+        option = typer.Option(
+            f"--{name.replace('_', '-')}", help=text, metavar=_metavar(field.annotation)
+        )
+        annotation = Annotated[str | None, option]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _metavar(annotation: Any) -> str:
+    if get_origin(annotation) is Literal:
+        return "|".join(get_args(annotation))
+    return (
+        "N"
+        if int in (annotation, *get_args(annotation))
+        else "PATH"
+        if "Path" in str(annotation)
+        else "TEXT"
+    )

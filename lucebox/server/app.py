@@ -1,0 +1,95 @@
+"""The routes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from lucebox.chat.assistant import Assistant
+from lucebox.errors import LuceboxError, RequestError
+from lucebox.server import catalogue, chat_completions, completions, messages, responses
+from lucebox.server.exchange import B, json_response, prepare
+from lucebox.server.guard import Guard
+from lucebox.server.openapi import openapi_document
+from lucebox.server.props import props
+from lucebox.server.wire import openai_error, status_of
+
+RETRY_SECONDS = "5"
+
+
+def create_app(assistant: Assistant) -> Starlette:
+    def post(path: str, shape: type[B], respond: Callable[[Assistant, B], Response]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            return await prepare(request, shape, partial(respond, assistant))
+
+        return Route(path, endpoint, methods=["POST"])
+
+    def get(path: str, answer: Callable[[Request], Any]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            found = answer(request)
+            return found if isinstance(found, Response) else json_response(found)
+
+        return Route(path, endpoint, methods=["GET"])
+
+    def health(_: Request) -> Response:
+        alive = assistant.scheduler.alive
+        return json_response({"status": "ok" if alive else "failed"}, 200 if alive else 503)
+
+    def models(request: Request) -> Any:
+        is_codex = "client_version" in request.query_params
+        return (catalogue.codex_catalogue if is_codex else catalogue.model_list)(assistant)
+
+    routes = [
+        get("/", lambda _: PlainTextResponse("lucebox is running. See /openapi.json.\n")),
+        get("/api/hello", lambda _: {"message": "hello"}),  # Claude Code's probe
+        get("/health", health),
+        get("/props", lambda _: props(assistant, endpoints)),
+        get("/openapi.json", lambda _: openapi_document()),
+        get("/v1/models", models),
+        get("/v1/models/{model:path}", lambda _: catalogue.model_entry(assistant)),
+        post("/v1/completions", completions.CompletionRequest, completions.respond),
+        post("/v1/chat/completions", chat_completions.ChatRequest, chat_completions.respond),
+        post("/v1/messages", messages.MessagesRequest, messages.respond),
+        post("/v1/messages/count_tokens", messages.MessagesRequest, messages.count_tokens),
+        post(
+            "/v1/responses",
+            responses.ResponsesRequest,
+            partial(responses.respond, responses.Store()),
+        ),
+    ]
+    endpoints: list[str] = [f"{min(route.methods or ())} {route.path_format}" for route in routes]
+
+    middleware = [Middleware(Guard, assistant.settings, error_response)]
+    if origins := assistant.settings.allow_origin:
+        cors = Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
+        middleware.insert(0, cors)
+    failures = (HTTPException, ClientDisconnect, LuceboxError, Exception)
+    return Starlette(
+        routes=routes,
+        middleware=middleware,
+        exception_handlers=dict.fromkeys(failures, error_response),
+    )
+
+
+def error_response(request: Request, error: Exception) -> Response:
+    """In the dialect of the route that was called."""
+    path, headers = request.scope["path"], {}
+    if isinstance(error, HTTPException):
+        headers = dict(error.headers or {})
+        error = RequestError(f"{error.detail}: {request.method} {path}", status=error.status_code)
+    elif isinstance(error, ClientDisconnect):
+        error = RequestError("the body was cut off")
+    is_anthropic = path.startswith("/v1/messages") or "anthropic-version" in request.headers
+    envelope = messages.anthropic_error(error) if is_anthropic else openai_error(error)
+    response = json_response(envelope, status_of(error))
+    response.headers.update(headers)
+    if response.status_code == 503:
+        response.headers["retry-after"] = RETRY_SECONDS
+    return response
