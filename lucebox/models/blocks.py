@@ -54,7 +54,7 @@ class Network:
         self.graph.add_matmul(residual, x, self._weight(module, residual.width, x.width))
 
     def sample(self, x: Value) -> None:
-        tied = self.config.tie_word_embeddings or not self.checkpoint.has(HEAD)
+        tied = self.config.tie_word_embeddings
         head = self.checkpoint.tensor(EMBEDDING if tied else HEAD, self.config.vocab_size, x.width)
         self.graph.sample(*self.graph.matmul(x, head))
 

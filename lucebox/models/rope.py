@@ -21,7 +21,7 @@ def frequencies(checkpoint: Checkpoint, rope: RopeConfig, head_dim: int) -> NDAr
         case "default":
             return plain
         case "linear":
-            return plain / np.float32(rope.factor)
+            return np.asarray(plain / rope.factor, np.float32)
         case "llama3":
             return _llama3(plain, rope)
     raise checkpoint.error(f"RoPE scaling of type '{rope.rope_type}' is not supported")

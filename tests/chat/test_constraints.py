@@ -1,0 +1,121 @@
+"""Grammars, judged by jsonschema on what a random model writes under them."""
+
+import json
+
+import jsonschema
+import pytest
+
+from lucebox.chat.constraints import Constraints, grammar_for
+from lucebox.chat.conversation import Conversation, Tool, ToolCall, ToolChoice
+from lucebox.chat.tools import SYNTAXES, syntax_named
+from lucebox.checkpoint import open_checkpoint
+from lucebox.settings import Settings
+from support import serving, vendors
+from support.stepping import load
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "days": {"type": "integer", "minimum": 1, "maximum": 99},
+        "sea": {"$ref": "#/$defs/sea"},
+        "deep": {"type": "boolean"},
+        "at": {"type": "object", "properties": {"x": {"const": 3}}, "required": ["x"], "additionalProperties": False},
+    },
+    "required": ["sea", "at"],
+    "additionalProperties": False,
+    "$defs": {"sea": {"enum": ["calm", "rough"]}},
+}
+TOOLS = [{"function": {"name": name, "parameters": SCHEMA}} for name in ("tide", "wind")]
+FORMAT = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}
+
+
+def random_server(path, **settings):
+    return serving.in_thread(load(path), Settings(**settings))
+
+
+@pytest.fixture(scope="module")
+def noise(tiny_model):
+    with random_server(tiny_model) as server:
+        yield server
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_a_required_call_is_valid_in_every_syntax(tiny_model, name):
+    with random_server(tiny_model, tool_format=name) as server:
+        options = {"tools": TOOLS, "temperature": 2, "seed": 0, "n": 8, "max_tokens": 2500}
+        required = server.chat(tool_choice="required", parallel_tool_calls=False, **options)["choices"]
+        named = server.chat(tool_choice={"function": {"name": "wind"}}, **options)["choices"]
+    for choice in required + named:
+        assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+        (call,) = choice["message"]["tool_calls"]
+        jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+    assert {choice["message"]["tool_calls"][0]["function"]["name"] for choice in named} == {"wind"}
+
+
+def test_markers_that_are_control_tokens(tmp_path):
+    with random_server(vendors.write_model(tmp_path, "gemma-4")) as server:
+        reply = server.chat(tools=TOOLS, tool_choice={"function": {"name": "tide"}}, thinking={"budget_tokens": 9})
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+
+
+@pytest.mark.parametrize("thinking", [{}, {"thinking": {"type": "enabled", "budget_tokens": 12}}])
+def test_a_format_in_every_dialect_starts_after_thinking(noise, thinking):
+    options = {"temperature": 1, "seed": 3, "max_tokens": 200, **thinking}
+    flat = {"type": "json_schema", "schema": SCHEMA}
+    chat = noise.chat(response_format=FORMAT, **options)["choices"][0]
+    message = noise.post("/v1/messages", messages=serving.user("hi"), output_config={"format": flat}, **options)
+    response = noise.post("/v1/responses", input="hi", text={"format": flat}, **options)
+    text = chat["message"]["content"]
+    assert text == message["content"][-1]["text"] == response["output"][-1]["content"][0]["text"]
+    jsonschema.validate(json.loads(text), SCHEMA)
+    assert chat["finish_reason"] == "stop"
+    assert bool(chat["message"].get("reasoning")) == bool(thinking)
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "string", "pattern": "(?<=a)(", "maxLength": 2},
+        {"type": "string", "format": "unheard-of", "maxLength": 2},
+        {"type": "boolean", "not": {"const": 1}, "if": {}, "x-guidance": 1},
+        {"type": "boolean", "$ref": "#/nowhere"},
+        {"enum": [1], "minimum": 5, "maximum": 0},
+    ],
+)
+def test_what_cannot_be_enforced_is_relaxed(noise, odd):
+    schema = {"type": "object", "properties": {"a": odd}, "required": ["a"], "additionalProperties": False}
+    reply = noise.chat(response_format={"type": "json_schema", "json_schema": {"schema": schema}}, max_tokens=99)
+    assert list(json.loads(reply["choices"][0]["message"]["content"])) == ["a"]
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_strict_tools_leave_prose_free_and_hold_calls_to_the_schema(tiny_model, name):
+    tokenizer, syntax = open_checkpoint(tiny_model).load_tokenizer(), syntax_named(name)
+    tool = Tool("tide", parameters=vendors.TIDE["parameters"] | {"additionalProperties": False}, strict=True)
+    grammar = grammar_for(Conversation((), (tool,), ToolChoice()), [tool], syntax)
+    start = Constraints(tokenizer, 300, tokenizer.special_tokens).compile(grammar)
+
+    def accepts(text):
+        constraint = start.copy()
+        for token in (*tokenizer.encode(text), 258):
+            if not int.from_bytes(constraint.mask(), "little") >> token & 1:
+                return False
+            constraint.take(token)
+        return True
+
+    def written(**arguments):
+        text = syntax.write(ToolCall("tide", arguments))
+        return text.replace("'", '"')  # constrained LFM calls use JSON's quotes
+
+    assert accepts("No call <b> today.")
+    assert accepts("Looking. " + written(port="a <b>\né", days=2))
+    assert accepts(written(port=""))
+    assert not accepts(written(days=2))
+    assert not accepts(written(port="a").replace("tide", "tidy"))
+
+
+def test_impossible_choices_are_refused(noise):
+    assert "no tools" in noise.chat(status=400, tool_choice="required")["error"]["message"]
+    assert "'x'" in noise.chat(status=400, tools=TOOLS, tool_choice={"function": {"name": "x"}})["error"]["message"]
+    assert "schema" in noise.chat(status=400, response_format={"type": "json_schema"})["error"]["message"]

@@ -1,0 +1,115 @@
+"""Cards, and how flags, cards and fallbacks resolve."""
+
+import json
+
+import jsonschema
+import pytest
+
+from lucebox.chat.cards import BUNDLED, Card, find_card, stem_of
+from lucebox.chat.conversation import Thinking
+from lucebox.chat.envelope import resolve
+from lucebox.errors import LuceboxError
+from lucebox.files import bundled
+from lucebox.settings import Settings
+
+AMPLE = 262144
+HEAD = {"name": "Mine", "source": "https://example.com", "verified_at": "2026-01-31", "max_tokens": 9000}
+
+
+def envelope(name="", architecture="llama", context=AMPLE, **flags):
+    settings = Settings.from_flags(**flags)
+    return resolve(settings, find_card(name, settings.model_cards_dir), architecture, context)
+
+
+def numbers(found):
+    return found.default_max_tokens, found.think_max_tokens, *found.tiers.values()
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "source", "wanted"),
+    [
+        ("Qwen3.6 27B", "qwen35", "qwen3.6-27b", (32768, 28672, 4032, 16128, 32256, 56832, 81408)),
+        ("Other", "qwen35", "family:qwen35", (32768, 28672, 3584, 14336, *[28672] * 3)),
+        ("Other", "laguna", "family:laguna", (32768, 28672, 3584, 14336, *[28672] * 3)),
+        ("Other", "gemma4", "family:gemma4", (16384, 12288, 1536, 6144, *[12288] * 3)),
+        ("Gemma_4_31B_it", "gemma4", "gemma-4-31b-it", (16384, 12288, 1536, 6144, *[12288] * 3)),
+        ("gemma-4-26B-A4B-it-GGUF", "gemma4", "gemma-4-26b-a4b-it", (16384, 12288, 1536, 6144, *[12288] * 3)),
+        ("Laguna XS.2", "laguna", "laguna-xs.2", (4096, 2048, 256, 1024, *[2048] * 3)),
+        ("Other", "llama", "hard-fallback", (16000, 11904, 1488, 5952, *[11904] * 3)),
+    ],
+)
+def test_sources(name, architecture, source, wanted):
+    found = envelope(name, architecture)
+    assert found.source in (source, f"share/model_cards/{source}.json")
+    assert (numbers(found), found.reply_budget) == (wanted, 4096)
+
+
+def test_flags_beat_the_card_value_by_value():
+    found = envelope("Qwen3.6-27B", default_max_tokens=10000, reasoning_effort_low=100)
+    assert numbers(found) == (10000, 5904, 100, 16128, 32256, 56832, 81408)
+    assert found.sources == {"default_max_tokens": "flag", "hard_limit_reply_budget": "card", "think_max_tokens": "derived"}
+
+
+def test_tiers_rise_and_are_capped():
+    assert numbers(envelope("Qwen3.6-27B", think_max_tokens=20000))[1:] == (20000, 4032, 16128, *[20000] * 3)
+    found = envelope("Qwen3.6-27B", context=40000, reasoning_effort_medium=5)
+    assert list(found.tiers.values()) == [4032, 4032, 32256, 35904, 35904]
+    assert found.adjusted_tiers == ["medium", "x-high", "max"]
+    assert numbers(envelope(think_max_tokens=21))[2:4] == (3, 11)  # halves round up
+
+
+@pytest.mark.parametrize(
+    ("thinking", "asked", "wanted"),
+    [
+        (Thinking(effort="high"), None, (32768, 4096, 28672)),
+        (Thinking(effort="max"), 90000, (90000, 4096, 81408)),
+        (Thinking(effort="low"), 1000, (1000, 500, 500)),
+        (Thinking(budget=1024, reply_budget=300), 2000, (2000, 300, 1024)),
+        (Thinking(budget=10**6, reply_budget=10**6), 90000, (90000, 4096, 28672)),
+        (Thinking(), 10**6, (100000, 4096, 28672)),
+    ],
+)
+def test_request_budgets(thinking, asked, wanted):
+    found = envelope("Qwen3.6-27B")
+    budget = found.budget(thinking, found.total(asked, room=100000))
+    assert (budget.total, budget.reserve, budget.thinking) == wanted
+
+
+def test_bundled_cards_match_the_schema_and_the_schema_the_code(capfd):
+    schema = json.loads((bundled(BUNDLED) / "_schema.json").read_text())
+    assert schema == {"$schema": schema["$schema"]} | Card.model_json_schema()
+    paths = list(bundled(BUNDLED).glob("[!_]*.json"))
+    for path in paths:
+        jsonschema.validate(find_card(path.stem, None).document, schema)
+    assert len(paths) == 6 and not capfd.readouterr().err
+    for bad in (HEAD | {"extra": 1}, HEAD | {"hard_limit_reply_budget": 255}, {"name": "x"}):
+        assert not jsonschema.Draft202012Validator(schema).is_valid(bad)
+
+
+def test_the_users_card_beats_a_bundled_one_unless_that_fits_better(tmp_path, monkeypatch):
+    for stem in ("smollm2", "qwen"):
+        (tmp_path / f"{stem}.json").write_text(json.dumps(HEAD), "utf-8-sig")
+    monkeypatch.setenv("DFLASH_MODEL_CARDS_DIR", str(tmp_path))
+    assert envelope("SmolLM2-135M-Instruct").source == f"{tmp_path}/smollm2.json"
+    assert envelope("Qwen3.6-27B").source == "share/model_cards/qwen3.6-27b.json"
+    assert stem_of("Qwen3.6\t27B_(Q4)") == "qwen3.6-27b-q4"
+    with pytest.raises(LuceboxError, match="does not exist"):
+        envelope(model_cards_dir=tmp_path / "absent")
+
+
+def test_a_bad_card_warns_and_its_valid_fields_apply(tmp_path, capfd):
+    faults = {"hard_limit_reply_budget": 5, "typo": 1, "sampling": {"top_p": 7, "top_k": 3}}
+    faults |= {"reasoning_effort_tiers": {"low": 10, "huge": 1}, "source": None}
+    (tmp_path / "mine.json").write_text(json.dumps(HEAD | faults))
+    found = envelope("Mine", model_cards_dir=tmp_path)
+    assert (found.default_max_tokens, found.reply_budget, found.tiers["low"]) == (9000, 4096, 10)
+    assert found.card.sampling.model_dump(exclude_none=True) == {"top_k": 3}
+    warnings = capfd.readouterr().err
+    for fault in ("hard_limit_reply_budget", "typo", "sampling.top_p", "tiers.huge", "lacks source"):
+        assert fault in warnings
+
+
+def test_a_broken_card_is_skipped(tmp_path, capfd):
+    (tmp_path / "smollm2.json").write_text("{")
+    assert envelope("SmolLM2", model_cards_dir=tmp_path).source == "share/model_cards/smollm2.json"
+    assert "is skipped" in capfd.readouterr().err

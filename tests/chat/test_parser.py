@@ -1,0 +1,189 @@
+"""Model output into events, in every call syntax."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lucebox.chat.conversation import Tool, ToolCall
+from lucebox.chat.events import Reasoning, Text
+from lucebox.chat.parser import OutputForm, OutputParser
+from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
+from lucebox.chat.tools import SYNTAXES, syntax_named
+from lucebox.chat.tools.scanner import tidy
+
+PROPERTIES = {
+    "port": {"type": "string"},
+    "days": {"type": "integer"},
+    "deep": {"type": "boolean"},
+    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}},
+}
+STOP = {"type": "object", "properties": {"name": {"type": "string"}, "lat": {"type": "number"}}}
+TOOLS = {"tide": Tool("tide", parameters={"properties": PROPERTIES, "$defs": {"stop": STOP}})}
+BREST = ToolCall("tide", {"port": "Brest", "days": 2})
+WRITTEN = {
+    "json": '<tool_call>\n{"name": "tide", "arguments": {"port": "Brest", "days": 2}}\n</tool_call>',
+    "xml": "<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>",  # noqa: E501
+    "gemma": '<|tool_call>call:tide{days:2,port:<|"|>Brest<|"|>}<tool_call|>',
+    "llama": '{"name": "tide", "parameters": {"port": "Brest", "days": 2}}',
+    "lfm": "<|tool_call_start|>[tide(port='Brest', days=2)]<|tool_call_end|>",
+    "laguna": "<tool_call>tide\n<arg_key>port</arg_key>\n<arg_value>Brest</arg_value>\n<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>",  # noqa: E501
+}
+MARKED = [name for name in WRITTEN if name != "llama"]
+
+
+def parse_pieces(pieces, name, cut_short, form):
+    markers = CHANNELS if name == "gemma" else THINK_TAGS
+    defaults = {"markers": markers, "phase": Phase.UNDECIDED, "syntax": name and syntax_named(name)}
+    parser = OutputParser(OutputForm(tools=TOOLS, **defaults | form))
+    events = []
+    for piece in pieces:
+        events += parser.feed(piece)
+    events += parser.flush(cut_short=cut_short)
+    kinds = [type(event) for event in events]
+    assert kinds == sorted(kinds, key=[Reasoning, Text].index)
+    texts = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Text))
+    return *texts, [] if parser.stop_string else parser.calls
+
+
+def parse(output, name=None, *, cut_short=False, **form):
+    """Reasoning, text and calls, which must be the same wherever the output is cut."""
+    data = output.encode() if isinstance(output, str) else output
+    whole = parse_pieces([data], name, cut_short, form)
+    assert parse_pieces([bytes([byte]) for byte in data], name, cut_short, form) == whole
+    for cut in range(len(data)):
+        assert parse_pieces([data[:cut], data[cut:]], name, cut_short, form) == whole
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("output", "form", "wanted"),
+    [
+        ("\n<think>\nhm é\n</think>\n\n  Yes\n", {}, ("hm é", "  Yes\n")),
+        ("hm</think>Yes", {"phase": Phase.THINKING}, ("hm", "Yes")),
+        ("<think>never closed </thi", {}, ("never closed </thi", "")),
+        (" \nNo block <thin", {}, ("", " \nNo block <thin")),
+        ("<think>a</think>b</think>c", {}, ("a", "bc")),
+        ("\nYes", {"follows_thinking": True}, ("", "Yes")),
+        ("<|channel>thought\nhm\n<channel|>Yes", {"markers": CHANNELS}, ("hm", "Yes")),
+        ("<|channel><channel|>Yes", {"markers": CHANNELS}, ("", "Yes")),
+        ("<think>END</think>a ENEND b", {"stop": ("END", "b")}, ("END", "a EN")),
+        ("a<think>b", {"markers": None, "phase": Phase.REPLY}, ("", "a<think>b")),
+        (b"\xf0\x9f\x8c\x8a \xff \xe2\x82", {}, ("", "🌊 \ufffd \ufffd")),
+    ],
+)
+def test_reasoning_stops_and_utf8(output, form, wanted):
+    assert parse(output, **form) == (*wanted, [])
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+class TestEverySyntax:
+    def test_the_documented_form(self, name):
+        assert parse(WRITTEN[name], name) == ("", "", [BREST])
+        assert syntax_named(name).write(BREST) == WRITTEN[name]
+
+    def test_a_complete_call_survives_junk_and_a_length_stop(self, name):
+        body = WRITTEN[name].removesuffix(syntax_named(name).closer)
+        closer = WRITTEN[name][len(body) :]
+        assert parse(f"{body} }} junk{closer}", name)[2] == [BREST]
+        assert parse(body, name)[2] == [BREST]
+        assert parse(WRITTEN[name] + "\n", name, cut_short=True)[1:] == ("", [BREST])
+
+    def test_without_tools_it_is_text(self, name):
+        assert parse(WRITTEN[name]) == ("", WRITTEN[name], [])
+
+    @settings(max_examples=40)
+    @given(
+        st.fixed_dictionaries(
+            {},
+            optional={
+                "port": st.sampled_from(["2", "true", "null", " a\n\n", "\n", "", "it's", 'a "b" \\n \\', "</tool_call>", "</think>", "{x: [1]},", "é🌊"]) | st.text(max_size=5),
+                "days": st.integers(),
+                "deep": st.booleans(),
+                "note": st.none() | st.just("7"),
+                "stops": st.lists(st.fixed_dictionaries({"name": st.just("1"), "lat": st.floats(-90, 90)}), max_size=2),
+            },
+        )
+    )
+    def test_arguments_round_trip_exactly(self, name, arguments):
+        call = ToolCall("tide", arguments)
+        assert parse(syntax_named(name).write(call), name) == ("", "", [call])
+
+    @settings(max_examples=120)
+    @given(st.data())
+    def test_any_output_gives_the_same_events_however_it_is_cut(self, name, data):
+        syntax, call = syntax_named(name), WRITTEN[name]
+        pieces = [*syntax.markers, call, call[:25], call[25:], "<think>", "</think>", "<|channel>", "<channel|>"]
+        pieces += ["\n", " ", "é", "<", "{", "word", "thought\n"]
+        output = "".join(data.draw(st.lists(st.sampled_from(pieces), max_size=6)))
+        reasoning, text, _ = parse(output, name, cut_short=data.draw(st.booleans()))
+        assert len(reasoning) + len(text) <= len(output)
+
+
+@pytest.mark.parametrize("name", MARKED)
+class TestSyntaxesWithMarkers:
+    def test_text_around_several_calls(self, name):
+        other = ToolCall("tide", {"port": "Cork"})
+        output = f"Looking.\n\n{WRITTEN[name]}\n{syntax_named(name).write(other)}\n"
+        assert parse(output, name) == ("", "Looking.", [BREST, other])
+
+    def test_a_call_in_thinking_counts_unless_the_reply_has_its_own(self, name):
+        markers = CHANNELS if name == "gemma" else THINK_TAGS
+        thought = f"{markers.opening}hm {WRITTEN[name]}"
+        assert parse(thought, name) == parse(thought + markers.closer, name) == ("hm", "", [BREST])
+        final = ToolCall("tide", {"days": 3})
+        assert parse(thought + markers.closer + syntax_named(name).write(final), name)[2] == [final]
+
+    def test_a_truncated_call_is_dropped(self, name):
+        cut = WRITTEN[name].index("Brest") + 2
+        assert parse("Now: " + WRITTEN[name][:cut], name, cut_short=True) == ("", "Now:", [])
+
+    def test_prose_about_the_marker_is_kept(self, name):
+        prose = f"Write {syntax_named(name).opener} then a call."
+        assert parse(prose, name) == ("", prose, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("xml", "<tool_call>\n" + WRITTEN["xml"]),
+        ("xml", WRITTEN["xml"].replace("</tool_call>", "<tool_call>")),
+        ("xml", WRITTEN["xml"].replace("\n", "")),
+        ("json", WRITTEN["json"].replace('"', "'")),
+        ("json", WRITTEN["json"].replace("2", '"2"')),
+        ("json", WRITTEN["json"].replace("2", "2.0")),
+        ("json", r'<tool_call>[{"name": "tide", "arguments": "{\"port\": \"Brest\", \"days\": 2}"}]'),
+        ("llama", "<|python_tag|>" + WRITTEN["llama"]),
+        ("llama", '<function=tide>{"port": "Brest", "days": 2}</function>'),
+        ("gemma", '<|tool_call>call:tide{ "days": 2, port: "Brest" }<tool_call|>'),
+        ("lfm", '<|tool_call_start|>[tide(port="Brest", days=2,)]<|tool_call_end|>'),
+    ],
+)
+def test_the_ways_that_models_stray(name, output):
+    assert parse(output, name) == ("", "", [BREST])
+
+
+def test_a_broken_call_loses_nothing():
+    assert parse("<tool_call>{oops}</tool_call>\n" + WRITTEN["json"], "json") == ("", "{oops}", [BREST])
+    assert parse('<tool_call>{"name": "tide", "arguments": {"days": NaN}}', "json")[1].endswith("NaN}}")
+
+
+def test_values_that_hold_their_own_delimiters():
+    for name, port in [("xml", "a\n</parameter>\nb"), ("laguna", "a</arg_value>b"), ("lfm", "a, b)]")]:
+        call = ToolCall("tide", {"port": port, "days": 1})
+        assert parse(syntax_named(name).write(call), name)[2] == [call]
+    unescaped = "<|tool_call_start|>[tide(port='L'Orient\nbay')]<|tool_call_end|>"
+    assert parse(unescaped, "lfm")[2] == [ToolCall("tide", {"port": "L'Orient\nbay"})]
+
+
+def test_llama_json_that_is_not_a_call_is_an_answer():
+    for answer in ('{"name": "Ada", "parameters": {}}', '{"name": "tide"}', "Hello {x}"):
+        assert parse(answer, "llama") == ("", answer, [])
+
+
+def test_duplicates_always_go_and_bursts_only_if_asked():
+    same = ToolCall("tide", {"days": 2, "port": "Brest"})
+    later, other = ToolCall("tide", {"days": 3}), ToolCall("wind", {})
+    assert tidy([BREST, later, same, other], collapse_bursts=False) == [BREST, later, other]
+    assert tidy([BREST, later, other], collapse_bursts=True) == [later, other]
+    assert set(WRITTEN) == set(SYNTAXES)

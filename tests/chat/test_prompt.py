@@ -1,0 +1,187 @@
+"""Conversations into token ids, through the vendors' real templates."""
+
+import hashlib
+import json
+
+import pytest
+import tokenizers
+
+from lucebox.chat.cards import Card
+from lucebox.chat.prompt import Prompter
+from lucebox.chat.thinking import Phase
+from lucebox.checkpoint import open_checkpoint
+from lucebox.errors import LuceboxError, RequestError
+from lucebox.server.chat_completions import ChatRequest
+from lucebox.settings import Settings
+from support import tiny, vendors
+from support.serving import user
+
+RENDERINGS = json.loads((tiny.DATA / "renderings.json").read_text())
+
+
+class Writer:
+    def __init__(self, path, **settings):
+        self.tokenizer = open_checkpoint(path).load_tokenizer()
+        self.prompter = Prompter(self.tokenizer, Settings(**settings), Card())
+
+    def build(self, messages, tools=vendors.TOOLS, thinking=False):
+        conversation = ChatRequest(messages=messages, tools=tools).conversation()
+        return self.prompter.build(conversation, thinking=thinking)
+
+    def text(self, *arguments, **options):
+        tokens = self.build(*arguments, **options).tokens
+        return b"".join(map(self.tokenizer.token_bytes, tokens)).decode()
+
+
+@pytest.fixture(params=vendors.VENDORS)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def writer(name, tmp_path):
+    return Writer(vendors.write_model(tmp_path, name))
+
+
+def call(identifier, port):
+    return {"id": identifier, "function": {"name": "tide", "arguments": json.dumps({"port": port})}}
+
+
+def result(identifier, text):
+    return {"role": "tool", "tool_call_id": identifier, "content": text}
+
+
+def assert_in_order(text, *parts):
+    places = [text.index(part) for part in parts]
+    assert places == sorted(places)
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_renders_as_transformers_does(name, writer, thinking):
+    tokens = writer.build(vendors.CONVERSATION, thinking=thinking).tokens.tolist()
+    assert hashlib.sha256(repr(tokens).encode()).hexdigest()[:24] == RENDERINGS[f"{name} {thinking}"]
+    assert writer.prompter.tool_format == vendors.VENDORS[name][1]
+    assert writer.prompter.knows_tools
+
+
+def test_nothing_in_an_agents_history_is_lost(writer):
+    messages = [
+        {"role": "developer", "content": "RULE_1"},
+        {"role": "system", "content": "RULE_2"},
+        *user("ASK"),
+        {"role": "assistant", "content": "PLAN", "tool_calls": [call("a", "PORT_A"), call("b", "PORT_B")]},
+        result("b", "FOUND_B"),
+        {"role": "system", "content": "REMINDER"},
+        result("a", "FOUND_A"),
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "c", "function": {"name": "tide", "arguments": '{"port": "CUT'}}]},
+        result("c", "FAILED"),
+        {"role": "assistant", "content": "DONE"},
+        result("z", "ORPHAN"),
+    ]
+    text = writer.text(messages)
+    assert_in_order(text, "RULE_1", "RULE_2", "ASK", "PLAN", "PORT_A", "FOUND_A", "FOUND_B", "REMINDER", "CUT", "FAILED", "DONE", "ORPHAN")
+    assert_in_order(text, "PORT_A", "PORT_B", "FOUND_B")
+    assert "None" not in text
+
+
+def test_a_late_system_message_leaves_the_prefix_alone(writer):
+    messages = [*user("one"), {"role": "assistant", "content": "two"}, *user("three")]
+    before = writer.text(messages)
+    after = writer.text([*messages, {"role": "system", "content": "four"}])
+    assert after.startswith(before[: before.index("three") + 5])
+
+
+def test_nulls_never_reach_a_template(writer):
+    schema = {"type": "object", "properties": {"x": {"type": "string", "description": None}}, "required": None}
+    tools = [{"type": "function", "function": {"name": "f", "description": None, "parameters": schema}}]
+    messages = [*user("a"), {"role": "assistant", "content": "b", "tool_calls": None, "reasoning_content": None}]
+    text = writer.text([*messages, *user("c")], tools)
+    assert "None" not in text and "null" not in text
+
+
+def test_text_stays_text(name, writer):
+    (special, added), _ = vendors.VENDORS[name]
+    trap = " ".join(special + [token for token in added if token in vendors.template(name)])
+
+    def controls(text):
+        tools = [{"function": vendors.TIDE | {"description": text}}]
+        history = [{"role": "system", "content": text}, *user(text)]
+        history += [{"role": "assistant", "content": text, "tool_calls": [call("a", text)]}, result("a", text)]
+        assert writer.text(history, tools).count(text.split()[0]) >= 6
+        return [token for token in writer.build(history, tools).tokens if token > 255]
+
+    assert controls(trap) == controls("harmless")
+
+
+@pytest.mark.parametrize(
+    ("vendor", "off", "on", "phase"),
+    [
+        ("qwen3", "assistant\n<think>\n\n</think>\n\n", "assistant\n", Phase.UNDECIDED),
+        ("qwen3.6", "assistant\n<think>\n\n</think>\n\n", "assistant\n<think>\n", Phase.THINKING),
+        ("gemma-4", "<|turn>model\n<|channel>thought\n<channel|>", "<|turn>model\n", Phase.UNDECIDED),
+        ("laguna-xs.2", "<assistant>\n</think>", "<assistant>\n<think>", Phase.THINKING),
+    ],
+)
+def test_how_prompts_end(tmp_path, vendor, off, on, phase):
+    writer = Writer(vendors.write_model(tmp_path, vendor))
+    assert writer.text(user("<think>"), []).endswith(off)
+    assert writer.text(user("<think>"), [], thinking=True).endswith(on)
+    assert writer.build(user("<think>"), [], thinking=True).phase is phase
+
+
+@pytest.mark.parametrize(("vendor", "ending"), [("gemma-4", "<|channel>thought\n"), ("gemma-4-2026-04", "")])
+def test_gemmas_turn_goes_on_after_a_result(tmp_path, vendor, ending):
+    writer = Writer(vendors.write_model(tmp_path, vendor))
+    messages = [*user("ask"), {"role": "assistant", "content": "Plan.", "tool_calls": [call("a", "B")]}, result("a", "r")]
+    text = writer.text(messages, thinking=True)
+    assert text.startswith("<bos><|turn>system\n<|think|>\n")
+    assert "<|turn>model\nPlan.<|tool_call>" in text
+    assert text.endswith("<tool_response|>" + ending)
+    assert writer.build(messages, thinking=True).phase is (Phase.THINKING if ending else Phase.UNDECIDED)
+
+
+def test_inline_reasoning_in_history_is_still_reasoning(tmp_path):
+    writer = Writer(vendors.write_model(tmp_path, "qwen3"))
+    text = writer.text([*user("a"), {"role": "assistant", "content": "<think>\nOLD\n</think>\n\nb"}, *user("c")], [])
+    assert "OLD" not in text and "assistant\nb<|im_end|>" in text
+
+
+def test_a_real_tokenizer_gives_the_ids_of_the_whole_text(smollm2):
+    writer, oracle = Writer(smollm2), tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
+    messages = [*user("  a < b\n\n"), {"role": "assistant", "content": "\n 12 é"}, *user("ok")]
+    for _ in ("cold", "cached"):
+        assert writer.build(messages, []).tokens.tolist() == oracle.encode(writer.text(messages, [])).ids
+
+
+def test_a_template_without_tools_is_told_of_them(smollm2):
+    writer = Writer(smollm2)
+    assert not writer.prompter.knows_tools
+    assert_in_order(writer.text(vendors.CONVERSATION), "Be brief.", "Tides for", '<tool_call>\n{"name": "tide"', "06:12")
+
+
+def with_template(tmp_path, tiny_model, source):
+    (tmp_path / "t.jinja").write_text(source)
+    return Writer(tiny_model, chat_template_file=tmp_path / "t.jinja")
+
+
+def test_a_template_with_no_switch_is_closed_by_hand(tmp_path, tiny_model):
+    writer = with_template(tmp_path, tiny_model, "{# </think> #}{{ messages[0].content }}<think>\n\n")
+    assert writer.text(user("a"), []) == "a<think>\n</think>\n\n"
+
+
+def test_a_strict_template_gets_alternating_turns(tmp_path, tiny_model):
+    source = (
+        "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+        "{{ raise_exception('alternate') }}{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    writer = with_template(tmp_path, tiny_model, source)
+    assert writer.text([{"role": "system", "content": "a"}, *user("b"), *user("c")], []) == "[a\n\nb\n\nc]"
+
+
+def test_templates_are_sandboxed_and_their_faults_named(tmp_path, tiny_model):
+    with pytest.raises(RequestError, match="unsafe"):
+        with_template(tmp_path, tiny_model, "{{ messages.__class__.__mro__ }}").text(user("a"))
+    with pytest.raises(LuceboxError, match="line 2"):
+        with_template(tmp_path, tiny_model, "\n{% if %}")
+    with pytest.raises(RequestError, match="no chat template"):
+        Writer(tiny.write_safetensors(tmp_path / "base", template=None)).text(user("a"))

@@ -1,0 +1,52 @@
+"""Whole models against transformers, whose logits data/regenerate.py stores."""
+
+import numpy as np
+import pytest
+
+from support import tiny
+from support.stepping import load, log_softmax, logits_at
+
+WANTED = np.load(tiny.DATA / "tiny_logits.npz")
+
+
+def error(path, family, **settings):
+    found = logits_at(load(path, **settings).program, tiny.PROMPT, tiny.STORED_POSITIONS)
+    return np.abs(log_softmax(found) - log_softmax(WANTED[family])).max()
+
+
+@pytest.mark.parametrize("family", ["llama", "llama3", "smollm3", "odd"])
+class TestEveryFamily:
+    def test_safetensors(self, tmp_path, family, kernels):
+        folder = tiny.write_safetensors(tmp_path, tiny.FAMILIES[family])
+        assert error(folder, family, kernels=kernels) < 0.01
+
+    def test_gguf(self, tmp_path, family):
+        assert error(tiny.write_gguf(tmp_path / "m.gguf", tiny.FAMILIES[family]), family) < 0.01
+
+
+@pytest.mark.parametrize("dtype", ["BF16", "F16"])
+def test_sharded_safetensors_and_split_gguf(tmp_path, dtype):
+    assert error(tiny.write_safetensors(tmp_path / "s", dtype=dtype, shards=3), "llama") < 0.01
+    first = tiny.write_gguf(tmp_path / "m.gguf", kind=dtype, split=8)
+    assert error(first, "llama") == error(tmp_path / "m-00002-of-00003.gguf", "llama") < 0.01
+
+
+def test_the_config_of_transformers_5(tmp_path):
+    config = dict(tiny.FAMILIES["llama3"])
+    config["rope_parameters"] = config.pop("rope_scaling") | {"rope_theta": config.pop("rope_theta")}
+    assert error(tiny.write_safetensors(tmp_path, config), "llama3") < 0.01
+
+
+@pytest.mark.parametrize(("quant", "types", "bound"), [("q8_0", ["q8_0"], 0.2), ("q4_k", ["q4_k", "q6_k"], 2)])
+def test_quantising_at_load(tmp_path, quant, types, bound):
+    folder = tiny.write_safetensors(tmp_path, tiny.FAMILIES["wide"])
+    assert load(folder, quant=quant).weight_types == types
+    assert 0.01 < error(folder, "wide", quant=quant) < bound
+
+
+def test_smollm2(smollm2):
+    wanted = np.load(tiny.DATA / "smollm2_logprobs.npz")
+    tokens = wanted["tokens"].tolist()
+    found = log_softmax(logits_at(load(smollm2).program, tokens, range(len(tokens))))
+    errors = np.abs(np.take_along_axis(found, wanted["ids"], 1) - wanted["logprobs"])
+    assert errors.max() < 0.05 and errors.mean() < 0.003

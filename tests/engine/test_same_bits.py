@@ -1,0 +1,83 @@
+"""A token's logits depend on the tokens before it and on nothing else."""
+
+import random
+
+import numpy as np
+import pytest
+
+from lucebox.checkpoint import open_checkpoint
+from lucebox.checkpoint.quantize import quantized
+from lucebox.engine import NONE, Device, Program, Row, Weights, kernel_sets
+from lucebox.models import describe
+from support import tiny
+from support.stepping import LIMITS, chain, logits_at, logits_of, sequence_of
+
+TOKENS = tiny.PROMPT + tiny.PROMPT[::-1]
+POSITIONS = range(0, len(TOKENS), 13)
+
+# A new family or weight type joins by adding a row.
+MODELS = [("llama3", "none"), ("smollm3", "q8_0"), ("odd", "none"), ("wide", "q4_k")]
+
+
+@pytest.fixture(scope="module", params=MODELS, ids="-".join)
+def network(request, tmp_path_factory):
+    family, quant = request.param
+    folder = tiny.write_safetensors(tmp_path_factory.mktemp(family), tiny.FAMILIES[family], dtype="BF16")
+    graph = describe(open_checkpoint(folder)).graph
+    return graph, quantized(graph.tensors.values(), quant)
+
+
+@pytest.fixture(params=[name for name in kernel_sets() if name != "reference"])
+def program(request, network):
+    graph, tensors = network
+    return lambda threads=2: Program(graph, Weights(Device(threads, request.param), tensors), LIMITS)
+
+
+def test_chunk_size_threads_and_pages(program):
+    wanted = logits_at(program(1), TOKENS, POSITIONS, chunk=600)
+    assert np.isfinite(wanted).all() and wanted.std() > 0.1
+    for chunk, threads in [(1, 2), (7, 3), (32, 5), (100, 2)]:
+        pages = random.Random(chunk).sample(range(LIMITS.pages), 10)
+        assert (logits_at(program(threads), TOKENS, POSITIONS, chunk, pages) == wanted).all()
+
+
+def test_batch_mates(program):
+    prompts = [TOKENS[:300], TOKENS[100:170], TOKENS[200:500]]
+    engine, dice = program(), random.Random(0)
+    wanted = [logits_at(engine, prompt, POSITIONS) for prompt in prompts]
+
+    sequences = [sequence_of(p, pages=range(i, 30, 3)) for i, p in enumerate(prompts)]
+    done, found = [0, 0, 0], [[], [], []]
+    while any(count < len(prompt) for count, prompt in zip(done, prompts, strict=True)):
+        rows = []
+        for i, prompt in enumerate(prompts):
+            tokens = prompt[done[i] : done[i] + dice.choice([1, 1, 2, 9, 60])]
+            rows += chain(tokens, done[i], outputs=POSITIONS, sequence=i, first_row=len(rows))
+            done[i] += len(tokens)
+        owners = [row.sequence for row in rows if row.output]
+        for owner, logits in zip(owners, logits_of(engine, rows, sequences), strict=True):
+            found[owner].append(logits)
+    for alone, together in zip(wanted, found, strict=True):
+        assert (alone == together).all()
+
+
+@pytest.mark.parametrize("length", [0, 61, 253])
+def test_draft_trees_and_their_commit(program, length):
+    engine, dice, prefix = program(), random.Random(length), TOKENS[:length]
+    sequence = sequence_of(prefix, pages=range(10, 20))
+    rows = chain(prefix)
+    paths = {}
+    for index in range(length, length + 14):
+        parent = dice.choice(list(paths)[-3:]) if index > length + 1 else length - 1
+        paths[index] = [*paths.get(parent, prefix), dice.randrange(256)]
+        position = len(paths[index]) - 1
+        rows.append(Row(paths[index][-1], position, 0, parent if position else NONE, True, True))
+    tree = logits_of(engine, rows, [sequence])
+
+    last = max(paths, key=lambda index: len(paths[index]))
+    engine.commit(rows, [sequence], last)
+    after = len(paths[last])
+    following = logits_of(engine, chain([5], after, outputs=[after]), [sequence])
+
+    for found, path in zip([*tree, *following], [*paths.values(), [*paths[last], 5]], strict=True):
+        assert (found == logits_at(engine, path, [len(path) - 1], chunk=600)).all()

@@ -1,0 +1,111 @@
+"""The engine refuses what it cannot run safely, and stays usable."""
+
+import gc
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from lucebox.checkpoint import open_checkpoint
+from lucebox.engine import NONE, Device, Graph, Row, Sampling, Tensor, Value, Weights, WeightType
+from lucebox.errors import EngineError
+from lucebox.models import describe
+from support.stepping import LIMITS, chain, program_for, sequence_of
+
+
+@pytest.fixture
+def graph(tiny_model):
+    return describe(open_checkpoint(tiny_model)).graph
+
+
+@pytest.mark.parametrize(
+    ("rows", "complaint"),
+    [
+        ([], "1 to 700 rows"),
+        (chain([1] * 701), "1 to 700 rows"),
+        ([Row(300, 0)], "outside the vocabulary"),
+        ([Row(-1, 0)], "outside the vocabulary"),
+        ([Row(1, 0, output=True, forced=300)], "outside the vocabulary"),
+        ([Row(1, 1024)], "outside the context"),
+        ([Row(1, 128)], "has no page"),
+        ([Row(1, 0, sequence=1)], "sequence 1"),
+        ([Row(1, 0, parent=0)], "its parent"),
+        ([Row(1, 0), Row(1, 2, parent=0)], "does not follow"),
+        ([Row(1, 0), Row(1, 0)], "chain"),
+        ([Row(1, 0, draft=True), Row(1, 1, parent=0)], "chain"),
+        ([Row(1, 0, draft=True)] * 65, "at most 64 drafts"),
+        (chain([1] * 65, outputs=range(65)), "at most 64 outputs"),
+    ],
+)
+def test_bad_rows(graph, rows, complaint):
+    program, sequence = program_for(graph), sequence_of([1] * 100)
+    with pytest.raises(EngineError, match=complaint):
+        program.step(rows, [sequence])
+    assert program.step([Row(1, 0, output=True)], [sequence])[0].token != NONE
+
+
+@pytest.mark.parametrize(
+    ("sequence", "complaint"),
+    [
+        (sequence_of([1], pages=[40]), "no page 40"),
+        (sequence_of([1], Sampling(temperature=np.nan)), "temperature"),
+        (sequence_of([1], Sampling(top_k=-1)), "top_k"),
+        (sequence_of([1], Sampling(logprobs=21)), "logprobs"),
+        (sequence_of([1], Sampling(logit_bias={300: 1.0})), "biased token 300"),
+        (sequence_of([999], Sampling(presence_penalty=1)), "history token 999"),
+        (sequence_of([], Sampling(presence_penalty=1), [0]), "penalties need"),
+    ],
+)
+def test_bad_sequences(graph, sequence, complaint):
+    with pytest.raises(EngineError, match=complaint):
+        program_for(graph).step([Row(1, 0, output=True)], [sequence])
+
+
+def test_a_bad_op_is_named():
+    graph = Graph()
+    x = graph.embed(Tensor.from_array("table", np.ones((4, 8))))
+    graph.matmul(x, Tensor.from_array("narrow", np.ones((4, 6))))
+    with pytest.raises(EngineError, match=r"op 1 \(narrow\): buffer 0 is 8 wide, not 6"):
+        program_for(graph)
+
+
+def test_a_damaged_program_is_refused_or_runs_safely(graph):
+    """The sanitizers judge what is accepted."""
+    dice, ops, refused = random.Random(0), list(graph.ops), 0
+    values = [value for op in ops for value in op.outputs] + [Value(7), Value(64, True)]
+    changes = {
+        "kind": lambda: dice.randrange(-1, 12),
+        "flags": lambda: dice.randrange(4),
+        "cache": lambda: dice.randrange(-2, 4),
+        "head_dim": lambda: dice.choice([-16, 0, 2, 16, 32, 1 << 30]),
+        "inputs": lambda: tuple(dice.sample(values, dice.randrange(3))),
+        "outputs": lambda: tuple(dice.sample(values, dice.randrange(3))),
+        "weights": lambda: tuple(dice.sample(sorted(graph.tensors), dice.randrange(4))),
+    }
+    for _ in range(300):
+        index, field = dice.randrange(len(ops)), dice.choice(list(changes))
+        graph.ops = [*ops[:index], replace(ops[index], **{field: changes[field]()}), *ops[index + 1 :]]
+        try:
+            program_for(graph).step(chain([1, 2, 3], outputs=[2]), [sequence_of([1, 2, 3])])
+        except EngineError:
+            refused += 1
+    assert 150 < refused < 300
+
+
+def test_bad_limits_devices_and_tensors(graph):
+    with pytest.raises(EngineError, match="the context must be"):
+        program_for(graph, limits=replace(LIMITS, context=0))
+    with pytest.raises(EngineError, match="no kernel set 'sse'"):
+        Device(1, "sse")
+    with pytest.raises(EngineError, match="not whole Q4_K blocks"):
+        Weights(Device(1), [Tensor("t", WeightType.Q4_K, (1, 100), bytes)])
+    with pytest.raises(EngineError, match="do not fit"):
+        Weights(Device(1), [Tensor("t", WeightType.F32, (2, 2), lambda _: bytes(24))])
+
+
+def test_handles_may_be_destroyed_in_any_order(graph):
+    program = program_for(graph)
+    program.weights.device.handle = None
+    gc.collect()
+    assert len(program.step([Row(1, 0, output=True)], [sequence_of([1])])) == 1

@@ -1,0 +1,29 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.vendors import FOLDER
+
+TOOLS = FOLDER.parent / "tools"
+
+
+@pytest.fixture(scope="session")
+def gguf_of(tmp_path_factory):
+    """GGUF files that lucebox had no part in making."""
+    if not TOOLS.exists() or not shutil.which("llama-quantize"):
+        pytest.skip("needs the GGUF converter beside the checkout, and llama-quantize on the PATH")
+    folder = tmp_path_factory.mktemp("gguf")
+
+    def make(size, quant):
+        source, path = folder / f"{size}-F16.gguf", folder / f"{size}-{quant}.gguf"
+        if not source.exists():
+            repository = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+            subprocess.run([sys.executable, TOOLS / "smollm_to_gguf.py", repository, source], check=True)
+        if not path.exists():
+            subprocess.run(["llama-quantize", source, path, quant], check=True, capture_output=True)
+        return path
+
+    yield make
+    shutil.rmtree(folder)

@@ -1,0 +1,70 @@
+"""Driving the engine by hand."""
+
+import gguf
+import numpy as np
+
+from lucebox.engine import NONE, Device, Limits, Program, Row, Sampling, Sequence, Tensor, Weights, WeightType
+from lucebox.runtime.model import load_model
+from lucebox.runtime.pages import pages_for
+from lucebox.settings import Settings
+
+LIMITS = Limits(rows=700, outputs=64, context=1024, pages=40)
+
+
+def load(path, **settings):
+    return load_model(Settings(**{"model": str(path), "quant": "none", "threads": 2} | settings))
+
+
+def program_for(graph, kernels=None, threads=2, limits=LIMITS):
+    return Program(graph, Weights(Device(threads, kernels), graph.tensors.values()), limits)
+
+
+def sequence_of(tokens, sampling=None, pages=None):
+    sequence = Sequence(tokens, sampling or Sampling())
+    sequence.pages.extend(range(pages_for(len(tokens))) if pages is None else pages)
+    return sequence
+
+
+def chain(tokens, start=0, *, outputs=(), sequence=0, first_row=0):
+    return [
+        Row(token, start + i, sequence, first_row + i - 1 if i else NONE, start + i in outputs)
+        for i, token in enumerate(tokens)
+    ]
+
+
+def logits_of(program, rows, sequences):
+    return program.trace(rows, sequences, program.graph.ops[-2])[0]
+
+
+def logits_at(program, tokens, positions, chunk=64, pages=None):
+    sequence = sequence_of(tokens, pages=pages)
+    steps = (chain(tokens[i : i + chunk], i, outputs=positions) for i in range(0, len(tokens), chunk))
+    return np.concatenate([logits_of(program, rows, [sequence]) for rows in steps])
+
+
+def log_softmax(logits):
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def decoded(data, kind, rows):
+    """By the gguf package, which shares nothing with the engine."""
+    raw = np.frombuffer(data, np.uint8).reshape(rows, -1)
+    return gguf.dequantize(raw, gguf.GGMLQuantizationType[kind.name]).astype(np.float64)
+
+
+def random_matrix(name, kind, rows, columns, seed=0):
+    """Random bits under sane scales, so that every code and every packed scale occurs."""
+    random = np.random.RandomState(seed)
+    if kind.block == 1:
+        values = random.standard_normal((rows, columns)).astype(np.float32)
+        raw = gguf.quantize(values, gguf.GGMLQuantizationType[kind.name]).view(np.uint8)
+    else:
+        raw = random.randint(0, 256, (rows * columns // kind.block, kind.block_bytes), np.uint8)
+        has_min = kind.name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")
+        scales = random.uniform(-0.01, 0.01, (len(raw), 1 + has_min)).astype(np.float16)
+        start = kind.block_bytes - 2 if kind is WeightType.Q6_K else 0
+        raw[:, start : start + 2 + 2 * has_min] = scales.view(np.uint8)
+        raw = raw.reshape(rows, -1)
+    tensor = Tensor(name, kind, (rows, columns), lambda r: raw[r.start : r.stop].tobytes())
+    return tensor, decoded(raw.tobytes(), kind, rows)

@@ -1,0 +1,73 @@
+"""The vendors' real chat templates, which lie beside the checkout, and a conversation for them."""
+
+from pathlib import Path
+
+import pytest
+
+from support import tiny
+
+FOLDER = Path(__file__).parents[3] / "shared" / "chat-templates"
+
+QWEN = tiny.SPECIAL, [*tiny.ADDED, "<tool_response>", "</tool_response>"]
+GEMMA = (
+    [
+        *("<bos>", "<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", "<|tool>", "<tool|>"),
+        *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'),
+    ],
+    [],
+)
+LFM = (
+    [*tiny.SPECIAL, *(f"<|tool_{part}_{end}|>" for part in ("call", "list", "response") for end in ("start", "end"))],
+    ["<think>", "</think>"],
+)
+LLAMA = ["<|begin_of_text|>", "<|start_header_id|>", "<|eot_id|>", "<|end_header_id|>", "<|python_tag|>"], []
+LAGUNA = ["〈|EOS|〉", "<assistant>", "</assistant>"], tiny.ADDED
+
+# Each template's special and added tokens, and the call format that it implies.
+VENDORS = {
+    "qwen3": (QWEN, "json"),
+    "qwen3.5": (QWEN, "xml"),
+    "qwen3.6": (QWEN, "xml"),
+    "qwen3-coder": (QWEN, "xml"),
+    "gemma-4": (GEMMA, "gemma"),
+    "gemma-4-2026-04": (GEMMA, "gemma"),
+    "llama-3.1": (LLAMA, "llama"),
+    "lfm2": (LFM, "lfm"),
+    "lfm2.5": (LFM, "lfm"),
+    "laguna-xs.2": (LAGUNA, "laguna"),
+}
+
+TIDE = {
+    "name": "tide",
+    "description": "Tides for a <port> & its coast, en français",
+    "parameters": {
+        "type": "object",
+        "properties": {"port": {"type": "string", "description": "A name"}, "days": {"type": "integer"}},
+        "required": ["port"],
+    },
+}
+TOOLS = [{"type": "function", "function": TIDE}]
+CALL = {"id": "c1", "type": "function", "function": {"name": "tide", "arguments": {"port": "Brest", "days": 2}}}
+CONVERSATION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": "Hi."},
+    {"role": "user", "content": "When is high tide in Brest? <b>é</b>"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "c1", "content": '{"high": "06:12"}'},
+]
+
+
+def template(name):
+    if not FOLDER.exists():
+        pytest.skip("the vendors' templates are not beside the checkout")
+    return (FOLDER / f"{name}.jinja").read_text()
+
+
+def write_model(folder, name):
+    """A tiny model with a vendor's template and control tokens."""
+    (special, added), _ = VENDORS[name]
+    tokenizer = tiny.byte_tokenizer(special, added)
+    tiny.write_safetensors(folder, tokenizer=tokenizer, template=template(name))
+    (folder / "special_tokens_map.json").write_text(f'{{"bos_token": "{special[0]}"}}')
+    return folder
