@@ -64,7 +64,9 @@ class Reply:
         masks = [self._order.ban]
         if self._constraint:
             # A reply that is owed in a certain form cannot be skipped by stopping mid-thought.
-            masks.append(self._constraint.mask() if self._is_constrained else self._order.no_stop_mask)
+            masks.append(
+                self._constraint.mask() if self._is_constrained else self._order.no_stop_mask
+            )
         just_closed = splitter.opened and not splitter.is_thinking
         if just_closed and self._parser.reply_is_blank and not self._parser.calls:
             masks.append(self._order.no_stop_mask * (len(self._since_close) < BLANK_REPLY_GRACE))

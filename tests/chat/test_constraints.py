@@ -19,7 +19,12 @@ SCHEMA = {
         "days": {"type": "integer", "minimum": 1, "maximum": 99},
         "sea": {"$ref": "#/$defs/sea"},
         "deep": {"type": "boolean"},
-        "at": {"type": "object", "properties": {"x": {"const": 3}}, "required": ["x"], "additionalProperties": False},
+        "at": {
+            "type": "object",
+            "properties": {"x": {"const": 3}},
+            "required": ["x"],
+            "additionalProperties": False,
+        },
     },
     "required": ["sea", "at"],
     "additionalProperties": False,
@@ -43,7 +48,9 @@ def noise(tiny_model):
 def test_a_required_call_is_valid_in_every_syntax(tiny_model, name):
     with random_server(tiny_model, tool_format=name) as server:
         options = {"tools": TOOLS, "temperature": 2, "seed": 0, "n": 8, "max_tokens": 2500}
-        required = server.chat(tool_choice="required", parallel_tool_calls=False, **options)["choices"]
+        required = server.chat(tool_choice="required", parallel_tool_calls=False, **options)[
+            "choices"
+        ]
         named = server.chat(tool_choice={"function": {"name": "wind"}}, **options)["choices"]
     for choice in required + named:
         assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
@@ -54,7 +61,9 @@ def test_a_required_call_is_valid_in_every_syntax(tiny_model, name):
 
 def test_markers_that_are_control_tokens(tmp_path):
     with random_server(vendors.write_model(tmp_path, "gemma-4")) as server:
-        reply = server.chat(tools=TOOLS, tool_choice={"function": {"name": "tide"}}, thinking={"budget_tokens": 9})
+        reply = server.chat(
+            tools=TOOLS, tool_choice={"function": {"name": "tide"}}, thinking={"budget_tokens": 9}
+        )
     (call,) = reply["choices"][0]["message"]["tool_calls"]
     jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
 
@@ -64,7 +73,9 @@ def test_a_format_in_every_dialect_starts_after_thinking(noise, thinking):
     options = {"temperature": 1, "seed": 3, "max_tokens": 200, **thinking}
     flat = {"type": "json_schema", "schema": SCHEMA}
     chat = noise.chat(response_format=FORMAT, **options)["choices"][0]
-    message = noise.post("/v1/messages", messages=serving.user("hi"), output_config={"format": flat}, **options)
+    message = noise.post(
+        "/v1/messages", messages=serving.user("hi"), output_config={"format": flat}, **options
+    )
     response = noise.post("/v1/responses", input="hi", text={"format": flat}, **options)
     text = chat["message"]["content"]
     assert text == message["content"][-1]["text"] == response["output"][-1]["content"][0]["text"]
@@ -84,15 +95,24 @@ def test_a_format_in_every_dialect_starts_after_thinking(noise, thinking):
     ],
 )
 def test_what_cannot_be_enforced_is_relaxed(noise, odd):
-    schema = {"type": "object", "properties": {"a": odd}, "required": ["a"], "additionalProperties": False}
-    reply = noise.chat(response_format={"type": "json_schema", "json_schema": {"schema": schema}}, max_tokens=99)
+    schema = {
+        "type": "object",
+        "properties": {"a": odd},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    reply = noise.chat(
+        response_format={"type": "json_schema", "json_schema": {"schema": schema}}, max_tokens=99
+    )
     assert list(json.loads(reply["choices"][0]["message"]["content"])) == ["a"]
 
 
 @pytest.mark.parametrize("name", SYNTAXES)
 def test_strict_tools_leave_prose_free_and_hold_calls_to_the_schema(tiny_model, name):
     tokenizer, syntax = open_checkpoint(tiny_model).load_tokenizer(), syntax_named(name)
-    tool = Tool("tide", parameters=vendors.TIDE["parameters"] | {"additionalProperties": False}, strict=True)
+    tool = Tool(
+        "tide", parameters=vendors.TIDE["parameters"] | {"additionalProperties": False}, strict=True
+    )
     grammar = grammar_for(Conversation((), (tool,), ToolChoice()), [tool], syntax)
     start = Constraints(tokenizer, 300, tokenizer.special_tokens).compile(grammar)
 
@@ -117,5 +137,13 @@ def test_strict_tools_leave_prose_free_and_hold_calls_to_the_schema(tiny_model, 
 
 def test_impossible_choices_are_refused(noise):
     assert "no tools" in noise.chat(status=400, tool_choice="required")["error"]["message"]
-    assert "'x'" in noise.chat(status=400, tools=TOOLS, tool_choice={"function": {"name": "x"}})["error"]["message"]
-    assert "schema" in noise.chat(status=400, response_format={"type": "json_schema"})["error"]["message"]
+    assert (
+        "'x'"
+        in noise.chat(status=400, tools=TOOLS, tool_choice={"function": {"name": "x"}})["error"][
+            "message"
+        ]
+    )
+    assert (
+        "schema"
+        in noise.chat(status=400, response_format={"type": "json_schema"})["error"]["message"]
+    )

@@ -13,7 +13,12 @@ from lucebox.files import bundled
 from lucebox.settings import Settings
 
 AMPLE = 262144
-HEAD = {"name": "Mine", "source": "https://example.com", "verified_at": "2026-01-31", "max_tokens": 9000}
+HEAD = {
+    "name": "Mine",
+    "source": "https://example.com",
+    "verified_at": "2026-01-31",
+    "max_tokens": 9000,
+}
 
 
 def envelope(name="", architecture="llama", context=AMPLE, **flags):
@@ -33,7 +38,12 @@ def numbers(found):
         ("Other", "laguna", "family:laguna", (32768, 28672, 3584, 14336, *[28672] * 3)),
         ("Other", "gemma4", "family:gemma4", (16384, 12288, 1536, 6144, *[12288] * 3)),
         ("Gemma_4_31B_it", "gemma4", "gemma-4-31b-it", (16384, 12288, 1536, 6144, *[12288] * 3)),
-        ("gemma-4-26B-A4B-it-GGUF", "gemma4", "gemma-4-26b-a4b-it", (16384, 12288, 1536, 6144, *[12288] * 3)),
+        (
+            "gemma-4-26B-A4B-it-GGUF",
+            "gemma4",
+            "gemma-4-26b-a4b-it",
+            (16384, 12288, 1536, 6144, *[12288] * 3),
+        ),
         ("Laguna XS.2", "laguna", "laguna-xs.2", (4096, 2048, 256, 1024, *[2048] * 3)),
         ("Other", "llama", "hard-fallback", (16000, 11904, 1488, 5952, *[11904] * 3)),
     ],
@@ -47,11 +57,20 @@ def test_sources(name, architecture, source, wanted):
 def test_flags_beat_the_card_value_by_value():
     found = envelope("Qwen3.6-27B", default_max_tokens=10000, reasoning_effort_low=100)
     assert numbers(found) == (10000, 5904, 100, 16128, 32256, 56832, 81408)
-    assert found.sources == {"default_max_tokens": "flag", "hard_limit_reply_budget": "card", "think_max_tokens": "derived"}
+    assert found.sources == {
+        "default_max_tokens": "flag",
+        "hard_limit_reply_budget": "card",
+        "think_max_tokens": "derived",
+    }
 
 
 def test_tiers_rise_and_are_capped():
-    assert numbers(envelope("Qwen3.6-27B", think_max_tokens=20000))[1:] == (20000, 4032, 16128, *[20000] * 3)
+    assert numbers(envelope("Qwen3.6-27B", think_max_tokens=20000))[1:] == (
+        20000,
+        4032,
+        16128,
+        *[20000] * 3,
+    )
     found = envelope("Qwen3.6-27B", context=40000, reasoning_effort_medium=5)
     assert list(found.tiers.values()) == [4032, 4032, 32256, 35904, 35904]
     assert found.adjusted_tiers == ["medium", "x-high", "max"]
@@ -105,7 +124,13 @@ def test_a_bad_card_warns_and_its_valid_fields_apply(tmp_path, capfd):
     assert (found.default_max_tokens, found.reply_budget, found.tiers["low"]) == (9000, 4096, 10)
     assert found.card.sampling.model_dump(exclude_none=True) == {"top_k": 3}
     warnings = capfd.readouterr().err
-    for fault in ("hard_limit_reply_budget", "typo", "sampling.top_p", "tiers.huge", "lacks source"):
+    for fault in (
+        "hard_limit_reply_budget",
+        "typo",
+        "sampling.top_p",
+        "tiers.huge",
+        "lacks source",
+    ):
         assert fault in warnings
 
 

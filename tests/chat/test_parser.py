@@ -22,7 +22,9 @@ STOP = {"type": "object", "properties": {"name": {"type": "string"}, "lat": {"ty
 TOOLS = {"tide": Tool("tide", parameters={"properties": PROPERTIES, "$defs": {"stop": STOP}})}
 BREST = ToolCall("tide", {"port": "Brest", "days": 2})
 WRITTEN = {
-    "json": '<tool_call>\n{"name": "tide", "arguments": {"port": "Brest", "days": 2}}\n</tool_call>',
+    "json": (
+        '<tool_call>\n{"name": "tide", "arguments": {"port": "Brest", "days": 2}}\n</tool_call>'
+    ),
     "xml": "<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>",  # noqa: E501
     "gemma": '<|tool_call>call:tide{days:2,port:<|"|>Brest<|"|>}<tool_call|>',
     "llama": '{"name": "tide", "parameters": {"port": "Brest", "days": 2}}',
@@ -97,11 +99,30 @@ class TestEverySyntax:
         st.fixed_dictionaries(
             {},
             optional={
-                "port": st.sampled_from(["2", "true", "null", " a\n\n", "\n", "", "it's", 'a "b" \\n \\', "</tool_call>", "</think>", "{x: [1]},", "é🌊"]) | st.text(max_size=5),
+                "port": st.sampled_from(
+                    [
+                        "2",
+                        "true",
+                        "null",
+                        " a\n\n",
+                        "\n",
+                        "",
+                        "it's",
+                        'a "b" \\n \\',
+                        "</tool_call>",
+                        "</think>",
+                        "{x: [1]},",
+                        "é🌊",
+                    ]
+                )
+                | st.text(max_size=5),
                 "days": st.integers(),
                 "deep": st.booleans(),
                 "note": st.none() | st.just("7"),
-                "stops": st.lists(st.fixed_dictionaries({"name": st.just("1"), "lat": st.floats(-90, 90)}), max_size=2),
+                "stops": st.lists(
+                    st.fixed_dictionaries({"name": st.just("1"), "lat": st.floats(-90, 90)}),
+                    max_size=2,
+                ),
             },
         )
     )
@@ -113,7 +134,16 @@ class TestEverySyntax:
     @given(st.data())
     def test_any_output_gives_the_same_events_however_it_is_cut(self, name, data):
         syntax, call = syntax_named(name), WRITTEN[name]
-        pieces = [*syntax.markers, call, call[:25], call[25:], "<think>", "</think>", "<|channel>", "<channel|>"]
+        pieces = [
+            *syntax.markers,
+            call,
+            call[:25],
+            call[25:],
+            "<think>",
+            "</think>",
+            "<|channel>",
+            "<channel|>",
+        ]
         pieces += ["\n", " ", "é", "<", "{", "word", "thought\n"]
         output = "".join(data.draw(st.lists(st.sampled_from(pieces), max_size=6)))
         reasoning, text, _ = parse(output, name, cut_short=data.draw(st.booleans()))
@@ -152,7 +182,10 @@ class TestSyntaxesWithMarkers:
         ("json", WRITTEN["json"].replace('"', "'")),
         ("json", WRITTEN["json"].replace("2", '"2"')),
         ("json", WRITTEN["json"].replace("2", "2.0")),
-        ("json", r'<tool_call>[{"name": "tide", "arguments": "{\"port\": \"Brest\", \"days\": 2}"}]'),
+        (
+            "json",
+            r'<tool_call>[{"name": "tide", "arguments": "{\"port\": \"Brest\", \"days\": 2}"}]',
+        ),
         ("llama", "<|python_tag|>" + WRITTEN["llama"]),
         ("llama", '<function=tide>{"port": "Brest", "days": 2}</function>'),
         ("gemma", '<|tool_call>call:tide{ "days": 2, port: "Brest" }<tool_call|>'),
@@ -164,12 +197,22 @@ def test_the_ways_that_models_stray(name, output):
 
 
 def test_a_broken_call_loses_nothing():
-    assert parse("<tool_call>{oops}</tool_call>\n" + WRITTEN["json"], "json") == ("", "{oops}", [BREST])
-    assert parse('<tool_call>{"name": "tide", "arguments": {"days": NaN}}', "json")[1].endswith("NaN}}")
+    assert parse("<tool_call>{oops}</tool_call>\n" + WRITTEN["json"], "json") == (
+        "",
+        "{oops}",
+        [BREST],
+    )
+    assert parse('<tool_call>{"name": "tide", "arguments": {"days": NaN}}', "json")[1].endswith(
+        "NaN}}"
+    )
 
 
 def test_values_that_hold_their_own_delimiters():
-    for name, port in [("xml", "a\n</parameter>\nb"), ("laguna", "a</arg_value>b"), ("lfm", "a, b)]")]:
+    for name, port in [
+        ("xml", "a\n</parameter>\nb"),
+        ("laguna", "a</arg_value>b"),
+        ("lfm", "a, b)]"),
+    ]:
         call = ToolCall("tide", {"port": port, "days": 1})
         assert parse(syntax_named(name).write(call), name)[2] == [call]
     unescaped = "<|tool_call_start|>[tide(port='L'Orient\nbay')]<|tool_call_end|>"

@@ -59,7 +59,9 @@ def assert_in_order(text, *parts):
 @pytest.mark.parametrize("thinking", [False, True])
 def test_renders_as_transformers_does(name, writer, thinking):
     tokens = writer.build(vendors.CONVERSATION, thinking=thinking).tokens.tolist()
-    assert hashlib.sha256(repr(tokens).encode()).hexdigest()[:24] == RENDERINGS[f"{name} {thinking}"]
+    assert (
+        hashlib.sha256(repr(tokens).encode()).hexdigest()[:24] == RENDERINGS[f"{name} {thinking}"]
+    )
     assert writer.prompter.tool_format == vendors.VENDORS[name][1]
     assert writer.prompter.knows_tools
 
@@ -69,17 +71,39 @@ def test_nothing_in_an_agents_history_is_lost(writer):
         {"role": "developer", "content": "RULE_1"},
         {"role": "system", "content": "RULE_2"},
         *user("ASK"),
-        {"role": "assistant", "content": "PLAN", "tool_calls": [call("a", "PORT_A"), call("b", "PORT_B")]},
+        {
+            "role": "assistant",
+            "content": "PLAN",
+            "tool_calls": [call("a", "PORT_A"), call("b", "PORT_B")],
+        },
         result("b", "FOUND_B"),
         {"role": "system", "content": "REMINDER"},
         result("a", "FOUND_A"),
-        {"role": "assistant", "content": None, "tool_calls": [{"id": "c", "function": {"name": "tide", "arguments": '{"port": "CUT'}}]},
+        {
+            "role": "assistant",
+            "content": None,
+            "tool_calls": [{"id": "c", "function": {"name": "tide", "arguments": '{"port": "CUT'}}],
+        },
         result("c", "FAILED"),
         {"role": "assistant", "content": "DONE"},
         result("z", "ORPHAN"),
     ]
     text = writer.text(messages)
-    assert_in_order(text, "RULE_1", "RULE_2", "ASK", "PLAN", "PORT_A", "FOUND_A", "FOUND_B", "REMINDER", "CUT", "FAILED", "DONE", "ORPHAN")
+    assert_in_order(
+        text,
+        "RULE_1",
+        "RULE_2",
+        "ASK",
+        "PLAN",
+        "PORT_A",
+        "FOUND_A",
+        "FOUND_B",
+        "REMINDER",
+        "CUT",
+        "FAILED",
+        "DONE",
+        "ORPHAN",
+    )
     assert_in_order(text, "PORT_A", "PORT_B", "FOUND_B")
     assert "None" not in text
 
@@ -92,9 +116,18 @@ def test_a_late_system_message_leaves_the_prefix_alone(writer):
 
 
 def test_nulls_never_reach_a_template(writer):
-    schema = {"type": "object", "properties": {"x": {"type": "string", "description": None}}, "required": None}
-    tools = [{"type": "function", "function": {"name": "f", "description": None, "parameters": schema}}]
-    messages = [*user("a"), {"role": "assistant", "content": "b", "tool_calls": None, "reasoning_content": None}]
+    schema = {
+        "type": "object",
+        "properties": {"x": {"type": "string", "description": None}},
+        "required": None,
+    }
+    tools = [
+        {"type": "function", "function": {"name": "f", "description": None, "parameters": schema}}
+    ]
+    messages = [
+        *user("a"),
+        {"role": "assistant", "content": "b", "tool_calls": None, "reasoning_content": None},
+    ]
     text = writer.text([*messages, *user("c")], tools)
     assert "None" not in text and "null" not in text
 
@@ -106,7 +139,10 @@ def test_text_stays_text(name, writer):
     def controls(text):
         tools = [{"function": vendors.TIDE | {"description": text}}]
         history = [{"role": "system", "content": text}, *user(text)]
-        history += [{"role": "assistant", "content": text, "tool_calls": [call("a", text)]}, result("a", text)]
+        history += [
+            {"role": "assistant", "content": text, "tool_calls": [call("a", text)]},
+            result("a", text),
+        ]
         assert writer.text(history, tools).count(text.split()[0]) >= 6
         return [token for token in writer.build(history, tools).tokens if token > 255]
 
@@ -118,7 +154,12 @@ def test_text_stays_text(name, writer):
     [
         ("qwen3", "assistant\n<think>\n\n</think>\n\n", "assistant\n", Phase.UNDECIDED),
         ("qwen3.6", "assistant\n<think>\n\n</think>\n\n", "assistant\n<think>\n", Phase.THINKING),
-        ("gemma-4", "<|turn>model\n<|channel>thought\n<channel|>", "<|turn>model\n", Phase.UNDECIDED),
+        (
+            "gemma-4",
+            "<|turn>model\n<|channel>thought\n<channel|>",
+            "<|turn>model\n",
+            Phase.UNDECIDED,
+        ),
         ("laguna-xs.2", "<assistant>\n</think>", "<assistant>\n<think>", Phase.THINKING),
     ],
 )
@@ -129,34 +170,57 @@ def test_how_prompts_end(tmp_path, vendor, off, on, phase):
     assert writer.build(user("<think>"), [], thinking=True).phase is phase
 
 
-@pytest.mark.parametrize(("vendor", "ending"), [("gemma-4", "<|channel>thought\n"), ("gemma-4-2026-04", "")])
+@pytest.mark.parametrize(
+    ("vendor", "ending"), [("gemma-4", "<|channel>thought\n"), ("gemma-4-2026-04", "")]
+)
 def test_gemmas_turn_goes_on_after_a_result(tmp_path, vendor, ending):
     writer = Writer(vendors.write_model(tmp_path, vendor))
-    messages = [*user("ask"), {"role": "assistant", "content": "Plan.", "tool_calls": [call("a", "B")]}, result("a", "r")]
+    messages = [
+        *user("ask"),
+        {"role": "assistant", "content": "Plan.", "tool_calls": [call("a", "B")]},
+        result("a", "r"),
+    ]
     text = writer.text(messages, thinking=True)
     assert text.startswith("<bos><|turn>system\n<|think|>\n")
     assert "<|turn>model\nPlan.<|tool_call>" in text
     assert text.endswith("<tool_response|>" + ending)
-    assert writer.build(messages, thinking=True).phase is (Phase.THINKING if ending else Phase.UNDECIDED)
+    assert writer.build(messages, thinking=True).phase is (
+        Phase.THINKING if ending else Phase.UNDECIDED
+    )
 
 
 def test_inline_reasoning_in_history_is_still_reasoning(tmp_path):
     writer = Writer(vendors.write_model(tmp_path, "qwen3"))
-    text = writer.text([*user("a"), {"role": "assistant", "content": "<think>\nOLD\n</think>\n\nb"}, *user("c")], [])
+    text = writer.text(
+        [*user("a"), {"role": "assistant", "content": "<think>\nOLD\n</think>\n\nb"}, *user("c")],
+        [],
+    )
     assert "OLD" not in text and "assistant\nb<|im_end|>" in text
 
 
 def test_a_real_tokenizer_gives_the_ids_of_the_whole_text(smollm2):
-    writer, oracle = Writer(smollm2), tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
+    writer, oracle = (
+        Writer(smollm2),
+        tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json")),
+    )
     messages = [*user("  a < b\n\n"), {"role": "assistant", "content": "\n 12 é"}, *user("ok")]
     for _ in ("cold", "cached"):
-        assert writer.build(messages, []).tokens.tolist() == oracle.encode(writer.text(messages, [])).ids
+        assert (
+            writer.build(messages, []).tokens.tolist()
+            == oracle.encode(writer.text(messages, [])).ids
+        )
 
 
 def test_a_template_without_tools_is_told_of_them(smollm2):
     writer = Writer(smollm2)
     assert not writer.prompter.knows_tools
-    assert_in_order(writer.text(vendors.CONVERSATION), "Be brief.", "Tides for", '<tool_call>\n{"name": "tide"', "06:12")
+    assert_in_order(
+        writer.text(vendors.CONVERSATION),
+        "Be brief.",
+        "Tides for",
+        '<tool_call>\n{"name": "tide"',
+        "06:12",
+    )
 
 
 def with_template(tmp_path, tiny_model, source):
@@ -165,7 +229,9 @@ def with_template(tmp_path, tiny_model, source):
 
 
 def test_a_template_with_no_switch_is_closed_by_hand(tmp_path, tiny_model):
-    writer = with_template(tmp_path, tiny_model, "{# </think> #}{{ messages[0].content }}<think>\n\n")
+    writer = with_template(
+        tmp_path, tiny_model, "{# </think> #}{{ messages[0].content }}<think>\n\n"
+    )
     assert writer.text(user("a"), []) == "a<think>\n</think>\n\n"
 
 
@@ -175,7 +241,10 @@ def test_a_strict_template_gets_alternating_turns(tmp_path, tiny_model):
         "{{ raise_exception('alternate') }}{% endif %}[{{ m.content }}]{% endfor %}"
     )
     writer = with_template(tmp_path, tiny_model, source)
-    assert writer.text([{"role": "system", "content": "a"}, *user("b"), *user("c")], []) == "[a\n\nb\n\nc]"
+    assert (
+        writer.text([{"role": "system", "content": "a"}, *user("b"), *user("c")], [])
+        == "[a\n\nb\n\nc]"
+    )
 
 
 def test_templates_are_sandboxed_and_their_faults_named(tmp_path, tiny_model):

@@ -58,7 +58,8 @@ def remote(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("model", "name", "files"), [("owner/plain", "plain", 6), ("owner/packed:Q8_0", "Tiny Model", 2)]
+    ("model", "name", "files"),
+    [("owner/plain", "plain", 6), ("owner/packed:Q8_0", "Tiny Model", 2)],
 )
 def test_downloads_only_what_it_needs_and_only_once(remote, model, name, files):
     for _ in range(2):
@@ -70,6 +71,8 @@ def test_downloads_only_what_it_needs_and_only_once(remote, model, name, files):
 
 
 def test_an_unknown_repository(remote):
-    result = subprocess.run([*COMMAND, "serve", "owner/absent", "--port", "0"], capture_output=True, text=True)
+    result = subprocess.run(
+        [*COMMAND, "serve", "owner/absent", "--port", "0"], capture_output=True, text=True
+    )
     assert result.returncode == 1
     assert result.stderr.startswith("lucebox: cannot download owner/absent: it does not exist")

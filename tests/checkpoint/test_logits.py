@@ -33,11 +33,15 @@ def test_sharded_safetensors_and_split_gguf(tmp_path, dtype):
 
 def test_the_config_of_transformers_5(tmp_path):
     config = dict(tiny.FAMILIES["llama3"])
-    config["rope_parameters"] = config.pop("rope_scaling") | {"rope_theta": config.pop("rope_theta")}
+    config["rope_parameters"] = config.pop("rope_scaling") | {
+        "rope_theta": config.pop("rope_theta")
+    }
     assert error(tiny.write_safetensors(tmp_path, config), "llama3") < 0.01
 
 
-@pytest.mark.parametrize(("quant", "types", "bound"), [("q8_0", ["q8_0"], 0.2), ("q4_k", ["q4_k", "q6_k"], 2)])
+@pytest.mark.parametrize(
+    ("quant", "types", "bound"), [("q8_0", ["q8_0"], 0.2), ("q4_k", ["q4_k", "q6_k"], 2)]
+)
 def test_quantising_at_load(tmp_path, quant, types, bound):
     folder = tiny.write_safetensors(tmp_path, tiny.FAMILIES["wide"])
     assert load(folder, quant=quant).weight_types == types

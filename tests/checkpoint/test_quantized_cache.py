@@ -9,7 +9,9 @@ from support.stepping import load, logits_at
 @pytest.fixture
 def start(tmp_path):
     folder = tiny.write_safetensors(tmp_path / "model")
-    return lambda: logits_at(load(folder, quant="q8_0", home=tmp_path / "home").program, [1, 2], [1])
+    return lambda: logits_at(
+        load(folder, quant="q8_0", home=tmp_path / "home").program, [1, 2], [1]
+    )
 
 
 def entry(tmp_path):

@@ -25,7 +25,10 @@ from support.stepping import load
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
-        ({"intermediate_size": 128}, r"gate_proj.weight is \[96, 64\], but the config implies \[128, 64\]"),
+        (
+            {"intermediate_size": 128},
+            r"gate_proj.weight is \[96, 64\], but the config implies \[128, 64\]",
+        ),
         ({"num_hidden_layers": 3}, "layers.2.input_layernorm.weight is missing"),
         ({"num_hidden_layers": 1}, "with the tensor model.layers.1"),
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
@@ -58,7 +61,9 @@ def test_files_of_a_folder(tmp_path, name, content, complaint):
 
 
 def add_q2_k(writer):
-    writer.add_tensor("output.weight", np.zeros((300, 84), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q2_K)
+    writer.add_tensor(
+        "output.weight", np.zeros((300, 84), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q2_K
+    )
 
 
 @pytest.mark.parametrize(

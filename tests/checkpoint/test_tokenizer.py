@@ -10,18 +10,46 @@ from lucebox.checkpoint import open_checkpoint
 from support import tiny
 
 PIECES = [
-    *("Hello", " world", "I'LL", "it's", "1234567", " 3.14", "\n\n", "  ", "\t", "\r\n", "x = y[0];"),
-    *("é", "e\u0301", "привет", "潮汐", "مرحبا", "🌊", "👩‍🔬", "<|im_end|>", "<|im_", "<think>", "<code>"),
+    *(
+        "Hello",
+        " world",
+        "I'LL",
+        "it's",
+        "1234567",
+        " 3.14",
+        "\n\n",
+        "  ",
+        "\t",
+        "\r\n",
+        "x = y[0];",
+    ),
+    *(
+        "é",
+        "e\u0301",
+        "привет",
+        "潮汐",
+        "مرحبا",
+        "🌊",
+        "👩‍🔬",
+        "<|im_end|>",
+        "<|im_",
+        "<think>",
+        "<code>",
+    ),
 ]
 TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=6), max_size=12).map("".join)
 
 
 @pytest.fixture(
-    scope="module", params=[("SmolLM2-135M-Instruct", "smollm"), ("SmolLM3-3B", "smaug-bpe")], ids=lambda p: p[1]
+    scope="module",
+    params=[("SmolLM2-135M-Instruct", "smollm"), ("SmolLM3-3B", "smaug-bpe")],
+    ids=lambda p: p[1],
 )
 def original_and_ours(request, tmp_path_factory, smollm2):
     (name, pre), folder = request.param, tmp_path_factory.mktemp("vocabulary")
-    original = tokenizers.Tokenizer.from_file(hf_hub_download(f"HuggingFaceTB/{name}", "tokenizer.json"))
+    original = tokenizers.Tokenizer.from_file(
+        hf_hub_download(f"HuggingFaceTB/{name}", "tokenizer.json")
+    )
     paths = (
         tiny.write_safetensors(folder, tokenizer=original),
         tiny.write_gguf(folder / "m.gguf", tokenizer=original, pre=pre),
@@ -42,13 +70,18 @@ def test_ids_and_bytes(original_and_ours, text):
 
 
 def test_llama_3_opens_with_bos_only_when_asked(tmp_path):
-    path = tiny.write_gguf(tmp_path / "m.gguf", pre="llama-bpe", edit=lambda w: w.add_bos_token_id(257))
+    path = tiny.write_gguf(
+        tmp_path / "m.gguf", pre="llama-bpe", edit=lambda w: w.add_bos_token_id(257)
+    )
     tokenizer = open_checkpoint(path).load_tokenizer()
     assert (tokenizer.encode("a", add_bos=True), tokenizer.encode("a")) == ([257, 97], [97])
 
 
 def test_turn_ends_that_the_file_does_not_declare_still_stop(tmp_path):
-    assert open_checkpoint(tiny.write_gguf(tmp_path / "m.gguf")).load_tokenizer().stop_tokens == {256, 258}
+    assert open_checkpoint(tiny.write_gguf(tmp_path / "m.gguf")).load_tokenizer().stop_tokens == {
+        256,
+        258,
+    }
 
 
 def test_sentencepiece_style_tokens_become_bytes(tmp_path):

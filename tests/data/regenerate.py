@@ -15,7 +15,9 @@ import transformers
 from support import tiny, vendors
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT = "The lighthouse keeper counted 1,204 waves before dawn, then wrote: def tide(t): return t % 12"
+TEXT = (
+    "The lighthouse keeper counted 1,204 waves before dawn, then wrote: def tide(t): return t % 12"
+)
 
 
 def logits(source, tokens):
@@ -37,7 +39,10 @@ def smollm2_logits():
     tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM2)(TEXT * 10).input_ids
     best = logits(SMOLLM2, tokens).log_softmax(-1).topk(5)
     np.savez_compressed(
-        tiny.DATA / "smollm2_logprobs.npz", tokens=tokens, ids=best.indices.int(), logprobs=best.values
+        tiny.DATA / "smollm2_logprobs.npz",
+        tokens=tokens,
+        ids=best.indices.int(),
+        logprobs=best.values,
     )
 
 

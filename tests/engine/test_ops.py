@@ -125,22 +125,31 @@ def test_rope(kernels, neighbours, pairs):
     graph.rope("rope", given(graph, x.reshape(20, -1)), angles, 14, neighbours)
     first = 2 * np.arange(pairs) if neighbours else np.arange(pairs)
     second = first + (1 if neighbours else pairs)
-    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * np.outer(range(20), frequencies))[:, None]
+    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * np.outer(range(20), frequencies))[
+        :, None
+    ]
     x = x.copy()
     x[..., first], x[..., second] = turned.real, turned.imag
     np.testing.assert_allclose(run(graph, kernels, 20)[0], x.reshape(20, -1), atol=2e-6)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 64), (6, 2, 10), (50, 1, 2), (1, 1, 80)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"), [(2, 2, 64), (6, 2, 10), (50, 1, 2), (1, 1, 80)]
+)
 def test_attention_over_scattered_pages(kernels, heads, kv_heads, size):
     count = 530  # three spans
     q, k, v = (normal(count, n, size, seed=i) for i, n in enumerate((heads, kv_heads, kv_heads)))
     graph = Graph()
-    inputs = (given(graph, x.reshape(count, -1), name) for x, name in zip((q, k, v), "qkv", strict=True))
+    inputs = (
+        given(graph, x.reshape(count, -1), name) for x, name in zip((q, k, v), "qkv", strict=True)
+    )
     graph.attention("attention", *inputs, size, 0.4)
     (found,) = run(graph, kernels, count, pages=[30, 2, 17, 5, 39, 0, 8, 21, 9])
 
-    k, v = (x.astype(np.float16).astype(float).repeat(heads // kv_heads, 1).swapaxes(0, 1) for x in (k, v))
+    k, v = (
+        x.astype(np.float16).astype(float).repeat(heads // kv_heads, 1).swapaxes(0, 1)
+        for x in (k, v)
+    )
     weights = np.tril(np.exp(0.4 * q.swapaxes(0, 1) @ k.swapaxes(1, 2)))
     wanted = (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
     np.testing.assert_allclose(found, wanted.reshape(count, -1), atol=2e-5)

@@ -22,7 +22,9 @@ MODELS = [("llama3", "none"), ("smollm3", "q8_0"), ("odd", "none"), ("wide", "q4
 @pytest.fixture(scope="module", params=MODELS, ids="-".join)
 def network(request, tmp_path_factory):
     family, quant = request.param
-    folder = tiny.write_safetensors(tmp_path_factory.mktemp(family), tiny.FAMILIES[family], dtype="BF16")
+    folder = tiny.write_safetensors(
+        tmp_path_factory.mktemp(family), tiny.FAMILIES[family], dtype="BF16"
+    )
     graph = describe(open_checkpoint(folder)).graph
     return graph, quantized(graph.tensors.values(), quant)
 
@@ -30,7 +32,9 @@ def network(request, tmp_path_factory):
 @pytest.fixture(params=[name for name in kernel_sets() if name != "reference"])
 def program(request, network):
     graph, tensors = network
-    return lambda threads=2: Program(graph, Weights(Device(threads, request.param), tensors), LIMITS)
+    return lambda threads=2: Program(
+        graph, Weights(Device(threads, request.param), tensors), LIMITS
+    )
 
 
 def test_chunk_size_threads_and_pages(program):

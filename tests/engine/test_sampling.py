@@ -60,7 +60,10 @@ def test_a_draw_depends_on_seed_and_position_alone():
     program = sampler()
     together = draws(program, 128, temperature=2.0)
     for position in (0, 5, 63):
-        assert pick(program, Sampling(2.0, seed=1), [3] * (position + 1)).token == together[64 + position]
+        assert (
+            pick(program, Sampling(2.0, seed=1), [3] * (position + 1)).token
+            == together[64 + position]
+        )
     assert (together[:64] != together[64:]).any()
 
 
@@ -84,7 +87,11 @@ def test_penalties_and_biases(settings, prompt, reply, wanted):
 
 
 def test_penalties_see_a_drafts_own_path():
-    rows = [Row(1, 1, 0, NONE, True, True), Row(3, 2, 0, 0, True, True), Row(3, 1, 0, NONE, True, True)]
+    rows = [
+        Row(1, 1, 0, NONE, True, True),
+        Row(3, 2, 0, 0, True, True),
+        Row(3, 1, 0, NONE, True, True),
+    ]
     picks = sampler().step(rows, [sequence_of([0], Sampling(presence_penalty=2.0))])
     assert [p.token for p in picks] == [3, 4, 1]
 
@@ -104,7 +111,8 @@ def test_logprobs_are_the_models_own(kernels):
 
 
 @pytest.mark.parametrize(
-    ("forced", "rank", "wanted"), [(6, 0, (6, False)), (4, 3, (4, True)), (4, 2, (1, False)), (1, 3, (1, False))]
+    ("forced", "rank", "wanted"),
+    [(6, 0, (6, False)), (4, 3, (4, True)), (4, 2, (1, False)), (1, 3, (1, False))],
 )
 def test_forcing_a_token_always_or_by_rank(forced, rank, wanted):
     found = pick(sampler(), Sampling(), forced=forced, forced_rank=rank)

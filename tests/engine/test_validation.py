@@ -85,7 +85,11 @@ def test_a_damaged_program_is_refused_or_runs_safely(graph):
     }
     for _ in range(300):
         index, field = dice.randrange(len(ops)), dice.choice(list(changes))
-        graph.ops = [*ops[:index], replace(ops[index], **{field: changes[field]()}), *ops[index + 1 :]]
+        graph.ops = [
+            *ops[:index],
+            replace(ops[index], **{field: changes[field]()}),
+            *ops[index + 1 :],
+        ]
         try:
             program_for(graph).step(chain([1, 2, 3], outputs=[2]), [sequence_of([1, 2, 3])])
         except EngineError:

@@ -20,7 +20,10 @@ def system(tmp_path, monkeypatch):
 
 V2 = {"proc/self/cgroup": "0::/user/app\n"}
 V1 = {"proc/self/cgroup": "4:memory:/box\n3:cpu,cpuacct:/box\n0::/\n"}
-SIBLINGS = {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 8},{n % 8 + 8}" for n in range(16)}
+SIBLINGS = {
+    f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 8},{n % 8 + 8}"
+    for n in range(16)
+}
 
 
 @pytest.mark.parametrize(
@@ -31,7 +34,14 @@ SIBLINGS = {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n
         (V2 | {"sys/fs/cgroup/user/app/cpu.max": "max 100000"}, 6),
         (V2 | {"sys/fs/cgroup/user/cpu.max": "250000 100000"}, 2),
         (V2 | {"sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
-        (V1 | {f"sys/fs/cgroup/cpu,cpuacct/box/cpu.cfs_{k}_us": v for k, v in [("quota", "300"), ("period", "100")]}, 3),
+        (
+            V1
+            | {
+                f"sys/fs/cgroup/cpu,cpuacct/box/cpu.cfs_{k}_us": v
+                for k, v in [("quota", "300"), ("period", "100")]
+            },
+            3,
+        ),
         (V1 | {"sys/fs/cgroup/cpu,cpuacct/box/cpu.cfs_quota_us": "-1"}, 6),
     ],
 )
@@ -42,8 +52,16 @@ def test_usable_cores(system, files, cores):
 @pytest.mark.parametrize(
     "files",
     [
-        V2 | {"sys/fs/cgroup/user/memory.max": "9000", "sys/fs/cgroup/user/memory.stat": "anon 2000\nfile 6000"},
-        V1 | {"sys/fs/cgroup/memory/box/memory.limit_in_bytes": "9000", "sys/fs/cgroup/memory/box/memory.stat": "total_rss 2000"},
+        V2
+        | {
+            "sys/fs/cgroup/user/memory.max": "9000",
+            "sys/fs/cgroup/user/memory.stat": "anon 2000\nfile 6000",
+        },
+        V1
+        | {
+            "sys/fs/cgroup/memory/box/memory.limit_in_bytes": "9000",
+            "sys/fs/cgroup/memory/box/memory.stat": "total_rss 2000",
+        },
     ],
 )
 def test_available_memory_respects_the_cgroup(system, files):

@@ -30,11 +30,15 @@ def test_the_whole_cache_fits_beside_the_weights():
 
 
 def test_refusals_say_what_would_work():
-    with pytest.raises(LuceboxError, match=r"needs 6\.6 GB of memory and 4\.0 GB is free: try --quant q4_k"):
+    with pytest.raises(
+        LuceboxError, match=r"needs 6\.6 GB of memory and 4\.0 GB is free: try --quant q4_k"
+    ):
         plan(4, quant="none")
     with pytest.raises(LuceboxError, match="is free: try a smaller model"):
         plan(1)
-    with pytest.raises(LuceboxError, match=r"--max-ctx 65536 does not fit .*; (\d+) does") as caught:
+    with pytest.raises(
+        LuceboxError, match=r"--max-ctx 65536 does not fit .*; (\d+) does"
+    ) as caught:
         plan(4, max_ctx=65536)
     fitting = int(str(caught.value).split()[-2])
     assert plan(4, max_ctx=fitting).limits.context == fitting

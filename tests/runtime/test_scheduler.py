@@ -41,7 +41,9 @@ class Recorder:
 class Bench:
     def __init__(self, model, chunk=64, **limits):
         program = model.program
-        self.scheduler = Scheduler(Program(program.graph, program.weights, replace(program.limits, **limits)), chunk)
+        self.scheduler = Scheduler(
+            Program(program.graph, program.weights, replace(program.limits, **limits)), chunk
+        )
         self.log = []
 
     def job(self, prompt, count, score_prompt=False):

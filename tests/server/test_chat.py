@@ -15,17 +15,36 @@ def call(port):
 
 def test_the_stream_helper_and_the_whole_response_agree(server):
     server.model.says(f"<think>hm</think>Voilà 🌊\n{call('Brest')}{call('Cork')}{call('Brest')}")
-    request = {"model": "any", "messages": user("hi"), "tools": TOOLS, "reasoning_effort": "low", "n": 2}
+    request = {
+        "model": "any",
+        "messages": user("hi"),
+        "tools": TOOLS,
+        "reasoning_effort": "low",
+        "n": 2,
+    }
     whole = server.openai.chat.completions.create(**request)
-    with server.openai.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
+    with server.openai.chat.completions.stream(
+        **request, stream_options={"include_usage": True}
+    ) as stream:
         streamed = stream.get_final_completion()
     for choice in whole.choices + streamed.choices:
         message = choice.message
-        assert (message.reasoning_content, message.content, choice.finish_reason) == ("hm", "Voilà 🌊", "tool_calls")
-        assert [c.function.arguments for c in message.tool_calls] == ['{"port": "Brest"}', '{"port": "Cork"}']
+        assert (message.reasoning_content, message.content, choice.finish_reason) == (
+            "hm",
+            "Voilà 🌊",
+            "tool_calls",
+        )
+        assert [c.function.arguments for c in message.tool_calls] == [
+            '{"port": "Brest"}',
+            '{"port": "Cork"}',
+        ]
         assert len({c.id for c in message.tool_calls}) == 2
     assert [choice.index for choice in streamed.choices] == [0, 1]
-    assert whole.usage.completion_tokens == streamed.usage.completion_tokens == 2 * (len(server.model.script) + 1)
+    assert (
+        whole.usage.completion_tokens
+        == streamed.usage.completion_tokens
+        == 2 * (len(server.model.script) + 1)
+    )
     assert whole.usage.prompt_tokens == len(server.model.prompt_tokens)
 
 
@@ -34,7 +53,13 @@ def test_the_order_of_a_stream(server):
     body = {"messages": user("hi"), "tools": TOOLS, "reasoning": {}}
     *chunks, usage = server.stream(PATH, stream_options={"include_usage": True}, **body)
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
-    assert [next(iter(delta), None) for delta in deltas] == ["role", "reasoning_content", "content", "tool_calls", None]
+    assert [next(iter(delta), None) for delta in deltas] == [
+        "role",
+        "reasoning_content",
+        "content",
+        "tool_calls",
+        None,
+    ]
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * 4 + ["tool_calls"]
     assert usage["choices"] == [] and usage["usage"]["timings"]["decode_tokens_per_sec"] > 0
     assert len({(chunk["id"], chunk["created"], chunk["model"]) for chunk in (*chunks, usage)}) == 1
@@ -45,8 +70,15 @@ def test_the_order_of_a_stream(server):
 def test_a_reply_goes_back_in_as_history(server):
     server.model.says(f"<think>hm</think>{call('Brest')}")
     create = server.openai.chat.completions.create
-    message = create(model="m", messages=user("hi"), tools=TOOLS, reasoning_effort="low").choices[0].message
-    parts = [{"type": "text", "text": "06:12"}, {"type": "image_url", "image_url": {"url": "data:,"}}]
+    message = (
+        create(model="m", messages=user("hi"), tools=TOOLS, reasoning_effort="low")
+        .choices[0]
+        .message
+    )
+    parts = [
+        {"type": "text", "text": "06:12"},
+        {"type": "image_url", "image_url": {"url": "data:,"}},
+    ]
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": parts}
     create(model="m", messages=[*user("hi"), message.model_dump(), result], tools=TOOLS)
     assert f"<think>hm</think>{call('Brest')}<|im_end|>" in server.model.prompt
@@ -62,8 +94,18 @@ def test_a_reply_goes_back_in_as_history(server):
         ("one two three", {"stop": ["wo t", "zzz"]}, "one t", "stop"),
         ("one two", {"stop": "two!"}, "one two", "stop"),
         ("aé", {"max_completion_tokens": 2}, "a\ufffd", "length"),
-        ("abcdef", {"max_tokens": 2, "max_output_tokens": 3, "max_completion_tokens": 4}, "ab", "length"),
-        ("<read_file><path>a</path></read_file>\n", {"tools": TOOLS}, "<read_file><path>a</path></read_file>\n", "stop"),
+        (
+            "abcdef",
+            {"max_tokens": 2, "max_output_tokens": 3, "max_completion_tokens": 4},
+            "ab",
+            "length",
+        ),
+        (
+            "<read_file><path>a</path></read_file>\n",
+            {"tools": TOOLS},
+            "<read_file><path>a</path></read_file>\n",
+            "stop",
+        ),
         ("So " + call("Brest"), {"tools": TOOLS, "max_tokens": 20}, "So", "length"),
         ("a<tool_call>b", {"tools": TOOLS, "tool_choice": "none"}, "ab", "stop"),
     ],
@@ -79,7 +121,9 @@ def test_how_replies_end(server, output, body, content, reason):
 
 def ports(server, **body):
     (choice,) = server.chat(tools=TOOLS, **body)["choices"]
-    return [c["function"]["arguments"][10:-2] for c in choice["message"]["tool_calls"]], choice["finish_reason"]
+    return [c["function"]["arguments"][10:-2] for c in choice["message"]["tool_calls"]], choice[
+        "finish_reason"
+    ]
 
 
 def test_calls_at_a_length_stop_and_in_parallel(server, tiny_model):
@@ -96,7 +140,9 @@ def test_calls_at_a_length_stop_and_in_parallel(server, tiny_model):
 
 def test_a_final_assistant_message_is_continued(server):
     server.model.says(" world")
-    reply = server.chat(messages=[*user("hi"), {"role": "assistant", "content": "Hello"}], reasoning={})
+    reply = server.chat(
+        messages=[*user("hi"), {"role": "assistant", "content": "Hello"}], reasoning={}
+    )
     assert server.model.prompt.endswith("assistant\n<think></think>Hello")
     assert reply["choices"][0]["message"]["content"] == " world"
 
@@ -110,11 +156,19 @@ def test_template_variables_reach_the_template_as_text(server):
 def test_overflow_and_a_limit_that_is_only_a_ceiling(server):
     with pytest.raises(openai.BadRequestError) as caught:
         server.openai.chat.completions.create(model="m", messages=user("x" * 5000), stream=True)
-    assert (caught.value.code, caught.value.type) == ("context_length_exceeded", "invalid_request_error")
-    assert caught.value.body["message"].startswith("This model's maximum context length is 4096 tokens")
+    assert (caught.value.code, caught.value.type) == (
+        "context_length_exceeded",
+        "invalid_request_error",
+    )
+    assert caught.value.body["message"].startswith(
+        "This model's maximum context length is 4096 tokens"
+    )
     server.model.says("y" * 200)
     reply = server.chat("x" * 4000, max_tokens=32000)
-    assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (4096, "length")
+    assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (
+        4096,
+        "length",
+    )
 
 
 def test_a_failure_is_an_error_chunk_or_a_500(server):

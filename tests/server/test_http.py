@@ -21,10 +21,19 @@ BODY = {"messages": user("hi"), "input": "hi", "prompt": "hi"}
 def test_the_openapi_document_is_valid_and_names_every_route(server):
     document, props = server.get("/openapi.json"), server.get("/props")
     openapi_spec_validator.validate(document)
-    described = [f"{method.upper()} {path}" for path, item in document["paths"].items() for method in item]
+    described = [
+        f"{method.upper()} {path}" for path, item in document["paths"].items() for method in item
+    ]
     assert sorted(described) == sorted(props["api"]["endpoints"])
-    assert props["budget_envelope"]["model_card_source"] == "hard-fallback" and props["model_card"] is None
-    assert props["capabilities"] == {"reasoning_supported": True, "speculative_supported": False, "tools_supported": True}
+    assert (
+        props["budget_envelope"]["model_card_source"] == "hard-fallback"
+        and props["model_card"] is None
+    )
+    assert props["capabilities"] == {
+        "reasoning_supported": True,
+        "speculative_supported": False,
+        "tools_supported": True,
+    }
     assert server.get("/health") == {"status": "ok"}
 
 
@@ -32,9 +41,16 @@ def test_the_model_list_in_each_shape(server):
     (model,) = server.openai.models.list()
     assert (model.id, model.context_length, model.max_model_len) == ("tiny", 4096, 4096)
     assert [model.display_name for model in server.anthropic.models.list()] == ["tiny"]
-    assert server.openai.models.retrieve("owner/any").id == server.get("/v1/models")["data"][0]["id"]
+    assert (
+        server.openai.models.retrieve("owner/any").id == server.get("/v1/models")["data"][0]["id"]
+    )
     (entry,) = server.get("/v1/models", client_version="1.0")["models"]
-    assert [level["effort"] for level in entry["supported_reasoning_levels"]] == ["low", "medium", "high", "xhigh"]
+    assert [level["effort"] for level in entry["supported_reasoning_levels"]] == [
+        "low",
+        "medium",
+        "high",
+        "xhigh",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -61,30 +77,63 @@ def test_a_bad_field_is_named(server, change, param):
 
 
 @pytest.mark.parametrize("path", DIALECTS)
-@pytest.mark.parametrize("data", [b"", b"{", b"[]", b"\xff", b'{"temperature": NaN}', b"[" * 100000])
+@pytest.mark.parametrize(
+    "data", [b"", b"{", b"[]", b"\xff", b'{"temperature": NaN}', b"[" * 100000]
+)
 def test_a_body_that_is_not_a_json_object(server, path, data):
     assert server.http.post(path, content=data).status_code == 400
 
 
 def test_random_damage_never_gives_a_5xx(server):
     dice = random.Random(0)
-    junk = [None, True, -1, 2**70, 1e308, "", "\0", [], [[]], {}, {"type": 7}, ["a"], {"$ref": "#"}, "object"]
+    junk = [
+        None,
+        True,
+        -1,
+        2**70,
+        1e308,
+        "",
+        "\0",
+        [],
+        [[]],
+        {},
+        {"type": 7},
+        ["a"],
+        {"$ref": "#"},
+        "object",
+    ]
     tool = TOOLS[0] | TOOLS[0]["function"] | {"input_schema": TOOLS[0]["function"]["parameters"]}
     sound = {
-        "messages": CONVERSATION[1:4], "input": CONVERSATION[:4], "prompt": [1, 2], "tools": [tool], "max_tokens": 20,
-        "seed": 1, "top_k": 3, "stop": ["x"], "logit_bias": {"1": 1}, "thinking": {"type": "enabled", "budget_tokens": 4},
-        "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "array", "items": {}}}},
-    }  # fmt: skip
+        "messages": CONVERSATION[1:4],
+        "input": CONVERSATION[:4],
+        "prompt": [1, 2],
+        "tools": [tool],
+        "max_tokens": 20,
+        "seed": 1,
+        "top_k": 3,
+        "stop": ["x"],
+        "logit_bias": {"1": 1},
+        "thinking": {"type": "enabled", "budget_tokens": 4},
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"schema": {"type": "array", "items": {}}},
+        },
+    }
 
     def damaged(value):
         if not value or not isinstance(value, dict | list) or dice.random() < 0.15:
             return dice.choice(junk)
-        copy, key = value.copy(), dice.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        copy, key = (
+            value.copy(),
+            dice.choice(list(value) if isinstance(value, dict) else range(len(value))),
+        )
         copy[key] = damaged(value[key])
         return copy
 
     server.model.says('<tool_call>\n{"name": "tide", "arguments": {"port": 1}}')
-    statuses = {server.http.post(dice.choice(DIALECTS), json=damaged(sound)).status_code for _ in range(500)}
+    statuses = {
+        server.http.post(dice.choice(DIALECTS), json=damaged(sound)).status_code for _ in range(500)
+    }
     assert statuses == {200, 400}
 
 
@@ -93,7 +142,10 @@ def test_half_a_surrogate_pair_and_a_32_mb_body_are_accepted(server, monkeypatch
     assert server.http.post(CHAT, content=body).status_code == 200
     assert "a\ufffd" in server.model.prompt
     monkeypatch.setattr(exchange, "MAX_BODY_BYTES", 100)
-    assert server.post("/v1/messages", status=413, padding="x" * 100)["error"]["type"] == "request_too_large"
+    assert (
+        server.post("/v1/messages", status=413, padding="x" * 100)["error"]["type"]
+        == "request_too_large"
+    )
 
 
 def test_unknown_routes_and_methods(server):
@@ -111,7 +163,12 @@ def test_a_full_queue_asks_to_retry(server, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("path", "sign"), [(CHAT, ": keep-alive"), ("/v1/messages", "event: ping"), ("/v1/responses", "event: response.in_progress")]
+    ("path", "sign"),
+    [
+        (CHAT, ": keep-alive"),
+        ("/v1/messages", "event: ping"),
+        ("/v1/responses", "event: response.in_progress"),
+    ],
 )
 def test_keep_alives_while_nothing_can_be_said(server, monkeypatch, path, sign):
     monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
@@ -124,7 +181,10 @@ def test_a_closed_connection_cancels_and_nothing_else_waits(server, stream):
     server.model.says("abcdefg" * 500, delay=0.02)
     pages, body = server.assistant.scheduler.pages, json.dumps(BODY | {"stream": stream})
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
-        client.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        client.sendall(
+            f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\n"
+            f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
         wait_until(lambda: pages.free < pages.count)
         assert server.get("/props")["daemon"]["alive"]
         assert server.post("/v1/messages/count_tokens", **BODY)["input_tokens"]
@@ -139,7 +199,10 @@ def test_the_api_key(tiny_model):
         for path in ("/props", "/v1/models", "/openapi.json", "/absent"):
             assert server.http.get(path, headers={"authorization": "Bearer no"}).status_code == 401
         assert server.post("/v1/messages", status=401)["error"]["type"] == "authentication_error"
-        for headers in ({"authorization": "bearer sésame".encode()}, {"x-api-key": "sésame".encode()}):
+        for headers in (
+            {"authorization": "bearer sésame".encode()},
+            {"x-api-key": "sésame".encode()},
+        ):
             assert server.http.post(CHAT, json=BODY, headers=headers).status_code == 200
 
 
@@ -148,11 +211,28 @@ def test_web_pages_are_kept_out_unless_allowed(server, tiny_model):
         return target.http.get("/props", headers=headers).status_code
 
     page = "https://chat.example"
-    assert status(server, host="evil.example") == status(server, origin=page) == status(server, origin="null") == 403
-    assert status(server, host="localhost:1") == status(server, host="[::1]:1") == status(server, origin=server.url) == 200
+    assert (
+        status(server, host="evil.example")
+        == status(server, origin=page)
+        == status(server, origin="null")
+        == 403
+    )
+    assert (
+        status(server, host="localhost:1")
+        == status(server, host="[::1]:1")
+        == status(server, origin=server.url)
+        == 200
+    )
     with scripted(tiny_model, allow_origin=page, api_key="k") as open_server:
-        asking = {"origin": page, "access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}
-        assert open_server.http.options(CHAT, headers=asking).headers["access-control-allow-origin"] == page
+        asking = {
+            "origin": page,
+            "access-control-request-method": "POST",
+            "access-control-request-headers": "x-api-key",
+        }
+        assert (
+            open_server.http.options(CHAT, headers=asking).headers["access-control-allow-origin"]
+            == page
+        )
         assert status(open_server, origin=page, host="chat.example", **{"x-api-key": "k"}) == 200
         assert status(open_server, origin="https://other.example") == 403
 

@@ -9,7 +9,13 @@ from support.vendors import TIDE
 PATH = "/v1/messages"
 TOOLS = [{"name": "tide", "description": "Tides", "input_schema": TIDE["parameters"]}]
 CALL = '<tool_call>{"name": "tide", "arguments": {"port": "Brest"}}</tool_call>'
-REQUEST = {"model": "claude-x", "max_tokens": 500, "messages": user("hi"), "tools": TOOLS, "thinking": {"type": "adaptive"}}
+REQUEST = {
+    "model": "claude-x",
+    "max_tokens": 500,
+    "messages": user("hi"),
+    "tools": TOOLS,
+    "thinking": {"type": "adaptive"},
+}
 
 
 def test_the_stream_helper_and_the_whole_response_agree(server):
@@ -19,18 +25,27 @@ def test_the_stream_helper_and_the_whole_response_agree(server):
         streamed = stream.get_final_message()
     for message in (whole, streamed):
         thinking, text, use = message.content
-        assert (thinking.thinking, text.text, use.name, use.input) == ("hm", "Voilà", "tide", {"port": "Brest"})
+        assert (thinking.thinking, text.text, use.name, use.input) == (
+            "hm",
+            "Voilà",
+            "tide",
+            {"port": "Brest"},
+        )
         assert thinking.signature and message.stop_reason == "tool_use"
         assert message.usage.input_tokens == len(server.model.prompt_tokens)
         assert message.usage.output_tokens == len(server.model.script) + 1
-    counted = server.anthropic.messages.count_tokens(**{k: v for k, v in REQUEST.items() if k != "max_tokens"})
+    counted = server.anthropic.messages.count_tokens(
+        **{k: v for k, v in REQUEST.items() if k != "max_tokens"}
+    )
     assert counted.input_tokens == whole.usage.input_tokens
 
 
 def test_the_order_of_a_stream(server):
     server.model.says(f"<think>a</think>b{CALL}")
     events = server.stream(PATH, **REQUEST)
-    names = [(e.get("index"), e.get("delta", {}).get("type", e["type"].split("_")[-1])) for e in events]
+    names = [
+        (e.get("index"), e.get("delta", {}).get("type", e["type"].split("_")[-1])) for e in events
+    ]
     assert names == [
         (None, "start"),
         *[(0, name) for name in ("start", "thinking_delta", "signature_delta", "stop")],
@@ -49,7 +64,10 @@ def test_the_order_of_a_stream(server):
         ({}, ("end_turn", None)),
         ({"max_tokens": 2}, ("max_tokens", None)),
         ({"stop_sequences": ["cd"]}, ("stop_sequence", "cd")),
-        ({"max_tokens": 32000, "messages": user("x" * 4060)}, ("model_context_window_exceeded", None)),
+        (
+            {"max_tokens": 32000, "messages": user("x" * 4060)},
+            ("model_context_window_exceeded", None),
+        ),
     ],
 )
 def test_stop_reasons(server, body, wanted):
@@ -61,8 +79,14 @@ def test_stop_reasons(server, body, wanted):
 def test_what_claude_code_sends(server):
     def prompt_with(billing):
         text = lambda words: {"type": "text", "text": words, "cache_control": {"type": "ephemeral"}}  # noqa: E731
-        image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
-        document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "DOC"}}
+        image = {
+            "type": "image",
+            "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"},
+        }
+        document = {
+            "type": "document",
+            "source": {"type": "text", "media_type": "text/plain", "data": "DOC"},
+        }
         found = [text("06:12"), image, {"type": "tool_reference", "tool_name": "wind"}]
         messages = [
             {"role": "user", "content": [text("ask"), document]},
@@ -74,7 +98,18 @@ def test_what_claude_code_sends(server):
                     {"type": "tool_use", "id": "t1", "name": "tide", "input": {"port": "Brest"}},
                 ],
             },
-            {"role": "user", "content": [text("also"), {"type": "tool_result", "tool_use_id": "t1", "content": found, "is_error": True}]},
+            {
+                "role": "user",
+                "content": [
+                    text("also"),
+                    {
+                        "type": "tool_result",
+                        "tool_use_id": "t1",
+                        "content": found,
+                        "is_error": True,
+                    },
+                ],
+            },
             {"role": "system", "content": "reminder"},
         ]
         body = REQUEST | {
@@ -97,7 +132,8 @@ def test_what_claude_code_sends(server):
             "system\nrules",
             "user\nask\nDOC",
             f"assistant\n<think>hm</think>{CALL}",
-            "tool\nError: 06:12\n[image omitted: this model reads only text]\n[the tool wind is available]",
+            "tool\nError: 06:12\n[image omitted: this model reads only text]\n"
+            "[the tool wind is available]",
             "user\nalso",
             "system\nreminder",
         )
@@ -120,6 +156,8 @@ def test_errors_are_anthropics(server):
         "message": "prompt is too long: 5021 tokens > 4095 maximum",
     }
     assert server.post(f"{PATH}/count_tokens", messages=user("x" * 5000)) == {"input_tokens": 5021}
-    assert server.post(PATH, status=400, messages=[{"role": "user"}])["error"]["message"].startswith("messages.0.content")
+    assert server.post(PATH, status=400, messages=[{"role": "user"}])["error"][
+        "message"
+    ].startswith("messages.0.content")
     server.model.says("", error=RuntimeError())
     assert server.stream(PATH, messages=user("hi"))[-1]["error"]["type"] == "api_error"

@@ -11,8 +11,17 @@ from support.vendors import TIDE
 PATH = "/v1/responses"
 TOOLS = [
     {"type": "function", "strict": False, **TIDE},
-    {"type": "custom", "name": "apply_patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: P"}},
-    {"type": "namespace", "name": "sea", "description": "d", "tools": [{"type": "function", "name": "wind"}, {"type": "custom", "name": "log"}]},
+    {
+        "type": "custom",
+        "name": "apply_patch",
+        "format": {"type": "grammar", "syntax": "lark", "definition": "start: P"},
+    },
+    {
+        "type": "namespace",
+        "name": "sea",
+        "description": "d",
+        "tools": [{"type": "function", "name": "wind"}, {"type": "custom", "name": "log"}],
+    },
     {"type": "web_search"},
 ]
 
@@ -29,7 +38,12 @@ CALLS = "".join(
         call("sea__log", '{"input": "x"}'),
     ]
 )
-REQUEST = {"model": "m", "input": "hi", "tools": TOOLS, "reasoning": {"effort": "low", "summary": "auto"}}
+REQUEST = {
+    "model": "m",
+    "input": "hi",
+    "tools": TOOLS,
+    "reasoning": {"effort": "low", "summary": "auto"},
+}
 
 
 def test_the_stream_helper_and_the_whole_response_agree(server):
@@ -39,8 +53,14 @@ def test_the_stream_helper_and_the_whole_response_agree(server):
         streamed = stream.get_final_response()
     for response in (whole, streamed):
         reasoning, _, *calls = response.output
-        assert (response.status, reasoning.content[0].text, response.output_text) == ("completed", "hm", "Voilà")
-        assert [(c.type, c.namespace, c.name, getattr(c, "input", None) or c.arguments) for c in calls] == [
+        assert (response.status, reasoning.content[0].text, response.output_text) == (
+            "completed",
+            "hm",
+            "Voilà",
+        )
+        assert [
+            (c.type, c.namespace, c.name, getattr(c, "input", None) or c.arguments) for c in calls
+        ] == [
             ("function_call", None, "tide", '{"port": "Brest"}'),
             ("custom_tool_call", None, "apply_patch", "*** Begin\n"),
             ("function_call", "sea", "wind", "{}"),
@@ -51,7 +71,9 @@ def test_the_stream_helper_and_the_whole_response_agree(server):
 
 
 def test_the_order_of_a_stream_and_the_sdks_own_types(server):
-    server.model.says("<think>a</think>b" + call("tide", "{}") + call("apply_patch", '{"patch": "p"}'))
+    server.model.says(
+        "<think>a</think>b" + call("tide", "{}") + call("apply_patch", '{"patch": "p"}')
+    )
     events = server.stream(PATH, **REQUEST)
     for event in events:
         TypeAdapter(ResponseStreamEvent).validate_python(event)
@@ -61,7 +83,9 @@ def test_the_order_of_a_stream_and_the_sdks_own_types(server):
 
     assert [event["type"].removeprefix("response.") for event in events] == [
         *("created", "in_progress"),
-        *item("content_part.added", "reasoning_text.delta", "reasoning_text.done", "content_part.done"),
+        *item(
+            "content_part.added", "reasoning_text.delta", "reasoning_text.done", "content_part.done"
+        ),
         *item("content_part.added", "output_text.delta", "output_text.done", "content_part.done"),
         *item("function_call_arguments.delta", "function_call_arguments.done"),
         *item("custom_tool_call_input.delta", "custom_tool_call_input.done"),
@@ -85,16 +109,34 @@ def test_history_by_items_and_by_id_gives_one_prompt(server):
     first = server.post(PATH, instructions="old", **REQUEST)
     del first["output"][0]["summary"]  # as Codex replays it
     results = [
-        {"type": f"{item['type']}_output", "call_id": item["call_id"], "output": [{"type": "input_text", "text": item["name"]}]}
+        {
+            "type": f"{item['type']}_output",
+            "call_id": item["call_id"],
+            "output": [{"type": "input_text", "text": item["name"]}],
+        }
         for item in first["output"][2:]
     ]
     results.append({"role": "developer", "content": "note"})
-    server.post(PATH, **REQUEST | {"input": results, "previous_response_id": first["id"], "instructions": "new"})
+    server.post(
+        PATH,
+        **REQUEST | {"input": results, "previous_response_id": first["id"], "instructions": "new"},
+    )
     by_id = server.model.prompt
-    items = [{"role": "user", "content": "hi"}, *first["output"], {"type": "web_search_call"}, *results]
-    server.post(PATH, **REQUEST | {"input": items, "instructions": "new", "store": False, "include": ["x"]})
+    items = [
+        {"role": "user", "content": "hi"},
+        *first["output"],
+        {"type": "web_search_call"},
+        *results,
+    ]
+    server.post(
+        PATH, **REQUEST | {"input": items, "instructions": "new", "store": False, "include": ["x"]}
+    )
     assert server.model.prompt == by_id
-    assert f"<think>hm</think>Voilà{CALLS}<|im_end|>" in by_id and "system\nnew" in by_id and "old" not in by_id
+    assert (
+        f"<think>hm</think>Voilà{CALLS}<|im_end|>" in by_id
+        and "system\nnew" in by_id
+        and "old" not in by_id
+    )
 
 
 def test_the_store_is_bounded_and_optional(server, monkeypatch):
@@ -105,15 +147,23 @@ def test_the_store_is_bounded_and_optional(server, monkeypatch):
     for gone in (oldest, unstored):
         error = server.post(PATH, status=400, input="hi", previous_response_id=gone)["error"]
         assert error["code"] == "previous_response_not_found"
-    assert server.post(PATH, input="hi", previous_response_id=newest)["previous_response_id"] == newest
+    assert (
+        server.post(PATH, input="hi", previous_response_id=newest)["previous_response_id"] == newest
+    )
 
 
 def test_endings(server):
     server.model.says("abcdef")
     last = server.stream(PATH, input="hi", max_output_tokens=3)[-1]
-    assert (last["type"], last["response"]["incomplete_details"]) == ("response.incomplete", {"reason": "max_output_tokens"})
+    assert (last["type"], last["response"]["incomplete_details"]) == (
+        "response.incomplete",
+        {"reason": "max_output_tokens"},
+    )
 
-    assert server.stream(PATH, input="x" * 5000)[-1]["response"]["error"]["code"] == "context_length_exceeded"
+    assert (
+        server.stream(PATH, input="x" * 5000)[-1]["response"]["error"]["code"]
+        == "context_length_exceeded"
+    )
     with pytest.raises(openai.BadRequestError, match="maximum context length is 4096"):
         server.openai.responses.create(model="m", input="x" * 5000)
 

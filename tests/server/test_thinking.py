@@ -9,8 +9,15 @@ from support import tiny, vendors
 from support.serving import scripted, user
 
 ON = {"thinking": {"type": "enabled"}}
-RAMBLE = "<think>" + "".join(chr(97 + i * i % 23 + i // 90 % 3) for i in range(1500)) + "</think>Answer"
-CARD = {"name": "Tiny", "source": "https://example.com", "verified_at": "2026-01-01", "max_tokens": 2000}
+RAMBLE = (
+    "<think>" + "".join(chr(97 + i * i % 23 + i // 90 % 3) for i in range(1500)) + "</think>Answer"
+)
+CARD = {
+    "name": "Tiny",
+    "source": "https://example.com",
+    "verified_at": "2026-01-01",
+    "max_tokens": 2000,
+}
 
 
 def choice(server, **body):
@@ -39,7 +46,10 @@ def carded(tiny_model, tmp_path):
     [
         ({}, False),
         ({"thinking": None, "reasoning": None, "reasoning_effort": None}, False),
-        ({"chat_template_kwargs": {"enable_thinking": True}, "thinking": {"type": "disabled"}}, True),
+        (
+            {"chat_template_kwargs": {"enable_thinking": True}, "thinking": {"type": "disabled"}},
+            True,
+        ),
         ({"chat_template_kwargs": {"enable_thinking": False}, **ON}, False),
         ({"thinking": {"type": "adaptive"}, "reasoning_effort": "none"}, True),
         ({"thinking": {"type": "disabled"}, "reasoning": {"effort": "high"}}, False),
@@ -61,7 +71,10 @@ def test_every_dialect_takes_every_switch(server, path, controls, is_on):
 
 
 def test_efforts_pick_tiers(tiny_model):
-    tiers = {f"reasoning_effort_{name}": 20 + i for i, name in enumerate(["low", "medium", "high", "x_high", "max"])}
+    tiers = {
+        f"reasoning_effort_{name}": 20 + i
+        for i, name in enumerate(["low", "medium", "high", "x_high", "max"])
+    }
     with scripted(tiny_model, reasoning_default="medium", **tiers) as server:
         server.model.says(RAMBLE)
         for effort, tokens in {"minimal": 20, None: 21, "odd": 22, "xhigh": 23, "max": 24}.items():
@@ -77,7 +90,11 @@ def test_a_natural_close_is_counted_exactly(server):
     assert reply["usage"]["completion_tokens"] == 11
     assert reply["usage"]["completion_tokens_details"] == {"reasoning_tokens": 5}
     message = reply["choices"][0]["message"]
-    assert (message["reasoning_content"], message["reasoning"], message["content"]) == ("abc", "abc", "Yes")
+    assert (message["reasoning_content"], message["reasoning"], message["content"]) == (
+        "abc",
+        "abc",
+        "Yes",
+    )
     assert message["reasoning_details"] == [{"type": "reasoning.text", "text": "abc"}]
 
 
@@ -86,7 +103,10 @@ def test_the_close_counts_generated_tokens_and_lands_in_the_live_sequence(carded
         server.model.says(RAMBLE)
         assert details(server, max_tokens=1000, **ON) == ("hard", 745, 7, 752)
         (sequence,) = server.model.sequences  # no second prompt
-        assert sequence.tokens[sequence.prompt_length + 744] == server.model.tokenizer.added_tokens["</think>"]
+        assert (
+            sequence.tokens[sequence.prompt_length + 744]
+            == server.model.tokenizer.added_tokens["</think>"]
+        )
 
 
 @pytest.mark.parametrize(
@@ -95,7 +115,13 @@ def test_the_close_counts_generated_tokens_and_lands_in_the_live_sequence(carded
         ({"max_tokens": 96, **budget(24)}, 25),
         ({"max_tokens": 100, **ON}, 51),  # below the reserve, each phase gets half
         ({"max_tokens": 100, **budget(30, reply_budget=30)}, 31),
-        ({"max_tokens": 100, "thinking": {"type": "enabled", "max_thinking_tokens": 999, "reply_budget": 10}}, 91),
+        (
+            {
+                "max_tokens": 100,
+                "thinking": {"type": "enabled", "max_thinking_tokens": 999, "reply_budget": 10},
+            },
+            91,
+        ),
         ({"max_tokens": 16, **budget(1)}, 2),
     ],
 )
@@ -111,14 +137,23 @@ def test_a_hard_close_still_answers(server, body, thinking):
 def test_the_reply_may_run_to_the_limit_and_is_never_cut_by_the_budget(server):
     server.model.says("<think>a</think>" + RAMBLE[7:400])
     found = choice(server, max_tokens=200, **budget(10, reply_budget=10))
-    assert (found["finish_reason"], *found["finish_details"].values()) == ("length", "natural", 3, 197, 200)
+    assert (found["finish_reason"], *found["finish_details"].values()) == (
+        "length",
+        "natural",
+        3,
+        197,
+        200,
+    )
 
 
 def test_the_hint_is_forced_only_if_it_leaves_room(carded):
     with carded({"thinking_terminator_hint": " Enough.\n</think>\n\n"}) as server:
         server.model.says(RAMBLE)
         roomy = choice(server, max_tokens=100, **budget(10))
-        assert roomy["message"]["reasoning"].endswith(" Enough.") and roomy["message"]["content"] == "Answer"
+        assert (
+            roomy["message"]["reasoning"].endswith(" Enough.")
+            and roomy["message"]["content"] == "Answer"
+        )
         assert tuple(roomy["finish_details"].values()) == ("hard", 20, 9, 29)
         assert details(server, max_tokens=100, **budget(10, reply_budget=23))[1] == 11
 
@@ -141,14 +176,22 @@ def test_the_soft_close_waits_for_its_window_and_its_rank(carded):
 
 @pytest.mark.parametrize(
     ("form", "ending"),
-    [("directive", "<think>\n40 then 50\n"), ("comment", "<think>\n<!-- 40 then 50 -->\n"), ("none", "assistant\n")],
+    [
+        ("directive", "<think>\n40 then 50\n"),
+        ("comment", "<think>\n<!-- 40 then 50 -->\n"),
+        ("none", "assistant\n"),
+    ],
 )
 def test_the_preamble(carded, form, ending):
-    with carded({"thinking_preamble": "{think_max} then {reply_max}", "thinking_preamble_format": form}) as server:
+    with carded(
+        {"thinking_preamble": "{think_max} then {reply_max}", "thinking_preamble_format": form}
+    ) as server:
         server.model.says("<think>" * (form == "none") + "ab</think>c")
         assert choice(server, max_tokens=100, **budget(40))["message"]["reasoning"] == "ab"
         assert server.model.prompt.endswith(ending)
-        counted = server.post("/v1/messages/count_tokens", messages=user("hi"), max_tokens=100, **budget(40))
+        counted = server.post(
+            "/v1/messages/count_tokens", messages=user("hi"), max_tokens=100, **budget(40)
+        )
         assert counted["input_tokens"] == len(server.model.prompt_tokens)
 
 
@@ -175,10 +218,22 @@ def test_running_out_inside_thinking_is_reported_only_when_true(tiny_model):
     with scripted(tiny_model, hard_limit_reply_budget=0) as server:
         server.model.says(RAMBLE)
         found = choice(server, max_tokens=50, **budget(10))
-        assert (found["finish_reason"], *found["finish_details"].values()) == ("length", "natural", 50, 0, 50)
+        assert (found["finish_reason"], *found["finish_details"].values()) == (
+            "length",
+            "natural",
+            50,
+            0,
+            50,
+        )
         server.model.says("<think>abc")
         found = choice(server, max_tokens=50, **ON)
-        assert (found["finish_reason"], *found["finish_details"].values()) == ("stop", "natural", 5, 0, 5)
+        assert (found["finish_reason"], *found["finish_details"].values()) == (
+            "stop",
+            "natural",
+            5,
+            0,
+            5,
+        )
 
 
 def test_a_block_that_opens_unasked_is_budgeted_or_closed_at_once(server):
@@ -194,7 +249,11 @@ def test_a_model_that_cannot_think_ignores_the_controls(tmp_path):
         server.model.says("<think>a")
         found = choice(server, **budget(1))
         assert found["message"]["content"] == "<think>a" and "finish_details" not in found
-        assert server.get("/props")["reasoning"] == {"supported": False, "supported_efforts": [], "default": None}
+        assert server.get("/props")["reasoning"] == {
+            "supported": False,
+            "supported_efforts": [],
+            "default": None,
+        }
 
 
 def test_gemmas_channels_use_the_same_machine_and_default_to_on_with_tools(tmp_path):

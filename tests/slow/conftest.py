@@ -20,7 +20,9 @@ def gguf_of(tmp_path_factory):
         source, path = folder / f"{size}-F16.gguf", folder / f"{size}-{quant}.gguf"
         if not source.exists():
             repository = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-            subprocess.run([sys.executable, TOOLS / "smollm_to_gguf.py", repository, source], check=True)
+            subprocess.run(
+                [sys.executable, TOOLS / "smollm_to_gguf.py", repository, source], check=True
+            )
         if not path.exists():
             subprocess.run(["llama-quantize", source, path, quant], check=True, capture_output=True)
         return path

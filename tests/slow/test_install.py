@@ -13,12 +13,19 @@ ROOT = Path(__file__).parents[2]
 
 
 def run(*words, **options):
-    return subprocess.run(list(map(str, words)), check=True, capture_output=True, text=True, **options)
+    return subprocess.run(
+        list(map(str, words)), check=True, capture_output=True, text=True, **options
+    )
 
 
 def assert_serves(program, model, folder):
     with daemon(model, command=[program], cwd=folder) as server:
-        assert "Paris" in server.chat("What is the capital of France?", temperature=0)["choices"][0]["message"]["content"]
+        assert (
+            "Paris"
+            in server.chat("What is the capital of France?", temperature=0)["choices"][0][
+                "message"
+            ]["content"]
+        )
         assert server.get("/props")["model_card"]
 
 

@@ -10,7 +10,11 @@ pytestmark = pytest.mark.slow
 
 
 def function(name, description, **properties):
-    schema = {"type": "object", "properties": {k: {"type": v} for k, v in properties.items()}, "required": list(properties)}
+    schema = {
+        "type": "object",
+        "properties": {k: {"type": v} for k, v in properties.items()},
+        "required": list(properties),
+    }
     return {"name": name, "description": description, "parameters": schema}
 
 
@@ -18,9 +22,27 @@ WEATHER = function("get_weather", "Get the current weather in a city", city="str
 READ = function("read_file", "Read a file from disk", path="string")
 TIMER = function("set_timer", "Start a countdown timer", minutes="integer")
 PROBES = [
-    (WEATHER, "What is the weather in Brest right now?", {"city": "Brest"}, '{"celsius": 17, "sky": "fog"}', "17"),
-    (READ, "Read the file /etc/motd and tell me what it says.", {"path": "/etc/motd"}, "Welcome aboard, sailor", "sailor"),
-    (TIMER, "Set a timer for 12 minutes.", {"minutes": 12}, '{"started": true, "minutes": 12}', "12"),
+    (
+        WEATHER,
+        "What is the weather in Brest right now?",
+        {"city": "Brest"},
+        '{"celsius": 17, "sky": "fog"}',
+        "17",
+    ),
+    (
+        READ,
+        "Read the file /etc/motd and tell me what it says.",
+        {"path": "/etc/motd"},
+        "Welcome aboard, sailor",
+        "sailor",
+    ),
+    (
+        TIMER,
+        "Set a timer for 12 minutes.",
+        {"minutes": 12},
+        '{"started": true, "minutes": 12}',
+        "12",
+    ),
 ]
 TOOLS = [{"type": "function", "function": probe[0]} for probe in PROBES]
 GREEDY = {"model": "m", "extra_body": {"temperature": 0}}
@@ -34,7 +56,9 @@ def smol():
 
 def test_a_small_budget_closes_hard_and_still_answers(smol):
     thinking = {"type": "enabled", "budget_tokens": 24}
-    (choice,) = smol.chat("What is the capital of Australia?", max_tokens=96, thinking=thinking, temperature=0)["choices"]
+    (choice,) = smol.chat(
+        "What is the capital of Australia?", max_tokens=96, thinking=thinking, temperature=0
+    )["choices"]
     assert choice["finish_details"]["close_kind"] == "hard"
     assert choice["message"]["reasoning_content"] and "Canberra" in choice["message"]["content"]
 
@@ -51,29 +75,51 @@ def test_nine_probes(smol, probe, situation):
         max_tokens=120,
     )["choices"]
     calls = [call["function"] for call in choice["message"].get("tool_calls", [])]
-    assert [(c["name"], json.loads(c["arguments"])) for c in calls] == [(tool["name"], arguments)], choice
+    assert [(c["name"], json.loads(c["arguments"])) for c in calls] == [
+        (tool["name"], arguments)
+    ], choice
 
 
 def test_a_call_its_result_and_the_answer_in_chat(smol):
     _, question, _, result, wanted = PROBES[0]
     ask = smol.openai.chat.completions.create
     call = ask(messages=user(question), tools=TOOLS, **GREEDY).choices[0].message
-    history = [*user(question), call, {"role": "tool", "tool_call_id": call.tool_calls[0].id, "content": result}]
-    assert wanted in ask(messages=history, tools=TOOLS, max_tokens=120, **GREEDY).choices[0].message.content
+    history = [
+        *user(question),
+        call,
+        {"role": "tool", "tool_call_id": call.tool_calls[0].id, "content": result},
+    ]
+    assert (
+        wanted
+        in ask(messages=history, tools=TOOLS, max_tokens=120, **GREEDY).choices[0].message.content
+    )
 
 
 def test_a_call_its_result_and_the_answer_in_messages(smol):
     tool, question, arguments, result, wanted = PROBES[1]
-    tools = [{"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}]
+    tools = [
+        {
+            "name": tool["name"],
+            "description": tool["description"],
+            "input_schema": tool["parameters"],
+        }
+    ]
 
     def ask(messages):
-        with smol.anthropic.messages.stream(messages=messages, tools=tools, max_tokens=120, **GREEDY) as stream:
+        with smol.anthropic.messages.stream(
+            messages=messages, tools=tools, max_tokens=120, **GREEDY
+        ) as stream:
             return stream.get_final_message()
 
     first = ask(user(question))
     assert (first.stop_reason, first.content[-1].input) == ("tool_use", arguments)
     block = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": result}
-    assert wanted in ask([*user(question), {"role": "assistant", "content": first.content}, *user([block])]).content[0].text
+    assert (
+        wanted
+        in ask([*user(question), {"role": "assistant", "content": first.content}, *user([block])])
+        .content[0]
+        .text
+    )
 
 
 def test_a_call_its_result_and_the_answer_in_responses(smol):
@@ -82,4 +128,9 @@ def test_a_call_its_result_and_the_answer_in_responses(smol):
     first = smol.openai.responses.create(input=question, **options)
     assert json.loads(first.output[-1].arguments) == arguments
     output = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": result}
-    assert wanted in smol.openai.responses.create(input=[output], previous_response_id=first.id, **options).output_text
+    assert (
+        wanted
+        in smol.openai.responses.create(
+            input=[output], previous_response_id=first.id, **options
+        ).output_text
+    )

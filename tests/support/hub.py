@@ -19,7 +19,12 @@ def hub(root):
             if match := re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/\w+", path):
                 folder = root / match[1]
                 files = [
-                    {"type": "file", "path": str(f.relative_to(folder)), "size": f.stat().st_size, "oid": "0"}
+                    {
+                        "type": "file",
+                        "path": str(f.relative_to(folder)),
+                        "size": f.stat().st_size,
+                        "oid": "0",
+                    }
                     for f in folder.rglob("*.*")
                 ]
                 body = json.dumps(files).encode() if files else None
@@ -29,11 +34,18 @@ def hub(root):
                 if self.command == "GET":
                     start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
                     if start:
-                        status, headers["Content-Range"] = 206, f"bytes {start}-{len(body) - 1}/{len(body)}"
+                        status, headers["Content-Range"] = (
+                            206,
+                            f"bytes {start}-{len(body) - 1}/{len(body)}",
+                        )
                     body = body[start:]
                     server.downloads.append((match[2], start))
             self.send_response(404 if body is None else status)
-            for name, value in {"X-Repo-Commit": COMMIT, "Content-Length": len(body or ""), **headers}.items():
+            for name, value in {
+                "X-Repo-Commit": COMMIT,
+                "Content-Length": len(body or ""),
+                **headers,
+            }.items():
                 self.send_header(name, value)
             self.end_headers()
             if self.command == "GET":

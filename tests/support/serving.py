@@ -1,4 +1,4 @@
-"""Daemons on loopback: the real command in a process, or the real server around a scripted model."""
+"""Daemons on loopback: the real command in a process, or its server around a scripted model."""
 
 import asyncio
 import json
@@ -34,7 +34,9 @@ def closed(schema):
     if not isinstance(schema, dict):
         return schema
     is_record = schema.get("type") == "object" and "required" in schema
-    return {key: closed(value) for key, value in schema.items()} | ({"additionalProperties": False} if is_record else {})
+    return {key: closed(value) for key, value in schema.items()} | (
+        {"additionalProperties": False} if is_record else {}
+    )
 
 
 def check(path, method, response, documents):
@@ -166,7 +168,10 @@ class ScriptedProgram:
     def _pick(self, row, sequence):
         left = self.sequences.setdefault(sequence, list(self.script))
         if row.forced != NONE and (not row.forced_rank or self.wants_to_close):
-            if self.tokenizer.token_bytes(row.forced) in (b"</think>", b"<channel|>") and row.forced in left:
+            if (
+                self.tokenizer.token_bytes(row.forced) in (b"</think>", b"<channel|>")
+                and row.forced in left
+            ):
                 del left[: left.index(row.forced) + 1]
             return Pick(row.forced, overruled=bool(row.forced_rank))
         allowed = int.from_bytes(sequence.mask, "little") if sequence.mask else -1

@@ -20,5 +20,10 @@ SMOLLM3 = tiny.BASE | {
 
 
 def network_of(config):
-    tensors = {name: Tensor(name, WeightType.BF16, shape, bytes) for name, shape in tiny.shapes(config).items()}
-    return describe(Checkpoint(Path("/model"), "Model", "safetensors", (), config, tensors, {}, None))
+    tensors = {
+        name: Tensor(name, WeightType.BF16, shape, bytes)
+        for name, shape in tiny.shapes(config).items()
+    }
+    return describe(
+        Checkpoint(Path("/model"), "Model", "safetensors", (), config, tensors, {}, None)
+    )

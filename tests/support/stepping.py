@@ -3,7 +3,18 @@
 import gguf
 import numpy as np
 
-from lucebox.engine import NONE, Device, Limits, Program, Row, Sampling, Sequence, Tensor, Weights, WeightType
+from lucebox.engine import (
+    NONE,
+    Device,
+    Limits,
+    Program,
+    Row,
+    Sampling,
+    Sequence,
+    Tensor,
+    Weights,
+    WeightType,
+)
 from lucebox.runtime.model import load_model
 from lucebox.runtime.pages import pages_for
 from lucebox.settings import Settings
@@ -38,7 +49,9 @@ def logits_of(program, rows, sequences):
 
 def logits_at(program, tokens, positions, chunk=64, pages=None):
     sequence = sequence_of(tokens, pages=pages)
-    steps = (chain(tokens[i : i + chunk], i, outputs=positions) for i in range(0, len(tokens), chunk))
+    steps = (
+        chain(tokens[i : i + chunk], i, outputs=positions) for i in range(0, len(tokens), chunk)
+    )
     return np.concatenate([logits_of(program, rows, [sequence]) for rows in steps])
 
 

@@ -57,7 +57,9 @@ STORED_POSITIONS = [0, 1, 7, 63, 64, 65, 150, 255, 256, 299]
 
 
 def shapes(config):
-    hidden, inner, heads = (config[key] for key in ("hidden_size", "intermediate_size", "num_attention_heads"))
+    hidden, inner, heads = (
+        config[key] for key in ("hidden_size", "intermediate_size", "num_attention_heads")
+    )
     size = config.get("head_dim", hidden // heads)
     queries, keys = heads * size, config["num_key_value_heads"] * size
     found = {"model.embed_tokens": (config["vocab_size"], hidden), "model.norm": (hidden,)}
@@ -106,7 +108,9 @@ def byte_tokenizer(special=SPECIAL, added=ADDED):
 def _save(tensors, path, dtype):
     if dtype != "BF16":
         kind = {"F32": np.float32, "F16": np.float16}[dtype]
-        save_file({name: value.astype(kind) for name, value in tensors.items()}, path, {"format": "pt"})
+        save_file(
+            {name: value.astype(kind) for name, value in tensors.items()}, path, {"format": "pt"}
+        )
         return
     # numpy has no bfloat16, so its bits are saved as integers and relabelled.
     save_file({n: (v.view(np.uint32) >> 16).astype(np.uint16) for n, v in tensors.items()}, path)
@@ -124,7 +128,10 @@ def write_safetensors(
     if shards == 1:
         _save(tensors, folder / "model.safetensors", dtype)
     else:
-        files = {name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors" for i, name in enumerate(tensors)}
+        files = {
+            name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors"
+            for i, name in enumerate(tensors)
+        }
         for file in set(files.values()):
             _save({n: v for n, v in tensors.items() if files[n] == file}, folder / file, dtype)
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
@@ -188,7 +195,9 @@ def write_gguf(path, config=BASE, *, kind="F32", split=0, tokenizer=None, pre="g
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, value in weights(config).items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            value = value.reshape(-1, 2, size // 2, value.shape[1]).swapaxes(1, 2).reshape(value.shape)
+            value = (
+                value.reshape(-1, 2, size // 2, value.shape[1]).swapaxes(1, 2).reshape(value.shape)
+            )
         stored = gguf.GGMLQuantizationType[kind if value.ndim == 2 else "F32"]
         data = gguf.quantize(np.ascontiguousarray(value), stored)
         writer.add_tensor(names.get_name(name, (".weight",)), data, raw_dtype=stored)

@@ -11,16 +11,41 @@ FOLDER = Path(__file__).parents[3] / "shared" / "chat-templates"
 QWEN = tiny.SPECIAL, [*tiny.ADDED, "<tool_response>", "</tool_response>"]
 GEMMA = (
     [
-        *("<bos>", "<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", "<|tool>", "<tool|>"),
+        *(
+            "<bos>",
+            "<|turn>",
+            "<turn|>",
+            "<|think|>",
+            "<|channel>",
+            "<channel|>",
+            "<|tool>",
+            "<tool|>",
+        ),
         *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'),
     ],
     [],
 )
 LFM = (
-    [*tiny.SPECIAL, *(f"<|tool_{part}_{end}|>" for part in ("call", "list", "response") for end in ("start", "end"))],
+    [
+        *tiny.SPECIAL,
+        *(
+            f"<|tool_{part}_{end}|>"
+            for part in ("call", "list", "response")
+            for end in ("start", "end")
+        ),
+    ],
     ["<think>", "</think>"],
 )
-LLAMA = ["<|begin_of_text|>", "<|start_header_id|>", "<|eot_id|>", "<|end_header_id|>", "<|python_tag|>"], []
+LLAMA = (
+    [
+        "<|begin_of_text|>",
+        "<|start_header_id|>",
+        "<|eot_id|>",
+        "<|end_header_id|>",
+        "<|python_tag|>",
+    ],
+    [],
+)
 LAGUNA = ["〈|EOS|〉", "<assistant>", "</assistant>"], tiny.ADDED
 
 # Each template's special and added tokens, and the call format that it implies.
@@ -42,12 +67,19 @@ TIDE = {
     "description": "Tides for a <port> & its coast, en français",
     "parameters": {
         "type": "object",
-        "properties": {"port": {"type": "string", "description": "A name"}, "days": {"type": "integer"}},
+        "properties": {
+            "port": {"type": "string", "description": "A name"},
+            "days": {"type": "integer"},
+        },
         "required": ["port"],
     },
 }
 TOOLS = [{"type": "function", "function": TIDE}]
-CALL = {"id": "c1", "type": "function", "function": {"name": "tide", "arguments": {"port": "Brest", "days": 2}}}
+CALL = {
+    "id": "c1",
+    "type": "function",
+    "function": {"name": "tide", "arguments": {"port": "Brest", "days": 2}},
+}
 CONVERSATION = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Hello"},
