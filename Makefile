@@ -2,6 +2,8 @@ BIN := .venv/bin
 C_SOURCES := $(shell find engine_c -name '*.[ch]')
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 
+MAKEFLAGS += --no-print-directory
+
 .PHONY: test test-slow lint format sanitize install
 
 test: .venv/test.group
@@ -32,7 +34,7 @@ format: .venv/lint.group
 sanitize: .venv/test.group .venv/lint.group
 	$(call build,sanitize,-DLUCEBOX_SANITIZE=ON -DCMAKE_C_FLAGS=-O1)
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
-	ASAN_OPTIONS=detect_leaks=0 LUCEBOX_ENGINE_LIBRARY=$(CURDIR)/build/sanitize/liblucebox_engine.so \
+	ASAN_OPTIONS=detect_leaks=0:hard_rss_limit_mb=6000 LUCEBOX_ENGINE_LIBRARY=$(CURDIR)/build/sanitize/liblucebox_engine.so \
 	$(BIN)/pytest -q --capture=sys tests/engine tests/runtime tests/checkpoint/test_logits.py -k 'not smollm2'
 
 install:
