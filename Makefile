@@ -21,7 +21,7 @@ lint: .venv/lint.group
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/shellcheck lucebox.sh .ci/run
+	$(BIN)/shellcheck -x lucebox.sh .ci/run docker/*.sh share/host/*.sh
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 	$(call build,strict,-DCMAKE_BUILD_TYPE=Release)
 

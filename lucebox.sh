@@ -1,15 +1,13 @@
 #!/usr/bin/env bash
-# Keeps .venv in step with the sources, then passes every word on to `lucebox`.
+# Passes every word on to `lucebox`: in .venv, which it keeps in step with the sources, or in Docker.
 set -euo pipefail
 
 root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")" && pwd)
 venv=$root/.venv
 log=$venv/setup.log
 
-die() {
-    echo "lucebox: $*" >&2
-    exit 1
-}
+# shellcheck source=share/host/settings.sh
+source "$root/share/host/settings.sh"
 
 # The install is editable, so only what is compiled, copied or resolved counts, and where it lies.
 fingerprint() (
@@ -54,5 +52,9 @@ set_up() {
     echo "$wanted" >"$venv/fingerprint"
 }
 
+if [[ " $* " =~ \ --runtime[=\ ]([a-z]+)\  ]]; then export LUCEBOX_RUNTIME=${BASH_REMATCH[1]}; fi
+if [[ $(word_setting runtime native) == docker ]]; then
+    exec bash "$root/share/host/main.sh" "$root/lucebox.sh" -- "$@"
+fi
 is_current || (set_up)
-exec "$venv/bin/lucebox" "$@"
+LUCEBOX_LAUNCHER=$root/lucebox.sh exec "$venv/bin/lucebox" "$@"

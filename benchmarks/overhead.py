@@ -1,6 +1,6 @@
 """What HTTP, templating and parsing cost beside the engine.
 
-    python benchmarks/overhead.py HuggingFaceTB/SmolLM2-360M-Instruct
+python benchmarks/overhead.py HuggingFaceTB/SmolLM2-360M-Instruct
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from lucebox.engine import Row, Sampling, Sequence
 from lucebox.runtime.model import load_model
 from lucebox.runtime.pages import PagePool
 from lucebox.server.daemon import listen, serve
-from lucebox.settings import Settings
+from lucebox.settings import load_settings
 
 TOKENS, PAIRS, AGENT_TOKENS = 32, 60, 30_000
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
@@ -81,7 +81,7 @@ def agent_seconds(port: int) -> list[float]:
 
 
 def main() -> None:
-    settings = Settings.from_flags(model=sys.argv[1])
+    settings = load_settings(model=sys.argv[1])
     assistant, listener = Assistant(load_model(settings), settings), listen("127.0.0.1", 0)
     port = listener.getsockname()[1]
     serving = serve(assistant, listener, lambda: asyncio.Event().wait())

@@ -3,10 +3,12 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import BinaryIO
+
+from lucebox.errors import LuceboxError
 
 
 def bundled(name: str) -> Path:
@@ -15,18 +17,39 @@ def bundled(name: str) -> Path:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """`path` appears whole or not at all. Writers of one path take turns."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder if need be, and waits for other processes that write in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # NFS cannot lock a folder
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
+
+
+@contextmanager
+def atomic_write(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
+    """`path` appears whole or not at all. Writers in one folder take turns."""
     # A fixed name, so that the next writer reclaims what a killed one left.
     partial = path.with_name(f"{path.name}.partial")
-    with path.with_name(f"{path.name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(path.parent):
         try:
             with partial.open("wb") as file:
+                if mode is not None:
+                    os.fchmod(file.fileno(), mode)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def write_result(path: Path, text: str) -> None:
+    try:
+        with atomic_write(path) as file:
+            file.write(text.encode())
+    except OSError as error:
+        raise LuceboxError(f"cannot write {path}: {error.strerror}") from None

@@ -7,20 +7,39 @@ from lucebox.checkpoint.locate import locate
 from lucebox.engine import kernel_sets
 from lucebox.errors import CheckpointError
 from support import serving, tiny
+from support.host import Host
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_home(tmp_path_factory):
-    """Tests neither read the user's settings nor write to their home."""
+def _own_home(tmp_path_factory, models):
+    """Tests leave alone the user's settings, home, systemd and Docker."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.startswith(("LUCEBOX_", "DFLASH_")) and name != "LUCEBOX_ENGINE_LIBRARY":
                 patch.delenv(name)
         patch.setenv("LUCEBOX_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("LUCEBOX_MODELS", str(models))
+        patch.delenv("NOTIFY_SOCKET", raising=False)
+        Host(tmp_path_factory.mktemp("host"), patch)
         yield
+
+
+@pytest.fixture(scope="session")
+def models(pytestconfig):
+    """Downloads are kept between runs."""
+    return pytestconfig.cache.mkdir("models")
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """A machine of the test's own, with spaces in its paths."""
+    monkeypatch.setenv("LUCEBOX_HOME", str(tmp_path / "my home"))
+    monkeypatch.setenv("LUCEBOX_MODELS", str(tmp_path / "my models"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "my config"))
+    return Host(tmp_path, monkeypatch)
 
 
 @pytest.fixture(params=kernel_sets())
@@ -34,9 +53,9 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def smollm2():
+def smollm2(models):
     try:
-        return locate("HuggingFaceTB/SmolLM2-135M-Instruct").path
+        return locate("HuggingFaceTB/SmolLM2-135M-Instruct", models).path
     except CheckpointError as error:
         if os.getenv("CI"):
             raise

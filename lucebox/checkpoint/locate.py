@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from lucebox.checkpoint.gguf import split_parts
 from lucebox.checkpoint.safetensors import shard_paths
-from lucebox.console import console
 from lucebox.errors import CheckpointError
 
 REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -32,27 +31,32 @@ class Location(NamedTuple):
     name: str | None = None  # if the path does not tell
 
 
-def locate(model: str) -> Location:
-    """`model` is a file, a folder or a Hugging Face id; the last two may end in `:QUANT`."""
+def locate(model: str, models: Path) -> Location:
+    """`model` is a file, a folder or a Hugging Face id; the last two may end in `:QUANT`.
+    A relative path is also tried in the folder `models`, which downloads go to."""
     try:
-        return _locate(model)
+        return _locate(model, models)
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"cannot open {model}: {error}") from None
 
 
-def _locate(model: str) -> Location:
+def _locate(model: str, models: Path) -> Location:
     place, quant = model, None
     if ":" in model and not Path(model).expanduser().exists():
         place, _, quant = model.rpartition(":")
+    is_id = REPOSITORY.fullmatch(place) and not place.endswith((".gguf", ".safetensors"))
     path = Path(place).expanduser().absolute()
+    if not path.exists() and not is_id:
+        path = models / place
     if path.is_dir():
         return Location(_in_folder(path.resolve(), quant, place))
     if path.exists() and not quant:
         is_shard = path.suffix == ".safetensors" or path.name == "config.json"
         return Location(path.parent.resolve() if is_shard else path)
-    if not REPOSITORY.fullmatch(place) or place.endswith((".gguf", ".safetensors")):
+    if not is_id:
         raise CheckpointError(f"{model} is not a file, a folder or a Hugging Face id (owner/name)")
-    return Location(_cached(place, quant) or _download(place, quant), place.partition("/")[2])
+    path = _downloaded(place, quant, models) or _download(place, quant, models)
+    return Location(path, place.partition("/")[2])
 
 
 def _in_folder(folder: Path, quant: str | None, label: str) -> Path:
@@ -68,11 +72,15 @@ def _is_safetensors(names: list[str]) -> bool:
     return has_weights or ("config.json" in names and not has_gguf)
 
 
+def _gguf_models(names: Iterable[str]) -> list[str]:
+    """The first file of each."""
+    files = (name for name in names if name.endswith(".gguf") and "mmproj" not in name.lower())
+    return sorted({split_parts(name)[0] for name in files})
+
+
 def _choose_gguf(names: Iterable[str], quant: str | None, label: str) -> str:
     """The first file of the checkpoint that `quant` names."""
-    models = sorted(
-        {split_parts(n)[0] for n in names if n.endswith(".gguf") and "mmproj" not in n.lower()}
-    )
+    models = _gguf_models(names)
     if not models:
         raise CheckpointError(f"{label} holds no {'GGUF file' if quant else 'model'}")
     if len(models) == 1 and not quant:
@@ -86,44 +94,56 @@ def _choose_gguf(names: Iterable[str], quant: str | None, label: str) -> str:
     raise CheckpointError(f"{label} {problem}; it has {', '.join(models)}")
 
 
-def _cached(repository: str, quant: str | None) -> Path | None:
-    """A complete earlier download. Looking needs no network, so a warm start never waits on one."""
+def installed(models: Path) -> list[str]:
+    """The complete checkpoints in the models folder, each as `locate` takes it."""
+    names = [str(path.relative_to(models)) for path in sorted(models.rglob("*"))]
+    folders = {str(Path(n).parent) for n in names if fnmatch(Path(n).name, "model*.safetensors")}
+    found = sorted({*folders, *_gguf_models(names)})
+    return [name for name in found if name[0] != "." and _is_complete(models / name)]
+
+
+def files_of(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path.with_name(name) for name in split_parts(path.name)]
+    return [*shard_paths(path), path / "config.json", path / "tokenizer.json"]
+
+
+def _is_complete(path: Path) -> bool:
+    with suppress(OSError, CheckpointError):
+        return all(file.exists() for file in files_of(path))
+    return False
+
+
+def _downloaded(repository: str, quant: str | None, models: Path) -> Path | None:
+    """By us or by the hub's own client. Looking needs no network, so a warm start waits on none."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    root = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
-    with suppress(OSError, CheckpointError):
+    folders = [models / repository]
+    with suppress(OSError):
+        root = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
         snapshot = root / "snapshots" / (root / "refs/main").read_text().strip()
-        path = _in_folder(snapshot, quant, repository)
-        if path.is_dir():
-            small = ("config.json", "tokenizer.json", "tokenizer_config.json")
-            needed = [*shard_paths(path), *(path / name for name in small)]
-        else:
-            needed = [path.with_name(name) for name in split_parts(path.name)]
-        if all(file.exists() for file in needed):
-            return path
+        # Other programs fetch only the files that they need.
+        if (snapshot / "tokenizer_config.json").exists() or not any(snapshot.glob("*.safetensors")):
+            folders.append(snapshot)
+    for folder in folders:
+        with suppress(OSError, CheckpointError):
+            if _is_complete(path := _in_folder(folder, quant, repository)):
+                return path
     return None
 
 
-def _download(repository: str, quant: str | None) -> Path:
-    import huggingface_hub as hub  # slow to import, and most starts download nothing
+def _download(repository: str, quant: str | None, models: Path) -> Path:
+    from lucebox.checkpoint.download import (  # slow to import, and seldom needed
+        download,
+        list_files,
+    )
 
-    try:
-        names = hub.list_repo_files(repository)
-        if is_folder := not quant and _is_safetensors(names):
-            wanted = [n for pattern in SAFETENSORS_FILES for n in names if fnmatch(n, pattern)]
-        else:
-            wanted = split_parts(_choose_gguf(names, quant, repository))
-        console.print(f"Downloading {repository}...")
-        paths = [Path(hub.hf_hub_download(repository, name)) for name in wanted]
-    except CheckpointError:
-        raise
-    except Exception as error:  # the hub's client and its HTTP library share no base class
-        raise CheckpointError(f"cannot download {repository}: {_reason(error)}") from None
-    return paths[0].parent if is_folder else paths[0]
-
-
-def _reason(error: Exception) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404):
-        return f"it does not exist, or needs `hf auth login` and its licence (HTTP {status})"
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    files, folder = list_files(repository), models / repository
+    if is_folder := not quant and _is_safetensors(list(files)):
+        wanted = [name for pattern in SAFETENSORS_FILES for name in files if fnmatch(name, pattern)]
+    else:
+        wanted = split_parts(_choose_gguf(files, quant, repository))
+    if lacking := [name for name in wanted if name not in files]:
+        raise CheckpointError(f"{repository} lacks the part {lacking[0]}")
+    download(repository, [files[name] for name in wanted], folder)
+    return folder if is_folder else folder / wanted[0]

@@ -9,6 +9,7 @@ import typer
 from lucebox.settings import Settings
 
 Command = Callable[..., None]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def setting_flags(*names: str) -> Callable[[Command], Command]:
@@ -26,7 +27,8 @@ def setting_flags(*names: str) -> Callable[[Command], Command]:
 
 def _parameter(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
-    text = f"{field.description}" + (f"  [default: {field.default}]" if field.default else "")
+    default = field.get_default(call_default_factory=True)
+    text = f"{field.description}" + (f"  [default: {default}]" if default else "")
     if name == "model":
         annotation: Any = Annotated[str | None, typer.Argument(help=text)]
     elif field.annotation is bool:
@@ -44,10 +46,5 @@ def _parameter(name: str) -> inspect.Parameter:
 def _metavar(annotation: Any) -> str:
     if get_origin(annotation) is Literal:
         return "|".join(get_args(annotation))
-    return (
-        "N"
-        if int in (annotation, *get_args(annotation))
-        else "PATH"
-        if "Path" in str(annotation)
-        else "TEXT"
-    )
+    kinds = (name for kind, name in (("int", "N"), ("Path", "PATH")) if kind in str(annotation))
+    return next(kinds, "TEXT")

@@ -8,6 +8,7 @@ from lucebox.engine.native import checked, ffi, lib, owned
 from lucebox.engine.tensor import Tensor
 from lucebox.errors import EngineError
 
+BACKENDS = ("cpu",)
 MAX_READERS = 8  # more only queue for the disk and the GIL
 
 

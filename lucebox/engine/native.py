@@ -7,11 +7,11 @@ from cffi import FFI
 
 from lucebox.errors import EngineError
 from lucebox.files import bundled
-from lucebox.settings import EngineBuild
+from lucebox.settings import Process
 
 ffi: Any = FFI()
 ffi.cdef(re.sub(r"(?m)^#.*", "", bundled("engine/lucebox.h").read_text()))
-_library = EngineBuild().engine_library or bundled("engine/liblucebox_engine.so")
+_library = Process().engine_library or bundled("engine/liblucebox_engine.so")
 # Never unloaded: its threads may outlive this module when Python exits.
 lib: Any = ffi.dlopen(str(_library), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
 

@@ -20,6 +20,10 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_MODEL_BYTES = 4_000_000_000  # 4-bit weights and a useful context, with room to spare
 
 
+class TooBigError(LuceboxError):
+    pass
+
+
 @dataclass(frozen=True)
 class Plan:
     quant: str  # applied at load: none, q8_0 or q4_k
@@ -56,13 +60,13 @@ def make_plan(network: Network, settings: Settings, memory: int) -> Plan:
     if room < least:
         needed = fixed + weight_bytes + pages_for(least) * page_bytes / KV_SHARE
         can_shrink = network.checkpoint.format == "safetensors" and quant != "q4_k"
-        raise LuceboxError(
+        raise TooBigError(
             f"{network.checkpoint.name} needs {needed / 1e9:.1f} GB of memory and "
             f"{memory / 1e9:.1f} GB is free: try {'--quant q4_k or ' * can_shrink}a smaller model"
         )
     context = settings.max_ctx or min(trained, room)
     if context > room:
-        raise LuceboxError(
+        raise TooBigError(
             f"--max-ctx {context} does not fit in {memory / 1e9:.1f} GB of free memory; {room} does"
         )
     pages = min(pages, MAX_SEQUENCES * pages_for(context))

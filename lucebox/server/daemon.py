@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import logging
+import signal
 import socket
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from hypercorn.asyncio import serve as run_hypercorn
@@ -13,12 +15,14 @@ from hypercorn.config import Config
 from lucebox.chat.assistant import Assistant
 from lucebox.console import console, warn
 from lucebox.errors import LuceboxError
-from lucebox.runtime.model import load_model
+from lucebox.runtime.model import load_model, sole_model
 from lucebox.server.app import create_app
 from lucebox.server.banner import banner
-from lucebox.server.guard import is_loopback
-from lucebox.settings import Settings
+from lucebox.server.guard import is_local
+from lucebox.server.notify import notify
+from lucebox.settings import Process, Settings
 
+DRAIN_SECONDS = 30  # the service unit and `docker stop` allow 45
 IDLE_CONNECTION_SECONDS = 620  # longer than clients keep theirs, so they never reuse a closed one
 
 
@@ -27,16 +31,35 @@ def run(settings: Settings) -> None:
     logging.getLogger("lucebox").setLevel(logging.INFO)
     # First, so that a taken port is reported before a long download.
     listener = listen(settings.host, settings.port)
+    if Process().in_image and not settings.model:
+        settings = settings.model_copy(update={"model": sole_model(settings)})
+    notify("STATUS=Loading the model")
     assistant = Assistant(load_model(settings), settings)
     gc.freeze()  # what exists now is here to stay, and scanning it would stall streams
 
     if assistant.prompter.markers and (adjusted := assistant.envelope.adjusted_tiers):
         warn(f"effort tiers adjusted to rise in order and fit the limits: {', '.join(adjusted)}")
-    if not settings.api_key and not is_loopback(settings.host):
+    if not settings.api_key and not is_local(settings):
         warn(f"anyone who can reach {settings.host} can use this server: consider --api-key")
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    console.print(banner(assistant, f"http://{host}:{listener.getsockname()[1]}"))
-    asyncio.run(serve(assistant, listener))
+    url = f"http://{host}:{listener.getsockname()[1]}"
+    asyncio.run(serve(assistant, listener, partial(_until_signalled, assistant, url)))
+
+
+async def _until_signalled(assistant: Assistant, url: str) -> None:
+    """SIGTERM lets the requests in flight end. SIGINT fails them at once."""
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+
+    def stop(patience: float) -> None:
+        loop.call_later(patience, assistant.scheduler.close)
+        stopping.set()
+
+    loop.add_signal_handler(signal.SIGTERM, stop, DRAIN_SECONDS)
+    loop.add_signal_handler(signal.SIGINT, stop, 0)
+    console.print(banner(assistant, url))
+    notify("READY=1", f"STATUS=Serving {assistant.name} on {url}")
+    await stopping.wait()
+    notify("STOPPING=1", "STATUS=Finishing the requests in flight")
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -57,13 +80,14 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 async def serve(
-    assistant: Assistant, listener: socket.socket, stop: Callable[[], Awaitable[Any]] | None = None
+    assistant: Assistant, listener: socket.socket, stop: Callable[[], Awaitable[Any]]
 ) -> None:
-    """Serves until `stop` returns or, without one, until SIGINT or SIGTERM."""
+    """Serves until `stop` returns, and then until the requests in flight have ended."""
     config = Config()
     config.bind = [f"fd://{listener.detach()}"]
     config.errorlog = logging.getLogger("hypercorn")
     config.keep_alive_timeout = IDLE_CONNECTION_SECONDS
+    config.graceful_timeout = DRAIN_SECONDS + 5
     config.backlog = 1024
     app: Any = create_app(assistant)
     try:

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lucebox.errors import RequestError
-from lucebox.settings import Settings
+from lucebox.settings import Process, Settings
 
 OPEN_PATHS = ("/", "/health")
 
@@ -20,6 +20,11 @@ def is_loopback(host: str) -> bool:
         return ip_address(host).is_loopback
     except ValueError:
         return host == "localhost" or host.endswith(".localhost")
+
+
+def is_local(settings: Settings) -> bool:
+    """A container listens on all its addresses, but may be published on loopback only."""
+    return is_loopback(Process().published_on or settings.host)
 
 
 def _host_of(url: str) -> str:
@@ -37,7 +42,7 @@ class Guard:
         self._refuse = refuse
         self._key = settings.api_key.get_secret_value().encode() if settings.api_key else None
         self._origins = settings.allow_origin
-        self._checks_host = is_loopback(settings.host) and "*" not in self._origins
+        self._checks_host = is_local(settings) and "*" not in self._origins
         # Docker Desktop forwards this name to the host's loopback.
         self._hosts = {"host.docker.internal", *map(_host_of, self._origins)} - {""}
 

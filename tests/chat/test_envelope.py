@@ -10,7 +10,7 @@ from lucebox.chat.conversation import Thinking
 from lucebox.chat.envelope import resolve
 from lucebox.errors import LuceboxError
 from lucebox.files import bundled
-from lucebox.settings import Settings
+from lucebox.settings import load_settings
 
 AMPLE = 262144
 HEAD = {
@@ -22,7 +22,7 @@ HEAD = {
 
 
 def envelope(name="", architecture="llama", context=AMPLE, **flags):
-    settings = Settings.from_flags(**flags)
+    settings = load_settings(**flags)
     return resolve(settings, find_card(name, settings.model_cards_dir), architecture, context)
 
 

@@ -1,11 +1,13 @@
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from lucebox.checkpoint.download import RemoteFile, download
 from lucebox.checkpoint.locate import locate
 from lucebox.errors import CheckpointError
 from support import hub, tiny
-from support.serving import COMMAND, daemon
+from support.serving import COMMAND, daemon, wait_until
 
 NAMES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-BF16.gguf", "m.f16.gguf", "mmproj-Q8_0.gguf"]
 
@@ -29,23 +31,23 @@ def folder(tmp_path):
     ],
 )
 def test_choosing_a_gguf(folder, suffix, wanted):
-    assert locate(f"{folder}{suffix}").path == folder / wanted
+    assert locate(f"{folder}{suffix}", folder).path == folder / wanted
 
 
 def test_what_cannot_be_found_is_named(folder):
     with pytest.raises(CheckpointError, match=r"has no Q4_K file; it has .*m-BF16\.gguf"):
-        locate(f"{folder}:Q4_K")
+        locate(f"{folder}:Q4_K", folder)
     for model in ("./absent", "models/absent.gguf", "word"):
         with pytest.raises(CheckpointError, match="not a file, a folder or a Hugging Face id"):
-            locate(model)
+            locate(model, folder)
 
 
 def test_a_safetensors_file_stands_for_its_folder(tiny_model):
-    assert locate(str(tiny_model / "model.safetensors")).path == tiny_model
+    assert locate(str(tiny_model / "model.safetensors"), tiny_model).path == tiny_model
 
 
 @pytest.fixture
-def remote(tmp_path, monkeypatch):
+def remote(tmp_path, monkeypatch, host):
     tiny.write_safetensors(tmp_path / "hub/owner/plain", shards=2)
     (packed := tmp_path / "hub/owner/packed").mkdir()
     tiny.write_gguf(packed / "m-Q8_0.gguf", kind="Q8_0", split=12)
@@ -76,3 +78,41 @@ def test_an_unknown_repository(remote):
     )
     assert result.returncode == 1
     assert result.stderr.startswith("lucebox: cannot download owner/absent: it does not exist")
+
+
+def test_a_killed_download_goes_on_where_it_stopped(remote, host):
+    def stall(out, body):
+        out.write(body[:30_000])
+        out.flush()
+        if len(body) > 30_000:
+            wait_until(lambda: process.poll() is not None)
+
+    remote.send = stall
+    process = subprocess.Popen([*COMMAND, "download-models", "owner/packed:Q4_0"])
+    wait_until(lambda: any(file.stat().st_size for file in host.models.rglob("*.partial")))
+    process.kill()
+    process.wait()
+    assert host.run("models").stdout == ""
+
+    remote.send = lambda out, body: out.write(body[:10_000])  # and keeps breaking off
+    path = Path(host.run("download-models", "owner/packed:Q4_0").stdout.strip())
+    assert path.read_bytes() == (host.folder / "hub/owner/packed/m-Q4_0.gguf").read_bytes()
+    starts = [start for _, start in remote.downloads]
+    assert starts == sorted(set(starts)) and len(starts) > 2
+    assert not list(host.models.rglob("*.partial"))
+
+    host.run("download-models", "owner/plain")
+    names = [line.split()[0] for line in host.run("models").stdout.splitlines()]
+    assert names == ["owner/packed/m-Q4_0.gguf", "owner/plain"]
+    assert locate(names[0], host.models).path == path
+
+
+def test_damage_on_the_way_is_caught(remote, host):
+    remote.send = lambda out, body: out.write(body[:-1] + bytes([body[-1] ^ 1]))
+    assert "arrived damaged" in host.refusal("download-models", "owner/packed:Q4_0", lines=None)
+    assert not list(host.models.rglob("*.gguf*"))
+
+
+def test_free_space_is_checked_first(tmp_path):
+    with pytest.raises(CheckpointError, match=r"needs 9000000\.0 GB of disk and .* has"):
+        download("owner/huge", [RemoteFile("m.gguf", 9 * 10**15, "0", None)], tmp_path)

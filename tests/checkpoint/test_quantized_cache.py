@@ -10,7 +10,7 @@ from support.stepping import load, logits_at
 def start(tmp_path):
     folder = tiny.write_safetensors(tmp_path / "model")
     return lambda: logits_at(
-        load(folder, quant="q8_0", home=tmp_path / "home").program, [1, 2], [1]
+        load(folder, quant="q8_0", cache_dir=tmp_path / "home/cache").program, [1, 2], [1]
     )
 
 

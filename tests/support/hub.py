@@ -24,6 +24,11 @@ def hub(root):
                         "path": str(f.relative_to(folder)),
                         "size": f.stat().st_size,
                         "oid": "0",
+                        "lfs": {
+                            "oid": hashlib.sha256(f.read_bytes()).hexdigest(),
+                            "size": 0,
+                            "pointerSize": 0,
+                        },
                     }
                     for f in folder.rglob("*.*")
                 ]
@@ -48,8 +53,10 @@ def hub(root):
             }.items():
                 self.send_header(name, value)
             self.end_headers()
-            if self.command == "GET":
-                server.send(self.wfile, body or b"")
+            if self.command == "GET" and "ETag" in headers:
+                server.send(self.wfile, body)
+            elif self.command == "GET":
+                self.wfile.write(body or b"")
 
         do_HEAD = do_GET
 

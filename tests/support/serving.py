@@ -22,7 +22,7 @@ from lucebox.engine import NONE, Pick
 from lucebox.runtime.model import load_model
 from lucebox.server.daemon import listen, serve
 from lucebox.server.openapi import openapi_document
-from lucebox.settings import Settings
+from lucebox.settings import load_settings
 
 COMMAND = [sys.executable, "-m", "lucebox"]
 
@@ -184,7 +184,7 @@ class ScriptedProgram:
 
 @contextmanager
 def scripted(path, **options):
-    settings = Settings.from_flags(model=str(path), quant="none", threads=1, **options)
+    settings = load_settings(model=str(path), quant="none", threads=1, **options)
     model = load_model(settings)
     program = ScriptedProgram(model)
     with in_thread(replace(model, program=program), settings) as server:

@@ -17,13 +17,15 @@ from lucebox.engine import (
 )
 from lucebox.runtime.model import load_model
 from lucebox.runtime.pages import pages_for
-from lucebox.settings import Settings
+from lucebox.settings import load_settings
 
 LIMITS = Limits(rows=700, outputs=64, context=1024, pages=40)
 
 
 def load(path, **settings):
-    return load_model(Settings(**{"model": str(path), "quant": "none", "threads": 2} | settings))
+    return load_model(
+        load_settings(**{"model": str(path), "quant": "none", "threads": 2} | settings)
+    )
 
 
 def program_for(graph, kernels=None, threads=2, limits=LIMITS):

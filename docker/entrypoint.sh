@@ -1,0 +1,14 @@
+#!/bin/sh
+set -eu
+
+case ${1:-serve} in
+serve)
+    [ $# -eq 0 ] || shift
+    # Flags, because config.toml has the host's side of the port.
+    exec lucebox serve --host 0.0.0.0 --port 8080 "$@"
+    ;;
+-*) exec "$0" serve "$@" ;;
+benchmark) exec lucebox "$@" ;;
+shell) exec bash ;;
+*) exec "$@" ;;
+esac

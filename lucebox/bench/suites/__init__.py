@@ -1,0 +1,20 @@
+"""The suites that `benchmark` runs and `profile` uses as gates."""
+
+from collections.abc import Callable
+
+from lucebox.bench.suites import agent, code, questions, speed
+from lucebox.bench.suites.base import Measures, Setup
+
+__all__ = ["SUITES", "Setup"]
+
+SUITES: dict[str, Callable[[Setup], Measures]] = {
+    "frontiers": speed.frontiers,
+    "concurrency": speed.concurrency,
+    "agreement": speed.agreement,
+    "quiz": questions.quiz,
+    "reasoning": questions.reasoning,
+    "needles": questions.needles,
+    "code": code.code,
+    "tools": agent.tools,
+    "session": agent.session,
+}

@@ -1,0 +1,159 @@
+"""Commands that measure: the engine alone, any server, and this machine's best settings."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lucebox.cli.flags import AsJson, setting_flags
+from lucebox.cli.output import print_rows
+from lucebox.console import console
+from lucebox.errors import LuceboxError
+from lucebox.files import write_result
+from lucebox.settings import Settings, load_settings
+from lucebox.settings.values import counts
+
+if TYPE_CHECKING:
+    from lucebox.bench.snapshot import Snapshot
+
+commands = typer.Typer()
+benchmarks = typer.Typer(invoke_without_command=True)
+commands.add_typer(benchmarks, name="benchmark")
+
+Url = Annotated[str | None, typer.Option(help="By default, that of the configured server.")]
+Key = Annotated[str | None, typer.Option(help="By default the configured key, for our own server.")]
+Runs = Annotated[int, typer.Option(min=1, max=1000, help="Times to repeat each measurement.")]
+
+
+@commands.command()
+@setting_flags("model", "quant", "threads", "chunk", "kernels")
+def bench(
+    *,
+    depth: Annotated[int, typer.Option(min=0, max=1 << 23, help="Tokens already cached.")] = 0,
+    runs: Runs = 3,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Time the engine: a prefill of 512 tokens, and decoding."""
+    from lucebox.bench.engine import measure
+
+    rates = measure(load_settings(**flags), depth, runs)
+    if as_json:
+        print(json.dumps(asdict(rates)))
+        return
+    print(f"{rates.model}, {rates.weights}, {rates.kernels} x {rates.threads}, depth {depth}")
+    print(f"prefill {rates.prefill:8.1f} tokens/s")
+    print(f"decode  {rates.decode:8.1f} tokens/s  {rates.decode_gb_per_s:.1f} GB/s")
+
+
+@benchmarks.callback()
+def benchmark(
+    context: typer.Context,
+    url: Url = None,
+    api_key: Key = None,
+    model_name: Annotated[str | None, typer.Option(help="By default, the first listed.")] = None,
+    suites: Annotated[str | None, typer.Option(help="Comma-separated. By default, all.")] = None,
+    runs: Runs = 3,
+    lengths: Annotated[str, typer.Option(help="Of prompts, in tokens.")] = "512,2k,4k",
+    clients: Annotated[str, typer.Option(help="Numbers of clients at once.")] = "1,2,4",
+    out: Annotated[Path | None, typer.Option(help="The JSON file; HTML goes beside it.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the speed and soundness of any compatible server."""
+    if context.invoked_subcommand:
+        return
+    from lucebox.bench.client import Client
+    from lucebox.bench.snapshot import Snapshot
+    from lucebox.bench.suites import SUITES, Setup
+    from lucebox.host.facts import probe
+
+    settings = load_settings()
+    sizes = counts("--lengths", lengths, 1 << 24), counts("--clients", clients, 256)
+    setup = Setup(Client(*_target(settings, url, api_key), model_name), runs, *sizes)
+    names = suites.lower().replace(",", " ").split() if suites else list(SUITES)
+    snapshot = Snapshot.take(setup, names, probe(settings.models).model_dump())
+    if as_json:
+        print(snapshot.model_dump_json())
+    path = out or settings.models / ".lucebox" / f"benchmark-{snapshot.taken_at:%Y%m%d-%H%M%S}"
+    _present([snapshot], path.with_suffix(".html"), quiet=as_json)
+    write_result(path.with_suffix(".json"), snapshot.model_dump_json(indent=1))
+    console.print(f"Wrote {path.with_suffix('.json')}")
+    raise typer.Exit(bool(snapshot.errors))
+
+
+@benchmarks.command()
+def compare(
+    before: Path,
+    after: Path,
+    html: Annotated[Path | None, typer.Option(help="Also write a report with charts.")] = None,
+) -> None:
+    """Show how two snapshots differ, in results and in settings."""
+    from lucebox.bench.snapshot import Snapshot
+
+    _present([Snapshot.read(before), Snapshot.read(after)], html)
+
+
+@commands.command()
+def smoke(url: Url = None, api_key: Key = None) -> None:
+    """Check a running server: /props, a streamed token and a tool call."""
+    from lucebox.bench.client import Client
+    from lucebox.bench.smoke import smoke as check
+
+    for line in check(Client(*_target(load_settings(), url, api_key))):
+        print(f"ok  {line}")
+
+
+@commands.command()
+def profile(
+    level: Annotated[int, typer.Option(min=1, max=3, help="Higher has stricter gates.")] = 1,
+    minutes: Annotated[float, typer.Option(min=0, help="Try no new value after this long.")] = 20,
+) -> None:
+    """Find faster settings for the configured model, and save them if they are sound."""
+    from lucebox.host.profile import Profiler
+    from lucebox.runtime.model import fetch
+    from lucebox.server.daemon import listen
+
+    settings = load_settings()
+    try:
+        listen(settings.host, settings.port).close()
+    except LuceboxError:
+        raise LuceboxError(
+            f"a server on port {settings.port} would spoil the timing: stop it"
+        ) from None
+    fetch(settings)
+    profiler = Profiler(settings, level, 60 * minutes)
+    report = profiler.run()
+    profiler.save()
+    if report.was_blocked:
+        raise LuceboxError("the faster settings failed their gates, so config.toml is untouched")
+    if not report.winner:
+        print("Nothing beat the present settings by more than the noise.")
+        return
+    print_rows(("Saved", name, value) for name, value in report.winner.changes.items())
+
+
+def _target(settings: Settings, url: str | None, api_key: str | None) -> tuple[str, str | None]:
+    """The configured key goes only to the configured server."""
+    if url:
+        return url, api_key
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
+    return url, api_key or settings.plain("api_key")
+
+
+def _present(snapshots: "list[Snapshot]", html: Path | None, quiet: bool = False) -> None:
+    from lucebox.bench import tables
+    from lucebox.bench.report import html_report
+
+    if not quiet:
+        print_rows(tables.results(snapshots))
+    if len(snapshots) > 1 and len(differences := tables.circumstances(snapshots)) > 1:
+        print()
+        print_rows(differences)
+    for error in (error for snapshot in snapshots for error in snapshot.errors):
+        console.print(error, style="red")
+    if html:
+        write_result(html, html_report(snapshots))
+        console.print(f"Wrote {html}")

@@ -1,0 +1,58 @@
+"""Commands that run the server: in the foreground, as a service, in Docker."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from lucebox.cli.flags import setting_flags
+from lucebox.host.scripts import hand_over
+from lucebox.settings import Process, load_settings
+from lucebox.settings.schema import SECTIONS
+
+commands = typer.Typer()
+
+HOST_COMMANDS = {
+    "install": "Configure if need be, download the model, and enable the service.",
+    "uninstall": "Remove the service. The config and the models stay.",
+    "start": "Start the service, and wait until it is ready.",
+    "stop": "Stop the service, once its requests have ended.",
+    "restart": "Stop the service and start it again.",
+    "enable": "Start the service at boot.",
+    "disable": "Do not start the service at boot.",
+    "status": "Show how the service is doing.",
+    "logs": "Show the service's log. Further words, such as -f, go to journalctl.",
+    "build": "Build the Docker image. Further words go to docker build.",
+    "pull": "Pull the Docker image from the registry that `image` names.",
+    "print-run": "Print the docker run line that serve would use.",
+}
+
+
+@commands.command()
+@setting_flags(*(name for name, section in SECTIONS.items() if section != "service"), "runtime")
+def serve(
+    *,
+    max_tokens: Annotated[
+        str | None, typer.Option(metavar="N", help="Alias of --default-max-tokens.")
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Serve a model over HTTP. --max-ctx is also LUCEBOX_MAX_CTX, and max_ctx in config.toml."""
+    flags["default_max_tokens"] = flags["default_max_tokens"] or max_tokens
+    settings = load_settings(**flags)
+    if settings.runtime == "docker" and not Process().in_image:
+        hand_over(*sys.argv[1:])
+
+    from lucebox.server.daemon import run
+
+    run(settings)
+
+
+def _on_the_host(context: typer.Context) -> None:
+    hand_over(str(context.info_name), *context.args)
+
+
+for name, text in HOST_COMMANDS.items():
+    takes_words = name in ("logs", "build", "print-run")
+    passing = {"allow_extra_args": takes_words, "ignore_unknown_options": takes_words}
+    commands.command(name, help=text, context_settings=passing)(_on_the_host)

@@ -1,0 +1,100 @@
+"""Judges the facts. Only what stops the chosen runtime and device is a failure."""
+
+from collections.abc import Collection, Iterator
+from typing import Literal, NamedTuple
+
+from lucebox.host.facts import GIB, Facts
+from lucebox.settings import Settings
+
+OLDEST_DRIVER = 525  # that runs CUDA 12
+OLDEST_SM = 75
+TOOLKIT_GUIDE = "https://docs.nvidia.com/datacenter/cloud-native/container-toolkit/"
+WIRE_TOOLKIT = "sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker"
+
+Status = Literal["ok", "warn", "fail"]
+
+
+class Finding(NamedTuple):
+    status: Status
+    subject: str
+    text: str
+    fix: str = ""
+
+
+def _finding(subject: str, text: str, fix: str | None, is_fatal: bool = False) -> Finding:
+    return Finding("ok" if not fix else "fail" if is_fatal else "warn", subject, text, fix or "")
+
+
+def check(facts: Facts, settings: Settings, backends: Collection[str]) -> list[Finding]:
+    return [
+        *_machine(facts, settings),
+        *_gpus(facts, settings, backends),
+        *_runtime(facts, settings),
+    ]
+
+
+def gpu_problem(facts: Facts, index: int, backends: Collection[str]) -> str | None:
+    """Why this GPU cannot be used, and what to do about it."""
+    if index >= len(facts.gpus):
+        return f"there is no GPU {index}: install NVIDIA's driver, or set device to cpu"
+    major = (facts.driver or "").partition(".")[0]
+    if major.isdigit() and int(major) < OLDEST_DRIVER:
+        where = "in Windows" if facts.wsl else "(Ubuntu: sudo ubuntu-drivers install)"
+        return f"the driver is too old: install {OLDEST_DRIVER} or newer {where}"
+    if (facts.gpus[index].sm or OLDEST_SM) < OLDEST_SM:
+        return f"cards before Turing (sm_{OLDEST_SM}) are not supported: set device to cpu"
+    if "cuda" not in backends:
+        return "this build has no CUDA back end: set device to cpu or auto"
+    return None
+
+
+def _machine(facts: Facts, settings: Settings) -> Iterator[Finding]:
+    text = f"{facts.cpu}, {facts.cores} usable cores, {facts.kernels[0]} kernels"
+    is_slow = facts.kernels[0] == "portable"
+    yield _finding("cpu", text, "expect low speed; in a VM, pass the host's CPU through" * is_slow)
+
+    fix = "raise memory= in .wslconfig" if facts.wsl else "configure will pick a model that fits"
+    text = f"{facts.memory / GIB:.1f} GB, {facts.free_memory / GIB:.1f} free"
+    # Firmware keeps up to 1 GB of a 16 GB machine.
+    yield _finding("memory", text, f"under 16 GB: {fix}" * (facts.memory < 15 * GIB))
+
+    text = f"{facts.free_disk / GIB:.0f} GB free for {settings.models}"
+    fix = "models take 7 to 25 GB: free some, or run `lucebox config set models FOLDER`"
+    yield _finding("disk", text, fix * (facts.free_disk < 25 * GIB))
+    if facts.wsl:
+        fix = "Windows drives are slow from here: keep models in your Linux home"
+        yield _finding("wsl", "yes", fix * settings.models.is_relative_to("/mnt"))
+
+
+def _gpus(facts: Facts, settings: Settings, backends: Collection[str]) -> Iterator[Finding]:
+    chosen = int(settings.device[5:]) if settings.device.startswith("cuda:") else -1
+    for index, gpu in enumerate(facts.gpus):
+        text = f"{gpu.name}, {gpu.gigabytes or '?'} GB, sm_{gpu.sm or '?'}, driver {facts.driver}"
+        if problem := gpu_problem(facts, index, backends):
+            yield _finding(f"gpu {index}", text, problem, index == chosen)
+        else:
+            fix = "under 22 GB: configure will pick a smaller model or context"
+            yield _finding(f"gpu {index}", text, fix * ((gpu.gigabytes or 22) < 22))
+    if chosen >= len(facts.gpus):
+        yield _finding(f"gpu {chosen}", "not found", gpu_problem(facts, chosen, backends), True)
+    elif not facts.gpus:
+        yield _finding("gpu", "none, so the CPU will serve", None)
+
+
+def _runtime(facts: Facts, settings: Settings) -> Iterator[Finding]:
+    in_docker = settings.runtime == "docker"
+    fix = "install and start Docker, then `sudo usermod -aG docker $USER` and log in again"
+    text = facts.docker or ("not reachable" if in_docker else "not reachable, and not needed")
+    yield _finding("docker", text, fix * (in_docker and not facts.docker), True)
+    if facts.docker and facts.gpus:
+        fixes = {"none": f"install it from {TOOLKIT_GUIDE}", "installed-unwired": WIRE_TOOLKIT}
+        is_fatal = in_docker and settings.device.startswith("cuda") and facts.toolkit == "none"
+        yield _finding("nvidia toolkit", facts.toolkit, fixes.get(facts.toolkit), is_fatal)
+
+    how = (
+        "set systemd=true under [boot] in /etc/wsl.conf"
+        if facts.wsl
+        else "log in directly or by ssh"
+    )
+    fix = f"{how}, or run `lucebox serve` under tmux or your own supervisor"
+    yield _finding("user systemd", "yes" if facts.systemd else "no", fix * (not facts.systemd))

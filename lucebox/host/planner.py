@@ -1,0 +1,113 @@
+"""Chooses settings for a machine by computing what fits, and says why."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from lucebox.checkpoint import open_checkpoint
+from lucebox.checkpoint.locate import locate
+from lucebox.errors import LuceboxError
+from lucebox.host.catalogue import CATALOGUE
+from lucebox.host.check import gpu_problem
+from lucebox.host.facts import GIB, Facts
+from lucebox.models import Network, describe
+from lucebox.runtime.plan import USEFUL_CONTEXT, Plan, TooBigError, make_plan
+from lucebox.settings import Settings
+
+HEADROOM = 0.9  # less may be free at the next start
+CUDA_BYTES = 600_000_000  # the driver's context and the kernels
+WSL_BYTES = GIB  # Windows takes video memory as it likes, and reports it late
+UNKNOWN_VRAM = 8 * GIB
+CONTEXT_STEP = 4096
+
+
+class Choice(NamedTuple):
+    value: Any
+    reason: str
+
+
+class Placement(NamedTuple):
+    device: Choice
+    memory: int
+
+
+def choose(facts: Facts, wishes: Settings, backends: Collection[str]) -> dict[str, Choice]:
+    """What `wishes` sets is kept, and the rest is chosen around it."""
+    refusals: list[TooBigError] = []
+    for placement in _placements(facts, wishes, backends):
+        on_gpu = placement.device.value != "cpu"
+        for model, network, settings in _candidates(wishes, on_gpu):
+            try:
+                plan = make_plan(network, settings, placement.memory)
+            except TooBigError as error:
+                refusals.append(error)
+                continue
+            is_last = model.value == (wishes.model or CATALOGUE[-1].model)
+            if is_last or wishes.max_ctx or plan.limits.context >= USEFUL_CONTEXT:
+                chosen = {"device": placement.device, "model": model}
+                chosen |= _explained(plan, network, settings, placement.memory)
+                chosen["threads"] = Choice(facts.cores, "one for each usable physical core")
+                return chosen | _asked_for(wishes)
+    raise refusals[-1]
+
+
+def _placements(facts: Facts, wishes: Settings, backends: Collection[str]) -> Iterator[Placement]:
+    def room(index: int) -> int:
+        gpu = facts.gpus[index]
+        free = gpu.free if gpu.free is not None else gpu.memory or UNKNOWN_VRAM
+        return free - CUDA_BYTES - WSL_BYTES * facts.wsl
+
+    def problem(index: int) -> str | None:
+        lacks_toolkit = wishes.runtime == "docker" and facts.toolkit == "none"
+        fallback = "Docker has no NVIDIA toolkit: see `lucebox check`" if lacks_toolkit else None
+        return gpu_problem(facts, index, backends) or fallback
+
+    if wishes.device.startswith("cuda:"):
+        if found := problem(index := int(wishes.device[5:])):
+            raise LuceboxError(f"cannot use {wishes.device}: {found}")
+        yield Placement(Choice(wishes.device, ""), room(index))
+        return
+    usable = [i for i in range(len(facts.gpus)) if wishes.device == "auto" and not problem(i)]
+    if usable:
+        best = max(usable, key=room)
+        reason = f"{facts.gpus[best].name} has the most free video memory"
+        yield Placement(Choice(f"cuda:{best}", reason), room(best))
+        reason = "the model does not fit on the GPU"
+    else:
+        reason = (problem(0) or "").partition(":")[0] if facts.gpus else "there is no NVIDIA GPU"
+    yield Placement(Choice("cpu", reason), int(facts.free_memory * HEADROOM))
+
+
+def _candidates(wishes: Settings, on_gpu: bool) -> Iterator[tuple[Choice, Network, Settings]]:
+    listings = [
+        listing
+        for listing in CATALOGUE
+        if listing.model == wishes.model or (not wishes.model and on_gpu >= listing.needs_gpu)
+    ]
+    for listing in listings:
+        reason = f"the best known model that fits{'' if on_gpu else ' and is quick on a CPU'}"
+        settings = wishes.model_copy(update={"quant": listing.stored_as or wishes.quant})
+        yield Choice(listing.model, reason), listing.network(), settings
+    if wishes.model and not listings:
+        network = describe(open_checkpoint(*locate(wishes.model, wishes.models)))
+        yield Choice(wishes.model, ""), network, wishes
+
+
+def _explained(plan: Plan, network: Network, settings: Settings, memory: int) -> dict[str, Choice]:
+    weights = f"{plan.weight_bytes / 1e9:.1f} GB of weights in {memory / 1e9:.1f} GB"
+    if settings.quant != "auto" or plan.quant == "none":
+        quant = Choice("auto", f"the file runs as it is stored: {weights}")
+    elif plan.quant == "q8_0":
+        quant = Choice(plan.quant, f"8 bits lose next to nothing: {weights}")
+    else:
+        quant = Choice(plan.quant, f"8 bits would leave too little context: {weights}")
+
+    context, reason = plan.limits.context, "all that the model was trained on"
+    if context < network.config.max_position_embeddings:
+        context, reason = context // CONTEXT_STEP * CONTEXT_STEP or context, "what fits"
+    cache = f"{context * network.graph.kv_bytes_per_token / 1e9:.1f} GB of KV cache"
+    return {"quant": quant, "max_ctx": Choice(context, f"{reason}: {cache}")}
+
+
+def _asked_for(wishes: Settings) -> dict[str, Choice]:
+    asked = {n: wishes.plain(n) for n in Settings.model_fields if wishes.source(n) != "default"}
+    return {name: Choice(value, "as asked") for name, value in asked.items() if value != "auto"}

@@ -1,0 +1,53 @@
+"""A fresh daemon with some settings changed, which never outlives its caller."""
+
+import ctypes
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from lucebox.bench.client import Client, ServerError
+from lucebox.settings import Settings
+
+PR_SET_PDEATHSIG = 1
+
+
+@contextmanager
+def fresh_daemon(
+    settings: Settings, changes: Mapping[str, object], patience: float
+) -> Iterator[Client]:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in changes.items()]
+    command = [sys.executable, "-m", "lucebox", "serve", "--host=127.0.0.1", "--port=0"]
+    with NamedTemporaryFile() as log:
+        process = subprocess.Popen(
+            [*command, "--runtime=native", *flags],
+            stderr=log,
+            start_new_session=True,
+            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+        )
+        try:
+            yield Client(_address(process, Path(log.name), patience), settings.plain("api_key"))
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _address(process: "subprocess.Popen[bytes]", log: Path, patience: float) -> str:
+    deadline = time.monotonic() + patience
+    while not (match := re.search(r"Listening on (\S+)\n", log.read_text())):
+        if process.poll() is not None:
+            last = log.read_text().strip().rpartition("\n")[2].removeprefix("lucebox: ")
+            raise ServerError(last or f"the daemon ended with status {process.returncode}")
+        if time.monotonic() > deadline:
+            raise ServerError(f"the daemon was not ready in {patience:.0f} s")
+        time.sleep(0.05)
+    return match[1]

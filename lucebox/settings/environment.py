@@ -1,0 +1,47 @@
+"""What the environment says."""
+
+import os
+from pathlib import Path
+
+from pydantic import Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from lucebox.settings.values import UserPath
+
+# Other names for a setting. Its own LUCEBOX_ name wins.
+ALIASES = {
+    "model": "DFLASH_TARGET",
+    "max_ctx": "DFLASH_MAX_CTX",
+    "think_max_tokens": "DFLASH_THINK_MAX",
+    "model_cards_dir": "DFLASH_MODEL_CARDS_DIR",
+}
+
+
+def variable_for(setting: str) -> tuple[str, str] | None:
+    """The name and value of the variable that sets it."""
+    names = f"LUCEBOX_{setting.upper()}", ALIASES.get(setting, "")
+    return next(((name, os.environ[name]) for name in names if os.getenv(name)), None)
+
+
+def host_facts() -> dict[str, str]:
+    """Those that a launcher found for a container, or a user stated."""
+    prefix = "LUCEBOX_HOST_"
+    return {
+        name.removeprefix(prefix): value
+        for name, value in os.environ.items()
+        if name.startswith(prefix) and value
+    }
+
+
+class Process(BaseSettings):
+    """How this process was started. These are no flags, and never in config.toml."""
+
+    model_config = SettingsConfigDict(env_prefix="LUCEBOX_", env_ignore_empty=True, frozen=True)
+
+    home: UserPath = Path("~/.lucebox")
+    data_home: UserPath = Field(Path("~/.local/share"), validation_alias="XDG_DATA_HOME")
+    notify_socket: str | None = Field(None, validation_alias="NOTIFY_SOCKET")
+    engine_library: Path | None = None  # such as a build with sanitizers
+    launcher: Path | None = None  # lucebox.sh, if that was what the user ran
+    in_image: bool = False
+    published_on: str | None = None  # the host's address that a container's port is mapped to

@@ -1,0 +1,114 @@
+"""The settings. Each is at once a flag, a LUCEBOX_ variable and a key in config.toml."""
+
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SecretStr
+
+from lucebox.settings.environment import Process
+from lucebox.settings.values import AnyCase, Count, UserPath, Words
+
+Quant = Literal["auto", "none", "q8_0", "q4_k"]
+Effort = Literal["low", "medium", "high", "x-high", "max"]
+ToolFormat = Literal["json", "xml", "gemma", "llama", "lfm", "laguna"]
+Source = Literal["flag", "environment", "config", "default"]
+
+
+def _setting(section: str, default: Any, description: str, **limits: Any) -> Any:
+    value = {"default_factory" if callable(default) else "default": default}
+    return Field(description=description, json_schema_extra={"section": section}, **value, **limits)
+
+
+_model, _engine, _server, _thinking, _tools, _service = (
+    partial(_setting, section)
+    for section in ("model", "engine", "server", "thinking", "tools", "service")
+)
+
+
+def _tokens(description: str, least: int = 0) -> Any:
+    return _thinking(None, description, ge=least, le=1 << 30)
+
+
+class Settings(BaseModel):
+    """None means "work it out"."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: str | None = _model(
+        None,
+        "A Hugging Face id, id:QUANT for a GGUF repository, a folder or a file. "
+        "By default SmolLM3-3B, or SmolLM2-360M-Instruct when memory is short.",
+        min_length=1,
+    )
+    quant: Annotated[Quant, AnyCase] = _model("auto", "Quantise safetensors at load.")
+    models: UserPath = _model(
+        lambda: Process().data_home / "lucebox" / "models", "The folder that downloads go to."
+    )
+    cache_dir: UserPath = _model(
+        lambda: Process().home / "cache", "The folder for weights that were quantised at load."
+    )
+
+    device: Annotated[str, AnyCase] = _engine(
+        "auto", "auto, cpu or cuda:N.", pattern=r"^(auto|cpu|cuda:\d+)$"
+    )
+    max_ctx: Count | None = _engine(
+        None, "Tokens of prompt plus reply. By default, what fits.", ge=2, le=1 << 24
+    )
+    threads: Count | None = _engine(None, "By default, the usable cores.", ge=1, le=1024)
+    chunk: Count = _engine(512, "Most prompt tokens in one step.", ge=1, le=8192)
+    kernels: Annotated[str, AnyCase] | None = _engine(
+        None, "Kernel set. By default, the fastest for this CPU."
+    )
+
+    host: str = _server("127.0.0.1", "Address to listen on.", min_length=1)
+    port: Count = _server(8080, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
+    model_name: str | None = _server(None, "The id that clients see.", min_length=1)
+    api_key: SecretStr | None = _server(None, "Require this key of clients.", min_length=1)
+    allow_origin: Words = _server((), "Web origins that may call, comma-separated, or *.")
+
+    model_cards_dir: UserPath | None = _thinking(None, "Cards that beat the bundled ones.")
+    default_max_tokens: Count | None = _tokens("Output limit for requests that give none.", 1)
+    think_max_tokens: Count | None = _tokens("Ceiling on thinking, for every effort.")
+    hard_limit_reply_budget: Count | None = _tokens("Kept for the reply; 0 never cuts thinking.")
+    reasoning_default: Annotated[Literal["off", Effort], AnyCase] = _thinking(
+        "off", "Effort if a request names none."
+    )
+    reasoning_effort_low: Count | None = _tokens("Thinking tokens at low effort.")
+    reasoning_effort_medium: Count | None = _tokens("Thinking tokens at medium effort.")
+    reasoning_effort_high: Count | None = _tokens("Thinking tokens at high effort.")
+    reasoning_effort_x_high: Count | None = _tokens("Thinking tokens at x-high effort.")
+    reasoning_effort_max: Count | None = _tokens("Thinking tokens at max effort.")
+
+    chat_template_file: UserPath | None = _tools(None, "A Jinja template to use instead.")
+    tool_format: Annotated[Literal["auto", ToolFormat], AnyCase] = _tools(
+        "auto", "How the model writes calls."
+    )
+    collapse_tool_bursts: bool = _tools(False, "Of a run of calls to one tool, keep the last.")
+
+    # share/host reads these too, and models, host and port, with the same defaults.
+    runtime: Annotated[Literal["native", "docker"], AnyCase] = _service(
+        "native", "Where the server runs."
+    )
+    image: str = _service("lucebox", "The Docker image, with its registry if any.", min_length=1)
+    variant: Annotated[Literal["cpu"], AnyCase] = _service("cpu", "The image's tag and target.")
+    container: str = _service("lucebox", "The container's name.", pattern=r"^\w[\w.-]+$")
+
+    _sources: dict[str, Source] = PrivateAttr({})
+
+    def source(self, name: str) -> Source:
+        return self._sources.get(name, "default")
+
+    def plain(self, name: str) -> Any:
+        """As TOML or JSON would hold it."""
+        value = getattr(self, name)
+        if isinstance(value, SecretStr):
+            return value.get_secret_value()
+        return self.model_dump(mode="json", include={name})[name]
+
+
+def _section(name: str) -> str:
+    extra: Any = Settings.model_fields[name].json_schema_extra
+    return str(extra["section"])
+
+
+SECTIONS = {name: _section(name) for name in Settings.model_fields}

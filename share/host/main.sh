@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# The commands that act on the host itself.
+# Usage: main.sh WORDS-THAT-RUN-LUCEBOX... -- COMMAND [WORD...]
+# shellcheck source-path=SCRIPTDIR
+set -euo pipefail
+
+scripts=$(dirname "${BASH_SOURCE[0]}")
+cli=()
+while [[ $1 != -- ]]; do
+    cli+=("$1")
+    shift
+done
+shift
+
+source "$scripts/settings.sh"
+source "$scripts/docker.sh"
+source "$scripts/service.sh"
+
+[[ " $* " != *" --help "* ]] || run_cli_in_image "$@"
+case ${1:-} in
+install) install_service ;;
+uninstall) uninstall_service ;;
+start | restart) start_service "$1" ;;
+stop | enable | disable | status) control_service "$1" ;;
+logs) show_logs "${@:2}" ;;
+build) build_image "${@:2}" ;;
+pull) pull_image ;;
+print-run) print_run "${@:2}" ;;
+serve) serve_in_container "${@:2}" ;;
+*) run_cli_in_image "$@" ;;
+esac

@@ -1,0 +1,136 @@
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from lucebox.errors import LuceboxError
+from lucebox.host.configure import set_setting
+from lucebox.settings import load_settings
+from lucebox.settings.schema import SECTIONS
+from support import tiny
+from support.host import ROOT
+from support.serving import daemon
+
+PLAIN = """format = 1
+
+[model]
+quant = "q4_k"
+cache_dir = "~/fast"
+
+[engine]
+max_ctx = 32768  # my note
+"""
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN,
+        "\ufeff" + PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("32768", '"32768"'),
+        PLAIN.replace("32768", '"32k"'),
+        PLAIN.replace("32768", "' 32 K'"),
+        PLAIN.replace("32768", "32_768.0"),
+        PLAIN.upper().replace("FAST", "fast"),
+        PLAIN.replace("max_ctx", "max-ctx").replace("format = 1", ""),
+        PLAIN.replace("[model]", "").replace("[engine]", ""),
+        PLAIN + 'threads = ""\n[host]\ncores = 99\n',
+    ],
+)
+def test_as_people_save_it(host, text):
+    host.write_config(text)
+    for _ in range(2):
+        found = load_settings()
+        assert (found.quant, found.max_ctx, found.threads) == ("q4_k", 32768, None)
+        assert found.cache_dir == Path.home() / "fast"
+        set_setting("max_ctx", "32k")
+    assert "my note" in host.config.read_text().lower()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("32768", "32k", r"line 8.*sizes such as 32k, need quotes"),
+        ("32768", '"lots"', "line 8: max_ctx: Input should be a valid integer"),
+        ("32768", "true", "line 8: max_ctx: Input should be a whole number"),
+        ("32768", "-1", "line 8: max_ctx: Input should be greater"),
+        ("q4_k", "q4", "line 4: quant: Input should be 'auto', 'none', 'q8_0' or 'q4_k'"),
+        ("max_ctx", "maxctx", "line 8: there is no setting .*did you mean 'max_ctx'"),
+        ("[engine]", "[engin]", r"line 8: max_ctx belongs under \[engine\]"),
+        ("# my note", "\nMAX_CTX = 5", "line 9: max_ctx is set twice"),
+        ("~/fast", "~nobody-at-all/x", "line 5: cache_dir: .* unknown user"),
+        ("format = 1", "format = 2", "line 1: this lucebox reads format 1, not 2"),
+    ],
+)
+def test_a_fault_names_its_line(host, old, new, message):
+    host.write_config(PLAIN.replace(old, new))
+    with pytest.raises(LuceboxError, match=rf"config\.toml.*{message}"):
+        load_settings()
+
+
+def test_another_encoding_is_named(host):
+    host.write_config(PLAIN.encode("utf-16"))
+    assert "line 1: save the file as UTF-8" in host.refusal("config", "show")
+
+
+def test_precedence_and_sources(host, monkeypatch):
+    host.write_config("max_ctx = 100\nthreads = 1\nchunk = 1\nmodel_cards_dir = 'cards'")
+    monkeypatch.setenv("DFLASH_MAX_CTX", "200")
+    monkeypatch.setenv("LUCEBOX_THREADS", "2")
+    found = load_settings(threads="3")
+    assert [(found.plain(n), found.source(n)) for n in ("threads", "max_ctx", "chunk", "port")] == [
+        (3, "flag"),
+        (200, "environment"),
+        (1, "config"),
+        (8080, "default"),
+    ]
+    assert found.model_cards_dir == host.config.parent / "cards"
+    monkeypatch.setenv("LUCEBOX_MAX_CTX", "300")
+    assert load_settings().max_ctx == 300
+
+
+def test_show_get_and_set(host):
+    host.write_config(PLAIN.replace("32768", '"broken"'))
+    host.run("config", "set", "engine.max_ctx", "8k")
+    host.run("config", "set", "api-key", "sesame")
+    host.run("config", "set", "quant", "")
+    assert "Input should be" in host.refusal("config", "set", "port", "web")
+    assert "did you mean 'threads'" in host.refusal("config", "get", "treads")
+    assert host.run("config", "get", "max_ctx").stdout == "8192\n"
+    shown = json.loads(host.run("config", "show", "--json").stdout)
+    assert shown["quant"] == {"value": "auto", "source": "default"}
+    assert "sesame" not in str(shown) + host.run("config", "show").stdout
+    assert host.config.stat().st_mode & 0o777 == 0o600
+    assert tomllib.loads(host.config.read_text())["server"] == {"api_key": "sesame"}
+
+
+def test_configure_then_serve(host, tiny_model, monkeypatch):
+    monkeypatch.chdir(tiny_model.parent)
+    assert "one for each usable" in host.run("configure", tiny_model.name).stdout
+    first = host.config.read_text()
+    assert "--overwrite" in host.refusal("configure")
+    host.run("configure", tiny_model.name, "--overwrite", "--max-ctx", "1k")
+    assert host.config.with_name("config.toml.1.bak").read_text() == first
+    written = tomllib.loads(host.config.read_text())
+    assert (written["format"], written["autotune"]["source"]) == (1, "heuristic")
+    with daemon(cwd="/") as server:
+        assert "1024 tokens (config)" in server.log()
+
+
+def test_configure_replaces_a_broken_file_and_downloads_nothing(host):
+    host.write_config("not toml")
+    host.run("configure", "--overwrite")
+    assert load_settings().model.startswith("HuggingFaceTB/") and not host.models.exists()
+
+
+def test_a_file_of_format_1_still_opens_whole(host):
+    host.write_config(text := (tiny.DATA / "config-1.toml").read_text())
+    found, stored = load_settings(), tomllib.loads(text)
+    for section in set(SECTIONS.values()) & set(stored):
+        assert {name: found.plain(name) for name in stored[section]} == stored[section]
+
+
+def test_every_setting_is_in_the_manual():
+    manual = (ROOT / "docs/settings.md").read_text()
+    assert [name for name in SECTIONS if f"`{name}`" not in manual] == []

@@ -1,0 +1,129 @@
+import json
+import signal
+import socket
+import subprocess
+import tomllib
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from lucebox import machine
+from lucebox.bench.client import ServerError
+from lucebox.bench.measure import Measure
+from lucebox.bench.snapshot import Outcome
+from lucebox.host import gates, profile
+from lucebox.settings import load_settings
+from support.serving import COMMAND, wait_until
+
+PRESENT = {"threads": 4, "chunk": 512, "max_ctx": 131072}
+
+
+@pytest.fixture
+def tune(host, monkeypatch):
+    """Profiles a machine whose speed and soundness are given as functions of its settings."""
+    host.write_config("# mine\n")
+    monkeypatch.setattr(machine, "usable_cores", lambda: 4)
+
+    @contextmanager
+    def start(_settings, changes, _patience):
+        now = PRESENT | changes
+        props = {"runtime": now, "default_generation_settings": {"n_ctx": now["max_ctx"]}}
+        yield SimpleNamespace(props=props, **now)
+
+    def run(speed, fails=lambda suite, daemon: False, level=1, seconds=60):
+        def timed(workload, daemon, _to_beat):
+            samples = [speed(daemon) + noise for noise in (-0.2, 0, 0.2, 0.1, -0.1)]
+            return Measure(metric=workload.__name__, case="", unit="tokens/s", samples=samples)
+
+        def run_suite(name, setup):
+            return Outcome(error="wrong" if fails(name, setup.client) else None)
+
+        monkeypatch.setattr(profile, "timed", timed)
+        monkeypatch.setattr(gates, "run_suite", run_suite)
+        profiler = profile.Profiler(load_settings(), level, seconds, start)
+        report = profiler.run()
+        profiler.save()
+        assert host.config.read_text().startswith("# mine\n")
+        return report, tomllib.loads(host.config.read_text())
+
+    return run
+
+
+def faster(daemon):
+    return 20 + 5 * (daemon.threads == 3) + 2 * (daemon.chunk == 256)
+
+
+def test_gains_add_up_and_are_saved(tune, host):
+    _, saved = tune(faster)
+    assert saved["engine"] == {"threads": 3, "chunk": 256}
+    assert (saved["autotune"]["source"], saved["benchmark"]["mean_tps"]) == ("benchmark", 27)
+    report = json.loads((host.models / ".lucebox/bench-report.json").read_text())
+    assert {verdict["status"] for verdict in report["verdicts"]} == {"passed"}
+
+
+def test_a_gain_within_the_noise_is_not_saved(tune):
+    report, saved = tune(lambda daemon: 20 + 0.3 * (daemon.threads == 3))
+    assert not saved and not report.was_blocked
+
+
+def test_a_gain_that_was_only_drift_is_not_saved(tune):
+    calls = iter(range(999))
+    assert not tune(lambda _: 20 if next(calls) < 5 else 25)[1]
+
+
+def test_a_cell_that_fails_is_disqualified(tune):
+    def speed(daemon):
+        if daemon.threads == 3:
+            raise ServerError("crashed")
+        return faster(daemon)
+
+    report, saved = tune(speed)
+    assert saved["engine"] == {"chunk": 256} and report.cells[1].error == "crashed"
+
+
+def test_a_failed_gate_falls_back_to_the_next_best(tune):
+    _, saved = tune(faster, lambda suite, daemon: suite == "tools" and daemon.chunk == 256)
+    assert saved["engine"] == {"threads": 3}
+
+
+def test_if_none_passes_nothing_is_saved(tune):
+    report, saved = tune(faster, lambda suite, daemon: suite == "quiz" and daemon.threads == 3)
+    assert not saved and report.was_blocked
+
+
+def test_a_gate_that_the_present_settings_fail_too_does_not_block(tune):
+    report, saved = tune(faster, lambda suite, _: suite == "session")
+    assert saved["engine"] == {"threads": 3, "chunk": 256}
+    assert [v.gate for v in report.verdicts if v.status == "model limit"] == ["agentic-session"]
+
+
+@pytest.mark.parametrize(("level", "wanted"), [(1, None), (2, {"max_ctx": 65536})])
+def test_the_largest_context_near_the_best_rate_wins(tune, level, wanted):
+    rates = {32768: 25, 65536: 23}
+    assert tune(lambda d: rates.get(d.max_ctx, 18), level=level)[1].get("engine") == wanted
+
+
+def test_the_time_budget_and_the_environment_limit_the_sweep(tune, monkeypatch):
+    assert not tune(faster, seconds=0)[0].cells
+    monkeypatch.setenv("LUCEBOX_THREADS", "4")
+    assert tune(faster)[1]["engine"] == {"chunk": 256}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interruption_leaves_the_config_and_no_process(host, tiny_model, number):
+    host.write_config(text := f'model = "{tiny_model}"\nport = 0\n')
+    with subprocess.Popen([*COMMAND, "profile"], stderr=subprocess.PIPE, text=True) as process:
+        assert "present settings" in process.stderr.readline()
+        (child,) = wait_until(psutil.Process(process.pid).children)
+        process.send_signal(number)
+        assert process.wait() and "Traceback" not in process.stderr.read()
+    wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    assert host.config.read_text() == text
+
+
+def test_a_running_server_is_not_timed_against(host):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        host.write_config(f"port = {taken.getsockname()[1]}")
+        assert "would spoil the timing" in host.refusal("profile")

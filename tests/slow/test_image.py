@@ -1,0 +1,70 @@
+"""Builds the image with buildah, which needs no Docker engine, and asks it a question."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.host import ROOT
+from support.serving import wait_until
+
+pytestmark = pytest.mark.slow
+CERTIFICATES = Path("/etc/ssl/certs/ca-certificates.crt")
+
+
+@pytest.fixture
+def buildah(tmp_path):
+    if os.geteuid() or not all(map(shutil.which, ("buildah", "debootstrap"))):
+        pytest.skip("needs root, buildah and debootstrap")
+    store = tmp_path / "store"
+    yield ["buildah", "--storage-driver=vfs", f"--root={store}", f"--runroot={store}/run"]
+    shutil.rmtree(store)
+
+
+def output(*words):
+    return subprocess.check_output(list(map(str, words)), text=True).strip()
+
+
+def build(buildah, folder):
+    output("debootstrap", "--variant=minbase", "bookworm", root := folder / "debian")
+    # The base trusts what this host trusts, so that pip works behind the same mirrors.
+    shutil.copy(CERTIFICATES, root / "etc/host.crt")
+    (root / "etc/pip.conf").write_text("[global]\ncert = /etc/host.crt\n")
+    scratch = output(*buildah, "from", "scratch")
+    output(*buildah, "add", scratch, root, "/")
+    output(*buildah, "commit", "--rm", scratch, "localhost/base")
+    options = "--isolation=chroot", "--format=docker", "--build-arg=BASE_IMAGE=localhost/base"
+    output(*buildah, "build", *options, "--pull=false", "--tag=localhost/lucebox", ROOT)
+    return json.loads(output(*buildah, "inspect", "localhost/lucebox"))["Docker"]["config"]
+
+
+def test_the_image_serves_its_volume(buildah, tmp_path, smollm2):
+    config = build(buildah, tmp_path)
+    assert (config["User"], list(config["Volumes"])) == ("10001", ["/models"])
+    shutil.copytree(smollm2, (volume := tmp_path / "models") / "SmolLM2-135M-Instruct")
+    shutil.chown(volume, 10001)
+    container = output(*buildah, "from", "--pull=false", "localhost/lucebox")
+    run = [*buildah, "run", "--isolation=chroot", f"--volume={volume}:/models", container, "--"]
+
+    # The image's own port, in a network that has nothing else.
+    private = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    with (tmp_path / "log").open("w") as log:
+        process = subprocess.Popen(
+            [*private, *run, *config["Entrypoint"], *config["Cmd"]], stderr=log
+        )
+    try:
+        wait_until(lambda: process.poll() or "Listening" in (tmp_path / "log").read_text(), 120)
+        assert process.poll() is None, (tmp_path / "log").read_text()
+        beside = ["nsenter", f"--target={process.pid}", "--net", *run]
+        output(*beside, *config["Healthcheck"]["Test"][1:])
+        assert output(*beside, "entrypoint", "lucebox", "smoke").count("ok ") == 3
+        assert output(*run, "entrypoint", "id", "-u") == "10001"
+        assert list(volume.glob(".lucebox/cache/quantized/*"))
+    finally:
+        for child in psutil.Process(process.pid).children(recursive=True):
+            child.terminate()
+        process.wait(60)
