@@ -15,8 +15,8 @@ from pathlib import Path
 import lucebox
 from lucebox.chat.assistant import Assistant
 from lucebox.engine import Row, Sampling, Sequence
+from lucebox.runtime.footprint import pages_for
 from lucebox.runtime.model import load_model
-from lucebox.runtime.pages import PagePool
 from lucebox.server.daemon import listen, serve
 from lucebox.settings import load_settings
 
@@ -55,7 +55,7 @@ def served_rate(port: int) -> tuple[float, int]:
 
 def bare_rate(assistant: Assistant, depth: int) -> float:
     sequence = Sequence([1] * (depth + TOKENS), Sampling())
-    PagePool(assistant.model.plan.limits.pages).cover(sequence)
+    sequence.pages.extend(range(pages_for(depth + TOKENS)))
     began = time.perf_counter()
     for position in range(depth, depth + TOKENS):
         assistant.model.program.step([Row(1, position, output=True)], [sequence])
@@ -81,7 +81,7 @@ def agent_seconds(port: int) -> list[float]:
 
 
 def main() -> None:
-    settings = load_settings(model=sys.argv[1])
+    settings = load_settings(model=sys.argv[1], speculation="off", prefix_cache_budget=0)
     assistant, listener = Assistant(load_model(settings), settings), listen("127.0.0.1", 0)
     port = listener.getsockname()[1]
     serving = serve(assistant, listener, lambda: asyncio.Event().wait())

@@ -7,6 +7,7 @@
 
 /* Bounds on every size in a program, so that no product of them overflows. */
 enum { MAX_WIDTH = 1 << 22, MAX_ROWS = 1 << 16, MAX_CONTEXT = 1 << 24, MAX_HEAD_DIM = 1024 };
+enum { MAX_PASSES = 8, MAX_TAPS = 8, EXPERT_ALIGNMENT = 32 };
 
 /* Where a row's past lies: positions below `paged` in the sequence's pages, and the rest in the
  * draft slots of the row and its ancestors. */
@@ -23,6 +24,7 @@ typedef struct {
     int *outputs;      /* [output_count] indices of rows */
     int row_count, output_count;
     lb_pick *picks; /* [output_count] */
+    const lb_op *first_op, *end_op;
 } step_plan;
 
 typedef struct {
@@ -30,13 +32,18 @@ typedef struct {
 
     void *(*allocate)(lb_device *, size_t bytes); /* zeroed */
     void (*release)(lb_device *, void *memory, size_t bytes);
+    void (*forget)(lb_device *, void *memory, size_t bytes);
     size_t (*tensor_bytes)(const lb_device *, const lb_shape *);
     void (*upload)(lb_tensor *, int first_row, int rows, const void *data);
 
     bool (*prepare)(lb_program *); /* sets program->state, which discard frees even on failure */
     void (*discard)(lb_program *);
-    bool (*run)(lb_program *, const step_plan *, int op_count);
-    void (*commit)(lb_program *, const step_plan *, int draft_row);
+    bool (*run)(lb_program *, const step_plan *);
+    void (*repick)(lb_program *, const step_plan *, int output); /* into picks[0] */
+    /* Runs again the ops that write to pages and slots, on the inputs that some drafts had. */
+    void (*commit)(lb_program *, const step_plan *as_plain_rows, const int *draft_slots);
+    size_t (*unit_bytes)(const lb_program *, int unit);
+    void (*copy)(lb_program *, int unit, int to, int from, void *host);
     void (*download)(const lb_program *, int buffer, int rows, float *out);
 } backend;
 
@@ -52,13 +59,19 @@ struct lb_tensor {
     void *data; /* in the back end's layout */
 };
 
+typedef struct {
+    const lb_op *first_op, *end_op;
+    int vocabulary; /* tokens that every embedding has a row for */
+    int logits;     /* tokens that the sampler chooses among; 0 if there is none */
+} pass;
+
 struct lb_program {
     lb_device *device;
     lb_program_spec spec; /* with its own copies of the arrays */
-    int vocabulary;       /* tokens that every embedding has a row for */
-    int logits;           /* tokens that the sampler chooses among */
-    row_place *places;    /* [max_rows] */
-    int *outputs;         /* [max_outputs] */
+    pass passes[MAX_PASSES];
+    int pass_count;
+    row_place *places; /* [max_rows] */
+    int *outputs;      /* [max_outputs] */
     void *state;
 };
 
@@ -69,6 +82,16 @@ static inline const lb_sequence *sequence_of(const step_plan *s, int row) {
 static inline bool has_penalties(const lb_sampler *sampler) {
     return sampler->repetition_penalty != 1 || sampler->presence_penalty != 0 ||
            sampler->frequency_penalty != 0;
+}
+
+static inline bool writes_memory(const lb_op *op) {
+    return op->kind == LB_STORE_KV || op->kind == LB_CONV || op->kind == LB_DELTA;
+}
+
+/* The pages in a slot for a cache with a window. A step stores all its rows before any attends. */
+static inline int ring_pages(const lb_program_spec *spec, int window) {
+    return imin(ceil_div(window + spec->max_rows, LB_PAGE_TOKENS) + 1,
+                ceil_div(spec->context, LB_PAGE_TOKENS));
 }
 
 bool validate_program(const lb_device *device, const lb_program_spec *spec);

@@ -1,6 +1,8 @@
 /* Error reporting and arithmetic that every part of the engine uses. */
 #pragma once
 
+#include <math.h>
+
 #include "lucebox.h"
 
 /* Records the reason for lb_error() and returns false. */
@@ -21,4 +23,5 @@ static inline int imin(int a, int b) { return a < b ? a : b; }
 static inline int imax(int a, int b) { return a > b ? a : b; }
 static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static inline size_t round_up(size_t a, size_t b) { return (a + b - 1) / b * b; }
+static inline float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 static inline bool in_range(int64_t index, int64_t count) { return index >= 0 && index < count; }

@@ -17,7 +17,20 @@ static int k_nibble(const uint8_t nibbles[128], int i) {
     return nibbles[i / 64 * 32 + i % 32] >> i / 32 % 2 * 4 & 15;
 }
 
+static float from_e4m3(uint8_t byte) {
+    const int exponent = byte >> 3 & 15, mantissa = byte & 7;
+    const float size = (float)(exponent ? (8 + mantissa) << (exponent - 1) : mantissa) * 0x1p-9f;
+    return byte & 128 ? -size : size;
+}
+
+static float from_e2m1(int code) {
+    static const float SIZES[8] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+    return code & 8 ? -SIZES[code & 7] : SIZES[code & 7];
+}
+
 typedef union {
+    uint8_t fp8[4];
+    nvfp4_block nvfp4;
     float f32;
     half f16;
     q8_0_block q8_0;
@@ -36,6 +49,10 @@ INLINE float weight(int type, const any_block *b, int i) {
     case LB_F32: return b->f32;
     case LB_F16: return from_half(b->f16);
     case LB_BF16: return float_from_bits((uint32_t)b->f16 << 16);
+    case LB_FP8: return from_e4m3(b->fp8[i]);
+    case LB_NVFP4:
+        return from_e4m3(b->nvfp4.groups[i / 16]) *
+               from_e2m1(b->nvfp4.nibbles[i / 16 * 8 + i % 8] >> i / 8 % 2 * 4 & 15);
     case LB_Q8_0: return from_half(b->q8_0.scale) * b->q8_0.codes[i];
     case LB_Q4_0: return from_half(b->q4_0.scale) * (float)(nibble(b->q4_0.nibbles, i) - 8);
     case LB_IQ4_NL: return from_half(b->q4_0.scale) * IQ4_LEVELS[nibble(b->q4_0.nibbles, i)];
@@ -79,11 +96,15 @@ INLINE void decode(int type, const uint8_t *blocks, int count, float *out) {
     }
 }
 
-void dequantize(int type, const void *blocks, int count, float *out) {
+void dequantize(int type, const void *header, const void *blocks, int count, float *out) {
     switch (type) {
 #define DECODE(type)                                                                               \
     case type: decode(type, blocks, count, out); break;
         EACH_TYPE(DECODE)
 #undef DECODE
     }
+    if (!header_bytes(type)) return;
+    float scale;
+    memcpy(&scale, header, sizeof scale);
+    for (int i = 0; i < count; i++) out[i] *= scale;
 }

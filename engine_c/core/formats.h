@@ -32,6 +32,11 @@ typedef struct {
 } q5_1_block;
 
 typedef struct {
+    uint8_t groups[4];   /* an E4M3 scale for each 16 weights */
+    uint8_t nibbles[32]; /* 8 bytes hold a group: weights 0-7 in low nibbles, 8-15 in high */
+} nvfp4_block;
+
+typedef struct {
     half scale, min_scale;
     uint8_t groups[12];   /* a 6-bit scale and a 6-bit minimum for each 32 weights */
     uint8_t nibbles[128]; /* 32 bytes hold an even group in low nibbles and the next in high */
@@ -66,6 +71,8 @@ static const format FORMATS[LB_TYPE_COUNT] = {
     [LB_F32] = {"F32", 1, 4, 0, false},
     [LB_F16] = {"F16", 1, 2, 1, false},
     [LB_BF16] = {"BF16", 1, 2, 1, false},
+    [LB_FP8] = {"FP8", 4, 4, 0, false},
+    [LB_NVFP4] = {"NVFP4", 2 * BLOCK, sizeof(nvfp4_block), 0, false},
     [LB_Q8_0] = {"Q8_0", BLOCK, sizeof(q8_0_block), 1, false},
     [LB_Q4_0] = {"Q4_0", BLOCK, sizeof(q4_0_block), 1, false},
     [LB_Q4_1] = {"Q4_1", BLOCK, sizeof(q4_1_block), 2, false},
@@ -80,8 +87,8 @@ static const format FORMATS[LB_TYPE_COUNT] = {
 
 /* clang-format off */
 #define EACH_TYPE(X)                                                                               \
-    X(LB_F32) X(LB_F16) X(LB_BF16)                                                                 \
-    X(LB_Q8_0) X(LB_Q4_0) X(LB_Q4_1) X(LB_Q5_0) X(LB_Q5_1) X(LB_IQ4_NL)                            \
+    X(LB_F32) X(LB_F16) X(LB_BF16) X(LB_FP8)                                                       \
+    X(LB_Q8_0) X(LB_Q4_0) X(LB_Q4_1) X(LB_Q5_0) X(LB_Q5_1) X(LB_IQ4_NL) X(LB_NVFP4)                \
     X(LB_Q4_K) X(LB_Q5_K) X(LB_Q6_K) X(LB_IQ4_XS)
 /* clang-format on */
 
@@ -89,12 +96,16 @@ static const format FORMATS[LB_TYPE_COUNT] = {
 static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                       1,    13,   25,  38,  53,  69,  89,  113};
 
-INLINE bool is_float(int type) { return type <= LB_BF16; }
+INLINE bool is_float(int type) { return type <= LB_FP8; }
 INLINE bool has_super_blocks(int type) { return type >= LB_Q4_K; }
 
+/* The bytes of a row's own scale, which come before its blocks. */
+INLINE size_t header_bytes(int type) { return type == LB_FP8 || type == LB_NVFP4 ? 4 : 0; }
+
 static inline size_t row_bytes(int type, int columns) {
-    return (size_t)(columns / FORMATS[type].columns) * (size_t)FORMATS[type].bytes;
+    return header_bytes(type) +
+           (size_t)(columns / FORMATS[type].columns) * (size_t)FORMATS[type].bytes;
 }
 
 /* Decodes `count` weights, a whole number of blocks, from memory of any alignment. */
-void dequantize(int type, const void *blocks, int count, float *out);
+void dequantize(int type, const void *header, const void *blocks, int count, float *out);

@@ -141,18 +141,9 @@ static void quantize_q6_k(const float *x, q6_k_block *out) {
     }
 }
 
-bool lb_convert(int32_t from, const void *data, size_t size, int32_t to, void *out,
-                size_t out_size) {
-    REQUIRE(in_range(from, LB_TYPE_COUNT) && in_range(to, LB_TYPE_COUNT), "unknown weight type");
-    const format source = FORMATS[from], target = FORMATS[to];
-    size_t count = size / (size_t)source.bytes * (size_t)source.columns;
-    REQUIRE(size % (size_t)source.bytes == 0 && count % (size_t)target.columns == 0 &&
-                out_size == count / (size_t)target.columns * (size_t)target.bytes,
-            "%zu bytes of %s do not make %zu bytes of %s", size, source.name, out_size,
-            target.name);
-
-    for (size_t done = 0; done < count; done += SUPER_BLOCK) {
-        int taken = count - done < SUPER_BLOCK ? (int)(count - done) : SUPER_BLOCK;
+static bool convert_row(int from, const char *row, int columns, int to, char *out) {
+    for (int done = 0; done < columns; done += SUPER_BLOCK) {
+        const int taken = imin(columns - done, SUPER_BLOCK);
         float x[SUPER_BLOCK] = {0};
         union {
             float f32[SUPER_BLOCK];
@@ -161,17 +152,33 @@ bool lb_convert(int32_t from, const void *data, size_t size, int32_t to, void *o
             q4_k_block q4_k;
             q6_k_block q6_k;
         } blocks;
-        size_t index = done / SUPER_BLOCK;
-        dequantize(from, (const char *)data + index * row_bytes(from, SUPER_BLOCK), taken, x);
+        dequantize(from, row, row + row_bytes(from, done), taken, x);
         switch (to) {
         case LB_F32: memcpy(blocks.f32, x, sizeof x); break;
         case LB_Q8_0: quantize_q8_0(x, blocks.q8_0); break;
         case LB_Q5_0: quantize_q5_0(x, blocks.q5_0); break;
         case LB_Q4_K: quantize_q4_k(x, &blocks.q4_k); break;
         case LB_Q6_K: quantize_q6_k(x, &blocks.q6_k); break;
-        default: return fail("there is no quantiser for %s", target.name);
+        default: return fail("there is no quantiser for %s", FORMATS[to].name);
         }
-        memcpy((char *)out + index * row_bytes(to, SUPER_BLOCK), &blocks, row_bytes(to, taken));
+        memcpy(out + row_bytes(to, done), &blocks, row_bytes(to, taken));
     }
+    return true;
+}
+
+bool lb_convert(int32_t from, const void *data, size_t size, int32_t columns, int32_t to, void *out,
+                size_t out_size) {
+    REQUIRE(in_range(from, LB_TYPE_COUNT) && in_range(to, LB_TYPE_COUNT), "unknown weight type");
+    REQUIRE(columns > 0 && columns <= 1 << 30 && columns % FORMATS[from].columns == 0 &&
+                columns % FORMATS[to].columns == 0,
+            "rows of %d are not whole blocks", columns);
+    const size_t source = row_bytes(from, columns), target = row_bytes(to, columns);
+    REQUIRE(size % source == 0 && out_size == size / source * target,
+            "%zu bytes of %s do not make %zu bytes of %s", size, FORMATS[from].name, out_size,
+            FORMATS[to].name);
+    for (size_t row = 0; row < size / source; row++)
+        if (!convert_row(from, (const char *)data + row * source, columns, to,
+                         (char *)out + row * target))
+            return false;
     return true;
 }

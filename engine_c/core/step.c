@@ -25,14 +25,16 @@ static bool check_sampler(const lb_sampler *s, int vocabulary) {
     return check_tokens("biased", s->bias_tokens, s->bias_count, vocabulary);
 }
 
-static bool check_sequence(const lb_program *program, const lb_sequence *sequence) {
+static bool check_sequence(const lb_program *program, const pass *p, const lb_sequence *sequence) {
     for (int i = 0; i < sequence->page_count; i++)
         REQUIRE(in_range(sequence->pages[i], program->spec.pages), "there is no page %d",
                 sequence->pages[i]);
-    if (!program->logits) return true;
-    return check_sampler(&sequence->sampler, program->logits) &&
+    REQUIRE(in_range(sequence->slot, program->spec.slots), "there is no slot %d", sequence->slot);
+    REQUIRE(sequence->window >= 0, "a window cannot be %d", sequence->window);
+    if (!p->logits) return true;
+    return check_sampler(&sequence->sampler, p->logits) &&
            (!has_penalties(&sequence->sampler) ||
-            check_tokens("history", sequence->tokens, sequence->token_count, program->logits));
+            check_tokens("history", sequence->tokens, sequence->token_count, p->logits));
 }
 
 /* `first` is the first row of this row's sequence. */
@@ -51,6 +53,7 @@ static bool check_parent(const lb_row *rows, int index, int first) {
 
 static bool check_row(const lb_program *program, const lb_batch *batch, int index) {
     const lb_row *row = &batch->rows[index];
+    const pass *p = &program->passes[batch->pass];
     REQUIRE(in_range(row->sequence, batch->sequence_count) &&
                 (index == 0 || row->sequence >= row[-1].sequence),
             "row %d: sequence %d is unknown or out of order", index, row->sequence);
@@ -60,23 +63,27 @@ static bool check_row(const lb_program *program, const lb_batch *batch, int inde
     REQUIRE(row->position / LB_PAGE_TOKENS < batch->sequences[row->sequence].page_count,
             "row %d: position %d has no page", index, row->position);
     REQUIRE(!(row->flags & ~(LB_ROW_OUTPUT | LB_ROW_DRAFT)), "row %d: unknown flags", index);
-    return check_tokens("input", &row->token, 1, program->vocabulary) &&
-           check_tokens("input", &row->token, program->logits > 0, program->logits) &&
-           check_tokens("forced", &row->forced, row->forced != LB_NONE, program->logits);
+    return check_tokens("input", &row->token, 1, p->vocabulary) &&
+           check_tokens("input", &row->token, p->logits > 0, p->logits) &&
+           check_tokens("forced", &row->forced, row->forced != LB_NONE, p->logits);
 }
 
 static bool plan_step(lb_program *program, const lb_batch *batch, step_plan *s) {
     const lb_program_spec *spec = &program->spec;
     REQUIRE(batch->row_count >= 1 && batch->row_count <= spec->max_rows,
             "a step takes 1 to %d rows, not %d", spec->max_rows, batch->row_count);
+    REQUIRE(in_range(batch->pass, program->pass_count), "there is no pass %d", batch->pass);
+    const pass *p = &program->passes[batch->pass];
     for (int i = 0; i < batch->sequence_count; i++)
-        if (!check_sequence(program, &batch->sequences[i])) return false;
+        if (!check_sequence(program, p, &batch->sequences[i])) return false;
 
     *s = (step_plan){.rows = batch->rows,
                      .sequences = batch->sequences,
                      .places = program->places,
                      .outputs = program->outputs,
-                     .row_count = batch->row_count};
+                     .row_count = batch->row_count,
+                     .first_op = p->first_op,
+                     .end_op = p->end_op};
     for (int i = 0, first = 0, drafts = 0; i < batch->row_count; i++) {
         const lb_row *row = &batch->rows[i];
         if (row->sequence != batch->rows[first].sequence) first = i;
@@ -101,20 +108,51 @@ static bool plan_step(lb_program *program, const lb_batch *batch, step_plan *s) 
     return true;
 }
 
+static bool plan_picks(lb_program *program, const lb_batch *batch, lb_pick *picks, step_plan *s) {
+    if (!plan_step(program, batch, s)) return false;
+    REQUIRE(program->passes[batch->pass].logits && picks,
+            "a step needs a pass that samples, and room for picks");
+    s->picks = picks;
+    return true;
+}
+
 bool lb_step(lb_program *program, const lb_batch *batch, lb_pick *picks) {
     step_plan s;
-    REQUIRE(program->logits && picks, "a step needs a program that samples, and room for picks");
-    if (!plan_step(program, batch, &s)) return false;
-    s.picks = picks;
-    return program->device->backend->run(program, &s, program->spec.op_count);
+    return plan_picks(program, batch, picks, &s) && program->device->backend->run(program, &s);
+}
+
+bool lb_repick(lb_program *program, const lb_batch *batch, int32_t row, lb_pick *pick) {
+    step_plan s;
+    if (!plan_picks(program, batch, pick, &s)) return false;
+    int output = 0;
+    while (output < s.output_count && s.outputs[output] != row) output++;
+    REQUIRE(output < s.output_count, "row %d is no output", row);
+    program->device->backend->repick(program, &s, output);
+    return true;
 }
 
 bool lb_commit(lb_program *program, const lb_batch *batch, int32_t row) {
     step_plan s;
     if (!plan_step(program, batch, &s)) return false;
     REQUIRE(in_range(row, s.row_count), "there is no row %d", row);
-    for (; row != LB_NONE && s.rows[row].flags & LB_ROW_DRAFT; row = s.rows[row].parent)
-        program->device->backend->commit(program, &s, row);
+    lb_row rows[LB_MAX_DRAFTS];
+    row_place places[LB_MAX_DRAFTS];
+    int draft_slots[LB_MAX_DRAFTS];
+    const int count = s.rows[row].position + 1 - s.places[row].paged;
+    for (int i = count - 1; i >= 0; i--, row = s.rows[row].parent) {
+        rows[i] = s.rows[row];
+        rows[i].parent = i - 1;
+        rows[i].flags = 0;
+        places[i] = (row_place){rows[i].position + 1, LB_NONE};
+        draft_slots[i] = s.places[row].draft_slot;
+    }
+    const step_plan path = {.rows = rows,
+                            .sequences = s.sequences,
+                            .places = places,
+                            .row_count = count,
+                            .first_op = s.first_op,
+                            .end_op = s.end_op};
+    if (count) program->device->backend->commit(program, &path, draft_slots);
     return true;
 }
 
@@ -122,14 +160,15 @@ bool lb_trace(lb_program *program, const lb_batch *batch, int32_t op, int32_t bu
               size_t count) {
     const lb_program_spec *spec = &program->spec;
     step_plan s;
-    REQUIRE(in_range(op, spec->op_count) && spec->ops[op].kind != LB_SAMPLE &&
-                in_range(buffer, spec->buffer_count),
-            "cannot trace buffer %d after op %d", buffer, op);
     if (!plan_step(program, batch, &s)) return false;
+    REQUIRE(op >= s.first_op - spec->ops && op < s.end_op - spec->ops &&
+                spec->ops[op].kind != LB_SAMPLE && in_range(buffer, spec->buffer_count),
+            "cannot trace buffer %d after op %d", buffer, op);
+    s.end_op = spec->ops + op + 1;
     int rows = spec->buffers[buffer].selected ? s.output_count : s.row_count;
     REQUIRE(count == (size_t)rows * (size_t)spec->buffers[buffer].width,
             "the buffer holds %d rows of %d", rows, spec->buffers[buffer].width);
-    if (!program->device->backend->run(program, &s, op + 1)) return false;
+    if (!program->device->backend->run(program, &s)) return false;
     program->device->backend->download(program, buffer, rows, out);
     return true;
 }

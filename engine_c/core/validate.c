@@ -2,24 +2,51 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "core/backend.h"
 
 typedef struct {
     int inputs, outputs, weights;
     int flags; /* those allowed */
-    bool vector_weights, cache;
+    bool vector_weights, cache, state, in_place, activates;
 } signature;
 
 static const signature SIGNATURES[LB_OP_COUNT] = {
     [LB_EMBED] = {.outputs = 1, .weights = 1},
     [LB_RMS_NORM] = {.inputs = 1, .outputs = 1, .weights = 1, .vector_weights = true},
     [LB_MATMUL] = {.inputs = 1, .outputs = 1, .weights = 1, .flags = LB_ACCUMULATE},
-    [LB_GATED] = {.inputs = 1, .outputs = 1, .weights = 2},
+    [LB_GATED] = {.inputs = 1, .outputs = 1, .weights = 2, .activates = true},
+    [LB_ROUTE] = {.inputs = 1,
+                  .outputs = 1,
+                  .weights = 2,
+                  .flags = LB_NORMALIZE,
+                  .vector_weights = true,
+                  .activates = true},
+    [LB_EXPERTS] =
+        {.inputs = 2, .outputs = 1, .weights = 3, .flags = LB_ACCUMULATE, .activates = true},
+    [LB_ADD] = {.inputs = 1, .outputs = 1, .in_place = true},
+    [LB_BIAS] = {.outputs = 1, .weights = 1, .vector_weights = true, .in_place = true},
+    [LB_SCALE] = {.outputs = 1, .weights = 1, .vector_weights = true, .in_place = true},
+    [LB_GATE] = {.inputs = 1, .outputs = 1, .in_place = true, .activates = true},
+    [LB_SOFTCAP] = {.outputs = 1, .in_place = true},
     [LB_ANGLES] = {.outputs = 1, .weights = 1, .vector_weights = true},
-    [LB_ROPE] = {.inputs = 1, .outputs = 1, .flags = LB_NEIGHBOURS},
+    [LB_ROPE] = {.inputs = 1, .outputs = 1, .flags = LB_NEIGHBOURS, .in_place = true},
     [LB_STORE_KV] = {.inputs = 2, .cache = true},
-    [LB_ATTENTION] = {.inputs = 1, .outputs = 1, .cache = true},
+    [LB_ATTENTION] = {.inputs = 1, .outputs = 1, .flags = LB_WHOLE_BLOCK, .cache = true},
+    [LB_CONV] = {.inputs = 1,
+                 .outputs = 1,
+                 .weights = 1,
+                 .vector_weights = true,
+                 .state = true,
+                 .activates = true},
+    [LB_DELTA] = {.inputs = 3,
+                  .outputs = 1,
+                  .weights = 2,
+                  .flags = LB_CYCLE_KEYS,
+                  .vector_weights = true,
+                  .state = true},
+    [LB_RECALL] = {.outputs = 1, .state = true},
     [LB_SELECT] = {.inputs = 1, .outputs = 1},
     [LB_SAMPLE] = {.inputs = 1},
 };
@@ -38,9 +65,13 @@ static bool check_operands(checker *c, const lb_op *op) {
     REQUIRE(!(op->flags & ~wanted.flags), "flags %d do not apply", op->flags);
     REQUIRE(wanted.cache ? in_range(op->cache, c->spec->cache_count) : op->cache == LB_NONE,
             "cannot use cache %d", op->cache);
+    REQUIRE(wanted.state ? in_range(op->state, c->spec->state_count) : op->state == LB_NONE,
+            "cannot use state %d", op->state);
+    const int activations = wanted.activates ? LB_SOFTMAX + (op->kind == LB_ROUTE) : 1;
+    REQUIRE(in_range(op->activation, activations), "activation %d does not apply", op->activation);
     REQUIRE(isfinite(op->scalar), "its scalar is not finite");
 
-    bool in_place = op->kind == LB_ROPE || op->flags & LB_ACCUMULATE;
+    bool in_place = wanted.in_place || op->flags & LB_ACCUMULATE;
     for (int i = 0; i < LB_OPERANDS; i++) {
         int in = op->in[i], out = op->out[i], buffers = c->spec->buffer_count;
         const lb_tensor *weight = op->weights[i];
@@ -67,8 +98,45 @@ static bool check_buffer(const checker *c, int buffer, int width, bool selected)
     return true;
 }
 
+static int width_of(const checker *c, int buffer) { return c->spec->buffers[buffer].width; }
+
+static bool check_state(const checker *c, const lb_op *op, int64_t rows, int columns) {
+    const lb_state_spec found = c->spec->states[op->state];
+    REQUIRE(found.rows == rows && found.columns == columns, "state %d has another shape",
+            op->state);
+    return true;
+}
+
+static bool check_experts(const checker *c, const lb_op *op, lb_buffer_spec in) {
+    const lb_shape gate = op->weights[0]->shape, up = op->weights[1]->shape,
+                   down = op->weights[2]->shape;
+    const int inner = down.columns, count = gate.rows / inner, route = width_of(c, op->in[1]);
+    REQUIRE(gate.rows % inner == 0 && up.rows == gate.rows && up.columns == gate.columns &&
+                down.rows % count == 0 && route % 2 == 0 && route / 2 <= imin(count, MAX_HEAD_DIM),
+            "its matrices and route are not of the same experts");
+    REQUIRE(inner % EXPERT_ALIGNMENT == 0 && down.rows / count % EXPERT_ALIGNMENT == 0,
+            "an expert's sides must be multiples of %d", EXPERT_ALIGNMENT);
+    return check_buffer(c, op->in[0], gate.columns, in.selected) &&
+           check_buffer(c, op->in[1], route, in.selected) &&
+           check_buffer(c, op->out[0], down.rows / count, in.selected);
+}
+
+static bool check_delta(const checker *c, const lb_op *op, lb_buffer_spec in) {
+    const int heads = op->weights[0]->shape.columns, values = width_of(c, op->out[0]);
+    const int keys = (in.width - values) / 2;
+    REQUIRE(op->head_dim > 0 && op->head_dim <= MAX_HEAD_DIM && keys > 0 &&
+                keys % op->head_dim == 0 && heads % (keys / op->head_dim) == 0 &&
+                values % heads == 0 && op->weights[1]->shape.columns == heads,
+            "its queries, keys and values do not make %d heads", heads);
+    return check_buffer(c, op->in[0], 2 * keys + values, false) &&
+           check_buffer(c, op->in[1], heads, false) && check_buffer(c, op->in[2], heads, false) &&
+           check_buffer(c, op->out[0], values, false) &&
+           check_state(c, op, (int64_t)heads * op->head_dim, values / heads);
+}
+
 static bool check_shapes(const checker *c, const lb_op *op) {
     lb_buffer_spec in = op->in[0] == LB_NONE ? (lb_buffer_spec){0} : c->spec->buffers[op->in[0]];
+    lb_buffer_spec out = op->out[0] == LB_NONE ? (lb_buffer_spec){0} : c->spec->buffers[op->out[0]];
     lb_cache_spec cache = op->cache == LB_NONE ? (lb_cache_spec){0} : c->spec->caches[op->cache];
     int columns = op->weights[0] ? op->weights[0]->shape.columns : 0;
     int kv_width = cache.heads * cache.head_dim;
@@ -77,8 +145,30 @@ static bool check_shapes(const checker *c, const lb_op *op) {
     case LB_EMBED: return check_buffer(c, op->out[0], columns, false);
     case LB_ANGLES: return check_buffer(c, op->out[0], 2 * columns, false);
     case LB_RMS_NORM:
-        return check_buffer(c, op->in[0], columns, in.selected) &&
-               check_buffer(c, op->out[0], columns, in.selected);
+        REQUIRE(in.width % columns == 0, "%d values are not groups of %d", in.width, columns);
+        return check_buffer(c, op->out[0], in.width, in.selected);
+    case LB_ROUTE:
+        REQUIRE(op->weights[1]->shape.columns == columns && out.width % 2 == 0 &&
+                    out.width / 2 <= columns,
+                "cannot route to %d of %d", out.width / 2, columns);
+        return check_buffer(c, op->in[0], columns, out.selected);
+    case LB_EXPERTS: return check_experts(c, op, in);
+    case LB_ADD: return check_buffer(c, op->out[0], in.width, in.selected);
+    case LB_BIAS: return check_buffer(c, op->out[0], columns, out.selected);
+    case LB_SCALE: return columns == 1 || fail("it takes one value, not %d", columns);
+    case LB_GATE:
+        REQUIRE(out.width % in.width == 0, "%d gates do not fit %d values", in.width, out.width);
+        return check_buffer(c, op->out[0], out.width, in.selected);
+    case LB_SOFTCAP: return op->scalar > 0 || fail("its cap must be above 0");
+    case LB_CONV:
+        REQUIRE(columns % in.width == 0 && in_range(columns / in.width - 2, MAX_TAPS - 1),
+                "it takes 2 to %d taps", MAX_TAPS);
+        return check_buffer(c, op->in[0], in.width, false) &&
+               check_buffer(c, op->out[0], in.width, false) &&
+               check_state(c, op, columns / in.width - 1, in.width);
+    case LB_DELTA: return check_delta(c, op, in);
+    case LB_RECALL:
+        return check_buffer(c, op->out[0], out.width, false) && check_state(c, op, 1, out.width);
     case LB_MATMUL:
     case LB_GATED:
         for (int i = 0; i < LB_OPERANDS && op->weights[i]; i++) {
@@ -88,12 +178,10 @@ static bool check_shapes(const checker *c, const lb_op *op) {
                 return false;
         }
         return true;
-    case LB_ROPE: {
-        int width = c->spec->buffers[op->out[0]].width;
-        REQUIRE(in.width % 2 == 0 && op->head_dim >= in.width && width % op->head_dim == 0,
+    case LB_ROPE:
+        REQUIRE(in.width % 2 == 0 && op->head_dim >= in.width && out.width % op->head_dim == 0,
                 "cannot rotate %d values in heads of %d", in.width, op->head_dim);
-        return check_buffer(c, op->out[0], width, in.selected);
-    }
+        return check_buffer(c, op->out[0], out.width, in.selected);
     case LB_STORE_KV:
         return check_buffer(c, op->in[0], kv_width, false) &&
                check_buffer(c, op->in[1], kv_width, false);
@@ -105,9 +193,7 @@ static bool check_shapes(const checker *c, const lb_op *op) {
     case LB_SELECT:
         return check_buffer(c, op->in[0], in.width, false) &&
                check_buffer(c, op->out[0], in.width, true);
-    case LB_SAMPLE:
-        REQUIRE(op == &c->spec->ops[c->spec->op_count - 1], "sampling must come last");
-        return check_buffer(c, op->in[0], in.width, true);
+    case LB_SAMPLE: return check_buffer(c, op->in[0], in.width, true);
     case LB_OP_COUNT: break;
     }
     return false;
@@ -124,6 +210,7 @@ static bool check_ops(checker *c) {
         for (int i = 0; i < LB_OPERANDS; i++)
             if (op->out[i] != LB_NONE) c->buffer_written[op->out[i]] = true;
         if (op->kind == LB_STORE_KV) c->cache_written[op->cache] = true;
+        if (op->kind == LB_SAMPLE) memset(c->buffer_written, 0, (size_t)c->spec->buffer_count);
     }
     return true;
 }
@@ -133,19 +220,35 @@ static bool check_size(const char *what, int value, int limit) {
     return true;
 }
 
+static bool check_cache(lb_cache_spec cache) {
+    REQUIRE(in_range(cache.key_type, LB_KV_TYPE_COUNT) &&
+                in_range(cache.value_type, LB_KV_TYPE_COUNT),
+            "unknown cache type");
+    REQUIRE((cache.key_type == LB_KV_F16 && cache.value_type == LB_KV_F16) ||
+                cache.head_dim % 32 == 0,
+            "a quantised cache needs heads that are a multiple of 32 wide, not %d", cache.head_dim);
+    REQUIRE(in_range(cache.window, MAX_CONTEXT + 1) && in_range(cache.first, MAX_CONTEXT),
+            "a cache cannot have a window of %d from %d", cache.window, cache.first);
+    return check_size("a head's size", cache.head_dim, MAX_HEAD_DIM) &&
+           check_size("the number of heads", cache.heads, MAX_WIDTH / MAX_HEAD_DIM);
+}
+
 static bool check_sizes(const lb_program_spec *spec) {
-    REQUIRE(in_range(spec->cache_count, MAX_ROWS), "cannot hold %d caches", spec->cache_count);
+    REQUIRE(in_range(spec->cache_count, MAX_ROWS) && in_range(spec->state_count, MAX_ROWS),
+            "cannot hold %d caches and %d states", spec->cache_count, spec->state_count);
     bool valid = check_size("the number of ops", spec->op_count, MAX_ROWS) &&
                  check_size("the number of buffers", spec->buffer_count, MAX_ROWS) &&
                  check_size("rows in a step", spec->max_rows, MAX_ROWS) &&
                  check_size("outputs in a step", spec->max_outputs, spec->max_rows) &&
                  check_size("the context", spec->context, MAX_CONTEXT) &&
-                 check_size("the number of pages", spec->pages, MAX_CONTEXT);
+                 check_size("the number of pages", spec->pages, MAX_CONTEXT) &&
+                 check_size("the number of slots", spec->slots, MAX_HEAD_DIM);
     for (int i = 0; valid && i < spec->buffer_count; i++)
         valid = check_size("a buffer's width", spec->buffers[i].width, MAX_WIDTH);
-    for (int i = 0; valid && i < spec->cache_count; i++)
-        valid = check_size("a head's size", spec->caches[i].head_dim, MAX_HEAD_DIM) &&
-                check_size("the number of heads", spec->caches[i].heads, MAX_WIDTH / MAX_HEAD_DIM);
+    for (int i = 0; valid && i < spec->cache_count; i++) valid = check_cache(spec->caches[i]);
+    for (int i = 0; valid && i < spec->state_count; i++)
+        valid = check_size("a state's rows", spec->states[i].rows, MAX_WIDTH) &&
+                check_size("a state's columns", spec->states[i].columns, MAX_WIDTH);
     return valid;
 }
 

@@ -59,6 +59,10 @@ lb_tensor *lb_weights_tensor(lb_weights *weights, int32_t index) {
     return NULL;
 }
 
+void lb_weights_forget(lb_weights *weights) {
+    weights->device->backend->forget(weights->device, weights->memory, weights->bytes);
+}
+
 void lb_weights_destroy(lb_weights *weights) {
     if (!weights) return;
     weights->device->backend->release(weights->device, weights->memory, weights->bytes);

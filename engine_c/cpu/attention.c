@@ -2,6 +2,7 @@
  * result, and these are merged in order. Which thread takes a span, which queries go with it and
  * where its pages lie change nothing in that arithmetic. */
 #include "cpu/ops.h"
+#include "cpu/panels.h"
 
 enum {
     SPAN = 256,
@@ -17,12 +18,13 @@ enum {
  * the query heads that share a KV head. */
 typedef struct {
     int first, count;
+    int first_span, spans; /* that any of them sees */
 } query_block;
 
 typedef struct {
     const op_call *call;
     const kv_cache *cache;
-    int group, spans;
+    int group, spans;    /* the most that any task has */
     size_t partial_size; /* floats */
     query_block *blocks;
     float *partials; /* [KV head][span][query], when spans are shared out */
@@ -30,8 +32,9 @@ typedef struct {
 
 typedef struct {
     float scores[QUERIES][SCORES];
-    float drafts[QUERIES][LB_PAGE_TOKENS]; /* scores by draft slot, then weights by depth */
-    float rest[];                          /* [QUERIES] queries, partials, merged partials */
+    float drafts[QUERIES][LB_PAGE_TOKENS];    /* scores by draft slot, then weights by depth */
+    float expanded[MAX_HEAD_DIM * MAX_PANEL]; /* a panel of a quantised cache */
+    float rest[];                             /* [QUERIES] queries, partials, merged partials */
 } workspace;
 
 /* One block's work on one KV head. */
@@ -72,56 +75,100 @@ static void gather_queries(const task *t) {
         const float *from = head_of_query(t, c->in[0], i);
         float *to = partial_at(t->a, t->queries, i), scale = c->op->scalar;
         for (int d = 0; d < c->cache->head_dim; d++) to[d] = from[d] * scale;
+        rotate_for(c->cache->keys.type, to, c->cache->head_dim);
     }
+}
+
+/* Multiplies by `p.columns` lines of a side's panel, from `line` on, while fetching `p.next`. */
+static void multiply_side(const task *t, const kv_side *side, int page, int panel, int line,
+                          product p) {
+    const kv_cache *cache = t->a->cache;
+    const kernel_set *kernels = t->a->call->kernels;
+    const uint8_t *stored = panel_of(cache, side, page, t->head, panel);
+    if (side->type == LB_KV_F16) {
+        p.weights = (const half *)stored + line * cache->panel;
+        kernels->multiply[LB_F16](&p);
+        return;
+    }
+    for (size_t at = 0; p.next && at < side->panel_bytes; at += 64)
+        __builtin_prefetch((const char *)p.next + at, 0, 2);
+    const bool is_values = side == &cache->values;
+    const int lane = panel * cache->panel;
+    kernels->expand[side->type](&(expansion){
+        .codes = (const uint32_t *)stored,
+        .scales = scales_of(cache, side, page, t->head) +
+                  (is_values ? lane / BLOCK * LB_PAGE_TOKENS : lane),
+        .scales_by_line = is_values,
+        .first = line,
+        .count = p.columns,
+        .out = t->space->expanded,
+    });
+    p.weights = p.next = t->space->expanded;
+    kernels->multiply[LB_F32](&p);
 }
 
 /* Scores every query against the first `count` keys of a page, while fetching its values. */
 static void score_page(const task *t, int page, int count, float *out, size_t stride) {
     const kv_cache *cache = t->a->cache;
-    const half *values = value_at(cache, (kv_slot){page, 0}, t->head, 0);
-    for (int offset = 0; offset < count; offset += cache->panel)
-        t->a->call->kernels->multiply[LB_F16](&(product){
-            .weights = key_at(cache, (kv_slot){page, offset}, t->head, 0),
-            .columns = cache->head_dim,
-            .inputs = t->queries,
-            .input_bytes = t->a->partial_size * sizeof(float),
-            .rows = t->block.count,
-            .out = out + offset,
-            .out_stride = stride,
-            .next = values + offset * cache->head_dim,
-        });
+    const uint8_t *values = panel_of(cache, &cache->values, page, t->head, 0);
+    for (int panel = 0; panel * cache->panel < count; panel++)
+        multiply_side(t, &cache->keys, page, panel, 0,
+                      (product){
+                          .columns = cache->head_dim,
+                          .inputs = t->queries,
+                          .input_bytes = t->a->partial_size * sizeof(float),
+                          .rows = t->block.count,
+                          .out = out + panel * cache->panel,
+                          .out_stride = stride,
+                          .next = values + (size_t)panel * cache->keys.panel_bytes,
+                      });
 }
 
 /* Adds `count` values from `slot` on to the sums of `rows` queries, while fetching `next`. */
 static void add_values(const task *t, kv_slot slot, int count, const float *weights, int rows,
-                       float *partials, const half *next) {
+                       float *partials, const uint8_t *next) {
     const kv_cache *cache = t->a->cache;
-    for (int d = 0; d < cache->head_dim; d += cache->panel)
-        t->a->call->kernels->multiply[LB_F16](&(product){
-            .weights = value_at(cache, slot, t->head, d),
-            .columns = count,
-            .inputs = weights,
-            .input_bytes = SCORES * sizeof(float),
-            .rows = rows,
-            .out = partials + SUMS + d,
-            .out_stride = t->a->partial_size,
-            .accumulate = true,
-            .next = next ? next + d * LB_PAGE_TOKENS : NULL,
-        });
+    for (int panel = 0; panel * cache->panel < cache->head_dim; panel++)
+        multiply_side(t, &cache->values, slot.page, panel, slot.offset,
+                      (product){
+                          .columns = count,
+                          .inputs = weights,
+                          .input_bytes = SCORES * sizeof(float),
+                          .rows = rows,
+                          .out = partials + SUMS + panel * cache->panel,
+                          .out_stride = t->a->partial_size,
+                          .accumulate = true,
+                          .next = next ? next + (size_t)panel * cache->values.panel_bytes : NULL,
+                      });
 }
 
 /* The keys that this thread will probably read in place of those at `position`. */
-static const half *keys_after(const task *t, int position) {
+static const uint8_t *keys_after(const task *t, int position) {
     const step_plan *s = t->a->call->step;
+    const kv_cache *cache = t->a->cache;
     const int last_row = row_of_query(t, t->block.count - 1);
-    const lb_sequence *sequence = sequence_of(s, last_row);
-    if (position + SPAN < s->places[last_row].paged)
-        return head_in_page(t->a->cache, paged_slot(sequence, position + SPAN).page, t->head);
-    return head_in_page(t->a->cache, paged_slot(sequence, position % SPAN).page,
-                        (t->head + 1) % t->a->cache->heads);
+    const bool goes_on = position + SPAN < s->places[last_row].paged;
+    const kv_slot slot =
+        paged_slot(cache, sequence_of(s, last_row), goes_on ? position + SPAN : position % SPAN);
+    return panel_of(cache, &cache->keys, slot.page,
+                    goes_on ? t->head : (t->head + 1) % cache->heads, 0);
 }
 
 static int within_span(int count) { return imax(0, imin(count, SPAN)); }
+
+/* What a query sees of a span: from `first` to `end`, of which those below `paged` are in pages. */
+typedef struct {
+    int row, first, paged, end;
+} view;
+
+static view view_of(const task *t, int query, int start) {
+    const op_call *c = t->a->call;
+    const int own = row_of_query(t, query), row = viewer_of(c->op, c->step, own);
+    const view seen = {row, within_span(first_seen(c->cache, c->step, own) - start),
+                       within_span(c->step->places[row].paged - start),
+                       within_span(c->step->rows[row].position + 1 - start)};
+    return seen.first < seen.end ? seen : (view){row, SPAN, 0, 0};
+}
 
 static void attend_span(const task *t, int start, float *partials) {
     const step_plan *s = t->a->call->step;
@@ -131,65 +178,70 @@ static void attend_span(const task *t, int start, float *partials) {
     const int count = t->block.count;
     workspace *w = t->space;
 
-    int rows[QUERIES], paged[QUERIES], visible[QUERIES], reach = 0;
-    bool sees_drafts = false;
+    view views[QUERIES];
+    int from = SPAN, reach = 0, drafts = 0;
     for (int i = 0; i < count; i++) {
-        rows[i] = row_of_query(t, i);
-        paged[i] = within_span(s->places[rows[i]].paged - start);
-        visible[i] = within_span(s->rows[rows[i]].position + 1 - start);
-        reach = imax(reach, paged[i]);
-        sees_drafts |= visible[i] > paged[i];
+        const view v = views[i] = view_of(t, i, start);
+        from = imin(from, v.first / LB_PAGE_TOKENS * LB_PAGE_TOKENS);
+        reach = imax(reach, v.paged);
+        if (v.end > v.paged) drafts = imax(drafts, s->places[v.row].draft_slot + 1);
     }
 
-    for (int at = 0; at < reach; at += LB_PAGE_TOKENS)
-        score_page(t, paged_slot(sequence, start + at).page, imin(LB_PAGE_TOKENS, reach - at),
-                   &w->scores[0][at], SCORES);
-    if (sees_drafts) score_page(t, cache->draft_page, LB_MAX_DRAFTS, w->drafts[0], LB_PAGE_TOKENS);
+    for (int at = from; at < reach; at += LB_PAGE_TOKENS)
+        score_page(t, paged_slot(cache, sequence, start + at).page,
+                   imin(LB_PAGE_TOKENS, reach - at), &w->scores[0][at], SCORES);
+    score_page(t, cache->draft_page, drafts, w->drafts[0], LB_PAGE_TOKENS);
 
     memset(partials, 0, (size_t)count * t->a->partial_size * sizeof(float));
     for (int i = 0; i < count; i++) {
+        const view v = views[i];
         float *scores = w->scores[i], *partial = partial_at(t->a, partials, i);
-        for (int at = paged[i]; at < visible[i]; at++)
-            scores[at] = w->drafts[i][slot_seen_by(cache, s, rows[i], start + at).offset];
-        partial[PEAK] = kernels->max(scores, visible[i]);
-        partial[TOTAL] = kernels->exp_sum(scores, scores, visible[i], partial[PEAK], 1);
-        for (int at = paged[i]; at < visible[i]; at++) w->drafts[i][at - paged[i]] = scores[at];
+        for (int at = v.paged; at < v.end; at++)
+            scores[at] = w->drafts[i][slot_seen_by(cache, s, v.row, start + at).offset];
+        for (int at = 0; at < imin(v.first, v.end); at++) scores[at] = -INFINITY;
+        partial[PEAK] = kernels->max(scores, v.end);
+        partial[TOTAL] = kernels->exp_sum(scores, scores, v.end, partial[PEAK], 1);
+        for (int at = v.paged; at < v.end; at++) w->drafts[i][at - v.paged] = scores[at];
         /* A weight of zero leaves a sum's bits alone, so all queries can go as far as any. */
-        for (int at = paged[i]; at < reach; at++) scores[at] = 0;
+        for (int at = v.paged; at < reach; at++) scores[at] = 0;
     }
 
-    for (int at = 0; at < reach; at += LB_PAGE_TOKENS)
-        add_values(t, paged_slot(sequence, start + at), imin(LB_PAGE_TOKENS, reach - at),
+    for (int at = from; at < reach; at += LB_PAGE_TOKENS)
+        add_values(t, paged_slot(cache, sequence, start + at), imin(LB_PAGE_TOKENS, reach - at),
                    &w->scores[0][at], count, partials, keys_after(t, start + at));
     for (int i = 0; i < count; i++)
-        for (int at = paged[i]; at < visible[i]; at++)
-            add_values(t, slot_seen_by(cache, s, rows[i], start + at), 1,
-                       &w->drafts[i][at - paged[i]], 1, partial_at(t->a, partials, i), NULL);
+        for (int at = views[i].paged; at < views[i].end; at++)
+            add_values(t, slot_seen_by(cache, s, views[i].row, start + at), 1,
+                       &w->drafts[i][at - views[i].paged], 1, partial_at(t->a, partials, i), NULL);
 }
 
-static void merge(const task *t, int span, float *partials) {
-    const int head_dim = t->a->cache->head_dim;
-    if (span == 0) {
-        memcpy(t->merged, partials, (size_t)t->block.count * t->a->partial_size * sizeof(float));
-        return;
-    }
+static void merge(const task *t, float *partials) {
     for (int i = 0; i < t->block.count; i++) {
         float *restrict sum = partial_at(t->a, t->merged, i);
         const float *part = partial_at(t->a, partials, i);
-        if (part[TOTAL] == 0) continue; /* the span lies in this query's future */
+        if (part[TOTAL] == 0) continue; /* the query sees nothing of this span */
+        if (sum[TOTAL] == 0) {
+            memcpy(sum, part, t->a->partial_size * sizeof(float));
+            continue;
+        }
         const float peak = sum[PEAK] > part[PEAK] ? sum[PEAK] : part[PEAK];
         const float old = expf(sum[PEAK] - peak), new = expf(part[PEAK] - peak);
         sum[PEAK] = peak;
         sum[TOTAL] = sum[TOTAL] * old + part[TOTAL] * new;
-        for (int d = SUMS; d < SUMS + head_dim; d++) sum[d] = sum[d] * old + part[d] * new;
+        for (int d = SUMS; d < SUMS + t->a->cache->head_dim; d++)
+            sum[d] = sum[d] * old + part[d] * new;
     }
 }
 
-static int span_count(const task *t) {
-    int last = 0;
-    for (int row = row_of_query(t, 0); row <= row_of_query(t, t->block.count - 1); row++)
-        last = imax(last, t->a->call->step->rows[row].position);
-    return last / SPAN + 1;
+static void find_spans(const attention *a, query_block *block) {
+    const op_call *c = a->call;
+    int first = MAX_CONTEXT, last = 0;
+    for (int row = block->first / a->group; row * a->group < block->first + block->count; row++) {
+        first = imin(first, first_seen(c->cache, c->step, row));
+        last = imax(last, c->step->rows[viewer_of(c->op, c->step, row)].position);
+    }
+    block->first_span = first / SPAN;
+    block->spans = last / SPAN + 1 - block->first_span;
 }
 
 static float *shared_partials(const task *t, int span) {
@@ -204,7 +256,8 @@ static void attend_spans(void *context, int begin, int end, int worker) {
         const task t = task_for(a, index / a->spans, worker);
         const int span = index % a->spans;
         if (index == begin || span == 0) gather_queries(&t);
-        if (span < span_count(&t)) attend_span(&t, span * SPAN, shared_partials(&t, span));
+        if (span < t.block.spans)
+            attend_span(&t, (t.block.first_span + span) * SPAN, shared_partials(&t, span));
     }
 }
 
@@ -214,14 +267,16 @@ static void attend_blocks(void *context, int begin, int end, int worker) {
     for (int index = begin; index < end; index++) {
         const task t = task_for(a, index, worker);
         if (!a->partials) gather_queries(&t);
-        for (int span = 0, spans = span_count(&t); span < spans; span++) {
-            if (!a->partials) attend_span(&t, span * SPAN, t.partials);
-            merge(&t, span, a->partials ? shared_partials(&t, span) : t.partials);
+        memset(t.merged, 0, (size_t)t.block.count * a->partial_size * sizeof(float));
+        for (int span = 0; span < t.block.spans; span++) {
+            if (!a->partials) attend_span(&t, (t.block.first_span + span) * SPAN, t.partials);
+            merge(&t, a->partials ? shared_partials(&t, span) : t.partials);
         }
         for (int i = 0; i < t.block.count; i++) {
             const float *sum = partial_at(a, t.merged, i), scale = 1 / sum[TOTAL];
             float *out = head_of_query(&t, a->call->out[0], i);
             for (int d = 0; d < a->cache->head_dim; d++) out[d] = sum[SUMS + d] * scale;
+            unrotate_for(a->cache->values.type, out, a->cache->head_dim);
         }
     }
 }
@@ -244,10 +299,12 @@ static void run_attention(op_call *c) {
     const lb_row *rows = c->step->rows;
     int blocks = 0;
     for (int row = 0, first = 0; row < c->rows; row++) {
-        a.spans = imax(a.spans, rows[row].position / SPAN + 1);
         if (row + 1 < c->rows && rows[row + 1].sequence == rows[row].sequence) continue;
-        for (const int end = (row + 1) * a.group; first < end; first += a.blocks[blocks++].count)
-            a.blocks[blocks] = (query_block){first, imin(QUERIES, end - first)};
+        for (const int end = (row + 1) * a.group; first < end; first += a.blocks[blocks++].count) {
+            a.blocks[blocks] = (query_block){.first = first, .count = imin(QUERIES, end - first)};
+            find_spans(&a, &a.blocks[blocks]);
+            a.spans = imax(a.spans, a.blocks[blocks].spans);
+        }
     }
     const int tasks = blocks * c->cache->heads;
     if (c->rows <= SPLIT_ROWS && a.spans > 1) {

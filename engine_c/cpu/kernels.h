@@ -2,13 +2,14 @@
 #pragma once
 
 #include "core/formats.h"
+#include "core/kv_formats.h"
 
 /* Activations meet quantised weights as 8-bit blocks of the same length. The sums let a kernel
  * multiply by unsigned codes and take their zero point off afterwards. */
 typedef struct {
     int8_t codes[BLOCK];
     float scale;
-    int32_t negated_sum;
+    int32_t negated_sum, negated_sum_of_16; /* of all, and of the first half */
 } input_block;
 
 typedef struct {
@@ -31,6 +32,25 @@ typedef struct {
     const void *next; /* the panel to prefetch, if it is not the one that follows in memory */
 } product;
 
+/* Lines of a quantised cache's panel (see cache.h), to be turned into floats. */
+typedef struct {
+    const uint32_t *codes;
+    const half *scales;
+    bool scales_by_line; /* or else by lane, LB_PAGE_TOKENS further on for each 32 lines */
+    int first, count;
+    float *out; /* [count][panel] */
+} expansion;
+
+/* One token of the delta rule, for a panel of a state's columns. */
+typedef struct {
+    const float *before; /* [size][panel] */
+    float *after;        /* may be the same */
+    const float *query, *key, *value;
+    int size;
+    float decay, rate;
+    float *out; /* [panel] */
+} delta_step;
+
 /* Float rows are padded to whole panels, and a kernel may read and write the padding. */
 typedef struct {
     const char *name;
@@ -39,7 +59,9 @@ typedef struct {
     void (*quantize_blocks)(input_block *out, const float *x, int count);
     void (*quantize_super_blocks)(input_super_block *out, const float *x, int count);
     void (*rms_norm)(float *out, const float *x, const float *gains, int count, float epsilon);
-    void (*gate)(float *x, const float *gates, int count); /* x *= silu(gates) */
+    void (*activate)(float *x, int count, int activation);
+    void (*expand[LB_KV_TYPE_COUNT])(const expansion *);
+    void (*delta)(const delta_step *);
     void (*to_halves)(half *out, const float *x, int count);
     float (*max)(const float *x, int count);
     /* out = exp((x - peak) * scale), with x <= peak. Returns the sum. */

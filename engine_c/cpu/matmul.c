@@ -1,55 +1,34 @@
 /* Matrix products: the input is quantised once, then threads share out the weights' panels. */
-#include "cpu/ops.h"
-#include "cpu/panels.h"
-
-typedef enum { FLOATS, BLOCKS, SUPER_BLOCKS, INPUT_FORMS } input_form;
-
-typedef struct {
-    char *data; /* NULL if no weight needs this form */
-    size_t row_bytes;
-} input;
+#include "cpu/products.h"
 
 typedef struct {
     const op_call *call;
-    input inputs[INPUT_FORMS];
+    input inputs[INPUT_FORMS]; /* with no data where no weight needs the form */
 } matmul;
 
-static input_form form_for(const lb_tensor *weight) {
-    const int type = weight->shape.type;
-    return is_float(type) ? FLOATS : has_super_blocks(type) ? SUPER_BLOCKS : BLOCKS;
-}
-
-static size_t quantized_row_bytes(const op_call *c, input_form form) {
-    const size_t width = (size_t)c->in[0].width;
+static size_t bytes_needed(const op_call *c, input_form form) {
     bool needed = false;
     for (int i = 0; i < LB_OPERANDS && c->op->weights[i]; i++)
         needed |= form_for(c->op->weights[i]) == form;
-    return !needed          ? 0
-           : form == BLOCKS ? round_up(width / BLOCK * sizeof(input_block), 64)
-                            : width / SUPER_BLOCK * sizeof(input_super_block);
+    return needed ? encoded_bytes(form, c->in[0].width) : 0;
 }
 
 static void quantize_rows(void *context, int begin, int end, int worker) {
     (void)worker;
     const matmul *m = context;
     const op_call *c = m->call;
-    const input small = m->inputs[BLOCKS], large = m->inputs[SUPER_BLOCKS];
-    for (int row = begin; row < end; row++) {
-        const float *x = row_of(c->in[0], row);
-        if (small.data)
-            c->kernels->quantize_blocks((void *)(small.data + (size_t)row * small.row_bytes), x,
-                                        c->in[0].width);
-        if (large.data)
-            c->kernels->quantize_super_blocks((void *)(large.data + (size_t)row * large.row_bytes),
-                                              x, c->in[0].width);
-    }
+    for (int row = begin; row < end; row++)
+        for (input_form form = BLOCKS; form < INPUT_FORMS; form++)
+            if (m->inputs[form].data)
+                encode(c->kernels, form, from_row(m->inputs[form], row).data, row_of(c->in[0], row),
+                       c->in[0].width);
 }
 
 static matmul prepare_inputs(const op_call *c) {
     matmul m = {c, {[FLOATS] = {(char *)c->in[0].data, c->in[0].stride * sizeof(float)}}};
     char *space = c->shared_scratch;
     for (input_form form = BLOCKS; form < INPUT_FORMS; form++) {
-        const size_t bytes = quantized_row_bytes(c, form);
+        const size_t bytes = bytes_needed(c, form);
         if (!bytes) continue;
         m.inputs[form] = (input){space, bytes};
         space += bytes * (size_t)c->rows;
@@ -62,22 +41,6 @@ static int panel_count(const op_call *c, int weight) {
     return ceil_div(c->op->weights[weight]->shape.rows, c->kernels->panel);
 }
 
-static void multiply_panel(const matmul *m, int weight, int panel, float *out, size_t stride) {
-    const op_call *c = m->call;
-    const lb_tensor *w = c->op->weights[weight];
-    const input x = m->inputs[form_for(w)];
-    c->kernels->multiply[w->shape.type](&(product){
-        .weights = (char *)w->data + (size_t)panel * panel_bytes(&w->shape, c->kernels->panel),
-        .columns = w->shape.columns,
-        .inputs = x.data,
-        .input_bytes = x.row_bytes,
-        .rows = c->rows,
-        .out = out,
-        .out_stride = stride,
-        .accumulate = c->op->flags & LB_ACCUMULATE,
-    });
-}
-
 /* Tasks number the panels of all the op's weights in a row. */
 static void matmul_panels(void *context, int begin, int end, int worker) {
     (void)worker;
@@ -86,8 +49,12 @@ static void matmul_panels(void *context, int begin, int end, int worker) {
     for (int task = begin; task < end; task++) {
         int weight = 0, panel = task;
         while (panel >= panel_count(c, weight)) panel -= panel_count(c, weight++);
-        const cpu_buffer out = c->out[weight];
-        multiply_panel(m, weight, panel, out.data + panel * c->kernels->panel, out.stride);
+        const lb_tensor *w = c->op->weights[weight];
+        product p = product_of(c->kernels, w, panel, m->inputs[form_for(w)], c->rows);
+        p.out = c->out[weight].data + panel * c->kernels->panel;
+        p.out_stride = c->out[weight].stride;
+        p.accumulate = c->op->flags & LB_ACCUMULATE;
+        c->kernels->multiply[w->shape.type](&p);
     }
 }
 
@@ -101,16 +68,11 @@ static void run_matmul(op_call *c) {
 static void gated_panels(void *context, int begin, int end, int worker) {
     const matmul *m = context;
     const op_call *c = m->call;
-    const int width = c->kernels->panel;
-    float *gates = scratch_of(c, worker), *values = gates + c->rows * width;
-    for (int panel = begin; panel < end; panel++) {
-        multiply_panel(m, 0, panel, gates, (size_t)width);
-        multiply_panel(m, 1, panel, values, (size_t)width);
-        c->kernels->gate(values, gates, c->rows * width);
-        for (int row = 0; row < c->rows; row++)
-            memcpy(row_of(c->out[0], row) + panel * width, values + row * width,
-                   (size_t)width * sizeof(float));
-    }
+    const input inputs[] = {m->inputs[form_for(c->op->weights[0])],
+                            m->inputs[form_for(c->op->weights[1])]};
+    for (int panel = begin; panel < end; panel++)
+        gated_panel(c, worker, panel, inputs, c->rows, c->out[0].data + panel * c->kernels->panel,
+                    c->out[0].stride);
 }
 
 static void run_gated(op_call *c) {
@@ -120,9 +82,8 @@ static void run_gated(op_call *c) {
 
 static scratch_size matmul_scratch(const op_call *c) {
     const size_t rows = (size_t)c->rows;
-    return (scratch_size){
-        rows * (quantized_row_bytes(c, BLOCKS) + quantized_row_bytes(c, SUPER_BLOCKS)),
-        c->op->kind == LB_GATED ? rows * 2 * MAX_PANEL * sizeof(float) : 0};
+    return (scratch_size){rows * (bytes_needed(c, BLOCKS) + bytes_needed(c, SUPER_BLOCKS)),
+                          c->op->kind == LB_GATED ? gated_scratch(rows) : 0};
 }
 
 const cpu_op MATMUL_OP = {run_matmul, matmul_scratch}, GATED_OP = {run_gated, matmul_scratch};

@@ -1,6 +1,7 @@
 #include "cpu/memory.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 #include "core/common.h"
@@ -13,6 +14,8 @@ void unmap_memory(void *memory, size_t bytes) {
     (void)bytes;
     free(memory);
 }
+
+void forget_memory(void *memory, size_t bytes) { memset(memory, 0, bytes); }
 
 #else
 
@@ -30,5 +33,7 @@ void *map_memory(size_t bytes) {
 }
 
 void unmap_memory(void *memory, size_t bytes) { munmap(memory, bytes); }
+
+void forget_memory(void *memory, size_t bytes) { madvise(memory, bytes, MADV_DONTNEED); }
 
 #endif

@@ -5,3 +5,4 @@
 
 void *map_memory(size_t bytes);
 void unmap_memory(void *memory, size_t bytes);
+void forget_memory(void *memory, size_t bytes);

@@ -24,7 +24,8 @@ typedef struct {
     pool *pool;
     cpu_buffer in[LB_OPERANDS], out[LB_OPERANDS];
     const kv_cache *cache;
-    int rows; /* all the step's, or its outputs */
+    cpu_buffer state; /* a row for each slot */
+    int rows;         /* all the step's, or its outputs */
     char *shared_scratch, *worker_scratch;
     size_t worker_bytes;
 } op_call;
@@ -34,12 +35,23 @@ typedef struct {
     scratch_size (*scratch)(const op_call *); /* NULL for none */
 } cpu_op;
 
-extern const cpu_op EMBED_OP, RMS_NORM_OP, MATMUL_OP, GATED_OP, ANGLES_OP, ROPE_OP, STORE_KV_OP,
-    ATTENTION_OP, SELECT_OP, SAMPLE_OP;
-extern const cpu_op REFERENCE_MATMUL_OP, REFERENCE_GATED_OP, REFERENCE_ATTENTION_OP;
+extern const cpu_op EMBED_OP, RMS_NORM_OP, MATMUL_OP, GATED_OP, ROUTE_OP, EXPERTS_OP, ADD_OP,
+    BIAS_OP, SCALE_OP, GATE_OP, SOFTCAP_OP, ANGLES_OP, ROPE_OP, STORE_KV_OP, ATTENTION_OP, CONV_OP,
+    DELTA_OP, RECALL_OP, SELECT_OP, SAMPLE_OP;
+extern const cpu_op REFERENCE_MATMUL_OP, REFERENCE_GATED_OP, REFERENCE_EXPERTS_OP,
+    REFERENCE_ATTENTION_OP;
 
 static inline float *row_of(cpu_buffer buffer, int row) {
     return buffer.data + (size_t)row * buffer.stride;
+}
+
+static inline float *state_of(const op_call *call, int row) {
+    return row_of(call->state, sequence_of(call->step, row)->slot);
+}
+
+/* A route holds its experts as floats. One that is out of range stands for the first. */
+static inline int expert_at(const float *route, int index, int experts) {
+    return route[index] >= 0 && route[index] < (float)experts ? (int)route[index] : 0;
 }
 
 static inline void *scratch_of(const op_call *call, int worker) {

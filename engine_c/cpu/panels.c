@@ -48,7 +48,9 @@ INLINE void pack_as(int type, lb_tensor *matrix, int panel, int first_row, int r
         lanes = imin(panel - first_lane, first_row + rows - row);
         uint8_t *packed = (uint8_t *)matrix->data + (size_t)(row - first_lane) * stride;
         uint8_t *plain = data + (size_t)(row - first_row) * stride;
-        for (size_t at = 0; at < stride; at += (size_t)f.bytes)
+        for (int i = 0; i < lanes && header_bytes(type); i++)
+            memcpy(packed + 4 * (first_lane + i), plain + (size_t)i * stride, 4);
+        for (size_t at = header_bytes(type); at < stride; at += (size_t)f.bytes)
             for (int i = 0; i < lanes; i++)
                 copy_block(type, plain + (size_t)i * stride + at, packed + at * (size_t)panel,
                            panel, first_lane + i, true);
@@ -69,11 +71,13 @@ void read_row(const lb_tensor *matrix, int panel, int row, float *out) {
     const format f = FORMATS[type];
     uint8_t *packed =
         (uint8_t *)matrix->data + (size_t)(row / panel) * panel_bytes(&matrix->shape, panel);
+    const uint8_t *header = packed + 4 * (row % panel);
+    packed += header_bytes(type) * (size_t)panel;
     for (int column = 0; column < columns; column += SUPER_BLOCK) {
         uint8_t plain[SUPER_BLOCK * sizeof(float)];
         const int count = imin(SUPER_BLOCK, columns - column);
         for (int block = 0; block < count / f.columns; block++, packed += panel * f.bytes)
             copy_block(type, plain + block * f.bytes, packed, panel, row % panel, false);
-        dequantize(type, plain, count, out + column);
+        dequantize(type, header, plain, count, out + column);
     }
 }

@@ -1,8 +1,9 @@
 /* How matrices lie in memory. A panel is `panel` rows interleaved, so that a vector lane follows
  * one row and sums it in the same order however many tokens are multiplied at once.
  *
- * A panel holds its blocks in order. A block is GGUF's, transposed: each 16-bit field for all the
- * rows, then each 32-bit word for all the rows. It takes no more room than in the file. */
+ * A panel holds its rows' own scales, if any, and then its blocks in order. A block is GGUF's,
+ * transposed: each 16-bit field for all the rows, then each 32-bit word for all the rows. It takes
+ * no more room than in the file. */
 #pragma once
 
 #include "core/backend.h"

@@ -26,18 +26,42 @@ static float exp_sum(float *out, const float *x, int count, float peak, float sc
     return (float)sum;
 }
 
-const kernel_set REFERENCE_KERNELS = {.name = "reference",
-                                      .panel = 1,
-                                      .rms_norm = rms_norm,
-                                      .to_halves = to_halves,
-                                      .max = max,
-                                      .exp_sum = exp_sum};
+static double activated(double x, int activation) {
+    switch (activation) {
+    case LB_SILU: return x / (1 + exp(-x));
+    case LB_GELU: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case LB_SIGMOID: return 1 / (1 + exp(-x));
+    case LB_TANH: return tanh(x);
+    case LB_SOFTPLUS: return fmax(x, 0) + log1p(exp(-fabs(x)));
+    default: return x;
+    }
+}
+
+static void activate(float *x, int count, int activation) {
+    for (int i = 0; i < count; i++) x[i] = (float)activated(x[i], activation);
+}
 
 static double dot(const float *a, const float *b, int count) {
     double sum = 0;
     for (int i = 0; i < count; i++) sum += (double)a[i] * b[i];
     return sum;
 }
+
+static void delta(const delta_step *d) {
+    const double change = d->rate * (*d->value - d->decay * dot(d->before, d->key, d->size));
+    for (int i = 0; i < d->size; i++)
+        d->after[i] = (float)((double)d->decay * d->before[i] + d->key[i] * change);
+    *d->out = (float)dot(d->after, d->query, d->size);
+}
+
+const kernel_set REFERENCE_KERNELS = {.name = "reference",
+                                      .panel = 1,
+                                      .rms_norm = rms_norm,
+                                      .to_halves = to_halves,
+                                      .max = max,
+                                      .activate = activate,
+                                      .delta = delta,
+                                      .exp_sum = exp_sum};
 
 static void matmul(op_call *c) {
     float *weights = (float *)c->shared_scratch;
@@ -52,42 +76,62 @@ static void matmul(op_call *c) {
         }
 }
 
+/* Row `index` of one of the op's weights, times x. */
+static double row_times(const op_call *c, int weight, int index, const float *x) {
+    float *weights = (float *)c->shared_scratch;
+    read_row(c->op->weights[weight], 1, index, weights);
+    return dot(weights, x, c->op->weights[weight]->shape.columns);
+}
+
+static float gated_unit(const op_call *c, int index, const float *x) {
+    return (float)(activated(row_times(c, 0, index, x), c->op->activation) *
+                   row_times(c, 1, index, x));
+}
+
 static void gated(op_call *c) {
-    const int columns = c->in[0].width;
-    float *gate_weights = (float *)c->shared_scratch, *up_weights = gate_weights + columns;
-    for (int i = 0; i < c->out[0].width; i++) {
-        read_row(c->op->weights[0], 1, i, gate_weights);
-        read_row(c->op->weights[1], 1, i, up_weights);
-        for (int row = 0; row < c->rows; row++) {
-            const double gate = dot(gate_weights, row_of(c->in[0], row), columns);
-            const double up = dot(up_weights, row_of(c->in[0], row), columns);
-            row_of(c->out[0], row)[i] = (float)(gate / (1 + exp(-gate)) * up);
+    for (int row = 0; row < c->rows; row++)
+        for (int i = 0; i < c->out[0].width; i++)
+            row_of(c->out[0], row)[i] = gated_unit(c, i, row_of(c->in[0], row));
+}
+
+static void experts(op_call *c) {
+    const int inner = c->op->weights[2]->shape.columns, width = c->out[0].width;
+    const int used = c->in[1].width / 2, count = c->op->weights[0]->shape.rows / inner;
+    float *hidden = scratch_of(c, 0);
+    for (int row = 0; row < c->rows; row++) {
+        const float *route = row_of(c->in[1], row);
+        float *out = row_of(c->out[0], row);
+        if (!(c->op->flags & LB_ACCUMULATE)) memset(out, 0, (size_t)width * sizeof(float));
+        for (int rank = 0; rank < used; rank++) {
+            const int expert = expert_at(route, rank, count);
+            for (int i = 0; i < inner; i++)
+                hidden[i] = gated_unit(c, expert * inner + i, row_of(c->in[0], row));
+            for (int i = 0; i < width; i++)
+                out[i] += (float)(route[used + rank] * row_times(c, 2, expert * width + i, hidden));
         }
     }
 }
 
 static void attend(const op_call *c, int row, int query_head) {
     const kv_cache *cache = c->cache;
-    const int size = cache->head_dim, past = c->step->rows[row].position + 1;
+    const int viewer = viewer_of(c->op, c->step, row), first = first_seen(cache, c->step, row);
+    const int size = cache->head_dim, count = c->step->rows[viewer].position + 1 - first;
     const int head = query_head / (c->in[0].width / size / cache->heads);
     const float *query = row_of(c->in[0], row) + query_head * size;
-    float *scores = (float *)c->shared_scratch;
-    for (int position = 0; position < past; position++) {
-        const kv_slot slot = slot_seen_by(cache, c->step, row, position);
-        double score = 0;
-        for (int d = 0; d < size; d++)
-            score += (double)query[d] * from_half(*key_at(cache, slot, head, d));
-        scores[position] = (float)(score * c->op->scalar);
+    float *scores = (float *)c->shared_scratch, stored[MAX_HEAD_DIM];
+    double sums[MAX_HEAD_DIM] = {0};
+    for (int i = 0; i < count; i++) {
+        read_head(cache, &cache->keys, slot_seen_by(cache, c->step, viewer, first + i), head,
+                  stored);
+        scores[i] = (float)(dot(query, stored, size) * c->op->scalar);
     }
-    const float total = exp_sum(scores, scores, past, max(scores, past), 1);
-    for (int d = 0; d < size; d++) {
-        double sum = 0;
-        for (int position = 0; position < past; position++) {
-            const kv_slot slot = slot_seen_by(cache, c->step, row, position);
-            sum += (double)scores[position] * from_half(*value_at(cache, slot, head, d));
-        }
-        row_of(c->out[0], row)[query_head * size + d] = (float)(sum / total);
+    const float total = exp_sum(scores, scores, count, max(scores, count), 1);
+    for (int i = 0; i < count; i++) {
+        read_head(cache, &cache->values, slot_seen_by(cache, c->step, viewer, first + i), head,
+                  stored);
+        for (int d = 0; d < size; d++) sums[d] += (double)scores[i] / total * stored[d];
     }
+    for (int d = 0; d < size; d++) row_of(c->out[0], row)[query_head * size + d] = (float)sums[d];
 }
 
 static void attention(op_call *c) {
@@ -96,7 +140,8 @@ static void attention(op_call *c) {
 }
 
 static scratch_size weight_rows(const op_call *c) {
-    return (scratch_size){2 * (size_t)c->in[0].width * sizeof(float), 0};
+    const size_t inner = c->op->kind == LB_EXPERTS ? (size_t)c->op->weights[2]->shape.columns : 0;
+    return (scratch_size){((size_t)c->in[0].width + inner) * sizeof(float), inner * sizeof(float)};
 }
 
 static scratch_size all_scores(const op_call *c) {
@@ -104,4 +149,5 @@ static scratch_size all_scores(const op_call *c) {
 }
 
 const cpu_op REFERENCE_MATMUL_OP = {matmul, weight_rows}, REFERENCE_GATED_OP = {gated, weight_rows},
+             REFERENCE_EXPERTS_OP = {experts, weight_rows},
              REFERENCE_ATTENTION_OP = {attention, all_scores};

@@ -17,10 +17,64 @@ static void embed(const op_call *c, int row) {
 ROW_OP(EMBED_OP, embed);
 
 static void rms_norm(const op_call *c, int row) {
-    c->kernels->rms_norm(row_of(c->out[0], row), row_of(c->in[0], row), c->op->weights[0]->data,
-                         c->in[0].width, c->op->scalar);
+    const lb_tensor *gains = c->op->weights[0];
+    /* In order, because a kernel may write past the end of its group. */
+    for (int start = 0; start < c->in[0].width; start += gains->shape.columns)
+        c->kernels->rms_norm(row_of(c->out[0], row) + start, row_of(c->in[0], row) + start,
+                             gains->data, gains->shape.columns, c->op->scalar);
 }
 ROW_OP(RMS_NORM_OP, rms_norm);
+
+static void add_to(float *restrict out, const float *x, int count) {
+    for (int i = 0; i < count; i++) out[i] += x[i];
+}
+
+static void multiply_by(float *out, float factor, int count) {
+    for (int i = 0; i < count; i++) out[i] *= factor;
+}
+
+static void add(const op_call *c, int row) {
+    add_to(row_of(c->out[0], row), row_of(c->in[0], row), c->out[0].width);
+}
+ROW_OP(ADD_OP, add);
+
+static void bias(const op_call *c, int row) {
+    add_to(row_of(c->out[0], row), c->op->weights[0]->data, c->out[0].width);
+}
+ROW_OP(BIAS_OP, bias);
+
+static void scale(const op_call *c, int row) {
+    multiply_by(row_of(c->out[0], row), *(const float *)c->op->weights[0]->data, c->out[0].width);
+}
+ROW_OP(SCALE_OP, scale);
+
+static void gate(const op_call *c, int row) {
+    const int part = c->out[0].width / c->in[0].width;
+    float gates[256] = {0}, *out = row_of(c->out[0], row);
+    for (int start = 0; start < c->in[0].width; start += 256) {
+        const int count = imin(256, c->in[0].width - start);
+        memcpy(gates, row_of(c->in[0], row) + start, (size_t)count * sizeof(float));
+        c->kernels->activate(gates, count, c->op->activation);
+        if (part == 1)
+            for (int i = 0; i < count; i++) out[start + i] *= gates[i];
+        else
+            for (int i = 0; i < count; i++) multiply_by(out + (start + i) * part, gates[i], part);
+    }
+}
+ROW_OP(GATE_OP, gate);
+
+static void softcap(const op_call *c, int row) {
+    float *x = row_of(c->out[0], row);
+    multiply_by(x, 1 / c->op->scalar, c->out[0].width);
+    c->kernels->activate(x, c->out[0].width, LB_TANH);
+    multiply_by(x, c->op->scalar, c->out[0].width);
+}
+ROW_OP(SOFTCAP_OP, softcap);
+
+static void recall(const op_call *c, int row) {
+    memcpy(row_of(c->out[0], row), state_of(c, row), (size_t)c->out[0].width * sizeof(float));
+}
+ROW_OP(RECALL_OP, recall);
 
 static void angles(const op_call *c, int row) {
     const float *frequencies = c->op->weights[0]->data;
@@ -29,8 +83,8 @@ static void angles(const op_call *c, int row) {
     for (int i = 0; i < count; i++) {
         /* In single precision, as the models were trained. */
         const float angle = (float)c->step->rows[row].position * frequencies[i];
-        out[i] = cosf(angle);
-        out[count + i] = sinf(angle);
+        out[i] = c->op->scalar * cosf(angle);
+        out[count + i] = c->op->scalar * sinf(angle);
     }
 }
 ROW_OP(ANGLES_OP, angles);

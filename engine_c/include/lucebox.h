@@ -18,7 +18,7 @@ enum {
     LB_PAGE_TOKENS = 64, /* positions in a page of KV cache */
     LB_MAX_DRAFTS = 64,  /* draft rows in a step */
     LB_MAX_TOP = 20,     /* alternatives reported with a pick */
-    LB_OPERANDS = 3,     /* inputs, outputs or weights of an op */
+    LB_OPERANDS = 4,     /* inputs, outputs or weights of an op */
     LB_NONE = -1
 };
 
@@ -39,17 +39,20 @@ void lb_device_close(lb_device *device);
 
 /* Weights ------------------------------------------------------------------------------------ */
 
-/* Rows enter and leave the engine in GGUF's block layouts. */
+/* Rows enter and leave the engine in GGUF's block layouts. Those of FP8 and NVFP4 start with a
+ * float that scales the whole row. */
 typedef enum {
     LB_F32,
     LB_F16,
     LB_BF16,
+    LB_FP8, /* E4M3 */
     LB_Q8_0,
     LB_Q4_0,
     LB_Q4_1,
     LB_Q5_0,
     LB_Q5_1,
     LB_IQ4_NL,
+    LB_NVFP4,
     LB_Q4_K,
     LB_Q5_K,
     LB_Q6_K,
@@ -67,40 +70,70 @@ lb_weights *lb_weights_create(lb_device *device, const lb_shape *shapes, int32_t
 lb_tensor *lb_weights_tensor(lb_weights *weights, int32_t index);
 void lb_weights_destroy(lb_weights *weights);
 
+/* Gives their memory back until they are written again. Programs that use them stay valid. */
+void lb_weights_forget(lb_weights *weights);
+
 /* Fills whole rows. Threads may write different rows at once. */
 bool lb_tensor_write(lb_tensor *tensor, int32_t first_row, const void *data, size_t size);
 
-/* Re-encodes whole blocks on the host, from any type to F32, Q8_0, Q5_0, Q4_K or Q6_K. */
-bool lb_convert(int32_t from, const void *data, size_t size, int32_t to, void *out,
+/* Re-encodes whole rows on the host, from any type to F32, Q8_0, Q5_0, Q4_K or Q6_K. */
+bool lb_convert(int32_t from, const void *data, size_t size, int32_t columns, int32_t to, void *out,
                 size_t out_size);
 
 /* Programs ----------------------------------------------------------------------------------- */
 
+/* Below, f is the op's activation and w0, w1... are its weights. */
 typedef enum {
-    LB_EMBED,     /* out[0] = the token's row of weights[0] */
-    LB_RMS_NORM,  /* out[0] = in[0] / sqrt(mean(in[0]^2) + scalar) * weights[0] */
-    LB_MATMUL,    /* out[i] = weights[i] in[0] for each weight given; += with LB_ACCUMULATE */
-    LB_GATED,     /* out[0] = silu(weights[0] in[0]) * (weights[1] in[0]) */
-    LB_ANGLES,    /* out[0] = cosines, then sines, of position * weights[0] */
-    LB_ROPE,      /* rotates each head of out[0] in place by the angles in[0] */
-    LB_STORE_KV,  /* writes the keys in[0] and values in[1] to the cache */
+    LB_EMBED,    /* out[0] = the token's row of w0 */
+    LB_RMS_NORM, /* out[0] = x / sqrt(mean(x^2) + scalar) * w0, for each x of in[0] as wide as w0 */
+    LB_MATMUL,   /* out[i] = wi in[0] for each weight given */
+    LB_GATED,    /* out[0] = f(w0 in[0]) * (w1 in[0]) */
+    LB_ROUTE,    /* out[0] = the experts with the best f(in[0]) + w0, then their f(in[0]) * w1 */
+    LB_EXPERTS,  /* out[0] = the sum by the route in[1] of w2 (f(w0 in[0]) * (w1 in[0])), where each
+                  * weight is the experts' matrices, one below the other */
+    LB_ADD,      /* out[0] += in[0] */
+    LB_BIAS,     /* out[0] += w0 */
+    LB_SCALE,    /* out[0] *= w0, a single value */
+    LB_GATE,     /* out[0] *= f(in[0]); a narrower in[0] has one value for each part of out[0] */
+    LB_SOFTCAP,  /* out[0] = scalar * tanh(out[0] / scalar) */
+    LB_ANGLES,   /* out[0] = scalar * the cosines, then the sines, of position * w0 */
+    LB_ROPE,     /* rotates each head of out[0] in place by the angles in[0] */
+    LB_STORE_KV, /* writes the keys in[0] and values in[1] to the cache */
     LB_ATTENTION, /* out[0] = softmax(scalar * in[0] K) V over the row's own past */
-    LB_SELECT,    /* out[0] = the LB_ROW_OUTPUT rows of in[0] */
-    LB_SAMPLE,    /* makes a pick from each row of logits in[0] */
+    LB_CONV,  /* out[0] = f(the sum of w0's taps times in[0] at the last positions), oldest first */
+    LB_DELTA, /* The gated delta rule. in[0] is all q, all k, all v, and q and k are normalised.
+               * For each head of v: S *= exp(w0 * softplus(in[1] + w1));
+               * S += k (sigmoid(in[2]) * (v - S'k))'; out[0] = S'q / sqrt(head_dim) */
+    LB_RECALL, /* out[0] = the last input of the two-tap LB_CONV that has the same state */
+    LB_SELECT, /* out[0] = the LB_ROW_OUTPUT rows of in[0] */
+    LB_SAMPLE, /* makes a pick from each row of logits in[0], and ends a pass */
     LB_OP_COUNT
 } lb_op_kind;
 
+typedef enum {
+    LB_IDENTITY,
+    LB_SILU,
+    LB_GELU, /* the tanh form */
+    LB_SIGMOID,
+    LB_TANH,
+    LB_SOFTPLUS,
+    LB_SOFTMAX /* for LB_ROUTE only */
+} lb_activation;
+
 enum {
-    LB_ACCUMULATE = 1, /* LB_MATMUL */
-    LB_NEIGHBOURS = 2  /* LB_ROPE pairs (2i, 2i + 1) instead of (i, i + angles) */
+    LB_ACCUMULATE = 1,  /* LB_MATMUL and LB_EXPERTS add to their outputs */
+    LB_NEIGHBOURS = 2,  /* LB_ROPE pairs (2i, 2i + 1) instead of (i, i + angles) */
+    LB_NORMALIZE = 4,   /* LB_ROUTE scales the chosen f(in[0]) to a sum of 1 */
+    LB_CYCLE_KEYS = 8,  /* LB_DELTA's head h has the keys h % key heads, not h / the ratio */
+    LB_WHOLE_BLOCK = 16 /* LB_ATTENTION sees all that the last row of the sequence sees */
 };
 
 typedef struct {
     const char *name; /* for error messages */
-    int32_t kind, flags;
+    int32_t kind, flags, activation;
     int32_t in[LB_OPERANDS], out[LB_OPERANDS]; /* buffers, or LB_NONE */
     const lb_tensor *weights[LB_OPERANDS];
-    int32_t cache, head_dim;
+    int32_t cache, state, head_dim;
     float scalar;
 } lb_op;
 
@@ -109,18 +142,32 @@ typedef struct {
     bool selected; /* holds the output rows only */
 } lb_buffer_spec;
 
+/* All but F16 hold a head after a Hadamard rotation, with one scale for 32 values. */
+typedef enum { LB_KV_F16, LB_KV_Q8_0, LB_KV_Q4_0, LB_KV_TQ3_0, LB_KV_TYPE_COUNT } lb_kv_type;
+
 typedef struct {
     int32_t heads, head_dim;
+    int32_t window; /* if above 0, the positions that a row sees; they lie in slots, not pages */
+    int32_t first;  /* no row sees the positions before this */
+    int32_t key_type, value_type;
 } lb_cache_spec;
 
+/* Floats in each slot. They start from zero at position 0. */
+typedef struct {
+    int32_t rows, columns;
+} lb_state_spec;
+
+/* A program is one or more passes, such as a model's and its drafter's. They share pages and
+ * slots, which take memory once written. */
 typedef struct {
     const lb_op *ops;
     const lb_buffer_spec *buffers;
     const lb_cache_spec *caches;
-    int32_t op_count, buffer_count, cache_count;
+    const lb_state_spec *states;
+    int32_t op_count, buffer_count, cache_count, state_count;
     int32_t max_rows, max_outputs; /* in a step */
     int32_t context;               /* positions in a sequence */
-    int32_t pages;                 /* in each cache; they take memory once written */
+    int32_t pages, slots;
 } lb_program_spec;
 
 /* Validates the program and reserves all the memory that its steps will use. */
@@ -149,12 +196,14 @@ typedef struct {
     const int32_t *pages;  /* the page of positions 0.., LB_PAGE_TOKENS.., and so on */
     const int32_t *tokens; /* by position; read only for penalties */
     int32_t page_count, token_count, prompt_length;
+    int32_t slot;   /* that holds its states and windows, if the program has any */
+    int32_t window; /* if above 0, attention sees only this many positions, which is lossy */
     lb_sampler sampler;
 } lb_sequence;
 
 enum {
     LB_ROW_OUTPUT = 1, /* compute logits and make a pick */
-    LB_ROW_DRAFT = 2   /* leave the sequence's pages untouched until lb_commit */
+    LB_ROW_DRAFT = 2   /* leave the sequence's pages and slot untouched until lb_commit */
 };
 
 /* The rows of a sequence are adjacent: first a chain of plain rows, then a tree of drafts. */
@@ -180,17 +229,32 @@ typedef struct {
     const lb_row *rows;
     const lb_sequence *sequences;
     int32_t row_count, sequence_count;
+    int32_t pass;
 } lb_batch;
 
-/* Runs the program. `picks` has room for one pick for each output row. */
+/* Runs a pass. `picks` has room for one pick for each output row. */
 bool lb_step(lb_program *program, const lb_batch *batch, lb_pick *picks);
 
-/* Moves the drafts on the path to `row` into their pages. `batch` is that of the last step. */
+/* Picks again from the logits of an output row of the last step. `batch` is that step's, but for
+ * masks and forced tokens. */
+bool lb_repick(lb_program *program, const lb_batch *batch, int32_t row, lb_pick *pick);
+
+/* Makes plain rows of the drafts on the path to `row`. `batch` is that of the last step. */
 bool lb_commit(lb_program *program, const lb_batch *batch, int32_t row);
 
-/* Runs the program as far as `op` and copies out `buffer`, which must have `count` values. */
+/* Runs the pass as far as `op` and copies out `buffer`, which must have `count` values. */
 bool lb_trace(lb_program *program, const lb_batch *batch, int32_t op, int32_t buffer, float *out,
               size_t count);
+
+/* Pages and slots ---------------------------------------------------------------------------- */
+
+typedef enum { LB_PAGE, LB_SLOT } lb_unit;
+
+size_t lb_unit_bytes(const lb_program *program, int32_t unit);
+
+/* Copies a page or a slot. An index of LB_NONE stands for `host`, whose bytes mean something only
+ * to the same program on the same kernels. */
+bool lb_copy(lb_program *program, int32_t unit, int32_t to, int32_t from, void *host, size_t size);
 
 #pragma GCC visibility pop
 

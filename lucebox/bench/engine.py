@@ -6,10 +6,10 @@ import time
 from dataclasses import dataclass
 
 from lucebox.engine import NONE, Row, Sampling, Sequence
+from lucebox.engine.native import lib
 from lucebox.errors import LuceboxError
-from lucebox.models.blocks import EMBEDDING, HEAD
+from lucebox.runtime.footprint import pages_for
 from lucebox.runtime.model import Model, load_model
-from lucebox.runtime.pages import PagePool
 from lucebox.settings import Settings
 
 PREFILL_TOKENS = 512
@@ -33,10 +33,10 @@ def measure(settings: Settings, depth: int, runs: int) -> Rates:
     length = depth + PREFILL_TOKENS
     if settings.max_ctx and settings.max_ctx < length:
         raise LuceboxError(f"a depth of {depth} needs a context of {length}")
-    model = load_model(settings.model_copy(update={"max_ctx": length}))
+    model = load_model(settings.model_copy(update={"max_ctx": length, "speculation": "off"}))
     tokens = random.Random(0).choices(range(model.config.vocab_size), k=length)
     sequence = Sequence(tokens, Sampling())
-    PagePool(model.plan.limits.pages).cover(sequence)
+    sequence.pages.extend(range(pages_for(length)))
 
     def rate(start: int, count: int, chunk: int) -> float:
         began = time.perf_counter()
@@ -64,8 +64,16 @@ def measure(settings: Settings, depth: int, runs: int) -> Rates:
     )
 
 
-def _bytes_read(model: Model, depth: int) -> int:
-    """For one token: the cache so far and every weight, less embeddings that are not the head."""
-    sizes = {tensor.name: tensor.nbytes for tensor in model.plan.tensors}
-    unread = sizes[EMBEDDING] if HEAD in sizes else 0
-    return sum(sizes.values()) - unread + depth * model.program.graph.kv_bytes_per_token
+def _bytes_read(model: Model, depth: int) -> float:
+    """For one token: its memory, and the weights that it meets."""
+    graph, plan = model.program.graph, model.plan
+    sizes, config = {tensor.name: tensor.nbytes for tensor in plan.tensors}, model.config
+    shares = {
+        lib.LB_EMBED: 0,
+        lib.LB_EXPERTS: config.num_experts_per_tok / (config.num_experts or 1),
+    }
+    weights = sum(sizes[name] * shares.get(op.kind, 1) for op in graph.ops for name in op.weights)
+    caches = sum(
+        min(depth, c.window or depth) * c.token_bytes(plan.limits.kv_types) for c in graph.caches
+    )
+    return weights + caches + sum(4 * state.rows * state.columns for state in graph.states)

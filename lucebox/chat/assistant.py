@@ -4,8 +4,9 @@ import logging
 import secrets
 from collections.abc import Sequence as Tokens
 from dataclasses import replace
+from functools import partial
 
-from lucebox.chat.cards import find_card
+from lucebox.chat.cards import BUNDLED, find_card
 from lucebox.chat.constraints import (
     Constraints,
     callable_tools,
@@ -26,6 +27,8 @@ from lucebox.runtime.model import Model
 from lucebox.runtime.scheduler import Scheduler
 from lucebox.settings import Settings
 
+NVFP4_REPETITION_PENALTY = 1.05
+
 log = logging.getLogger(__name__)
 
 
@@ -39,8 +42,15 @@ class Assistant:
         self.sidecar = find_card(model.checkpoint.name, settings.model_cards_dir)
         self.envelope = resolve(settings, self.sidecar, model.config.model_type, model.context)
         card, tokenizer = self.envelope.card, model.tokenizer
-        self.default_sampling = Sampling(**card.sampling.model_dump(exclude_none=True))
-        self.prompter = Prompter(tokenizer, settings, card)
+        sampling = card.sampling.model_dump(exclude_none=True)
+        if (
+            "nvfp4" in model.weight_types
+        ):  # these loop without one, which a bundled card cannot know
+            is_users = self.sidecar and not self.sidecar.origin.startswith(BUNDLED)
+            own = sampling.get("repetition_penalty") if is_users else None
+            sampling["repetition_penalty"] = own or NVFP4_REPETITION_PENALTY
+        self.default_sampling = Sampling(**sampling)
+        self.prompter = Prompter(tokenizer, settings, card, model.config.model_type)
 
         markers, syntax = self.prompter.markers, self.prompter.syntax
         self._vocabulary = model.config.vocab_size
@@ -52,7 +62,7 @@ class Assistant:
         self._constraints = Constraints(tokenizer, self._vocabulary, self._hidden - self._call_ids)
         self._closer = tuple(tokenizer.encode(markers.closer)) if markers else ()
         self._hint = tuple(tokenizer.encode(card.thinking_terminator_hint or "")) or self._closer
-        self.scheduler = Scheduler(model.program, settings.chunk)
+        self.scheduler = Scheduler(model, settings, tokenizer.special_tokens - self._thinking_ids)
 
     def count_tokens(self, conversation: Conversation) -> int:
         is_constrained = constrains(conversation, callable_tools(conversation))
@@ -85,6 +95,7 @@ class Assistant:
             closing=self._closing(budget, thinking or conversation.thinking.enabled is None),
             single_call=not conversation.tool_choice.parallel,
             collapse_bursts=self.settings.collapse_tool_bursts,
+            remember=partial(self.prompter.remember, prompt),
         )
 
     def completion_order(self, prompt: str | list[int], decoding: Decoding, echo: bool) -> Order:
@@ -114,16 +125,17 @@ class Assistant:
             raise RequestError("the conversation has no messages", "messages")
         if conversation.reply_schema is not None or conversation.tool_choice.mode == "required":
             conversation = replace(conversation, continues=False)  # its grammar starts afresh
-        wish = self._thinking(conversation)
+        wish, context = self._thinking(conversation), self.model.context
+        build = partial(self.prompter.build, conversation, room=context - context // 8)
 
         def budget_after(prompt: Prompt) -> Budget:
-            room = max(0, self.model.context - len(prompt.tokens))
+            room = max(0, context - len(prompt.tokens))
             return self.envelope.budget(
                 wish, self.envelope.total(conversation.decoding.max_tokens, room)
             )
 
         if wish.enabled:
-            prompt = self.prompter.build(conversation, thinking=True)
+            prompt = build(thinking=True)
             budget = budget_after(prompt)
             preamble = self._preamble(budget)
             if preamble or is_constrained:  # a grammar must know where the reply starts
@@ -133,7 +145,7 @@ class Assistant:
                 if wish.budget is not None and wish.budget > budget.thinking:
                     log.info("a thinking budget of %d is cut to %d", wish.budget, budget.thinking)
                 return prompt, True, budget
-        prompt = self.prompter.build(conversation, thinking=False)
+        prompt = build(thinking=False)
         return prompt, False, budget_after(prompt)
 
     def _thinking(self, conversation: Conversation) -> Thinking:

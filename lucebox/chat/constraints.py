@@ -76,6 +76,10 @@ class Constraint:
             raise EngineError(f"the grammar failed: {self._matcher.get_error().splitlines()[0]}")
         return mask
 
+    def fixed_tokens(self) -> list[int]:
+        """Those that the grammar leaves no choice about."""
+        return self._matcher.compute_ff_tokens()
+
     def take(self, token: int) -> None:
         self._matcher.consume_token(token)
 

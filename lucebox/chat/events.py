@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from lucebox.runtime.job import Work
+
 CloseKind = Literal["natural", "soft", "hard"]
 FinishReason = Literal["stop", "stop_string", "calls", "length", "context"]
 
@@ -35,8 +37,7 @@ class Call:
 class Finish:
     reason: FinishReason
     tokens: int
-    prefill_seconds: float
-    decode_seconds: float
+    work: Work
     stop_string: str | None = None
     thinking_tokens: int = 0
     close_kind: CloseKind | None = None  # None if thinking was off

@@ -1,12 +1,17 @@
 """From a conversation to token ids, and the state in which they leave the model."""
 
+import re
+import secrets
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 from lucebox.chat.cards import Card
 from lucebox.chat.conversation import Conversation, Message, ToolCall
 from lucebox.chat.encoder import Encoder
+from lucebox.chat.frontier import Frontier, Trail
 from lucebox.chat.history import History, tool_dict
 from lucebox.chat.template import Template
 from lucebox.chat.thinking import Markers, Phase, Splitter, markers_for
@@ -15,17 +20,24 @@ from lucebox.checkpoint import Tokenizer
 from lucebox.errors import LuceboxError, RequestError
 from lucebox.settings import Settings
 
+HEADER_CHARACTERS = 400  # at the most, between the end of a turn and the next one's content
+QWEN_HEADER, QWEN_NO_THOUGHT = "<|im_start|>assistant", "\n<think>\n\n</think>\n\n"
+
 
 @dataclass(frozen=True)
 class Prompt:
-    text: str  # shielded
+    raw: "array[int]"  # from the frontier, if it knew the history
+    text: str  # shielded; what follows those
+    trail: Trail | None  # to remember its reply by
     tokens: "array[int]"
     phase: Phase
     follows_thinking: bool  # it ends in a closed block, so newlines come before the reply
 
 
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, settings: Settings, card: Card) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, settings: Settings, card: Card, architecture: str = ""
+    ) -> None:
         plain, with_tools = _sources(tokenizer, settings)
         self.has_template = bool(plain)
         self.tool_format: str = settings.tool_format
@@ -43,8 +55,18 @@ class Prompter:
         thinking = (self.markers.opener, self.markers.closer) if self.markers else ()
         self.encoder = Encoder(tokenizer, "".join((*histories, *self.syntax.markers, *thinking)))
         self._reserved = {"messages", "tools", "add_generation_prompt", *tokenizer.named_tokens}
+        # Qwen3's plain instruct and coder models were never trained with the block.
+        self._needs_block = architecture.startswith("qwen3" if self.markers else "qwen35")
+        self.frontier = Frontier() if settings.raw_frontier else None
+        self._turn_ends = [
+            tokenizer.token_bytes(t).decode(errors="replace")
+            for t in tokenizer.stop_tokens
+            if 0 <= t < tokenizer.size
+        ]
+        self._flag = str(10**29 + secrets.randbelow(9 * 10**29))
 
-    def build(self, conversation: Conversation, *, thinking: bool) -> Prompt:
+    def build(self, conversation: Conversation, *, thinking: bool, room: int = 1 << 30) -> Prompt:
+        """Raw ids, which keep old reasoning, are used only for a prompt of up to `room` tokens."""
         if not self.has_template:
             raise RequestError(
                 "this model has no chat template: use /v1/completions, or --chat-template-file"
@@ -59,25 +81,68 @@ class Prompter:
         }
         variables["enable_thinking"] = thinking
         history = self._with_tools if tools else self._plain
+        trails = [Trail.opened_by(tools, variables)]
+        if self.frontier is not None:
+            trails = list(accumulate(messages, Trail.then, initial=trails[0]))
+        after = max((i + 1 for i, m in enumerate(messages) if m.role == "assistant"), default=0)
+        raw = self.frontier.get(trails[after]) if self.frontier and after else None
+        if raw:
+            messages[after:] = map(self._flagged, messages[after:])
         text = history.render(messages, tools, variables)
 
-        if not self.markers:
-            return self._prompt(text + start, Phase.REPLY)
-        phase = self.markers.phase_after(text)
-        if phase is Phase.THINKING and not thinking:  # a template that has no switch
-            text, phase = f"{text}{self.markers.closer}\n\n", Phase.UNDECIDED
-        return self._prompt(text + start, Phase.REPLY if start else phase)
+        trail = trails[-1] if self.frontier is not None and not start else None
+        if raw and (cut := self._end_of_turn(text)) is not None:
+            prompt = self._ended(raw, text[cut:].replace(self._flag, ""), trail, start, thinking)
+            if len(prompt.tokens) <= room:
+                return prompt
+        return self._ended(array("i"), text.replace(self._flag, ""), trail, start, thinking)
 
     def inside_block(self, prompt: Prompt, preamble: str = "") -> Prompt:
         """The prompt with its thinking block open, and `preamble` at the block's start."""
         if not self.markers or prompt.follows_thinking:
             return prompt
         opening = "" if prompt.phase is Phase.THINKING else self.markers.opening
-        return self._prompt(prompt.text + opening + preamble, Phase.THINKING)
+        return self._prompt(
+            prompt.raw, prompt.text + opening + preamble, prompt.trail, Phase.THINKING
+        )
 
-    def _prompt(self, text: str, phase: Phase) -> Prompt:
+    def remember(self, prompt: Prompt, reply: Message, generated: Iterable[int]) -> None:
+        can = self._with_tools.can
+        is_split = len(reply.calls) > 1 and can.calls and not can.parallel_calls
+        if self.frontier is not None and prompt.trail and not is_split:
+            self.frontier.put(
+                prompt.trail.then(self._shielded(reply)), prompt.tokens + array("i", generated)
+            )
+
+    def _flagged(self, message: Message) -> Message:
+        """With a flag that shows where it lands, put where no trimming can tell."""
+        content = re.sub(r"\S|\Z", lambda match: match[0] + self._flag, message.content, count=1)
+        return replace(message, content=content)
+
+    def _end_of_turn(self, text: str) -> int | None:
+        """Where the last token that ends a turn stands before the first flag."""
+        flag = text.find(self._flag)
+        start = max(0, flag - HEADER_CHARACTERS)
+        found = max(
+            (text.rfind(end, start, max(0, flag)) for end in self._turn_ends if end), default=-1
+        )
+        return found if found >= 0 else None
+
+    def _ended(
+        self, raw: "array[int]", text: str, trail: Trail | None, start: str, thinking: bool
+    ) -> Prompt:
+        if self._needs_block and not thinking and text[-200:].rstrip().endswith(QWEN_HEADER):
+            text = text.rstrip() + QWEN_NO_THOUGHT  # or a drafter's guesses all fail
+        if not self.markers:
+            return self._prompt(raw, text + start, trail, Phase.REPLY)
+        phase = self.markers.phase_after(text)
+        if phase is Phase.THINKING and not thinking:  # a template that has no switch
+            text, phase = f"{text}{self.markers.closer}\n\n", Phase.UNDECIDED
+        return self._prompt(raw, text + start, trail, Phase.REPLY if start else phase)
+
+    def _prompt(self, raw: "array[int]", text: str, trail: Trail | None, phase: Phase) -> Prompt:
         closed = bool(self.markers and text[-200:].rstrip().endswith(self.markers.closer))
-        return Prompt(text, self.encoder.encode(text), phase, closed)
+        return Prompt(raw, text, trail, raw + self.encoder.encode(text), phase, closed)
 
     def _shielded(self, message: Message) -> Message:
         shield = self.encoder.shield

@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lucebox.chat.constraints import Constraint, both_masks
-from lucebox.chat.events import Call, Event, Finish, FinishReason, Text, TokenScore
+from lucebox.chat.conversation import Message
+from lucebox.chat.events import Call, Event, Finish, FinishReason, Reasoning, Text, TokenScore
 from lucebox.chat.parser import OutputForm, OutputParser
 from lucebox.chat.thinking import Closer, Closing, Phase, ends_in_loop
 from lucebox.chat.tools.scanner import tidy
 from lucebox.chat.tools.values import to_json
 from lucebox.checkpoint import Tokenizer
 from lucebox.engine import Pick, Sampling
-from lucebox.runtime.job import Steering, Timings
+from lucebox.runtime.job import Steering, Work
 
 BLANK_REPLY_GRACE = 16  # tokens after thinking in which the model may not stop with nothing said
 
@@ -38,6 +39,7 @@ class Order:
     single_call: bool = False
     collapse_bursts: bool = False
     echo: bool = False
+    remember: Callable[[Message, list[int]], None] | None = None  # a reply and its raw ids
 
 
 class Reply:
@@ -50,7 +52,8 @@ class Reply:
         self._parser = OutputParser(order.form)
         self._closer = Closer(order.closing)
         self._constraint = order.constraint and order.constraint.copy()
-        self._generated = 0
+        self._tokens: list[int] = []
+        self._said: list[Event] = []
         self._thinking_tokens = 0
         self._since_close: list[int] = []
         self._prompt_scores: list[TokenScore] = []
@@ -75,6 +78,11 @@ class Reply:
             mask = both_masks(mask, other) if mask else other
         return Steering(mask=mask)
 
+    def foresee(self) -> list[int]:
+        if self._constraint and self._is_constrained:
+            return self._constraint.fixed_tokens()
+        return self._closer.queued
+
     def take_prompt_score(self, pick: Pick) -> None:
         self._prompt_scores.append(self._score(pick))
 
@@ -85,10 +93,11 @@ class Reply:
         if not self._reason and self._generated >= self._order.max_tokens:
             self._reason = "context" if self._order.fills_context else "length"
         if events:
+            self._said += events
             self._sink(events)
         return self._reason is None
 
-    def finish(self, timings: Timings) -> None:
+    def finish(self, work: Work) -> None:
         order, parser, reason = self._order, self._parser, self._reason or "stop"
         events = parser.flush(cut_short=reason in ("length", "context"))
         calls = tidy(parser.calls, collapse_bursts=order.collapse_bursts)
@@ -101,17 +110,29 @@ class Reply:
         finish = Finish(
             reason=reason,
             tokens=self._generated,
-            prefill_seconds=timings.prefill_seconds,
-            decode_seconds=timings.decode_seconds,
+            work=work,
             stop_string=parser.stop_string if reason == "stop_string" else None,
             thinking_tokens=self._thinking_tokens,
             close_kind=self._closer.kind if order.thinking or parser.splitter.opened else None,
             degenerate=self._degenerate,
         )
+        # Only where the ids say no more than what the client was shown, reasoning apart.
+        is_whole = not (parser.stop_string or parser.call_was_cut or parser.splitter.is_thinking)
+        if order.remember and self._tokens and is_whole and len(calls) == len(parser.calls):
+            said = self._said + events
+            text, reasoning = (
+                "".join(e.text for e in said if isinstance(e, kind)) for kind in (Text, Reasoning)
+            )
+            raw = self._tokens[:-1] if self._tokens[-1] in order.stop_tokens else self._tokens
+            order.remember(Message("assistant", text, reasoning, tuple(calls)), raw)
         self._sink([*events, finish])
 
     def fail(self, error: Exception) -> None:
         self._sink(error)
+
+    @property
+    def _generated(self) -> int:
+        return len(self._tokens)
 
     @property
     def _is_constrained(self) -> bool:
@@ -125,7 +146,7 @@ class Reply:
         if self._constraint and self._is_constrained:
             self._constraint.take(pick.token)
         self._closer.take(pick)
-        self._generated += 1
+        self._tokens.append(pick.token)
 
         is_stop = pick.token in order.stop_tokens
         is_shown = is_shown and not is_stop and pick.token not in order.hidden_tokens

@@ -119,6 +119,10 @@ class Closer:
     def is_forcing(self) -> bool:
         return bool(self._queue)
 
+    @property
+    def queued(self) -> list[int]:
+        return list(self._queue)
+
     def steer(self, generated: int, is_thinking: bool) -> Steering | None:
         if self._closing and is_thinking and self.kind == "natural":
             if generated >= self._closing.hard_at:

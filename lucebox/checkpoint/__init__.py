@@ -14,11 +14,14 @@ from lucebox.errors import CheckpointError
 __all__ = ["Checkpoint", "Tokenizer", "open_checkpoint"]
 
 
-def open_checkpoint(path: Path, name: str | None = None) -> Checkpoint:
-    """Opens a safetensors folder or a GGUF file. Only headers are read."""
+def open_checkpoint(path: Path, name: str | None = None, *, mtp: bool = False) -> Checkpoint:
+    """Opens a safetensors folder or a GGUF file. Only headers are read.
+
+    Without `mtp`, a multi-token prediction head is treated as if it were not there.
+    """
     try:
         if path.is_dir():
-            return open_safetensors(path, name or path.name)
-        return open_gguf(path)
+            return open_safetensors(path, name or path.name, mtp)
+        return open_gguf(path, mtp)
     except OSError as error:
         raise CheckpointError(f"cannot read {error.filename or path}: {error.strerror}") from None

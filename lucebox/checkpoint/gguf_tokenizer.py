@@ -12,33 +12,44 @@ from lucebox.errors import CheckpointError, first_problem
 CONTROL, USER_DEFINED = 3, 4  # token types that are matched whole, before any splitting
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-LLAMA_3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+SPACE = "\u2581"
 
 
 class Scheme(NamedTuple):
     """What GGUF leaves to the name in `tokenizer.ggml.pre`."""
 
-    splits: list[dict[str, Any]]
+    splits: list[dict[str, Any]]  # none if tokens are text, and not bytes
     ignore_merges: bool = False  # a word that is in the vocabulary is never merged from pieces
     add_bos: bool = False  # unless the file says
+    normalizer: dict[str, Any] | None = None
 
 
-def _words(pattern: str) -> list[dict[str, Any]]:
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
-    return [split | {"invert": False}, BYTE_LEVEL | {"use_regex": False}]
+def _split(pattern: str, behavior: str = "Isolated") -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
+
+
+def _words(digits: str = "", letters: str = r"\p{L}") -> list[dict[str, Any]]:
+    pattern = (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}{digits}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    return [_split(pattern), BYTE_LEVEL | {"use_regex": False}]
 
 
 GPT_2_WORDS = BYTE_LEVEL | {"use_regex": True}
 SCHEMES = {
     "gpt-2": Scheme([GPT_2_WORDS]),
     "smollm": Scheme([{"type": "Digits", "individual_digits": True}, GPT_2_WORDS]),
-    "smaug-bpe": Scheme(_words(LLAMA_3_WORDS), ignore_merges=True),
+    "smaug-bpe": Scheme(_words("{1,3}"), ignore_merges=True),
     **dict.fromkeys(
         ("llama-bpe", "llama3", "llama-v3"),
-        Scheme(_words(LLAMA_3_WORDS), ignore_merges=True, add_bos=True),
+        Scheme(_words("{1,3}"), ignore_merges=True, add_bos=True),
+    ),
+    "qwen2": Scheme(_words(), normalizer={"type": "NFC"}),
+    "qwen35": Scheme(_words(letters=r"\p{L}\p{M}"), normalizer={"type": "NFC"}),
+    "laguna": Scheme([_split(r"(?:\r?\n)+(?!\r?\n)", "MergedWithNext"), *_words()]),
+    "gemma4": Scheme(
+        [], normalizer={"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
     ),
 }
 
@@ -61,7 +72,7 @@ class _Metadata(BaseModel):
 
 
 def tokenizer_from_gguf(path: Path, metadata: dict[str, Any]) -> Tokenizer:
-    if (model := metadata.get("tokenizer.ggml.model")) != "gpt2":
+    if (model := metadata.get("tokenizer.ggml.model")) not in ("gpt2", "gemma4"):
         raise CheckpointError(
             f"{path}: the tokenizer model '{model}' is not supported in GGUF; use safetensors"
         )
@@ -69,6 +80,8 @@ def tokenizer_from_gguf(path: Path, metadata: dict[str, Any]) -> Tokenizer:
         found = _Metadata.model_validate(metadata)
     except ValidationError as error:
         raise CheckpointError("{}: {}: {}".format(path, *first_problem(error))) from None
+    if model == "gemma4":  # whatever else the file says
+        found = found.model_copy(update={"pre": model, "add_bos_token": True})
     if found.pre not in SCHEMES:
         raise CheckpointError(
             f"{path}: the pre-tokenizer '{found.pre}' is not supported ({', '.join(SCHEMES)} are)"
@@ -110,13 +123,15 @@ def _definition(found: _Metadata, scheme: Scheme, bos: str) -> dict[str, Any]:
             )
             if kind in (CONTROL, USER_DEFINED)
         ],
+        "normalizer": scheme.normalizer,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": scheme.splits},
         "post_processor": bos_first if bos else None,
-        "decoder": GPT_2_WORDS,
+        "decoder": GPT_2_WORDS if scheme.splits else {"type": "ByteFallback"},
         "model": {
             "type": "BPE",
             "vocab": {content: token for token, content in enumerate(found.tokens)},
             "merges": found.merges,
+            "byte_fallback": not scheme.splits,
             "ignore_merges": scheme.ignore_merges,
         },
     }

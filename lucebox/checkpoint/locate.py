@@ -22,6 +22,7 @@ SAFETENSORS_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "model.safetensors.index.json",
+    "mtp*.safetensors",
     "model*.safetensors",
 )
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from errno import ENOSPC
 from pathlib import Path
 
-from lucebox.checkpoint.base import Checkpoint, stored_tensor
+from lucebox.checkpoint.base import Checkpoint, Stored
 from lucebox.checkpoint.safetensors_file import header_for_bytes
 from lucebox.console import progress_bar, warn
 from lucebox.engine import Tensor, WeightType
@@ -26,10 +26,10 @@ FOUR_BITS = (WeightType.Q4_K, WeightType.Q5_0)
 def quantized(tensors: Iterable[Tensor], quant: str) -> list[Tensor]:
     """The tensors as `quant` wants them. Nothing is converted until it is read."""
     tensors = list(tensors)
-    layers = 1 + max(_layer(tensor) for tensor in tensors)
+    layers = 1 + max(map(_layer, tensors), default=0)
     result = []
     for tensor in tensors:
-        if quant == "none" or tensor.is_vector:
+        if quant == "none" or tensor.is_vector or tensor.keep_type:
             kinds: tuple[WeightType, ...] = ()
         elif quant == "q8_0":
             kinds = EIGHT_BITS
@@ -56,7 +56,7 @@ def through_cache(
     checkpoint: Checkpoint, tensors: list[Tensor], folder: Path, threads: int
 ) -> list[Tensor]:
     """The same tensors, read from a cache file that is written first if need be."""
-    matrices = [tensor for tensor in tensors if not tensor.is_vector]
+    matrices = [tensor for tensor in tensors if not tensor.is_vector and not tensor.keep_type]
     recipe = _digest([(tensor.name, tensor.type.name) for tensor in matrices])
     stats = [file.stat() for file in checkpoint.files]
     source = _digest([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
@@ -77,7 +77,7 @@ def through_cache(
 
     stored, offset = {}, len(header)
     for t in matrices:
-        stored[t.name] = stored_tensor(path, size, offset, t.name, t.type, t.shape)
+        stored[t.name] = Stored(path, offset, size, t.shape).tensor(t.name, t.type)
         offset += t.nbytes
     return [stored.get(tensor.name, tensor) for tensor in tensors]
 

@@ -1,49 +1,50 @@
 """Opens a folder in the layout that transformers saves."""
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import orjson
 
-from lucebox.checkpoint.base import Checkpoint, cut_off, stored_tensor
+from lucebox.checkpoint.base import Checkpoint, Stored, cut_off
+from lucebox.checkpoint.packed import Piece, assemble
 from lucebox.checkpoint.safetensors_file import read_safetensors
 from lucebox.checkpoint.tokenizer import Tokenizer
-from lucebox.engine import Tensor, WeightType
 from lucebox.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
-FLOAT_TYPES = {kind.name: kind for kind in WeightType if kind.block == 1}
+# Multimodal checkpoints nest the language model, and some names have changed between versions.
+RENAMES = {
+    r"^(model\.language_model|language_model\.model)\.": "model.",
+    r"^language_model\.": "",
+    r"^(?=(layers|norm|fc|hidden_norm)\.)": "model.",
+    r"\.moe\.(experts\.)?": ".experts.",
+    r"\.shared_experts\.": ".shared_expert.",
+    r"\.gate\.e_score": ".experts.e_score",
+}
+SENSES = re.compile(r"(model\.)?(visual|vision_|audio_|embed_vision|embed_audio|multi_modal)")
 
 
-def open_safetensors(folder: Path, name: str) -> Checkpoint:
-    config = _read_json(folder / "config.json")
-    files = shard_paths(folder)
-    tensors: dict[str, Tensor] = {}
-    unreadable: dict[str, str] = {}
+def open_safetensors(folder: Path, name: str, mtp: bool) -> Checkpoint:
+    config = _text_config(_read_json(folder / "config.json"))
+    files, pieces = shard_paths(folder, mtp), {}
     for file in map(read_safetensors, files):
         for key, entry in file.entries.items():
-            if entry.dtype not in FLOAT_TYPES:
-                unreadable[key] = entry.dtype
-                continue
             start, end = (file.data_start + offset for offset in entry.data_offsets)
-            kind, shape = FLOAT_TYPES[entry.dtype], entry.shape or (1,)
-            tensors[key] = stored_tensor(file.path, file.size, start, key, kind, shape)
-            if tensors[key].nbytes != end - start:
+            if end > file.size:
                 raise cut_off(file.path)
+            if _is_wanted(key, mtp):
+                stored = Stored(file.path, start, end, entry.shape or (1,))
+                pieces[_renamed(key)] = Piece(entry.dtype, stored)
+    tokenizer = partial(_tokenizer, folder, config)
     return Checkpoint(
-        path=folder,
-        name=name,
-        format="safetensors",
-        files=tuple(files),
-        config=config,
-        tensors=tensors,
-        unreadable=unreadable,
-        load_tokenizer=partial(_tokenizer, folder, config),
+        folder, name, "safetensors", tuple(files), config, *assemble(pieces), tokenizer
     )
 
 
-def shard_paths(folder: Path) -> list[Path]:
+def shard_paths(folder: Path, mtp: bool = False) -> list[Path]:
+    """Without those that hold nothing that will be used."""
     if (single := folder / "model.safetensors").exists():
         return [single]
     if not (folder / INDEX).exists():
@@ -51,7 +52,24 @@ def shard_paths(folder: Path) -> list[Path]:
     shards = _read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(map(_is_file_name, shards.values())):
         raise CheckpointError(f"{folder / INDEX} must map tensors to files in its own folder")
-    return [folder / shard for shard in sorted(set(shards.values()))]
+    return sorted({folder / shard for key, shard in shards.items() if _is_wanted(key, mtp)})
+
+
+def _is_wanted(name: str, mtp: bool) -> bool:
+    return not SENSES.match(name) and (mtp or not name.startswith("mtp."))
+
+
+def _renamed(name: str) -> str:
+    for pattern, replacement in RENAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(text := config.get("text_config"), dict):
+        return config
+    outer = ("model_type", "tie_word_embeddings", "quantization_config", "eos_token_id")
+    return text | {key: config[key] for key in outer if config.get(key) is not None}
 
 
 def _is_file_name(name: object) -> bool:

@@ -79,6 +79,10 @@ class Tokenizer:
         """Spells out even text that looks like a special token."""
         return _encode(self._plain, text, False)
 
+    def spellings(self, count: int) -> list[str | None]:
+        """Of the first tokens, to compare vocabularies by."""
+        return [self._inner.id_to_token(token) for token in range(count)]
+
     def token_bytes(self, token: int) -> bytes:
         """May be part of a character, and is empty for an id that only pads the embeddings."""
         if token in self._added_text:

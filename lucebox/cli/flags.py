@@ -46,5 +46,9 @@ def _parameter(name: str) -> inspect.Parameter:
 def _metavar(annotation: Any) -> str:
     if get_origin(annotation) is Literal:
         return "|".join(get_args(annotation))
-    kinds = (name for kind, name in (("int", "N"), ("Path", "PATH")) if kind in str(annotation))
+    kinds = (
+        name
+        for kind, name in (("ByteSize", "SIZE"), ("int", "N"), ("Path", "PATH"))
+        if kind in str(annotation)
+    )
     return next(kinds, "TEXT")

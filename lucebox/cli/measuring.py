@@ -28,7 +28,7 @@ Runs = Annotated[int, typer.Option(min=1, max=1000, help="Times to repeat each m
 
 
 @commands.command()
-@setting_flags("model", "quant", "threads", "chunk", "kernels")
+@setting_flags("model", "quant", "threads", "chunk", "kernels", "cache_type_k", "cache_type_v")
 def bench(
     *,
     depth: Annotated[int, typer.Option(min=0, max=1 << 23, help="Tokens already cached.")] = 0,
@@ -112,7 +112,7 @@ def profile(
 ) -> None:
     """Find faster settings for the configured model, and save them if they are sound."""
     from lucebox.host.profile import Profiler
-    from lucebox.runtime.model import fetch
+    from lucebox.runtime.sources import fetch, fetch_draft
     from lucebox.server.daemon import listen
 
     settings = load_settings()
@@ -123,6 +123,7 @@ def profile(
             f"a server on port {settings.port} would spoil the timing: stop it"
         ) from None
     fetch(settings)
+    fetch_draft(settings)
     profiler = Profiler(settings, level, 60 * minutes)
     report = profiler.run()
     profiler.save()

@@ -39,7 +39,10 @@ def check(*, as_json: AsJson = False, **flags: Any) -> None:
 
 
 @commands.command()
-@setting_flags("model", "runtime", "device", "quant", "max_ctx", "threads", "models", "port")
+@setting_flags(
+    *("model", "draft", "runtime", "device", "quant", "cache_type_k", "cache_type_v"),
+    *("max_ctx", "threads", "models", "port"),
+)
 def configure(
     *,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Keeps a backup.")] = False,
@@ -87,12 +90,17 @@ def set_(key: str, value: str) -> None:
 
 
 @commands.command("download-models")
-@setting_flags("model", "models")
+@setting_flags("model", "draft", "models")
 def download_models(**flags: Any) -> None:
-    """Download a model; by default the configured one. It goes on after an interruption."""
-    from lucebox.runtime.model import fetch
+    """Download a model and its drafter; by default the configured ones. It can be resumed."""
+    from lucebox.host.catalogue import drafter_for
+    from lucebox.runtime.sources import fetch, fetch_draft
 
-    print(fetch(load_settings(**flags)).path)
+    settings = load_settings(**flags)
+    if flags["model"] and not flags["draft"]:  # the configured drafter is for the configured model
+        settings = settings.model_copy(update={"draft": drafter_for(flags["model"])})
+    for location in filter(None, (fetch(settings), fetch_draft(settings))):
+        print(location.path)
 
 
 @commands.command()

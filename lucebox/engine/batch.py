@@ -11,6 +11,7 @@ from lucebox.engine.native import ffi, lib
 NONE: int = lib.LB_NONE
 PAGE_TOKENS: int = lib.LB_PAGE_TOKENS
 MAX_TOP: int = lib.LB_MAX_TOP
+MAX_DRAFTS: int = lib.LB_MAX_DRAFTS
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,15 @@ class Sampling:
 
 
 class Sequence:
-    """The tokens of one generation, and the pages that hold their keys and values."""
+    """The tokens of one generation, and the pages and the slot that remember them."""
 
     def __init__(self, prompt: Iterable[int], sampling: Sampling) -> None:
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
         self.pages = array("i")
+        self.slot = 0
+        self.window = 0  # if above 0, attention sees only this many positions
+        self.sampling = sampling
         self.mask: bytes | None = None  # a bit for each token that may come next
         self._bias = (
             ffi.new("int32_t[]", list(sampling.logit_bias)),
@@ -59,6 +63,8 @@ class Sequence:
             "page_count": len(self.pages),
             "token_count": len(self.tokens),
             "prompt_length": self.prompt_length,
+            "slot": self.slot,
+            "window": self.window,
             "sampler": sampler,
         }
 
@@ -91,9 +97,11 @@ class Pick(NamedTuple):
 
 
 @contextmanager
-def native_batch(rows: list[Row], sequences: list[Sequence]) -> Iterator[Any]:
+def native_batch(rows: list[Row], sequences: list[Sequence], number: int) -> Iterator[Any]:
     """An lb_batch that borrows the sequences' arrays, which cannot grow meanwhile."""
     with ExitStack() as loans:
         native_rows = ffi.new("lb_row[]", [row.native() for row in rows])
         native_sequences = ffi.new("lb_sequence[]", [s._lend(loans) for s in sequences])
-        yield ffi.new("lb_batch *", (native_rows, native_sequences, len(rows), len(sequences)))
+        yield ffi.new(
+            "lb_batch *", (native_rows, native_sequences, len(rows), len(sequences), number)
+        )

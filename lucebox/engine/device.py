@@ -43,8 +43,19 @@ class Weights:
             tensor.name: lib.lb_weights_tensor(self.handle, index)
             for index, tensor in enumerate(self.tensors)
         }
-        with ThreadPoolExecutor(min(device.threads, MAX_READERS)) as readers:
-            list(readers.map(self._upload, self.tensors))
+        self.is_loaded = False
+        self.load()
+
+    def load(self) -> None:
+        if not self.is_loaded:
+            with ThreadPoolExecutor(min(self.device.threads, MAX_READERS)) as readers:
+                list(readers.map(self._upload, self.tensors))
+        self.is_loaded = True
+
+    def forget(self) -> None:
+        """Frees their memory until the next `load`."""
+        lib.lb_weights_forget(self.handle)
+        self.is_loaded = False
 
     def _upload(self, tensor: Tensor) -> None:
         for rows in tensor.slices():

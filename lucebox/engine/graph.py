@@ -1,109 +1,139 @@
-"""Describes a forward pass as a list of ops. lucebox.h says what each op computes."""
+"""Describes forward passes as a list of ops. lucebox.h says what each op computes.
 
-from dataclasses import dataclass
-from typing import NamedTuple
+A method that returns nothing changes its first value in place.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from lucebox.engine.native import lib
+from lucebox.engine.ops import Activation, Cache, Op, State, Value
 from lucebox.engine.tensor import Tensor, WeightType
-
-KV_TYPE = WeightType.F16
-
-
-@dataclass(frozen=True, eq=False)
-class Value:
-    """A row of floats for each row of a step or, once `selected`, for each output row."""
-
-    width: int
-    selected: bool = False
-
-
-class Cache(NamedTuple):
-    heads: int
-    head_dim: int
-
-
-@dataclass(frozen=True)
-class Op:
-    name: str
-    kind: int
-    inputs: tuple[Value, ...] = ()
-    outputs: tuple[Value, ...] = ()
-    weights: tuple[str, ...] = ()
-    flags: int = 0
-    cache: int = lib.LB_NONE
-    head_dim: int = 0
-    scalar: float = 0.0
 
 
 class Graph:
     def __init__(self) -> None:
         self.ops: list[Op] = []
         self.caches: list[Cache] = []
+        self.states: list[State] = []
         self.tensors: dict[str, Tensor] = {}  # in order of first use
+        self.passes: list[range] = []  # of ops
+
+    @property
+    def uses_slots(self) -> bool:
+        return bool(self.states) or any(cache.window for cache in self.caches)
 
     def embed(self, table: Tensor) -> Value:
-        out = Value(table.columns)
-        self.ops.append(Op(table.name, lib.LB_EMBED, (), (out,), self._use(table)))
-        return out
+        return self._new(lib.LB_EMBED, table.columns, [], [table])
 
     def rms_norm(self, x: Value, gains: Tensor, epsilon: float) -> Value:
-        out, weights = Value(x.width, x.selected), self._use(gains)
-        self.ops.append(Op(gains.name, lib.LB_RMS_NORM, (x,), (out,), weights, scalar=epsilon))
-        return out
+        """Narrower gains make it a norm of each head."""
+        return self._new(lib.LB_RMS_NORM, x.width, [x], [gains], scalar=epsilon)
 
     def matmul(self, x: Value, *matrices: Tensor) -> tuple[Value, ...]:
-        """Up to three products of one input, which is then quantised only once."""
-        outs = tuple(Value(matrix.rows, x.selected) for matrix in matrices)
-        self.ops.append(Op(matrices[0].name, lib.LB_MATMUL, (x,), outs, self._use(*matrices)))
+        """Up to four products of one input, which is then quantised only once."""
+        outs = tuple(Value(matrix.rows) for matrix in matrices)
+        self._add(lib.LB_MATMUL, [x], outs, matrices)
         return outs
 
     def add_matmul(self, total: Value, x: Value, matrix: Tensor) -> None:
-        weights = self._use(matrix)
-        self.ops.append(Op(matrix.name, lib.LB_MATMUL, (x,), (total,), weights, lib.LB_ACCUMULATE))
+        self._add(lib.LB_MATMUL, [x], [total], [matrix], flags=lib.LB_ACCUMULATE)
 
-    def gated(self, x: Value, gate: Tensor, up: Tensor) -> Value:
-        out = Value(gate.rows, x.selected)
-        self.ops.append(Op(gate.name, lib.LB_GATED, (x,), (out,), self._use(gate, up)))
-        return out
+    def gated(self, x: Value, gate: Tensor, up: Tensor, f: Activation = Activation.SILU) -> Value:
+        return self._new(lib.LB_GATED, gate.rows, [x], [gate, up], activation=f)
 
-    def angles(self, frequencies: Tensor) -> Value:
-        out = Value(2 * frequencies.columns)
-        self.ops.append(Op(frequencies.name, lib.LB_ANGLES, (), (out,), self._use(frequencies)))
-        return out
-
-    def rope(self, name: str, x: Value, angles: Value, head_dim: int, neighbours: bool) -> None:
-        flags = lib.LB_NEIGHBOURS if neighbours else 0
-        self.ops.append(Op(name, lib.LB_ROPE, (angles,), (x,), flags=flags, head_dim=head_dim))
-
-    def attention(
-        self, name: str, q: Value, k: Value, v: Value, head_dim: int, scale: float
+    def route(
+        self,
+        logits: Value,
+        used: int,
+        f: Activation,
+        biases: Tensor,
+        scales: Tensor,
+        normalize: bool,
     ) -> Value:
-        cache, out = len(self.caches), Value(q.width)
-        self.caches.append(Cache(k.width // head_dim, head_dim))
-        self.ops.append(Op(f"{name}.store", lib.LB_STORE_KV, (k, v), cache=cache))
-        self.ops.append(Op(name, lib.LB_ATTENTION, (q,), (out,), cache=cache, scalar=scale))
+        options = {"activation": f, "flags": lib.LB_NORMALIZE * normalize}
+        return self._new(lib.LB_ROUTE, 2 * used, [logits], [biases, scales], **options)
+
+    def experts(
+        self, x: Value, route: Value, matrices: list[Tensor], f: Activation, onto: Value | None
+    ) -> Value:
+        """`matrices` are the gate, up and down stacks."""
+        out, flags = onto or Value(x.width), lib.LB_ACCUMULATE * bool(onto)
+        self._add(lib.LB_EXPERTS, [x, route], [out], matrices, activation=f, flags=flags)
         return out
 
-    def select(self, x: Value) -> Value:
-        out = Value(x.width, selected=True)
-        self.ops.append(Op("select", lib.LB_SELECT, (x,), (out,)))
-        return out
+    def add(self, total: Value, x: Value) -> None:
+        self._add(lib.LB_ADD, [x], [total])
 
-    def sample(self, logits: Value) -> None:
-        self.ops.append(Op("sample", lib.LB_SAMPLE, (logits,)))
+    def bias(self, x: Value, biases: Tensor) -> None:
+        self._add(lib.LB_BIAS, [], [x], [biases])
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return sum(2 * KV_TYPE.bytes_for(cache.heads * cache.head_dim) for cache in self.caches)
+    def scale(self, x: Value, factor: Tensor) -> None:
+        self._add(lib.LB_SCALE, [], [x], [factor])
+
+    def gate(self, x: Value, gates: Value, f: Activation) -> None:
+        self._add(lib.LB_GATE, [gates], [x], activation=f)
+
+    def softcap(self, x: Value, cap: float) -> None:
+        self._add(lib.LB_SOFTCAP, [], [x], scalar=cap)
+
+    def angles(self, frequencies: Tensor, scale: float = 1.0) -> Value:
+        return self._new(lib.LB_ANGLES, 2 * frequencies.columns, [], [frequencies], scalar=scale)
+
+    def rope(self, x: Value, angles: Value, head_dim: int, neighbours: bool = False) -> None:
+        flags = lib.LB_NEIGHBOURS * neighbours
+        self._add(lib.LB_ROPE, [angles], [x], flags=flags, head_dim=head_dim)
+
+    def cache(self, cache: Cache) -> int:
+        self.caches.append(cache)
+        return len(self.caches) - 1
+
+    def store(self, cache: int, keys: Value, values: Value) -> None:
+        self._add(lib.LB_STORE_KV, [keys, values], [], cache=cache)
+
+    def attend(self, cache: int, queries: Value, scale: float, whole_block: bool = False) -> Value:
+        options = {"cache": cache, "scalar": scale, "flags": lib.LB_WHOLE_BLOCK * whole_block}
+        return self._new(lib.LB_ATTENTION, queries.width, [queries], **options)
+
+    def state(self, rows: int, columns: int) -> int:
+        self.states.append(State(rows, columns))
+        return len(self.states) - 1
+
+    def conv(self, state: int, x: Value, taps: Tensor, f: Activation) -> Value:
+        return self._new(lib.LB_CONV, x.width, [x], [taps], state=state, activation=f)
+
+    def recall(self, state: int) -> Value:
+        return self._new(lib.LB_RECALL, self.states[state].columns, [], state=state)
+
+    def delta(
+        self, state: int, inputs: Iterable[Value], weights: list[Tensor], cycle_keys: bool
+    ) -> Value:
+        """`inputs` are qkv, a and b; `weights` are the slope and the bias of the decay."""
+        heads, (rows, columns) = weights[0].columns, self.states[state]
+        options = {
+            "state": state,
+            "head_dim": rows // heads,
+            "flags": lib.LB_CYCLE_KEYS * cycle_keys,
+        }
+        return self._new(lib.LB_DELTA, heads * columns, inputs, weights, **options)
+
+    def sample(self, logits: Value) -> int:
+        """Ends a pass, and returns its number."""
+        self._add(lib.LB_SAMPLE, [logits], [])
+        start = self.passes[-1].stop if self.passes else 0
+        self._select_after(max([start, *(i for i, op in enumerate(self.ops) if op.remembers)]))
+        self.passes.append(range(start, len(self.ops)))
+        return len(self.passes) - 1
 
     def assign_buffers(self) -> dict[Value, int]:
         """Numbers the values. One takes over the buffer of a dead one of its shape."""
-        last_use = {value: op for op in self.ops for value in op.inputs + op.outputs}
+        last_use = {value: op for op in self.ops for value in op.operands}
         buffers: dict[Value, int] = {}
         free: dict[tuple[int, bool], list[int]] = {}
         count = 0
         for op in self.ops:
-            operands = dict.fromkeys(op.inputs + op.outputs)
+            operands = dict.fromkeys(op.operands)
             for value in (v for v in operands if v not in buffers):
                 if spare := free.get((value.width, value.selected)):
                     buffers[value] = spare.pop()
@@ -113,9 +143,43 @@ class Graph:
                 free.setdefault((value.width, value.selected), []).append(buffers[value])
         return buffers
 
-    def _use(self, *tensors: Tensor) -> tuple[str, ...]:
-        for tensor in tensors:
-            self.tensors[tensor.name] = (
-                tensor.converted(WeightType.F32) if tensor.is_vector else tensor
+    def _select_after(self, index: int) -> None:
+        """Once the last memory is written, only the rows with logits matter."""
+        head, tail = self.ops[: index + 1], self.ops[index + 1 :]
+        known = {value for op in head for value in op.outputs}
+        twins = {v: Value(v.width, selected=True) for op in tail for v in op.operands}
+        head += [Op("select", lib.LB_SELECT, (v,), (twins[v],)) for v in twins if v in known]
+        self.ops = head + [
+            replace(
+                op,
+                inputs=tuple(twins[v] for v in op.inputs),
+                outputs=tuple(twins[v] for v in op.outputs),
             )
-        return tuple(tensor.name for tensor in tensors)
+            for op in tail
+        ]
+
+    def _new(
+        self,
+        kind: int,
+        width: int,
+        inputs: Iterable[Value],
+        weights: Sequence[Tensor] = (),
+        **options: Any,
+    ) -> Value:
+        self._add(kind, inputs, [out := Value(width)], weights, **options)
+        return out
+
+    def _add(
+        self,
+        kind: int,
+        inputs: Iterable[Value],
+        outputs: Iterable[Value],
+        weights: Sequence[Tensor] = (),
+        **options: Any,
+    ) -> None:
+        used = {t.name: t.converted(WeightType.F32) if t.is_vector else t for t in weights}
+        self.tensors |= used
+        names = tuple(tensor.name for tensor in weights)
+        # An op with no weights is known by the last one that had some.
+        name = names[0] if names else f"after {next(reversed(self.tensors), 'the start')}"
+        self.ops.append(Op(name, kind, tuple(inputs), tuple(outputs), names, **options))

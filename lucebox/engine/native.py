@@ -11,9 +11,9 @@ from lucebox.settings import Process
 
 ffi: Any = FFI()
 ffi.cdef(re.sub(r"(?m)^#.*", "", bundled("engine/lucebox.h").read_text()))
-_library = Process().engine_library or bundled("engine/liblucebox_engine.so")
+library_path = Process().engine_library or bundled("engine/liblucebox_engine.so")
 # Never unloaded: its threads may outlive this module when Python exits.
-lib: Any = ffi.dlopen(str(_library), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
+lib: Any = ffi.dlopen(str(library_path), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
 
 
 def checked(result: Any) -> Any:

@@ -12,6 +12,8 @@ from lucebox.settings import Process, Settings, config_path
 from lucebox.settings.config_file import ConfigFile, Entry, autotune_record
 from lucebox.settings.load import validated
 
+CHECKPOINTS = ("model", "draft")
+
 
 def configure(wishes: Settings, overwrite: bool) -> tuple[dict[str, Choice], Path | None]:
     """Returns the choices, and the backup of the file that they replaced."""
@@ -21,7 +23,7 @@ def configure(wishes: Settings, overwrite: bool) -> tuple[dict[str, Choice], Pat
     facts = probe(wishes.models)
     choices = choose(facts, wishes, BACKENDS)
     values = {name: choice.value for name, choice in choices.items()}
-    values["model"] = _from_anywhere(values["model"])
+    values |= {name: _from_anywhere(values[name]) for name in CHECKPOINTS if values[name]}
     if Process().in_image:
         values["runtime"] = "docker"
     host = {
@@ -44,7 +46,7 @@ def configure(wishes: Settings, overwrite: bool) -> tuple[dict[str, Choice], Pat
 def set_setting(name: str, text: str) -> None:
     """Empty text removes it. Other settings are not checked, so faults can be mended one by one."""
     value = validated({name: Entry(text, name)}).plain(name) if text else None
-    if value and name == "model":
+    if value and name in CHECKPOINTS:
         value = _from_anywhere(value)
     ConfigFile(config_path()).save({name: value})
 

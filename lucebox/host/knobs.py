@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lucebox.bench.client import Client, Json, ServerError
 from lucebox.bench.measure import Measure
 from lucebox.bench.suites import Setup
+from lucebox.engine import PAGE_TOKENS
 
 PROMPTS = 5
 REPLY_TOKENS = 256
 SHORTEST_REPLY = 50
 PREFILL_TOKENS = 1100  # more than the largest chunk that is tried
+CONVERSATIONS = 4
 CELL_SECONDS = 240
 HOPELESS = 0.7  # of the rate to beat; such a cell is not measured further
 CONTEXTS = (32768, 65536, 98304, 114688, 131072)
@@ -29,6 +32,29 @@ def decode(setup: Setup, index: int) -> float:
 def prefill(setup: Setup, index: int) -> float:
     answer = setup.client.ask(setup.prose.story_prompt(setup.fitting_lengths()[0], index), 1)
     return answer.prompt_tokens / answer.first_seconds
+
+
+def deep_decode(setup: Setup, index: int) -> float:
+    log = _log(replace(setup, lengths=(4096,)), 0)
+    return setup.client.ask(f"{log}\n\nWrite story {index}.", 64, ignore_eos=True).decode_rate
+
+
+def rewrite(setup: Setup, index: int) -> float:
+    """As when an agent edits a file."""
+    prompt = f"Copy this text exactly:\n\n{' '.join(setup.prose.of_length(256, index))}"
+    return setup.client.ask(prompt, 128, ignore_eos=True).decode_rate
+
+
+def revisit(setup: Setup, index: int) -> float:
+    """The prompt rate of conversations that take turns, once each has had one."""
+    logs = [_log(setup, seed) for seed in range(CONVERSATIONS)]
+    answers = [setup.client.ask(f"{log} Turn {index}.", 1) for log in logs * (1 if index else 2)]
+    last = answers[-CONVERSATIONS:]
+    return sum(a.prompt_tokens for a in last) / sum(a.first_seconds for a in last)
+
+
+def _log(setup: Setup, seed: int) -> str:
+    return " ".join(setup.prose.of_length(setup.fitting_lengths()[0], seed))
 
 
 def timed(workload: Workload, client: Client, to_beat: Measure | None = None) -> Measure:
@@ -72,8 +98,28 @@ def _contexts(now: Situation) -> list[int]:
     return [size for size in reversed(CONTEXTS) if size < present and now.level > 1]
 
 
+def _draft_budgets(now: Situation) -> list[int]:
+    return [8, 16, 22, 32] if now.props["speculative"]["enabled"] else []
+
+
+def _cache_sizes(now: Situation) -> list[int]:
+    """More can only help, so it is tried only where the workload would not fit as it is."""
+    cache = now.props["prefix_cache"]
+    is_tight = 0 < cache["capacity"] * PAGE_TOKENS < 2 * CONVERSATIONS * PREFILL_TOKENS
+    return [4 * cache["budget_bytes"]] if is_tight else []
+
+
+def _cache_types(now: Situation) -> list[str]:
+    """These change the output, and only the higher levels have a gate for long contexts."""
+    return ["f16", "q8_0", "q4_0", "tq3_0"] if now.level > 1 else []
+
+
 KNOBS = [
     Knob("threads", "runtime.threads", _threads, decode),
     Knob("chunk", "runtime.chunk", lambda _: [128, 256, 512, 1024], prefill),
+    Knob("ddtree_budget", "speculative.ddtree_budget", _draft_budgets, rewrite),
+    Knob("prefix_cache_budget", "prefix_cache.budget_bytes", _cache_sizes, revisit),
+    Knob("cache_type_k", "runtime.kv_cache_k", _cache_types, deep_decode),
+    Knob("cache_type_v", "runtime.kv_cache_v", _cache_types, deep_decode),
     Knob("max_ctx", "default_generation_settings.n_ctx", _contexts, decode, enough=0.85),
 ]

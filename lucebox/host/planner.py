@@ -3,14 +3,14 @@
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from lucebox.checkpoint import open_checkpoint
-from lucebox.checkpoint.locate import locate
+from lucebox.engine import KvType
 from lucebox.errors import LuceboxError
 from lucebox.host.catalogue import CATALOGUE
 from lucebox.host.check import gpu_problem
 from lucebox.host.facts import GIB, Facts
-from lucebox.models import Network, describe
+from lucebox.models import Design
 from lucebox.runtime.plan import USEFUL_CONTEXT, Plan, TooBigError, make_plan
+from lucebox.runtime.sources import design_for
 from lucebox.settings import Settings
 
 HEADROOM = 0.9  # less may be free at the next start
@@ -18,6 +18,7 @@ CUDA_BYTES = 600_000_000  # the driver's context and the kernels
 WSL_BYTES = GIB  # Windows takes video memory as it likes, and reports it late
 UNKNOWN_VRAM = 8 * GIB
 CONTEXT_STEP = 4096
+AGENT_CONTEXT = 98304  # worth a coarser cache, where a GPU can fill it in good time
 
 
 class Choice(NamedTuple):
@@ -35,16 +36,17 @@ def choose(facts: Facts, wishes: Settings, backends: Collection[str]) -> dict[st
     refusals: list[TooBigError] = []
     for placement in _placements(facts, wishes, backends):
         on_gpu = placement.device.value != "cpu"
-        for model, network, settings in _candidates(wishes, on_gpu):
+        useful = AGENT_CONTEXT if on_gpu else USEFUL_CONTEXT
+        for model, design, settings in _candidates(wishes, on_gpu):
             try:
-                plan = make_plan(network, settings, placement.memory)
+                plan = make_plan(design, settings, placement.memory, useful)
             except TooBigError as error:
                 refusals.append(error)
                 continue
             is_last = model.value == (wishes.model or CATALOGUE[-1].model)
             if is_last or wishes.max_ctx or plan.limits.context >= USEFUL_CONTEXT:
                 chosen = {"device": placement.device, "model": model}
-                chosen |= _explained(plan, network, settings, placement.memory)
+                chosen |= _explained(plan, design, settings, placement.memory)
                 chosen["threads"] = Choice(facts.cores, "one for each usable physical core")
                 return chosen | _asked_for(wishes)
     raise refusals[-1]
@@ -77,22 +79,36 @@ def _placements(facts: Facts, wishes: Settings, backends: Collection[str]) -> It
     yield Placement(Choice("cpu", reason), int(facts.free_memory * HEADROOM))
 
 
-def _candidates(wishes: Settings, on_gpu: bool) -> Iterator[tuple[Choice, Network, Settings]]:
+def _candidates(wishes: Settings, on_gpu: bool) -> Iterator[tuple[Choice, Design, Settings]]:
     listings = [
         listing
         for listing in CATALOGUE
         if listing.model == wishes.model or (not wishes.model and on_gpu >= listing.needs_gpu)
     ]
+    if not listings:
+        yield Choice(wishes.model, ""), design_for(wishes), wishes
     for listing in listings:
-        reason = f"the best known model that fits{'' if on_gpu else ' and is quick on a CPU'}"
-        settings = wishes.model_copy(update={"quant": listing.stored_as or wishes.quant})
-        yield Choice(listing.model, reason), listing.network(), settings
-    if wishes.model and not listings:
-        network = describe(open_checkpoint(*locate(wishes.model, wishes.models)))
-        yield Choice(wishes.model, ""), network, wishes
+        model = Choice(
+            listing.model,
+            f"the best known model that fits{'' if on_gpu else ' and is quick on a CPU'}",
+        )
+        if wishes.draft not in (
+            None,
+            "none",
+            listing.draft,
+        ):  # its shapes are not known until it is here
+            settings = wishes.model_copy(update={"model": listing.model})
+            yield model, design_for(settings), settings
+            continue
+        may_draft = wishes.draft != "none" and wishes.speculation == "auto"
+        for draft in dict.fromkeys((listing.draft if may_draft else None, None)):
+            settings = wishes.model_copy(
+                update={"quant": listing.stored_as or wishes.quant, "draft": draft}
+            )
+            yield model, listing.design(bool(draft)), settings
 
 
-def _explained(plan: Plan, network: Network, settings: Settings, memory: int) -> dict[str, Choice]:
+def _explained(plan: Plan, design: Design, settings: Settings, memory: int) -> dict[str, Choice]:
     weights = f"{plan.weight_bytes / 1e9:.1f} GB of weights in {memory / 1e9:.1f} GB"
     if settings.quant != "auto" or plan.quant == "none":
         quant = Choice("auto", f"the file runs as it is stored: {weights}")
@@ -102,10 +118,22 @@ def _explained(plan: Plan, network: Network, settings: Settings, memory: int) ->
         quant = Choice(plan.quant, f"8 bits would leave too little context: {weights}")
 
     context, reason = plan.limits.context, "all that the model was trained on"
-    if context < network.config.max_position_embeddings:
+    if context < design.config.max_position_embeddings:
         context, reason = context // CONTEXT_STEP * CONTEXT_STEP or context, "what fits"
-    cache = f"{context * network.graph.kv_bytes_per_token / 1e9:.1f} GB of KV cache"
-    return {"quant": quant, "max_ctx": Choice(context, f"{reason}: {cache}")}
+    cache = f"{plan.footprint.sequence(context) / 1e9:.1f} GB of cache"
+    chosen = {"quant": quant, "max_ctx": Choice(context, f"{reason}: {cache}")}
+    for name, kind in zip(("cache_type_k", "cache_type_v"), plan.limits.kv_types, strict=True):
+        is_finest = kind is KvType.F16
+        chosen[name] = Choice(
+            str(kind), "there is room" if is_finest else "a finer one leaves too little context"
+        )
+    own = "its MTP head and lookup" if design.rider else "lookup"
+    reason = (
+        "made for this model, and it fits"
+        if settings.draft
+        else f"none is known to fit, so {own} will draft"
+    )
+    return chosen | {"draft": Choice(settings.draft, reason)}
 
 
 def _asked_for(wishes: Settings) -> dict[str, Choice]:

@@ -1,71 +1,110 @@
-"""The blocks that architectures are composed from. Each names its tensors and their shapes."""
+"""The blocks that layers are composed from. Each names its tensors and their shapes."""
 
-from lucebox.checkpoint import Checkpoint
-from lucebox.engine import Graph, Tensor, Value
-from lucebox.models import rope
-from lucebox.models.config import DecoderConfig
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+from lucebox.engine import Activation, Cache, Tensor, Value
+from lucebox.models.network import Network
+
+Net = Network[Any]
 
 
-class Network:
-    """A model's graph, and what builds it."""
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    size: int
 
-    def __init__(self, checkpoint: Checkpoint, config: DecoderConfig) -> None:
-        self.checkpoint = checkpoint
-        self.config = config
-        self.graph = Graph()
 
-    def embed(self) -> Value:
-        shape = self.config.vocab_size, self.config.hidden_size
-        return self.graph.embed(self.checkpoint.tensor(EMBEDDING, *shape))
+def heads_of(net: Net, index: int) -> Heads:
+    queries, keys = net.config.head_counts(index)
+    return Heads(queries, keys, net.config.head_dim)
 
-    def rope_angles(self) -> Value:
-        values = rope.frequencies(
-            self.checkpoint, self.config.rope_parameters, self.config.head_dim
-        )
-        return self.graph.angles(Tensor.from_array("rope.frequencies", values))
 
-    def norm(self, x: Value, module: str) -> Value:
-        return self.graph.rms_norm(x, self._weight(module, x.width), self.config.rms_norm_eps)
+def qkv_weights(net: Net, at: str, heads: Heads) -> list[Tensor]:
+    counts, width = {"q": heads.queries, "k": heads.keys, "v": heads.keys}, net.config.hidden_size
+    return [net.weight(f"{at}.{x}_proj", n * heads.size, width) for x, n in counts.items()]
 
-    def attention(self, x: Value, module: str, angles: Value | None, *, neighbours: bool) -> Value:
-        """Grouped-query attention, up to but without the output projection."""
-        size = self.config.head_dim
-        q, k, v = self.graph.matmul(
-            x,
-            self._weight(f"{module}.q_proj", self.config.num_attention_heads * size, x.width),
-            self._weight(f"{module}.k_proj", self.config.num_key_value_heads * size, x.width),
-            self._weight(f"{module}.v_proj", self.config.num_key_value_heads * size, x.width),
-        )
-        if angles:
-            self.graph.rope(f"{module}.q_rope", q, angles, size, neighbours)
-            self.graph.rope(f"{module}.k_rope", k, angles, size, neighbours)
-        return self.graph.attention(module, q, k, v, size, scale=size**-0.5)
 
-    def gated_mlp(self, x: Value, module: str) -> Value:
-        """Up to but without the down projection."""
-        shape = self.config.intermediate_size, x.width
-        gate, up = (self._weight(f"{module}.{name}", *shape) for name in ("gate_proj", "up_proj"))
-        return self.graph.gated(x, gate, up)
+def turned(net: Net, x: Value, norm: str, angles: Value, head_dim: int) -> Value:
+    """Queries or keys, with a norm on each head and then RoPE."""
+    x = net.norm(x, norm, head_dim)
+    net.graph.rope(x, angles, head_dim)
+    return x
 
-    def add_projection(self, residual: Value, x: Value, module: str) -> None:
-        self.graph.add_matmul(residual, x, self._weight(module, residual.width, x.width))
 
-    def sample(self, x: Value) -> None:
-        tied = self.config.tie_word_embeddings
-        head = self.checkpoint.tensor(EMBEDDING if tied else HEAD, self.config.vocab_size, x.width)
-        self.graph.sample(*self.graph.matmul(x, head))
+def attention(
+    net: Net, q: Value, k: Value, v: Value, head_dim: int, window: int = 0, scale: float = 0
+) -> Value:
+    cache = net.graph.cache(Cache(k.width // head_dim, head_dim, window))
+    net.graph.store(cache, k, v)
+    return net.graph.attend(cache, q, scale or head_dim**-0.5)
 
-    def refuse_unused_tensors(self) -> None:
-        """A tensor that no op reads means a variant that would run, but wrongly."""
-        for name in (*self.checkpoint.tensors, *self.checkpoint.unreadable):
-            derived = name in (HEAD, rope.DIVISORS) or name.endswith("rotary_emb.inv_freq")
-            if not derived and name not in self.graph.tensors:
-                raise self.checkpoint.error(
-                    f"a {self.config.model_type} model with the tensor {name} is not supported"
-                )
 
-    def _weight(self, module: str, *shape: int) -> Tensor:
-        return self.checkpoint.tensor(f"{module}.weight", *shape)
+def mlp(
+    net: Net,
+    x: Value,
+    at: str,
+    inner: int,
+    *,
+    onto: Value | None = None,
+    f: Activation = Activation.SILU,
+) -> Value:
+    gate, up = (net.weight(f"{at}.{name}_proj", inner, x.width) for name in ("gate", "up"))
+    hidden = net.graph.gated(x, gate, up, f)
+    if not onto:
+        return net.linear(hidden, f"{at}.down_proj", x.width)
+    net.add_linear(onto, hidden, f"{at}.down_proj")
+    return onto
+
+
+def exact_weight(net: Net, at: str, *shape: int) -> Tensor:
+    """For a small matrix that makes decisions, which `--quant` leaves alone."""
+    return replace(net.weight(at, *shape), keep_type=True)
+
+
+def route(
+    net: Net,
+    x: Value,
+    at: str,
+    f: Activation = Activation.SOFTMAX,
+    *,
+    biases: Tensor | None = None,
+    scales: Tensor | None = None,
+    normalize: bool = True,
+) -> Value:
+    count, used = net.config.num_experts, net.config.num_experts_per_tok
+    (logits,) = net.graph.matmul(x, exact_weight(net, at, count, x.width))
+    biases, scales = biases or net.constant(0, count), scales or net.constant(1, count)
+    return net.graph.route(logits, used, f, biases, scales, normalize)
+
+
+def experts(
+    net: Net,
+    x: Value,
+    chosen: Value,
+    at: str,
+    *,
+    onto: Value | None = None,
+    f: Activation = Activation.SILU,
+) -> Value:
+    inner = net.config.moe_intermediate_size
+    shapes = {"gate": (inner, x.width), "up": (inner, x.width), "down": (x.width, inner)}
+    matrices = [_stack(net, at, name, *shape) for name, shape in shapes.items()]
+    return net.graph.experts(x, chosen, matrices, f, onto)
+
+
+def _stack(net: Net, at: str, name: str, rows: int, columns: int) -> Tensor:
+    """Experts come one by one, in a stack, or with gate and up rows fused."""
+    count, has = net.config.num_experts, net.checkpoint.has
+    if has(f"{at}.0.{name}_proj.weight"):
+        singles = (net.weight(f"{at}.{e}.{name}_proj", rows, columns) for e in range(count))
+        parts = [(tensor, range(rows)) for tensor in singles]
+    elif name != "down" and has(f"{at}.gate_up_proj"):
+        fused = net.tensor(f"{at}.gate_up_proj", count, 2 * rows, columns)
+        starts = range(rows * (name == "up"), fused.rows, 2 * rows)
+        parts = [(fused, range(start, start + rows)) for start in starts]
+    else:
+        parts = [(net.tensor(f"{at}.{name}_proj", count, rows, columns), range(count * rows))]
+    if len({tensor.type for tensor, _ in parts}) > 1:
+        raise net.checkpoint.error(f"experts of different types in {at} are not supported")
+    return Tensor.gathered(f"{parts[0][0].name} as {name}_proj.weight", parts)

@@ -1,11 +1,13 @@
 """One generation, and the listener that steers it and takes its tokens."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from lucebox.engine import NONE, Pick, Row, Sequence
 from lucebox.errors import EngineError
+from lucebox.runtime.speculation.guesses import Guess
 
 
 class Steering(NamedTuple):
@@ -16,23 +18,31 @@ class Steering(NamedTuple):
     mask: bytes | None = None
 
 
-@dataclass(frozen=True)
-class Timings:
-    prefill_seconds: float  # from the first step to the first token
-    decode_seconds: float  # from there to the last token
+@dataclass
+class Work:
+    """What a generation took."""
+
+    prefill_seconds: float = 0.0  # from the first step to the first token
+    decode_seconds: float = 0.0  # from there to the last token
+    cached_tokens: int = 0
+    drafted_tokens: int = 0  # that were verified
+    accepted_tokens: int = 0
 
 
 class Listener(Protocol):
-    """Called on the engine's thread, between steps, so that it decides before the next token."""
+    """Called on the engine's thread, so that it decides before the next token."""
 
     def steer(self) -> Steering: ...
+
+    def foresee(self) -> list[int]:
+        """Tokens that it is likely to force next."""
 
     def take_prompt_score(self, pick: Pick) -> None: ...
 
     def take(self, pick: Pick) -> bool:
         """Returns whether to go on."""
 
-    def finish(self, timings: Timings) -> None: ...
+    def finish(self, work: Work) -> None: ...
 
     def fail(self, error: Exception) -> None: ...
 
@@ -41,11 +51,19 @@ class Job:
     def __init__(self, sequence: Sequence, listener: Listener, score_prompt: bool = False) -> None:
         self.sequence = sequence
         self.listener = listener
-        self.computed = 0  # positions whose keys and values are in the pages
         self.cancelled = False  # set from any thread
+        self.done = self.failed = False
+        self.computed = 0  # positions that are in its pages and slot
+        self.drafted = 0  # the same for a drafter that has a pass of its own to make
+        self.exact: int | None = None  # positions computed before a lossy window was first used
+        self.window_override = 0
+        self.stops: set[int] = set()  # positions at which to end a step, for a snapshot
+        self.guesses: Guess | None = None
+        self.to_verify: list[Guess] = []
+        self.work = Work()
         # The first position whose pick has not been heard. Those before it may be computed again
         # after a preemption, but silently.
-        self._next_output = 0 if score_prompt else sequence.prompt_length - 1
+        self.next_output = 0 if score_prompt else sequence.prompt_length - 1
         self._started: float | None = None
         self._first_token: float | None = None
 
@@ -53,40 +71,77 @@ class Job:
     def pending(self) -> int:
         return len(self.sequence.tokens) - self.computed
 
-    def rows(self, count: int, outputs: int, sequence_index: int, first_row: int) -> list[Row]:
-        """The next rows to compute: up to `count`, with up to `outputs` picks."""
+    @property
+    def is_decoding(self) -> bool:
+        return self.pending == 1 and self.computed >= self.sequence.prompt_length
+
+    def resume_at(self, position: int) -> None:
+        self.computed = self.drafted = position
         if self._started is None:
-            self._started = time.perf_counter()
-        tokens = self.sequence.tokens
-        rows: list[Row] = []
+            self.work.cached_tokens = position
+
+    def rows(self, count: int, outputs: int, sequence_index: int, first_row: int) -> list[Row]:
+        """The next rows to compute: up to `count`, with up to `outputs` picks, and the guesses."""
+        self._started = self._started or time.perf_counter()
+        tokens, rows = self.sequence.tokens, list[Row]()
+        stops = (stop for stop in self.stops if stop > self.computed)
         for position in range(
-            self.computed, min(self.computed + count, self._next_output + outputs)
+            self.computed, min(self.computed + count, self.next_output + outputs, *stops)
         ):
             parent = first_row + len(rows) - 1 if rows else NONE
             row = Row(tokens[position], position, sequence_index, parent)
             if position + 1 == len(tokens):
                 forced, rank, self.sequence.mask = self.listener.steer()
                 row = row._replace(output=True, forced=forced, forced_rank=rank)
-            elif position >= self._next_output:
+            elif position >= self.next_output:
                 row = row._replace(output=True, forced=tokens[position + 1])
             rows.append(row)
+        for guess in self.to_verify:
+            guess.row = first_row + len(rows)
+            parent = (guess.parent and guess.parent.row) or first_row
+            rows.append(
+                Row(guess.token, self.computed + guess.depth, sequence_index, parent, True, True)
+            )
+        if self.sequence.window and self.exact is None:
+            self.exact = self.computed
         return rows
 
-    def advance(self, count: int, picks: list[Pick]) -> bool:
-        """Takes the outcome of `count` rows. Returns whether there is more to do."""
-        self.computed += count
-        for pick in picks:
-            if pick.token == NONE:
-                raise EngineError("the model's logits are not finite: its weights may be damaged")
-            self._next_output += 1
-            if self._next_output < self.sequence.prompt_length:
-                self.listener.take_prompt_score(pick)
-                continue
-            now = time.perf_counter()
-            self._first_token = self._first_token or now
-            self.sequence.tokens.append(pick.token)
-            if not self.listener.take(pick):
-                prefill = self._first_token - (self._started or now)
-                self.listener.finish(Timings(prefill, now - self._first_token))
-                return False
-        return True
+    def advance(
+        self, count: int, picks: list[Pick], repick: Callable[[int, Steering], Pick]
+    ) -> int | None:
+        """Takes the outcome of its rows. Returns the last guess's row that proved right."""
+        plain, unsteered = len(picks) - len(self.to_verify), Steering(mask=self.sequence.mask)
+        verified = dict(zip(self.to_verify, picks[plain:], strict=True))
+        self.computed += count - len(verified)
+        self.work.drafted_tokens += len(verified)
+        for pick in picks[:plain]:
+            self._take(pick)
+
+        guess, last = self.guesses, None
+        while guess and not self.done:
+            guess = guess.children.get(self.sequence.tokens[-1])
+            if not guess or guess.row is None:
+                break
+            # The listener has only now heard the tokens that decide how it steers this one.
+            steering, last = self.listener.steer(), guess.row
+            self.computed += 1
+            self.work.accepted_tokens += 1
+            self._take(verified[guess] if steering == unsteered else repick(last, steering))
+        self.guesses, self.to_verify, self.sequence.window = None, [], 0
+        return last
+
+    def _take(self, pick: Pick) -> None:
+        if pick.token == NONE:
+            raise EngineError("the model's logits are not finite: its weights may be damaged")
+        self.next_output += 1
+        if self.next_output < self.sequence.prompt_length:
+            self.listener.take_prompt_score(pick)
+            return
+        now = time.perf_counter()
+        self._first_token = self._first_token or now
+        self.sequence.tokens.append(pick.token)
+        if not self.listener.take(pick):
+            self.done = True
+            self.work.prefill_seconds = self._first_token - (self._started or now)
+            self.work.decode_seconds = now - self._first_token
+            self.listener.finish(self.work)

@@ -4,15 +4,15 @@ from collections import Counter
 from dataclasses import dataclass
 
 from lucebox import machine
-from lucebox.checkpoint import Checkpoint, Tokenizer, open_checkpoint
-from lucebox.checkpoint.locate import Location, installed, locate
+from lucebox.checkpoint import Checkpoint, Tokenizer
 from lucebox.checkpoint.quantize import through_cache
 from lucebox.console import warn
-from lucebox.engine import Device, Program, Weights
+from lucebox.engine import Device, Program, Tensor, Weights
 from lucebox.errors import LuceboxError
-from lucebox.models import describe
 from lucebox.models.config import DecoderConfig
-from lucebox.runtime.plan import Plan, default_model, make_plan
+from lucebox.models.drafters import Rider
+from lucebox.runtime.plan import Plan, make_plan
+from lucebox.runtime.sources import design_for
 from lucebox.settings import Settings
 
 
@@ -24,6 +24,8 @@ class Model:
     plan: Plan
     device: Device
     program: Program
+    rider: Rider | None
+    draft_weights: Weights | None
 
     @property
     def context(self) -> int:
@@ -39,35 +41,29 @@ class Model:
         return [name for name, _ in counts.most_common()]
 
 
-def fetch(settings: Settings) -> Location:
-    return locate(settings.model or default_model(machine.available_memory()), settings.models)
-
-
-def sole_model(settings: Settings) -> str:
-    """A container serves what is in its volume, and never picks a download by itself."""
-    found = [name for name in installed(settings.models) if not name.startswith("draft/")]
-    if len(found) != 1:
-        names = ", ".join(found) or "none"
-        raise LuceboxError(f"name a model, or set LUCEBOX_MODEL: {settings.models} holds {names}")
-    return found[0]
-
-
 def load_model(settings: Settings) -> Model:
     """Everything that can be refused is refused before the weights are read."""
     if settings.device.startswith("cuda"):
         raise LuceboxError(f"cannot use {settings.device}: this build has no CUDA back end")
     device = Device(settings.threads or machine.usable_cores(), settings.kernels)
     memory = machine.available_memory()
-    checkpoint = open_checkpoint(*fetch(settings))
-    network = describe(checkpoint)
-    plan = make_plan(network, settings, memory)
-    if plan.limits.context > (trained := network.config.max_position_embeddings):
+    checkpoint, config, graph, rider = design = design_for(settings)
+    plan = make_plan(design, settings, memory)
+    if plan.limits.context > (trained := config.max_position_embeddings):
         warn(f"{checkpoint.name} was trained on {trained} tokens; beyond that its output decays")
     tokenizer = checkpoint.load_tokenizer()
 
-    tensors = plan.tensors
-    if plan.quant != "none":
-        cache = settings.cache_dir / "quantized"
-        tensors = through_cache(checkpoint, tensors, cache, device.threads)
-    program = Program(network.graph, Weights(device, tensors), plan.limits)
-    return Model(checkpoint, network.config, tokenizer, plan, device, program)
+    def load(source: Checkpoint, tensors: list[Tensor]) -> Weights:
+        if source.format == "safetensors" and settings.quant != "none":
+            tensors = through_cache(
+                source, tensors, settings.cache_dir / "quantized", device.threads
+            )
+        return Weights(device, tensors)
+
+    weights = [load(checkpoint, plan.tensors)]
+    if rider and plan.draft_tensors:
+        weights.append(load(rider.checkpoint, plan.draft_tensors))
+    program = Program(graph, weights, plan.limits)
+    return Model(
+        checkpoint, config, tokenizer, plan, device, program, rider, next(iter(weights[1:]), None)
+    )

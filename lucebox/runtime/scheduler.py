@@ -7,13 +7,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 
-from lucebox.engine import Program, Row
+from lucebox.engine import Pick, Row, Sequence
 from lucebox.errors import EngineError, LuceboxError, RequestError
-from lucebox.runtime.job import Job
-from lucebox.runtime.pages import PagePool
+from lucebox.runtime.cache.archive import Archive
+from lucebox.runtime.cache.disk import Disk
+from lucebox.runtime.cache.memory import Memory
+from lucebox.runtime.identity import identity_of
+from lucebox.runtime.job import Job, Steering
+from lucebox.runtime.model import Model
+from lucebox.runtime.seating import Seating
+from lucebox.runtime.speculation.speculator import Speculator
+from lucebox.settings import Settings
 
 MAX_JOBS = 512  # running or waiting
 PREFILL_SECONDS = 0.4  # of a step that others are streaming from
+LAST_WRITES_SECONDS = 10  # for the disk cache, when closing
 FIRST_PREFILL_ROWS = 64  # in such a step, until the rate is known
 
 log = logging.getLogger(__name__)
@@ -22,12 +30,26 @@ log = logging.getLogger(__name__)
 class Scheduler:
     """Owns the program and a thread that steps it. The thread sleeps while there is no job."""
 
-    def __init__(self, program: Program, chunk: int) -> None:
-        self._program = program
-        self._chunk = chunk
-        self._shared_chunk = min(chunk, FIRST_PREFILL_ROWS)
-        self.pages = PagePool(program.limits.pages)
-        self._jobs: list[Job] = []  # oldest first; those that hold pages are running
+    def __init__(self, model: Model, settings: Settings, turn_marks: frozenset[int]) -> None:
+        self._program = model.program
+        self._chunk = settings.chunk
+        self._shared_chunk = min(settings.chunk, FIRST_PREFILL_ROWS)
+        self.memory = Memory(model.program, model.plan.prefix_budget)
+        self.archive: Archive | None = None
+        if folder := settings.kv_cache_dir:
+            if not self.memory.budget:
+                raise LuceboxError("--kv-cache-dir needs a --prefix-cache-budget above 0")
+            self.archive = Archive(
+                self.memory, Disk(folder, settings.kv_cache_budget, identity_of(model))
+            )
+        self.speculator = (
+            Speculator(model, self.memory, settings) if settings.speculation == "auto" else None
+        )
+        self.lazy_weights = (
+            model.draft_weights if settings.draft_residency == "request-scoped" else None
+        )
+        self._seating = Seating(self.memory, self.archive, turn_marks, self._settle)
+        self._jobs: list[Job] = []  # oldest first
         self._changed = threading.Condition()
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -55,37 +77,35 @@ class Scheduler:
     def _run(self) -> None:
         try:
             while jobs := self._wait_for_jobs():
+                with self._failing(*jobs):
+                    self._serve(jobs)
+                # Not before the step is through: its commits need every job's pages.
                 for job in jobs:
-                    if job.cancelled:
-                        self._retire(job)
-                if running := self._admit([job for job in jobs if not job.cancelled]):
-                    self._step(running)
+                    if job.done or job.cancelled:
+                        with self._failing(job):
+                            self._retire(job)
         finally:
             for job in list(self._jobs):
-                self._fail(job, RequestError("the server is stopping", status=503))
+                self._retire(job)
+                job.listener.fail(RequestError("the server is stopping", status=503))
+            deadline = time.monotonic() + LAST_WRITES_SECONDS
+            while self.archive and self.archive.is_behind and time.monotonic() < deadline:
+                self.archive.work()
 
     def _wait_for_jobs(self) -> list[Job]:
+        while not self._jobs and not self._closing and self.archive and self.archive.is_behind:
+            self.archive.work()
+        if not self._jobs and self.lazy_weights:
+            self.lazy_weights.forget()
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._closing)
             return [] if self._closing else list(self._jobs)
 
-    def _admit(self, jobs: list[Job]) -> list[Job]:
-        """Finds pages for as many jobs as it can, the oldest first."""
-        running = [job for job in jobs if job.sequence.pages]
-        index = 0
-        while index < len(running):
-            if self.pages.cover(running[index].sequence):
-                index += 1
-            else:
-                # The youngest starts over later. It will compute the same bits.
-                youngest = running.pop()
-                self.pages.release(youngest.sequence)
-                youngest.computed = 0
-        for job in jobs:
-            has_seat = len(running) < self._program.limits.outputs
-            if has_seat and not job.sequence.pages and self.pages.cover(job.sequence):
-                running.append(job)
-        return running
+    def _serve(self, jobs: list[Job]) -> None:
+        if self.lazy_weights:
+            self.lazy_weights.load()
+        if running := self._seating.admit([job for job in jobs if not job.cancelled]):
+            self._step(running)
 
     def _shares(self, running: list[Job]) -> dict[Job, int]:
         """Rows for each job. Short prompts go first, but the oldest never stands still."""
@@ -103,26 +123,54 @@ class Scheduler:
 
     def _step(self, running: list[Job]) -> None:
         shares = self._shares(running)
+        # Beside a prefill, a guess would only take the place of a row that is sure to count.
+        is_decoding = all(job.is_decoding for job in shares)
+        if self.speculator and is_decoding:
+            self.speculator.draft(list(shares))
         spare_outputs = self._program.limits.outputs - len(shares)
         batch: dict[Job, tuple[int, int]] = {}  # rows and outputs
         rows: list[Row] = []
         for job, count in shares.items():
             with self._failing(job):
-                own = job.rows(count, 1 + spare_outputs, len(batch), len(rows))
+                own = job.rows(count, 1 + max(0, spare_outputs), len(batch), len(rows))
                 batch[job] = len(own), sum(row.output for row in own)
                 spare_outputs -= max(0, batch[job][1] - 1)
                 rows += own
         if not rows:
             return
 
+        sequences = [job.sequence for job in batch]
         with self._failing(*batch):
             began = time.perf_counter()
-            picks = iter(self._program.step(rows, [job.sequence for job in batch]))
-            self._learn_rate(len(rows) - len(batch), time.perf_counter() - began)
+            picks = iter(self._program.step(rows, sequences))
+            if not is_decoding:
+                self._learn_rate(len(rows) - len(batch), time.perf_counter() - began)
+            elif self.speculator:
+                self.speculator.costs.learn(len(rows), time.perf_counter() - began)
             for job, (count, outputs) in batch.items():
                 with self._failing(job):
-                    if not job.advance(count, list(islice(picks, outputs))):
-                        self._retire(job)
+                    self._advance(job, count, list(islice(picks, outputs)), rows, sequences)
+        for job in batch:
+            if not job.failed and job.computed <= job.sequence.prompt_length:
+                self._seating.offer(job)
+
+    def _advance(
+        self, job: Job, count: int, picks: list[Pick], rows: list[Row], sequences: list[Sequence]
+    ) -> None:
+        def repick(row: int, steering: Steering) -> Pick:
+            forced, rank, job.sequence.mask = steering
+            rows[row] = rows[row]._replace(forced=forced, forced_rank=rank)
+            return self._program.repick(rows, sequences, row)
+
+        guesses, length = job.guesses, len(job.sequence.tokens)
+        if (last := job.advance(count, picks, repick)) is not None:
+            self._program.commit(rows, sequences, last)
+        if self.speculator and guesses:
+            self.speculator.learn(guesses, job.sequence.tokens[length:].tolist())
+
+    def _settle(self, job: Job) -> None:
+        if self.speculator and self.speculator.drafter:
+            self.speculator.drafter.follow(job)
 
     def _learn_rate(self, prefilled: int, seconds: float) -> None:
         # Fewer rows than this time the reading of the weights, not the arithmetic.
@@ -139,13 +187,13 @@ class Scheduler:
         except Exception as error:
             log.error("generation failed: %s", error, exc_info=not isinstance(error, LuceboxError))
             for job in jobs:
-                self._fail(job, error)
-
-    def _fail(self, job: Job, error: Exception) -> None:
-        self._retire(job)
-        job.listener.fail(error)
+                if not job.done:
+                    job.listener.fail(error)
+                job.done = job.failed = True
 
     def _retire(self, job: Job) -> None:
-        self.pages.release(job.sequence)
         with self._changed:
             self._jobs.remove(job)
+        self._seating.release(job, is_sound=not job.failed)
+        if self.speculator:
+            self.speculator.lookup.remember(job.sequence.tokens[job.sequence.prompt_length :])

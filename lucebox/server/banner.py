@@ -2,11 +2,13 @@
 
 from lucebox import __version__
 from lucebox.chat.assistant import Assistant
+from lucebox.engine import PAGE_TOKENS
 
 
 def banner(assistant: Assistant, url: str) -> str:
     model, settings, envelope = assistant.model, assistant.settings, assistant.envelope
     plan, source, origins = model.plan, settings.source, envelope.sources
+    keys, values = plan.limits.kv_types
     how = "as stored" if plan.quant == "none" else f"quantised to {plan.quant} at load"
     lines = {
         "model": f"{assistant.name} ({source('model')}), {model.config.model_type}, "
@@ -17,7 +19,13 @@ def banner(assistant: Assistant, url: str) -> str:
         f"{model.device.threads} threads ({source('threads')}), "
         f"chunk {settings.chunk} ({source('chunk')})",
         "context": f"{model.context} tokens ({source('max_ctx')}), "
-        f"{model.program.graph.kv_bytes_per_token / 1e3:.0f} kB of KV cache each",
+        f"{plan.footprint.page / PAGE_TOKENS / 1e3:.0f} kB of KV cache each as "
+        f"{keys} ({source('cache_type_k')}) and {values} ({source('cache_type_v')})",
+        "memory": f"{plan.estimate(1) / 1e9:.2f} GB, and "
+        f"{plan.estimate(model.context) / 1e9:.2f} GB with a full context",
+        "cache": f"{plan.prefix_budget / 1e9:.2f} GB for prefixes ({source('prefix_cache_budget')})"
+        + (f", and on disk in {settings.kv_cache_dir}" if settings.kv_cache_dir else ""),
+        "drafting": f"{_drafting(assistant)} ({source('draft' if model.rider else 'speculation')})",
         "envelope": f"{envelope.source}: "
         f"max_tokens {envelope.default_max_tokens} ({origins['default_max_tokens']}), "
         f"thinking {envelope.think_max_tokens} ({origins['think_max_tokens']}), "
@@ -33,6 +41,13 @@ def banner(assistant: Assistant, url: str) -> str:
     }
     table = "\n".join(f"  {label:9} {text}" for label, text in lines.items())
     return f"lucebox {__version__}\n{table}\nListening on {url}"
+
+
+def _drafting(assistant: Assistant) -> str:
+    if not assistant.scheduler.speculator:
+        return "off"
+    rider = assistant.model.rider
+    return f"lookup, and {rider.kind} from {rider.checkpoint.path}" if rider else "lookup"
 
 
 def _thinking(assistant: Assistant) -> str:

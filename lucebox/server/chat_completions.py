@@ -110,7 +110,7 @@ class ChatRequest(Dialogue, ChoiceFields):
 
 def respond(assistant: Assistant, body: ChatRequest) -> Response:
     order = assistant.chat_order(body.conversation())
-    writer = ChatWriter(assistant.name, len(order.prompt), body.n, body.stream_options)
+    writer = ChatWriter(assistant.name, len(order.prompt), body.n, body.stream_options, body.n)
     return Generating(assistant, choices_of(order, body.n), writer, body.stream)
 
 

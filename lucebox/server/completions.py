@@ -47,7 +47,9 @@ def respond(assistant: Assistant, body: CompletionRequest) -> Response:
     firsts = [assistant.completion_order(prompt, decoding, body.echo) for prompt in prompts]
     orders = [order for first in firsts for order in choices_of(first, body.n)]
     prompt_tokens = sum(len(order.prompt) for order in firsts)
-    writer = CompletionWriter(assistant.name, prompt_tokens, len(orders), body.stream_options)
+    writer = CompletionWriter(
+        assistant.name, prompt_tokens, len(orders), body.stream_options, body.n
+    )
     return Generating(assistant, orders, writer, body.stream)
 
 
@@ -55,8 +57,10 @@ class CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model: str, prompt_tokens: int, count: int, options: StreamOptions) -> None:
-        super().__init__(model, prompt_tokens, count, options)
+    def __init__(
+        self, model: str, prompt_tokens: int, count: int, options: StreamOptions, n: int
+    ) -> None:
+        super().__init__(model, prompt_tokens, count, options, n)
         self._characters: Counter[int] = Counter()  # scored so far, by choice
 
     def empty_choice(self) -> Json:

@@ -15,7 +15,8 @@ from hypercorn.config import Config
 from lucebox.chat.assistant import Assistant
 from lucebox.console import console, warn
 from lucebox.errors import LuceboxError
-from lucebox.runtime.model import load_model, sole_model
+from lucebox.runtime.model import load_model
+from lucebox.runtime.sources import from_volume
 from lucebox.server.app import create_app
 from lucebox.server.banner import banner
 from lucebox.server.guard import is_local
@@ -31,8 +32,8 @@ def run(settings: Settings) -> None:
     logging.getLogger("lucebox").setLevel(logging.INFO)
     # First, so that a taken port is reported before a long download.
     listener = listen(settings.host, settings.port)
-    if Process().in_image and not settings.model:
-        settings = settings.model_copy(update={"model": sole_model(settings)})
+    if Process().in_image:
+        settings = from_volume(settings)
     notify("STATUS=Loading the model")
     assistant = Assistant(load_model(settings), settings)
     gc.freeze()  # what exists now is here to stay, and scanning it would stall streams

@@ -203,7 +203,12 @@ class MessagesWriter(Writer):
                     "stop_sequence": event.stop_string,
                 }
                 usage = self._message["usage"]
-                usage |= {"output_tokens": event.tokens, "timings": timings([event])}
+                usage |= {
+                    "input_tokens": usage["input_tokens"] - event.work.cached_tokens,
+                    "cache_read_input_tokens": event.work.cached_tokens,
+                    "output_tokens": event.tokens,
+                    "timings": timings([event]),
+                }
                 self._message |= ending | finish_details(event)
                 yield {"type": "message_delta", "delta": ending, "usage": usage} | finish_details(
                     event

@@ -34,7 +34,12 @@ class ChoicesWriter(Writer):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, prompt_tokens: int, count: int, options: StreamOptions) -> None:
+    def __init__(
+        self, model: str, prompt_tokens: int, count: int, options: StreamOptions, n: int
+    ) -> None:
+        """`count` choices in all, `n` for each prompt."""
+        self._n = n
+        self._cached_tokens = 0
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
         self._prompt_tokens = prompt_tokens
         self._include_usage = options.include_usage
@@ -55,6 +60,8 @@ class ChoicesWriter(Writer):
         change = self.add(self.choices[choice], event)
         if isinstance(event, Finish):
             self._finishes.append(event)
+            if choice % self._n == 0:  # a prompt counts once, and the others follow this one
+                self._cached_tokens += event.work.cached_tokens
             reason = FINISH_REASONS[event.reason]
             change["finish_reason"] = self.choices[choice]["finish_reason"] = reason
         yield self.chunk(choice, change)
@@ -81,7 +88,7 @@ class ChoicesWriter(Writer):
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": generated,
             "total_tokens": self._prompt_tokens + generated,
-            "prompt_tokens_details": {"cached_tokens": 0},
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": reasoning},
             "timings": timings(self._finishes),
         }

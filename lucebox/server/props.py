@@ -1,38 +1,22 @@
 """/props: the effective settings. Benchmarks store it, so a key is present even when it is off."""
 
 from lucebox import __version__
+from lucebox.chat import frontier
 from lucebox.chat.assistant import Assistant
 from lucebox.chat.envelope import EFFORTS
-from lucebox.engine.graph import KV_TYPE
 from lucebox.server.wire import Json
 
 SCHEMA = 2  # goes up when a field is removed, renamed, retyped or narrowed
-
-ABSENT_FEATURES: Json = {
-    "speculative_mode": "off",
-    "speculative": {"enabled": False, "ddtree_budget": None},
-    "pflash": {
-        "enabled": False,
-        "mode": "off",
-        **dict.fromkeys(("threshold", "keep_ratio", "drafter_gguf", "skip_park")),
-        **dict.fromkeys(("bsa_enabled", "lm_head_fix", "bsa_alpha")),
-        "draft_residency": "auto",
-    },
-    "prefix_cache": {"capacity": 0, "in_use": 0, "lifetime_hits": 0},
-    "full_cache": {
-        "enabled": False,
-        **dict.fromkeys(("capacity", "in_use", "lifetime_hits", "disk_bytes"), 0),
-        "disk_policy": "off",
-    },
-    "tool_replay": dict.fromkeys(
-        ("max_entries", "max_bytes", "current_entries", "current_bytes"), 0
-    ),
-}
 
 
 def props(assistant: Assistant, endpoints: list[str]) -> Json:
     model, sampling = assistant.model, assistant.default_sampling
     thinks, default = assistant.prompter.markers is not None, assistant.settings.reasoning_default
+    settings, rider, speculates = (
+        assistant.settings,
+        model.rider,
+        bool(assistant.scheduler.speculator),
+    )
     samplers = ("temperature", "top_p", "top_k", "frequency_penalty", "seed")
     return {
         "server": {"name": "lucebox", "version": __version__, "props_schema": SCHEMA},
@@ -41,7 +25,7 @@ def props(assistant: Assistant, endpoints: list[str]) -> Json:
         "model_path": str(model.checkpoint.path),
         "model": {
             "arch": model.config.model_type,
-            "draft_path": None,
+            "draft_path": str(rider.checkpoint.path) if rider else None,
             "tokenizer_id": model.tokenizer.family,
             "tool_format": assistant.prompter.tool_format,
         },
@@ -64,11 +48,23 @@ def props(assistant: Assistant, endpoints: list[str]) -> Json:
         },
         "capabilities": {
             "reasoning_supported": thinks,
-            "speculative_supported": False,
+            "speculative_supported": True,
             "tools_supported": assistant.prompter.knows_tools,
         },
         "runtime": _runtime(assistant),
-        **ABSENT_FEATURES,
+        "speculative_mode": rider.kind if rider else "lookup" if speculates else "off",
+        "speculative": {
+            "enabled": speculates,
+            "ddtree_budget": settings.ddtree_budget if speculates else None,
+        },
+        "pflash": {
+            "enabled": False,
+            "mode": "off",
+            **dict.fromkeys(("threshold", "keep_ratio", "drafter_gguf", "skip_park")),
+            **dict.fromkeys(("bsa_enabled", "lm_head_fix", "bsa_alpha")),
+            "draft_residency": settings.draft_residency,
+        },
+        **_caches(assistant),
         "daemon": {"alive": assistant.scheduler.alive},
         "api": {"endpoints": endpoints},
     }
@@ -91,20 +87,51 @@ def _envelope(assistant: Assistant) -> Json:
     }
 
 
+def _caches(assistant: Assistant) -> Json:
+    memory, archive, raw = (
+        assistant.scheduler.memory,
+        assistant.scheduler.archive,
+        assistant.prompter.frontier,
+    )
+    return {
+        "prefix_cache": {
+            "capacity": memory.capacity,
+            "in_use": len(memory.tree.nodes),
+            "lifetime_hits": memory.hits,
+            "budget_bytes": memory.budget,
+        },
+        "full_cache": {
+            "enabled": bool(archive),
+            "capacity": archive.disk.budget if archive else 0,
+            "in_use": len(archive.disk) if archive else 0,
+            "lifetime_hits": archive.hits if archive else 0,
+            "disk_bytes": archive.disk.bytes if archive else 0,
+            "disk_policy": "full" if archive else "off",
+        },
+        "tool_replay": {
+            "max_entries": frontier.MAX_ENTRIES * (raw is not None),
+            "max_bytes": frontier.MAX_BYTES * (raw is not None),
+            "current_entries": len(raw or ()),
+            "current_bytes": raw.bytes if raw else 0,
+        },
+    }
+
+
 def _runtime(assistant: Assistant) -> Json:
-    device = assistant.model.device
+    device, settings = assistant.model.device, assistant.settings
+    keys, values = assistant.model.plan.limits.kv_types
     return {
         "backend": device.backend,
         "kernels": device.kernels,
         "threads": device.threads,
         "weights": assistant.model.weight_types[0],
-        "chunk": assistant.settings.chunk,
-        "fa_window": 0,
-        "kv_cache_k": KV_TYPE.name.lower(),
-        "kv_cache_v": KV_TYPE.name.lower(),
+        "chunk": settings.chunk,
+        "fa_window": settings.fa_window if assistant.scheduler.speculator else 0,
+        "kv_cache_k": str(keys),
+        "kv_cache_v": str(values),
         "target_device": device.backend,
-        "draft_device": None,
-        "lazy_draft": False,
-        "draft_residency": "auto",
+        "draft_device": device.backend if assistant.model.rider else None,
+        "lazy_draft": bool(assistant.scheduler.lazy_weights),
+        "draft_residency": settings.draft_residency,
         "target_sharding": False,
     }

@@ -43,7 +43,10 @@ OPENAI_ERROR = record(
 )
 ANTHROPIC_ERROR = record(type=word("error"), error=record(each(STRING, "type message")))
 ANY_ERROR = any_of(OPENAI_ERROR, ANTHROPIC_ERROR, HEALTH)
-TIMINGS = record(each(NUMBER, "prefill_ms decode_ms decode_tokens_per_sec"))
+TIMINGS = record(
+    each(NUMBER, "prefill_ms decode_ms decode_tokens_per_sec acceptance_rate")
+    | each(COUNT, "drafted_tokens accepted_tokens")
+)
 DETAILS = {
     "finish_details": record(
         each(COUNT, "thinking_tokens content_tokens total_tokens"),
@@ -300,7 +303,7 @@ PROPS = record(
         drafter_gguf=nullable(STRING),
         draft_residency=_RESIDENCY,
     ),
-    prefix_cache=record(_CACHE),
+    prefix_cache=record(_CACHE, budget_bytes=COUNT),
     full_cache=record(_CACHE, enabled=BOOL, disk_bytes=COUNT, disk_policy=STRING),
     tool_replay=record(each(COUNT, "max_entries max_bytes current_entries current_bytes")),
     daemon=record(alive=BOOL),

@@ -72,13 +72,18 @@ def openai_error(error: Exception) -> Json:
 
 def timings(finishes: Sequence[Finish]) -> Json:
     """Choices run side by side. A choice's first token comes from its prefill, not its decoding."""
-    prefill = max((finish.prefill_seconds for finish in finishes), default=0.0)
-    decode = max((finish.decode_seconds for finish in finishes), default=0.0)
+    prefill = max((finish.work.prefill_seconds for finish in finishes), default=0.0)
+    decode = max((finish.work.decode_seconds for finish in finishes), default=0.0)
     decoded = sum(max(0, finish.tokens - 1) for finish in finishes)
+    drafted = sum(finish.work.drafted_tokens for finish in finishes)
+    accepted = sum(finish.work.accepted_tokens for finish in finishes)
     return {
         "prefill_ms": round(1000 * prefill, 1),
         "decode_ms": round(1000 * decode, 1),
         "decode_tokens_per_sec": round(decoded / decode, 1) if decode else 0.0,
+        "drafted_tokens": drafted,
+        "accepted_tokens": accepted,
+        "acceptance_rate": round(accepted / drafted, 3) if drafted else 0.0,
     }
 
 

@@ -12,6 +12,11 @@ from lucebox.settings.values import UserPath
 ALIASES = {
     "model": "DFLASH_TARGET",
     "max_ctx": "DFLASH_MAX_CTX",
+    "draft": "DFLASH_DRAFT",
+    "ddtree_budget": "DFLASH_BUDGET",
+    "cache_type_k": "DFLASH_CACHE_TYPE_K",
+    "cache_type_v": "DFLASH_CACHE_TYPE_V",
+    "fa_window": "DFLASH_FA_WINDOW",
     "think_max_tokens": "DFLASH_THINK_MAX",
     "model_cards_dir": "DFLASH_MODEL_CARDS_DIR",
 }

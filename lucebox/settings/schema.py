@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SecretStr
 
 from lucebox.settings.environment import Process
-from lucebox.settings.values import AnyCase, Count, UserPath, Words
+from lucebox.settings.values import AnyCase, Count, Size, UserPath, Words
 
 Quant = Literal["auto", "none", "q8_0", "q4_k"]
 Effort = Literal["low", "medium", "high", "x-high", "max"]
 ToolFormat = Literal["json", "xml", "gemma", "llama", "lfm", "laguna"]
+KvChoice = Annotated[Literal["auto", "f16", "q8_0", "q4_0", "tq3_0"], AnyCase]
 Source = Literal["flag", "environment", "config", "default"]
 
 
@@ -19,9 +20,18 @@ def _setting(section: str, default: Any, description: str, **limits: Any) -> Any
     return Field(description=description, json_schema_extra={"section": section}, **value, **limits)
 
 
-_model, _engine, _server, _thinking, _tools, _service = (
+_model, _engine, _cache, _speculation, _server, _thinking, _tools, _service = (
     partial(_setting, section)
-    for section in ("model", "engine", "server", "thinking", "tools", "service")
+    for section in (
+        "model",
+        "engine",
+        "cache",
+        "speculation",
+        "server",
+        "thinking",
+        "tools",
+        "service",
+    )
 )
 
 
@@ -48,6 +58,10 @@ class Settings(BaseModel):
         lambda: Process().home / "cache", "The folder for weights that were quantised at load."
     )
 
+    rope_attention_factor: float | None = _model(
+        None, "Overrides YaRN's scale of cosines and sines.", gt=0, le=100
+    )
+
     device: Annotated[str, AnyCase] = _engine(
         "auto", "auto, cpu or cuda:N.", pattern=r"^(auto|cpu|cuda:\d+)$"
     )
@@ -58,6 +72,37 @@ class Settings(BaseModel):
     chunk: Count = _engine(512, "Most prompt tokens in one step.", ge=1, le=8192)
     kernels: Annotated[str, AnyCase] | None = _engine(
         None, "Kernel set. By default, the fastest for this CPU."
+    )
+
+    cache_type_k: KvChoice = _cache("auto", "Type of cached keys: f16 unless memory is short.")
+    cache_type_v: KvChoice = _cache("auto", "Type of cached values.")
+    prefix_cache_budget: Size | None = _cache(
+        None, "Memory for finished conversations, such as 2GB; 0 is off. By default, a share."
+    )
+    raw_frontier: bool = _cache(True, "Continue a conversation from the tokens really generated.")
+    kv_cache_dir: UserPath | None = _cache(None, "Also keep the prefix cache in this folder.")
+    kv_cache_budget: Size = _cache(8_000_000_000, "Most disk space for that.")
+
+    speculation: Annotated[Literal["auto", "off"], AnyCase] = _speculation(
+        "auto", "Take several tokens a step when that is faster."
+    )
+    draft: str | None = _speculation(
+        None,
+        "A smaller model or a DFlash drafter, or none. By default, the model's MTP head.",
+        min_length=1,
+    )
+    ddtree: bool = _speculation(True, "Let DFlash draft a tree, and not just a chain.")
+    ddtree_budget: Count = _speculation(
+        22, "Most drafted tokens for a request in a step.", ge=1, le=63
+    )
+    draft_swa: Count | None = _speculation(
+        None, "The window of a DFlash drafter whose file names none.", ge=1, le=1 << 24
+    )
+    draft_residency: Annotated[Literal["auto", "persistent", "request-scoped"], AnyCase] = (
+        _speculation("auto", "request-scoped unloads the drafter while idle.")
+    )
+    fa_window: Count = _speculation(
+        0, "Lossy: attend to only this many positions while verifying; 0 is all.", ge=0, le=1 << 24
     )
 
     host: str = _server("127.0.0.1", "Address to listen on.", min_length=1)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
 from lucebox.errors import LuceboxError, first_problem
 
@@ -39,6 +39,7 @@ def _path(path: Path) -> Path:
 
 AnyCase = BeforeValidator(_word)
 Count = Annotated[int, BeforeValidator(_count)]  # 32k is 32768
+Size = Annotated[ByteSize, BeforeValidator(_word)]  # 2GB, 512MiB
 UserPath = Annotated[Path, AfterValidator(_path)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 

@@ -7,6 +7,7 @@ import pytest
 import tokenizers
 
 from lucebox.chat.cards import Card
+from lucebox.chat.conversation import Message, ToolCall
 from lucebox.chat.prompt import Prompter
 from lucebox.chat.thinking import Phase
 from lucebox.checkpoint import open_checkpoint
@@ -20,9 +21,9 @@ RENDERINGS = json.loads((tiny.DATA / "renderings.json").read_text())
 
 
 class Writer:
-    def __init__(self, path, **settings):
+    def __init__(self, path, architecture="", **settings):
         self.tokenizer = open_checkpoint(path).load_tokenizer()
-        self.prompter = Prompter(self.tokenizer, Settings(**settings), Card())
+        self.prompter = Prompter(self.tokenizer, Settings(**settings), Card(), architecture)
 
     def build(self, messages, tools=vendors.TOOLS, thinking=False):
         conversation = ChatRequest(messages=messages, tools=tools).conversation()
@@ -254,3 +255,70 @@ def test_templates_are_sandboxed_and_their_faults_named(tmp_path, tiny_model):
         with_template(tmp_path, tiny_model, "\n{% if %}")
     with pytest.raises(RequestError, match="no chat template"):
         Writer(tiny.write_safetensors(tmp_path / "base", template=None)).text(user("a"))
+
+
+@pytest.mark.parametrize("ending", [" \n", "\n<think>\n\n</think>\n\n"])
+@pytest.mark.parametrize(("architecture", "blocks"), [("qwen35", 1), ("qwen3moe", 0), ("llama", 0)])
+def test_qwen_gets_one_closed_block_when_not_thinking(tmp_path, ending, architecture, blocks):
+    path = tiny.write_safetensors(tmp_path, template=f"<|im_start|>assistant{{{{ {ending!r} }}}}")
+    text = Writer(path, architecture).text(user("hi"), [])
+    assert text.count("<think>\n\n</think>\n\n") == max(blocks, "think" in ending)
+
+
+class TestRawFrontier:
+    RAW = [1, 2, 3]
+
+    def remember(self, writer, messages, reply):
+        first = writer.build(messages)
+        writer.prompter.remember(first, reply, self.RAW)
+        return [*first.tokens, *self.RAW]
+
+    @pytest.mark.parametrize("with_call", [False, True])
+    def test_a_known_history_goes_on_from_its_ids(self, writer, with_call):
+        calls = (ToolCall("tide", {"days": 2, "port": "Brest"}),) * with_call
+        text = "" if with_call else "Hi."
+        raw = self.remember(writer, user("Hello"), Message("assistant", f"{text}\n", "hm", calls))
+        following = vendors.CONVERSATION[4:] if with_call else vendors.CONVERSATION[2:4]
+        tokens = writer.build([*user("Hello"), *following]).tokens.tolist()
+        writer.prompter.frontier = None
+        plain = writer.build([*user("Hello"), *following]).tokens.tolist()
+
+        rest = tokens[len(raw) :]
+        assert tokens[: len(raw)] == raw and rest == plain[-len(rest) :]
+        assert rest[0] in writer.tokenizer.stop_tokens
+        said = b"".join(map(writer.tokenizer.token_bytes, rest)).decode()
+        assert (
+            ("06:12" if with_call else "high tide") in said
+            and "Hi." not in said
+            and "days" not in said
+        )
+
+    @pytest.mark.parametrize(
+        ("question", "reply", "options"),
+        [
+            ("Hello ", {"content": "Hi."}, {}),
+            ("Hello", {"content": "Hi!"}, {}),
+            ("Hello", {"content": "Hi.", "reasoning_content": "other"}, {}),
+            ("Hello", {"content": "Hi."}, {"tools": []}),
+            ("Hello", {"content": "Hi."}, {"thinking": True}),
+        ],
+    )
+    def test_any_other_history_uses_none_of_them(self, tiny_model, question, reply, options):
+        writer = Writer(tiny_model)
+        self.remember(writer, user("Hello"), Message("assistant", "Hi.", "hm"))
+        history = [*user(question), {"role": "assistant", **reply}, *user("More")]
+        assert (
+            writer.build(history, **options).tokens
+            == Writer(tiny_model).build(history, **options).tokens
+        )
+
+    def test_old_reasoning_gives_way_in_a_full_context(self, tiny_model):
+        writer = Writer(tiny_model)
+        self.remember(writer, user("Hello"), Message("assistant", "Hi."))
+        conversation = ChatRequest(
+            messages=vendors.CONVERSATION[1:4], tools=vendors.TOOLS
+        ).conversation()
+        found = [
+            writer.prompter.build(conversation, thinking=False, room=room) for room in (9999, 9)
+        ]
+        assert [bool(prompt.raw) for prompt in found] == [True, False]

@@ -19,7 +19,7 @@ from support.stepping import load
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
         ({"attention_bias": True}, "attention_bias"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope' is not supported"),
         ({"partial_rotary_factor": 0.5}, "part of a head"),
         ({"model_type": "smollm3", "use_sliding_window": True}, "use_sliding_window"),
         ({"hidden_size": "wide"}, "hidden_size"),

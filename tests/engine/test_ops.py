@@ -1,21 +1,28 @@
 """Every op on every kernel set, against numpy in double precision."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from lucebox.engine import Graph, Tensor, WeightType
-from support.stepping import chain, program_for, random_matrix, sequence_of
+from lucebox.engine import Activation, Cache, Graph, KvType, KvTypes, Tensor, WeightType
+from support.stepping import LIMITS, chain, program_for, random_matrix, sequence_of
 
 
-def run(graph, kernels, count, **options):
+def run(graph, kernels, count, types=KvTypes(), **options):  # noqa: B008
     """The last op's outputs, for the tokens 0, 1, 2 and so on."""
     tokens = list(range(count))
-    program = program_for(graph, kernels)
+    program = program_for(graph, kernels, limits=replace(LIMITS, kv_types=types))
     return program.trace(chain(tokens), [sequence_of(tokens, **options)], graph.ops[-1])
 
 
 def given(graph, values, name="input"):
     return graph.embed(Tensor.from_array(name, values))
+
+
+def attend(graph, q, k, v, size, scale, window=0):
+    graph.store(cache := graph.cache(Cache(k.width // size, size, window)), k, v)
+    graph.attend(cache, q, scale)
 
 
 def normal(*shape, seed=0):
@@ -57,9 +64,9 @@ class TestEveryWeightType:
 
     def test_matmul_does_not_overflow_on_the_largest_codes(self, kernels, kind):
         matrix, _ = random_matrix("matrix", kind, 1, 256)
-        raw = np.frombuffer(matrix.read(range(1)), np.uint8).reshape(-1, kind.block_bytes).copy()
-        if kind.block > 1:
-            raw[:, 4:-2] = 0x80 if kind is WeightType.Q8_0 else 0xFF
+        raw = np.frombuffer(matrix.read(range(1)), np.uint8).copy()
+        largest = {WeightType.Q8_0: 0x80, WeightType.NVFP4: 0x77}.get(kind, 0xFF)
+        raw[kind.header :].reshape(-1, kind.block_bytes)[:, 4:-2] = largest
         matrix = Tensor("matrix", kind, (1, 256), lambda _: raw.tobytes())
         x = np.full((1, 256), -1.0)
         graph = Graph()
@@ -107,13 +114,13 @@ def test_gated(kernels):
     np.testing.assert_allclose(run(graph, kernels, 15)[0], wanted, rtol=2e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("width", [1, 42, 256])
-def test_rms_norm(kernels, width):
-    x, gains = normal(10, width), normal(width, seed=1)
+@pytest.mark.parametrize(("groups", "width"), [(1, 1), (1, 256), (3, 42)])
+def test_rms_norm(kernels, groups, width):
+    x, gains = normal(10, groups, width), normal(width, seed=1)
     graph = Graph()
-    graph.rms_norm(given(graph, x), Tensor.from_array("gains", gains), 0.1)
-    wanted = x / np.sqrt((x.astype(float) ** 2).mean(1, keepdims=True) + 0.1) * gains
-    np.testing.assert_allclose(run(graph, kernels, 10)[0], wanted, rtol=2e-6)
+    graph.rms_norm(given(graph, x.reshape(10, -1)), Tensor.from_array("gains", gains), 0.1)
+    wanted = x / np.sqrt((x.astype(float) ** 2).mean(2, keepdims=True) + 0.1) * gains
+    np.testing.assert_allclose(run(graph, kernels, 10)[0], wanted.reshape(10, -1), rtol=2e-6)
 
 
 @pytest.mark.parametrize("neighbours", [False, True])
@@ -122,7 +129,7 @@ def test_rope(kernels, neighbours, pairs):
     x, frequencies = normal(20, 3, 14), 0.5 ** np.arange(pairs)
     graph = Graph()
     angles = graph.angles(Tensor.from_array("frequencies", frequencies))
-    graph.rope("rope", given(graph, x.reshape(20, -1)), angles, 14, neighbours)
+    graph.rope(given(graph, x.reshape(20, -1)), angles, 14, neighbours)
     first = 2 * np.arange(pairs) if neighbours else np.arange(pairs)
     second = first + (1 if neighbours else pairs)
     turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * np.outer(range(20), frequencies))[
@@ -136,14 +143,15 @@ def test_rope(kernels, neighbours, pairs):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size"), [(2, 2, 64), (6, 2, 10), (50, 1, 2), (1, 1, 80)]
 )
-def test_attention_over_scattered_pages(kernels, heads, kv_heads, size):
+@pytest.mark.parametrize("window", [0, 1, 300])
+def test_attention_over_scattered_pages(kernels, heads, kv_heads, size, window):
     count = 530  # three spans
     q, k, v = (normal(count, n, size, seed=i) for i, n in enumerate((heads, kv_heads, kv_heads)))
     graph = Graph()
     inputs = (
         given(graph, x.reshape(count, -1), name) for x, name in zip((q, k, v), "qkv", strict=True)
     )
-    graph.attention("attention", *inputs, size, 0.4)
+    attend(graph, *inputs, size, 0.4, window)
     (found,) = run(graph, kernels, count, pages=[30, 2, 17, 5, 39, 0, 8, 21, 9])
 
     k, v = (
@@ -151,6 +159,7 @@ def test_attention_over_scattered_pages(kernels, heads, kv_heads, size):
         for x in (k, v)
     )
     weights = np.tril(np.exp(0.4 * q.swapaxes(0, 1) @ k.swapaxes(1, 2)))
+    weights = np.triu(weights, 1 - (window or count))
     wanted = (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
     np.testing.assert_allclose(found, wanted.reshape(count, -1), atol=2e-5)
 
@@ -161,5 +170,125 @@ def test_the_cache_rounds_to_half_precision_as_numpy_does(kernels):
     v = np.concatenate([(low + high) / 2, -np.nextafter((low + high) / 2, high)])[None]
     graph = Graph()
     zeros = given(graph, 0 * v, "zeros")
-    graph.attention("attention", zeros, zeros, given(graph, v), 1000, 1.0)
+    attend(graph, zeros, zeros, given(graph, v), 1000, 1.0)
     assert (run(graph, kernels, 1)[0] == v.astype(np.float16)).all()
+
+
+@pytest.mark.parametrize(("kind", "loss"), [("Q8_0", 0.007), ("Q4_0", 0.1), ("TQ3_0", 0.2)])
+@pytest.mark.parametrize("size", [32, 96, 256])
+def test_quantised_caches(kernels, kind, loss, size):
+    def attended(kernels, window):
+        graph = Graph()
+        attend(graph, *(given(graph, x, str(i)) for i, x in enumerate(qkv)), size, 0.1, window)
+        return run(graph, kernels, 140, KvTypes(KvType[kind], KvType[kind]))[0]
+
+    qkv = normal(3, 140, 2 * size)
+    qkv[2, :, 5] *= 30  # the rotation keeps an outlier from costing its neighbours more
+    alone = attended(kernels, 1)
+    assert 0 < np.linalg.norm(alone - qkv[2]) < loss * np.linalg.norm(qkv[2])
+    np.testing.assert_allclose(attended(kernels, 0), attended("reference", 0), atol=1e-4)
+
+
+FUNCTIONS = {
+    Activation.SILU: lambda x: x / (1 + np.exp(-x)),
+    Activation.GELU: lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    Activation.SIGMOID: lambda x: 1 / (1 + np.exp(-x)),
+    Activation.TANH: np.tanh,
+    Activation.SOFTPLUS: lambda x: np.logaddexp(0, x),
+}
+
+
+@pytest.mark.parametrize("f", FUNCTIONS, ids=lambda f: f.name)
+@pytest.mark.parametrize("part", [1, 3])
+def test_gates(kernels, f, part):
+    x, gates = (
+        normal(9, 300 * part),
+        normal(9, 300, seed=1) * np.logspace(-2, 1.5, 9, dtype="f")[:, None],
+    )
+    graph = Graph()
+    graph.gate(given(graph, x), given(graph, gates, "gates"), f)
+    wanted = x * FUNCTIONS[f](gates.astype(float)).repeat(part, 1)
+    np.testing.assert_allclose(run(graph, kernels, 9)[0], wanted, rtol=1e-5, atol=1e-6)
+
+
+def test_add_bias_scale_and_softcap(kernels):
+    x, y, biases = normal(9, 50), normal(9, 50, seed=1), normal(50, seed=2)
+    graph = Graph()
+    graph.add(total := given(graph, x), given(graph, y, "other"))
+    graph.bias(total, Tensor.from_array("biases", biases))
+    graph.scale(total, Tensor.from_array("factor", [7]))
+    graph.softcap(total, 30)
+    wanted = 30 * np.tanh((x + y + biases) * 7 / 30)
+    np.testing.assert_allclose(run(graph, kernels, 9)[0], wanted, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [("F32", "F16", "BF16"), ("Q4_K", "Q8_0", "Q5_0"), ("NVFP4", "NVFP4", "FP8")],
+    ids="-".join,
+)
+def test_routed_experts(kernels, kinds):
+    count, inner, width, rows = 5, 64, 256, 40
+    shapes = (count * inner, width), (count * inner, width), (count * width, inner)
+    pairs = [random_matrix(str(i), WeightType[kinds[i]], *shapes[i], seed=i) for i in range(3)]
+    x, logits, biases, scales = (
+        normal(rows, width) / 9,
+        normal(rows, count, seed=1),
+        *normal(2, count, seed=2),
+    )
+    graph = Graph()
+    vectors = Tensor.from_array("biases", biases / 4), Tensor.from_array("scales", scales)
+    route = graph.route(
+        given(graph, logits, "logits"), 2, Activation.SIGMOID, *vectors, normalize=True
+    )
+    graph.experts(given(graph, x), route, [matrix for matrix, _ in pairs], Activation.SILU, None)
+
+    scores = FUNCTIONS[Activation.SIGMOID](logits)
+    scores *= (scores + biases / 4).argsort(1).argsort(1) >= count - 2
+    gate, up, down = (
+        values.reshape(count, -1, values.shape[1]).swapaxes(1, 2) for _, values in pairs
+    )
+    outputs = (FUNCTIONS[Activation.SILU](x @ gate) * (x @ up)) @ down
+    wanted = np.einsum("re,erw->rw", scores / scores.sum(1, keepdims=True) * scales, outputs)
+    (found,) = run(graph, kernels, rows)
+    assert np.linalg.norm(found - wanted) < (1e-5 if kinds[0] == "F32" else 0.02) * np.linalg.norm(
+        wanted
+    )
+    assert (run(graph, kernels, 3)[0] == found[:3]).all()
+
+
+def test_conv(kernels):
+    x, taps = normal(20, 300), normal(4, 300, seed=1)
+    graph = Graph()
+    graph.conv(
+        graph.state(3, 300),
+        given(graph, x),
+        Tensor.from_array("taps", taps.ravel()),
+        Activation.IDENTITY,
+    )
+    padded = np.pad(x, [(3, 0), (0, 0)])
+    wanted = sum(tap * padded[i : i + 20] for i, tap in enumerate(taps))
+    np.testing.assert_allclose(run(graph, kernels, 20)[0], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("cycle", [False, True])
+@pytest.mark.parametrize(("keys", "values"), [(128, 128), (7, 41)])
+def test_the_delta_rule(kernels, cycle, keys, values):
+    qk, v, (a, b) = normal(30, 4, keys), normal(30, 6, values, seed=1), normal(2, 30, 6, seed=2)
+    slopes, biases = -np.exp(normal(6, seed=3)), normal(6, seed=4)
+    graph = Graph()
+    qkv = np.hstack([qk.reshape(30, -1), v.reshape(30, -1)])
+    inputs = [given(graph, x, str(i)) for i, x in enumerate((qkv, a, b))]
+    weights = [Tensor.from_array("slopes", slopes), Tensor.from_array("biases", biases)]
+    graph.delta(graph.state(6 * keys, values), inputs, weights, cycle)
+
+    owners = np.arange(6) % 2 if cycle else np.arange(6) // 3
+    qk = qk / np.sqrt((qk.astype(float) ** 2).sum(-1, keepdims=True) + 1e-6)
+    state, wanted = np.zeros((6, keys, values)), []
+    for t in range(30):
+        q, k = qk[t, owners], qk[t, 2 + owners]
+        state *= np.exp(slopes * np.logaddexp(0, a[t] + biases))[:, None, None]
+        change = (v[t] - np.einsum("hk,hkv->hv", k, state)) / (1 + np.exp(-b[t, :, None]))
+        state += k[:, :, None] * change[:, None]
+        wanted.append(np.einsum("hk,hkv->hv", q, state).ravel() / keys**0.5)
+    np.testing.assert_allclose(run(graph, kernels, 30)[0], wanted, atol=1e-6)

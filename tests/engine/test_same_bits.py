@@ -1,40 +1,56 @@
 """A token's logits depend on the tokens before it and on nothing else."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from lucebox.checkpoint import open_checkpoint
 from lucebox.checkpoint.quantize import quantized
-from lucebox.engine import NONE, Device, Program, Row, Weights, kernel_sets
+from lucebox.engine import NONE, Device, KvType, KvTypes, Program, Row, Weights, kernel_sets
 from lucebox.models import describe
-from support import tiny
+from support import families, tiny
 from support.stepping import LIMITS, chain, logits_at, logits_of, sequence_of
 
 TOKENS = tiny.PROMPT + tiny.PROMPT[::-1]
 POSITIONS = range(0, len(TOKENS), 13)
 
-# A new family or weight type joins by adding a row.
-MODELS = [("llama3", "none"), ("smollm3", "q8_0"), ("odd", "none"), ("wide", "q4_k")]
+# A new family, weight type or cache type joins by adding a row.
+MODELS = [
+    ("llama3", "none", "f16", "f16"),
+    ("llama3", "q8_0", "q8_0", "q8_0"),
+    ("smollm3", "q8_0", "f16", "f16"),
+    ("odd", "none", "f16", "f16"),
+    ("wide", "q4_k", "tq3_0", "q4_0"),
+    *((family, "q8_0", "f16", "f16") for family in families.FAMILIES),
+    ("qwen35", "none", "q4_0", "tq3_0"),
+    ("gemma4", "none", "tq3_0", "tq3_0"),
+    ("laguna", "none", "q4_0", "q8_0"),
+]
 
 
 @pytest.fixture(scope="module", params=MODELS, ids="-".join)
 def network(request, tmp_path_factory):
-    family, quant = request.param
-    folder = tiny.write_safetensors(
-        tmp_path_factory.mktemp(family), tiny.FAMILIES[family], dtype="BF16"
-    )
+    family, quant, *types = request.param
+    folder = families.write(tmp_path_factory.mktemp(family), family, dtype="BF16")
     graph = describe(open_checkpoint(folder)).graph
-    return graph, quantized(graph.tensors.values(), quant)
+    return (
+        graph,
+        quantized(graph.tensors.values(), quant),
+        KvTypes(*(KvType[t.upper()] for t in types)),
+    )
 
 
 @pytest.fixture(params=[name for name in kernel_sets() if name != "reference"])
 def program(request, network):
-    graph, tensors = network
-    return lambda threads=2: Program(
-        graph, Weights(Device(threads, request.param), tensors), LIMITS
-    )
+    graph, tensors, types = network
+
+    def make(threads=2, rows=LIMITS.rows):
+        limits = replace(LIMITS, rows=rows, outputs=min(rows, 64), kv_types=types)
+        return Program(graph, [Weights(Device(threads, request.param), tensors)], limits)
+
+    return make
 
 
 def test_chunk_size_threads_and_pages(program):
@@ -42,7 +58,9 @@ def test_chunk_size_threads_and_pages(program):
     assert np.isfinite(wanted).all() and wanted.std() > 0.1
     for chunk, threads in [(1, 2), (7, 3), (32, 5), (100, 2)]:
         pages = random.Random(chunk).sample(range(LIMITS.pages), 10)
-        assert (logits_at(program(threads), TOKENS, POSITIONS, chunk, pages) == wanted).all()
+        assert (
+            logits_at(program(threads, rows=chunk), TOKENS, POSITIONS, chunk, pages) == wanted
+        ).all()
 
 
 def test_batch_mates(program):
@@ -50,7 +68,7 @@ def test_batch_mates(program):
     engine, dice = program(), random.Random(0)
     wanted = [logits_at(engine, prompt, POSITIONS) for prompt in prompts]
 
-    sequences = [sequence_of(p, pages=range(i, 30, 3)) for i, p in enumerate(prompts)]
+    sequences = [sequence_of(p, pages=range(i, 30, 3), slot=i) for i, p in enumerate(prompts)]
     done, found = [0, 0, 0], [[], [], []]
     while any(count < len(prompt) for count, prompt in zip(done, prompts, strict=True)):
         rows = []
@@ -68,7 +86,7 @@ def test_batch_mates(program):
 @pytest.mark.parametrize("length", [0, 61, 253])
 def test_draft_trees_and_their_commit(program, length):
     engine, dice, prefix = program(), random.Random(length), TOKENS[:length]
-    sequence = sequence_of(prefix, pages=range(10, 20))
+    sequence = sequence_of(prefix, pages=range(10, 20), slot=1)
     rows = chain(prefix)
     paths = {}
     for index in range(length, length + 14):

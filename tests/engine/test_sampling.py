@@ -11,7 +11,7 @@ def sampler(kernels=None, logits=LOGITS):
     """A program whose logits are the same after any token."""
     graph = Graph()
     table = Tensor.from_array("logits", np.tile(logits, (len(logits), 1)))
-    graph.sample(graph.select(graph.embed(table)))
+    graph.sample(graph.embed(table))
     return program_for(graph, kernels)
 
 

@@ -8,9 +8,21 @@ import numpy as np
 import pytest
 
 from lucebox.checkpoint import open_checkpoint
-from lucebox.engine import NONE, Device, Graph, Row, Sampling, Tensor, Value, Weights, WeightType
+from lucebox.engine import (
+    NONE,
+    Device,
+    Graph,
+    Row,
+    Sampling,
+    Tensor,
+    Unit,
+    Value,
+    Weights,
+    WeightType,
+)
 from lucebox.errors import EngineError
 from lucebox.models import describe
+from support import families
 from support.stepping import LIMITS, chain, program_for, sequence_of
 
 
@@ -49,6 +61,7 @@ def test_bad_rows(graph, rows, complaint):
     ("sequence", "complaint"),
     [
         (sequence_of([1], pages=[40]), "no page 40"),
+        (sequence_of([1], slot=3), "no slot 3"),
         (sequence_of([1], Sampling(temperature=np.nan)), "temperature"),
         (sequence_of([1], Sampling(top_k=-1)), "top_k"),
         (sequence_of([1], Sampling(logprobs=21)), "logprobs"),
@@ -70,13 +83,17 @@ def test_a_bad_op_is_named():
         program_for(graph)
 
 
-def test_a_damaged_program_is_refused_or_runs_safely(graph):
+@pytest.mark.parametrize("family", ["llama", "qwen35moe", "gemma4moe"])
+def test_a_damaged_program_is_refused_or_runs_safely(tmp_path, family):
     """The sanitizers judge what is accepted."""
+    graph = describe(open_checkpoint(families.write(tmp_path, family))).graph
     dice, ops, refused = random.Random(0), list(graph.ops), 0
     values = [value for op in ops for value in op.outputs] + [Value(7), Value(64, True)]
     changes = {
-        "kind": lambda: dice.randrange(-1, 12),
-        "flags": lambda: dice.randrange(4),
+        "kind": lambda: dice.randrange(-1, 22),
+        "flags": lambda: 1 << dice.randrange(6),
+        "activation": lambda: dice.randrange(-1, 8),
+        "state": lambda: dice.randrange(-2, 8),
         "cache": lambda: dice.randrange(-2, 4),
         "head_dim": lambda: dice.choice([-16, 0, 2, 16, 32, 1 << 30]),
         "inputs": lambda: tuple(dice.sample(values, dice.randrange(3))),
@@ -110,6 +127,18 @@ def test_bad_limits_devices_and_tensors(graph):
 
 def test_handles_may_be_destroyed_in_any_order(graph):
     program = program_for(graph)
-    program.weights.device.handle = None
+    program.weights[0].device.handle = None
     gc.collect()
     assert len(program.step([Row(1, 0, output=True)], [sequence_of([1])])) == 1
+
+
+def test_bad_passes_repicks_and_copies(graph):
+    program, batch = program_for(graph), ([Row(1, 0)], [sequence_of([1])])
+    with pytest.raises(EngineError, match="no pass 1"):
+        program.step(*batch, 1)
+    with pytest.raises(EngineError, match="row 0 is no output"):
+        program.repick(*batch, 0)
+    with pytest.raises(EngineError, match="cannot copy unit 0 to 40"):
+        program.copy(Unit.PAGE, 40, 0)
+    with pytest.raises(EngineError, match="bytes, not 3"):
+        program.write(Unit.PAGE, 0, b"abc")

@@ -5,13 +5,13 @@ import pytest
 from lucebox.errors import LuceboxError
 from lucebox.runtime.plan import default_model, make_plan
 from lucebox.settings import Settings
-from support.shapes import SMOLLM3, network_of
+from support.shapes import SMOLLM3, design_of
 
 GB = 10**9
 
 
 def plan(memory, **settings):
-    return make_plan(network_of(SMOLLM3), Settings(**settings), int(memory * GB))
+    return make_plan(design_of(SMOLLM3), Settings(**settings), int(memory * GB))
 
 
 def test_auto_gives_up_precision_before_a_useful_context():

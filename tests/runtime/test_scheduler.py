@@ -1,85 +1,39 @@
-import threading
 import time
-from dataclasses import replace
 
 import pytest
 
-from lucebox.engine import Program, Sampling, Sequence
 from lucebox.errors import RequestError
-from lucebox.runtime.job import Job, Steering
-from lucebox.runtime.scheduler import MAX_JOBS, Scheduler
+from lucebox.runtime.job import Steering
+from lucebox.runtime.scheduler import MAX_JOBS
 from support import tiny
+from support.scheduling import PLAIN
 from support.serving import wait_until
-from support.stepping import load
-
-
-class Recorder:
-    def __init__(self, count, log):
-        self.count, self.log = count, log
-        self.picks, self.scores, self.error = [], [], None
-        self.done = threading.Event()
-
-    def steer(self):
-        return Steering()
-
-    def take_prompt_score(self, pick):
-        self.scores.append(pick)
-
-    def take(self, pick):
-        self.picks.append(pick)
-        self.log.append(self)
-        return len(self.picks) < self.count
-
-    def finish(self, timings):
-        self.done.set()
-
-    def fail(self, error):
-        self.error = error
-        self.done.set()
-
-
-class Bench:
-    def __init__(self, model, chunk=64, **limits):
-        program = model.program
-        self.scheduler = Scheduler(
-            Program(program.graph, program.weights, replace(program.limits, **limits)), chunk
-        )
-        self.log = []
-
-    def job(self, prompt, count, score_prompt=False):
-        sampling = Sampling(0.8, seed=len(prompt), presence_penalty=0.5, logprobs=3)
-        return Job(Sequence(prompt, sampling), Recorder(count, self.log), score_prompt)
-
-    def run(self, *jobs):
-        self.scheduler.submit(list(jobs))
-        assert all(job.listener.done.wait(60) for job in jobs)
-        return [(job.listener.scores, job.listener.picks) for job in jobs]
-
-
-@pytest.fixture
-def bench(tiny_model):
-    model, made = load(tiny_model), []
-    yield lambda **options: made.append(Bench(model, **options)) or made[-1]
-    for each in made:
-        each.scheduler.close()
-        assert each.scheduler.pages.free == each.scheduler.pages.count
 
 
 @pytest.mark.parametrize(
-    "options", [{"chunk": 1}, {"chunk": 37}, {"chunk": 512}, {"pages": 7}, {"outputs": 3}], ids=str
+    "options",
+    [
+        {"chunk": 1},
+        {"chunk": 37},
+        {"chunk": 512},
+        {"limits": {"pages": 7}},
+        {"limits": {"pages": 7}, **PLAIN},
+        {"limits": {"outputs": 3}},
+    ],
+    ids=str,
 )
 def test_results_do_not_depend_on_company_chunks_seats_or_preemption(bench, options):
     def jobs(on):
         return [on.job(tiny.PROMPT[: 5 + 30 * i], 130, score_prompt=i % 3 == 0) for i in range(10)]
 
-    alone, together = bench(), bench(**options)
+    alone, together = bench(**PLAIN), bench(**options)
     wanted = [alone.run(job)[0] for job in jobs(alone)]
     assert [len(scores) for scores, _ in wanted[:4]] == [4, 0, 0, 94]
     assert together.run(*jobs(together)) == wanted
 
 
 def test_a_short_request_passes_a_long_prefill_and_a_long_reply(bench):
-    on = bench(chunk=16)
+    on = bench(chunk=16, **PLAIN)
     talker, reader, short = on.job([1], 2000), on.job(tiny.PROMPT * 10, 1), on.job([1, 2, 3], 5)
     on.run(talker, reader, short)
     finished = sorted({talker, reader, short}, key=lambda job: -on.log[::-1].index(job.listener))

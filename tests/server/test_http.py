@@ -179,7 +179,7 @@ def test_keep_alives_while_nothing_can_be_said(server, monkeypatch, path, sign):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_closed_connection_cancels_and_nothing_else_waits(server, stream):
     server.model.says("abcdefg" * 500, delay=0.02)
-    pages, body = server.assistant.scheduler.pages, json.dumps(BODY | {"stream": stream})
+    pages, body = server.assistant.scheduler.memory.pages, json.dumps(BODY | {"stream": stream})
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
         client.sendall(
             f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\n"

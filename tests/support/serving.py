@@ -138,6 +138,7 @@ class ScriptedProgram:
 
     def __init__(self, model):
         self.limits, self.graph = model.program.limits, model.program.graph
+        self.unit_bytes = model.program.unit_bytes
         self.tokenizer = model.tokenizer
         self.sequences = {}
         self.says("")
@@ -184,7 +185,8 @@ class ScriptedProgram:
 
 @contextmanager
 def scripted(path, **options):
-    settings = load_settings(model=str(path), quant="none", threads=1, **options)
+    plain = {"speculation": "off", "prefix_cache_budget": 0, "raw_frontier": False}
+    settings = load_settings(model=str(path), quant="none", threads=1, **plain | options)
     model = load_model(settings)
     program = ScriptedProgram(model)
     with in_thread(replace(model, program=program), settings) as server:

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from lucebox.checkpoint import Checkpoint
-from lucebox.engine import Tensor, WeightType
+from lucebox.checkpoint.outline import Outline
 from lucebox.models import describe
 from support import tiny
 
@@ -19,11 +18,5 @@ SMOLLM3 = tiny.BASE | {
 }
 
 
-def network_of(config):
-    tensors = {
-        name: Tensor(name, WeightType.BF16, shape, bytes)
-        for name, shape in tiny.shapes(config).items()
-    }
-    return describe(
-        Checkpoint(Path("/model"), "Model", "safetensors", (), config, tensors, {}, None)
-    )
+def design_of(config):
+    return describe(Outline.of(Path("/model"), config))

@@ -1,6 +1,7 @@
 """Driving the engine by hand."""
 
 import gguf
+import ml_dtypes
 import numpy as np
 
 from lucebox.engine import (
@@ -15,11 +16,11 @@ from lucebox.engine import (
     Weights,
     WeightType,
 )
+from lucebox.runtime.footprint import pages_for
 from lucebox.runtime.model import load_model
-from lucebox.runtime.pages import pages_for
 from lucebox.settings import load_settings
 
-LIMITS = Limits(rows=700, outputs=64, context=1024, pages=40)
+LIMITS = Limits(rows=700, outputs=64, context=1024, pages=40, slots=3)
 
 
 def load(path, **settings):
@@ -29,11 +30,12 @@ def load(path, **settings):
 
 
 def program_for(graph, kernels=None, threads=2, limits=LIMITS):
-    return Program(graph, Weights(Device(threads, kernels), graph.tensors.values()), limits)
+    return Program(graph, [Weights(Device(threads, kernels), graph.tensors.values())], limits)
 
 
-def sequence_of(tokens, sampling=None, pages=None):
+def sequence_of(tokens, sampling=None, pages=None, slot=0):
     sequence = Sequence(tokens, sampling or Sampling())
+    sequence.slot = slot
     sequence.pages.extend(range(pages_for(len(tokens))) if pages is None else pages)
     return sequence
 
@@ -46,7 +48,7 @@ def chain(tokens, start=0, *, outputs=(), sequence=0, first_row=0):
 
 
 def logits_of(program, rows, sequences):
-    return program.trace(rows, sequences, program.graph.ops[-2])[0]
+    return program.trace(rows, sequences, program.graph.ops[program.graph.passes[0][-2]])[0]
 
 
 def logits_at(program, tokens, positions, chunk=64, pages=None):
@@ -68,9 +70,29 @@ def decoded(data, kind, rows):
     return gguf.dequantize(raw, gguf.GGMLQuantizationType[kind.name]).astype(np.float64)
 
 
+def _packed(kind, rows, columns, random):
+    scales = random.uniform(1e-4, 1e-3, (rows, 1)).astype(np.float32)
+    raw = random.randint(0, 256, (rows, columns // kind.block, kind.block_bytes), np.uint8)
+    floats = raw[..., :4]
+    floats[floats & 127 == 127] -= 1  # E4M3's NaN
+    values = floats.view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+    if kind is WeightType.NVFP4:
+        pairs = raw[..., 4:].reshape(rows, -1, 4, 8)
+        codes = np.concatenate([pairs & 15, pairs >> 4], -1).view(ml_dtypes.float4_e2m1fn)
+        values = values[..., None] * codes.astype(np.float64)
+    return np.hstack([scales.view(np.uint8), raw.reshape(rows, -1)]), values.reshape(
+        rows, -1
+    ) * scales
+
+
 def random_matrix(name, kind, rows, columns, seed=0):
     """Random bits under sane scales, so that every code and every packed scale occurs."""
     random = np.random.RandomState(seed)
+    if kind.header:
+        raw, values = _packed(kind, rows, columns, random)
+        return Tensor(
+            name, kind, (rows, columns), lambda r: raw[r.start : r.stop].tobytes()
+        ), values
     if kind.block == 1:
         values = random.standard_normal((rows, columns)).astype(np.float32)
         raw = gguf.quantize(values, gguf.GGMLQuantizationType[kind.name]).view(np.uint8)

@@ -106,6 +106,9 @@ def byte_tokenizer(special=SPECIAL, added=ADDED):
 
 
 def _save(tensors, path, dtype):
+    if dtype is None:
+        save_file(tensors, path)
+        return
     if dtype != "BF16":
         kind = {"F32": np.float32, "F16": np.float16}[dtype]
         save_file(
@@ -203,8 +206,12 @@ def write_gguf(path, config=BASE, *, kind="F32", split=0, tokenizer=None, pre="g
         writer.add_tensor(names.get_name(name, (".weight",)), data, raw_dtype=stored)
     if edit:
         edit(writer)
+    finish(writer)
+    return writer.format_shard_names(path)[0]
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return writer.format_shard_names(path)[0]

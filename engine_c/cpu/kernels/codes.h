@@ -10,12 +10,24 @@ typedef struct {
 } coding;
 
 static const coding CODINGS[LB_TYPE_COUNT] = {
-    [LB_Q8_0] = {8, BYTE_BIAS, false, 32}, [LB_IQ4_NL] = {8, BYTE_BIAS, false, 32},
-    [LB_Q4_0] = {4, 8, false, 32},         [LB_Q4_1] = {4, 0, true, 32},
-    [LB_Q5_0] = {5, 16, false, 32},        [LB_Q5_1] = {5, 0, true, 32},
-    [LB_Q4_K] = {4, 0, true, 32},          [LB_Q5_K] = {5, 0, true, 32},
-    [LB_Q6_K] = {6, 32, false, 16},        [LB_IQ4_XS] = {8, BYTE_BIAS, false, 32},
+    [LB_Q8_0] = {8, BYTE_BIAS, false, 32},
+    [LB_IQ4_NL] = {8, BYTE_BIAS, false, 32},
+    [LB_Q4_0] = {4, 8, false, 32},
+    [LB_Q4_1] = {4, 0, true, 32},
+    [LB_Q5_0] = {5, 16, false, 32},
+    [LB_Q5_1] = {5, 0, true, 32},
+    [LB_Q4_K] = {4, 0, true, 32},
+    [LB_Q5_K] = {5, 0, true, 32},
+    [LB_NVFP4] = {5, 12, false, 16},
+    [LB_Q6_K] = {6, 32, false, 16},
+    [LB_IQ4_XS] = {8, BYTE_BIAS, false, 32},
 };
+
+/* Twice an E2M1 value, plus 12, once vi_lookup has added its bias. */
+#define E2M1(twice) (int8_t)((twice) + 12 - BYTE_BIAS)
+static const int8_t E2M1_CODES[16] = {E2M1(0),  E2M1(1),  E2M1(2),  E2M1(3),  E2M1(4),  E2M1(6),
+                                      E2M1(8),  E2M1(12), E2M1(0),  E2M1(-1), E2M1(-2), E2M1(-3),
+                                      E2M1(-4), E2M1(-6), E2M1(-8), E2M1(-12)};
 
 typedef struct {
     const uint8_t *halves, *words;
@@ -45,6 +57,8 @@ INLINE vi codes_of(int type, lanes at, unsigned span, unsigned q) {
     case LB_Q4_0:
     case LB_Q4_1: return nibbles(word(at, q % 4), q / 4);
     case LB_IQ4_NL: return vi_lookup(IQ4_LEVELS, nibbles(word(at, q % 4), q / 4));
+    case LB_NVFP4:
+        return vi_lookup(E2M1_CODES, nibbles(word(at, 1 + q / 4 * 2 + q % 2), q / 2 % 2));
     case LB_Q5_0:
     case LB_Q5_1: return nibbles(word(at, 1 + q % 4), q / 4) | high_bits(word(at, 0), q, 1);
     case LB_Q4_K: return nibbles(word(at, 3 + 8 * span + q % 8), q / 8);
@@ -62,6 +76,14 @@ INLINE vi codes_of(int type, lanes at, unsigned span, unsigned q) {
 
 INLINE vi bits_of(vi v, int from, int count) {
     return vi_shift_right(v, from) & ((1 << count) - 1);
+}
+
+/* One byte of each lane as E4M3. No float on the way is subnormal, which would be slow. */
+INLINE vf e4m3_of(vi v, int byte) {
+    const vi top = vi_shift_left(v, 24 - 8 * byte);
+    const vf as_normal = (vf)((vi_shift_right(top, 4) & 0x07f00000) + (120 << 23));
+    const vf size = vf_select(as_normal < 0x1p-6f, as_normal + as_normal - 0x1p-6f, as_normal);
+    return (vf)((vi)size | (top & INT32_MIN));
 }
 
 /* Q4_K and Q5_K: a group's scale (field 0) or minimum (field 1). */

@@ -1,6 +1,7 @@
 /* Builds a whole kernel set over the vector operations of the file that includes this. */
 #pragma once
 
+#include "cpu/kernels/memories.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/rows.h"
 
@@ -18,7 +19,9 @@ EACH_TYPE(DEFINE_MULTIPLY)
         .quantize_blocks = quantize_blocks,                                                        \
         .quantize_super_blocks = quantize_super_blocks,                                            \
         .rms_norm = rms_norm,                                                                      \
-        .gate = gate,                                                                              \
+        .activate = activate,                                                                      \
+        .expand = {NULL, expand_q8_0, expand_q4_0, expand_tq3_0},                                  \
+        .delta = delta,                                                                            \
         .to_halves = to_halves,                                                                    \
         .max = max,                                                                                \
         .exp_sum = exp_sum,                                                                        \

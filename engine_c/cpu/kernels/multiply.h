@@ -10,7 +10,6 @@ enum {
 };
 
 #define EACH_ROW UNROLLED (int r = 0; r < rows; r++)
-#define EACH_VECTOR UNROLLED (int v = 0; v < VECTORS; v++)
 #define EACH_SUM EACH_ROW EACH_VECTOR
 
 /* Moves through the weights that are needed next, `pace` bytes for each line used now. */
@@ -51,6 +50,20 @@ INLINE void float_tile(int type, int rows, tile t, vf out[][VECTORS]) {
         }
         EACH_SUM out[r][v] =
             vf_fma(w[v], vf_splat(((const float *)input_row(&t, r))[k]), out[r][v]);
+    }
+}
+
+INLINE void fp8_tile(int rows, tile t, vf out[][VECTORS]) {
+    const uint8_t *header = t.weights;
+    for (int k = 0; k < t.columns; k += 4) {
+        t.weights += 4 * PANEL;
+        prefetch(&t.ahead, 4 * PANEL);
+        UNROLLED (int byte = 0; byte < 4; byte++) EACH_VECTOR {
+                const vf w = e4m3_of(vi_load(t.weights + 4 * LANES * v), byte) *
+                             vf_load(header + 4 * LANES * v);
+                EACH_ROW out[r][v] =
+                    vf_fma(w, vf_splat(((const float *)input_row(&t, r))[k + byte]), out[r][v]);
+            }
     }
 }
 
@@ -101,6 +114,13 @@ INLINE void dot_group(int type, int rows, tile *t, unsigned span, int first,
     }
 }
 
+/* Adds the plain dot products of one group. */
+INLINE void add_dots(int type, int rows, tile *t, int first, vi totals[][VECTORS]) {
+    if (narrow_quads(type))
+        dot_group(type, rows, t, 0, first, (vi[]){vi_splat(0x10001), vi_splat(0x10001)}, totals);
+    else dot_quads(type, rows, t, 0, first, CODINGS[type].group / 4, totals);
+}
+
 INLINE void block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
     const coding c = CODINGS[type];
     const int bytes = PANEL * FORMATS[type].bytes;
@@ -111,9 +131,7 @@ INLINE void block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
         vi totals[QUANT_ROWS][VECTORS];
         EACH_ROW x[r] = input_row(&t, r);
         EACH_SUM totals[r][v] = vi_splat(x[r]->negated_sum) * c.zero;
-        if (narrow_quads(type))
-            dot_group(type, rows, &t, 0, 0, (vi[]){vi_splat(0x10001), vi_splat(0x10001)}, totals);
-        else dot_quads(type, rows, &t, 0, 0, BLOCK / 4, totals);
+        add_dots(type, rows, &t, 0, totals);
 
         EACH_VECTOR {
             const lanes at = lanes_of(type, t.weights, v);
@@ -123,6 +141,37 @@ INLINE void block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
                 if (!c.has_min) continue;
                 const float sum = x[r]->scale * (float)-x[r]->negated_sum;
                 out[r][v] = vf_fma(half_field(at, 1), vf_splat(sum), out[r][v]);
+            }
+        }
+    }
+}
+
+/* A block of weights meets two blocks of input, and has a float scale for each half of those. */
+INLINE void nvfp4_tile(int rows, tile t, vf out[][VECTORS]) {
+    const uint8_t *header = t.weights;
+    const int bytes = PANEL * FORMATS[LB_NVFP4].bytes;
+    t.weights += 4 * PANEL;
+    for (int k = 0; k < t.columns; k += 2 * BLOCK, t.weights += bytes) {
+        prefetch(&t.ahead, bytes);
+        UNROLLED (int g = 0; g < 4; g++) {
+            const input_block *x[QUANT_ROWS];
+            vi totals[QUANT_ROWS][VECTORS];
+            EACH_ROW {
+                x[r] = (const input_block *)input_row(&t, r) + k / BLOCK + g / 2;
+                const int32_t sum =
+                    g % 2 ? x[r]->negated_sum - x[r]->negated_sum_of_16 : x[r]->negated_sum_of_16;
+                EACH_VECTOR totals[r][v] = vi_splat(sum * CODINGS[LB_NVFP4].zero);
+            }
+            /* Moved back, so that quad 4 * g of the weights meets its quad of input. */
+            tile part = t;
+            part.inputs +=
+                sizeof(input_block) * (size_t)(k / BLOCK + g / 2) - (size_t)(g / 2 * BLOCK);
+            add_dots(LB_NVFP4, rows, &part, 4 * g, totals);
+            EACH_VECTOR {
+                const vf scale = e4m3_of(word(lanes_of(LB_NVFP4, t.weights, v), 0), g) *
+                                 (0.5f * vf_load(header + 4 * LANES * v));
+                EACH_ROW out[r][v] =
+                    vf_fma(vf_from_ints(totals[r][v]), scale * x[r]->scale, out[r][v]);
             }
         }
     }
@@ -181,8 +230,10 @@ INLINE void run_tile(int type, int rows, tile t, const product *p, float *destin
     vf out[FLOAT_ROWS][VECTORS];
     EACH_SUM out[r][v] =
         p->accumulate ? vf_load(destination + (size_t)r * p->out_stride + v * LANES) : vf_splat(0);
-    if (is_float(type)) float_tile(type, rows, t, out);
+    if (type == LB_FP8) fp8_tile(rows, t, out);
+    else if (is_float(type)) float_tile(type, rows, t, out);
     else if (rows > QUANT_ROWS) __builtin_unreachable();
+    else if (type == LB_NVFP4) nvfp4_tile(rows, t, out);
     else if (has_super_blocks(type)) super_block_tile(type, rows, t, out);
     else block_tile(type, rows, t, out);
     EACH_SUM vf_store(destination + (size_t)r * p->out_stride + v * LANES, out[r][v]);

@@ -47,10 +47,24 @@ static void rms_norm(float *out, const float *x, const float *gains, int count, 
         vf_store(out + i, vf_load(x + i) * scale * vf_load(gains + i));
 }
 
-static void gate(float *x, const float *gates, int count) {
-    for (int i = 0; i < count; i += LANES) {
-        const vf g = vf_load(gates + i), e = exp_of_negative(-vf_abs(g));
-        vf_store(x + i, vf_load(x + i) * (vf_select(g < 0, g * e, g) / (1 + e)));
+/* x times the sigmoid of y. */
+INLINE vf times_sigmoid(vf x, vf y) {
+    const vf e = exp_of_negative(-vf_abs(y));
+    return vf_select(y < 0, x * e, x) / (1 + e);
+}
+
+static void activate(float *x, int count, int activation) {
+    for (int i = 0; i < count && activation != LB_IDENTITY; i += LANES) {
+        vf v = vf_load(x + i);
+        switch (activation) {
+        case LB_SILU: v = times_sigmoid(v, v); break;
+        case LB_GELU: v = times_sigmoid(v, 1.5957691f * (v + 0.044715f * v * v * v)); break;
+        case LB_SIGMOID: v = times_sigmoid(vf_splat(1), v); break;
+        case LB_TANH: v = times_sigmoid(vf_splat(2), 2 * v) - 1; break;
+        default: /* only ever a few values a row */
+            for (int lane = 0; lane < LANES; lane++) v[lane] = softplus(v[lane]);
+        }
+        vf_store(x + i, v);
     }
 }
 
@@ -78,9 +92,10 @@ INLINE float quantize(int8_t *codes, int32_t *sums, const float *x, int count, i
 
 static void quantize_blocks(input_block *out, const float *x, int count) {
     for (int i = 0; i < count; i += BLOCK, out++) {
-        int32_t sum;
-        out->scale = quantize(out->codes, &sum, x + i, BLOCK, BLOCK);
-        out->negated_sum = -sum;
+        int32_t sums[2];
+        out->scale = quantize(out->codes, sums, x + i, BLOCK, 16);
+        out->negated_sum = -sums[0] - sums[1];
+        out->negated_sum_of_16 = -sums[0];
     }
 }
 

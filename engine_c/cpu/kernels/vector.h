@@ -13,6 +13,7 @@ typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 enum { VECTORS = 2, PANEL = VECTORS * LANES };
 
 #define UNROLLED _Pragma("GCC unroll 16") for
+#define EACH_VECTOR UNROLLED (int v = 0; v < VECTORS; v++)
 
 INLINE vf vf_load(const void *from) {
     vf v;

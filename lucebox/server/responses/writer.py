@@ -142,7 +142,10 @@ class ResponsesWriter(Writer):
             else None,
             "usage": {
                 "input_tokens": self.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "input_tokens_details": {
+                    "cached_tokens": finish.work.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": finish.tokens,
                 "output_tokens_details": {"reasoning_tokens": finish.thinking_tokens},
                 "total_tokens": self.prompt_tokens + finish.tokens,

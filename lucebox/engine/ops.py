@@ -1,0 +1,83 @@
+"""The parts of a graph, as lucebox.h defines them."""
+
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import NamedTuple
+
+from lucebox.engine.native import lib
+
+
+class Activation(IntEnum):
+    IDENTITY = lib.LB_IDENTITY
+    SILU = lib.LB_SILU
+    GELU = lib.LB_GELU
+    SIGMOID = lib.LB_SIGMOID
+    TANH = lib.LB_TANH
+    SOFTPLUS = lib.LB_SOFTPLUS
+    SOFTMAX = lib.LB_SOFTMAX
+
+
+class KvType(Enum):
+    F16 = lib.LB_KV_F16, 16
+    Q8_0 = lib.LB_KV_Q8_0, 8.5
+    Q4_0 = lib.LB_KV_Q4_0, 4.5
+    TQ3_0 = lib.LB_KV_TQ3_0, 3.5
+
+    def __init__(self, code: int, bits: float) -> None:
+        self.code = code
+        self.bits = bits
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class KvTypes(NamedTuple):
+    keys: KvType = KvType.F16
+    values: KvType = KvType.F16
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A row of floats for each row of a step or, once `selected`, for each output row."""
+
+    width: int
+    selected: bool = False
+
+
+class Cache(NamedTuple):
+    heads: int
+    head_dim: int
+    window: int = 0
+    first: int = 0
+
+    def token_bytes(self, types: KvTypes) -> int:
+        return int(self.heads * self.head_dim * (types.keys.bits + types.values.bits) / 8)
+
+
+class State(NamedTuple):
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    kind: int
+    inputs: tuple[Value, ...] = ()
+    outputs: tuple[Value, ...] = ()
+    weights: tuple[str, ...] = ()
+    flags: int = 0
+    activation: int = Activation.IDENTITY
+    cache: int = lib.LB_NONE
+    state: int = lib.LB_NONE
+    head_dim: int = 0
+    scalar: float = 0.0
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.inputs + self.outputs
+
+    @property
+    def remembers(self) -> bool:
+        """Whether it deals with other positions than the row's own."""
+        return self.cache >= 0 or self.state >= 0

@@ -1,0 +1,103 @@
+"""Carries the prefix cache to disk while the engine is idle, and back when a prompt needs it."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from lucebox.engine import PAGE_TOKENS, Unit
+from lucebox.runtime.cache.disk import Disk, file_name, link
+from lucebox.runtime.cache.memory import Memory
+from lucebox.runtime.cache.tree import PAGE_BYTES, TOKEN_BYTES, Node, page_at
+
+MAX_WAITING = 256  # sequences, on an engine that is never idle
+
+
+class Archive:
+    def __init__(self, memory: Memory, disk: Disk) -> None:
+        self.disk = disk
+        self.hits = 0
+        self._memory = memory
+        self._waiting: deque[Iterator[bool]] = deque(maxlen=MAX_WAITING)
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._waiting)
+
+    def remember(self, last: Node) -> None:
+        self._waiting.append(self._save(last))
+
+    def work(self) -> None:
+        """Writes a page, or a snapshot with its page."""
+        if not next(self._waiting[0], False):
+            self._waiting.popleft()
+
+    def recall(self, tokens: bytes) -> None:
+        """Loads into the memory's tree whatever brings these tokens further."""
+        memory, keys = self._memory, [self.disk.root_key]
+        pages: list[bytes] = []
+        while not pages or len(pages[-1]) == PAGE_BYTES:
+            page = self.disk.longest(keys[-1], page_at(tokens, len(pages) * PAGE_TOKENS), Unit.PAGE)
+            pages.append(page)
+            keys.append(link(keys[-1], page))
+        if memory.slots:  # pages are of no use beyond the last snapshot
+            states = [self.disk.longest(k, p, Unit.SLOT) for k, p in zip(keys, pages, strict=False)]
+            last = max((index for index, state in enumerate(states) if state), default=0)
+            length = last * PAGE_TOKENS + len(states[last]) // TOKEN_BYTES
+            del pages[last + 1 :]
+        else:
+            length = sum(map(len, pages)) // TOKEN_BYTES
+        if length <= memory.lookup(tokens)[2]:
+            return
+
+        path = self._load_pages(keys, [page for page in pages if page])
+        self.hits += bool(path)
+        if memory.has_spare_slot and len(path) == len(pages) and length not in path[-1].snapshots:
+            name = file_name(keys[last], states[last], Unit.SLOT)
+            if (slot := self._load(name, Unit.SLOT)) is not None:
+                memory.add_snapshot(path[-1], length, slot, 0)
+
+    def _load_pages(self, keys: list[str], pages: list[bytes]) -> list[Node]:
+        memory = self._memory
+        path: list[Node] = []
+        for key, tokens in zip(keys, pages, strict=False):
+            parent = path[-1] if path else memory.tree.root
+            if not (node := memory.tree.holder(parent, tokens)):
+                name = file_name(key, tokens, Unit.PAGE)
+                if not memory.spare_pages or (page := self._load(name, Unit.PAGE)) is None:
+                    break
+                node = memory.add_node(parent, tokens, page, 0)
+            memory.pin([node], 1)
+            path.append(node)
+        memory.pin(path, -1)
+        return path
+
+    def _load(self, name: str, unit: Unit) -> int | None:
+        memory = self._memory
+        if (data := self.disk.read(name, memory.program.unit_bytes(unit))) is None:
+            return None
+        index = memory.take_page() if unit is Unit.PAGE else memory.take_slot()
+        memory.program.write(unit, index, data)
+        return index
+
+    def _save(self, last: Node) -> Iterator[bool]:
+        """Last page first, so that the disk forgets a sequence from its end."""
+        tree, keys = self._memory.tree, [self.disk.root_key]
+        path = list(tree.ancestry(last))[::-1]
+        for node in path:
+            keys.append(link(keys[-1], node.tokens))
+        for node, key in reversed(list(zip(path, keys, strict=False))):
+            if node not in tree.nodes:  # a longer one may have replaced it
+                node = (node.parent and tree.holder(node.parent, node.tokens)) or node
+            for snapshot in list(node.snapshots.values()):
+                # A later prompt may part from this page right after the snapshot.
+                tokens = node.tokens[: (snapshot.position - node.start) * TOKEN_BYTES]
+                if snapshot in tree.snapshots and node in tree.nodes:
+                    self._write(key, tokens, Unit.SLOT, snapshot.slot)
+                    self._write(key, tokens, Unit.PAGE, node.page)
+                    yield True
+            if node in tree.nodes:
+                self._write(key, node.tokens, Unit.PAGE, node.page)
+                yield True
+
+    def _write(self, key: str, tokens: bytes, unit: Unit, index: int) -> None:
+        if not self.disk.touch(name := file_name(key, tokens, unit)):
+            self.disk.write(name, self._memory.program.read(unit, index))

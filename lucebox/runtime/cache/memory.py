@@ -1,0 +1,214 @@
+"""Lends pages and slots to running sequences, and keeps what they computed for later ones."""
+
+import math
+from dataclasses import dataclass, field
+
+from lucebox.engine import PAGE_TOKENS, Program, Sequence, Unit
+from lucebox.runtime.cache.pool import Pool
+from lucebox.runtime.cache.tree import Node, Snapshot, Tree, page_at
+from lucebox.runtime.footprint import pages_for
+
+# What is kept is worth the number of the last request that used it, plus a head start. So a main
+# conversation outlives dozens of short side requests, and still ages out once it is left.
+DOUBLING_WORTH = 8  # for each doubling of its length
+RESUMED_WORTH = 32  # if it came mostly from the cache
+
+
+@dataclass(eq=False)
+class Lease:
+    sequence: Sequence
+    resumed: int  # positions that came from the cache
+    known: int  # positions that an earlier sequence had too
+    path: list[Node] = field(default_factory=list)  # of its first pages, which are shared
+
+
+class Memory:
+    def __init__(self, program: Program, budget: int) -> None:
+        self.program = program
+        self.budget = budget  # bytes for what no running sequence uses
+        self.tree = Tree()
+        self.pages = Pool(program.limits.pages)
+        self.slots = Pool(program.limits.slots) if program.graph.uses_slots else None
+        self.hits = 0
+        self._unit_bytes = {unit: program.unit_bytes(unit) for unit in Unit}
+        self._requests = 0
+        self._in_use = 0  # nodes with users
+
+    @property
+    def capacity(self) -> int:
+        """In pages."""
+        return min(self.pages.count, self.budget // max(1, self._unit_bytes[Unit.PAGE]))
+
+    @property
+    def spare_pages(self) -> int:
+        """Free, or to be had by evicting."""
+        return self.pages.free + len(self.tree.nodes) - self._in_use
+
+    @property
+    def has_spare_slot(self) -> bool:
+        return bool(self.slots and (self.slots.free or self.tree.snapshots))
+
+    def lookup(self, tokens: bytes) -> tuple[list[Node], Snapshot | None, int, int]:
+        """Nodes and snapshot to resume from, the position they reach, and the tokens known."""
+        path, known = self.tree.match(tokens)
+        if not self.slots:
+            return path, None, known, known
+        if snapshot := self.tree.best_snapshot(tokens, path[: known // PAGE_TOKENS]):
+            return list(self.tree.ancestry(snapshot.node))[::-1], snapshot, snapshot.position, known
+        return [], None, 0, known
+
+    def open(self, sequence: Sequence, reusable: int) -> Lease | None:
+        """Gives a sequence all it needs, with up to `reusable` positions filled, or nothing."""
+        path, snapshot, resumed, known = self.lookup(sequence.tokens[:reusable].tobytes())
+        shared = path[: resumed // PAGE_TOKENS]
+        self.pin(shared, 1)
+        missing = pages_for(len(sequence.tokens)) - len(shared)
+        if missing > self.spare_pages or (self.slots and not self.has_spare_slot):
+            self.pin(shared, -1)
+            return None
+
+        self._requests += 1
+        self.hits += resumed > 0
+        lease = Lease(sequence, resumed, known, shared)
+        # Taking may evict the very source of a copy, but leaves its bytes alone until the next step.
+        if self.slots:
+            if snapshot:
+                snapshot.worth = self._worth(lease)
+            sequence.slot = self.take_slot()
+            if snapshot and snapshot.slot != sequence.slot:
+                self.program.copy(Unit.SLOT, sequence.slot, snapshot.slot)
+        sequence.pages.extend(node.page for node in shared)
+        self.cover(sequence, len(sequence.tokens))
+        if resumed % PAGE_TOKENS and (own := sequence.pages[len(shared)]) != path[-1].page:
+            self.program.copy(Unit.PAGE, own, path[-1].page)
+        return lease
+
+    def cover(self, sequence: Sequence, positions: int) -> bool:
+        """Gives the sequence pages for this many positions, or none if there are too few."""
+        missing = pages_for(positions) - len(sequence.pages)
+        if missing > self.spare_pages:
+            return False
+        sequence.pages.extend([self.take_page() for _ in range(missing)])
+        return True
+
+    def share(self, lease: Lease, length: int) -> None:
+        """Offers the full pages among the first positions, while the sequence goes on."""
+        sequence = lease.sequence
+        for index in range(len(lease.path), length // PAGE_TOKENS if self.budget else 0):
+            tokens = sequence.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS].tobytes()
+            node = self._insert(lease, tokens, sequence.pages[index])
+            sequence.pages[index] = node.page  # if another came first, it has the same bits
+            self.pin([node], 1)
+            lease.path.append(node)
+
+    def keep(self, lease: Lease, length: int) -> None:
+        """Offers the first positions, and a snapshot of the slot, which must be just that far."""
+        self.share(lease, length)
+        sequence, path = lease.sequence, lease.path
+        if not self.budget or not length:
+            return
+        node = path[-1] if path else self.tree.root
+        if length % PAGE_TOKENS:
+            if not self.spare_pages:
+                return
+            self.program.copy(Unit.PAGE, page := self.take_page(), sequence.pages[len(path)])
+            node = self._insert(lease, self._tail(lease, length), page)
+        if self.has_spare_slot and length not in node.snapshots:
+            self.program.copy(Unit.SLOT, slot := self.take_slot(), sequence.slot)
+            self.add_snapshot(node, length, slot, self._worth(lease))
+
+    def close(self, lease: Lease, length: int, has_state: bool) -> Node | None:
+        """Takes everything back, and keeps the first positions. Returns the last node of those."""
+        self.share(lease, length)
+        sequence, worth = lease.sequence, self._worth(lease)
+        own, node = list(sequence.pages[len(lease.path) :]), None
+        if self.budget and length > len(lease.path) * PAGE_TOKENS:
+            node = self._insert(lease, self._tail(lease, length), own.pop(0))
+        elif self.budget and length:
+            node = lease.path[(length - 1) // PAGE_TOKENS]
+        if self.slots and node and has_state and length not in node.snapshots:
+            self.add_snapshot(node, length, sequence.slot, worth)
+        elif self.slots:
+            self.slots.give_back(sequence.slot)
+        for page in own:
+            self.pages.give_back(page)
+        for shared in lease.path:
+            shared.worth = max(shared.worth, worth)
+        self.pin(lease.path, -1)
+        del sequence.pages[:]
+        self._trim()
+        return node
+
+    def take_page(self) -> int:
+        while not self.pages.free:
+            self._evict(min(self._idle_leaves(), key=_by_worth))
+        return self.pages.take()
+
+    def take_slot(self) -> int:
+        assert self.slots
+        if not self.slots.free:
+            self._evict(min(self.tree.snapshots, key=_by_worth))
+        return self.slots.take()
+
+    def add_node(self, parent: Node, tokens: bytes, page: int, worth: float) -> Node:
+        """The tree gets the page, or the pool does if the tree has these tokens already."""
+        if node := self.tree.holder(parent, tokens):
+            self.pages.give_back(page)
+        else:
+            node, replaced = self.tree.add(parent, tokens, page)
+            for old in replaced:
+                self.pages.give_back(old.page)
+        node.worth = max(node.worth, worth)
+        return node
+
+    def add_snapshot(self, node: Node, position: int, slot: int, worth: float) -> None:
+        node.snapshots[position] = Snapshot(node, position, slot, worth)
+        self.tree.snapshots.add(node.snapshots[position])
+
+    def _insert(self, lease: Lease, tokens: bytes, page: int) -> Node:
+        parent = lease.path[-1] if lease.path else self.tree.root
+        return self.add_node(parent, tokens, page, self._worth(lease))
+
+    def _tail(self, lease: Lease, length: int) -> bytes:
+        return page_at(lease.sequence.tokens[:length].tobytes(), len(lease.path) * PAGE_TOKENS)
+
+    def _worth(self, lease: Lease) -> float:
+        sequence = lease.sequence
+        is_resumed = 2 * lease.resumed > sequence.prompt_length
+        return (
+            self._requests
+            + DOUBLING_WORTH * math.log2(len(sequence.tokens))
+            + RESUMED_WORTH * is_resumed
+        )
+
+    def pin(self, nodes: list[Node], change: int) -> None:
+        """A node is not evicted while its pins add up to more than 0."""
+        for node in nodes:
+            self._in_use += bool(node.users + change) - bool(node.users)
+            node.users += change
+
+    def _idle_leaves(self) -> list[Node]:
+        return [leaf for leaf in self.tree.leaves if not leaf.users]
+
+    def _trim(self) -> None:
+        tree, size = self.tree, self._unit_bytes
+        while (len(tree.nodes) - self._in_use) * size[Unit.PAGE] + len(tree.snapshots) * size[
+            Unit.SLOT
+        ] > self.budget:
+            kept: list[Node | Snapshot] = [*tree.snapshots, *self._idle_leaves()]
+            self._evict(min(kept, key=_by_worth))
+
+    def _evict(self, victim: Node | Snapshot) -> None:
+        if isinstance(victim, Node):
+            for snapshot in list(victim.snapshots.values()):
+                self._evict(snapshot)
+            self.tree.remove(victim)
+            self.pages.give_back(victim.page)
+        elif self.slots:
+            del victim.node.snapshots[victim.position]
+            self.tree.snapshots.remove(victim)
+            self.slots.give_back(victim.slot)
+
+
+def _by_worth(item: Node | Snapshot) -> float:
+    return item.worth

@@ -1,0 +1,72 @@
+"""Finds the checkpoints that the settings name, and makes a design of them."""
+
+from dataclasses import replace
+
+from lucebox import machine
+from lucebox.checkpoint import Checkpoint, open_checkpoint
+from lucebox.checkpoint.locate import Location, installed, locate
+from lucebox.console import warn
+from lucebox.errors import CheckpointError, LuceboxError
+from lucebox.models import Design, describe
+from lucebox.models.drafters import SmallModel
+from lucebox.runtime.plan import default_model
+from lucebox.settings import Settings
+
+DRAFT_FOLDER = "draft"  # among the models
+
+
+def fetch(settings: Settings) -> Location:
+    return locate(settings.model or default_model(machine.available_memory()), settings.models)
+
+
+def fetch_draft(settings: Settings) -> Location | None:
+    if settings.speculation == "off" or not settings.draft or settings.draft.lower() == "none":
+        return None
+    return locate(settings.draft, settings.models / DRAFT_FOLDER)
+
+
+def design_for(settings: Settings) -> Design:
+    wants_mtp = settings.speculation == "auto" and not settings.draft
+    checkpoint = open_checkpoint(*fetch(settings), mtp=wants_mtp)
+    if factor := settings.rope_attention_factor:
+        checkpoint = replace(
+            checkpoint, config={**checkpoint.config, "rope_attention_factor": factor}
+        )
+    draft = fetch_draft(settings)
+    design = describe(checkpoint, open_checkpoint(*draft) if draft else None, settings.draft_swa)
+    if isinstance(design.rider, SmallModel):
+        _check_vocabulary(checkpoint, design.rider.checkpoint)
+    if factor and design.config.rope_parameters.rope_type != "yarn":
+        warn("--rope-attention-factor has no effect on a model without YaRN")
+    if settings.draft_swa and (not design.rider or design.rider.kind != "dflash"):
+        warn("--draft-swa has no effect without a DFlash drafter")
+    return design
+
+
+def from_volume(settings: Settings) -> Settings:
+    """A container serves what is in its volume, and never picks a download by itself."""
+    if not settings.model:
+        found = [n for n in installed(settings.models) if not n.startswith(f"{DRAFT_FOLDER}/")]
+        if len(found) != 1:
+            names = ", ".join(found) or "none"
+            raise LuceboxError(
+                f"name a model, or set LUCEBOX_MODEL: {settings.models} holds {names}"
+            )
+        settings = settings.model_copy(update={"model": found[0]})
+    if not settings.draft and settings.speculation == "auto":
+        for name in installed(settings.models / DRAFT_FOLDER):
+            try:
+                design_for(with_draft := settings.model_copy(update={"draft": name}))
+                return with_draft
+            except CheckpointError as error:
+                warn(f"the drafter {name} is left out: {error}")
+    return settings
+
+
+def _check_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:
+    """Models of one family differ in their last few tokens, which costs only those guesses."""
+    tokenizers = target.load_tokenizer(), draft.load_tokenizer()
+    count = min(tokenizer.size for tokenizer in tokenizers)
+    ours, theirs = (tokenizer.spellings(count) for tokenizer in tokenizers)
+    if sum(a != b for a, b in zip(ours, theirs, strict=True)) > count // 100:
+        raise draft.error(f"a drafter must have the vocabulary of {target.name}")

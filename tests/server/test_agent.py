@@ -1,0 +1,126 @@
+"""Long conversations on the real engine, with thinking, grammars, tools and side requests."""
+
+import json
+from contextlib import contextmanager
+
+import pytest
+
+from lucebox.runtime.model import load_model
+from lucebox.settings import load_settings
+from support import drafts, families
+from support.serving import daemon, in_thread, user
+
+PORT = {"type": "object", "properties": {"port": {"enum": ["Brest", "Oslo"]}}, "required": ["port"]}
+TOOLS = [{"function": {"name": "tide", "parameters": PORT | {"additionalProperties": False}}}]
+ASCII = {str(token): -100 for token in range(128, 256)}  # a random model's text must survive JSON
+
+
+@contextmanager
+def serving(path, **options):
+    settings = load_settings(model=str(path), threads=2, **options)
+    with in_thread(load_model(settings), settings) as server:
+        yield server
+
+
+def converse(server, turns=10, **fields):
+    """An agent that sends back what it got, less the reasoning. Returns each reply."""
+    messages, replies = user("Plan a voyage. " * 20), []
+    for turn in range(turns):
+        reply = server.chat(
+            messages=messages,
+            tools=TOOLS,
+            tool_choice="auto" if turn % 2 else TOOLS[0],
+            **{
+                "temperature": turn % 3 / 2,
+                "seed": turn,
+                "logprobs": True,
+                "max_tokens": 30 if turn % 2 else 120,
+            },
+            **fields,
+        )
+        replies.append(reply)
+        said = {k: v for k, v in reply["choices"][0]["message"].items() if "reasoning" not in k}
+        calls = said.get("tool_calls", [])
+        results = [
+            {"role": "tool", "tool_call_id": call["id"], "content": "06:12"} for call in calls
+        ]
+        messages = [*messages, said, *(results or user(f"Go on, step {turn}."))]
+        server.chat(f"Give a title to talk {turn}.", max_tokens=3)
+    return replies
+
+
+def essence(replies):
+    choices = [json.loads(json.dumps(reply["choices"][0])) for reply in replies]
+    for call in (call for choice in choices for call in choice["message"].get("tool_calls", [])):
+        del call["id"]
+    return choices
+
+
+def assert_only_what_is_new(replies):
+    for last, reply in zip(replies, replies[1:], strict=False):
+        assert (
+            reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+            >= last["usage"]["total_tokens"] - 1
+        )
+
+
+THINKING = {"thinking": {"type": "enabled", "budget_tokens": 8}, "logit_bias": ASCII}
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [("qwen35", "mtp"), ("qwen35moe", "dflash"), ("gemma4", "model"), ("laguna", "lookup")],
+)
+def test_ten_turns_give_the_same_bits_and_prefill_only_what_is_new(tmp_path, family, kind):
+    path = families.write(tmp_path / "model", family, mtp=kind == "mtp")
+    draft = {"dflash": str(drafts.write(tmp_path / "draft")), "model": str(path)}.get(kind)
+    with serving(path, speculation="off", prefix_cache_budget=0) as server:
+        wanted = converse(server, **THINKING)
+    assert all(choice["message"]["tool_calls"] for choice in essence(wanted)[::2])
+
+    for is_restored in (False, True):
+        with serving(path, draft=draft, kv_cache_dir=tmp_path / "kv") as server:
+            server.assistant.scheduler.speculator.costs.of = lambda rows: 1
+            replies, props = converse(server, **THINKING), server.get("/props")
+        assert essence(replies) == essence(wanted)
+        assert_only_what_is_new(replies)
+        assert sum(reply["usage"]["timings"]["accepted_tokens"] for reply in replies) > 100
+        assert props["speculative_mode"] == kind and props["prefix_cache"]["lifetime_hits"] >= 9
+        assert bool(props["full_cache"]["lifetime_hits"]) == is_restored
+        assert props["tool_replay"]["current_entries"] >= 10
+
+
+def test_without_the_frontier_a_reply_does_not_depend_on_the_servers_past(tmp_path):
+    path = families.write(tmp_path, "qwen35")
+    with serving(path, raw_frontier=False) as server:
+        replies = converse(server, 3, **THINKING)
+        assert not server.get("/props")["tool_replay"]["max_entries"]
+    cached = replies[2]["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert (
+        replies[1]["usage"]["prompt_tokens"] - 32
+        < cached
+        < replies[1]["usage"]["prompt_tokens"] + 9
+    )
+
+
+def test_smollm2_prefills_only_what_is_new(smollm2):
+    with daemon(smollm2) as server:
+        assert_only_what_is_new(converse(server))
+
+
+def test_cached_tokens_in_every_dialect(tiny_model):
+    with serving(tiny_model) as server:
+        usage = server.chat("x" * 200, max_tokens=1, n=3)["usage"]
+        total, text = usage["prompt_tokens"], user("x" * 200)
+        assert usage["prompt_tokens_details"]["cached_tokens"] == 0
+        assert (
+            server.chat("x" * 200, max_tokens=1, n=3)["usage"]["prompt_tokens_details"][
+                "cached_tokens"
+            ]
+            == total - 1
+        )
+        found = server.openai.responses.create(model="m", input=text, max_output_tokens=1).usage
+        assert (found.input_tokens, found.input_tokens_details.cached_tokens) == (total, total - 1)
+        with server.anthropic.messages.stream(model="m", messages=text, max_tokens=1) as stream:
+            found = stream.get_final_message().usage
+        assert (found.input_tokens, found.cache_read_input_tokens) == (1, total - 1)
