@@ -58,7 +58,8 @@ def mask_without(tokens: Iterable[int], vocabulary: int) -> bytes:
 
 
 def both_masks(first: bytes, second: bytes) -> bytes:
-    return (np.frombuffer(first, np.uint8) & np.frombuffer(second, np.uint8)).tobytes()
+    size = min(len(first), len(second))  # llguidance's has a bit to spare, which may add a word
+    return (np.frombuffer(first, np.uint8, size) & np.frombuffer(second, np.uint8, size)).tobytes()
 
 
 class Constraint:

@@ -18,7 +18,6 @@ CUDA_BYTES = 600_000_000  # the driver's context and the kernels
 WSL_BYTES = GIB  # Windows takes video memory as it likes, and reports it late
 UNKNOWN_VRAM = 8 * GIB
 CONTEXT_STEP = 4096
-AGENT_CONTEXT = 98304  # worth a coarser cache, where a GPU can fill it in good time
 
 
 class Choice(NamedTuple):
@@ -29,6 +28,7 @@ class Choice(NamedTuple):
 class Placement(NamedTuple):
     device: Choice
     memory: int
+    useful: int = USEFUL_CONTEXT  # a context that is worth a coarser cache
 
 
 def choose(facts: Facts, wishes: Settings, backends: Collection[str]) -> dict[str, Choice]:
@@ -36,10 +36,9 @@ def choose(facts: Facts, wishes: Settings, backends: Collection[str]) -> dict[st
     refusals: list[TooBigError] = []
     for placement in _placements(facts, wishes, backends):
         on_gpu = placement.device.value != "cpu"
-        useful = AGENT_CONTEXT if on_gpu else USEFUL_CONTEXT
         for model, design, settings in _candidates(wishes, on_gpu):
             try:
-                plan = make_plan(design, settings, placement.memory, useful)
+                plan = make_plan(design, settings, placement.memory, placement.useful)
             except TooBigError as error:
                 refusals.append(error)
                 continue
@@ -58,6 +57,12 @@ def _placements(facts: Facts, wishes: Settings, backends: Collection[str]) -> It
         free = gpu.free if gpu.free is not None else gpu.memory or UNKNOWN_VRAM
         return free - CUDA_BYTES - WSL_BYTES * facts.wsl
 
+    def on_gpu(index: int, reason: str) -> Placement:
+        """A GPU fills a long context in good time, and agents need one."""
+        is_large = (facts.gpus[index].gigabytes or 0) >= 32
+        useful = 131072 if is_large else 65536 if facts.wsl else 98304
+        return Placement(Choice(f"cuda:{index}", reason), room(index), useful)
+
     def problem(index: int) -> str | None:
         lacks_toolkit = wishes.runtime == "docker" and facts.toolkit == "none"
         fallback = "Docker has no NVIDIA toolkit: see `lucebox check`" if lacks_toolkit else None
@@ -66,13 +71,12 @@ def _placements(facts: Facts, wishes: Settings, backends: Collection[str]) -> It
     if wishes.device.startswith("cuda:"):
         if found := problem(index := int(wishes.device[5:])):
             raise LuceboxError(f"cannot use {wishes.device}: {found}")
-        yield Placement(Choice(wishes.device, ""), room(index))
+        yield on_gpu(index, "")
         return
     usable = [i for i in range(len(facts.gpus)) if wishes.device == "auto" and not problem(i)]
     if usable:
         best = max(usable, key=room)
-        reason = f"{facts.gpus[best].name} has the most free video memory"
-        yield Placement(Choice(f"cuda:{best}", reason), room(best))
+        yield on_gpu(best, f"{facts.gpus[best].name} has the most free video memory")
         reason = "the model does not fit on the GPU"
     else:
         reason = (problem(0) or "").partition(":")[0] if facts.gpus else "there is no NVIDIA GPU"

@@ -22,14 +22,16 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_MODEL_BYTES = 4_000_000_000  # 4-bit weights and a useful context, with room to spare
 
-# In order of harm.
+# Weights, keys and values, in order of harm as docs/models.md has measured it.
 PRECISIONS = (
-    ("q8_0", KvType.F16),
-    ("q8_0", KvType.Q8_0),
-    ("q4_k", KvType.F16),
-    ("q4_k", KvType.Q8_0),
-    ("q4_k", KvType.Q4_0),
-    ("q4_k", KvType.TQ3_0),
+    ("q8_0", "f16", "f16"),
+    ("q8_0", "q8_0", "q8_0"),
+    ("q4_k", "f16", "f16"),
+    ("q4_k", "q8_0", "q8_0"),
+    ("q4_k", "q8_0", "q4_0"),
+    ("q4_k", "q8_0", "tq3_0"),
+    ("q4_k", "q4_0", "q4_0"),
+    ("q4_k", "tq3_0", "tq3_0"),
 )
 
 
@@ -121,12 +123,7 @@ def _precisions(design: Design, settings: Settings) -> Iterator[tuple[str, KvTyp
         raise LuceboxError(
             f"heads of {odd[0]} can only be cached as f16: see --cache-type-k and -v"
         )
-    choices = (
-        (
-            quant if fixed == "auto" else fixed,
-            KvTypes(*(kind if wish == "auto" else KvType[wish.upper()] for wish in wishes)),
-        )
-        for quant, kind in PRECISIONS
-        if not odd or kind is KvType.F16
-    )
-    return iter(dict.fromkeys(choices))
+    for quant, *usual in PRECISIONS:
+        names = [kind if wish == "auto" else wish for kind, wish in zip(usual, wishes, strict=True)]
+        if not odd or set(names) == {"f16"}:
+            yield quant if fixed == "auto" else fixed, KvTypes(*(KvType[name.upper()] for name in names))

@@ -133,7 +133,7 @@ def drafter_logits():
         )
 
     # Stopped early, so that second choices are sometimes the right ones.
-    fitted = drafters.fit(block, block_loss, 60) | drafters.fit(head, head_loss, 30)
+    fitted = drafters.fit(block, block_loss, 32) | drafters.fit(head, head_loss, 30)
     np.savez_compressed(tiny.DATA / "fitted_drafters.npz", **fitted)
 
 

@@ -95,7 +95,7 @@ def test_every_drafter_gives_the_same_bits_cold_warm_and_from_disk(bench, tmp_pa
         on.scheduler.close()
         assert on.model.rider.kind == kind and found == wanted
         assert sum(job.work.drafted_tokens for job in jobs) > 50
-        assert bool(jobs[0].work.cached_tokens) == is_restored
+        assert (jobs[2].work.cached_tokens >= 192) == is_restored
         if kind == "model":  # a model that drafts for itself is right, if its memory is
             assert jobs[0].work.accepted_tokens >= 0.9 * 50 * 6 / 7
 

@@ -20,5 +20,5 @@ MACHINES = {
     "wsl": machine(card("RTX 3090", 86, 24576, used=1500), memory=16, wsl=True),
     "two": machine(card("RTX 3060", 86, 12288), card("RTX 4090", 89, 24564)),
     "none": machine(memory=16),
-    "small": machine(memory=3),
+    "small": machine(memory=2),
 }
