@@ -1,3 +1,4 @@
+SHELL := bash
 BIN := .venv/bin
 C_SOURCES := $(shell find engine_c -name '*.[ch]')
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
@@ -35,7 +36,8 @@ sanitize: .venv/test.group .venv/lint.group
 	$(call build,sanitize,-DLUCEBOX_SANITIZE=ON -DCMAKE_C_FLAGS=-O1)
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 	ASAN_OPTIONS=detect_leaks=0:hard_rss_limit_mb=6000 LUCEBOX_ENGINE_LIBRARY=$(CURDIR)/build/sanitize/liblucebox_engine.so \
-	$(BIN)/pytest -q --capture=sys tests/engine tests/runtime tests/checkpoint/test_logits.py -k 'not smollm2'
+	$(BIN)/pytest -q --capture=sys tests/engine tests/runtime tests/checkpoint/test_{logits,families,packed}.py \
+		-k 'not smollm2 and not daemon'
 
 install:
 	@./lucebox.sh --version

@@ -58,7 +58,8 @@ def main(family: str, path: str) -> None:
     config, dice = families.config(family) | BOTH | WIDTHS[family], np.random.default_rng(0)
     describe(outline := Recorded.of(tiny.DATA, config))
     writer = convert.open_writer(path, family, convert.settings(family, config), VOCABULARY)
-    named = [t if "experts." not in t.name else replace(t, name=f"{t.name}.weight") for t in outline.tensors.values()]
+    stacks = {name: f"{name}.weight" for name in outline.tensors if "experts." in name}
+    named = [replace(t, name=stacks.get(name, name)) for name, t in outline.tensors.items()]
     for tensor in quantized(named, "q4_k"):
         name = convert.gguf_name(family, tensor.name, config["num_hidden_layers"])
         if tensor.type.block > 1 and "gate_inp" not in name:

@@ -63,7 +63,8 @@ class Client:
 
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        headers = {"authorization": f"Bearer {api_key}", "x-api-key": api_key} if api_key else {}
+        key = (api_key or "").encode()
+        headers = {b"authorization": b"Bearer " + key, b"x-api-key": key} if key else {}
         with self._failures():
             # A proxy from the environment would be timed along with the server.
             self._http = httpx.Client(

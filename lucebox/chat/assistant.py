@@ -22,6 +22,7 @@ from lucebox.chat.reply import Order, Reply, Sink
 from lucebox.chat.thinking import CHANNELS, Closing, Phase
 from lucebox.engine import Sampling, Sequence
 from lucebox.errors import ContextOverflowError, RequestError
+from lucebox.runtime.identity import identity_of
 from lucebox.runtime.job import Job
 from lucebox.runtime.model import Model
 from lucebox.runtime.scheduler import Scheduler
@@ -50,7 +51,8 @@ class Assistant:
             own = sampling.get("repetition_penalty") if is_users else None
             sampling["repetition_penalty"] = own or NVFP4_REPETITION_PENALTY
         self.default_sampling = Sampling(**sampling)
-        self.prompter = Prompter(tokenizer, settings, card, model.config.model_type)
+        identity = identity_of(model) if settings.kv_cache_dir else ""
+        self.prompter = Prompter(tokenizer, settings, card, model.config.model_type, identity)
 
         markers, syntax = self.prompter.markers, self.prompter.syntax
         self._vocabulary = model.config.vocab_size

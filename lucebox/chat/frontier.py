@@ -12,62 +12,84 @@ from collections import OrderedDict
 from typing import NamedTuple, Self
 
 from lucebox.chat.conversation import Message
+from lucebox.runtime.cache.disk import Disk, file_name
 
 MAX_ENTRIES = 50_000
 MAX_BYTES = 64 << 20
 
 
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
 class Trail(NamedTuple):
     """Names a conversation so far. Clients may leave reasoning out, so that is kept apart."""
 
-    digest: bytes
-    thoughts: tuple[int | None, ...] = ()
+    digest: str
+    thoughts: tuple[str, ...] = ()
+    call_ids: tuple[str, ...] = ()  # of the last reply
 
     @classmethod
     def opened_by(cls, *context: object) -> Self:
-        return cls(hashlib.sha256(json.dumps(context).encode()).digest())
+        return cls(_digest(json.dumps(context)))
 
     def then(self, message: Message) -> "Trail":
-        # Clients trim a reply, and reorder the keys of its calls.
-        is_reply = message.role == "assistant"
-        calls = [(call.name, call.arguments) for call in message.calls]
-        head = json.dumps([message.role, calls], sort_keys=True) if calls else message.role + "\n"
-        text = head + (message.content.strip() if is_reply else message.content)
-        digest = hashlib.sha256(self.digest + text.encode(errors="surrogatepass")).digest()
-        thought = hash(reasoning) if (reasoning := message.reasoning.strip()) else None
-        return Trail(digest, (*self.thoughts, thought) if is_reply else self.thoughts)
-
-
-class _Entry(NamedTuple):
-    tokens: "array[int]"  # up to the token that ends the turn, which the template supplies
-    thoughts: tuple[int | None, ...]
+        if message.role != "assistant":
+            answers = (
+                self.call_ids.index(message.call_id) if message.call_id in self.call_ids else -1
+            )
+            return self._replace(
+                digest=_digest(f"{self.digest}{message.role}{answers} {message.content}")
+            )
+        # Clients trim a reply, reorder the keys of its calls, and may give them other ids.
+        calls = json.dumps([(call.name, call.arguments) for call in message.calls], sort_keys=True)
+        reasoning = message.reasoning.strip()
+        return Trail(
+            _digest(self.digest + calls + message.content.strip()),
+            (*self.thoughts, reasoning and _digest(reasoning)),
+            tuple(call.id for call in message.calls),
+        )
 
 
 class Frontier:
-    def __init__(self) -> None:
-        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
-        self._lock = threading.Lock()
-        self.bytes = 0
+    """An entry is a line of thoughts, then the ids up to the token that ends the turn."""
 
-    def __len__(self) -> int:
+    def __init__(self, disk: Disk | None) -> None:
+        self._disk = disk
+        self._entries: OrderedDict[str, bytes] = OrderedDict()
+        self._lock = threading.Lock()
+        self.size = 0
+
+    @property
+    def count(self) -> int:
         return len(self._entries)
 
     def get(self, trail: Trail) -> "array[int] | None":
         with self._lock:
-            if not (entry := self._entries.get(trail.digest)):
+            entry = self._entries.get(trail.digest) or self._read(trail.digest)
+            if not entry:
                 return None
-            self._entries.move_to_end(trail.digest)
-        pairs = zip(trail.thoughts, entry.thoughts, strict=True)
-        return entry.tokens if all(sent in (None, kept) for sent, kept in pairs) else None
+            self._keep(trail.digest, entry)
+        thoughts, _, tokens = entry.partition(b"\n")
+        pairs = zip(trail.thoughts, thoughts.decode().split(","), strict=True)
+        return array("i", tokens) if all(sent in ("", kept) for sent, kept in pairs) else None
 
     def put(self, trail: Trail, tokens: "array[int]") -> None:
+        entry = ",".join(trail.thoughts).encode() + b"\n" + tokens.tobytes()
         with self._lock:
-            self._drop(trail.digest)
-            self._entries[trail.digest] = _Entry(tokens, trail.thoughts)
-            self.bytes += tokens.itemsize * len(tokens)
-            while len(self._entries) > MAX_ENTRIES or self.bytes > MAX_BYTES:
-                self._drop(next(iter(self._entries)))
+            self._keep(trail.digest, entry)
+            if self._disk:
+                self._disk.write(_name(self._disk, trail.digest), entry)
 
-    def _drop(self, digest: bytes) -> None:
-        if entry := self._entries.pop(digest, None):
-            self.bytes -= entry.tokens.itemsize * len(entry.tokens)
+    def _read(self, digest: str) -> bytes | None:
+        return self._disk.read(_name(self._disk, digest)) if self._disk else None
+
+    def _keep(self, digest: str, entry: bytes) -> None:
+        self.size += len(entry) - len(self._entries.pop(digest, b""))
+        self._entries[digest] = entry
+        while len(self._entries) > MAX_ENTRIES or self.size > MAX_BYTES:
+            self.size -= len(self._entries.popitem(last=False)[1])
+
+
+def _name(disk: Disk, digest: str) -> str:
+    return file_name(disk.root_key, digest.encode(), "ids")

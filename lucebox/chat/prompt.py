@@ -11,13 +11,14 @@ from typing import Any
 from lucebox.chat.cards import Card
 from lucebox.chat.conversation import Conversation, Message, ToolCall
 from lucebox.chat.encoder import Encoder
-from lucebox.chat.frontier import Frontier, Trail
+from lucebox.chat.frontier import MAX_BYTES, Frontier, Trail
 from lucebox.chat.history import History, tool_dict
 from lucebox.chat.template import Template
 from lucebox.chat.thinking import Markers, Phase, Splitter, markers_for
 from lucebox.chat.tools import format_of, syntax_named
 from lucebox.checkpoint import Tokenizer
 from lucebox.errors import LuceboxError, RequestError
+from lucebox.runtime.cache.disk import Disk
 from lucebox.settings import Settings
 
 HEADER_CHARACTERS = 400  # at the most, between the end of a turn and the next one's content
@@ -36,7 +37,12 @@ class Prompt:
 
 class Prompter:
     def __init__(
-        self, tokenizer: Tokenizer, settings: Settings, card: Card, architecture: str = ""
+        self,
+        tokenizer: Tokenizer,
+        settings: Settings,
+        card: Card,
+        architecture: str = "",
+        identity: str = "",
     ) -> None:
         plain, with_tools = _sources(tokenizer, settings)
         self.has_template = bool(plain)
@@ -57,7 +63,13 @@ class Prompter:
         self._reserved = {"messages", "tools", "add_generation_prompt", *tokenizer.named_tokens}
         # Qwen3's plain instruct and coder models were never trained with the block.
         self._needs_block = architecture.startswith("qwen3" if self.markers else "qwen35")
-        self.frontier = Frontier() if settings.raw_frontier else None
+        self.frontier: Frontier | None = None
+        if settings.raw_frontier:
+            folder, key = (
+                settings.kv_cache_dir,
+                repr((identity, plain, with_tools, self.tool_format)),
+            )
+            self.frontier = Frontier(Disk(folder / "frontier", MAX_BYTES, key) if folder else None)
         self._turn_ends = [
             tokenizer.token_bytes(t).decode(errors="replace")
             for t in tokenizer.stop_tokens
@@ -71,26 +83,29 @@ class Prompter:
             raise RequestError(
                 "this model has no chat template: use /v1/completions, or --chat-template-file"
             )
-        messages = [self._shielded(message) for message in conversation.messages]
-        start = messages.pop().content if continues_reply(conversation) else ""
-        tools = self.encoder.shield([tool_dict(tool) for tool in conversation.tools])
+        given = list(map(self._separated, conversation.messages))
+        start = self.encoder.shield(given.pop().content) if continues_reply(conversation) else ""
+        tools = [tool_dict(tool) for tool in conversation.tools]
         variables: dict[str, Any] = {
-            key: self.encoder.shield(value)
+            key: value
             for key, value in conversation.template_variables.items()
             if value is not None and key not in self._reserved
         }
         variables["enable_thinking"] = thinking
-        history = self._with_tools if tools else self._plain
         trails = [Trail.opened_by(tools, variables)]
-        if self.frontier is not None:
-            trails = list(accumulate(messages, Trail.then, initial=trails[0]))
+        if self.frontier:
+            trails = list(accumulate(given, Trail.then, initial=trails[0]))
+
+        messages, tools = list(map(self._shielded, given)), self.encoder.shield(tools)
+        variables = {key: self.encoder.shield(value) for key, value in variables.items()}
+        history = self._with_tools if tools else self._plain
         after = max((i + 1 for i, m in enumerate(messages) if m.role == "assistant"), default=0)
         raw = self.frontier.get(trails[after]) if self.frontier and after else None
         if raw:
             messages[after:] = map(self._flagged, messages[after:])
         text = history.render(messages, tools, variables)
 
-        trail = trails[-1] if self.frontier is not None and not start else None
+        trail = trails[-1] if self.frontier and not start else None
         if raw and (cut := self._end_of_turn(text)) is not None:
             prompt = self._ended(raw, text[cut:].replace(self._flag, ""), trail, start, thinking)
             if len(prompt.tokens) <= room:
@@ -109,9 +124,9 @@ class Prompter:
     def remember(self, prompt: Prompt, reply: Message, generated: Iterable[int]) -> None:
         can = self._with_tools.can
         is_split = len(reply.calls) > 1 and can.calls and not can.parallel_calls
-        if self.frontier is not None and prompt.trail and not is_split:
+        if self.frontier and prompt.trail and not is_split:
             self.frontier.put(
-                prompt.trail.then(self._shielded(reply)), prompt.tokens + array("i", generated)
+                prompt.trail.then(self._separated(reply)), prompt.tokens + array("i", generated)
             )
 
     def _flagged(self, message: Message) -> Message:
@@ -144,15 +159,18 @@ class Prompter:
         closed = bool(self.markers and text[-200:].rstrip().endswith(self.markers.closer))
         return Prompt(raw, text, trail, raw + self.encoder.encode(text), phase, closed)
 
-    def _shielded(self, message: Message) -> Message:
-        shield = self.encoder.shield
+    def _separated(self, message: Message) -> Message:
+        """Some clients send reasoning back inline, and a shielded template cannot see that."""
         if message.role == "assistant" and self.markers:
-            # Some clients send reasoning back inline, and a shielded template cannot see that.
             splitter = Splitter(self.markers, Phase.UNDECIDED)
             inline, reply = splitter.feed(message.content)
             if splitter.opened and not splitter.is_thinking:
                 reasoning = message.reasoning or inline.strip("\n")
-                message = replace(message, content=reply.lstrip("\n"), reasoning=reasoning)
+                return replace(message, content=reply.lstrip("\n"), reasoning=reasoning)
+        return message
+
+    def _shielded(self, message: Message) -> Message:
+        shield = self.encoder.shield
         calls = (ToolCall(shield(c.name), shield(c.arguments), shield(c.id)) for c in message.calls)
         content, reasoning = shield(message.content), shield(message.reasoning)
         return Message(message.role, content, reasoning, tuple(calls), shield(message.call_id))

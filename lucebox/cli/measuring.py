@@ -1,7 +1,9 @@
 """Commands that measure: the engine alone, any server, and this machine's best settings."""
 
 import json
+import re
 from dataclasses import asdict
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -58,7 +60,9 @@ def benchmark(
     runs: Runs = 3,
     lengths: Annotated[str, typer.Option(help="Of prompts, in tokens.")] = "512,2k,4k",
     clients: Annotated[str, typer.Option(help="Numbers of clients at once.")] = "1,2,4",
-    out: Annotated[Path | None, typer.Option(help="The JSON file; HTML goes beside it.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder, or a name for the JSON and HTML.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure the speed and soundness of any compatible server."""
@@ -73,13 +77,18 @@ def benchmark(
     sizes = counts("--lengths", lengths, 1 << 24), counts("--clients", clients, 256)
     setup = Setup(Client(*_target(settings, url, api_key), model_name), runs, *sizes)
     names = suites.lower().replace(",", " ").split() if suites else list(SUITES)
+    stem = out or settings.models / ".lucebox"
+    if not out or out.is_dir():
+        stem /= f"benchmark-{datetime.now():%Y%m%d-%H%M%S}"
+    name = re.sub(r"\.(json|html)$", "", str(stem))
     snapshot = Snapshot.take(setup, names, probe(settings.models).model_dump())
     if as_json:
         print(snapshot.model_dump_json())
-    path = out or settings.models / ".lucebox" / f"benchmark-{snapshot.taken_at:%Y%m%d-%H%M%S}"
-    _present([snapshot], path.with_suffix(".html"), quiet=as_json)
-    write_result(path.with_suffix(".json"), snapshot.model_dump_json(indent=1))
-    console.print(f"Wrote {path.with_suffix('.json')}")
+    try:
+        _present([snapshot], Path(f"{name}.html"), quiet=as_json)
+    finally:
+        write_result(Path(f"{name}.json"), snapshot.model_dump_json(indent=1))
+    console.print(f"Wrote {name}.json")
     raise typer.Exit(bool(snapshot.errors))
 
 
@@ -87,7 +96,9 @@ def benchmark(
 def compare(
     before: Path,
     after: Path,
-    html: Annotated[Path | None, typer.Option(help="Also write a report with charts.")] = None,
+    html: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Also write a report with charts.")
+    ] = None,
 ) -> None:
     """Show how two snapshots differ, in results and in settings."""
     from lucebox.bench.snapshot import Snapshot
@@ -118,10 +129,8 @@ def profile(
     settings = load_settings()
     try:
         listen(settings.host, settings.port).close()
-    except LuceboxError:
-        raise LuceboxError(
-            f"a server on port {settings.port} would spoil the timing: stop it"
-        ) from None
+    except LuceboxError as error:
+        raise LuceboxError(f"{error}. A running server would spoil the timing: stop it") from None
     fetch(settings)
     fetch_draft(settings)
     profiler = Profiler(settings, level, 60 * minutes)

@@ -51,7 +51,7 @@ def configure(
     """Choose the settings that fit this machine, and write config.toml."""
     from lucebox.host.configure import configure as write
 
-    choices, backup = write(load_settings(use_config=False, **flags), overwrite)
+    choices, backup = write(load_settings(afresh=True, **flags), overwrite)
     print_rows((name, _shown(name, value), reason) for name, (value, reason) in choices.items())
     print(f"Wrote {config_path()}" + (f"; the old one is {backup.name}" if backup else ""))
 
@@ -85,6 +85,8 @@ def set_(key: str, value: str) -> None:
     from lucebox.host.configure import set_setting
 
     set_setting(name := setting_named(key), value)
+    if name == "model":
+        warn("the context, types and drafter were fitted to the old model: see `lucebox configure`")
     if variable := variable_for(name):
         warn(f"{variable[0]} is set, and beats config.toml")
 
@@ -97,7 +99,7 @@ def download_models(**flags: Any) -> None:
     from lucebox.runtime.sources import fetch, fetch_draft
 
     settings = load_settings(**flags)
-    if flags["model"] and not flags["draft"]:  # the configured drafter is for the configured model
+    if flags["model"] and not settings.draft:
         settings = settings.model_copy(update={"draft": drafter_for(flags["model"])})
     for location in filter(None, (fetch(settings), fetch_draft(settings))):
         print(location.path)

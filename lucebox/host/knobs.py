@@ -82,6 +82,11 @@ class Knob(NamedTuple):
     # rate wins. Otherwise the fastest does.
     enough: float | None = None
 
+    @property
+    def held(self) -> dict[str, str]:
+        """What speculation gains varies by reply, which would drown any other difference."""
+        return {} if self.workload is rewrite else {"speculation": "off"}
+
     def present(self, situation: Situation) -> Any:
         section, key = self.in_props.split(".")
         return situation.props[section][key]

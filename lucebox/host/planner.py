@@ -141,5 +141,8 @@ def _explained(plan: Plan, design: Design, settings: Settings, memory: int) -> d
 
 
 def _asked_for(wishes: Settings) -> dict[str, Choice]:
-    asked = {n: wishes.plain(n) for n in Settings.model_fields if wishes.source(n) != "default"}
-    return {name: Choice(value, "as asked") for name, value in asked.items() if value != "auto"}
+    return {
+        name: Choice(wishes.plain(name), "as before" if source == "config" else "as asked")
+        for name in Settings.model_fields
+        if (source := wishes.source(name)) != "default" and wishes.plain(name) != "auto"
+    }

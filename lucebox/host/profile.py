@@ -22,6 +22,7 @@ from lucebox.settings.config_file import ConfigFile, autotune_record
 READY_SECONDS = 180
 FIRST_READY_SECONDS = 3600  # it may have to quantise the weights
 
+Status = Literal["passed", "failed", "model limit"]
 Changes = dict[str, Any]
 Starter = Callable[[Settings, Changes, float], AbstractContextManager[Client]]
 
@@ -35,7 +36,7 @@ class Cell(BaseModel):
 class Verdict(BaseModel):
     changes: Changes
     gate: str
-    status: Literal["passed", "failed", "model limit"]
+    status: Status
     outcome: Outcome
 
 
@@ -61,7 +62,7 @@ class Profiler:
         self._began = time.monotonic()
         self._seconds = seconds
         self._gates = GATES[level]
-        self._present_passes: dict[str, bool] = {}
+        self._at_present: dict[str, Outcome] = {}
         self.report = Report(level=level)
 
     def run(self) -> Report:
@@ -84,6 +85,7 @@ class Profiler:
         if (winner := self.report.winner) and winner.rate:
             record = {
                 "winner": _label(winner.changes),
+                "timed_on": winner.rate.metric,
                 "mean_tps": round(winner.rate.mean, 1),
                 "report_path": str(path),
             }
@@ -117,7 +119,7 @@ class Profiler:
     def _measure(self, knob: Knob, changes: Changes, to_beat: Measure | None = None) -> Cell:
         cell = Cell(changes=changes)
         try:
-            with self._start(self._settings, changes, READY_SECONDS) as client:
+            with self._start(self._settings, changes | knob.held, READY_SECONDS) as client:
                 cell.rate = timed(knob.workload, client, to_beat)
         except ServerError as error:
             cell.error = str(error)
@@ -128,18 +130,23 @@ class Profiler:
     def _is_sound(self, changes: Changes) -> bool:
         outcomes = self._run_gates(changes, list(self._gates))
         failed = [name for name, o in outcomes.items() if not self._gates[name].is_passed(o)]
-        if unknown := [name for name in failed if name not in self._present_passes]:
-            for name, outcome in self._run_gates({}, unknown).items():
-                self._present_passes[name] = self._gates[name].is_passed(outcome)
-        for name, outcome in outcomes.items():
-            status: Any = "passed"
-            if name in failed:
-                status = "failed" if self._present_passes[name] else "model limit"
-            self.report.verdicts.append(
-                Verdict(changes=changes, gate=name, status=status, outcome=outcome)
-            )
-            self._say(f"gate {name}: {status}")
-        return not any(self._present_passes[name] for name in failed)
+        if unknown := [name for name in failed if name not in self._at_present]:
+            self._at_present |= self._run_gates({}, unknown)
+        verdicts = [
+            Verdict(changes=changes, gate=name, status=self._status(name, o), outcome=o)
+            for name, o in outcomes.items()
+        ]
+        for verdict in verdicts:
+            self._say(f"gate {verdict.gate}: {verdict.status}")
+        self.report.verdicts += verdicts
+        return all(verdict.status != "failed" for verdict in verdicts)
+
+    def _status(self, name: str, outcome: Outcome) -> Status:
+        if self._gates[name].is_passed(outcome):
+            return "passed"
+        present = self._at_present[name]
+        is_worse = self._gates[name].is_passed(present) or (outcome.error and not present.error)
+        return "failed" if is_worse else "model limit"
 
     def _run_gates(self, changes: Changes, names: list[str]) -> dict[str, Outcome]:
         self._say(f"{_label(changes)}: trying {', '.join(names)}")

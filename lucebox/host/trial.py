@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 
 from lucebox.bench.client import Client, ServerError
 from lucebox.settings import Settings
@@ -23,7 +23,9 @@ def fresh_daemon(
 ) -> Iterator[Client]:
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in changes.items()]
     command = [sys.executable, "-m", "lucebox", "serve", "--host=127.0.0.1", "--port=0"]
-    with NamedTemporaryFile() as log:
+    with NamedTemporaryFile() as log, TemporaryDirectory() as scratch:
+        if settings.kv_cache_dir:  # where test prompts would push out the user's conversations
+            flags.append(f"--kv-cache-dir={scratch}")
         process = subprocess.Popen(
             [*command, "--runtime=native", *flags],
             stderr=log,

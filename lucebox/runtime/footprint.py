@@ -8,6 +8,7 @@ from lucebox.engine.native import lib
 from lucebox.models import Design
 
 PROCESS_BYTES = 110_000_000  # Python and its libraries
+SLACK_BYTES = 1 << 20  # for each cache, whose last huge page is half used
 TOKEN_BYTES = 900  # of the tokenizer, for each token of the vocabulary
 
 
@@ -30,7 +31,10 @@ class Footprint:
             if cache.window
         )
         return cls(
-            fixed=PROCESS_BYTES + TOKEN_BYTES * design.config.vocab_size + _working(graph, rows),
+            fixed=PROCESS_BYTES
+            + TOKEN_BYTES * design.config.vocab_size
+            + _working(graph, rows)
+            + SLACK_BYTES * len(graph.caches),
             page=PAGE_TOKENS * sum(c.token_bytes(types) for c in graph.caches if not c.window),
             slot=PAGE_TOKENS * rings + sum(4 * s.rows * s.columns for s in graph.states),
         )

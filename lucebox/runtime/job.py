@@ -57,6 +57,7 @@ class Job:
         self.drafted = 0  # the same for a drafter that has a pass of its own to make
         self.exact: int | None = None  # positions computed before a lossy window was first used
         self.window_override = 0
+        self.overtaken = 0  # by younger jobs, while it waited for memory
         self.stops: set[int] = set()  # positions at which to end a step, for a snapshot
         self.guesses: Guess | None = None
         self.to_verify: list[Guess] = []

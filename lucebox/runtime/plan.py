@@ -114,7 +114,7 @@ def _precisions(design: Design, settings: Settings) -> Iterator[tuple[str, KvTyp
     """The choices that the settings leave, best first."""
     fixed: str = settings.quant
     if design.checkpoint.format == "gguf":
-        if fixed not in ("auto", "none"):
+        if fixed not in ("auto", "none") and settings.source("quant") != "config":
             raise LuceboxError(f"--quant {fixed} is for safetensors: GGUF runs as it is stored")
         fixed = "none"
     wishes = settings.cache_type_k, settings.cache_type_v
@@ -126,4 +126,7 @@ def _precisions(design: Design, settings: Settings) -> Iterator[tuple[str, KvTyp
     for quant, *usual in PRECISIONS:
         names = [kind if wish == "auto" else wish for kind, wish in zip(usual, wishes, strict=True)]
         if not odd or set(names) == {"f16"}:
-            yield quant if fixed == "auto" else fixed, KvTypes(*(KvType[name.upper()] for name in names))
+            yield (
+                quant if fixed == "auto" else fixed,
+                KvTypes(*(KvType[name.upper()] for name in names)),
+            )

@@ -106,6 +106,8 @@ class Scheduler:
             self.lazy_weights.load()
         if running := self._seating.admit([job for job in jobs if not job.cancelled]):
             self._step(running)
+        if self.archive and self.archive.is_behind and self.memory.is_over_budget:
+            self.archive.work()
 
     def _shares(self, running: list[Job]) -> dict[Job, int]:
         """Rows for each job. Short prompts go first, but the oldest never stands still."""
@@ -126,7 +128,10 @@ class Scheduler:
         # Beside a prefill, a guess would only take the place of a row that is sure to count.
         is_decoding = all(job.is_decoding for job in shares)
         if self.speculator and is_decoding:
-            self.speculator.draft(list(shares))
+            try:
+                self.speculator.draft(list(shares))
+            except Exception:  # guesses are optional
+                log.exception("drafting failed, so this step is a plain one")
         spare_outputs = self._program.limits.outputs - len(shares)
         batch: dict[Job, tuple[int, int]] = {}  # rows and outputs
         rows: list[Row] = []
@@ -152,7 +157,8 @@ class Scheduler:
                     self._advance(job, count, list(islice(picks, outputs)), rows, sequences)
         for job in batch:
             if not job.failed and job.computed <= job.sequence.prompt_length:
-                self._seating.offer(job)
+                with self._failing(job):
+                    self._seating.offer(job)
 
     def _advance(
         self, job: Job, count: int, picks: list[Pick], rows: list[Row], sequences: list[Sequence]

@@ -8,6 +8,7 @@ from lucebox.runtime.cache.memory import Lease, Memory
 from lucebox.runtime.cache.tree import common_length
 from lucebox.runtime.job import Job
 
+MOST_OVERTAKES = 16  # of a job that waits for memory, before younger ones wait too
 TURN_REACH = 32  # tokens, within which the header of a turn ends
 
 
@@ -36,10 +37,21 @@ class Seating:
             else:
                 # The youngest goes on later, from what the cache still has, to the same bits.
                 self.release(running.pop())
-        for job in jobs:
-            has_seat = len(running) < self._memory.program.limits.outputs
-            if has_seat and job not in self._leases and self._seat(job, running):
-                running.append(job)
+        refused: list[Job] = []
+        for job in (job for job in jobs if job not in self._leases):
+            if len(running) == self._memory.program.limits.outputs or (
+                refused and refused[0].overtaken >= MOST_OVERTAKES
+            ):
+                break
+            tokens = job.sequence.tokens[: job.next_output].tobytes()
+            if self._memory.budget and self._can_follow(tokens, running):
+                continue
+            if not self._seat(job, tokens):
+                refused.append(job)
+                continue
+            running.append(job)
+            for older in refused:
+                older.overtaken += 1
         return running
 
     def offer(self, job: Job) -> None:
@@ -52,7 +64,7 @@ class Seating:
     def release(self, job: Job, *, is_sound: bool = True) -> None:
         if not (lease := self._leases.pop(job, None)):
             return
-        length = (job.computed if job.exact is None else job.exact) * is_sound
+        length = (job.computed if job.exact is None else min(job.exact, job.computed)) * is_sound
         try:
             if length and self._memory.budget:
                 self._settle(job)
@@ -60,16 +72,15 @@ class Seating:
             last = self._memory.close(lease, length, has_state=length == job.computed)
         if last and self._archive:
             self._archive.remember(last)
+        else:
+            self._memory.trim()
 
-    def _seat(self, job: Job, running: list[Job]) -> bool:
+    def _seat(self, job: Job, tokens: bytes) -> bool:
         memory, sequence = self._memory, job.sequence
-        tokens = sequence.tokens[: job.next_output].tobytes()
-        if not memory.spare_pages or (memory.slots and not memory.has_spare_slot):
-            return False
-        if memory.budget and self._can_follow(tokens, running):
-            return False
         if self._archive:
-            self._archive.recall(tokens)
+            path, _, resumed, _ = memory.lookup(tokens)
+            if memory.has_room(sequence, path[: resumed // PAGE_TOKENS]):
+                self._archive.recall(tokens)
         if not (lease := memory.open(sequence, job.next_output)):
             return False
         self._leases[job] = lease

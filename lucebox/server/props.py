@@ -103,16 +103,16 @@ def _caches(assistant: Assistant) -> Json:
         "full_cache": {
             "enabled": bool(archive),
             "capacity": archive.disk.budget if archive else 0,
-            "in_use": len(archive.disk) if archive else 0,
+            "in_use": archive.disk.count if archive else 0,
             "lifetime_hits": archive.hits if archive else 0,
-            "disk_bytes": archive.disk.bytes if archive else 0,
+            "disk_bytes": archive.disk.size if archive else 0,
             "disk_policy": "full" if archive else "off",
         },
         "tool_replay": {
             "max_entries": frontier.MAX_ENTRIES * (raw is not None),
             "max_bytes": frontier.MAX_BYTES * (raw is not None),
-            "current_entries": len(raw or ()),
-            "current_bytes": raw.bytes if raw else 0,
+            "current_entries": raw.count if raw else 0,
+            "current_bytes": raw.size if raw else 0,
         },
     }
 

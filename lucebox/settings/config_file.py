@@ -121,8 +121,11 @@ class ConfigFile:
             if not isinstance(value, dict):
                 if key_of(key) != "format":
                     yield "", key, value
-            elif key_of(key) not in RECORDS:
-                yield from ((key, inner, member) for inner, member in value.items())
+                continue
+            for inner, member in value.items():
+                # A setting in a record must be refused, or an API key could be lost unnoticed.
+                if key_of(key) not in RECORDS or key_of(inner) in SECTIONS:
+                    yield key, inner, member
 
     def _read(self) -> str:
         try:

@@ -3,18 +3,17 @@
 
 image=$(setting image lucebox):$(word_setting variant cpu)
 container=$(setting container lucebox)
-models=$(setting models "${XDG_DATA_HOME:-$HOME/.local/share}/lucebox/models")
-models=$(absolute "$models" "$(if [[ -n ${LUCEBOX_MODELS:-} ]]; then pwd; else echo "$home"; fi)")
+models=$(path_setting models "${XDG_DATA_HOME:-$HOME/.local/share}/lucebox/models")
 
 need_docker() {
     docker version >/dev/null 2>&1 || die "Docker is not reachable: install and start it, then" \
-        "run 'sudo usermod -aG docker $(id -un)' and log in again; or set runtime to native"
+        "run 'sudo usermod -aG docker $(id -un)' and log in again. Or go native:" \
+        "LUCEBOX_RUNTIME=native lucebox config set runtime native"
 }
 
 need_image() {
     need_docker
     docker image inspect "$image" >/dev/null 2>&1 || die "there is no image $image: run 'lucebox build'"
-    mkdir -p "$models" "$home"
 }
 
 build_image() {
@@ -32,12 +31,31 @@ pull_image() {
     exec docker pull "$image"
 }
 
+# mount PATH [:ro], unless it is empty or lies in what is mounted already.
+mount() {
+    local other
+    for other in "" ${mounted[@]+"${mounted[@]}"}; do
+        if [[ $1 == "$other" || (-n $other && $1 == "$other"/*) ]]; then return; fi
+    done
+    if [[ ! -e $1 ]]; then mkdir -p "$1"; fi # or Docker would make it, for root
+    mounted+=("$1")
+    run+=(--volume "$1:$1${2:-}")
+}
+
+mount_existing() { if [[ -e $1 ]]; then mount "$1" :ro; fi; }
+
 # Starts the array `run`. Variables are passed by name, which keeps secrets out of process lists.
 start_run_line() {
     local name
     run=(docker run --rm --init --pull never --user "$(id -u):$(id -g)")
-    run+=(--volume "$models:$models" --env "LUCEBOX_MODELS=$models" --env "LUCEBOX_HOME=$home")
-    run+=(--env "LUCEBOX_CACHE_DIR=$models/.lucebox/cache")
+    mounted=()
+    mount "$models"
+    run+=(--env "LUCEBOX_MODELS=$models" --env "LUCEBOX_HOME=$home" --env "HOME=$HOME")
+    run+=(--env "LUCEBOX_CACHE_DIR=$(path_setting cache_dir "$models/.lucebox/cache")")
+    for name in cache_dir kv_cache_dir; do mount "$(path_setting "$name" "")"; done
+    for name in model draft model_cards_dir chat_template_file; do
+        mount_existing "$(path_setting "$name" "")"
+    done
     for name in $(compgen -e); do
         case $name in
         LUCEBOX_HOME | LUCEBOX_MODELS | LUCEBOX_CACHE_DIR | LUCEBOX_LAUNCHER) ;;
@@ -50,17 +68,23 @@ start_run_line() {
 serve_line() {
     local host port words=()
     host=$(setting host 127.0.0.1) port=$(setting port 8080 | tr -d _)
+    start_run_line
     while (($#)); do
         case $1 in
         --host=* | --port=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
         --host) host=${2:?needs a value} && shift ;;
         --port) port=${2:?needs a value} && shift ;;
+        */* | *.gguf)
+            if [[ -e $1 ]]; then set -- "$(absolute "${1#./}" "$PWD")" "${@:2}"; fi
+            mount_existing "$1"
+            words+=("$1")
+            ;;
         *) words+=("$1") ;;
         esac
         shift
     done
-    start_run_line
-    if [[ -f $config ]]; then run+=(--volume "$config:$config:ro"); fi
+    [[ $port =~ ^[0-9]+$ ]] || die "the port must be a plain number, not $port"
+    mount_existing "$config"
     run+=(--env "LUCEBOX_PUBLISHED_ON=$host")
     case $host in
     localhost) host=127.0.0.1 ;;
@@ -101,6 +125,8 @@ run_cli_in_image() {
         local name=LUCEBOX_HOST_${fact%%=*}
         if [[ -z ${!name:-} ]]; then run+=(--env "LUCEBOX_HOST_$fact"); fi
     done < <(bash "$scripts/facts.sh")
+    mount "$home"
+    if [[ $PWD != / ]]; then mount "$PWD" && run+=(--workdir "$PWD"); fi
     if [[ -t 0 && -t 1 ]]; then run+=(--interactive --tty); fi
-    exec "${run[@]}" --network host --no-healthcheck --volume "$home:$home" "$image" lucebox "$@"
+    exec "${run[@]}" --network host --no-healthcheck "$image" lucebox "$@"
 }

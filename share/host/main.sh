@@ -17,6 +17,10 @@ source "$scripts/docker.sh"
 source "$scripts/service.sh"
 
 [[ " $* " != *" --help "* ]] || run_cli_in_image "$@"
+case $#:${1:-} in
+1:* | *:logs | *:build | *:print-run | *:serve) ;;
+*:*install | *:*start | *:stop | *:enable | *:disable | *:status | *:pull) die "$1 takes no '$2'" ;;
+esac
 case ${1:-} in
 install) install_service ;;
 uninstall) uninstall_service ;;

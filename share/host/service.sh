@@ -46,9 +46,20 @@ WantedBy=default.target
 EOF
 }
 
+# The service will not have this shell's variables.
+refuse_unsaved_settings() {
+    local name
+    for name in runtime model models draft; do
+        case $(stored "$name") in "$(setting "$name" "")" | "$(path_setting "$name" "")") continue ;; esac
+        die "the service would not see the $name that the environment sets:" \
+            "unset it, or run 'lucebox config set $name $(setting "$name" "")'"
+    done
+}
+
 install_service() {
     need_systemd
     [[ -f $config ]] || "${cli[@]}" configure
+    refuse_unsaved_settings
     "${cli[@]}" download-models >/dev/null
     mkdir -p "$(dirname "$unit_file")"
     unit_text >"$unit_file.partial"

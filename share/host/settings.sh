@@ -18,15 +18,30 @@ absolute() {
 home=$(absolute "${LUCEBOX_HOME:-$HOME/.lucebox}" "$PWD")
 config=$home/config.toml
 
+# stored NAME: from config.toml, which may open with a byte order mark.
+stored() {
+    local key="(^|[[:space:].{,]|"$'\xef\xbb\xbf'")${1//_/[_-]}[[:space:]]*=" line
+    # A key that follows a quote or a hash on its line is inside a string or a comment.
+    line=$(LC_ALL=C grep -iE "^([^#\"']*|[^#]*\{[^#]*)$key" "$config" 2>/dev/null |
+        LC_ALL=C grep -ioE "$key.*" | head -n 1 || true)
+    if [[ $line =~ =[[:space:]]*(\"([^\"]*)\"|\'([^\']*)\'|([^[:space:]#,\}]+)) ]]; then
+        echo "${BASH_REMATCH[2]}${BASH_REMATCH[3]}${BASH_REMATCH[4]}"
+    fi
+}
+
 # setting NAME DEFAULT: from the environment, else config.toml.
 setting() {
-    local variable line value=
-    variable=LUCEBOX_$(tr '[:lower:]' '[:upper:]' <<<"$1")
-    line=$(grep -iE "^[[:space:]]*([a-z]+\.)?$1[[:space:]]*=" "$config" 2>/dev/null || true)
-    if [[ $line =~ =[[:space:]]*(\"([^\"]*)\"|\'([^\']*)\'|([^[:space:]#]+)) ]]; then
-        value=${BASH_REMATCH[2]}${BASH_REMATCH[3]}${BASH_REMATCH[4]}
-    fi
+    local variable value
+    variable=LUCEBOX_$(tr '[:lower:]' '[:upper:]' <<<"$1") value=$(stored "$1")
     echo "${!variable:-${value:-$2}}"
+}
+
+# path_setting NAME DEFAULT: a relative path in config.toml starts from that file.
+path_setting() {
+    local value
+    value=$(setting "$@")
+    if [[ $value == "$(stored "$1")" ]]; then set -- "$home"; else set -- "$PWD"; fi
+    if [[ -n $value ]]; then absolute "$value" "$1"; fi
 }
 
 word_setting() { setting "$@" | tr '[:upper:]' '[:lower:]'; }

@@ -96,16 +96,18 @@ def test_benchmark_and_compare(host, tiny_model, tmp_path):
         ) as server:
             options = "--url", f"{server.url}/v1", "--runs", 2, "--lengths", "300,1000k"
             suites = ("--suites", "frontiers,agreement") * (name == "b")
-            table = host.run("benchmark", *options, *suites, "--out", tmp_path / name).stdout
+            table = host.run(
+                "benchmark", *options, *suites, "--out", tmp_path / f"v1.{name}"
+            ).stdout
         assert re.search(r"same reply as alone +10 at once +20/20 passed +84% to 100%", table)
-    first = Snapshot.read(tmp_path / "a.json")
+    first = Snapshot.read(tmp_path / "v1.a.json")
     assert list(first.suites) == list(SUITES) and first.host["cores"] >= 1
     assert ("decode rate", "7424 tokens") in first.measures
 
-    words = "benchmark", "compare", tmp_path / "a.json", tmp_path / "b.json"
+    words = "benchmark", "compare", tmp_path / "v1.a.json", tmp_path / "v1.b.json"
     table = host.run(*words, "--html", tmp_path / "both.html").stdout
     assert re.search(r"props.runtime.chunk +64 +128", table) and "in the noise" in table
-    for page in map(lambda name: (tmp_path / name).read_text(), ("a.html", "both.html")):
+    for page in ((tmp_path / name).read_text() for name in ("v1.a.html", "both.html")):
         assert "<svg" in page and not re.search(r"<script|<b>|src=|href=", page)
 
 

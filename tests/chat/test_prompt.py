@@ -312,6 +312,18 @@ class TestRawFrontier:
             == Writer(tiny_model).build(history, **options).tokens
         )
 
+    def test_results_must_answer_the_same_calls(self, tiny_model):
+        def history(*ids):
+            calls = {"role": "assistant", "tool_calls": [call("a", "Brest"), call("b", "Oslo")]}
+            return [*user("Hello"), calls, *map(result, ids, ("high", "low"))]
+
+        writer, later = Writer(tiny_model), vendors.CONVERSATION[2:4]
+        self.remember(writer, history("a", "b"), Message("assistant", "Hi."))
+        assert [bool(writer.build(history(*ids) + later).raw) for ids in ("ab", "ba")] == [
+            True,
+            False,
+        ]
+
     def test_old_reasoning_gives_way_in_a_full_context(self, tiny_model):
         writer = Writer(tiny_model)
         self.remember(writer, user("Hello"), Message("assistant", "Hi."))

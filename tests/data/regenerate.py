@@ -117,7 +117,10 @@ def drafter_logits():
         tokens = torch.cat([tokens, run(tokens)[1][-1:].argmax(-1)])
     states, _ = run(tokens)
     roots = torch.arange(len(drafts.FITTED_PROMPT), len(tokens) - 8)
-    wanted = tokens[roots[:, None] + torch.arange(1, 8)]
+    # At every fifth position it learns to prefer a decoy, so that only a branch can be right.
+    labels = torch.eye(target.config.vocab_size)[tokens]
+    labels[::5] = 0.4 * labels[::5] + 0.6 * labels[::5].roll(1, -1)
+    wanted = labels[roots[:, None] + torch.arange(1, 8)].transpose(1, 2)
     wrongness = torch.nn.functional.cross_entropy
 
     def block_loss():
@@ -132,8 +135,7 @@ def drafter_logits():
             target.lm_head(second), tokens[3:]
         )
 
-    # Stopped early, so that second choices are sometimes the right ones.
-    fitted = drafters.fit(block, block_loss, 32) | drafters.fit(head, head_loss, 30)
+    fitted = drafters.fit(block, block_loss, 80) | drafters.fit(head, head_loss, 30)
     np.savez_compressed(tiny.DATA / "fitted_drafters.npz", **fitted)
 
 

@@ -60,6 +60,7 @@ def test_as_people_save_it(host, text):
         ("[engine]", "[engin]", r"line 8: max_ctx belongs under \[engine\]"),
         ("# my note", "\nMAX_CTX = 5", "line 9: max_ctx is set twice"),
         ("~/fast", "~nobody-at-all/x", "line 5: cache_dir: .* unknown user"),
+        ("# my note", "\n[host]\napi_key = 'x'", r"line 10: api_key belongs under \[server\]"),
         ("format = 1", "format = 2", "line 1: this lucebox reads format 1, not 2"),
     ],
 )
@@ -108,6 +109,7 @@ def test_show_get_and_set(host):
 def test_configure_then_serve(host, tiny_model, monkeypatch):
     monkeypatch.chdir(tiny_model.parent)
     assert "one for each usable" in host.run("configure", tiny_model.name).stdout
+    host.run("config", "set", "api_key", "sesame")
     first = host.config.read_text()
     assert "--overwrite" in host.refusal("configure")
     host.run("configure", tiny_model.name, "--overwrite", "--max-ctx", "1k")
@@ -115,7 +117,9 @@ def test_configure_then_serve(host, tiny_model, monkeypatch):
     written = tomllib.loads(host.config.read_text())
     assert (written["format"], written["autotune"]["source"]) == (1, "heuristic")
     with daemon(cwd="/") as server:
-        assert "1024 tokens (config)" in server.log()
+        assert "1024 tokens (config)" in server.log() and "required (config)" in server.log()
+    with daemon(tiny.write_gguf(host.folder / "other.gguf")) as server:
+        assert "4096 tokens (default)" in server.log()
 
 
 def test_configure_replaces_a_broken_file_and_downloads_nothing(host):
@@ -124,7 +128,8 @@ def test_configure_replaces_a_broken_file_and_downloads_nothing(host):
     assert load_settings().model.startswith("HuggingFaceTB/") and not host.models.exists()
 
 
-def test_a_file_of_format_1_still_opens_whole(host):
+def test_a_file_of_format_1_still_opens_whole(host, monkeypatch):
+    monkeypatch.delenv("LUCEBOX_MODELS")
     host.write_config(text := (tiny.DATA / "config-1.toml").read_text())
     found, stored = load_settings(), tomllib.loads(text)
     for section in set(SECTIONS.values()) & set(stored):

@@ -41,17 +41,31 @@ def test_the_run_line_exposes_little(host, docker, monkeypatch):
         "",
         '\ufeff[SERVER]\r\nPORT = "9000" # "x"\r\n[model]\r\nmodels=\'~/a # b\'\r\n',
         'service.container = "box"\nservice.variant = "CPU"\nmodels = "here"\n# port = 1',
+        '\ufeffcontainer = "box" # port = 2\nserver = {host = "::1", port = 9001}\n'
+        'model_name = "a port = 3"',
         'port = 9_001\nhost = "0.0.0.0"\nimage = "registry.example/box"',
     ],
 )
 def test_bash_reads_the_config_as_python_does(host, monkeypatch, text):
     monkeypatch.delenv("LUCEBOX_MODELS")
+    monkeypatch.setenv("HOME", str(host.folder))
+    monkeypatch.delenv("XDG_DATA_HOME", raising=False)
     host.write_config(text)
     words, wanted = shlex.split(host.run("print-run").stdout), load_settings()
-    assert values(words, "--publish") == [f"{wanted.host}:{wanted.port}:8080"]
+    assert values(words, "--publish") == [
+        f"{wanted.host.replace('::1', '[::1]')}:{wanted.port}:8080"
+    ]
     assert values(words, "--name") == [wanted.container]
     assert f"LUCEBOX_MODELS={wanted.models}" in words
     assert words[-2] == f"{wanted.image}:{wanted.variant}"
+
+
+def test_paths_that_settings_or_words_name_are_mounted(host, docker, tiny_model, monkeypatch):
+    host.write_config('runtime = "docker"\nkv-cache-dir = "kv"')
+    monkeypatch.chdir(tiny_model.parent)
+    words, kv = shlex.split(docker("print-run", "./tiny").stdout), host.config.parent / "kv"
+    assert {f"{kv}:{kv}", f"{tiny_model}:{tiny_model}:ro"} <= set(values(words, "--volume"))
+    assert words[-1] == str(tiny_model)
 
 
 def test_other_commands_run_in_the_image_with_the_hosts_facts(host, docker):

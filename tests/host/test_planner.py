@@ -37,9 +37,7 @@ def test_machines(machine, wanted, least):
 
 def test_the_cache_is_only_as_coarse_as_it_must_be():
     order = ["f16", "q8_0", "q4_0", "tq3_0"]
-    ranks = [
-        order.index(chosen(machine)["cache_type_v"]) for machine in ("none", "5090", "3090")
-    ]
+    ranks = [order.index(chosen(machine)["cache_type_v"]) for machine in ("none", "5090", "3090")]
     assert ranks == sorted(ranks) and ranks[0] == 0 < ranks[2]
 
 

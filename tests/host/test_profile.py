@@ -4,6 +4,7 @@ import socket
 import subprocess
 import tomllib
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
@@ -17,7 +18,8 @@ from lucebox.host import gates, profile
 from lucebox.settings import load_settings
 from support.serving import COMMAND, wait_until
 
-PRESENT = {"threads": 4, "chunk": 512, "max_ctx": 131072}
+PRESENT = {"threads": 4, "chunk": 512, "max_ctx": 131072, "ddtree_budget": 22}
+PRESENT |= {"prefix_cache_budget": 1000, "cache_type_k": "f16", "cache_type_v": "f16"}
 
 
 @pytest.fixture
@@ -30,6 +32,9 @@ def tune(host, monkeypatch):
     def start(_settings, changes, _patience):
         now = PRESENT | changes
         props = {"runtime": now, "default_generation_settings": {"n_ctx": now["max_ctx"]}}
+        props["speculative"] = {"enabled": True, "ddtree_budget": now["ddtree_budget"]}
+        props["prefix_cache"] = {"capacity": 9, "budget_bytes": now["prefix_cache_budget"]}
+        now |= {"kv_cache_k": now["cache_type_k"], "kv_cache_v": now["cache_type_v"]}
         yield SimpleNamespace(props=props, **now)
 
     def run(speed, fails=lambda suite, daemon: False, level=1, seconds=60):
@@ -105,6 +110,17 @@ def test_the_largest_context_near_the_best_rate_wins(tune, level, wanted):
     assert tune(lambda d: rates.get(d.max_ctx, 18), level=level)[1].get("engine") == wanted
 
 
+def test_drafts_and_caches_are_tuned_too(tune):
+    def speed(d):
+        return 20 + 2 * (
+            (d.ddtree_budget == 8) + (d.prefix_cache_budget > 1000) + (d.cache_type_v == "q8_0")
+        )
+
+    saved = tune(speed, level=2)[1]
+    assert saved["speculation"] == {"ddtree_budget": 8}
+    assert saved["cache"] == {"prefix_cache_budget": 4000, "cache_type_v": "q8_0"}
+
+
 def test_the_time_budget_and_the_environment_limit_the_sweep(tune, monkeypatch):
     assert not tune(faster, seconds=0)[0].cells
     monkeypatch.setenv("LUCEBOX_THREADS", "4")
@@ -114,7 +130,11 @@ def test_the_time_budget_and_the_environment_limit_the_sweep(tune, monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_interruption_leaves_the_config_and_no_process(host, tiny_model, number):
     host.write_config(text := f'model = "{tiny_model}"\nport = 0\n')
-    with subprocess.Popen([*COMMAND, "profile"], stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background job would pass on that it ignores SIGINT.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        [*COMMAND, "profile"], stderr=subprocess.PIPE, text=True, preexec_fn=heed
+    ) as process:
         assert "present settings" in process.stderr.readline()
         (child,) = wait_until(psutil.Process(process.pid).children)
         process.send_signal(number)

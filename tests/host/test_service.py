@@ -106,8 +106,14 @@ def test_without_systemd_it_names_the_alternative(host, verb):
     assert "run 'lucebox serve'" in host.refusal(verb)
 
 
+def test_install_refuses_what_the_service_would_not_see(host, unit, monkeypatch):
+    monkeypatch.setenv("LUCEBOX_RUNTIME", "docker")
+    assert "config set runtime docker" in host.refusal("install")
+    assert "takes no '--dry-run'" in host.refusal("uninstall", "--dry-run", command=LAUNCHER)
+
+
 def test_the_docker_unit(host):
-    host.write_config('runtime = "docker"\ncontainer = "box"')
+    host.write_config(f'runtime = "docker"\ncontainer = "box"\nmodels = "{host.models}"')
     for name in ("systemctl", "docker"):
         host.has(name)
     host.run("install", command=LAUNCHER)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from lucebox.engine import KvType
 from lucebox.errors import LuceboxError
 from lucebox.runtime.plan import default_model, make_plan
 from lucebox.settings import Settings
@@ -15,11 +16,12 @@ def plan(memory, **settings):
 
 
 def test_auto_gives_up_precision_before_a_useful_context():
-    ample, tight, scarce = plan(16), plan(5), plan(4)
+    ample, tight, scarce = plan(16), plan(5), plan(3.5)
     assert (ample.quant, ample.limits.context) == ("q8_0", 65536)
     assert tight.quant == "q8_0" and 8192 < tight.limits.context < 20000
     assert scarce.quant == "q4_k" and scarce.limits.context > 8192
-    assert plan(5, max_ctx=26000).quant == "q4_k"
+    assert (plan(4.05).quant, plan(4.05).limits.kv_types) == ("q8_0", (KvType.Q8_0,) * 2)
+    assert plan(5, max_ctx=36000).quant == "q4_k"
 
 
 def test_the_whole_cache_fits_beside_the_weights():
@@ -31,7 +33,7 @@ def test_the_whole_cache_fits_beside_the_weights():
 
 def test_refusals_say_what_would_work():
     with pytest.raises(
-        LuceboxError, match=r"needs 6\.6 GB of memory and 4\.0 GB is free: try --quant q4_k"
+        LuceboxError, match=r"needs 6\.5 GB of memory and 4\.0 GB is free: try --quant q4_k"
     ):
         plan(4, quant="none")
     with pytest.raises(LuceboxError, match="is free: try a smaller model"):
@@ -39,9 +41,9 @@ def test_refusals_say_what_would_work():
     with pytest.raises(
         LuceboxError, match=r"--max-ctx 65536 does not fit .*; (\d+) does"
     ) as caught:
-        plan(4, max_ctx=65536)
+        plan(3, max_ctx=65536)
     fitting = int(str(caught.value).split()[-2])
-    assert plan(4, max_ctx=fitting).limits.context == fitting
+    assert plan(3, max_ctx=fitting).limits.context == fitting
 
 
 def test_the_default_model_follows_memory():

@@ -98,6 +98,13 @@ def test_side_requests_do_not_evict_the_conversation(bench, path):
     assert cached(on.ask(talk)) < 300  # one that is left does age out
 
 
+def test_a_side_request_takes_no_snapshot_at_the_conversations_cost(bench, path):
+    on = bench(path, limits={"slots": 2})
+    talk = on.ask([*TEXT, MARK, 1]).sequence.tokens
+    on.ask([9, MARK, 9, 9])
+    assert cached(on.ask([*talk, 2])) >= len(TEXT)
+
+
 def test_what_failed_or_was_scored_is_not_reused(bench):
     on = bench()
     job = on.job(TEXT[:40], 9)
@@ -122,12 +129,24 @@ class TestOnDisk:
         first, second = restart(), restart()
         assert first.listener.picks == second.listener.picks and cached(second) >= 256
         assert cached(restart([*first.sequence.tokens, 1])) == len(first.sequence.tokens) - 1
-        assert {p.stat().st_mode & 0o077 for p in (tmp_path / "kv", *tmp_path.glob("kv/*"))} == {0}
+        assert {p.stat().st_mode & 0o077 for p in (tmp_path / "kv", *tmp_path.glob("kv/*.*"))} == {
+            0
+        }
 
     def test_other_weights_kernels_or_types_miss(self, restart, path, tmp_path):
         restart()
         assert not cached(restart(quant="q8_0")) and not cached(restart(kernels="reference"))
         assert not cached(restart(source=shutil.copytree(path, tmp_path / "copy")))
+
+    def test_it_holds_more_than_the_memory_does(self, restart):
+        restart(prefix_cache_budget=1000)
+        assert cached(restart(prefix_cache_budget=1000)) >= 256
+
+    def test_a_job_that_waits_reads_nothing_meanwhile(self, restart, bench, path, tmp_path):
+        restart(), restart(TEXT[::-1])
+        on = bench(path, kv_cache_dir=tmp_path / "kv", limits={"pages": 6})
+        on.run(on.job([1] * 100, 200), on.job([*TEXT, MARK, 3], 2), on.job(TEXT[::-1], 2))
+        assert on.scheduler.archive.hits == 2
 
     def test_a_damaged_file_is_only_a_miss(self, restart, tmp_path):
         wanted, dice = restart().listener.picks, random.Random(0)
@@ -136,25 +155,28 @@ class TestOnDisk:
             lambda d: d[:99] + bytes([d[99] ^ 1]) + d[100:],
             lambda _: b"",
         ):
-            for file in dice.sample(sorted(tmp_path.glob("kv/*")), 3):
+            for file in dice.sample(sorted(tmp_path.glob("kv/*.*")), 3):
                 file.write_bytes(damage(file.read_bytes().ljust(100)))
             assert restart().listener.picks == wanted
 
     def test_the_budget_holds_and_spares_other_files(self, restart, tmp_path):
         restart()
-        size = sum(file.stat().st_size for file in tmp_path.glob("kv/*"))
+        size = sum(file.stat().st_size for file in tmp_path.glob("kv/*.*"))
         (tmp_path / "kv/notes.txt").write_text("")
         for other in (TEXT[::-1], TEXT[1:]):
             restart(other, kv_cache_budget=size * 3 // 2)
-        assert sum(file.stat().st_size for file in tmp_path.glob("kv/*")) <= size * 3 // 2
+        assert sum(file.stat().st_size for file in tmp_path.glob("kv/*.*")) <= size * 3 // 2
         assert cached(restart(TEXT[1:])) >= 256 and (tmp_path / "kv/notes.txt").exists()
 
     def test_a_full_disk_is_only_a_miss(self, restart, tmp_path, monkeypatch):
-        real = os.open
-        with monkeypatch.context() as patch:
-            full = lambda p, *a, **k: (
-                real("/dev/full", os.O_WRONLY) if "/kv/" in str(p) else real(p, *a, **k)
+        def full(path, *rest, real=os.open, **options):
+            return (
+                real("/dev/full", os.O_WRONLY)
+                if "/kv/" in str(path)
+                else real(path, *rest, **options)
             )
+
+        with monkeypatch.context() as patch:
             patch.setattr(disk.os, "open", full)
             wanted = restart().listener.picks
         again = restart()

@@ -83,3 +83,18 @@ def test_idle_threads_go_to_sleep(bench):
         return time.process_time() - before < 0.01
 
     assert wait_until(is_idle)
+
+
+def test_a_large_request_is_not_overtaken_for_ever(bench):
+    on = bench(limits={"pages": 7, "outputs": 2}, **PLAIN)
+    short = [on.job([i], 5 + i % 7) for i in range(100)]
+    large = on.job((tiny.PROMPT * 2)[:390], 1)
+    on.run(short[0], large, *short[1:])
+    assert on.log.index(large.listener) < on.log.index(short[30].listener)
+
+
+def test_a_fault_while_drafting_harms_no_job(bench):
+    on = bench()
+    jobs = on.job([1], 9), on.job([2], 9)
+    jobs[0].listener.foresee = lambda: 1 / 0
+    assert [len(picks) for _, picks in on.run(*jobs)] == [9, 9]

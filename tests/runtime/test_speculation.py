@@ -88,9 +88,8 @@ def test_every_drafter_gives_the_same_bits_cold_warm_and_from_disk(bench, tmp_pa
     wanted, _ = workload(bench(path, **PLAIN))
     for is_restored in (False, True):
         on = eager(bench(path, **settings, kv_cache_dir=tmp_path / "kv"))
-        on.scheduler.speculator.odds.of = lambda *key: (
-            Odds.of(on.scheduler.speculator.odds, *key) * 0 + 0.7
-        )
+        on.scheduler.speculator.odds.of = lambda *_: 0.7
+        on.scheduler.speculator.odds.learn = lambda *_: None
         found, jobs = workload(on)
         on.scheduler.close()
         assert on.model.rider.kind == kind and found == wanted
@@ -133,7 +132,7 @@ def test_a_fitted_dflash_is_accepted_deep_and_on_branches(fitted, bench, tmp_pat
     wanted = fitted_reply(bench(tmp_path / "target", **PLAIN))
     assert fitted_reply(tree) == fitted_reply(chain) == wanted
     assert max(map(len, tree.paths)) == 7 and any(map(any, tree.paths))
-    assert not any(map(any, chain.paths)) and len(tree.paths) <= len(chain.paths) < 45
+    assert not any(map(any, chain.paths)) and len(tree.paths) < len(chain.paths) < 45
 
 
 @pytest.mark.parametrize("kind", ["dflash", "mtp"])
@@ -160,6 +159,16 @@ def test_a_window_is_lossy_and_stays_out_of_the_cache(bench, tiny_model):
     job = narrow.ask(tiny.PROMPT, 20, GREEDY)
     assert job.listener.picks[0] == wanted[0] and job.listener.picks != wanted
     assert narrow.ask(job.sequence.tokens).work.cached_tokens == len(tiny.PROMPT)
+
+
+def test_pages_that_a_preempted_job_has_not_computed_again_are_not_cached(bench):
+    on = bench(chunk=16)
+    job, step = on.job(tiny.PROMPT, 5), on.model.program.step
+    job.exact = 200  # as it is left by an earlier turn under a window
+    on.model.program.step = lambda *a: setattr(job, "cancelled", True) or step(*a)
+    on.scheduler.submit([job])
+    wait_until(lambda: job.cancelled and not job.sequence.pages)
+    assert on.ask(tiny.PROMPT).work.cached_tokens == 16
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from itertools import pairwise
 
 import pytest
 
@@ -57,7 +58,7 @@ def essence(replies):
 
 
 def assert_only_what_is_new(replies):
-    for last, reply in zip(replies, replies[1:], strict=False):
+    for last, reply in pairwise(replies):
         assert (
             reply["usage"]["prompt_tokens_details"]["cached_tokens"]
             >= last["usage"]["total_tokens"] - 1
@@ -88,6 +89,16 @@ def test_ten_turns_give_the_same_bits_and_prefill_only_what_is_new(tmp_path, fam
         assert props["speculative_mode"] == kind and props["prefix_cache"]["lifetime_hits"] >= 9
         assert bool(props["full_cache"]["lifetime_hits"]) == is_restored
         assert props["tool_replay"]["current_entries"] >= 10
+
+
+def test_a_thinking_conversation_goes_on_after_a_restart(tmp_path):
+    path, messages, usages = families.write(tmp_path, "qwen35"), user("Plan a voyage."), []
+    for _ in range(3):
+        with serving(path, kv_cache_dir=tmp_path / "kv") as server:
+            usages.append(reply := server.chat(messages=messages, max_tokens=40, **THINKING))
+        said = {"role": "assistant", "content": reply["choices"][0]["message"]["content"]}
+        messages = [*messages, said, *user("<b>More</b>")]
+    assert_only_what_is_new(usages)
 
 
 def test_without_the_frontier_a_reply_does_not_depend_on_the_servers_past(tmp_path):

@@ -31,7 +31,7 @@ def test_the_openapi_document_is_valid_and_names_every_route(server):
     )
     assert props["capabilities"] == {
         "reasoning_supported": True,
-        "speculative_supported": False,
+        "speculative_supported": True,
         "tools_supported": True,
     }
     assert server.get("/health") == {"status": "ok"}

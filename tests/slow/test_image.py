@@ -18,8 +18,8 @@ CERTIFICATES = Path("/etc/ssl/certs/ca-certificates.crt")
 
 @pytest.fixture
 def buildah(tmp_path):
-    if os.geteuid() or not all(map(shutil.which, ("buildah", "debootstrap"))):
-        pytest.skip("needs root, buildah and debootstrap")
+    if os.geteuid() or not all(map(shutil.which, ("buildah", "debootstrap", "ip"))):
+        pytest.skip("needs root, buildah, debootstrap and iproute2")
     store = tmp_path / "store"
     yield ["buildah", "--storage-driver=vfs", f"--root={store}", f"--runroot={store}/run"]
     shutil.rmtree(store)
@@ -65,6 +65,6 @@ def test_the_image_serves_its_volume(buildah, tmp_path, smollm2):
         assert output(*run, "entrypoint", "id", "-u") == "10001"
         assert list(volume.glob(".lucebox/cache/quantized/*"))
     finally:
-        for child in psutil.Process(process.pid).children(recursive=True):
+        for child in [] if process.poll() else psutil.Process(process.pid).children(recursive=True):
             child.terminate()
         process.wait(60)

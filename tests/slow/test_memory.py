@@ -28,11 +28,13 @@ def peak_and_plan(model):
 
 def assert_lean(model):
     peak, plan, used = peak_and_plan(model)
-    allowed, estimate = 1.1 * plan.weight_bytes + plan.footprint.sequence(used) + 300e6, plan.estimate(used)
+    allowed, estimate = (
+        1.1 * plan.weight_bytes + plan.footprint.sequence(used) + 300e6,
+        plan.estimate(used),
+    )
     print(f"peak {peak / 1e6:.0f} MB, estimate {estimate / 1e6:.0f}, allowed {allowed / 1e6:.0f}")
     assert peak <= allowed
-    # For a small model, the huge pages that are only part used are more than 5%.
-    assert estimate == pytest.approx(peak, rel=0.05, abs=50e6)
+    assert estimate == pytest.approx(peak, rel=0.05)
 
 
 @pytest.mark.parametrize("family", ["qwen35", "qwen35moe"])

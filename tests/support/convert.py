@@ -116,8 +116,7 @@ def gguf_name(architecture, name, layers):
         return f"blk.{match[1]}.{UNMAPPED[match[2]]}"
     for old, new in RENAMES.items():
         name = name.replace(old, new)
-    assert (found := names.get_name(name, (".weight", ".bias", ".scale"))), name
-    return found
+    return names.get_name(name, (".weight", ".bias", ".scale"))
 
 
 def open_writer(path, architecture, found, size):

@@ -29,17 +29,22 @@ class Archive:
         """Writes a page, or a snapshot with its page."""
         if not next(self._waiting[0], False):
             self._waiting.popleft()
+            self._memory.trim()  # not before, or the disk would get only what the memory keeps
 
     def recall(self, tokens: bytes) -> None:
         """Loads into the memory's tree whatever brings these tokens further."""
         memory, keys = self._memory, [self.disk.root_key]
         pages: list[bytes] = []
         while not pages or len(pages[-1]) == PAGE_BYTES:
-            page = self.disk.longest(keys[-1], page_at(tokens, len(pages) * PAGE_TOKENS), Unit.PAGE)
+            page = self.disk.longest(
+                keys[-1], page_at(tokens, len(pages) * PAGE_TOKENS), Unit.PAGE.name
+            )
             pages.append(page)
             keys.append(link(keys[-1], page))
         if memory.slots:  # pages are of no use beyond the last snapshot
-            states = [self.disk.longest(k, p, Unit.SLOT) for k, p in zip(keys, pages, strict=False)]
+            states = [
+                self.disk.longest(k, p, Unit.SLOT.name) for k, p in zip(keys, pages, strict=False)
+            ]
             last = max((index for index, state in enumerate(states) if state), default=0)
             length = last * PAGE_TOKENS + len(states[last]) // TOKEN_BYTES
             del pages[last + 1 :]
@@ -51,7 +56,7 @@ class Archive:
         path = self._load_pages(keys, [page for page in pages if page])
         self.hits += bool(path)
         if memory.has_spare_slot and len(path) == len(pages) and length not in path[-1].snapshots:
-            name = file_name(keys[last], states[last], Unit.SLOT)
+            name = file_name(keys[last], states[last], Unit.SLOT.name)
             if (slot := self._load(name, Unit.SLOT)) is not None:
                 memory.add_snapshot(path[-1], length, slot, 0)
 
@@ -61,7 +66,7 @@ class Archive:
         for key, tokens in zip(keys, pages, strict=False):
             parent = path[-1] if path else memory.tree.root
             if not (node := memory.tree.holder(parent, tokens)):
-                name = file_name(key, tokens, Unit.PAGE)
+                name = file_name(key, tokens, Unit.PAGE.name)
                 if not memory.spare_pages or (page := self._load(name, Unit.PAGE)) is None:
                     break
                 node = memory.add_node(parent, tokens, page, 0)
@@ -72,7 +77,7 @@ class Archive:
 
     def _load(self, name: str, unit: Unit) -> int | None:
         memory = self._memory
-        if (data := self.disk.read(name, memory.program.unit_bytes(unit))) is None:
+        if (data := self.disk.read(name)) is None:
             return None
         index = memory.take_page() if unit is Unit.PAGE else memory.take_slot()
         memory.program.write(unit, index, data)
@@ -91,13 +96,14 @@ class Archive:
                 # A later prompt may part from this page right after the snapshot.
                 tokens = node.tokens[: (snapshot.position - node.start) * TOKEN_BYTES]
                 if snapshot in tree.snapshots and node in tree.nodes:
-                    self._write(key, tokens, Unit.SLOT, snapshot.slot)
-                    self._write(key, tokens, Unit.PAGE, node.page)
-                    yield True
-            if node in tree.nodes:
-                self._write(key, node.tokens, Unit.PAGE, node.page)
+                    wrote = self._write(key, tokens, Unit.SLOT, snapshot.slot)
+                    if self._write(key, tokens, Unit.PAGE, node.page) or wrote:
+                        yield True
+            if node in tree.nodes and self._write(key, node.tokens, Unit.PAGE, node.page):
                 yield True
 
-    def _write(self, key: str, tokens: bytes, unit: Unit, index: int) -> None:
-        if not self.disk.touch(name := file_name(key, tokens, unit)):
+    def _write(self, key: str, tokens: bytes, unit: Unit, index: int) -> bool:
+        """Returns whether it had to."""
+        if is_new := not self.disk.touch(name := file_name(key, tokens, unit.name)):
             self.disk.write(name, self._memory.program.read(unit, index))
+        return is_new

@@ -1,4 +1,4 @@
-"""Pages and slots as files, each named by all the tokens that led to it. Any fault is a miss."""
+"""Checksummed files, each named by all the tokens that led to it. Any fault is a miss."""
 
 import hashlib
 import logging
@@ -9,11 +9,10 @@ from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 
-from lucebox.engine import Unit
 from lucebox.errors import LuceboxError
 
 MAGIC = b"lucebox kv 1\n"
-NAME = re.compile(r"([0-9a-f]{32})-(\d+)-[0-9a-f]{32}\.(page|slot)")
+NAME = re.compile(r"([0-9a-f]{32})-(\d+)-[0-9a-f]{32}\.(page|slot|ids)")
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +22,8 @@ def link(key: str, tokens: bytes) -> str:
     return hashlib.sha256(key.encode() + tokens).hexdigest()[:32]
 
 
-def file_name(key: str, tokens: bytes, unit: Unit) -> str:
-    return f"{key}-{len(tokens)}-{link(key, tokens)}.{unit.name.lower()}"
+def file_name(key: str, tokens: bytes, kind: str) -> str:
+    return f"{key}-{len(tokens)}-{link(key, tokens)}.{kind.lower()}"
 
 
 class Disk:
@@ -32,7 +31,7 @@ class Disk:
         """`identity` covers all that the bytes depend on, but the tokens."""
         self.root_key = link(identity, b"")
         self.budget = budget
-        self.bytes = 0
+        self.size = 0
         self._folder = folder
         self._sizes: OrderedDict[str, int] = OrderedDict()  # least lately used first
         self._lengths: dict[str, set[int]] = {}  # by key, those that may follow it
@@ -46,20 +45,23 @@ class Disk:
             self._add(name, stat.st_size)
         self._make_room(0)
 
-    def __len__(self) -> int:
+    @property
+    def count(self) -> int:
         return len(self._sizes)
 
-    def longest(self, key: str, tokens: bytes, unit: Unit) -> bytes:
+    def longest(self, key: str, tokens: bytes, kind: str) -> bytes:
         """The longest start of these tokens that has a file."""
         starts = (tokens[:n] for n in sorted(self._lengths.get(key, ()), reverse=True))
-        return next((s for s in starts if file_name(key, s, unit) in self._sizes), b"")
+        return next((s for s in starts if file_name(key, s, kind) in self._sizes), b"")
 
-    def read(self, name: str, size: int) -> memoryview | None:
+    def read(self, name: str) -> bytes | None:
+        if name not in self._sizes:
+            return None
         with suppress(OSError), (self._folder / name).open("rb") as file:
-            header, data = file.read(len(MAGIC) + 4), file.read(size + 1)
+            header, data = file.read(len(MAGIC) + 4), file.read(self._sizes[name])
             is_ours = os.fstat(file.fileno()).st_uid == os.getuid()
-            if is_ours and len(data) == size and header == _header(name, data):
-                return memoryview(data)
+            if is_ours and header == _header(name, data):
+                return data
         self._remove(name)
         return None
 
@@ -73,11 +75,12 @@ class Disk:
             self._remove(name)
         return False
 
-    def write(self, name: str, data: bytearray) -> None:
+    def write(self, name: str, data: bytes | bytearray) -> None:
         """In place, since a torn file fails its checksum."""
         size = len(MAGIC) + 4 + len(data)
         if size > self.budget:
             return
+        self._remove(name)
         self._make_room(size)
         self._add(name, size)
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
@@ -94,15 +97,15 @@ class Disk:
         key, length, _ = name.split("-")
         self._lengths.setdefault(key, set()).add(int(length))
         self._sizes[name] = size
-        self.bytes += size
+        self.size += size
 
     def _remove(self, name: str) -> None:
-        self.bytes -= self._sizes.pop(name, 0)
+        self.size -= self._sizes.pop(name, 0)
         with suppress(OSError):
             (self._folder / name).unlink()
 
     def _make_room(self, size: int) -> None:
-        while self.bytes + size > self.budget:
+        while self.size + size > self.budget:
             self._remove(next(iter(self._sizes)))
 
 

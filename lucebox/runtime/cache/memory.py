@@ -48,6 +48,18 @@ class Memory:
     def has_spare_slot(self) -> bool:
         return bool(self.slots and (self.slots.free or self.tree.snapshots))
 
+    @property
+    def is_over_budget(self) -> bool:
+        pages, slots = len(self.tree.nodes) - self._in_use, len(self.tree.snapshots)
+        return (
+            pages * self._unit_bytes[Unit.PAGE] + slots * self._unit_bytes[Unit.SLOT] > self.budget
+        )
+
+    def has_room(self, sequence: Sequence, path: list[Node]) -> bool:
+        """For a sequence that would share these nodes."""
+        missing = pages_for(len(sequence.tokens)) - sum(bool(node.users) for node in path)
+        return missing <= self.spare_pages and (not self.slots or self.has_spare_slot)
+
     def lookup(self, tokens: bytes) -> tuple[list[Node], Snapshot | None, int, int]:
         """Nodes and snapshot to resume from, the position they reach, and the tokens known."""
         path, known = self.tree.match(tokens)
@@ -61,16 +73,13 @@ class Memory:
         """Gives a sequence all it needs, with up to `reusable` positions filled, or nothing."""
         path, snapshot, resumed, known = self.lookup(sequence.tokens[:reusable].tobytes())
         shared = path[: resumed // PAGE_TOKENS]
-        self.pin(shared, 1)
-        missing = pages_for(len(sequence.tokens)) - len(shared)
-        if missing > self.spare_pages or (self.slots and not self.has_spare_slot):
-            self.pin(shared, -1)
+        if not self.has_room(sequence, shared):
             return None
-
+        self.pin(shared, 1)
         self._requests += 1
         self.hits += resumed > 0
         lease = Lease(sequence, resumed, known, shared)
-        # Taking may evict the very source of a copy, but leaves its bytes alone until the next step.
+        # Taking may evict the very source of a copy, but leaves its bytes alone for now.
         if self.slots:
             if snapshot:
                 snapshot.worth = self._worth(lease)
@@ -113,9 +122,13 @@ class Memory:
                 return
             self.program.copy(Unit.PAGE, page := self.take_page(), sequence.pages[len(path)])
             node = self._insert(lease, self._tail(lease, length), page)
-        if self.has_spare_slot and length not in node.snapshots:
+        worth = self._worth(lease)
+        can_have = self.slots and (
+            self.slots.free or any(s.worth < worth for s in self.tree.snapshots)
+        )
+        if can_have and length not in node.snapshots:
             self.program.copy(Unit.SLOT, slot := self.take_slot(), sequence.slot)
-            self.add_snapshot(node, length, slot, self._worth(lease))
+            self.add_snapshot(node, length, slot, worth)
 
     def close(self, lease: Lease, length: int, has_state: bool) -> Node | None:
         """Takes everything back, and keeps the first positions. Returns the last node of those."""
@@ -136,8 +149,12 @@ class Memory:
             shared.worth = max(shared.worth, worth)
         self.pin(lease.path, -1)
         del sequence.pages[:]
-        self._trim()
         return node
+
+    def trim(self) -> None:
+        while self.is_over_budget:
+            kept: list[Node | Snapshot] = [*self.tree.snapshots, *self._idle_leaves()]
+            self._evict(min(kept, key=_by_worth))
 
     def take_page(self) -> int:
         while not self.pages.free:
@@ -189,14 +206,6 @@ class Memory:
 
     def _idle_leaves(self) -> list[Node]:
         return [leaf for leaf in self.tree.leaves if not leaf.users]
-
-    def _trim(self) -> None:
-        tree, size = self.tree, self._unit_bytes
-        while (len(tree.nodes) - self._in_use) * size[Unit.PAGE] + len(tree.snapshots) * size[
-            Unit.SLOT
-        ] > self.budget:
-            kept: list[Node | Snapshot] = [*tree.snapshots, *self._idle_leaves()]
-            self._evict(min(kept, key=_by_worth))
 
     def _evict(self, victim: Node | Snapshot) -> None:
         if isinstance(victim, Node):
