@@ -1,6 +1,6 @@
 """Greedy decoding with speculation, beside plain decoding, on daemons that take turns.
 
-    python benchmarks/speculation.py TARGET DRAFT
+    python benchmarks/speculation.py TARGET [DRAFT]
 
 No prompt is used twice, since lookup would remember the reply.
 """
@@ -42,9 +42,10 @@ WORK = {
 }
 
 
-def main(target: str, draft: str) -> None:
+def main(target: str, draft: str | None = None) -> None:
     os.environ["LUCEBOX_MODEL"] = target
-    variants = {"plain": {"speculation": "off"}, "lookup": {}, "with the draft": {"draft": draft}}
+    variants = {"plain": {"speculation": "off"}, "lookup": {}}
+    variants |= {"with the draft": {"draft": draft}} if draft else {}
     with ExitStack() as daemons:
         clients = {
             name: daemons.enter_context(fresh_daemon(load_settings(), flags, 600))

@@ -48,6 +48,7 @@ def test_the_image_serves_its_volume(buildah, tmp_path, smollm2):
     shutil.copytree(smollm2, (volume := tmp_path / "models") / "SmolLM2-135M-Instruct")
     shutil.chown(volume, 10001)
     container = output(*buildah, "from", "--pull=false", "localhost/lucebox")
+    output(*buildah, "config", "--volume=/models-", container)  # or buildah's own would hide ours
     run = [*buildah, "run", "--isolation=chroot", f"--volume={volume}:/models", container, "--"]
 
     # The image's own port, in a network that has nothing else.
