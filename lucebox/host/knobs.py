@@ -41,8 +41,8 @@ def deep_decode(setup: Setup, index: int) -> float:
 
 def rewrite(setup: Setup, index: int) -> float:
     """As when an agent edits a file."""
-    prompt = f"Copy this text exactly:\n\n{' '.join(setup.prose.of_length(256, index))}"
-    return setup.client.ask(prompt, 128, ignore_eos=True).decode_rate
+    prompt = f"Copy this text exactly:\n\n{' '.join(setup.prose.of_length(160, index))}"
+    return setup.client.ask(prompt, 96, ignore_eos=True).decode_rate
 
 
 def revisit(setup: Setup, index: int) -> float:

@@ -10,18 +10,15 @@ from lucebox.runtime.speculation.guesses import Guess, Odds
 from lucebox.runtime.speculation.lookup import Lookup
 from lucebox.runtime.speculation.speculator import may_speculate
 from support import drafts, families, tiny
-from support.scheduling import GREEDY, PLAIN, SEEDED
+from support.scheduling import GREEDY, PLAIN, SEEDED, make_rows_free
 from support.serving import wait_until
 
 EVERY_FAMILY = ["llama", "smollm3", *families.FAMILIES]
 
 
 def eager(on, lookup=None):
-    """As on a host where rows and passes cost next to nothing."""
-    speculator = on.scheduler.speculator
-    speculator.costs.learn = lambda *_: None
-    speculator.costs.of = lambda rows: 1
-    speculator.lookup.guess = lookup or (lambda *_: None)
+    make_rows_free(on.scheduler)
+    on.scheduler.speculator.lookup.guess = lookup or (lambda *_: None)
     return on
 
 

@@ -9,6 +9,7 @@ import pytest
 from lucebox.runtime.model import load_model
 from lucebox.settings import load_settings
 from support import drafts, families
+from support.scheduling import make_rows_free
 from support.serving import daemon, in_thread, user
 
 PORT = {"type": "object", "properties": {"port": {"enum": ["Brest", "Oslo"]}}, "required": ["port"]}
@@ -81,7 +82,7 @@ def test_ten_turns_give_the_same_bits_and_prefill_only_what_is_new(tmp_path, fam
 
     for is_restored in (False, True):
         with serving(path, draft=draft, kv_cache_dir=tmp_path / "kv") as server:
-            server.assistant.scheduler.speculator.costs.of = lambda rows: 1
+            make_rows_free(server.assistant.scheduler)
             replies, props = converse(server, **THINKING), server.get("/props")
         assert essence(replies) == essence(wanted)
         assert_only_what_is_new(replies)

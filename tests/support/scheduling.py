@@ -16,6 +16,12 @@ SEEDED = Sampling(0.8, seed=1, presence_penalty=0.5, logprobs=3)
 GREEDY = Sampling(logprobs=3)
 
 
+def make_rows_free(scheduler):
+    """So that what is drafted does not depend on this host's timing."""
+    scheduler.speculator.costs.learn = lambda *_: None
+    scheduler.speculator.costs.of = lambda rows: 1
+
+
 class Recorder:
     def __init__(self, count, log):
         self.count, self.log = count, log

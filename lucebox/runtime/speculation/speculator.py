@@ -14,6 +14,9 @@ from lucebox.runtime.speculation.lookup import Lookup
 from lucebox.settings import Settings
 
 PROBE_EVERY = 32  # steps in which a drafter was not worth its time
+LEAST_IN_COMPANY = 0.35  # a guess's chance, where others pay for its row and gain nothing
+FUTILE_SHARE = 0.004  # of the time, at the most, goes to looking for guesses in vain
+LONGEST_REST = 8  # steps
 ROW_TOLL = 0.02  # of a step, for each verified guess: in doubt, decode plainly
 
 
@@ -36,10 +39,14 @@ class Speculator:
         self._window = settings.fa_window
         self._pass_cost = 0.0  # of the drafter, in steps of one row
         self._unused_steps = 0
+        self._rest = 0  # steps
 
     def draft(self, jobs: list[Job]) -> None:
         """Gives each job, which must be decoding, its guesses and the ones to verify."""
-        roots: Trees = {}
+        if self._rest:
+            self._rest -= 1
+            return
+        began, roots = time.perf_counter(), Trees()
         for job in jobs:
             if may_speculate(job.window_override, self._window) and (depth := self._depth(job)):
                 root = roots[job] = tip = Guess(job.sequence.tokens[-1])
@@ -53,6 +60,9 @@ class Speculator:
 
         ranked = self._ranked(roots, len(jobs))
         _, count = self._best([guess.chance for guess, _ in ranked], len(jobs), 0)
+        if not count and not self.drafter and self.costs.unit:
+            share = (time.perf_counter() - began) / self.costs.unit
+            self._rest = min(LONGEST_REST, int(share / FUTILE_SHARE))
         for job, root in roots.items():
             job.guesses = root
             job.to_verify = [guess for guess, owner in ranked[:count] if owner is job]
@@ -104,7 +114,7 @@ class Speculator:
         for job, root in roots.items():
             own = sorted(root.descendants(), key=lambda guess: -guess.chance)[: self._budget]
             if all(guess.token < self._vocabulary for guess in own):
-                ranked += [(guess, job) for guess in own]
+                ranked += [(g, job) for g in own if plain == 1 or g.chance >= LEAST_IN_COMPANY]
         room = min(MAX_DRAFTS, self._limits.outputs - plain)
         return sorted(ranked, key=lambda pair: -pair[0].chance)[:room]
 
