@@ -18,6 +18,11 @@ CACHE_CHARACTERS = 4_000_000
 ENTRY_OVERHEAD = 100
 
 
+def secret_digits() -> str:
+    """Digits pass through JSON, repr and case filters unchanged."""
+    return str(10**29 + secrets.randbelow(9 * 10**29))
+
+
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, markup: str) -> None:
         """Control tokens are the special ones, and other added tokens that `markup` mentions."""
@@ -27,8 +32,7 @@ class Encoder:
             for text, token in tokenizer.added_tokens.items()
             if token in tokenizer.special_tokens or (text.strip() and text in markup)
         }
-        # Digits pass through JSON, repr and case filters unchanged.
-        self._secret = str(10**29 + secrets.randbelow(9 * 10**29))
+        self._secret = secret_digits()
         self._initials = sorted({text[0] for text in self._controls} - set("0123456789"))
         self._control = re.compile(f"(?:{self._pattern(self._controls)})(?!{self._secret})")
         # An agent resends its whole history each turn, so all but the last pieces are known.

@@ -6,16 +6,21 @@ cache would hold none of it.
 
 import hashlib
 import json
+import re
 import threading
 from array import array
 from collections import OrderedDict
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 from lucebox.chat.conversation import Message
+from lucebox.chat.encoder import secret_digits
+from lucebox.checkpoint import Tokenizer
 from lucebox.runtime.cache.disk import Disk, file_name
 
 MAX_ENTRIES = 50_000
 MAX_BYTES = 64 << 20
+HEADER_CHARACTERS = 400  # at the most, between the end of a turn and the next one's content
 
 
 def _digest(text: str) -> str:
@@ -49,6 +54,30 @@ class Trail(NamedTuple):
             (*self.thoughts, reasoning and _digest(reasoning)),
             tuple(call.id for call in message.calls),
         )
+
+
+class Seam:
+    """Finds, in a rendered prompt, where the last reply ends and the new messages begin."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        stops = (tokenizer.token_bytes(t) for t in tokenizer.stop_tokens if 0 <= t < tokenizer.size)
+        self._turn_ends = [stop.decode(errors="replace") for stop in stops if stop]
+        self._flag = secret_digits()
+
+    def flagged(self, new: Message) -> Message:
+        """With a flag that shows where it lands, put where no trimming can tell."""
+        content = re.sub(r"\S|\Z", lambda match: match[0] + self._flag, new.content, count=1)
+        return replace(new, content=content)
+
+    def unflagged(self, text: str) -> str:
+        return text.replace(self._flag, "")
+
+    def from_end_of_turn(self, text: str) -> str | None:
+        """From the last token that ends a turn before the first flag."""
+        flag = max(0, text.find(self._flag))
+        start = max(0, flag - HEADER_CHARACTERS)
+        found = max((text.rfind(end, start, flag) for end in self._turn_ends), default=-1)
+        return self.unflagged(text[found:]) if found >= 0 else None
 
 
 class Frontier:

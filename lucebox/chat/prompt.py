@@ -1,7 +1,5 @@
 """From a conversation to token ids, and the state in which they leave the model."""
 
-import re
-import secrets
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,7 +9,7 @@ from typing import Any
 from lucebox.chat.cards import Card
 from lucebox.chat.conversation import Conversation, Message, ToolCall
 from lucebox.chat.encoder import Encoder
-from lucebox.chat.frontier import MAX_BYTES, Frontier, Trail
+from lucebox.chat.frontier import MAX_BYTES, Frontier, Seam, Trail
 from lucebox.chat.history import History, tool_dict
 from lucebox.chat.template import Template
 from lucebox.chat.thinking import Markers, Phase, Splitter, markers_for
@@ -21,7 +19,6 @@ from lucebox.errors import LuceboxError, RequestError
 from lucebox.runtime.cache.disk import Disk
 from lucebox.settings import Settings
 
-HEADER_CHARACTERS = 400  # at the most, between the end of a turn and the next one's content
 QWEN_HEADER, QWEN_NO_THOUGHT = "<|im_start|>assistant", "\n<think>\n\n</think>\n\n"
 
 
@@ -65,17 +62,9 @@ class Prompter:
         self._needs_block = architecture.startswith("qwen3" if self.markers else "qwen35")
         self.frontier: Frontier | None = None
         if settings.raw_frontier:
-            folder, key = (
-                settings.kv_cache_dir,
-                repr((identity, plain, with_tools, self.tool_format)),
-            )
+            folder, key = settings.kv_cache_dir, repr((identity, *histories, self.tool_format))
             self.frontier = Frontier(Disk(folder / "frontier", MAX_BYTES, key) if folder else None)
-        self._turn_ends = [
-            tokenizer.token_bytes(t).decode(errors="replace")
-            for t in tokenizer.stop_tokens
-            if 0 <= t < tokenizer.size
-        ]
-        self._flag = str(10**29 + secrets.randbelow(9 * 10**29))
+        self._seam = Seam(tokenizer)
 
     def build(self, conversation: Conversation, *, thinking: bool, room: int = 1 << 30) -> Prompt:
         """Raw ids, which keep old reasoning, are used only for a prompt of up to `room` tokens."""
@@ -102,15 +91,15 @@ class Prompter:
         after = max((i + 1 for i, m in enumerate(messages) if m.role == "assistant"), default=0)
         raw = self.frontier.get(trails[after]) if self.frontier and after else None
         if raw:
-            messages[after:] = map(self._flagged, messages[after:])
+            messages[after:] = map(self._seam.flagged, messages[after:])
         text = history.render(messages, tools, variables)
 
         trail = trails[-1] if self.frontier and not start else None
-        if raw and (cut := self._end_of_turn(text)) is not None:
-            prompt = self._ended(raw, text[cut:].replace(self._flag, ""), trail, start, thinking)
+        if raw and (rest := self._seam.from_end_of_turn(text)):
+            prompt = self._ended(raw, rest, trail, start, thinking)
             if len(prompt.tokens) <= room:
                 return prompt
-        return self._ended(array("i"), text.replace(self._flag, ""), trail, start, thinking)
+        return self._ended(array("i"), self._seam.unflagged(text), trail, start, thinking)
 
     def inside_block(self, prompt: Prompt, preamble: str = "") -> Prompt:
         """The prompt with its thinking block open, and `preamble` at the block's start."""
@@ -128,20 +117,6 @@ class Prompter:
             self.frontier.put(
                 prompt.trail.then(self._separated(reply)), prompt.tokens + array("i", generated)
             )
-
-    def _flagged(self, message: Message) -> Message:
-        """With a flag that shows where it lands, put where no trimming can tell."""
-        content = re.sub(r"\S|\Z", lambda match: match[0] + self._flag, message.content, count=1)
-        return replace(message, content=content)
-
-    def _end_of_turn(self, text: str) -> int | None:
-        """Where the last token that ends a turn stands before the first flag."""
-        flag = text.find(self._flag)
-        start = max(0, flag - HEADER_CHARACTERS)
-        found = max(
-            (text.rfind(end, start, max(0, flag)) for end in self._turn_ends if end), default=-1
-        )
-        return found if found >= 0 else None
 
     def _ended(
         self, raw: "array[int]", text: str, trail: Trail | None, start: str, thinking: bool

@@ -106,7 +106,7 @@ def installed(models: Path) -> list[str]:
 def files_of(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path.with_name(name) for name in split_parts(path.name)]
-    return [*shard_paths(path), path / "config.json", path / "tokenizer.json"]
+    return [*shard_paths(path), path / "config.json"]  # a drafter may have no tokenizer
 
 
 def _is_complete(path: Path) -> bool:
@@ -124,7 +124,8 @@ def _downloaded(repository: str, quant: str | None, models: Path) -> Path | None
         root = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
         snapshot = root / "snapshots" / (root / "refs/main").read_text().strip()
         # Other programs fetch only the files that they need.
-        if (snapshot / "tokenizer_config.json").exists() or not any(snapshot.glob("*.safetensors")):
+        has_rest = all((snapshot / f"tokenizer{x}.json").exists() for x in ("", "_config"))
+        if has_rest or not any(snapshot.glob("*.safetensors")):
             folders.append(snapshot)
     for folder in folders:
         with suppress(OSError, CheckpointError):

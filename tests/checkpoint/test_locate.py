@@ -6,7 +6,7 @@ import pytest
 from lucebox.checkpoint.download import RemoteFile, download
 from lucebox.checkpoint.locate import locate
 from lucebox.errors import CheckpointError
-from support import hub, tiny
+from support import drafts, hub, tiny
 from support.serving import COMMAND, daemon, wait_until
 
 NAMES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-BF16.gguf", "m.f16.gguf", "mmproj-Q8_0.gguf"]
@@ -105,6 +105,16 @@ def test_a_killed_download_goes_on_where_it_stopped(remote, host):
     names = [line.split()[0] for line in host.run("models").stdout.splitlines()]
     assert names == ["owner/packed/m-Q4_0.gguf", "owner/plain"]
     assert locate(names[0], host.models).path == path
+
+
+def test_a_drafter_is_downloaded_with_its_model_and_only_once(remote, host):
+    drafts.write(host.folder / "hub/owner/drafter")
+    host.run("download-models", "owner/plain", "--draft", "owner/drafter")
+    assert "draft/owner/drafter" in host.run("models").stdout
+    remote.shutdown()
+    remote.socket.close()
+    with daemon("owner/plain", "--draft", "owner/drafter") as server:
+        assert server.get("/props")["speculative_mode"] == "dflash"
 
 
 def test_damage_on_the_way_is_caught(remote, host):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from lucebox.settings import load_settings
-from support import tiny
+from support import drafts, tiny
 from support.host import ROOT
 from support.serving import daemon, wait_until
 
@@ -119,5 +119,9 @@ def test_in_the_image_the_sole_model_is_served(host, monkeypatch):
         tiny.write_gguf(host.models / name)
     with daemon() as server:
         assert server.get("/props")["model_path"] == str(host.models / "a.gguf")
+    drafts.write(host.models / "draft/c-misfit", {"num_target_layers": 64})
+    with daemon() as server:
+        assert "c-misfit is left out" in server.log()
+        assert server.get("/props")["model"]["draft_path"] == str(host.models / "draft/d.gguf")
     tiny.write_gguf(host.models / "b.gguf")
     assert "holds a.gguf, b.gguf" in host.refusal("serve", "--port", 0)
