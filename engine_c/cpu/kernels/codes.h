@@ -82,8 +82,9 @@ INLINE vi bits_of(vi v, int from, int count) {
 INLINE vf e4m3_of(vi v, int byte) {
     const vi top = vi_shift_left(v, 24 - 8 * byte);
     const vf as_normal = (vf)((vi_shift_right(top, 4) & 0x07f00000) + (120 << 23));
-    const vf size = vf_select(as_normal < 0x1p-6f, as_normal + as_normal - 0x1p-6f, as_normal);
-    return (vf)((vi)size | (top & INT32_MIN));
+    /* Below 2^-6 the second is the true size, and above it is the larger. Both are negated. */
+    const vf negated = vf_max(-as_normal, vf_fma(as_normal, vf_splat(-2), vf_splat(0x1p-6f)));
+    return (vf)((vi)negated ^ (~top & INT32_MIN));
 }
 
 /* Q4_K and Q5_K: a group's scale (field 0) or minimum (field 1). */

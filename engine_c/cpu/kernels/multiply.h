@@ -58,12 +58,14 @@ INLINE void fp8_tile(int rows, tile t, vf out[][VECTORS]) {
     for (int k = 0; k < t.columns; k += 4) {
         t.weights += 4 * PANEL;
         prefetch(&t.ahead, 4 * PANEL);
-        UNROLLED (int byte = 0; byte < 4; byte++) EACH_VECTOR {
-                const vf w = e4m3_of(vi_load(t.weights + 4 * LANES * v), byte) *
-                             vf_load(header + 4 * LANES * v);
-                EACH_ROW out[r][v] =
-                    vf_fma(w, vf_splat(((const float *)input_row(&t, r))[k + byte]), out[r][v]);
-            }
+#pragma GCC unroll 1 /* or the four columns' weights crowd the sums out of the registers */
+        for (int byte = 0; byte < 4; byte++) {
+            vf w[VECTORS];
+            EACH_VECTOR w[v] =
+                e4m3_of(vi_load(t.weights + 4 * LANES * v), byte) * vf_load(header + 4 * LANES * v);
+            EACH_SUM out[r][v] =
+                vf_fma(w[v], vf_splat(((const float *)input_row(&t, r))[k + byte]), out[r][v]);
+        }
     }
 }
 
