@@ -24,7 +24,7 @@ target_include_directories(lucebox_engine PRIVATE engine_c engine_c/include)
 target_compile_options(lucebox_engine PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math
   -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wvla)
 find_package(Threads REQUIRED)
-target_link_libraries(lucebox_engine PRIVATE Threads::Threads m)
+target_link_libraries(lucebox_engine PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
 
 if(LUCEBOX_WERROR)
   target_compile_options(lucebox_engine PRIVATE -Werror)

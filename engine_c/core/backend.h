@@ -1,8 +1,6 @@
 /* The seam between the core, which validates, and a back end, which trusts what it is given. */
 #pragma once
 
-#include <stdatomic.h>
-
 #include "core/common.h"
 
 /* Bounds on every size in a program, so that no product of them overflows. */
@@ -50,7 +48,8 @@ typedef struct {
 /* A back end's own device starts with this. */
 struct lb_device {
     const backend *backend;
-    atomic_int dependants; /* weights and programs, each of which closes the device once more */
+    int dependants;    /* atomic: weights and programs, each of which closes the device once more */
+    const char *fault; /* set by the back end, for good, when its hardware fails */
 };
 
 struct lb_tensor {
@@ -74,6 +73,13 @@ struct lb_program {
     int *outputs;      /* [max_outputs] */
     void *state;
 };
+
+/* What the CUDA library exports, under the name lb_cuda_entry. It reports errors through `fail`. */
+typedef lb_device *cuda_entry(int index, lb_gpu_facts *facts, bool (*fail)(const char *, ...));
+
+static inline void hold(lb_device *device) {
+    __atomic_fetch_add(&device->dependants, 1, __ATOMIC_SEQ_CST);
+}
 
 static inline const lb_sequence *sequence_of(const step_plan *s, int row) {
     return &s->sequences[s->rows[row].sequence];

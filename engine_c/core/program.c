@@ -29,7 +29,7 @@ lb_program *lb_program_create(lb_device *device, const lb_program_spec *spec) {
     if (!validate_program(device, spec)) return NULL;
     lb_program *program = new_array(1, sizeof *program);
     if (!program) return NULL;
-    atomic_fetch_add(&device->dependants, 1);
+    hold(device);
     *program = (lb_program){
         .device = device,
         .spec = *spec,
@@ -73,5 +73,5 @@ bool lb_copy(lb_program *program, int32_t unit, int32_t to, int32_t from, void *
     REQUIRE(imin(to, from) != LB_NONE || size == lb_unit_bytes(program, unit),
             "a unit has %zu bytes, not %zu", lb_unit_bytes(program, unit), size);
     program->device->backend->copy(program, unit, to, from, host);
-    return true;
+    return lb_device_is_sound(program->device);
 }

@@ -1,5 +1,6 @@
 /* Checks every index of a batch, then hands it to the back end. */
 #include <math.h>
+#include <time.h>
 
 #include "core/backend.h"
 
@@ -121,6 +122,24 @@ bool lb_step(lb_program *program, const lb_batch *batch, lb_pick *picks) {
     return plan_picks(program, batch, picks, &s) && program->device->backend->run(program, &s);
 }
 
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_pick *picks, double *seconds) {
+    step_plan s;
+    if (!plan_picks(program, batch, picks, &s)) return false;
+    for (const lb_op *end = s.end_op; s.first_op < end; s.first_op++) {
+        const double began = now();
+        s.end_op = s.first_op + 1;
+        if (!program->device->backend->run(program, &s)) return false;
+        *seconds++ = now() - began;
+    }
+    return true;
+}
+
 bool lb_repick(lb_program *program, const lb_batch *batch, int32_t row, lb_pick *pick) {
     step_plan s;
     if (!plan_picks(program, batch, pick, &s)) return false;
@@ -128,7 +147,7 @@ bool lb_repick(lb_program *program, const lb_batch *batch, int32_t row, lb_pick 
     while (output < s.output_count && s.outputs[output] != row) output++;
     REQUIRE(output < s.output_count, "row %d is no output", row);
     program->device->backend->repick(program, &s, output);
-    return true;
+    return lb_device_is_sound(program->device);
 }
 
 bool lb_commit(lb_program *program, const lb_batch *batch, int32_t row) {
@@ -153,7 +172,7 @@ bool lb_commit(lb_program *program, const lb_batch *batch, int32_t row) {
                             .first_op = s.first_op,
                             .end_op = s.end_op};
     if (count) program->device->backend->commit(program, &path, draft_slots);
-    return true;
+    return lb_device_is_sound(program->device);
 }
 
 bool lb_trace(lb_program *program, const lb_batch *batch, int32_t op, int32_t buffer, float *out,
@@ -170,5 +189,5 @@ bool lb_trace(lb_program *program, const lb_batch *batch, int32_t op, int32_t bu
             "the buffer holds %d rows of %d", rows, spec->buffers[buffer].width);
     if (!program->device->backend->run(program, &s)) return false;
     program->device->backend->download(program, buffer, rows, out);
-    return true;
+    return lb_device_is_sound(program->device);
 }

@@ -1,4 +1,4 @@
-/* Devices and the tensors that live on them. */
+/* Tensors, and the memory that they share. */
 #include <stdlib.h>
 
 #include "core/backend.h"
@@ -11,10 +11,6 @@ struct lb_weights {
     int count;
     lb_tensor tensors[];
 };
-
-void lb_device_close(lb_device *device) {
-    if (device && atomic_fetch_sub(&device->dependants, 1) == 0) device->backend->close(device);
-}
 
 static bool validate_shapes(const lb_shape *shapes, int count) {
     REQUIRE(count > 0 && count <= MAX_ROWS, "cannot hold %d tensors", count);
@@ -45,7 +41,7 @@ lb_weights *lb_weights_create(lb_device *device, const lb_shape *shapes, int32_t
         free(weights);
         return NULL;
     }
-    atomic_fetch_add(&device->dependants, 1);
+    hold(device);
     for (int i = 0; i < count; i++) {
         weights->tensors[i] = (lb_tensor){device, shapes[i], next};
         next += device->backend->tensor_bytes(device, &shapes[i]);
@@ -77,5 +73,5 @@ bool lb_tensor_write(lb_tensor *tensor, int32_t first_row, const void *data, siz
     REQUIRE(in_range(first_row, shape->rows) && size / row <= (size_t)(shape->rows - first_row),
             "%zu rows from row %d do not fit in %d", size / row, first_row, shape->rows);
     tensor->device->backend->upload(tensor, first_row, (int)(size / row), data);
-    return true;
+    return lb_device_is_sound(tensor->device);
 }

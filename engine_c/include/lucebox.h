@@ -35,6 +35,18 @@ const char *lb_error(void);
 /* The kernel sets that this CPU can run, fastest first; NULL past the last. */
 const char *lb_cpu_kernels(int32_t index);
 lb_device *lb_cpu_open(const char *kernels, int32_t threads);
+
+typedef struct {
+    char name[256];
+    int32_t capability, driver; /* such as 86 and 12040 */
+    size_t free_bytes;
+} lb_gpu_facts;
+
+/* `library` is the path of the CUDA back end, which is loaded now and for good. */
+lb_device *lb_cuda_open(const char *library, int32_t index, lb_gpu_facts *facts);
+
+/* False once the hardware has failed. All later work on that device fails too. */
+bool lb_device_is_sound(const lb_device *device);
 void lb_device_close(lb_device *device);
 
 /* Weights ------------------------------------------------------------------------------------ */
@@ -234,6 +246,9 @@ typedef struct {
 
 /* Runs a pass. `picks` has room for one pick for each output row. */
 bool lb_step(lb_program *program, const lb_batch *batch, lb_pick *picks);
+
+/* lb_step, one op at a time. `seconds` has room for each op of the pass. */
+bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_pick *picks, double *seconds);
 
 /* Picks again from the logits of an output row of the last step. `batch` is that step's, but for
  * masks and forced tokens. */

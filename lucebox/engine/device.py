@@ -29,6 +29,14 @@ class Device:
         self.kernels = kernels or usable[0]
         self.handle = owned(lib.lb_cpu_open(self.kernels.encode(), threads), lib.lb_device_close)
 
+    @property
+    def name(self) -> str:
+        return "cpu"
+
+    def require_sound(self) -> None:
+        """Raises once the hardware has failed, which only a new process can mend."""
+        checked(lib.lb_device_is_sound(self.handle))
+
 
 class Weights:
     """Tensors in the device's own layout, by name. Several programs may share them."""

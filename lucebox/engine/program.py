@@ -68,6 +68,14 @@ class Program:
             checked(lib.lb_step(self._handle, batch, self._picks))
         return [Pick.from_native(self._picks[i]) for i in range(sum(row.output for row in rows))]
 
+    def timed_step(self, rows: list[Row], sequences: list[Sequence]) -> dict[Op, float]:
+        """A step of the first pass. Returns the seconds that each op took."""
+        ops = [self.graph.ops[index] for index in self.graph.passes[0]]
+        seconds = ffi.new("double[]", len(ops))
+        with native_batch(rows, sequences, 0) as batch:
+            checked(lib.lb_timed_step(self._handle, batch, self._picks, seconds))
+        return dict(zip(ops, seconds, strict=True))
+
     def repick(self, rows: list[Row], sequences: list[Sequence], row: int) -> Pick:
         """From the logits of the step just run, under the row's present mask and forced token."""
         with native_batch(rows, sequences, 0) as batch:

@@ -28,6 +28,16 @@ class Model:
     draft_weights: Weights | None
 
     @property
+    def draft_device(self) -> Device | None:
+        if self.draft_weights:
+            return self.draft_weights.device
+        return self.device if self.rider else None
+
+    def require_sound(self) -> None:
+        for weights in self.program.weights:
+            weights.device.require_sound()
+
+    @property
     def context(self) -> int:
         return self.plan.limits.context
 

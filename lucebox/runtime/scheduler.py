@@ -4,7 +4,8 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 from lucebox.engine import Pick, Row, Sequence
@@ -32,6 +33,8 @@ class Scheduler:
 
     def __init__(self, model: Model, settings: Settings, turn_marks: frozenset[int]) -> None:
         self._program = model.program
+        self._require_sound = model.require_sound
+        self.stopped: Future[None] = Future()  # holds the error, if a device has failed
         self._chunk = settings.chunk
         self._shared_chunk = min(settings.chunk, FIRST_PREFILL_ROWS)
         self.memory = Memory(model.program, model.plan.prefix_budget)
@@ -84,13 +87,22 @@ class Scheduler:
                     if job.done or job.cancelled:
                         with self._failing(job):
                             self._retire(job)
-        finally:
-            for job in list(self._jobs):
-                self._retire(job)
-                job.listener.fail(RequestError("the server is stopping", status=503))
+                self._require_sound()
+            self._dismiss_all()
             deadline = time.monotonic() + LAST_WRITES_SECONDS
             while self.archive and self.archive.is_behind and time.monotonic() < deadline:
                 self.archive.work()
+        except Exception as error:
+            self._dismiss_all()
+            self.stopped.set_exception(error)
+        else:
+            self.stopped.set_result(None)
+
+    def _dismiss_all(self) -> None:
+        for job in list(self._jobs):
+            job.listener.fail(RequestError("the server is stopping", status=503))
+            with suppress(EngineError):  # a failed device cannot keep its work
+                self._retire(job)
 
     def _wait_for_jobs(self) -> list[Job]:
         while not self._jobs and not self._closing and self.archive and self.archive.is_behind:

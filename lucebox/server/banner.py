@@ -15,7 +15,8 @@ def banner(assistant: Assistant, url: str) -> str:
         f"from {model.checkpoint.path}",
         "weights": f"{' + '.join(model.weight_types)}, {plan.weight_bytes / 1e9:.2f} GB, "
         f"{how} ({source('quant')})",
-        "engine": f"{model.device.backend}, {model.device.kernels} kernels ({source('kernels')}), "
+        "engine": f"{model.device.name} ({source('device')}), "
+        f"{model.device.kernels} kernels ({source('kernels')}), "
         f"{model.device.threads} threads ({source('threads')}), "
         f"chunk {settings.chunk} ({source('chunk')})",
         "context": f"{model.context} tokens ({source('max_ctx')}), "

@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -45,10 +46,11 @@ def run(settings: Settings) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{listener.getsockname()[1]}"
     asyncio.run(serve(assistant, listener, partial(_until_signalled, assistant, url)))
+    assistant.scheduler.stopped.result()  # a failure, for the service to restart after
 
 
 async def _until_signalled(assistant: Assistant, url: str) -> None:
-    """SIGTERM lets the requests in flight end. SIGINT fails them at once."""
+    """SIGTERM lets the requests in flight end. SIGINT, or a failed device, fails them at once."""
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
 
     def stop(patience: float) -> None:
@@ -57,10 +59,18 @@ async def _until_signalled(assistant: Assistant, url: str) -> None:
 
     loop.add_signal_handler(signal.SIGTERM, stop, DRAIN_SECONDS)
     loop.add_signal_handler(signal.SIGINT, stop, 0)
+    assistant.scheduler.stopped.add_done_callback(partial(_set_if_failed, loop, stopping))
     console.print(banner(assistant, url))
     notify("READY=1", f"STATUS=Serving {assistant.name} on {url}")
     await stopping.wait()
     notify("STOPPING=1", "STATUS=Finishing the requests in flight")
+
+
+def _set_if_failed(
+    loop: asyncio.AbstractEventLoop, event: asyncio.Event, end: Future[None]
+) -> None:
+    if end.exception() and not loop.is_closed():
+        loop.call_soon_threadsafe(event.set)
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -119,6 +119,7 @@ def _caches(assistant: Assistant) -> Json:
 
 def _runtime(assistant: Assistant) -> Json:
     device, settings = assistant.model.device, assistant.settings
+    draft_device = assistant.model.draft_device
     keys, values = assistant.model.plan.limits.kv_types
     return {
         "backend": device.backend,
@@ -129,8 +130,8 @@ def _runtime(assistant: Assistant) -> Json:
         "fa_window": settings.fa_window if assistant.scheduler.speculator else 0,
         "kv_cache_k": str(keys),
         "kv_cache_v": str(values),
-        "target_device": device.backend,
-        "draft_device": device.backend if assistant.model.rider else None,
+        "target_device": device.name,
+        "draft_device": draft_device.name if draft_device else None,
         "lazy_draft": bool(assistant.scheduler.lazy_weights),
         "draft_residency": settings.draft_residency,
         "target_sharding": False,

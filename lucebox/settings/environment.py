@@ -47,6 +47,8 @@ class Process(BaseSettings):
     data_home: UserPath = Field(Path("~/.local/share"), validation_alias="XDG_DATA_HOME")
     notify_socket: str | None = Field(None, validation_alias="NOTIFY_SOCKET")
     engine_library: Path | None = None  # such as a build with sanitizers
+    cuda_library: Path | None = None  # in place of the one that is built on demand
+    cuda_home: Path = Field(Path("/usr/local/cuda"), validation_alias="CUDA_HOME")
     launcher: Path | None = None  # lucebox.sh, if that was what the user ran
     in_image: bool = False
     published_on: str | None = None  # the host's address that a container's port is mapped to

@@ -12,6 +12,7 @@ Quant = Literal["auto", "none", "q8_0", "q4_k"]
 Effort = Literal["low", "medium", "high", "x-high", "max"]
 ToolFormat = Literal["json", "xml", "gemma", "llama", "lfm", "laguna"]
 KvChoice = Annotated[Literal["auto", "f16", "q8_0", "q4_0", "tq3_0"], AnyCase]
+Placement = Annotated[str, Field(pattern=r"^(auto(:0)?|cpu|cuda:\d{1,3})$"), AnyCase]
 Source = Literal["flag", "environment", "config", "default"]
 
 
@@ -62,9 +63,9 @@ class Settings(BaseModel):
         None, "Overrides YaRN's scale of cosines and sines.", gt=0, le=100
     )
 
-    device: Annotated[str, AnyCase] = _engine(
-        "auto", "auto, cpu or cuda:N.", pattern=r"^(auto|cpu|cuda:\d+)$"
-    )
+    device: Placement = _engine("auto", "auto, cpu or cuda:N.")
+    target_device: Placement | None = _engine(None, "The model's device. By default, --device.")
+    draft_device: Placement | None = _engine(None, "The drafter's. By default, the model's.")
     max_ctx: Count | None = _engine(
         None, "Tokens of prompt plus reply. By default, what fits.", ge=2, le=1 << 24
     )
@@ -135,10 +136,17 @@ class Settings(BaseModel):
         "native", "Where the server runs."
     )
     image: str = _service("lucebox", "The Docker image, with its registry if any.", min_length=1)
-    variant: Annotated[Literal["cpu"], AnyCase] = _service("cpu", "The image's tag and target.")
+    variant: Annotated[Literal["cpu", "cuda"], AnyCase] = _service(
+        "cpu", "The image's tag and target."
+    )
     container: str = _service("lucebox", "The container's name.", pattern=r"^\w[\w.-]+$")
 
     _sources: dict[str, Source] = PrivateAttr({})
+
+    @property
+    def placement(self) -> str:
+        """Where the model is wanted: auto, cpu or cuda:N."""
+        return (self.target_device or self.device).replace("auto:0", "auto")
 
     def source(self, name: str) -> Source:
         return self._sources.get(name, "default")
