@@ -34,6 +34,8 @@ static const signature SIGNATURES[LB_OP_COUNT] = {
     [LB_ROPE] = {.inputs = 1, .outputs = 1, .flags = LB_NEIGHBOURS, .in_place = true},
     [LB_STORE_KV] = {.inputs = 2, .cache = true},
     [LB_ATTENTION] = {.inputs = 1, .outputs = 1, .flags = LB_WHOLE_BLOCK, .cache = true},
+    [LB_RANK_BLOCKS] = {.inputs = 1, .outputs = 1, .cache = true},
+    [LB_SALIENCE] = {.inputs = 1, .outputs = 1, .flags = LB_ACCUMULATE, .cache = true},
     [LB_CONV] = {.inputs = 1,
                  .outputs = 1,
                  .weights = 1,
@@ -62,6 +64,7 @@ static bool check_operands(checker *c, const lb_op *op) {
     signature wanted = SIGNATURES[op->kind];
     while (op->kind == LB_MATMUL && wanted.weights < LB_OPERANDS && op->weights[wanted.weights])
         wanted.outputs = ++wanted.weights;
+    if (op->kind == LB_ATTENTION && op->in[1] != LB_NONE) wanted.inputs++;
     REQUIRE(!(op->flags & ~wanted.flags), "flags %d do not apply", op->flags);
     REQUIRE(wanted.cache ? in_range(op->cache, c->spec->cache_count) : op->cache == LB_NONE,
             "cannot use cache %d", op->cache);
@@ -134,6 +137,27 @@ static bool check_delta(const checker *c, const lb_op *op, lb_buffer_spec in) {
            check_state(c, op, (int64_t)heads * op->head_dim, values / heads);
 }
 
+/* The ops that match queries with a cache's keys. */
+static bool check_queries(const checker *c, const lb_op *op, lb_buffer_spec in) {
+    const lb_cache_spec cache = c->spec->caches[op->cache];
+    const int kv_width = cache.heads * cache.head_dim, context = c->spec->context;
+    REQUIRE(c->cache_written[op->cache], "cache %d is never written", op->cache);
+    REQUIRE(in.width % kv_width == 0, "%d queries cannot share %d keys", in.width, kv_width);
+    REQUIRE(op->kind == LB_ATTENTION ||
+                (cache.key_type == LB_KV_F16 && !cache.window && !cache.first),
+            "it needs every key of the past, as F16");
+    if (op->kind == LB_SALIENCE)
+        return check_buffer(c, op->in[0], in.width, true) &&
+               check_buffer(c, op->out[0], context, true);
+
+    const int mask = op->kind == LB_ATTENTION ? op->in[1] : op->out[0];
+    const int heads = in.width / cache.head_dim, blocks = ceil_div(context, LB_BLOCK_TOKENS);
+    REQUIRE(mask == LB_NONE || heads <= MAX_WIDTH / blocks, "its mask would be too wide");
+    return check_buffer(c, op->in[0], in.width, false) &&
+           (mask == LB_NONE || check_buffer(c, mask, heads * blocks, false)) &&
+           (op->kind != LB_ATTENTION || check_buffer(c, op->out[0], in.width, false));
+}
+
 static bool check_shapes(const checker *c, const lb_op *op) {
     lb_buffer_spec in = op->in[0] == LB_NONE ? (lb_buffer_spec){0} : c->spec->buffers[op->in[0]];
     lb_buffer_spec out = op->out[0] == LB_NONE ? (lb_buffer_spec){0} : c->spec->buffers[op->out[0]];
@@ -186,10 +210,8 @@ static bool check_shapes(const checker *c, const lb_op *op) {
         return check_buffer(c, op->in[0], kv_width, false) &&
                check_buffer(c, op->in[1], kv_width, false);
     case LB_ATTENTION:
-        REQUIRE(c->cache_written[op->cache], "cache %d is never written", op->cache);
-        REQUIRE(in.width % kv_width == 0, "%d queries cannot share %d keys", in.width, kv_width);
-        return check_buffer(c, op->in[0], in.width, false) &&
-               check_buffer(c, op->out[0], in.width, false);
+    case LB_RANK_BLOCKS:
+    case LB_SALIENCE: return check_queries(c, op, in);
     case LB_SELECT:
         return check_buffer(c, op->in[0], in.width, false) &&
                check_buffer(c, op->out[0], in.width, true);

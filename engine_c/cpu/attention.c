@@ -48,9 +48,12 @@ typedef struct {
 
 static int row_of_query(const task *t, int i) { return (t->block.first + i) / t->a->group; }
 
+static int query_head(const task *t, int i) {
+    return t->head * t->a->group + (t->block.first + i) % t->a->group;
+}
+
 static float *head_of_query(const task *t, cpu_buffer buffer, int i) {
-    const int head = t->head * t->a->group + (t->block.first + i) % t->a->group;
-    return row_of(buffer, row_of_query(t, i)) + head * t->a->cache->head_dim;
+    return row_of(buffer, row_of_query(t, i)) + query_head(t, i) * t->a->cache->head_dim;
 }
 
 static float *partial_at(const attention *a, float *partials, int i) {
@@ -164,13 +167,18 @@ typedef struct {
 static view view_of(const task *t, int query, int start) {
     const op_call *c = t->a->call;
     const int own = row_of_query(t, query), row = viewer_of(c->op, c->step, own);
-    const view seen = {row, within_span(first_seen(c->cache, c->step, own) - start),
-                       within_span(c->step->places[row].paged - start),
-                       within_span(c->step->rows[row].position + 1 - start)};
+    view seen = {row, within_span(first_seen(c->cache, c->step, own) - start),
+                 within_span(c->step->places[row].paged - start),
+                 within_span(c->step->rows[row].position + 1 - start)};
+    _Static_assert(SPAN == 2 * LB_BLOCK_TOKENS, "a mask must leave one stretch of a span");
+    if (c->in[1].data && is_masked(c, own, query_head(t, query), start))
+        seen.first = imax(seen.first, LB_BLOCK_TOKENS);
+    if (c->in[1].data && is_masked(c, own, query_head(t, query), start + LB_BLOCK_TOKENS))
+        seen.paged = imin(seen.paged, seen.end = imin(seen.end, LB_BLOCK_TOKENS));
     return seen.first < seen.end ? seen : (view){row, SPAN, 0, 0};
 }
 
-static void attend_span(const task *t, int start, float *partials) {
+static void attend_together(const task *t, int start, float *partials) {
     const step_plan *s = t->a->call->step;
     const kernel_set *kernels = t->a->call->kernels;
     const kv_cache *cache = t->a->cache;
@@ -213,6 +221,20 @@ static void attend_span(const task *t, int start, float *partials) {
         for (int at = views[i].paged; at < views[i].end; at++)
             add_values(t, slot_seen_by(cache, s, views[i].row, start + at), 1,
                        &w->drafts[i][at - views[i].paged], 1, partial_at(t->a, partials, i), NULL);
+}
+
+/* A mask leaves a far span to a few queries. Only runs of those then read it. */
+static void attend_span(const task *t, int start, float *partials) {
+    for (int first = 0, end; first < t->block.count; first = end + 1) {
+        end = t->a->call->in[1].data ? first : t->block.count;
+        while (end < t->block.count && view_of(t, end, start).end) end++;
+        if (end < t->block.count) partial_at(t->a, partials, end)[TOTAL] = 0;
+        if (end == first) continue;
+        task run = *t;
+        run.block = (query_block){.first = t->block.first + first, .count = end - first};
+        run.queries = partial_at(t->a, t->queries, first);
+        attend_together(&run, start, partial_at(t->a, partials, first));
+    }
 }
 
 static void merge(const task *t, float *partials) {

@@ -36,8 +36,8 @@ typedef struct {
 } cpu_op;
 
 extern const cpu_op EMBED_OP, RMS_NORM_OP, MATMUL_OP, GATED_OP, ROUTE_OP, EXPERTS_OP, ADD_OP,
-    BIAS_OP, SCALE_OP, GATE_OP, SOFTCAP_OP, ANGLES_OP, ROPE_OP, STORE_KV_OP, ATTENTION_OP, CONV_OP,
-    DELTA_OP, RECALL_OP, SELECT_OP, SAMPLE_OP;
+    BIAS_OP, SCALE_OP, GATE_OP, SOFTCAP_OP, ANGLES_OP, ROPE_OP, STORE_KV_OP, ATTENTION_OP,
+    RANK_BLOCKS_OP, SALIENCE_OP, CONV_OP, DELTA_OP, RECALL_OP, SELECT_OP, SAMPLE_OP;
 extern const cpu_op REFERENCE_MATMUL_OP, REFERENCE_GATED_OP, REFERENCE_EXPERTS_OP,
     REFERENCE_ATTENTION_OP;
 
@@ -52,6 +52,14 @@ static inline float *state_of(const op_call *call, int row) {
 /* A route holds its experts as floats. One that is out of range stands for the first. */
 static inline int expert_at(const float *route, int index, int experts) {
     return route[index] >= 0 && route[index] < (float)experts ? (int)route[index] : 0;
+}
+
+/* Whether attention's mask keeps a position from one query head of a row. */
+static inline bool is_masked(const op_call *call, int row, int head, int position) {
+    const int block = position / LB_BLOCK_TOKENS;
+    return call->in[1].data && block < call->step->rows[row].position / LB_BLOCK_TOKENS &&
+           row_of(call->in[1],
+                  row)[head * ceil_div(call->spec->context, LB_BLOCK_TOKENS) + block] == 0;
 }
 
 static inline void *scratch_of(const op_call *call, int worker) {

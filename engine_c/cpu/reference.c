@@ -124,6 +124,7 @@ static void attend(const op_call *c, int row, int query_head) {
         read_head(cache, &cache->keys, slot_seen_by(cache, c->step, viewer, first + i), head,
                   stored);
         scores[i] = (float)(dot(query, stored, size) * c->op->scalar);
+        if (is_masked(c, row, query_head, first + i)) scores[i] = -INFINITY;
     }
     const float total = exp_sum(scores, scores, count, max(scores, count), 1);
     for (int i = 0; i < count; i++) {

@@ -22,6 +22,10 @@ enum {
     LB_NONE = -1
 };
 
+/* Sparse attention deals in blocks of positions. A row sees the first and the nearest blocks, its
+ * own among them. It sees all if its own is one of the prompt's last blocks, or later. */
+enum { LB_BLOCK_TOKENS = 128, LB_FIRST_BLOCKS = 2, LB_NEAR_BLOCKS = 4, LB_DENSE_BLOCKS = 2 };
+
 typedef struct lb_device lb_device;
 typedef struct lb_weights lb_weights;
 typedef struct lb_tensor lb_tensor;
@@ -111,7 +115,14 @@ typedef enum {
     LB_ANGLES,   /* out[0] = scalar * the cosines, then the sines, of position * w0 */
     LB_ROPE,     /* rotates each head of out[0] in place by the angles in[0] */
     LB_STORE_KV, /* writes the keys in[0] and values in[1] to the cache */
-    LB_ATTENTION, /* out[0] = softmax(scalar * in[0] K) V over the row's own past */
+    LB_ATTENTION,   /* out[0] = softmax(scalar * in[0] K) V over the row's own past. If in[1] is
+                     * given, each head skips the blocks, but for its row's own, that have a 0 there
+                     */
+    LB_RANK_BLOCKS, /* out[0] = [head of in[0]][block of the context]: 1 for the blocks that a row
+                     * always sees, and for those whose mean key's product with the head is within
+                     * `scalar` of the best, else 0. The blocks before the nearest two compete */
+    LB_SALIENCE,    /* out[0][position] = the most that any head of in[0] gives it in
+                     * softmax(scalar * in[0] K) over the row's past in pages; 0 beyond that */
     LB_CONV,  /* out[0] = f(the sum of w0's taps times in[0] at the last positions), oldest first */
     LB_DELTA, /* The gated delta rule. in[0] is all q, all k, all v, and q and k are normalised.
                * For each head of v: S *= exp(w0 * softplus(in[1] + w1));
@@ -133,7 +144,8 @@ typedef enum {
 } lb_activation;
 
 enum {
-    LB_ACCUMULATE = 1,  /* LB_MATMUL and LB_EXPERTS add to their outputs */
+    LB_ACCUMULATE = 1,  /* LB_MATMUL and LB_EXPERTS add to their outputs; LB_SALIENCE keeps
+                         * the larger of its old and its new output */
     LB_NEIGHBOURS = 2,  /* LB_ROPE pairs (2i, 2i + 1) instead of (i, i + angles) */
     LB_NORMALIZE = 4,   /* LB_ROUTE scales the chosen f(in[0]) to a sum of 1 */
     LB_CYCLE_KEYS = 8,  /* LB_DELTA's head h has the keys h % key heads, not h / the ratio */

@@ -92,9 +92,34 @@ class Graph:
     def store(self, cache: int, keys: Value, values: Value) -> None:
         self._add(lib.LB_STORE_KV, [keys, values], [], cache=cache)
 
-    def attend(self, cache: int, queries: Value, scale: float, whole_block: bool = False) -> Value:
+    def attend(
+        self,
+        cache: int,
+        queries: Value,
+        scale: float,
+        whole_block: bool = False,
+        mask: Value | None = None,
+    ) -> Value:
         options = {"cache": cache, "scalar": scale, "flags": lib.LB_WHOLE_BLOCK * whole_block}
-        return self._new(lib.LB_ATTENTION, queries.width, [queries], **options)
+        inputs = [queries, mask] if mask else [queries]
+        return self._new(lib.LB_ATTENTION, queries.width, inputs, **options)
+
+    def rank_blocks(self, cache: int, queries: Value, margin: float, context: int) -> Value:
+        """A mask for `attend`. `context` must be the program's."""
+        width = queries.width // self.caches[cache].head_dim * -(-context // lib.LB_BLOCK_TOKENS)
+        return self._new(lib.LB_RANK_BLOCKS, width, [queries], cache=cache, scalar=margin)
+
+    def salience(
+        self, cache: int, queries: Value, scale: float, context: int, onto: Value | None = None
+    ) -> Value:
+        """`queries` are selected, and `context` must be the program's."""
+        out, flags = onto or Value(context, selected=True), lib.LB_ACCUMULATE * bool(onto)
+        self._add(lib.LB_SALIENCE, [queries], [out], cache=cache, scalar=scale, flags=flags)
+        return out
+
+    def select(self, x: Value) -> Value:
+        self._add(lib.LB_SELECT, [x], [out := Value(x.width, selected=True)])
+        return out
 
     def state(self, rows: int, columns: int) -> int:
         self.states.append(State(rows, columns))

@@ -1,0 +1,145 @@
+"""The ops of the compression scorer on every kernel set, against numpy in double precision."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from lucebox.engine import Cache, Graph, KvType, KvTypes, Tensor
+from lucebox.errors import EngineError
+from support.stepping import LIMITS, chain, program_for, sequence_of
+
+BLOCK = 128
+COUNT = 13 * BLOCK + 5
+BLOCKS = 15
+LONG = replace(LIMITS, context=BLOCKS * BLOCK - 9)
+PAGES = np.random.RandomState(0).permutation(40).tolist()
+SHAPES = pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 64), (6, 2, 10)])
+
+
+def normal(*shape, seed=0):
+    return np.random.RandomState(seed).standard_normal(shape).astype(np.float16).astype(float)
+
+
+def given(graph, x):
+    return graph.embed(Tensor.from_array(str(len(graph.ops)), x.reshape(len(x), -1)))
+
+
+def cached(graph, k, v, window=0):
+    cache = graph.cache(Cache(*k.shape[1:], window))
+    graph.store(cache, given(graph, k), given(graph, v))
+    return cache
+
+
+def run(graph, kernels, count=COUNT, chunk=700, outputs=(), threads=2):
+    program, tokens = program_for(graph, kernels, threads, LONG), list(range(count))
+    sequence = sequence_of(tokens, pages=PAGES)
+    steps = (chain(tokens[i : i + chunk], i, outputs=outputs) for i in range(0, count, chunk))
+    return np.concatenate([program.trace(rows, [sequence], graph.ops[-1])[0] for rows in steps])
+
+
+def products(q, k):
+    """[head][query][key]"""
+    return q.swapaxes(0, 1) @ k.repeat(q.shape[1] // k.shape[1], 1).transpose(1, 2, 0)
+
+
+def causal_softmax(scores, seen=True):
+    weights = np.tril(np.exp(scores)) * seen
+    return weights / weights.sum(-1, keepdims=True)
+
+
+@SHAPES
+def test_salience_is_the_most_attention_of_any_head_in_any_layer(kernels, heads, kv_heads, size):
+    count, rows = 203, [0, 64, *range(195, 203)]
+    graph, out, wanted = Graph(), None, np.zeros((len(rows), LONG.context))
+    for layer in range(2):
+        q, k = normal(count, heads, size, seed=layer), normal(count, kv_heads, size, seed=layer + 2)
+        queries = graph.select(given(graph, q))
+        out = graph.salience(cached(graph, k, k), queries, 0.4, LONG.context, out)
+        most = causal_softmax(0.4 * products(q, k)).max(0)[rows]
+        wanted[:, :count] = np.maximum(wanted[:, :count], most)
+    found = run(graph, kernels, count, outputs=rows)
+    np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-9)
+    assert (run(graph, kernels, count, 50, rows, threads=1) == found).all()
+
+
+@SHAPES
+def test_blocks_are_ranked_on_one_scale(kernels, heads, kv_heads, size):
+    q, k = normal(COUNT, heads, size), normal(COUNT, kv_heads, size, seed=1)
+    k[3 * BLOCK : 4 * BLOCK] *= 4  # a scale of each block's own would hide this
+    graph, margin = Graph(), 0.25
+    graph.rank_blocks(cached(graph, k, k), given(graph, q), margin, LONG.context)
+    found = run(graph, kernels).reshape(COUNT, heads, BLOCKS)
+
+    scores = products(q, k[: 13 * BLOCK].reshape(13, BLOCK, kv_heads, size).mean(1)).swapaxes(0, 1)
+    for own in range(14):
+        rows = slice(own * BLOCK, (own + 1) * BLOCK)
+        far = range(2, own - 3 if own < 12 else 0)
+        assert found[rows][..., [b for b in range(own + 1) if b not in far]].all()
+        assert not found[rows, :, own + 1 :].any()
+        if far:
+            lead = scores[rows][..., far] + margin - scores[rows, :, : own - 1].max(2)[..., None]
+            assert (found[rows][..., far] == (lead >= 0))[abs(lead) > 1e-4].all()
+            assert 0 < found[rows][..., far].mean() < 0.7
+
+
+@SHAPES
+def test_attention_skips_masked_blocks_but_never_its_own(kernels, heads, kv_heads, size):
+    count = 5 * BLOCK + 5
+    q, k, v = (normal(count, n, size, seed=i) for i, n in enumerate((heads, kv_heads, kv_heads)))
+    mask = normal(count, heads, BLOCKS, seed=3) > 0
+    graph = Graph()
+    graph.attend(cached(graph, k, v), given(graph, q), 0.4, mask=given(graph, 1.0 * mask))
+    found = run(graph, kernels, count)
+
+    block = np.arange(count) // BLOCK
+    seen = mask.swapaxes(0, 1)[..., block] | (block[:, None] == block)
+    weights = causal_softmax(0.4 * products(q, k), seen)
+    wanted = (weights @ v.repeat(heads // kv_heads, 1).swapaxes(0, 1)).swapaxes(0, 1)
+    np.testing.assert_allclose(found, wanted.reshape(count, -1), atol=2e-5)
+
+
+def test_sparse_attention_has_the_same_bits_in_any_steps(kernels):
+    q, k, v = (normal(COUNT, n, 8, seed=i) for i, n in enumerate((3, 1, 1)))
+    graph = Graph()
+    cache, queries = cached(graph, k, v), given(graph, q)
+    graph.attend(cache, queries, 0.4, mask=graph.rank_blocks(cache, queries, 0.1, LONG.context))
+    assert (run(graph, kernels) == run(graph, kernels, chunk=29, threads=1)).all()
+
+
+def test_each_sequence_of_a_step_ranks_its_own_blocks(kernels):
+    q, k = normal(COUNT, 2, 8), normal(COUNT, 1, 8, seed=1)
+    graph = Graph()
+    graph.rank_blocks(cached(graph, k, k), given(graph, q), 0.1, LONG.context)
+    program = program_for(graph, kernels, limits=replace(LONG, rows=2200))
+    texts = list(range(COUNT)), list(range(COUNT))[::-1]
+    sequences = [sequence_of(t, pages=PAGES[i::2]) for i, t in enumerate(texts)]
+    rows = chain(texts[0][:1100]) + chain(texts[1][:1100], sequence=1, first_row=1100)
+    (together,) = program.trace(rows, sequences, graph.ops[-1])
+    (alone,) = program.trace(chain(texts[1][:1100]), sequences[1:], graph.ops[-1])
+    assert (together[1100:] == alone).all()
+    assert (together[:1100] != alone).any()
+
+
+@pytest.mark.parametrize(
+    ("add", "complaint"),
+    [
+        (lambda g, cache, q: g.salience(cache, q, 1, LONG.context), "must hold the output rows"),
+        (lambda g, cache, q: g.salience(cache, g.select(q), 1, 100), "is 100 wide"),
+        (lambda g, cache, q: g.rank_blocks(cache, q, 1, 100), "is 1 wide"),
+        (lambda g, cache, q: g.attend(cache, q, 1, mask=q), "is 32 wide"),
+    ],
+)
+def test_wrong_shapes_are_refused(add, complaint):
+    graph, x = Graph(), normal(4, 1, 32)
+    add(graph, cached(graph, x, x), given(graph, x))
+    with pytest.raises(EngineError, match=complaint):
+        program_for(graph, limits=LONG)
+
+
+@pytest.mark.parametrize(("window", "keys"), [(8, KvType.F16), (0, KvType.Q8_0)])
+def test_ranking_needs_all_keys_in_half_precision(window, keys):
+    graph, x = Graph(), normal(4, 1, 32)
+    graph.rank_blocks(cached(graph, x, x, window), given(graph, x), 1, LONG.context)
+    with pytest.raises(EngineError, match="every key of the past"):
+        program_for(graph, limits=replace(LONG, kv_types=KvTypes(keys)))
