@@ -138,7 +138,7 @@ class ScriptedProgram:
 
     def __init__(self, model):
         self.limits, self.graph = model.program.limits, model.program.graph
-        self.unit_bytes = model.program.unit_bytes
+        self.weights, self.unit_bytes = model.program.weights, model.program.unit_bytes
         self.tokenizer = model.tokenizer
         self.sequences = {}
         self.says("")
