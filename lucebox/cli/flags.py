@@ -34,8 +34,12 @@ def _parameter(name: str) -> inspect.Parameter:
     elif field.annotation is bool:
         annotation = Annotated[bool | None, typer.Option(help=text)]
     else:
+        choices = _choices(field.annotation)
         option = typer.Option(
-            f"--{name.replace('_', '-')}", help=text, metavar=_metavar(field.annotation)
+            f"--{name.replace('_', '-')}",
+            help=text,
+            metavar="|".join(choices) or _metavar(field.annotation),
+            autocompletion=(lambda: choices) if choices else None,
         )
         annotation = Annotated[str | None, option]
     return inspect.Parameter(
@@ -43,9 +47,11 @@ def _parameter(name: str) -> inspect.Parameter:
     )
 
 
+def _choices(annotation: Any) -> list[str]:
+    return list(get_args(annotation)) if get_origin(annotation) is Literal else []
+
+
 def _metavar(annotation: Any) -> str:
-    if get_origin(annotation) is Literal:
-        return "|".join(get_args(annotation))
     kinds = (
         name
         for kind, name in (("ByteSize", "SIZE"), ("int", "N"), ("Path", "PATH"))

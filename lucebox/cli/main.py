@@ -5,12 +5,17 @@ from typing import Annotated
 import typer
 
 from lucebox import __version__
-from lucebox.cli import measuring, serving, setup
+from lucebox.cli import clients, measuring, serving, setup
 from lucebox.console import console
 from lucebox.errors import LuceboxError
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for group in (serving, setup, measuring):
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 120},  # or the list of commands cuts their sentences
+)
+for group in (serving, clients, setup, measuring):
     app.add_typer(group.commands)
 
 

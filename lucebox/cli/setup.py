@@ -18,6 +18,13 @@ config = typer.Typer(no_args_is_help=True, help="Show or change the settings in 
 commands.add_typer(config, name="config")
 
 
+def _names(incomplete: str) -> list[str]:
+    return [name for name in SECTIONS if name.startswith(incomplete)]
+
+
+Name = Annotated[str, typer.Argument(help="A setting, such as max_ctx.", autocompletion=_names)]
+
+
 @commands.command()
 @setting_flags("runtime", "device")
 def check(*, as_json: AsJson = False, **flags: Any) -> None:
@@ -74,13 +81,13 @@ def show(as_json: AsJson = False) -> None:
 
 
 @config.command()
-def get(key: str) -> None:
+def get(key: Name) -> None:
     """One setting's value. It is empty if lucebox is left to work it out."""
     print(_text(load_settings().plain(setting_named(key))))
 
 
 @config.command("set")
-def set_(key: str, value: str) -> None:
+def set_(key: Name, value: Annotated[str, typer.Argument(help="As its flag takes it.")]) -> None:
     """Change one setting. An empty value removes it."""
     from lucebox.host.configure import set_setting
 
