@@ -36,10 +36,14 @@ class ContextOverflowError(RequestError):
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:
-    """The field and the complaint. Of a union's failures, the deepest is the one that was meant."""
+    """The field and the complaint. Of a union's failures, the one that was meant is the deepest,
+    or else the one whose type at least was right."""
     problems = error.errors(include_url=False)
     field = problems[0]["loc"][:1]
-    problem = max((p for p in problems if p["loc"][:1] == field), key=lambda p: len(p["loc"]))
+    problem = max(
+        (p for p in problems if p["loc"][:1] == field),
+        key=lambda p: (len(p["loc"]), not p["type"].endswith("_type")),
+    )
     path = [str(part) for part in problem["loc"] if not _names_a_type(part)]
     return ".".join(path), problem["msg"].removeprefix("Value error, ")
 

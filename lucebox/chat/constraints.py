@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def callable_tools(conversation: Conversation) -> list[Tool]:
     choice = conversation.tool_choice
-    names = [tool.name for tool in conversation.tools]
+    names = {tool.name for tool in conversation.tools}
     if unknown := [name for name in choice.names or () if name not in names]:
         raise RequestError(
             f"tool_choice names '{unknown[0]}', which is not in tools", "tool_choice"

@@ -4,9 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lucebox.errors import RequestError
 from lucebox.settings import Effort
 
+MAX_TOOLS = 1024
+MAX_CHARACTERS = 8_000_000  # tokenising takes about 200 bytes of memory for each
+
 Schema = dict[str, Any]
+
+
+def check_length(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise RequestError(f"the prompt has more than {MAX_CHARACTERS} characters", status=413)
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,10 @@ class Message:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # of the call that a tool message answers
+
+    @property
+    def characters(self) -> int:
+        return len(self.content) + len(self.reasoning) + len(self.call_id) + len(str(self.calls))
 
 
 @dataclass(frozen=True)
@@ -68,3 +81,9 @@ class Conversation:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # whether a final assistant message is the start of the reply
     decoding: Decoding = field(default_factory=Decoding)
+
+    def __post_init__(self) -> None:
+        if len(self.tools) > MAX_TOOLS:
+            raise RequestError(f"tools: a request can have at most {MAX_TOOLS}", "tools")
+        rest = str((self.tools, self.reply_schema, self.template_variables))
+        check_length(sum(message.characters for message in self.messages) + len(rest))

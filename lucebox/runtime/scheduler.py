@@ -52,6 +52,9 @@ class Scheduler:
             model.draft_weights if settings.draft_residency == "request-scoped" else None
         )
         self._seating = Seating(self.memory, self.archive, turn_marks, self._settle)
+        # A step that holds any of a prompt counts as prefill.
+        self.step_tokens = {"prefill": 0.0, "decode": 0.0}
+        self.step_seconds = {"prefill": 0.0, "decode": 0.0}
         self._jobs: list[Job] = []  # oldest first
         self._changed = threading.Condition()
         self._closing = False
@@ -61,6 +64,16 @@ class Scheduler:
     @property
     def alive(self) -> bool:
         return self._thread.is_alive()
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """How many jobs run, and how many wait."""
+        running = self._seating.count
+        return running, max(0, len(self._jobs) - running)
+
+    @property
+    def preemptions(self) -> int:
+        return self._seating.preemptions
 
     def submit(self, jobs: list[Job]) -> None:
         with self._changed:
@@ -117,7 +130,8 @@ class Scheduler:
         if self.lazy_weights:
             self.lazy_weights.load()
         if running := self._seating.admit([job for job in jobs if not job.cancelled]):
-            self._step(running)
+            with self._counting(running):
+                self._step(running)
         if self.archive and self.archive.is_behind and self.memory.is_over_budget:
             self.archive.work()
 
@@ -196,6 +210,14 @@ class Scheduler:
         if prefilled >= least:
             affordable = int(prefilled / seconds * PREFILL_SECONDS)
             self._shared_chunk = min(self._chunk, max(2 * least, affordable))
+
+    @contextmanager
+    def _counting(self, running: list[Job]) -> Iterator[None]:
+        phase = "decode" if all(job.is_decoding for job in running) else "prefill"
+        began, before = time.perf_counter(), sum(job.computed for job in running)
+        yield
+        self.step_tokens[phase] += sum(job.computed for job in running) - before
+        self.step_seconds[phase] += time.perf_counter() - began
 
     @contextmanager
     def _failing(self, *jobs: Job) -> Iterator[None]:

@@ -9,6 +9,7 @@ from lucebox.runtime.cache.tree import common_length
 from lucebox.runtime.job import Job
 
 MOST_OVERTAKES = 16  # of a job that waits for memory, before younger ones wait too
+MOST_REFUSALS = 16  # in a step, so that a long queue does not slow the jobs that run
 TURN_REACH = 32  # tokens, within which the header of a turn ends
 
 
@@ -26,6 +27,11 @@ class Seating:
         self._marks = marks
         self._settle = settle
         self._leases: dict[Job, Lease] = {}
+        self.preemptions = 0
+
+    @property
+    def count(self) -> int:
+        return len(self._leases)
 
     def admit(self, jobs: list[Job]) -> list[Job]:
         """Finds memory for as many jobs as it can, the oldest first."""
@@ -37,10 +43,13 @@ class Seating:
             else:
                 # The youngest goes on later, from what the cache still has, to the same bits.
                 self.release(running.pop())
+                self.preemptions += 1
         refused: list[Job] = []
         for job in (job for job in jobs if job not in self._leases):
-            if len(running) == self._memory.program.limits.outputs or (
-                refused and refused[0].overtaken >= MOST_OVERTAKES
+            if (
+                len(running) == self._memory.program.limits.outputs
+                or len(refused) == MOST_REFUSALS
+                or (refused and refused[0].overtaken >= MOST_OVERTAKES)
             ):
                 break
             tokens = job.sequence.tokens[: job.next_output].tobytes()

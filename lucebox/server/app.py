@@ -9,22 +9,27 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from lucebox.chat.assistant import Assistant
 from lucebox.errors import LuceboxError, RequestError
 from lucebox.server import catalogue, chat_completions, completions, messages, responses
-from lucebox.server.exchange import B, json_response, prepare
+from lucebox.server.exchange import json_response
 from lucebox.server.guard import Guard
+from lucebox.server.intake import B, Draining, prepare
+from lucebox.server.journal import Journal, entry_of
+from lucebox.server.metrics import Metrics
 from lucebox.server.openapi import openapi_document
+from lucebox.server.page import page
 from lucebox.server.props import props
 from lucebox.server.wire import openai_error, status_of
 
 RETRY_SECONDS = "5"
 
 
-def create_app(assistant: Assistant) -> Starlette:
+def create_app(assistant: Assistant) -> ASGIApp:
     def post(path: str, shape: type[B], respond: Callable[[Assistant, B], Response]) -> Route:
         async def endpoint(request: Request) -> Response:
             return await prepare(request, shape, partial(respond, assistant))
@@ -46,10 +51,12 @@ def create_app(assistant: Assistant) -> Starlette:
         is_codex = "client_version" in request.query_params
         return (catalogue.codex_catalogue if is_codex else catalogue.model_list)(assistant)
 
+    metrics = Metrics(assistant.scheduler)
     routes = [
-        get("/", lambda _: PlainTextResponse("lucebox is running. See /openapi.json.\n")),
+        get("/", lambda _: page()),
         get("/api/hello", lambda _: {"message": "hello"}),  # Claude Code's probe
         get("/health", health),
+        get("/metrics", lambda _: metrics.response()),
         get("/props", lambda _: props(assistant, endpoints)),
         get("/openapi.json", lambda _: openapi_document()),
         get("/v1/models", models),
@@ -71,11 +78,12 @@ def create_app(assistant: Assistant) -> Starlette:
         cors = Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
         middleware.insert(0, cors)
     failures = (HTTPException, ClientDisconnect, LuceboxError, Exception)
-    return Starlette(
+    app = Starlette(
         routes=routes,
         middleware=middleware,
         exception_handlers=dict.fromkeys(failures, error_response),
     )
+    return Journal(Draining(app), metrics)
 
 
 def error_response(request: Request, error: Exception) -> Response:
@@ -86,6 +94,7 @@ def error_response(request: Request, error: Exception) -> Response:
         error = RequestError(f"{error.detail}: {request.method} {path}", status=error.status_code)
     elif isinstance(error, ClientDisconnect):
         error = RequestError("the body was cut off")
+    entry_of(request.scope).error = error
     is_anthropic = path.startswith("/v1/messages") or "anthropic-version" in request.headers
     envelope = messages.anthropic_error(error) if is_anthropic else openai_error(error)
     response = json_response(envelope, status_of(error))

@@ -7,6 +7,7 @@ from pydantic import Field, StrictInt
 from starlette.responses import Response
 
 from lucebox.chat.assistant import Assistant
+from lucebox.chat.conversation import check_length
 from lucebox.chat.events import Event, Text
 from lucebox.engine import MAX_TOP
 from lucebox.errors import RequestError
@@ -43,6 +44,7 @@ def respond(assistant: Assistant, body: CompletionRequest) -> Response:
         raise RequestError("best_of is not supported: it must equal n", "best_of")
     if len(prompts) * body.n > MAX_CHOICES:
         raise RequestError(f"a request can have at most {MAX_CHOICES} completions", "prompt")
+    check_length(sum(map(len, prompts)))
     decoding = body.decoding(logprobs=body.logprobs)
     firsts = [assistant.completion_order(prompt, decoding, body.echo) for prompt in prompts]
     orders = [order for first in firsts for order in choices_of(first, body.n)]

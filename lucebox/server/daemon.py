@@ -21,6 +21,7 @@ from lucebox.runtime.sources import from_volume
 from lucebox.server.app import create_app
 from lucebox.server.banner import banner
 from lucebox.server.guard import is_local
+from lucebox.server.intake import STALL_SECONDS
 from lucebox.server.notify import notify
 from lucebox.settings import Process, Settings
 
@@ -79,6 +80,8 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # The kernel drops a client that has stopped reading, which cancels its work.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
         listener.bind((host, port))
         listener.listen()
     except (OSError, TypeError) as error:

@@ -1,28 +1,25 @@
-"""One request from its first byte to its last: read, generate, stream or fold, and cancel."""
+"""One request from its orders to its last byte: generate, stream or fold, and cancel."""
 
 import asyncio
-import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
-from pydantic import ValidationError
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from lucebox.chat.assistant import Assistant
 from lucebox.chat.events import Event, Finish
 from lucebox.chat.reply import Order
-from lucebox.errors import RequestError, first_problem
-from lucebox.server.fields import Body
+from lucebox.errors import LuceboxError
+from lucebox.server.journal import Entry, entry_of
 from lucebox.server.wire import Json, Writer
 
-MAX_BODY_BYTES = 64 << 20
 KEEP_ALIVE_SECONDS = 10.0
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -30,48 +27,11 @@ STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
-B = TypeVar("B", bound=Body)
-T = TypeVar("T")
-
 log = logging.getLogger(__name__)
 
 
 def json_response(content: Any, status: int = 200) -> Response:
     return Response(orjson.dumps(content), status, media_type="application/json")
-
-
-async def prepare(request: Request, shape: type[B], work: Callable[[B], T]) -> T:
-    """Parses the body and calls `work` on it, off the event loop: prompts can be huge."""
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > MAX_BODY_BYTES:
-            raise RequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", status=413)
-    try:
-        return await asyncio.to_thread(lambda: work(_validated(shape, _parsed(data))))
-    except RecursionError:
-        raise RequestError("the body is nested too deeply") from None
-
-
-def _parsed(data: bytearray) -> Any:
-    try:
-        return orjson.loads(data)
-    except orjson.JSONDecodeError as error:
-        # JavaScript clients cut strings in the middle of a surrogate pair.
-        with suppress(ValueError):
-            text = json.dumps(json.loads(data), ensure_ascii=False)
-            return orjson.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
-        raise RequestError(f"the body is not valid JSON: {error}") from None
-
-
-def _validated(shape: type[B], document: Any) -> B:
-    if not isinstance(document, dict):
-        raise RequestError("the body must be a JSON object")
-    try:
-        return shape.model_validate(document)
-    except ValidationError as error:
-        field, complaint = first_problem(error)
-        raise RequestError(f"{field}: {complaint}", field) from None
 
 
 def choices_of(order: Order, count: int) -> list[Order]:
@@ -95,10 +55,11 @@ class Generating(Response):
         self._inbox: asyncio.Queue[tuple[int, list[Event] | Exception]] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._running():
-            sending = (
-                self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
-            )
+        with self._running(entry := entry_of(scope)):
+            if self._stream:
+                sending = self._send_stream(entry, send)
+            else:
+                sending = self._send_whole(scope, receive, send)
             tasks = asyncio.create_task(sending), asyncio.create_task(_disconnect(receive))
             try:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -109,20 +70,21 @@ class Generating(Response):
                 task.result()
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self, entry: Entry) -> Iterator[None]:
         loop = asyncio.get_running_loop()
 
         def post(choice: int, delivery: list[Event] | Exception) -> None:
+            entry.first_output = entry.first_output or time.monotonic()
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._inbox.put_nowait, (choice, delivery))
 
-        jobs = self._assistant.start(
+        entry.jobs = self._assistant.start(
             self._orders, [partial(post, i) for i in range(self._unfinished)]
         )
         try:
             yield
         finally:
-            for job in jobs:
+            for job in entry.jobs:
                 job.cancelled = True
 
     def _frames(self, choice: int, delivery: list[Event] | Exception) -> Iterable[Json]:
@@ -139,7 +101,7 @@ class Generating(Response):
             list(self._frames(*await self._inbox.get()))
         await json_response(self._writer.whole())(scope, receive, send)
 
-    async def _send_stream(self, send: Send) -> None:
+    async def _send_stream(self, entry: Entry, send: Send) -> None:
         async def emit(data: bytes) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": True})
 
@@ -155,7 +117,9 @@ class Generating(Response):
             except TimeoutError:
                 data = writer.keep_alive()
             except Exception as error:
-                log.error("a stream failed: %r", error)
+                if not isinstance(error, LuceboxError):
+                    log.exception("a stream failed")
+                entry.error = error
                 data, self._unfinished = writer.encode(writer.fail(error)), 0
             if data:
                 await emit(data)

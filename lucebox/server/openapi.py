@@ -49,9 +49,10 @@ def openapi_document() -> Json:
     _, requests = models_json_schema([(r, "validation") for r in REQUESTS], ref_template=REFERENCE)
     openai, anthropic = out.OPENAI_ERROR, out.ANTHROPIC_ERROR
     paths = {
-        "/": _get("Says that the server is up", out.STRING, "text/plain", security=[]),
+        "/": _get("A chat, and the live status", out.STRING, "text/html", security=[]),
         "/api/hello": _get("Answers Claude Code's probe", out.record(message=out.STRING)),
         "/health": _get("Whether the engine is running", out.HEALTH, security=[]),
+        "/metrics": _get("Metrics for Prometheus", out.STRING, "text/plain"),
         "/props": _get("The effective settings", out.PROPS),
         "/openapi.json": _get("This document", out.OBJECT),
         "/v1/models": _get(

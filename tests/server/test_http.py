@@ -9,7 +9,7 @@ import openapi_spec_validator
 import pytest
 
 from lucebox.runtime import scheduler
-from lucebox.server import exchange
+from lucebox.server import exchange, intake
 from support.serving import scripted, user, wait_until
 from support.vendors import CONVERSATION, TOOLS
 
@@ -141,7 +141,7 @@ def test_half_a_surrogate_pair_and_a_32_mb_body_are_accepted(server, monkeypatch
     body = json.dumps({"messages": user("a\ud83c"), "padding": "x" * (32 << 20)})
     assert server.http.post(CHAT, content=body).status_code == 200
     assert "a\ufffd" in server.model.prompt
-    monkeypatch.setattr(exchange, "MAX_BODY_BYTES", 100)
+    monkeypatch.setattr(intake, "MAX_BODY_BYTES", 100)
     assert (
         server.post("/v1/messages", status=413, padding="x" * 100)["error"]["type"]
         == "request_too_large"

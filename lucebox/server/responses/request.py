@@ -1,6 +1,6 @@
 """Reads a Responses request. Custom and namespaced tools become plain functions for the model."""
 
-from dataclasses import replace
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from pydantic import ConfigDict, Field
@@ -60,6 +60,15 @@ class Item(Body):
             case "item_reference":
                 raise RequestError("item_reference is not supported: send the item itself", "input")
         return None
+
+
+def _as_one_turn(parts: list[Message]) -> Message:
+    return Message(
+        "assistant",
+        "\n".join(part.content for part in parts if part.content),
+        "\n".join(part.reasoning for part in parts if part.reasoning),
+        tuple(call for part in parts for call in part.calls),
+    )
 
 
 class InputFormat(Body):
@@ -139,17 +148,10 @@ class ResponsesRequest(Dialogue):
         if isinstance(self.input, str):
             return [Message("user", self.input)]
         messages: list[Message] = []
-        for message in filter(None, (item.as_message() for item in self.input)):
-            if messages and messages[-1].role == message.role == "assistant":
-                turn = messages[-1]
-                messages[-1] = replace(
-                    turn,
-                    content="\n".join(filter(None, (turn.content, message.content))),
-                    reasoning="\n".join(filter(None, (turn.reasoning, message.reasoning))),
-                    calls=turn.calls + message.calls,
-                )
-            else:
-                messages.append(message)
+        given = filter(None, (item.as_message() for item in self.input))
+        for role, run in groupby(given, lambda message: message.role):
+            parts = list(run)
+            messages += [_as_one_turn(parts)] if role == "assistant" else parts
         return messages
 
     def conversation(self) -> Conversation:

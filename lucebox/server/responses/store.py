@@ -28,7 +28,7 @@ class Store:
             return self._entries[response_id][0]
 
     def put(self, response_id: str, messages: tuple[Message, ...]) -> None:
-        size = sum(len(m.content) + len(m.reasoning) + len(str(m.calls)) for m in messages)
+        size = sum(message.characters for message in messages)
         with self._lock:
             self._entries[response_id] = messages, size
             self._characters += size

@@ -1,0 +1,173 @@
+"use strict";
+// Whatever the model or the server says is set as text, never as markup.
+
+const POLL_MS = 1000;
+const $ = (id) => document.getElementById(id);
+const whole = (number) => Math.round(number).toLocaleString("en");
+
+function element(tag, text, className = "") {
+  return Object.assign(document.createElement(tag), { textContent: text, className });
+}
+
+async function call(path, options = {}) {
+  // A header holds bytes, and the server compares them with the key's UTF-8.
+  const key = String.fromCharCode(...new TextEncoder().encode(sessionStorage.key ?? ""));
+  const response = await fetch(path, { ...options, headers: { "x-api-key": key } });
+  $("unlock").hidden = response.status !== 401;
+  if (!response.ok) throw new Error((await response.json()).error.message);
+  return response;
+}
+
+$("unlock").onsubmit = (event) => {
+  event.preventDefault();
+  sessionStorage.key = $("key").value;
+};
+
+// Status
+
+let earlier = null; // the last poll's samples, or null while the server is out of reach
+const rates = {};
+
+function fill(id, rows) {
+  const cells = ([name, value]) => [element("dt", name), element("dd", value)];
+  $(id).replaceChildren(...Object.entries(rows).flatMap(cells));
+}
+
+function showProps({ model_alias, runtime, budget_envelope: envelope, reasoning, ...props }) {
+  fill("model", {
+    Name: model_alias,
+    Weights: runtime.weights,
+    Engine: `${runtime.target_device}, ${runtime.kernels}`,
+    Context: whole(props.default_generation_settings.n_ctx),
+  });
+  const thinking = { Thinking: whole(envelope.think_max_tokens), "Kept for the reply": whole(envelope.hard_limit_reply_budget) };
+  fill("budget", { Output: whole(envelope.default_max_tokens), ...(reasoning.supported && thinking) });
+
+  const chosen = $("effort").value || reasoning.default || "none";
+  const option = (tier) => new Option(`${tier}, up to ${whole(envelope.effort_tiers[tier])}`, tier, false, tier === chosen);
+  $("effort").replaceChildren(new Option("off", "none"), ...reasoning.supported_efforts.map(option));
+  $("effort").disabled = !reasoning.supported;
+}
+
+function showMetrics(text) {
+  const samples = [...text.matchAll(/^lucebox_(\w+)\{\w+="(\w+)"\} (\S+)$/gm)];
+  const now = Object.fromEntries(samples.map(([, name, label, value]) => [`${name} ${label}`, +value]));
+  const growth = (name) => now[name] - (earlier?.[name] ?? 0);
+  for (const phase of ["prefill", "decode"]) {
+    const seconds = growth(`step_seconds_total ${phase}`);
+    if (seconds > 0) rates[phase] = `${(growth(`step_tokens_total ${phase}`) / seconds).toFixed(1)} tokens/s`;
+  }
+  const share = (part, all) => {
+    const total = now[`tokens_total ${all}`];
+    return total ? `${whole((100 * now[`tokens_total ${part}`]) / total)}% of ${whole(total)}` : "none yet";
+  };
+  fill("live", {
+    Prefill: rates.prefill ?? "none yet",
+    Decoding: rates.decode ?? "none yet",
+    "Cache hits": share("cached", "prompt"),
+    "Drafts accepted": share("accepted", "drafted"),
+    Queue: `${now["generations running"]} running, ${now["generations waiting"]} waiting`,
+  });
+  earlier = now;
+}
+
+async function poll() {
+  try {
+    if (!earlier) showProps(await (await call("props")).json());
+    if (!earlier || !document.hidden) showMetrics(await (await call("metrics")).text());
+  } catch {
+    earlier = null; // it may come back with another model
+  }
+  $("state").textContent = earlier ? "ready" : $("unlock").hidden ? "out of reach" : "locked";
+  $("state").className = earlier ? "" : "failed";
+  setTimeout(poll, POLL_MS);
+}
+
+// Chat
+
+let messages = [];
+let running = null; // aborts the reply in progress
+
+async function* chunksOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", read; !(read = await reader.read()).done; ) {
+    const lines = (rest + read.value).split("\n");
+    rest = lines.pop();
+    yield* lines.filter((line) => line.startsWith("data: {")).map((line) => JSON.parse(line.slice(6)));
+  }
+}
+
+function keepingTheEndInView(change) {
+  const log = $("log");
+  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+  change();
+  if (isAtEnd) log.scrollTop = log.scrollHeight;
+}
+
+function summary(usage, reason) {
+  const speed = `${usage.completion_tokens} tokens at ${usage.timings.decode_tokens_per_sec} tokens/s`;
+  const cache = `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`;
+  return `${speed} · ${cache}${reason === "length" ? " · cut at the limit" : ""}`;
+}
+
+async function ask(content) {
+  const view = $("reply").content.firstElementChild.cloneNode(true);
+  const [details, thought, answer, footer] = view.querySelectorAll("details, p, footer");
+  const history = messages; // "New chat" may replace it meanwhile
+  const question = { role: "user", content };
+  $("log").append(element("article", content, "user"), view);
+  footer.textContent = "Reading…";
+  view.scrollIntoView();
+
+  const body = JSON.stringify({
+    messages: [...history, question],
+    reasoning_effort: $("effort").value,
+    stream: true,
+    stream_options: { include_usage: true },
+  });
+  try {
+    let reason;
+    const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
+    for await (const { choices, usage, error } of chunksOf(response)) {
+      if (error) throw new Error(error.message);
+      const delta = choices[0]?.delta ?? {};
+      reason ??= choices[0]?.finish_reason;
+      keepingTheEndInView(() => {
+        if (delta.reasoning_content && details.hidden) Object.assign(details, { hidden: false, open: true });
+        if (delta.content && !answer.firstChild) details.open = false;
+        if (delta.reasoning_content) thought.append(delta.reasoning_content);
+        if (delta.content) answer.append(delta.content);
+        if (delta.reasoning_content || delta.content) footer.textContent = "";
+        if (usage) footer.textContent = summary(usage, reason);
+      });
+    }
+  } catch (error) {
+    footer.textContent = running.signal.aborted ? "Stopped" : error.message;
+    footer.className = running.signal.aborted ? "" : "failed";
+  }
+  if (answer.textContent) history.push(question, { role: "assistant", content: answer.textContent });
+}
+
+$("composer").onsubmit = async (event) => {
+  event.preventDefault();
+  if (running) return running.abort();
+  const content = $("text").value.trim();
+  if (!content) return;
+  [running, $("text").value, $("send").textContent] = [new AbortController(), "", "Stop"];
+  await ask(content);
+  [running, $("send").textContent] = [null, "Send"];
+};
+
+$("text").onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  if (!running) $("composer").requestSubmit();
+};
+
+$("clear").onclick = () => {
+  running?.abort();
+  messages = [];
+  $("log").replaceChildren();
+};
+
+poll();

@@ -1,0 +1,95 @@
+"""Each stated limit refuses clearly, and a slow client holds nothing for ever."""
+
+import json
+import socket
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from lucebox.chat import conversation
+from lucebox.server import daemon, intake
+from support.serving import scripted, user, wait_until
+
+CHAT, COUNT = "/v1/chat/completions", "/v1/messages/count_tokens"
+BODY = {"messages": user("hi"), "input": "hi", "prompt": "hi"}
+TOOL = {"type": "function", "name": "f", "input_schema": {"a": 1}, "function": {"name": "f"}}
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+@contextmanager
+def connection(server, length, body=""):
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.settimeout(30)
+        client.connect(("127.0.0.1", httpx.URL(server.url).port))
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
+        client.sendall((head + body).encode())
+        yield client
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
+@pytest.mark.parametrize(
+    ("change", "status", "complaint"),
+    [
+        ({"extra": nested(64)}, 400, "nested more than 64 deep"),
+        ({"extra": [0] * intake.MAX_VALUES}, 413, "more than 1000000 values"),
+        ({"stop": ["x"] * 65}, 400, "at most 64 items"),
+        ({"stop": "x" * 1025}, 400, "at most 1024 characters"),
+        (
+            {"tools": [TOOL | {"name": f"f{i}"} for i in range(conversation.MAX_TOOLS + 1)]},
+            400,
+            "at most 1024",
+        ),
+        (
+            dict.fromkeys(("messages", "input"), user("x" * conversation.MAX_CHARACTERS)),
+            413,
+            "more than 8000000 characters",
+        ),
+    ],
+    ids=["depth", "values", "stops", "stop", "tools", "text"],
+)
+def test_one_past_a_limit(server, path, change, status, complaint):
+    assert complaint in server.post(path, status=status, **BODY | change)["error"]["message"]
+
+
+def test_right_at_the_limits(server):
+    tools = [TOOL] * conversation.MAX_TOOLS
+    body = BODY | {"extra": nested(63), "tools": tools, "stop": ["x" * 1024] * 64}
+    assert server.post(COUNT, **body)["input_tokens"] > len(tools)
+
+
+def test_a_bare_prompt_has_the_same_length_limit(server):
+    server.post("/v1/completions", status=413, prompt=["x" * conversation.MAX_CHARACTERS, "x"])
+
+
+def test_a_huge_body_is_refused_before_it_is_sent(server):
+    with connection(server, intake.MAX_BODY_BYTES + 1) as client:
+        assert client.recv(99).startswith(b"HTTP/1.1 413")
+
+
+def test_a_client_that_reads_only_after_sending_still_gets_an_early_refusal(server, monkeypatch):
+    monkeypatch.setattr(intake, "MAX_BODY_BYTES", 1 << 20)
+    body = b" " * (24 << 20)
+    for path, content, status in [("/absent", body, 404), (CHAT, iter([body]), 413)]:
+        assert server.http.post(path, content=content, timeout=30).status_code == status
+
+
+def test_a_body_that_stalls(server, monkeypatch):
+    monkeypatch.setattr(intake, "STALL_SECONDS", 0.05)
+    with connection(server, 100, "{") as client:
+        assert client.recv(99).startswith(b"HTTP/1.1 408")
+
+
+def test_a_client_that_stops_reading_is_dropped_and_its_work_cancelled(tiny_model, monkeypatch):
+    monkeypatch.setattr(daemon, "STALL_SECONDS", 1)
+    body = json.dumps(BODY | {"stream": True, "n": 8})
+    with scripted(tiny_model) as server:
+        server.model.says("abcdefg" * 500, delay=0.02)
+        with connection(server, len(body), body):
+            wait_until(lambda: server.assistant.scheduler.load == (8, 0))
+            wait_until(lambda: server.assistant.scheduler.load == (0, 0))
+        assert all(server.model.sequences.values())  # none had said all its lines
