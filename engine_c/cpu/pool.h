@@ -1,5 +1,6 @@
-/* A parallel loop. Threads claim ranges that shrink towards the end, so each streams through
- * memory in long runs, and a slow or descheduled thread holds up only the range that it has. */
+/* A parallel loop. Each thread has a share of neighbouring tasks, so that it streams through
+ * memory, and claims them in ranges that shrink towards the end. Then it helps with the others'
+ * shares. So a slow, late or descheduled thread holds up only the range that it has claimed. */
 #pragma once
 
 typedef struct pool pool;
