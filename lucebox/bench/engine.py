@@ -3,13 +3,15 @@
 import random
 import statistics
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lucebox.engine import NONE, Row, Sampling, Sequence
 from lucebox.engine.native import lib
+from lucebox.engine.ops import Op
 from lucebox.errors import LuceboxError
 from lucebox.runtime.footprint import pages_for
-from lucebox.runtime.model import Model, load_model
+from lucebox.runtime.model import load_model
 from lucebox.settings import Settings
 
 PREFILL_TOKENS = 512
@@ -28,52 +30,79 @@ class Rates:
     decode_gb_per_s: float
 
 
-def measure(settings: Settings, depth: int, runs: int) -> Rates:
-    """Medians of `runs`, each starting from `depth` tokens in the cache."""
-    length = depth + PREFILL_TOKENS
-    if settings.max_ctx and settings.max_ctx < length:
-        raise LuceboxError(f"a depth of {depth} needs a context of {length}")
-    model = load_model(settings.model_copy(update={"max_ctx": length, "speculation": "off"}))
-    tokens = random.Random(0).choices(range(model.config.vocab_size), k=length)
-    sequence = Sequence(tokens, Sampling())
-    sequence.pages.extend(range(pages_for(length)))
+class Bench:
+    """A model with `depth` random tokens in its cache, and the steps to time from there."""
 
-    def rate(start: int, count: int, chunk: int) -> float:
+    def __init__(self, settings: Settings, depth: int) -> None:
+        length = depth + PREFILL_TOKENS
+        if settings.max_ctx and settings.max_ctx < length:
+            raise LuceboxError(f"a depth of {depth} needs a context of {length}")
+        changes = {"max_ctx": length, "speculation": "off"}
+        self.model = load_model(settings.model_copy(update=changes))
+        self.depth = depth
+        self._tokens = random.Random(0).choices(range(self.model.config.vocab_size), k=length)
+        self._tensors = {tensor.name: tensor for tensor in self.model.plan.tensors}
+        self.sequence = Sequence(self._tokens, Sampling())
+        self.sequence.pages.extend(range(pages_for(length)))
+        self.prefill = list(self._steps(depth, PREFILL_TOKENS, settings.chunk))
+        self.decode = list(self._steps(depth, DECODE_TOKENS, 1))
+        for rows in self._steps(0, depth or 8, settings.chunk):
+            self.model.program.step(rows, [self.sequence])
+
+    def rate(self, steps: list[list[Row]]) -> float:
         began = time.perf_counter()
+        for rows in steps:
+            self.model.program.step(rows, [self.sequence])
+        return sum(map(len, steps)) / (time.perf_counter() - began)
+
+    @property
+    def token_bytes(self) -> float:
+        return sum(map(self.bytes_read, self.model.program.graph.ops))
+
+    def bytes_read(self, op: Op) -> float:
+        """For one decoded token: the op's memory, and the weights that it meets."""
+        graph, depth = self.model.program.graph, self.depth + DECODE_TOKENS // 2
+        size = sum(self._tensors[name].nbytes for name in op.weights) * self._share_used(op)
+        if op.kind == lib.LB_ATTENTION:
+            cache, types = graph.caches[op.cache], self.model.plan.limits.kv_types
+            size += min(depth, cache.window or depth) * cache.token_bytes(types)
+        if op.state != NONE:
+            size += 4 * graph.states[op.state].rows * graph.states[op.state].columns
+        return size
+
+    def products(self, op: Op, rows: list[Row]) -> float:
+        """Multiplications by the op's matrices, in a step of these rows."""
+        matrices = [t for name in op.weights if not (t := self._tensors[name]).is_vector]
+        count = sum(row.output or not op.operands[0].selected for row in rows)
+        return count * sum(t.rows * t.columns for t in matrices) * self._share_used(op)
+
+    def _share_used(self, op: Op) -> float:
+        config = self.model.config
+        if op.kind == lib.LB_EXPERTS:
+            return config.num_experts_per_tok / (config.num_experts or 1)
+        return 0 if op.kind == lib.LB_EMBED else 1
+
+    def _steps(self, start: int, count: int, chunk: int) -> Iterator[list[Row]]:
         for first in range(start, start + count, chunk):
             positions = range(first, min(first + chunk, start + count))
-            rows = [
-                Row(tokens[p], p, parent=i - 1 if i else NONE, output=p == positions[-1])
+            yield [
+                Row(self._tokens[p], p, parent=i - 1 if i else NONE, output=p == positions[-1])
                 for i, p in enumerate(positions)
             ]
-            model.program.step(rows, [sequence])
-        return count / (time.perf_counter() - began)
 
-    rate(0, depth or 8, settings.chunk)
-    prefill = statistics.median(rate(depth, PREFILL_TOKENS, settings.chunk) for _ in range(runs))
-    decode = statistics.median(rate(depth, DECODE_TOKENS, 1) for _ in range(runs))
+
+def measure(bench: Bench, runs: int) -> Rates:
+    """Medians of `runs`."""
+    model = bench.model
+    prefill = statistics.median(bench.rate(bench.prefill) for _ in range(runs))
+    decode = statistics.median(bench.rate(bench.decode) for _ in range(runs))
     return Rates(
         model=model.checkpoint.name,
         weights=model.weight_types[0],
         kernels=model.device.kernels,
         threads=model.device.threads,
-        depth=depth,
+        depth=bench.depth,
         prefill=round(prefill, 2),
         decode=round(decode, 2),
-        decode_gb_per_s=round(decode * _bytes_read(model, depth + DECODE_TOKENS // 2) / 1e9, 2),
+        decode_gb_per_s=round(decode * bench.token_bytes / 1e9, 2),
     )
-
-
-def _bytes_read(model: Model, depth: int) -> float:
-    """For one token: its memory, and the weights that it meets."""
-    graph, plan = model.program.graph, model.plan
-    sizes, config = {tensor.name: tensor.nbytes for tensor in plan.tensors}, model.config
-    shares = {
-        lib.LB_EMBED: 0,
-        lib.LB_EXPERTS: config.num_experts_per_tok / (config.num_experts or 1),
-    }
-    weights = sum(sizes[name] * shares.get(op.kind, 1) for op in graph.ops for name in op.weights)
-    caches = sum(
-        min(depth, c.window or depth) * c.token_bytes(plan.limits.kv_types) for c in graph.caches
-    )
-    return weights + caches + sum(4 * state.rows * state.columns for state in graph.states)

@@ -30,24 +30,32 @@ Runs = Annotated[int, typer.Option(min=1, max=1000, help="Times to repeat each m
 
 
 @commands.command()
-@setting_flags("model", "quant", "threads", "chunk", "kernels", "cache_type_k", "cache_type_v")
+@setting_flags(
+    "model", "quant", "device", "threads", "chunk", "kernels", "cache_type_k", "cache_type_v"
+)
 def bench(
     *,
     depth: Annotated[int, typer.Option(min=0, max=1 << 23, help="Tokens already cached.")] = 0,
     runs: Runs = 3,
+    ops: Annotated[bool, typer.Option("--ops", help="Also show where a step's time goes.")] = False,
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
     """Time the engine: a prefill of 512 tokens, and decoding."""
-    from lucebox.bench.engine import measure
+    from lucebox.bench.engine import Bench, measure
+    from lucebox.bench.ops import cost_rows, op_costs
 
-    rates = measure(load_settings(**flags), depth, runs)
+    loaded = Bench(load_settings(**flags), depth)
+    rates, costs = measure(loaded, runs), op_costs(loaded, runs) if ops else {}
     if as_json:
-        print(json.dumps(asdict(rates)))
+        print(json.dumps(asdict(rates) | ({"ops": costs} if ops else {}), default=asdict))
         return
     print(f"{rates.model}, {rates.weights}, {rates.kernels} x {rates.threads}, depth {depth}")
     print(f"prefill {rates.prefill:8.1f} tokens/s")
     print(f"decode  {rates.decode:8.1f} tokens/s  {rates.decode_gb_per_s:.1f} GB/s")
+    for phase, of_phase in costs.items():
+        print()
+        print_rows(cost_rows(phase, of_phase))
 
 
 @benchmarks.callback()
