@@ -39,6 +39,7 @@ class Answer:
     text: str = ""
     calls: dict[int, Call] = field(default_factory=dict)
     prompt_tokens: int = 0
+    kept_tokens: int | None = None  # of those, if the prompt was compressed
     tokens: int = 0
     first_seconds: float = 0.0  # until the first output of any kind
     seconds: float = 0.0
@@ -87,6 +88,8 @@ class Client:
                 if usage := chunk.get("usage"):
                     answer.prompt_tokens = usage["prompt_tokens"]
                     answer.tokens = usage["completion_tokens"]
+                    compression = (usage.get("timings") or {}).get("compression", {})
+                    answer.kept_tokens = compression.get("kept_tokens")
                 for choice in chunk.get("choices") or ():
                     delta = choice.get("delta") or {}
                     if choice.get("finish_reason") or any(delta[k] for k in delta if k != "role"):

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-Unit = Literal["tokens/s", "s", "passed"]
+Unit = Literal["tokens/s", "s", "passed", "times"]
 
 # Student's t at 97.5%, by degrees of freedom.
 T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)

@@ -2,11 +2,15 @@
 
 import logging
 import secrets
+import time
+from array import array
 from collections.abc import Sequence as Tokens
 from dataclasses import replace
 from functools import partial
 
 from lucebox.chat.cards import BUNDLED, find_card
+from lucebox.chat.compression.compressor import Compressor
+from lucebox.chat.compression.deferred import Deferred
 from lucebox.chat.constraints import (
     Constraints,
     callable_tools,
@@ -22,13 +26,15 @@ from lucebox.chat.reply import Order, Reply, Sink
 from lucebox.chat.thinking import CHANNELS, Closing, Phase
 from lucebox.engine import Sampling, Sequence
 from lucebox.errors import ContextOverflowError, RequestError
+from lucebox.runtime.compression.scorer import IsCancelled
 from lucebox.runtime.identity import identity_of
-from lucebox.runtime.job import Job
+from lucebox.runtime.job import Cancellable, Compression, Job
 from lucebox.runtime.model import Model
 from lucebox.runtime.scheduler import Scheduler
 from lucebox.settings import Settings
 
 NVFP4_REPETITION_PENALTY = 1.05
+WINDOW_MARGIN = 256  # beyond a compressed prompt, so that --fa-window hides none of what was kept
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +71,70 @@ class Assistant:
         self._closer = tuple(tokenizer.encode(markers.closer)) if markers else ()
         self._hint = tuple(tokenizer.encode(card.thinking_terminator_hint or "")) or self._closer
         self.scheduler = Scheduler(model, settings, tokenizer.special_tokens - self._thinking_ids)
+        self._compressor = model.scorer and Compressor(
+            model.scorer, self.scheduler, self.prompter.encoder, self.count_tokens, settings
+        )
 
     def count_tokens(self, conversation: Conversation) -> int:
-        is_constrained = constrains(conversation, callable_tools(conversation))
-        return len(self._prompt(conversation, is_constrained)[0].tokens)
+        return len(self._tokens(conversation))
 
     def chat_order(self, conversation: Conversation) -> Order:
+        if not self._compressor:
+            if (conversation.decoding.keep_ratio or 1) < 1:
+                message = "prefill_keep_ratio needs a server with --prefill-compression"
+                raise RequestError(message, "prefill_keep_ratio")
+            return self._chat_order(conversation)
+        prompt = self._tokens(conversation)
+        if not (plan := self._compressor.plan(conversation, prompt)):
+            return self._chat_order(conversation)
+        learn = partial(self._compressor.learn, conversation)
+
+        def compressed(is_cancelled: IsCancelled) -> Order:
+            began = time.perf_counter()
+            order = self._chat_order(plan.run(is_cancelled))
+            facts = Compression(len(order.prompt), len(prompt), time.perf_counter() - began)
+            return replace(order, compression=facts, review=learn)
+
+        # The outline has every fault that the request has, and they are best reported now.
+        return replace(self._chat_order(plan.outline), prompt=prompt, compressed=compressed)
+
+    def completion_order(self, prompt: str | list[int], decoding: Decoding, echo: bool) -> Order:
+        if (decoding.keep_ratio or 1) < 1:
+            raise RequestError("a bare prompt is never compressed", "prefill_keep_ratio")
+        tokens = (
+            self.model.tokenizer.encode(prompt, add_bos=True) if isinstance(prompt, str) else prompt
+        )
+        total = self.envelope.total(decoding.max_tokens, self.model.context - len(tokens))
+        return replace(self._order(tokens, decoding, total), echo=echo)
+
+    def start(self, orders: list[Order], sinks: list[Sink]) -> list[Cancellable]:
+        """Orders with a prompt to compress are choices, which differ only in their sampling."""
+        if not (compressed := orders[0].compressed):
+            return [*self._submit(orders, sinks)]
+
+        def submit(is_cancelled: IsCancelled) -> list[Job]:
+            first = replace(compressed(is_cancelled), sampling=orders[0].sampling)
+            others = (replace(first, sampling=order.sampling, review=None) for order in orders[1:])
+            return self._submit([first, *others], sinks)
+
+        return [Deferred(submit, sinks[0])]
+
+    def _submit(self, orders: list[Order], sinks: list[Sink]) -> list[Job]:
+        jobs = [
+            Job(
+                Sequence(order.prompt, order.sampling),
+                Reply(order, self.model.tokenizer, sink),
+                score_prompt=order.echo and order.sampling.logprobs is not None,
+            )
+            for order, sink in zip(orders, sinks, strict=True)
+        ]
+        for job, order in zip(jobs, orders, strict=True):
+            job.work.compression = order.compression
+            job.window_override = len(order.prompt) + WINDOW_MARGIN if order.compression else 0
+        self.scheduler.submit(jobs)
+        return jobs
+
+    def _chat_order(self, conversation: Conversation) -> Order:
         syntax, tools = self.prompter.syntax, callable_tools(conversation)
         grammar = (
             grammar_for(conversation, tools, syntax) if constrains(conversation, tools) else ""
@@ -100,24 +164,9 @@ class Assistant:
             remember=partial(self.prompter.remember, prompt),
         )
 
-    def completion_order(self, prompt: str | list[int], decoding: Decoding, echo: bool) -> Order:
-        tokens = (
-            self.model.tokenizer.encode(prompt, add_bos=True) if isinstance(prompt, str) else prompt
-        )
-        total = self.envelope.total(decoding.max_tokens, self.model.context - len(tokens))
-        return replace(self._order(tokens, decoding, total), echo=echo)
-
-    def start(self, orders: list[Order], sinks: list[Sink]) -> list[Job]:
-        jobs = [
-            Job(
-                Sequence(order.prompt, order.sampling),
-                Reply(order, self.model.tokenizer, sink),
-                score_prompt=order.echo and order.sampling.logprobs is not None,
-            )
-            for order, sink in zip(orders, sinks, strict=True)
-        ]
-        self.scheduler.submit(jobs)
-        return jobs
+    def _tokens(self, conversation: Conversation) -> "array[int]":
+        is_constrained = constrains(conversation, callable_tools(conversation))
+        return self._prompt(conversation, is_constrained)[0].tokens
 
     def _prompt(
         self, conversation: Conversation, is_constrained: bool

@@ -69,6 +69,8 @@ class Decoding:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of Sampling it sets
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    keep_ratio: float | None = None  # of the prompt, in place of the server's choice
+    session_id: str = ""  # under which compression learns from turn to turn
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from lucebox.chat.tools.scanner import tidy
 from lucebox.chat.tools.values import to_json
 from lucebox.checkpoint import Tokenizer
 from lucebox.engine import Pick, Sampling
-from lucebox.runtime.job import Steering, Work
+from lucebox.runtime.job import Compression, Steering, Work
 
 BLANK_REPLY_GRACE = 16  # tokens after thinking in which the model may not stop with nothing said
 
@@ -40,6 +40,10 @@ class Order:
     collapse_bursts: bool = False
     echo: bool = False
     remember: Callable[[Message, list[int]], None] | None = None  # a reply and its raw ids
+    # If set, `prompt` is too long as it stands, and this makes the order that is carried out.
+    compressed: "Callable[[Callable[[], bool]], Order] | None" = None
+    compression: Compression | None = None  # in such an order
+    review: Callable[[Finish, list[int]], None] | None = None
 
 
 class Reply:
@@ -125,6 +129,8 @@ class Reply:
             )
             raw = self._tokens[:-1] if self._tokens[-1] in order.stop_tokens else self._tokens
             order.remember(Message("assistant", text, reasoning, tuple(calls)), raw)
+        if order.review:
+            order.review(finish, self._tokens)
         self._sink([*events, finish])
 
     def fail(self, error: Exception) -> None:

@@ -7,6 +7,8 @@ from lucebox.bench.client import Client
 from lucebox.bench.snapshot import Outcome, run_suite
 from lucebox.bench.suites import Setup
 
+LONG_CONTEXT = "capability-long"
+
 
 class Gate(NamedTuple):
     suite: str
@@ -29,7 +31,7 @@ _FIRST = {
 }
 _SECOND = _FIRST | {
     "reasoning": Gate("reasoning", 0, {}),
-    "capability-long": Gate("needles", 1, {"lengths": (2048, 8192)}),
+    LONG_CONTEXT: Gate("needles", 1, {"lengths": (2048, 8192)}),
     "http-frontiers": Gate("frontiers", 0, {"lengths": (2048, 4096, 8192, 16384), "runs": 3}),
 }
 _THIRD = _SECOND | {

@@ -34,6 +34,11 @@ def prefill(setup: Setup, index: int) -> float:
     return answer.prompt_tokens / answer.first_seconds
 
 
+def long_prefill(setup: Setup, index: int) -> float:
+    """No longer than the long-context gate's prompts, so that it tries whatever gains here."""
+    return prefill(replace(setup, lengths=(4096,)), index)
+
+
 def deep_decode(setup: Setup, index: int) -> float:
     log = _log(replace(setup, lengths=(4096,)), 0)
     return setup.client.ask(f"{log}\n\nWrite story {index}.", 64, ignore_eos=True).decode_rate
@@ -71,6 +76,7 @@ class Situation(NamedTuple):
     props: Json  # at the present settings
     cores: int
     level: int
+    has_scorer: bool = False
 
 
 class Knob(NamedTuple):
@@ -119,6 +125,12 @@ def _cache_types(now: Situation) -> list[str]:
     return ["f16", "q8_0", "q4_0", "tq3_0"] if now.level > 1 else []
 
 
+def _compression_modes(now: Situation) -> list[str]:
+    """Lossy too. Naming a scorer is the user's consent to try it."""
+    is_open = now.has_scorer and now.level > 1 and now.props["pflash"]["mode"] != "always"
+    return ["auto", "always"] if is_open else []
+
+
 KNOBS = [
     Knob("threads", "runtime.threads", _threads, decode),
     Knob("chunk", "runtime.chunk", lambda _: [128, 256, 512, 1024], prefill),
@@ -127,4 +139,5 @@ KNOBS = [
     Knob("cache_type_k", "runtime.kv_cache_k", _cache_types, deep_decode),
     Knob("cache_type_v", "runtime.kv_cache_v", _cache_types, deep_decode),
     Knob("max_ctx", "default_generation_settings.n_ctx", _contexts, decode, enough=0.85),
+    Knob("prefill_compression", "pflash.mode", _compression_modes, long_prefill, enough=0.85),
 ]

@@ -13,9 +13,10 @@ from lucebox.bench.measure import Measure
 from lucebox.bench.snapshot import Outcome
 from lucebox.console import console
 from lucebox.files import write_result
-from lucebox.host.gates import GATES
+from lucebox.host.gates import GATES, LONG_CONTEXT
 from lucebox.host.knobs import KNOBS, Knob, Situation, timed
 from lucebox.host.trial import fresh_daemon
+from lucebox.runtime.sources import fetch_scorer
 from lucebox.settings import Settings, config_path
 from lucebox.settings.config_file import ConfigFile, autotune_record
 
@@ -66,9 +67,12 @@ class Profiler:
         self.report = Report(level=level)
 
     def run(self) -> Report:
+        if self._settings.prefill_drafter and self.report.level > 1:
+            fetch_scorer(self._settings)  # now, or a trial would spend its time on that
         with self._start(self._settings, {}, FIRST_READY_SECONDS) as client:
             self.report.props = client.props or {}
-        situation = Situation(self.report.props, machine.usable_cores(), self.report.level)
+        cores, has_scorer = machine.usable_cores(), bool(self._settings.prefill_drafter)
+        situation = Situation(self.report.props, cores, self.report.level, has_scorer)
         gains: list[Cell] = []  # each builds on the one before
         for knob in KNOBS:
             if self._settings.source(knob.setting) == "environment":
@@ -133,7 +137,7 @@ class Profiler:
         if unknown := [name for name in failed if name not in self._at_present]:
             self._at_present |= self._run_gates({}, unknown)
         verdicts = [
-            Verdict(changes=changes, gate=name, status=self._status(name, o), outcome=o)
+            Verdict(changes=changes, gate=name, status=self._status(name, o, changes), outcome=o)
             for name, o in outcomes.items()
         ]
         for verdict in verdicts:
@@ -141,9 +145,11 @@ class Profiler:
         self.report.verdicts += verdicts
         return all(verdict.status != "failed" for verdict in verdicts)
 
-    def _status(self, name: str, outcome: Outcome) -> Status:
+    def _status(self, name: str, outcome: Outcome, changes: Changes) -> Status:
         if self._gates[name].is_passed(outcome):
             return "passed"
+        if name == LONG_CONTEXT and "prefill_compression" in changes:
+            return "failed"  # a model's own misses would hide what compression loses
         present = self._at_present[name]
         is_worse = self._gates[name].is_passed(present) or (outcome.error and not present.error)
         return "failed" if is_worse else "model limit"

@@ -18,6 +18,12 @@ class Steering(NamedTuple):
     mask: bytes | None = None
 
 
+class Compression(NamedTuple):
+    kept_tokens: int
+    prompt_tokens: int
+    seconds: float
+
+
 @dataclass
 class Work:
     """What a generation took."""
@@ -27,6 +33,7 @@ class Work:
     cached_tokens: int = 0
     drafted_tokens: int = 0  # that were verified
     accepted_tokens: int = 0
+    compression: Compression | None = None
 
 
 class Listener(Protocol):
@@ -45,6 +52,10 @@ class Listener(Protocol):
     def finish(self, work: Work) -> None: ...
 
     def fail(self, error: Exception) -> None: ...
+
+
+class Cancellable(Protocol):
+    cancelled: bool
 
 
 class Job:

@@ -11,8 +11,9 @@ from lucebox.engine import Device, Program, Tensor, Weights
 from lucebox.errors import LuceboxError
 from lucebox.models.config import DecoderConfig
 from lucebox.models.drafters import Rider
+from lucebox.runtime.compression.scorer import Scorer, scorer_bytes
 from lucebox.runtime.plan import Plan, make_plan
-from lucebox.runtime.sources import design_for
+from lucebox.runtime.sources import design_for, scorer_for
 from lucebox.settings import Settings
 
 
@@ -26,6 +27,7 @@ class Model:
     program: Program
     rider: Rider | None
     draft_weights: Weights | None
+    scorer: Scorer | None = None
 
     @property
     def draft_device(self) -> Device | None:
@@ -58,7 +60,8 @@ def load_model(settings: Settings) -> Model:
     device = Device(settings.threads or machine.usable_cores(), settings.kernels)
     memory = machine.available_memory()
     checkpoint, config, graph, rider = design = design_for(settings)
-    plan = make_plan(design, settings, memory)
+    scoring = scorer_for(settings)
+    plan = make_plan(design, settings, memory - (scorer_bytes(scoring) if scoring else 0))
     if plan.limits.context > (trained := config.max_position_embeddings):
         warn(f"{checkpoint.name} was trained on {trained} tokens; beyond that its output decays")
     tokenizer = checkpoint.load_tokenizer()
@@ -74,6 +77,5 @@ def load_model(settings: Settings) -> Model:
     if rider and plan.draft_tensors:
         weights.append(load(rider.checkpoint, plan.draft_tensors))
     program = Program(graph, weights, plan.limits)
-    return Model(
-        checkpoint, config, tokenizer, plan, device, program, rider, next(iter(weights[1:]), None)
-    )
+    drafts, scorer = next(iter(weights[1:]), None), Scorer(scoring, device) if scoring else None
+    return Model(checkpoint, config, tokenizer, plan, device, program, rider, drafts, scorer)

@@ -13,6 +13,7 @@ from lucebox.errors import EngineError, LuceboxError, RequestError
 from lucebox.runtime.cache.archive import Archive
 from lucebox.runtime.cache.disk import Disk
 from lucebox.runtime.cache.memory import Memory
+from lucebox.runtime.chores import Chores
 from lucebox.runtime.identity import identity_of
 from lucebox.runtime.job import Job, Steering
 from lucebox.runtime.model import Model
@@ -57,6 +58,7 @@ class Scheduler:
         self.step_seconds = {"prefill": 0.0, "decode": 0.0}
         self._jobs: list[Job] = []  # oldest first
         self._changed = threading.Condition()
+        self.chores = Chores(self._changed)
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -112,19 +114,28 @@ class Scheduler:
             self.stopped.set_result(None)
 
     def _dismiss_all(self) -> None:
+        self.chores.close()
         for job in list(self._jobs):
             job.listener.fail(RequestError("the server is stopping", status=503))
             with suppress(EngineError):  # a failed device cannot keep its work
                 self._retire(job)
 
     def _wait_for_jobs(self) -> list[Job]:
-        while not self._jobs and not self._closing and self.archive and self.archive.is_behind:
-            self.archive.work()
-        if not self._jobs and self.lazy_weights:
-            self.lazy_weights.forget()
-        with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._closing)
-            return [] if self._closing else list(self._jobs)
+        while True:
+            if self.chores:
+                self.chores.work()
+                self._require_sound()
+            while not self._is_wanted() and self.archive and self.archive.is_behind:
+                self.archive.work()
+            if not self._jobs and self.lazy_weights:
+                self.lazy_weights.forget()
+            with self._changed:
+                self._changed.wait_for(self._is_wanted)
+                if self._jobs or self._closing:
+                    return [] if self._closing else list(self._jobs)
+
+    def _is_wanted(self) -> bool:
+        return bool(self._jobs or self.chores or self._closing)
 
     def _serve(self, jobs: list[Job]) -> None:
         if self.lazy_weights:

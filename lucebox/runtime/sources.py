@@ -9,10 +9,12 @@ from lucebox.console import warn
 from lucebox.errors import CheckpointError, LuceboxError
 from lucebox.models import Design, describe
 from lucebox.models.drafters import SmallModel
+from lucebox.models.scorer import ScorerDesign, describe_scorer
 from lucebox.runtime.plan import default_model
 from lucebox.settings import Settings
+from lucebox.settings.schema import SECTIONS
 
-DRAFT_FOLDER = "draft"  # among the models
+DRAFT_FOLDER, SCORER_FOLDER = "draft", "scorer"  # among the models
 
 
 def fetch(settings: Settings) -> Location:
@@ -43,10 +45,28 @@ def design_for(settings: Settings) -> Design:
     return design
 
 
+def fetch_scorer(settings: Settings) -> Location:
+    if not settings.prefill_drafter:
+        raise LuceboxError(
+            "--prefill-compression needs a --prefill-drafter: a small model to score prompts with"
+        )
+    return locate(settings.prefill_drafter, settings.models / SCORER_FOLDER)
+
+
+def scorer_for(settings: Settings) -> ScorerDesign | None:
+    _warn_of_idle_settings(settings)
+    if settings.prefill_compression == "off":
+        return None
+    layers = settings.prefill_exit_layers, settings.prefill_score_layers
+    checkpoint = open_checkpoint(*fetch_scorer(settings))
+    return describe_scorer(checkpoint, *layers, settings.prefill_sparse_alpha)
+
+
 def from_volume(settings: Settings) -> Settings:
     """A container serves what is in its volume, and never picks a download by itself."""
     if not settings.model:
-        found = [n for n in installed(settings.models) if not n.startswith(f"{DRAFT_FOLDER}/")]
+        helpers = f"{DRAFT_FOLDER}/", f"{SCORER_FOLDER}/"
+        found = [name for name in installed(settings.models) if not name.startswith(helpers)]
         if len(found) != 1:
             names = ", ".join(found) or "none"
             raise LuceboxError(
@@ -61,6 +81,23 @@ def from_volume(settings: Settings) -> Settings:
             except CheckpointError as error:
                 warn(f"the drafter {name} is left out: {error}")
     return settings
+
+
+def _warn_of_idle_settings(settings: Settings) -> None:
+    """config.toml may hold them in readiness."""
+    given = [n for n in SECTIONS if settings.source(n) in ("flag", "environment")]
+    for name in (name for name in given if SECTIONS[name] == "compression"):
+        needs_history = name in ("prefill_history_threshold", "prefill_hot_messages")
+        reasons = {
+            "without --prefill-compression": settings.prefill_compression == "off",
+            "without --prefill-history": needs_history and not settings.prefill_history,
+            "beside --prefill-curve": name == "prefill_keep_ratio" and settings.prefill_curve,
+            "unless the mode is auto, without --prefill-history": name == "prefill_threshold"
+            and (settings.prefill_compression == "always" or settings.prefill_history),
+        }
+        reason = next((reason for reason, holds in reasons.items() if holds), None)
+        if reason and name != "prefill_compression":
+            warn(f"--{name.replace('_', '-')} has no effect {reason}")
 
 
 def _check_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:

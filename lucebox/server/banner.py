@@ -3,6 +3,7 @@
 from lucebox import __version__
 from lucebox.chat.assistant import Assistant
 from lucebox.engine import PAGE_TOKENS
+from lucebox.runtime.compression.scorer import scorer_bytes
 
 
 def banner(assistant: Assistant, url: str) -> str:
@@ -27,6 +28,7 @@ def banner(assistant: Assistant, url: str) -> str:
         "cache": f"{plan.prefix_budget / 1e9:.2f} GB for prefixes ({source('prefix_cache_budget')})"
         + (f", and on disk in {settings.kv_cache_dir}" if settings.kv_cache_dir else ""),
         "drafting": f"{_drafting(assistant)} ({source('draft' if model.rider else 'speculation')})",
+        "pflash": f"{_compression(assistant)} ({source('prefill_compression')})",
         "envelope": f"{envelope.source}: "
         f"max_tokens {envelope.default_max_tokens} ({origins['default_max_tokens']}), "
         f"thinking {envelope.think_max_tokens} ({origins['think_max_tokens']}), "
@@ -49,6 +51,20 @@ def _drafting(assistant: Assistant) -> str:
         return "off"
     rider = assistant.model.rider
     return f"lookup, and {rider.kind} from {rider.checkpoint.path}" if rider else "lookup"
+
+
+def _compression(assistant: Assistant) -> str:
+    if not (scorer := assistant.model.scorer):
+        return "off"
+    settings, design = assistant.settings, scorer.design
+    when = "always" if settings.prefill_compression == "always" else ""
+    if settings.prefill_history:
+        when = f"old messages from {settings.prefill_history_threshold} tokens"
+    return (
+        f"lossy, {when or f'from {settings.prefill_threshold} tokens'}, "
+        f"keeping {settings.prefill_curve or settings.prefill_keep_ratio}, by {design.layers} "
+        f"layers of {design.checkpoint.path} in {scorer_bytes(design) / 1e9:.2f} GB more"
+    )
 
 
 def _thinking(assistant: Assistant) -> str:

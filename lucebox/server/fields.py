@@ -71,6 +71,10 @@ class OutputFormat(Body):
         return {"type": "object"} if schema is None else schema
 
 
+class ExtraBody(Body):
+    session_id: str | int = ""
+
+
 class Generation(Body):
     model: str = ""
     stream: bool = False
@@ -79,6 +83,9 @@ class Generation(Body):
     max_completion_tokens: Limit | None = None
     stop: StopString | StopStrings = []
     ignore_eos: bool = False
+    prefill_keep_ratio: float | None = Field(None, gt=0, le=1)
+    session_id: str | int = ""
+    extra_body: ExtraBody = Field(default_factory=ExtraBody)
 
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -102,6 +109,8 @@ class Generation(Body):
             sampling={name: value for name, value in sampling.items() if value is not None},
             stop=tuple(filter(None, (*own_stop, *stop))),
             ignore_eos=self.ignore_eos,
+            keep_ratio=self.prefill_keep_ratio,
+            session_id=str(self.extra_body.session_id or self.session_id),
         )
 
 

@@ -17,6 +17,7 @@ def props(assistant: Assistant, endpoints: list[str]) -> Json:
         model.rider,
         bool(assistant.scheduler.speculator),
     )
+    drafting = rider.kind if rider else "lookup" if speculates else "off"
     samplers = ("temperature", "top_p", "top_k", "frequency_penalty", "seed")
     return {
         "server": {"name": "lucebox", "version": __version__, "props_schema": SCHEMA},
@@ -52,18 +53,12 @@ def props(assistant: Assistant, endpoints: list[str]) -> Json:
             "tools_supported": assistant.prompter.knows_tools,
         },
         "runtime": _runtime(assistant),
-        "speculative_mode": rider.kind if rider else "lookup" if speculates else "off",
+        "speculative_mode": "pflash" if model.scorer else drafting,
         "speculative": {
             "enabled": speculates,
             "ddtree_budget": settings.ddtree_budget if speculates else None,
         },
-        "pflash": {
-            "enabled": False,
-            "mode": "off",
-            **dict.fromkeys(("threshold", "keep_ratio", "drafter_gguf", "skip_park")),
-            **dict.fromkeys(("bsa_enabled", "lm_head_fix", "bsa_alpha")),
-            "draft_residency": settings.draft_residency,
-        },
+        "pflash": _compression(assistant),
         **_caches(assistant),
         "daemon": {"alive": assistant.scheduler.alive},
         "api": {"endpoints": endpoints},
@@ -84,6 +79,29 @@ def _envelope(assistant: Assistant) -> Json:
         "thinking_preamble_format": card.thinking_preamble_format
         if card.thinking_preamble
         else None,
+    }
+
+
+def _compression(assistant: Assistant) -> Json:
+    settings, scorer = assistant.settings, assistant.model.scorer
+    tuning = {
+        "threshold": settings.prefill_threshold,
+        "keep_ratio": settings.prefill_keep_ratio,
+        "drafter_gguf": scorer and str(scorer.design.checkpoint.path),
+        "skip_park": True,  # both models stay loaded
+        "bsa_enabled": settings.prefill_sparse_alpha > 0,
+        "bsa_alpha": settings.prefill_sparse_alpha,
+        "lm_head_fix": False,  # the scorer has no head
+        "curve": settings.prefill_curve,
+        "exit_layers": scorer and scorer.design.layers,
+        "router": settings.prefill_router,
+        "history": settings.prefill_history,
+    }
+    return {
+        "enabled": bool(scorer),
+        "mode": settings.prefill_compression,
+        **(tuning if scorer else dict.fromkeys(tuning)),
+        "draft_residency": settings.draft_residency,
     }
 
 

@@ -45,7 +45,8 @@ ANTHROPIC_ERROR = record(type=word("error"), error=record(each(STRING, "type mes
 ANY_ERROR = any_of(OPENAI_ERROR, ANTHROPIC_ERROR, HEALTH)
 TIMINGS = record(
     each(NUMBER, "prefill_ms decode_ms decode_tokens_per_sec acceptance_rate")
-    | each(COUNT, "drafted_tokens accepted_tokens")
+    | each(COUNT, "drafted_tokens accepted_tokens"),
+    optional={"compression": record(each(COUNT, "kept_tokens prompt_tokens"), ms=NUMBER)},
 )
 DETAILS = {
     "finish_details": record(
@@ -295,12 +296,14 @@ PROPS = record(
         draft_residency=_RESIDENCY,
     ),
     pflash=record(
-        each(nullable(BOOL), "skip_park bsa_enabled lm_head_fix")
+        each(nullable(BOOL), "skip_park bsa_enabled lm_head_fix router history")
         | each(nullable(NUMBER), "keep_ratio bsa_alpha"),
         enabled=BOOL,
         mode=word("off auto always"),
         threshold=nullable(COUNT),
         drafter_gguf=nullable(STRING),
+        curve=nullable(STRING),
+        exit_layers=nullable(COUNT),
         draft_residency=_RESIDENCY,
     ),
     prefix_cache=record(_CACHE, budget_bytes=COUNT),

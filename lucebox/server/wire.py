@@ -84,6 +84,15 @@ def timings(finishes: Sequence[Finish]) -> Json:
         "drafted_tokens": drafted,
         "accepted_tokens": accepted,
         "acceptance_rate": round(accepted / drafted, 3) if drafted else 0.0,
+    } | _compression(finishes)
+
+
+def _compression(finishes: Sequence[Finish]) -> Json:
+    if not finishes or not finishes[0].work.compression:
+        return {}
+    kept, of, seconds = finishes[0].work.compression
+    return {
+        "compression": {"kept_tokens": kept, "prompt_tokens": of, "ms": round(1e3 * seconds, 1)}
     }
 
 

@@ -1,11 +1,13 @@
 """What the environment says."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from lucebox.console import warn
 from lucebox.settings.values import UserPath
 
 # Other names for a setting. Its own LUCEBOX_ name wins.
@@ -19,13 +21,32 @@ ALIASES = {
     "fa_window": "DFLASH_FA_WINDOW",
     "think_max_tokens": "DFLASH_THINK_MAX",
     "model_cards_dir": "DFLASH_MODEL_CARDS_DIR",
+    "prefill_compression": "DFLASH_PREFILL_MODE",
+    "prefill_drafter": "DFLASH_PREFILL_DRAFTER",
+    "prefill_threshold": "DFLASH_PREFILL_THRESHOLD",
+    "prefill_keep_ratio": "DFLASH_PREFILL_KEEP",
+    "prefill_exit_layers": "PFLASH_DRAFTER_EARLY_EXIT_N",
+    "prefill_score_layers": "PFLASH_DRAFTER_SCORE_LAYERS",
+    "prefill_anchor_radius": "PFLASH_COMPRESS_ANCHOR_RADIUS",
+    "prefill_anchor_hits": "PFLASH_COMPRESS_MAX_ANCHOR_HITS",
+    "prefill_cascade": "PFLASH_COMPRESS_ANCHOR_TRANSITIVE",
+    "prefill_router": "PFLASH_ROUTER_ENABLE",
+    "prefill_guard_tokens": "PFLASH_GUARD_MIN_TOKENS",
+    "prefill_hot_messages": "PFLASH_FREEZE_HOT_WINDOW",
 }
+
+
+_warn_once = cache(warn)
 
 
 def variable_for(setting: str) -> tuple[str, str] | None:
     """The name and value of the variable that sets it."""
-    names = f"LUCEBOX_{setting.upper()}", ALIASES.get(setting, "")
-    return next(((name, os.environ[name]) for name in names if os.getenv(name)), None)
+    alias = ALIASES.get(setting, "")
+    names = f"LUCEBOX_{setting.upper()}", alias, alias.replace("PFLASH_COMPRESS", "DFLASH_COMPRESS")
+    found = next(((name, os.environ[name]) for name in names if os.getenv(name)), None)
+    if found and found[0] not in names[:2]:
+        _warn_once(f"{found[0]} is an old name: use {alias}")
+    return found
 
 
 def host_facts() -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SecretStr
 
 from lucebox.settings.environment import Process
-from lucebox.settings.values import AnyCase, Count, Size, UserPath, Words
+from lucebox.settings.values import AnyCase, Count, Curve, Size, UserPath, Words, curve_points
 
 Quant = Literal["auto", "none", "q8_0", "q4_k"]
 Effort = Literal["low", "medium", "high", "x-high", "max"]
@@ -21,13 +21,14 @@ def _setting(section: str, default: Any, description: str, **limits: Any) -> Any
     return Field(description=description, json_schema_extra={"section": section}, **value, **limits)
 
 
-_model, _engine, _cache, _speculation, _server, _thinking, _tools, _service = (
+_model, _engine, _cache, _speculation, _compression, _server, _thinking, _tools, _service = (
     partial(_setting, section)
     for section in (
         "model",
         "engine",
         "cache",
         "speculation",
+        "compression",
         "server",
         "thinking",
         "tools",
@@ -106,6 +107,39 @@ class Settings(BaseModel):
         0, "Lossy: attend to only this many positions while verifying; 0 is all.", ge=0, le=1 << 24
     )
 
+    prefill_compression: Annotated[Literal["off", "auto", "always"], AnyCase] = _compression(
+        "off", "Lossy: read only the parts of a long prompt that a small model picks."
+    )
+    prefill_drafter: str | None = _compression(None, "That small model.", min_length=1)
+    prefill_threshold: Count = _compression(
+        32000, "Prompt tokens from which auto compresses.", ge=1, le=1 << 30
+    )
+    prefill_keep_ratio: float = _compression(0.1, "The share to keep.", gt=0, le=1)
+    prefill_curve: Curve | None = _compression(
+        None, "That share by length, such as 10000:0.5,40000:0.2."
+    )
+    prefill_exit_layers: Count = _compression(3, "Layers of the small model to run.", ge=1, le=1024)
+    prefill_score_layers: Count = _compression(7, "The last of those to score by.", ge=1, le=1024)
+    prefill_sparse_alpha: float = _compression(
+        0.7, "It skips blocks below this share of the best; 0 skips none.", ge=0, le=1
+    )
+    prefill_anchor_radius: Count | None = _compression(
+        None, "Chunks kept on each side of an anchor. By default, by length.", ge=0, le=1024
+    )
+    prefill_anchor_hits: Count | None = _compression(
+        None, "A more common phrase is no anchor. By default, by length.", ge=1, le=1024
+    )
+    prefill_cascade: bool = _compression(True, "Follow rare words from anchor to anchor.")
+    prefill_router: bool = _compression(False, "Keep a quarter for agents, and all for others.")
+    prefill_guard_tokens: Count = _compression(
+        8, "A shorter reply to an agent spares its next turn.", ge=0, le=1 << 24
+    )
+    prefill_history: bool = _compression(False, "Compress only old messages, each once.")
+    prefill_history_threshold: Count = _compression(
+        1024, "Tokens from which an old message is compressed.", ge=1, le=1 << 30
+    )
+    prefill_hot_messages: Count = _compression(2, "The last ones, never old.", ge=1, le=1 << 24)
+
     host: str = _server("127.0.0.1", "Address to listen on.", min_length=1)
     port: Count = _server(8080, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
     model_name: str | None = _server(None, "The id that clients see.", min_length=1)
@@ -147,6 +181,10 @@ class Settings(BaseModel):
     def placement(self) -> str:
         """Where the model is wanted: auto, cpu or cuda:N."""
         return (self.target_device or self.device).replace("auto:0", "auto")
+
+    @property
+    def prefill_curve_points(self) -> dict[int, float]:
+        return curve_points(self.prefill_curve) if self.prefill_curve else {}
 
     def source(self, name: str) -> Source:
         return self._sources.get(name, "default")

@@ -37,8 +37,26 @@ def _path(path: Path) -> Path:
         raise ValueError(f"{path} is in the home of an unknown user") from None
 
 
+def curve_points(text: str) -> dict[int, float]:
+    """Ratios by length, in rising order of length."""
+    words = text.replace(",", " ").split()
+    found = [re.fullmatch(r"(\d{1,10}k?):(\d*\.?\d+)", word, re.IGNORECASE) for word in words]
+    points = {int(str(_count(match[1]))): float(match[2]) for match in found if match}
+    if not 0 < len(points) == len(words) or not all(0 < ratio <= 1 for ratio in points.values()):
+        raise ValueError(
+            "Input should be TOKENS:RATIO for different lengths, with ratios in (0, 1]"
+        )
+    return dict(sorted(points.items()))
+
+
+def _curve(text: str) -> str:
+    curve_points(text)
+    return text
+
+
 AnyCase = BeforeValidator(_word)
 Count = Annotated[int, BeforeValidator(_count)]  # 32k is 32768
+Curve = Annotated[str, AfterValidator(_curve)]
 Size = Annotated[ByteSize, BeforeValidator(_word)]  # 2GB, 512MiB
 UserPath = Annotated[Path, AfterValidator(_path)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words)]

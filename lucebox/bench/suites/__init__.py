@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lucebox.bench.suites import agent, code, questions, speed
+from lucebox.bench.suites import agent, code, compression, questions, speed
 from lucebox.bench.suites.base import Measures, Setup
 
 __all__ = ["SUITES", "Setup"]
@@ -17,4 +17,8 @@ SUITES: dict[str, Callable[[Setup], Measures]] = {
     "code": code.code,
     "tools": agent.tools,
     "session": agent.session,
+    "compressed-speed": compression.compressed_speed,
+    "compressed-answers": compression.compressed_answers,
+    "compressed-agent": compression.compressed_agent,
+    "oversize": compression.oversize,
 }

@@ -19,7 +19,7 @@ DEPTHS = (0.1, 0.5, 0.9)
 
 def quiz(setup: Setup) -> Measures:
     answers = [(setup.client.ask(question, 48).text, key) for question, key in QUIZ.items()]
-    yield passed("right answers", "quiz", [_says(text, key) for text, key in answers])
+    yield passed("right answers", "quiz", [says(text, key) for text, key in answers])
 
 
 def reasoning(setup: Setup) -> Measures:
@@ -48,9 +48,9 @@ def needles(setup: Setup) -> Measures:
             lines, code = setup.prose.of_length(length, seed), random.Random(seed).getrandbits(16)
             lines.insert(int(depth * len(lines)), f"The code of the safe is {code}.")
             prompt = fresh(f"{' '.join(lines)}\n\nWhat is the code of the safe?")
-            found.append(_says(setup.client.ask(prompt, 32).text, str(code)))
+            found.append(says(setup.client.ask(prompt, 32).text, str(code)))
         yield passed("needles found", f"{length} tokens", found)
 
 
-def _says(text: str, pattern: str) -> bool:
+def says(text: str, pattern: str) -> bool:
     return bool(re.search(rf"\b({pattern})\b", text, re.IGNORECASE))

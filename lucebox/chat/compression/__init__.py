@@ -1,0 +1,1 @@
+"""Prefill compression of conversations: what may be cut, and cutting it."""

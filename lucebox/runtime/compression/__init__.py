@@ -1,0 +1,1 @@
+"""Prefill compression on token ids: scoring, choosing what to keep, and deciding when."""
