@@ -20,6 +20,7 @@ from lucebox.runtime.model import load_model
 from lucebox.runtime.sources import from_volume
 from lucebox.server.app import create_app
 from lucebox.server.banner import banner
+from lucebox.server.connection import close_connections_promptly
 from lucebox.server.guard import is_local
 from lucebox.server.intake import STALL_SECONDS
 from lucebox.server.notify import notify
@@ -97,6 +98,7 @@ async def serve(
     assistant: Assistant, listener: socket.socket, stop: Callable[[], Awaitable[Any]]
 ) -> None:
     """Serves until `stop` returns, and then until the requests in flight have ended."""
+    close_connections_promptly()
     config = Config()
     config.bind = [f"fd://{listener.detach()}"]
     config.errorlog = logging.getLogger("hypercorn")

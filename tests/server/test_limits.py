@@ -5,6 +5,7 @@ import socket
 from contextlib import contextmanager
 
 import httpx
+import psutil
 import pytest
 
 from lucebox.chat import conversation
@@ -93,3 +94,14 @@ def test_a_client_that_stops_reading_is_dropped_and_its_work_cancelled(tiny_mode
             wait_until(lambda: server.assistant.scheduler.load == (8, 0))
             wait_until(lambda: server.assistant.scheduler.load == (0, 0))
         assert all(server.model.sequences.values())  # none had said all its lines
+
+
+def test_a_connection_that_the_client_closed_is_closed_here(server):
+    def half_closed():
+        port, sockets = httpx.URL(server.url).port, psutil.Process().net_connections()
+        return [s for s in sockets if s.laddr.port == port and s.status == psutil.CONN_CLOSE_WAIT]
+
+    for _ in range(5):
+        assert httpx.get(f"{server.url}/health").is_success
+    server.get("/health")
+    wait_until(lambda: not half_closed(), 5)
