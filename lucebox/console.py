@@ -1,11 +1,18 @@
 """What the user sees while lucebox works. It all goes to stderr, so stdout is only results."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _Console(Console):
+    def _write_buffer(self) -> None:
+        with suppress(OSError):  # a log on a full disk is no reason to stop
+            super()._write_buffer()
+
+
+console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def warn(message: str) -> None:
