@@ -9,7 +9,7 @@ from lucebox.chat.events import Reasoning, Text
 from lucebox.chat.parser import OutputForm, OutputParser
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
 from lucebox.chat.tools import SYNTAXES, syntax_named
-from lucebox.chat.tools.scanner import tidy
+from lucebox.chat.tools.scanner import MAX_RETRIES, tidy
 
 PROPERTIES = {
     "port": {"type": "string"},
@@ -205,6 +205,19 @@ def test_a_broken_call_loses_nothing():
     assert parse('<tool_call>{"name": "tide", "arguments": {"days": NaN}}', "json")[1].endswith(
         "NaN}}"
     )
+
+
+def test_half_a_surrogate_pair_in_a_name_can_still_be_sent():
+    assert parse(r'<tool_call>{"name": "t\ud800"}', "json")[2] == [ToolCall("t?", {})]
+
+
+def test_a_model_that_loops_over_broken_calls_costs_linear_work(monkeypatch):
+    syntax, tries = syntax_named("json"), []
+    read = syntax.parse
+    monkeypatch.setattr(syntax, "parse", lambda *given: tries.append(1) or read(*given))
+    output = "<tool_call>{oops}</tool_call>" * 300 + WRITTEN["json"]
+    assert parse_pieces([output.encode()], "json", False, {})[2] == [BREST]
+    assert len(tries) < MAX_RETRIES + 2 * 300
 
 
 def test_values_that_hold_their_own_delimiters():

@@ -7,6 +7,9 @@ from lucebox.chat.markers import Finder, Trimmer
 from lucebox.chat.tools.syntax import Syntax, Tools
 from lucebox.chat.tools.values import to_json
 
+# Each try at a call reads all of it again, and a model that loops can ask for millions.
+MAX_RETRIES = 1000
+
 
 class CallScanner:
     """Text passes through as it comes. A call is held until it is complete, then collected."""
@@ -22,6 +25,7 @@ class CallScanner:
         self._body = ""
         self._is_call = False  # whether the body starts as a call does
         self._after_call = False
+        self._retries = 0
         self.calls: list[ToolCall] = []
         self.was_cut = False  # the text ended inside a call
 
@@ -32,10 +36,8 @@ class CallScanner:
                 before, opener, text = self._openers.feed(text)
                 passed += self._pass(before)
                 self._opened_by = opener
-            elif self._is_call:
-                text = self._collect(text)
             else:
-                prose, text = self._examine(text)
+                prose, text = self._collect(text) if self._is_call else self._examine(text)
                 passed += self._pass(prose)
         return passed
 
@@ -79,14 +81,19 @@ class CallScanner:
         self._open(None)
         return "" if self._after_call else opened_by, body
 
-    def _collect(self, text: str) -> str:
+    def _collect(self, text: str) -> tuple[str, str]:
+        """Returns a call that was given up, as prose, and text still to scan."""
         before, end, rest = self._ends.feed(text)
         self._body += before
-        if end and self._accept(self._body):
-            self._open(end if end == self._syntax.opener else None)
-        elif end:
-            self._body += end  # it stands inside a value
-        return rest
+        if not end:
+            return "", rest
+        broken = "" if self._accept(self._body) else self._body
+        if broken and self._retries < MAX_RETRIES:
+            self._retries += 1
+            self._body += end  # it may stand inside a value
+            return "", rest
+        self._open(end if end == self._syntax.opener else None)
+        return broken, rest
 
     def _accept(self, body: str) -> bool:
         with suppress(ValueError, RecursionError):

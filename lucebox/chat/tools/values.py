@@ -51,6 +51,7 @@ def typed_call(
 ) -> ToolCall:
     """`bare` values are unquoted text, which says nothing about its own type."""
     schema = Node(tools[name].parameters if name in tools else None)
+    name = name.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
     convert = _from_text if bare else _coerce
     return ToolCall(name, {key: convert(v, schema.field(key)) for key, v in arguments.items()})
 
