@@ -5,12 +5,12 @@ import secrets
 import time
 from array import array
 from collections.abc import Sequence as Tokens
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
 from lucebox.chat.cards import BUNDLED, find_card
 from lucebox.chat.compression.compressor import Compressor
-from lucebox.chat.compression.deferred import Deferred
 from lucebox.chat.constraints import (
     Constraints,
     callable_tools,
@@ -25,16 +25,16 @@ from lucebox.chat.prompt import Prompt, Prompter, continues_reply
 from lucebox.chat.reply import Order, Reply, Sink
 from lucebox.chat.thinking import CHANNELS, Closing, Phase
 from lucebox.engine import Sampling, Sequence
-from lucebox.errors import ContextOverflowError, RequestError
+from lucebox.errors import ContextOverflowError, LuceboxError, RequestError
 from lucebox.runtime.compression.scorer import IsCancelled
 from lucebox.runtime.identity import identity_of
-from lucebox.runtime.job import Cancellable, Compression, Job
+from lucebox.runtime.job import Compression, Job
 from lucebox.runtime.model import Model
 from lucebox.runtime.scheduler import Scheduler
 from lucebox.settings import Settings
 
 NVFP4_REPETITION_PENALTY = 1.05
-WINDOW_MARGIN = 256  # beyond a compressed prompt, so that --fa-window hides none of what was kept
+COMPRESSING_THREADS = 8  # which mostly wait for the engine
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +71,8 @@ class Assistant:
         self._closer = tuple(tokenizer.encode(markers.closer)) if markers else ()
         self._hint = tuple(tokenizer.encode(card.thinking_terminator_hint or "")) or self._closer
         self.scheduler = Scheduler(model, settings, tokenizer.special_tokens - self._thinking_ids)
+        # Not the server's own threads, which every request needs.
+        self._compressing = ThreadPoolExecutor(COMPRESSING_THREADS, "compression")
         self._compressor = model.scorer and Compressor(
             model.scorer, self.scheduler, self.prompter.encoder, self.count_tokens, settings
         )
@@ -90,10 +92,7 @@ class Assistant:
         learn = partial(self._compressor.learn, conversation)
 
         def compressed(is_cancelled: IsCancelled) -> Order:
-            began = time.perf_counter()
-            order = self._chat_order(plan.run(is_cancelled))
-            facts = Compression(len(order.prompt), len(prompt), time.perf_counter() - began)
-            return replace(order, compression=facts, review=learn)
+            return replace(self._chat_order(plan.run(is_cancelled)), review=learn)
 
         # The outline has every fault that the request has, and they are best reported now.
         return replace(self._chat_order(plan.outline), prompt=prompt, compressed=compressed)
@@ -107,32 +106,38 @@ class Assistant:
         total = self.envelope.total(decoding.max_tokens, self.model.context - len(tokens))
         return replace(self._order(tokens, decoding, total), echo=echo)
 
-    def start(self, orders: list[Order], sinks: list[Sink]) -> list[Cancellable]:
-        """Orders with a prompt to compress are choices, which differ only in their sampling."""
-        if not (compressed := orders[0].compressed):
-            return [*self._submit(orders, sinks)]
-
-        def submit(is_cancelled: IsCancelled) -> list[Job]:
-            first = replace(compressed(is_cancelled), sampling=orders[0].sampling)
-            others = (replace(first, sampling=order.sampling, review=None) for order in orders[1:])
-            return self._submit([first, *others], sinks)
-
-        return [Deferred(submit, sinks[0])]
-
-    def _submit(self, orders: list[Order], sinks: list[Sink]) -> list[Job]:
+    def start(self, orders: list[Order], sinks: list[Sink]) -> list[Job]:
         jobs = [
             Job(
-                Sequence(order.prompt, order.sampling),
+                Sequence(() if order.compressed else order.prompt, order.sampling),
                 Reply(order, self.model.tokenizer, sink),
                 score_prompt=order.echo and order.sampling.logprobs is not None,
             )
             for order, sink in zip(orders, sinks, strict=True)
         ]
-        for job, order in zip(jobs, orders, strict=True):
-            job.work.compression = order.compression
-            job.window_override = len(order.prompt) + WINDOW_MARGIN if order.compression else 0
-        self.scheduler.submit(jobs)
+        if orders[0].compressed:
+            self._compressing.submit(self._start_compressed, orders[0], jobs, sinks)
+        else:
+            self.scheduler.submit(jobs)
         return jobs
+
+    def _start_compressed(self, raw: Order, jobs: list[Job], sinks: list[Sink]) -> None:
+        """The jobs are choices, which differ only in their sampling."""
+        assert raw.compressed
+        try:
+            began = time.perf_counter()
+            order = raw.compressed(lambda: jobs[0].cancelled)
+            facts = Compression(len(order.prompt), len(raw.prompt), time.perf_counter() - began)
+            for job, sink in zip(jobs, sinks, strict=True):
+                sequence = Sequence(order.prompt, job.sequence.sampling)
+                job.assign(sequence, Reply(order, self.model.tokenizer, sink), facts)
+                order = replace(order, review=None)  # a turn counts once
+            self.scheduler.submit(jobs)
+        except CancelledError:
+            pass
+        except Exception as error:
+            log.error("compression failed: %s", error, exc_info=not isinstance(error, LuceboxError))
+            sinks[0](error)
 
     def _chat_order(self, conversation: Conversation) -> Order:
         syntax, tools = self.prompter.syntax, callable_tools(conversation)

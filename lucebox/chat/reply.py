@@ -13,7 +13,7 @@ from lucebox.chat.tools.scanner import tidy
 from lucebox.chat.tools.values import to_json
 from lucebox.checkpoint import Tokenizer
 from lucebox.engine import Pick, Sampling
-from lucebox.runtime.job import Compression, Steering, Work
+from lucebox.runtime.job import Steering, Work
 
 BLANK_REPLY_GRACE = 16  # tokens after thinking in which the model may not stop with nothing said
 
@@ -40,9 +40,8 @@ class Order:
     collapse_bursts: bool = False
     echo: bool = False
     remember: Callable[[Message, list[int]], None] | None = None  # a reply and its raw ids
-    # If set, `prompt` is too long as it stands, and this makes the order that is carried out.
+    # If set, this makes the order that is carried out, given a way to hear of a cancellation.
     compressed: "Callable[[Callable[[], bool]], Order] | None" = None
-    compression: Compression | None = None  # in such an order
     review: Callable[[Finish, list[int]], None] | None = None
 
 

@@ -13,6 +13,7 @@ from lucebox.engine.native import lib
 from lucebox.engine.ops import Op
 from lucebox.models.architectures import network_for
 
+SHORTEST_WINDOW = 64
 LONGEST_WINDOW = 8192  # positions; a longer prompt is scored in parts, which bounds the memory
 
 
@@ -40,6 +41,8 @@ def describe_scorer(checkpoint: Checkpoint, layers: int, scored: int, alpha: flo
             "raise --prefill-exit-layers"
         )
     context = min(net.config.max_position_embeddings, LONGEST_WINDOW)
+    if context < SHORTEST_WINDOW:
+        raise checkpoint.error(f"a context of {context} tokens is too short to score with")
     graph = _rewritten(whole, ops[: ops.index(full[-1]) + 1], full[-scored:], context, alpha)
     return ScorerDesign(checkpoint, graph, context, layers)
 

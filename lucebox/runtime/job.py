@@ -9,6 +9,8 @@ from lucebox.engine import NONE, Pick, Row, Sequence
 from lucebox.errors import EngineError
 from lucebox.runtime.speculation.guesses import Guess
 
+WINDOW_MARGIN = 256  # beyond a compressed prompt, so that --fa-window hides none of what was kept
+
 
 class Steering(NamedTuple):
     """What the next token must obey."""
@@ -54,10 +56,6 @@ class Listener(Protocol):
     def fail(self, error: Exception) -> None: ...
 
 
-class Cancellable(Protocol):
-    cancelled: bool
-
-
 class Job:
     def __init__(self, sequence: Sequence, listener: Listener, score_prompt: bool = False) -> None:
         self.sequence = sequence
@@ -86,6 +84,13 @@ class Job:
     @property
     def is_decoding(self) -> bool:
         return self.pending == 1 and self.computed >= self.sequence.prompt_length
+
+    def assign(self, sequence: Sequence, listener: Listener, compression: Compression) -> None:
+        """For a job that was made while its prompt was still to be compressed."""
+        self.sequence, self.listener = sequence, listener
+        self.next_output = sequence.prompt_length - 1
+        self.window_override = sequence.prompt_length + WINDOW_MARGIN
+        self.work.compression = compression
 
     def resume_at(self, position: int) -> None:
         self.computed = self.drafted = position

@@ -20,6 +20,7 @@ from support.serving import COMMAND, wait_until
 
 PRESENT = {"threads": 4, "chunk": 512, "max_ctx": 131072, "ddtree_budget": 22}
 PRESENT |= {"prefix_cache_budget": 1000, "cache_type_k": "f16", "cache_type_v": "f16"}
+PRESENT |= {"prefill_compression": "off"}
 
 
 @pytest.fixture
@@ -34,6 +35,7 @@ def tune(host, monkeypatch):
         props = {"runtime": now, "default_generation_settings": {"n_ctx": now["max_ctx"]}}
         props["speculative"] = {"enabled": True, "ddtree_budget": now["ddtree_budget"]}
         props["prefix_cache"] = {"capacity": 9, "budget_bytes": now["prefix_cache_budget"]}
+        props["pflash"] = {"mode": now["prefill_compression"]}
         now |= {"kv_cache_k": now["cache_type_k"], "kv_cache_v": now["cache_type_v"]}
         yield SimpleNamespace(props=props, **now)
 
@@ -119,6 +121,28 @@ def test_drafts_and_caches_are_tuned_too(tune):
     saved = tune(speed, level=2)[1]
     assert saved["speculation"] == {"ddtree_budget": 8}
     assert saved["cache"] == {"prefix_cache_budget": 4000, "cache_type_v": "q8_0"}
+
+
+@pytest.mark.parametrize(
+    ("has_scorer", "level", "gains", "finds_needles", "wanted"),
+    [
+        (True, 2, ("auto", "always"), True, "auto"),
+        (True, 2, ("always",), True, "always"),
+        (True, 2, ("always",), False, None),  # though the present settings miss them too
+        (True, 1, ("always",), True, None),
+        (False, 2, ("always",), True, None),
+    ],
+)
+def test_compression_is_saved_only_behind_the_long_context_gate(
+    tune, monkeypatch, tiny_model, has_scorer, level, gains, finds_needles, wanted
+):
+    monkeypatch.setenv("LUCEBOX_PREFILL_DRAFTER", str(tiny_model) * has_scorer)
+    _, saved = tune(
+        lambda daemon: 20 + 100 * (daemon.prefill_compression in gains),
+        lambda suite, _: suite == "needles" and not finds_needles,
+        level,
+    )
+    assert saved.get("compression", {}).get("prefill_compression") == wanted
 
 
 def test_the_time_budget_and_the_environment_limit_the_sweep(tune, monkeypatch):

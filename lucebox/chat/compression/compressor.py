@@ -163,6 +163,8 @@ class Compressor:
     ) -> dict[int, str]:
         """New contents, by message, that measure no more than `limit`."""
         encode, settings = self._scorer.tokenizer.encode_plain, self._settings
+        if is_cancelled():
+            raise CancelledError
         chunks = [chunks_of(passage.text, encode) for passage in cut.passages]
         ids = [chunk.tokens for own in chunks for chunk in own]
         query = encode(cut.question)[-QUERY_TOKENS:]
