@@ -15,6 +15,10 @@ class EngineError(LuceboxError):
     """The engine refused a call or could not compute a result."""
 
 
+class OutOfMemoryError(EngineError):
+    """A GPU has no room for it. Something smaller may still fit."""
+
+
 class RequestError(LuceboxError):
     """A request cannot be served as it stands."""
 

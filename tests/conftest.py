@@ -13,15 +13,30 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", help="run the engine on this device, such as cuda:0, and not the CPU")
+
+
+def pytest_generate_tests(metafunc):
+    if "kernels" in metafunc.fixturenames:
+        gpu = metafunc.config.getoption("--gpu")
+        metafunc.parametrize("kernels", [gpu] if gpu else kernel_sets())
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _own_home(tmp_path_factory, models):
-    """Tests leave alone the user's settings, home, systemd and Docker."""
+def _own_home(tmp_path_factory, models, pytestconfig):
+    """Tests leave alone the user's settings, home, GPU, systemd and Docker."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("LUCEBOX_", "DFLASH_")) and name != "LUCEBOX_ENGINE_LIBRARY":
+            if name.startswith(("LUCEBOX_", "DFLASH_")) and not name.endswith("_LIBRARY"):
                 patch.delenv(name)
         patch.setenv("LUCEBOX_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("LUCEBOX_MODELS", str(models))
+        if gpu := pytestconfig.getoption("--gpu"):
+            patch.setenv("LUCEBOX_DEVICE", gpu)
+        else:
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.delenv("LUCEBOX_CUDA_LIBRARY", raising=False)
         patch.delenv("NOTIFY_SOCKET", raising=False)
         Host(tmp_path_factory.mktemp("host"), patch)
         yield
@@ -40,11 +55,6 @@ def host(tmp_path, monkeypatch):
     monkeypatch.setenv("LUCEBOX_MODELS", str(tmp_path / "my models"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "my config"))
     return Host(tmp_path, monkeypatch)
-
-
-@pytest.fixture(params=kernel_sets())
-def kernels(request):
-    return request.param
 
 
 @pytest.fixture(scope="session")

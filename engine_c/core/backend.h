@@ -5,7 +5,7 @@
 
 /* Bounds on every size in a program, so that no product of them overflows. */
 enum { MAX_WIDTH = 1 << 22, MAX_ROWS = 1 << 16, MAX_CONTEXT = 1 << 24, MAX_HEAD_DIM = 1024 };
-enum { MAX_PASSES = 8, MAX_TAPS = 8, EXPERT_ALIGNMENT = 32 };
+enum { MAX_COLUMNS = 1 << 18, MAX_PASSES = 8, MAX_TAPS = 8, EXPERT_ALIGNMENT = 32 };
 
 /* Where a row's past lies: positions below `paged` in the sequence's pages, and the rest in the
  * draft slots of the row and its ancestors. */
@@ -25,37 +25,38 @@ typedef struct {
     const lb_op *first_op, *end_op;
 } step_plan;
 
-typedef struct {
+typedef struct backend {
     void (*close)(lb_device *);
 
     void *(*allocate)(lb_device *, size_t bytes); /* zeroed */
     void (*release)(lb_device *, void *memory, size_t bytes);
-    void (*forget)(lb_device *, void *memory, size_t bytes);
+    void (*forget)(lb_device *, void *memory, size_t bytes); /* if NULL, tensors move instead */
     size_t (*tensor_bytes)(const lb_device *, const lb_shape *);
     void (*upload)(lb_tensor *, int first_row, int rows, const void *data);
 
     bool (*prepare)(lb_program *); /* sets program->state, which discard frees even on failure */
     void (*discard)(lb_program *);
     bool (*run)(lb_program *, const step_plan *);
-    void (*repick)(lb_program *, const step_plan *, int output); /* into picks[0] */
+    bool (*repick)(lb_program *, const step_plan *, int output); /* into picks[0] */
     /* Runs again the ops that write to pages and slots, on the inputs that some drafts had. */
-    void (*commit)(lb_program *, const step_plan *as_plain_rows, const int *draft_slots);
+    bool (*commit)(lb_program *, const step_plan *as_plain_rows, const int *draft_slots);
     size_t (*unit_bytes)(const lb_program *, int unit);
-    void (*copy)(lb_program *, int unit, int to, int from, void *host);
-    void (*download)(const lb_program *, int buffer, int rows, float *out);
+    bool (*copy)(lb_program *, int unit, int to, int from, void *host);
+    bool (*download)(const lb_program *, int buffer, int rows, float *out);
 } backend;
 
 /* A back end's own device starts with this. */
 struct lb_device {
-    const backend *backend;
+    const struct backend *backend;
     int dependants;    /* atomic: weights and programs, each of which closes the device once more */
     const char *fault; /* set by the back end, for good, when its hardware fails */
 };
 
 struct lb_tensor {
     lb_device *device;
+    lb_weights *owner;
     lb_shape shape;
-    void *data; /* in the back end's layout */
+    void *data; /* in the back end's layout; NULL while it is released */
 };
 
 typedef struct {
@@ -81,13 +82,18 @@ static inline void hold(lb_device *device) {
     __atomic_fetch_add(&device->dependants, 1, __ATOMIC_SEQ_CST);
 }
 
-static inline const lb_sequence *sequence_of(const step_plan *s, int row) {
+INLINE const lb_sequence *sequence_of(const step_plan *s, int row) {
     return &s->sequences[s->rows[row].sequence];
 }
 
-static inline bool has_penalties(const lb_sampler *sampler) {
+INLINE bool has_penalties(const lb_sampler *sampler) {
     return sampler->repetition_penalty != 1 || sampler->presence_penalty != 0 ||
            sampler->frequency_penalty != 0;
+}
+
+/* A route holds its experts as floats. One that is out of range stands for the first. */
+INLINE int expert_at(const float *route, int index, int experts) {
+    return route[index] >= 0 && route[index] < (float)experts ? (int)route[index] : 0;
 }
 
 static inline bool writes_memory(const lb_op *op) {

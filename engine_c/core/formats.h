@@ -66,23 +66,23 @@ typedef struct {
     bool halves_last;
 } format;
 
-/* In the header, so that kernels specialised by type see constants. */
-static const format FORMATS[LB_TYPE_COUNT] = {
-    [LB_F32] = {"F32", 1, 4, 0, false},
-    [LB_F16] = {"F16", 1, 2, 1, false},
-    [LB_BF16] = {"BF16", 1, 2, 1, false},
-    [LB_FP8] = {"FP8", 4, 4, 0, false},
-    [LB_NVFP4] = {"NVFP4", 2 * BLOCK, sizeof(nvfp4_block), 0, false},
-    [LB_Q8_0] = {"Q8_0", BLOCK, sizeof(q8_0_block), 1, false},
-    [LB_Q4_0] = {"Q4_0", BLOCK, sizeof(q4_0_block), 1, false},
-    [LB_Q4_1] = {"Q4_1", BLOCK, sizeof(q4_1_block), 2, false},
-    [LB_Q5_0] = {"Q5_0", BLOCK, sizeof(q5_0_block), 1, false},
-    [LB_Q5_1] = {"Q5_1", BLOCK, sizeof(q5_1_block), 2, false},
-    [LB_IQ4_NL] = {"IQ4_NL", BLOCK, sizeof(q4_0_block), 1, false},
-    [LB_Q4_K] = {"Q4_K", SUPER_BLOCK, sizeof(q4_k_block), 2, false},
-    [LB_Q5_K] = {"Q5_K", SUPER_BLOCK, sizeof(q5_k_block), 2, false},
-    [LB_Q6_K] = {"Q6_K", SUPER_BLOCK, sizeof(q6_k_block), 1, true},
-    [LB_IQ4_XS] = {"IQ4_XS", SUPER_BLOCK, sizeof(iq4_xs_block), 2, false},
+/* In the order of lb_type. In the header, so that kernels specialised by type see constants. */
+TABLE format FORMATS[LB_TYPE_COUNT] = {
+    {"F32", 1, 4, 0, false},
+    {"F16", 1, 2, 1, false},
+    {"BF16", 1, 2, 1, false},
+    {"FP8", 4, 4, 0, false},
+    {"Q8_0", BLOCK, sizeof(q8_0_block), 1, false},
+    {"Q4_0", BLOCK, sizeof(q4_0_block), 1, false},
+    {"Q4_1", BLOCK, sizeof(q4_1_block), 2, false},
+    {"Q5_0", BLOCK, sizeof(q5_0_block), 1, false},
+    {"Q5_1", BLOCK, sizeof(q5_1_block), 2, false},
+    {"IQ4_NL", BLOCK, sizeof(q4_0_block), 1, false},
+    {"NVFP4", 2 * BLOCK, sizeof(nvfp4_block), 0, false},
+    {"Q4_K", SUPER_BLOCK, sizeof(q4_k_block), 2, false},
+    {"Q5_K", SUPER_BLOCK, sizeof(q5_k_block), 2, false},
+    {"Q6_K", SUPER_BLOCK, sizeof(q6_k_block), 1, true},
+    {"IQ4_XS", SUPER_BLOCK, sizeof(iq4_xs_block), 2, false},
 };
 
 /* clang-format off */
@@ -93,8 +93,8 @@ static const format FORMATS[LB_TYPE_COUNT] = {
 /* clang-format on */
 
 /* What the sixteen codes of the IQ4 types stand for. */
-static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                      1,    13,   25,  38,  53,  69,  89,  113};
+TABLE int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                               1,    13,   25,  38,  53,  69,  89,  113};
 
 INLINE bool is_float(int type) { return type <= LB_FP8; }
 INLINE bool has_super_blocks(int type) { return type >= LB_Q4_K; }

@@ -1,32 +1,32 @@
 /* IEEE half precision in plain C, rounding as the hardware does. */
 #pragma once
 
-#include <math.h>
-#include <stdint.h>
 #include <string.h>
+
+#include "core/common.h"
 
 typedef uint16_t half;
 
-static inline float float_from_bits(uint32_t bits) {
+INLINE float float_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
-static inline uint32_t bits_of_float(float value) {
+INLINE uint32_t bits_of_float(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
 
-static inline float from_half(half h) {
+INLINE float from_half(half h) {
     uint32_t sign = (uint32_t)(h & 0x8000) << 16, rest = (uint32_t)(h & 0x7fff) << 13;
     /* The multiplication moves the exponent's bias and normalises subnormals. */
     uint32_t finite = bits_of_float(float_from_bits(rest) * 0x1p112f);
     return float_from_bits(sign | ((h & 0x7c00) == 0x7c00 ? rest | 0x7f800000 : finite));
 }
 
-static inline half to_half(float value) {
+INLINE half to_half(float value) {
     uint32_t sign = bits_of_float(value) >> 16 & 0x8000, bits = bits_of_float(fabsf(value));
     if (isnan(value)) return (half)(sign | 0x7e00);
     if (fabsf(value) >= 65520.0f) return (half)(sign | 0x7c00);

@@ -72,6 +72,5 @@ bool lb_copy(lb_program *program, int32_t unit, int32_t to, int32_t from, void *
             "cannot copy unit %d to %d of %d", from, to, count);
     REQUIRE(imin(to, from) != LB_NONE || size == lb_unit_bytes(program, unit),
             "a unit has %zu bytes, not %zu", lb_unit_bytes(program, unit), size);
-    program->device->backend->copy(program, unit, to, from, host);
-    return lb_device_is_sound(program->device);
+    return program->device->backend->copy(program, unit, to, from, host);
 }

@@ -146,8 +146,7 @@ bool lb_repick(lb_program *program, const lb_batch *batch, int32_t row, lb_pick 
     int output = 0;
     while (output < s.output_count && s.outputs[output] != row) output++;
     REQUIRE(output < s.output_count, "row %d is no output", row);
-    program->device->backend->repick(program, &s, output);
-    return lb_device_is_sound(program->device);
+    return program->device->backend->repick(program, &s, output);
 }
 
 bool lb_commit(lb_program *program, const lb_batch *batch, int32_t row) {
@@ -171,8 +170,7 @@ bool lb_commit(lb_program *program, const lb_batch *batch, int32_t row) {
                             .row_count = count,
                             .first_op = s.first_op,
                             .end_op = s.end_op};
-    if (count) program->device->backend->commit(program, &path, draft_slots);
-    return lb_device_is_sound(program->device);
+    return !count || program->device->backend->commit(program, &path, draft_slots);
 }
 
 bool lb_trace(lb_program *program, const lb_batch *batch, int32_t op, int32_t buffer, float *out,
@@ -187,7 +185,6 @@ bool lb_trace(lb_program *program, const lb_batch *batch, int32_t op, int32_t bu
     int rows = spec->buffers[buffer].selected ? s.output_count : s.row_count;
     REQUIRE(count == (size_t)rows * (size_t)spec->buffers[buffer].width,
             "the buffer holds %d rows of %d", rows, spec->buffers[buffer].width);
-    if (!program->device->backend->run(program, &s)) return false;
-    program->device->backend->download(program, buffer, rows, out);
-    return lb_device_is_sound(program->device);
+    return program->device->backend->run(program, &s) &&
+           program->device->backend->download(program, buffer, rows, out);
 }

@@ -151,8 +151,8 @@ static const uint8_t *keys_after(const task *t, int position) {
     const kv_cache *cache = t->a->cache;
     const int last_row = row_of_query(t, t->block.count - 1);
     const bool goes_on = position + SPAN < s->places[last_row].paged;
-    const kv_slot slot =
-        paged_slot(cache, sequence_of(s, last_row), goes_on ? position + SPAN : position % SPAN);
+    const kv_slot slot = paged_slot(&cache->paging, sequence_of(s, last_row),
+                                    goes_on ? position + SPAN : position % SPAN);
     return panel_of(cache, &cache->keys, slot.page,
                     goes_on ? t->head : (t->head + 1) % cache->heads, 0);
 }
@@ -167,7 +167,7 @@ typedef struct {
 static view view_of(const task *t, int query, int start) {
     const op_call *c = t->a->call;
     const int own = row_of_query(t, query), row = viewer_of(c->op, c->step, own);
-    view seen = {row, within_span(first_seen(c->cache, c->step, own) - start),
+    view seen = {row, within_span(first_seen(&c->cache->paging, c->step, own) - start),
                  within_span(c->step->places[row].paged - start),
                  within_span(c->step->rows[row].position + 1 - start)};
     _Static_assert(SPAN == 2 * LB_BLOCK_TOKENS, "a mask must leave one stretch of a span");
@@ -196,16 +196,16 @@ static void attend_together(const task *t, int start, float *partials) {
     }
 
     for (int at = from; at < reach; at += LB_PAGE_TOKENS)
-        score_page(t, paged_slot(cache, sequence, start + at).page,
+        score_page(t, paged_slot(&cache->paging, sequence, start + at).page,
                    imin(LB_PAGE_TOKENS, reach - at), &w->scores[0][at], SCORES);
-    score_page(t, cache->draft_page, drafts, w->drafts[0], LB_PAGE_TOKENS);
+    score_page(t, cache->paging.draft_page, drafts, w->drafts[0], LB_PAGE_TOKENS);
 
     memset(partials, 0, (size_t)count * t->a->partial_size * sizeof(float));
     for (int i = 0; i < count; i++) {
         const view v = views[i];
         float *scores = w->scores[i], *partial = partial_at(t->a, partials, i);
         for (int at = v.paged; at < v.end; at++)
-            scores[at] = w->drafts[i][slot_seen_by(cache, s, v.row, start + at).offset];
+            scores[at] = w->drafts[i][slot_seen_by(&cache->paging, s, v.row, start + at).offset];
         for (int at = 0; at < imin(v.first, v.end); at++) scores[at] = -INFINITY;
         partial[PEAK] = kernels->max(scores, v.end);
         partial[TOTAL] = kernels->exp_sum(scores, scores, v.end, partial[PEAK], 1);
@@ -215,11 +215,12 @@ static void attend_together(const task *t, int start, float *partials) {
     }
 
     for (int at = from; at < reach; at += LB_PAGE_TOKENS)
-        add_values(t, paged_slot(cache, sequence, start + at), imin(LB_PAGE_TOKENS, reach - at),
-                   &w->scores[0][at], count, partials, keys_after(t, start + at));
+        add_values(t, paged_slot(&cache->paging, sequence, start + at),
+                   imin(LB_PAGE_TOKENS, reach - at), &w->scores[0][at], count, partials,
+                   keys_after(t, start + at));
     for (int i = 0; i < count; i++)
         for (int at = views[i].paged; at < views[i].end; at++)
-            add_values(t, slot_seen_by(cache, s, views[i].row, start + at), 1,
+            add_values(t, slot_seen_by(&cache->paging, s, views[i].row, start + at), 1,
                        &w->drafts[i][at - views[i].paged], 1, partial_at(t->a, partials, i), NULL);
 }
 
@@ -259,7 +260,7 @@ static void find_spans(const attention *a, query_block *block) {
     const op_call *c = a->call;
     int first = MAX_CONTEXT, last = 0;
     for (int row = block->first / a->group; row * a->group < block->first + block->count; row++) {
-        first = imin(first, first_seen(c->cache, c->step, row));
+        first = imin(first, first_seen(&c->cache->paging, c->step, row));
         last = imax(last, c->step->rows[viewer_of(c->op, c->step, row)].position);
     }
     block->first_span = first / SPAN;

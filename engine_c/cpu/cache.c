@@ -15,11 +15,8 @@ kv_cache cache_for(const lb_program_spec *program, int index, int panel) {
     kv_cache c = {.heads = spec.heads,
                   .head_dim = spec.head_dim,
                   .panel = panel,
-                  .window = spec.window,
-                  .first = spec.first,
-                  .padded_dim = ceil_div(spec.head_dim, panel) * panel,
-                  .ring_pages = ring_pages(program, spec.window)};
-    c.draft_page = c.window ? program->slots * c.ring_pages : program->pages;
+                  .paging = paging_for(program, spec),
+                  .padded_dim = ceil_div(spec.head_dim, panel) * panel};
     c.keys = next_side(&c, spec.key_type, c.head_dim, LB_PAGE_TOKENS);
     c.values = next_side(&c, spec.value_type, LB_PAGE_TOKENS, c.padded_dim);
     return c;
@@ -120,7 +117,8 @@ static void store_heads(void *context, int begin, int end, int worker) {
     const kv_cache *cache = c->cache;
     for (int head = begin; head < end; head++)
         for (int row = 0; row < c->rows; row++) {
-            const kv_slot slot = slot_seen_by(cache, c->step, row, c->step->rows[row].position);
+            const kv_slot slot =
+                slot_seen_by(&cache->paging, c->step, row, c->step->rows[row].position);
             write_head(c, &cache->keys, slot, head, row_of(c->in[0], row) + head * cache->head_dim);
             write_head(c, &cache->values, slot, head,
                        row_of(c->in[1], row) + head * cache->head_dim);

@@ -7,8 +7,8 @@
  * the panels, as [dimension / 32][position]. */
 #pragma once
 
-#include "core/backend.h"
 #include "core/kv_formats.h"
+#include "core/paging.h"
 
 typedef struct {
     int type;
@@ -17,19 +17,12 @@ typedef struct {
 
 typedef struct {
     uint8_t *data;
-    int heads, head_dim, panel, window, first;
+    kv_paging paging;
+    int heads, head_dim, panel;
     int padded_dim; /* head_dim in whole panels */
-    int ring_pages; /* of each slot, if there is a window */
-    int draft_page; /* one past the sequences' pages */
     kv_side keys, values;
     size_t head_bytes;
 } kv_cache;
-
-typedef struct {
-    int page, offset;
-} kv_slot;
-
-_Static_assert((int)LB_MAX_DRAFTS <= (int)LB_PAGE_TOKENS, "the drafts share one page");
 
 /* All but its memory. */
 kv_cache cache_for(const lb_program_spec *spec, int index, int panel);
@@ -48,31 +41,4 @@ static inline uint8_t *panel_of(const kv_cache *c, const kv_side *side, int page
 
 static inline half *scales_of(const kv_cache *c, const kv_side *side, int page, int head) {
     return (half *)(head_in_page(c, page, head) + side->scales);
-}
-
-static inline kv_slot paged_slot(const kv_cache *c, const lb_sequence *sequence, int position) {
-    const int index = position / LB_PAGE_TOKENS;
-    return (kv_slot){c->window ? sequence->slot * c->ring_pages + index % c->ring_pages
-                               : sequence->pages[index],
-                     position % LB_PAGE_TOKENS};
-}
-
-/* Where `row` finds a position of its past, its own included. */
-static inline kv_slot slot_seen_by(const kv_cache *c, const step_plan *s, int row, int position) {
-    if (position < s->places[row].paged) return paged_slot(c, sequence_of(s, row), position);
-    while (s->rows[row].position > position) row = s->rows[row].parent;
-    return (kv_slot){c->draft_page, s->places[row].draft_slot};
-}
-
-static inline int first_seen(const kv_cache *c, const step_plan *s, int row) {
-    const int end = s->rows[row].position + 1, own = sequence_of(s, row)->window;
-    return imax(c->first, imax(c->window ? end - c->window : 0, own ? end - own : 0));
-}
-
-/* The row whose past `row` attends to. */
-static inline int viewer_of(const lb_op *op, const step_plan *s, int row) {
-    while (op->flags & LB_WHOLE_BLOCK && row + 1 < s->row_count &&
-           s->rows[row + 1].sequence == s->rows[row].sequence)
-        row++;
-    return row;
 }

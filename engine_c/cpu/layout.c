@@ -39,9 +39,10 @@ static bool reserve_cache(lb_program *program, int index) {
     kv_cache *cache = &state->caches[index];
     *cache = cache_for(&program->spec, index, cpu_of(program->device)->kernels->panel);
     const size_t page_bytes = (size_t)cache->heads * cache->head_bytes;
-    cache->data = reserve_units(state, cache->window ? LB_SLOT : LB_PAGE,
-                                page_bytes * (size_t)(cache->window ? cache->ring_pages : 1),
-                                page_bytes * (size_t)(cache->draft_page + 1));
+    cache->data =
+        reserve_units(state, cache->paging.window ? LB_SLOT : LB_PAGE,
+                      page_bytes * (size_t)(cache->paging.window ? cache->paging.ring_pages : 1),
+                      page_bytes * (size_t)(cache->paging.draft_page + 1));
     return cache->data;
 }
 
@@ -123,7 +124,7 @@ size_t cpu_unit_bytes(const lb_program *program, int unit) {
     return bytes;
 }
 
-void cpu_copy(lb_program *program, int unit, int to, int from, void *host) {
+bool cpu_copy(lb_program *program, int unit, int to, int from, void *host) {
     const cpu_program *state = program->state;
     size_t done = 0;
     for (const region *r = state->regions; r < state->regions + state->region_count; r++) {
@@ -133,4 +134,5 @@ void cpu_copy(lb_program *program, int unit, int to, int from, void *host) {
                r->unit_bytes);
         done += r->unit_bytes;
     }
+    return true;
 }

@@ -49,11 +49,6 @@ static inline float *state_of(const op_call *call, int row) {
     return row_of(call->state, sequence_of(call->step, row)->slot);
 }
 
-/* A route holds its experts as floats. One that is out of range stands for the first. */
-static inline int expert_at(const float *route, int index, int experts) {
-    return route[index] >= 0 && route[index] < (float)experts ? (int)route[index] : 0;
-}
-
 /* Whether attention's mask keeps a position from one query head of a row. */
 static inline bool is_masked(const op_call *call, int row, int head, int position) {
     const int block = position / LB_BLOCK_TOKENS;

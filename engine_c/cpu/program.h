@@ -32,9 +32,9 @@ op_call call_for(const lb_program *program, const lb_op *op, int all_rows, int o
 bool cpu_prepare(lb_program *program);
 void cpu_discard(lb_program *program);
 size_t cpu_unit_bytes(const lb_program *program, int unit);
-void cpu_copy(lb_program *program, int unit, int to, int from, void *host);
+bool cpu_copy(lb_program *program, int unit, int to, int from, void *host);
 
 bool cpu_run(lb_program *program, const step_plan *s);
-void cpu_repick(lb_program *program, const step_plan *s, int output);
-void cpu_commit(lb_program *program, const step_plan *s, const int *draft_slots);
-void cpu_download(const lb_program *program, int index, int rows, float *out);
+bool cpu_repick(lb_program *program, const step_plan *s, int output);
+bool cpu_commit(lb_program *program, const step_plan *s, const int *draft_slots);
+bool cpu_download(const lb_program *program, int index, int rows, float *out);

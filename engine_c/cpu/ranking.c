@@ -33,7 +33,7 @@ static void match(const op_call *c, int row, int head, int type, const void *key
 
 /* The panel that starts at `position`. */
 static const half *keys_at(const op_call *c, int row, int head, int position) {
-    const kv_slot slot = paged_slot(c->cache, sequence_of(c->step, row), position);
+    const kv_slot slot = paged_slot(&c->cache->paging, sequence_of(c->step, row), position);
     return (const half *)panel_of(c->cache, &c->cache->keys, slot.page, head,
                                   slot.offset / c->cache->panel);
 }
@@ -86,9 +86,6 @@ static size_t padded_blocks(const op_call *c) {
     return round_up((size_t)ceil_div(c->spec->context, LB_BLOCK_TOKENS), MAX_PANEL);
 }
 
-/* No draft lies in these, so a draft ranks them as a plain row would. */
-static int competing_blocks(int position) { return imax(0, position / LB_BLOCK_TOKENS - 1); }
-
 /* Mean keys lie in panels too, with a block in each lane. */
 static float *mean_key(const op_call *c, int head, int block) {
     const int lane = block % c->cache->panel;
@@ -120,8 +117,7 @@ static void find_means(void *context, int begin, int end, int worker) {
 static void mask_row(const op_call *c, int row, float *scores) {
     const int position = c->step->rows[row].position, own = position / LB_BLOCK_TOKENS;
     const int blocks = ceil_div(c->spec->context, LB_BLOCK_TOKENS);
-    const int last = (imax(1, sequence_of(c->step, row)->prompt_length) - 1) / LB_BLOCK_TOKENS;
-    const int far_end = own > last - LB_DENSE_BLOCKS ? 0 : own + 1 - LB_NEAR_BLOCKS;
+    const int far_end = end_of_far_blocks(sequence_of(c->step, row), position);
     const int count = competing_blocks(position);
     const size_t stride = padded_blocks(c);
     float *out = row_of(c->out[0], row);

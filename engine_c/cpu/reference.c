@@ -114,22 +114,23 @@ static void experts(op_call *c) {
 
 static void attend(const op_call *c, int row, int query_head) {
     const kv_cache *cache = c->cache;
-    const int viewer = viewer_of(c->op, c->step, row), first = first_seen(cache, c->step, row);
+    const int viewer = viewer_of(c->op, c->step, row),
+              first = first_seen(&cache->paging, c->step, row);
     const int size = cache->head_dim, count = c->step->rows[viewer].position + 1 - first;
     const int head = query_head / (c->in[0].width / size / cache->heads);
     const float *query = row_of(c->in[0], row) + query_head * size;
     float *scores = (float *)c->shared_scratch, stored[MAX_HEAD_DIM];
     double sums[MAX_HEAD_DIM] = {0};
     for (int i = 0; i < count; i++) {
-        read_head(cache, &cache->keys, slot_seen_by(cache, c->step, viewer, first + i), head,
-                  stored);
+        read_head(cache, &cache->keys, slot_seen_by(&cache->paging, c->step, viewer, first + i),
+                  head, stored);
         scores[i] = (float)(dot(query, stored, size) * c->op->scalar);
         if (is_masked(c, row, query_head, first + i)) scores[i] = -INFINITY;
     }
     const float total = exp_sum(scores, scores, count, max(scores, count), 1);
     for (int i = 0; i < count; i++) {
-        read_head(cache, &cache->values, slot_seen_by(cache, c->step, viewer, first + i), head,
-                  stored);
+        read_head(cache, &cache->values, slot_seen_by(&cache->paging, c->step, viewer, first + i),
+                  head, stored);
         for (int d = 0; d < size; d++) sums[d] += (double)scores[i] / total * stored[d];
     }
     for (int d = 0; d < size; d++) row_of(c->out[0], row)[query_head * size + d] = (float)sums[d];

@@ -87,16 +87,17 @@ bool cpu_run(lb_program *program, const step_plan *s) {
     return true;
 }
 
-void cpu_repick(lb_program *program, const step_plan *s, int output) {
+bool cpu_repick(lb_program *program, const step_plan *s, int output) {
     step_plan alone = *s;
     alone.outputs += output;
     alone.output_count = 1;
     op_call call = call_in(program, s->end_op - 1, &alone);
     call.in[0].data = row_of(call.in[0], output);
     SAMPLE_OP.run(&call);
+    return true;
 }
 
-void cpu_commit(lb_program *program, const step_plan *s, const int *draft_slots) {
+bool cpu_commit(lb_program *program, const step_plan *s, const int *draft_slots) {
     for (const lb_op *op = s->first_op; op < s->end_op; op++) {
         if (!writes_memory(op)) continue;
         op_call call = call_in(program, op, s);
@@ -104,10 +105,12 @@ void cpu_commit(lb_program *program, const step_plan *s, const int *draft_slots)
             log_row(program, &call, row, draft_slots[row], true);
         implementation(program, op)->run(&call);
     }
+    return true;
 }
 
-void cpu_download(const lb_program *program, int index, int rows, float *out) {
+bool cpu_download(const lb_program *program, int index, int rows, float *out) {
     const cpu_buffer buffer = ((const cpu_program *)program->state)->buffers[index];
     for (int row = 0; row < rows; row++, out += buffer.width)
         memcpy(out, row_of(buffer, row), (size_t)buffer.width * sizeof(float));
+    return true;
 }

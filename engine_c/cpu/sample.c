@@ -1,6 +1,7 @@
 /* Turns a row of logits into a pick. */
 #include <float.h>
 
+#include "core/sampling.h"
 #include "cpu/ops.h"
 
 typedef struct {
@@ -59,13 +60,9 @@ static void penalize(const sampling *s, const step_plan *step, int row) {
         if (position >= paged) row = step->rows[row].parent;
         uses[token] = fmaxf(uses[token], 1) + (position < sequence->prompt_length ? 0 : 2);
     }
-    for (int token = 0; token < s->vocabulary; token++) {
-        if (uses[token] == 0) continue;
-        const float replied = (uses[token] - 1) / 2, x = s->logits[token];
-        s->logits[token] =
-            (x > 0 ? x / settings->repetition_penalty : x * settings->repetition_penalty) -
-            (replied > 0 ? settings->presence_penalty : 0) - replied * settings->frequency_penalty;
-    }
+    for (int token = 0; token < s->vocabulary; token++)
+        if (uses[token] != 0)
+            s->logits[token] = penalized(settings, s->logits[token], (uses[token] - 1) / 2);
 }
 
 static const float *adjust(const sampling *s, const step_plan *step, int row, const float *logits) {
@@ -76,20 +73,8 @@ static const float *adjust(const sampling *s, const step_plan *step, int row, co
     for (int i = 0; i < settings->bias_count; i++)
         s->logits[settings->bias_tokens[i]] += settings->biases[i];
     for (int token = 0; settings->mask && token < s->vocabulary; token++)
-        if (!(settings->mask[token / 32] >> token % 32 & 1)) s->logits[token] = -INFINITY;
+        if (!is_allowed(settings, token)) s->logits[token] = -INFINITY;
     return s->logits;
-}
-
-/* SplitMix64's finaliser. */
-static uint64_t mix(uint64_t x) {
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
-    x = (x ^ x >> 27) * 0x94d049bb133111ebu;
-    return x ^ x >> 31;
-}
-
-static double uniform(uint64_t seed, int position) {
-    return (double)(mix(mix(seed) + 0x9e3779b97f4a7c15u * ((uint64_t)position + 1)) >> 11) *
-           0x1p-53;
 }
 
 static double mass_of(const candidate *candidates, int count) {
@@ -129,7 +114,7 @@ static int choose(const sampling *s, const step_plan *step, int row, const float
     const float *logits = adjust(s, step, row, raw);
     const float peak = s->kernels->max(logits, s->vocabulary);
     if (!isfinite(peak)) return LB_NONE;
-    if (settings->temperature < 1e-6f) {
+    if (settings->temperature < LEAST_TEMPERATURE) {
         int token = 0;
         while (logits[token] != peak) token++;
         return token;

@@ -10,7 +10,7 @@ from lucebox.engine.batch import (
     Sampling,
     Sequence,
 )
-from lucebox.engine.device import BACKENDS, Device, Weights, kernel_sets
+from lucebox.engine.device import BACKENDS, Device, Gpu, Weights, kernel_sets
 from lucebox.engine.graph import Graph
 from lucebox.engine.ops import Activation, Cache, KvType, KvTypes, Value
 from lucebox.engine.program import Limits, Program, Unit
@@ -25,6 +25,7 @@ __all__ = [
     "Activation",
     "Cache",
     "Device",
+    "Gpu",
     "Graph",
     "KvType",
     "KvTypes",

@@ -1,14 +1,17 @@
 """A device to run on, and weights loaded onto it."""
 
+import hashlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, takewhile
+from pathlib import Path
 
-from lucebox.engine.native import checked, ffi, lib, owned
+from lucebox.engine import cuda
+from lucebox.engine.native import checked, ffi, lib, library_path, owned
 from lucebox.engine.tensor import Tensor
 from lucebox.errors import EngineError
 
-BACKENDS = ("cpu",)
+BACKENDS = ("cpu", "cuda") if cuda.is_available() else ("cpu",)
 MAX_READERS = 8  # more only queue for the disk and the GIL
 
 
@@ -33,9 +36,38 @@ class Device:
     def name(self) -> str:
         return "cpu"
 
+    @property
+    def identity(self) -> str:
+        """Of all that its bits depend on."""
+        return f"{self.kernels} {hashlib.sha256(library_path.read_bytes()).hexdigest()}"
+
     def require_sound(self) -> None:
         """Raises once the hardware has failed, which only a new process can mend."""
         checked(lib.lb_device_is_sound(self.handle))
+
+
+class Gpu(Device):
+    """`threads` read and quantise its weights."""
+
+    backend = "cuda"
+
+    def __init__(self, threads: int, index: int, library: Path) -> None:
+        facts = ffi.new("lb_gpu_facts *")
+        self.handle = owned(lib.lb_cuda_open(bytes(library), index, facts), lib.lb_device_close)
+        self.threads, self.index, self.library = threads, index, library
+        self.kernels = f"sm_{facts.capability}"
+        self.product: str = ffi.string(facts.name).decode(errors="replace")
+        self.driver: int = facts.driver
+        self.free_bytes: int = facts.free_bytes  # when it was opened
+
+    @property
+    def name(self) -> str:
+        return f"cuda:{self.index}"
+
+    @property
+    def identity(self) -> str:
+        build = hashlib.sha256(self.library.read_bytes()).hexdigest()
+        return f"{super().identity} {self.product} {self.driver} {build}"
 
 
 class Weights:

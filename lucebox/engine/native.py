@@ -5,7 +5,7 @@ from typing import Any
 
 from cffi import FFI
 
-from lucebox.errors import EngineError
+from lucebox.errors import EngineError, OutOfMemoryError
 from lucebox.files import bundled
 from lucebox.settings import Process
 
@@ -19,7 +19,8 @@ lib: Any = ffi.dlopen(str(library_path), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
 def checked(result: Any) -> Any:
     """Passes a call's result through, or raises the reason for its failure."""
     if not result:
-        raise EngineError(ffi.string(lib.lb_error()).decode(errors="replace"))
+        reason = ffi.string(lib.lb_error()).decode(errors="replace")
+        raise (OutOfMemoryError if reason == "out of GPU memory" else EngineError)(reason)
     return result
 
 

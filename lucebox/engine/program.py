@@ -94,7 +94,7 @@ class Program:
         checked(lib.lb_copy(self._handle, unit, to, source, ffi.NULL, 0))
 
     def read(self, unit: Unit, index: int) -> bytearray:
-        data = bytearray(self.unit_bytes(unit))
+        data = bytearray(lib.lb_unit_bytes(self._handle, unit))
         checked(lib.lb_copy(self._handle, unit, NONE, index, ffi.from_buffer(data), len(data)))
         return data
 

@@ -44,7 +44,10 @@ def gpu_problem(facts: Facts, index: int, backends: Collection[str]) -> str | No
     if (facts.gpus[index].sm or OLDEST_SM) < OLDEST_SM:
         return f"cards before Turing (sm_{OLDEST_SM}) are not supported: set device to cpu"
     if "cuda" not in backends:
-        return "this build has no CUDA back end: set device to cpu or auto"
+        return (
+            "there is no nvcc to build the CUDA back end: install the CUDA toolkit and set "
+            "CUDA_HOME, or set device to cpu. In Docker, set variant to cuda and build again"
+        )
     return None
 
 
@@ -67,7 +70,7 @@ def _machine(facts: Facts, settings: Settings) -> Iterator[Finding]:
 
 
 def _gpus(facts: Facts, settings: Settings, backends: Collection[str]) -> Iterator[Finding]:
-    chosen = int(settings.device[5:]) if settings.device.startswith("cuda:") else -1
+    chosen = int(settings.placement[5:]) if settings.placement.startswith("cuda:") else -1
     for index, gpu in enumerate(facts.gpus):
         text = f"{gpu.name}, {gpu.gigabytes or '?'} GB, sm_{gpu.sm or '?'}, driver {facts.driver}"
         if problem := gpu_problem(facts, index, backends):
@@ -88,7 +91,7 @@ def _runtime(facts: Facts, settings: Settings) -> Iterator[Finding]:
     yield _finding("docker", text, fix * (in_docker and not facts.docker), True)
     if facts.docker and facts.gpus:
         fixes = {"none": f"install it from {TOOLKIT_GUIDE}", "installed-unwired": WIRE_TOOLKIT}
-        is_fatal = in_docker and settings.device.startswith("cuda") and facts.toolkit == "none"
+        is_fatal = in_docker and settings.placement.startswith("cuda") and facts.toolkit == "none"
         yield _finding("nvidia toolkit", facts.toolkit, fixes.get(facts.toolkit), is_fatal)
 
     how = (

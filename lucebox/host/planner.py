@@ -14,7 +14,7 @@ from lucebox.runtime.sources import design_for
 from lucebox.settings import Settings
 
 HEADROOM = 0.9  # less may be free at the next start
-CUDA_BYTES = 600_000_000  # the driver's context and the kernels
+CUDA_BYTES = 600_000_000  # the driver's context, and what may be less free at the next start
 WSL_BYTES = GIB  # Windows takes video memory as it likes, and reports it late
 UNKNOWN_VRAM = 8 * GIB
 CONTEXT_STEP = 4096
@@ -38,7 +38,7 @@ def choose(facts: Facts, wishes: Settings, backends: Collection[str]) -> dict[st
         on_gpu = placement.device.value != "cpu"
         for model, design, settings in _candidates(wishes, on_gpu):
             try:
-                plan = make_plan(design, settings, placement.memory, placement.useful)
+                plan = make_plan(design, settings, placement.memory, placement.useful, on_gpu)
             except TooBigError as error:
                 refusals.append(error)
                 continue
@@ -68,12 +68,12 @@ def _placements(facts: Facts, wishes: Settings, backends: Collection[str]) -> It
         fallback = "Docker has no NVIDIA toolkit: see `lucebox check`" if lacks_toolkit else None
         return gpu_problem(facts, index, backends) or fallback
 
-    if wishes.device.startswith("cuda:"):
-        if found := problem(index := int(wishes.device[5:])):
-            raise LuceboxError(f"cannot use {wishes.device}: {found}")
+    if wishes.placement.startswith("cuda:"):
+        if found := problem(index := int(wishes.placement[5:])):
+            raise LuceboxError(f"cannot use {wishes.placement}: {found}")
         yield on_gpu(index, "")
         return
-    usable = [i for i in range(len(facts.gpus)) if wishes.device == "auto" and not problem(i)]
+    usable = [i for i in range(len(facts.gpus)) if wishes.placement == "auto" and not problem(i)]
     if usable:
         best = max(usable, key=room)
         yield on_gpu(best, f"{facts.gpus[best].name} has the most free video memory")

@@ -2,7 +2,6 @@
 
 import hashlib
 
-from lucebox.engine.native import library_path
 from lucebox.runtime.model import Model
 
 
@@ -18,6 +17,6 @@ def identity_of(model: Model) -> str:
         graph.caches,
         plan.limits.kv_types,
         plan.footprint.slot,  # a window's ring is as long as the chunk makes it
-        model.device.kernels,
+        [weights.device.identity for weights in model.program.weights],
     )
-    return hashlib.sha256(repr(facts).encode() + library_path.read_bytes()).hexdigest()
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

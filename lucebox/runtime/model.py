@@ -1,18 +1,25 @@
 """From settings to a model that is ready to step."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 
 from lucebox import machine
 from lucebox.checkpoint import Checkpoint, Tokenizer
 from lucebox.checkpoint.quantize import through_cache
 from lucebox.console import warn
-from lucebox.engine import Device, Program, Tensor, Weights
-from lucebox.errors import LuceboxError
+from lucebox.engine import Device, Gpu, Graph, KvTypes, Limits, Program, Tensor, Weights
+from lucebox.engine.selfcheck import self_check
+from lucebox.engine.split import SplitProgram, only_pass
+from lucebox.errors import OutOfMemoryError
+from lucebox.models import Design
 from lucebox.models.config import DecoderConfig
 from lucebox.models.drafters import Rider
+from lucebox.models.scorer import ScorerDesign
 from lucebox.runtime.compression.scorer import Scorer, scorer_bytes
-from lucebox.runtime.plan import Plan, make_plan
+from lucebox.runtime.placement import device_for_draft, on_best_device
+from lucebox.runtime.plan import ContextTooBigError, Plan, draft_tensors, make_plan, shrunk
 from lucebox.runtime.sources import design_for, scorer_for
 from lucebox.settings import Settings
 
@@ -55,27 +62,56 @@ class Model:
 
 def load_model(settings: Settings) -> Model:
     """Everything that can be refused is refused before the weights are read."""
-    if settings.device.startswith("cuda"):
-        raise LuceboxError(f"cannot use {settings.device}: this build has no CUDA back end")
-    device = Device(settings.threads or machine.usable_cores(), settings.kernels)
-    memory = machine.available_memory()
-    checkpoint, config, graph, rider = design = design_for(settings)
-    scoring = scorer_for(settings)
-    plan = make_plan(design, settings, memory - (scorer_bytes(scoring) if scoring else 0))
+    design, scoring = design_for(settings), scorer_for(settings)
+    return on_best_device(settings, partial(_load, design, scoring, settings))
+
+
+def _load(
+    design: Design, scoring: ScorerDesign | None, settings: Settings, device: Device
+) -> Model:
+    checkpoint, config, graph, rider = design
+    draft_device = device_for_draft(design, settings, device)
+    memory = device.free_bytes if isinstance(device, Gpu) else machine.available_memory()
+    memory -= scorer_bytes(scoring) if scoring else 0
+    own = design if draft_device is device else design._replace(graph=only_pass(graph, 0))
+    plan = make_plan(own, settings, memory, on_gpu=isinstance(device, Gpu))
+    plan = replace(plan, draft_tensors=draft_tensors(design, settings))
     if plan.limits.context > (trained := config.max_position_embeddings):
         warn(f"{checkpoint.name} was trained on {trained} tokens; beyond that its output decays")
     tokenizer = checkpoint.load_tokenizer()
 
-    def load(source: Checkpoint, tensors: list[Tensor]) -> Weights:
-        if source.format == "safetensors" and settings.quant != "none":
-            tensors = through_cache(
-                source, tensors, settings.cache_dir / "quantized", device.threads
-            )
-        return Weights(device, tensors)
+    def check(on: Device, ops: Graph, tensors: Iterable[Tensor], types: KvTypes) -> None:
+        if isinstance(on, Gpu):
+            self_check(on, ops, tensors, types, settings.cache_dir / "cuda")
 
-    weights = [load(checkpoint, plan.tensors)]
+    def load(on: Device, source: Checkpoint, tensors: list[Tensor]) -> Weights:
+        if source.format == "safetensors" and settings.quant != "none":
+            tensors = through_cache(source, tensors, settings.cache_dir / "quantized", on.threads)
+        return Weights(on, tensors)
+
+    check(device, own.graph, plan.tensors + plan.draft_tensors, plan.limits.kv_types)
+    if own is not design:
+        check(draft_device, only_pass(graph, 1), plan.draft_tensors, plan.limits.kv_types)
+    if scorer := Scorer(scoring, device) if scoring else None:
+        check(device, scorer.program.graph, scorer.program.weights[0].tensors, KvTypes())
+
+    weights = [load(device, checkpoint, plan.tensors)]
     if rider and plan.draft_tensors:
-        weights.append(load(rider.checkpoint, plan.draft_tensors))
-    program = Program(graph, weights, plan.limits)
-    drafts, scorer = next(iter(weights[1:]), None), Scorer(scoring, device) if scoring else None
+        weights.append(load(draft_device, rider.checkpoint, plan.draft_tensors))
+    make = partial(Program if own is design else SplitProgram, graph, weights)
+    plan, program = _largest(plan, make)
+    if settings.max_ctx and plan.limits.context < settings.max_ctx:
+        raise ContextTooBigError(settings.max_ctx, memory, plan.limits.context)
+    drafts = next(iter(weights[1:]), None)
     return Model(checkpoint, config, tokenizer, plan, device, program, rider, drafts, scorer)
+
+
+def _largest(plan: Plan, make: Callable[[Limits], Program]) -> tuple[Plan, Program]:
+    """A GPU may have less room than it said: others use it too."""
+    while True:
+        try:
+            return plan, make(plan.limits)
+        except OutOfMemoryError:
+            if not (smaller := shrunk(plan)):
+                raise
+            plan = smaller

@@ -1,21 +1,24 @@
 """Decides what fits in memory: the types of weights and cache, the context, pages and slots."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lucebox.checkpoint.quantize import quantized
 from lucebox.engine import PAGE_TOKENS, KvType, KvTypes, Limits, Tensor
 from lucebox.errors import LuceboxError
 from lucebox.models import Design
 from lucebox.models.drafters import PREFIX
-from lucebox.runtime.footprint import Footprint, pages_for
+from lucebox.runtime.footprint import Footprint, pages_for, weight_bytes
 from lucebox.settings import Settings
 
 MAX_SEQUENCES = 64  # generating at once; more wait
 MAX_SLOTS = 96  # for those, and for snapshots
 KV_SHARE = 0.8  # of what is left, so that the cache at its fullest does not squeeze the machine
+GPU_KV_SHARE = 0.97
+GPU_CONTEXTS = 8  # pages take a GPU's memory at once, so a small model leaves the rest to others
 SLOT_SHARE = 0.25  # of that
 USEFUL_CONTEXT = 8192  # `auto` gives up precision rather than go below this
+GPU_USEFUL_CONTEXT = 32768
 SMALLEST_CONTEXT = 256
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
@@ -39,6 +42,14 @@ class TooBigError(LuceboxError):
     pass
 
 
+class ContextTooBigError(TooBigError):
+    def __init__(self, context: int, memory: int, fitting: int) -> None:
+        super().__init__(
+            f"--max-ctx {context} does not fit in {memory / 1e9:.1f} GB of free memory; "
+            f"{fitting} does"
+        )
+
+
 @dataclass(frozen=True)
 class Plan:
     quant: str  # applied at load: none, q8_0 or q4_k
@@ -50,7 +61,7 @@ class Plan:
 
     @property
     def weight_bytes(self) -> int:
-        return _size(self.tensors + self.draft_tensors)
+        return weight_bytes(self.tensors + self.draft_tensors)
 
     def estimate(self, tokens: int) -> int:
         """The process's memory while it serves one sequence of this length."""
@@ -62,18 +73,18 @@ def default_model(memory: int) -> str:
 
 
 def make_plan(
-    design: Design, settings: Settings, memory: int, useful: int = USEFUL_CONTEXT
+    design: Design, settings: Settings, memory: int, useful: int | None = None, on_gpu: bool = False
 ) -> Plan:
     trained, rows = design.config.max_position_embeddings, settings.chunk + MAX_SEQUENCES
-    everything = design.graph.tensors.values()
-    own = [tensor for tensor in everything if not tensor.name.startswith(PREFIX)]
-    drafts = [tensor for tensor in everything if tensor.name.startswith(PREFIX)]
-    drafts = quantized(drafts, "none" if settings.quant == "none" else "q8_0")
+    own = [tensor for tensor in design.graph.tensors.values() if not tensor.name.startswith(PREFIX)]
+    drafts, share = draft_tensors(design, settings), GPU_KV_SHARE if on_gpu else KV_SHARE
+    useful = useful or (GPU_USEFUL_CONTEXT if on_gpu else USEFUL_CONTEXT)
 
     for quant, types in _precisions(design, settings):
         tensors = quantized(own, quant)
-        sizes = Footprint.of(design, types, rows, settings.max_ctx or trained)
-        room = int((memory - sizes.fixed - _size(tensors + drafts)) * KV_SHARE)
+        sizes = Footprint.of(design, types, rows, settings.max_ctx or trained, on_gpu)
+        taken = sizes.fixed + weight_bytes(tensors + drafts, on_gpu)
+        room = int((memory - taken) * share)
         slots = min(MAX_SLOTS, max(2, int(room * SLOT_SHARE / sizes.slot))) if sizes.slot else 1
         pages = (room - slots * sizes.slot) // max(1, sizes.page)
         fitting = pages * PAGE_TOKENS
@@ -82,9 +93,7 @@ def make_plan(
 
     least = min(settings.max_ctx or trained, SMALLEST_CONTEXT)
     if fitting < least:
-        needed = (
-            sizes.fixed + _size(tensors + drafts) + (sizes.sequence(least) + sizes.slot) / KV_SHARE
-        )
+        needed = taken + (sizes.sequence(least) + sizes.slot) / share
         can_shrink = design.checkpoint.format == "safetensors" and quant != "q4_k"
         raise TooBigError(
             f"{design.checkpoint.name} needs {needed / 1e9:.1f} GB of memory and "
@@ -92,11 +101,9 @@ def make_plan(
         )
     context = settings.max_ctx or min(trained, fitting)
     if context > fitting:
-        raise TooBigError(
-            f"--max-ctx {context} does not fit in {memory / 1e9:.1f} GB of free memory; "
-            f"{fitting} does"
-        )
-    pages = min(pages, MAX_SEQUENCES * pages_for(context))
+        raise ContextTooBigError(context, memory, fitting)
+    most = GPU_CONTEXTS * pages_for(max(context, USEFUL_CONTEXT)) if on_gpu else pages
+    pages = min(pages, most, MAX_SEQUENCES * pages_for(context))
     limits = Limits(rows, MAX_SEQUENCES, context, pages, slots, types)
 
     pool, budget = pages * sizes.page + slots * sizes.slot, settings.prefix_cache_budget
@@ -106,8 +113,19 @@ def make_plan(
     )
 
 
-def _size(tensors: list[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
+def draft_tensors(design: Design, settings: Settings) -> list[Tensor]:
+    own = [tensor for tensor in design.graph.tensors.values() if tensor.name.startswith(PREFIX)]
+    return quantized(own, "none" if settings.quant == "none" else "q8_0")
+
+
+def shrunk(plan: Plan) -> Plan | None:
+    """With a tenth fewer pages and slots, for a GPU that turned out to have less room."""
+    old = plan.limits
+    pages, slots = old.pages * 9 // 10, max(min(2, old.slots), old.slots * 9 // 10)
+    if pages < pages_for(min(old.context, SMALLEST_CONTEXT)):
+        return None
+    limits = replace(old, pages=pages, slots=slots, context=min(old.context, pages * PAGE_TOKENS))
+    return replace(plan, limits=limits, prefix_budget=plan.prefix_budget * 9 // 10)
 
 
 def _precisions(design: Design, settings: Settings) -> Iterator[tuple[str, KvTypes]]:

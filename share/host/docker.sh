@@ -48,6 +48,7 @@ mount_existing() { if [[ -e $1 ]]; then mount "$1" :ro; fi; }
 start_run_line() {
     local name
     run=(docker run --rm --init --pull never --user "$(id -u):$(id -g)")
+    if [[ $image == *:cuda ]]; then run+=(--gpus all); fi
     mounted=()
     mount "$models"
     run+=(--env "LUCEBOX_MODELS=$models" --env "LUCEBOX_HOME=$home" --env "HOME=$HOME")

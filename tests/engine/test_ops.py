@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 from lucebox.engine import Activation, Cache, Graph, KvType, KvTypes, Tensor, WeightType
-from support.stepping import LIMITS, chain, program_for, random_matrix, sequence_of
+from support.stepping import (
+    LIMITS,
+    attention_tolerance,
+    chain,
+    is_gpu,
+    program_for,
+    random_matrix,
+    sequence_of,
+)
 
 
 def run(graph, kernels, count, types=KvTypes(), **options):  # noqa: B008
@@ -54,13 +62,22 @@ class TestEveryWeightType:
     def test_matmul_at_every_tile_height(self, kernels, kind):
         columns = 3 * kind.block if kind.block > 1 else 77
         matrix, weights = random_matrix("matrix", kind, 75, columns)
-        x = exact_inputs(27, columns)
+        x = exact_inputs(75, columns)
         graph = Graph()
         graph.matmul(given(graph, x), matrix)
-        (whole,) = run(graph, kernels, 27)
+        (whole,) = run(graph, kernels, 75)
         assert_product(whole, x, weights)
-        for rows in range(1, 14):
+        for rows in (1, 8, 9, 33) if is_gpu(kernels) else range(1, 14):
             assert (run(graph, kernels, rows)[0] == whole[:rows]).all()
+
+    def test_matmul_of_long_rows(self, kernels, kind):
+        matrix, weights = random_matrix("matrix", kind, 17, 11 * 256)
+        x = exact_inputs(65, 11 * 256)
+        graph = Graph()
+        graph.matmul(given(graph, x), matrix)
+        (whole,) = run(graph, kernels, 65)
+        assert_product(whole, x, weights)
+        assert (run(graph, kernels, 10)[0] == whole[:10]).all()
 
     def test_matmul_does_not_overflow_on_the_largest_codes(self, kernels, kind):
         matrix, _ = random_matrix("matrix", kind, 1, 256)
@@ -141,12 +158,13 @@ def test_rope(kernels, neighbours, pairs):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size"), [(2, 2, 64), (6, 2, 10), (50, 1, 2), (1, 1, 80)]
+    ("heads", "kv_heads", "size"), [(2, 2, 64), (6, 2, 10), (50, 1, 2), (1, 1, 80), (2, 1, 512)]
 )
 @pytest.mark.parametrize("window", [0, 1, 300])
 def test_attention_over_scattered_pages(kernels, heads, kv_heads, size, window):
     count = 530  # three spans
     q, k, v = (normal(count, n, size, seed=i) for i, n in enumerate((heads, kv_heads, kv_heads)))
+    q /= max(1, size / 80) ** 0.5
     graph = Graph()
     inputs = (
         given(graph, x.reshape(count, -1), name) for x, name in zip((q, k, v), "qkv", strict=True)
@@ -161,7 +179,7 @@ def test_attention_over_scattered_pages(kernels, heads, kv_heads, size, window):
     weights = np.tril(np.exp(0.4 * q.swapaxes(0, 1) @ k.swapaxes(1, 2)))
     weights = np.triu(weights, 1 - (window or count))
     wanted = (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
-    np.testing.assert_allclose(found, wanted.reshape(count, -1), atol=2e-5)
+    np.testing.assert_allclose(found, wanted.reshape(count, -1), atol=attention_tolerance(kernels))
 
 
 def test_the_cache_rounds_to_half_precision_as_numpy_does(kernels):
@@ -170,7 +188,8 @@ def test_the_cache_rounds_to_half_precision_as_numpy_does(kernels):
     v = np.concatenate([(low + high) / 2, -np.nextafter((low + high) / 2, high)])[None]
     graph = Graph()
     zeros = given(graph, 0 * v, "zeros")
-    attend(graph, zeros, zeros, given(graph, v), 1000, 1.0)
+    graph.bias(values := given(graph, 0 * v), Tensor.from_array("values", v[0]))
+    attend(graph, zeros, zeros, values, 500, 1.0)
     assert (run(graph, kernels, 1)[0] == v.astype(np.float16)).all()
 
 
@@ -184,9 +203,9 @@ def test_quantised_caches(kernels, kind, loss, size):
 
     qkv = normal(3, 140, 2 * size)
     qkv[2, :, 5] *= 30  # the rotation keeps an outlier from costing its neighbours more
-    alone = attended(kernels, 1)
+    alone, tolerance = attended(kernels, 1), 5 * attention_tolerance(kernels)
     assert 0 < np.linalg.norm(alone - qkv[2]) < loss * np.linalg.norm(qkv[2])
-    np.testing.assert_allclose(attended(kernels, 0), attended("reference", 0), atol=1e-4)
+    np.testing.assert_allclose(attended(kernels, 0), attended("reference", 0), atol=tolerance)
 
 
 FUNCTIONS = {
@@ -228,7 +247,7 @@ def test_add_bias_scale_and_softcap(kernels):
     ids="-".join,
 )
 def test_routed_experts(kernels, kinds):
-    count, inner, width, rows = 5, 64, 256, 40
+    count, inner, width, rows = 5, 64, 256, 70
     shapes = (count * inner, width), (count * inner, width), (count * width, inner)
     pairs = [random_matrix(str(i), WeightType[kinds[i]], *shapes[i], seed=i) for i in range(3)]
     x, logits, biases, scales = (

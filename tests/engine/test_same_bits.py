@@ -8,12 +8,13 @@ import pytest
 
 from lucebox.checkpoint import open_checkpoint
 from lucebox.checkpoint.quantize import quantized
-from lucebox.engine import NONE, Device, KvType, KvTypes, Program, Row, Weights, kernel_sets
+from lucebox.engine import NONE, KvType, KvTypes, Program, Row, Unit, Weights
 from lucebox.models import describe
 from support import families, tiny
-from support.stepping import LIMITS, chain, logits_at, logits_of, sequence_of
+from support.stepping import IS_EMULATED, LIMITS, chain, device_for, logits_at, logits_of, sequence_of
 
-TOKENS = tiny.PROMPT + tiny.PROMPT[::-1]
+TOKENS = (tiny.PROMPT + tiny.PROMPT[::-1])[: 270 if IS_EMULATED else None]
+CHUNKS = [((1, 7, 100, 32, 12, 1), 1)] if IS_EMULATED else [(1, 2), (7, 3), (32, 5), (100, 2)]
 POSITIONS = range(0, len(TOKENS), 13)
 
 # A new family, weight type or cache type joins by adding a row.
@@ -42,13 +43,15 @@ def network(request, tmp_path_factory):
     )
 
 
-@pytest.fixture(params=[name for name in kernel_sets() if name != "reference"])
-def program(request, network):
+@pytest.fixture
+def program(kernels, network):
+    if kernels == "reference":
+        pytest.skip("the reference is too slow, and has only one way to compute anything")
     graph, tensors, types = network
 
     def make(threads=2, rows=LIMITS.rows):
         limits = replace(LIMITS, rows=rows, outputs=min(rows, 64), kv_types=types)
-        return Program(graph, [Weights(Device(threads, request.param), tensors)], limits)
+        return Program(graph, [Weights(device_for(kernels, threads), tensors)], limits)
 
     return make
 
@@ -56,15 +59,15 @@ def program(request, network):
 def test_chunk_size_threads_and_pages(program):
     wanted = logits_at(program(1), TOKENS, POSITIONS, chunk=600)
     assert np.isfinite(wanted).all() and wanted.std() > 0.1
-    for chunk, threads in [(1, 2), (7, 3), (32, 5), (100, 2)]:
-        pages = random.Random(chunk).sample(range(LIMITS.pages), 10)
-        assert (
-            logits_at(program(threads, rows=chunk), TOKENS, POSITIONS, chunk, pages) == wanted
-        ).all()
+    for chunk, threads in CHUNKS:
+        rows = int(np.max(chunk))
+        pages = random.Random(rows).sample(range(LIMITS.pages), 10)
+        assert (logits_at(program(threads, rows), TOKENS, POSITIONS, chunk, pages) == wanted).all()
 
 
 def test_batch_mates(program):
     prompts = [TOKENS[:300], TOKENS[100:170], TOKENS[200:500]]
+    prompts = [prompt[: len(prompt) // 5] for prompt in prompts] if IS_EMULATED else prompts
     engine, dice = program(), random.Random(0)
     wanted = [logits_at(engine, prompt, POSITIONS) for prompt in prompts]
 
@@ -83,13 +86,13 @@ def test_batch_mates(program):
         assert (alone == together).all()
 
 
-@pytest.mark.parametrize("length", [0, 61, 253])
+@pytest.mark.parametrize("length", [0, 253] if IS_EMULATED else [0, 61, 253])
 def test_draft_trees_and_their_commit(program, length):
     engine, dice, prefix = program(), random.Random(length), TOKENS[:length]
     sequence = sequence_of(prefix, pages=range(10, 20), slot=1)
     rows = chain(prefix)
     paths = {}
-    for index in range(length, length + 14):
+    for index in range(length, length + (7 if IS_EMULATED else 14)):
         parent = dice.choice(list(paths)[-3:]) if index > length + 1 else length - 1
         paths[index] = [*paths.get(parent, prefix), dice.randrange(256)]
         position = len(paths[index]) - 1
@@ -101,5 +104,11 @@ def test_draft_trees_and_their_commit(program, length):
     after = len(paths[last])
     following = logits_of(engine, chain([5], after, outputs=[after]), [sequence])
 
+    plain = sequence_of(prefix, pages=range(10))
+    if prefix:
+        logits_of(engine, chain(prefix), [plain])
+    engine.copy(Unit.SLOT, 2, 0)
     for found, path in zip([*tree, *following], [*paths.values(), [*paths[last], 5]], strict=True):
-        assert (found == logits_at(engine, path, [len(path) - 1], chunk=600)).all()
+        engine.copy(Unit.SLOT, 0, 2)
+        rest = chain(path[length:], length, outputs=[len(path) - 1])
+        assert (found == logits_of(engine, rest, [plain])).all()

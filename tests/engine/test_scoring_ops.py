@@ -7,7 +7,7 @@ import pytest
 
 from lucebox.engine import Cache, Graph, KvType, KvTypes, Tensor
 from lucebox.errors import EngineError
-from support.stepping import LIMITS, chain, program_for, sequence_of
+from support.stepping import LIMITS, attention_tolerance, chain, program_for, sequence_of
 
 BLOCK = 128
 COUNT = 13 * BLOCK + 5
@@ -96,7 +96,7 @@ def test_attention_skips_masked_blocks_but_never_its_own(kernels, heads, kv_head
     seen = mask.swapaxes(0, 1)[..., block] | (block[:, None] == block)
     weights = causal_softmax(0.4 * products(q, k), seen)
     wanted = (weights @ v.repeat(heads // kv_heads, 1).swapaxes(0, 1)).swapaxes(0, 1)
-    np.testing.assert_allclose(found, wanted.reshape(count, -1), atol=2e-5)
+    np.testing.assert_allclose(found, wanted.reshape(count, -1), atol=attention_tolerance(kernels))
 
 
 def test_sparse_attention_has_the_same_bits_in_any_steps(kernels):

@@ -1,5 +1,8 @@
 """Driving the engine by hand."""
 
+import os
+from itertools import accumulate, takewhile
+
 import gguf
 import ml_dtypes
 import numpy as np
@@ -18,19 +21,39 @@ from lucebox.engine import (
 )
 from lucebox.runtime.footprint import pages_for
 from lucebox.runtime.model import load_model
+from lucebox.runtime.placement import open_device
 from lucebox.settings import load_settings
 
+# An emulated GPU is a hundred times slower than the CPU, so it gets the least that crosses each border.
+IS_EMULATED = "emulated" in os.getenv("LUCEBOX_CUDA_LIBRARY", "")
 LIMITS = Limits(rows=700, outputs=64, context=1024, pages=40, slots=3)
 
 
 def load(path, **settings):
+    if is_gpu(settings.get("kernels")):
+        settings["device"] = settings.pop("kernels")
     return load_model(
         load_settings(**{"model": str(path), "quant": "none", "threads": 2} | settings)
     )
 
 
+def device_for(kernels=None, threads=2):
+    """`kernels` names a kernel set or a GPU. By default, it is the device under test."""
+    name = kernels or os.getenv("LUCEBOX_DEVICE")
+    return open_device(name, load_settings()) if is_gpu(name) else Device(threads, kernels)
+
+
+def is_gpu(kernels):
+    return (kernels or "").startswith("cuda")
+
+
+def attention_tolerance(kernels):
+    """Tensor cores take queries and weights as halves, which have 11 bits."""
+    return 4e-3 if is_gpu(kernels) else 2e-5
+
+
 def program_for(graph, kernels=None, threads=2, limits=LIMITS):
-    return Program(graph, [Weights(Device(threads, kernels), graph.tensors.values())], limits)
+    return Program(graph, [Weights(device_for(kernels, threads), graph.tensors.values())], limits)
 
 
 def sequence_of(tokens, sampling=None, pages=None, slot=0):
@@ -52,9 +75,12 @@ def logits_of(program, rows, sequences):
 
 
 def logits_at(program, tokens, positions, chunk=64, pages=None):
-    sequence = sequence_of(tokens, pages=pages)
+    """`chunk` is the size of every step, or sizes to take in turn."""
+    sequence, sizes = sequence_of(tokens, pages=pages), np.resize(chunk, len(tokens)).tolist()
+    starts = takewhile(lambda start: start < len(tokens), accumulate(sizes, initial=0))
     steps = (
-        chain(tokens[i : i + chunk], i, outputs=positions) for i in range(0, len(tokens), chunk)
+        chain(tokens[i : i + size], i, outputs=positions)
+        for i, size in zip(starts, sizes, strict=False)
     )
     return np.concatenate([logits_of(program, rows, [sequence]) for rows in steps])
 

@@ -1,0 +1,103 @@
+/* A GPU, the resources that are held on it, and how its failures travel. */
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/threads.cuh"
+
+/* The call cannot be done, but the device is as it was. */
+struct Refusal : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+/* Any other error leaves a CUDA context beyond repair. */
+struct Fault {
+    cudaError_t error;
+};
+
+inline void must(cudaError_t error) {
+    if (error == cudaSuccess) return;
+    if (error != cudaErrorMemoryAllocation) throw Fault{error};
+    cudaGetLastError();
+    throw Refusal("out of GPU memory");
+}
+
+inline void require_at_most(int value, int limit, const char *what) {
+    if (value > limit)
+        throw Refusal(std::string("on a GPU, ") + what + " can be at most " +
+                      std::to_string(limit) + ", not " + std::to_string(value));
+}
+
+template <auto DESTROY> struct Destroyer {
+    template <class T> void operator()(T *handle) const { DESTROY(handle); }
+};
+
+template <class Handle, auto DESTROY>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<DESTROY>>;
+
+using Memory = Owned<uint8_t *, cudaFree>;
+using PinnedMemory = Owned<uint8_t *, cudaFreeHost>;
+
+inline Memory device_memory(size_t bytes) {
+    void *memory;
+    must(cudaMalloc(&memory, bytes ? bytes : 1));
+    return Memory((uint8_t *)memory);
+}
+
+inline PinnedMemory pinned_memory(size_t bytes) {
+    void *memory;
+    must(cudaMallocHost(&memory, bytes));
+    return PinnedMemory((uint8_t *)memory);
+}
+
+/* Weights pass through these buffers in turn, so the host fills one while the GPU drains others. */
+struct UploadRing {
+    static constexpr int SLOTS = 4;
+    static constexpr size_t BYTES = 2 * sizeof(float) * MAX_COLUMNS;
+
+    struct {
+        PinnedMemory memory;
+        Owned<cudaEvent_t, cudaEventDestroy> drained;
+    } slots[SLOTS];
+    Memory landing; /* where rows wait to be repacked */
+    int next = 0;
+};
+
+struct Grid {
+    dim3 blocks;
+    int threads;
+    size_t shared_bytes = 0;
+};
+
+struct Gpu : lb_device {
+    int index, multiprocessors;
+    bool (*report)(const char *, ...);
+    std::mutex busy;
+    Owned<cudaStream_t, cudaStreamDestroy> owned_stream;
+    UploadRing ring;
+    int moves = 0; /* times that weights were released, which outdates graphs */
+
+    cudaStream_t stream() const { return owned_stream.get(); }
+    void wait() const { must(cudaStreamSynchronize(stream())); }
+
+    void copy(void *to, const void *from, size_t bytes, cudaMemcpyKind kind) const {
+        must(cudaMemcpyAsync(to, from, bytes, kind, stream()));
+    }
+
+    template <class... Parameters, class... Arguments>
+    void launch(void (*kernel)(Parameters...), Grid grid, const Arguments &...arguments) const {
+        cudaLaunchConfig_t config = {};
+        config.gridDim = grid.blocks;
+        config.blockDim = dim3(grid.threads);
+        config.dynamicSmemBytes = grid.shared_bytes;
+        config.stream = stream();
+        must(cudaLaunchKernelEx(&config, kernel, arguments...));
+    }
+};
+
+size_t tensor_bytes(const lb_shape &shape);
+void open_ring(UploadRing &ring);
+void upload(Gpu &gpu, const lb_tensor &tensor, int first_row, int rows, const uint8_t *data);

@@ -1,0 +1,50 @@
+#include "instructions.h"
+
+#include <vector>
+
+#include "twins.h"
+
+namespace {
+
+template <int ROWS, int DEPTH, class Sum> void mma(Sum *c, const uint32_t *a, const uint32_t *b) {
+    constexpr int ALONG = DEPTH / (std::is_integral_v<Sum> ? 16 : 8), DOWN = ROWS / 8;
+    if (ALONG * DOWN > (std::is_integral_v<Sum> ? 1 : 2) && is_turing())
+        emulator::die("Turing has no such tensor core instruction");
+    twin::Fragments<Sum> own;
+    for (int i = 0; i < ALONG * DOWN; i++) own.a[i] = a[i];
+    for (int i = 0; i < ALONG; i++) own.b[i] = b[i];
+    for (int i = 0; i < 2 * DOWN; i++) own.c[i] = c[i];
+    emulator::meet(&own, [](void *const *lanes) {
+        twin::mma<ROWS, DEPTH>((twin::Fragments<Sum> *const *)lanes);
+    });
+    for (int i = 0; i < 2 * DOWN; i++) c[i] = own.c[i];
+}
+
+std::vector<std::pair<uint4 *, uint4>> in_flight[1024]; /* by thread */
+
+} // namespace
+
+void mma_m8n8k16(int *c, const uint32_t *a, const uint32_t *b) { mma<8, 16>(c, a, b); }
+void mma_m16n8k16(int *c, const uint32_t *a, const uint32_t *b) { mma<16, 16>(c, a, b); }
+void mma_m16n8k32(int *c, const uint32_t *a, const uint32_t *b) { mma<16, 32>(c, a, b); }
+void mma_m16n8k8(float *c, const uint32_t *a, const uint32_t *b) { mma<16, 8>(c, a, b); }
+void mma_m16n8k16(float *c, const uint32_t *a, const uint32_t *b) { mma<16, 16>(c, a, b); }
+
+uint32_t pack_halves(float low, float high) { return twin::pack_halves(low, high); }
+float low_half(uint32_t pair) { return twin::low_half(pair); }
+uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) { return twin::fma_halves(a, b, c); }
+
+uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+    return twin::byte_perm(low, high, selectors);
+}
+
+int __float2int_rn(float x) {
+    return x != x ? 0 : (int)fmin(fmax(nearbyint(x), INT32_MIN), INT32_MAX);
+}
+
+void land_later(uint4 *to, uint4 value) { in_flight[threadIdx.x].push_back({to, value}); }
+
+void cp_async_wait() {
+    for (const auto &[to, value] : in_flight[threadIdx.x]) *to = value;
+    in_flight[threadIdx.x].clear();
+}

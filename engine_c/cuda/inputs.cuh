@@ -1,0 +1,70 @@
+/* Activations in the two forms that tensor cores take. A row has a record for each tile's columns.
+ *
+ * BYTES, for quantised weights: for each two blocks of 32, the four quartets of each t; then a
+ * scale and a sum for each block.
+ * HALVES, for float weights: for each block, the two quartets of each t; the same again for what
+ * rounding left over, which keeps 22 bits in all; then one scale. */
+#pragma once
+
+#include "cuda/tiles.cuh"
+
+enum Form { BYTES, HALVES, FORMS };
+
+INLINE Form form_for(int type) { return is_float(type) ? HALVES : BYTES; }
+
+/* An odd number of 64 bytes, so that two neighbours in shared memory use different banks. */
+__host__ __device__ constexpr int record_bytes(Form form) { return form == BYTES ? 320 : 1088; }
+__host__ __device__ constexpr int scales_at(Form form) { return record_bytes(form) - 64; }
+
+struct Encoded {
+    uint8_t *forms[FORMS]; /* NULL for one that is not wanted */
+    int tiles;
+
+    DEVICE uint8_t *record(Form form, int row, int tile) const {
+        return forms[form] + ((size_t)row * tiles + tile) * record_bytes(form);
+    }
+};
+
+DEVICE void encode_bytes(uint8_t *record, const float (&x)[8], uint32_t largest) {
+    const float peak = float_from_bits(largest), pitch = peak > 1e-30f ? 127 / peak : 0;
+    uint32_t words[2] = {};
+    int sum = 0;
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+        const int code = __float2int_rn(x[i] * pitch);
+        words[i / 4] |= (uint32_t)(code & 255) << i % 4 * 8;
+        sum += code;
+    }
+    sum = across_lanes<4>(sum, Sum());
+    const int block = quad_id();
+    ((uint2 *)record)[(block / 2 * 4 + in_quad()) * 2 + block % 2] = {words[0], words[1]};
+    if (in_quad() == 0)
+        ((float2 *)(record + scales_at(BYTES)))[block] = {peak / 127, peak / 127 * (float)sum};
+}
+
+DEVICE void encode_halves(uint8_t *record, const float (&x)[8], uint32_t largest) {
+    const HalfScale s(largest);
+    UNROLL
+    for (int rest = 0; rest < 2; rest++)
+        ((uint4 *)record)[rest * WARP + lane_id()] = {
+            s.halves(x[0], x[1], rest), s.halves(x[2], x[3], rest), s.halves(x[4], x[5], rest),
+            s.halves(x[6], x[7], rest)};
+    if (lane_id() == 0) *(float *)(record + scales_at(HALVES)) = s.scale();
+}
+
+/* For a whole warp. It calls `value` once for each column of the tile that is below `width`. */
+template <class F> DEVICE void encode_tile(Encoded to, int row, int tile, int width, F value) {
+    float x[8];
+    uint32_t largest = 0;
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+        const int column =
+            tile * TILE_COLUMNS + quad_id() * BLOCK + i / 4 * 16 + 4 * in_quad() + i % 4;
+        x[i] = column < width ? value(column) : 0;
+        largest = Max()(largest, magnitude(x[i]));
+    }
+    if (to.forms[BYTES])
+        encode_bytes(to.record(BYTES, row, tile), x, across_lanes<4>(largest, Max()));
+    if (to.forms[HALVES])
+        encode_halves(to.record(HALVES, row, tile), x, across_lanes<WARP>(largest, Max()));
+}

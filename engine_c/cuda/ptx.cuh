@@ -1,0 +1,127 @@
+/* All the PTX that the kernels use. emulator/twins.h says what each instruction does. */
+#pragma once
+
+#include <cuda_runtime.h>
+#include <stdint.h>
+
+#define DEVICE __device__ __forceinline__
+
+#ifndef __CUDACC__
+#include "emulator/instructions.h"
+#else
+
+#if __CUDA_ARCH__ >= 800
+#define SINCE_AMPERE(...) __VA_ARGS__
+DEVICE constexpr bool is_turing() { return false; }
+#else
+#define SINCE_AMPERE(...) __trap()
+DEVICE constexpr bool is_turing() { return true; }
+#endif
+
+DEVICE void mma_m8n8k16(int *c, const uint32_t *a, const uint32_t *b) {
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+r"(c[0]), "+r"(c[1])
+        : "r"(a[0]), "r"(b[0]));
+}
+
+DEVICE void mma_m16n8k16(int *c, const uint32_t *a, const uint32_t *b) {
+    SINCE_AMPERE(asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 "
+                     "{%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" : "+r"(c[0]),
+                     "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(b[0])));
+}
+
+DEVICE void mma_m16n8k32(int *c, const uint32_t *a, const uint32_t *b) {
+    SINCE_AMPERE(asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+                     "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" : "+r"(c[0]),
+                     "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]),
+                     "r"(a[3]), "r"(b[0]), "r"(b[1])));
+}
+
+DEVICE void mma_m16n8k8(float *c, const uint32_t *a, const uint32_t *b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+        "{%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(b[0]));
+}
+
+DEVICE void mma_m16n8k16(float *c, const uint32_t *a, const uint32_t *b) {
+    SINCE_AMPERE(asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+                     "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" : "+f"(c[0]),
+                     "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]),
+                     "r"(a[3]), "r"(b[0]), "r"(b[1])));
+}
+
+DEVICE uint32_t pack_halves(float low, float high) {
+    uint32_t pair;
+    asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+    return pair;
+}
+
+DEVICE float low_half(uint32_t pair) {
+    float value;
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, l;}" : "=f"(value) : "r"(pair));
+    return value;
+}
+
+DEVICE uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t pair;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    return pair;
+}
+
+/* For what is read once, so that it leaves the first cache to what is read often. */
+DEVICE uint4 load_once(const uint4 *from) {
+    uint4 v;
+    asm("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+        : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+        : "l"(__cvta_generic_to_global(from)));
+    return v;
+}
+
+DEVICE void cp_async(uint4 *to, const uint4 *from) {
+    SINCE_AMPERE(asm volatile(
+        "cp.async.cg.shared.global [%0], [%1], 16;" : : "r"((uint32_t)__cvta_generic_to_shared(to)),
+        "l"(__cvta_generic_to_global(from)) : "memory"));
+}
+
+DEVICE void cp_async_wait() { SINCE_AMPERE(asm volatile("cp.async.wait_all;" : : : "memory")); }
+
+DEVICE void *shared_bytes() {
+    extern __shared__ uint4 dynamic[];
+    return dynamic;
+}
+
+#endif
+
+/* The rest makes up for what Turing lacks. In a product, C is 16 x 8, and the lane 4g + t holds its
+ * columns 2t and 2t + 1, first of row g, then of row g + 8. */
+
+DEVICE void multiply_16_bytes(int *c, const uint32_t *a, const uint32_t *b) {
+    if (!is_turing()) return mma_m16n8k16(c, a, b);
+    mma_m8n8k16(c, a, b);
+    mma_m8n8k16(c + 2, a + 1, b);
+}
+
+DEVICE void multiply_32_bytes(int *c, const uint32_t *a, const uint32_t *b) {
+    if (!is_turing()) return mma_m16n8k32(c, a, b);
+    multiply_16_bytes(c, a, b);
+    multiply_16_bytes(c, a + 2, b + 1);
+}
+
+DEVICE void multiply_16_halves(float *c, const uint32_t *a, const uint32_t *b) {
+    if (!is_turing()) return mma_m16n8k16(c, a, b);
+    mma_m16n8k8(c, a, b);
+    mma_m16n8k8(c, a + 2, b + 1);
+}
+
+/* From global to shared memory. It is done after this thread's next `await_copies`. */
+DEVICE void start_copy(uint4 *to, const uint4 *from) {
+    if (is_turing()) *to = *from;
+    else cp_async(to, from);
+}
+
+DEVICE void await_copies() {
+    if (!is_turing()) cp_async_wait();
+}

@@ -1,0 +1,117 @@
+/* The ops that treat each row alone. */
+#include "cuda/call.cuh"
+
+namespace {
+
+/* A warp for each row and tile. It decodes as a product does, and one quad keeps its part. */
+template <int TYPE> __global__ void read_rows(Matrix table, const lb_row *rows, Rows out) {
+    const int token = rows[blockIdx.y].token, side = token / 8 % 2;
+    if (quad_id() != token % 8) return;
+    Tile<TYPE> tile;
+    tile.load(table.tile(token / TILE_ROWS, block_id()));
+    UNROLL
+    for (int q = 0; q < QUARTETS; q++) {
+        float x[4] = {};
+        if constexpr (IS_FLOAT<TYPE>) {
+            UNROLL
+            for (int plane = 0; plane < Tile<TYPE>::PLANES; plane++) {
+                uint32_t a[2][4];
+                tile.halves(q / 2, plane, a);
+                UNROLL
+                for (int i = 0; i < 4; i++)
+                    x[i] += low_half((side ? a[q % 2][i | 1] : a[q % 2][i & 2]) >> i % 2 * 16);
+            }
+        } else {
+            const uint32_t codes = side ? tile.codes(q, 1) : tile.codes(q, 0);
+            const float scale = side ? tile.scale(q, 1) : tile.scale(q, 0);
+            const float offset = side ? tile.offset(q, 1) : tile.offset(q, 0);
+            UNROLL
+            for (int i = 0; i < 4; i++) x[i] = scale * (int8_t)(codes >> 8 * i) + offset;
+        }
+        UNROLL
+        for (int i = 0; i < 4; i++) {
+            const int column = block_id() * TILE_COLUMNS + 16 * q + 4 * in_quad() + i;
+            if (column < out.width) out[(int)blockIdx.y][column] = x[i] * table.scale(token);
+        }
+    }
+}
+
+} // namespace
+
+void embed(Call &c) {
+    const Matrix table(*c.op.weights[0]);
+    const auto kernel = for_type(c.op.weights[0]->shape.type,
+                                 [](auto known) { return &read_rows<decltype(known)::value>; });
+    c.launch(kernel, {dim3(table.tiles, c.rows), WARP}, table, c.step.plan.rows, c.out[0]);
+}
+
+void add(Call &c) {
+    const Rows x = c.in[0], out = c.out[0];
+    c.each_value(out.width, [=] __device__(int row, int i) { out[row][i] += x[row][i]; });
+}
+
+void bias(Call &c) {
+    const Rows out = c.out[0];
+    const float *biases = c.vector(0);
+    c.each_value(out.width, [=] __device__(int row, int i) { out[row][i] += biases[i]; });
+}
+
+void scale(Call &c) {
+    const Rows out = c.out[0];
+    const float *factor = c.vector(0);
+    c.each_value(out.width, [=] __device__(int row, int i) { out[row][i] *= *factor; });
+}
+
+void gate(Call &c) {
+    const Rows gates = c.in[0], out = c.out[0];
+    const int part = out.width / gates.width, f = c.op.activation;
+    c.each_value(out.width, [=]
+                 __device__(int row, int i) { out[row][i] *= activated(gates[row][i / part], f); });
+}
+
+void softcap(Call &c) {
+    const Rows out = c.out[0];
+    const float cap = c.op.scalar;
+    c.each_value(out.width,
+                 [=] __device__(int row, int i) { out[row][i] = cap * tanhf(out[row][i] / cap); });
+}
+
+void recall(Call &c) {
+    const Rows state = c.state(), out = c.out[0];
+    const step_plan s = c.step.plan;
+    c.each_value(out.width, [=] __device__(int row, int i) {
+        out[row][i] = state[sequence_of(&s, row)->slot][i];
+    });
+}
+
+void angles(Call &c) {
+    const Rows out = c.out[0];
+    const float *frequencies = c.vector(0), size = c.op.scalar;
+    const lb_row *rows = c.step.plan.rows;
+    c.each_value(out.width / 2, [=] __device__(int row, int i) {
+        /* In single precision, as the models were trained. */
+        const float angle = (float)rows[row].position * frequencies[i];
+        out[row][i] = size * cosf(angle);
+        out[row][out.width / 2 + i] = size * sinf(angle);
+    });
+}
+
+void rope(Call &c) {
+    const Rows turns = c.in[0], out = c.out[0];
+    const int pairs = turns.width / 2, size = c.op.head_dim;
+    const bool neighbours = c.op.flags & LB_NEIGHBOURS;
+    c.each_value(out.width / size * pairs, [=] __device__(int row, int index) {
+        const int i = index % pairs;
+        float *x = out[row] + index / pairs * size + (neighbours ? 2 * i : i);
+        float *y = x + (neighbours ? 1 : pairs);
+        const float a = *x, b = *y, cosine = turns[row][i], sine = turns[row][pairs + i];
+        *x = a * cosine - b * sine;
+        *y = a * sine + b * cosine;
+    });
+}
+
+void select_outputs(Call &c) {
+    const Rows x = c.in[0], out = c.out[0];
+    const int *outputs = c.step.plan.outputs;
+    c.each_value(out.width, [=] __device__(int row, int i) { out[row][i] = x[outputs[row]][i]; });
+}

@@ -1,0 +1,101 @@
+/* What kernels share: a thread's place, reductions in a fixed order, and small arithmetic. */
+#pragma once
+
+#include "cuda/ptx.cuh"
+
+extern "C" {
+#include "core/backend.h"
+#include "core/half.h"
+}
+
+#define UNROLL _Pragma("unroll")
+#define UNROLL_4 _Pragma("unroll 4")
+#define KEEP_LOOP _Pragma("unroll 1")
+
+constexpr int WARP = 32;
+
+DEVICE int thread_id() { return (int)threadIdx.x; }
+DEVICE int thread_count() { return (int)blockDim.x; }
+DEVICE int block_id() { return (int)blockIdx.x; }
+DEVICE int lane_id() { return thread_id() % WARP; }
+DEVICE int warp_id() { return thread_id() / WARP; }
+DEVICE int quad_id() { return lane_id() / 4; } /* g, in the PTX manual's fragments */
+DEVICE int in_quad() { return lane_id() % 4; } /* t */
+
+template <class T> DEVICE T *shared() { return (T *)shared_bytes(); }
+
+struct Sum {
+    template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
+};
+
+struct Max {
+    template <class T> DEVICE T operator()(T a, T b) const { return a > b ? a : b; }
+};
+
+/* Over each LANES neighbours, which all get the result. */
+template <int LANES, class T, class F> DEVICE T across_lanes(T x, F combine) {
+    UNROLL
+    for (int reach = 1; reach < LANES; reach *= 2) x = combine(x, __shfl_xor_sync(~0u, x, reach));
+    return x;
+}
+
+/* `space` is shared memory with room for a value from each warp. */
+template <class T, class F> DEVICE T across_block(T x, F combine, T *space) {
+    x = across_lanes<WARP>(x, combine);
+    if (lane_id() == 0) space[warp_id()] = x;
+    __syncthreads();
+    x = space[0];
+    for (int warp = 1; warp < thread_count() / WARP; warp++) x = combine(x, space[warp]);
+    __syncthreads();
+    return x;
+}
+
+/* Added to an integer of up to 22 bits, this gives the bits of a float that is 1.5 * 2^23 above it.
+ * Taking that off is several times faster than a conversion. */
+constexpr int FLOAT_BIAS = 0x4b400000;
+
+DEVICE float unbiased(int biased) { return float_from_bits((uint32_t)biased) - 0x1.8p23f; }
+DEVICE float small_float(int n) { return unbiased(FLOAT_BIAS + n); }
+DEVICE float high_half(uint32_t pair) { return low_half(pair >> 16); }
+
+/* As an integer, under which a NaN is larger than any number, and so is not lost in a maximum. */
+DEVICE uint32_t magnitude(float x) { return bits_of_float(x) & 0x7fffffff; }
+
+/* Orders values, and equal ones by the lower index. No two ranks are equal. */
+using rank_t = unsigned long long;
+constexpr int INDEX_BITS = 22;
+static_assert(MAX_WIDTH == 1 << INDEX_BITS);
+
+DEVICE rank_t rank_of(float value, int index) {
+    const uint32_t bits = bits_of_float(value != value ? INFINITY : value + 0.0f);
+    return (rank_t)(bits >> 31 ? ~bits : bits | 1u << 31) << INDEX_BITS |
+           (rank_t)(MAX_WIDTH - 1 - index);
+}
+
+DEVICE int index_in(rank_t rank) { return MAX_WIDTH - 1 - (int)(rank % MAX_WIDTH); }
+
+DEVICE float value_in(rank_t rank) {
+    const uint32_t bits = (uint32_t)(rank >> INDEX_BITS);
+    return float_from_bits(bits >> 31 ? bits & 0x7fffffff : ~bits);
+}
+
+DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+DEVICE float activated(float x, int activation) {
+    switch (activation) {
+    case LB_SILU: return x * sigmoid(x);
+    case LB_GELU: return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));
+    case LB_SIGMOID: return sigmoid(x);
+    case LB_TANH: return tanhf(x);
+    case LB_SOFTPLUS: return softplus(x);
+    default: return x;
+    }
+}
+
+/* A buffer, as a kernel sees it. */
+struct Rows {
+    float *data;
+    int width;
+
+    __host__ __device__ float *operator[](int row) const { return data + (size_t)row * width; }
+};
