@@ -179,6 +179,7 @@ class TestSyntaxesWithMarkers:
         ("xml", "<tool_call>\n" + WRITTEN["xml"]),
         ("xml", WRITTEN["xml"].replace("</tool_call>", "<tool_call>")),
         ("xml", WRITTEN["xml"].replace("\n", "")),
+        ("json", WRITTEN["json"].removeprefix("<tool_call>")),
         ("json", WRITTEN["json"].replace('"', "'")),
         ("json", WRITTEN["json"].replace("2", '"2"')),
         ("json", WRITTEN["json"].replace("2", "2.0")),
@@ -232,9 +233,10 @@ def test_values_that_hold_their_own_delimiters():
     assert parse(unescaped, "lfm")[2] == [ToolCall("tide", {"port": "L'Orient\nbay"})]
 
 
-def test_llama_json_that_is_not_a_call_is_an_answer():
-    for answer in ('{"name": "Ada", "parameters": {}}', '{"name": "tide"}', "Hello {x}"):
-        assert parse(answer, "llama") == ("", answer, [])
+@pytest.mark.parametrize("name", ["llama", "json"])
+def test_json_that_is_not_a_call_is_an_answer(name):
+    for answer in ('{"name": "Ada", "arguments": {}}', '{"name": "tide"}', "Hello {x}", '{"na'):
+        assert parse(answer, name) == ("", answer, [])
 
 
 def test_duplicates_always_go_and_bursts_only_if_asked():

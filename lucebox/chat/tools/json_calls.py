@@ -6,6 +6,7 @@ from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.lark import Lark, literal
+from lucebox.chat.markers import starts_with
 from lucebox.chat.tools.syntax import NAME, Syntax, Tools
 from lucebox.chat.tools.values import DECODER, read_value, to_json, typed_call
 
@@ -37,6 +38,10 @@ class JsonSyntax(Syntax):
     opener, closer = "<tool_call>", "</tool_call>"
     body_starts = ("{", "[")
 
+    def is_bare_call(self, start: str, tools: Tools) -> bool | None:
+        """SmolLM3 often forgets the opener, above all when its thinking was cut short."""
+        return starts_with(start, *(f'{{"name": "{name}", "arguments":' for name in tools))
+
     def parse(self, body: str, tools: Tools) -> list[ToolCall]:
         value = _leading_value(body)
         return [_call(item, tools) for item in (value if isinstance(value, list) else [value])]
@@ -55,8 +60,10 @@ class LlamaSyntax(Syntax):
 
     opener, closer = "<|python_tag|>", "</function>"
     body_starts = ("{", "<function=")
-    needs_opener = False
     parallel = False
+
+    def is_bare_call(self, start: str, tools: Tools) -> bool | None:
+        return self.is_body(start)
 
     def parse(self, body: str, tools: Tools) -> list[ToolCall]:
         if match := re.match(rf"<function=({NAME})>\s*", body):

@@ -21,7 +21,7 @@ class CallScanner:
         # Some models close a call with a second opener, or open it twice.
         self._ends = Finder([syntax.closer, syntax.opener])
         self._blanks = Trimmer(start=False, end=True)  # those around a call are scaffolding
-        self._opened_by: str | None = None if syntax.needs_opener else ""
+        self._opened_by: str | None = ""  # a reply may start with the body of a call
         self._body = ""
         self._is_call = False  # whether the body starts as a call does
         self._after_call = False
@@ -72,7 +72,8 @@ class CallScanner:
         if start.startswith(opener):
             self._open(opener)
             return "", start.removeprefix(opener)
-        verdict = self._syntax.is_body(start)
+        syntax = self._syntax
+        verdict = syntax.is_body(start) if opened_by else syntax.is_bare_call(start, self._tools)
         if verdict:
             self._body, self._is_call = "", True
             return "", body

@@ -17,7 +17,6 @@ class Syntax(ABC):
     body_starts: tuple[str, ...]  # anything else after the opener is prose about calls
     other_markers: tuple[str, ...] = ()
     separator = "\n"  # between two calls
-    needs_opener = True  # else a reply may start with the body of a call
     parallel = True
     needs_closer = False  # whether only the closer shows that a call is complete
 
@@ -28,6 +27,10 @@ class Syntax(ABC):
     def is_body(self, start: str) -> bool | None:
         """Whether text after the opener begins a call. None while it is too early to tell."""
         return starts_with(start, *self.body_starts)
+
+    def is_bare_call(self, start: str, tools: Tools) -> bool | None:
+        """The same, for the start of a reply that has no opener."""
+        return False
 
     @abstractmethod
     def parse(self, body: str, tools: Tools) -> list[ToolCall]:
