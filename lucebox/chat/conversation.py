@@ -8,6 +8,7 @@ from lucebox.errors import RequestError
 from lucebox.settings import Effort
 
 MAX_TOOLS = 1024
+MAX_MESSAGES = 16384  # a call counts as one more
 MAX_CHARACTERS = 8_000_000  # tokenising takes about 200 bytes of memory for each
 
 Schema = dict[str, Any]
@@ -87,5 +88,7 @@ class Conversation:
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:
             raise RequestError(f"tools: a request can have at most {MAX_TOOLS}", "tools")
+        if sum(1 + len(message.calls) for message in self.messages) > MAX_MESSAGES:
+            raise RequestError(f"there are more than {MAX_MESSAGES} messages and calls", status=413)
         rest = str((self.tools, self.reply_schema, self.template_variables))
         check_length(sum(message.characters for message in self.messages) + len(rest))

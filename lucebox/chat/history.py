@@ -161,17 +161,20 @@ class History:
 def _results_after_calls(messages: Iterable[Message]) -> list[Message]:
     """Puts results right after their calls and in their order, as templates pair them."""
     turns: list[tuple[Message, list[Message]]] = []
-    ids: list[str] = []
-    results: list[Message] = []
+    results: list[Message] | None = None  # of the last reply, if that made calls
     for message in messages:
-        if message.role == "tool" and ids:
+        if message.role == "tool" and results is not None:
             results.append(message)
-            results.sort(key=lambda r: ids.index(r.call_id) if r.call_id in ids else len(ids))
             continue
         turns.append((_result_as_text(message) if message.role == "tool" else message, []))
         if message.role == "assistant":
-            ids, results = [call.id for call in message.calls], turns[-1][1]
-    return [message for lead, following in turns for message in (lead, *following)]
+            results = turns[-1][1] if message.calls else None
+    return [message for lead, own in turns for message in (lead, *_in_order(own, lead.calls))]
+
+
+def _in_order(results: list[Message], calls: tuple[ToolCall, ...]) -> list[Message]:
+    places = {call.id: place for place, call in reversed(list(enumerate(calls)))}
+    return sorted(results, key=lambda result: places.get(result.call_id, len(calls)))
 
 
 def _result_as_text(result: Message) -> Message:
@@ -180,13 +183,16 @@ def _result_as_text(result: Message) -> Message:
 
 def _merge(messages: list[Message], absorbs: Callable[[int, Message], bool]) -> list[Message]:
     """Joins each message that `absorbs` to the messages of its role that follow it."""
-    merged: list[Message] = []
+    runs: list[list[Message]] = []
     for message in messages:
-        if merged and merged[-1].role == message.role and absorbs(len(merged) - 1, merged[-1]):
-            merged[-1] = Message(message.role, _join("\n\n", merged[-1].content, message.content))
+        if runs and runs[-1][0].role == message.role and absorbs(len(runs) - 1, runs[-1][0]):
+            runs[-1].append(message)
         else:
-            merged.append(message)
-    return merged
+            runs.append([message])
+    return [
+        Message(run[0].role, _join("\n\n", *(m.content for m in run))) if run[1:] else run[0]
+        for run in runs
+    ]
 
 
 def _join(separator: str, *texts: str) -> str:

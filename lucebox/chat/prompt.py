@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import reduce
 from typing import Any
 
 from lucebox.chat.cards import Card
@@ -81,20 +81,20 @@ class Prompter:
             if value is not None and key not in self._reserved
         }
         variables["enable_thinking"] = thinking
-        trails = [Trail.opened_by(tools, variables)]
+        after = max((i + 1 for i, m in enumerate(given) if m.role == "assistant"), default=0)
+        raw, trail = None, None
         if self.frontier:
-            trails = list(accumulate(given, Trail.then, initial=trails[0]))
+            answered = reduce(Trail.then, given[:after], Trail.opened_by(tools, variables))
+            raw = self.frontier.get(answered) if after else None
+            trail = None if start else reduce(Trail.then, given[after:], answered)
 
         messages, tools = list(map(self._shielded, given)), self.encoder.shield(tools)
         variables = {key: self.encoder.shield(value) for key, value in variables.items()}
         history = self._with_tools if tools else self._plain
-        after = max((i + 1 for i, m in enumerate(messages) if m.role == "assistant"), default=0)
-        raw = self.frontier.get(trails[after]) if self.frontier and after else None
         if raw:
             messages[after:] = map(self._seam.flagged, messages[after:])
         text = history.render(messages, tools, variables)
 
-        trail = trails[-1] if self.frontier and not start else None
         if raw and (rest := self._seam.from_end_of_turn(text)):
             prompt = self._ended(raw, rest, trail, start, thinking)
             if len(prompt.tokens) <= room:

@@ -20,11 +20,17 @@ REQUESTS = (CompletionRequest, ChatRequest, MessagesRequest, ResponsesRequest)
 def _responses(content: dict[str, Json], error: Json) -> Json:
     return {
         "200": {
-            "description": "Success. For a stream, the schema is that of each event's data.",
+            "description": "Success. For a stream, the schema is that of each event.",
             "content": {kind: {"schema": schema} for kind, schema in content.items()},
         },
         "default": {"description": "Failure", "content": {"application/json": {"schema": error}}},
     }
+
+
+def _event(data: Json) -> Json:
+    """A server-sent event holds its JSON as text."""
+    encoded = out.STRING | {"contentMediaType": "application/json", "contentSchema": data}
+    return out.record(data=out.any_of(encoded, {"const": "[DONE]"}))
 
 
 def _get(summary: str, schema: Json, kind: str = "application/json", **more: object) -> Json:
@@ -35,7 +41,7 @@ def _get(summary: str, schema: Json, kind: str = "application/json", **more: obj
 
 def _post(summary: str, body: type[Body], whole: Json, event: Json | None, error: Json) -> Json:
     request = {"application/json": {"schema": {"$ref": REFERENCE.format(model=body.__name__)}}}
-    content = {"application/json": whole} | ({"text/event-stream": event} if event else {})
+    content = {"application/json": whole} | ({"text/event-stream": _event(event)} if event else {})
     operation = {"requestBody": {"required": True, "content": request}}
     return {"post": {"summary": summary, **operation, "responses": _responses(content, error)}}
 

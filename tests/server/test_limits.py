@@ -50,8 +50,13 @@ def connection(server, length, body=""):
             413,
             "more than 8000000 characters",
         ),
+        (
+            dict.fromkeys(("messages", "input"), user("x") * (conversation.MAX_MESSAGES + 1)),
+            413,
+            "more than 16384 messages",
+        ),
     ],
-    ids=["depth", "values", "stops", "stop", "tools", "text"],
+    ids=["depth", "values", "stops", "stop", "tools", "text", "messages"],
 )
 def test_one_past_a_limit(server, path, change, status, complaint):
     assert complaint in server.post(path, status=status, **BODY | change)["error"]["message"]

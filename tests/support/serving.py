@@ -44,6 +44,8 @@ def check(path, method, response, documents):
     responses = openapi_document()["paths"][path][method]["responses"]
     content = responses.get(str(response.status_code), responses["default"])["content"]
     schema = content[response.headers["content-type"].partition(";")[0]]["schema"]
+    if "event-stream" in response.headers["content-type"]:
+        schema = schema["properties"]["data"]["anyOf"][0]["contentSchema"]
     validator = jsonschema.Draft202012Validator(closed(schema))
     for document in documents:
         validator.validate(document)

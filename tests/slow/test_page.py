@@ -1,0 +1,88 @@
+"""The page, in headless Chromium."""
+
+import re
+import shutil
+
+import pytest
+
+from support.serving import scripted, wait_until
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on the PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser):
+    page, faults = browser.new_page(), []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
+    yield page
+    page.close()
+    assert not faults
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+
+
+def test_a_chat_with_thinking_whose_markup_stays_text(page, server):
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(server.url)
+    markup = '<img src=x onerror="document.title=1"><b>é</b>'
+    server.model.says(f"<think>{markup}</think>{markup}")
+    page.get_by_label("Thinking").select_option("low")
+    say(page, "<i>one</i>")
+    expect(page.locator("footer")).to_contain_text("tokens/s")
+    assert page.locator(".answer").inner_text() == markup
+    expect(page.locator(".thought")).to_be_hidden()
+    page.locator("summary").click()
+    assert page.locator(".thought").inner_text() == markup
+    assert page.locator("#log :is(img, b, i)").count() == 0
+
+    server.model.says("Two")
+    page.get_by_label("Thinking").select_option("none")
+    say(page, "two")
+    expect(page.locator(".answer").last).to_have_text("Two")
+    assert markup in server.model.prompt and server.model.prompt.endswith("<think></think>")
+    expect(page.locator("aside")).to_contain_text(re.compile(r"tiny.*4,096.*Decoding[\d.]+", re.S))
+    assert all(url.startswith(server.url) for url in asked)
+
+
+def test_the_queue_is_live_and_stop_cancels(page, server):
+    page.goto(server.url)
+    server.model.says("abcdefg" * 500, delay=0.02)
+    say(page, "one")
+    expect(page.locator("#live")).to_contain_text("1 running, 0 waiting")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("footer")).to_have_text("Stopped")
+    wait_until(lambda: server.assistant.scheduler.load == (0, 0), 10)
+
+    server.model.says("Fresh")
+    page.get_by_role("button", name="New chat").click()
+    say(page, "two")
+    expect(page.locator(".answer")).to_have_text("Fresh")
+    assert "one" not in server.model.prompt
+
+
+def test_a_key_a_refusal_and_a_server_that_goes(page, tiny_model):
+    with scripted(tiny_model, api_key="sésame") as server:
+        page.goto(server.url)
+        expect(page.locator("#state")).to_have_text("locked")
+        page.get_by_label("API key").fill("sésame")
+        page.get_by_role("button", name="Unlock").click()
+        expect(page.locator("#state")).to_have_text("ready")
+        say(page, "x" * 5000)
+        expect(page.locator("footer.failed")).to_contain_text("maximum context length")
+    expect(page.locator("#state")).to_have_text("out of reach")
