@@ -1,6 +1,7 @@
 /* The CPU back end: picks a kernel set, and holds weights. */
 #include <stdlib.h>
 
+#include "cpu/features.h"
 #include "cpu/memory.h"
 #include "cpu/panels.h"
 #include "cpu/program.h"
@@ -60,16 +61,21 @@ static const backend CPU_BACKEND = {
     .download = cpu_download,
 };
 
+/* Fastest first. The build defines WITH_ for each set that it has. */
 static const kernel_set *usable_kernels(int index) {
-    const kernel_set *sets[4];
+    const kernel_set *sets[5];
     int count = 0;
-#ifdef __x86_64__
-    /* Every CPU with AVX2 and FMA has F16C. */
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
-        sets[count++] = &AVX512_KERNELS;
-    if (avx2) sets[count++] = &AVX2_KERNELS;
+#ifdef WITH_AVX512
+    if (has_avx512_vnni()) sets[count++] = &AVX512_KERNELS;
+#endif
+#ifdef WITH_AVXVNNI
+    if (has_avx_vnni()) sets[count++] = &AVXVNNI_KERNELS;
+#endif
+#ifdef WITH_AVX2
+    if (has_avx2()) sets[count++] = &AVX2_KERNELS;
+#endif
+#ifdef WITH_NEON
+    if (has_dot_products()) sets[count++] = &NEON_KERNELS;
 #endif
     sets[count++] = &PORTABLE_KERNELS;
     sets[count++] = &REFERENCE_KERNELS;

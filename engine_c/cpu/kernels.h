@@ -68,4 +68,5 @@ typedef struct {
     float (*exp_sum)(float *out, const float *x, int count, float peak, float scale);
 } kernel_set;
 
-extern const kernel_set AVX512_KERNELS, AVX2_KERNELS, PORTABLE_KERNELS, REFERENCE_KERNELS;
+extern const kernel_set AVX512_KERNELS, AVXVNNI_KERNELS, AVX2_KERNELS, NEON_KERNELS,
+    PORTABLE_KERNELS, REFERENCE_KERNELS;

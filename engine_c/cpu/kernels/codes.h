@@ -40,7 +40,7 @@ INLINE lanes lanes_of(int type, const uint8_t *block, int vector) {
 
 INLINE vf half_field(lanes at, int index) { return vf_load_halves(at.halves + 2 * PANEL * index); }
 INLINE vi word(lanes at, unsigned index) { return vi_load(at.words + (size_t)4 * PANEL * index); }
-INLINE vi nibbles(vi v, bool high) { return (high ? vi_shift_right(v, 4) : v) & 0x0f0f0f0f; }
+INLINE vi nibbles(vi v, bool high) { return high ? vi_high_nibbles(v) : v & 0x0f0f0f0f; }
 
 /* Moves `count` bits of each byte, from bit `from` on, to just above the low nibble. */
 INLINE vi high_bits(vi v, unsigned from, int count) {

@@ -2,6 +2,7 @@
  * order, and integer sums are exact; so an output has the same bits in a tile of any height. */
 #pragma once
 
+#include "cpu/kernels/broadcast.h"
 #include "cpu/kernels/codes.h"
 
 enum {
@@ -11,6 +12,19 @@ enum {
 
 #define EACH_ROW UNROLLED (int r = 0; r < rows; r++)
 #define EACH_SUM EACH_ROW EACH_VECTOR
+
+/* On ARM an offset or a shift costs instructions unless it is a constant, so a super-block is
+ * unrolled whole. The pins then stop GCC from holding every group's scales and sums at once. On
+ * x86 the unrolled loop would outgrow the micro-op cache. */
+#ifdef __aarch64__
+#define EACH_SPAN UNROLLED (unsigned span = 0; span < 4; span++)
+#define PIN_IN_REGISTER(x) __asm__ volatile("" : "+w"(x))
+#define PIN_IN_MEMORY(x) __asm__("" : "+m"(x))
+#else
+#define EACH_SPAN _Pragma("GCC unroll 1") for (unsigned span = 0; span < 4; span++)
+#define PIN_IN_REGISTER(x)
+#define PIN_IN_MEMORY(x)
+#endif
 
 /* Moves through the weights that are needed next, `pace` bytes for each line used now. */
 typedef struct {
@@ -36,21 +50,33 @@ INLINE const void *input_row(const tile *t, int r) {
     return t->inputs + (size_t)r * t->input_bytes;
 }
 
-INLINE void float_tile(int type, int rows, tile t, vf out[][VECTORS]) {
-    const int bytes = FORMATS[type].bytes;
-    for (int k = 0; k < t.columns; k++, t.weights += PANEL * bytes) {
-        if (PANEL * bytes >= LINE || k % (LINE / (PANEL * bytes)) == 0)
-            prefetch(&t.ahead, PANEL * bytes);
-        vf w[VECTORS];
-        EACH_VECTOR {
-            const uint8_t *at = t.weights + v * LANES * bytes;
-            w[v] = type == LB_F32   ? vf_load(at)
-                   : type == LB_F16 ? vf_load_halves(at)
-                                    : (vf)vi_shift_left(vi_load_shorts(at), 16);
-        }
-        EACH_SUM out[r][v] =
-            vf_fma(w[v], vf_splat(((const float *)input_row(&t, r))[k]), out[r][v]);
+INLINE vf float_weights(int type, const uint8_t *column, int vector) {
+    const uint8_t *at = column + vector * LANES * FORMATS[type].bytes;
+    return type == LB_F32   ? vf_load(at)
+           : type == LB_F16 ? vf_load_halves(at)
+                            : (vf)vi_shift_left(vi_load_shorts(at), 16);
+}
+
+/* Adds the products of `count` columns, from `k` on. */
+INLINE void add_columns(int type, int rows, tile *t, int k, int count, vf out[][VECTORS]) {
+    const int bytes = PANEL * FORMATS[type].bytes;
+    if (count * bytes >= LINE || k % (LINE / bytes) == 0) prefetch(&t->ahead, count * bytes);
+    vf w[COLUMNS_AT_ONCE][VECTORS];
+    UNROLLED (int i = 0; i < count; i++, t->weights += bytes)
+        EACH_VECTOR w[i][v] = float_weights(type, t->weights, v);
+    EACH_ROW {
+        const float *x = (const float *)input_row(t, r) + k;
+        UNROLLED (int i = 0; i < count; i++)
+            EACH_VECTOR out[r][v] = count == 1 ? vf_fma(w[i][v], vf_splat(*x), out[r][v])
+                                               : vf_fma_by(w[i][v], x, i, out[r][v]);
     }
+}
+
+INLINE void float_tile(int type, int rows, tile t, vf out[][VECTORS]) {
+    const int whole = t.columns / COLUMNS_AT_ONCE * COLUMNS_AT_ONCE;
+    for (int k = 0; k < whole; k += COLUMNS_AT_ONCE)
+        add_columns(type, rows, &t, k, COLUMNS_AT_ONCE, out);
+    for (int k = whole; k < t.columns; k++) add_columns(type, rows, &t, k, 1, out);
 }
 
 INLINE void fp8_tile(int rows, tile t, vf out[][VECTORS]) {
@@ -87,15 +113,15 @@ INLINE void dot_quads(int type, int rows, tile *t, unsigned span, int first, int
         vi codes[VECTORS];
         EACH_VECTOR codes[v] = codes_of(type, lanes_of(type, t->weights, v), span, (unsigned)q);
         EACH_ROW {
-            const vi x = vi_splat_word((const int8_t *)input_row(t, r) + 64 * (size_t)span + 4 * q);
+            const int8_t *x = (const int8_t *)input_row(t, r) + 64 * (size_t)span;
             EACH_VECTOR {
 #ifdef NARROW_DOTS
                 if (narrow_quads(type)) {
-                    sums[r][v] = vi_dot_narrow(sums[r][v], codes[v], x);
+                    sums[r][v] = vi_dot_narrow(sums[r][v], codes[v], vi_splat_word(x + 4 * q));
                     continue;
                 }
 #endif
-                sums[r][v] = vi_dot(sums[r][v], codes[v], x);
+                sums[r][v] = vi_dot_by(sums[r][v], codes[v], x, q);
             }
         }
     }
@@ -110,9 +136,16 @@ INLINE void dot_group(int type, int rows, tile *t, unsigned span, int first,
         vi sums[QUANT_ROWS][VECTORS];
         EACH_SUM sums[r][v] = vi_splat(0);
         dot_quads(type, rows, t, span, q, run, sums);
-        EACH_SUM totals[r][v] = narrow_quads(type)
-                                    ? vi_dot_pairs(totals[r][v], sums[r][v], scales[v])
-                                    : totals[r][v] + sums[r][v] * scales[v];
+        EACH_SUM {
+#ifdef NARROW_DOTS
+            if (narrow_quads(type)) {
+                totals[r][v] = vi_dot_pairs(totals[r][v], sums[r][v], scales[v]);
+                continue;
+            }
+#endif
+            totals[r][v] += sums[r][v] * scales[v];
+            PIN_IN_REGISTER(totals[r][v]);
+        }
     }
 }
 
@@ -189,13 +222,12 @@ INLINE void finish_super_block(int type, int rows, const tile *t, vi totals[][VE
         EACH_ROW offsets[r] = vi_splat(0);
         const int groups = c.has_min || c.zero ? SUPER_BLOCK / c.group : 0;
         UNROLLED (int g = 0; g < groups; g += 2) {
-            const vi pair = c.has_min
-                                ? vi_pair(k_field(at, 1, g), k_field(at, 1, g + 1))
-                                : vi_pair(group_scale(type, at, g), group_scale(type, at, g + 1));
+            const vi even = c.has_min ? k_field(at, 1, g) : group_scale(type, at, g);
+            const vi odd = c.has_min ? k_field(at, 1, g + 1) : group_scale(type, at, g + 1);
             EACH_ROW {
                 const input_super_block *x = input_row(t, r);
                 const int16_t *sums = c.group == 16 ? x->sums_of_16 : x->sums_of_32;
-                offsets[r] = vi_dot_pairs(offsets[r], pair, vi_splat_word(sums + g));
+                offsets[r] = vi_dot_pair_by(offsets[r], even, odd, sums, g);
             }
         }
         EACH_ROW {
@@ -216,14 +248,13 @@ INLINE void super_block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
             const vi scale = group_scale(type, lanes_of(type, t.weights, v), g);
             scales[g][v] = narrow_quads(type) ? vi_pair(scale, scale) : scale;
         }
+        PIN_IN_MEMORY(scales);
         EACH_SUM totals[r][v] = vi_splat(0);
-#pragma GCC unroll 1 /* or the loop outgrows the micro-op cache */
-        for (unsigned span = 0; span < 4; span++)
-            UNROLLED (int g = 0; g < per_span; g++) {
-                prefetch(&t.ahead, bytes / (4 * per_span));
-                dot_group(type, rows, &t, span, 16 / per_span * g, scales[(int)span * per_span + g],
-                          totals);
-            }
+        EACH_SPAN UNROLLED (int g = 0; g < per_span; g++) {
+            prefetch(&t.ahead, bytes / (4 * per_span));
+            dot_group(type, rows, &t, span, 16 / per_span * g, scales[(int)span * per_span + g],
+                      totals);
+        }
         finish_super_block(type, rows, &t, totals, out);
     }
 }

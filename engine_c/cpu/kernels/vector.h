@@ -1,7 +1,7 @@
 /* The vector types, and what can be said about them on any instruction set.
  *
  * A kernel set defines LANES, includes this file, supplies the operations that C has no operator
- * for (portable.c lists them all), and includes kernel_set.h. */
+ * for (portable.c lists them; broadcast.h has the optional ones), and includes kernel_set.h. */
 #pragma once
 
 #include "cpu/kernels.h"
@@ -30,6 +30,14 @@ INLINE vf vf_abs(vf v) { return (vf)((vi)v & INT32_MAX); }
 INLINE vf vf_select(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
 INLINE vi vi_shift_left(vi v, int bits) { return (vi)((vu)v << bits); }
 INLINE vi vi_shift_right(vi v, int bits) { return (vi)((vu)v >> bits); }
+
+INLINE vi vi_high_nibbles(vi v) {
+#ifdef __x86_64__ /* which cannot shift bytes */
+    return vi_shift_right(v, 4) & 0x0f0f0f0f;
+#else
+    return (vi)((uint8_t __attribute__((vector_size(sizeof v))))v >> 4);
+#endif
+}
 
 /* The four bytes at `from`, in every lane. */
 INLINE vi vi_splat_word(const void *from) {

@@ -1,0 +1,20 @@
+/* Products with one element of an input row. Most sets load it into every lane. One that defines
+ * BY_LANE supplies these itself: it loads a whole vector, and its instructions pick the lane. */
+#pragma once
+
+#ifdef BY_LANE
+enum { COLUMNS_AT_ONCE = LANES };
+#else
+enum { COLUMNS_AT_ONCE = 1 };
+
+INLINE vf vf_fma_by(vf a, const float *x, int i, vf sum) { return vf_fma(a, vf_splat(x[i]), sum); }
+
+INLINE vi vi_dot_by(vi sum, vi codes, const int8_t *x, int quad) {
+    return vi_dot(sum, codes, vi_splat_word(x + 4 * quad));
+}
+
+/* Adds a * x[i] + b * x[i + 1], where a and b fit in 16 bits. */
+INLINE vi vi_dot_pair_by(vi sum, vi a, vi b, const int16_t *x, int i) {
+    return vi_dot_pairs(sum, vi_pair(a, b), vi_splat_word(x + i));
+}
+#endif

@@ -1,0 +1,141 @@
+"""The engine's suites on CPUs that this machine lacks.
+
+Needs Debian on x86-64, with qemu-user, gcc-aarch64-linux-gnu and libsimde-dev.
+"""
+
+import os
+import platform
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from lucebox.engine import kernel_sets
+from support import foreign
+from support.foreign import CROSS_COMPILER, ROOT, arm_python, build, run
+from support.pool import build_probe, run_probe
+
+TOOLS = "apt-get", "qemu-aarch64", "qemu-x86_64", CROSS_COMPILER
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        platform.machine() != "x86_64" or not all(map(shutil.which, TOOLS)),
+        reason=f"needs x86-64, with {', '.join(TOOLS)}",
+    ),
+]
+SUITES = OPS, SAME_BITS, SAMPLING = [
+    f"tests/engine/test_{name}.py" for name in ("ops", "same_bits", "sampling")
+]
+BRIEF = "not scattered_pages"  # most of the time under qemu, and no kernel of its own
+FALLBACKS = ["portable", "reference"]
+
+
+def in_python(python, library, *words):
+    variables = {"LUCEBOX_ENGINE_LIBRARY": str(library), "OPENBLAS_NUM_THREADS": "1"}
+    return run(*python, *words, cwd=ROOT, env=os.environ | variables)
+
+
+def sets_of(python, library):
+    script = "from lucebox.engine import kernel_sets; print(*kernel_sets())"
+    return in_python(python, library, "-c", script).split()
+
+
+def assert_passes(python, library, selection, *suites):
+    """pytest fails too when it selects nothing."""
+    print(in_python(python, library, "-m", "pytest", "-q", "-k", selection, *suites))
+
+
+@pytest.fixture(scope="module")
+def x86_library(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("x86"))
+
+
+@pytest.fixture(scope="module")
+def arm_library(tmp_path_factory):
+    return foreign.cross_build(tmp_path_factory.mktemp("arm"))
+
+
+@pytest.fixture(scope="module")
+def arm_root(pytestconfig):
+    """Kept between runs."""
+    root = pytestconfig.cache.mkdir("arm64")
+    if not (root / "wheels").exists():
+        foreign.unpack_python(root)
+    return root
+
+
+@pytest.fixture(scope="module")
+def old_numpy(tmp_path_factory):
+    """From 2.4 on, NumPy needs a newer CPU than the engine does."""
+    folder = tmp_path_factory.mktemp("numpy")
+    run(sys.executable, "-m", "pip", "install", "--target", folder, "numpy<2.4")
+    return folder
+
+
+def test_neon(arm_root, arm_library):
+    python = arm_python(arm_root, "neoverse-n1")
+    assert sets_of(python, arm_library) == ["neon", *FALLBACKS]
+    of_two_models = "not same_bits or llama3-q8_0 or wide"  # test_neon_through_simde has the rest
+    assert_passes(python, arm_library, f"neon and ({of_two_models})", *SUITES)
+
+
+def test_neon_through_simde(tmp_path):
+    if "avx2" not in kernel_sets() or not Path("/usr/include/simde").exists():
+        pytest.skip("needs AVX2 and libsimde-dev")
+    assert_passes([sys.executable], foreign.simde_build(tmp_path), "neon", *SUITES)
+
+
+def test_arm_without_dot_products(arm_root, arm_library):
+    python = arm_python(arm_root, "cortex-a53")
+    assert sets_of(python, arm_library) == FALLBACKS
+    assert_passes(python, arm_library, f"portable and {BRIEF}", OPS, SAMPLING)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "sets"), [("core2duo", []), ("SandyBridge", []), ("Haswell", ["avx2"])]
+)
+def test_one_build_runs_on_older_x86(x86_library, old_numpy, cpu, sets):
+    python = "qemu-x86_64", "-cpu", cpu, "-E", f"PYTHONPATH={old_numpy}", sys.executable
+    assert sets_of(python, x86_library) == [*sets, *FALLBACKS]
+    assert_passes(python, x86_library, f"{[*sets, 'portable'][0]} and {BRIEF}", OPS, SAMPLING)
+
+
+def test_avxvnni(x86_library, tmp_path):
+    """qemu lacks AVX-VNNI. AVX-512 has the same two instructions under another encoding."""
+    library = x86_library
+    if "avxvnni" not in kernel_sets():
+        if "avx512" not in kernel_sets():
+            pytest.skip("needs a CPU with VNNI of either kind")
+        shutil.copytree(ROOT / "engine_c", tmp_path / "engine_c")
+        shutil.copy(ROOT / "CMakeLists.txt", tmp_path)
+        for name, old, new in [
+            ("kernels/avxvnni.c", "%{vex%}", "%{evex%}"),
+            ("backend.c", "has_avx_vnni", "has_avx512_vnni"),
+        ]:
+            path = tmp_path / "engine_c/cpu" / name
+            path.write_text(path.read_text().replace(old, new))
+        library = build(tmp_path / "build", source=tmp_path)
+    assert_passes([sys.executable], library, "avxvnni", *SUITES)
+
+
+def test_avxvnni_holds_no_instruction_of_avx512(x86_library):
+    (path,) = x86_library.parent.rglob("avxvnni.c.o")
+    code = run("objdump", "-d", "--insn-width=15", path)
+    assert "{vex} vpdpbusd" in code
+    assert not re.search(r":\t62 ", code)  # the first byte of every EVEX instruction
+
+
+def test_an_assembler_without_avxvnni_still_builds(tmp_path):
+    library = build(tmp_path, "-DCMAKE_C_FLAGS=-O0 -Wa,-march=+noavx_vnni")
+    assert not list(tmp_path.rglob("avxvnni.c.o"))
+    assert sets_of([sys.executable], library) == [s for s in kernel_sets() if s != "avxvnni"]
+
+
+def test_the_pool_orders_memory_as_a_weaker_cpu_needs(tmp_path):
+    """qemu keeps the host's strong order. ThreadSanitizer assumes only what C promises."""
+    probe = build_probe(tmp_path, "-fsanitize=thread", "-g")
+    visits, _ = run_probe(["setarch", "-R", probe], "every-length", 5, 2000)
+    assert visits == list(range(2000, 0, -1))
+    assert run_probe(["setarch", "-R", probe], "stalled", 5, 200)[0] == [1] * 200

@@ -1,0 +1,83 @@
+"""Other builds of the engine, and an aarch64 Python to load them under qemu-user."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib.metadata import distributions
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+CROSS_COMPILER = "aarch64-linux-gnu-gcc"
+PYTHON = "python{}.{}".format(*sys.version_info)
+# The packages with compiled code that the engine's tests import. The rest are shared with the host.
+NATIVE = (
+    "cffi|hypothesis|jiter|llguidance|ml.dtypes|numpy|orjson|psutil|pydantic.core|rpds.py|"
+    "safetensors|tokenizers"
+)
+
+
+def run(*words, **options):
+    result = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-5000:]
+    return result.stdout
+
+
+def build(folder, *options, source=ROOT):
+    """As an install builds it, but with warnings as errors."""
+    cmake = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"
+    strict = "-DCMAKE_BUILD_TYPE=Release", "-DLUCEBOX_WERROR=ON"
+    run(cmake, "-S", source, "-B", folder, *strict, *options)
+    run(cmake, "--build", folder, "-j", os.cpu_count())
+    return folder / "liblucebox_engine.so"
+
+
+def cross_build(folder):
+    system = "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"
+    return build(folder, *system, f"-DCMAKE_C_COMPILER={CROSS_COMPILER}")
+
+
+def simde_build(folder):
+    """The NEON set for this machine's own CPU, on which it runs far faster than under qemu."""
+    engine, library = ROOT / "engine_c", folder / "liblucebox_engine.so"
+    source = (engine / "cpu/kernels/neon.c").read_text()
+    intrinsic = "(sum = vdotq_laneq_s32(sum, codes, x, lane))"
+    (folder / "neon.c").write_text(re.sub(r"\(\{ __asm__.*\}\)", intrinsic, source))
+    sources = *engine.glob("core/*.c"), *engine.glob("cpu/*.c"), engine / "cpu/kernels/portable.c"
+    includes = (f"-I{path}" for path in (engine, engine / "include", ROOT / "tests/support/simde"))
+    flags = "-O2 -shared -fPIC -mavx2 -mfma -mf16c -ffp-contract=off -flax-vector-conversions"
+    chosen = "-DWITH_NEON", "-Dhas_dot_products()=true"
+    run("cc", *flags.split(), *chosen, *includes, *sources, folder / "neon.c", "-lm", "-o", library)
+    return library
+
+
+def unpack_python(root):
+    """Debian's arm64 Python and wheels to match, in a folder. Nothing is installed on the host."""
+    state = root / "apt"
+    for name in ("lists", "archives"):
+        (state / name / "partial").mkdir(parents=True, exist_ok=True)
+    (state / "status").touch()
+    options = {"APT::Architecture": "arm64", "APT::Architectures": "arm64", "Dir::State": state}
+    options |= {"Dir::State::status": state / "status", "Dir::Cache": state, "Debug::NoLocking": 1}
+    apt = "apt-get", *(f"-o{name}={value}" for name, value in options.items())
+    run(*apt, "update")
+    run(*apt, "install", "-y", "--download-only", "--no-install-recommends", PYTHON, "libstdc++6")
+    for package in state.glob("archives/*.deb"):
+        run("dpkg", "--extract", package, root)
+
+    pins = [f"{d.name}=={d.version}" for d in distributions() if re.fullmatch(NATIVE, d.name)]
+    tags = [f"--platform=manylinux{glibc}_aarch64" for glibc in ("2014", "_2_28", "_2_31", "_2_34")]
+    pip = sys.executable, "-m", "pip", "install", "--no-deps", "--only-binary=:all:"
+    run(*pip, *tags, "--upgrade", "--target", root / "wheels", *pins)
+
+
+def arm_python(root, cpu):
+    """The words that start it."""
+    path = os.pathsep.join(map(str, [root / "wheels", ROOT, *filter(_is_site, sys.path)]))
+    qemu = "qemu-aarch64", "-cpu", cpu, "-L", root, "-E", f"PYTHONPATH={path}"
+    return [*qemu, root / "usr/bin" / PYTHON]
+
+
+def _is_site(folder):
+    return folder.endswith("site-packages")
