@@ -1,6 +1,6 @@
 SHELL := bash
 BIN := .venv/bin
-C_SOURCES := $(shell find engine_c -name '*.[ch]')
+C_SOURCES := $(shell find engine_c -type f ! -name Makefile)
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 
 MAKEFLAGS += --no-print-directory

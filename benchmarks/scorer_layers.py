@@ -1,6 +1,6 @@
 """Where a scorer ranks the chunk that answers a question, by the number of layers that it runs.
 
-    python benchmarks/scorer_layers.py SmolLM2-135M-Q8_0.gguf 2 3 4 7 20
+python benchmarks/scorer_layers.py SmolLM2-135M-Q8_0.gguf 2 3 4 7 20
 """
 
 import statistics

@@ -32,7 +32,7 @@ typedef struct backend {
     void (*release)(lb_device *, void *memory, size_t bytes);
     void (*forget)(lb_device *, void *memory, size_t bytes); /* if NULL, tensors move instead */
     size_t (*tensor_bytes)(const lb_device *, const lb_shape *);
-    void (*upload)(lb_tensor *, int first_row, int rows, const void *data);
+    bool (*upload)(lb_tensor *, int first_row, int rows, const void *data);
 
     bool (*prepare)(lb_program *); /* sets program->state, which discard frees even on failure */
     void (*discard)(lb_program *);

@@ -96,6 +96,5 @@ bool lb_tensor_write(lb_tensor *tensor, int32_t first_row, const void *data, siz
     REQUIRE(in_range(first_row, shape->rows) && size / row <= (size_t)(shape->rows - first_row),
             "%zu rows from row %d do not fit in %d", size / row, first_row, shape->rows);
     if (!place(tensor->owner)) return false;
-    tensor->device->backend->upload(tensor, first_row, (int)(size / row), data);
-    return lb_device_is_sound(tensor->device);
+    return tensor->device->backend->upload(tensor, first_row, (int)(size / row), data);
 }

@@ -31,10 +31,11 @@ static size_t tensor_bytes(const lb_device *device, const lb_shape *shape) {
     return round_up((size_t)ceil_div(shape->rows, panel) * panel_bytes(shape, panel), 64);
 }
 
-static void upload(lb_tensor *tensor, int first_row, int rows, const void *data) {
+static bool upload(lb_tensor *tensor, int first_row, int rows, const void *data) {
     if (tensor->shape.is_vector)
         memcpy(tensor->data, data, (size_t)rows * row_bytes(LB_F32, tensor->shape.columns));
     else pack_rows(tensor, cpu_of(tensor->device)->kernels->panel, first_row, rows, data);
+    return true;
 }
 
 /* Devices -------------------------------------------------------------------------------------- */

@@ -47,9 +47,9 @@ void release(lb_device *device, void *memory, size_t) {
 
 size_t bytes_of(const lb_device *, const lb_shape *shape) { return tensor_bytes(*shape); }
 
-void write_rows(lb_tensor *tensor, int first_row, int rows, const void *data) {
-    guarded(tensor->device,
-            [&](Gpu &gpu) { upload(gpu, *tensor, first_row, rows, (const uint8_t *)data); });
+bool write_rows(lb_tensor *tensor, int first_row, int rows, const void *data) {
+    return guarded(tensor->device,
+                   [&](Gpu &gpu) { upload(gpu, *tensor, first_row, rows, (const uint8_t *)data); });
 }
 
 bool prepare(lb_program *program) {

@@ -204,7 +204,7 @@ void lb_program_destroy(lb_program *program);
 typedef struct {
     float repetition_penalty;                  /* on the prompt and the reply; 1 is off */
     float presence_penalty, frequency_penalty; /* on the reply */
-    const int32_t *bias_tokens;
+    const int32_t *bias_tokens;                /* each at most once */
     const float *biases;
     int32_t bias_count;
     const uint32_t *mask; /* a bit a token, set if allowed; NULL allows all */

@@ -81,9 +81,9 @@ def _problem(gpu: Gpu, trial: Trial, types: KvTypes) -> str | None:
     except EngineError as error:
         raise EngineError(f"in its self-check of {_describe(trial.op)}, {error}") from None
 
-    error = np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1)
-    if not error <= TOLERANCE:
-        return f"{_describe(trial.op)} is {error:.0%} off the CPU's result"
+    distance = np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1)
+    if not distance <= TOLERANCE:
+        return f"{_describe(trial.op)} is {distance:.0%} off the CPU's result"
     if any((other != found[-len(other) :]).any() for other in again):
         return f"{_describe(trial.op)} gives other bits in another batch"
     return None

@@ -11,7 +11,15 @@ from lucebox.checkpoint.quantize import quantized
 from lucebox.engine import NONE, KvType, KvTypes, Program, Row, Unit, Weights
 from lucebox.models import describe
 from support import families, tiny
-from support.stepping import IS_EMULATED, LIMITS, chain, device_for, logits_at, logits_of, sequence_of
+from support.stepping import (
+    IS_EMULATED,
+    LIMITS,
+    chain,
+    device_for,
+    logits_at,
+    logits_of,
+    sequence_of,
+)
 
 TOKENS = (tiny.PROMPT + tiny.PROMPT[::-1])[: 270 if IS_EMULATED else None]
 CHUNKS = [((1, 7, 100, 32, 12, 1), 1)] if IS_EMULATED else [(1, 2), (7, 3), (32, 5), (100, 2)]

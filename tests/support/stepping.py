@@ -24,7 +24,7 @@ from lucebox.runtime.model import load_model
 from lucebox.runtime.placement import open_device
 from lucebox.settings import load_settings
 
-# An emulated GPU is a hundred times slower than the CPU, so it gets the least that crosses each border.
+# An emulated GPU is a hundred times slower, so it gets the least that crosses each border.
 IS_EMULATED = "emulated" in os.getenv("LUCEBOX_CUDA_LIBRARY", "")
 LIMITS = Limits(rows=700, outputs=64, context=1024, pages=40, slots=3)
 
