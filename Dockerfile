@@ -1,5 +1,8 @@
-# Any Debian or Ubuntu base with Python 3.11 or newer in its packages.
+# The targets are `cpu`, the default, and `cuda`.
+# The base is any Debian or Ubuntu with Python 3.11 or newer in its packages.
 ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
+# Only for its nvcc. Its glibc must be no newer than the base's.
+ARG CUDA_IMAGE=docker.io/nvidia/cuda:12.8.1-devel-ubuntu22.04
 
 FROM ${BASE_IMAGE} AS base
 RUN apt-get update \
@@ -15,7 +18,12 @@ COPY share /source/share
 COPY lucebox /source/lucebox
 RUN python3 -m venv /opt/lucebox && /opt/lucebox/bin/pip install --no-cache-dir /source
 
-FROM base AS cpu
+FROM ${CUDA_IMAGE} AS kernels
+ARG CUDA_ARCHS="75 80 86 89 90 120"
+COPY engine_c /source
+RUN make -j"$(nproc)" -f /source/cuda/Makefile library OUT=/kernels ARCHS="$CUDA_ARCHS"
+
+FROM base AS server
 COPY --from=build /opt/lucebox /opt/lucebox
 COPY docker/entrypoint.sh /opt/lucebox/bin/entrypoint
 RUN useradd --uid 10001 --create-home lucebox && install -d -o lucebox /models
@@ -31,3 +39,11 @@ HEALTHCHECK --interval=30s --timeout=10s --start-period=30m \
     CMD ["python3", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8080); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
 ENTRYPOINT ["entrypoint"]
 CMD ["serve"]
+
+# The CUDA runtime is linked in, and NVIDIA's container toolkit brings the driver.
+FROM server AS cuda
+COPY --from=kernels /kernels/liblucebox_cuda.so /opt/lucebox/lib/
+ENV LUCEBOX_CUDA_LIBRARY=/opt/lucebox/lib/liblucebox_cuda.so \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+FROM server AS cpu

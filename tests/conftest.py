@@ -8,6 +8,7 @@ from lucebox.engine import kernel_sets
 from lucebox.errors import CheckpointError
 from support import serving, tiny
 from support.host import Host
+from support.scheduling import Bench
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -60,6 +61,14 @@ def host(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return tiny.write_safetensors(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def bench(tiny_model):
+    made = []
+    yield lambda path=tiny_model, **options: made.append(Bench(path, **options)) or made[-1]
+    for each in made:
+        each.close()
 
 
 @pytest.fixture(scope="session")

@@ -14,14 +14,20 @@ def error(path, family, **settings):
     return np.abs(log_softmax(found) - log_softmax(WANTED[family])).max()
 
 
+@pytest.fixture
+def limit(family, pytestconfig):
+    """A GPU rounds activations to halves, and this model is too narrow to average that out."""
+    return 0.015 if family == "odd" and pytestconfig.getoption("--gpu") else 0.01
+
+
 @pytest.mark.parametrize("family", ["llama", "llama3", "smollm3", "odd"])
 class TestEveryFamily:
-    def test_safetensors(self, tmp_path, family, kernels):
+    def test_safetensors(self, tmp_path, family, kernels, limit):
         folder = tiny.write_safetensors(tmp_path, tiny.FAMILIES[family])
-        assert error(folder, family, kernels=kernels) < 0.01
+        assert error(folder, family, kernels=kernels) < limit
 
-    def test_gguf(self, tmp_path, family):
-        assert error(tiny.write_gguf(tmp_path / "m.gguf", tiny.FAMILIES[family]), family) < 0.01
+    def test_gguf(self, tmp_path, family, limit):
+        assert error(tiny.write_gguf(tmp_path / "m.gguf", tiny.FAMILIES[family]), family) < limit
 
 
 @pytest.mark.parametrize("dtype", ["BF16", "F16"])

@@ -30,8 +30,10 @@ LIMITS = Limits(rows=700, outputs=64, context=1024, pages=40, slots=3)
 
 
 def load(path, **settings):
-    if is_gpu(settings.get("kernels")):
-        settings["device"] = settings.pop("kernels")
+    if kernels := settings.pop("kernels", None):
+        settings |= (
+            {"device": kernels} if is_gpu(kernels) else {"device": "cpu", "kernels": kernels}
+        )
     return load_model(
         load_settings(**{"model": str(path), "quant": "none", "threads": 2} | settings)
     )

@@ -1,0 +1,16 @@
+import pytest
+
+from support.stepping import IS_EMULATED
+
+
+@pytest.fixture(autouse=True)
+def gpu(pytestconfig):
+    return pytestconfig.getoption("--gpu") or pytest.skip("run by make cuda-check or gpu-check")
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    """Sets the emulator's variables."""
+    if not IS_EMULATED:
+        pytest.skip("only an emulated GPU fails when it is told to")
+    return lambda name, value: monkeypatch.setenv(f"EMULATED_GPU_{name}", str(value))

@@ -1,0 +1,56 @@
+"""The emulated suites are only worth having if a wrong kernel fails them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lucebox.errors import LuceboxError
+from support import families
+from support.host import ROOT
+from support.stepping import load
+
+
+@pytest.fixture
+def plant(emulator, tmp_path, monkeypatch):
+    """Builds a copy of the library with one change to recurrent.cu, and uses that."""
+
+    def build(old, new):
+        library = Path(os.environ["LUCEBOX_CUDA_LIBRARY"])
+        sources = shutil.copytree(ROOT / "engine_c", tmp_path / "engine_c") / "cuda"
+        built = shutil.copytree(library.parent, sources / "build")
+        text = (sources / "recurrent.cu").read_text()
+        assert text.count(old) == 1
+        (sources / "recurrent.cu").write_text(text.replace(old, new))
+        target = f"build/{library.name}"
+        subprocess.run(["make", "-s", target], cwd=sources, env={"PATH": os.defpath}, check=True)
+        monkeypatch.setenv("LUCEBOX_CUDA_LIBRARY", str(built / library.name))
+
+    return build
+
+
+def complaints_of(suite, selection, gpu):
+    words = "-m", "pytest", "--capture=sys", "--gpu", gpu, f"tests/engine/{suite}", "-k", selection
+    result = subprocess.run([sys.executable, *words], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode
+    return result.stdout + result.stderr
+
+
+def test_a_wrong_index_which_the_self_check_names_too(plant, gpu, tmp_path, capsys):
+    plant("ring[(position - age) % kept * x.width]", "ring[(position + age) % kept * x.width]")
+    assert "1 failed" in complaints_of("test_same_bits.py", "chunk_size and qwen35-none", gpu)
+    path = families.write(tmp_path / "model", "qwen35")
+    with pytest.raises(LuceboxError, match="failed its self-check: LB_CONV"):
+        load(path)
+    assert load(path, device="auto").device.name == "cpu"
+    assert "RUNNING ON THE CPU" in capsys.readouterr().err
+
+
+def test_a_missing_barrier(plant, gpu):
+    """Shared memory is read before it is written, and the sanitizers find the poison."""
+    plant("tokens[team_id()]);\n        __syncthreads();", "tokens[team_id()]);")
+    assert re.search(r"recurrent.cu:\d+", complaints_of("test_ops.py", "delta_rule", gpu))
