@@ -82,7 +82,7 @@ static void gather_queries(const task *t) {
     }
 }
 
-/* Multiplies by `p.columns` lines of a side's panel, from `line` on, while fetching `p.next`. */
+/* Multiplies by `p.columns` lines of a side's panel, from `line` on. */
 static void multiply_side(const task *t, const kv_side *side, int page, int panel, int line,
                           product p) {
     const kv_cache *cache = t->a->cache;
@@ -93,8 +93,8 @@ static void multiply_side(const task *t, const kv_side *side, int page, int pane
         kernels->multiply[LB_F16](&p);
         return;
     }
-    for (size_t at = 0; p.next && at < side->panel_bytes; at += 64)
-        __builtin_prefetch((const char *)p.next + at, 0, 2);
+    for (size_t at = 0; at < side->panel_bytes; at += LINE)
+        fetch_burst(&p.ahead->at[at / LINE % STREAMS], LINE, LINE);
     const bool is_values = side == &cache->values;
     const int lane = panel * cache->panel;
     kernels->expand[side->type](&(expansion){
@@ -106,14 +106,15 @@ static void multiply_side(const task *t, const kv_side *side, int page, int pane
         .count = p.columns,
         .out = t->space->expanded,
     });
-    p.weights = p.next = t->space->expanded;
+    streams idle = streams_over(p.weights = t->space->expanded, 0);
+    p.ahead = &idle;
     kernels->multiply[LB_F32](&p);
 }
 
-/* Scores every query against the first `count` keys of a page, while fetching its values. */
-static void score_page(const task *t, int page, int count, float *out, size_t stride) {
+/* Scores every query against the first `count` keys of a page. */
+static void score_page(const task *t, int page, int count, float *out, size_t stride,
+                       streams *ahead) {
     const kv_cache *cache = t->a->cache;
-    const uint8_t *values = panel_of(cache, &cache->values, page, t->head, 0);
     for (int panel = 0; panel * cache->panel < count; panel++)
         multiply_side(t, &cache->keys, page, panel, 0,
                       (product){
@@ -123,13 +124,13 @@ static void score_page(const task *t, int page, int count, float *out, size_t st
                           .rows = t->block.count,
                           .out = out + panel * cache->panel,
                           .out_stride = stride,
-                          .next = values + (size_t)panel * cache->keys.panel_bytes,
+                          .ahead = ahead,
                       });
 }
 
-/* Adds `count` values from `slot` on to the sums of `rows` queries, while fetching `next`. */
+/* Adds `count` values from `slot` on to the sums of `rows` queries. */
 static void add_values(const task *t, kv_slot slot, int count, const float *weights, int rows,
-                       float *partials, const uint8_t *next) {
+                       float *partials, streams *ahead) {
     const kv_cache *cache = t->a->cache;
     for (int panel = 0; panel * cache->panel < cache->head_dim; panel++)
         multiply_side(t, &cache->values, slot.page, panel, slot.offset,
@@ -141,20 +142,33 @@ static void add_values(const task *t, kv_slot slot, int count, const float *weig
                           .out = partials + SUMS + panel * cache->panel,
                           .out_stride = t->a->partial_size,
                           .accumulate = true,
-                          .next = next ? next + (size_t)panel * cache->values.panel_bytes : NULL,
+                          .ahead = ahead,
                       });
 }
 
-/* The keys that this thread will probably read in place of those at `position`. */
-static const uint8_t *keys_after(const task *t, int position) {
-    const step_plan *s = t->a->call->step;
+static int paged_end(const task *t) {
+    return t->a->call->step->places[row_of_query(t, t->block.count - 1)].paged;
+}
+
+/* Two streams in each page. */
+static streams side_of_span(const task *t, const kv_side *side, int head, int start) {
     const kv_cache *cache = t->a->cache;
-    const int last_row = row_of_query(t, t->block.count - 1);
-    const bool goes_on = position + SPAN < s->places[last_row].paged;
-    const kv_slot slot = paged_slot(&cache->paging, sequence_of(s, last_row),
-                                    goes_on ? position + SPAN : position % SPAN);
-    return panel_of(cache, &cache->keys, slot.page,
-                    goes_on ? t->head : (t->head + 1) % cache->heads, 0);
+    const lb_sequence *sequence = sequence_of(t->a->call->step, row_of_query(t, 0));
+    streams s = streams_over(t->space, 0);
+    for (int i = 0; i < STREAMS && start + i / 2 * LB_PAGE_TOKENS < paged_end(t); i++) {
+        const int page = paged_slot(&cache->paging, sequence, start + i / 2 * LB_PAGE_TOKENS).page;
+        s.at[i] = (uintptr_t)panel_of(cache, side, page, head, 0) +
+                  (size_t)(i % 2) * (side->scales - side->start) / 2;
+    }
+    return s;
+}
+
+/* The keys that this thread will probably read after those of the span at `start`. */
+static streams keys_after(const task *t, int start) {
+    const kv_cache *cache = t->a->cache;
+    return start + SPAN < paged_end(t)
+               ? side_of_span(t, &cache->keys, t->head, start + SPAN)
+               : side_of_span(t, &cache->keys, (t->head + 1) % cache->heads, 0);
 }
 
 static int within_span(int count) { return imax(0, imin(count, SPAN)); }
@@ -195,10 +209,11 @@ static void attend_together(const task *t, int start, float *partials) {
         if (v.end > v.paged) drafts = imax(drafts, s->places[v.row].draft_slot + 1);
     }
 
+    streams ahead = side_of_span(t, &cache->values, t->head, start);
     for (int at = from; at < reach; at += LB_PAGE_TOKENS)
         score_page(t, paged_slot(&cache->paging, sequence, start + at).page,
-                   imin(LB_PAGE_TOKENS, reach - at), &w->scores[0][at], SCORES);
-    score_page(t, cache->paging.draft_page, drafts, w->drafts[0], LB_PAGE_TOKENS);
+                   imin(LB_PAGE_TOKENS, reach - at), &w->scores[0][at], SCORES, &ahead);
+    score_page(t, cache->paging.draft_page, drafts, w->drafts[0], LB_PAGE_TOKENS, &ahead);
 
     memset(partials, 0, (size_t)count * t->a->partial_size * sizeof(float));
     for (int i = 0; i < count; i++) {
@@ -214,14 +229,15 @@ static void attend_together(const task *t, int start, float *partials) {
         for (int at = v.paged; at < reach; at++) scores[at] = 0;
     }
 
+    ahead = keys_after(t, start);
     for (int at = from; at < reach; at += LB_PAGE_TOKENS)
         add_values(t, paged_slot(&cache->paging, sequence, start + at),
-                   imin(LB_PAGE_TOKENS, reach - at), &w->scores[0][at], count, partials,
-                   keys_after(t, start + at));
+                   imin(LB_PAGE_TOKENS, reach - at), &w->scores[0][at], count, partials, &ahead);
     for (int i = 0; i < count; i++)
         for (int at = views[i].paged; at < views[i].end; at++)
             add_values(t, slot_seen_by(&cache->paging, s, views[i].row, start + at), 1,
-                       &w->drafts[i][at - views[i].paged], 1, partial_at(t->a, partials, i), NULL);
+                       &w->drafts[i][at - views[i].paged], 1, partial_at(t->a, partials, i),
+                       &ahead);
 }
 
 /* A mask leaves a far span to a few queries. Only runs of those then read it. */

@@ -131,7 +131,9 @@ static void gate_and_up(void *context, int begin, int end, int worker) {
     for (int task = begin; task < end; task++) {
         const group g = m->groups[task / panels];
         const input x[] = {from_row(m->inputs[0], g.first), from_row(m->inputs[1], g.first)};
-        gated_panel(m->call, worker, g.expert * panels + task % panels, x, g.count,
+        const int after = imin(task + 1, m->group_count * panels - 1);
+        gated_panel(m->call, worker, g.expert * panels + task % panels,
+                    m->groups[after / panels].expert * panels + after % panels, x, g.count,
                     row_of(m->hidden, g.first) + task % panels * width, m->hidden.stride);
     }
 }
@@ -153,9 +155,7 @@ static void down(void *context, int begin, int end, int worker) {
             product p =
                 product_of(c->kernels, w, index, from_row(m->inputs[2], g->first), g->count);
             p.out = scratch_of(c, worker);
-            p.next =
-                weight_panel(c->kernels, w, moves_on ? g[1].expert * panels + begin : index + 1);
-            c->kernels->multiply[w->shape.type](&p);
+            multiply_panel(c->kernels, w, p, moves_on ? g[1].expert * panels + begin : index + 1);
             for (int i = 0; i < g->count; i++) {
                 const visit v = m->visits[g->first + i];
                 float *restrict out = row_of(c->out[0], v.row) + panel * width;

@@ -3,6 +3,7 @@
 
 #include "core/formats.h"
 #include "core/kv_formats.h"
+#include "cpu/prefetch.h"
 
 /* Activations meet quantised weights as 8-bit blocks of the same length. The sums let a kernel
  * multiply by unsigned codes and take their zero point off afterwards. */
@@ -28,8 +29,8 @@ typedef struct {
     int rows;
     float *out; /* [rows][panel] */
     size_t out_stride;
-    bool accumulate;  /* go on summing from the values in `out` */
-    const void *next; /* the panel to prefetch, if it is not the one that follows in memory */
+    bool accumulate; /* go on summing from the values in `out` */
+    streams *ahead;  /* are moved on by as many bytes as the panel has */
 } product;
 
 /* Lines of a quantised cache's panel (see cache.h), to be turned into floats. */

@@ -54,7 +54,7 @@ static void matmul_panels(void *context, int begin, int end, int worker) {
         p.out = c->out[weight].data + panel * c->kernels->panel;
         p.out_stride = c->out[weight].stride;
         p.accumulate = c->op->flags & LB_ACCUMULATE;
-        c->kernels->multiply[w->shape.type](&p);
+        multiply_panel(c->kernels, w, p, panel + 1);
     }
 }
 
@@ -71,8 +71,8 @@ static void gated_panels(void *context, int begin, int end, int worker) {
     const input inputs[] = {m->inputs[form_for(c->op->weights[0])],
                             m->inputs[form_for(c->op->weights[1])]};
     for (int panel = begin; panel < end; panel++)
-        gated_panel(c, worker, panel, inputs, c->rows, c->out[0].data + panel * c->kernels->panel,
-                    c->out[0].stride);
+        gated_panel(c, worker, panel, panel + 1, inputs, c->rows,
+                    c->out[0].data + panel * c->kernels->panel, c->out[0].stride);
 }
 
 static void run_gated(op_call *c) {

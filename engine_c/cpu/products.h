@@ -50,17 +50,26 @@ static inline product product_of(const kernel_set *kernels, const lb_tensor *w, 
                      .out_stride = (size_t)kernels->panel};
 }
 
+/* Meanwhile it fetches the panel `next`. */
+static inline void multiply_panel(const kernel_set *kernels, const lb_tensor *w, product p,
+                                  int next) {
+    streams ahead =
+        streams_over(weight_panel(kernels, w, next), panel_bytes(&w->shape, kernels->panel));
+    p.ahead = &ahead;
+    kernels->multiply[w->shape.type](&p);
+}
+
 static inline size_t gated_scratch(size_t rows) { return rows * 2 * MAX_PANEL * sizeof(float); }
 
 /* One panel of the op's first weight, activated, times the same panel of its second. */
-static inline void gated_panel(const op_call *c, int worker, int panel, const input x[2], int rows,
-                               float *restrict out, size_t stride) {
+static inline void gated_panel(const op_call *c, int worker, int panel, int next, const input x[2],
+                               int rows, float *restrict out, size_t stride) {
     const int width = c->kernels->panel;
     float *gates = scratch_of(c, worker), *values = gates + rows * width;
     for (int i = 0; i < 2; i++) {
         product p = product_of(c->kernels, c->op->weights[i], panel, x[i], rows);
         p.out = i ? values : gates;
-        c->kernels->multiply[c->op->weights[i]->shape.type](&p);
+        multiply_panel(c->kernels, c->op->weights[i], p, next);
     }
     c->kernels->activate(gates, rows * width, c->op->activation);
     for (int row = 0; row < rows; row++, out += stride, gates += width, values += width)

@@ -5,11 +5,6 @@
 #include "cpu/kernels/broadcast.h"
 #include "cpu/kernels/codes.h"
 
-enum {
-    LINE = 64,
-    LOOKAHEAD = 4096, /* bytes: enough to cover the latency of memory */
-};
-
 #define EACH_ROW UNROLLED (int r = 0; r < rows; r++)
 #define EACH_SUM EACH_ROW EACH_VECTOR
 
@@ -26,17 +21,17 @@ enum {
 #define PIN_IN_MEMORY(x)
 #endif
 
-/* Moves through the weights that are needed next, `pace` bytes for each line used now. */
 typedef struct {
-    uintptr_t at;
+    uintptr_t *at;
+    unsigned turn;
     size_t pace;
 } prefetcher;
 
-INLINE void prefetch(prefetcher *ahead, int bytes_used) {
-    UNROLLED (int i = 0; i < bytes_used; i += LINE) {
-        __builtin_prefetch((const void *)ahead->at, 0, 2);
-        ahead->at += ahead->pace;
-    }
+/* Tall tiles are bound by arithmetic, and would rather not spend any on short bursts. */
+INLINE void prefetch(prefetcher *ahead, int rows, int bytes_used) {
+    const int bursts = rows > 4 ? 1 : ceil_div(bytes_used, BURST);
+    UNROLLED (int i = 0; i < bursts; i++)
+        fetch_burst(&ahead->at[ahead->turn++ % STREAMS], ceil_div(bytes_used, bursts), ahead->pace);
 }
 
 typedef struct {
@@ -60,7 +55,6 @@ INLINE vf float_weights(int type, const uint8_t *column, int vector) {
 /* Adds the products of `count` columns, from `k` on. */
 INLINE void add_columns(int type, int rows, tile *t, int k, int count, vf out[][VECTORS]) {
     const int bytes = PANEL * FORMATS[type].bytes;
-    if (count * bytes >= LINE || k % (LINE / bytes) == 0) prefetch(&t->ahead, count * bytes);
     vf w[COLUMNS_AT_ONCE][VECTORS];
     UNROLLED (int i = 0; i < count; i++, t->weights += bytes)
         EACH_VECTOR w[i][v] = float_weights(type, t->weights, v);
@@ -73,9 +67,13 @@ INLINE void add_columns(int type, int rows, tile *t, int k, int count, vf out[][
 }
 
 INLINE void float_tile(int type, int rows, tile t, vf out[][VECTORS]) {
-    const int whole = t.columns / COLUMNS_AT_ONCE * COLUMNS_AT_ONCE;
-    for (int k = 0; k < whole; k += COLUMNS_AT_ONCE)
-        add_columns(type, rows, &t, k, COLUMNS_AT_ONCE, out);
+    enum { RUN = 4 }; /* columns */
+    const int whole = t.columns / RUN * RUN;
+    for (int k = 0; k < whole; k += RUN) {
+        prefetch(&t.ahead, rows, RUN * PANEL * FORMATS[type].bytes);
+        UNROLLED (int i = 0; i < RUN; i += COLUMNS_AT_ONCE)
+            add_columns(type, rows, &t, k + i, COLUMNS_AT_ONCE, out);
+    }
     for (int k = whole; k < t.columns; k++) add_columns(type, rows, &t, k, 1, out);
 }
 
@@ -83,7 +81,7 @@ INLINE void fp8_tile(int rows, tile t, vf out[][VECTORS]) {
     const uint8_t *header = t.weights;
     for (int k = 0; k < t.columns; k += 4) {
         t.weights += 4 * PANEL;
-        prefetch(&t.ahead, 4 * PANEL);
+        prefetch(&t.ahead, rows, 4 * PANEL);
 #pragma GCC unroll 1 /* or the four columns' weights crowd the sums out of the registers */
         for (int byte = 0; byte < 4; byte++) {
             vf w[VECTORS];
@@ -161,7 +159,7 @@ INLINE void block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
     const int bytes = PANEL * FORMATS[type].bytes;
     for (int k = 0; k < t.columns;
          k += BLOCK, t.weights += bytes, t.inputs += sizeof(input_block)) {
-        prefetch(&t.ahead, bytes);
+        prefetch(&t.ahead, rows, bytes);
         const input_block *x[QUANT_ROWS];
         vi totals[QUANT_ROWS][VECTORS];
         EACH_ROW x[r] = input_row(&t, r);
@@ -187,7 +185,7 @@ INLINE void nvfp4_tile(int rows, tile t, vf out[][VECTORS]) {
     const int bytes = PANEL * FORMATS[LB_NVFP4].bytes;
     t.weights += 4 * PANEL;
     for (int k = 0; k < t.columns; k += 2 * BLOCK, t.weights += bytes) {
-        prefetch(&t.ahead, bytes);
+        prefetch(&t.ahead, rows, bytes);
         UNROLLED (int g = 0; g < 4; g++) {
             const input_block *x[QUANT_ROWS];
             vi totals[QUANT_ROWS][VECTORS];
@@ -251,7 +249,7 @@ INLINE void super_block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
         PIN_IN_MEMORY(scales);
         EACH_SUM totals[r][v] = vi_splat(0);
         EACH_SPAN UNROLLED (int g = 0; g < per_span; g++) {
-            prefetch(&t.ahead, bytes / (4 * per_span));
+            prefetch(&t.ahead, rows, bytes / (4 * per_span));
             dot_group(type, rows, &t, span, 16 / per_span * g, scales[(int)span * per_span + g],
                       totals);
         }
@@ -275,20 +273,16 @@ INLINE void run_tile(int type, int rows, tile t, const product *p, float *destin
 INLINE void multiply(int type, const product *p) {
     const int most = is_float(type) ? FLOAT_ROWS : QUANT_ROWS;
     const int tiles = ceil_div(p->rows, most);
-    const size_t size = PANEL * row_bytes(type, p->columns);
-    /* A lone tile fetches just ahead of itself. Several share out the fetching of the next panel,
-     * so that memory stays busy while they reread this one. */
-    const uintptr_t next =
-        p->next ? (uintptr_t)p->next : (uintptr_t)p->weights + (tiles == 1 ? LOOKAHEAD : size);
-    const size_t pace = (size_t)ceil_div(LINE, tiles);
+    /* The tiles share out the fetching, so that memory stays busy while they reread this panel. */
+    const int pace = ceil_div(LINE, tiles);
 
     for (int index = 0, row = 0, rows; index < tiles; index++, row += rows) {
         rows = ceil_div(p->rows - row, tiles - index);
-        const size_t fetched = size / LINE * pace * (size_t)index;
-        const tile t = {p->weights, (const uint8_t *)p->inputs + (size_t)row * p->input_bytes,
-                        p->input_bytes, p->columns,
-                        fetched < size ? (prefetcher){next + fetched, pace}
-                                       : (prefetcher){next, 0}};
+        const tile t = {p->weights,
+                        (const uint8_t *)p->inputs + (size_t)row * p->input_bytes,
+                        p->input_bytes,
+                        p->columns,
+                        {p->ahead->at, 0, index * pace >= LINE ? 0 : (size_t)pace}};
         float *out = p->out + (size_t)row * p->out_stride;
 #define HEIGHT(n)                                                                                  \
     if (n <= most && n == rows) run_tile(type, n <= most ? n : 1, t, p, out);

@@ -1,0 +1,32 @@
+/* Fetching what a kernel needs next while it works. One core's reads of a single stream leave a
+ * third of its bandwidth unused, because the hardware runs only a little ahead in each page. So the
+ * next panel is fetched in several places at once. */
+#pragma once
+
+#include "core/common.h"
+
+enum {
+    LINE = 64,
+    STREAMS = 8,
+    BURST = 5 * LINE, /* from one stream, before the next has its turn */
+};
+
+typedef struct {
+    uintptr_t at[STREAMS];
+} streams;
+
+INLINE streams streams_over(const void *memory, size_t bytes) {
+    streams s = {{0}};
+    for (size_t i = 0; i < STREAMS; i++) s.at[i] = (uintptr_t)memory + i * bytes / STREAMS;
+    return s;
+}
+
+/* Moves on by `pace` bytes for each line's worth of `bytes`. The lines go to the first cache,
+ * because only then does the hardware follow. */
+INLINE void fetch_burst(uintptr_t *stream, int bytes, size_t pace) {
+    uintptr_t line = *stream;
+    *stream += (size_t)bytes * pace / LINE;
+#pragma GCC unroll 32
+    for (int i = 0; i < bytes; i += LINE, line += pace)
+        __builtin_prefetch((const void *)line, 0, 3);
+}
