@@ -94,7 +94,7 @@ static void multiply_side(const task *t, const kv_side *side, int page, int pane
         return;
     }
     for (size_t at = 0; at < side->panel_bytes; at += LINE)
-        fetch_burst(&p.ahead->at[at / LINE % STREAMS], LINE, LINE);
+        fetch_burst(&p.ahead->at[at / LINE % STREAMS], LINE);
     const bool is_values = side == &cache->values;
     const int lane = panel * cache->panel;
     kernels->expand[side->type](&(expansion){

@@ -21,12 +21,10 @@ INLINE streams streams_over(const void *memory, size_t bytes) {
     return s;
 }
 
-/* Moves on by `pace` bytes for each line's worth of `bytes`. The lines go to the first cache,
- * because only then does the hardware follow. */
-INLINE void fetch_burst(uintptr_t *stream, int bytes, size_t pace) {
+/* Into the first cache, because only then does the hardware follow. */
+INLINE void fetch_burst(uintptr_t *stream, size_t bytes) {
     uintptr_t line = *stream;
-    *stream += (size_t)bytes * pace / LINE;
-#pragma GCC unroll 32
-    for (int i = 0; i < bytes; i += LINE, line += pace)
-        __builtin_prefetch((const void *)line, 0, 3);
+    const uintptr_t end = *stream += bytes;
+    do __builtin_prefetch((const void *)line, 0, 3);
+    while ((line += LINE) < end);
 }

@@ -51,5 +51,5 @@ def _address(process: "subprocess.Popen[bytes]", log: Path, patience: float) -> 
             raise ServerError(last or f"the daemon ended with status {process.returncode}")
         if time.monotonic() > deadline:
             raise ServerError(f"the daemon was not ready in {patience:.0f} s")
-        time.sleep(0.05)
+        time.sleep(0.01)
     return match[1]

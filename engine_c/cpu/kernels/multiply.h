@@ -24,14 +24,15 @@
 typedef struct {
     uintptr_t *at;
     unsigned turn;
-    size_t pace;
+    size_t pace; /* bytes to fetch for each line that is used */
 } prefetcher;
 
 /* Tall tiles are bound by arithmetic, and would rather not spend any on short bursts. */
 INLINE void prefetch(prefetcher *ahead, int rows, int bytes_used) {
     const int bursts = rows > 4 ? 1 : ceil_div(bytes_used, BURST);
     UNROLLED (int i = 0; i < bursts; i++)
-        fetch_burst(&ahead->at[ahead->turn++ % STREAMS], ceil_div(bytes_used, bursts), ahead->pace);
+        fetch_burst(&ahead->at[ahead->turn++ % STREAMS],
+                    (size_t)ceil_div(bytes_used, bursts) * ahead->pace / LINE);
 }
 
 typedef struct {
@@ -71,7 +72,8 @@ INLINE void float_tile(int type, int rows, tile t, vf out[][VECTORS]) {
     const int whole = t.columns / RUN * RUN;
     for (int k = 0; k < whole; k += RUN) {
         prefetch(&t.ahead, rows, RUN * PANEL * FORMATS[type].bytes);
-        UNROLLED (int i = 0; i < RUN; i += COLUMNS_AT_ONCE)
+#pragma GCC unroll 1 /* or GCC moves the sums about */
+        for (int i = 0; i < RUN; i += COLUMNS_AT_ONCE)
             add_columns(type, rows, &t, k + i, COLUMNS_AT_ONCE, out);
     }
     for (int k = whole; k < t.columns; k++) add_columns(type, rows, &t, k, 1, out);
