@@ -2,49 +2,7 @@
  * order, and integer sums are exact; so an output has the same bits in a tile of any height. */
 #pragma once
 
-#include "cpu/kernels/broadcast.h"
-#include "cpu/kernels/codes.h"
-
-#define EACH_ROW UNROLLED (int r = 0; r < rows; r++)
-#define EACH_SUM EACH_ROW EACH_VECTOR
-
-/* On ARM an offset or a shift costs instructions unless it is a constant, so a super-block is
- * unrolled whole. The pins then stop GCC from holding every group's scales and sums at once. On
- * x86 the unrolled loop would outgrow the micro-op cache. */
-#ifdef __aarch64__
-#define EACH_SPAN UNROLLED (unsigned span = 0; span < 4; span++)
-#define PIN_IN_REGISTER(x) __asm__ volatile("" : "+w"(x))
-#define PIN_IN_MEMORY(x) __asm__("" : "+m"(x))
-#else
-#define EACH_SPAN _Pragma("GCC unroll 1") for (unsigned span = 0; span < 4; span++)
-#define PIN_IN_REGISTER(x)
-#define PIN_IN_MEMORY(x)
-#endif
-
-typedef struct {
-    uintptr_t *at;
-    unsigned turn;
-    size_t pace; /* bytes to fetch for each line that is used */
-} prefetcher;
-
-/* Tall tiles are bound by arithmetic, and would rather not spend any on short bursts. */
-INLINE void prefetch(prefetcher *ahead, int rows, int bytes_used) {
-    const int bursts = rows > 4 ? 1 : ceil_div(bytes_used, BURST);
-    UNROLLED (int i = 0; i < bursts; i++)
-        fetch_burst(&ahead->at[ahead->turn++ % STREAMS],
-                    (size_t)ceil_div(bytes_used, bursts) * ahead->pace / LINE);
-}
-
-typedef struct {
-    const uint8_t *weights, *inputs;
-    size_t input_bytes;
-    int columns;
-    prefetcher ahead;
-} tile;
-
-INLINE const void *input_row(const tile *t, int r) {
-    return t->inputs + (size_t)r * t->input_bytes;
-}
+#include "cpu/kernels/super_blocks.h"
 
 INLINE vf float_weights(int type, const uint8_t *column, int vector) {
     const uint8_t *at = column + vector * LANES * FORMATS[type].bytes;
@@ -91,60 +49,6 @@ INLINE void fp8_tile(int rows, tile t, vf out[][VECTORS]) {
                 e4m3_of(vi_load(t.weights + 4 * LANES * v), byte) * vf_load(header + 4 * LANES * v);
             EACH_SUM out[r][v] =
                 vf_fma(w[v], vf_splat(((const float *)input_row(&t, r))[k + byte]), out[r][v]);
-        }
-    }
-}
-
-/* Whether sums of this type's codes are kept in 16 bits, and for how many quads that is exact. */
-INLINE int narrow_quads(int type) {
-#ifdef NARROW_DOTS
-    return CODINGS[type].bits < 8 ? 128 >> CODINGS[type].bits : 0;
-#else
-    return 0 * type;
-#endif
-}
-
-/* Adds the dot products of `count` quads of a span, from `first` on. */
-INLINE void dot_quads(int type, int rows, tile *t, unsigned span, int first, int count,
-                      vi sums[][VECTORS]) {
-    UNROLLED (int q = first; q < first + count; q++) {
-        /* Loading a word again for its other nibbles beats keeping it in a register. */
-        __asm__("" : "+r"(t->weights));
-        vi codes[VECTORS];
-        EACH_VECTOR codes[v] = codes_of(type, lanes_of(type, t->weights, v), span, (unsigned)q);
-        EACH_ROW {
-            const int8_t *x = (const int8_t *)input_row(t, r) + 64 * (size_t)span;
-            EACH_VECTOR {
-#ifdef NARROW_DOTS
-                if (narrow_quads(type)) {
-                    sums[r][v] = vi_dot_narrow(sums[r][v], codes[v], vi_splat_word(x + 4 * q));
-                    continue;
-                }
-#endif
-                sums[r][v] = vi_dot_by(sums[r][v], codes[v], x, q);
-            }
-        }
-    }
-}
-
-/* Adds `scales` times the dot products of one group. Narrow sums take scales as pairs. */
-INLINE void dot_group(int type, int rows, tile *t, unsigned span, int first,
-                      const vi scales[VECTORS], vi totals[][VECTORS]) {
-    const int quads = CODINGS[type].group / 4;
-    const int run = narrow_quads(type) ? imin(quads, narrow_quads(type)) : quads;
-    UNROLLED (int q = first; q < first + quads; q += run) {
-        vi sums[QUANT_ROWS][VECTORS];
-        EACH_SUM sums[r][v] = vi_splat(0);
-        dot_quads(type, rows, t, span, q, run, sums);
-        EACH_SUM {
-#ifdef NARROW_DOTS
-            if (narrow_quads(type)) {
-                totals[r][v] = vi_dot_pairs(totals[r][v], sums[r][v], scales[v]);
-                continue;
-            }
-#endif
-            totals[r][v] += sums[r][v] * scales[v];
-            PIN_IN_REGISTER(totals[r][v]);
         }
     }
 }
@@ -212,53 +116,6 @@ INLINE void nvfp4_tile(int rows, tile t, vf out[][VECTORS]) {
     }
 }
 
-/* Applies a super-block's float scales, less what its minimums or its zero point added. */
-INLINE void finish_super_block(int type, int rows, const tile *t, vi totals[][VECTORS],
-                               vf out[][VECTORS]) {
-    const coding c = CODINGS[type];
-    EACH_VECTOR {
-        const lanes at = lanes_of(type, t->weights, v);
-        vi offsets[QUANT_ROWS];
-        EACH_ROW offsets[r] = vi_splat(0);
-        const int groups = c.has_min || c.zero ? SUPER_BLOCK / c.group : 0;
-        UNROLLED (int g = 0; g < groups; g += 2) {
-            const vi even = c.has_min ? k_field(at, 1, g) : group_scale(type, at, g);
-            const vi odd = c.has_min ? k_field(at, 1, g + 1) : group_scale(type, at, g + 1);
-            EACH_ROW {
-                const input_super_block *x = input_row(t, r);
-                const int16_t *sums = c.group == 16 ? x->sums_of_16 : x->sums_of_32;
-                offsets[r] = vi_dot_pair_by(offsets[r], even, odd, sums, g);
-            }
-        }
-        EACH_ROW {
-            const input_super_block *x = input_row(t, r);
-            vf sum = vf_from_ints(totals[r][v] - offsets[r] * c.zero) * half_field(at, 0);
-            if (c.has_min) sum = vf_fma(vf_from_ints(offsets[r]), -half_field(at, 1), sum);
-            out[r][v] = vf_fma(sum, vf_splat(x->scale), out[r][v]);
-        }
-    }
-}
-
-INLINE void super_block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
-    const int bytes = PANEL * FORMATS[type].bytes, per_span = 64 / CODINGS[type].group;
-    for (int k = 0; k < t.columns;
-         k += SUPER_BLOCK, t.weights += bytes, t.inputs += sizeof(input_super_block)) {
-        vi scales[16][VECTORS], totals[QUANT_ROWS][VECTORS];
-        EACH_VECTOR UNROLLED (int g = 0; g < 4 * per_span; g++) {
-            const vi scale = group_scale(type, lanes_of(type, t.weights, v), g);
-            scales[g][v] = narrow_quads(type) ? vi_pair(scale, scale) : scale;
-        }
-        PIN_IN_MEMORY(scales);
-        EACH_SUM totals[r][v] = vi_splat(0);
-        EACH_SPAN UNROLLED (int g = 0; g < per_span; g++) {
-            prefetch(&t.ahead, rows, bytes / (4 * per_span));
-            dot_group(type, rows, &t, span, 16 / per_span * g, scales[(int)span * per_span + g],
-                      totals);
-        }
-        finish_super_block(type, rows, &t, totals, out);
-    }
-}
-
 INLINE void run_tile(int type, int rows, tile t, const product *p, float *destination) {
     vf out[FLOAT_ROWS][VECTORS];
     EACH_SUM out[r][v] =
@@ -272,19 +129,49 @@ INLINE void run_tile(int type, int rows, tile t, const product *p, float *destin
     EACH_SUM vf_store(destination + (size_t)r * p->out_stride + v * LANES, out[r][v]);
 }
 
+/* The tiles share out the fetching, so that memory stays busy while they reread this panel. */
+INLINE tile tile_at(const product *p, int row, int index, int tiles) {
+    const int pace = ceil_div(LINE, tiles);
+    return (tile){.weights = p->weights,
+                  .inputs = (const uint8_t *)p->inputs + (size_t)row * p->input_bytes,
+                  .input_bytes = p->input_bytes,
+                  .columns = p->columns,
+                  .ahead = {p->ahead->at, 0, index * pace < LINE ? (size_t)pace : 0}};
+}
+
+/* Whole tiles, over as many super-blocks at a time as stay in the first cache once unpacked. */
+INLINE void multiply_unpacked(int type, const product *p, int tiles) {
+    enum { STRETCH = 2 };
+    const size_t bytes = (size_t)(PANEL * FORMATS[type].bytes);
+    unpacked blocks[STRETCH];
+    for (product part = *p; part.columns > 0; part.columns -= STRETCH * SUPER_BLOCK) {
+        const int count = imin(STRETCH, part.columns / SUPER_BLOCK);
+        for (int i = 0; i < count; i++)
+            unpack(type, (const uint8_t *)part.weights + (size_t)i * bytes, blocks + i);
+        for (int index = 0; index < tiles; index++) {
+            tile t = tile_at(&part, index * QUANT_ROWS, index, tiles);
+            t.columns = count * SUPER_BLOCK;
+            t.is_unpacked = true;
+            t.block = blocks;
+            run_tile(type, QUANT_ROWS, t, &part,
+                     p->out + (size_t)(index * QUANT_ROWS) * p->out_stride);
+        }
+        part.weights = (const uint8_t *)part.weights + (size_t)count * bytes;
+        part.inputs = (const input_super_block *)part.inputs + count;
+        part.accumulate = true;
+    }
+}
+
 INLINE void multiply(int type, const product *p) {
     const int most = is_float(type) ? FLOAT_ROWS : QUANT_ROWS;
-    const int tiles = ceil_div(p->rows, most);
-    /* The tiles share out the fetching, so that memory stays busy while they reread this panel. */
-    const int pace = ceil_div(LINE, tiles);
+    /* Unpacking once for all tiles pays from the third on. */
+    const int whole = has_super_blocks(type) && p->rows >= 3 * most ? p->rows / most : 0;
+    if (whole) multiply_unpacked(type, p, whole);
 
-    for (int index = 0, row = 0, rows; index < tiles; index++, row += rows) {
+    const int tiles = ceil_div(p->rows, most);
+    for (int index = whole, row = whole * most, rows; index < tiles; index++, row += rows) {
         rows = ceil_div(p->rows - row, tiles - index);
-        const tile t = {p->weights,
-                        (const uint8_t *)p->inputs + (size_t)row * p->input_bytes,
-                        p->input_bytes,
-                        p->columns,
-                        {p->ahead->at, 0, index * pace >= LINE ? 0 : (size_t)pace}};
+        const tile t = tile_at(p, row, index, tiles);
         float *out = p->out + (size_t)row * p->out_stride;
 #define HEIGHT(n)                                                                                  \
     if (n <= most && n == rows) run_tile(type, n <= most ? n : 1, t, p, out);
