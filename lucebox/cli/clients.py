@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from lucebox.cli.measuring import Key, Url, _target
+from lucebox.cli.target import Key, Url, target
 from lucebox.console import warn
 from lucebox.errors import LuceboxError
 from lucebox.settings import Effort, load_settings
@@ -72,7 +72,7 @@ def _connect(url: str | None, api_key: str | None) -> "tuple[Chatter, str | None
     from lucebox.bench.client import ServerError
     from lucebox.clients.terminal import Chatter
 
-    address, key = _target(load_settings(), url, api_key)
+    address, key = target(load_settings(), url, api_key)
     try:
         return Chatter(address, key), key
     except ServerError as error:

@@ -11,10 +11,11 @@ import typer
 
 from lucebox.cli.flags import AsJson, setting_flags
 from lucebox.cli.output import print_rows
+from lucebox.cli.target import Key, Url, target
 from lucebox.console import console
 from lucebox.errors import LuceboxError
 from lucebox.files import write_result
-from lucebox.settings import Settings, load_settings
+from lucebox.settings import load_settings
 from lucebox.settings.values import counts
 
 if TYPE_CHECKING:
@@ -24,8 +25,6 @@ commands = typer.Typer()
 benchmarks = typer.Typer(invoke_without_command=True)
 commands.add_typer(benchmarks, name="benchmark")
 
-Url = Annotated[str | None, typer.Option(help="By default, that of the configured server.")]
-Key = Annotated[str | None, typer.Option(help="By default the configured key, for our own server.")]
 Runs = Annotated[int, typer.Option(min=1, max=1000, help="Times to repeat each measurement.")]
 
 
@@ -83,7 +82,7 @@ def benchmark(
 
     settings = load_settings()
     sizes = counts("--lengths", lengths, 1 << 24), counts("--clients", clients, 256)
-    setup = Setup(Client(*_target(settings, url, api_key), model_name), runs, *sizes)
+    setup = Setup(Client(*target(settings, url, api_key), model_name), runs, *sizes)
     names = suites.lower().replace(",", " ").split() if suites else list(SUITES)
     stem = out or settings.models / ".lucebox"
     if not out or out.is_dir():
@@ -120,7 +119,7 @@ def smoke(url: Url = None, api_key: Key = None) -> None:
     from lucebox.bench.client import Client
     from lucebox.bench.smoke import smoke as check
 
-    for line in check(Client(*_target(load_settings(), url, api_key))):
+    for line in check(Client(*target(load_settings(), url, api_key))):
         print(f"ok  {line}")
 
 
@@ -150,15 +149,6 @@ def profile(
         print("Nothing beat the present settings by more than the noise.")
         return
     print_rows(("Saved", name, value) for name, value in report.winner.changes.items())
-
-
-def _target(settings: Settings, url: str | None, api_key: str | None) -> tuple[str, str | None]:
-    """The configured key goes only to the configured server."""
-    if url:
-        return url, api_key
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
-    return url, api_key or settings.plain("api_key")
 
 
 def _present(snapshots: "list[Snapshot]", html: Path | None, quiet: bool = False) -> None:
