@@ -45,7 +45,7 @@ def random_rows(kind: WeightType, columns: int) -> bytes:
 
 
 def filled(tensor: Tensor) -> Tensor:
-    """A matrix repeats a few rows, which a GPU reads no faster. Negative vectors keep states finite."""
+    """A matrix repeats a few rows, which a GPU reads no faster. Vectors keep states finite."""
     if tensor.is_vector:
         return Tensor.from_array(tensor.name, np.full(tensor.columns, -0.5))
 
