@@ -1,8 +1,6 @@
 """A fresh daemon with some settings changed, which never outlives its caller."""
 
-import ctypes
 import re
-import signal
 import subprocess
 import sys
 import time
@@ -12,9 +10,8 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 
 from lucebox.bench.client import Client, ServerError
+from lucebox.host.leash import leashed
 from lucebox.settings import Settings
-
-PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
@@ -27,20 +24,13 @@ def fresh_daemon(
         if settings.kv_cache_dir:  # where test prompts would push out the user's conversations
             flags.append(f"--kv-cache-dir={scratch}")
         process = subprocess.Popen(
-            [*command, "--runtime=native", *flags],
-            stderr=log,
-            start_new_session=True,
-            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+            leashed(*command, "--runtime=native", *flags), stderr=log, start_new_session=True
         )
         try:
             yield Client(_address(process, Path(log.name), patience), settings.plain("api_key"))
         finally:
             process.kill()
             process.wait()
-
-
-def _die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _address(process: "subprocess.Popen[bytes]", log: Path, patience: float) -> str:
