@@ -9,18 +9,19 @@ INLINE vi group_offset(int type, lanes at, int group) {
 }
 
 INLINE void unpack_scales(int type, const uint8_t *weights, unpacked *to) {
-    EACH_VECTOR UNROLLED (int g = 0; g < SUPER_BLOCK / CODINGS[type].group; g++) {
+    const int groups = SUPER_BLOCK / CODINGS[type].group;
+    EACH_VECTOR UNROLLED (int g = 0; g < groups; g++) {
         const vi scale = group_scale(type, lanes_of(type, weights, v), g);
         to->scales[g][v] = narrow_quads(type) ? vi_pair(scale, scale) : scale;
     }
 }
 
 INLINE void unpack(int type, const uint8_t *weights, unpacked *to) {
+    const int groups = SUPER_BLOCK / CODINGS[type].group;
     unpack_scales(type, weights, to);
     EACH_VECTOR {
         const lanes at = lanes_of(type, weights, v);
-        UNROLLED (int g = 0; g < SUPER_BLOCK / CODINGS[type].group; g++)
-            to->offsets[g][v] = group_offset(type, at, g);
+        UNROLLED (int g = 0; g < groups; g++) to->offsets[g][v] = group_offset(type, at, g);
         EACH_SPAN UNROLLED (unsigned q = 0; q < 16; q++) to->codes[16 * span + q][v] =
             codes_of(type, at, span, q);
     }
