@@ -58,12 +58,17 @@ def essence(replies):
     return choices
 
 
+def ends_inside_a_call(reply):
+    (choice,) = reply["choices"]
+    text = "".join(entry["token"] for entry in (choice.get("logprobs") or {}).get("content", []))
+    return text.count("<tool_call>") > text.count("</tool_call>")
+
+
 def assert_only_what_is_new(replies):
     for last, reply in pairwise(replies):
-        assert (
-            reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-            >= last["usage"]["total_tokens"] - 1
-        )
+        # The client never saw a call that was cut off, so the next turn goes on without it.
+        known = last["usage"]["prompt_tokens" if ends_inside_a_call(last) else "total_tokens"]
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= known - 1
 
 
 THINKING = {"thinking": {"type": "enabled", "budget_tokens": 8}, "logit_bias": ASCII}
