@@ -128,10 +128,11 @@ static void encode_hidden(void *context, int begin, int end, int worker) {
 static void gate_and_up(void *context, int begin, int end, int worker) {
     const mixture *m = context;
     const int width = m->call->kernels->panel, panels = m->inner / width;
+    const int lead = lead_of(m->call->kernels, m->call->op->weights[0]);
     for (int task = begin; task < end; task++) {
         const group g = m->groups[task / panels];
         const input x[] = {from_row(m->inputs[0], g.first), from_row(m->inputs[1], g.first)};
-        const int after = imin(task + 1, m->group_count * panels - 1);
+        const int after = imin(task + lead, m->group_count * panels - 1);
         gated_panel(m->call, worker, g.expert * panels + task % panels,
                     m->groups[after / panels].expert * panels + after % panels, x, g.count,
                     row_of(m->hidden, g.first) + task % panels * width, m->hidden.stride);
@@ -151,11 +152,14 @@ static void down(void *context, int begin, int end, int worker) {
     for (const group *g = m->groups, *last = g + m->group_count - 1; g <= last; g++)
         for (int panel = begin; panel < end; panel++) {
             const int index = g->expert * panels + panel;
-            const bool moves_on = panel + 1 == end && g < last;
+            /* The same panels of the next expert, or else what the next claim may start with. */
+            const int next =
+                g < last ? g[1].expert * panels + begin : m->groups->expert * panels + end;
             product p =
                 product_of(c->kernels, w, index, from_row(m->inputs[2], g->first), g->count);
             p.out = scratch_of(c, worker);
-            multiply_panel(c->kernels, w, p, moves_on ? g[1].expert * panels + begin : index + 1);
+            multiply_panel(c->kernels, w, p,
+                           share_of_fetching(c->kernels, w, next, end - begin, panel - begin));
             for (int i = 0; i < g->count; i++) {
                 const visit v = m->visits[g->first + i];
                 float *restrict out = row_of(c->out[0], v.row) + panel * width;

@@ -15,9 +15,13 @@ typedef struct {
 
 typedef struct {
     int8_t codes[SUPER_BLOCK];
-    int16_t sums_of_16[16], sums_of_32[8];
+    union {
+        int16_t sums_of_16[16];
+        int16_t centres[16][2]; /* in their place, for narrow.h */
+    };
+    int16_t sums_of_32[8];
     float scale;
-    char padding[12]; /* to whole cache lines */
+    char padding[12];
 } input_super_block;
 
 /* One panel of weights times any number of input rows. */

@@ -41,20 +41,33 @@ static int panel_count(const op_call *c, int weight) {
     return ceil_div(c->op->weights[weight]->shape.rows, c->kernels->panel);
 }
 
-/* Tasks number the panels of all the op's weights in a row. */
+typedef struct {
+    int weight, panel;
+} place;
+
+/* Tasks number the panels of all the op's weights in a row. Past the end, this is the last. */
+static place place_of(const op_call *c, int task) {
+    for (int weight = 0;; task -= panel_count(c, weight++)) {
+        const bool is_last = weight + 1 == LB_OPERANDS || !c->op->weights[weight + 1];
+        if (is_last || task < panel_count(c, weight))
+            return (place){weight, imin(task, panel_count(c, weight) - 1)};
+    }
+}
+
 static void matmul_panels(void *context, int begin, int end, int worker) {
     (void)worker;
     const matmul *m = context;
     const op_call *c = m->call;
     for (int task = begin; task < end; task++) {
-        int weight = 0, panel = task;
-        while (panel >= panel_count(c, weight)) panel -= panel_count(c, weight++);
-        const lb_tensor *w = c->op->weights[weight];
-        product p = product_of(c->kernels, w, panel, m->inputs[form_for(w)], c->rows);
-        p.out = c->out[weight].data + panel * c->kernels->panel;
-        p.out_stride = c->out[weight].stride;
+        const place at = place_of(c, task);
+        const lb_tensor *w = c->op->weights[at.weight];
+        const place next = place_of(c, task + lead_of(c->kernels, w));
+        product p = product_of(c->kernels, w, at.panel, m->inputs[form_for(w)], c->rows);
+        p.out = c->out[at.weight].data + at.panel * c->kernels->panel;
+        p.out_stride = c->out[at.weight].stride;
         p.accumulate = c->op->flags & LB_ACCUMULATE;
-        multiply_panel(c->kernels, w, p, panel + 1);
+        multiply_panel(c->kernels, w, p,
+                       fetch_for(c->kernels, c->op->weights[next.weight], next.panel));
     }
 }
 
@@ -70,8 +83,9 @@ static void gated_panels(void *context, int begin, int end, int worker) {
     const op_call *c = m->call;
     const input inputs[] = {m->inputs[form_for(c->op->weights[0])],
                             m->inputs[form_for(c->op->weights[1])]};
+    const int lead = lead_of(c->kernels, c->op->weights[0]), last = panel_count(c, 0) - 1;
     for (int panel = begin; panel < end; panel++)
-        gated_panel(c, worker, panel, panel + 1, inputs, c->rows,
+        gated_panel(c, worker, panel, imin(panel + lead, last), inputs, c->rows,
                     c->out[0].data + panel * c->kernels->panel, c->out[0].stride);
 }
 

@@ -1,6 +1,6 @@
 /* Fetching what a kernel needs next while it works. One core's reads of a single stream leave a
  * third of its bandwidth unused, because the hardware runs only a little ahead in each page. So the
- * next panel is fetched in several places at once. */
+ * next panels are fetched in several places at once. */
 #pragma once
 
 #include "core/common.h"
@@ -8,7 +8,8 @@
 enum {
     LINE = 64,
     STREAMS = 8,
-    BURST = 5 * LINE, /* from one stream, before the next has its turn */
+    STREAM_BYTES = 8 << 10, /* at least; streams that share a page get in each other's way */
+    BURST = 5 * LINE,       /* from one stream, before the next has its turn */
 };
 
 typedef struct {

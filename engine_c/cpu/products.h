@@ -50,26 +50,47 @@ static inline product product_of(const kernel_set *kernels, const lb_tensor *w, 
                      .out_stride = (size_t)kernels->panel};
 }
 
-/* Meanwhile it fetches the panel `next`. */
+/* One panel's share, the `index`th, in fetching `count` panels from `first` on. */
+static inline streams share_of_fetching(const kernel_set *kernels, const lb_tensor *w, int first,
+                                        int count, int index) {
+    const size_t bytes = panel_bytes(&w->shape, kernels->panel);
+    const char *start = weight_panel(kernels, w, first);
+    return streams_over(start + (size_t)index * bytes / STREAMS, (size_t)count * bytes);
+}
+
+/* How many panels are fetched together, and so how far ahead. */
+static inline int lead_of(const kernel_set *kernels, const lb_tensor *w) {
+    int count = 1;
+    while ((size_t)count * panel_bytes(&w->shape, kernels->panel) < STREAMS * STREAM_BYTES)
+        count *= 2;
+    return count;
+}
+
+/* What to fetch, one lead before `panel` is needed. */
+static inline streams fetch_for(const kernel_set *kernels, const lb_tensor *w, int panel) {
+    const int lead = lead_of(kernels, w), index = panel & (lead - 1);
+    return share_of_fetching(kernels, w, panel - index, lead, index);
+}
+
 static inline void multiply_panel(const kernel_set *kernels, const lb_tensor *w, product p,
-                                  int next) {
-    streams ahead =
-        streams_over(weight_panel(kernels, w, next), panel_bytes(&w->shape, kernels->panel));
+                                  streams ahead) {
     p.ahead = &ahead;
     kernels->multiply[w->shape.type](&p);
 }
 
 static inline size_t gated_scratch(size_t rows) { return rows * 2 * MAX_PANEL * sizeof(float); }
 
-/* One panel of the op's first weight, activated, times the same panel of its second. */
+/* One panel of the op's first weight, activated, times the same panel of its second. `next` is
+ * the panel that will be needed one lead later. */
 static inline void gated_panel(const op_call *c, int worker, int panel, int next, const input x[2],
                                int rows, float *restrict out, size_t stride) {
     const int width = c->kernels->panel;
     float *gates = scratch_of(c, worker), *values = gates + rows * width;
     for (int i = 0; i < 2; i++) {
-        product p = product_of(c->kernels, c->op->weights[i], panel, x[i], rows);
+        const lb_tensor *w = c->op->weights[i];
+        product p = product_of(c->kernels, w, panel, x[i], rows);
         p.out = i ? values : gates;
-        multiply_panel(c->kernels, c->op->weights[i], p, next);
+        multiply_panel(c->kernels, w, p, fetch_for(c->kernels, w, next));
     }
     c->kernels->activate(gates, rows * width, c->op->activation);
     for (int row = 0; row < rows; row++, out += stride, gates += width, values += width)

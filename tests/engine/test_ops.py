@@ -79,13 +79,19 @@ class TestEveryWeightType:
         assert_product(whole, x, weights)
         assert (run(graph, kernels, 10)[0] == whole[:10]).all()
 
-    def test_matmul_does_not_overflow_on_the_largest_codes(self, kernels, kind):
+    @pytest.mark.parametrize("sign", [-1, 1])
+    @pytest.mark.parametrize("is_least", [False, True])
+    def test_matmul_does_not_overflow_on_extreme_codes(self, kernels, kind, is_least, sign):
         matrix, _ = random_matrix("matrix", kind, 1, 256)
         raw = np.frombuffer(matrix.read(range(1)), np.uint8).copy()
         largest = {WeightType.Q8_0: 0x80, WeightType.NVFP4: 0x77}.get(kind, 0xFF)
-        raw[kind.header :].reshape(-1, kind.block_bytes)[:, 4:-2] = largest
+        blocks = raw[kind.header :].reshape(-1, kind.block_bytes)
+        blocks[:, 4:-2] = largest
+        if is_least:  # the half of a block that holds only codes
+            middle = kind.block_bytes // 2
+            blocks[:, slice(192) if kind is WeightType.Q6_K else slice(middle, None)] = 0
         matrix = Tensor("matrix", kind, (1, 256), lambda _: raw.tobytes())
-        x = np.full((1, 256), -1.0)
+        x = np.full((1, 256), float(sign))
         graph = Graph()
         graph.matmul(given(graph, x), matrix)
         assert_product(run(graph, kernels, 1)[0], x, matrix.to_array().astype(float))

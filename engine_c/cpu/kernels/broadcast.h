@@ -9,12 +9,14 @@ enum { COLUMNS_AT_ONCE = 1 };
 
 INLINE vf vf_fma_by(vf a, const float *x, int i, vf sum) { return vf_fma(a, vf_splat(x[i]), sum); }
 
+#ifndef NARROW_DOTS
 INLINE vi vi_dot_by(vi sum, vi codes, const int8_t *x, int quad) {
     return vi_dot(sum, codes, vi_splat_word(x + 4 * quad));
 }
+#endif
 
-/* Adds a * x[i] + b * x[i + 1], where a and b fit in 16 bits. */
-INLINE vi vi_dot_pair_by(vi sum, vi a, vi b, const int16_t *x, int i) {
-    return vi_dot_pairs(sum, vi_pair(a, b), vi_splat_word(x + i));
+/* Adds the low half of each lane times x[i], and the high half times x[i + 1]. */
+INLINE vi vi_dot_pair_by(vi sum, vi pairs, const int16_t *x, int i) {
+    return vi_dot_pairs(sum, pairs, vi_splat_word(x + i));
 }
 #endif

@@ -66,7 +66,7 @@ INLINE vi codes_of(int type, lanes at, unsigned span, unsigned q) {
         return nibbles(word(at, 11 + 8 * span + q % 8), q / 8) |
                high_bits(word(at, 3 + q % 8), 2 * span + q / 8, 1);
     case LB_Q6_K:
-        return nibbles(word(at, span / 2 * 16 + q), span % 2) |
+        return (vi_shift_right(word(at, span / 2 * 16 + q), (int)(span % 2 * 4)) & 0x0f0f0f0f) |
                high_bits(word(at, 32 + span / 2 * 8 + q % 8), span % 2 * 4 + q / 8 * 2, 2);
     default:
         return vi_lookup(IQ4_LEVELS,

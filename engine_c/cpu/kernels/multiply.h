@@ -26,12 +26,11 @@ INLINE void add_columns(int type, int rows, tile *t, int k, int count, vf out[][
 }
 
 INLINE void float_tile(int type, int rows, tile t, vf out[][VECTORS]) {
-    enum { RUN = 4 }; /* columns */
-    const int whole = t.columns / RUN * RUN;
-    for (int k = 0; k < whole; k += RUN) {
-        prefetch(&t.ahead, rows, RUN * PANEL * FORMATS[type].bytes);
+    const int run = rows >= TALL ? 16 : 4, whole = t.columns / run * run;
+    for (int k = 0; k < whole; k += run) {
+        prefetch(&t.ahead, rows, run * PANEL * FORMATS[type].bytes);
 #pragma GCC unroll 1 /* or GCC moves the sums about */
-        for (int i = 0; i < RUN; i += COLUMNS_AT_ONCE)
+        for (int i = 0; i < run; i += COLUMNS_AT_ONCE)
             add_columns(type, rows, &t, k + i, COLUMNS_AT_ONCE, out);
     }
     for (int k = whole; k < t.columns; k++) add_columns(type, rows, &t, k, 1, out);
@@ -53,13 +52,6 @@ INLINE void fp8_tile(int rows, tile t, vf out[][VECTORS]) {
     }
 }
 
-/* Adds the plain dot products of one group. */
-INLINE void add_dots(int type, int rows, tile *t, int first, vi totals[][VECTORS]) {
-    if (narrow_quads(type))
-        dot_group(type, rows, t, 0, first, (vi[]){vi_splat(0x10001), vi_splat(0x10001)}, totals);
-    else dot_quads(type, rows, t, 0, first, CODINGS[type].group / 4, totals);
-}
-
 INLINE void block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
     const coding c = CODINGS[type];
     const int bytes = PANEL * FORMATS[type].bytes;
@@ -69,8 +61,10 @@ INLINE void block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
         const input_block *x[QUANT_ROWS];
         vi totals[QUANT_ROWS][VECTORS];
         EACH_ROW x[r] = input_row(&t, r);
-        EACH_SUM totals[r][v] = vi_splat(x[r]->negated_sum) * c.zero;
-        add_dots(type, rows, &t, 0, totals);
+        int32_t negated_sums[QUANT_ROWS];
+        EACH_ROW negated_sums[r] = x[r]->negated_sum;
+        EVICT(out);
+        dot_block(type, rows, &t, 0, negated_sums, totals);
 
         EACH_VECTOR {
             const lanes at = lanes_of(type, t.weights, v);
@@ -82,6 +76,7 @@ INLINE void block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
                 out[r][v] = vf_fma(half_field(at, 1), vf_splat(sum), out[r][v]);
             }
         }
+        EVICT(out);
     }
 }
 
@@ -95,17 +90,18 @@ INLINE void nvfp4_tile(int rows, tile t, vf out[][VECTORS]) {
         UNROLLED (int g = 0; g < 4; g++) {
             const input_block *x[QUANT_ROWS];
             vi totals[QUANT_ROWS][VECTORS];
+            int32_t negated_sums[QUANT_ROWS];
             EACH_ROW {
                 x[r] = (const input_block *)input_row(&t, r) + k / BLOCK + g / 2;
-                const int32_t sum =
+                negated_sums[r] =
                     g % 2 ? x[r]->negated_sum - x[r]->negated_sum_of_16 : x[r]->negated_sum_of_16;
-                EACH_VECTOR totals[r][v] = vi_splat(sum * CODINGS[LB_NVFP4].zero);
             }
             /* Moved back, so that quad 4 * g of the weights meets its quad of input. */
             tile part = t;
             part.inputs +=
                 sizeof(input_block) * (size_t)(k / BLOCK + g / 2) - (size_t)(g / 2 * BLOCK);
-            add_dots(LB_NVFP4, rows, &part, 4 * g, totals);
+            EVICT(out);
+            dot_block(LB_NVFP4, rows, &part, 4 * g, negated_sums, totals);
             EACH_VECTOR {
                 const vf scale = e4m3_of(word(lanes_of(LB_NVFP4, t.weights, v), 0), g) *
                                  (0.5f * vf_load(header + 4 * LANES * v));
@@ -141,7 +137,7 @@ INLINE tile tile_at(const product *p, int row, int index, int tiles) {
 
 /* Whole tiles, over as many super-blocks at a time as stay in the first cache once unpacked. */
 INLINE void multiply_unpacked(int type, const product *p, int tiles) {
-    enum { STRETCH = 2 };
+    enum { STRETCH = (24 << 10) / sizeof(unpacked) };
     const size_t bytes = (size_t)(PANEL * FORMATS[type].bytes);
     unpacked blocks[STRETCH];
     for (product part = *p; part.columns > 0; part.columns -= STRETCH * SUPER_BLOCK) {

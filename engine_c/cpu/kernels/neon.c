@@ -48,12 +48,13 @@ INLINE vi vi_dot_by(vi sum, vi codes, const int8_t *x, int quad) {
     return sum;
 }
 
-INLINE vi add_short_product(vi sum, vi a, const int16_t *x, int i) {
-    return WITH_LANE(i % 4, vmlal_lane_s16, sum, vmovn_s32(a), vld1_s16(x + i / 4 * 4));
+INLINE vi add_short_product(vi sum, int16x4_t a, const int16_t *x, int i) {
+    return WITH_LANE(i % 4, vmlal_lane_s16, sum, a, vld1_s16(x + i / 4 * 4));
 }
 
-INLINE vi vi_dot_pair_by(vi sum, vi a, vi b, const int16_t *x, int i) {
-    return add_short_product(add_short_product(sum, a, x, i), b, x, i + 1);
+INLINE vi vi_dot_pair_by(vi sum, vi pairs, const int16_t *x, int i) {
+    sum = add_short_product(sum, vmovn_s32(pairs), x, i);
+    return add_short_product(sum, vshrn_n_s32(pairs, 16), x, i + 1);
 }
 
 #include "cpu/kernels/kernel_set.h"

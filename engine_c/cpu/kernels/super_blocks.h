@@ -1,27 +1,40 @@
 /* Tiles of the types whose groups have integer scales within a super-block. */
 #pragma once
 
-#include "cpu/kernels/tile.h"
+#ifdef NARROW_DOTS
+#include "cpu/kernels/narrow.h"
+#else
+#include "cpu/kernels/dots.h"
+#endif
 
-/* What is to be multiplied by a group's sum of inputs, and taken off. */
-INLINE vi group_offset(int type, lanes at, int group) {
-    return CODINGS[type].has_min ? k_field(at, 1, group) : group_scale(type, at, group);
+INLINE int group_count(int type) { return SUPER_BLOCK / CODINGS[type].group; }
+
+/* Pairs of groups whose minimums or zero point have to be taken off afterwards. */
+INLINE int offset_count(int type) {
+    const coding c = CODINGS[type];
+    return c.has_min || (c.zero && !is_centred(type)) ? group_count(type) / 2 : 0;
+}
+
+/* What the sums of two groups' inputs are multiplied by for that. */
+INLINE vi offset_pair(int type, lanes at, int pair) {
+    const int g = 2 * pair;
+    return CODINGS[type].has_min ? vi_pair(k_field(at, 1, g), k_field(at, 1, g + 1))
+                                 : vi_pair(group_scale(type, at, g), group_scale(type, at, g + 1));
 }
 
 INLINE void unpack_scales(int type, const uint8_t *weights, unpacked *to) {
-    const int groups = SUPER_BLOCK / CODINGS[type].group;
+    const int groups = group_count(type);
     EACH_VECTOR UNROLLED (int g = 0; g < groups; g++) {
-        const vi scale = group_scale(type, lanes_of(type, weights, v), g);
-        to->scales[g][v] = narrow_quads(type) ? vi_pair(scale, scale) : scale;
+        to->scales[g][v] = spread_scale(type, group_scale(type, lanes_of(type, weights, v), g));
     }
 }
 
 INLINE void unpack(int type, const uint8_t *weights, unpacked *to) {
-    const int groups = SUPER_BLOCK / CODINGS[type].group;
+    const int pairs = offset_count(type);
     unpack_scales(type, weights, to);
     EACH_VECTOR {
         const lanes at = lanes_of(type, weights, v);
-        UNROLLED (int g = 0; g < groups; g++) to->offsets[g][v] = group_offset(type, at, g);
+        UNROLLED (int i = 0; i < pairs; i++) to->offsets[i][v] = offset_pair(type, at, i);
         EACH_SPAN UNROLLED (unsigned q = 0; q < 16; q++) to->codes[16 * span + q][v] =
             codes_of(type, at, span, q);
     }
@@ -31,19 +44,17 @@ INLINE void unpack(int type, const uint8_t *weights, unpacked *to) {
 INLINE void finish_super_block(int type, int rows, const tile *t, vi totals[][VECTORS],
                                vf out[][VECTORS]) {
     const coding c = CODINGS[type];
+    const int pairs = offset_count(type);
     EACH_VECTOR {
         const lanes at = lanes_of(type, t->weights, v);
         vi offsets[QUANT_ROWS];
         EACH_ROW offsets[r] = vi_splat(0);
-        const int groups = c.has_min || c.zero ? SUPER_BLOCK / c.group : 0;
-        UNROLLED (int g = 0; g < groups; g += 2) {
-            const vi even = t->is_unpacked ? t->block->offsets[g][v] : group_offset(type, at, g);
-            const vi odd =
-                t->is_unpacked ? t->block->offsets[g + 1][v] : group_offset(type, at, g + 1);
+        UNROLLED (int i = 0; i < pairs; i++) {
+            const vi pair = t->is_unpacked ? t->block->offsets[i][v] : offset_pair(type, at, i);
             EACH_ROW {
                 const input_super_block *x = input_row(t, r);
                 const int16_t *sums = c.group == 16 ? x->sums_of_16 : x->sums_of_32;
-                offsets[r] = vi_dot_pair_by(offsets[r], even, odd, sums, g);
+                offsets[r] = vi_dot_pair_by(offsets[r], pair, sums, 2 * i);
             }
         }
         EACH_ROW {
@@ -53,6 +64,7 @@ INLINE void finish_super_block(int type, int rows, const tile *t, vi totals[][VE
             out[r][v] = vf_fma(sum, vf_splat(x->scale), out[r][v]);
         }
     }
+    EVICT(out);
 }
 
 /* With only a few super-blocks at a time, inputs come in runs too short for the hardware to follow.
@@ -74,13 +86,16 @@ INLINE void super_block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
         }
         vi totals[QUANT_ROWS][VECTORS];
         EACH_SUM totals[r][v] = vi_splat(0);
+        EVICT(out);
+        if (t.is_unpacked) prefetch(&t.ahead, TALL, bytes);
         EACH_SPAN UNROLLED (int g = 0; g < per_span; g++) {
-            prefetch(&t.ahead, rows, bytes / (4 * per_span));
+            if (!t.is_unpacked) prefetch(&t.ahead, rows, bytes / (4 * per_span));
             if (g == 0) fetch_next_inputs(&t, rows, span);
             dot_group(type, rows, &t, span, 16 / per_span * g,
                       t.block->scales[(int)span * per_span + g], totals);
         }
         fetch_next_inputs(&t, rows, 4);
+        fetch_next_inputs(&t, rows, 5);
         finish_super_block(type, rows, &t, totals, out);
         t.block++;
     }

@@ -27,8 +27,10 @@ typedef struct {
 } prefetcher;
 
 /* Tall tiles are bound by arithmetic, and would rather not spend any on short bursts. */
+enum { TALL = 5 };
+
 INLINE void prefetch(prefetcher *ahead, int rows, int bytes_used) {
-    const int bursts = rows > 4 ? 1 : ceil_div(bytes_used, BURST);
+    const int bursts = rows >= TALL ? 1 : ceil_div(bytes_used, BURST);
     UNROLLED (int i = 0; i < bursts; i++)
         fetch_burst(&ahead->at[ahead->turn++ % STREAMS],
                     (size_t)ceil_div(bytes_used, bursts) * ahead->pace / LINE);
@@ -36,7 +38,8 @@ INLINE void prefetch(prefetcher *ahead, int rows, int bytes_used) {
 
 /* A panel's super-block with its fields spread out, as the instructions take them. */
 typedef struct {
-    vi scales[16][VECTORS], offsets[16][VECTORS]; /* by group */
+    vi scales[16][VECTORS]; /* by group */
+    vi offsets[8][VECTORS]; /* by pair of groups */
     vi codes[SUPER_BLOCK / 4][VECTORS];
 } unpacked;
 
@@ -53,58 +56,15 @@ INLINE const void *input_row(const tile *t, int r) {
     return t->inputs + (size_t)r * t->input_bytes;
 }
 
-/* Whether sums of this type's codes are kept in 16 bits, and for how many quads that is exact. */
-INLINE int narrow_quads(int type) {
-#ifdef NARROW_DOTS
-    return CODINGS[type].bits < 8 ? 128 >> CODINGS[type].bits : 0;
-#else
-    return 0 * type;
-#endif
+/* Quad `q` of a span, for each vector of the panel. */
+INLINE void load_codes(int type, tile *t, unsigned span, int q, vi codes[VECTORS]) {
+    /* Loading a word again for its other nibbles beats keeping it in a register. */
+    __asm__("" : "+r"(t->weights));
+    EACH_VECTOR codes[v] = t->is_unpacked
+                               ? t->block->codes[16 * (size_t)span + (size_t)q][v]
+                               : codes_of(type, lanes_of(type, t->weights, v), span, (unsigned)q);
 }
 
-/* Adds the dot products of `count` quads of a span, from `first` on. */
-INLINE void dot_quads(int type, int rows, tile *t, unsigned span, int first, int count,
-                      vi sums[][VECTORS]) {
-    UNROLLED (int q = first; q < first + count; q++) {
-        /* Loading a word again for its other nibbles beats keeping it in a register. */
-        __asm__("" : "+r"(t->weights));
-        vi codes[VECTORS];
-        EACH_VECTOR codes[v] =
-            t->is_unpacked ? t->block->codes[16 * (size_t)span + (size_t)q][v]
-                           : codes_of(type, lanes_of(type, t->weights, v), span, (unsigned)q);
-        EACH_ROW {
-            const int8_t *x = (const int8_t *)input_row(t, r) + 64 * (size_t)span;
-            EACH_VECTOR {
-#ifdef NARROW_DOTS
-                if (narrow_quads(type)) {
-                    sums[r][v] = vi_dot_narrow(sums[r][v], codes[v], vi_splat_word(x + 4 * q));
-                    continue;
-                }
-#endif
-                sums[r][v] = vi_dot_by(sums[r][v], codes[v], x, q);
-            }
-        }
-    }
-}
-
-/* Adds `scales` times the dot products of one group. Narrow sums take scales as pairs. */
-INLINE void dot_group(int type, int rows, tile *t, unsigned span, int first,
-                      const vi scales[VECTORS], vi totals[][VECTORS]) {
-    const int quads = CODINGS[type].group / 4;
-    const int run = narrow_quads(type) ? imin(quads, narrow_quads(type)) : quads;
-    UNROLLED (int q = first; q < first + quads; q += run) {
-        vi sums[QUANT_ROWS][VECTORS];
-        EACH_SUM sums[r][v] = vi_splat(0);
-        dot_quads(type, rows, t, span, q, run, sums);
-        EACH_SUM {
-#ifdef NARROW_DOTS
-            if (narrow_quads(type)) {
-                totals[r][v] = vi_dot_pairs(totals[r][v], sums[r][v], scales[v]);
-                continue;
-            }
-#endif
-            totals[r][v] += sums[r][v] * scales[v];
-            PIN_IN_REGISTER(totals[r][v]);
-        }
-    }
+INLINE const int8_t *input_span(const tile *t, int r, unsigned span) {
+    return (const int8_t *)input_row(t, r) + 64 * (size_t)span;
 }
