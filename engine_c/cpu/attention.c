@@ -94,7 +94,7 @@ static void multiply_side(const task *t, const kv_side *side, int page, int pane
         return;
     }
     for (size_t at = 0; at < side->panel_bytes; at += LINE)
-        fetch_burst(&p.ahead->at[at / LINE % STREAMS], LINE);
+        fetch_burst(&p.ahead->at[at / LINE % (size_t)kernels->streams], LINE);
     const bool is_values = side == &cache->values;
     const int lane = panel * cache->panel;
     kernels->expand[side->type](&(expansion){
@@ -106,7 +106,7 @@ static void multiply_side(const task *t, const kv_side *side, int page, int pane
         .count = p.columns,
         .out = t->space->expanded,
     });
-    streams idle = streams_over(p.weights = t->space->expanded, 0);
+    streams idle = idle_streams(p.weights = t->space->expanded);
     p.ahead = &idle;
     kernels->multiply[LB_F32](&p);
 }
@@ -150,15 +150,18 @@ static int paged_end(const task *t) {
     return t->a->call->step->places[row_of_query(t, t->block.count - 1)].paged;
 }
 
-/* Two streams in each page. */
+/* Each page has its share of the streams. */
 static streams side_of_span(const task *t, const kv_side *side, int head, int start) {
     const kv_cache *cache = t->a->cache;
     const lb_sequence *sequence = sequence_of(t->a->call->step, row_of_query(t, 0));
-    streams s = streams_over(t->space, 0);
-    for (int i = 0; i < STREAMS && start + i / 2 * LB_PAGE_TOKENS < paged_end(t); i++) {
-        const int page = paged_slot(&cache->paging, sequence, start + i / 2 * LB_PAGE_TOKENS).page;
-        s.at[i] = (uintptr_t)panel_of(cache, side, page, head, 0) +
-                  (size_t)(i % 2) * (side->scales - side->start) / 2;
+    const int share = t->a->call->kernels->streams / (SPAN / LB_PAGE_TOKENS);
+    const size_t apart = (side->scales - side->start) / (size_t)share;
+    streams s = idle_streams(t->space);
+    uintptr_t *stream = s.at;
+    for (int at = start; at < imin(start + SPAN, paged_end(t)); at += LB_PAGE_TOKENS) {
+        const int page = paged_slot(&cache->paging, sequence, at).page;
+        for (int i = 0; i < share; i++)
+            *stream++ = (uintptr_t)panel_of(cache, side, page, head, 0) + (size_t)i * apart;
     }
     return s;
 }

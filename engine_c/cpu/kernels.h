@@ -59,7 +59,7 @@ typedef struct {
 /* Float rows are padded to whole panels, and a kernel may read and write the padding. */
 typedef struct {
     const char *name;
-    int panel;
+    int panel, streams;
     void (*multiply[LB_TYPE_COUNT])(const product *);
     void (*quantize_blocks)(input_block *out, const float *x, int count);
     void (*quantize_super_blocks)(input_super_block *out, const float *x, int count);

@@ -18,6 +18,42 @@ static void gather_fifth_bits(uint8_t bytes[4]) {
     memcpy(bytes, &bits, sizeof bits);
 }
 
+/* Q6_K keeps four bits of a weight in one place and two in another. Kernels want a group's first
+ * three quads whole, in the low six bits of three words, and its fourth in their top bits. */
+enum { SIXES = 48, PAIRS = 0x03030303 };
+
+INLINE int low_word(int quad) { return quad / 32 * 16 + quad % 16; }
+INLINE int low_shift(int quad) { return quad / 16 % 2 * 4; }
+INLINE int high_word(int quad) { return 32 + quad / 32 * 8 + quad % 8; }
+INLINE int high_shift(int quad) { return quad / 8 % 4 * 2; }
+
+static void join_sixes(uint8_t *words) {
+    uint32_t split[SIXES], quads[64], joined[SIXES];
+    memcpy(split, words, sizeof split);
+#pragma GCC unroll 64
+    for (int q = 0; q < 64; q++)
+        quads[q] = (split[low_word(q)] >> low_shift(q) & 0x0f0f0f0f) |
+                   (split[high_word(q)] >> high_shift(q) & PAIRS) << 4;
+#pragma GCC unroll 48
+    for (int i = 0; i < SIXES; i++)
+        joined[i] = quads[i / 3 * 4 + i % 3] | (quads[i / 3 * 4 + 3] >> i % 3 * 2 & PAIRS) << 6;
+    memcpy(words, joined, sizeof joined);
+}
+
+static void split_sixes(uint8_t *words) {
+    uint32_t joined[SIXES], quads[64] = {0}, split[SIXES] = {0};
+    memcpy(joined, words, sizeof joined);
+    for (int i = 0; i < SIXES; i++) {
+        quads[i / 3 * 4 + i % 3] = joined[i] & 0x3f3f3f3f;
+        quads[i / 3 * 4 + 3] |= (joined[i] >> 6 & PAIRS) << i % 3 * 2;
+    }
+    for (int q = 0; q < 64; q++) {
+        split[low_word(q)] |= (quads[q] & 0x0f0f0f0f) << low_shift(q);
+        split[high_word(q)] |= (quads[q] >> 4 & PAIRS) << high_shift(q);
+    }
+    memcpy(words, split, sizeof split);
+}
+
 /* Copies one row's block between GGUF's layout and its lane of a panel's block. */
 INLINE void copy_block(int type, uint8_t *plain, uint8_t *packed, int panel, int lane, bool pack) {
     const format f = FORMATS[type];
@@ -28,12 +64,15 @@ INLINE void copy_block(int type, uint8_t *plain, uint8_t *packed, int panel, int
         uint8_t *field = packed + 2 * (i * panel + lane);
         memcpy(pack ? field : halves + 2 * i, pack ? halves + 2 * i : field, 2);
     }
+    uint8_t joined[sizeof(q6_k_block)];
+    if (type == LB_Q6_K && pack) join_sixes(words = memcpy(joined, words, sizeof joined));
     uint8_t *lane_words = packed + 2 * f.halves * panel + 4 * lane;
 #pragma GCC unroll 64
     for (int i = 0; i < word_count; i++) {
         uint8_t *field = lane_words + 4 * i * panel;
         memcpy(pack ? field : words + 4 * i, pack ? words + 4 * i : field, 4);
     }
+    if (type == LB_Q6_K && !pack) split_sixes(words);
     if (type != LB_Q5_0 && type != LB_Q5_1) return;
     if (pack) spread_fifth_bits(lane_words);
     else gather_fifth_bits(words);

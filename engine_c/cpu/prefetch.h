@@ -7,20 +7,23 @@
 
 enum {
     LINE = 64,
-    STREAMS = 8,
-    STREAM_BYTES = 8 << 10, /* at least; streams that share a page get in each other's way */
-    BURST = 5 * LINE,       /* from one stream, before the next has its turn */
+    MAX_STREAMS = 8,
+    LEAD_BYTES = 40 << 10, /* fetched together, at least: streams in one page hinder each other */
 };
 
 typedef struct {
-    uintptr_t at[STREAMS];
+    uintptr_t at[MAX_STREAMS];
 } streams;
 
-INLINE streams streams_over(const void *memory, size_t bytes) {
+INLINE streams streams_over(const void *memory, size_t bytes, int count) {
     streams s = {{0}};
-    for (size_t i = 0; i < STREAMS; i++) s.at[i] = (uintptr_t)memory + i * bytes / STREAMS;
+    const size_t each = bytes / (size_t)count;
+    for (size_t i = 0; i < MAX_STREAMS; i++) s.at[i] = (uintptr_t)memory + i * each;
     return s;
 }
+
+/* With nothing to fetch, they go over memory that is at hand. */
+INLINE streams idle_streams(const void *memory) { return streams_over(memory, 0, 1); }
 
 /* Into the first cache, because only then does the hardware follow. */
 INLINE void fetch_burst(uintptr_t *stream, size_t bytes) {

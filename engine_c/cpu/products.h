@@ -55,14 +55,14 @@ static inline streams share_of_fetching(const kernel_set *kernels, const lb_tens
                                         int count, int index) {
     const size_t bytes = panel_bytes(&w->shape, kernels->panel);
     const char *start = weight_panel(kernels, w, first);
-    return streams_over(start + (size_t)index * bytes / STREAMS, (size_t)count * bytes);
+    return streams_over(start + (size_t)index * bytes / (size_t)kernels->streams,
+                        (size_t)count * bytes, kernels->streams);
 }
 
 /* How many panels are fetched together, and so how far ahead. */
 static inline int lead_of(const kernel_set *kernels, const lb_tensor *w) {
     int count = 1;
-    while ((size_t)count * panel_bytes(&w->shape, kernels->panel) < STREAMS * STREAM_BYTES)
-        count *= 2;
+    while ((size_t)count * panel_bytes(&w->shape, kernels->panel) < LEAD_BYTES) count *= 2;
     return count;
 }
 

@@ -13,7 +13,7 @@ static void match(const op_call *c, int row, int head, int type, const void *key
     const int size = c->cache->head_dim, group = group_of(c);
     const float *queries = row_of(c->in[0], row) + head * group * size;
     if (c->kernels->multiply[type]) {
-        streams idle = streams_over(keys, 0);
+        streams idle = idle_streams(keys);
         c->kernels->multiply[type](&(product){.weights = keys,
                                               .ahead = &idle,
                                               .columns = size,

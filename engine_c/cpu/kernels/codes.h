@@ -42,12 +42,20 @@ INLINE vf half_field(lanes at, int index) { return vf_load_halves(at.halves + 2 
 INLINE vi word(lanes at, unsigned index) { return vi_load(at.words + (size_t)4 * PANEL * index); }
 INLINE vi nibbles(vi v, bool high) { return high ? vi_high_nibbles(v) : v & 0x0f0f0f0f; }
 
-/* Moves `count` bits of each byte, from bit `from` on, to just above the low nibble. */
-INLINE vi high_bits(vi v, unsigned from, int count) {
+/* Moves bit `from` of each byte to just above the low nibble. */
+INLINE vi fifth_bits(vi v, unsigned from) {
     v = __builtin_constant_p(from) && from <= 4 ? vi_shift_left(v, 4 - (int)from)
         : __builtin_constant_p(from)            ? vi_shift_right(v, (int)from - 4)
                                                 : vi_shift_left(vi_shift_right(v, (int)from), 4);
-    return v & 0x10101010 * ((1 << count) - 1);
+    return v & 0x10101010;
+}
+
+/* Quad `q` of the four in three words from `first` on; see panels.c. */
+INLINE vi sixes(lanes at, unsigned first, unsigned q) {
+    if (q < 3) return word(at, first + q) & 0x3f3f3f3f;
+    return (vi_shift_right(word(at, first), 6) & 0x03030303) |
+           (vi_shift_right(word(at, first + 1), 4) & 0x0c0c0c0c) |
+           (vi_shift_right(word(at, first + 2), 2) & 0x30303030);
 }
 
 /* Quad `q` of the 64 weights numbered `span`; a block of 32 has only span 0. */
@@ -60,14 +68,12 @@ INLINE vi codes_of(int type, lanes at, unsigned span, unsigned q) {
     case LB_NVFP4:
         return vi_lookup(E2M1_CODES, nibbles(word(at, 1 + q / 4 * 2 + q % 2), q / 2 % 2));
     case LB_Q5_0:
-    case LB_Q5_1: return nibbles(word(at, 1 + q % 4), q / 4) | high_bits(word(at, 0), q, 1);
+    case LB_Q5_1: return nibbles(word(at, 1 + q % 4), q / 4) | fifth_bits(word(at, 0), q);
     case LB_Q4_K: return nibbles(word(at, 3 + 8 * span + q % 8), q / 8);
     case LB_Q5_K:
         return nibbles(word(at, 11 + 8 * span + q % 8), q / 8) |
-               high_bits(word(at, 3 + q % 8), 2 * span + q / 8, 1);
-    case LB_Q6_K:
-        return (vi_shift_right(word(at, span / 2 * 16 + q), (int)(span % 2 * 4)) & 0x0f0f0f0f) |
-               high_bits(word(at, 32 + span / 2 * 8 + q % 8), span % 2 * 4 + q / 8 * 2, 2);
+               fifth_bits(word(at, 3 + q % 8), 2 * span + q / 8);
+    case LB_Q6_K: return sixes(at, 12 * span + q / 4 * 3, q % 4);
     default:
         return vi_lookup(IQ4_LEVELS,
                          nibbles(word(at, 1 + 8 * span + q / 8 * 4 + q % 4), q / 4 % 2));

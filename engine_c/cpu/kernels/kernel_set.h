@@ -15,6 +15,7 @@ EACH_TYPE(DEFINE_MULTIPLY)
     {                                                                                              \
         .name = set_name,                                                                          \
         .panel = PANEL,                                                                            \
+        .streams = STREAMS,                                                                        \
         .multiply = {EACH_TYPE(LIST_MULTIPLY)},                                                    \
         .quantize_blocks = quantize_blocks,                                                        \
         .quantize_super_blocks = quantize_super_blocks,                                            \

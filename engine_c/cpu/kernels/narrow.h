@@ -37,7 +37,8 @@ INLINE void find_centres(input_super_block *x) {
 }
 
 INLINE vi spread_scale(int type, vi scale) {
-    return is_narrow(type) ? vi_pair(scale, scale) : scale;
+    const vi low_halves = (vi){0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + 0x01000100;
+    return is_narrow(type) ? (vi)_mm256_shuffle_epi8((__m256i)scale, (__m256i)low_halves) : scale;
 }
 
 /* How many quads are summed before the sums are scaled. */

@@ -30,7 +30,7 @@ typedef struct {
 enum { TALL = 5 };
 
 INLINE void prefetch(prefetcher *ahead, int rows, int bytes_used) {
-    const int bursts = rows >= TALL ? 1 : ceil_div(bytes_used, BURST);
+    const int bursts = rows >= TALL ? 1 : ceil_div(bytes_used, BURST * LINE);
     UNROLLED (int i = 0; i < bursts; i++)
         fetch_burst(&ahead->at[ahead->turn++ % STREAMS],
                     (size_t)ceil_div(bytes_used, bursts) * ahead->pace / LINE);
