@@ -44,7 +44,18 @@ def sets_of(python, library):
 
 def assert_passes(python, library, selection, *suites):
     """pytest fails too when it selects nothing."""
-    print(in_python(python, library, "-m", "pytest", "-q", "-k", selection, *suites))
+    options = "-q", "-p", "no:schemathesis"  # its compiled parts are for this CPU
+    print(in_python(python, library, "-m", "pytest", *options, "-k", selection, *suites))
+
+
+def edited_build(folder, *edits):
+    shutil.copytree(ROOT / "engine_c", folder / "engine_c")
+    shutil.copy(ROOT / "CMakeLists.txt", folder)
+    for name, old, new in edits:
+        path = folder / "engine_c/cpu" / name
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+    return build(folder / "build", "-DCMAKE_C_FLAGS=-Wno-psabi", source=folder)
 
 
 @pytest.fixture(scope="module")
@@ -108,16 +119,30 @@ def test_avxvnni(x86_library, tmp_path):
     if "avxvnni" not in kernel_sets():
         if "avx512" not in kernel_sets():
             pytest.skip("needs a CPU with VNNI of either kind")
-        shutil.copytree(ROOT / "engine_c", tmp_path / "engine_c")
-        shutil.copy(ROOT / "CMakeLists.txt", tmp_path)
-        for name, old, new in [
-            ("kernels/avxvnni.c", "%{vex%}", "%{evex%}"),
-            ("backend.c", "has_avx_vnni", "has_avx512_vnni"),
-        ]:
-            path = tmp_path / "engine_c/cpu" / name
-            path.write_text(path.read_text().replace(old, new))
-        library = build(tmp_path / "build", source=tmp_path)
+        encoding = "kernels/avxvnni.c", "%{vex%}", "%{evex%}"
+        library = edited_build(tmp_path, encoding, ("backend.c", "has_avx_vnni", "has_avx512_vnni"))
     assert_passes([sys.executable], library, "avxvnni", *SUITES)
+
+
+def test_the_tiles_of_avx512_on_plain_vectors(tmp_path):
+    """qemu lacks AVX-512. This gives the portable set its lanes, heights and unsigned codes."""
+    edits = {
+        "LANES 4": "LANES 16",
+        "QUANT_ROWS = 2": "QUANT_ROWS = 6",
+        "FLOAT_ROWS = 4": "FLOAT_ROWS = 12",
+        "BYTE_BIAS = 0": "BYTE_BIAS = 128",
+        "table[bytes[i]]": "(int8_t)(table[bytes[i]] + BYTE_BIAS)",
+        "return fmaxf(fmaxf(v[0], v[1]), fmaxf(v[2], v[3]))": (
+            "float x = v[0]; EACH_LANE x = fmaxf(x, v[i]); return x"
+        ),
+        "return (v[0] + v[2]) + (v[1] + v[3])": "float x = 0; EACH_LANE x += v[i]; return x",
+        "(shorts)vi_shift_left(codes, 8) >> 8": "(shorts)codes & 255",
+        "(shorts)codes >> 8": "(shorts)codes >> 8 & 255",
+        "sum, (vi)(even + odd),": "vi_dot_pairs(sum, (vi)even, vi_splat(0x10001)), (vi)odd,",
+        "INLINE vi vi_dot(": "static __attribute__((noinline)) vi vi_dot(",  # compiles sooner
+    }
+    library = edited_build(tmp_path, *(("kernels/portable.c", *edit) for edit in edits.items()))
+    assert_passes([sys.executable], library, "portable", OPS, SAME_BITS)
 
 
 def test_avxvnni_holds_no_instruction_of_avx512(x86_library):
