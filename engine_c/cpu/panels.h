@@ -3,7 +3,7 @@
  *
  * A panel holds its rows' own scales, if any, and then its blocks in order. A block is GGUF's,
  * transposed: each 16-bit field for all the rows, then each 32-bit word for all the rows. It takes
- * no more room than in the file. */
+ * no more room than in the file. Bits that GGUF keeps apart from their weight are moved. */
 #pragma once
 
 #include "core/backend.h"

@@ -60,6 +60,18 @@ def test_a_chat_with_thinking_whose_markup_stays_text(page, server):
     assert all(url.startswith(server.url) for url in asked)
 
 
+def test_fenced_code_has_a_box_and_goes_back_as_it_came(page, server):
+    page.goto(server.url)
+    server.model.says(reply := "So:\n```html\n<b>x</b>\n  y\n```\nDone")
+    say(page, "one")
+    expect(page.locator("footer")).to_contain_text("tokens/s")
+    assert page.locator(".answer code").inner_text() == "<b>x</b>\n  y"
+    assert page.locator(".answer span").all_inner_texts() == ["So:", "Done"]
+    with page.expect_request("**/completions") as sent:
+        say(page, "two")
+    assert sent.value.post_data_json["messages"][1]["content"] == reply
+
+
 def test_the_queue_is_live_and_stop_cancels(page, server):
     page.goto(server.url)
     server.model.says("abcdefg" * 500, delay=0.02)

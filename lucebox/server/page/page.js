@@ -104,6 +104,12 @@ function keepingTheEndInView(change) {
   if (isAtEnd) log.scrollTop = log.scrollHeight;
 }
 
+// Fenced code gets a box of its own, also while its end is still to come.
+function piecesOf(text) {
+  const pieces = text.split(/\n*^ *```[\w+#-]* *$\n*/m);
+  return pieces.flatMap((piece, index) => (piece ? [element(index % 2 ? "code" : "span", piece)] : []));
+}
+
 function summary(usage, reason) {
   const speed = `${usage.completion_tokens} tokens at ${usage.timings.decode_tokens_per_sec} tokens/s`;
   const cache = `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`;
@@ -115,6 +121,7 @@ async function ask(content) {
   const [details, thought, answer, footer] = view.querySelectorAll("details, p, footer");
   const history = messages; // "New chat" may replace it meanwhile
   const question = { role: "user", content };
+  const reply = { role: "assistant", content: "" };
   $("log").append(element("article", content, "user"), view);
   footer.textContent = "Reading…";
   view.scrollIntoView();
@@ -134,9 +141,9 @@ async function ask(content) {
       reason ??= choices[0]?.finish_reason;
       keepingTheEndInView(() => {
         if (delta.reasoning_content && details.hidden) Object.assign(details, { hidden: false, open: true });
-        if (delta.content && !answer.firstChild) details.open = false;
+        if (delta.content && !reply.content) details.open = false;
         if (delta.reasoning_content) thought.append(delta.reasoning_content);
-        if (delta.content) answer.append(delta.content);
+        if (delta.content) answer.replaceChildren(...piecesOf((reply.content += delta.content)));
         if (delta.reasoning_content || delta.content) footer.textContent = "";
         if (usage) footer.textContent = summary(usage, reason);
       });
@@ -145,7 +152,7 @@ async function ask(content) {
     footer.textContent = running.signal.aborted ? "Stopped" : error.message;
     footer.className = running.signal.aborted ? "" : "failed";
   }
-  if (answer.textContent) history.push(question, { role: "assistant", content: answer.textContent });
+  if (reply.content) history.push(question, reply);
 }
 
 $("composer").onsubmit = async (event) => {
