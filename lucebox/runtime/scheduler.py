@@ -24,7 +24,7 @@ from lucebox.settings import Settings
 MAX_JOBS = 512  # running or waiting
 PREFILL_SECONDS = 0.4  # of a step that others are streaming from
 LAST_WRITES_SECONDS = 10  # for the disk cache, when closing
-FIRST_PREFILL_ROWS = 64  # in such a step, until the rate is known
+FIRST_PREFILL_ROWS = 32  # in such a step, until the rate is known
 
 log = logging.getLogger(__name__)
 
@@ -220,7 +220,7 @@ class Scheduler:
         least = 16
         if prefilled >= least:
             affordable = int(prefilled / seconds * PREFILL_SECONDS)
-            self._shared_chunk = min(self._chunk, max(2 * least, affordable))
+            self._shared_chunk = min(self._chunk, max(least, affordable))
 
     @contextmanager
     def _counting(self, running: list[Job]) -> Iterator[None]:

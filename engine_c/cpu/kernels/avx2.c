@@ -1,5 +1,5 @@
 /* AVX2 with FMA and F16C: Haswell, Zen and later. */
-enum { QUANT_ROWS = 4, FLOAT_ROWS = 6, BYTE_BIAS = 0, STREAMS = 4, BURST = 3 };
+enum { QUANT_ROWS = 4, FLOAT_ROWS = 6, BYTE_BIAS = 0, STRETCH = 8, STREAMS = 4, BURST = 3 };
 
 #define NARROW_DOTS
 #include "cpu/kernels/avx.h"

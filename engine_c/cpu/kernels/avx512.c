@@ -4,7 +4,7 @@
 #define LANES 16
 #include "cpu/kernels/vector.h"
 
-enum { QUANT_ROWS = 6, FLOAT_ROWS = 12, BYTE_BIAS = 128, STREAMS = 8, BURST = 5 };
+enum { QUANT_ROWS = 6, FLOAT_ROWS = 12, BYTE_BIAS = 128, STRETCH = 2, STREAMS = 8, BURST = 5 };
 
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }

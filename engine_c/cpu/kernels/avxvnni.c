@@ -1,5 +1,5 @@
 /* AVX2 with the dot products of AVX-VNNI: Alder Lake and later, efficiency cores included. */
-enum { QUANT_ROWS = 5, FLOAT_ROWS = 6, BYTE_BIAS = 128, STREAMS = 8, BURST = 5 };
+enum { QUANT_ROWS = 5, FLOAT_ROWS = 6, BYTE_BIAS = 128, STRETCH = 4, STREAMS = 8, BURST = 5 };
 
 #include "cpu/kernels/avx.h"
 

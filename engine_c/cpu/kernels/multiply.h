@@ -135,9 +135,8 @@ INLINE tile tile_at(const product *p, int row, int index, int tiles) {
                   .ahead = {p->ahead->at, 0, index * pace < LINE ? (size_t)pace : 0}};
 }
 
-/* Whole tiles, over as many super-blocks at a time as stay in the first cache once unpacked. */
+/* Whole tiles, over a stretch of super-blocks at a time, which stay in the cache once unpacked. */
 INLINE void multiply_unpacked(int type, const product *p, int tiles) {
-    enum { STRETCH = (24 << 10) / sizeof(unpacked) };
     const size_t bytes = (size_t)(PANEL * FORMATS[type].bytes);
     unpacked blocks[STRETCH];
     for (product part = *p; part.columns > 0; part.columns -= STRETCH * SUPER_BLOCK) {

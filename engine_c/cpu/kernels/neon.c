@@ -7,7 +7,7 @@
 
 /* Of 32 registers, a quantised row takes five: two float sums, two integer sums and its input. A
  * float row takes two, beside eight for four columns of weights. */
-enum { QUANT_ROWS = 5, FLOAT_ROWS = 10, BYTE_BIAS = 0, STREAMS = 8, BURST = 5 };
+enum { QUANT_ROWS = 5, FLOAT_ROWS = 10, BYTE_BIAS = 0, STRETCH = 4, STREAMS = 8, BURST = 5 };
 
 INLINE vf vf_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 INLINE vf vf_max(vf a, vf b) { return vmaxq_f32(a, b); }

@@ -7,6 +7,7 @@ enum {
     QUANT_ROWS = 2, /* input rows in a register tile, for quantised weights */
     FLOAT_ROWS = 4, /* and for float weights */
     BYTE_BIAS = 0,  /* added to signed codes before vi_dot: 128 if it wants them unsigned */
+    STRETCH = 4,    /* super-blocks that a prefill unpacks at a time */
     STREAMS = 8,    /* places in which it fetches ahead: 4 or 8 */
     BURST = 5,      /* lines from one of them, before the next has its turn */
 };
