@@ -25,10 +25,20 @@ INLINE streams streams_over(const void *memory, size_t bytes, int count) {
 /* With nothing to fetch, they go over memory that is at hand. */
 INLINE streams idle_streams(const void *memory) { return streams_over(memory, 0, 1); }
 
-/* Into the first cache, because only then does the hardware follow. */
+/* Most CPUs' hardware follows only fetches into the first cache. Newer Xeons read a fifth faster
+ * when these stop at the second. */
+extern __attribute__((visibility("hidden"))) bool prefers_second_cache;
+
 INLINE void fetch_burst(uintptr_t *stream, size_t bytes) {
     uintptr_t line = *stream;
     const uintptr_t end = *stream += bytes;
+#ifdef __AVX512F__
+    if (prefers_second_cache) {
+        do __builtin_prefetch((const void *)line, 0, 2);
+        while ((line += LINE) < end);
+        return;
+    }
+#endif
     do __builtin_prefetch((const void *)line, 0, 3);
     while ((line += LINE) < end);
 }
