@@ -35,6 +35,7 @@ ENV PATH=/opt/lucebox/bin:$PATH \
 USER 10001
 VOLUME /models
 EXPOSE 8080
+# Healthy means ready: /health answers 503 while the model downloads or loads.
 HEALTHCHECK --interval=30s --timeout=10s --start-period=30m \
     CMD ["python3", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8080); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
 ENTRYPOINT ["entrypoint"]

@@ -30,6 +30,18 @@ find_python() {
     die "Python 3.11 or newer is needed, and none is on the PATH"
 }
 
+# Two launchers at once would spoil each other's install. The lock ends with the subshell.
+lock_venv() {
+    exec 9>"$venv/setup.lock"
+    if command -v flock >/dev/null; then flock 9; fi
+}
+
+# install_project [EXTRAS]
+install_project() {
+    CMAKE_BUILD_PARALLEL_LEVEL=$(getconf _NPROCESSORS_ONLN) \
+        "$venv/bin/python" -m pip install --editable "$root${1:-}" >"$log" 2>&1
+}
+
 set_up() {
     local python compiler=${CC:-cc} wanted
     python=$(find_python)
@@ -37,19 +49,41 @@ set_up() {
         die "the C compiler '$compiler' was not found; install one (Debian, Ubuntu: sudo apt install build-essential)"
     mkdir -p "$venv" 2>/dev/null || die "cannot create $venv"
 
-    # Two launchers at once would spoil each other's install.
-    exec 9>"$venv/setup.lock"
-    if command -v flock >/dev/null; then flock 9; fi
+    lock_venv
     if is_current; then return; fi
 
     echo "lucebox: installing dependencies and building the engine (a minute or two)" >&2
     wanted=$(fingerprint)
     "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$python" -m venv "$venv" >"$log" 2>&1 ||
         die "cannot create a virtual environment (Debian, Ubuntu: sudo apt install python3-venv); see $log"
-    CMAKE_BUILD_PARALLEL_LEVEL=$(getconf _NPROCESSORS_ONLN) \
-        "$venv/bin/python" -m pip install --editable "$root" >"$log" 2>&1 ||
-        die "the install failed; see $log"
+    install_project || die "the install failed; see $log"
     echo "$wanted" >"$venv/fingerprint"
+}
+
+# Only a hint, so that a host without a GPU never starts Python to ask.
+may_have_gpu() {
+    [[ -e /dev/nvidiactl || -e /dev/dxg || -n ${LUCEBOX_HOST_VRAM_GB:-}${LUCEBOX_HOST_GPU_NAME:-} ]] ||
+        command -v nvidia-smi >/dev/null
+}
+
+# Whether the command in these words would build the CUDA back end, or ask if that can be done.
+may_need_nvcc() {
+    local device
+    case ${1:-} in
+    configure) device=${LUCEBOX_DEVICE:-auto} ;; # it chooses afresh
+    check | install | serve | bench | profile) device=$(word_setting device auto) ;;
+    *) return 1 ;;
+    esac
+    if [[ " $* " =~ \ --device[=\ ]([^ ]+) ]]; then device=${BASH_REMATCH[1]}; fi
+    [[ ${device,,} != cpu && " $* " != *" --help "* && -z ${LUCEBOX_CUDA_LIBRARY:-} ]]
+}
+
+# A failure is no reason to stop: the command says what the GPU lacks, and the CPU can serve.
+install_cuda_extra() {
+    [[ $("$venv/bin/python" -P -m lucebox.host.extra) == cuda ]] || return 0
+    lock_venv
+    echo "lucebox: installing NVIDIA's compiler for your GPU (300 MB, once)" >&2
+    install_project "[cuda]" || echo "lucebox: warning: that failed; see $log" >&2
 }
 
 if [[ " $* " =~ \ --runtime[=\ ]([a-z]+)\  ]]; then export LUCEBOX_RUNTIME=${BASH_REMATCH[1]}; fi
@@ -57,4 +91,5 @@ if [[ $(word_setting runtime native) == docker ]]; then
     exec bash "$root/share/host/main.sh" "$root/lucebox.sh" -- "$@"
 fi
 is_current || (set_up)
+if may_have_gpu && may_need_nvcc "$@"; then (install_cuda_extra); fi
 LUCEBOX_LAUNCHER=$root/lucebox.sh exec "$venv/bin/lucebox" "$@"

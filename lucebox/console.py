@@ -20,12 +20,18 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def progress_bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances the bar."""
-    from rich.progress import Progress  # a warm start shows no bar, and need not import one
+def progress_bar(
+    description: str, total: int | None, done: int = 0
+) -> Iterator[Callable[[int], None]]:
+    """Prints the description, and on a terminal a bar. Yields a function that advances the bar."""
+    console.print(f"{description}...")
+    if total is None or not console.is_terminal:
+        yield lambda _: None
+        return
 
-    if not console.is_terminal:
-        console.print(f"{description}...")
-    with Progress(console=console) as progress:
-        task = progress.add_task(description, total=total)
-        yield lambda amount: progress.advance(task, amount)
+    from rich import progress  # a warm start shows no bar, and need not import one
+
+    columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(*columns, console=console, transient=True) as bar:
+        task = bar.add_task(description, total=total, completed=done)
+        yield lambda amount: bar.advance(task, amount)

@@ -16,7 +16,7 @@ class EngineError(LuceboxError):
 
 
 class OutOfMemoryError(EngineError):
-    """A GPU has no room for it. Something smaller may still fit."""
+    """The device has no room for it. Something smaller may still fit."""
 
 
 class RequestError(LuceboxError):

@@ -1,13 +1,17 @@
-"""The cores and memory that this process may use, within its affinity and cgroup limits."""
+"""The cores and memory that this process may use, within its affinity, cgroups and ulimits."""
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 ROOT = Path("/")
+# Address space that is still to be mapped and hardly used: each thread's stack and malloc arena.
+THREAD_MAPPING_BYTES = 72 << 20
+SERVICE_THREADS = 7  # beside one for each core
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -37,7 +41,18 @@ def available_memory(root: Path = ROOT) -> int:
             # File pages are charged to the group too, but give way when it needs room.
             used = int(stats.get("anon") or stats.get("total_rss") or 0)
             available = min(available, max(0, int(limit) - used))
+    if (addresses := address_limit()) is not None:
+        unmapped = max(0, addresses - psutil.Process().memory_info().vms)
+        for_threads = (SERVICE_THREADS + usable_cores(root)) * THREAD_MAPPING_BYTES
+        # Where space is short, threads share their arenas.
+        available = min(available, unmapped - min(for_threads, unmapped // 2))
     return available
+
+
+def address_limit() -> int | None:
+    """The bytes that `ulimit -v` lets this process map, whether it uses them or not."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return None if limit == resource.RLIM_INFINITY else limit
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -7,7 +7,7 @@ from lucebox.checkpoint.locate import locate
 from lucebox.engine import kernel_sets
 from lucebox.errors import CheckpointError
 from support import serving, tiny
-from support.host import Host
+from support.host import HAS_GPU, Host
 from support.scheduling import Bench
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -56,6 +56,14 @@ def host(tmp_path, monkeypatch):
     monkeypatch.setenv("LUCEBOX_MODELS", str(tmp_path / "my models"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "my config"))
     return Host(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def no_driver(monkeypatch):
+    """For tests that describe GPUs of their own, which a real driver would contradict."""
+    if HAS_GPU:
+        pytest.skip("this machine has a real GPU")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
 @pytest.fixture(scope="session")

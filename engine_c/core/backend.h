@@ -43,6 +43,8 @@ typedef struct backend {
     size_t (*unit_bytes)(const lb_program *, int unit);
     bool (*copy)(lb_program *, int unit, int to, int from, void *host);
     bool (*download)(const lb_program *, int buffer, int rows, float *out);
+    /* NULL in a back end that launches no kernels. */
+    bool (*profile)(lb_program *, const step_plan *, lb_launch *, int32_t *count);
 } backend;
 
 /* A back end's own device starts with this. */

@@ -140,6 +140,14 @@ bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_pick *picks, d
     return true;
 }
 
+bool lb_profile_step(lb_program *program, const lb_batch *batch, lb_pick *picks,
+                     lb_launch *launches, int32_t *count) {
+    const backend *device = program->device->backend;
+    REQUIRE(device->profile, "only a GPU has launches to time");
+    step_plan s;
+    return plan_picks(program, batch, picks, &s) && device->profile(program, &s, launches, count);
+}
+
 bool lb_repick(lb_program *program, const lb_batch *batch, int32_t row, lb_pick *pick) {
     step_plan s;
     if (!plan_picks(program, batch, pick, &s)) return false;

@@ -322,13 +322,14 @@ void attention(Call &c) {
         c.op.scalar * LOG2_E};
     if (cache.keys.type != LB_KV_F16) {
         a.queries = c.take_rows(c.rows, c.in[0].width);
-        c.launch(rotate_heads, {(unsigned)c.rows * heads, threads, threads * sizeof(float)},
+        c.launch("rotate_heads", rotate_heads,
+                 {(unsigned)c.rows * heads, threads, threads * sizeof(float)},
                  Rows{c.in[0].data, size}, Rows{a.queries.data, size});
     }
     const size_t queries = QUERIES * Space::query_vectors(size) * sizeof(uint4);
-    c.launch(attend,
+    c.launch("attend", attend,
              {8u * c.program.gpu.multiprocessors, imax(SCORERS, ceil_div(size, CHUNK)) * WARP,
               sizeof(Space) + queries},
              a);
-    c.launch(finish, {dim3(c.rows, heads), threads, threads * sizeof(float)}, a);
+    c.launch("finish", finish, {dim3(c.rows, heads), threads, threads * sizeof(float)}, a);
 }

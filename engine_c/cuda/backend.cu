@@ -1,6 +1,8 @@
 /* The CUDA back end's table, and the one function that the library exports. */
 #include <stdio.h>
 
+#include <algorithm>
+
 #include "cuda/program.cuh"
 
 namespace {
@@ -67,6 +69,15 @@ bool run(lb_program *program, const step_plan *s) {
     return guarded(program->device, [&](Gpu &) { own(program).run(*s); });
 }
 
+bool profile(lb_program *program, const step_plan *s, lb_launch *launches, int32_t *count) {
+    return guarded(program->device, [&](Gpu &) {
+        const std::vector<lb_launch> timed = own(program).profile(*s);
+        require_at_most((int)timed.size(), *count, "the launches in a profile");
+        std::copy(timed.begin(), timed.end(), launches);
+        *count = (int32_t)timed.size();
+    });
+}
+
 bool repick(lb_program *program, const step_plan *s, int output) {
     return guarded(program->device, [&](Gpu &) { own(program).repick(*s, output); });
 }
@@ -91,9 +102,9 @@ bool download(const lb_program *program, int buffer, int rows, float *out) {
     });
 }
 
-const backend CUDA_BACKEND = {close_device, allocate,   release, nullptr, bytes_of,
-                              write_rows,   prepare,    discard, run,     repick,
-                              commit,       unit_bytes, copy,    download};
+const backend CUDA_BACKEND = {close_device, allocate,   release, nullptr,  bytes_of,
+                              write_rows,   prepare,    discard, run,      repick,
+                              commit,       unit_bytes, copy,    download, profile};
 
 void open_device(Gpu &gpu, lb_gpu_facts &facts) {
     cudaDeviceProp properties;
@@ -102,9 +113,7 @@ void open_device(Gpu &gpu, lb_gpu_facts &facts) {
     facts.capability = 10 * properties.major + properties.minor;
     gpu.multiprocessors = properties.multiProcessorCount;
     must(cudaDriverGetVersion(&facts.driver));
-    cudaStream_t stream;
-    must(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    gpu.owned_stream.reset(stream);
+    gpu.open_stream(gpu.index);
     open_ring(gpu.ring);
     size_t total;
     must(cudaMemGetInfo(&facts.free_bytes, &total));

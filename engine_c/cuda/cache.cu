@@ -63,6 +63,7 @@ Cache cache_for(const lb_program_spec &program, lb_cache_spec spec) {
 void store_kv(Call &c) {
     const Cache &cache = c.cache();
     const int threads = threads_for_head(cache);
-    c.launch(store_head, {dim3(c.rows, cache.heads, 2), threads, threads * (sizeof(float) + 1)},
-             cache, c.step.plan, c.in[0], c.in[1]);
+    c.launch("store_head", store_head,
+             {dim3(c.rows, cache.heads, 2), threads, threads * (sizeof(float) + 1)}, cache,
+             c.step.plan, c.in[0], c.in[1]);
 }

@@ -3,10 +3,23 @@
 
 #include "cuda/program.cuh"
 
+/* Events around a step's launches: one before the first, and one after each. */
+struct Timeline {
+    std::vector<TimingEvent> events;
+    std::vector<lb_launch> launches;
+
+    /* An external event stays in a captured graph, as a node of its own. */
+    void mark(const Gpu &gpu) {
+        events.push_back(timing_event());
+        must(cudaEventRecordWithFlags(events.back().get(), gpu.stream(), cudaEventRecordExternal));
+    }
+};
+
 /* What the ops of one step pass on. */
 struct Progress {
     bool is_rehearsal = false;          /* sizes are being learnt, and nothing is launched */
     const lb_op *encoded_for = nullptr; /* the op whose input the program's encodings hold */
+    Timeline *timeline = nullptr;       /* if the step is profiled */
 };
 
 template <class F> __global__ void for_values(int width, F f) {
@@ -45,14 +58,20 @@ struct Call {
     }
 
     template <class Kernel, class... Arguments>
-    void launch(Kernel kernel, Grid grid, const Arguments &...arguments) {
-        if (!progress.is_rehearsal) program.gpu.launch(kernel, grid, arguments...);
+    void launch(const char *name, Kernel kernel, Grid grid, const Arguments &...arguments) {
+        if (progress.is_rehearsal) return;
+        program.gpu.launch(kernel, grid, arguments...);
+        if (Timeline *timeline = progress.timeline) {
+            timeline->launches.push_back({name, (int32_t)(&op - program.spec.ops), 0});
+            timeline->mark(program.gpu);
+        }
     }
 
     /* Runs f(row, column) on the device, so it must capture no pointer to the host's memory. */
     template <class F> void each_value(int width, F f) {
         const int threads = imin(256, ceil_div(width, WARP) * WARP);
-        launch(for_values<F>, {dim3(ceil_div(width, threads), rows), threads}, width, f);
+        launch("for_values", for_values<F>, {dim3(ceil_div(width, threads), rows), threads}, width,
+               f);
     }
 };
 

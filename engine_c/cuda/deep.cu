@@ -47,8 +47,8 @@ __global__ __launch_bounds__(WARP *PARTS,
 }
 
 template <int TYPE, int M, int N> ProductKernel describe(int parts) {
-    return {deep<TYPE, M, N>, M * TILE_ROWS, 8 * N, parts * WARP,
-            parts * sizeof(float[M * N * 4][WARP])};
+    return {"deep", deep<TYPE, M, N>, M * TILE_ROWS,
+            8 * N,  parts * WARP,     parts * sizeof(float[M * N * 4][WARP])};
 }
 
 } // namespace

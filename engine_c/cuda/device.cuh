@@ -53,6 +53,20 @@ inline PinnedMemory pinned_memory(size_t bytes) {
     return PinnedMemory((uint8_t *)memory);
 }
 
+using TimingEvent = Owned<cudaEvent_t, cudaEventDestroy>;
+
+inline TimingEvent timing_event() {
+    cudaEvent_t event;
+    must(cudaEventCreateWithFlags(&event, cudaEventDefault));
+    return TimingEvent(event);
+}
+
+inline float seconds_between(const TimingEvent &start, const TimingEvent &end) {
+    float milliseconds;
+    must(cudaEventElapsedTime(&milliseconds, start.get(), end.get()));
+    return milliseconds / 1000;
+}
+
 /* Weights pass through these buffers in turn, so the host fills one while the GPU drains others. */
 struct UploadRing {
     static constexpr int SLOTS = 4;
@@ -79,6 +93,13 @@ struct Gpu : lb_device {
     Owned<cudaStream_t, cudaStreamDestroy> owned_stream;
     UploadRing ring;
     int moves = 0; /* times that weights were released, which outdates graphs */
+
+    void open_stream(int device) {
+        must(cudaSetDevice(index = device));
+        cudaStream_t created;
+        must(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking));
+        owned_stream.reset(created);
+    }
 
     cudaStream_t stream() const { return owned_stream.get(); }
     void wait() const { must(cudaStreamSynchronize(stream())); }

@@ -16,7 +16,7 @@ template <class F> __global__ void encode_rows(Encoded to, int rows, int width, 
 
 template <class F> void encode(Call &c, Encoded to, int rows, int width, F value) {
     const unsigned blocks = ceil_div(rows * to.tiles, ENCODERS);
-    c.launch(encode_rows<F>, {blocks, ENCODERS * WARP}, to, rows, width, value);
+    c.launch("encode_rows", encode_rows<F>, {blocks, ENCODERS * WARP}, to, rows, width, value);
 }
 
 /* A block for each group of each row. */
@@ -81,7 +81,8 @@ void activate(Call &c, int rows, Rows gates, Rows values, Rows out, Encoded enco
 void rms_norm(Call &c) {
     const int width = c.columns(0), groups = c.in[0].width / width;
     const int warps = imin(ceil_div(width, TILE_COLUMNS), WARP);
-    c.launch(normalize, {(unsigned)c.rows * groups, warps * WARP, warps * sizeof(float)},
+    c.launch("normalize", normalize,
+             {(unsigned)c.rows * groups, warps * WARP, warps * sizeof(float)},
              Rows{c.in[0].data, width}, Rows{c.out[0].data, width}, c.vector(0), c.op.scalar,
              groups == 1 ? encodings_ahead(c) : Encoded{});
 }

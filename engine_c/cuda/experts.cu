@@ -79,8 +79,9 @@ __global__ void group_visits(Grouping g) {
 
 void route(Call &c) {
     require_at_most(c.in[0].width, MOST_EXPERTS, "the number of experts");
-    c.launch(choose_experts, {(unsigned)c.rows, WARP, 2 * sizeof(float) * c.in[0].width}, c.in[0],
-             c.out[0], c.vector(0), c.vector(1), c.op.activation, (c.op.flags & LB_NORMALIZE) != 0);
+    c.launch("choose_experts", choose_experts,
+             {(unsigned)c.rows, WARP, 2 * sizeof(float) * c.in[0].width}, c.in[0], c.out[0],
+             c.vector(0), c.vector(1), c.op.activation, (c.op.flags & LB_NORMALIZE) != 0);
 }
 
 void experts(Call &c) {
@@ -93,7 +94,7 @@ void experts(Call &c) {
         if (most != g.most) {
             g.most = most;
             g.batch_count = imin(visits, count + visits / most);
-            c.launch(group_visits, {1, GROUPERS, sizeof(int) * (count + 2)}, g);
+            c.launch("group_visits", group_visits, {1, GROUPERS, sizeof(int) * (count + 2)}, g);
         }
         p.batches = g.batches, p.batch_count = g.batch_count, p.visits = g.visits;
     };

@@ -38,7 +38,8 @@ void multiply_weights(Call &c, Product p, const Batching &batching, int first,
             done[j] = true;
         }
         batching.cut(p, kernel.rows);
-        c.launch(kernel.function, {blocks * p.batch_count, kernel.threads, kernel.shared_bytes}, p);
+        c.launch(kernel.name, kernel.function,
+                 {blocks * p.batch_count, kernel.threads, kernel.shared_bytes}, p);
     }
 }
 

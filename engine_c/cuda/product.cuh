@@ -35,6 +35,7 @@ struct Product {
 };
 
 struct ProductKernel {
+    const char *name;
     void (*function)(Product);
     int outputs, rows; /* of a block */
     int threads;

@@ -99,7 +99,8 @@ void salience(Call &c) {
     const int heads = c.in[0].width / c.cache().head_dim;
     const Rows out = c.out[0], scores = c.take_rows((size_t)c.rows * heads, out.width);
     const step_plan s = c.step.plan;
-    c.launch(softmax_over_keys, {dim3(c.rows, heads), THREADS, query_space(c.cache())},
+    c.launch("softmax_over_keys", softmax_over_keys,
+             {dim3(c.rows, heads), THREADS, query_space(c.cache())},
              Ranking{c.cache(), s, c.in[0], out, scores, c.op.scalar});
     const bool accumulate = c.op.flags & LB_ACCUMULATE;
     c.each_value(out.width, [=] __device__(int output, int at) {
@@ -117,9 +118,9 @@ void rank_blocks(Call &c) {
     const Rows means = c.take_rows((size_t)cache.heads * cache.head_dim, blocks);
     const int threads = imin(THREADS, ceil_div(blocks, WARP) * WARP);
     for (int sequence = 0; sequence < c.step.sequence_count; sequence++) {
-        c.launch(mean_keys, {dim3(blocks, cache.heads), threads_for_head(cache)}, r, means,
-                 c.step.walks, sequence);
-        c.launch(mask_blocks, {dim3(c.rows, heads), threads, query_space(cache)}, r, means,
-                 sequence);
+        c.launch("mean_keys", mean_keys, {dim3(blocks, cache.heads), threads_for_head(cache)}, r,
+                 means, c.step.walks, sequence);
+        c.launch("mask_blocks", mask_blocks, {dim3(c.rows, heads), threads, query_space(cache)}, r,
+                 means, sequence);
     }
 }

@@ -133,7 +133,7 @@ void delta(Call &c) {
     require_at_most(c.op.head_dim, MOST_KEY_DIM, "the delta rule's key size");
     const int heads = c.in[1].width, value_size = c.out[0].width / heads;
     const int key_heads = (c.in[0].width - c.out[0].width) / 2 / c.op.head_dim;
-    c.launch(delta_rule,
+    c.launch("delta_rule", delta_rule,
              {dim3(ceil_div(value_size, TEAMS), heads, c.step.sequence_count), TEAMS * TEAM,
               sizeof(Token[TEAMS])},
              DeltaRule{c.in[0], c.in[1], c.in[2], c.out[0], c.state(), c.vector(0), c.vector(1),

@@ -42,7 +42,8 @@ void embed(Call &c) {
     const Matrix table(*c.op.weights[0]);
     const auto kernel = for_type(c.op.weights[0]->shape.type,
                                  [](auto known) { return &read_rows<decltype(known)::value>; });
-    c.launch(kernel, {dim3(table.tiles, c.rows), WARP}, table, c.step.plan.rows, c.out[0]);
+    c.launch("read_rows", kernel, {dim3(table.tiles, c.rows), WARP}, table, c.step.plan.rows,
+             c.out[0]);
 }
 
 void add(Call &c) {

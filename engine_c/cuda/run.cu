@@ -72,7 +72,8 @@ void walk(Program &program, const Step &step, Progress progress = {}) {
     }
 }
 
-Owned<cudaGraphExec_t, cudaGraphExecDestroy> record(Program &program, const Step &step) {
+Owned<cudaGraphExec_t, cudaGraphExecDestroy> record(Program &program, const Step &step,
+                                                    Timeline *timeline = nullptr) {
     const cudaStream_t stream = program.gpu.stream();
     const auto end = [=] {
         cudaGraph_t graph;
@@ -81,7 +82,8 @@ Owned<cudaGraphExec_t, cudaGraphExecDestroy> record(Program &program, const Step
     };
     must(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
     try {
-        walk(program, step);
+        if (timeline) timeline->mark(program.gpu);
+        walk(program, step, {false, nullptr, timeline});
     } catch (const Refusal &) {
         end();
         throw;
@@ -132,6 +134,19 @@ void Program::fetch_picks(const step_plan &s) {
 void Program::run(const step_plan &s) {
     launch(stage(*this, s, nullptr));
     fetch_picks(s);
+}
+
+/* As a graph, or the small kernels would be timed waiting for the host. */
+std::vector<lb_launch> Program::profile(const step_plan &s) {
+    Timeline timeline;
+    const auto graph = record(*this, stage(*this, s, nullptr), &timeline);
+    if (!graph) must(cudaErrorMemoryAllocation);
+    must(cudaGraphUpload(graph.get(), gpu.stream()));
+    must(cudaGraphLaunch(graph.get(), gpu.stream()));
+    fetch_picks(s);
+    for (size_t i = 0; i < timeline.launches.size(); i++)
+        timeline.launches[i].seconds = seconds_between(timeline.events[i], timeline.events[i + 1]);
+    return timeline.launches;
 }
 
 void Program::repick(const step_plan &s, int output) {

@@ -245,6 +245,6 @@ void sample(Call &c) {
     const int blocks = imin(c.rows, MOST_BLOCKS), vocabulary = c.in[0].width;
     const int threads = imin(512, ceil_div(vocabulary, 16 * WARP) * WARP);
     const Rows adjusted = c.take_rows(blocks, vocabulary);
-    c.launch(pick_tokens, {(unsigned)blocks, threads, sizeof(Space)}, c.step.plan, c.in[0],
-             adjusted, c.take<int>((size_t)blocks * vocabulary));
+    c.launch("pick_tokens", pick_tokens, {(unsigned)blocks, threads, sizeof(Space)}, c.step.plan,
+             c.in[0], adjusted, c.take<int>((size_t)blocks * vocabulary));
 }

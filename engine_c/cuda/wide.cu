@@ -65,7 +65,11 @@ __global__ __launch_bounds__(WARP *WARPS, 1) void wide(const __grid_constant__ P
 ProductKernel wide_kernel(int type) {
     return for_type(type, [](auto known) {
         constexpr int TYPE = decltype(known)::value;
-        return ProductKernel{wide<TYPE>, WARPS * TILE_ROWS, Stage<TYPE>::ROWS, WARPS * WARP,
+        return ProductKernel{"wide",
+                             wide<TYPE>,
+                             WARPS * TILE_ROWS,
+                             Stage<TYPE>::ROWS,
+                             WARPS * WARP,
                              2 * sizeof(Stage<TYPE>)};
     });
 }

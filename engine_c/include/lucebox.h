@@ -262,6 +262,17 @@ bool lb_step(lb_program *program, const lb_batch *batch, lb_pick *picks);
 /* lb_step, one op at a time. `seconds` has room for each op of the pass. */
 bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_pick *picks, double *seconds);
 
+typedef struct {
+    const char *kernel; /* its name, which the library owns */
+    int32_t op;         /* in the program */
+    float seconds;
+} lb_launch;
+
+/* lb_step on a GPU, with each kernel timed. `count` goes in as the room in `launches`, and comes
+ * back as their number. */
+bool lb_profile_step(lb_program *program, const lb_batch *batch, lb_pick *picks,
+                     lb_launch *launches, int32_t *count);
+
 /* Picks again from the logits of an output row of the last step. `batch` is that step's, but for
  * masks and forced tokens. */
 bool lb_repick(lb_program *program, const lb_batch *batch, int32_t row, lb_pick *pick);

@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx
 
+from lucebox.bench.waiting import wait_for_load
 from lucebox.errors import LuceboxError
 
 Json = dict[str, Any]
@@ -140,6 +141,9 @@ class Client:
 
     def _props(self) -> Json | None:
         response = self._http.get("/props")
+        if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
+            wait_for_load(self._http, self.url)
+            response = self._http.get("/props")
         is_json = "json" in response.headers.get("content-type", "")
         return response.json() if response.is_success and is_json else None
 

@@ -3,15 +3,15 @@
 import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from lucebox.engine import NONE, Row, Sampling, Sequence
+from lucebox.engine import NONE, Row, Sampling, Sequence, Tensor
 from lucebox.engine.native import lib
 from lucebox.engine.ops import Op
 from lucebox.errors import LuceboxError
 from lucebox.runtime.footprint import pages_for
-from lucebox.runtime.model import load_model
+from lucebox.runtime.model import Model, load_model
 from lucebox.settings import Settings
 
 PREFILL_TOKENS = 512
@@ -60,27 +60,13 @@ class Bench:
         return sum(map(self.bytes_read, self.model.program.graph.ops))
 
     def bytes_read(self, op: Op) -> float:
-        """For one decoded token: the op's memory, and the weights that it meets."""
-        graph, depth = self.model.program.graph, self.depth + DECODE_TOKENS // 2
-        size = sum(self._tensors[name].nbytes for name in op.weights) * self._share_used(op)
-        if op.kind == lib.LB_ATTENTION:
-            cache, types = graph.caches[op.cache], self.model.plan.limits.kv_types
-            size += min(depth, cache.window or depth) * cache.token_bytes(types)
-        if op.state != NONE:
-            size += 4 * graph.states[op.state].rows * graph.states[op.state].columns
-        return size
+        return bytes_read(self.model, self._tensors, op, self.depth + DECODE_TOKENS // 2)
 
     def products(self, op: Op, rows: list[Row]) -> float:
         """Multiplications by the op's matrices, in a step of these rows."""
         matrices = [t for name in op.weights if not (t := self._tensors[name]).is_vector]
         count = sum(row.output or not op.operands[0].selected for row in rows)
-        return count * sum(t.rows * t.columns for t in matrices) * self._share_used(op)
-
-    def _share_used(self, op: Op) -> float:
-        config = self.model.config
-        if op.kind == lib.LB_EXPERTS:
-            return config.num_experts_per_tok / (config.num_experts or 1)
-        return 0 if op.kind == lib.LB_EMBED else 1
+        return count * sum(t.rows * t.columns for t in matrices) * _share_used(self.model, op)
 
     def _steps(self, start: int, count: int, chunk: int) -> Iterator[list[Row]]:
         for first in range(start, start + count, chunk):
@@ -89,6 +75,24 @@ class Bench:
                 Row(self._tokens[p], p, parent=i - 1 if i else NONE, output=p == positions[-1])
                 for i, p in enumerate(positions)
             ]
+
+
+def bytes_read(model: Model, tensors: Mapping[str, Tensor], op: Op, depth: int) -> float:
+    """What an op reads to decode one token at this depth: its weights, cache and state."""
+    graph = model.program.graph
+    size = sum(tensors[name].nbytes for name in op.weights) * _share_used(model, op)
+    if op.kind == lib.LB_ATTENTION:
+        cache, types = graph.caches[op.cache], model.plan.limits.kv_types
+        size += min(depth, cache.window or depth) * cache.token_bytes(types)
+    if op.state != NONE:
+        size += 4 * graph.states[op.state].rows * graph.states[op.state].columns
+    return size
+
+
+def _share_used(model: Model, op: Op) -> float:
+    if op.kind == lib.LB_EXPERTS:
+        return model.config.num_experts_per_tok / (model.config.num_experts or 1)
+    return 0 if op.kind == lib.LB_EMBED else 1
 
 
 def measure(bench: Bench, runs: int) -> Rates:

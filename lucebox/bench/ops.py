@@ -49,7 +49,7 @@ def _costs(
     timings = [[program.timed_step(rows, [bench.sequence]) for rows in steps] for _ in range(runs)]
     groups = defaultdict(list)
     for op in timings[0][0]:
-        groups[_kind(op), _role(op)].append(op)
+        groups[kind_of(op), _role(op)].append(op)
     seconds = {
         key: statistics.median(sum(step[op] for step in run for op in ops) for run in timings)
         for key, ops in groups.items()
@@ -63,7 +63,7 @@ def _costs(
     return sorted(costs, key=lambda cost: -cost.share)
 
 
-def _kind(op: Op) -> str:
+def kind_of(op: Op) -> str:
     return str(ffi.string(ffi.cast("lb_op_kind", op.kind))).removeprefix("LB_").lower()
 
 

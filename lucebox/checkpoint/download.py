@@ -1,21 +1,34 @@
-"""Fetches files from the Hugging Face hub. Its own client starts over after an interruption."""
+"""Fetches files from the Hugging Face hub.
+
+The hub's own client starts a file over after an interruption, and retries a listing on its own
+terms and with no time-out. So only its session, address and token are used here.
+"""
 
 import hashlib
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from glob import escape
+from http import HTTPStatus
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import huggingface_hub as hub
+from huggingface_hub import constants
 
-from lucebox.console import progress_bar
+from lucebox.checkpoint.retry import Retries, UnreachableError, describe, status_of
 from lucebox.errors import CheckpointError
 from lucebox.files import locked
+from lucebox.progress import Advance, task
 
-ATTEMPTS = 4  # in a row that bring no byte
-PATIENCE_SECONDS = 60
+REACH_SECONDS = 15  # a start may be waiting for a download that it can do without
+SILENCE_SECONDS = 60  # after which a request counts as failed
+HASH_BYTES = 1 << 20  # read at a time
+
+
+class ShortBodyError(Exception):
+    pass
 
 
 class RemoteFile(NamedTuple):
@@ -34,16 +47,34 @@ class RemoteFile(NamedTuple):
 
 
 def list_files(repository: str) -> dict[str, RemoteFile]:
+    files = {}
     with _failures(repository):
-        return {
-            f.path: RemoteFile(f.path, f.size, f.blob_id, f.lfs.sha256 if f.lfs else None)
-            for f in hub.list_repo_tree(repository, recursive=True)
-            if isinstance(f, hub.RepoFile) and not {"", ".."} & set(f.path.split("/"))
-        }
+        for entry in _tree(repository):
+            name = entry["path"]
+            if entry["type"] == "file" and not {"", ".."} & set(name.split("/")):
+                sha256 = entry["lfs"]["oid"] if entry.get("lfs") else None
+                files[name] = RemoteFile(name, entry["size"], entry["oid"], sha256)
+    return files
+
+
+def _tree(repository: str) -> Iterator[dict[str, Any]]:
+    retries = Retries(repository, REACH_SECONDS)
+    url: str | None = f"{constants.ENDPOINT}/api/models/{repository}/tree/main?recursive=true"
+    while url:
+        response = retries.call(partial(_get, url))
+        yield from response.json()
+        url = response.links.get("next", {}).get("url")
+
+
+def _get(url: str) -> Any:
+    response = hub.get_session().get(
+        url, headers=_authorization(), timeout=SILENCE_SECONDS, follow_redirects=True
+    )
+    return response.raise_for_status()
 
 
 def download(repository: str, files: list[RemoteFile], folder: Path) -> None:
-    """In order. Each file appears whole, and a later call goes on from any interruption."""
+    """Fetches the files in order. Each appears whole, and a later call resumes an earlier one."""
     with _failures(repository), locked(folder):
         files = [file for file in files if not (folder / file.name).exists()]
         needed = sum(file.missing_bytes(folder) for file in files)
@@ -52,53 +83,92 @@ def download(repository: str, files: list[RemoteFile], folder: Path) -> None:
                 f"{repository} needs {needed / 1e9:.1f} GB of disk and {folder} has "
                 f"{free / 1e9:.1f} GB: free some, or see --models"
             )
-        with progress_bar(f"Downloading {repository}, {needed / 1e9:.2f} GB", needed) as advance:
-            for file in files:
-                _fetch(repository, file, folder, advance)
+        transfers = [Transfer(repository, file, folder) for file in files]
+        for transfer in transfers:
+            transfer.resume()
+        size = sum(file.size for file in files)
+        message = f"Downloading {repository} ({size / 1e9:.2f} GB)"
+        with task("downloading", message, size, done=size - needed) as advance:
+            for transfer in transfers:
+                transfer.finish(advance)
 
 
-def _fetch(repository: str, file: RemoteFile, folder: Path, advance: Callable[[int], None]) -> None:
-    path, partial = folder / file.name, file.partial(folder)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for stale in set(path.parent.glob(f"{escape(path.name)}.*.partial")) - {partial}:
-        stale.unlink()
-    partial.touch()
-    failures = 0
-    while (missing := file.missing_bytes(folder)) > 0:
+class Transfer:
+    """Brings one file to disk. It hashes the bytes as they come, which spares a second pass."""
+
+    def __init__(self, repository: str, file: RemoteFile, folder: Path) -> None:
+        self._repository = repository
+        self._file = file
+        self._path = folder / file.name
+        self._partial = file.partial(folder)
+        self._digest = hashlib.sha256()
+        self._received = 0
+
+    def resume(self) -> None:
+        """Takes over what an earlier run left of this version, and deletes that of any other."""
+        for leftover in self._path.parent.glob(f"{escape(self._path.name)}.*.partial"):
+            if leftover != self._partial:
+                leftover.unlink()
+        if not self._partial.exists():
+            return
+        self._received = self._partial.stat().st_size
+        message = f"Verifying the downloaded part of {self._file.name}"
+        with task("verifying", message, self._received) as advance, self._partial.open("rb") as old:
+            while chunk := old.read(HASH_BYTES):
+                self._digest.update(chunk)
+                advance(len(chunk))
+
+    def finish(self, advance: Advance) -> None:
+        file = self._file
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._partial.touch()
+        while self._received < file.size:
+            Retries(self._repository).call(partial(self._fetch_some, advance))
+        if self._received != file.size or file.sha256 not in (None, self._digest.hexdigest()):
+            self._partial.unlink()
+            raise CheckpointError(f"{file.name} of {self._repository} arrived damaged: try again")
+        self._partial.replace(self._path)
+
+    def _fetch_some(self, advance: Advance) -> None:
+        """Succeeds if any byte arrives, so that progress starts the count of failures afresh."""
+        start = self._received
         try:
-            _append(hub.hf_hub_url(repository, file.name), partial, advance)
-            problem = Exception("the server sent too little")
+            self._append(advance)
         except Exception as error:
-            if _status(error) in (401, 403, 404) or getattr(error, "errno", None):
+            if isinstance(error, OSError) or self._received == start:
                 raise
-            problem = error
-        failures = failures + 1 if file.missing_bytes(folder) >= missing else 0
-        if failures == ATTEMPTS:
-            raise problem
-    with partial.open("rb") as data:
-        is_sound = not file.sha256 or hashlib.file_digest(data, "sha256").hexdigest() == file.sha256
-    if missing or not is_sound:
-        partial.unlink()
-        raise CheckpointError(f"{file.name} of {repository} arrived damaged: try again")
-    partial.replace(path)
+        if self._received == start:
+            raise ShortBodyError("the server sent too little")
 
-
-def _append(url: str, partial: Path, advance: Callable[[int], None]) -> None:
-    start = partial.stat().st_size
-    headers = {"accept-encoding": "identity"}
-    headers |= {"authorization": f"Bearer {token}"} if (token := hub.get_token()) else {}
-    headers |= {"range": f"bytes={start}-"} if start else {}
-    with hub.get_session().stream(
-        "GET", url, headers=headers, timeout=PATIENCE_SECONDS, follow_redirects=True
-    ) as response:
-        response.raise_for_status()
-        with partial.open("ab" if response.status_code == 206 else "wb") as out:
+    def _append(self, advance: Advance) -> None:
+        url = hub.hf_hub_url(self._repository, self._file.name)
+        # Also from 0, since the hub's CDN refuses to send a very large file without a range.
+        headers = {"range": f"bytes={self._received}-", "accept-encoding": "identity"}
+        request = hub.get_session().stream(
+            "GET",
+            url,
+            headers=headers | _authorization(),
+            timeout=SILENCE_SECONDS,
+            follow_redirects=True,
+        )
+        with request as response, self._partial.open("ab") as out:
+            response.raise_for_status()
+            # A mirror that knows no ranges sends again what is here already.
+            repeated = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else self._received
             for chunk in response.iter_bytes():
-                advance(out.write(chunk))
+                new = chunk[repeated:]
+                repeated = max(0, repeated - len(chunk))
+                out.write(new)
+                self._digest.update(new)
+                self._received += len(new)
+                if self._received > self._file.size:
+                    return
+                advance(len(new))
 
 
-def _status(error: Exception) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+def _authorization() -> dict[str, str]:
+    token = hub.get_token()
+    return {"authorization": f"Bearer {token}"} if token else {}
 
 
 @contextmanager
@@ -108,7 +178,20 @@ def _failures(repository: str) -> Iterator[None]:
     except CheckpointError:
         raise
     except Exception as error:  # the hub's client and its HTTP library share no base class
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        if (status := _status(error)) in (401, 403, 404):
-            reason = f"it does not exist, or needs `hf auth login` and its licence (HTTP {status})"
+        reason = _reason(repository, error)
         raise CheckpointError(f"cannot download {repository}: {reason}") from None
+
+
+def _reason(repository: str, error: Exception) -> str:
+    if isinstance(error, UnreachableError):
+        return f"the hub at {constants.ENDPOINT} is out of reach ({error})"
+    status = status_of(error)
+    # Without a token, the hub answers 401 also for a repository that does not exist.
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return (
+            f"it does not exist, or is gated or private (HTTP {status}). Accept its licence at "
+            f"{constants.ENDPOINT}/{repository}, and set HF_TOKEN to a token of that account"
+        )
+    if status == HTTPStatus.NOT_FOUND:
+        return f"it does not exist, or HF_TOKEN gives no access to it (HTTP {status})"
+    return f"the hub answered HTTP {status}" if status else describe(error)

@@ -56,7 +56,7 @@ def _locate(model: str, models: Path) -> Location:
         return Location(path.parent.resolve() if is_shard else path)
     if not is_id:
         raise CheckpointError(f"{model} is not a file, a folder or a Hugging Face id (owner/name)")
-    path = _downloaded(place, quant, models) or _download(place, quant, models)
+    path = downloaded(place, quant, models) or _download(place, quant, models)
     return Location(path, place.partition("/")[2])
 
 
@@ -115,7 +115,7 @@ def _is_complete(path: Path) -> bool:
     return False
 
 
-def _downloaded(repository: str, quant: str | None, models: Path) -> Path | None:
+def downloaded(repository: str, quant: str | None, models: Path) -> Path | None:
     """By us or by the hub's own client. Looking needs no network, so a warm start waits on none."""
     from huggingface_hub.constants import HF_HUB_CACHE
 

@@ -15,8 +15,10 @@ def _absent(*_: object) -> NoReturn:
 
 class Outline(Checkpoint):
     @classmethod
-    def of(cls, path: Path, config: Mapping[str, Any]) -> Self:
-        return cls(path, path.name, "safetensors", (), config, {}, {}, _absent)
+    def of(cls, path: Path, config: Mapping[str, Any], mtp: bool = False) -> Self:
+        """With `mtp`, it has a multi-token prediction head."""
+        unread = {"mtp.fc.weight": "unknown"} if mtp else {}
+        return cls(path, path.name, "safetensors", (), config, {}, unread, _absent)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return Tensor(name, WeightType.BF16, shape, _absent)

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from lucebox.checkpoint.base import Checkpoint, Stored
 from lucebox.checkpoint.safetensors_file import header_for_bytes
-from lucebox.console import progress_bar, warn
+from lucebox.console import warn
 from lucebox.engine import Tensor, WeightType
 from lucebox.files import atomic_write
+from lucebox.progress import task
 
 CACHE_FORMAT = "1"
 
@@ -97,8 +98,10 @@ def _write(path: Path, header: bytes, size: int, tensors: list[Tensor], threads:
         if shutil.disk_usage(path.parent).free < size:
             raise OSError(ENOSPC, f"it needs {size / 1e9:.1f} GB of free disk")
         file.write(header)
-        with ThreadPoolExecutor(threads) as workers, progress_bar("Quantising", size) as advance:
-            advance(len(header))
+        with (
+            ThreadPoolExecutor(threads) as workers,
+            task("quantising", "Quantising the weights", size, done=len(header)) as advance,
+        ):
             for tensor in tensors:
                 slices = list(tensor.slices())
                 # In rounds, so that a slow disk does not let converted rows pile up in memory.

@@ -29,12 +29,11 @@ Name = Annotated[str, typer.Argument(help="A setting, such as max_ctx.", autocom
 @setting_flags("runtime", "device")
 def check(*, as_json: AsJson = False, **flags: Any) -> None:
     """Say what this machine has, and how to mend what it lacks."""
-    from lucebox.engine import BACKENDS
     from lucebox.host.check import check as judge
     from lucebox.host.facts import probe
 
     settings = load_settings(**flags)
-    findings = judge(facts := probe(settings.models), settings, BACKENDS)
+    findings = judge(facts := probe(settings.models), settings)
     is_ok = all(finding.status != "fail" for finding in findings)
     if as_json:
         listed = [finding._asdict() for finding in findings]
@@ -59,7 +58,7 @@ def configure(
     from lucebox.host.configure import configure as write
 
     choices, backup = write(load_settings(afresh=True, **flags), overwrite)
-    print_rows((name, _shown(name, value), reason) for name, (value, reason) in choices.items())
+    print_rows((name, _shown(name, c.value), c.reason) for name, c in choices.items())
     print(f"Wrote {config_path()}" + (f"; the old one is {backup.name}" if backup else ""))
 
 

@@ -10,14 +10,13 @@ from lucebox.engine.batch import (
     Sampling,
     Sequence,
 )
-from lucebox.engine.device import BACKENDS, Device, Gpu, Weights, kernel_sets
+from lucebox.engine.device import Device, Gpu, Weights, kernel_sets
 from lucebox.engine.graph import Graph
 from lucebox.engine.ops import Activation, Cache, KvType, KvTypes, Value
 from lucebox.engine.program import Limits, Program, Unit
 from lucebox.engine.tensor import Tensor, WeightType
 
 __all__ = [
-    "BACKENDS",
     "MAX_DRAFTS",
     "MAX_TOP",
     "NONE",

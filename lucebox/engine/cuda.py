@@ -1,94 +1,93 @@
-"""Finds NVIDIA GPUs, and builds the CUDA back end when one is first used."""
+"""Builds the CUDA back end when a GPU is first used, and keeps it."""
 
-import ctypes
 import hashlib
-import os
-import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 from lucebox import machine
-from lucebox.console import console
+from lucebox.engine.gpus import OLDEST_DRIVERS, OLDEST_SM, Gpus
+from lucebox.engine.nvcc import OLDEST_CUDA, Nvcc, choose_compiler, find_compilers
 from lucebox.errors import EngineError
 from lucebox.files import atomic_write, bundled
+from lucebox.progress import task
 from lucebox.settings import Process
+from lucebox.settings.environment import cuda_visible_devices
 
 LIBRARY = "liblucebox_cuda.so"
-OLDEST_CAPABILITY = 75
-_MAJOR, _MINOR = 75, 76  # the driver's numbers for the attributes of a compute capability
+COMPLAINT_CHARACTERS = 2000  # of the compiler's, in an error
 
 
-class Card(NamedTuple):
-    capability: int
-    memory: int
+def usable_sm(gpus: Gpus, index: int) -> int:
+    """Returns a card's compute capability, or raises an error that says why it cannot serve."""
+    if index >= len(gpus.cards):
+        if cuda_visible_devices() is not None:
+            raise EngineError(f"there is no GPU {index}: CUDA_VISIBLE_DEVICES may be hiding it")
+        raise EngineError(f"there is no GPU {index}: install NVIDIA's driver, or set device to cpu")
+    if not gpus.driver.runs(OLDEST_CUDA):
+        raise EngineError(
+            f"the driver is too old: install {max(OLDEST_DRIVERS.values())} or newer "
+            "(Ubuntu: sudo ubuntu-drivers install; WSL: in Windows)"
+        )
+    sm = gpus.cards[index].sm or OLDEST_SM  # whose PTX runs on every later card
+    if sm < OLDEST_SM:
+        raise EngineError(
+            f"sm_{sm} is older than Turing, the first that is supported: set device to cpu"
+        )
+    return sm
 
 
-def cards() -> list[Card]:
-    """Numbered as nvidia-smi does. A host with no driver answers at once."""
-    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return []
-    count, card, major, minor = (ctypes.c_int() for _ in range(4))
-    memory, found = ctypes.c_size_t(), []
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return []
-    for index in range(count.value):
-        driver.cuDeviceGet(ctypes.byref(card), index)
-        driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, card)
-        driver.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, card)
-        driver.cuDeviceTotalMem_v2(ctypes.byref(memory), card)
-        found.append(Card(10 * major.value + minor.value, memory.value))
-    return found
+def library_for(gpus: Gpus, index: int, cache: Path) -> Path:
+    """Built once for these sources, this compiler and this kind of card.
 
-
-def find_nvcc() -> str | None:
-    return shutil.which("nvcc") or shutil.which(Process().cuda_home / "bin" / "nvcc")
-
-
-def is_available() -> bool:
-    return bool(Process().cuda_library or find_nvcc())
-
-
-def library_for(index: int, cache: Path) -> Path:
-    """Built once for these sources and this kind of GPU, unless LUCEBOX_CUDA_LIBRARY names one."""
-    found = cards()
+    LUCEBOX_CUDA_LIBRARY names one that is built already.
+    """
     if given := Process().cuda_library:
         return given
-    if index >= len(found):
-        raise EngineError(f"NVIDIA's driver shows {len(found)} GPUs: see `lucebox check`")
-    if (capability := found[index].capability) < OLDEST_CAPABILITY:
-        raise EngineError(f"sm_{capability} is older than Turing, the first that is supported")
-    sources, digest = bundled("engine/source"), hashlib.sha256()
+    sm = usable_sm(gpus, index)
+    nvcc = choose_compiler(find_compilers(), sm, gpus.driver)
+    sources, digest = bundled("engine/source"), hashlib.sha256(nvcc.version.encode())
     for file in sorted(path for path in sources.rglob("*") if path.is_file()):
         digest.update(file.read_bytes())
-    library = cache / f"sm_{capability}-{digest.hexdigest()[:16]}.so"
+    library = cache / f"sm_{sm}-{digest.hexdigest()[:16]}.so"
     if not library.exists():
-        _build(sources, capability, library)
+        try:
+            _build(nvcc, sources, nvcc.architecture_for(sm), library)
+        except OSError as error:
+            raise EngineError(f"cannot build {library}: {error.strerror}") from None
+        for older in set(cache.glob(f"sm_{sm}-*.so")) - {library}:
+            older.unlink(missing_ok=True)
     return library
 
 
-def _build(sources: Path, capability: int, library: Path) -> None:
-    nvcc = find_nvcc()
-    if not nvcc or not shutil.which("make"):
-        raise EngineError(
-            "building the CUDA back end needs make, and nvcc on the PATH or under CUDA_HOME"
+def _build(nvcc: Nvcc, sources: Path, architecture: int, library: Path) -> None:
+    """Does what engine_c/cuda/Makefile does, since a user need not have make."""
+
+    def run(*words: str | Path) -> None:
+        # Among the sources, because nvcc would cut their folder's name at a comma.
+        result = subprocess.run(
+            [nvcc.path, *words], cwd=sources, capture_output=True, text=True, errors="replace"
         )
-    console.print(f"Building the CUDA back end for sm_{capability} (once; a minute or two)...")
-    options = [f"-j{machine.usable_cores()}", f"ARCHS={capability}", f'NVCC="{nvcc}"']
-    try:
-        with TemporaryDirectory() as folder:
-            # A copy, because make cannot take paths with spaces.
-            own = shutil.copytree(sources, Path(folder, "source")) / "cuda"
-            made = subprocess.run(["make", "-s", *options], cwd=own, capture_output=True, text=True)
-            if made.returncode:
-                raise EngineError(f"the CUDA back end does not build:\n{made.stderr[-2000:]}")
-            with atomic_write(library) as file:
-                file.write((own / "build" / LIBRARY).read_bytes())
-    except OSError as error:
-        raise EngineError(f"cannot build {library}: {error.strerror}") from None
-    for older in set(library.parent.glob(f"sm_{capability}-*.so")) - {library}:
-        older.unlink(missing_ok=True)
+        if result.returncode:
+            complaint = result.stderr[-COMPLAINT_CHARACTERS:]
+            raise EngineError(f"the CUDA back end does not build:\n{complaint}")
+
+    flags = ["--options-file", "cuda/nvcc.flags", "-I.", "-Iinclude"]
+    for code in ("sm", "compute"):  # machine code, and PTX for a card that is newer
+        flags += ["-gencode", f"arch=compute_{architecture},code={code}_{architecture}"]
+    files = sorted(sources.glob("cuda/*.cu"))
+    label = f"Building the CUDA back end for sm_{architecture} with nvcc {nvcc.version}, once"
+    with TemporaryDirectory() as folder, task("building", label, len(files)) as advance:
+
+        def compiled(file: Path) -> Path:
+            output = Path(folder, f"{file.stem}.o")
+            run(*flags, "-c", file.relative_to(sources), "-o", output)
+            advance(1)
+            return output
+
+        with ThreadPoolExecutor(machine.usable_cores()) as compilers:
+            objects = list(compilers.map(compiled, files))
+        run("-shared", f"-L{nvcc.libraries}", *objects, "-o", Path(folder, LIBRARY))
+        with atomic_write(library) as out:
+            out.write(Path(folder, LIBRARY).read_bytes())

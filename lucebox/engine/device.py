@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count, takewhile
 from pathlib import Path
 
-from lucebox.engine import cuda
 from lucebox.engine.native import checked, ffi, lib, library_path, owned
 from lucebox.engine.tensor import Tensor
 from lucebox.errors import EngineError
+from lucebox.progress import Advance, task
 
-BACKENDS = ("cpu", "cuda") if cuda.is_available() else ("cpu",)
 MAX_READERS = 8  # more only queue for the disk and the GIL
 
 
@@ -51,7 +50,7 @@ class Gpu(Device):
 
     backend = "cuda"
 
-    def __init__(self, threads: int, index: int, library: Path) -> None:
+    def __init__(self, threads: int, index: int, library: Path, unified: bool = False) -> None:
         facts = ffi.new("lb_gpu_facts *")
         self.handle = owned(lib.lb_cuda_open(bytes(library), index, facts), lib.lb_device_close)
         self.threads, self.index, self.library = threads, index, library
@@ -59,6 +58,7 @@ class Gpu(Device):
         self.product: str = ffi.string(facts.name).decode(errors="replace")
         self.driver: int = facts.driver
         self.free_bytes: int = facts.free_bytes  # when it was opened
+        self.unified = unified  # its memory is the system's
 
     @property
     def name(self) -> str:
@@ -87,9 +87,15 @@ class Weights:
         self.load()
 
     def load(self) -> None:
-        if not self.is_loaded:
-            with ThreadPoolExecutor(min(self.device.threads, MAX_READERS)) as readers:
-                list(readers.map(self._upload, self.tensors))
+        if self.is_loaded:
+            return
+        size = sum(tensor.nbytes for tensor in self.tensors)
+        message = f"Reading the weights ({size / 1e9:.2f} GB)"
+        with (
+            task("reading", message, size, quiet=True) as advance,
+            ThreadPoolExecutor(min(self.device.threads, MAX_READERS)) as readers,
+        ):
+            list(readers.map(lambda tensor: self._upload(tensor, advance), self.tensors))
         self.is_loaded = True
 
     def forget(self) -> None:
@@ -97,7 +103,8 @@ class Weights:
         lib.lb_weights_forget(self.handle)
         self.is_loaded = False
 
-    def _upload(self, tensor: Tensor) -> None:
+    def _upload(self, tensor: Tensor, advance: Advance) -> None:
         for rows in tensor.slices():
             data = tensor.read(rows)
             checked(lib.lb_tensor_write(self.handles[tensor.name], rows.start, data, len(data)))
+            advance(len(data))

@@ -20,7 +20,9 @@ def checked(result: Any) -> Any:
     """Passes a call's result through, or raises the reason for its failure."""
     if not result:
         reason = ffi.string(lib.lb_error()).decode(errors="replace")
-        raise (OutOfMemoryError if reason == "out of GPU memory" else EngineError)(reason)
+        if reason.startswith(("out of memory", "out of GPU memory")):
+            raise OutOfMemoryError(reason)
+        raise EngineError(reason)
     return result
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,8 @@ from lucebox.engine.device import Weights
 from lucebox.engine.graph import Graph
 from lucebox.engine.native import checked, ffi, lib, owned
 from lucebox.engine.ops import KvTypes, Op, Value
+
+MOST_LAUNCHES = 32  # of an op
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,14 @@ class Limits:
 class Unit(IntEnum):
     PAGE = lib.LB_PAGE
     SLOT = lib.LB_SLOT
+
+
+class Launch(NamedTuple):
+    """One run of a kernel on a GPU."""
+
+    op: Op
+    kernel: str
+    seconds: float
 
 
 class Program:
@@ -75,6 +85,17 @@ class Program:
         with native_batch(rows, sequences, 0) as batch:
             checked(lib.lb_timed_step(self._handle, batch, self._picks, seconds))
         return dict(zip(ops, seconds, strict=True))
+
+    def profiled_step(self, rows: list[Row], sequences: list[Sequence]) -> list[Launch]:
+        """A step of the first pass on a GPU, whose launches the device itself times."""
+        count = ffi.new("int32_t *", MOST_LAUNCHES * len(self.graph.ops))
+        launches = ffi.new("lb_launch[]", count[0])
+        with native_batch(rows, sequences, 0) as batch:
+            checked(lib.lb_profile_step(self._handle, batch, self._picks, launches, count))
+        return [
+            Launch(self.graph.ops[launch.op], ffi.string(launch.kernel).decode(), launch.seconds)
+            for launch in launches[0 : count[0]]
+        ]
 
     def repick(self, rows: list[Row], sequences: list[Sequence], row: int) -> Pick:
         """From the logits of the step just run, under the row's present mask and forced token."""

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lucebox.console import console
 from lucebox.engine.batch import NONE, PAGE_TOKENS, Row, Sampling, Sequence
 from lucebox.engine.device import Device, Gpu, Weights
 from lucebox.engine.graph import Graph
@@ -20,6 +19,7 @@ from lucebox.engine.tensor import Tensor
 from lucebox.engine.trials import CONTEXT, Trial, form_of, trial_for
 from lucebox.errors import EngineError, OutOfMemoryError
 from lucebox.files import atomic_write
+from lucebox.progress import task
 
 FORMAT = 1
 TAIL = 9  # the rows that are compared
@@ -37,9 +37,12 @@ def self_check(
     key = hashlib.sha256(repr((gpu.identity, sorted(map(repr, ops)), types)).encode())
     path = cache / f"check-{key.hexdigest()[:16]}.json"
     if (problem := _recalled(path)) is None:
-        console.print(f"Checking {len(ops)} ops on {gpu.name} against the CPU (once)...")
-        problems = (_problem(gpu, trial_for(graph, op, named), types) for op in ops.values())
-        problem = next(filter(None, problems), "")
+        message = f"Checking {len(ops)} ops on {gpu.name} against the CPU, once"
+        with task("checking", message, len(ops)) as advance:
+            for op in ops.values():
+                if problem := _problem(gpu, trial_for(graph, op, named), types) or "":
+                    break
+                advance(1)
         with suppress(OSError), atomic_write(path) as file:  # or else it is checked again
             file.write(json.dumps({"format": FORMAT, "problem": problem}).encode())
     if problem:

@@ -1,26 +1,53 @@
 """The models that `configure` chooses among, best first, with the shapes to plan by."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lucebox.checkpoint import Checkpoint, open_checkpoint
+from lucebox.checkpoint.locate import downloaded
 from lucebox.checkpoint.outline import Outline
+from lucebox.checkpoint.quantize import quantized
+from lucebox.errors import CheckpointError
 from lucebox.models import Design, describe
+from lucebox.runtime.footprint import weight_bytes
 from lucebox.runtime.plan import DEFAULT_MODEL, SMALL_MODEL
 
 
 class Listing(NamedTuple):
     model: str
     config: dict[str, Any]
-    stored_as: str | None = None  # of a GGUF file, the `--quant` that it is equal to
+    stored_as: str | None = None  # of a GGUF file, the `--quant` that comes nearest
+    file_bytes: int = 0  # of that file, as published
+    has_mtp: bool = False
     needs_gpu: bool = False  # to be quick enough for an agent
     draft: str | None = None
     draft_config: dict[str, Any] = {}
 
-    def design(self, with_draft: bool) -> Design:
-        draft = (
-            Outline.of(Path(self.draft), self.draft_config) if self.draft and with_draft else None
-        )
-        return describe(Outline.of(Path(self.model), self.config), draft)
+    def design(self, models: Path, *, with_draft: bool = False, with_mtp: bool = False) -> Design:
+        """Made of the GGUF file if that is in `models` already, and else of the model's shapes."""
+        draft = None
+        if self.draft and with_draft:
+            draft = Outline.of(Path(self.draft), self.draft_config)
+        with_mtp = with_mtp and self.has_mtp
+        return describe(self._file(models, with_mtp) or self._outline(with_mtp), draft)
+
+    def unplanned_bytes(self) -> int:
+        """What the file holds beyond its shapes, as its maker kept some tensors finer than ours."""
+        if not self.stored_as:
+            return 0
+        tensors = describe(self._outline(self.has_mtp)).graph.tensors.values()
+        return max(0, self.file_bytes - weight_bytes(quantized(tensors, self.stored_as)))
+
+    def _outline(self, mtp: bool) -> Outline:
+        return Outline.of(Path(self.model), self.config, mtp)
+
+    def _file(self, models: Path, mtp: bool) -> Checkpoint | None:
+        repository, _, quant = self.model.partition(":")
+        with suppress(CheckpointError):  # `serve` reports a damaged file
+            if self.stored_as and (path := downloaded(repository, quant, models)):
+                return open_checkpoint(path, mtp=mtp)
+        return None
 
 
 SIZES = (
@@ -66,12 +93,12 @@ QWEN_27B_DRAFT = _shape(
 
 CATALOGUE = [
     Listing(
-        "unsloth/Qwen3.6-27B-GGUF:Q4_K_M",
+        "unsloth/Qwen3.6-27B-MTP-GGUF:Q4_K_M",
         QWEN_27B,
         stored_as="q4_k",
+        file_bytes=17_106_773_120,
+        has_mtp=True,
         needs_gpu=True,
-        draft="z-lab/Qwen3.6-27B-DFlash",
-        draft_config=QWEN_27B_DRAFT,
     ),
     Listing(
         DEFAULT_MODEL,
@@ -84,11 +111,32 @@ CATALOGUE = [
         _shape("llama", (32, 960, 2560, 15, 5), vocab_size=49152, max_position_embeddings=8192),
     ),
 ]
+# These are planned without a download too, but only when they are asked for.
+ON_REQUEST = [
+    Listing(
+        "unsloth/Qwen3.6-27B-GGUF:Q4_K_M",
+        QWEN_27B,
+        stored_as="q4_k",
+        file_bytes=16_817_244_384,
+        needs_gpu=True,
+        draft="z-lab/Qwen3.6-27B-DFlash",  # reported to be gated
+        draft_config=QWEN_27B_DRAFT,
+    ),
+]
+LISTINGS = CATALOGUE + ON_REQUEST
+
+
+def catalogue_for(draft: str | None) -> list[Listing]:
+    """A drafter that is asked for brings the file that it was made for, in place of the first."""
+    for listing in ON_REQUEST:
+        if draft and listing.draft == draft:
+            return [listing, *CATALOGUE[1:]]
+    return CATALOGUE
 
 
 def drafter_for(model: str) -> str | None:
     """Any quantisation of a model takes the same one."""
     repository = model.partition(":")[0].lower()
     return next(
-        (x.draft for x in CATALOGUE if x.model.partition(":")[0].lower() == repository), None
+        (x.draft for x in LISTINGS if x.model.partition(":")[0].lower() == repository), None
     )

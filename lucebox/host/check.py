@@ -1,13 +1,15 @@
 """Judges the facts. Only what stops the chosen runtime and device is a failure."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from lucebox.host.facts import GIB, Facts
-from lucebox.settings import Settings
+from lucebox.engine.cuda import usable_sm
+from lucebox.engine.gpus import GIB, Card, Driver, Gpus
+from lucebox.engine.nvcc import choose_compiler
+from lucebox.errors import EngineError
+from lucebox.host.facts import Facts
+from lucebox.settings import Process, Settings
 
-OLDEST_DRIVER = 525  # that runs CUDA 12
-OLDEST_SM = 75
 TOOLKIT_GUIDE = "https://docs.nvidia.com/datacenter/cloud-native/container-toolkit/"
 WIRE_TOOLKIT = "sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker"
 
@@ -25,29 +27,22 @@ def _finding(subject: str, text: str, fix: str | None, is_fatal: bool = False) -
     return Finding("ok" if not fix else "fail" if is_fatal else "warn", subject, text, fix or "")
 
 
-def check(facts: Facts, settings: Settings, backends: Collection[str]) -> list[Finding]:
-    return [
-        *_machine(facts, settings),
-        *_gpus(facts, settings, backends),
-        *_runtime(facts, settings),
-    ]
+def check(facts: Facts, settings: Settings) -> list[Finding]:
+    return [*_machine(facts, settings), *_gpus(facts, settings), *_runtime(facts, settings)]
 
 
-def gpu_problem(facts: Facts, index: int, backends: Collection[str]) -> str | None:
-    """Why this GPU cannot be used, and what to do about it."""
-    if index >= len(facts.gpus):
-        return f"there is no GPU {index}: install NVIDIA's driver, or set device to cpu"
-    major = (facts.driver or "").partition(".")[0]
-    if major.isdigit() and int(major) < OLDEST_DRIVER:
-        where = "in Windows" if facts.wsl else "(Ubuntu: sudo ubuntu-drivers install)"
-        return f"the driver is too old: install {OLDEST_DRIVER} or newer {where}"
-    if (facts.gpus[index].sm or OLDEST_SM) < OLDEST_SM:
-        return f"cards before Turing (sm_{OLDEST_SM}) are not supported: set device to cpu"
-    if "cuda" not in backends:
-        return (
-            "there is no nvcc to build the CUDA back end: install the CUDA toolkit and set "
-            "CUDA_HOME, or set device to cpu. In Docker, set variant to cuda and build again"
-        )
+def gpu_problem(facts: Facts, index: int) -> str | None:
+    """Why this GPU cannot be used, and what to do about it. `serve` goes by the same rules."""
+    driver = Driver(facts.driver, facts.cuda)
+    try:
+        sm = usable_sm(Gpus(facts.gpus, driver), index)
+        if facts.has_cuda_library:
+            return None
+        if Process().in_image:
+            return "this image has no CUDA back end: set variant to cuda and build again"
+        choose_compiler(facts.compilers, sm, driver)
+    except EngineError as error:
+        return str(error)
     return None
 
 
@@ -69,19 +64,24 @@ def _machine(facts: Facts, settings: Settings) -> Iterator[Finding]:
         yield _finding("wsl", "yes", fix * settings.models.is_relative_to("/mnt"))
 
 
-def _gpus(facts: Facts, settings: Settings, backends: Collection[str]) -> Iterator[Finding]:
+def _gpus(facts: Facts, settings: Settings) -> Iterator[Finding]:
     chosen = int(settings.placement[5:]) if settings.placement.startswith("cuda:") else -1
-    for index, gpu in enumerate(facts.gpus):
-        text = f"{gpu.name}, {gpu.gigabytes or '?'} GB, sm_{gpu.sm or '?'}, driver {facts.driver}"
-        if problem := gpu_problem(facts, index, backends):
+    for index, card in enumerate(facts.gpus):
+        text = f"{_described(card)}, driver {facts.driver or '?'}"
+        if problem := gpu_problem(facts, index):
             yield _finding(f"gpu {index}", text, problem, index == chosen)
         else:
             fix = "under 22 GB: configure will pick a smaller model or context"
-            yield _finding(f"gpu {index}", text, fix * ((gpu.gigabytes or 22) < 22))
+            yield _finding(f"gpu {index}", text, fix * ((card.gigabytes or 22) < 22))
     if chosen >= len(facts.gpus):
-        yield _finding(f"gpu {chosen}", "not found", gpu_problem(facts, chosen, backends), True)
+        yield _finding(f"gpu {chosen}", "not found", gpu_problem(facts, chosen), True)
     elif not facts.gpus:
         yield _finding("gpu", "none, so the CPU will serve", None)
+
+
+def _described(card: Card) -> str:
+    memory = f"{card.gigabytes or '?'} GB{' shared with the CPU' if card.unified else ''}"
+    return f"{card.name}, {memory}, sm_{card.sm or '?'}"
 
 
 def _runtime(facts: Facts, settings: Settings) -> Iterator[Finding]:

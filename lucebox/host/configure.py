@@ -4,15 +4,16 @@ import shutil
 from itertools import count
 from pathlib import Path
 
-from lucebox.engine import BACKENDS
+from lucebox.engine.gpus import GIB
 from lucebox.errors import LuceboxError
-from lucebox.host.facts import GIB, probe
+from lucebox.host.facts import probe
 from lucebox.host.planner import Choice, choose
 from lucebox.settings import Process, Settings, config_path
-from lucebox.settings.config_file import ConfigFile, Entry, autotune_record
+from lucebox.settings.config_file import ConfigFile, Entry, autotune_record, fitted_record
 from lucebox.settings.load import validated
 
 CHECKPOINTS = ("model", "draft")
+MAY_GIVE_WAY = ("device", "max_ctx")  # at a later start, unless the user asked for them
 
 
 def configure(wishes: Settings, overwrite: bool) -> tuple[dict[str, Choice], Path | None]:
@@ -21,11 +22,12 @@ def configure(wishes: Settings, overwrite: bool) -> tuple[dict[str, Choice], Pat
     if path.exists() and not overwrite:
         raise LuceboxError(f"{path} exists: add --overwrite to replace it and keep a backup")
     facts = probe(wishes.models)
-    choices = choose(facts, wishes, BACKENDS)
+    choices = choose(facts, wishes)
     values = {name: choice.value for name, choice in choices.items()}
     values |= {name: _from_anywhere(values[name]) for name in CHECKPOINTS if values[name]}
     if Process().in_image:
         values["runtime"] = "docker"
+    fitted = {name: values[name] for name in MAY_GIVE_WAY if choices[name].is_ours}
     host = {
         "cpu": facts.cpu,
         "cores": facts.cores,
@@ -33,6 +35,7 @@ def configure(wishes: Settings, overwrite: bool) -> tuple[dict[str, Choice], Pat
         "gpus": [gpu.name for gpu in facts.gpus],
         "driver": facts.driver,
         "wsl": facts.wsl,
+        **fitted_record(fitted),
     }
     backup = _back_up(path) if path.exists() else None
     ConfigFile(path, text="").save(

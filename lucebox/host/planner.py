@@ -1,14 +1,18 @@
 """Chooses settings for a machine by computing what fits, and says why."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from lucebox.checkpoint.outline import Outline
+from lucebox.console import warn
 from lucebox.engine import KvType
+from lucebox.engine.gpus import GIB
 from lucebox.errors import LuceboxError
-from lucebox.host.catalogue import CATALOGUE
+from lucebox.host.catalogue import CATALOGUE, LISTINGS, Listing, catalogue_for
 from lucebox.host.check import gpu_problem
-from lucebox.host.facts import GIB, Facts
+from lucebox.host.facts import Facts
 from lucebox.models import Design
+from lucebox.runtime.placement import UNIFIED_SHARE
 from lucebox.runtime.plan import USEFUL_CONTEXT, Plan, TooBigError, make_plan
 from lucebox.runtime.sources import design_for
 from lucebox.settings import Settings
@@ -23,6 +27,7 @@ CONTEXT_STEP = 4096
 class Choice(NamedTuple):
     value: Any
     reason: str
+    is_ours: bool = True  # and not the user's wish
 
 
 class Placement(NamedTuple):
@@ -30,32 +35,58 @@ class Placement(NamedTuple):
     memory: int
     useful: int = USEFUL_CONTEXT  # a context that is worth a coarser cache
 
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.device.value != "cpu")
 
-def choose(facts: Facts, wishes: Settings, backends: Collection[str]) -> dict[str, Choice]:
+
+class Candidate(NamedTuple):
+    model: Choice
+    design: Design
+    settings: Settings
+    least_context: int = 0  # with less, the next candidate is the better one
+    unplanned_bytes: int = 0  # of weights, beyond what the design shows
+
+
+def choose(facts: Facts, wishes: Settings) -> dict[str, Choice]:
     """What `wishes` sets is kept, and the rest is chosen around it."""
     refusals: list[TooBigError] = []
-    for placement in _placements(facts, wishes, backends):
-        on_gpu = placement.device.value != "cpu"
-        for model, design, settings in _candidates(wishes, on_gpu):
-            try:
-                plan = make_plan(design, settings, placement.memory, placement.useful, on_gpu)
-            except TooBigError as error:
-                refusals.append(error)
-                continue
-            is_last = model.value == (wishes.model or CATALOGUE[-1].model)
-            if is_last or wishes.max_ctx or plan.limits.context >= USEFUL_CONTEXT:
-                chosen = {"device": placement.device, "model": model}
-                chosen |= _explained(plan, design, settings, placement.memory)
-                chosen["threads"] = Choice(facts.cores, "one for each usable physical core")
-                return chosen | _asked_for(wishes)
-    raise refusals[-1]
+    fits = filter(None, (_best_fit(p, wishes, refusals) for p in _placements(facts, wishes)))
+    if not (chosen := next(fits, None)):
+        raise refusals[-1]
+    smallest = CATALOGUE[-1].model
+    if chosen["model"].value == smallest and not wishes.model:
+        # A GPU that is too small for more must not give less than the CPU would.
+        chosen = next((fit for fit in fits if fit["model"].value != smallest), chosen)
+    chosen["threads"] = Choice(facts.cores, "one for each usable physical core")
+    return chosen | _asked_for(wishes)
 
 
-def _placements(facts: Facts, wishes: Settings, backends: Collection[str]) -> Iterator[Placement]:
+def _best_fit(
+    placement: Placement, wishes: Settings, refusals: list[TooBigError]
+) -> dict[str, Choice] | None:
+    """Takes the first candidate that fits there, and notes in `refusals` why others do not."""
+    for candidate in _candidates(wishes, placement):
+        design, memory = candidate.design, placement.memory - candidate.unplanned_bytes
+        try:
+            plan = make_plan(design, candidate.settings, memory, placement.useful, placement.on_gpu)
+        except TooBigError as error:
+            refusals.append(error)
+            continue
+        needed = min(design.config.max_position_embeddings, candidate.least_context)
+        if wishes.max_ctx or plan.limits.context >= needed:
+            chosen = {"device": placement.device, "model": candidate.model}
+            return chosen | _explained(plan, candidate, placement)
+    return None
+
+
+def _placements(facts: Facts, wishes: Settings) -> Iterator[Placement]:
     def room(index: int) -> int:
-        gpu = facts.gpus[index]
-        free = gpu.free if gpu.free is not None else gpu.memory or UNKNOWN_VRAM
-        return free - CUDA_BYTES - WSL_BYTES * facts.wsl
+        card = facts.gpus[index]
+        free = card.room if card.memory else UNKNOWN_VRAM
+        if card.unified:
+            free = int(free * UNIFIED_SHARE)
+        return free - CUDA_BYTES - (WSL_BYTES if facts.wsl else 0)
 
     def on_gpu(index: int, reason: str) -> Placement:
         """A GPU fills a long context in good time, and agents need one."""
@@ -66,54 +97,76 @@ def _placements(facts: Facts, wishes: Settings, backends: Collection[str]) -> It
     def problem(index: int) -> str | None:
         lacks_toolkit = wishes.runtime == "docker" and facts.toolkit == "none"
         fallback = "Docker has no NVIDIA toolkit: see `lucebox check`" if lacks_toolkit else None
-        return gpu_problem(facts, index, backends) or fallback
+        return gpu_problem(facts, index) or fallback
 
     if wishes.placement.startswith("cuda:"):
         if found := problem(index := int(wishes.placement[5:])):
             raise LuceboxError(f"cannot use {wishes.placement}: {found}")
         yield on_gpu(index, "")
         return
-    usable = [i for i in range(len(facts.gpus)) if wishes.placement == "auto" and not problem(i)]
-    if usable:
+    if wishes.placement == "cpu" or not facts.gpus:
+        reason = "there is no NVIDIA GPU"
+    elif usable := [index for index in range(len(facts.gpus)) if not problem(index)]:
         best = max(usable, key=room)
         yield on_gpu(best, f"{facts.gpus[best].name} has the most free video memory")
         reason = "the model does not fit on the GPU"
     else:
-        reason = (problem(0) or "").partition(":")[0] if facts.gpus else "there is no NVIDIA GPU"
+        warn(f"cannot use cuda:0: {problem(0)}. Then run `lucebox configure --overwrite`")
+        reason = "the GPU cannot be used: see `lucebox check`"
     yield Placement(Choice("cpu", reason), int(facts.free_memory * HEADROOM))
 
 
-def _candidates(wishes: Settings, on_gpu: bool) -> Iterator[tuple[Choice, Design, Settings]]:
-    listings = [
-        listing
-        for listing in CATALOGUE
-        if listing.model == wishes.model or (not wishes.model and on_gpu >= listing.needs_gpu)
-    ]
-    if not listings:
-        yield Choice(wishes.model, ""), design_for(wishes), wishes
-    for listing in listings:
-        model = Choice(
-            listing.model,
-            f"the best known model that fits{'' if on_gpu else ' and is quick on a CPU'}",
+def _candidates(wishes: Settings, placement: Placement) -> Iterator[Candidate]:
+    if wishes.model:
+        model = Choice(wishes.model, "")
+        if listing := next((x for x in LISTINGS if x.model == wishes.model), None):
+            yield from _variants(listing, model, wishes, placement, least_context=0)
+        else:
+            yield Candidate(model, design_for(wishes), wishes)
+        return
+    reason = f"the best known model that fits{'' if placement.on_gpu else ' and is quick on a CPU'}"
+    listings = [x for x in catalogue_for(wishes.draft) if placement.on_gpu or not x.needs_gpu]
+    # A better model must reach all the context of the next, so that more memory never gives less.
+    contexts = [listing.config["max_position_embeddings"] for listing in listings[1:]]
+    for listing, least_context in zip(listings, [*contexts, 0], strict=True):
+        yield from _variants(
+            listing, Choice(listing.model, reason), wishes, placement, least_context
         )
-        if wishes.draft not in (
-            None,
-            "none",
-            listing.draft,
-        ):  # its shapes are not known until it is here
-            settings = wishes.model_copy(update={"model": listing.model})
-            yield model, design_for(settings), settings
-            continue
-        may_draft = wishes.draft != "none" and wishes.speculation == "auto"
-        for draft in dict.fromkeys((listing.draft if may_draft else None, None)):
-            settings = wishes.model_copy(
-                update={"quant": listing.stored_as or wishes.quant, "draft": draft}
-            )
-            yield model, listing.design(bool(draft)), settings
 
 
-def _explained(plan: Plan, design: Design, settings: Settings, memory: int) -> dict[str, Choice]:
-    weights = f"{plan.weight_bytes / 1e9:.1f} GB of weights in {memory / 1e9:.1f} GB"
+def _variants(
+    listing: Listing, model: Choice, wishes: Settings, placement: Placement, least_context: int
+) -> Iterator[Candidate]:
+    """The listed model with its drafter, and then without."""
+    if wishes.draft not in (None, "none", listing.draft):  # whose shapes only a download tells
+        settings = wishes.model_copy(update={"model": listing.model})
+        yield Candidate(model, design_for(settings), settings, least_context)
+        return
+    may_draft = wishes.draft != "none" and wishes.speculation == "auto"
+
+    def candidate(draft: str | None, least_context: int) -> Candidate:
+        design = listing.design(wishes.models, with_draft=bool(draft), with_mtp=may_draft)
+        settings = wishes.model_copy(update={"draft": draft})
+        if not listing.stored_as:
+            return Candidate(model, design, settings, least_context)
+        if isinstance(design.checkpoint, Outline):  # not downloaded yet, so sized by its shapes
+            quant, unplanned = listing.stored_as, listing.unplanned_bytes()
+        else:
+            quant, unplanned = "none", 0
+        settings = settings.model_copy(update={"quant": quant})
+        return Candidate(model, design, settings, least_context, unplanned)
+
+    if listing.draft and may_draft:
+        yield candidate(listing.draft, least_context if wishes.draft else placement.useful)
+        if wishes.draft:
+            return
+    yield candidate(None, least_context)
+
+
+def _explained(plan: Plan, candidate: Candidate, placement: Placement) -> dict[str, Choice]:
+    design, settings = candidate.design, candidate.settings
+    size = plan.weight_bytes + candidate.unplanned_bytes
+    weights = f"{size / 1e9:.1f} GB of weights in {placement.memory / 1e9:.1f} GB"
     if settings.quant != "auto" or plan.quant == "none":
         quant = Choice("auto", f"the file runs as it is stored: {weights}")
     elif plan.quant == "q8_0":
@@ -122,7 +175,10 @@ def _explained(plan: Plan, design: Design, settings: Settings, memory: int) -> d
         quant = Choice(plan.quant, f"8 bits would leave too little context: {weights}")
 
     context, reason = plan.limits.context, "all that the model was trained on"
-    if context < design.config.max_position_embeddings:
+    if plan.is_coarsened and context > placement.useful and not settings.max_ctx:
+        # Or a little more memory would buy a finer type, and lose context.
+        context, reason = placement.useful, "what is worth a coarser type"
+    elif context < design.config.max_position_embeddings:
         context, reason = context // CONTEXT_STEP * CONTEXT_STEP or context, "what fits"
     cache = f"{plan.footprint.sequence(context) / 1e9:.1f} GB of cache"
     chosen = {"quant": quant, "max_ctx": Choice(context, f"{reason}: {cache}")}
@@ -131,18 +187,18 @@ def _explained(plan: Plan, design: Design, settings: Settings, memory: int) -> d
         chosen[name] = Choice(
             str(kind), "there is room" if is_finest else "a finer one leaves too little context"
         )
-    own = "its MTP head and lookup" if design.rider else "lookup"
-    reason = (
-        "made for this model, and it fits"
-        if settings.draft
-        else f"none is known to fit, so {own} will draft"
-    )
+    if settings.draft:
+        reason = "made for this model, and it fits"
+    elif design.rider:
+        reason = "the model's own MTP head and lookup will draft"
+    else:
+        reason = "none is known to fit, so lookup will draft"
     return chosen | {"draft": Choice(settings.draft, reason)}
 
 
 def _asked_for(wishes: Settings) -> dict[str, Choice]:
     return {
-        name: Choice(wishes.plain(name), "as before" if source == "config" else "as asked")
+        name: Choice(wishes.plain(name), "as before" if source == "config" else "as asked", False)
         for name in Settings.model_fields
         if (source := wishes.source(name)) != "default" and wishes.plain(name) != "auto"
     }

@@ -43,6 +43,9 @@ class Footprint:
     def sequence(self, tokens: int) -> int:
         return pages_for(tokens) * self.page + self.slot
 
+    def pages_in(self, room: int) -> int:
+        return room // max(1, self.page)
+
 
 def _working(graph: Graph, rows: int) -> int:
     """Buffers, and the scratch memory of the op that needs most. Few rows have logits."""

@@ -1,26 +1,34 @@
 """From settings to a model that is ready to step."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lucebox import machine
 from lucebox.checkpoint import Checkpoint, Tokenizer
 from lucebox.checkpoint.quantize import through_cache
 from lucebox.console import warn
 from lucebox.engine import Device, Gpu, Graph, KvTypes, Limits, Program, Tensor, Weights
 from lucebox.engine.selfcheck import self_check
 from lucebox.engine.split import SplitProgram, only_pass
-from lucebox.errors import OutOfMemoryError
+from lucebox.errors import CheckpointError, EngineError, OutOfMemoryError
 from lucebox.models import Design
 from lucebox.models.config import DecoderConfig
-from lucebox.models.drafters import Rider
+from lucebox.models.drafters import Mtp, Rider
 from lucebox.models.scorer import ScorerDesign
 from lucebox.runtime.compression.scorer import Scorer, scorer_bytes
-from lucebox.runtime.placement import device_for_draft, on_best_device
-from lucebox.runtime.plan import ContextTooBigError, Plan, draft_tensors, make_plan, shrunk
-from lucebox.runtime.sources import design_for, scorer_for
+from lucebox.runtime.placement import device_for_draft, free_memory, on_best_device
+from lucebox.runtime.plan import (
+    USEFUL_CONTEXT,
+    Plan,
+    TooBigError,
+    draft_tensors,
+    make_plan,
+    require_context,
+    shrunk,
+)
+from lucebox.runtime.sources import design_for, needs_its_drafter, scorer_for, warn_of_drafter
 from lucebox.settings import Settings
 
 
@@ -63,20 +71,50 @@ class Model:
 def load_model(settings: Settings) -> Model:
     """Everything that can be refused is refused before the weights are read."""
     design, scoring = design_for(settings), scorer_for(settings)
-    return on_best_device(settings, partial(_load, design, scoring, settings))
+    model = on_best_device(settings, partial(_load_or_drop_drafter, design, scoring, settings))
+    if settings.max_ctx and model.context < settings.max_ctx:
+        warn(
+            f"the configured context of {settings.max_ctx} no longer fits, so it is "
+            f"{model.context}: free some memory, or run `lucebox configure --overwrite`"
+        )
+    return model
+
+
+def _load_or_drop_drafter(
+    design: Design, scoring: ScorerDesign | None, settings: Settings, device: Device
+) -> Model:
+    if not design.rider or needs_its_drafter(settings):
+        return _load(design, scoring, settings, device)
+    try:
+        return _load(design, scoring, settings, device, least_context=USEFUL_CONTEXT)
+    except (CheckpointError, EngineError, TooBigError) as error:
+        problem = str(error)
+    gc.collect()  # the error's frames hold what was loaded
+    is_own_head = isinstance(design.rider, Mtp)
+    plainer = settings.model_copy(update={"draft": "none" if is_own_head else None})
+    model = _load_or_drop_drafter(design_for(plainer), scoring, plainer, device)
+    warn_of_drafter(None if is_own_head else settings.draft, problem)  # so it was to blame
+    return model
 
 
 def _load(
-    design: Design, scoring: ScorerDesign | None, settings: Settings, device: Device
+    design: Design,
+    scoring: ScorerDesign | None,
+    settings: Settings,
+    device: Device,
+    least_context: int = 0,
 ) -> Model:
     checkpoint, config, graph, rider = design
     draft_device = device_for_draft(design, settings, device)
-    memory = device.free_bytes if isinstance(device, Gpu) else machine.available_memory()
+    memory = free_memory(device)
     memory -= scorer_bytes(scoring) if scoring else 0
     own = design if draft_device is device else design._replace(graph=only_pass(graph, 0))
     plan = make_plan(own, settings, memory, on_gpu=isinstance(device, Gpu))
     plan = replace(plan, draft_tensors=draft_tensors(design, settings))
-    if plan.limits.context > (trained := config.max_position_embeddings):
+    trained = config.max_position_embeddings
+    if plan.limits.context < min(least_context, settings.max_ctx or trained):
+        raise TooBigError(f"it leaves memory for a context of only {plan.limits.context}")
+    if plan.limits.context > trained:
         warn(f"{checkpoint.name} was trained on {trained} tokens; beyond that its output decays")
     tokenizer = checkpoint.load_tokenizer()
 
@@ -95,19 +133,19 @@ def _load(
     if scorer := Scorer(scoring, device) if scoring else None:
         check(device, scorer.program.graph, scorer.program.weights[0].tensors, KvTypes())
 
-    weights = [load(device, checkpoint, plan.tensors)]
+    # The drafter goes first, so that a fault in it does not cost the model's long load.
+    drafts = None
     if rider and plan.draft_tensors:
-        weights.append(load(draft_device, rider.checkpoint, plan.draft_tensors))
+        drafts = load(draft_device, rider.checkpoint, plan.draft_tensors)
+    weights = [load(device, checkpoint, plan.tensors), *filter(None, [drafts])]
     make = partial(Program if own is design else SplitProgram, graph, weights)
     plan, program = _largest(plan, make)
-    if settings.max_ctx and plan.limits.context < settings.max_ctx:
-        raise ContextTooBigError(settings.max_ctx, memory, plan.limits.context)
-    drafts = next(iter(weights[1:]), None)
+    require_context(settings, plan.limits.context, memory)
     return Model(checkpoint, config, tokenizer, plan, device, program, rider, drafts, scorer)
 
 
 def _largest(plan: Plan, make: Callable[[Limits], Program]) -> tuple[Plan, Program]:
-    """A GPU may have less room than it said: others use it too."""
+    """A device may have less room than it said: others use it too."""
     while True:
         try:
             return plan, make(plan.limits)

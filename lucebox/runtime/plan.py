@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from lucebox import machine
 from lucebox.checkpoint.quantize import quantized
 from lucebox.engine import PAGE_TOKENS, KvType, KvTypes, Limits, Tensor
 from lucebox.errors import LuceboxError
@@ -13,10 +14,11 @@ from lucebox.settings import Settings
 
 MAX_SEQUENCES = 64  # generating at once; more wait
 MAX_SLOTS = 96  # for those, and for snapshots
+FEWEST_SLOTS = 2  # a sequence, and the snapshot that its next turn resumes from
 KV_SHARE = 0.8  # of what is left, so that the cache at its fullest does not squeeze the machine
 GPU_KV_SHARE = 0.97
 GPU_CONTEXTS = 8  # pages take a GPU's memory at once, so a small model leaves the rest to others
-SLOT_SHARE = 0.25  # of that
+SLOT_SHARE = 0.25  # of the cache, unless the context needs it
 USEFUL_CONTEXT = 8192  # `auto` gives up precision rather than go below this
 GPU_USEFUL_CONTEXT = 32768
 SMALLEST_CONTEXT = 256
@@ -58,6 +60,7 @@ class Plan:
     footprint: Footprint
     limits: Limits
     prefix_budget: int  # bytes
+    is_coarsened: bool = False  # precision was given up for the sake of the context
 
     @property
     def weight_bytes(self) -> int:
@@ -75,42 +78,71 @@ def default_model(memory: int) -> str:
 def make_plan(
     design: Design, settings: Settings, memory: int, useful: int | None = None, on_gpu: bool = False
 ) -> Plan:
+    """To reach the wanted context it gives up precision, then slots, and only then falls short."""
     trained, rows = design.config.max_position_embeddings, settings.chunk + MAX_SEQUENCES
     own = [tensor for tensor in design.graph.tensors.values() if not tensor.name.startswith(PREFIX)]
     drafts, share = draft_tensors(design, settings), GPU_KV_SHARE if on_gpu else KV_SHARE
     useful = useful or (GPU_USEFUL_CONTEXT if on_gpu else USEFUL_CONTEXT)
+    wanted = settings.max_ctx or min(trained, useful)
 
-    for quant, types in _precisions(design, settings):
+    precisions = list(_precisions(design, settings))
+    for quant, types in precisions:
         tensors = quantized(own, quant)
         sizes = Footprint.of(design, types, rows, settings.max_ctx or trained, on_gpu)
         taken = sizes.fixed + weight_bytes(tensors + drafts, on_gpu)
         room = int((memory - taken) * share)
-        slots = min(MAX_SLOTS, max(2, int(room * SLOT_SHARE / sizes.slot))) if sizes.slot else 1
-        pages = (room - slots * sizes.slot) // max(1, sizes.page)
-        fitting = pages * PAGE_TOKENS
-        if fitting >= (settings.max_ctx or min(trained, useful)):
+        usual = PAGE_TOKENS * sizes.pages_in(room - _usual_slot_bytes(sizes, room))
+        if usual >= wanted:
             break
 
-    least = min(settings.max_ctx or trained, SMALLEST_CONTEXT)
-    if fitting < least:
-        needed = taken + (sizes.sequence(least) + sizes.slot) / share
-        can_shrink = design.checkpoint.format == "safetensors" and quant != "q4_k"
+    longest = PAGE_TOKENS * sizes.pages_in(room - FEWEST_SLOTS * sizes.slot)
+    if longest < (least := min(wanted, SMALLEST_CONTEXT)):
+        needed = taken + (pages_for(least) * sizes.page + FEWEST_SLOTS * sizes.slot) / share
+        remedies = ["a smaller model"]
+        if design.checkpoint.format == "safetensors" and quant != "q4_k":
+            remedies.insert(0, "--quant q4_k")
+        if not on_gpu and machine.address_limit() is not None:
+            remedies.append("a higher `ulimit -v`")
         raise TooBigError(
             f"{design.checkpoint.name} needs {needed / 1e9:.1f} GB of memory and "
-            f"{memory / 1e9:.1f} GB is free: try {'--quant q4_k or ' * can_shrink}a smaller model"
+            f"{memory / 1e9:.1f} GB is free: try {' or '.join(remedies)}"
         )
-    context = settings.max_ctx or min(trained, fitting)
-    if context > fitting:
-        raise ContextTooBigError(context, memory, fitting)
-    most = GPU_CONTEXTS * pages_for(max(context, USEFUL_CONTEXT)) if on_gpu else pages
-    pages = min(pages, most, MAX_SEQUENCES * pages_for(context))
-    limits = Limits(rows, MAX_SEQUENCES, context, pages, slots, types)
+    context = min(longest, settings.max_ctx or min(trained, max(usual, wanted)))
+    require_context(settings, context, memory)
 
-    pool, budget = pages * sizes.page + slots * sizes.slot, settings.prefix_cache_budget
-    usual = max(pool // 4, sizes.sequence(context * 5 // 4) + 3 * sizes.slot)
-    return Plan(
-        quant, tensors, drafts, sizes, limits, min(pool, usual if budget is None else budget)
-    )
+    pages, slots = _divide(sizes, room, context)
+    if on_gpu:
+        pages = min(pages, GPU_CONTEXTS * pages_for(max(context, USEFUL_CONTEXT)))
+    pages = min(pages, MAX_SEQUENCES * pages_for(context))
+    limits = Limits(rows, MAX_SEQUENCES, context, pages, slots, types)
+    budget = _prefix_budget(sizes, limits, settings.prefix_cache_budget)
+    return Plan(quant, tensors, drafts, sizes, limits, budget, (quant, types) != precisions[0])
+
+
+def require_context(settings: Settings, context: int, memory: int) -> None:
+    """A context that the user asked for is a demand. One that `configure` chose gives way."""
+    if settings.max_ctx and context < settings.max_ctx and not settings.is_fitted("max_ctx"):
+        raise ContextTooBigError(settings.max_ctx, memory, context)
+
+
+def _usual_slot_bytes(sizes: Footprint, room: int) -> int:
+    """Not rounded to whole slots, so that a larger room always leaves more for pages."""
+    return min(MAX_SLOTS * sizes.slot, max(FEWEST_SLOTS * sizes.slot, int(room * SLOT_SHARE)))
+
+
+def _divide(sizes: Footprint, room: int, context: int) -> tuple[int, int]:
+    """Returns the pages and the slots that fill the room, with pages for one whole context."""
+    if not sizes.slot:
+        return sizes.pages_in(room), 1
+    beside_context = room - pages_for(context) * sizes.page
+    slots = min(_usual_slot_bytes(sizes, room), beside_context) // sizes.slot
+    return sizes.pages_in(room - slots * sizes.slot), slots
+
+
+def _prefix_budget(sizes: Footprint, limits: Limits, asked: int | None) -> int:
+    pool = limits.pages * sizes.page + limits.slots * sizes.slot
+    usual = max(pool // 4, sizes.sequence(limits.context * 5 // 4) + 3 * sizes.slot)
+    return min(pool, usual if asked is None else asked)
 
 
 def draft_tensors(design: Design, settings: Settings) -> list[Tensor]:
@@ -119,13 +151,20 @@ def draft_tensors(design: Design, settings: Settings) -> list[Tensor]:
 
 
 def shrunk(plan: Plan) -> Plan | None:
-    """With a tenth fewer pages and slots, for a GPU that turned out to have less room."""
+    """A plan that is a tenth smaller, for a device that turned out to have less room.
+
+    Slots and the pages beyond one context go first.
+    """
     old = plan.limits
-    pages, slots = old.pages * 9 // 10, max(min(2, old.slots), old.slots * 9 // 10)
+    pages = max(pages_for(old.context), old.pages * 9 // 10)
+    slots = max(min(FEWEST_SLOTS, old.slots), old.slots * 9 // 10)
+    if (pages, slots) == (old.pages, old.slots):
+        pages = pages * 9 // 10
     if pages < pages_for(min(old.context, SMALLEST_CONTEXT)):
         return None
     limits = replace(old, pages=pages, slots=slots, context=min(old.context, pages * PAGE_TOKENS))
-    return replace(plan, limits=limits, prefix_budget=plan.prefix_budget * 9 // 10)
+    budget = _prefix_budget(plan.footprint, limits, plan.prefix_budget)
+    return replace(plan, limits=limits, prefix_budget=budget)
 
 
 def _precisions(design: Design, settings: Settings) -> Iterator[tuple[str, KvTypes]]:

@@ -1,10 +1,12 @@
 """Finds the checkpoints that the settings name, and makes a design of them."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 from lucebox import machine
 from lucebox.checkpoint import Checkpoint, open_checkpoint
 from lucebox.checkpoint.locate import Location, installed, locate
+from lucebox.checkpoint.retry import waiting_at_most
 from lucebox.console import warn
 from lucebox.errors import CheckpointError, LuceboxError
 from lucebox.models import Design, describe
@@ -15,6 +17,7 @@ from lucebox.settings import Settings
 from lucebox.settings.schema import SECTIONS
 
 DRAFT_FOLDER, SCORER_FOLDER = "draft", "scorer"  # among the models
+DRAFT_WAIT_SECONDS = 30  # for the hub's rate limit; the next start tries again
 
 
 def fetch(settings: Settings) -> Location:
@@ -22,19 +25,60 @@ def fetch(settings: Settings) -> Location:
 
 
 def fetch_draft(settings: Settings) -> Location | None:
-    if settings.speculation == "off" or not settings.draft or settings.draft.lower() == "none":
+    """Ahead of a start. A drafter that the server can do without is only warned of."""
+    try:
+        return _locate_draft(settings)
+    except CheckpointError as error:
+        if needs_its_drafter(settings):
+            raise
+        warn_of_drafter(settings.draft, str(error))
+        return None
+
+
+def needs_its_drafter(settings: Settings) -> bool:
+    """A drafter only adds speed, so it is left out if it fails, unless a flag asked for it."""
+    return settings.source("draft") == "flag"
+
+
+def warn_of_drafter(name: str | None, problem: str) -> None:
+    drafter = f"the drafter {name}" if name else "the model's MTP head"
+    warn(f"{drafter} is left out, which costs only speed: {problem}")
+
+
+def design_for(settings: Settings) -> Design:
+    """A drafter that fails gives way to the model's own MTP head, and that to none."""
+    location = fetch(settings)
+    try:
+        return _design(location, settings)
+    except CheckpointError as error:
+        if needs_its_drafter(settings) or _has_no_drafter(settings):
+            raise
+        design = design_for(
+            settings.model_copy(update={"draft": None if settings.draft else "none"})
+        )
+        warn_of_drafter(settings.draft, str(error))  # the model opens, so it was to blame
+        return design
+
+
+def _has_no_drafter(settings: Settings) -> bool:
+    return settings.speculation == "off" or (settings.draft or "").lower() == "none"
+
+
+def _locate_draft(settings: Settings) -> Location | None:
+    if _has_no_drafter(settings) or not settings.draft:
         return None
     return locate(settings.draft, settings.models / DRAFT_FOLDER)
 
 
-def design_for(settings: Settings) -> Design:
+def _design(location: Location, settings: Settings) -> Design:
     wants_mtp = settings.speculation == "auto" and not settings.draft
-    checkpoint = open_checkpoint(*fetch(settings), mtp=wants_mtp)
+    checkpoint = open_checkpoint(*location, mtp=wants_mtp)
     if factor := settings.rope_attention_factor:
         checkpoint = replace(
             checkpoint, config={**checkpoint.config, "rope_attention_factor": factor}
         )
-    draft = fetch_draft(settings)
+    with nullcontext() if needs_its_drafter(settings) else waiting_at_most(DRAFT_WAIT_SECONDS):
+        draft = _locate_draft(settings)
     design = describe(checkpoint, open_checkpoint(*draft) if draft else None, settings.draft_swa)
     if isinstance(design.rider, SmallModel):
         _check_vocabulary(checkpoint, design.rider.checkpoint)
@@ -76,7 +120,8 @@ def from_volume(settings: Settings) -> Settings:
     if not settings.draft and settings.speculation == "auto":
         for name in installed(settings.models / DRAFT_FOLDER):
             try:
-                design_for(with_draft := settings.model_copy(update={"draft": name}))
+                with_draft = settings.model_copy(update={"draft": name})
+                _design(fetch(settings), with_draft)
                 return with_draft
             except CheckpointError as error:
                 warn(f"the drafter {name} is left out: {error}")

@@ -24,43 +24,46 @@ from lucebox.server.metrics import Metrics
 from lucebox.server.openapi import openapi_document
 from lucebox.server.page import page
 from lucebox.server.props import props
+from lucebox.server.slot import ModelSlot, StillLoadingError
 from lucebox.server.wire import openai_error, status_of
+from lucebox.settings import Settings
 
 RETRY_SECONDS = "5"
 
 
-def create_app(assistant: Assistant) -> ASGIApp:
+def create_app(settings: Settings, slot: ModelSlot) -> ASGIApp:
     def post(path: str, shape: type[B], respond: Callable[[Assistant, B], Response]) -> Route:
         async def endpoint(request: Request) -> Response:
-            return await prepare(request, shape, partial(respond, assistant))
+            return await prepare(request, shape, partial(respond, await slot.get()))
 
         return Route(path, endpoint, methods=["POST"])
 
-    def get(path: str, answer: Callable[[Request], Any]) -> Route:
+    def get(path: str, answer: Callable[[Assistant, Request], Any]) -> Route:
         async def endpoint(request: Request) -> Response:
-            found = answer(request)
-            return found if isinstance(found, Response) else json_response(found)
+            return _as_response(answer(await slot.get(), request))
 
         return Route(path, endpoint, methods=["GET"])
 
-    def health(_: Request) -> Response:
-        alive = assistant.scheduler.alive
-        return json_response({"status": "ok" if alive else "failed"}, 200 if alive else 503)
+    def get_without_model(path: str, answer: Callable[[Request], Any]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            return _as_response(answer(request))
 
-    def models(request: Request) -> Any:
+        return Route(path, endpoint, methods=["GET"])
+
+    def models(assistant: Assistant, request: Request) -> Any:
         is_codex = "client_version" in request.query_params
         return (catalogue.codex_catalogue if is_codex else catalogue.model_list)(assistant)
 
-    metrics = Metrics(assistant.scheduler)
+    metrics = Metrics()
     routes = [
-        get("/", lambda _: page()),
-        get("/api/hello", lambda _: {"message": "hello"}),  # Claude Code's probe
-        get("/health", health),
-        get("/metrics", lambda _: metrics.response()),
-        get("/props", lambda _: props(assistant, endpoints)),
-        get("/openapi.json", lambda _: openapi_document()),
+        get_without_model("/", lambda _: page()),
+        get_without_model("/api/hello", lambda _: {"message": "hello"}),  # Claude Code's probe
+        get_without_model("/health", partial(health, slot)),
+        get("/metrics", lambda assistant, _: metrics.response(assistant.scheduler)),
+        get("/props", lambda assistant, _: props(assistant, endpoints)),
+        get_without_model("/openapi.json", lambda _: openapi_document()),
         get("/v1/models", models),
-        get("/v1/models/{model:path}", lambda _: catalogue.model_entry(assistant)),
+        get("/v1/models/{model:path}", lambda assistant, _: catalogue.model_entry(assistant)),
         post("/v1/completions", completions.CompletionRequest, completions.respond),
         post("/v1/chat/completions", chat_completions.ChatRequest, chat_completions.respond),
         post("/v1/messages", messages.MessagesRequest, messages.respond),
@@ -73,8 +76,8 @@ def create_app(assistant: Assistant) -> ASGIApp:
     ]
     endpoints: list[str] = [f"{min(route.methods or ())} {route.path_format}" for route in routes]
 
-    middleware = [Middleware(Guard, assistant.settings, error_response)]
-    if origins := assistant.settings.allow_origin:
+    middleware = [Middleware(Guard, settings, error_response)]
+    if origins := settings.allow_origin:
         cors = Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
         middleware.insert(0, cors)
     failures = (HTTPException, ClientDisconnect, LuceboxError, Exception)
@@ -84,6 +87,21 @@ def create_app(assistant: Assistant) -> ASGIApp:
         exception_handlers=dict.fromkeys(failures, error_response),
     )
     return Journal(Draining(app), metrics)
+
+
+def _as_response(answer: Any) -> Response:
+    return answer if isinstance(answer, Response) else json_response(answer)
+
+
+def health(slot: ModelSlot, request: Request) -> Response:
+    if slot.assistant and slot.assistant.scheduler.alive:
+        return json_response({"status": "ok"})
+    if not slot.is_loading:
+        return json_response({"status": "failed"}, 503)
+    entry_of(request.scope).error = StillLoadingError(slot.progress)
+    response = json_response({"status": "loading", "progress": slot.progress}, 503)
+    response.headers["retry-after"] = RETRY_SECONDS
+    return response
 
 
 def error_response(request: Request, error: Exception) -> Response:

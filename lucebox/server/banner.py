@@ -11,16 +11,20 @@ def banner(assistant: Assistant, url: str) -> str:
     plan, source, origins = model.plan, settings.source, envelope.sources
     keys, values = plan.limits.kv_types
     how = "as stored" if plan.quant == "none" else f"quantised to {plan.quant} at load"
+    is_as_placed = settings.placement in ("auto", model.device.name)
+    device_source = source("device") if is_as_placed else f"in place of {settings.placement}"
+    is_cut = settings.max_ctx and model.context < settings.max_ctx
+    context_source = f"in place of {settings.max_ctx}" if is_cut else source("max_ctx")
     lines = {
         "model": f"{assistant.name} ({source('model')}), {model.config.model_type}, "
         f"from {model.checkpoint.path}",
         "weights": f"{' + '.join(model.weight_types)}, {plan.weight_bytes / 1e9:.2f} GB, "
         f"{how} ({source('quant')})",
-        "engine": f"{model.device.name} ({source('device')}), "
+        "engine": f"{model.device.name} ({device_source}), "
         f"{model.device.kernels} kernels ({source('kernels')}), "
         f"{model.device.threads} threads ({source('threads')}), "
         f"chunk {settings.chunk} ({source('chunk')})",
-        "context": f"{model.context} tokens ({source('max_ctx')}), "
+        "context": f"{model.context} tokens ({context_source}), "
         f"{plan.footprint.page / PAGE_TOKENS / 1e3:.0f} kB of KV cache each as "
         f"{keys} ({source('cache_type_k')}) and {values} ({source('cache_type_v')})",
         "memory": f"{plan.estimate(1) / 1e9:.2f} GB, and "

@@ -1,14 +1,15 @@
-"""Starts the server: take the port, load the model, serve until told to stop."""
+"""Starts the server: take the port, serve while the model loads, and go on until told to stop."""
 
 import asyncio
 import gc
 import logging
+import os
 import signal
 import socket
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from hypercorn.asyncio import serve as run_hypercorn
 from hypercorn.config import Config
@@ -24,10 +25,14 @@ from lucebox.server.connection import close_connections_promptly
 from lucebox.server.guard import is_local
 from lucebox.server.intake import STALL_SECONDS
 from lucebox.server.notify import notify
+from lucebox.server.slot import LOADING, ModelSlot
 from lucebox.settings import Process, Settings
 
 DRAIN_SECONDS = 30  # the service unit and `docker stop` allow 45
 IDLE_CONNECTION_SECONDS = 620  # longer than clients keep theirs, so they never reuse a closed one
+LONG_LOAD_SECONDS = 3  # a shorter load says nothing before the banner
+STATUS_SECONDS = 1  # between reports to systemd
+UNWIND_SECONDS = 1  # for a load that is interrupted
 
 
 def run(settings: Settings) -> None:
@@ -35,9 +40,46 @@ def run(settings: Settings) -> None:
     logging.getLogger("lucebox").setLevel(logging.INFO)
     # First, so that a taken port is reported before a long download.
     listener = listen(settings.host, settings.port)
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    url = f"http://{host}:{listener.getsockname()[1]}"
+    slot = ModelSlot()
+    asyncio.run(serve(settings, slot, listener, partial(_until_stopped, settings, slot, url)))
+    slot.raise_if_failed()  # for the service to restart after
+
+
+async def _until_stopped(settings: Settings, slot: ModelSlot, url: str) -> None:
+    """Loads the model, and returns when it is time to stop.
+
+    SIGTERM lets the requests in flight end. SIGINT, or a failed device, fails them at once.
+    """
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+
+    def stop(patience: float) -> None:
+        loop.call_later(patience, slot.close)
+        stopping.set()
+
+    loop.add_signal_handler(signal.SIGTERM, stop, DRAIN_SECONDS)
+    loop.add_signal_handler(signal.SIGINT, stop, 0)
+    stopped = asyncio.create_task(stopping.wait())
+    loading = asyncio.create_task(slot.load(partial(_load, settings)))
+    reporting = asyncio.create_task(_report_progress(slot, url))
+    await asyncio.wait([loading, stopped], return_when=asyncio.FIRST_COMPLETED)
+    reporting.cancel()
+    if not loading.done():
+        await _abandon(slot, loading)
+    if not (assistant := slot.assistant):
+        return
+
+    assistant.scheduler.stopped.add_done_callback(partial(_set_if_failed, loop, stopping))
+    console.print(banner(assistant, url))
+    notify("READY=1", f"STATUS=Serving {assistant.name} on {url}")
+    await stopped
+    notify("STOPPING=1", "STATUS=Finishing the requests in flight")
+
+
+def _load(settings: Settings) -> Assistant:
     if Process().in_image:
         settings = from_volume(settings)
-    notify("STATUS=Loading the model")
     assistant = Assistant(load_model(settings), settings)
     gc.freeze()  # what exists now is here to stay, and scanning it would stall streams
 
@@ -45,27 +87,29 @@ def run(settings: Settings) -> None:
         warn(f"effort tiers adjusted to rise in order and fit the limits: {', '.join(adjusted)}")
     if not settings.api_key and not is_local(settings):
         warn(f"anyone who can reach {settings.host} can use this server: consider --api-key")
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    url = f"http://{host}:{listener.getsockname()[1]}"
-    asyncio.run(serve(assistant, listener, partial(_until_signalled, assistant, url)))
-    assistant.scheduler.stopped.result()  # a failure, for the service to restart after
+    return assistant
 
 
-async def _until_signalled(assistant: Assistant, url: str) -> None:
-    """SIGTERM lets the requests in flight end. SIGINT, or a failed device, fails them at once."""
-    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+async def _report_progress(slot: ModelSlot, url: str) -> None:
+    """Keeps systemd informed, and tells the user where to look if the load is a long one."""
+    notify(f"STATUS={LOADING}")
+    await asyncio.sleep(LONG_LOAD_SECONDS)
+    while not slot.tracker.current:  # a model may yet be refused, which is to take one line
+        await asyncio.sleep(STATUS_SECONDS)
+    console.print(f"Still loading; {url} shows the progress")
+    while True:
+        notify(f"STATUS={slot.progress}")
+        await asyncio.sleep(STATUS_SECONDS)
 
-    def stop(patience: float) -> None:
-        loop.call_later(patience, assistant.scheduler.close)
-        stopping.set()
 
-    loop.add_signal_handler(signal.SIGTERM, stop, DRAIN_SECONDS)
-    loop.add_signal_handler(signal.SIGINT, stop, 0)
-    assistant.scheduler.stopped.add_done_callback(partial(_set_if_failed, loop, stopping))
-    console.print(banner(assistant, url))
-    notify("READY=1", f"STATUS=Serving {assistant.name} on {url}")
-    await stopping.wait()
-    notify("STOPPING=1", "STATUS=Finishing the requests in flight")
+async def _abandon(slot: ModelSlot, loading: asyncio.Task[None]) -> NoReturn:
+    """Ends the process in the middle of a load, which gets a moment to delete what it began."""
+    notify("STOPPING=1")
+    slot.tracker.cancel()
+    await asyncio.wait([loading], timeout=UNWIND_SECONDS)
+    console.show_cursor()  # a progress bar hides it
+    # An ordinary exit would wait for a thread that may be stuck in a socket or in the engine.
+    os._exit(0)
 
 
 def _set_if_failed(
@@ -95,7 +139,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 async def serve(
-    assistant: Assistant, listener: socket.socket, stop: Callable[[], Awaitable[Any]]
+    settings: Settings, slot: ModelSlot, listener: socket.socket, stop: Callable[[], Awaitable[Any]]
 ) -> None:
     """Serves until `stop` returns, and then until the requests in flight have ended."""
     close_connections_promptly()
@@ -105,8 +149,8 @@ async def serve(
     config.keep_alive_timeout = IDLE_CONNECTION_SECONDS
     config.graceful_timeout = DRAIN_SECONDS + 5
     config.backlog = 1024
-    app: Any = create_app(assistant)
+    app: Any = create_app(settings, slot)
     try:
         await run_hypercorn(app, config, shutdown_trigger=stop, mode="asgi")
     finally:
-        assistant.scheduler.close()
+        slot.close()

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lucebox.runtime.job import Job
 from lucebox.server.metrics import Metrics
+from lucebox.server.slot import StillLoadingError
 from lucebox.server.wire import message_of
 
 POLLED = ("/health", "/metrics")  # logged only when they fail
@@ -56,10 +57,17 @@ class Journal:
         route = scope["route"].path_format if "route" in scope else "other"
         self._metrics.count_request(route, entry.status, seconds)
         self._metrics.count_jobs(entry.jobs, entry.first_output and entry.first_output - began)
-        if route not in POLLED or entry.status != 200:
+        if not _is_poll(scope["method"], route, entry):
             request = f"{scope['method']} {scope['raw_path'].decode('latin-1')[:200]}"
             line = f"{request} {entry.status} {seconds:.2f}s{_outcome(entry)}"
             log.info("%s", line.encode("unicode_escape").decode())
+
+
+def _is_poll(method: str, route: str, entry: Entry) -> bool:
+    """Scripts and pages wait for a load by asking any of the GET routes over and over."""
+    if isinstance(entry.error, StillLoadingError):
+        return method != "POST"
+    return route in POLLED and entry.status == 200
 
 
 def _outcome(entry: Entry) -> str:

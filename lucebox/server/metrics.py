@@ -19,11 +19,10 @@ from lucebox.runtime.scheduler import Scheduler
 SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
 
 
-class Metrics(Collector):
+class Metrics:
     """Requests are counted as they end. The scheduler is read when it is asked about."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         self._requests = Counter(
             "lucebox_requests", "Requests that have ended.", ["route", "status"], registry=registry
@@ -46,7 +45,6 @@ class Metrics(Collector):
         )
         self.count_jobs([], None)  # so that each kind starts at 0
         ProcessCollector(registry=registry)
-        registry.register(self)
 
     def count_request(self, route: str, status: int, seconds: float) -> None:
         self._requests.labels(route, status).inc()
@@ -65,6 +63,15 @@ class Metrics(Collector):
             self._tokens.labels(kind).inc(count)
         if first_output_seconds is not None:
             self._first_output.observe(first_output_seconds)
+
+    def response(self, scheduler: Scheduler) -> Response:
+        text = generate_latest(self._registry) + generate_latest(SchedulerCollector(scheduler))
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+
+class SchedulerCollector(Collector):
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
 
     def collect(self) -> Iterator[Metric]:
         scheduler, memory = self._scheduler, self._scheduler.memory
@@ -89,9 +96,6 @@ class Metrics(Collector):
         yield CounterMetricFamily(
             "lucebox_preemptions", "Generations paused for lack of pages.", scheduler.preemptions
         )
-
-    def response(self) -> Response:
-        return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
 
 
 def _labelled(family: CounterMetricFamily | GaugeMetricFamily, values: dict[str, float]) -> Metric:

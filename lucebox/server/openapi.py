@@ -57,7 +57,7 @@ def openapi_document() -> Json:
     paths = {
         "/": _get("A chat, and the live status", out.STRING, "text/html", security=[]),
         "/api/hello": _get("Answers Claude Code's probe", out.record(message=out.STRING)),
-        "/health": _get("Whether the engine is running", out.HEALTH, security=[]),
+        "/health": _get("Whether the engine runs, or how far the load is", out.HEALTH, security=[]),
         "/metrics": _get("Metrics for Prometheus", out.STRING, "text/plain"),
         "/props": _get("The effective settings", out.PROPS),
         "/openapi.json": _get("This document", out.OBJECT),

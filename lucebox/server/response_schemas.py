@@ -37,7 +37,8 @@ def word(choices: str) -> Json:
 
 # Shared
 
-HEALTH = record(status=word("ok failed"))
+PROGRESS = record(each(STRING, "stage message") | each(nullable(COUNT), "done total"))
+HEALTH = record(status=word("ok loading failed"), optional={"progress": PROGRESS})
 OPENAI_ERROR = record(
     error=record(each(STRING, "message type") | each(nullable(STRING), "param code"))
 )

@@ -17,6 +17,7 @@ from lucebox.settings.schema import SECTIONS
 
 FORMAT = 1
 RECORDS = ("host", "autotune", "benchmark")  # sections that tell how the settings came about
+FITTED = "fitted"
 
 
 class Entry(NamedTuple):
@@ -47,6 +48,15 @@ def autotune_record(source: str) -> dict[str, Any]:
     return {"source": source, "timestamp": datetime.now(UTC).replace(microsecond=0)}
 
 
+def fitted_record(settings: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Notes under [host] what `configure` chose. With the values, so that a later edit shows."""
+    return {FITTED: [_as_fitted(name, value) for name, value in settings.items()]}
+
+
+def _as_fitted(name: str, value: Any) -> str:
+    return f"{name} {str(value).strip().lower()}"
+
+
 class ConfigFile:
     def __init__(self, path: Path, text: str | None = None) -> None:
         """A missing file is an empty one."""
@@ -75,6 +85,15 @@ class ConfigFile:
                 raise LuceboxError(f"{place}: {name} is set twice")
             found[name] = Entry(value, f"{place}: {name}")
         return found
+
+    def fitted(self) -> frozenset[str]:
+        """The settings that still have the value that `configure` chose for them."""
+        record = self._document.get(_spelling(self._document, "host"))
+        noted = record.get(_spelling(record, FITTED)) if isinstance(record, dict) else None
+        if not isinstance(noted, list):
+            return frozenset()
+        entries = self.entries().items()
+        return frozenset(name for name, entry in entries if _as_fitted(name, entry.value) in noted)
 
     def save(
         self,

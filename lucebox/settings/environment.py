@@ -3,11 +3,13 @@
 import os
 from functools import cache
 from pathlib import Path
+from typing import Self
 
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from lucebox.console import warn
+from lucebox.errors import LuceboxError, first_problem
 from lucebox.settings.values import UserPath
 
 # Other names for a setting. Its own LUCEBOX_ name wins.
@@ -49,14 +51,31 @@ def variable_for(setting: str) -> tuple[str, str] | None:
     return found
 
 
-def host_facts() -> dict[str, str]:
-    """Those that a launcher found for a container, or a user stated."""
-    prefix = "LUCEBOX_HOST_"
-    return {
-        name.removeprefix(prefix): value
-        for name, value in os.environ.items()
-        if name.startswith(prefix) and value
-    }
+def cuda_visible_devices() -> list[str] | None:
+    """The entries of CUDA_VISIBLE_DEVICES. An empty one hides every GPU, unlike an unset one."""
+    value = os.getenv("CUDA_VISIBLE_DEVICES")
+    return None if value is None else [entry.strip() for entry in value.split(",")]
+
+
+class StatedFacts(BaseModel):
+    """LUCEBOX_HOST_ variables: facts that a launcher found for a container, or a user stated."""
+
+    model_config = ConfigDict(alias_generator=str.upper, allow_inf_nan=False)
+
+    @classmethod
+    def read(cls, **probed: str) -> Self:
+        """The variables beat what was `probed`."""
+        prefix = "LUCEBOX_HOST_"
+        stated = {
+            name.removeprefix(prefix): value
+            for name, value in os.environ.items()
+            if name.startswith(prefix) and value
+        }
+        try:
+            return cls(**probed | stated)
+        except ValidationError as error:
+            field, complaint = first_problem(error)
+            raise LuceboxError(f"{prefix}{field}: {complaint}") from None
 
 
 class Process(BaseSettings):

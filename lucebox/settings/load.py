@@ -42,7 +42,8 @@ def load_settings(*, afresh: bool = False, **flags: Any) -> Settings:
         for name, value in flags.items()
         if value is not None
     }
-    stored = _kept_afresh() if afresh else _from_config(config_path())
+    file = None if afresh else ConfigFile(config_path())
+    stored = _from_config(file) if file else _kept_afresh()
     asked = (from_environment | from_flags).get("model")
     if asked and "model" in stored and asked.value != stored["model"].value:
         stored = {name: entry for name, entry in stored.items() if name not in FOR_ONE_MODEL}
@@ -53,6 +54,7 @@ def load_settings(*, afresh: bool = False, **flags: Any) -> Settings:
     }
     settings = validated({name: e for layer in layers.values() for name, e in layer.items()})
     settings._sources = {name: source for source, layer in layers.items() for name in layer}
+    settings._fitted = {name: getattr(settings, name) for name in file.fitted()} if file else {}
     return settings
 
 
@@ -70,7 +72,8 @@ def is_path(name: str) -> bool:
 
 def _kept_afresh() -> dict[str, Entry]:
     try:
-        kept = {name: e for name, e in _from_config(config_path()).items() if name not in CHOSEN}
+        stored = _from_config(ConfigFile(config_path()))
+        kept = {name: entry for name, entry in stored.items() if name not in CHOSEN}
         validated(kept)
     except LuceboxError as error:
         warn(f"nothing is carried over: {error}")
@@ -78,10 +81,10 @@ def _kept_afresh() -> dict[str, Entry]:
     return kept
 
 
-def _from_config(path: Path) -> dict[str, Entry]:
+def _from_config(file: ConfigFile) -> dict[str, Entry]:
     """An empty string is no value. A relative path starts from the file, wherever lucebox runs."""
-    entries = {name: e for name, e in ConfigFile(path).entries().items() if e.value != ""}
+    entries = {name: e for name, e in file.entries().items() if e.value != ""}
     for name, (value, place) in entries.items():
         if is_path(name) and isinstance(value, str) and not value.startswith("~"):
-            entries[name] = Entry(path.parent / value, place)
+            entries[name] = Entry(file.path.parent / value, place)
     return entries

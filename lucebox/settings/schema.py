@@ -176,6 +176,7 @@ class Settings(BaseModel):
     container: str = _service("lucebox", "The container's name.", pattern=r"^\w[\w.-]+$")
 
     _sources: dict[str, Source] = PrivateAttr({})
+    _fitted: dict[str, Any] = PrivateAttr({})
 
     @property
     def placement(self) -> str:
@@ -188,6 +189,10 @@ class Settings(BaseModel):
 
     def source(self, name: str) -> Source:
         return self._sources.get(name, "default")
+
+    def is_fitted(self, name: str) -> bool:
+        """Whether `configure` chose this value, so that it may give way if the machine changes."""
+        return self.source(name) == "config" and self._fitted.get(name) == getattr(self, name)
 
     def plain(self, name: str) -> Any:
         """As TOML or JSON would hold it."""

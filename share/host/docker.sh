@@ -1,9 +1,8 @@
 # shellcheck shell=bash disable=SC2154 # main.sh sets the variables
-# The Docker runtime. Folders are mounted at their own paths, so that settings mean the same inside.
+# The commands of the Docker runtime.
 
 image=$(setting image lucebox):$(word_setting variant cpu)
 container=$(setting container lucebox)
-models=$(path_setting models "${XDG_DATA_HOME:-$HOME/.local/share}/lucebox/models")
 
 need_docker() {
     docker version >/dev/null 2>&1 || die "Docker is not reachable: install and start it, then" \
@@ -31,68 +30,36 @@ pull_image() {
     exec docker pull "$image"
 }
 
-# mount PATH [:ro], unless it is empty or lies in what is mounted already.
-mount() {
-    local other
-    for other in "" ${mounted[@]+"${mounted[@]}"}; do
-        if [[ $1 == "$other" || (-n $other && $1 == "$other"/*) ]]; then return; fi
-    done
-    if [[ ! -e $1 ]]; then mkdir -p "$1"; fi # or Docker would make it, for root
-    mounted+=("$1")
-    run+=(--volume "$1:$1${2:-}")
-}
-
-mount_existing() { if [[ -e $1 ]]; then mount "$1" :ro; fi; }
-
-# Starts the array `run`. Variables are passed by name, which keeps secrets out of process lists.
-start_run_line() {
-    local name
-    run=(docker run --rm --init --pull never --user "$(id -u):$(id -g)")
-    if [[ $image == *:cuda ]]; then run+=(--gpus all); fi
-    mounted=()
-    mount "$models"
-    run+=(--env "LUCEBOX_MODELS=$models" --env "LUCEBOX_HOME=$home" --env "HOME=$HOME")
-    run+=(--env "LUCEBOX_CACHE_DIR=$(path_setting cache_dir "$models/.lucebox/cache")")
-    for name in cache_dir kv_cache_dir; do mount "$(path_setting "$name" "")"; done
-    for name in model draft model_cards_dir chat_template_file; do
-        mount_existing "$(path_setting "$name" "")"
-    done
-    for name in $(compgen -e); do
-        case $name in
-        LUCEBOX_HOME | LUCEBOX_MODELS | LUCEBOX_CACHE_DIR | LUCEBOX_LAUNCHER) ;;
-        LUCEBOX_* | DFLASH_* | PFLASH_* | HF_TOKEN | HF_ENDPOINT) run+=(--env "$name") ;;
-        esac
-    done
-}
-
 # Sets `run` to the line that serves. --host and --port apply to the host's side.
 serve_line() {
-    local host port words=()
-    host=$(setting host 127.0.0.1) port=$(setting port 8080 | tr -d _)
-    start_run_line
+    local host port others=()
+    host=$(setting host 127.0.0.1)
+    port=$(setting port 8080 | tr -d _)
     while (($#)); do
         case $1 in
-        --host=* | --port=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
-        --host) host=${2:?needs a value} && shift ;;
-        --port) port=${2:?needs a value} && shift ;;
-        */* | *.gguf)
-            if [[ -e $1 ]]; then set -- "$(absolute "${1#./}" "$PWD")" "${@:2}"; fi
-            mount_existing "$1"
-            words+=("$1")
-            ;;
-        *) words+=("$1") ;;
+        --host=*) host=${1#*=} ;;
+        --port=*) port=${1#*=} ;;
+        --host) host=${2:-} && shift ;;
+        --port) port=${2:-} && shift ;;
+        *) others+=("$1") ;;
         esac
-        shift
+        shift || break
     done
+    [[ -n $host ]] || die "--host needs a value"
+    [[ -n $port ]] || die "--port needs a value"
     [[ $port =~ ^[0-9]+$ ]] || die "the port must be a plain number, not $port"
-    mount_existing "$config"
-    run+=(--env "LUCEBOX_PUBLISHED_ON=$host")
+
+    start_run_line serve ${others[@]+"${others[@]}"}
+    mount "$config" ro
+    add_mount_options
+    set_variable LUCEBOX_PUBLISHED_ON "$host"
+    pass_variables bridge
     case $host in
     localhost) host=127.0.0.1 ;;
     *:*) host="[$host]" ;;
     esac
     run+=(--name "$container" --publish "$host:$port:8080" --stop-timeout 40)
-    run+=("$image" serve ${words[@]+"${words[@]}"})
+    run+=("$image" "${words[@]}")
 }
 
 print_run() {
@@ -119,15 +86,26 @@ serve_in_container() {
 }
 
 run_cli_in_image() {
-    local fact
+    local fact name
     need_image
-    start_run_line
+    start_run_line "$@"
     while read -r fact; do
-        local name=LUCEBOX_HOST_${fact%%=*}
-        if [[ -z ${!name:-} ]]; then run+=(--env "LUCEBOX_HOST_$fact"); fi
+        name=LUCEBOX_HOST_${fact%%=*}
+        if [[ -z ${!name:-} ]]; then set_variable "$name" "${fact#*=}"; fi
     done < <(bash "$scripts/facts.sh")
-    mount "$home"
-    if [[ $PWD != / ]]; then mount "$PWD" && run+=(--workdir "$PWD"); fi
+    make_folder LUCEBOX_HOME "$home"
+    mount "$home" rw
+    if [[ -L $config && -e $config ]]; then
+        # A rewrite replaces the file that the link leads to, which takes its folder.
+        mount "$(dirname "$(absolute "$(readlink "$config")" "$home")")" rw
+        mount "$config" rw
+    fi
+    if [[ $PWD != / ]]; then
+        mount "$(pwd -P)" rw
+        run+=(--workdir "$(pwd -P)")
+    fi
+    add_mount_options
+    pass_variables host
     if [[ -t 0 && -t 1 ]]; then run+=(--interactive --tty); fi
-    exec "${run[@]}" --network host --no-healthcheck "$image" lucebox "$@"
+    exec "${run[@]}" --network host --no-healthcheck "$image" lucebox ${words[@]+"${words[@]}"}
 }

@@ -13,6 +13,10 @@ done
 shift
 
 source "$scripts/settings.sh"
+source "$scripts/environment.sh"
+source "$scripts/paths.sh"
+source "$scripts/mounts.sh"
+source "$scripts/container.sh"
 source "$scripts/docker.sh"
 source "$scripts/service.sh"
 

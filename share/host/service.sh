@@ -1,7 +1,9 @@
 # shellcheck shell=bash disable=SC2154 # main.sh sets the variables
 # The systemd user service.
 
-unit_file=${XDG_CONFIG_HOME:-$HOME/.config}/systemd/user/lucebox.service
+unit_folder=$(absolute "${XDG_CONFIG_HOME:-$HOME/.config}" "$PWD")/systemd/user
+unit_file=$unit_folder/lucebox.service
+environment_file=$unit_folder/lucebox.env
 
 need_systemd() {
     systemctl --user show-environment >/dev/null 2>&1 ||
@@ -20,11 +22,15 @@ unit_quoted() {
     done | cut -c2-
 }
 
+# EnvironmentFile takes no quotes, but it expands specifiers and wildcards.
+unit_pattern() { sed 's/[][\\*?]/\\&/g; s/%/%%/g' <<<"$1"; }
+
 # It pins no setting, which would mask later edits of config.toml.
 unit_text() {
-    local kind=notify
+    local kind=notify name
     if [[ $(word_setting runtime native) == docker ]]; then
-        kind="exec"$'\n'"ExecStop=-$(unit_quoted "$(command -v docker)") stop -t 40 $container"
+        name=$(stored container)
+        kind="exec"$'\n'"ExecStop=-$(unit_quoted "$(command -v docker)") stop -t 40 ${name:-lucebox}"
     fi
     cat <<EOF
 [Unit]
@@ -33,7 +39,8 @@ Description=lucebox, a local LLM server
 [Service]
 Type=$kind
 ExecStart=$(unit_quoted "${cli[@]}") serve
-Environment=$(unit_quoted "PATH=$PATH" "LUCEBOX_HOME=$home")
+Environment=$(unit_quoted "PATH=$(search_path "$PATH")" "LUCEBOX_HOME=$home")
+EnvironmentFile=$(unit_pattern "$environment_file")
 # A first start may download and quantise a model.
 TimeoutStartSec=infinity
 TimeoutStopSec=45
@@ -46,39 +53,103 @@ WantedBy=default.target
 EOF
 }
 
-# The service will not have this shell's variables.
+# Others can read a unit, on disk and through systemctl, so the variables have a file of their own.
+write_environment_file() {
+    local partial name value special
+    partial=$(mktemp "$environment_file.XXXXXX") # mode 0600 from the start
+    {
+        echo "# Written by 'lucebox install', from its shell. Settings belong in config.toml."
+        for name in $(service_variables); do
+            value=$(service_value "$name")
+            for special in \\ \" \` \$; do value=${value//"$special"/\\$special}; done
+            printf '%s="%s"\n' "$name" "$value"
+        done
+    } >"$partial"
+    mv "$partial" "$environment_file"
+}
+
+# is_saved NAME VALUE: whether config.toml says the same.
+is_saved() {
+    local value saved
+    if [[ -n $(path_kind "$1") ]]; then
+        value=$(anchored "$1" "$2")
+        saved=$(stored_path "$1")
+        [[ ${value%/} == "${saved%/}" || $value -ef $(absolute "$saved" /) ]]
+    elif [[ $1 == runtime ]]; then
+        [[ $(word_setting runtime "") == "$(stored runtime | tr '[:upper:]' '[:lower:]')" ]]
+    else
+        [[ $2 == "$(stored "$1")" ]]
+    fi
+}
+
+# The service takes its settings from config.toml alone. Without these, it would run something
+# other than what was installed.
 refuse_unsaved_settings() {
-    local name
+    local name variable
     for name in runtime model models draft; do
-        case $(stored "$name") in "$(setting "$name" "")" | "$(path_setting "$name" "")") continue ;; esac
-        die "the service would not see the $name that the environment sets:" \
-            "unset it, or run 'lucebox config set $name $(setting "$name" "")'"
+        variable=$(variable_for "$name")
+        if [[ -z $variable ]] || is_saved "$name" "${!variable}"; then continue; fi
+        die "the service would not see the $name that $variable sets:" \
+            "unset it, or run 'lucebox config set $name $(printf %q "${!variable}")'"
+    done
+}
+
+warn_of_unsaved_settings() {
+    local variable name unsaved=()
+    for variable in $(compgen -e); do
+        if ! is_setting_variable "$variable" || [[ -z ${!variable} ]]; then continue; fi
+        name=$(setting_of "$variable")
+        if ! is_saved "$name" "${!variable}"; then unsaved+=("$variable"); fi
+    done
+    if ((${#unsaved[@]})); then
+        warn "the service takes its settings from config.toml, and not from ${unsaved[*]}:" \
+            "save what it needs with 'lucebox config set'"
+    fi
+}
+
+warn_of_relative_checkpoints() {
+    local name value
+    for name in model draft prefill_drafter; do
+        value=$(stored "$name")
+        if [[ $(anchored "$name" "$value") == "$value" || $value == /* ]]; then continue; fi
+        if [[ -e $(without_quant "$(checkpoint_folder "$name")/$value") ]]; then continue; fi
+        warn "the service does not start in this folder, where the $name $value lies:" \
+            "run 'lucebox config set $name $(printf %q "$value")' here to save its whole path"
     done
 }
 
 install_service() {
+    local kept next=start
     need_systemd
     [[ -f $config ]] || "${cli[@]}" configure
     refuse_unsaved_settings
+    warn_of_unsaved_settings
+    warn_of_relative_checkpoints
     "${cli[@]}" download-models >/dev/null
-    mkdir -p "$(dirname "$unit_file")"
+
+    if [[ -f $unit_file ]]; then next=restart; fi
+    mkdir -p "$unit_folder"
+    write_environment_file
     unit_text >"$unit_file.partial"
     mv "$unit_file.partial" "$unit_file"
     systemctl --user daemon-reload
     systemctl --user enable lucebox
-    echo "Installed $unit_file. Next: lucebox start"
+
+    kept=$(service_variables)
+    if [[ -n $kept ]]; then echo "Kept from this shell, in $environment_file: ${kept//$'\n'/ }"; fi
+    echo "Installed $unit_file. Next: lucebox $next"
     if [[ $(loginctl show-user "$(id -un)" --property=Linger 2>/dev/null) != Linger=yes ]]; then
-        echo "lucebox: warning: it runs only while you are logged in, until you run:" \
-            "sudo loginctl enable-linger $(id -un)" >&2
+        warn "it runs only while you are logged in, until you run:" \
+            "sudo loginctl enable-linger $(id -un)"
     fi
 }
 
 uninstall_service() {
     need_unit
     systemctl --user disable --now lucebox
-    rm "$unit_file"
+    rm -f "$unit_file" "$environment_file" "$environment_file".??????
     systemctl --user daemon-reload
-    echo "Removed $unit_file. The config and the models stay."
+    echo "Removed $unit_file and its variables. The config and the models stay."
 }
 
 control_service() {

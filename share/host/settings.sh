@@ -6,6 +6,8 @@ die() {
     exit 1
 }
 
+warn() { echo "lucebox: warning: $*" >&2; }
+
 # absolute PATH FOLDER
 absolute() {
     case $1 in
@@ -13,6 +15,17 @@ absolute() {
     \~ | \~/*) echo "$HOME${1:1}" ;;
     *) echo "$2/$1" ;;
     esac
+}
+
+# from_here PATH: absolute and without "..", so that it no longer needs the current folder.
+from_here() {
+    local path
+    path=$(absolute "${1#./}" "$(pwd -P)")
+    if [[ $path =~ ^(.*/\.\.)(/.*)?$ && -d ${BASH_REMATCH[1]} ]]; then
+        path=$(cd -P "${BASH_REMATCH[1]}" && pwd)${BASH_REMATCH[2]}
+    fi
+    if [[ $path == //* ]]; then path=${path#/}; fi
+    echo "$path"
 }
 
 home=$(absolute "${LUCEBOX_HOME:-$HOME/.lucebox}" "$PWD")
@@ -29,19 +42,29 @@ stored() {
     fi
 }
 
+# variable_for NAME: the variable that sets it, if any. Of the aliases, only paths matter here.
+variable_for() {
+    local variable alias=
+    case $1 in
+    model) alias=DFLASH_TARGET ;;
+    draft) alias=DFLASH_DRAFT ;;
+    prefill_drafter) alias=DFLASH_PREFILL_DRAFTER ;;
+    model_cards_dir) alias=DFLASH_MODEL_CARDS_DIR ;;
+    esac
+    for variable in "LUCEBOX_$(tr '[:lower:]' '[:upper:]' <<<"$1")" $alias; do
+        if [[ -n ${!variable:-} ]]; then
+            echo "$variable"
+            return
+        fi
+    done
+}
+
 # setting NAME DEFAULT: from the environment, else config.toml.
 setting() {
     local variable value
-    variable=LUCEBOX_$(tr '[:lower:]' '[:upper:]' <<<"$1") value=$(stored "$1")
-    echo "${!variable:-${value:-$2}}"
-}
-
-# path_setting NAME DEFAULT: a relative path in config.toml starts from that file.
-path_setting() {
-    local value
-    value=$(setting "$@")
-    if [[ $value == "$(stored "$1")" ]]; then set -- "$home"; else set -- "$PWD"; fi
-    if [[ -n $value ]]; then absolute "$value" "$1"; fi
+    variable=$(variable_for "$1")
+    if [[ -n $variable ]]; then value=${!variable}; else value=$(stored "$1"); fi
+    echo "${value:-$2}"
 }
 
 word_setting() { setting "$@" | tr '[:upper:]' '[:lower:]'; }

@@ -70,14 +70,14 @@ def test_the_attention_factor_can_be_overridden(tmp_path):
     assert error(path, "laguna", rope_attention_factor=1) > 0.1
 
 
-def test_shards_with_nothing_needed_are_never_opened(tmp_path):
+def test_shards_with_nothing_needed_are_never_opened(tmp_path, capsys):
     path = families.write(tmp_path, "qwen35-nested", shards=2)
     index = json.loads((path / "model.safetensors.index.json").read_text())
     index["weight_map"] |= {"model.visual.eye.weight": "absent-1", "mtp.fc.weight": "absent-2"}
     (path / "model.safetensors.index.json").write_text(json.dumps(index))
     assert error(path, "qwen35", speculation="off") == error(path, "qwen35", draft="none") < 0.01
-    with pytest.raises(CheckpointError, match="absent-2"):
-        load(path)
+    assert "absent" not in capsys.readouterr().err
+    assert load(path).rider is None and "absent-2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from lucebox import machine
 from lucebox.errors import LuceboxError
 from support import drafts, families, tiny
 from support.scheduling import GREEDY, PLAIN, SEEDED, make_rows_free
@@ -61,6 +62,24 @@ def test_only_auto_leaves_a_gpu_that_is_too_small(emulator, tiny_model, capsys):
         load(tiny_model)
     assert load(tiny_model, device="auto").device.name == "cpu"
     assert "RUNNING ON THE CPU" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("no_driver")
+def test_unified_memory_is_planned_by_what_the_system_has(emulator, host, tiny_model, monkeypatch):
+    """CUDA would count the page cache as taken."""
+    host.has_gpus(*["NVIDIA GB10, 12.1, [N/A], [N/A], 580.95.05"] * 2)
+    monkeypatch.setattr(machine, "available_memory", lambda: 100_000_000)
+    with pytest.raises(LuceboxError, match=r"needs 0.2 GB of memory and 0.1 GB is free"):
+        load(tiny_model)
+
+
+def test_a_drafter_that_the_gpu_has_no_room_for_after_all(emulator, host, tiny_model, capsys):
+    wide = tiny.write_safetensors(host.folder / "wide", tiny.BASE | {"intermediate_size": 32768})
+    host.write_config(f'draft = "{wide}"')
+    emulator("TAKEN", 890_000_000)
+    model = load(tiny_model, max_ctx=256, chunk=16)
+    assert (model.device.backend, model.rider) == ("cuda", None)
+    assert re.search("the drafter .* is left out.*out of GPU memory", capsys.readouterr().err)
 
 
 def test_a_gpu_that_is_not_there(tiny_model):

@@ -12,12 +12,15 @@ import pytest
 from lucebox.errors import LuceboxError
 from support import families
 from support.host import ROOT
-from support.stepping import load
+from support.stepping import IS_SLOW, load
 
 
 @pytest.fixture
 def plant(emulator, tmp_path, monkeypatch):
     """Builds a copy of the library with one change to recurrent.cu, and uses that."""
+
+    if not IS_SLOW:
+        pytest.skip("needs the emulator under ASan, as make cuda-check runs it")
 
     def build(old, new):
         library = Path(os.environ["LUCEBOX_CUDA_LIBRARY"])

@@ -16,6 +16,8 @@ from support.stepping import (
     sequence_of,
 )
 
+PRODUCT_ERROR = 4e-6  # of the sum of its terms' sizes
+
 
 def run(graph, kernels, count, types=KvTypes(), **options):  # noqa: B008
     """The last op's outputs, for the tokens 0, 1, 2 and so on."""
@@ -47,7 +49,7 @@ def exact_inputs(rows, columns):
 
 
 def assert_product(found, x, weights, before=0):
-    bound = 4e-6 * (np.abs(x) @ np.abs(weights).T + np.abs(before))
+    bound = PRODUCT_ERROR * (np.abs(x) @ np.abs(weights).T + np.abs(before))
     assert (np.abs(found - (before + x @ weights.T)) <= bound).all()
 
 
@@ -133,8 +135,11 @@ def test_gated(kernels):
     graph = Graph()
     graph.gated(given(graph, x), Tensor.from_array("gate", gate), Tensor.from_array("up", up))
     g, u = x.astype(float) @ gate.T, x.astype(float) @ up.T
-    wanted = g * (0.5 + 0.5 * np.tanh(g / 2)) * u
-    np.testing.assert_allclose(run(graph, kernels, 15)[0], wanted, rtol=2e-4, atol=1e-4)
+    silu = g * (0.5 + 0.5 * np.tanh(g / 2))
+    # A product that nearly cancels keeps the error of its terms. SiLU's slope is at most 1.1.
+    g_error, u_error = (PRODUCT_ERROR * np.abs(x) @ np.abs(w).T for w in (gate, up))
+    bound = 1.1 * g_error * np.abs(u) + np.abs(silu) * u_error
+    assert (np.abs(run(graph, kernels, 15)[0] - silu * u) <= bound).all()
 
 
 @pytest.mark.parametrize(("groups", "width"), [(1, 1), (1, 256), (3, 42)])

@@ -12,7 +12,7 @@ from lucebox.engine import NONE, KvType, KvTypes, Program, Row, Unit, Weights
 from lucebox.models import describe
 from support import families, tiny
 from support.stepping import (
-    IS_EMULATED,
+    IS_SLOW,
     LIMITS,
     chain,
     device_for,
@@ -21,8 +21,8 @@ from support.stepping import (
     sequence_of,
 )
 
-TOKENS = (tiny.PROMPT + tiny.PROMPT[::-1])[: 270 if IS_EMULATED else None]
-CHUNKS = [((1, 7, 100, 32, 12, 1), 1)] if IS_EMULATED else [(1, 2), (7, 3), (32, 5), (100, 2)]
+TOKENS = (tiny.PROMPT + tiny.PROMPT[::-1])[: 270 if IS_SLOW else None]
+CHUNKS = [((1, 7, 100, 32, 12, 1), 1)] if IS_SLOW else [(1, 2), (7, 3), (32, 5), (100, 2)]
 POSITIONS = range(0, len(TOKENS), 13)
 
 # A new family, weight type or cache type joins by adding a row.
@@ -75,7 +75,7 @@ def test_chunk_size_threads_and_pages(program):
 
 def test_batch_mates(program):
     prompts = [TOKENS[:300], TOKENS[100:170], TOKENS[200:500]]
-    prompts = [prompt[: len(prompt) // 5] for prompt in prompts] if IS_EMULATED else prompts
+    prompts = [prompt[: len(prompt) // 5] for prompt in prompts] if IS_SLOW else prompts
     engine, dice = program(), random.Random(0)
     wanted = [logits_at(engine, prompt, POSITIONS) for prompt in prompts]
 
@@ -94,13 +94,13 @@ def test_batch_mates(program):
         assert (alone == together).all()
 
 
-@pytest.mark.parametrize("length", [0, 253] if IS_EMULATED else [0, 61, 253])
+@pytest.mark.parametrize("length", [0, 253] if IS_SLOW else [0, 61, 253])
 def test_draft_trees_and_their_commit(program, length):
     engine, dice, prefix = program(), random.Random(length), TOKENS[:length]
     sequence = sequence_of(prefix, pages=range(10, 20), slot=1)
     rows = chain(prefix)
     paths = {}
-    for index in range(length, length + (7 if IS_EMULATED else 14)):
+    for index in range(length, length + (7 if IS_SLOW else 14)):
         parent = dice.choice(list(paths)[-3:]) if index > length + 1 else length - 1
         paths[index] = [*paths.get(parent, prefix), dice.randrange(256)]
         position = len(paths[index]) - 1

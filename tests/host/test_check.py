@@ -1,25 +1,12 @@
 import json
-import sys
-from types import SimpleNamespace
 
 import pytest
 
+from lucebox.engine.gpus import GIB
 from lucebox.host.check import check
-from lucebox.host.facts import GIB, MIB, probe
+from lucebox.host.facts import probe
 from lucebox.settings import Settings
 from support.machines import MACHINES
-
-SMI = "NVIDIA GeForce RTX 4070, 8.9, 12282, 11000, 550.54\nTesla K80, [N/A], [N/A], [N/A], 550.54"
-
-
-@pytest.fixture(autouse=True)
-def nvml(monkeypatch):
-    def absent():
-        raise LookupError
-
-    fake = SimpleNamespace(NVMLError=LookupError, nvmlInit=absent)
-    monkeypatch.setitem(sys.modules, "pynvml", fake)
-    return fake
 
 
 def test_a_bare_machine(host):
@@ -28,35 +15,15 @@ def test_a_bare_machine(host):
     assert facts.cores >= 1 and 0 < facts.free_memory <= facts.memory and facts.free_disk > 0
 
 
-def test_nvidia_smi_docker_and_systemd(host):
-    host.has("nvidia-smi", f"echo '{SMI}'")
+def test_docker_and_systemd(host):
     host.has("docker", """[[ $1 == version ]] && echo 28.2 || echo '{"nvidia":{}}'""")
     host.has("systemctl")
     facts = probe(host.models)
-    assert [(g.sm, g.gigabytes, g.free) for g in facts.gpus] == [(89, 12, 11000 * MIB), (None,) * 3]
-    assert (facts.driver, facts.docker, facts.toolkit) == ("550.54", "28.2", "runtime")
-    assert facts.systemd
-
-
-def test_nvml_comes_first(host, nvml):
-    host.has("nvidia-smi", f"echo '{SMI}'")
-    vars(nvml).update(
-        nvmlInit=lambda: None,
-        nvmlDeviceGetCount=lambda: 1,
-        nvmlDeviceGetHandleByIndex=str,
-        nvmlDeviceGetName=lambda _: "RTX 5090",
-        nvmlDeviceGetCudaComputeCapability=lambda _: (12, 0),
-        nvmlDeviceGetMemoryInfo=lambda _: SimpleNamespace(total=32 * GIB, free=GIB),
-        nvmlSystemGetDriverVersion=lambda: "580.1",
-    )
-    facts = probe(host.models)
-    assert ([(gpu.name, gpu.sm) for gpu in facts.gpus], facts.driver) == (
-        [("RTX 5090", 120)],
-        "580.1",
-    )
+    assert (facts.docker, facts.toolkit, facts.systemd) == ("28.2", "runtime", True)
 
 
 def test_stated_facts_win(host, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0")
     stated = {"NPROC": 1, "RAM_GB": 2, "GPU_NAME": "G", "GPU_COUNT": 2, "GPU_SM": 86, "VRAM_GB": 24}
     for name, value in (stated | {"IS_WSL": 1, "DRIVER_MAJOR": 470, "HAS_CTK": "cdi"}).items():
         monkeypatch.setenv(f"LUCEBOX_HOST_{name}", str(value))
@@ -79,8 +46,10 @@ DOCKER_GPU = {"runtime": "docker", "device": "cuda:0"}
         ({"toolkit": "none"}, {}, {"nvidia toolkit": "warn"}),
         ({"toolkit": "none"}, DOCKER_GPU, {"nvidia toolkit": "fail"}),
         ({"toolkit": "installed-unwired"}, DOCKER_GPU, {"nvidia toolkit": "warn"}),
-        ({"driver": "470.1"}, {}, {"gpu 0": "warn"}),
-        ({"driver": "470.1"}, DOCKER_GPU, {"gpu 0": "fail"}),
+        ({"compilers": []}, {}, {"gpu 0": "warn"}),
+        ({"compilers": [], "has_cuda_library": True}, DOCKER_GPU, {}),
+        ({"driver": "470.1", "cuda": 11}, {}, {"gpu 0": "warn"}),
+        ({"driver": "470.1", "cuda": 11}, DOCKER_GPU, {"gpu 0": "fail"}),
         ({}, {"device": "cuda:1"}, {"gpu 1": "fail"}),
         ({"gpus": MACHINES["4070"].gpus}, {}, {"gpu 0": "warn"}),
         ({"memory": 8 * GIB, "free_disk": GIB}, {}, {"memory": "warn", "disk": "warn"}),
@@ -89,7 +58,7 @@ DOCKER_GPU = {"runtime": "docker", "device": "cuda:0"}
 )
 def test_only_what_stops_the_chosen_setup_fails(changes, settings, wanted):
     facts = MACHINES["3090"].model_copy(update=changes)
-    found = [f for f in check(facts, Settings(**settings), ("cpu", "cuda")) if f.status != "ok"]
+    found = [f for f in check(facts, Settings(**settings)) if f.status != "ok"]
     assert {finding.subject: finding.status for finding in found} == wanted
     assert all(finding.fix for finding in found)
 

@@ -4,18 +4,24 @@ import ctypes
 
 import pytest
 
-from lucebox.engine import cuda
+from lucebox.engine.cuda import library_for
+from lucebox.engine.gpus import Card, Driver, Gpus
+from lucebox.engine.nvcc import find_compilers
 from lucebox.errors import EngineError
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not cuda.find_nvcc(), reason="needs nvcc")]
+pytestmark = pytest.mark.slow
 
 
-def test_it_is_built_once_for_the_card_that_is_there(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(cuda, "cards", lambda: [cuda.Card(61, 8 << 30), cuda.Card(89, 24 << 30)])
+@pytest.mark.parametrize("sm", [89, 990], ids=["known", "newer than the compiler"])
+def test_it_is_built_once_for_the_card_that_is_there(tmp_path, capsys, sm):
+    if not find_compilers():
+        pytest.skip("needs nvcc")
+    gpus = Gpus([Card(name="old", sm=61), Card(name="new", sm=sm)], Driver())
     (cache := tmp_path / "my cache").mkdir()
-    (cache / "sm_89-outdated.so").touch()
-    library = cuda.library_for(1, cache)
+    (cache / f"sm_{sm}-outdated.so").touch()
+    library = library_for(gpus, 1, cache)
     assert ctypes.CDLL(library).lb_cuda_entry and list(cache.iterdir()) == [library]
-    assert cuda.library_for(1, cache) == library and capsys.readouterr().err.count("Building") == 1
+    assert "Building" in capsys.readouterr().err
+    assert library_for(gpus, 1, cache) == library and not capsys.readouterr().err
     with pytest.raises(EngineError, match="sm_61 is older than Turing"):
-        cuda.library_for(0, cache)
+        library_for(gpus, 0, cache)

@@ -61,7 +61,8 @@ def test_the_image_serves_its_volume(buildah, tmp_path, smollm2):
         wait_until(lambda: process.poll() or "Listening" in (tmp_path / "log").read_text(), 120)
         assert process.poll() is None, (tmp_path / "log").read_text()
         beside = ["nsenter", f"--target={process.pid}", "--net", *run]
-        output(*beside, *config["Healthcheck"]["Test"][1:])
+        healthcheck = [*beside, *config["Healthcheck"]["Test"][1:]]
+        wait_until(lambda: subprocess.run(healthcheck).returncode == 0, 120)
         assert output(*beside, "entrypoint", "lucebox", "smoke").count("ok ") == 3
         assert output(*run, "entrypoint", "id", "-u") == "10001"
         assert list(volume.glob(".lucebox/cache/quantized/*"))

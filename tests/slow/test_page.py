@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from support.loading import stalled_daemon
 from support.serving import scripted, wait_until
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -98,3 +99,21 @@ def test_a_key_a_refusal_and_a_server_that_goes(page, tiny_model):
         say(page, "x" * 5000)
         expect(page.locator("footer.failed")).to_contain_text("maximum context length")
     expect(page.locator("#state")).to_have_text("out of reach")
+
+
+def test_it_shows_the_load_and_keeps_what_was_typed(page, host, monkeypatch):
+    with stalled_daemon(host, monkeypatch) as server:
+        page.goto(server.url)
+        expect(page.locator("#state")).to_have_text("loading")
+        expect(page.locator("#loading")).to_contain_text(
+            re.compile(r"Downloading owner/tiny.* \d+%")
+        )
+        say(page, "early")
+        expect(page.get_by_role("button", name="Send")).to_be_disabled()
+
+        server.resume()
+        expect(page.locator("#state")).to_have_text("ready", timeout=60_000)
+        expect(page.locator("#loading")).to_be_hidden()
+        expect(page.get_by_label("Message")).to_have_value("early")
+        page.get_by_label("Message").press("Enter")
+        expect(page.locator("footer")).to_contain_text("tokens/s", timeout=60_000)

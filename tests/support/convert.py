@@ -119,13 +119,17 @@ def gguf_name(architecture, name, layers):
     return names.get_name(name, (".weight", ".bias", ".scale"))
 
 
-def open_writer(path, architecture, found, size):
-    writer = gguf.GGUFWriter(path, architecture)
+def write_settings(writer, found):
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
     for key, value in found.items():
         (adders | {str: writer.add_string, list: writer.add_array})[type(value)](
-            f"{architecture}.{key}", value
+            f"{writer.arch}.{key}", value
         )
+
+
+def open_writer(path, architecture, found, size):
+    writer = gguf.GGUFWriter(path, architecture)
+    write_settings(writer, found)
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_special_tokens(["ĀĀ"])
     tokenizer.add_special_tokens([f"<pad{i}>" for i in range(size - tokenizer.get_vocab_size())])

@@ -1,6 +1,7 @@
 """A host whose system commands are stand-ins that record their words."""
 
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from support.serving import COMMAND
 
 STAND_INS = ("docker", "systemctl", "loginctl", "journalctl", "nvidia-smi")
 ROOT = Path(__file__).parents[2]
+HAS_GPU = Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
 
 
 class Host:
@@ -15,6 +17,7 @@ class Host:
         self.folder = folder
         self.config = Path(os.environ["LUCEBOX_HOME"], "config.toml")
         self.models = Path(os.environ["LUCEBOX_MODELS"])
+        self._patch = patch
         (folder / "bin").mkdir()
         (folder / "calls").touch()
         patch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
@@ -25,6 +28,19 @@ class Host:
         path = self.folder / "bin" / name
         path.write_text(f'#!/bin/bash\necho {name} "$*" >>"{self.folder}/calls"\n{script}\n')
         path.chmod(0o755)
+
+    def has_gpus(self, *rows):
+        """Each is a row of nvidia-smi's: name, capability, total and free MiB, driver."""
+        uuids = shlex.join(f"GPU-{index}-uuid" for index in range(len(rows)))
+        answer = f"case $* in *=uuid) set -- {uuids};; *) set -- {shlex.join(rows)};; esac"
+        self.has("nvidia-smi", f'{answer}; printf "%s\\n" "$@"')
+
+    def has_nvcc(self, version, architectures, trial=""):
+        """The only one. It makes empty files, and runs `trial` when asked to preprocess."""
+        self._patch.setenv("CUDA_HOME", str(self.folder))
+        codes = " ".join(f"sm_{architecture}" for architecture in architectures)
+        answers = f"--version) echo V{version};; --list-gpu-code) echo {codes};; -E) {trial};;"
+        self.has("nvcc", f'case $1 in {answers} *) touch "${{@: -1}}";; esac')
 
     @property
     def calls(self):

@@ -1,72 +1,149 @@
-"""A model hub on loopback that serves a folder of repositories to the real client."""
+"""A model hub on loopback that serves a folder of repositories, and files that are generated.
+
+A test steers it through the attributes of the server that `hub` yields:
+
+- `generated["owner/repo/name"] = (size, sha256 or None, chunks)`, where `chunks(start)` yields the
+  bytes from that offset on, adds a file that is stored nowhere.
+- `refusals["listing"]` and `refusals["file"]` hold a `(status, headers)` for each of the next such
+  requests. The status None drops the connection, and the entry None lets a request through.
+- `send(out, body)` writes a file's body. It gets all of it at once, so it suits small files only.
+- `downloads` has the name and the offset of each file that was sent, and `requests` the headers of
+  every request.
+"""
 
 import hashlib
 import json
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
-COMMIT = "c" * 40
+CHUNK_BYTES = 1 << 20
+
+
+def read_from(path, start):
+    with path.open("rb") as file:
+        file.seek(start)
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
+
+
+def sha256_of(path):
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def entry(name, size, sha256):
+    listed = {"type": "file", "path": name, "size": size, "oid": "0"}
+    if sha256:
+        listed["lfs"] = {"oid": sha256, "size": size, "pointerSize": 0}
+    return listed
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.root = root
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.generated = {}
+        self.refusals = {"listing": [], "file": []}
+        self.send = None
+        self.page_size = 1000
+        self.knows_ranges = True
+        self.downloads = []
+        self.requests = []
+
+    def listing(self, repository):
+        folder = self.root / repository
+        entries = [
+            entry(str(path.relative_to(folder)), path.stat().st_size, sha256_of(path))
+            for path in sorted(folder.rglob("*.*"))
+        ]
+        for name, (size, sha256, _) in self.generated.items():
+            if name.startswith(f"{repository}/"):
+                entries.append(entry(name.removeprefix(f"{repository}/"), size, sha256))
+        return entries
+
+    def file(self, name):
+        """Returns the size and the `chunks` function of a file, or None if there is none."""
+        if name in self.generated:
+            size, _, chunks = self.generated[name]
+            return size, chunks
+        path = self.root / name
+        return (path.stat().st_size, partial(read_from, path)) if path.is_file() else None
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.headers)
+        path = unquote(urlsplit(self.path).path)
+        with suppress(ConnectionError):  # tests kill their clients
+            if match := re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/\w+", path):
+                if not self.refuse("listing"):
+                    self.send_listing(match[1])
+            elif match := re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.+)", path):
+                if not self.refuse("file"):
+                    self.send_file(match[1], match[2])
+            else:
+                self.start(404)
+
+    def refuse(self, kind):
+        refusals = self.server.refusals[kind]
+        if not refusals or not (refusal := refusals.pop(0)):
+            return False
+        status, headers = refusal
+        if status:
+            self.start(status, headers=headers)
+        return True
+
+    def send_listing(self, repository):
+        if not (entries := self.server.listing(repository)):
+            self.start(404)
+            return
+        url = urlsplit(self.path)
+        start = int(parse_qs(url.query).get("cursor", ["0"])[0])
+        end, headers = start + self.server.page_size, {}
+        if end < len(entries):
+            headers["Link"] = f'<{self.server.url}{url.path}?cursor={end}>; rel="next"'
+        body = json.dumps(entries[start:end]).encode()
+        self.start(200, len(body), headers)
+        self.wfile.write(body)
+
+    def send_file(self, repository, name):
+        if not (file := self.server.file(f"{repository}/{name}")):
+            self.start(404)
+            return
+        size, chunks = file
+        ranged = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
+        start, status, headers = 0, 200, {}
+        if ranged and self.server.knows_ranges:
+            start, status = int(ranged[1]), 206
+            headers["Content-Range"] = f"bytes {start}-{size - 1}/{size}"
+        self.server.downloads.append((name, start))
+        self.start(status, size - start, headers)
+        if self.server.send:
+            self.server.send(self.wfile, b"".join(chunks(start)))
+        else:
+            self.wfile.writelines(chunks(start))
+
+    def start(self, status, length=0, headers=None):
+        self.send_response_only(status)
+        usual = {"Date": self.date_time_string(), "Content-Length": length}
+        for name, value in (usual | (headers or {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
 
 
 @contextmanager
 def hub(root):
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            path, body, status, headers = unquote(urlsplit(self.path).path), None, 200, {}
-            if match := re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/\w+", path):
-                folder = root / match[1]
-                files = [
-                    {
-                        "type": "file",
-                        "path": str(f.relative_to(folder)),
-                        "size": f.stat().st_size,
-                        "oid": "0",
-                        "lfs": {
-                            "oid": hashlib.sha256(f.read_bytes()).hexdigest(),
-                            "size": 0,
-                            "pointerSize": 0,
-                        },
-                    }
-                    for f in folder.rglob("*.*")
-                ]
-                body = json.dumps(files).encode() if files else None
-            elif match := re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.+)", path):
-                body = (root / match[1] / match[2]).read_bytes()
-                headers["ETag"] = hashlib.sha256(body).hexdigest()
-                if self.command == "GET":
-                    start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
-                    if start:
-                        status, headers["Content-Range"] = (
-                            206,
-                            f"bytes {start}-{len(body) - 1}/{len(body)}",
-                        )
-                    body = body[start:]
-                    server.downloads.append((match[2], start))
-            self.send_response(404 if body is None else status)
-            for name, value in {
-                "X-Repo-Commit": COMMIT,
-                "Content-Length": len(body or ""),
-                **headers,
-            }.items():
-                self.send_header(name, value)
-            self.end_headers()
-            if self.command == "GET" and "ETag" in headers:
-                server.send(self.wfile, body)
-            elif self.command == "GET":
-                self.wfile.write(body or b"")
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.downloads = []
-        server.send = lambda out, body: out.write(body)
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
+    with Hub(root) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -22,6 +22,7 @@ from lucebox.engine import NONE, Pick
 from lucebox.runtime.model import load_model
 from lucebox.server.daemon import listen, serve
 from lucebox.server.openapi import openapi_document
+from lucebox.server.slot import ModelSlot
 from lucebox.settings import load_settings
 
 COMMAND = [sys.executable, "-m", "lucebox"]
@@ -123,7 +124,7 @@ def in_thread(model, settings):
     listener = listen("127.0.0.1", 0)
     server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
     server.assistant = assistant
-    serving = serve(assistant, listener, lambda: asyncio.to_thread(stop.wait))
+    serving = serve(settings, ModelSlot(assistant), listener, lambda: asyncio.to_thread(stop.wait))
     thread = threading.Thread(target=asyncio.run, args=[serving])
     thread.start()
     try:

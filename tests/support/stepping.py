@@ -24,8 +24,9 @@ from lucebox.runtime.model import load_model
 from lucebox.runtime.placement import open_device
 from lucebox.settings import load_settings
 
-# An emulated GPU is a hundred times slower, so it gets the least that crosses each border.
 IS_EMULATED = "emulated" in os.getenv("LUCEBOX_CUDA_LIBRARY", "")
+# Under ASan an emulated GPU is a hundred times slower, and gets the least that crosses each border.
+IS_SLOW = IS_EMULATED and "libasan" in os.getenv("LD_PRELOAD", "")
 LIMITS = Limits(rows=700, outputs=64, context=1024, pages=40, slots=3)
 
 

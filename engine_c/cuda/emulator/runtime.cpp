@@ -9,9 +9,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "cuda_runtime.h"
@@ -34,8 +36,10 @@ struct Stream {
 };
 
 struct Event {
+    bool is_timed;
     Stream *stream = nullptr;
     size_t after = 0;
+    std::optional<std::chrono::steady_clock::time_point> reached;
 };
 
 namespace {
@@ -146,6 +150,10 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *p, int index) {
            cudaSuccess;
 }
 
+cudaError_t cudaDeviceGetAttribute(int *kilohertz, cudaDeviceAttr, int) {
+    return *kilohertz = 1'000'000, cudaSuccess;
+}
+
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
     ALONE;
     return *total = total_bytes(), *free = *total - used_bytes(), cudaSuccess;
@@ -194,14 +202,30 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     return delete stream, cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, int) {
-    return *event = new Event, cudaSuccess;
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, int flags) {
+    return *event = new Event{flags != cudaEventDisableTiming}, cudaSuccess;
 }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    return cudaEventRecordWithFlags(event, stream, cudaEventRecordDefault);
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, int flags) {
     ALONE;
-    return *event = {stream, stream->done + stream->queue.size()}, cudaSuccess;
+    if ((flags == cudaEventRecordExternal) != (stream->capture != nullptr))
+        die("an event must be external if it is captured, and only then");
+    if (event->is_timed)
+        enqueue(stream, [=] { event->reached = std::chrono::steady_clock::now(); });
+    *event = {event->is_timed, stream, stream->done + stream->queue.size()};
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
+    if (!start->reached || !end->reached) die("an event was timed before it was reached");
+    *milliseconds =
+        std::chrono::duration<float, std::milli>(*end->reached - *start->reached).count();
+    return cudaSuccess;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
@@ -221,6 +245,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *ready, cudaGraph_t graph, int) {
     return *ready = new Graph(*graph), cudaSuccess;
 }
+
+cudaError_t cudaGraphUpload(cudaGraphExec_t, cudaStream_t) { return cudaSuccess; }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
     for (const Work &work : graph->work) enqueue(stream, work);

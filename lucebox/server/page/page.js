@@ -71,15 +71,39 @@ function showMetrics(text) {
   earlier = now;
 }
 
+function showProgress({ message, done, total }) {
+  if ($("stage").textContent !== message) $("stage").textContent = message; // or it is read out again
+  $("percent").textContent = total ? `${Math.floor((100 * done) / total)}%` : "";
+  if (total) $("bar").value = done / total;
+  else $("bar").removeAttribute("value");
+}
+
+// Brings the status up to date, and returns the server's state.
+async function refresh() {
+  if (!earlier) {
+    const { status, progress } = await (await fetch("health")).json();
+    if (status === "loading") {
+      showProgress(progress);
+      return "loading";
+    }
+    showProps(await (await call("props")).json());
+  }
+  if (!earlier || !document.hidden) showMetrics(await (await call("metrics")).text());
+  return "ready";
+}
+
 async function poll() {
+  let state;
   try {
-    if (!earlier) showProps(await (await call("props")).json());
-    if (!earlier || !document.hidden) showMetrics(await (await call("metrics")).text());
+    state = await refresh();
   } catch {
     earlier = null; // it may come back with another model
+    state = $("unlock").hidden ? "out of reach" : "locked";
   }
-  $("state").textContent = earlier ? "ready" : $("unlock").hidden ? "out of reach" : "locked";
-  $("state").className = earlier ? "" : "failed";
+  $("state").textContent = state;
+  $("state").className = ["ready", "loading"].includes(state) ? "" : "failed";
+  $("loading").hidden = state !== "loading";
+  $("send").disabled = state === "loading";
   setTimeout(poll, POLL_MS);
 }
 
@@ -128,7 +152,7 @@ async function ask(content) {
 
   const body = JSON.stringify({
     messages: [...history, question],
-    reasoning_effort: $("effort").value,
+    reasoning_effort: $("effort").value || null, // the choices may not have come yet
     stream: true,
     stream_options: { include_usage: true },
   });
@@ -159,7 +183,7 @@ $("composer").onsubmit = async (event) => {
   event.preventDefault();
   if (running) return running.abort();
   const content = $("text").value.trim();
-  if (!content) return;
+  if (!content || $("send").disabled) return;
   [running, $("text").value, $("send").textContent] = [new AbortController(), "", "Stop"];
   await ask(content);
   [running, $("send").textContent] = [null, "Send"];

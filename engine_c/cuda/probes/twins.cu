@@ -97,10 +97,7 @@ bool agrees(Gpu &gpu, int instruction) {
 
 int main(int count, char **words) try {
     Gpu gpu = {};
-    cudaStream_t stream;
-    must(cudaSetDevice(count > 1 ? atoi(words[1]) : 0));
-    must(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    gpu.owned_stream.reset(stream);
+    gpu.open_stream(count > 1 ? atoi(words[1]) : 0);
     int differences = 0;
     for (int i = 0; i < INSTRUCTIONS; i++) {
         const bool same = agrees(gpu, i);

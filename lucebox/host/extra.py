@@ -1,0 +1,24 @@
+"""Tells lucebox.sh whether to install the `cuda` extra, by printing `cuda` or nothing."""
+
+from contextlib import suppress
+
+from lucebox.engine.cuda import usable_sm
+from lucebox.engine.gpus import find_gpus
+from lucebox.engine.nvcc import find_compilers, needs_extra
+from lucebox.errors import EngineError, LuceboxError
+
+
+def wants_cuda_extra() -> bool:
+    gpus = find_gpus()
+    compilers = find_compilers() if gpus.cards else []
+    for index in range(len(gpus.cards)):
+        with suppress(EngineError):  # no compiler would make this card serve
+            if needs_extra(compilers, usable_sm(gpus, index), gpus.driver):
+                return True
+    return False
+
+
+if __name__ == "__main__":
+    with suppress(LuceboxError):  # the command that follows reports it
+        if wants_cuda_extra():
+            print("cuda")
