@@ -1,12 +1,12 @@
 SHELL := bash
 BIN := .venv/bin
-C_SOURCES := $(shell find engine_c -type f ! -name Makefile)
+C_SOURCES := $(shell find engine_c -type f ! -name Makefile ! -name nvcc.flags)
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 PYTEST = $(BIN)/pytest -q -n $(JOBS) --maxprocesses 4 --dist worksteal
 
 MAKEFLAGS += --no-print-directory
 
-.PHONY: test test-slow lint format sanitize cuda-check gpu-check install
+.PHONY: test test-slow lint format sanitize cuda-check gpu-kit gpu-check install
 
 test: .venv/test.group
 	$(PYTEST)
@@ -22,6 +22,7 @@ lint: .venv/lint.group
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy benchmarks/{gpu,scaling,torch_baselines}.py
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck -x lucebox.sh .ci/run docker/*.sh share/host/*.sh
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
@@ -43,30 +44,27 @@ sanitize: .venv/test.group .venv/lint.group
 		$(PYTEST) --capture=sys tests/engine tests/runtime $(MODEL_SUITES) -k 'not smollm2 and not daemon'
 
 CUDA = $(MAKE) -s -j $(JOBS) -f engine_c/cuda/Makefile
-GPU_SUITES := tests/cuda tests/engine/test_{ops,sampling,scoring_ops,same_bits}.py $(MODEL_SUITES) \
-	-k 'not smollm2 and not through_the_daemon'
 EMULATED = $(WITH_ASAN) LUCEBOX_CUDA_LIBRARY=$(CURDIR)/build/emulated/liblucebox_emulated.so \
 	$(PYTEST) --capture=sys
 
 # The emulated GPU 1 is a Turing, which differs only in how it multiplies.
 cuda-check: .venv/test.group
-	$(CUDA) STRICT=1 library twins OUT=build/cuda ARCHS='75 86 90 120'
+	$(CUDA) STRICT=1 library twins ceilings OUT=build/cuda ARCHS='75 86 90 120'
 	$(CUDA) STRICT=1 emulated OUT=build/emulated
 	build/emulated/emulated_twins 0 && build/emulated/emulated_twins 1
-	$(EMULATED) --gpu cuda:0 $(GPU_SUITES)
+	$(EMULATED) --gpu cuda:0 @tests/cuda/suites.txt
 	$(EMULATED) --gpu cuda:1 tests/engine/test_ops.py -k 'long_rows or quantised_caches'
 
-GPU ?= 0
-SM = $(shell nvidia-smi -i $(GPU) --query-gpu=compute_cap --format=csv,noheader | tr -d .)
+# These two need no .venv. PYTHON is a version such as 3.12; see docs/gpu-check.md.
+PYTHON :=
+option = $(if $($(1)),--$(2) '$($(1))')
 
-gpu-check: export CUDA_DEVICE_ORDER := PCI_BUS_ID
-gpu-check: export LUCEBOX_CUDA_LIBRARY = $(CURDIR)/build/sm_$(SM)/liblucebox_cuda.so
-gpu-check: .venv/test.group
-	@[[ '$(SM)' =~ ^[0-9]+$$ ]] || { echo 'nvidia-smi shows no GPU $(GPU)' >&2; exit 1; }
-	$(CUDA) library twins OUT=build/sm_$(SM) ARCHS=$(SM)
-	build/sm_$(SM)/twins $(GPU)
-	$(PYTEST) --gpu cuda:$(GPU) $(GPU_SUITES)
-	$(BIN)/python benchmarks/gpu.py cuda:$(GPU) $(if $(LAYERS),--layers $(LAYERS))
+gpu-kit:
+	@python3 -m gpu_check.kit $(PYTHON)
+
+gpu-check:
+	@python$(or $(PYTHON),3) -m gpu_check $(call option,GPU,gpu) $(call option,STAGES,stages) \
+		$(call option,LAYERS,layers) $(call option,LIMIT,limit) $(call option,REPORT,report)
 
 install:
 	@./lucebox.sh --version

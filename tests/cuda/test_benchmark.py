@@ -1,16 +1,45 @@
-import re
-import runpy
+import json
+import math
 
-from lucebox.host.catalogue import QWEN_27B
-from support.host import ROOT
+import gpu as benchmark
+import pytest
+from random_weights import random_model
+from shapes import SHAPES, narrow
+from stopwatch import ACCEPTED, WARM_STEPS, Stopwatch
 
-NARROW = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 320}
-FEW_HEADS = {"num_attention_heads": 6, "num_key_value_heads": 1}
-FEW_STATES = {"linear_num_key_heads": 1, "linear_num_value_heads": 3}
+from lucebox.settings import Settings
+from support.stepping import device_for
 
 
-def test_it_runs_on_a_narrow_model(gpu, capsys):
-    main = runpy.run_path(ROOT / "benchmarks/gpu.py")["main"]
-    words = [gpu, "--layers=4", "--prompt=16", "--runs=1", "--bandwidth=100000"]
-    main(words, QWEN_27B | NARROW | FEW_HEADS | FEW_STATES)
-    assert re.search(r"(?s)4 layers.*85%: MISSED.*16 rows take \d", capsys.readouterr().out)
+@pytest.fixture
+def watch(gpu):
+    settings = Settings(quant="q4_k", max_ctx=Stopwatch.context_for(192, 64, 1), chunk=64)
+    config = narrow(SHAPES["27b"]) | {"head_dim": 32}
+    made = Stopwatch(model := random_model(config, device_for(gpu), settings), settings, steps=1)
+    made.model = model
+    yield made
+    made.close()
+
+
+def test_trees_are_verified_at_a_depth_that_was_never_computed(watch):
+    program, steps, commits = watch.model.program, [], []
+    step, commit = program.step, program.commit
+    program.step = lambda rows, *rest: steps.append(rows) or step(rows, *rest)
+    program.commit = lambda rows, *rest: commits.append(rows[rest[1]]) or commit(rows, *rest)
+    assert watch.verify(192, 23) > 0
+    assert [len(rows) for rows in steps] == [1] + [23] * (WARM_STEPS + 1)
+    assert (steps[0][0].position, commits[0].position) == (192, 193 + ACCEPTED)
+
+
+def test_every_launch_is_timed_and_named(watch):
+    launches = watch.launches(64, 1)
+    profile = benchmark.profile_of(watch.model, launches, rows=1, outputs=1, depth=64)
+    assert {launch.op for launch in launches} >= set(watch.model.program.graph.ops[-5:])
+    assert all(math.isfinite(launch.seconds) and launch.seconds >= 0 for launch in launches)
+    kernels = profile["kernels"]
+    assert (kernels["delta/delta_rule"]["launches"], kernels["attention/attend"]["launches"]) == (
+        3,
+        1,
+    )
+    assert sum(kernel["share"] for kernel in kernels.values()) == pytest.approx(1, abs=0.02)
+    assert 0 < profile["products_ms"] < profile["ms"] and json.dumps(profile)

@@ -1,0 +1,175 @@
+"""Times steps as the daemon takes them, through the scheduler, at any depth of context."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from itertools import pairwise
+
+from lucebox.engine import NONE, PAGE_TOKENS, Pick, Row, Sampling, Sequence, Unit
+from lucebox.engine.program import Launch
+from lucebox.runtime.job import Job, Steering, Work
+from lucebox.runtime.model import Model
+from lucebox.runtime.scheduler import Scheduler
+from lucebox.runtime.speculation.guesses import Guess
+from lucebox.runtime.speculation.speculator import Speculator
+from lucebox.settings import Settings
+
+WARM_STEPS = 3  # that load kernels and capture graphs
+ACCEPTED = 4  # guesses in each verifying step, which are then committed
+LONGEST_CHAIN = 15  # of guesses, as DFlash drafts it; the others branch off it
+RIGHT, WRONG = 0, 1  # tokens; a bias makes the model always pick the first
+GREEDY = Sampling()
+
+
+class _Clock:
+    """A listener that notes when each token comes."""
+
+    def __init__(self, tokens: int, mask: bytes | None) -> None:
+        self.times: list[float] = []
+        self.work: Future[Work] = Future()
+        self._tokens, self._mask = tokens, mask
+
+    def steer(self) -> Steering:
+        return Steering(mask=self._mask)
+
+    def foresee(self) -> list[int]:
+        return []
+
+    def take_prompt_score(self, pick: Pick) -> None:
+        pass
+
+    def take(self, pick: Pick) -> bool:
+        self.times.append(time.perf_counter())
+        return len(self.times) < self._tokens
+
+    def finish(self, work: Work) -> None:
+        self.work.set_result(work)
+
+    def fail(self, error: Exception) -> None:
+        self.work.set_exception(error)
+
+
+class _FixedTrees(Speculator):
+    """Has a tree of `rows` verified in each step, whatever that costs."""
+
+    rows = 1
+
+    def draft(self, jobs: list[Job]) -> None:
+        for job in jobs if self.rows > 1 else ():
+            chain = [Guess(job.sequence.tokens[-1])]
+            for depth in range(self._depth(job, min(self.rows - 1, LONGEST_CHAIN))):
+                chain.append(chain[-1].follow(RIGHT if depth < ACCEPTED else WRONG, 1))
+            for branch in range(self.rows - len(chain)):
+                chain[branch % (len(chain) - 1)].follow(WRONG + 1 + branch, 1)
+            job.guesses, job.to_verify = chain[0], list(chain[0].descendants())
+
+
+class Stopwatch:
+    """Each figure is the median of its runs, in seconds. Depths are whole pages."""
+
+    def __init__(self, model: Model, settings: Settings, steps: int) -> None:
+        self._model, self._chunk, self._steps = model, settings.chunk, steps
+        self._scheduler = Scheduler(model, settings, frozenset())
+        self._trees = _FixedTrees(model, self._scheduler.memory, settings)
+        self._scheduler.speculator = self._trees
+        self._dice = random.Random(0)
+        self._context = self._random_tokens(model.context)
+        self._generate(self._context[: self._chunk], 1)
+
+    @staticmethod
+    def context_for(depth: int, chunk: int, steps: int) -> int:
+        """The context that timing at this depth needs."""
+        return depth + chunk + (WARM_STEPS + steps) * (ACCEPTED + 1) + PAGE_TOKENS
+
+    def close(self) -> None:
+        self._scheduler.close()
+
+    def prefill(self, depth: int, runs: int) -> float:
+        """Of one chunk, from its first step to the first token."""
+        works = [self._resume(depth, self._chunk, 1).work.result() for _ in range(runs)]
+        return statistics.median(work.prefill_seconds for work in works)
+
+    def decode(self, depth: int, sampling: Sampling = GREEDY, mask: bytes | None = None) -> float:
+        clock = self._resume(depth, 1, 1 + WARM_STEPS + self._steps, sampling, mask)
+        return _median_gap(clock.times)
+
+    def verify(self, depth: int, rows: int) -> float:
+        """Of a step that verifies a tree of this many rows, and commits the right guesses."""
+        steps, gain = WARM_STEPS + self._steps, ACCEPTED + 1
+        self._trees.rows = rows
+        clock = self._resume(depth, 1, 1 + steps * gain, replace(GREEDY, logit_bias={RIGHT: 100}))
+        self._trees.rows = 1
+        work = clock.work.result()
+        if (work.drafted_tokens, work.accepted_tokens) != (steps * (rows - 1), steps * ACCEPTED):
+            raise RuntimeError(f"trees of {rows} rows were not verified as planned: {work}")
+        return _median_gap(clock.times[::gain])
+
+    def launches(self, depth: int, rows: int, drafts: bool = False) -> list[Launch]:
+        """Of one step on a GPU, each timed by the device."""
+        tokens = self._random_tokens(rows)
+        step = [
+            Row(
+                token, depth + i, 0, i - 1 if i else NONE, drafts or i == rows - 1, drafts and i > 0
+            )
+            for i, token in enumerate(tokens)
+        ]
+        found: list[Launch] = []
+
+        def profile(sequence: Sequence) -> None:
+            self._model.program.step(step, [sequence])  # which loads the kernels
+            found.extend(self._model.program.profiled_step(step, [sequence]))
+
+        self._at_depth(depth, tokens, profile)
+        return found
+
+    def _resume(
+        self,
+        depth: int,
+        new_tokens: int,
+        count: int,
+        sampling: Sampling = GREEDY,
+        mask: bytes | None = None,
+    ) -> _Clock:
+        self._at_depth(depth, [], lambda _: None)
+        prompt = self._context[:depth] + self._random_tokens(new_tokens)
+        clock = self._generate(prompt, count, sampling, mask)
+        if (cached := clock.work.result().cached_tokens) != depth:
+            raise RuntimeError(f"a prompt resumed at {cached}, and not at {depth}")
+        return clock
+
+    def _generate(
+        self, prompt: list[int], count: int, sampling: Sampling = GREEDY, mask: bytes | None = None
+    ) -> _Clock:
+        clock = _Clock(count, mask)
+        self._scheduler.submit([Job(Sequence(prompt, sampling), clock)])
+        clock.work.result()
+        return clock
+
+    def _at_depth(self, depth: int, extra: list[int], use: Callable[[Sequence], None]) -> None:
+        """Lends `use` a sequence of this depth, which the prefix cache then keeps.
+
+        Computing 128K tokens would take minutes, so its pages repeat those of the first chunk.
+        """
+        memory, computed = self._scheduler.memory, self._chunk // PAGE_TOKENS
+
+        def fill() -> None:
+            sequence = Sequence(self._context[:depth] + extra, GREEDY)
+            if not (lease := memory.open(sequence, depth)):
+                raise RuntimeError(f"there is no room for a depth of {depth}")
+            pages = sequence.pages
+            for index in range(max(computed, lease.resumed // PAGE_TOKENS), depth // PAGE_TOKENS):
+                self._model.program.copy(Unit.PAGE, pages[index], pages[index % computed])
+            use(sequence)
+            memory.close(lease, depth, has_state=True)
+
+        self._scheduler.chores.call(fill)
+
+    def _random_tokens(self, count: int) -> list[int]:
+        return self._dice.choices(range(self._model.config.vocab_size), k=count)
+
+
+def _median_gap(times: list[float]) -> float:
+    return statistics.median(later - earlier for earlier, later in pairwise(times[WARM_STEPS:]))

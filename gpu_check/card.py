@@ -1,0 +1,44 @@
+"""Finds the card and builds the back end for it, just as the daemon does. It prints JSON last.
+
+python -m gpu_check.card describe|build GPU
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from gpu_check import WORK
+from lucebox.engine.cuda import library_for, usable_sm
+from lucebox.engine.gpus import Driver, find_gpus
+from lucebox.engine.nvcc import choose_compiler
+from lucebox.errors import LuceboxError
+from lucebox.host.facts import probe
+
+
+def describe(gpu: str) -> dict[str, Any]:
+    facts = probe(Path.cwd())
+    found = facts.model_dump(include={"cpu", "cores", "kernels", "memory", "wsl"})
+    if gpu == "emulated":
+        return found | {"card": {"name": "the emulator"}}
+    sm = usable_sm(find_gpus(), int(gpu))
+    nvcc = choose_compiler(facts.compilers, sm, Driver(facts.driver, facts.cuda))
+    return found | {
+        "card": facts.gpus[int(gpu)].model_dump(),
+        "driver": facts.driver,
+        "nvcc": nvcc.version,
+        "architecture": nvcc.architecture_for(sm),
+        "paths": {"nvcc": str(nvcc.path), "libraries": str(nvcc.libraries)},
+    }
+
+
+def build(gpu: str) -> str:
+    return str(library_for(find_gpus(), int(gpu), WORK / "cuda"))
+
+
+if __name__ == "__main__":
+    action, gpu = sys.argv[1:]
+    try:
+        print(json.dumps(describe(gpu) if action == "describe" else build(gpu)))
+    except LuceboxError as error:
+        sys.exit(str(error))

@@ -1,0 +1,79 @@
+"""Gathers the wheels that the check needs on a host with no network.
+
+python -m gpu_check.kit 3.12
+"""
+
+import argparse
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+import venv
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from gpu_check import KIT, ROOT
+
+VERSION_FILE = KIT / "python-version"
+OWN_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+# pip takes only the tags that are named. Any Linux since 2018 has glibc 2.28.
+PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 29)] + ["manylinux2014_x86_64"]
+
+
+def requirements() -> list[str]:
+    """Those to build lucebox, to run it and to test it."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    return [
+        *project["build-system"]["requires"],
+        *project["project"]["dependencies"],
+        *project["dependency-groups"]["test"],
+    ]
+
+
+def python_version() -> str | None:
+    """The Python that the kit was gathered for, if there is a kit."""
+    return VERSION_FILE.read_text() if VERSION_FILE.exists() else None
+
+
+def offline_advice() -> str:
+    if version := python_version():
+        return (
+            f"build/kit is for Python {version}, and this is {OWN_VERSION}: "
+            f"add PYTHON={version}, or bring the kit of make gpu-kit PYTHON={OWN_VERSION}"
+        )
+    return f"with no network, bring build/kit (make gpu-kit PYTHON={OWN_VERSION})"
+
+
+def gather(python: str) -> None:
+    """The kit appears whole, so that a broken download leaves the last one as it was."""
+    KIT.parent.mkdir(exist_ok=True)
+    with TemporaryDirectory(dir=KIT.parent) as scratch:
+        environment, wheels = Path(scratch, "venv"), Path(scratch, "wheels")
+        venv.create(environment, with_pip=True, symlinks=True)
+        download = [str(environment / "bin/python"), "-m", "pip", "download", "--quiet"]
+        target = ["--only-binary=:all:", f"--python-version={python}", "--implementation=cp"]
+        target += [f"--platform={platform}" for platform in PLATFORMS]
+        # pip too, which a host's Python may lack.
+        subprocess.run([*download, *target, "--dest", wheels, "pip", *requirements()], check=True)
+        (wheels / VERSION_FILE.name).write_text(python)
+        shutil.rmtree(KIT, ignore_errors=True)
+        wheels.rename(KIT)
+    sizes = [wheel.stat().st_size for wheel in KIT.glob("*.whl")]
+    print(f"build/kit has {len(sizes)} wheels for Python {python}, {sum(sizes) / 1e6:.1f} MB")
+
+
+def _version(text: str) -> str:
+    match = re.fullmatch(r"(?:python)?3\.(\d+)(\.\d+)?", text)
+    if not match or int(match[1]) < 11:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a version from 3.11 on, such as 3.12")
+    return f"3.{match[1]}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="make gpu-kit")
+    parser.add_argument("PYTHON", nargs="?", default=OWN_VERSION, type=_version)
+    try:
+        gather(parser.parse_args().PYTHON)
+    except subprocess.CalledProcessError:
+        sys.exit("gpu-kit: the wheels could not be gathered; the reason stands above")
