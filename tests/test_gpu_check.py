@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -59,7 +60,8 @@ def test_it_goes_on_after_each_kind_of_failure(check, tmp_path, capsys):
     assert "hangs      timed out" in capsys.readouterr().out
 
     child = int((tmp_path / "child").read_text())
-    wait_until(lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie")
+    with suppress(psutil.NoSuchProcess):  # it may be reaped at any moment
+        wait_until(lambda: psutil.Process(child).status() == "zombie")
 
 
 def test_named_stages_bring_what_they_need_and_a_skip_is_no_failure(check, capsys):

@@ -128,16 +128,19 @@ def test_a_refusal_is_final_and_says_what_to_do(remote, pauses, tmp_path, kind, 
     assert not pauses and remote.requests[-1]["Authorization"] == "Bearer hf_test"
 
 
-def test_an_error_of_the_disk_is_final(remote, pauses, tmp_path):
-    def send(out, body):
-        FILE.partial(tmp_path).unlink()
-        FILE.partial(tmp_path).mkdir()  # which the next attempt cannot write to
-        out.write(body[:1000])
+def test_a_full_disk_is_final(remote, pauses, tmp_path):
+    look_up = remote.file
 
-    remote.send = send
-    with pytest.raises(CheckpointError, match="Is a directory"):
+    def fill_the_disk(name):
+        # Before the headers go out, since the client opens the file as soon as it has them.
+        FILE.partial(tmp_path).unlink()
+        FILE.partial(tmp_path).symlink_to("/dev/full")
+        return look_up(name)
+
+    remote.file = fill_the_disk
+    with pytest.raises(CheckpointError, match="No space left"):
         fetch(tmp_path)
-    assert not pauses
+    assert not pauses and len(remote.downloads) == 1
 
 
 def test_a_hub_that_refuses_connections_is_given_up_early(pauses, monkeypatch):
