@@ -41,7 +41,7 @@ MODEL_SUITES := tests/checkpoint/test_{logits,families,packed}.py
 sanitize: .venv/test.group .venv/lint.group
 	$(call build,sanitize,-DLUCEBOX_SANITIZE=ON -DCMAKE_C_FLAGS=-O1)
 	$(WITH_ASAN) LUCEBOX_ENGINE_LIBRARY=$(CURDIR)/build/sanitize/liblucebox_engine.so \
-		$(PYTEST) --capture=sys tests/engine tests/runtime $(MODEL_SUITES) -k 'not smollm2 and not daemon'
+		$(PYTEST) --capture=sys tests/{engine,runtime,loader} $(MODEL_SUITES) -k 'not smollm2 and not daemon'
 
 CUDA = $(MAKE) -s -j $(JOBS) -f engine_c/cuda/Makefile
 EMULATED = $(WITH_ASAN) LUCEBOX_CUDA_LIBRARY=$(CURDIR)/build/emulated/liblucebox_emulated.so \

@@ -23,9 +23,9 @@ from lucebox.bench.ops import kind_of
 from lucebox.engine import Device, Sampling
 from lucebox.engine.native import lib
 from lucebox.engine.program import Launch
-from lucebox.runtime.model import Model
-from lucebox.runtime.placement import open_device
-from lucebox.runtime.plan import TooBigError
+from lucebox.loader.model import Model
+from lucebox.loader.placement import open_device
+from lucebox.loader.plan import TooBigError
 from lucebox.settings import Settings
 
 Json = dict[str, Any]
@@ -147,7 +147,7 @@ def _products(model: Model, rows: int, outputs: int) -> list[Json]:
             used = round(config.num_experts * (1 - idle))
             each = round(rows * config.num_experts_per_tok / used)
             found.update((used, each, m.columns, m.rows // config.num_experts) for m in matrices)
-        elif op.kind in (lib.LB_MATMUL, lib.LB_GATED):
+        elif op.kind in (lib.LB_MATMUL, lib.LB_GLU):
             count = outputs if op.inputs[0].selected else rows
             found.update((1, count, m.columns, m.rows) for m in matrices)
     keys = "batch", "rows", "columns", "outputs", "count"

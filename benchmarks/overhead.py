@@ -13,10 +13,9 @@ import time
 from pathlib import Path
 
 import lucebox
-from lucebox.chat.assistant import Assistant
-from lucebox.engine import Row, Sampling, Sequence
-from lucebox.runtime.footprint import pages_for
-from lucebox.runtime.model import load_model
+from lucebox.chat.engine import ChatEngine
+from lucebox.engine import Row, Sampling, Sequence, pages_for
+from lucebox.loader.model import load_model
 from lucebox.server.daemon import listen, serve
 from lucebox.settings import load_settings
 
@@ -53,12 +52,12 @@ def served_rate(port: int) -> tuple[float, int]:
     return TOKENS / usage["timings"]["decode_ms"] * 1000, usage["prompt_tokens"]
 
 
-def bare_rate(assistant: Assistant, depth: int) -> float:
+def bare_rate(chat_engine: ChatEngine, depth: int) -> float:
     sequence = Sequence([1] * (depth + TOKENS), Sampling())
     sequence.pages.extend(range(pages_for(depth + TOKENS)))
     began = time.perf_counter()
     for position in range(depth, depth + TOKENS):
-        assistant.model.program.step([Row(1, position, output=True)], [sequence])
+        chat_engine.model.program.step([Row(1, position, output=True)], [sequence])
     return TOKENS / (time.perf_counter() - began)
 
 
@@ -82,15 +81,15 @@ def agent_seconds(port: int) -> list[float]:
 
 def main() -> None:
     settings = load_settings(model=sys.argv[1], speculation="off", prefix_cache_budget=0)
-    assistant, listener = Assistant(load_model(settings), settings), listen("127.0.0.1", 0)
+    chat_engine, listener = ChatEngine(load_model(settings), settings), listen("127.0.0.1", 0)
     port = listener.getsockname()[1]
-    serving = serve(assistant, listener, lambda: asyncio.Event().wait())
+    serving = serve(chat_engine, listener, lambda: asyncio.Event().wait())
     threading.Thread(target=asyncio.run, args=[serving], daemon=True).start()
 
     ratios = []
     for _ in range(PAIRS):
         served, depth = served_rate(port)
-        ratios.append(served / bare_rate(assistant, depth))
+        ratios.append(served / bare_rate(chat_engine, depth))
     print(f"decoding through the server: {100 * (1 - statistics.median(ratios)):.1f}% slower")
     print(f"a {AGENT_TOKENS}-token request: {1000 * statistics.median(agent_seconds(port)):.1f} ms")
 

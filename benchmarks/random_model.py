@@ -11,22 +11,22 @@ import numpy as np
 from random_weights import random_tensor
 from shapes import SHAPES, SMALL_VOCABULARY, four_layers
 
-from lucebox.checkpoint.outline import Outline
+from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.checkpoint.quantize import quantized
-from lucebox.models import describe
+from lucebox.models import build_graph
 from support import convert, families, tiny
 
 SHAPE_OF = {"qwen35": "27b", "qwen35moe": "35b-a3b"}
 
 
-class Recorded(Outline):
+class Recorded(MetaCheckpoint):
     def tensor(self, name, *shape):
         return self.tensors.setdefault(name, super().tensor(name, *shape))
 
 
 def main(family: str, path: str) -> None:
     config = families.config(family) | four_layers(SHAPES[SHAPE_OF[family]])
-    describe(outline := Recorded.of(tiny.DATA, config))
+    build_graph(outline := Recorded.of(tiny.DATA, config))
     writer = convert.open_writer(path, family, convert.settings(family, config), SMALL_VOCABULARY)
     stacks = {name: f"{name}.weight" for name in outline.tensors if "experts." in name}
     named = [replace(t, name=stacks.get(name, name)) for name, t in outline.tensors.items()]

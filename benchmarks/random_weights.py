@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from shapes import Config
 
 from lucebox.checkpoint import Tokenizer
-from lucebox.checkpoint.outline import Outline
+from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.engine import Device, Gpu, Program, Tensor, Weights, WeightType
-from lucebox.models import describe
-from lucebox.runtime.model import Model
-from lucebox.runtime.placement import free_memory
-from lucebox.runtime.plan import make_plan
+from lucebox.loader.model import Model
+from lucebox.loader.placement import free_memory
+from lucebox.loader.plan import make_plan
+from lucebox.models import build_graph
 from lucebox.settings import Settings
 
 POOL_BLOCKS = 262_147  # a prime, so that no two rows of a vocabulary are equal
@@ -62,19 +62,21 @@ def _set_scales(blocks: NDArray[np.uint8], kind: WeightType, scale: float) -> No
     blocks[:, start : start + len(stored)] = stored
 
 
-class _RandomCheckpoint(Outline):
+class _RandomCheckpoint(MetaCheckpoint):
     def tensor(self, name: str, *shape: int) -> Tensor:
         return random_tensor(name, WeightType.F32, shape)
 
 
 def random_model(config: Config, device: Device, settings: Settings) -> Model:
     """Planned as the daemon would plan it, in the types that `settings.quant` gives."""
-    design = describe(_RandomCheckpoint.of(Path("random"), config))
-    plan = make_plan(design, settings, free_memory(device), on_gpu=isinstance(device, Gpu))
+    model_graph = build_graph(_RandomCheckpoint.of(Path("random"), config))
+    plan = make_plan(model_graph, settings, free_memory(device), on_gpu=isinstance(device, Gpu))
     plan = replace(plan, tensors=list(map(_without_quantising, plan.tensors)))
-    program = Program(design.graph, [Weights(device, plan.tensors)], plan.limits)
+    program = Program(model_graph.graph, [Weights(device, plan.tensors)], plan.limits)
     no_tokenizer = cast(Tokenizer, None)  # the scheduler knows no text
-    return Model(design.checkpoint, design.config, no_tokenizer, plan, device, program, None, None)
+    return Model(
+        model_graph.checkpoint, model_graph.config, no_tokenizer, plan, device, program, None, None
+    )
 
 
 def _without_quantising(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from lucebox.bench.dossier import dossier
 from lucebox.bench.prose import sentences
 from lucebox.chat.compression.chunks import chunks_of
-from lucebox.runtime.model import load_model
+from lucebox.loader.model import load_model
 from lucebox.runtime.scheduler import Scheduler
 from lucebox.settings import load_settings
 
@@ -32,7 +32,7 @@ def ranks(path: str, layers: int) -> dict[str, list[int]]:
     chunks, found = chunks_of(text, scorer.tokenizer.encode_plain), defaultdict(list)
     for kind, question, answer in (q for q in questions if q.kind in KINDS):
         ids, query = [chunk.tokens for chunk in chunks], scorer.tokenizer.encode_plain(question)
-        scores = scorer.score(ids, query, scheduler.chores, lambda: False)
+        scores = scorer.score(ids, query, scheduler.tasks, lambda: False)
         best = max(s for s, chunk in zip(scores, chunks, strict=True) if answer in chunk.text)
         found[f"{kind}, of {len(chunks)} chunks"].append(int((scores >= best).sum()))
     scheduler.close()

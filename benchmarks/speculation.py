@@ -21,7 +21,7 @@ WORK = {
         f"```python\n{(SOURCES / name).read_text()[:1100]}\n```\n"
         f"Repeat this code in full, but rename `{old}` to `{new}`."
         for name, old, new in (
-            ("runtime/cache/pool.py", "count", "size"),
+            ("runtime/cache/allocator.py", "count", "size"),
             ("files.py", "folder", "directory"),
             ("chat/markers.py", "markers", "needles"),
         )

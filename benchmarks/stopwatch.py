@@ -8,12 +8,12 @@ from concurrent.futures import Future
 from dataclasses import replace
 from itertools import pairwise
 
-from lucebox.engine import NONE, PAGE_TOKENS, Pick, Row, Sampling, Sequence, Unit
+from lucebox.engine import NONE, PAGE_TOKENS, CacheUnit, Row, SampledToken, Sampling, Sequence
 from lucebox.engine.program import Launch
-from lucebox.runtime.job import Job, Steering, Work
-from lucebox.runtime.model import Model
+from lucebox.loader.model import Model
+from lucebox.runtime.request import Request, RequestStats, TokenConstraint
 from lucebox.runtime.scheduler import Scheduler
-from lucebox.runtime.speculation.guesses import Guess
+from lucebox.runtime.speculation.draft_tree import DraftNode
 from lucebox.runtime.speculation.speculator import Speculator
 from lucebox.settings import Settings
 
@@ -29,27 +29,27 @@ class _Clock:
 
     def __init__(self, tokens: int, mask: bytes | None) -> None:
         self.times: list[float] = []
-        self.work: Future[Work] = Future()
+        self.stats: Future[RequestStats] = Future()
         self._tokens, self._mask = tokens, mask
 
-    def steer(self) -> Steering:
-        return Steering(mask=self._mask)
+    def steer(self) -> TokenConstraint:
+        return TokenConstraint(mask=self._mask)
 
     def foresee(self) -> list[int]:
         return []
 
-    def take_prompt_score(self, pick: Pick) -> None:
+    def take_prompt_score(self, pick: SampledToken) -> None:
         pass
 
-    def take(self, pick: Pick) -> bool:
+    def take(self, pick: SampledToken) -> bool:
         self.times.append(time.perf_counter())
         return len(self.times) < self._tokens
 
-    def finish(self, work: Work) -> None:
-        self.work.set_result(work)
+    def finish(self, work: RequestStats) -> None:
+        self.stats.set_result(work)
 
     def fail(self, error: Exception) -> None:
-        self.work.set_exception(error)
+        self.stats.set_exception(error)
 
 
 class _FixedTrees(Speculator):
@@ -57,9 +57,9 @@ class _FixedTrees(Speculator):
 
     rows = 1
 
-    def draft(self, jobs: list[Job]) -> None:
+    def draft(self, jobs: list[Request]) -> None:
         for job in jobs if self.rows > 1 else ():
-            chain = [Guess(job.sequence.tokens[-1])]
+            chain = [DraftNode(job.sequence.tokens[-1])]
             for depth in range(self._depth(job, min(self.rows - 1, LONGEST_CHAIN))):
                 chain.append(chain[-1].follow(RIGHT if depth < ACCEPTED else WRONG, 1))
             for branch in range(self.rows - len(chain)):
@@ -89,7 +89,7 @@ class Stopwatch:
 
     def prefill(self, depth: int, runs: int) -> float:
         """Of one chunk, from its first step to the first token."""
-        works = [self._resume(depth, self._chunk, 1).work.result() for _ in range(runs)]
+        works = [self._resume(depth, self._chunk, 1).stats.result() for _ in range(runs)]
         return statistics.median(work.prefill_seconds for work in works)
 
     def decode(self, depth: int, sampling: Sampling = GREEDY, mask: bytes | None = None) -> float:
@@ -102,7 +102,7 @@ class Stopwatch:
         self._trees.rows = rows
         clock = self._resume(depth, 1, 1 + steps * gain, replace(GREEDY, logit_bias={RIGHT: 100}))
         self._trees.rows = 1
-        work = clock.work.result()
+        work = clock.stats.result()
         if (work.drafted_tokens, work.accepted_tokens) != (steps * (rows - 1), steps * ACCEPTED):
             raise RuntimeError(f"trees of {rows} rows were not verified as planned: {work}")
         return _median_gap(clock.times[::gain])
@@ -136,7 +136,7 @@ class Stopwatch:
         self._at_depth(depth, [], lambda _: None)
         prompt = self._context[:depth] + self._random_tokens(new_tokens)
         clock = self._generate(prompt, count, sampling, mask)
-        if (cached := clock.work.result().cached_tokens) != depth:
+        if (cached := clock.stats.result().cached_tokens) != depth:
             raise RuntimeError(f"a prompt resumed at {cached}, and not at {depth}")
         return clock
 
@@ -144,8 +144,8 @@ class Stopwatch:
         self, prompt: list[int], count: int, sampling: Sampling = GREEDY, mask: bytes | None = None
     ) -> _Clock:
         clock = _Clock(count, mask)
-        self._scheduler.submit([Job(Sequence(prompt, sampling), clock)])
-        clock.work.result()
+        self._scheduler.submit([Request(Sequence(prompt, sampling), clock)])
+        clock.stats.result()
         return clock
 
     def _at_depth(self, depth: int, extra: list[int], use: Callable[[Sequence], None]) -> None:
@@ -161,11 +161,11 @@ class Stopwatch:
                 raise RuntimeError(f"there is no room for a depth of {depth}")
             pages = sequence.pages
             for index in range(max(computed, lease.resumed // PAGE_TOKENS), depth // PAGE_TOKENS):
-                self._model.program.copy(Unit.PAGE, pages[index], pages[index % computed])
+                self._model.program.copy(CacheUnit.PAGE, pages[index], pages[index % computed])
             use(sequence)
             memory.close(lease, depth, has_state=True)
 
-        self._scheduler.chores.call(fill)
+        self._scheduler.tasks.call(fill)
 
     def _random_tokens(self, count: int) -> list[int]:
         return self._dice.choices(range(self._model.config.vocab_size), k=count)

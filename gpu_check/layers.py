@@ -12,12 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lucebox import machine
-from lucebox.checkpoint import open_checkpoint
 from lucebox.checkpoint.quantize import quantized, through_cache
-from lucebox.engine import NONE, Device, Limits, Program, Row, Sampling, Sequence, Weights
-from lucebox.models import describe
-from lucebox.runtime.footprint import pages_for
-from lucebox.runtime.placement import open_device
+from lucebox.engine import (
+    NONE,
+    Device,
+    Limits,
+    Program,
+    Row,
+    Sampling,
+    Sequence,
+    Weights,
+    pages_for,
+)
+from lucebox.loader.placement import open_device
+from lucebox.models import build_graph, open_checkpoint
 from lucebox.settings import Settings
 
 Logits = NDArray[np.float32]
@@ -31,7 +39,7 @@ WORST_ROW = 0.5
 
 def logits_on(device: Device, folder: Path, quant: str, tokens: list[int]) -> Logits:
     checkpoint = open_checkpoint(folder)
-    graph = describe(checkpoint).graph
+    graph = build_graph(checkpoint).graph
     tensors = quantized(graph.tensors.values(), quant)
     if quant == "q4_k":  # which is slow to make, and is needed twice
         tensors = through_cache(checkpoint, tensors, folder / "quantized", machine.usable_cores())

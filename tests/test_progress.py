@@ -46,7 +46,7 @@ def test_weights_report_their_bytes_silently_and_only_to_their_own_load(tracker,
     ]
 
     seen.clear()
-    weights.forget()
+    weights.unload()
     with ThreadPoolExecutor(1) as engine_thread:
         engine_thread.submit(weights.load).result()
     assert seen == [None, None] and not capsys.readouterr().err

@@ -21,7 +21,7 @@ typedef struct {
     row_place *places; /* [row_count] */
     int *outputs;      /* [output_count] indices of rows */
     int row_count, output_count;
-    lb_pick *picks; /* [output_count] */
+    lb_sampled_token *picks; /* [output_count] */
     const lb_op *first_op, *end_op;
 } step_plan;
 
@@ -37,7 +37,7 @@ typedef struct backend {
     bool (*prepare)(lb_program *); /* sets program->state, which discard frees even on failure */
     void (*discard)(lb_program *);
     bool (*run)(lb_program *, const step_plan *);
-    bool (*repick)(lb_program *, const step_plan *, int output); /* into picks[0] */
+    bool (*resample)(lb_program *, const step_plan *, int output); /* into picks[0] */
     /* Runs again the ops that write to pages and slots, on the inputs that some drafts had. */
     bool (*commit)(lb_program *, const step_plan *as_plain_rows, const int *draft_slots);
     size_t (*unit_bytes)(const lb_program *, int unit);
@@ -99,7 +99,7 @@ INLINE int expert_at(const float *route, int index, int experts) {
 }
 
 static inline bool writes_memory(const lb_op *op) {
-    return op->kind == LB_STORE_KV || op->kind == LB_CONV || op->kind == LB_DELTA;
+    return op->kind == LB_STORE_KV || op->kind == LB_CONV || op->kind == LB_GATED_DELTA_NET;
 }
 
 /* The pages in a slot for a cache with a window. A step stores all its rows before any attends. */

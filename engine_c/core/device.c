@@ -11,7 +11,7 @@ lb_device *lb_cuda_open(const char *library, int32_t index, lb_gpu_facts *facts)
     return NULL;
 }
 
-bool lb_device_is_sound(const lb_device *device) {
+bool lb_device_is_healthy(const lb_device *device) {
     const char *fault = __atomic_load_n(&device->fault, __ATOMIC_ACQUIRE);
     return !fault || fail("the GPU has failed: %s", fault);
 }

@@ -47,7 +47,7 @@ INLINE int first_seen(const kv_paging *c, const step_plan *s, int row) {
 
 /* The row whose past `row` attends to. */
 INLINE int viewer_of(const lb_op *op, const step_plan *s, int row) {
-    while (op->flags & LB_WHOLE_BLOCK && row + 1 < s->row_count &&
+    while (op->flags & LB_NON_CAUSAL && row + 1 < s->row_count &&
            s->rows[row + 1].sequence == s->rows[row].sequence)
         row++;
     return row;

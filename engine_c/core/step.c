@@ -109,7 +109,8 @@ static bool plan_step(lb_program *program, const lb_batch *batch, step_plan *s) 
     return true;
 }
 
-static bool plan_picks(lb_program *program, const lb_batch *batch, lb_pick *picks, step_plan *s) {
+static bool plan_picks(lb_program *program, const lb_batch *batch, lb_sampled_token *picks,
+                       step_plan *s) {
     if (!plan_step(program, batch, s)) return false;
     REQUIRE(program->passes[batch->pass].logits && picks,
             "a step needs a pass that samples, and room for picks");
@@ -117,7 +118,7 @@ static bool plan_picks(lb_program *program, const lb_batch *batch, lb_pick *pick
     return true;
 }
 
-bool lb_step(lb_program *program, const lb_batch *batch, lb_pick *picks) {
+bool lb_step(lb_program *program, const lb_batch *batch, lb_sampled_token *picks) {
     step_plan s;
     return plan_picks(program, batch, picks, &s) && program->device->backend->run(program, &s);
 }
@@ -128,7 +129,8 @@ static double now(void) {
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_pick *picks, double *seconds) {
+bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_sampled_token *picks,
+                   double *seconds) {
     step_plan s;
     if (!plan_picks(program, batch, picks, &s)) return false;
     for (const lb_op *end = s.end_op; s.first_op < end; s.first_op++) {
@@ -140,7 +142,7 @@ bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_pick *picks, d
     return true;
 }
 
-bool lb_profile_step(lb_program *program, const lb_batch *batch, lb_pick *picks,
+bool lb_profile_step(lb_program *program, const lb_batch *batch, lb_sampled_token *picks,
                      lb_launch *launches, int32_t *count) {
     const backend *device = program->device->backend;
     REQUIRE(device->profile, "only a GPU has launches to time");
@@ -148,13 +150,13 @@ bool lb_profile_step(lb_program *program, const lb_batch *batch, lb_pick *picks,
     return plan_picks(program, batch, picks, &s) && device->profile(program, &s, launches, count);
 }
 
-bool lb_repick(lb_program *program, const lb_batch *batch, int32_t row, lb_pick *pick) {
+bool lb_resample(lb_program *program, const lb_batch *batch, int32_t row, lb_sampled_token *pick) {
     step_plan s;
     if (!plan_picks(program, batch, pick, &s)) return false;
     int output = 0;
     while (output < s.output_count && s.outputs[output] != row) output++;
     REQUIRE(output < s.output_count, "row %d is no output", row);
-    return program->device->backend->repick(program, &s, output);
+    return program->device->backend->resample(program, &s, output);
 }
 
 bool lb_commit(lb_program *program, const lb_batch *batch, int32_t row) {

@@ -16,7 +16,7 @@ static const signature SIGNATURES[LB_OP_COUNT] = {
     [LB_EMBED] = {.outputs = 1, .weights = 1},
     [LB_RMS_NORM] = {.inputs = 1, .outputs = 1, .weights = 1, .vector_weights = true},
     [LB_MATMUL] = {.inputs = 1, .outputs = 1, .weights = 1, .flags = LB_ACCUMULATE},
-    [LB_GATED] = {.inputs = 1, .outputs = 1, .weights = 2, .activates = true},
+    [LB_GLU] = {.inputs = 1, .outputs = 1, .weights = 2, .activates = true},
     [LB_ROUTE] = {.inputs = 1,
                   .outputs = 1,
                   .weights = 2,
@@ -28,12 +28,12 @@ static const signature SIGNATURES[LB_OP_COUNT] = {
     [LB_ADD] = {.inputs = 1, .outputs = 1, .in_place = true},
     [LB_BIAS] = {.outputs = 1, .weights = 1, .vector_weights = true, .in_place = true},
     [LB_SCALE] = {.outputs = 1, .weights = 1, .vector_weights = true, .in_place = true},
-    [LB_GATE] = {.inputs = 1, .outputs = 1, .in_place = true, .activates = true},
+    [LB_MUL_ACT] = {.inputs = 1, .outputs = 1, .in_place = true, .activates = true},
     [LB_SOFTCAP] = {.outputs = 1, .in_place = true},
-    [LB_ANGLES] = {.outputs = 1, .weights = 1, .vector_weights = true},
-    [LB_ROPE] = {.inputs = 1, .outputs = 1, .flags = LB_NEIGHBOURS, .in_place = true},
+    [LB_ROPE_ANGLES] = {.outputs = 1, .weights = 1, .vector_weights = true},
+    [LB_ROPE] = {.inputs = 1, .outputs = 1, .flags = LB_INTERLEAVED, .in_place = true},
     [LB_STORE_KV] = {.inputs = 2, .cache = true},
-    [LB_ATTENTION] = {.inputs = 1, .outputs = 1, .flags = LB_WHOLE_BLOCK, .cache = true},
+    [LB_ATTENTION] = {.inputs = 1, .outputs = 1, .flags = LB_NON_CAUSAL, .cache = true},
     [LB_RANK_BLOCKS] = {.inputs = 1, .outputs = 1, .cache = true},
     [LB_SALIENCE] = {.inputs = 1, .outputs = 1, .flags = LB_ACCUMULATE, .cache = true},
     [LB_CONV] = {.inputs = 1,
@@ -42,13 +42,13 @@ static const signature SIGNATURES[LB_OP_COUNT] = {
                  .vector_weights = true,
                  .state = true,
                  .activates = true},
-    [LB_DELTA] = {.inputs = 3,
-                  .outputs = 1,
-                  .weights = 2,
-                  .flags = LB_CYCLE_KEYS,
-                  .vector_weights = true,
-                  .state = true},
-    [LB_RECALL] = {.outputs = 1, .state = true},
+    [LB_GATED_DELTA_NET] = {.inputs = 3,
+                            .outputs = 1,
+                            .weights = 2,
+                            .flags = LB_TILED_KEY_HEADS,
+                            .vector_weights = true,
+                            .state = true},
+    [LB_READ_STATE] = {.outputs = 1, .state = true},
     [LB_SELECT] = {.inputs = 1, .outputs = 1},
     [LB_SAMPLE] = {.inputs = 1},
 };
@@ -167,7 +167,7 @@ static bool check_shapes(const checker *c, const lb_op *op) {
 
     switch ((lb_op_kind)op->kind) {
     case LB_EMBED: return check_buffer(c, op->out[0], columns, false);
-    case LB_ANGLES: return check_buffer(c, op->out[0], 2 * columns, false);
+    case LB_ROPE_ANGLES: return check_buffer(c, op->out[0], 2 * columns, false);
     case LB_RMS_NORM:
         REQUIRE(in.width % columns == 0, "%d values are not groups of %d", in.width, columns);
         return check_buffer(c, op->out[0], in.width, in.selected);
@@ -180,7 +180,7 @@ static bool check_shapes(const checker *c, const lb_op *op) {
     case LB_ADD: return check_buffer(c, op->out[0], in.width, in.selected);
     case LB_BIAS: return check_buffer(c, op->out[0], columns, out.selected);
     case LB_SCALE: return columns == 1 || fail("it takes one value, not %d", columns);
-    case LB_GATE:
+    case LB_MUL_ACT:
         REQUIRE(out.width % in.width == 0, "%d gates do not fit %d values", in.width, out.width);
         return check_buffer(c, op->out[0], out.width, in.selected);
     case LB_SOFTCAP: return op->scalar > 0 || fail("its cap must be above 0");
@@ -190,15 +190,15 @@ static bool check_shapes(const checker *c, const lb_op *op) {
         return check_buffer(c, op->in[0], in.width, false) &&
                check_buffer(c, op->out[0], in.width, false) &&
                check_state(c, op, columns / in.width - 1, in.width);
-    case LB_DELTA: return check_delta(c, op, in);
-    case LB_RECALL:
+    case LB_GATED_DELTA_NET: return check_delta(c, op, in);
+    case LB_READ_STATE:
         return check_buffer(c, op->out[0], out.width, false) && check_state(c, op, 1, out.width);
     case LB_MATMUL:
-    case LB_GATED:
+    case LB_GLU:
         for (int i = 0; i < LB_OPERANDS && op->weights[i]; i++) {
             const lb_shape *shape = &op->weights[i]->shape;
             if (!check_buffer(c, op->in[0], shape->columns, in.selected) ||
-                !check_buffer(c, op->out[op->kind == LB_GATED ? 0 : i], shape->rows, in.selected))
+                !check_buffer(c, op->out[op->kind == LB_GLU ? 0 : i], shape->rows, in.selected))
                 return false;
         }
         return true;

@@ -76,7 +76,7 @@ lb_tensor *lb_weights_tensor(lb_weights *weights, int32_t index) {
     return NULL;
 }
 
-void lb_weights_forget(lb_weights *weights) {
+void lb_weights_unload(lb_weights *weights) {
     const backend *own = weights->device->backend;
     if (own->forget) own->forget(weights->device, weights->memory, weights->bytes);
     else release(weights);

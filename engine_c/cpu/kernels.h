@@ -17,7 +17,7 @@ typedef struct {
     int8_t codes[SUPER_BLOCK];
     union {
         int16_t sums_of_16[16];
-        int16_t centres[16][2]; /* in their place, for narrow.h */
+        int16_t centres[16][2]; /* in their place, for avx2_dots.h */
     };
     int16_t sums_of_32[8];
     float scale;

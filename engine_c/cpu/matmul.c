@@ -97,7 +97,7 @@ static void run_gated(op_call *c) {
 static scratch_size matmul_scratch(const op_call *c) {
     const size_t rows = (size_t)c->rows;
     return (scratch_size){rows * (bytes_needed(c, BLOCKS) + bytes_needed(c, SUPER_BLOCKS)),
-                          c->op->kind == LB_GATED ? gated_scratch(rows) : 0};
+                          c->op->kind == LB_GLU ? gated_scratch(rows) : 0};
 }
 
 const cpu_op MATMUL_OP = {run_matmul, matmul_scratch}, GATED_OP = {run_gated, matmul_scratch};

@@ -98,7 +98,7 @@ static void advance_panel(const delta_rule *d, int task, int row, float *drafts)
     const step_plan *s = c->step;
     const int head = task / d->panels, lane = task % d->panels * c->kernels->panel;
     const int key_head =
-        c->op->flags & LB_CYCLE_KEYS ? head % d->key_heads : head / (d->heads / d->key_heads);
+        c->op->flags & LB_TILED_KEY_HEADS ? head % d->key_heads : head / (d->heads / d->key_heads);
     const int column = head * d->value_size + lane, parent = s->rows[row].parent;
     const size_t floats = (size_t)(d->key_size * c->kernels->panel);
     float *state = state_of(c, row) + (size_t)task * floats, out[MAX_PANEL];

@@ -104,7 +104,7 @@ static void rope(const op_call *c, int row) {
     const int count = c->in[0].width / 2;
     for (int start = 0; start < c->out[0].width; start += c->op->head_dim) {
         float *head = row_of(c->out[0], row) + start;
-        if (c->op->flags & LB_NEIGHBOURS) rotate(head, head + 1, 2, cosines, count);
+        if (c->op->flags & LB_INTERLEAVED) rotate(head, head + 1, 2, cosines, count);
         else rotate(head, head + count, 1, cosines, count);
     }
 }

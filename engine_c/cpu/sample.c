@@ -129,18 +129,21 @@ static int choose(const sampling *s, const step_plan *step, int row, const float
     return s->candidates[index].token;
 }
 
-static lb_pick pick_token(const sampling *s, const step_plan *step, int row, const float *logits) {
+static lb_sampled_token pick_token(const sampling *s, const step_plan *step, int row,
+                                   const float *logits) {
     const int forced = step->rows[row].forced, rank = step->rows[row].forced_rank;
-    if (forced != LB_NONE && rank <= 0) return (lb_pick){.token = forced};
+    if (forced != LB_NONE && rank <= 0) return (lb_sampled_token){.token = forced};
     const int chosen = choose(s, step, row, logits);
     if (forced == LB_NONE || chosen == forced || chosen == LB_NONE)
-        return (lb_pick){.token = chosen};
+        return (lb_sampled_token){.token = chosen};
     int better = 0;
     for (int token = 0; token < s->vocabulary; token++) better += logits[token] > logits[forced];
-    return (lb_pick){.token = better < rank ? forced : chosen, .overruled = better < rank};
+    return (lb_sampled_token){.token = better < rank ? forced : chosen,
+                              .was_forced = better < rank};
 }
 
-static void report_logprobs(const sampling *s, const float *logits, int top, lb_pick *pick) {
+static void report_logprobs(const sampling *s, const float *logits, int top,
+                            lb_sampled_token *pick) {
     const float peak = s->kernels->max(logits, s->vocabulary);
     const float log_mass = logf(s->kernels->exp_sum(s->weights, logits, s->vocabulary, peak, 1));
     pick->logprob = logits[pick->token] - peak - log_mass;
@@ -162,7 +165,7 @@ static void sample_outputs(void *context, int begin, int end, int worker) {
         const int row = c->step->outputs[output];
         const int top = sequence_of(c->step, row)->sampler.logprobs;
         const float *logits = row_of(c->in[0], output);
-        lb_pick *pick = &c->step->picks[output];
+        lb_sampled_token *pick = &c->step->picks[output];
         *pick = pick_token(&s, c->step, row, logits);
         if (top != LB_NONE && pick->token != LB_NONE) report_logprobs(&s, logits, top, pick);
     }

@@ -78,8 +78,8 @@ bool profile(lb_program *program, const step_plan *s, lb_launch *launches, int32
     });
 }
 
-bool repick(lb_program *program, const step_plan *s, int output) {
-    return guarded(program->device, [&](Gpu &) { own(program).repick(*s, output); });
+bool resample(lb_program *program, const step_plan *s, int output) {
+    return guarded(program->device, [&](Gpu &) { own(program).resample(*s, output); });
 }
 
 bool commit(lb_program *program, const step_plan *s, const int *draft_slots) {
@@ -103,7 +103,7 @@ bool download(const lb_program *program, int buffer, int rows, float *out) {
 }
 
 const backend CUDA_BACKEND = {close_device, allocate,   release, nullptr,  bytes_of,
-                              write_rows,   prepare,    discard, run,      repick,
+                              write_rows,   prepare,    discard, run,      resample,
                               commit,       unit_bytes, copy,    download, profile};
 
 void open_device(Gpu &gpu, lb_gpu_facts &facts) {

@@ -35,7 +35,7 @@ __global__ __launch_bounds__(1024) void normalize(Rows in, Rows out, const float
 }
 
 bool multiplies(const lb_op &op) {
-    return op.kind == LB_MATMUL || op.kind == LB_GATED || op.kind == LB_EXPERTS;
+    return op.kind == LB_MATMUL || op.kind == LB_GLU || op.kind == LB_EXPERTS;
 }
 
 /* Notes that the encodings will hold the input of `consumer`. */

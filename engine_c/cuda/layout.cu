@@ -21,7 +21,7 @@ void Program::prepare(const lb_op &op) {
             reserve<uint8_t>(page * (c.paging.draft_page + 1), c.paging.window ? LB_SLOT : LB_PAGE,
                              page * (c.paging.window ? c.paging.ring_pages : 1));
     }
-    if (op.kind == LB_DELTA)
+    if (op.kind == LB_GATED_DELTA_NET)
         states[op.state].width =
             (int)std::max((size_t)states[op.state].width, delta_state_floats(spec, op));
     if (writes_memory(&op)) {
@@ -62,8 +62,8 @@ Program::Program(Gpu &device, const lb_program &program)
     for (Scratch *s : {&scratch, &encodings[BYTES], &encodings[HALVES]})
         s->memory = device_memory(s->bytes);
     arena.reserve(arena_bytes(program, *this));
-    picks = device_memory(spec.max_outputs * sizeof(lb_pick));
-    landed_picks = pinned_memory(spec.max_outputs * sizeof(lb_pick));
+    picks = device_memory(spec.max_outputs * sizeof(lb_sampled_token));
+    landed_picks = pinned_memory(spec.max_outputs * sizeof(lb_sampled_token));
 
     size_t free, total;
     must(cudaMemGetInfo(&free, &total));

@@ -48,7 +48,7 @@ struct Program {
     void rehearse(const pass &p);
     void run(const step_plan &s);
     std::vector<lb_launch> profile(const step_plan &s);
-    void repick(const step_plan &s, int output);
+    void resample(const step_plan &s, int output);
     void commit(const step_plan &s, const int *draft_slots);
 
   private:

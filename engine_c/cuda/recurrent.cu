@@ -138,7 +138,7 @@ void delta(Call &c) {
               sizeof(Token[TEAMS])},
              DeltaRule{c.in[0], c.in[1], c.in[2], c.out[0], c.state(), c.vector(0), c.vector(1),
                        key_heads, c.op.head_dim, padded_keys(c.op), value_size,
-                       (c.op.flags & LB_CYCLE_KEYS) != 0, c.step.plan, c.step.walks});
+                       (c.op.flags & LB_TILED_KEY_HEADS) != 0, c.step.plan, c.step.walks});
 }
 
 /* The state is a ring of the last inputs. All rows read it before any writes it. */

@@ -100,7 +100,7 @@ void angles(Call &c) {
 void rope(Call &c) {
     const Rows turns = c.in[0], out = c.out[0];
     const int pairs = turns.width / 2, size = c.op.head_dim;
-    const bool neighbours = c.op.flags & LB_NEIGHBOURS;
+    const bool neighbours = c.op.flags & LB_INTERLEAVED;
     c.each_value(out.width / size * pairs, [=] __device__(int row, int index) {
         const int i = index % pairs;
         float *x = out[row] + index / pairs * size + (neighbours ? 2 * i : i);

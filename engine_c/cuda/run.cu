@@ -11,23 +11,23 @@ Op *implementation(lb_op_kind kind) {
     case LB_EMBED: return embed;
     case LB_RMS_NORM: return rms_norm;
     case LB_MATMUL: return matmul;
-    case LB_GATED: return gated;
+    case LB_GLU: return gated;
     case LB_ROUTE: return route;
     case LB_EXPERTS: return experts;
     case LB_ADD: return add;
     case LB_BIAS: return bias;
     case LB_SCALE: return scale;
-    case LB_GATE: return gate;
+    case LB_MUL_ACT: return gate;
     case LB_SOFTCAP: return softcap;
-    case LB_ANGLES: return angles;
+    case LB_ROPE_ANGLES: return angles;
     case LB_ROPE: return rope;
     case LB_STORE_KV: return store_kv;
     case LB_ATTENTION: return attention;
     case LB_RANK_BLOCKS: return rank_blocks;
     case LB_SALIENCE: return salience;
     case LB_CONV: return conv;
-    case LB_DELTA: return delta;
-    case LB_RECALL: return recall;
+    case LB_GATED_DELTA_NET: return delta;
+    case LB_READ_STATE: return recall;
     case LB_SELECT: return select_outputs;
     case LB_SAMPLE: return sample;
     case LB_OP_COUNT: break;
@@ -125,7 +125,8 @@ void Program::launch(const Step &step) {
 }
 
 void Program::fetch_picks(const step_plan &s) {
-    const size_t bytes = s.end_op[-1].kind == LB_SAMPLE ? s.output_count * sizeof(lb_pick) : 0;
+    const size_t bytes =
+        s.end_op[-1].kind == LB_SAMPLE ? s.output_count * sizeof(lb_sampled_token) : 0;
     if (bytes) gpu.copy(landed_picks.get(), picks.get(), bytes, cudaMemcpyDeviceToHost);
     gpu.wait();
     if (bytes) memcpy(s.picks, landed_picks.get(), bytes);
@@ -149,7 +150,7 @@ std::vector<lb_launch> Program::profile(const step_plan &s) {
     return timeline.launches;
 }
 
-void Program::repick(const step_plan &s, int output) {
+void Program::resample(const step_plan &s, int output) {
     step_plan alone = s;
     alone.outputs += output;
     alone.output_count = 1;

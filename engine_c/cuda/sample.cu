@@ -181,7 +181,7 @@ DEVICE int choose(Candidates c, const lb_sampler &settings, int position) {
     return index_in(c.reach(kept, draw < mass ? draw + 1 : mass));
 }
 
-DEVICE void report_logprobs(Candidates c, int top, lb_pick &pick, int token) {
+DEVICE void report_logprobs(Candidates c, int top, lb_sampled_token &pick, int token) {
     Space &space = *shared<Space>();
     const float peak = value_in(c.best());
     if (!isfinite(peak) || !isfinite(c.logits[token])) {
@@ -207,11 +207,11 @@ DEVICE void report_logprobs(Candidates c, int top, lb_pick &pick, int token) {
 }
 
 DEVICE void pick_token(const step_plan &s, int row, Candidates raw, float *adjusted,
-                       lb_pick &pick) {
+                       lb_sampled_token &pick) {
     const lb_row &own = s.rows[row];
     const lb_sampler &settings = sequence_of(&s, row)->sampler;
     int token = own.forced;
-    bool overruled = false;
+    bool was_forced = false;
     if (own.forced == LB_NONE || own.forced_rank > 0) {
         Candidates allowed = raw;
         adjust(s, row, allowed, adjusted);
@@ -219,12 +219,12 @@ DEVICE void pick_token(const step_plan &s, int row, Candidates raw, float *adjus
     }
     if (own.forced != LB_NONE && token != own.forced && token != LB_NONE) {
         const float bar = raw.logits[own.forced];
-        overruled =
+        was_forced =
             raw.sum_over_all([&](rank_t r) { return value_in(r) > bar; }) < (mass_t)own.forced_rank;
-        if (overruled) token = own.forced;
+        if (was_forced) token = own.forced;
     }
     if (thread_id() == 0)
-        pick.token = token, pick.overruled = overruled, pick.logprob = 0, pick.top_count = 0;
+        pick.token = token, pick.was_forced = was_forced, pick.logprob = 0, pick.top_count = 0;
     if (settings.logprobs != LB_NONE && token != LB_NONE)
         report_logprobs(raw, settings.logprobs, pick, token);
 }

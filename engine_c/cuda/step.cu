@@ -84,7 +84,7 @@ Step stage(Program &own, const step_plan &s, const int *draft_slots) {
     step.plan.sequences = sequences.device;
     step.plan.places = arena.put(s.places, s.row_count);
     step.plan.outputs = arena.put(s.outputs, s.output_count);
-    step.plan.picks = (lb_pick *)own.picks.get();
+    step.plan.picks = (lb_sampled_token *)own.picks.get();
 
     /* From here on, sizes vary within a shape. */
     const lb_op &last = s.end_op[-1];

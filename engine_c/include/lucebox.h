@@ -50,7 +50,7 @@ typedef struct {
 lb_device *lb_cuda_open(const char *library, int32_t index, lb_gpu_facts *facts);
 
 /* False once the hardware has failed. All later work on that device fails too. */
-bool lb_device_is_sound(const lb_device *device);
+bool lb_device_is_healthy(const lb_device *device);
 void lb_device_close(lb_device *device);
 
 /* Weights ------------------------------------------------------------------------------------ */
@@ -87,7 +87,7 @@ lb_tensor *lb_weights_tensor(lb_weights *weights, int32_t index);
 void lb_weights_destroy(lb_weights *weights);
 
 /* Gives their memory back until they are written again. Programs that use them stay valid. */
-void lb_weights_forget(lb_weights *weights);
+void lb_weights_unload(lb_weights *weights);
 
 /* Fills whole rows. Threads may write different rows at once. */
 bool lb_tensor_write(lb_tensor *tensor, int32_t first_row, const void *data, size_t size);
@@ -103,18 +103,18 @@ typedef enum {
     LB_EMBED,    /* out[0] = the token's row of w0 */
     LB_RMS_NORM, /* out[0] = x / sqrt(mean(x^2) + scalar) * w0, for each x of in[0] as wide as w0 */
     LB_MATMUL,   /* out[i] = wi in[0] for each weight given */
-    LB_GATED,    /* out[0] = f(w0 in[0]) * (w1 in[0]) */
+    LB_GLU,      /* out[0] = f(w0 in[0]) * (w1 in[0]) */
     LB_ROUTE,    /* out[0] = the experts with the best f(in[0]) + w0, then their f(in[0]) * w1 */
     LB_EXPERTS,  /* out[0] = the sum by the route in[1] of w2 (f(w0 in[0]) * (w1 in[0])), where each
                   * weight is the experts' matrices, one below the other */
     LB_ADD,      /* out[0] += in[0] */
     LB_BIAS,     /* out[0] += w0 */
     LB_SCALE,    /* out[0] *= w0, a single value */
-    LB_GATE,     /* out[0] *= f(in[0]); a narrower in[0] has one value for each part of out[0] */
+    LB_MUL_ACT,  /* out[0] *= f(in[0]); a narrower in[0] has one value for each part of out[0] */
     LB_SOFTCAP,  /* out[0] = scalar * tanh(out[0] / scalar) */
-    LB_ANGLES,   /* out[0] = scalar * the cosines, then the sines, of position * w0 */
-    LB_ROPE,     /* rotates each head of out[0] in place by the angles in[0] */
-    LB_STORE_KV, /* writes the keys in[0] and values in[1] to the cache */
+    LB_ROPE_ANGLES, /* out[0] = scalar * the cosines, then the sines, of position * w0 */
+    LB_ROPE,        /* rotates each head of out[0] in place by the angles in[0] */
+    LB_STORE_KV,    /* writes the keys in[0] and values in[1] to the cache */
     LB_ATTENTION,   /* out[0] = softmax(scalar * in[0] K) V over the row's own past. If in[1] is
                      * given, each head skips the blocks, but for its row's own, that have a 0 there
                      */
@@ -123,13 +123,13 @@ typedef enum {
                      * `scalar` of the best, else 0. The blocks before the nearest two compete */
     LB_SALIENCE,    /* out[0][position] = the most that any head of in[0] gives it in
                      * softmax(scalar * in[0] K) over the row's past in pages; 0 beyond that */
-    LB_CONV,  /* out[0] = f(the sum of w0's taps times in[0] at the last positions), oldest first */
-    LB_DELTA, /* The gated delta rule. in[0] is all q, all k, all v, and q and k are normalised.
-               * For each head of v: S *= exp(w0 * softplus(in[1] + w1));
-               * S += k (sigmoid(in[2]) * (v - S'k))'; out[0] = S'q / sqrt(head_dim) */
-    LB_RECALL, /* out[0] = the last input of the two-tap LB_CONV that has the same state */
-    LB_SELECT, /* out[0] = the LB_ROW_OUTPUT rows of in[0] */
-    LB_SAMPLE, /* makes a pick from each row of logits in[0], and ends a pass */
+    LB_CONV, /* out[0] = f(the sum of w0's taps times in[0] at the last positions), oldest first */
+    LB_GATED_DELTA_NET, /* The gated delta rule. in[0] is all q, all k, all v, and q and k are
+                         * normalised. For each head of v: S *= exp(w0 * softplus(in[1] + w1)); S +=
+                         * k (sigmoid(in[2]) * (v - S'k))'; out[0] = S'q / sqrt(head_dim) */
+    LB_READ_STATE,      /* out[0] = the last input of the two-tap LB_CONV that has the same state */
+    LB_SELECT,          /* out[0] = the LB_ROW_OUTPUT rows of in[0] */
+    LB_SAMPLE,          /* makes a pick from each row of logits in[0], and ends a pass */
     LB_OP_COUNT
 } lb_op_kind;
 
@@ -146,10 +146,11 @@ typedef enum {
 enum {
     LB_ACCUMULATE = 1,  /* LB_MATMUL and LB_EXPERTS add to their outputs; LB_SALIENCE keeps
                          * the larger of its old and its new output */
-    LB_NEIGHBOURS = 2,  /* LB_ROPE pairs (2i, 2i + 1) instead of (i, i + angles) */
+    LB_INTERLEAVED = 2, /* LB_ROPE pairs (2i, 2i + 1) instead of (i, i + angles) */
     LB_NORMALIZE = 4,   /* LB_ROUTE scales the chosen f(in[0]) to a sum of 1 */
-    LB_CYCLE_KEYS = 8,  /* LB_DELTA's head h has the keys h % key heads, not h / the ratio */
-    LB_WHOLE_BLOCK = 16 /* LB_ATTENTION sees all that the last row of the sequence sees */
+    LB_TILED_KEY_HEADS =
+        8, /* LB_GATED_DELTA_NET's head h has the keys h % key heads, not h / the ratio */
+    LB_NON_CAUSAL = 16 /* LB_ATTENTION sees all that the last row of the sequence sees */
 };
 
 typedef struct {
@@ -241,13 +242,13 @@ typedef struct {
 
 /* Log-probabilities are the model's own, before the sampler changes anything. */
 typedef struct {
-    int32_t token;  /* LB_NONE if the logits are not finite or the mask allows nothing */
-    bool overruled; /* `forced_rank` was met, and the sampler had chosen otherwise */
+    int32_t token;   /* LB_NONE if the logits are not finite or the mask allows nothing */
+    bool was_forced; /* `forced_rank` was met, and the sampler had chosen otherwise */
     float logprob;
     int32_t top_count;
     int32_t top_tokens[LB_MAX_TOP];
     float top_logprobs[LB_MAX_TOP];
-} lb_pick;
+} lb_sampled_token;
 
 typedef struct {
     const lb_row *rows;
@@ -257,10 +258,11 @@ typedef struct {
 } lb_batch;
 
 /* Runs a pass. `picks` has room for one pick for each output row. */
-bool lb_step(lb_program *program, const lb_batch *batch, lb_pick *picks);
+bool lb_step(lb_program *program, const lb_batch *batch, lb_sampled_token *picks);
 
 /* lb_step, one op at a time. `seconds` has room for each op of the pass. */
-bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_pick *picks, double *seconds);
+bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_sampled_token *picks,
+                   double *seconds);
 
 typedef struct {
     const char *kernel; /* its name, which the library owns */
@@ -270,12 +272,12 @@ typedef struct {
 
 /* lb_step on a GPU, with each kernel timed. `count` goes in as the room in `launches`, and comes
  * back as their number. */
-bool lb_profile_step(lb_program *program, const lb_batch *batch, lb_pick *picks,
+bool lb_profile_step(lb_program *program, const lb_batch *batch, lb_sampled_token *picks,
                      lb_launch *launches, int32_t *count);
 
 /* Picks again from the logits of an output row of the last step. `batch` is that step's, but for
  * masks and forced tokens. */
-bool lb_repick(lb_program *program, const lb_batch *batch, int32_t row, lb_pick *pick);
+bool lb_resample(lb_program *program, const lb_batch *batch, int32_t row, lb_sampled_token *pick);
 
 /* Makes plain rows of the drafts on the path to `row`. `batch` is that of the last step. */
 bool lb_commit(lb_program *program, const lb_batch *batch, int32_t row);
@@ -286,7 +288,7 @@ bool lb_trace(lb_program *program, const lb_batch *batch, int32_t op, int32_t bu
 
 /* Pages and slots ---------------------------------------------------------------------------- */
 
-typedef enum { LB_PAGE, LB_SLOT } lb_unit;
+typedef enum { LB_PAGE, LB_SLOT } lb_cache_unit;
 
 size_t lb_unit_bytes(const lb_program *program, int32_t unit);
 

@@ -6,12 +6,11 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from lucebox.engine import NONE, Row, Sampling, Sequence, Tensor
+from lucebox.engine import NONE, Row, Sampling, Sequence, Tensor, pages_for
 from lucebox.engine.native import lib
 from lucebox.engine.ops import Op
 from lucebox.errors import LuceboxError
-from lucebox.runtime.footprint import pages_for
-from lucebox.runtime.model import Model, load_model
+from lucebox.loader.model import Model, load_model
 from lucebox.settings import Settings
 
 PREFILL_TOKENS = 512

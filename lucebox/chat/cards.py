@@ -33,7 +33,7 @@ class CardSampling(_Strict):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
 
 
-class Card(_Strict):
+class ModelCard(_Strict):
     """A lucebox model card."""
 
     # The required fields are optional here, so that the rest of a faulty card still applies.
@@ -61,7 +61,7 @@ class Card(_Strict):
 class Sidecar:
     origin: str
     document: dict[str, Any]  # as written
-    card: Card  # its valid fields
+    card: ModelCard  # its valid fields
 
 
 def stem_of(name: str) -> str:
@@ -97,7 +97,7 @@ def read_card(path: Path, origin: str) -> Sidecar | None:
         warn(f"the model card {path} lacks {', '.join(missing)}")
     while True:
         try:
-            return Sidecar(origin, document, Card.model_validate_json(orjson.dumps(valid)))
+            return Sidecar(origin, document, ModelCard.model_validate_json(orjson.dumps(valid)))
         except ValidationError as error:
             problem = error.errors()[0]
             *parents, key = (str(part) for part in problem["loc"][:2])

@@ -40,14 +40,21 @@ class Encoder:
         self._cached = 0
         self._lock = threading.Lock()
 
-    def shield(self, value: Any) -> Any:
+    def escape_special_tokens(self, value: Any) -> Any:
         if isinstance(value, str):
             for initial in self._initials:
                 value = value.replace(initial, initial + self._secret)
             return value
         if isinstance(value, dict):
-            return {self.shield(key): self.shield(member) for key, member in value.items()}
-        return [self.shield(item) for item in value] if isinstance(value, list) else value
+            return {
+                self.escape_special_tokens(key): self.escape_special_tokens(member)
+                for key, member in value.items()
+            }
+        return (
+            [self.escape_special_tokens(item) for item in value]
+            if isinstance(value, list)
+            else value
+        )
 
     def unshield(self, text: str) -> str:
         return text.replace(self._secret, "")

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import get_args
 
-from lucebox.chat.cards import Card, Sidecar
+from lucebox.chat.cards import ModelCard, Sidecar
 from lucebox.chat.conversation import Thinking
 from lucebox.settings import Effort, Settings
 
@@ -34,7 +34,7 @@ class Budget:
 @dataclass(frozen=True)
 class Envelope:
     source: str  # the card's path, family:<arch> or hard-fallback
-    card: Card  # empty on a fallback
+    card: ModelCard  # empty on a fallback
     default_max_tokens: int
     think_max_tokens: int
     reply_budget: int  # 0 never forces a close
@@ -62,7 +62,7 @@ class Envelope:
 def resolve(
     settings: Settings, sidecar: Sidecar | None, architecture: str, context: int
 ) -> Envelope:
-    card = sidecar.card if sidecar else Card()
+    card = sidecar.card if sidecar else ModelCard()
     family = FAMILY_MAX_TOKENS.get(architecture)
     fallback = f"family:{architecture}" if family else "hard-fallback"
     sources: dict[str, str] = {}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from lucebox.runtime.job import Work
+from lucebox.runtime.request import RequestStats
 
 CloseKind = Literal["natural", "soft", "hard"]
 FinishReason = Literal["stop", "stop_string", "calls", "length", "context"]
@@ -28,7 +28,7 @@ class Text:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallEvent:
     name: str
     arguments: str  # a JSON object
 
@@ -37,11 +37,11 @@ class Call:
 class Finish:
     reason: FinishReason
     tokens: int
-    work: Work
+    stats: RequestStats
     stop_string: str | None = None
     thinking_tokens: int = 0
     close_kind: CloseKind | None = None  # None if thinking was off
     degenerate: bool = False
 
 
-Event = Reasoning | Text | Call | Finish
+Event = Reasoning | Text | CallEvent | Finish

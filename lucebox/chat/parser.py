@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from lucebox.chat.conversation import ToolCall
 from lucebox.chat.events import Event, Reasoning, Text
 from lucebox.chat.markers import Finder, Trimmer
-from lucebox.chat.thinking import THINK_TAGS, Markers, Phase, Splitter
+from lucebox.chat.thinking import THINK_TAGS, Phase, ReasoningParser, ThinkingMarkers
+from lucebox.chat.tools.call_format import ToolCallFormat, Tools
 from lucebox.chat.tools.scanner import CallScanner
-from lucebox.chat.tools.syntax import Syntax, Tools
 
 
 @dataclass(frozen=True)
@@ -16,10 +16,10 @@ class OutputForm:
     """What to look for in one request's output."""
 
     stop: tuple[str, ...] = ()
-    markers: Markers | None = None
+    markers: ThinkingMarkers | None = None
     phase: Phase = Phase.REPLY
     follows_thinking: bool = False
-    syntax: Syntax | None = None  # None leaves calls as text
+    call_format: ToolCallFormat | None = None  # None leaves calls as text
     tools: Tools = field(default_factory=dict)
     constrained: bool = False  # a grammar decides the reply, so nothing may be added or taken
 
@@ -28,7 +28,7 @@ class OutputParser:
     def __init__(self, form: OutputForm) -> None:
         self._form = form
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self.splitter = Splitter(form.markers or THINK_TAGS, form.phase)
+        self.reasoning_parser = ReasoningParser(form.markers or THINK_TAGS, form.phase)
         self._thought_calls = None if form.constrained else self._scanner()
         self._reply_calls = self._scanner()
         self._thought_edges = Trimmer("\n", start=True, end=True)
@@ -62,13 +62,15 @@ class OutputParser:
     def _events(self, text: str, *, last: bool, cut_short: bool) -> list[Event]:
         if self.stop_string:
             return []
-        was_replying = self.splitter.phase is Phase.REPLY
-        reasoning, reply = self.splitter.feed(text)
+        was_replying = self.reasoning_parser.phase is Phase.REPLY
+        reasoning, reply = self.reasoning_parser.feed(text)
         if last:
-            held_reasoning, held_reply = self.splitter.flush()
+            held_reasoning, held_reply = self.reasoning_parser.flush()
             reasoning, reply = reasoning + held_reasoning, reply + held_reply
-        if self.splitter.opened and not was_replying:
-            reasoning = self._reasoning(reasoning, last or not self.splitter.is_thinking, cut_short)
+        if self.reasoning_parser.opened and not was_replying:
+            reasoning = self._reasoning(
+                reasoning, last or not self.reasoning_parser.is_thinking, cut_short
+            )
             if self._form.constrained:
                 reply = ""  # the rest of the token that closed the block, which no grammar saw
         reply = self._reply(reply, last, cut_short)
@@ -84,10 +86,14 @@ class OutputParser:
         if scanner := self._reply_calls:
             text = scanner.feed(text) + (scanner.flush(cut_short=cut_short) if last else "")
         text = self._strays.remove(text) + (self._strays.flush() if last else "")
-        if self.splitter.opened or self._form.follows_thinking:
+        if self.reasoning_parser.opened or self._form.follows_thinking:
             text = self._reply_start.feed(text)
         text, self.stop_string, _ = self._stops.feed(text)
         return text + (self._stops.flush() if last else "")
 
     def _scanner(self) -> CallScanner | None:
-        return CallScanner(self._form.syntax, self._form.tools) if self._form.syntax else None
+        return (
+            CallScanner(self._form.call_format, self._form.tools)
+            if self._form.call_format
+            else None
+        )

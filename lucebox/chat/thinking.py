@@ -6,15 +6,15 @@ from enum import Enum, auto
 
 from lucebox.chat.events import CloseKind
 from lucebox.chat.markers import Finder, starts_with
-from lucebox.engine import Pick
-from lucebox.runtime.job import Steering
+from lucebox.engine import SampledToken
+from lucebox.runtime.request import TokenConstraint
 
 LOOP_LENGTHS = range(12, 81)  # tokens
 LOOP_REPEATS = 3  # legitimate code often repeats itself twice
 
 
 @dataclass(frozen=True)
-class Markers:
+class ThinkingMarkers:
     opener: str
     closer: str
     label: str = ""  # may follow the opener
@@ -32,18 +32,18 @@ class Markers:
         return Phase.UNDECIDED
 
 
-THINK_TAGS = Markers("<think>", "</think>")
-CHANNELS = Markers("<|channel>", "<channel|>", "thought\n")
+THINK_TAGS = ThinkingMarkers("<think>", "</think>")
+CHANNELS = ThinkingMarkers("<|channel>", "<channel|>", "thought\n")
 
 
-def markers_for(template: str, card_marker: str | None) -> Markers | None:
+def markers_for(template: str, card_marker: str | None) -> ThinkingMarkers | None:
     """None if the model does not think."""
     for known in (CHANNELS, THINK_TAGS):
         if known.closer == card_marker or (not card_marker and known.closer in template):
             return known
     if card_marker:
         is_tag = card_marker.startswith(("</", "[/"))
-        return Markers(
+        return ThinkingMarkers(
             card_marker.replace("/", "", 1) if is_tag else THINK_TAGS.opener, card_marker
         )
     return None
@@ -56,10 +56,10 @@ class Phase(Enum):
     REPLY = auto()
 
 
-class Splitter:
+class ReasoningParser:
     """Divides generated text into reasoning and reply. Only the very start can open a block."""
 
-    def __init__(self, markers: Markers, phase: Phase) -> None:
+    def __init__(self, markers: ThinkingMarkers, phase: Phase) -> None:
         self._markers = markers
         self._closer = Finder([markers.closer])
         self._held = ""
@@ -123,18 +123,18 @@ class Closer:
     def queued(self) -> list[int]:
         return list(self._queue)
 
-    def steer(self, generated: int, is_thinking: bool) -> Steering | None:
+    def steer(self, generated: int, is_thinking: bool) -> TokenConstraint | None:
         if self._closing and is_thinking and self.kind == "natural":
             if generated >= self._closing.hard_at:
                 self.kind, self._queue = "hard", deque(self._closing.hard_tokens)
             elif generated >= self._closing.soft_at:
-                return Steering(self._closing.soft_tokens[0], self._closing.soft_rank)
-        return Steering(self._queue[0]) if self._queue else None
+                return TokenConstraint(self._closing.soft_tokens[0], self._closing.soft_rank)
+        return TokenConstraint(self._queue[0]) if self._queue else None
 
-    def take(self, pick: Pick) -> None:
+    def take(self, pick: SampledToken) -> None:
         if self._queue:
             self._queue.popleft()
-        elif self._closing and pick.overruled:
+        elif self._closing and pick.was_forced:
             self.kind, self._queue = "soft", deque(self._closing.soft_tokens[1:])
 
 

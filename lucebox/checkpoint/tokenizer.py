@@ -36,6 +36,9 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_bos: bool) -> list[i
     return ids
 
 
+TOKENIZER_BYTES_PER_TOKEN = 900  # the memory that a loaded tokenizer takes, by vocabulary size
+
+
 class Tokenizer:
     def __init__(
         self,

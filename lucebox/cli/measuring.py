@@ -130,7 +130,7 @@ def profile(
 ) -> None:
     """Find faster settings for the configured model, and save them if they are sound."""
     from lucebox.host.profile import Profiler
-    from lucebox.runtime.sources import fetch, fetch_draft
+    from lucebox.loader.sources import fetch, fetch_draft
     from lucebox.server.daemon import listen
 
     settings = load_settings()

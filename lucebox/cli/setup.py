@@ -102,7 +102,7 @@ def set_(key: Name, value: Annotated[str, typer.Argument(help="As its flag takes
 def download_models(**flags: Any) -> None:
     """Download a model and its drafter; by default the configured ones. It can be resumed."""
     from lucebox.host.catalogue import drafter_for
-    from lucebox.runtime.sources import fetch, fetch_draft
+    from lucebox.loader.sources import fetch, fetch_draft
 
     settings = load_settings(**flags)
     if flags["model"] and not settings.draft:

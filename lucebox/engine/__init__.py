@@ -5,15 +5,16 @@ from lucebox.engine.batch import (
     MAX_TOP,
     NONE,
     PAGE_TOKENS,
-    Pick,
     Row,
+    SampledToken,
     Sampling,
     Sequence,
+    pages_for,
 )
 from lucebox.engine.device import Device, Gpu, Weights, kernel_sets
 from lucebox.engine.graph import Graph
-from lucebox.engine.ops import Activation, Cache, KvType, KvTypes, Value
-from lucebox.engine.program import Limits, Program, Unit
+from lucebox.engine.ops import Activation, KvCacheSpec, KvType, KvTypes, Value
+from lucebox.engine.program import CacheUnit, Limits, Program
 from lucebox.engine.tensor import Tensor, WeightType
 
 __all__ = [
@@ -22,22 +23,23 @@ __all__ = [
     "NONE",
     "PAGE_TOKENS",
     "Activation",
-    "Cache",
+    "CacheUnit",
     "Device",
     "Gpu",
     "Graph",
+    "KvCacheSpec",
     "KvType",
     "KvTypes",
     "Limits",
-    "Pick",
     "Program",
     "Row",
+    "SampledToken",
     "Sampling",
     "Sequence",
     "Tensor",
-    "Unit",
     "Value",
     "WeightType",
     "Weights",
     "kernel_sets",
+    "pages_for",
 ]

@@ -14,6 +14,10 @@ MAX_TOP: int = lib.LB_MAX_TOP
 MAX_DRAFTS: int = lib.LB_MAX_DRAFTS
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 0.0
@@ -84,16 +88,16 @@ class Row(NamedTuple):
         return *self[:4], flags, self.forced, self.forced_rank
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     token: int  # NONE if no token could be picked
     logprob: float = 0.0
     top: tuple[tuple[int, float], ...] = ()
-    overruled: bool = False  # the row's `forced_rank` was met, against the sampler's choice
+    was_forced: bool = False  # the row's `forced_rank` was met, against the sampler's choice
 
     @classmethod
     def from_native(cls, pick: Any) -> Self:
         top = tuple((pick.top_tokens[i], pick.top_logprobs[i]) for i in range(pick.top_count))
-        return cls(pick.token, pick.logprob, top, pick.overruled)
+        return cls(pick.token, pick.logprob, top, pick.was_forced)
 
 
 @contextmanager

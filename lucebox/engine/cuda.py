@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from lucebox import machine
-from lucebox.engine.gpus import OLDEST_DRIVERS, OLDEST_SM, Gpus
+from lucebox.engine.gpus import OLDEST_DRIVERS, OLDEST_SM, GpuInventory
 from lucebox.engine.nvcc import OLDEST_CUDA, Nvcc, choose_compiler, find_compilers
 from lucebox.errors import EngineError
 from lucebox.files import atomic_write, bundled
@@ -19,7 +19,7 @@ LIBRARY = "liblucebox_cuda.so"
 COMPLAINT_CHARACTERS = 2000  # of the compiler's, in an error
 
 
-def usable_sm(gpus: Gpus, index: int) -> int:
+def usable_sm(gpus: GpuInventory, index: int) -> int:
     """Returns a card's compute capability, or raises an error that says why it cannot serve."""
     if index >= len(gpus.cards):
         if cuda_visible_devices() is not None:
@@ -38,7 +38,7 @@ def usable_sm(gpus: Gpus, index: int) -> int:
     return sm
 
 
-def library_for(gpus: Gpus, index: int, cache: Path) -> Path:
+def library_for(gpus: GpuInventory, index: int, cache: Path) -> Path:
     """Built once for these sources, this compiler and this kind of card.
 
     LUCEBOX_CUDA_LIBRARY names one that is built already.

@@ -40,9 +40,9 @@ class Device:
         """Of all that its bits depend on."""
         return f"{self.kernels} {hashlib.sha256(library_path.read_bytes()).hexdigest()}"
 
-    def require_sound(self) -> None:
+    def require_healthy(self) -> None:
         """Raises once the hardware has failed, which only a new process can mend."""
-        checked(lib.lb_device_is_sound(self.handle))
+        checked(lib.lb_device_is_healthy(self.handle))
 
 
 class Gpu(Device):
@@ -98,9 +98,9 @@ class Weights:
             list(readers.map(lambda tensor: self._upload(tensor, advance), self.tensors))
         self.is_loaded = True
 
-    def forget(self) -> None:
+    def unload(self) -> None:
         """Frees their memory until the next `load`."""
-        lib.lb_weights_forget(self.handle)
+        lib.lb_weights_unload(self.handle)
         self.is_loaded = False
 
     def _upload(self, tensor: Tensor, advance: Advance) -> None:

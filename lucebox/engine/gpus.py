@@ -22,7 +22,7 @@ WSL_FOLDER = "/usr/lib/wsl/lib"  # has nvidia-smi, and is not on a service's PAT
 INTEGRATED, CAPABILITY_MAJOR, CAPABILITY_MINOR = 18, 75, 76  # of CUdevice_attribute
 
 
-class Card(BaseModel):
+class GpuInfo(BaseModel):
     """Whatever could not be found out is None."""
 
     model_config = ConfigDict(frozen=True)
@@ -61,8 +61,8 @@ class Driver(NamedTuple):
         return self.cuda is None or self.cuda >= cuda
 
 
-class Gpus(NamedTuple):
-    cards: list[Card]
+class GpuInventory(NamedTuple):
+    cards: list[GpuInfo]
     driver: Driver
 
 
@@ -77,31 +77,31 @@ class _Stated(StatedFacts):
     driver_major: str | None = None
 
 
-def find_gpus() -> Gpus:
+def find_gpus() -> GpuInventory:
     """Asks CUDA's driver, or nvidia-smi where that does not answer. Stated facts beat both."""
     stated = _Stated.read()
     if stated.gpu_vendor.lower() != "nvidia" or stated.gpu_count == 0:
-        return Gpus([], Driver())
+        return GpuInventory([], Driver())
     rows = stated.gpus.split(";") if stated.gpus else None
     cards, driver = _from_driver() or _from_nvidia_smi(rows or _nvidia_smi(SMI_COLUMNS))
     if version := stated.driver_version or stated.driver_major:
         driver = Driver.of_version(version)
     if stated.gpu_name or stated.vram_gb:
         if stated.gpu_count or not cards:
-            unseen = Card(name="GPU", sm=next((card.sm for card in cards), None))
+            unseen = GpuInfo(name="GPU", sm=next((card.sm for card in cards), None))
             cards = _visible([unseen] * (stated.gpu_count or 1))
         cards = [_restated(card, stated) for card in cards]
-    return Gpus(cards, driver)
+    return GpuInventory(cards, driver)
 
 
-def _restated(card: Card, stated: _Stated) -> Card:
+def _restated(card: GpuInfo, stated: _Stated) -> GpuInfo:
     changes = {"name": stated.gpu_name or card.name, "sm": _number(stated.gpu_sm) or card.sm}
     if stated.vram_gb:
         changes |= {"memory": int(stated.vram_gb * GIB), "free": None, "unified": False}
     return card.model_copy(update=changes)
 
 
-def _from_driver() -> Gpus | None:
+def _from_driver() -> GpuInventory | None:
     """The driver applies CUDA_VISIBLE_DEVICES itself."""
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # which is nvidia-smi's
     # A driver that lacks one of these functions is far too old to serve.
@@ -112,11 +112,11 @@ def _from_driver() -> Gpus | None:
             return None
         libcuda.cuDriverGetVersion(ctypes.byref(cuda_version))  # 13.0 is 13000
         cards = [_describe(libcuda, index) for index in range(count.value)]
-        return Gpus(cards, Driver(_driver_version(), cuda_version.value // 1000))
+        return GpuInventory(cards, Driver(_driver_version(), cuda_version.value // 1000))
     return None
 
 
-def _describe(libcuda: Any, index: int) -> Card:
+def _describe(libcuda: Any, index: int) -> GpuInfo:
     device, memory = ctypes.c_int(), ctypes.c_size_t()
     name, uuid = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
     libcuda.cuDeviceGet(ctypes.byref(device), index)
@@ -130,7 +130,7 @@ def _describe(libcuda: Any, index: int) -> Card:
         return value.value
 
     free = _free_bytes(f"GPU-{UUID(bytes=uuid.raw)}")
-    return Card(
+    return GpuInfo(
         name=name.value.decode(errors="replace"),
         sm=10 * attribute(CAPABILITY_MAJOR) + attribute(CAPABILITY_MINOR),
         memory=memory.value,
@@ -158,7 +158,7 @@ def _driver_version() -> str | None:
     return None
 
 
-def _from_nvidia_smi(rows: list[str]) -> Gpus:
+def _from_nvidia_smi(rows: list[str]) -> GpuInventory:
     cards, version = [], None
     for cells in (row.rsplit(", ", 4) for row in rows):
         if len(cells) == 5:
@@ -166,9 +166,9 @@ def _from_nvidia_smi(rows: list[str]) -> Gpus:
             sm = _number(capability)
             unified = sm is not None and total in ("[N/A]", "[Not Supported]")
             cards.append(
-                Card(name=name, sm=sm, memory=_bytes(total), free=_bytes(free), unified=unified)
+                GpuInfo(name=name, sm=sm, memory=_bytes(total), free=_bytes(free), unified=unified)
             )
-    return Gpus(_visible(cards), Driver.of_version(version))
+    return GpuInventory(_visible(cards), Driver.of_version(version))
 
 
 def _nvidia_smi(columns: str) -> list[str]:
@@ -181,7 +181,7 @@ def _nvidia_smi(columns: str) -> list[str]:
     return []
 
 
-def _visible(cards: list[Card]) -> list[Card]:
+def _visible(cards: list[GpuInfo]) -> list[GpuInfo]:
     """Applies CUDA_VISIBLE_DEVICES as CUDA does: the list ends at an entry that names no card."""
     entries = cuda_visible_devices()
     if entries is None:

@@ -8,15 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from lucebox.engine.native import lib
-from lucebox.engine.ops import Activation, Cache, Op, State, Value
+from lucebox.engine.ops import Activation, KvCacheSpec, Op, StateSpec, Value
 from lucebox.engine.tensor import Tensor, WeightType
 
 
 class Graph:
     def __init__(self) -> None:
         self.ops: list[Op] = []
-        self.caches: list[Cache] = []
-        self.states: list[State] = []
+        self.caches: list[KvCacheSpec] = []
+        self.states: list[StateSpec] = []
         self.tensors: dict[str, Tensor] = {}  # in order of first use
         self.passes: list[range] = []  # of ops
 
@@ -40,8 +40,8 @@ class Graph:
     def add_matmul(self, total: Value, x: Value, matrix: Tensor) -> None:
         self._add(lib.LB_MATMUL, [x], [total], [matrix], flags=lib.LB_ACCUMULATE)
 
-    def gated(self, x: Value, gate: Tensor, up: Tensor, f: Activation = Activation.SILU) -> Value:
-        return self._new(lib.LB_GATED, gate.rows, [x], [gate, up], activation=f)
+    def glu(self, x: Value, gate: Tensor, up: Tensor, f: Activation = Activation.SILU) -> Value:
+        return self._new(lib.LB_GLU, gate.rows, [x], [gate, up], activation=f)
 
     def route(
         self,
@@ -56,10 +56,10 @@ class Graph:
         return self._new(lib.LB_ROUTE, 2 * used, [logits], [biases, scales], **options)
 
     def experts(
-        self, x: Value, route: Value, matrices: list[Tensor], f: Activation, onto: Value | None
+        self, x: Value, route: Value, matrices: list[Tensor], f: Activation, residual: Value | None
     ) -> Value:
         """`matrices` are the gate, up and down stacks."""
-        out, flags = onto or Value(x.width), lib.LB_ACCUMULATE * bool(onto)
+        out, flags = residual or Value(x.width), lib.LB_ACCUMULATE * bool(residual)
         self._add(lib.LB_EXPERTS, [x, route], [out], matrices, activation=f, flags=flags)
         return out
 
@@ -72,35 +72,37 @@ class Graph:
     def scale(self, x: Value, factor: Tensor) -> None:
         self._add(lib.LB_SCALE, [], [x], [factor])
 
-    def gate(self, x: Value, gates: Value, f: Activation) -> None:
-        self._add(lib.LB_GATE, [gates], [x], activation=f)
+    def mul_act(self, x: Value, gates: Value, f: Activation) -> None:
+        self._add(lib.LB_MUL_ACT, [gates], [x], activation=f)
 
     def softcap(self, x: Value, cap: float) -> None:
         self._add(lib.LB_SOFTCAP, [], [x], scalar=cap)
 
-    def angles(self, frequencies: Tensor, scale: float = 1.0) -> Value:
-        return self._new(lib.LB_ANGLES, 2 * frequencies.columns, [], [frequencies], scalar=scale)
+    def rope_angles(self, frequencies: Tensor, scale: float = 1.0) -> Value:
+        return self._new(
+            lib.LB_ROPE_ANGLES, 2 * frequencies.columns, [], [frequencies], scalar=scale
+        )
 
-    def rope(self, x: Value, angles: Value, head_dim: int, neighbours: bool = False) -> None:
-        flags = lib.LB_NEIGHBOURS * neighbours
+    def rope(self, x: Value, angles: Value, head_dim: int, interleaved: bool = False) -> None:
+        flags = lib.LB_INTERLEAVED * interleaved
         self._add(lib.LB_ROPE, [angles], [x], flags=flags, head_dim=head_dim)
 
-    def cache(self, cache: Cache) -> int:
+    def kv_cache(self, cache: KvCacheSpec) -> int:
         self.caches.append(cache)
         return len(self.caches) - 1
 
-    def store(self, cache: int, keys: Value, values: Value) -> None:
+    def store_kv(self, cache: int, keys: Value, values: Value) -> None:
         self._add(lib.LB_STORE_KV, [keys, values], [], cache=cache)
 
-    def attend(
+    def attention(
         self,
         cache: int,
         queries: Value,
         scale: float,
-        whole_block: bool = False,
+        non_causal: bool = False,
         mask: Value | None = None,
     ) -> Value:
-        options = {"cache": cache, "scalar": scale, "flags": lib.LB_WHOLE_BLOCK * whole_block}
+        options = {"cache": cache, "scalar": scale, "flags": lib.LB_NON_CAUSAL * non_causal}
         inputs = [queries, mask] if mask else [queries]
         return self._new(lib.LB_ATTENTION, queries.width, inputs, **options)
 
@@ -110,10 +112,10 @@ class Graph:
         return self._new(lib.LB_RANK_BLOCKS, width, [queries], cache=cache, scalar=margin)
 
     def salience(
-        self, cache: int, queries: Value, scale: float, context: int, onto: Value | None = None
+        self, cache: int, queries: Value, scale: float, context: int, residual: Value | None = None
     ) -> Value:
         """`queries` are selected, and `context` must be the program's."""
-        out, flags = onto or Value(context, selected=True), lib.LB_ACCUMULATE * bool(onto)
+        out, flags = residual or Value(context, selected=True), lib.LB_ACCUMULATE * bool(residual)
         self._add(lib.LB_SALIENCE, [queries], [out], cache=cache, scalar=scale, flags=flags)
         return out
 
@@ -122,26 +124,26 @@ class Graph:
         return out
 
     def state(self, rows: int, columns: int) -> int:
-        self.states.append(State(rows, columns))
+        self.states.append(StateSpec(rows, columns))
         return len(self.states) - 1
 
     def conv(self, state: int, x: Value, taps: Tensor, f: Activation) -> Value:
         return self._new(lib.LB_CONV, x.width, [x], [taps], state=state, activation=f)
 
-    def recall(self, state: int) -> Value:
-        return self._new(lib.LB_RECALL, self.states[state].columns, [], state=state)
+    def read_state(self, state: int) -> Value:
+        return self._new(lib.LB_READ_STATE, self.states[state].columns, [], state=state)
 
-    def delta(
-        self, state: int, inputs: Iterable[Value], weights: list[Tensor], cycle_keys: bool
+    def gated_delta_net(
+        self, state: int, inputs: Iterable[Value], weights: list[Tensor], tiled_key_heads: bool
     ) -> Value:
         """`inputs` are qkv, a and b; `weights` are the slope and the bias of the decay."""
         heads, (rows, columns) = weights[0].columns, self.states[state]
         options = {
             "state": state,
             "head_dim": rows // heads,
-            "flags": lib.LB_CYCLE_KEYS * cycle_keys,
+            "flags": lib.LB_TILED_KEY_HEADS * tiled_key_heads,
         }
-        return self._new(lib.LB_DELTA, heads * columns, inputs, weights, **options)
+        return self._new(lib.LB_GATED_DELTA_NET, heads * columns, inputs, weights, **options)
 
     def sample(self, logits: Value) -> int:
         """Ends a pass, and returns its number."""

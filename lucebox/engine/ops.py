@@ -44,7 +44,7 @@ class Value:
     selected: bool = False
 
 
-class Cache(NamedTuple):
+class KvCacheSpec(NamedTuple):
     heads: int
     head_dim: int
     window: int = 0
@@ -54,7 +54,7 @@ class Cache(NamedTuple):
         return int(self.heads * self.head_dim * (types.keys.bits + types.values.bits) / 8)
 
 
-class State(NamedTuple):
+class StateSpec(NamedTuple):
     rows: int
     columns: int
 

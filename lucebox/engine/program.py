@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lucebox.engine.batch import NONE, Pick, Row, Sequence, native_batch
+from lucebox.engine.batch import NONE, Row, SampledToken, Sequence, native_batch
 from lucebox.engine.device import Weights
 from lucebox.engine.graph import Graph
 from lucebox.engine.native import checked, ffi, lib, owned
@@ -26,7 +26,7 @@ class Limits:
     kv_types: KvTypes = KvTypes()  # noqa: RUF009 (a tuple)
 
 
-class Unit(IntEnum):
+class CacheUnit(IntEnum):
     PAGE = lib.LB_PAGE
     SLOT = lib.LB_SLOT
 
@@ -70,13 +70,17 @@ class Program:
             weights[0].device.handle, ffi.new("lb_program_spec *", spec)
         )
         self._handle = owned(created, lib.lb_program_destroy)
-        self._picks = ffi.new("lb_pick[]", limits.outputs)
+        self._picks = ffi.new("lb_sampled_token[]", limits.outputs)
 
-    def step(self, rows: list[Row], sequences: list[Sequence], number: int = 0) -> list[Pick]:
+    def step(
+        self, rows: list[Row], sequences: list[Sequence], number: int = 0
+    ) -> list[SampledToken]:
         """Computes the rows, and returns a pick for each output row."""
         with native_batch(rows, sequences, number) as batch:
             checked(lib.lb_step(self._handle, batch, self._picks))
-        return [Pick.from_native(self._picks[i]) for i in range(sum(row.output for row in rows))]
+        return [
+            SampledToken.from_native(self._picks[i]) for i in range(sum(row.output for row in rows))
+        ]
 
     def timed_step(self, rows: list[Row], sequences: list[Sequence]) -> dict[Op, float]:
         """A step of the first pass. Returns the seconds that each op took."""
@@ -97,29 +101,29 @@ class Program:
             for launch in launches[0 : count[0]]
         ]
 
-    def repick(self, rows: list[Row], sequences: list[Sequence], row: int) -> Pick:
+    def resample(self, rows: list[Row], sequences: list[Sequence], row: int) -> SampledToken:
         """From the logits of the step just run, under the row's present mask and forced token."""
         with native_batch(rows, sequences, 0) as batch:
-            checked(lib.lb_repick(self._handle, batch, row, self._picks))
-        return Pick.from_native(self._picks[0])
+            checked(lib.lb_resample(self._handle, batch, row, self._picks))
+        return SampledToken.from_native(self._picks[0])
 
     def commit(self, rows: list[Row], sequences: list[Sequence], last: int) -> None:
         """Keeps the drafts of the step just run that lead to the row `last`."""
         with native_batch(rows, sequences, 0) as batch:
             checked(lib.lb_commit(self._handle, batch, last))
 
-    def unit_bytes(self, unit: Unit) -> int:
+    def unit_bytes(self, unit: CacheUnit) -> int:
         return int(lib.lb_unit_bytes(self._handle, unit))
 
-    def copy(self, unit: Unit, to: int, source: int) -> None:
+    def copy(self, unit: CacheUnit, to: int, source: int) -> None:
         checked(lib.lb_copy(self._handle, unit, to, source, ffi.NULL, 0))
 
-    def read(self, unit: Unit, index: int) -> bytearray:
+    def read(self, unit: CacheUnit, index: int) -> bytearray:
         data = bytearray(lib.lb_unit_bytes(self._handle, unit))
         checked(lib.lb_copy(self._handle, unit, NONE, index, ffi.from_buffer(data), len(data)))
         return data
 
-    def write(self, unit: Unit, index: int, data: bytes | memoryview) -> None:
+    def write(self, unit: CacheUnit, index: int, data: bytes | memoryview) -> None:
         checked(lib.lb_copy(self._handle, unit, index, NONE, ffi.from_buffer(data), len(data)))
 
     def trace(

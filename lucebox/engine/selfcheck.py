@@ -62,7 +62,7 @@ def _describe(op: Op) -> str:
 
 def _depends_on_step(op: Op) -> bool:
     """These are defined by the step's last row, or by what came before the step."""
-    return bool(op.flags & lib.LB_WHOLE_BLOCK) or op.kind in (lib.LB_SALIENCE, lib.LB_RECALL)
+    return bool(op.flags & lib.LB_NON_CAUSAL) or op.kind in (lib.LB_SALIENCE, lib.LB_READ_STATE)
 
 
 def _problem(gpu: Gpu, trial: Trial, types: KvTypes) -> str | None:

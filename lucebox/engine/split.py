@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from lucebox.engine.batch import NONE, Pick, Row, Sequence
+from lucebox.engine.batch import NONE, Row, SampledToken, Sequence
 from lucebox.engine.device import Weights
 from lucebox.engine.graph import Graph
-from lucebox.engine.program import Limits, Program, Unit
+from lucebox.engine.program import CacheUnit, Limits, Program
 
 
 def only_pass(graph: Graph, number: int) -> Graph:
     """It must share no cache or state with the others."""
     part, ops = Graph(), [graph.ops[index] for index in graph.passes[number]]
-    caches = {i: part.cache(graph.caches[i]) for i in sorted({op.cache for op in ops} - {NONE})}
+    caches = {i: part.kv_cache(graph.caches[i]) for i in sorted({op.cache for op in ops} - {NONE})}
     states = {i: part.state(*graph.states[i]) for i in sorted({op.state for op in ops} - {NONE})}
     part.ops = [
         replace(op, cache=caches.get(op.cache, NONE), state=states.get(op.state, NONE))
@@ -31,20 +31,22 @@ class SplitProgram(Program):
         self._second = Program(only_pass(graph, 1), weights[1:], limits)
         self.graph, self.weights = graph, weights
 
-    def step(self, rows: list[Row], sequences: list[Sequence], number: int = 0) -> list[Pick]:
+    def step(
+        self, rows: list[Row], sequences: list[Sequence], number: int = 0
+    ) -> list[SampledToken]:
         return self._second.step(rows, sequences) if number else super().step(rows, sequences)
 
-    def unit_bytes(self, unit: Unit) -> int:
+    def unit_bytes(self, unit: CacheUnit) -> int:
         return super().unit_bytes(unit) + self._second.unit_bytes(unit)
 
-    def copy(self, unit: Unit, to: int, source: int) -> None:
+    def copy(self, unit: CacheUnit, to: int, source: int) -> None:
         super().copy(unit, to, source)
         self._second.copy(unit, to, source)
 
-    def read(self, unit: Unit, index: int) -> bytearray:
+    def read(self, unit: CacheUnit, index: int) -> bytearray:
         return super().read(unit, index) + self._second.read(unit, index)
 
-    def write(self, unit: Unit, index: int, data: bytes | memoryview) -> None:
+    def write(self, unit: CacheUnit, index: int, data: bytes | memoryview) -> None:
         seam = super().unit_bytes(unit)
         super().write(unit, index, data[:seam])
         self._second.write(unit, index, data[seam:])

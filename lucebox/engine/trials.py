@@ -42,7 +42,7 @@ def trial_for(whole: Graph, op: Op, tensors: dict[str, Tensor]) -> Trial:
         return graph.embed(Tensor.from_array(f"input {len(graph.ops)}", values))
 
     special: dict[int, Value] = {}
-    if op.kind in (lib.LB_EMBED, lib.LB_MATMUL, lib.LB_GATED):
+    if op.kind in (lib.LB_EMBED, lib.LB_MATMUL, lib.LB_GLU):
         weights = [_top(weight, MATRIX_ROWS) for weight in weights]
         ins = [value.width for value in op.inputs]
         outs = [w.columns if op.kind == lib.LB_EMBED else w.rows for w in weights][: len(outs)]
@@ -61,8 +61,8 @@ def trial_for(whole: Graph, op: Op, tensors: dict[str, Tensor]) -> Trial:
         width = op.inputs[0].width // cache.heads
         mask = width // cache.head_dim * CONTEXT // lib.LB_BLOCK_TOKENS
         rows = CONTEXT if op.kind == lib.LB_RANK_BLOCKS else ATTENTION_ROWS
-        op = replace(op, cache=graph.cache(cache._replace(heads=1)))
-        graph.store(op.cache, given(cache.head_dim), given(cache.head_dim))
+        op = replace(op, cache=graph.kv_cache(cache._replace(heads=1)))
+        graph.store_kv(op.cache, given(cache.head_dim), given(cache.head_dim))
         ins = [width, mask][: len(ins)]
         outs = [{lib.LB_RANK_BLOCKS: mask, lib.LB_SALIENCE: CONTEXT}.get(op.kind, width)]
         if len(ins) > 1:
@@ -73,7 +73,7 @@ def trial_for(whole: Graph, op: Op, tensors: dict[str, Tensor]) -> Trial:
         ins, outs = ([v.width for v in values] for values in (op.inputs, op.outputs))
     if op.state >= 0:
         op = replace(op, state=graph.state(*whole.states[op.state]))
-    if op.kind == lib.LB_RECALL:
+    if op.kind == lib.LB_READ_STATE:
         taps = Tensor.from_array("taps", np.ones(2 * outs[0]))
         graph.conv(op.state, given(outs[0]), taps, Activation.IDENTITY)
 

@@ -4,14 +4,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lucebox.checkpoint import Checkpoint, open_checkpoint
+from lucebox.checkpoint import Checkpoint
 from lucebox.checkpoint.locate import downloaded
-from lucebox.checkpoint.outline import Outline
+from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.checkpoint.quantize import quantized
 from lucebox.errors import CheckpointError
-from lucebox.models import Design, describe
-from lucebox.runtime.footprint import weight_bytes
-from lucebox.runtime.plan import DEFAULT_MODEL, SMALL_MODEL
+from lucebox.loader.footprint import weight_bytes
+from lucebox.loader.plan import DEFAULT_MODEL, SMALL_MODEL
+from lucebox.models import ModelGraph, build_graph, open_checkpoint
 
 
 class Listing(NamedTuple):
@@ -24,23 +24,25 @@ class Listing(NamedTuple):
     draft: str | None = None
     draft_config: dict[str, Any] = {}
 
-    def design(self, models: Path, *, with_draft: bool = False, with_mtp: bool = False) -> Design:
+    def model_graph(
+        self, models: Path, *, with_draft: bool = False, with_mtp: bool = False
+    ) -> ModelGraph:
         """Made of the GGUF file if that is in `models` already, and else of the model's shapes."""
         draft = None
         if self.draft and with_draft:
-            draft = Outline.of(Path(self.draft), self.draft_config)
+            draft = MetaCheckpoint.of(Path(self.draft), self.draft_config)
         with_mtp = with_mtp and self.has_mtp
-        return describe(self._file(models, with_mtp) or self._outline(with_mtp), draft)
+        return build_graph(self._file(models, with_mtp) or self._outline(with_mtp), draft)
 
     def unplanned_bytes(self) -> int:
         """What the file holds beyond its shapes, as its maker kept some tensors finer than ours."""
         if not self.stored_as:
             return 0
-        tensors = describe(self._outline(self.has_mtp)).graph.tensors.values()
+        tensors = build_graph(self._outline(self.has_mtp)).graph.tensors.values()
         return max(0, self.file_bytes - weight_bytes(quantized(tensors, self.stored_as)))
 
-    def _outline(self, mtp: bool) -> Outline:
-        return Outline.of(Path(self.model), self.config, mtp)
+    def _outline(self, mtp: bool) -> MetaCheckpoint:
+        return MetaCheckpoint.of(Path(self.model), self.config, mtp)
 
     def _file(self, models: Path, mtp: bool) -> Checkpoint | None:
         repository, _, quant = self.model.partition(":")

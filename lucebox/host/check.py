@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from lucebox.engine.cuda import usable_sm
-from lucebox.engine.gpus import GIB, Card, Driver, Gpus
+from lucebox.engine.gpus import GIB, Driver, GpuInfo, GpuInventory
 from lucebox.engine.nvcc import choose_compiler
 from lucebox.errors import EngineError
 from lucebox.host.facts import Facts
@@ -35,7 +35,7 @@ def gpu_problem(facts: Facts, index: int) -> str | None:
     """Why this GPU cannot be used, and what to do about it. `serve` goes by the same rules."""
     driver = Driver(facts.driver, facts.cuda)
     try:
-        sm = usable_sm(Gpus(facts.gpus, driver), index)
+        sm = usable_sm(GpuInventory(facts.gpus, driver), index)
         if facts.has_cuda_library:
             return None
         if Process().in_image:
@@ -79,7 +79,7 @@ def _gpus(facts: Facts, settings: Settings) -> Iterator[Finding]:
         yield _finding("gpu", "none, so the CPU will serve", None)
 
 
-def _described(card: Card) -> str:
+def _described(card: GpuInfo) -> str:
     memory = f"{card.gigabytes or '?'} GB{' shared with the CPU' if card.unified else ''}"
     return f"{card.name}, {memory}, sm_{card.sm or '?'}"
 

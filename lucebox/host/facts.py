@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
 from lucebox import machine
 from lucebox.engine import kernel_sets
-from lucebox.engine.gpus import GIB, Card, find_gpus
+from lucebox.engine.gpus import GIB, GpuInfo, find_gpus
 from lucebox.engine.nvcc import Nvcc, find_compilers
 from lucebox.host.scripts import probed_facts
 from lucebox.settings import Process
@@ -28,7 +28,7 @@ class Facts(BaseModel):
     memory: int  # bytes
     free_memory: int
     free_disk: int
-    gpus: list[Card] = []
+    gpus: list[GpuInfo] = []
     driver: str | None = None
     cuda: int | None = None  # the newest major version that the driver runs
     compilers: list[Nvcc] = Field([], exclude=True)  # their paths do not belong in a snapshot

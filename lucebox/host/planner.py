@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lucebox.checkpoint.outline import Outline
+from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.console import warn
 from lucebox.engine import KvType
 from lucebox.engine.gpus import GIB
@@ -11,10 +11,10 @@ from lucebox.errors import LuceboxError
 from lucebox.host.catalogue import CATALOGUE, LISTINGS, Listing, catalogue_for
 from lucebox.host.check import gpu_problem
 from lucebox.host.facts import Facts
-from lucebox.models import Design
-from lucebox.runtime.placement import UNIFIED_SHARE
-from lucebox.runtime.plan import USEFUL_CONTEXT, Plan, TooBigError, make_plan
-from lucebox.runtime.sources import design_for
+from lucebox.loader.placement import UNIFIED_SHARE
+from lucebox.loader.plan import USEFUL_CONTEXT, MemoryPlan, TooBigError, make_plan
+from lucebox.loader.sources import graph_for
+from lucebox.models import ModelGraph
 from lucebox.settings import Settings
 
 HEADROOM = 0.9  # less may be free at the next start
@@ -42,7 +42,7 @@ class Placement(NamedTuple):
 
 class Candidate(NamedTuple):
     model: Choice
-    design: Design
+    model_graph: ModelGraph
     settings: Settings
     least_context: int = 0  # with less, the next candidate is the better one
     unplanned_bytes: int = 0  # of weights, beyond what the design shows
@@ -67,13 +67,15 @@ def _best_fit(
 ) -> dict[str, Choice] | None:
     """Takes the first candidate that fits there, and notes in `refusals` why others do not."""
     for candidate in _candidates(wishes, placement):
-        design, memory = candidate.design, placement.memory - candidate.unplanned_bytes
+        model_graph, memory = candidate.model_graph, placement.memory - candidate.unplanned_bytes
         try:
-            plan = make_plan(design, candidate.settings, memory, placement.useful, placement.on_gpu)
+            plan = make_plan(
+                model_graph, candidate.settings, memory, placement.useful, placement.on_gpu
+            )
         except TooBigError as error:
             refusals.append(error)
             continue
-        needed = min(design.config.max_position_embeddings, candidate.least_context)
+        needed = min(model_graph.config.max_position_embeddings, candidate.least_context)
         if wishes.max_ctx or plan.limits.context >= needed:
             chosen = {"device": placement.device, "model": candidate.model}
             return chosen | _explained(plan, candidate, placement)
@@ -122,7 +124,7 @@ def _candidates(wishes: Settings, placement: Placement) -> Iterator[Candidate]:
         if listing := next((x for x in LISTINGS if x.model == wishes.model), None):
             yield from _variants(listing, model, wishes, placement, least_context=0)
         else:
-            yield Candidate(model, design_for(wishes), wishes)
+            yield Candidate(model, graph_for(wishes), wishes)
         return
     reason = f"the best known model that fits{'' if placement.on_gpu else ' and is quick on a CPU'}"
     listings = [x for x in catalogue_for(wishes.draft) if placement.on_gpu or not x.needs_gpu]
@@ -140,21 +142,23 @@ def _variants(
     """The listed model with its drafter, and then without."""
     if wishes.draft not in (None, "none", listing.draft):  # whose shapes only a download tells
         settings = wishes.model_copy(update={"model": listing.model})
-        yield Candidate(model, design_for(settings), settings, least_context)
+        yield Candidate(model, graph_for(settings), settings, least_context)
         return
     may_draft = wishes.draft != "none" and wishes.speculation == "auto"
 
     def candidate(draft: str | None, least_context: int) -> Candidate:
-        design = listing.design(wishes.models, with_draft=bool(draft), with_mtp=may_draft)
+        model_graph = listing.model_graph(wishes.models, with_draft=bool(draft), with_mtp=may_draft)
         settings = wishes.model_copy(update={"draft": draft})
         if not listing.stored_as:
-            return Candidate(model, design, settings, least_context)
-        if isinstance(design.checkpoint, Outline):  # not downloaded yet, so sized by its shapes
+            return Candidate(model, model_graph, settings, least_context)
+        if isinstance(
+            model_graph.checkpoint, MetaCheckpoint
+        ):  # not downloaded yet, so sized by its shapes
             quant, unplanned = listing.stored_as, listing.unplanned_bytes()
         else:
             quant, unplanned = "none", 0
         settings = settings.model_copy(update={"quant": quant})
-        return Candidate(model, design, settings, least_context, unplanned)
+        return Candidate(model, model_graph, settings, least_context, unplanned)
 
     if listing.draft and may_draft:
         yield candidate(listing.draft, least_context if wishes.draft else placement.useful)
@@ -163,8 +167,8 @@ def _variants(
     yield candidate(None, least_context)
 
 
-def _explained(plan: Plan, candidate: Candidate, placement: Placement) -> dict[str, Choice]:
-    design, settings = candidate.design, candidate.settings
+def _explained(plan: MemoryPlan, candidate: Candidate, placement: Placement) -> dict[str, Choice]:
+    model_graph, settings = candidate.model_graph, candidate.settings
     size = plan.weight_bytes + candidate.unplanned_bytes
     weights = f"{size / 1e9:.1f} GB of weights in {placement.memory / 1e9:.1f} GB"
     if settings.quant != "auto" or plan.quant == "none":
@@ -178,7 +182,7 @@ def _explained(plan: Plan, candidate: Candidate, placement: Placement) -> dict[s
     if plan.is_coarsened and context > placement.useful and not settings.max_ctx:
         # Or a little more memory would buy a finer type, and lose context.
         context, reason = placement.useful, "what is worth a coarser type"
-    elif context < design.config.max_position_embeddings:
+    elif context < model_graph.config.max_position_embeddings:
         context, reason = context // CONTEXT_STEP * CONTEXT_STEP or context, "what fits"
     cache = f"{plan.footprint.sequence(context) / 1e9:.1f} GB of cache"
     chosen = {"quant": quant, "max_ctx": Choice(context, f"{reason}: {cache}")}
@@ -189,7 +193,7 @@ def _explained(plan: Plan, candidate: Candidate, placement: Placement) -> dict[s
         )
     if settings.draft:
         reason = "made for this model, and it fits"
-    elif design.rider:
+    elif model_graph.draft_model:
         reason = "the model's own MTP head and lookup will draft"
     else:
         reason = "none is known to fit, so lookup will draft"

@@ -16,7 +16,7 @@ from lucebox.files import write_result
 from lucebox.host.gates import GATES, LONG_CONTEXT
 from lucebox.host.knobs import KNOBS, Knob, Situation, timed
 from lucebox.host.trial import fresh_daemon
-from lucebox.runtime.sources import fetch_scorer
+from lucebox.loader.sources import fetch_scorer
 from lucebox.settings import Settings, config_path
 from lucebox.settings.config_file import ConfigFile, autotune_record
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lucebox.engine import Activation, Cache, Tensor, Value
+from lucebox.engine import Activation, KvCacheSpec, Tensor, Value
 from lucebox.models.network import Network
 
 Net = Network[Any]
@@ -35,9 +35,9 @@ def turned(net: Net, x: Value, norm: str, angles: Value, head_dim: int) -> Value
 def attention(
     net: Net, q: Value, k: Value, v: Value, head_dim: int, window: int = 0, scale: float = 0
 ) -> Value:
-    cache = net.graph.cache(Cache(k.width // head_dim, head_dim, window))
-    net.graph.store(cache, k, v)
-    return net.graph.attend(cache, q, scale or head_dim**-0.5)
+    cache = net.graph.kv_cache(KvCacheSpec(k.width // head_dim, head_dim, window))
+    net.graph.store_kv(cache, k, v)
+    return net.graph.attention(cache, q, scale or head_dim**-0.5)
 
 
 def mlp(
@@ -46,15 +46,15 @@ def mlp(
     at: str,
     inner: int,
     *,
-    onto: Value | None = None,
+    residual: Value | None = None,
     f: Activation = Activation.SILU,
 ) -> Value:
     gate, up = (net.weight(f"{at}.{name}_proj", inner, x.width) for name in ("gate", "up"))
-    hidden = net.graph.gated(x, gate, up, f)
-    if not onto:
+    hidden = net.graph.glu(x, gate, up, f)
+    if not residual:
         return net.linear(hidden, f"{at}.down_proj", x.width)
-    net.add_linear(onto, hidden, f"{at}.down_proj")
-    return onto
+    net.add_linear(residual, hidden, f"{at}.down_proj")
+    return residual
 
 
 def exact_weight(net: Net, at: str, *shape: int) -> Tensor:
@@ -84,13 +84,13 @@ def experts(
     chosen: Value,
     at: str,
     *,
-    onto: Value | None = None,
+    residual: Value | None = None,
     f: Activation = Activation.SILU,
 ) -> Value:
     inner = net.config.moe_intermediate_size
     shapes = {"gate": (inner, x.width), "up": (inner, x.width), "down": (x.width, inner)}
     matrices = [_stack(net, at, name, *shape) for name, shape in shapes.items()]
-    return net.graph.experts(x, chosen, matrices, f, onto)
+    return net.graph.experts(x, chosen, matrices, f, residual)
 
 
 def _stack(net: Net, at: str, name: str, rows: int, columns: int) -> Tensor:

@@ -45,16 +45,16 @@ class Laguna(Network[Config]):
 
         h = self.norm(x, f"{at}.post_attention_layernorm")
         if not config.is_sparse(index):
-            blocks.mlp(self, h, f"{at}.mlp", config.intermediate_size, onto=x)
+            blocks.mlp(self, h, f"{at}.mlp", config.intermediate_size, residual=x)
             return
         biases = self.tensor(f"{at}.mlp.experts.e_score_correction_bias", config.num_experts)
         scales = self.constant(config.moe_routed_scaling_factor, config.num_experts)
         chosen = blocks.route(
             self, h, f"{at}.mlp.gate", Activation.SIGMOID, biases=biases, scales=scales
         )
-        blocks.experts(self, h, chosen, f"{at}.mlp.experts", onto=x)
+        blocks.experts(self, h, chosen, f"{at}.mlp.experts", residual=x)
         blocks.mlp(
-            self, h, f"{at}.mlp.shared_expert", config.shared_expert_intermediate_size, onto=x
+            self, h, f"{at}.mlp.shared_expert", config.shared_expert_intermediate_size, residual=x
         )
 
     def attention(self, x: Value, index: int, at: str) -> Value:
@@ -68,5 +68,5 @@ class Laguna(Network[Config]):
         q = blocks.turned(self, q, f"{at}.q_norm", angles, heads.size)
         k = blocks.turned(self, k, f"{at}.k_norm", angles, heads.size)
         h = blocks.attention(self, q, k, v, heads.size, config.sliding_window * is_sliding)
-        self.graph.gate(h, gate, Activation.SOFTPLUS)
+        self.graph.mul_act(h, gate, Activation.SOFTPLUS)
         return h

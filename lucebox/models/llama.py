@@ -33,7 +33,7 @@ class LlamaLike(Network[C], Generic[C]):
         self.add_linear(x, blocks.attention(self, q, k, v, heads.size), f"{at}.self_attn.o_proj")
 
         h = self.norm(x, f"{at}.post_attention_layernorm")
-        blocks.mlp(self, h, f"{at}.mlp", self.config.intermediate_size, onto=x)
+        blocks.mlp(self, h, f"{at}.mlp", self.config.intermediate_size, residual=x)
 
 
 class Llama(LlamaLike[DecoderConfig]):

@@ -42,7 +42,7 @@ class Network(ABC, Generic[C]):
     def embed(self, at: str = EMBEDDING) -> Value:
         return self.graph.embed(self.weight(at, self.config.vocab_size, self.config.hidden_size))
 
-    def trunk(self, after_layer: Callable[[int, Value], None] = lambda *_: None) -> Value:
+    def backbone(self, after_layer: Callable[[int, Value], None] = lambda *_: None) -> Value:
         x = self.embed()
         for index in range(self.config.num_hidden_layers):
             self.layer(x, index, f"model.layers.{index}")
@@ -71,7 +71,7 @@ class Network(ABC, Generic[C]):
         if (key := (len(self.graph.passes), name)) not in self._angles:
             values, scale = rope.frequencies(self.checkpoint, settings, head_dim, divisors)
             table = Tensor.from_array(self._prefix + name, values)
-            self._angles[key] = self.graph.angles(table, scale)
+            self._angles[key] = self.graph.rope_angles(table, scale)
         return self._angles[key]
 
     def column_parts(self, at: str, width: int, count: int) -> list[Tensor]:

@@ -24,14 +24,14 @@ class Config(DecoderConfig):
 def feed_forward(net: Network[Any], x: Value, index: int, at: str) -> None:
     config, h = net.config, net.norm(x, f"{at}.post_attention_layernorm")
     if not config.is_sparse(index):
-        blocks.mlp(net, h, f"{at}.mlp", config.intermediate_size, onto=x)
+        blocks.mlp(net, h, f"{at}.mlp", config.intermediate_size, residual=x)
         return
     chosen = blocks.route(net, h, f"{at}.mlp.gate", normalize=config.norm_topk_prob)
-    blocks.experts(net, h, chosen, f"{at}.mlp.experts", onto=x)
+    blocks.experts(net, h, chosen, f"{at}.mlp.experts", residual=x)
     if inner := config.shared_expert_intermediate_size:
         shared = blocks.mlp(net, h, f"{at}.mlp.shared_expert", inner)
         gate = blocks.exact_weight(net, f"{at}.mlp.shared_expert_gate", 1, h.width)
-        net.graph.gate(shared, net.graph.matmul(h, gate)[0], Activation.SIGMOID)
+        net.graph.mul_act(shared, net.graph.matmul(h, gate)[0], Activation.SIGMOID)
         net.graph.add(x, shared)
 
 

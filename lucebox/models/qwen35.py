@@ -3,7 +3,7 @@
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from lucebox.engine import Activation, Cache, Tensor, Value
+from lucebox.engine import Activation, KvCacheSpec, Tensor, Value
 from lucebox.models import blocks, qwen
 from lucebox.models.config import RopeConfig, Size
 from lucebox.models.network import Network
@@ -42,8 +42,8 @@ class Qwen35(Network[Config]):
             h = self.delta_net(h, f"{at}.linear_attn")
             self.add_linear(x, h, f"{at}.linear_attn.out_proj")
         else:
-            cache = Cache(self.config.num_key_value_heads, self.config.head_dim)
-            self.add_attention(x, h, f"{at}.self_attn", self.graph.cache(cache))
+            cache = KvCacheSpec(self.config.num_key_value_heads, self.config.head_dim)
+            self.add_attention(x, h, f"{at}.self_attn", self.graph.kv_cache(cache))
         qwen.feed_forward(self, x, index, at)
 
     def add_attention(self, x: Value, h: Value, at: str, cache: int) -> None:
@@ -58,9 +58,9 @@ class Qwen35(Network[Config]):
             for name, first in (("queries", 0), ("gates", size))
         )
         q, gate = self.graph.matmul(h, *halves)
-        self.graph.store(cache, *self.keys_and_values(h, at))
-        h = self.graph.attend(cache, self._turned(q, f"{at}.q_norm"), size**-0.5)
-        self.graph.gate(h, gate, Activation.SIGMOID)
+        self.graph.store_kv(cache, *self.keys_and_values(h, at))
+        h = self.graph.attention(cache, self._turned(q, f"{at}.q_norm"), size**-0.5)
+        self.graph.mul_act(h, gate, Activation.SIGMOID)
         self.add_linear(x, h, f"{at}.o_proj")
 
     def keys_and_values(self, h: Value, at: str) -> tuple[Value, Value]:
@@ -93,7 +93,9 @@ class Qwen35(Network[Config]):
             slopes = self.tensor(f"{at}.A_log", heads).mapped(lambda log: -np.exp(log))
         weights = [slopes, self.tensor(f"{at}.dt_bias", heads)]
         # GGUF reorders the value heads. Quantised blocks span heads, so the order has to stay.
-        h = graph.delta(graph.state(heads * key_size, value_size), (qkv, a, b), weights, is_gguf)
+        h = graph.gated_delta_net(
+            graph.state(heads * key_size, value_size), (qkv, a, b), weights, is_gguf
+        )
         h = graph.rms_norm(h, self.weight(f"{at}.norm", value_size), config.rms_norm_eps)
-        graph.gate(h, z, Activation.SILU)
+        graph.mul_act(h, z, Activation.SILU)
         return h

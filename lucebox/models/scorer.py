@@ -17,7 +17,7 @@ SHORTEST_WINDOW = 64
 LONGEST_WINDOW = 8192  # positions; a longer prompt is scored in parts, which bounds the memory
 
 
-class ScorerDesign(NamedTuple):
+class ScorerGraph(NamedTuple):
     """The graph's last op gives each output row's salience for every position."""
 
     checkpoint: Checkpoint
@@ -26,11 +26,13 @@ class ScorerDesign(NamedTuple):
     layers: int
 
 
-def describe_scorer(checkpoint: Checkpoint, layers: int, scored: int, alpha: float) -> ScorerDesign:
+def build_scorer_graph(
+    checkpoint: Checkpoint, layers: int, scored: int, alpha: float
+) -> ScorerGraph:
     """Runs the first `layers` and scores the last `scored` of those. Attention skips the blocks
     that promise less than `alpha` of the best one's weight."""
     net, ends = network_for(checkpoint), list[int]()
-    net.logits(net.trunk(lambda *_: ends.append(len(net.graph.ops))))
+    net.logits(net.backbone(lambda *_: ends.append(len(net.graph.ops))))
     net.refuse_unused_tensors()
     layers, whole = min(layers, len(ends)), net.graph
     ops = whole.ops[: ends[layers - 1]]
@@ -44,7 +46,7 @@ def describe_scorer(checkpoint: Checkpoint, layers: int, scored: int, alpha: flo
     if context < SHORTEST_WINDOW:
         raise checkpoint.error(f"a context of {context} tokens is too short to score with")
     graph = _rewritten(whole, ops[: ops.index(full[-1]) + 1], full[-scored:], context, alpha)
-    return ScorerDesign(checkpoint, graph, context, layers)
+    return ScorerGraph(checkpoint, graph, context, layers)
 
 
 def _rewritten(whole: Graph, ops: list[Op], scored: list[Op], context: int, alpha: float) -> Graph:
@@ -56,7 +58,7 @@ def _rewritten(whole: Graph, ops: list[Op], scored: list[Op], context: int, alph
     queries, keys = dict[Value, Value](), dict[Value, int]()
     # Only what is read takes memory, and the last attention is never computed.
     read = sorted({op.cache for op in ops[:-1] if op.kind == lib.LB_ATTENTION})
-    caches = {old: graph.cache(whole.caches[old]) for old in read}
+    caches = {old: graph.kv_cache(whole.caches[old]) for old in read}
     graph.states = whole.states[: 1 + max(op.state for op in ops)]
 
     for op in ops:
@@ -65,8 +67,8 @@ def _rewritten(whole: Graph, ops: list[Op], scored: list[Op], context: int, alph
                 if value in wanted_queries and value not in queries:
                     queries[value] = graph.select(value)
                 if value in wanted_keys and value not in keys:
-                    keys[value] = graph.cache(wanted_keys[value])
-                    graph.store(keys[value], value, value)
+                    keys[value] = graph.kv_cache(wanted_keys[value])
+                    graph.store_kv(keys[value], value, value)
         if op in scored:
             plain = keys[keys_of[op.cache]], queries[op.inputs[0]]
             salience = graph.salience(*plain, op.scalar, context, salience)

@@ -8,17 +8,17 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from itertools import islice
 
-from lucebox.engine import Pick, Row, Sequence
+from lucebox.engine import Row, SampledToken, Sequence
 from lucebox.errors import EngineError, LuceboxError, RequestError
-from lucebox.runtime.cache.archive import Archive
-from lucebox.runtime.cache.disk import Disk
-from lucebox.runtime.cache.memory import Memory
-from lucebox.runtime.chores import Chores
-from lucebox.runtime.identity import identity_of
-from lucebox.runtime.job import Job, Steering
-from lucebox.runtime.model import Model
-from lucebox.runtime.seating import Seating
+from lucebox.loader.identity import identity_of
+from lucebox.loader.model import Model
+from lucebox.runtime.admission import Admission
+from lucebox.runtime.cache.disk_cache import DiskCache
+from lucebox.runtime.cache.disk_store import DiskStore
+from lucebox.runtime.cache.manager import KVCacheManager
+from lucebox.runtime.request import Request, TokenConstraint
 from lucebox.runtime.speculation.speculator import Speculator
+from lucebox.runtime.tasks import EngineTasks
 from lucebox.settings import Settings
 
 MAX_JOBS = 512  # running or waiting
@@ -34,17 +34,17 @@ class Scheduler:
 
     def __init__(self, model: Model, settings: Settings, turn_marks: frozenset[int]) -> None:
         self._program = model.program
-        self._require_sound = model.require_sound
+        self._require_healthy = model.require_healthy
         self.stopped: Future[None] = Future()  # holds the error, if a device has failed
         self._chunk = settings.chunk
         self._shared_chunk = min(settings.chunk, FIRST_PREFILL_ROWS)
-        self.memory = Memory(model.program, model.plan.prefix_budget)
-        self.archive: Archive | None = None
+        self.memory = KVCacheManager(model.program, model.plan.prefix_budget)
+        self.archive: DiskCache | None = None
         if folder := settings.kv_cache_dir:
             if not self.memory.budget:
                 raise LuceboxError("--kv-cache-dir needs a --prefix-cache-budget above 0")
-            self.archive = Archive(
-                self.memory, Disk(folder, settings.kv_cache_budget, identity_of(model))
+            self.archive = DiskCache(
+                self.memory, DiskStore(folder, settings.kv_cache_budget, identity_of(model))
             )
         self.speculator = (
             Speculator(model, self.memory, settings) if settings.speculation == "auto" else None
@@ -52,13 +52,13 @@ class Scheduler:
         self.lazy_weights = (
             model.draft_weights if settings.draft_residency == "request-scoped" else None
         )
-        self._seating = Seating(self.memory, self.archive, turn_marks, self._settle)
+        self._seating = Admission(self.memory, self.archive, turn_marks, self._settle)
         # A step that holds any of a prompt counts as prefill.
         self.step_tokens = {"prefill": 0.0, "decode": 0.0}
         self.step_seconds = {"prefill": 0.0, "decode": 0.0}
-        self._jobs: list[Job] = []  # oldest first
+        self._jobs: list[Request] = []  # oldest first
         self._changed = threading.Condition()
-        self.chores = Chores(self._changed)
+        self.tasks = EngineTasks(self._changed)
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -77,7 +77,7 @@ class Scheduler:
     def preemptions(self) -> int:
         return self._seating.preemptions
 
-    def submit(self, jobs: list[Job]) -> None:
+    def submit(self, jobs: list[Request]) -> None:
         with self._changed:
             if not self.alive:
                 raise EngineError("the engine has stopped")
@@ -102,7 +102,7 @@ class Scheduler:
                     if job.done or job.cancelled:
                         with self._failing(job):
                             self._retire(job)
-                self._require_sound()
+                self._require_healthy()
             self._dismiss_all()
             deadline = time.monotonic() + LAST_WRITES_SECONDS
             while self.archive and self.archive.is_behind and time.monotonic() < deadline:
@@ -114,30 +114,30 @@ class Scheduler:
             self.stopped.set_result(None)
 
     def _dismiss_all(self) -> None:
-        self.chores.close()
+        self.tasks.close()
         for job in list(self._jobs):
             job.listener.fail(RequestError("the server is stopping", status=503))
             with suppress(EngineError):  # a failed device cannot keep its work
                 self._retire(job)
 
-    def _wait_for_jobs(self) -> list[Job]:
+    def _wait_for_jobs(self) -> list[Request]:
         while True:
-            if self.chores:
-                self.chores.work()
-                self._require_sound()
+            if self.tasks:
+                self.tasks.work()
+                self._require_healthy()
             while not self._is_wanted() and self.archive and self.archive.is_behind:
                 self.archive.work()
             if not self._jobs and self.lazy_weights:
-                self.lazy_weights.forget()
+                self.lazy_weights.unload()
             with self._changed:
                 self._changed.wait_for(self._is_wanted)
                 if self._jobs or self._closing:
                     return [] if self._closing else list(self._jobs)
 
     def _is_wanted(self) -> bool:
-        return bool(self._jobs or self.chores or self._closing)
+        return bool(self._jobs or self.tasks or self._closing)
 
-    def _serve(self, jobs: list[Job]) -> None:
+    def _serve(self, jobs: list[Request]) -> None:
         if self.lazy_weights:
             self.lazy_weights.load()
         if running := self._seating.admit([job for job in jobs if not job.cancelled]):
@@ -146,7 +146,7 @@ class Scheduler:
         if self.archive and self.archive.is_behind and self.memory.is_over_budget:
             self.archive.work()
 
-    def _shares(self, running: list[Job]) -> dict[Job, int]:
+    def _shares(self, running: list[Request]) -> dict[Request, int]:
         """Rows for each job. Short prompts go first, but the oldest never stands still."""
         shares = {job: 1 for job in running if job.pending == 1}
         prompts = [job for job in running if job not in shares]
@@ -160,7 +160,7 @@ class Scheduler:
             budget -= extra
         return {job: count for job, count in shares.items() if count}
 
-    def _step(self, running: list[Job]) -> None:
+    def _step(self, running: list[Request]) -> None:
         shares = self._shares(running)
         # Beside a prefill, a guess would only take the place of a row that is sure to count.
         is_decoding = all(job.is_decoding for job in shares)
@@ -170,7 +170,7 @@ class Scheduler:
             except Exception:  # guesses are optional
                 log.exception("drafting failed, so this step is a plain one")
         spare_outputs = self._program.limits.outputs - len(shares)
-        batch: dict[Job, tuple[int, int]] = {}  # rows and outputs
+        batch: dict[Request, tuple[int, int]] = {}  # rows and outputs
         rows: list[Row] = []
         for job, count in shares.items():
             with self._failing(job):
@@ -198,20 +198,25 @@ class Scheduler:
                     self._seating.offer(job)
 
     def _advance(
-        self, job: Job, count: int, picks: list[Pick], rows: list[Row], sequences: list[Sequence]
+        self,
+        job: Request,
+        count: int,
+        picks: list[SampledToken],
+        rows: list[Row],
+        sequences: list[Sequence],
     ) -> None:
-        def repick(row: int, steering: Steering) -> Pick:
+        def resample(row: int, steering: TokenConstraint) -> SampledToken:
             forced, rank, job.sequence.mask = steering
             rows[row] = rows[row]._replace(forced=forced, forced_rank=rank)
-            return self._program.repick(rows, sequences, row)
+            return self._program.resample(rows, sequences, row)
 
         guesses, length = job.guesses, len(job.sequence.tokens)
-        if (last := job.advance(count, picks, repick)) is not None:
+        if (last := job.advance(count, picks, resample)) is not None:
             self._program.commit(rows, sequences, last)
         if self.speculator and guesses:
             self.speculator.learn(guesses, job.sequence.tokens[length:].tolist())
 
-    def _settle(self, job: Job) -> None:
+    def _settle(self, job: Request) -> None:
         if self.speculator and self.speculator.drafter:
             self.speculator.drafter.follow(job)
 
@@ -223,7 +228,7 @@ class Scheduler:
             self._shared_chunk = min(self._chunk, max(least, affordable))
 
     @contextmanager
-    def _counting(self, running: list[Job]) -> Iterator[None]:
+    def _counting(self, running: list[Request]) -> Iterator[None]:
         phase = "decode" if all(job.is_decoding for job in running) else "prefill"
         began, before = time.perf_counter(), sum(job.computed for job in running)
         yield
@@ -231,7 +236,7 @@ class Scheduler:
         self.step_seconds[phase] += time.perf_counter() - began
 
     @contextmanager
-    def _failing(self, *jobs: Job) -> Iterator[None]:
+    def _failing(self, *jobs: Request) -> Iterator[None]:
         """An error ends the jobs that it concerns, and no others."""
         try:
             yield
@@ -242,7 +247,7 @@ class Scheduler:
                     job.listener.fail(error)
                 job.done = job.failed = True
 
-    def _retire(self, job: Job) -> None:
+    def _retire(self, job: Request) -> None:
         with self._changed:
             self._jobs.remove(job)
         self._seating.release(job, is_sound=not job.failed)

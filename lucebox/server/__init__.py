@@ -1,1 +1,1 @@
-"""The HTTP daemon. Each dialect reads a request into a conversation and writes events back."""
+"""The HTTP daemon."""

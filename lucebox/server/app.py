@@ -13,34 +13,35 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from lucebox.chat.assistant import Assistant
+from lucebox.chat.engine import ChatEngine
 from lucebox.errors import LuceboxError, RequestError
-from lucebox.server import catalogue, chat_completions, completions, messages, responses
-from lucebox.server.exchange import json_response
-from lucebox.server.guard import Guard
-from lucebox.server.intake import B, Draining, prepare
-from lucebox.server.journal import Journal, entry_of
-from lucebox.server.metrics import Metrics
-from lucebox.server.openapi import openapi_document
+from lucebox.server.dialects import chat_completions, completions, messages, responses
+from lucebox.server.dialects.writer import openai_error, status_of
+from lucebox.server.holder import ModelHolder, StillLoadingError
+from lucebox.server.http.access_log import AccessLog, entry_of
+from lucebox.server.http.body import B, BodyDrain, prepare
+from lucebox.server.http.guard import Guard
+from lucebox.server.http.streaming import json_response
+from lucebox.server.introspection import catalogue
+from lucebox.server.introspection.metrics import Metrics
+from lucebox.server.introspection.openapi import openapi_document
+from lucebox.server.introspection.props import props
 from lucebox.server.page import page
-from lucebox.server.props import props
-from lucebox.server.slot import ModelSlot, StillLoadingError
-from lucebox.server.wire import openai_error, status_of
 from lucebox.settings import Settings
 
 RETRY_SECONDS = "5"
 
 
-def create_app(settings: Settings, slot: ModelSlot) -> ASGIApp:
-    def post(path: str, shape: type[B], respond: Callable[[Assistant, B], Response]) -> Route:
+def create_app(settings: Settings, holder: ModelHolder) -> ASGIApp:
+    def post(path: str, shape: type[B], respond: Callable[[ChatEngine, B], Response]) -> Route:
         async def endpoint(request: Request) -> Response:
-            return await prepare(request, shape, partial(respond, await slot.get()))
+            return await prepare(request, shape, partial(respond, await holder.get()))
 
         return Route(path, endpoint, methods=["POST"])
 
-    def get(path: str, answer: Callable[[Assistant, Request], Any]) -> Route:
+    def get(path: str, answer: Callable[[ChatEngine, Request], Any]) -> Route:
         async def endpoint(request: Request) -> Response:
-            return _as_response(answer(await slot.get(), request))
+            return _as_response(answer(await holder.get(), request))
 
         return Route(path, endpoint, methods=["GET"])
 
@@ -50,20 +51,20 @@ def create_app(settings: Settings, slot: ModelSlot) -> ASGIApp:
 
         return Route(path, endpoint, methods=["GET"])
 
-    def models(assistant: Assistant, request: Request) -> Any:
+    def models(chat_engine: ChatEngine, request: Request) -> Any:
         is_codex = "client_version" in request.query_params
-        return (catalogue.codex_catalogue if is_codex else catalogue.model_list)(assistant)
+        return (catalogue.codex_catalogue if is_codex else catalogue.model_list)(chat_engine)
 
     metrics = Metrics()
     routes = [
         get_without_model("/", lambda _: page()),
         get_without_model("/api/hello", lambda _: {"message": "hello"}),  # Claude Code's probe
-        get_without_model("/health", partial(health, slot)),
-        get("/metrics", lambda assistant, _: metrics.response(assistant.scheduler)),
-        get("/props", lambda assistant, _: props(assistant, endpoints)),
+        get_without_model("/health", partial(health, holder)),
+        get("/metrics", lambda chat_engine, _: metrics.response(chat_engine.scheduler)),
+        get("/props", lambda chat_engine, _: props(chat_engine, endpoints)),
         get_without_model("/openapi.json", lambda _: openapi_document()),
         get("/v1/models", models),
-        get("/v1/models/{model:path}", lambda assistant, _: catalogue.model_entry(assistant)),
+        get("/v1/models/{model:path}", lambda chat_engine, _: catalogue.model_entry(chat_engine)),
         post("/v1/completions", completions.CompletionRequest, completions.respond),
         post("/v1/chat/completions", chat_completions.ChatRequest, chat_completions.respond),
         post("/v1/messages", messages.MessagesRequest, messages.respond),
@@ -86,20 +87,20 @@ def create_app(settings: Settings, slot: ModelSlot) -> ASGIApp:
         middleware=middleware,
         exception_handlers=dict.fromkeys(failures, error_response),
     )
-    return Journal(Draining(app), metrics)
+    return AccessLog(BodyDrain(app), metrics)
 
 
 def _as_response(answer: Any) -> Response:
     return answer if isinstance(answer, Response) else json_response(answer)
 
 
-def health(slot: ModelSlot, request: Request) -> Response:
-    if slot.assistant and slot.assistant.scheduler.alive:
+def health(holder: ModelHolder, request: Request) -> Response:
+    if holder.chat_engine and holder.chat_engine.scheduler.alive:
         return json_response({"status": "ok"})
-    if not slot.is_loading:
+    if not holder.is_loading:
         return json_response({"status": "failed"}, 503)
-    entry_of(request.scope).error = StillLoadingError(slot.progress)
-    response = json_response({"status": "loading", "progress": slot.progress}, 503)
+    entry_of(request.scope).error = StillLoadingError(holder.progress)
+    response = json_response({"status": "loading", "progress": holder.progress}, 503)
     response.headers["retry-after"] = RETRY_SECONDS
     return response
 

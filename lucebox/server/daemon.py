@@ -14,18 +14,18 @@ from typing import Any, NoReturn
 from hypercorn.asyncio import serve as run_hypercorn
 from hypercorn.config import Config
 
-from lucebox.chat.assistant import Assistant
+from lucebox.chat.engine import ChatEngine
 from lucebox.console import console, warn
 from lucebox.errors import LuceboxError
-from lucebox.runtime.model import load_model
-from lucebox.runtime.sources import from_volume
+from lucebox.loader.model import load_model
+from lucebox.loader.sources import from_volume
 from lucebox.server.app import create_app
-from lucebox.server.banner import banner
-from lucebox.server.connection import close_connections_promptly
-from lucebox.server.guard import is_local
-from lucebox.server.intake import STALL_SECONDS
+from lucebox.server.holder import LOADING, ModelHolder
+from lucebox.server.http.body import STALL_SECONDS
+from lucebox.server.http.connection import close_connections_promptly
+from lucebox.server.http.guard import is_local
+from lucebox.server.introspection.banner import banner
 from lucebox.server.notify import notify
-from lucebox.server.slot import LOADING, ModelSlot
 from lucebox.settings import Process, Settings
 
 DRAIN_SECONDS = 30  # the service unit and `docker stop` allow 45
@@ -42,12 +42,12 @@ def run(settings: Settings) -> None:
     listener = listen(settings.host, settings.port)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{listener.getsockname()[1]}"
-    slot = ModelSlot()
-    asyncio.run(serve(settings, slot, listener, partial(_until_stopped, settings, slot, url)))
-    slot.raise_if_failed()  # for the service to restart after
+    holder = ModelHolder()
+    asyncio.run(serve(settings, holder, listener, partial(_until_stopped, settings, holder, url)))
+    holder.raise_if_failed()  # for the service to restart after
 
 
-async def _until_stopped(settings: Settings, slot: ModelSlot, url: str) -> None:
+async def _until_stopped(settings: Settings, holder: ModelHolder, url: str) -> None:
     """Loads the model, and returns when it is time to stop.
 
     SIGTERM lets the requests in flight end. SIGINT, or a failed device, fails them at once.
@@ -55,57 +55,57 @@ async def _until_stopped(settings: Settings, slot: ModelSlot, url: str) -> None:
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
 
     def stop(patience: float) -> None:
-        loop.call_later(patience, slot.close)
+        loop.call_later(patience, holder.close)
         stopping.set()
 
     loop.add_signal_handler(signal.SIGTERM, stop, DRAIN_SECONDS)
     loop.add_signal_handler(signal.SIGINT, stop, 0)
     stopped = asyncio.create_task(stopping.wait())
-    loading = asyncio.create_task(slot.load(partial(_load, settings)))
-    reporting = asyncio.create_task(_report_progress(slot, url))
+    loading = asyncio.create_task(holder.load(partial(_load, settings)))
+    reporting = asyncio.create_task(_report_progress(holder, url))
     await asyncio.wait([loading, stopped], return_when=asyncio.FIRST_COMPLETED)
     reporting.cancel()
     if not loading.done():
-        await _abandon(slot, loading)
-    if not (assistant := slot.assistant):
+        await _abandon(holder, loading)
+    if not (chat_engine := holder.chat_engine):
         return
 
-    assistant.scheduler.stopped.add_done_callback(partial(_set_if_failed, loop, stopping))
-    console.print(banner(assistant, url))
-    notify("READY=1", f"STATUS=Serving {assistant.name} on {url}")
+    chat_engine.scheduler.stopped.add_done_callback(partial(_set_if_failed, loop, stopping))
+    console.print(banner(chat_engine, url))
+    notify("READY=1", f"STATUS=Serving {chat_engine.name} on {url}")
     await stopped
     notify("STOPPING=1", "STATUS=Finishing the requests in flight")
 
 
-def _load(settings: Settings) -> Assistant:
+def _load(settings: Settings) -> ChatEngine:
     if Process().in_image:
         settings = from_volume(settings)
-    assistant = Assistant(load_model(settings), settings)
+    chat_engine = ChatEngine(load_model(settings), settings)
     gc.freeze()  # what exists now is here to stay, and scanning it would stall streams
 
-    if assistant.prompter.markers and (adjusted := assistant.envelope.adjusted_tiers):
+    if chat_engine.prompt_builder.markers and (adjusted := chat_engine.envelope.adjusted_tiers):
         warn(f"effort tiers adjusted to rise in order and fit the limits: {', '.join(adjusted)}")
     if not settings.api_key and not is_local(settings):
         warn(f"anyone who can reach {settings.host} can use this server: consider --api-key")
-    return assistant
+    return chat_engine
 
 
-async def _report_progress(slot: ModelSlot, url: str) -> None:
+async def _report_progress(holder: ModelHolder, url: str) -> None:
     """Keeps systemd informed, and tells the user where to look if the load is a long one."""
     notify(f"STATUS={LOADING}")
     await asyncio.sleep(LONG_LOAD_SECONDS)
-    while not slot.tracker.current:  # a model may yet be refused, which is to take one line
+    while not holder.tracker.current:  # a model may yet be refused, which is to take one line
         await asyncio.sleep(STATUS_SECONDS)
     console.print(f"Still loading; {url} shows the progress")
     while True:
-        notify(f"STATUS={slot.progress}")
+        notify(f"STATUS={holder.progress}")
         await asyncio.sleep(STATUS_SECONDS)
 
 
-async def _abandon(slot: ModelSlot, loading: asyncio.Task[None]) -> NoReturn:
+async def _abandon(holder: ModelHolder, loading: asyncio.Task[None]) -> NoReturn:
     """Ends the process in the middle of a load, which gets a moment to delete what it began."""
     notify("STOPPING=1")
-    slot.tracker.cancel()
+    holder.tracker.cancel()
     await asyncio.wait([loading], timeout=UNWIND_SECONDS)
     console.show_cursor()  # a progress bar hides it
     # An ordinary exit would wait for a thread that may be stuck in a socket or in the engine.
@@ -139,7 +139,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 async def serve(
-    settings: Settings, slot: ModelSlot, listener: socket.socket, stop: Callable[[], Awaitable[Any]]
+    settings: Settings,
+    holder: ModelHolder,
+    listener: socket.socket,
+    stop: Callable[[], Awaitable[Any]],
 ) -> None:
     """Serves until `stop` returns, and then until the requests in flight have ended."""
     close_connections_promptly()
@@ -149,8 +152,8 @@ async def serve(
     config.keep_alive_timeout = IDLE_CONNECTION_SECONDS
     config.graceful_timeout = DRAIN_SECONDS + 5
     config.backlog = 1024
-    app: Any = create_app(settings, slot)
+    app: Any = create_app(settings, holder)
     try:
         await run_hypercorn(app, config, shutdown_trigger=stop, mode="asgi")
     finally:
-        slot.close()
+        holder.close()

@@ -5,10 +5,10 @@ import json
 import jsonschema
 import pytest
 
-from lucebox.chat.constraints import Constraints, grammar_for
 from lucebox.chat.conversation import Conversation, Tool, ToolCall, ToolChoice
-from lucebox.chat.tools import SYNTAXES, syntax_named
-from lucebox.checkpoint import open_checkpoint
+from lucebox.chat.grammars import GrammarCompiler, grammar_for
+from lucebox.chat.tools import CALL_FORMATS, call_format_named
+from lucebox.models import open_checkpoint
 from lucebox.settings import Settings
 from support import serving, vendors
 from support.stepping import load
@@ -44,7 +44,7 @@ def noise(tiny_model):
         yield server
 
 
-@pytest.mark.parametrize("name", SYNTAXES)
+@pytest.mark.parametrize("name", CALL_FORMATS)
 def test_a_required_call_is_valid_in_every_syntax(tiny_model, name):
     with random_server(tiny_model, tool_format=name) as server:
         options = {"tools": TOOLS, "temperature": 2, "seed": 0, "n": 8, "max_tokens": 2500}
@@ -107,14 +107,14 @@ def test_what_cannot_be_enforced_is_relaxed(noise, odd):
     assert list(json.loads(reply["choices"][0]["message"]["content"])) == ["a"]
 
 
-@pytest.mark.parametrize("name", SYNTAXES)
+@pytest.mark.parametrize("name", CALL_FORMATS)
 def test_strict_tools_leave_prose_free_and_hold_calls_to_the_schema(tiny_model, name):
-    tokenizer, syntax = open_checkpoint(tiny_model).load_tokenizer(), syntax_named(name)
+    tokenizer, call_format = open_checkpoint(tiny_model).load_tokenizer(), call_format_named(name)
     tool = Tool(
         "tide", parameters=vendors.TIDE["parameters"] | {"additionalProperties": False}, strict=True
     )
-    grammar = grammar_for(Conversation((), (tool,), ToolChoice()), [tool], syntax)
-    start = Constraints(tokenizer, 300, tokenizer.special_tokens).compile(grammar)
+    grammar = grammar_for(Conversation((), (tool,), ToolChoice()), [tool], call_format)
+    start = GrammarCompiler(tokenizer, 300, tokenizer.special_tokens).compile(grammar)
 
     def accepts(text):
         constraint = start.copy()
@@ -125,7 +125,7 @@ def test_strict_tools_leave_prose_free_and_hold_calls_to_the_schema(tiny_model, 
         return True
 
     def written(**arguments):
-        text = syntax.write(ToolCall("tide", arguments))
+        text = call_format.write(ToolCall("tide", arguments))
         return text.replace("'", '"')  # constrained LFM calls use JSON's quotes
 
     assert accepts("No call <b> today.")

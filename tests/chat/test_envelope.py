@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from lucebox.chat.cards import BUNDLED, Card, find_card, stem_of
+from lucebox.chat.cards import BUNDLED, ModelCard, find_card, stem_of
 from lucebox.chat.conversation import Thinking
 from lucebox.chat.envelope import resolve
 from lucebox.errors import LuceboxError
@@ -96,7 +96,7 @@ def test_request_budgets(thinking, asked, wanted):
 
 def test_bundled_cards_match_the_schema_and_the_schema_the_code(capfd):
     schema = json.loads((bundled(BUNDLED) / "_schema.json").read_text())
-    assert schema == {"$schema": schema["$schema"]} | Card.model_json_schema()
+    assert schema == {"$schema": schema["$schema"]} | ModelCard.model_json_schema()
     paths = list(bundled(BUNDLED).glob("[!_]*.json"))
     for path in paths:
         jsonschema.validate(find_card(path.stem, None).document, schema)

@@ -8,8 +8,8 @@ from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.events import Reasoning, Text
 from lucebox.chat.parser import OutputForm, OutputParser
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
-from lucebox.chat.tools import SYNTAXES, syntax_named
-from lucebox.chat.tools.scanner import MAX_RETRIES, tidy
+from lucebox.chat.tools import CALL_FORMATS, call_format_named
+from lucebox.chat.tools.scanner import MAX_RETRIES, deduplicate
 
 PROPERTIES = {
     "port": {"type": "string"},
@@ -36,7 +36,11 @@ MARKED = [name for name in WRITTEN if name != "llama"]
 
 def parse_pieces(pieces, name, cut_short, form):
     markers = CHANNELS if name == "gemma" else THINK_TAGS
-    defaults = {"markers": markers, "phase": Phase.UNDECIDED, "syntax": name and syntax_named(name)}
+    defaults = {
+        "markers": markers,
+        "phase": Phase.UNDECIDED,
+        "syntax": name and call_format_named(name),
+    }
     parser = OutputParser(OutputForm(tools=TOOLS, **defaults | form))
     events = []
     for piece in pieces:
@@ -82,10 +86,10 @@ def test_reasoning_stops_and_utf8(output, form, wanted):
 class TestEverySyntax:
     def test_the_documented_form(self, name):
         assert parse(WRITTEN[name], name) == ("", "", [BREST])
-        assert syntax_named(name).write(BREST) == WRITTEN[name]
+        assert call_format_named(name).write(BREST) == WRITTEN[name]
 
     def test_a_complete_call_survives_junk_and_a_length_stop(self, name):
-        body = WRITTEN[name].removesuffix(syntax_named(name).closer)
+        body = WRITTEN[name].removesuffix(call_format_named(name).closer)
         closer = WRITTEN[name][len(body) :]
         assert parse(f"{body} }} junk{closer}", name)[2] == [BREST]
         assert parse(body, name)[2] == [BREST]
@@ -128,14 +132,14 @@ class TestEverySyntax:
     )
     def test_arguments_round_trip_exactly(self, name, arguments):
         call = ToolCall("tide", arguments)
-        assert parse(syntax_named(name).write(call), name) == ("", "", [call])
+        assert parse(call_format_named(name).write(call), name) == ("", "", [call])
 
     @settings(max_examples=120)
     @given(st.data())
     def test_any_output_gives_the_same_events_however_it_is_cut(self, name, data):
-        syntax, call = syntax_named(name), WRITTEN[name]
+        call_format, call = call_format_named(name), WRITTEN[name]
         pieces = [
-            *syntax.markers,
+            *call_format.markers,
             call,
             call[:25],
             call[25:],
@@ -154,7 +158,7 @@ class TestEverySyntax:
 class TestSyntaxesWithMarkers:
     def test_text_around_several_calls(self, name):
         other = ToolCall("tide", {"port": "Cork"})
-        output = f"Looking.\n\n{WRITTEN[name]}\n{syntax_named(name).write(other)}\n"
+        output = f"Looking.\n\n{WRITTEN[name]}\n{call_format_named(name).write(other)}\n"
         assert parse(output, name) == ("", "Looking.", [BREST, other])
 
     def test_a_call_in_thinking_counts_unless_the_reply_has_its_own(self, name):
@@ -162,14 +166,16 @@ class TestSyntaxesWithMarkers:
         thought = f"{markers.opening}hm {WRITTEN[name]}"
         assert parse(thought, name) == parse(thought + markers.closer, name) == ("hm", "", [BREST])
         final = ToolCall("tide", {"days": 3})
-        assert parse(thought + markers.closer + syntax_named(name).write(final), name)[2] == [final]
+        assert parse(thought + markers.closer + call_format_named(name).write(final), name)[2] == [
+            final
+        ]
 
     def test_a_truncated_call_is_dropped(self, name):
         cut = WRITTEN[name].index("Brest") + 2
         assert parse("Now: " + WRITTEN[name][:cut], name, cut_short=True) == ("", "Now:", [])
 
     def test_prose_about_the_marker_is_kept(self, name):
-        prose = f"Write {syntax_named(name).opener} then a call."
+        prose = f"Write {call_format_named(name).opener} then a call."
         assert parse(prose, name) == ("", prose, [])
 
 
@@ -213,9 +219,9 @@ def test_half_a_surrogate_pair_in_a_name_can_still_be_sent():
 
 
 def test_a_model_that_loops_over_broken_calls_costs_linear_work(monkeypatch):
-    syntax, tries = syntax_named("json"), []
-    read = syntax.parse
-    monkeypatch.setattr(syntax, "parse", lambda *given: tries.append(1) or read(*given))
+    call_format, tries = call_format_named("json"), []
+    read = call_format.parse
+    monkeypatch.setattr(call_format, "parse", lambda *given: tries.append(1) or read(*given))
     output = "<tool_call>{oops}</tool_call>" * 300 + WRITTEN["json"]
     assert parse_pieces([output.encode()], "json", False, {})[2] == [BREST]
     assert len(tries) < MAX_RETRIES + 2 * 300
@@ -228,7 +234,7 @@ def test_values_that_hold_their_own_delimiters():
         ("lfm", "a, b)]"),
     ]:
         call = ToolCall("tide", {"port": port, "days": 1})
-        assert parse(syntax_named(name).write(call), name)[2] == [call]
+        assert parse(call_format_named(name).write(call), name)[2] == [call]
     unescaped = "<|tool_call_start|>[tide(port='L'Orient\nbay')]<|tool_call_end|>"
     assert parse(unescaped, "lfm")[2] == [ToolCall("tide", {"port": "L'Orient\nbay"})]
 
@@ -242,6 +248,6 @@ def test_json_that_is_not_a_call_is_an_answer(name):
 def test_duplicates_always_go_and_bursts_only_if_asked():
     same = ToolCall("tide", {"days": 2, "port": "Brest"})
     later, other = ToolCall("tide", {"days": 3}), ToolCall("wind", {})
-    assert tidy([BREST, later, same, other], collapse_bursts=False) == [BREST, later, other]
-    assert tidy([BREST, later, other], collapse_bursts=True) == [later, other]
-    assert set(WRITTEN) == set(SYNTAXES)
+    assert deduplicate([BREST, later, same, other], collapse_bursts=False) == [BREST, later, other]
+    assert deduplicate([BREST, later, other], collapse_bursts=True) == [later, other]
+    assert set(WRITTEN) == set(CALL_FORMATS)

@@ -6,13 +6,13 @@ import json
 import pytest
 import tokenizers
 
-from lucebox.chat.cards import Card
+from lucebox.chat.cards import ModelCard
 from lucebox.chat.conversation import Message, ToolCall
-from lucebox.chat.prompt import Prompter
+from lucebox.chat.prompt import PromptBuilder
 from lucebox.chat.thinking import Phase
-from lucebox.checkpoint import open_checkpoint
 from lucebox.errors import LuceboxError, RequestError
-from lucebox.server.chat_completions import ChatRequest
+from lucebox.models import open_checkpoint
+from lucebox.server.dialects.chat_completions import ChatRequest
 from lucebox.settings import Settings
 from support import tiny, vendors
 from support.serving import user
@@ -23,11 +23,13 @@ RENDERINGS = json.loads((tiny.DATA / "renderings.json").read_text())
 class Writer:
     def __init__(self, path, architecture="", **settings):
         self.tokenizer = open_checkpoint(path).load_tokenizer()
-        self.prompter = Prompter(self.tokenizer, Settings(**settings), Card(), architecture)
+        self.prompt_builder = PromptBuilder(
+            self.tokenizer, Settings(**settings), ModelCard(), architecture
+        )
 
     def build(self, messages, tools=vendors.TOOLS, thinking=False):
         conversation = ChatRequest(messages=messages, tools=tools).conversation()
-        return self.prompter.build(conversation, thinking=thinking)
+        return self.prompt_builder.build(conversation, thinking=thinking)
 
     def text(self, *arguments, **options):
         tokens = self.build(*arguments, **options).tokens
@@ -63,8 +65,8 @@ def test_renders_as_transformers_does(name, writer, thinking):
     assert (
         hashlib.sha256(repr(tokens).encode()).hexdigest()[:24] == RENDERINGS[f"{name} {thinking}"]
     )
-    assert writer.prompter.tool_format == vendors.VENDORS[name][1]
-    assert writer.prompter.knows_tools
+    assert writer.prompt_builder.tool_format == vendors.VENDORS[name][1]
+    assert writer.prompt_builder.knows_tools
 
 
 def test_nothing_in_an_agents_history_is_lost(writer):
@@ -214,7 +216,7 @@ def test_a_real_tokenizer_gives_the_ids_of_the_whole_text(smollm2):
 
 def test_a_template_without_tools_is_told_of_them(smollm2):
     writer = Writer(smollm2)
-    assert not writer.prompter.knows_tools
+    assert not writer.prompt_builder.knows_tools
     assert_in_order(
         writer.text(vendors.CONVERSATION),
         "Be brief.",
@@ -270,7 +272,7 @@ class TestRawFrontier:
 
     def remember(self, writer, messages, reply):
         first = writer.build(messages)
-        writer.prompter.remember(first, reply, self.RAW)
+        writer.prompt_builder.remember(first, reply, self.RAW)
         return [*first.tokens, *self.RAW]
 
     @pytest.mark.parametrize("with_call", [False, True])
@@ -280,7 +282,7 @@ class TestRawFrontier:
         raw = self.remember(writer, user("Hello"), Message("assistant", f"{text}\n", "hm", calls))
         following = vendors.CONVERSATION[4:] if with_call else vendors.CONVERSATION[2:4]
         tokens = writer.build([*user("Hello"), *following]).tokens.tolist()
-        writer.prompter.frontier = None
+        writer.prompt_builder.token_history = None
         plain = writer.build([*user("Hello"), *following]).tokens.tolist()
 
         rest = tokens[len(raw) :]
@@ -331,6 +333,7 @@ class TestRawFrontier:
             messages=vendors.CONVERSATION[1:4], tools=vendors.TOOLS
         ).conversation()
         found = [
-            writer.prompter.build(conversation, thinking=False, room=room) for room in (9999, 9)
+            writer.prompt_builder.build(conversation, thinking=False, room=room)
+            for room in (9999, 9)
         ]
         assert [bool(prompt.raw) for prompt in found] == [True, False]

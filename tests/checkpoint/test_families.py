@@ -77,7 +77,7 @@ def test_shards_with_nothing_needed_are_never_opened(tmp_path, capsys):
     (path / "model.safetensors.index.json").write_text(json.dumps(index))
     assert error(path, "qwen35", speculation="off") == error(path, "qwen35", draft="none") < 0.01
     assert "absent" not in capsys.readouterr().err
-    assert load(path).rider is None and "absent-2" in capsys.readouterr().err
+    assert load(path).draft_model is None and "absent-2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,10 @@ def test_dflash(tmp_path, form):
     sequence, root = after_the_context(model)
     block = chain([drafts.CONTEXT[-1], *[290] * 7], root, outputs=range(root + 1, 999))
     found = drafted(
-        model.program, [row._replace(draft=True) for row in block], sequence, model.rider.number
+        model.program,
+        [row._replace(draft=True) for row in block],
+        sequence,
+        model.draft_model.number,
     )
     assert distance(found, DRAFTED["dflash"]) < 0.01
 
@@ -132,7 +135,7 @@ def test_the_mtp_head(tmp_path, form):
     model = load(path if form == "gguf" else families.write(tmp_path / "m", "qwen35", mtp=True))
     (sequence, root), token = after_the_context(model), drafts.CONTEXT[-1]
     for depth, wanted in enumerate(DRAFTED["mtp"]):
-        number = model.rider.later if depth else model.rider.first
+        number = model.draft_model.later if depth else model.draft_model.first
         (found,) = drafted(model.program, [Row(token, root + depth, output=True)], sequence, number)
         assert distance(found, wanted) < 0.01
         token = int(wanted.argmax())

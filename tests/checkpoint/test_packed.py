@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from lucebox.checkpoint import open_checkpoint
 from lucebox.errors import CheckpointError
+from lucebox.models import open_checkpoint
 from support import families, tiny
 from support.serving import daemon
 from support.stepping import load, log_softmax, logits_at

@@ -6,7 +6,7 @@ from huggingface_hub import hf_hub_download
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lucebox.checkpoint import open_checkpoint
+from lucebox.models import open_checkpoint
 from support import tiny
 
 PIECES = [

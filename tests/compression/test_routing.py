@@ -2,21 +2,21 @@
 
 import pytest
 
-from lucebox.errors import LuceboxError
-from lucebox.runtime.compression.routing import (
+from lucebox.chat.compression.routing import (
     VERBATIM,
-    Request,
+    PromptFacts,
     Route,
     Size,
     admit,
     ratio_for,
     routes,
 )
-from lucebox.runtime.compression.sessions import MAX_SESSIONS, Session, Sessions
-from lucebox.runtime.sources import scorer_for
+from lucebox.chat.compression.sessions import MAX_SESSIONS, Session, Sessions
+from lucebox.errors import LuceboxError
+from lucebox.loader.sources import scorer_for
 from lucebox.settings import Settings, load_settings
 
-LONG, SHORT = Request(32000), Request(31999)
+LONG, SHORT = PromptFacts(32000), PromptFacts(31999)
 AGENT, LATER = LONG._replace(is_agentic=True), LONG._replace(is_continuation=True)
 LATER_AGENT = AGENT._replace(is_continuation=True)
 TENTH, QUARTER = Route("whole", 0.1), Route("whole", 0.25, cascade=False)

@@ -5,15 +5,15 @@ import pytest
 
 from lucebox.bench.dossier import dossier
 from lucebox.bench.prose import sentences
+from lucebox.chat.compression.anchors import Reach
 from lucebox.chat.compression.chunks import chunks_of
-from lucebox.checkpoint import open_checkpoint
+from lucebox.chat.compression.selection import select
 from lucebox.checkpoint.locate import locate
-from lucebox.engine import Device, Unit, WeightType
+from lucebox.engine import CacheUnit, Device, WeightType
 from lucebox.errors import CheckpointError
-from lucebox.models.scorer import describe_scorer
-from lucebox.runtime.compression.anchors import Reach
-from lucebox.runtime.compression.scorer import SLICE_ROWS, Scorer, scorer_bytes
-from lucebox.runtime.compression.selection import select
+from lucebox.models import open_checkpoint
+from lucebox.models.scorer import build_scorer_graph
+from lucebox.runtime.scorer import SLICE_ROWS, Scorer, scorer_bytes
 from support import families, tiny
 
 DEEP = tiny.BASE | {"num_hidden_layers": 5}
@@ -25,10 +25,10 @@ class AtOnce:
     """Stands in for the engine's thread."""
 
     def __init__(self):
-        self.chores = 0
+        self.tasks = 0
 
     def run(self, slices):
-        self.chores += 1
+        self.tasks += 1
         while True:
             try:
                 next(slices)
@@ -37,11 +37,13 @@ class AtOnce:
 
 
 def design_of(path, layers=3, scored=7, alpha=0):
-    return describe_scorer(open_checkpoint(*locate(str(path), path.parent)), layers, scored, alpha)
+    return build_scorer_graph(
+        open_checkpoint(*locate(str(path), path.parent)), layers, scored, alpha
+    )
 
 
-def salience(design, window, threads=1):
-    steps = Scorer(design, Device(threads)).salience(window, QUERY, lambda: False)
+def salience(model_graph, window, threads=1):
+    steps = Scorer(model_graph, Device(threads)).salience(window, QUERY, lambda: False)
     return AtOnce().run(steps)
 
 
@@ -121,44 +123,48 @@ def test_keys_are_taken_after_their_norm(tmp_path):
 
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_every_family_can_score(tmp_path, family):
-    design = design_of(families.write(tmp_path, family), 9, alpha=0.7)
-    found = salience(design, TOKENS[:300])
+    model_graph = design_of(families.write(tmp_path, family), 9, alpha=0.7)
+    found = salience(model_graph, TOKENS[:300])
     assert found.shape == (8, 300) and (found > 0).all() and (found.sum(1) > 0.5).all()
-    assert (found == salience(design, TOKENS[:300], threads=2)).all()
+    assert (found == salience(model_graph, TOKENS[:300], threads=2)).all()
 
 
 def test_sparse_attention_begins_past_the_dense_blocks(deep):
     dense, lenient, sparse = (design_of(deep, alpha=alpha) for alpha in (0, 1e-9, 1))
     assert (salience(dense, TOKENS[:1000]) == salience(sparse, TOKENS[:1000])).all()
-    exact, same, rough = (salience(design, TOKENS[:1600]) for design in (dense, lenient, sparse))
+    exact, same, rough = (
+        salience(model_graph, TOKENS[:1600]) for model_graph in (dense, lenient, sparse)
+    )
     assert (exact == same).all() and (exact != rough).any()
 
 
 def test_a_prompt_beyond_the_context_is_scored_in_equal_windows(tmp_path):
-    design = design_of(
+    model_graph = design_of(
         tiny.write_gguf(tmp_path / "a.gguf", DEEP | {"max_position_embeddings": 200})
     )
-    scorer, engine = Scorer(design, Device(1)), AtOnce()
+    scorer, engine = Scorer(model_graph, Device(1)), AtOnce()
     chunks = [TOKENS[i : i + 30] for i in range(0, 150, 30)] * 4
     scores = scorer.score(chunks, QUERY, engine, lambda: False)
-    assert engine.chores == 4
+    assert engine.tasks == 4
     wanted = by_numpy(DEEP, [*TOKENS[:150], *b"\n\n", *QUERY], 3, 3)[-8:, :150]
     wanted = (wanted.reshape(8, 5, 30).max(2) ** 2).mean(0)
     np.testing.assert_allclose(scores, np.tile(wanted, 4), rtol=0.03)
 
     scorer.score(chunks, QUERY, engine, lambda: False)
-    assert engine.chores == 4
+    assert engine.tasks == 4
     scorer.score(chunks, QUERY[1:], engine, lambda: False)
-    assert engine.chores == 8
+    assert engine.tasks == 8
 
 
 def test_only_the_first_layers_are_loaded_and_in_their_stored_types(tmp_path):
-    design = design_of(tiny.write_gguf(tmp_path / "a.gguf", DEEP, kind="Q8_0"), 2)
-    matrices = {name: t.type for name, t in design.graph.tensors.items() if not t.is_vector}
+    model_graph = design_of(tiny.write_gguf(tmp_path / "a.gguf", DEEP, kind="Q8_0"), 2)
+    matrices = {name: t.type for name, t in model_graph.graph.tensors.items() if not t.is_vector}
     assert set(matrices.values()) == {WeightType.Q8_0} and len(matrices) == 1 + 7 + 3
-    program = Scorer(design, Device(1)).program
-    assert len(design.graph.caches) == 3
-    assert program.limits.pages * program.unit_bytes(Unit.PAGE) <= 2 * scorer_bytes(design)
+    program = Scorer(model_graph, Device(1)).program
+    assert len(model_graph.graph.caches) == 3
+    assert program.limits.pages * program.unit_bytes(CacheUnit.PAGE) <= 2 * scorer_bytes(
+        model_graph
+    )
 
 
 def test_unfit_scorers_are_refused(tmp_path):

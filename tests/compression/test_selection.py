@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lucebox.chat.compression.anchors import Reach, anchors
 from lucebox.chat.compression.chunks import GAP, chunks_of, joined
 from lucebox.chat.compression.passages import aged_cuts, whole_cut
+from lucebox.chat.compression.selection import select
 from lucebox.chat.conversation import Message
-from lucebox.runtime.compression.anchors import Reach, anchors
-from lucebox.runtime.compression.selection import select
 
 PHRASE = [1, 2, 3, 4]
 DOCUMENT = " ".join(f"Sentence number {n} says little." for n in range(300))

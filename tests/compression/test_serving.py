@@ -75,7 +75,7 @@ def pflash(running):
 @pytest.fixture
 def slices(pflash, monkeypatch):
     """Makes scoring slow, and notes the thread of each of its steps."""
-    program, threads = pflash.assistant.model.scorer.program, []
+    program, threads = pflash.chat_engine.model.scorer.program, []
 
     def trace(*arguments, trace=program.trace):
         threads.append(threading.current_thread().name)
@@ -179,14 +179,14 @@ def test_scoring_stalls_nobody_and_ends_when_its_client_leaves(pflash, slices):
     time.sleep(0.3)
     count = len(slices)
     time.sleep(0.2)
-    assert len(slices) == count and not pflash.assistant.scheduler.chores
+    assert len(slices) == count and not pflash.chat_engine.scheduler.tasks
 
 
 def test_a_failed_scoring_is_a_500(pflash, monkeypatch):
     def fail(*_):
         raise EngineError("no good")
 
-    monkeypatch.setattr(pflash.assistant.model.scorer.program, "trace", fail)
+    monkeypatch.setattr(pflash.chat_engine.model.scorer.program, "trace", fail)
     assert pflash.chat(asking(3000, seed=4), status=500)["error"]["message"] == "no good"
     assert pflash.stream(CHAT, messages=user(asking(3000, seed=4)))[-1]["error"]
     assert not kept(pflash.chat())
@@ -213,20 +213,20 @@ def test_an_empty_or_looping_turn_of_an_agent_spares_the_next_one(pflash, reply,
 
 
 def test_props_and_the_window_that_gates_speculation(pflash, scorer, monkeypatch):
-    props, jobs, scheduler = pflash.get("/props"), [], pflash.assistant.scheduler
+    props, jobs, scheduler = pflash.get("/props"), [], pflash.chat_engine.scheduler
     wanted = {"enabled": True, "mode": "auto", "threshold": 2000, "drafter_gguf": str(scorer)}
     assert props["speculative_mode"] == "pflash" and wanted.items() <= props["pflash"].items()
     submit = scheduler.submit
     monkeypatch.setattr(scheduler, "submit", lambda new: (jobs.extend(new), submit(new)))
     counts = [kept(pflash.chat(text)) for text in ("hi", asking(3000))]
-    assert [job.window_override for job in jobs] == [0, counts[1] + 256]
+    assert [job.uncut_window for job in jobs] == [0, counts[1] + 256]
 
 
 def test_an_aged_message_that_fails_stays_whole(tiny_model, scorer, monkeypatch):
     with serving.scripted(
         tiny_model, **options(scorer, history=True) | {"max_ctx": 8192}
     ) as server:
-        monkeypatch.setattr(server.assistant.model.scorer.program, "trace", lambda *_: 1 / 0)
+        monkeypatch.setattr(server.chat_engine.model.scorer.program, "trace", lambda *_: 1 / 0)
         server.post(CHAT, messages=transcript(3))
         assert GAP not in server.model.prompt
 
@@ -234,11 +234,11 @@ def test_an_aged_message_that_fails_stays_whole(tiny_model, scorer, monkeypatch)
 def test_stopping_fails_the_requests_that_are_being_scored(tiny_model, scorer, monkeypatch):
     with serving.scripted(tiny_model, **options(scorer)) as server, ThreadPoolExecutor() as threads:
         monkeypatch.setattr(
-            server.assistant.model.scorer.program, "trace", lambda *_: time.sleep(0.2) or []
+            server.chat_engine.model.scorer.program, "trace", lambda *_: time.sleep(0.2) or []
         )
         waiting = threads.submit(server.chat, asking(30000), status=503)
-        wait_until(lambda: bool(server.assistant.scheduler.chores))
-        server.assistant.scheduler.close()
+        wait_until(lambda: bool(server.chat_engine.scheduler.tasks))
+        server.chat_engine.scheduler.close()
         assert "stopping" in waiting.result()["error"]["message"]
 
 

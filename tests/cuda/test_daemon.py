@@ -78,7 +78,7 @@ def test_a_drafter_that_the_gpu_has_no_room_for_after_all(emulator, host, tiny_m
     host.write_config(f'draft = "{wide}"')
     emulator("TAKEN", 890_000_000)
     model = load(tiny_model, max_ctx=256, chunk=16)
-    assert (model.device.backend, model.rider) == ("cuda", None)
+    assert (model.device.backend, model.draft_model) == ("cuda", None)
     assert re.search("the drafter .* is left out.*out of GPU memory", capsys.readouterr().err)
 
 
@@ -116,8 +116,8 @@ def test_drafters_and_caches_change_no_bit(bench, tmp_path, family, kind, option
         if "draft_residency" in options:
             wait_until(lambda on=on: not on.model.draft_weights.is_loaded)
         on.scheduler.close()
-        assert found == wanted and jobs[0].work.drafted_tokens
-        assert (jobs[0].work.cached_tokens >= 64) == is_restored
+        assert found == wanted and jobs[0].stats.drafted_tokens
+        assert (jobs[0].stats.cached_tokens >= 64) == is_restored
         assert on.model.draft_device.name == options.get("draft_device", on.model.device.name)
 
 

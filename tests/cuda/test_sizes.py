@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from lucebox.engine import NONE, Cache, Graph, Limits, Row, Sampling, Tensor
-from lucebox.runtime.footprint import pages_for
+from lucebox.engine import NONE, Graph, KvCacheSpec, Limits, Row, Sampling, Tensor, pages_for
 from support.stepping import attention_tolerance, chain, program_for, sequence_of
 
 VOCABULARY = 248320  # Qwen3.6's
@@ -15,8 +14,8 @@ def test_attention_where_spans_double_in_length(gpu):
     q, k, v = np.random.default_rng(0).standard_normal((3, kinds, size), np.float32)
     graph = Graph()
     pair = (graph.embed(Tensor.from_array(name, x)) for name, x in (("k", k), ("v", v)))
-    graph.store(cache := graph.cache(Cache(1, size)), *pair)
-    graph.attend(cache, graph.embed(Tensor.from_array("q", q)), 0.5)
+    graph.store_kv(cache := graph.kv_cache(KvCacheSpec(1, size)), *pair)
+    graph.attention(cache, graph.embed(Tensor.from_array("q", q)), 0.5)
     program = program_for(graph, gpu, limits=Limits(2048, 1, count, pages_for(count), 1))
     tokens = np.random.default_rng(1).integers(kinds, size=count).tolist()
     sequence = sequence_of(tokens, pages=reversed(range(pages_for(count))))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lucebox.engine import Activation, Cache, Graph, KvType, KvTypes, Tensor, WeightType
+from lucebox.engine import Activation, Graph, KvCacheSpec, KvType, KvTypes, Tensor, WeightType
 from support.stepping import (
     LIMITS,
     attention_tolerance,
@@ -31,8 +31,8 @@ def given(graph, values, name="input"):
 
 
 def attend(graph, q, k, v, size, scale, window=0):
-    graph.store(cache := graph.cache(Cache(k.width // size, size, window)), k, v)
-    graph.attend(cache, q, scale)
+    graph.store_kv(cache := graph.kv_cache(KvCacheSpec(k.width // size, size, window)), k, v)
+    graph.attention(cache, q, scale)
 
 
 def normal(*shape, seed=0):
@@ -133,7 +133,7 @@ def test_gated(kernels):
     gate, up, x = normal(70, 40, seed=1), normal(70, 40, seed=2), normal(15, 40)
     x[0] *= 50  # far into both tails of the sigmoid
     graph = Graph()
-    graph.gated(given(graph, x), Tensor.from_array("gate", gate), Tensor.from_array("up", up))
+    graph.glu(given(graph, x), Tensor.from_array("gate", gate), Tensor.from_array("up", up))
     g, u = x.astype(float) @ gate.T, x.astype(float) @ up.T
     silu = g * (0.5 + 0.5 * np.tanh(g / 2))
     # A product that nearly cancels keeps the error of its terms. SiLU's slope is at most 1.1.
@@ -156,7 +156,7 @@ def test_rms_norm(kernels, groups, width):
 def test_rope(kernels, neighbours, pairs):
     x, frequencies = normal(20, 3, 14), 0.5 ** np.arange(pairs)
     graph = Graph()
-    angles = graph.angles(Tensor.from_array("frequencies", frequencies))
+    angles = graph.rope_angles(Tensor.from_array("frequencies", frequencies))
     graph.rope(given(graph, x.reshape(20, -1)), angles, 14, neighbours)
     first = 2 * np.arange(pairs) if neighbours else np.arange(pairs)
     second = first + (1 if neighbours else pairs)
@@ -236,7 +236,7 @@ def test_gates(kernels, f, part):
         normal(9, 300, seed=1) * np.logspace(-2, 1.5, 9, dtype="f")[:, None],
     )
     graph = Graph()
-    graph.gate(given(graph, x), given(graph, gates, "gates"), f)
+    graph.mul_act(given(graph, x), given(graph, gates, "gates"), f)
     wanted = x * FUNCTIONS[f](gates.astype(float)).repeat(part, 1)
     np.testing.assert_allclose(run(graph, kernels, 9)[0], wanted, rtol=1e-5, atol=1e-6)
 
@@ -310,7 +310,7 @@ def test_the_delta_rule(kernels, cycle, keys, values):
     qkv = np.hstack([qk.reshape(30, -1), v.reshape(30, -1)])
     inputs = [given(graph, x, str(i)) for i, x in enumerate((qkv, a, b))]
     weights = [Tensor.from_array("slopes", slopes), Tensor.from_array("biases", biases)]
-    graph.delta(graph.state(6 * keys, values), inputs, weights, cycle)
+    graph.gated_delta_net(graph.state(6 * keys, values), inputs, weights, cycle)
 
     owners = np.arange(6) % 2 if cycle else np.arange(6) // 3
     qk = qk / np.sqrt((qk.astype(float) ** 2).sum(-1, keepdims=True) + 1e-6)

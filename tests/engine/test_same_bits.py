@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lucebox.checkpoint import open_checkpoint
 from lucebox.checkpoint.quantize import quantized
-from lucebox.engine import NONE, KvType, KvTypes, Program, Row, Unit, Weights
-from lucebox.models import describe
+from lucebox.engine import NONE, CacheUnit, KvType, KvTypes, Program, Row, Weights
+from lucebox.models import build_graph, open_checkpoint
 from support import families, tiny
 from support.stepping import (
     IS_SLOW,
@@ -43,7 +42,7 @@ MODELS = [
 def network(request, tmp_path_factory):
     family, quant, *types = request.param
     folder = families.write(tmp_path_factory.mktemp(family), family, dtype="BF16")
-    graph = describe(open_checkpoint(folder)).graph
+    graph = build_graph(open_checkpoint(folder)).graph
     return (
         graph,
         quantized(graph.tensors.values(), quant),
@@ -115,8 +114,8 @@ def test_draft_trees_and_their_commit(program, length):
     plain = sequence_of(prefix, pages=range(10))
     if prefix:
         logits_of(engine, chain(prefix), [plain])
-    engine.copy(Unit.SLOT, 2, 0)
+    engine.copy(CacheUnit.SLOT, 2, 0)
     for found, path in zip([*tree, *following], [*paths.values(), [*paths[last], 5]], strict=True):
-        engine.copy(Unit.SLOT, 0, 2)
+        engine.copy(CacheUnit.SLOT, 0, 2)
         rest = chain(path[length:], length, outputs=[len(path) - 1])
         assert (found == logits_of(engine, rest, [plain])).all()

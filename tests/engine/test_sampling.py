@@ -116,7 +116,7 @@ def test_logprobs_are_the_models_own(kernels):
 )
 def test_forcing_a_token_always_or_by_rank(forced, rank, wanted):
     found = pick(sampler(), Sampling(), forced=forced, forced_rank=rank)
-    assert (found.token, found.overruled) == wanted
+    assert (found.token, found.was_forced) == wanted
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lucebox.engine import Cache, Graph, KvType, KvTypes, Tensor
+from lucebox.engine import Graph, KvCacheSpec, KvType, KvTypes, Tensor
 from lucebox.errors import EngineError
 from support.stepping import LIMITS, attention_tolerance, chain, program_for, sequence_of
 
@@ -26,8 +26,8 @@ def given(graph, x):
 
 
 def cached(graph, k, v, window=0):
-    cache = graph.cache(Cache(*k.shape[1:], window))
-    graph.store(cache, given(graph, k), given(graph, v))
+    cache = graph.kv_cache(KvCacheSpec(*k.shape[1:], window))
+    graph.store_kv(cache, given(graph, k), given(graph, v))
     return cache
 
 
@@ -89,7 +89,7 @@ def test_attention_skips_masked_blocks_but_never_its_own(kernels, heads, kv_head
     q, k, v = (normal(count, n, size, seed=i) for i, n in enumerate((heads, kv_heads, kv_heads)))
     mask = normal(count, heads, BLOCKS, seed=3) > 0
     graph = Graph()
-    graph.attend(cached(graph, k, v), given(graph, q), 0.4, mask=given(graph, 1.0 * mask))
+    graph.attention(cached(graph, k, v), given(graph, q), 0.4, mask=given(graph, 1.0 * mask))
     found = run(graph, kernels, count)
 
     block = np.arange(count) // BLOCK
@@ -103,7 +103,7 @@ def test_sparse_attention_has_the_same_bits_in_any_steps(kernels):
     q, k, v = (normal(COUNT, n, 8, seed=i) for i, n in enumerate((3, 1, 1)))
     graph = Graph()
     cache, queries = cached(graph, k, v), given(graph, q)
-    graph.attend(cache, queries, 0.4, mask=graph.rank_blocks(cache, queries, 0.1, LONG.context))
+    graph.attention(cache, queries, 0.4, mask=graph.rank_blocks(cache, queries, 0.1, LONG.context))
     assert (run(graph, kernels) == run(graph, kernels, chunk=29, threads=1)).all()
 
 
@@ -127,7 +127,7 @@ def test_each_sequence_of_a_step_ranks_its_own_blocks(kernels):
         (lambda g, cache, q: g.salience(cache, q, 1, LONG.context), "must hold the output rows"),
         (lambda g, cache, q: g.salience(cache, g.select(q), 1, 100), "is 100 wide"),
         (lambda g, cache, q: g.rank_blocks(cache, q, 1, 100), "is 1 wide"),
-        (lambda g, cache, q: g.attend(cache, q, 1, mask=q), "is 32 wide"),
+        (lambda g, cache, q: g.attention(cache, q, 1, mask=q), "is 32 wide"),
     ],
 )
 def test_wrong_shapes_are_refused(add, complaint):

@@ -7,28 +7,27 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lucebox.checkpoint import open_checkpoint
 from lucebox.engine import (
     NONE,
+    CacheUnit,
     Device,
     Graph,
     Row,
     Sampling,
     Tensor,
-    Unit,
     Value,
     Weights,
     WeightType,
 )
 from lucebox.errors import EngineError
-from lucebox.models import describe
+from lucebox.models import build_graph, open_checkpoint
 from support import families
 from support.stepping import LIMITS, chain, program_for, sequence_of
 
 
 @pytest.fixture
 def graph(tiny_model):
-    return describe(open_checkpoint(tiny_model)).graph
+    return build_graph(open_checkpoint(tiny_model)).graph
 
 
 @pytest.mark.parametrize(
@@ -86,7 +85,7 @@ def test_a_bad_op_is_named():
 @pytest.mark.parametrize("family", ["llama", "qwen35moe", "gemma4moe"])
 def test_a_damaged_program_is_refused_or_runs_safely(tmp_path, family):
     """The sanitizers judge what is accepted."""
-    graph = describe(open_checkpoint(families.write(tmp_path, family))).graph
+    graph = build_graph(open_checkpoint(families.write(tmp_path, family))).graph
     dice, ops, refused = random.Random(0), list(graph.ops), 0
     values = [value for op in ops for value in op.outputs] + [Value(7), Value(64, True)]
     changes = {
@@ -137,8 +136,8 @@ def test_bad_passes_repicks_and_copies(graph):
     with pytest.raises(EngineError, match="no pass 1"):
         program.step(*batch, 1)
     with pytest.raises(EngineError, match="row 0 is no output"):
-        program.repick(*batch, 0)
+        program.resample(*batch, 0)
     with pytest.raises(EngineError, match="cannot copy unit 0 to 40"):
-        program.copy(Unit.PAGE, 40, 0)
+        program.copy(CacheUnit.PAGE, 40, 0)
     with pytest.raises(EngineError, match="bytes, not 3"):
-        program.write(Unit.PAGE, 0, b"abc")
+        program.write(CacheUnit.PAGE, 0, b"abc")

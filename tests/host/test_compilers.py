@@ -8,7 +8,7 @@ import pytest
 
 from lucebox.engine import nvcc
 from lucebox.engine.cuda import library_for
-from lucebox.engine.gpus import Card, Driver, Gpus
+from lucebox.engine.gpus import Driver, GpuInfo, GpuInventory
 from lucebox.engine.nvcc import choose_compiler, find_compilers, needs_extra
 from lucebox.errors import EngineError
 from support.host import ROOT
@@ -64,7 +64,7 @@ def test_a_host_compiler_that_nvcc_refuses_is_found_out(host):
 
 
 def test_the_library_is_built_again_by_another_compiler(host, tmp_path):
-    gpus = Gpus([Card(name="RTX 5090", sm=120)], NEW)
+    gpus = GpuInventory([GpuInfo(name="RTX 5090", sm=120)], NEW)
 
     def built_with(version, architectures):
         host.has_nvcc(version, architectures)

@@ -4,7 +4,7 @@ from lucebox.engine.gpus import MIB
 from lucebox.errors import LuceboxError
 from lucebox.host.catalogue import CATALOGUE, ON_REQUEST, drafter_for
 from lucebox.host.planner import choose
-from lucebox.runtime.plan import make_plan
+from lucebox.loader.plan import make_plan
 from lucebox.settings import load_settings
 from support import convert
 from support.machines import MACHINES, card
@@ -78,7 +78,7 @@ def test_what_is_chosen_fits_the_published_file_beside_the_driver(host, free):
     names = "max_ctx", "cache_type_k", "cache_type_v"
     settings = load_settings(quant="q4_k", **{name: found[name] for name in names})
     memory = free * MIB - 550_000_000 - listing.unplanned_bytes()
-    plan = make_plan(listing.design(host.models, with_mtp=True), settings, memory, on_gpu=True)
+    plan = make_plan(listing.model_graph(host.models, with_mtp=True), settings, memory, on_gpu=True)
     assert plan.weight_bytes + listing.unplanned_bytes() >= 17_106_773_120
     assert (found["model"], plan.limits.context) == (QWEN, found["max_ctx"])
 
@@ -135,9 +135,9 @@ def test_a_small_gpu_gives_no_smaller_model_than_the_cpu():
 
 
 def test_the_shapes_give_the_published_sizes(host):
-    design = ON_REQUEST[0].design(host.models, with_draft=True)
+    model_graph = ON_REQUEST[0].model_graph(host.models, with_draft=True)
     sizes = [0, 0]
-    for name, tensor in design.graph.tensors.items():
+    for name, tensor in model_graph.graph.tensors.items():
         sizes[name.startswith("draft.")] += tensor.rows * tensor.columns
     assert sizes == pytest.approx([26.9e9, 3.46e9 / 2], rel=0.01)
     assert drafter_for("unsloth/qwen3.6-27b-gguf:Q8_0") == DFLASH and not drafter_for(QWEN)

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from lucebox.runtime.cache import disk
-from lucebox.runtime.job import Steering
+from lucebox.runtime.cache import disk_store as disk
+from lucebox.runtime.request import TokenConstraint
 from support import families, tiny
 from support.scheduling import MARK, PLAIN
 from support.serving import wait_until
@@ -20,7 +20,7 @@ def path(request, tmp_path_factory):
 
 
 def cached(job):
-    return job.work.cached_tokens
+    return job.stats.cached_tokens
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_side_request_takes_no_snapshot_at_the_conversations_cost(bench, path)
 def test_what_failed_or_was_scored_is_not_reused(bench):
     on = bench()
     job = on.job(TEXT[:40], 9)
-    job.listener.steer = lambda: Steering(mask=bytes(40))
+    job.listener.steer = lambda: TokenConstraint(mask=bytes(40))
     on.run(job)
     assert cached(on.ask(TEXT[:40])) == 0
     assert len(on.run(on.job(TEXT[:40], 1, score_prompt=True))[0][0]) == 39

@@ -3,7 +3,7 @@ import time
 import pytest
 
 from lucebox.errors import RequestError
-from lucebox.runtime.job import Steering
+from lucebox.runtime.request import TokenConstraint
 from lucebox.runtime.scheduler import MAX_JOBS
 from support import tiny
 from support.scheduling import PLAIN
@@ -47,7 +47,7 @@ def test_cancelling_frees_only_that_job(bench):
     doomed = on.job([1], 4000)
     on.scheduler.submit([doomed])
     survivor = on.job([4, 5], 300)
-    survivor.listener.steer = lambda: setattr(doomed, "cancelled", True) or Steering()
+    survivor.listener.steer = lambda: setattr(doomed, "cancelled", True) or TokenConstraint()
     assert on.run(survivor) == wanted
     assert not doomed.sequence.pages and not doomed.listener.done.is_set()
 

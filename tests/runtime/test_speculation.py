@@ -4,10 +4,10 @@ from array import array
 import pytest
 
 from lucebox.engine import Sampling
-from lucebox.runtime.job import Steering
-from lucebox.runtime.speculation.costs import Costs
-from lucebox.runtime.speculation.guesses import Guess, Odds
-from lucebox.runtime.speculation.lookup import Lookup
+from lucebox.runtime.request import TokenConstraint
+from lucebox.runtime.speculation.costs import StepCostModel
+from lucebox.runtime.speculation.draft_tree import AcceptanceRates, DraftNode
+from lucebox.runtime.speculation.ngram import NgramDrafter
 from lucebox.runtime.speculation.speculator import may_speculate
 from support import drafts, families, tiny
 from support.scheduling import GREEDY, PLAIN, SEEDED, make_rows_free
@@ -28,8 +28,12 @@ def steered(job):
     def steer():
         picks = job.listener.picks
         key = len(picks) + (picks[-1].token if picks else 0)
-        choices = Steering(mask=b"\xfe" * 40), Steering(key % 200), Steering(5, 100)
-        return choices[key % 9] if key % 9 < 3 else Steering()
+        choices = (
+            TokenConstraint(mask=b"\xfe" * 40),
+            TokenConstraint(key % 200),
+            TokenConstraint(5, 100),
+        )
+        return choices[key % 9] if key % 9 < 3 else TokenConstraint()
 
     job.listener.steer = steer
     return job
@@ -64,7 +68,7 @@ def test_any_tree_gives_the_same_bits(bench, tmp_path, family):
 
     found, jobs = workload(eager(bench(path), guess))
     assert found == wanted
-    assert all(10 < job.work.accepted_tokens < job.work.drafted_tokens for job in jobs)
+    assert all(10 < job.stats.accepted_tokens < job.stats.drafted_tokens for job in jobs)
 
 
 def drafter(kind, family, folder):
@@ -89,11 +93,11 @@ def test_every_drafter_gives_the_same_bits_cold_warm_and_from_disk(bench, tmp_pa
         on.scheduler.speculator.odds.learn = lambda *_: None
         found, jobs = workload(on)
         on.scheduler.close()
-        assert on.model.rider.kind == kind and found == wanted
-        assert sum(job.work.drafted_tokens for job in jobs) > 50
-        assert (jobs[2].work.cached_tokens >= 192) == is_restored
+        assert on.model.draft_model.kind == kind and found == wanted
+        assert sum(job.stats.drafted_tokens for job in jobs) > 50
+        assert (jobs[2].stats.cached_tokens >= 192) == is_restored
         if kind == "model":  # a model that drafts for itself is right, if its memory is
-            assert jobs[0].work.accepted_tokens >= 0.9 * 50 * 6 / 7
+            assert jobs[0].stats.accepted_tokens >= 0.9 * 50 * 6 / 7
 
 
 @pytest.fixture
@@ -139,14 +143,14 @@ def test_the_cache_carries_the_drafters_memory(fitted, kind):
     assert max(map(len, on.paths)) >= 3
     if kind == "dflash":
         wait_until(lambda: not on.model.draft_weights.is_loaded)
-    work = on.ask(talk, 50, GREEDY).work
+    work = on.ask(talk, 50, GREEDY).stats
     assert work.cached_tokens == 79 and work.accepted_tokens > 25
 
 
 def test_the_budget_and_the_context_bound_a_draft(fitted):
     on = fitted("dflash", ddtree_budget=3, max_ctx=100)
     job = on.ask(drafts.FITTED_PROMPT, 80, GREEDY)
-    assert max(map(len, on.paths)) == 3 and job.work.drafted_tokens <= 3 * len(on.paths)
+    assert max(map(len, on.paths)) == 3 and job.stats.drafted_tokens <= 3 * len(on.paths)
 
 
 def test_a_window_is_lossy_and_stays_out_of_the_cache(bench, tiny_model):
@@ -155,7 +159,7 @@ def test_a_window_is_lossy_and_stays_out_of_the_cache(bench, tiny_model):
     assert wide.ask(tiny.PROMPT, 20, GREEDY).listener.picks == wanted
     job = narrow.ask(tiny.PROMPT, 20, GREEDY)
     assert job.listener.picks[0] == wanted[0] and job.listener.picks != wanted
-    assert narrow.ask(job.sequence.tokens).work.cached_tokens == len(tiny.PROMPT)
+    assert narrow.ask(job.sequence.tokens).stats.cached_tokens == len(tiny.PROMPT)
 
 
 def test_pages_that_a_preempted_job_has_not_computed_again_are_not_cached(bench):
@@ -165,7 +169,7 @@ def test_pages_that_a_preempted_job_has_not_computed_again_are_not_cached(bench)
     on.model.program.step = lambda *a: setattr(job, "cancelled", True) or step(*a)
     on.scheduler.submit([job])
     wait_until(lambda: job.cancelled and not job.sequence.pages)
-    assert on.ask(tiny.PROMPT).work.cached_tokens == 16
+    assert on.ask(tiny.PROMPT).stats.cached_tokens == 16
 
 
 @pytest.mark.parametrize(
@@ -184,11 +188,11 @@ def test_a_useless_drafter_falls_out_of_use(bench, tmp_path):
         1000,
         Sampling(5.0, top_k=200, seed=3, logit_bias=dict.fromkeys(range(99), 9.0)),
     )
-    assert job.work.drafted_tokens < 100
+    assert job.stats.drafted_tokens < 100
 
 
 def test_costs_are_learned_whatever_the_load():
-    costs, dice = Costs(), random.Random(0)
+    costs, dice = StepCostModel(), random.Random(0)
     for step in range(600):
         rows = dice.choice([1, 1, 4, 12])
         costs.learn(
@@ -202,12 +206,12 @@ def test_costs_are_learned_whatever_the_load():
 
 
 def looked_up(lookup, tokens):
-    lookup.guess(root := Guess(tokens[-1]), array("i", tokens), 4)
+    lookup.guess(root := DraftNode(tokens[-1]), array("i", tokens), 4)
     return [(guess.depth, guess.token) for guess in root.descendants()]
 
 
 def test_lookup_follows_the_longest_match_and_earlier_replies():
-    lookup = Lookup(Odds())
+    lookup = NgramDrafter(AcceptanceRates())
     assert looked_up(lookup, [1, 2, 3]) == []
     assert looked_up(lookup, [7, 1, 2, 3, 4, 5, 2, 9, 7, 1, 2])[:2] == [(1, 3), (2, 4)]
     assert {token for depth, token in looked_up(lookup, [1, 2, 1, 3, 1]) if depth == 1} == {2, 3}

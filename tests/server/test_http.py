@@ -9,7 +9,8 @@ import openapi_spec_validator
 import pytest
 
 from lucebox.runtime import scheduler
-from lucebox.server import exchange, intake
+from lucebox.server.http import body as request_body
+from lucebox.server.http import streaming
 from support.serving import scripted, user, wait_until
 from support.vendors import CONVERSATION, TOOLS
 
@@ -141,7 +142,7 @@ def test_half_a_surrogate_pair_and_a_32_mb_body_are_accepted(server, monkeypatch
     body = json.dumps({"messages": user("a\ud83c"), "padding": "x" * (32 << 20)})
     assert server.http.post(CHAT, content=body).status_code == 200
     assert "a\ufffd" in server.model.prompt
-    monkeypatch.setattr(intake, "MAX_BODY_BYTES", 100)
+    monkeypatch.setattr(request_body, "MAX_BODY_BYTES", 100)
     assert (
         server.post("/v1/messages", status=413, padding="x" * 100)["error"]["type"]
         == "request_too_large"
@@ -171,7 +172,7 @@ def test_a_full_queue_asks_to_retry(server, monkeypatch):
     ],
 )
 def test_keep_alives_while_nothing_can_be_said(server, monkeypatch, path, sign):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.01)
     server.model.says("", delay=0.3)
     assert server.http.post(path, json=BODY | {"stream": True}).text.count(sign) >= 3
 
@@ -179,7 +180,7 @@ def test_keep_alives_while_nothing_can_be_said(server, monkeypatch, path, sign):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_closed_connection_cancels_and_nothing_else_waits(server, stream):
     server.model.says("abcdefg" * 500, delay=0.02)
-    pages, body = server.assistant.scheduler.memory.pages, json.dumps(BODY | {"stream": stream})
+    pages, body = server.chat_engine.scheduler.memory.pages, json.dumps(BODY | {"stream": stream})
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
         client.sendall(
             f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\n"
@@ -239,7 +240,7 @@ def test_web_pages_are_kept_out_unless_allowed(server, tiny_model):
 
 def test_a_dead_engine_shows(tiny_model):
     with scripted(tiny_model) as server:
-        server.assistant.scheduler.close()
+        server.chat_engine.scheduler.close()
         assert server.http.get("/health").status_code == 503
         assert server.get("/props")["daemon"] == {"alive": False}
         assert "stopped" in server.chat(status=500)["error"]["message"]

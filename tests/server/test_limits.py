@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from lucebox.chat import conversation
-from lucebox.server import daemon, intake
+from lucebox.server import daemon
+from lucebox.server.http import body as request_body
 from support.serving import scripted, user, wait_until
 
 CHAT, COUNT = "/v1/chat/completions", "/v1/messages/count_tokens"
@@ -37,7 +38,7 @@ def connection(server, length, body=""):
     ("change", "status", "complaint"),
     [
         ({"extra": nested(64)}, 400, "nested more than 64 deep"),
-        ({"extra": [0] * intake.MAX_VALUES}, 413, "more than 1000000 values"),
+        ({"extra": [0] * request_body.MAX_VALUES}, 413, "more than 1000000 values"),
         ({"stop": ["x"] * 65}, 400, "at most 64 items"),
         ({"stop": "x" * 1025}, 400, "at most 1024 characters"),
         (
@@ -73,19 +74,19 @@ def test_a_bare_prompt_has_the_same_length_limit(server):
 
 
 def test_a_huge_body_is_refused_before_it_is_sent(server):
-    with connection(server, intake.MAX_BODY_BYTES + 1) as client:
+    with connection(server, request_body.MAX_BODY_BYTES + 1) as client:
         assert client.recv(99).startswith(b"HTTP/1.1 413")
 
 
 def test_a_client_that_reads_only_after_sending_still_gets_an_early_refusal(server, monkeypatch):
-    monkeypatch.setattr(intake, "MAX_BODY_BYTES", 1 << 20)
+    monkeypatch.setattr(request_body, "MAX_BODY_BYTES", 1 << 20)
     body = b" " * (24 << 20)
     for path, content, status in [("/absent", body, 404), (CHAT, iter([body]), 413)]:
         assert server.http.post(path, content=content, timeout=30).status_code == status
 
 
 def test_a_body_that_stalls(server, monkeypatch):
-    monkeypatch.setattr(intake, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(request_body, "STALL_SECONDS", 0.05)
     with connection(server, 100, "{") as client:
         assert client.recv(99).startswith(b"HTTP/1.1 408")
 
@@ -96,8 +97,8 @@ def test_a_client_that_stops_reading_is_dropped_and_its_work_cancelled(tiny_mode
     with scripted(tiny_model) as server:
         server.model.says("abcdefg" * 500, delay=0.02)
         with connection(server, len(body), body):
-            wait_until(lambda: server.assistant.scheduler.load == (8, 0))
-            wait_until(lambda: server.assistant.scheduler.load == (0, 0))
+            wait_until(lambda: server.chat_engine.scheduler.load == (8, 0))
+            wait_until(lambda: server.chat_engine.scheduler.load == (0, 0))
         assert all(server.model.sequences.values())  # none had said all its lines
 
 

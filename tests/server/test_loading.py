@@ -13,7 +13,7 @@ import httpx
 import openai
 import pytest
 
-from lucebox.server import slot
+from lucebox.server import holder
 from support.loading import progress_of, stalled_daemon
 from support.serving import user, wait_until
 
@@ -107,12 +107,12 @@ def test_a_failed_load_ends_the_daemon_though_clients_are_connected(host, monkey
 
 
 def test_a_request_that_is_held_gets_the_model_as_soon_as_it_is_there(server, monkeypatch):
-    monkeypatch.setattr(slot, "HOLD_SECONDS", 600)
+    monkeypatch.setattr(holder, "HOLD_SECONDS", 600)
 
     async def ask_early():
-        model = slot.ModelSlot()
+        model = holder.ModelSlot()
         held = asyncio.create_task(model.get())
-        await model.load(lambda: server.assistant)
+        await model.load(lambda: server.chat_engine)
         return await asyncio.wait_for(held, 30)
 
-    assert asyncio.run(ask_early()) is server.assistant
+    assert asyncio.run(ask_early()) is server.chat_engine

@@ -5,7 +5,7 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from lucebox.server.responses import store
+from lucebox.server.dialects.responses import store
 from support.vendors import TIDE
 
 PATH = "/v1/responses"

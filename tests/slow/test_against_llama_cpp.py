@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from lucebox.checkpoint import open_checkpoint
+from lucebox.models import open_checkpoint
 from support import convert, families, tiny
 from support.stepping import load, log_softmax, logits_at
 

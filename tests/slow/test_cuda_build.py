@@ -5,7 +5,7 @@ import ctypes
 import pytest
 
 from lucebox.engine.cuda import library_for
-from lucebox.engine.gpus import Card, Driver, Gpus
+from lucebox.engine.gpus import Driver, GpuInfo, GpuInventory
 from lucebox.engine.nvcc import find_compilers
 from lucebox.errors import EngineError
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 def test_it_is_built_once_for_the_card_that_is_there(tmp_path, capsys, sm):
     if not find_compilers():
         pytest.skip("needs nvcc")
-    gpus = Gpus([Card(name="old", sm=61), Card(name="new", sm=sm)], Driver())
+    gpus = GpuInventory([GpuInfo(name="old", sm=61), GpuInfo(name="new", sm=sm)], Driver())
     (cache := tmp_path / "my cache").mkdir()
     (cache / f"sm_{sm}-outdated.so").touch()
     library = library_for(gpus, 1, cache)

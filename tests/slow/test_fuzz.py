@@ -8,18 +8,17 @@ from dataclasses import fields, replace
 
 import pytest
 
-from lucebox.chat.assistant import Assistant
 from lucebox.chat.conversation import Conversation, Message, Tool, ToolCall
+from lucebox.chat.engine import ChatEngine
 from lucebox.chat.events import Reasoning, Text
 from lucebox.chat.parser import OutputForm, OutputParser
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
-from lucebox.chat.tools import SYNTAXES, syntax_named
-from lucebox.chat.tools.scanner import tidy
+from lucebox.chat.tools import CALL_FORMATS, call_format_named
+from lucebox.chat.tools.scanner import deduplicate
 from lucebox.chat.tools.values import to_json
-from lucebox.checkpoint import open_checkpoint
 from lucebox.engine import Value
 from lucebox.errors import EngineError, LuceboxError
-from lucebox.models import describe
+from lucebox.models import build_graph, open_checkpoint
 from lucebox.settings import load_settings
 from support import families, tiny
 from support.stepping import chain, load, program_for, sequence_of
@@ -55,27 +54,30 @@ def parsed(form, pieces, cut_short):
     events = [event for piece in pieces for event in parser.feed(piece)]
     events += parser.flush(cut_short=cut_short)
     texts = ["".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Text)]
-    calls = tidy(parser.calls, collapse_bursts=False)
+    calls = deduplicate(parser.calls, collapse_bursts=False)
     return [text.encode() for text in texts], [
         (call.name.encode(), json.loads(to_json(call.arguments))) for call in calls
     ]
 
 
-@pytest.mark.parametrize("name", SYNTAXES)
+@pytest.mark.parametrize("name", CALL_FORMATS)
 def test_any_output_parses_to_what_can_be_sent_however_it_is_cut(name, dice):
-    syntax, markers = syntax_named(name), CHANNELS if name == "gemma" else THINK_TAGS
-    call = syntax.write(ToolCall("tide", {"port": "Brest", "days": 2, "via": [{"lat": 1.5}]}))
+    call_format, markers = call_format_named(name), CHANNELS if name == "gemma" else THINK_TAGS
+    call = call_format.write(ToolCall("tide", {"port": "Brest", "days": 2, "via": [{"lat": 1.5}]}))
     via = {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"enum": [1, "a"]}]}}
     schema = {"properties": {"port": {"type": "string"}, "days": {"type": "integer"}, "via": via}}
     for _ in range(6000):
         text = dice.choice(["", markers.opening]) + call * dice.randint(1, 2)
         for _ in range(dice.randrange(4)):
-            at, scrap = dice.randrange(len(text) + 1), dice.choice([*SCRAPS, *syntax.markers, call])
+            at, scrap = (
+                dice.randrange(len(text) + 1),
+                dice.choice([*SCRAPS, *call_format.markers, call]),
+            )
             text = text[:at] + scrap + text[at + dice.choice([0, 0, 1, 5]) :]
         tools = {"tide": Tool("tide", parameters={"type": "object"} | schema)}
         if isinstance(odd := damaged(schema, dice), dict) and dice.random() < 0.5:
             tools = {"tide": Tool("tide", parameters=odd)}
-        form = OutputForm((), markers, Phase.UNDECIDED, syntax=syntax, tools=tools)
+        form = OutputForm((), markers, Phase.UNDECIDED, call_format=call_format, tools=tools)
         data, cut_short = text.encode(), dice.random() < 0.3
         cuts = sorted(dice.choices(range(len(data) + 1), k=20))
         pieces = [data[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
@@ -85,10 +87,10 @@ def test_any_output_parses_to_what_can_be_sent_however_it_is_cut(name, dice):
 def starts(path):
     """Whether it gets as far as a step. Any refusal must be one of ours."""
     with suppress(LuceboxError):
-        assistant = Assistant(model := load(path, max_ctx=64, threads=1), load_settings())
-        assistant.scheduler.close()
+        chat_engine = ChatEngine(model := load(path, max_ctx=64, threads=1), load_settings())
+        chat_engine.scheduler.close()
         model.program.step(chain([1, 2], outputs=[1]), [sequence_of([1, 2])])
-        assistant.chat_order(Conversation((Message("user", "hi"),)))
+        chat_engine.chat_order(Conversation((Message("user", "hi"),)))
         return True
     return False
 
@@ -126,7 +128,7 @@ def test_a_damaged_header(tmp_path, kind, dice):
 @pytest.mark.parametrize("family", ["llama", "qwen35moe", "gemma4moe", "laguna"])
 def test_a_program_with_ops_spliced_and_swapped(tmp_path, family, dice):
     """With LUCEBOX_ENGINE_LIBRARY, a build with sanitizers judges what is accepted."""
-    graph = describe(open_checkpoint(families.write(tmp_path, family))).graph
+    graph = build_graph(open_checkpoint(families.write(tmp_path, family))).graph
     sound, accepted = list(graph.ops), 0
     odd = [Value(7), Value(64, True), Value(1 << 16)]
     for _ in range(1500):

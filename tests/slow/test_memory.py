@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from lucebox import machine
-from lucebox.runtime.plan import make_plan
-from lucebox.runtime.sources import design_for
+from lucebox.loader.plan import make_plan
+from lucebox.loader.sources import graph_for
 from lucebox.settings import load_settings
 from support.host import ROOT
 from support.serving import daemon
@@ -22,7 +22,7 @@ def peak_and_plan(model):
         used = server.chat("Count the waves. " * 300, max_tokens=8)["usage"]["total_tokens"]
         status = Path(f"/proc/{server.process.pid}/status").read_text()
     settings = load_settings(model=str(model))
-    plan = make_plan(design_for(settings), settings, machine.available_memory())
+    plan = make_plan(graph_for(settings), settings, machine.available_memory())
     return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024, plan, used
 
 

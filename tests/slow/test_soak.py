@@ -22,8 +22,8 @@ CLIENTS, BURST_SECONDS, USUAL_REQUESTS = 32, 4, 400
 SECONDS = 60 * float(os.getenv("SOAK_MINUTES", "2"))
 OPTIONS = "--quant", "none", "--threads", 1
 CRAMPED = """
-import lucebox.runtime.plan
-lucebox.runtime.plan.pages_for = lambda context: 1  # a page for each of 64 sequences
+import lucebox.loader.plan
+lucebox.loader.plan.pages_for = lambda context: 1  # a page for each of 64 sequences
 from lucebox.cli.main import main
 main()
 """

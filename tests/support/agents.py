@@ -14,8 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-from lucebox.runtime.model import load_model
-from lucebox.server import intake
+from lucebox.loader.model import load_model
+from lucebox.server.http import body as request_body
 from lucebox.settings import load_settings
 from support.serving import COMMAND, ScriptedProgram, in_thread
 
@@ -78,9 +78,13 @@ def slimmed(agent, home):
     return []
 
 
-def watch(assistant):
+def watch(chat_engine):
     """The bodies that arrive, and the generations that they start."""
-    seen, parse, start = SimpleNamespace(bodies=[], jobs=[]), intake._parsed, assistant.start
+    seen, parse, start = (
+        SimpleNamespace(bodies=[], jobs=[]),
+        request_body._parsed,
+        chat_engine.start,
+    )
 
     def parsed(data):
         seen.bodies.append(parse(data))
@@ -90,7 +94,7 @@ def watch(assistant):
         seen.jobs += (jobs := start(*arguments))
         return jobs
 
-    intake._parsed, assistant.start = parsed, started
+    request_body._parsed, chat_engine.start = parsed, started
     return seen
 
 
@@ -124,7 +128,7 @@ def main(agent, path, report, real=None):
     if not real:
         model = replace(model, program=Actor(model, *AGENTS[agent][2]))
     with in_thread(model, settings) as server, tempfile.TemporaryDirectory() as home:
-        seen = watch(server.assistant)
+        seen = watch(server.chat_engine)
         extra = slimmed(agent, Path(home)) if real else []
         turns = list(converse(agent, server.url, Path(home), extra))
     text = model.tokenizer.token_bytes
@@ -132,7 +136,7 @@ def main(agent, path, report, real=None):
         {
             "text": b"".join(map(text, job.sequence.tokens)).decode(errors="replace"),
             "prompt": job.sequence.prompt_length,
-            "cached": job.work.cached_tokens,
+            "cached": job.stats.cached_tokens,
         }
         for job in seen.jobs
     ]

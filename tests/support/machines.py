@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lucebox.engine.gpus import GIB, MIB, Card
+from lucebox.engine.gpus import GIB, MIB, GpuInfo
 from lucebox.engine.nvcc import Nvcc
 from lucebox.host.facts import Facts
 
@@ -11,7 +11,7 @@ NVCC_13 = Nvcc(Path("/opt/nvcc"), "13.0.88", (75, 80, 86, 87, 89, 90, 100, 110, 
 
 
 def card(name, sm, mebibytes, used=400):
-    return Card(name=name, sm=sm, memory=mebibytes * MIB, free=(mebibytes - used) * MIB)
+    return GpuInfo(name=name, sm=sm, memory=mebibytes * MIB, free=(mebibytes - used) * MIB)
 
 
 def machine(*gpus, memory=64, **rest):
@@ -22,7 +22,7 @@ def machine(*gpus, memory=64, **rest):
     return Facts(cpu="x86-64", kernels=["avx2"], cores=8, gpus=list(gpus), **facts)
 
 
-GB10 = Card(name="GB10", sm=121, memory=120 * GIB, free=108 * GIB, unified=True)
+GB10 = GpuInfo(name="GB10", sm=121, memory=120 * GIB, free=108 * GIB, unified=True)
 MACHINES = {
     "3090": machine(card("RTX 3090", 86, 24576)),
     "5090": machine(card("RTX 5090", 120, 32607)),

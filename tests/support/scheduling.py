@@ -4,8 +4,8 @@ import threading
 from dataclasses import replace
 
 from lucebox.engine import Program, Sampling, Sequence
-from lucebox.runtime.job import Job, Steering
-from lucebox.runtime.model import load_model
+from lucebox.loader.model import load_model
+from lucebox.runtime.request import Request, TokenConstraint
 from lucebox.runtime.scheduler import Scheduler
 from lucebox.settings import load_settings
 from support.serving import wait_until
@@ -29,7 +29,7 @@ class Recorder:
         self.done = threading.Event()
 
     def steer(self):
-        return Steering()
+        return TokenConstraint()
 
     def foresee(self):
         return []
@@ -70,7 +70,7 @@ class Bench:
         model.program.step = counted
 
     def job(self, prompt, count, sampling=SEEDED, score_prompt=False):
-        return Job(Sequence(prompt, sampling), Recorder(count, self.log), score_prompt)
+        return Request(Sequence(prompt, sampling), Recorder(count, self.log), score_prompt)
 
     def run(self, *jobs):
         self.scheduler.submit(list(jobs))

@@ -17,12 +17,12 @@ import httpx
 import jsonschema
 import openai
 
-from lucebox.chat.assistant import Assistant
-from lucebox.engine import NONE, Pick
-from lucebox.runtime.model import load_model
+from lucebox.chat.engine import ChatEngine
+from lucebox.engine import NONE, SampledToken
+from lucebox.loader.model import load_model
 from lucebox.server.daemon import listen, serve
-from lucebox.server.openapi import openapi_document
-from lucebox.server.slot import ModelSlot
+from lucebox.server.holder import ModelHolder
+from lucebox.server.introspection.openapi import openapi_document
 from lucebox.settings import load_settings
 
 COMMAND = [sys.executable, "-m", "lucebox"]
@@ -120,11 +120,13 @@ def daemon(*arguments, command=COMMAND, patience=600, **popen):
 
 @contextmanager
 def in_thread(model, settings):
-    assistant, stop = Assistant(model, settings), threading.Event()
+    chat_engine, stop = ChatEngine(model, settings), threading.Event()
     listener = listen("127.0.0.1", 0)
     server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
-    server.assistant = assistant
-    serving = serve(settings, ModelSlot(assistant), listener, lambda: asyncio.to_thread(stop.wait))
+    server.chat_engine = chat_engine
+    serving = serve(
+        settings, ModelHolder(chat_engine), listener, lambda: asyncio.to_thread(stop.wait)
+    )
     thread = threading.Thread(target=asyncio.run, args=[serving])
     thread.start()
     try:
@@ -177,13 +179,13 @@ class ScriptedProgram:
                 and row.forced in left
             ):
                 del left[: left.index(row.forced) + 1]
-            return Pick(row.forced, overruled=bool(row.forced_rank))
+            return SampledToken(row.forced, was_forced=bool(row.forced_rank))
         allowed = int.from_bytes(sequence.mask, "little") if sequence.mask else -1
         while left:
             if allowed >> (token := left.pop(0)) & 1:
-                return Pick(token)
+                return SampledToken(token)
         fallbacks = (max(self.tokenizer.stop_tokens), ord("."), *range(self.tokenizer.size))
-        return Pick(next(token for token in fallbacks if allowed >> token & 1))
+        return SampledToken(next(token for token in fallbacks if allowed >> token & 1))
 
 
 @contextmanager

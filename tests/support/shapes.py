@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from lucebox.checkpoint.outline import Outline
-from lucebox.models import describe
+from lucebox.checkpoint.meta import MetaCheckpoint
+from lucebox.models import build_graph
 from support import tiny
 
 SMOLLM3 = tiny.BASE | {
@@ -19,4 +19,4 @@ SMOLLM3 = tiny.BASE | {
 
 
 def design_of(config):
-    return describe(Outline.of(Path("/model"), config))
+    return build_graph(MetaCheckpoint.of(Path("/model"), config))

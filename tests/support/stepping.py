@@ -18,10 +18,10 @@ from lucebox.engine import (
     Tensor,
     Weights,
     WeightType,
+    pages_for,
 )
-from lucebox.runtime.footprint import pages_for
-from lucebox.runtime.model import load_model
-from lucebox.runtime.placement import open_device
+from lucebox.loader.model import load_model
+from lucebox.loader.placement import open_device
 from lucebox.settings import load_settings
 
 IS_EMULATED = "emulated" in os.getenv("LUCEBOX_CUDA_LIBRARY", "")

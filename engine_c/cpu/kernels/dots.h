@@ -1,4 +1,4 @@
-/* The integer sums of a tile, from a dot-product instruction. narrow.h does without one. */
+/* The integer sums of a tile, from a dot-product instruction. avx2_dots.h does without one. */
 #pragma once
 
 #include "cpu/kernels/tile.h"

@@ -1,7 +1,7 @@
 /* Builds a whole kernel set over the vector operations of the file that includes this. */
 #pragma once
 
-#include "cpu/kernels/memories.h"
+#include "cpu/kernels/kv_and_state.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/rows.h"
 

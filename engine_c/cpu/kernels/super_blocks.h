@@ -2,7 +2,7 @@
 #pragma once
 
 #ifdef NARROW_DOTS
-#include "cpu/kernels/narrow.h"
+#include "cpu/kernels/avx2_dots.h"
 #else
 #include "cpu/kernels/dots.h"
 #endif

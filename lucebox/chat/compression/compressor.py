@@ -8,19 +8,19 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
+from lucebox.chat.compression.anchors import Reach
 from lucebox.chat.compression.chunks import GAP, Chunk, chunks_of, joined
 from lucebox.chat.compression.passages import Cut, aged_cuts, whole_cut
+from lucebox.chat.compression.routing import PromptFacts, Route, Size, admit, ratio_for, routes
+from lucebox.chat.compression.selection import select
+from lucebox.chat.compression.sessions import Sessions
 from lucebox.chat.conversation import Conversation
 from lucebox.chat.encoder import Encoder
 from lucebox.chat.events import Finish
 from lucebox.chat.thinking import ends_in_loop
 from lucebox.errors import ContextOverflowError, RequestError
-from lucebox.runtime.compression.anchors import Reach
-from lucebox.runtime.compression.routing import Request, Route, Size, admit, ratio_for, routes
-from lucebox.runtime.compression.scorer import QUERY_TOKENS, IsCancelled, Scorer
-from lucebox.runtime.compression.selection import select
-from lucebox.runtime.compression.sessions import Sessions
 from lucebox.runtime.scheduler import Scheduler
+from lucebox.runtime.scorer import QUERY_TOKENS, IsCancelled, Scorer
 from lucebox.settings import Settings
 
 Measure = Callable[[Conversation], int]  # the tokens of its prompt
@@ -28,7 +28,7 @@ Measure = Callable[[Conversation], int]  # the tokens of its prompt
 log = logging.getLogger(__name__)
 
 
-class Plan(NamedTuple):
+class CompressionPlan(NamedTuple):
     outline: Conversation  # with nothing left of what may be cut
     run: Callable[[IsCancelled], Conversation]
 
@@ -50,7 +50,7 @@ class Compressor:
         self._context = scheduler.memory.program.limits.context
         self._sessions = Sessions()
 
-    def plan(self, conversation: Conversation, prompt: "array[int]") -> Plan | None:
+    def plan(self, conversation: Conversation, prompt: "array[int]") -> CompressionPlan | None:
         """None leaves it as it is. Any refusal comes now, while a status can still be sent."""
         settings, messages, tokens = self._settings, conversation.messages, len(prompt)
         reply = min(conversation.decoding.max_tokens or self._context, self._context // 8)
@@ -60,19 +60,19 @@ class Compressor:
             cut = whole_cut(messages, self._count)
             return cut, min(tokens, self._measure(_outline(conversation, [cut])))
 
-        def option(route: Route) -> tuple[Size, Plan | None]:
+        def option(route: Route) -> tuple[Size, CompressionPlan | None]:
             if route.scope == "whole" and whole()[0].passages:
                 cut, fixed = whole()
                 size = Size(fixed, tokens - fixed, route.ratio)
                 run = partial(self._whole, conversation, cut, route, size, reply)
-                return size, Plan(_outline(conversation, [cut]), run)
+                return size, CompressionPlan(_outline(conversation, [cut]), run)
             hot, threshold = settings.prefill_hot_messages, settings.prefill_history_threshold
             if route.scope == "aged" and (cuts := aged_cuts(messages, self._count, hot, threshold)):
                 outline = _outline(conversation, cuts)
                 # Each message is cut without regard to the context, so count on the worst.
                 most = sum(self._aged_size(cut).limit(self._context) for cut in cuts)
                 run = partial(self._aged, conversation, cuts, route)
-                return Size(self._measure(outline), most), Plan(outline, run)
+                return Size(self._measure(outline), most), CompressionPlan(outline, run)
             return Size(tokens), None
 
         wanted = routes(self._request(conversation, prompt), settings)
@@ -89,14 +89,14 @@ class Compressor:
             is_empty = finish.reason == "stop" and len(tokens) < self._settings.prefill_guard_tokens
             is_looping = any(map(ends_in_loop, (tokens, tokens[:-1])))  # perhaps up to a stop token
             has_failed = _is_agentic(conversation) and (is_empty or is_looping)
-            work = finish.work
+            work = finish.stats
             self._sessions.end_turn(name, work.drafted_tokens, work.accepted_tokens, has_failed)
 
-    def _request(self, conversation: Conversation, prompt: "array[int]") -> Request:
+    def _request(self, conversation: Conversation, prompt: "array[int]") -> PromptFacts:
         decoding, scheduler = conversation.decoding, self._scheduler
         session = self._sessions.begin_turn(decoding.session_id) if decoding.session_id else None
         *earlier, last = conversation.messages
-        return Request(
+        return PromptFacts(
             tokens=len(prompt),
             is_agentic=_is_agentic(conversation),
             is_continuation=last.role == "tool"
@@ -104,7 +104,7 @@ class Compressor:
             asked_ratio=decoding.keep_ratio,
             session_ratio=session.ratio if session else None,
             is_reprieved=bool(session and session.is_reprieved),
-            cached_tokens=lambda: scheduler.chores.call(
+            cached_tokens=lambda: scheduler.tasks.call(
                 lambda: scheduler.memory.lookup(prompt.tobytes())[2]
             ),
         )
@@ -168,7 +168,7 @@ class Compressor:
         chunks = [chunks_of(passage.text, encode) for passage in cut.passages]
         ids = [chunk.tokens for own in chunks for chunk in own]
         query = encode(cut.question)[-QUERY_TOKENS:]
-        scores = self._scorer.score(ids, query, self._scheduler.chores, is_cancelled)
+        scores = self._scorer.score(ids, query, self._scheduler.tasks, is_cancelled)
         usual, radius = Reach.usual(len(ids)), settings.prefill_anchor_radius
         reach = Reach(
             usual.radius if radius is None else radius,
@@ -187,7 +187,7 @@ class Compressor:
         return contents
 
     def _count(self, text: str) -> int:
-        return len(self._encoder.encode(self._encoder.shield(text)))
+        return len(self._encoder.encode(self._encoder.escape_special_tokens(text)))
 
 
 def _is_agentic(conversation: Conversation) -> bool:

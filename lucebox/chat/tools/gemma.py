@@ -7,14 +7,14 @@ from typing import Any
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.lark import Lark, literal
 from lucebox.chat.schema import Node
-from lucebox.chat.tools.syntax import NAME, Syntax, Tools
+from lucebox.chat.tools.call_format import NAME, ToolCallFormat, Tools
 from lucebox.chat.tools.values import DECODER, read_value, to_json, typed_call
 
 FENCE = '<|"|>'
 GRAMMAR_DEPTH = 6  # below this, a constrained value may be anything
 
 
-class GemmaSyntax(Syntax):
+class GemmaSyntax(ToolCallFormat):
     """<|tool_call>call:tide{days:2,port:<|"|>Brest<|"|>}<tool_call|>"""
 
     opener, closer = "<|tool_call>", "<tool_call|>"

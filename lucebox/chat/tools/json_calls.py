@@ -7,7 +7,7 @@ from typing import Any
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.lark import Lark, literal
 from lucebox.chat.markers import starts_with
-from lucebox.chat.tools.syntax import NAME, Syntax, Tools
+from lucebox.chat.tools.call_format import NAME, ToolCallFormat, Tools
 from lucebox.chat.tools.values import DECODER, read_value, to_json, typed_call
 
 
@@ -32,7 +32,7 @@ def _arguments_rule(tool: Tool, lark: Lark) -> str:
     return lark.json({"type": "object"} | (tool.parameters or {"additionalProperties": False}))
 
 
-class JsonSyntax(Syntax):
+class JsonSyntax(ToolCallFormat):
     """<tool_call>{"name": "tide", "arguments": {"days": 2}}</tool_call>"""
 
     opener, closer = "<tool_call>", "</tool_call>"
@@ -55,7 +55,7 @@ class JsonSyntax(Syntax):
         return f"{literal(head)} {_arguments_rule(tool, lark)} {literal(tail)}"
 
 
-class LlamaSyntax(Syntax):
+class LlamaSyntax(ToolCallFormat):
     """{"name": "tide", "parameters": {"days": 2}}, or <function=tide>{"days": 2}</function>"""
 
     opener, closer = "<|python_tag|>", "</function>"

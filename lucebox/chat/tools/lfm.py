@@ -6,7 +6,7 @@ from typing import Any
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.lark import Lark, literal
 from lucebox.chat.schema import Node
-from lucebox.chat.tools.syntax import NAME, Syntax, Tools
+from lucebox.chat.tools.call_format import NAME, ToolCallFormat, Tools
 from lucebox.chat.tools.values import read_value, typed_call
 
 # Not Python's own parser: names may hold dashes, and the model's template escapes nothing, so a
@@ -18,7 +18,7 @@ KEY = re.compile(rf"\s*,?\s*({NAME})\s*=\s*")
 CALL_END = re.compile(r"\s*,?\s*\)")
 
 
-class LfmSyntax(Syntax):
+class LfmSyntax(ToolCallFormat):
     """<|tool_call_start|>[tide(port='Brest', days=2)]<|tool_call_end|>"""
 
     opener, closer = "<|tool_call_start|>", "<|tool_call_end|>"

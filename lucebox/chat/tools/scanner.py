@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from lucebox.chat.conversation import ToolCall
 from lucebox.chat.markers import Finder, Trimmer
-from lucebox.chat.tools.syntax import Syntax, Tools
+from lucebox.chat.tools.call_format import ToolCallFormat, Tools
 from lucebox.chat.tools.values import to_json
 
 # Each try at a call reads all of it again, and a model that loops can ask for millions.
@@ -14,12 +14,12 @@ MAX_RETRIES = 1000
 class CallScanner:
     """Text passes through as it comes. A call is held until it is complete, then collected."""
 
-    def __init__(self, syntax: Syntax, tools: Tools) -> None:
-        self._syntax = syntax
+    def __init__(self, call_format: ToolCallFormat, tools: Tools) -> None:
+        self._syntax = call_format
         self._tools = tools
-        self._openers = Finder([syntax.opener])
+        self._openers = Finder([call_format.opener])
         # Some models close a call with a second opener, or open it twice.
-        self._ends = Finder([syntax.closer, syntax.opener])
+        self._ends = Finder([call_format.closer, call_format.opener])
         self._blanks = Trimmer(start=False, end=True)  # those around a call are scaffolding
         self._opened_by: str | None = ""  # a reply may start with the body of a call
         self._body = ""
@@ -72,8 +72,12 @@ class CallScanner:
         if start.startswith(opener):
             self._open(opener)
             return "", start.removeprefix(opener)
-        syntax = self._syntax
-        verdict = syntax.is_body(start) if opened_by else syntax.is_bare_call(start, self._tools)
+        call_format = self._syntax
+        verdict = (
+            call_format.is_body(start)
+            if opened_by
+            else call_format.is_bare_call(start, self._tools)
+        )
         if verdict:
             self._body, self._is_call = "", True
             return "", body
@@ -114,7 +118,7 @@ class CallScanner:
         return self._blanks.feed(text)
 
 
-def tidy(calls: list[ToolCall], *, collapse_bursts: bool) -> list[ToolCall]:
+def deduplicate(calls: list[ToolCall], *, collapse_bursts: bool) -> list[ToolCall]:
     """Drops exact duplicates and, if asked, all but the last of a run of calls to one function."""
     unique: dict[tuple[str, str], ToolCall] = {}
     for call in calls:

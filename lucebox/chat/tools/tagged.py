@@ -8,7 +8,7 @@ from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.lark import Lark, literal
 from lucebox.chat.markers import starts_with
 from lucebox.chat.schema import Node
-from lucebox.chat.tools.syntax import NAME, Syntax, Tools
+from lucebox.chat.tools.call_format import NAME, ToolCallFormat, Tools
 from lucebox.chat.tools.values import to_json, typed_call
 
 
@@ -38,7 +38,7 @@ def _pairs_rule(tool: Tool, lark: Lark, before: Callable[[str], str], after: str
     )
 
 
-class XmlSyntax(Syntax):
+class XmlSyntax(ToolCallFormat):
     """<tool_call><function=tide><parameter=days>2</parameter></function></tool_call>"""
 
     opener, closer = "<tool_call>", "</tool_call>"
@@ -69,7 +69,7 @@ class XmlSyntax(Syntax):
         return f"{literal(head)} {pairs} {literal(tail)}"
 
 
-class LagunaSyntax(Syntax):
+class LagunaSyntax(ToolCallFormat):
     """<tool_call>tide <arg_key>days</arg_key> <arg_value>2</arg_value></tool_call>"""
 
     opener, closer = "<tool_call>", "</tool_call>"

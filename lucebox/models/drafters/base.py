@@ -9,14 +9,14 @@ from lucebox.engine import Value
 PREFIX = "draft."  # of the tensors from a drafter's own checkpoint
 
 
-class Rider(ABC):
+class DraftModel(ABC):
     kind: str
     checkpoint: Checkpoint
 
     def after_layer(self, index: int, x: Value) -> None:  # noqa: B027 (optional)
         """May add ops to the target's pass, on its residual stream."""
 
-    def after_trunk(self, h: Value) -> None:  # noqa: B027
+    def after_backbone(self, h: Value) -> None:  # noqa: B027
         """The same, after the target's final norm."""
 
     @abstractmethod

@@ -6,10 +6,10 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from lucebox.checkpoint import Checkpoint
-from lucebox.engine import MAX_DRAFTS, Cache, Value
+from lucebox.engine import MAX_DRAFTS, KvCacheSpec, Value
 from lucebox.models import blocks
 from lucebox.models.config import Count, DecoderConfig, Size
-from lucebox.models.drafters.base import PREFIX, Rider
+from lucebox.models.drafters.base import PREFIX, DraftModel
 from lucebox.models.network import Network
 
 GGUF_ARCHITECTURES = ("qwen35-dflash-draft", "dflash-draft")
@@ -42,7 +42,7 @@ class Config(DecoderConfig):
         return self
 
 
-class DFlash(Network[Config], Rider):
+class DFlash(Network[Config], DraftModel):
     kind = "dflash"
     config_type = Config
     fixed = {"hidden_act": "silu", "attention_bias": False, "architectures": ["DFlashDraftModel"]}
@@ -62,7 +62,7 @@ class DFlash(Network[Config], Rider):
             i < layers - 1 for i in range(layers)
         ]
         shape = config.num_key_value_heads, config.head_dim
-        self._caches = [self.graph.cache(Cache(*shape, size * s)) for s in slides[:layers]]
+        self._caches = [self.graph.kv_cache(KvCacheSpec(*shape, size * s)) for s in slides[:layers]]
 
     def after_layer(self, index: int, x: Value) -> None:
         for captured, part in zip(self._captured, self._parts, strict=True):
@@ -89,15 +89,15 @@ class DFlash(Network[Config], Rider):
         q = self.linear(h, f"{at}.self_attn.q_proj", config.num_attention_heads * size)
         q = blocks.turned(self, q, f"{at}.self_attn.q_norm", self._turns(), size)
         is_causal = self.graph.caches[cache].window and config.is_causal
-        h = self.graph.attend(cache, q, size**-0.5, whole_block=not is_causal)
+        h = self.graph.attention(cache, q, size**-0.5, non_causal=not is_causal)
         self.add_linear(x, h, f"{at}.self_attn.o_proj")
         h = self.norm(x, f"{at}.post_attention_layernorm")
-        blocks.mlp(self, h, f"{at}.mlp", config.intermediate_size, onto=x)
+        blocks.mlp(self, h, f"{at}.mlp", config.intermediate_size, residual=x)
 
     def _store(self, x: Value, cache: int, at: str) -> None:
         k, v = self.graph.matmul(x, *blocks.qkv_weights(self, at, blocks.heads_of(self, 0))[1:])
         k = blocks.turned(self, k, f"{at}.k_norm", self._turns(), self.config.head_dim)
-        self.graph.store(cache, k, v)
+        self.graph.store_kv(cache, k, v)
 
     def _turns(self) -> Value:
         return self.angles(self.config.rope_parameters, self.config.head_dim)

@@ -1,16 +1,16 @@
 """Qwen3.5's multi-token prediction head: one more attention layer, which reads a token beside the
 hidden state that predicted it. Its row for that pair stands at the token's position."""
 
-from lucebox.engine import Activation, Cache, Tensor, Value
+from lucebox.engine import Activation, KvCacheSpec, Tensor, Value
 from lucebox.models import qwen
-from lucebox.models.drafters.base import Rider
+from lucebox.models.drafters.base import DraftModel
 from lucebox.models.network import EMBEDDING
 from lucebox.models.qwen35 import Qwen35
 
 LAYER = "mtp.layers.0"
 
 
-class Mtp(Rider):
+class Mtp(DraftModel):
     kind = "mtp"
 
     def __init__(self, target: Qwen35) -> None:
@@ -18,20 +18,22 @@ class Mtp(Rider):
         self.checkpoint = target.checkpoint
         self._net = target
         # No hidden state predicted the first token.
-        self._cache = graph.cache(Cache(config.num_key_value_heads, config.head_dim, first=1))
+        self._cache = graph.kv_cache(
+            KvCacheSpec(config.num_key_value_heads, config.head_dim, first=1)
+        )
         self._true, self._guessed = (graph.state(1, config.hidden_size) for _ in range(2))
 
-    def after_trunk(self, h: Value) -> None:
+    def after_backbone(self, h: Value) -> None:
         """The target's pass writes the head's keys and values, from true hidden states."""
         _, x = self._input(self._delayed(self._true, h))
-        self._net.graph.store(self._cache, *self._net.keys_and_values(x, f"{LAYER}.self_attn"))
+        self._net.graph.store_kv(self._cache, *self._net.keys_and_values(x, f"{LAYER}.self_attn"))
 
     def add_passes(self) -> None:
         self.first, self.later = self._add_pass(self._true), self._add_pass(self._guessed)
 
     def _add_pass(self, state: int) -> int:
         net, graph = self._net, self._net.graph
-        x, h = self._input(graph.recall(state))
+        x, h = self._input(graph.read_state(state))
         net.add_attention(x, h, f"{LAYER}.self_attn", self._cache)
         qwen.feed_forward(net, x, 0, LAYER)
         z = net.norm(x, self._own_or("mtp.norm", "model.norm"))

@@ -4,11 +4,11 @@ from typing import Any
 
 from lucebox.checkpoint import Checkpoint
 from lucebox.models.architectures import network_for
-from lucebox.models.drafters.base import PREFIX, Rider
+from lucebox.models.drafters.base import PREFIX, DraftModel
 from lucebox.models.network import Network
 
 
-class SmallModel(Rider):
+class SmallModel(DraftModel):
     kind = "model"
 
     def __init__(self, target: Network[Any], checkpoint: Checkpoint) -> None:
@@ -17,5 +17,5 @@ class SmallModel(Rider):
 
     def add_passes(self) -> None:
         net = self.network
-        self.number = net.graph.sample(net.logits(net.trunk()))
+        self.number = net.graph.sample(net.logits(net.backbone()))
         net.refuse_unused_tensors()

@@ -5,7 +5,7 @@ from bisect import bisect
 FIRST_SLOPE = 0.1  # of a step of one row, for each further row, until that is measured
 
 
-class Costs:
+class StepCostModel:
     """In steps of one row, which keeps them true as contexts and the host's load change."""
 
     def __init__(self) -> None:

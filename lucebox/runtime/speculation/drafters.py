@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 
-from lucebox.engine import MAX_DRAFTS, NONE, Pick, Program, Row, Sampling, Sequence
-from lucebox.models.drafters import DFlash, Mtp, Rider, SmallModel
-from lucebox.runtime.job import Job
-from lucebox.runtime.speculation.guesses import Guess, Odds
+from lucebox.engine import MAX_DRAFTS, NONE, Program, Row, SampledToken, Sampling, Sequence
+from lucebox.models.drafters import DFlash, DraftModel, Mtp, SmallModel
+from lucebox.runtime.request import Request
+from lucebox.runtime.speculation.draft_tree import AcceptanceRates, DraftNode
 from lucebox.settings import Settings
 
 RANKS = 8  # that a tree may branch to
-Trees = dict[Job, Guess]
+Trees = dict[Request, DraftNode]
 
 
 class Drafter(ABC):
     reach = 1  # tokens along the likeliest path that one pass guesses
 
-    def __init__(self, program: Program, odds: Odds, settings: Settings) -> None:
+    def __init__(self, program: Program, odds: AcceptanceRates, settings: Settings) -> None:
         self._program = program
         self._odds = odds
         self._settings = settings
@@ -31,32 +31,34 @@ class Drafter(ABC):
         return self._odds.of("first choice", 0.7)
 
     @abstractmethod
-    def grow(self, roots: Trees) -> Iterator[list[Guess]]:
+    def grow(self, roots: Trees) -> Iterator[list[DraftNode]]:
         """Makes a pass each time that it is asked, and yields the ends of the likeliest paths."""
 
-    def follow(self, job: Job) -> None:  # noqa: B027 (only some lag behind the target)
+    def follow(self, job: Request) -> None:  # noqa: B027 (only some lag behind the target)
         """Brings its memory of the job as far as the target's."""
 
-    def _guess(self, parent: Guess, token: int, logprob: float, is_first: bool = True) -> Guess:
+    def _guess(
+        self, parent: DraftNode, token: int, logprob: float, is_first: bool = True
+    ) -> DraftNode:
         confidence = math.exp(logprob)
         kind = "drafted", is_first, round(10 * confidence**0.5)
         kinds = (kind, "first choice") if is_first and self.usual_odds else (kind,)
         return parent.follow(token, self._odds.of(kind, confidence), *kinds)
 
-    def _step(self, rows: list[Row], views: list[Sequence], number: int) -> list[Pick]:
+    def _step(self, rows: list[Row], views: list[Sequence], number: int) -> list[SampledToken]:
         """A drafter that fails guesses token 0, with no confidence."""
         picks = self._program.step(rows, views, number)
-        return [Pick(0, -math.inf) if pick.token == NONE else pick for pick in picks]
+        return [SampledToken(0, -math.inf) if pick.token == NONE else pick for pick in picks]
 
 
-def _view(job: Job, sampling: Sampling) -> Sequence:
+def _view(job: Request, sampling: Sampling) -> Sequence:
     """The job's pages and slot, under another sampler."""
     view = Sequence((), sampling)
     view.pages, view.slot = job.sequence.pages, job.sequence.slot
     return view
 
 
-def _like_the_target(job: Job) -> Sequence:
+def _like_the_target(job: Request) -> Sequence:
     """With the same random numbers, a similar model more often samples the same token."""
     penalties = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
     return _view(job, replace(job.sequence.sampling, logit_bias={}, logprobs=0, **penalties))  # type: ignore[arg-type]
@@ -76,19 +78,21 @@ class ModelDrafter(Drafter):
 
     MOST_BEHIND = 8
 
-    def __init__(self, program: Program, odds: Odds, settings: Settings, rider: SmallModel) -> None:
+    def __init__(
+        self, program: Program, odds: AcceptanceRates, settings: Settings, draft_model: SmallModel
+    ) -> None:
         super().__init__(program, odds, settings)
-        self._number = rider.number
-        self._last_token = rider.network.config.vocab_size - 1
+        self._number = draft_model.number
+        self._last_token = draft_model.network.config.vocab_size - 1
 
-    def follow(self, job: Job) -> None:
+    def follow(self, job: Request) -> None:
         while job.drafted < job.computed:
             end, rows = min(job.computed, job.drafted + self._settings.chunk), list[Row]()
             _chain(rows, self._known(job, end), job.drafted, 0, 0)
             self._program.step(rows, [_view(job, Sampling())], self._number)
             job.drafted = end
 
-    def grow(self, roots: Trees) -> Iterator[list[Guess]]:
+    def grow(self, roots: Trees) -> Iterator[list[DraftNode]]:
         for job in roots:
             if job.computed - job.drafted > min(self.MOST_BEHIND, MAX_DRAFTS // len(roots) - 1):
                 self.follow(job)
@@ -105,7 +109,7 @@ class ModelDrafter(Drafter):
                 guessed[index].append(pick.token)
             yield tips
 
-    def _known(self, job: Job, end: int) -> list[int]:
+    def _known(self, job: Request, end: int) -> list[int]:
         """Vocabularies are padded to different sizes."""
         return [min(token, self._last_token) for token in job.sequence.tokens[job.drafted : end]]
 
@@ -113,11 +117,13 @@ class ModelDrafter(Drafter):
 class MtpDrafter(Drafter):
     """It writes ahead in the job's own pages, where the target's pass then writes the truth."""
 
-    def __init__(self, program: Program, odds: Odds, settings: Settings, rider: Mtp) -> None:
+    def __init__(
+        self, program: Program, odds: AcceptanceRates, settings: Settings, draft_model: Mtp
+    ) -> None:
         super().__init__(program, odds, settings)
-        self._rider = rider
+        self._rider = draft_model
 
-    def grow(self, roots: Trees) -> Iterator[list[Guess]]:
+    def grow(self, roots: Trees) -> Iterator[list[DraftNode]]:
         views, tips = list(map(_like_the_target, roots)), list(roots.values())
         for depth in count():
             rows = [
@@ -130,12 +136,14 @@ class MtpDrafter(Drafter):
 
 
 class BlockDrafter(Drafter):
-    def __init__(self, program: Program, odds: Odds, settings: Settings, rider: DFlash) -> None:
+    def __init__(
+        self, program: Program, odds: AcceptanceRates, settings: Settings, draft_model: DFlash
+    ) -> None:
         super().__init__(program, odds, settings)
-        self._rider = rider
-        self.reach = rider.config.block_size - 1
+        self._rider = draft_model
+        self.reach = draft_model.config.block_size - 1
 
-    def grow(self, roots: Trees) -> Iterator[list[Guess]]:
+    def grow(self, roots: Trees) -> Iterator[list[DraftNode]]:
         jobs, size, tips = list(roots), MAX_DRAFTS // (self.reach + 1), []
         for group in (jobs[start : start + size] for start in range(0, len(jobs), size)):
             rows: list[Row] = []
@@ -149,12 +157,12 @@ class BlockDrafter(Drafter):
                 tips.append(self._plant(roots[job], picks[index * self.reach :][: self.reach]))
         yield tips
 
-    def _plant(self, root: Guess, picks: list[Pick]) -> Guess:
+    def _plant(self, root: DraftNode, picks: list[SampledToken]) -> DraftNode:
         """DDTree: the chain of first choices, and then the likeliest paths that leave it."""
-        heap: list[tuple[float, int, float, Guess, int]] = []
+        heap: list[tuple[float, int, float, DraftNode, int]] = []
         order = count()
 
-        def offer(parent: Guess, weight: float, rank: int) -> None:
+        def offer(parent: DraftNode, weight: float, rank: int) -> None:
             if parent.depth < len(picks) and rank < len(top := picks[parent.depth].top):
                 heapq.heappush(heap, (-weight - top[rank][1], next(order), weight, parent, rank))
 
@@ -172,13 +180,13 @@ class BlockDrafter(Drafter):
 
 
 def drafter_for(
-    rider: Rider | None, program: Program, odds: Odds, settings: Settings
+    draft_model: DraftModel | None, program: Program, odds: AcceptanceRates, settings: Settings
 ) -> Drafter | None:
-    match rider:
+    match draft_model:
         case SmallModel():
-            return ModelDrafter(program, odds, settings, rider)
+            return ModelDrafter(program, odds, settings, draft_model)
         case Mtp():
-            return MtpDrafter(program, odds, settings, rider)
+            return MtpDrafter(program, odds, settings, draft_model)
         case DFlash():
-            return BlockDrafter(program, odds, settings, rider)
+            return BlockDrafter(program, odds, settings, draft_model)
     return None

@@ -4,13 +4,13 @@ import time
 from itertools import accumulate
 
 from lucebox.engine import MAX_DRAFTS, NONE
-from lucebox.runtime.cache.memory import Memory
-from lucebox.runtime.job import Job
-from lucebox.runtime.model import Model
-from lucebox.runtime.speculation.costs import Costs
+from lucebox.loader.model import Model
+from lucebox.runtime.cache.manager import KVCacheManager
+from lucebox.runtime.request import Request
+from lucebox.runtime.speculation.costs import StepCostModel
+from lucebox.runtime.speculation.draft_tree import AcceptanceRates, DraftNode
 from lucebox.runtime.speculation.drafters import Drafter, Trees, drafter_for
-from lucebox.runtime.speculation.guesses import Guess, Odds
-from lucebox.runtime.speculation.lookup import Lookup
+from lucebox.runtime.speculation.ngram import NgramDrafter
 from lucebox.settings import Settings
 
 PROBE_EVERY = 32  # steps in which a drafter was not worth its time
@@ -27,11 +27,11 @@ def may_speculate(override: int, window: int) -> bool:
 
 
 class Speculator:
-    def __init__(self, model: Model, memory: Memory, settings: Settings) -> None:
-        self.costs = Costs()
-        self.odds = Odds()
-        self.lookup = Lookup(self.odds)
-        self.drafter = drafter_for(model.rider, model.program, self.odds, settings)
+    def __init__(self, model: Model, memory: KVCacheManager, settings: Settings) -> None:
+        self.costs = StepCostModel()
+        self.odds = AcceptanceRates()
+        self.lookup = NgramDrafter(self.odds)
+        self.drafter = drafter_for(model.draft_model, model.program, self.odds, settings)
         self._memory = memory
         self._limits = model.plan.limits
         self._vocabulary = model.config.vocab_size
@@ -41,15 +41,15 @@ class Speculator:
         self._unused_steps = 0
         self._rest = 0  # steps
 
-    def draft(self, jobs: list[Job]) -> None:
+    def draft(self, jobs: list[Request]) -> None:
         """Gives each job, which must be decoding, its guesses and the ones to verify."""
         if self._rest:
             self._rest -= 1
             return
         began, roots = time.perf_counter(), Trees()
         for job in jobs:
-            if may_speculate(job.window_override, self._window) and (depth := self._depth(job)):
-                root = roots[job] = tip = Guess(job.sequence.tokens[-1])
+            if may_speculate(job.uncut_window, self._window) and (depth := self._depth(job)):
+                root = roots[job] = tip = DraftNode(job.sequence.tokens[-1])
                 for token in job.listener.foresee()[:depth]:
                     tip = tip.follow(token, self.odds.of("foreseen", 0.9), "foreseen")
                 self.lookup.guess(root, job.sequence.tokens, depth)
@@ -67,18 +67,18 @@ class Speculator:
             job.guesses = root
             job.to_verify = [guess for guess, owner in ranked[:count] if owner is job]
             if job.to_verify and self._window:
-                job.sequence.window = max(self._window, job.window_override)
+                job.sequence.window = max(self._window, job.uncut_window)
 
-    def learn(self, root: Guess, tokens: list[int]) -> None:
+    def learn(self, root: DraftNode, tokens: list[int]) -> None:
         """From the tokens that really followed the root."""
         guess = root
         for token in tokens:
             for child in guess.children.values():
                 for kind in child.kinds:
                     self.odds.learn(kind, child.token == token)
-            guess = guess.children.get(token) or Guess(NONE)
+            guess = guess.children.get(token) or DraftNode(NONE)
 
-    def _depth(self, job: Job, wanted: int = 0) -> int:
+    def _depth(self, job: Request, wanted: int = 0) -> int:
         """How far there is room to guess."""
         length = len(job.sequence.tokens)
         depth = min(wanted or self._budget, self._limits.context - length)
@@ -108,7 +108,7 @@ class Speculator:
             self._pass_cost += (min(cost, 2 * self._pass_cost or cost) - self._pass_cost) / 4
             spent, self._unused_steps = spent + (self._pass_cost or 1e-9), 0
 
-    def _ranked(self, roots: Trees, plain: int) -> list[tuple[Guess, Job]]:
+    def _ranked(self, roots: Trees, plain: int) -> list[tuple[DraftNode, Request]]:
         """Likeliest first, which puts parents before their children."""
         ranked = []
         for job, root in roots.items():

@@ -1,0 +1,1 @@
+"""From settings to a running model: find it, place it, plan its memory, and load it."""

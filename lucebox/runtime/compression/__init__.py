@@ -1,1 +1,0 @@
-"""Prefill compression on token ids: scoring, choosing what to keep, and deciding when."""

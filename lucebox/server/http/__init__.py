@@ -1,0 +1,1 @@
+"""HTTP plumbing that knows no dialect: access, request bodies, streaming and the access log."""

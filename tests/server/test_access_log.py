@@ -1,0 +1,88 @@
+"""The log, the metrics and the page's policy."""
+
+import logging
+import re
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from support.serving import scripted, user, wait_until
+
+
+@pytest.fixture
+def own(tiny_model, caplog):
+    caplog.set_level(logging.INFO, "lucebox.server.http.access_log")
+    with scripted(tiny_model) as server:
+        yield server
+
+
+def samples(server):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
+
+
+def test_each_request_is_one_line_without_its_prompt(own, caplog):
+    own.model.says("abc")
+    tokens = own.chat("a secret")["usage"]["prompt_tokens"]
+    own.get("/health")
+    own.http.get("/no%0Awhere")
+    own.model.says("a", error=ValueError("a secret"))
+    own.stream("/v1/messages", messages=user("hi"))
+    own.model.says("a" * 3000, delay=0.02)
+    with pytest.raises(httpx.ReadTimeout):
+        own.http.post("/v1/responses", json={"input": "hi"}, timeout=0.5)
+
+    def lines():
+        return [
+            r.getMessage() for r in caplog.records if r.name == "lucebox.server.http.access_log"
+        ]
+
+    wait_until(lambda: len(lines()) == 4)
+    patterns = [
+        rf"POST /v1/chat/completions 200 \S+s, prompt {tokens} \(0 cached\), reply 4 at \S+ tok.*",
+        r"GET /no%0Awhere 404 \S+s: Not Found: GET /no\\nwhere",
+        r"POST /v1/messages 200 .*, reply 0: internal error: see the server's log",
+        r"POST /v1/responses 499 .*: cancelled",
+    ]
+    for pattern, line in zip(patterns, lines(), strict=True):
+        assert re.fullmatch(pattern, line)
+
+
+def test_metrics_add_up_to_what_the_clients_were_told(own):
+    own.model.says("abc")
+    usage = own.chat()["usage"]
+    own.chat(status=400, n=0)
+    own.http.get("/made/up")
+    wait_until(lambda: own.chat_engine.scheduler.load == (0, 0))
+    found = samples(own)
+    assert {key[1:]: n for key, n in found.items() if key[0] == "lucebox_requests_total"} == {
+        ("/v1/chat/completions", "200"): 1,
+        ("/v1/chat/completions", "400"): 1,
+        ("other", "404"): 1,
+    }
+    assert found["lucebox_tokens_total", "prompt"] == usage["prompt_tokens"]
+    assert found["lucebox_step_tokens_total", "prefill"] == usage["prompt_tokens"]
+    assert found["lucebox_tokens_total", "generated"] == usage["completion_tokens"] == 4
+    assert found["lucebox_step_tokens_total", "decode"] == 3
+    assert found["lucebox_first_output_seconds_count",] == 1
+    assert found["lucebox_kv_pages", "running"] == 0 < found["lucebox_kv_pages", "free"]
+
+
+def test_the_gauges_show_the_queue(own):
+    own.model.says("a" * 3000, delay=0.02)
+    body = {"messages": user("hi"), "stream": True, "n": 40}
+    with (
+        own.http.stream("POST", "/v1/chat/completions", json=body),
+        own.http.stream("POST", "/v1/chat/completions", json=body),
+    ):
+        wait_until(lambda: samples(own)["lucebox_generations", "running"] == 64)
+        assert samples(own)["lucebox_generations", "waiting"] == 16
+
+
+def test_the_page_is_open_and_may_load_nothing(tiny_model):
+    with scripted(tiny_model, api_key="k") as server:
+        page = server.http.get("/")
+        assert page.headers["content-security-policy"].startswith("default-src 'none'")
+        assert "async function poll" in page.text and not re.search(r"https?:|src=", page.text)
+        assert server.http.get("/metrics").status_code == 401
