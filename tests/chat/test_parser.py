@@ -39,7 +39,7 @@ def parse_pieces(pieces, name, cut_short, form):
     defaults = {
         "markers": markers,
         "phase": Phase.UNDECIDED,
-        "syntax": name and call_format_named(name),
+        "call_format": name and call_format_named(name),
     }
     parser = OutputParser(OutputForm(tools=TOOLS, **defaults | form))
     events = []
