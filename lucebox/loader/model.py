@@ -50,6 +50,14 @@ class Model:
             return self.draft_weights.device
         return self.device if self.draft_model else None
 
+    def close(self) -> None:
+        """Frees the program, the scorer, the weights and the devices. A second call is harmless."""
+        programs = [self.program, self.scorer.program] if self.scorer else [self.program]
+        weights = [group for program in programs for group in program.weights]
+        for resource in (*programs, *weights, *(group.device for group in weights)):
+            if close := getattr(resource, "close", None):  # TODO(rename): all of them will have it
+                close()
+
     def require_healthy(self) -> None:
         for weights in self.program.weights:
             weights.device.require_healthy()
