@@ -4,13 +4,22 @@ from typing import Any, NamedTuple
 
 from lucebox.checkpoint import Checkpoint, open_checkpoint
 from lucebox.engine import Graph
-from lucebox.models.architectures import network_for
+from lucebox.models.architectures import ARCHITECTURES, family_of, network_for
 from lucebox.models.config import DecoderConfig
 from lucebox.models.drafters import DFlash, DraftModel, Mtp, SmallModel, is_dflash
+from lucebox.models.family import ChatDefaults, Family
 from lucebox.models.network import Network
 from lucebox.models.qwen35 import Qwen35
 
-__all__ = ["ModelGraph", "build_graph", "open_checkpoint"]
+__all__ = [
+    "ARCHITECTURES",
+    "ChatDefaults",
+    "Family",
+    "ModelGraph",
+    "build_graph",
+    "family_of",
+    "open_checkpoint",
+]
 
 
 class ModelGraph(NamedTuple):

@@ -5,6 +5,7 @@ from pydantic import BaseModel, PositiveFloat
 from lucebox.engine import Activation, Value
 from lucebox.models import blocks
 from lucebox.models.config import DecoderConfig, RopeConfig, Size
+from lucebox.models.family import ChatDefaults, Family
 from lucebox.models.network import EMBEDDING, Network
 
 
@@ -102,3 +103,6 @@ class Gemma4(Network[Config]):
         if cap := self.config.final_logit_softcapping:
             self.graph.softcap(logits, cap)
         return logits
+
+
+GEMMA4 = Family(("gemma4",), Gemma4, ChatDefaults(max_tokens=16384, thinks_before_tool_calls=True))

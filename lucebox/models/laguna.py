@@ -7,6 +7,7 @@ from pydantic import NonNegativeInt, PositiveFloat
 from lucebox.engine import Activation, Value
 from lucebox.models import blocks
 from lucebox.models.config import DecoderConfig, RopeConfig, Size
+from lucebox.models.family import ChatDefaults, Family
 from lucebox.models.network import Network
 
 
@@ -70,3 +71,6 @@ class Laguna(Network[Config]):
         h = blocks.attention(self, q, k, v, heads.size, config.sliding_window * is_sliding)
         self.graph.mul_act(h, gate, Activation.SOFTPLUS)
         return h
+
+
+LAGUNA = Family(("laguna",), Laguna, ChatDefaults(max_tokens=32768))

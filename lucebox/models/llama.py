@@ -5,6 +5,7 @@ from typing import Generic
 from lucebox.engine import Value
 from lucebox.models import blocks
 from lucebox.models.config import DecoderConfig
+from lucebox.models.family import Family
 from lucebox.models.network import C, Network
 
 
@@ -38,3 +39,6 @@ class LlamaLike(Network[C], Generic[C]):
 
 class Llama(LlamaLike[DecoderConfig]):
     config_type = DecoderConfig
+
+
+LLAMA = Family(("llama",), Llama)

@@ -1,5 +1,6 @@
 """Qwen2 and Qwen3, dense and with experts."""
 
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field, PositiveInt
@@ -7,6 +8,7 @@ from pydantic import Field, PositiveInt
 from lucebox.engine import Activation, Value
 from lucebox.models import blocks
 from lucebox.models.config import DecoderConfig
+from lucebox.models.family import ChatDefaults, EmptyThinkingBlock, Family
 from lucebox.models.network import Network
 
 
@@ -63,3 +65,15 @@ class Qwen3(Network[Config]):
         k = blocks.turned(self, k, f"{at}.self_attn.k_norm", angles, heads.size)
         self.add_linear(x, blocks.attention(self, q, k, v, heads.size), f"{at}.self_attn.o_proj")
         feed_forward(self, x, index, at)
+
+
+EMPTY_THINKING_BLOCK = EmptyThinkingBlock("<|im_start|>assistant", "\n<think>\n\n</think>\n\n")
+QWEN2 = Family(("qwen2", "qwen2moe"), Qwen2)
+QWEN3 = Family(
+    ("qwen3", "qwen3moe"),
+    Qwen3,
+    ChatDefaults(
+        max_tokens=32768,
+        empty_thinking_block=replace(EMPTY_THINKING_BLOCK, needs_thinking_template=True),
+    ),
+)

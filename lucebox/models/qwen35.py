@@ -6,6 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from lucebox.engine import Activation, KvCacheSpec, Tensor, Value
 from lucebox.models import blocks, qwen
 from lucebox.models.config import RopeConfig, Size
+from lucebox.models.family import ChatDefaults, Family
 from lucebox.models.network import Network
 
 
@@ -99,3 +100,10 @@ class Qwen35(Network[Config]):
         h = graph.rms_norm(h, self.weight(f"{at}.norm", value_size), config.rms_norm_eps)
         graph.mul_act(h, z, Activation.SILU)
         return h
+
+
+QWEN35 = Family(
+    ("qwen35", "qwen35moe"),
+    Qwen35,
+    ChatDefaults(max_tokens=32768, empty_thinking_block=qwen.EMPTY_THINKING_BLOCK),
+)

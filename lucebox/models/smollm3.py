@@ -3,6 +3,7 @@
 from pydantic import PositiveInt
 
 from lucebox.models.config import DecoderConfig
+from lucebox.models.family import Family
 from lucebox.models.llama import LlamaLike
 
 
@@ -18,3 +19,6 @@ class SmolLM3(LlamaLike[Config]):
         if index < len(self.config.no_rope_layers):
             return self.config.no_rope_layers[index]
         return (index + 1) % self.config.no_rope_layer_interval != 0
+
+
+SMOLLM3 = Family(("smollm3",), SmolLM3)
