@@ -1,4 +1,4 @@
-"""What every checkpoint format is read into."""
+"""The form that every checkpoint format is read into."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -10,8 +10,9 @@ from lucebox.checkpoint.tokenizer import Tokenizer
 from lucebox.engine import Tensor, WeightType
 from lucebox.errors import CheckpointError
 
-MAX_SIDE = 1 << 22
-READ_AHEAD = 8 << 20
+MTP_PREFIX = "mtp."  # The tensors of a multi-token prediction head start with this.
+MAX_DIMENSION_SIZE = 1 << 22  # A larger size can only come from a damaged header.
+READ_AHEAD_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -19,73 +20,94 @@ class Checkpoint:
     path: Path
     name: str
     format: Literal["safetensors", "gguf"]
-    files: tuple[Path, ...]  # that hold tensors
+    files: tuple[Path, ...]  # These are the files that hold tensors.
     config: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
-    unreadable: Mapping[str, str]  # tensors of other types: an error only if the model needs them
+    # This maps a tensor's name to its unsupported type. Only a tensor that is used is an error.
+    unsupported: Mapping[str, str]
     load_tokenizer: Callable[[], Tokenizer]
 
     @property
     def architecture(self) -> str:
-        """As GGUF calls it: qwen3_5_moe_text is qwen35moe."""
-        return str(self.config.get("model_type")).removesuffix("_text").replace("_", "")
+        return architecture_of(self.config)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        if name in self.unreadable:
-            supported = ", ".join(kind.name for kind in WeightType)
-            raise self.error(f"{name} has the type {self.unreadable[name]}; supported: {supported}")
+        """Returns a tensor, after checking that it has the shape that the config implies."""
+        if name in self.unsupported:
+            supported = ", ".join(weight_type.name for weight_type in WeightType)
+            raise self.error(
+                f"{name} has the type {self.unsupported[name]}; supported: {supported}"
+            )
         if name not in self.tensors:
             raise self.error(f"the tensor {name} is missing")
-        if _squeezed((found := self.tensors[name]).shape) != _squeezed(shape):
-            raise self.error(f"{name} is {list(found.shape)}, but the config implies {list(shape)}")
-        return replace(found, shape=shape)
+        tensor = self.tensors[name]
+        if _squeeze(tensor.shape) != _squeeze(shape):
+            raise self.error(
+                f"{name} is {list(tensor.shape)}, but the config implies {list(shape)}"
+            )
+        return replace(tensor, shape=shape)
 
     def has(self, name: str) -> bool:
-        return name in self.tensors or name in self.unreadable
+        return name in self.tensors or name in self.unsupported
 
     def error(self, message: str) -> CheckpointError:
         return CheckpointError(f"{self.path}: {message}")
 
 
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    """Formats disagree about outer sides of 1."""
-    return [side for side in shape[:-1] if side != 1] + [shape[-1]]
+def architecture_of(config: Mapping[str, Any]) -> str:
+    """Returns a config's `model_type` as GGUF spells it: no underscores, and no `_text` suffix."""
+    return str(config.get("model_type")).removesuffix("_text").replace("_", "")
 
 
-class Stored(NamedTuple):
-    """An array in a file. It is read, never mapped: a mapping would count as a second copy of the
-    weights, and would crash the process if the file shrank."""
+def _squeeze(shape: tuple[int, ...]) -> list[int]:
+    """Drops the leading dimensions of size 1, about which the formats disagree."""
+    return [size for size in shape[:-1] if size != 1] + [shape[-1]]
+
+
+class FileArray(NamedTuple):
+    """An array in a file.
+
+    The array is read and never mapped. A mapping would count as a second copy of the weights, and
+    would crash the process if the file shrank.
+    """
 
     file: Path
     start: int
-    end: int  # at the most
+    limit: int  # The array must end at or before this offset.
     shape: tuple[int, ...]
 
-    def tensor(self, name: str, kind: WeightType) -> Tensor:
+    def tensor(self, name: str, weight_type: WeightType) -> Tensor:
         shape = self.shape
-        if not shape or not all(0 < side <= MAX_SIDE for side in shape) or shape[-1] % kind.block:
+        has_valid_sizes = bool(shape) and all(0 < size <= MAX_DIMENSION_SIZE for size in shape)
+        if not has_valid_sizes or shape[-1] % weight_type.block:
             raise CheckpointError(
-                f"{self.file}: {name} cannot be {kind.name} of shape {list(shape)}"
+                f"{self.file}: {name} cannot be {weight_type.name} of shape {list(shape)}"
             )
-        tensor = Tensor(name, kind, shape, lambda rows: self.read(rows, kind.row_bytes(shape[-1])))
-        if self.start + tensor.nbytes > self.end:
-            raise cut_off(self.file)
+        row_bytes = weight_type.row_bytes(shape[-1])
+        tensor = Tensor(name, weight_type, shape, lambda rows: self.read(rows, row_bytes))
+        if self.start + tensor.nbytes > self.limit:
+            raise truncated_error(self.file)
         return tensor
 
     def read(self, rows: range, row_bytes: int) -> bytes:
-        offset, size = self.start + rows.start * row_bytes, len(rows) * row_bytes
-        ahead = min(READ_AHEAD, self.end - offset - size)
+        offset = self.start + rows.start * row_bytes
+        size = len(rows) * row_bytes
+        end = offset + size
+        read_ahead = min(READ_AHEAD_BYTES, self.limit - end)
         try:
             with self.file.open("rb", buffering=0) as source:
-                if ahead > 0 and hasattr(os, "posix_fadvise"):
-                    os.posix_fadvise(source.fileno(), offset + size, ahead, os.POSIX_FADV_WILLNEED)
+                if read_ahead > 0 and hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(source.fileno(), end, read_ahead, os.POSIX_FADV_WILLNEED)
                 data = os.pread(source.fileno(), size, offset)
         except OSError as error:
             raise CheckpointError(f"cannot read {self.file}: {error.strerror}") from None
-        if len(data) != size or ahead < 0:
-            raise cut_off(self.file)
+        if len(data) != size or end > self.limit:
+            raise truncated_error(self.file)
         return data
 
 
-def cut_off(file: Path) -> CheckpointError:
+Stored = FileArray  # TODO(rename)
+
+
+def truncated_error(file: Path) -> CheckpointError:
     return CheckpointError(f"{file} is cut off or damaged: download it again")

@@ -1,24 +1,32 @@
-"""A checkpoint that is not here yet: enough to plan its memory, with nothing to read."""
+"""A checkpoint with shapes and no weights, to plan memory by before a download."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from lucebox.checkpoint.base import Checkpoint
+from lucebox.checkpoint.base import MTP_PREFIX, Checkpoint
 from lucebox.engine import Tensor, WeightType
 from lucebox.errors import CheckpointError
 
 
-def _absent(*_: object) -> NoReturn:
+def _not_downloaded(*_: object) -> NoReturn:
     raise CheckpointError("the model has not been downloaded")
 
 
 class MetaCheckpoint(Checkpoint):
     @classmethod
     def of(cls, path: Path, config: Mapping[str, Any], mtp: bool = False) -> Self:
-        """With `mtp`, it has a multi-token prediction head."""
-        unread = {"mtp.fc.weight": "unknown"} if mtp else {}
-        return cls(path, path.name, "safetensors", (), config, {}, unread, _absent)
+        """Makes one from a config. With `mtp`, it claims a multi-token prediction head."""
+        return cls(
+            path=path,
+            name=path.name,
+            format="safetensors",
+            files=(),
+            config=config,
+            tensors={},
+            unsupported={f"{MTP_PREFIX}fc.weight": "unknown"} if mtp else {},
+            load_tokenizer=_not_downloaded,
+        )
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return Tensor(name, WeightType.BF16, shape, _absent)
+        return Tensor(name, WeightType.BF16, shape, _not_downloaded)

@@ -1,106 +1,154 @@
-"""Joins the pieces of NVFP4 and FP8 matrices, as ModelOpt and llm-compressor store them."""
+"""Joins the arrays of NVFP4 and FP8 matrices, as ModelOpt and llm-compressor store them."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lucebox.checkpoint.base import Stored
+from lucebox.checkpoint.base import FileArray
 from lucebox.engine import Tensor, WeightType
 
-FLOAT_TYPES = {kind.name: kind for kind in (WeightType.F32, WeightType.F16, WeightType.BF16)}
-# These serve engines that also quantise activations or the cache to the same types.
-UNNEEDED = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
+FLOAT_TYPES = {"F32": WeightType.F32, "F16": WeightType.F16, "BF16": WeightType.BF16}
+# These scales serve engines that also quantise activations or the KV cache to the same types.
+IGNORED_SUFFIXES = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
+NVFP4_GROUP = 16  # So many weights share one FP8 scale.
+ROW_SCALE_BYTES = 4  # Each of the engine's rows starts with a float32 scale.
 
 
-class Piece(NamedTuple):
+class TypedArray(NamedTuple):
+    """An array in a safetensors file, with the file's name for its type."""
+
     dtype: str
-    stored: Stored
+    data: FileArray
 
-    def floats(self) -> NDArray[np.float32]:
-        return self.stored.tensor("scale", FLOAT_TYPES[self.dtype]).to_array().ravel()
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
 
-    def byte_rows(self, rows: range) -> NDArray[np.uint8]:
-        width = self.stored.shape[-1]
-        return np.frombuffer(self.stored.read(rows, width), np.uint8).reshape(-1, width)
+    def read_floats(self) -> NDArray[np.float32]:
+        return self.data.tensor("scale", FLOAT_TYPES[self.dtype]).to_array().ravel()
+
+    def read_bytes(self, rows: range) -> NDArray[np.uint8]:
+        width = self.shape[-1]
+        return np.frombuffer(self.data.read(rows, width), np.uint8).reshape(-1, width)
 
 
-def assemble(pieces: Mapping[str, Piece]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors, and the types of those that cannot be read."""
-    left = {name: piece for name, piece in pieces.items() if not name.endswith(UNNEEDED)}
+class AssembledTensors(NamedTuple):
+    tensors: dict[str, Tensor]
+    unsupported: dict[str, str]  # This maps a tensor's name to its type.
+
+
+class PackedFormat(NamedTuple):
+    suffixes: tuple[str, ...]
+    # This takes a name and one array for each suffix. It returns None if the arrays do not fit.
+    join: Callable[..., Tensor | None]
+
+
+def assemble(arrays: Mapping[str, TypedArray]) -> AssembledTensors:
+    """Makes one tensor of each packed matrix's arrays, and one of each float array."""
+    remaining = {name: a for name, a in arrays.items() if not name.endswith(IGNORED_SUFFIXES)}
+    modules = [name.rpartition(".")[0] for name in remaining if name.endswith(".weight_scale")]
     tensors: dict[str, Tensor] = {}
-    for module in [name.rpartition(".")[0] for name in left if name.endswith(".weight_scale")]:
-        for join, suffixes in LAYOUTS:
-            names = [f"{module}.{suffix}" for suffix in suffixes]
-            parts = [left[name] for name in names if name in left]
-            if len(parts) == len(names) and (tensor := join(f"{module}.weight", *parts)):
+    for module in modules:
+        for packed_format in PACKED_FORMATS:
+            names = [f"{module}.{suffix}" for suffix in packed_format.suffixes]
+            if not all(name in remaining for name in names):
+                continue
+            parts = [remaining[name] for name in names]
+            if tensor := packed_format.join(f"{module}.weight", *parts):
                 tensors[tensor.name] = tensor
                 for name in names:
-                    del left[name]
-    unreadable = {}
-    for name, piece in left.items():
-        if piece.dtype in FLOAT_TYPES:
-            tensors[name] = piece.stored.tensor(name, FLOAT_TYPES[piece.dtype])
+                    del remaining[name]
+
+    unsupported = {}
+    for name, array in remaining.items():
+        if array.dtype in FLOAT_TYPES:
+            tensors[name] = array.data.tensor(name, FLOAT_TYPES[array.dtype])
         else:
-            unreadable[name.removesuffix("_packed")] = f"{piece.dtype} in an unknown layout"
-    return tensors, unreadable
+            unsupported[name.removesuffix("_packed")] = f"{array.dtype} in an unknown layout"
+    return AssembledTensors(tensors, unsupported)
 
 
-def _modelopt(name: str, codes: Piece, groups: Piece, scale: Piece) -> Tensor | None:
-    return _nvfp4(name, codes, groups, scale, np.positive)
-
-
-def _compressor(name: str, codes: Piece, groups: Piece, divisor: Piece) -> Tensor | None:
-    return _nvfp4(name, codes, groups, divisor, np.reciprocal)
-
-
-def _nvfp4(
-    name: str, codes: Piece, groups: Piece, scale: Piece, meaning: np.ufunc
+def _join_nvfp4(
+    name: str,
+    codes: TypedArray,
+    group_scales: TypedArray,
+    scale: TypedArray,
+    *,
+    scale_divides: bool,
 ) -> Tensor | None:
-    rows, columns = codes.stored.shape[0], 2 * codes.stored.shape[-1]
-    shapes = codes.stored.shape, groups.stored.shape
-    if (codes.dtype, groups.dtype) != ("U8", "F8_E4M3") or not _fits(scale, rows):
-        return None
-    if shapes != ((rows, columns // 2), (rows, columns // 16)) or columns % WeightType.NVFP4.block:
-        return None
-
-    def read(part: range) -> bytes:
-        # From neighbours in a byte to weights i and i + 8 of each 16.
-        first, second = np.moveaxis(codes.byte_rows(part).reshape(len(part), -1, 2, 4), 2, 0)
-        evens, odds = first & 15 | second << 4, first >> 4 | second & 0xF0
-        nibbles = np.stack([evens, odds], -1).reshape(len(part), -1, 32)
-        blocks = np.concatenate([groups.byte_rows(part).reshape(len(part), -1, 4), nibbles], -1)
-        return _with_scales(meaning(scale.floats()), rows, part, blocks)
-
-    return Tensor(name, WeightType.NVFP4, (rows, columns), read, keep_type=True)
-
-
-def _fp8(name: str, codes: Piece, scale: Piece) -> Tensor | None:
-    shape = codes.stored.shape
-    if codes.dtype != "F8_E4M3" or len(shape) != 2 or shape[1] % 4 or not _fits(scale, shape[0]):
+    n_rows = codes.shape[0]
+    n_columns = 2 * codes.shape[-1]
+    block = WeightType.NVFP4.block
+    fits = (
+        codes.dtype == "U8"
+        and codes.shape == (n_rows, n_columns // 2)
+        and group_scales.dtype == "F8_E4M3"
+        and group_scales.shape == (n_rows, n_columns // NVFP4_GROUP)
+        and _is_row_scale(scale, n_rows)
+        and n_columns % block == 0
+    )
+    if not fits:
         return None
 
-    def read(part: range) -> bytes:
-        return _with_scales(scale.floats(), shape[0], part, codes.byte_rows(part))
+    def read(rows: range) -> bytes:
+        block_scales = group_scales.read_bytes(rows).reshape(len(rows), -1, block // NVFP4_GROUP)
+        block_codes = _reorder_nibbles(codes.read_bytes(rows)).reshape(len(rows), -1, block // 2)
+        blocks = np.concatenate([block_scales, block_codes], axis=-1)
+        scales = scale.read_floats()
+        if scale_divides:
+            scales = np.reciprocal(scales)
+        return _prepend_row_scales(scales, n_rows, rows, blocks)
 
-    return Tensor(name, WeightType.FP8, shape, read, keep_type=True)
+    return Tensor(name, WeightType.NVFP4, (n_rows, n_columns), read, keep_type=True)
 
 
-def _fits(scale: Piece, rows: int) -> bool:
-    """One scale for the matrix, or one for each row."""
-    return scale.dtype in FLOAT_TYPES and scale.stored.shape in ((1,), (1, 1), (rows,), (rows, 1))
+def _reorder_nibbles(codes: NDArray[np.uint8]) -> NDArray[np.generic]:
+    """Repacks 4-bit codes from neighbours in a byte to weights i and i + 8 of each group of 16."""
+    halves = codes.reshape(len(codes), -1, 2, NVFP4_GROUP // 4)
+    first = halves[:, :, 0]
+    second = halves[:, :, 1]
+    even = (first & 0x0F) | (second << 4)
+    odd = (first >> 4) | (second & 0xF0)
+    return np.stack([even, odd], axis=-1)
 
 
-def _with_scales(
-    scales: NDArray[np.float32], rows: int, part: range, data: NDArray[np.generic]
+def _join_fp8(name: str, codes: TypedArray, scale: TypedArray) -> Tensor | None:
+    if codes.dtype != "F8_E4M3" or len(codes.shape) != 2:
+        return None
+    n_rows, n_columns = codes.shape
+    if n_columns % WeightType.FP8.block or not _is_row_scale(scale, n_rows):
+        return None
+
+    def read(rows: range) -> bytes:
+        return _prepend_row_scales(scale.read_floats(), n_rows, rows, codes.read_bytes(rows))
+
+    return Tensor(name, WeightType.FP8, codes.shape, read, keep_type=True)
+
+
+def _is_row_scale(scale: TypedArray, n_rows: int) -> bool:
+    """Tells whether an array holds one float for a whole matrix, or one for each row."""
+    return scale.dtype in FLOAT_TYPES and scale.shape in ((1,), (1, 1), (n_rows,), (n_rows, 1))
+
+
+def _prepend_row_scales(
+    scales: NDArray[np.float32], n_rows: int, rows: range, data: NDArray[np.generic]
 ) -> bytes:
-    own = np.broadcast_to(scales, rows)[part.start : part.stop].copy().view(np.uint8)
-    return np.concatenate([own.reshape(-1, 4), data.reshape(len(part), -1)], 1).tobytes()
+    row_scales = np.broadcast_to(scales, n_rows)[rows.start : rows.stop].copy()
+    headers = row_scales.view(np.uint8).reshape(-1, ROW_SCALE_BYTES)
+    return np.concatenate([headers, data.reshape(len(rows), -1)], axis=1).tobytes()
 
 
-LAYOUTS: list[tuple[Callable[..., Tensor | None], tuple[str, ...]]] = [
-    (_modelopt, ("weight", "weight_scale", "weight_scale_2")),
-    (_compressor, ("weight_packed", "weight_scale", "weight_global_scale")),
-    (_fp8, ("weight", "weight_scale")),
-]
+PACKED_FORMATS = (
+    # ModelOpt's global scale multiplies, and llm-compressor's divides.
+    PackedFormat(
+        ("weight", "weight_scale", "weight_scale_2"), partial(_join_nvfp4, scale_divides=False)
+    ),
+    PackedFormat(
+        ("weight_packed", "weight_scale", "weight_global_scale"),
+        partial(_join_nvfp4, scale_divides=True),
+    ),
+    PackedFormat(("weight", "weight_scale"), _join_fp8),
+)

@@ -1,7 +1,7 @@
 """Reads and writes the header of one safetensors file.
 
-The `safetensors` package gives no offsets and cannot write a tensor at a time, so using it would
-mean holding a second copy of the weights.
+The `safetensors` package hands out numpy arrays, and plain numpy has no BF16, the type of most
+checkpoints. The engine wants only the bytes of some rows, which the header's offsets locate.
 """
 
 from collections.abc import Iterable, Mapping
@@ -11,14 +11,15 @@ from pathlib import Path
 import orjson
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter
 
-from lucebox.checkpoint.base import cut_off
+from lucebox.checkpoint.base import truncated_error
 from lucebox.engine import Tensor
 from lucebox.errors import CheckpointError
 
-MAX_HEADER = 100_000_000  # the format's own limit
+LENGTH_BYTES = 8  # A file starts with the length of its header.
+MAX_HEADER_BYTES = 100_000_000  # The format sets this limit.
 
 
-class Entry(BaseModel):
+class SafetensorsTensorInfo(BaseModel):
     dtype: str
     shape: tuple[NonNegativeInt, ...]
     data_offsets: tuple[NonNegativeInt, NonNegativeInt]
@@ -29,33 +30,35 @@ class SafetensorsFile:
     path: Path
     size: int
     data_start: int
-    metadata: object
-    entries: dict[str, Entry]
+    tensors: dict[str, SafetensorsTensorInfo]
 
 
 def read_safetensors(path: Path) -> SafetensorsFile:
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length > MAX_HEADER:
+        length = int.from_bytes(file.read(LENGTH_BYTES), "little")
+        if length > MAX_HEADER_BYTES:
             raise CheckpointError(f"{path} is not a safetensors file")
         try:
             header = orjson.loads(file.read(length))
-            metadata = header.pop("__metadata__", None) if isinstance(header, dict) else None
-            entries = TypeAdapter(dict[str, Entry]).validate_python(header)
+            if isinstance(header, dict):
+                header.pop("__metadata__", None)
+            tensors = TypeAdapter(dict[str, SafetensorsTensorInfo]).validate_python(header)
         except ValueError:
-            raise cut_off(path) from None
-    return SafetensorsFile(path, path.stat().st_size, 8 + length, metadata, entries)
+            raise truncated_error(path) from None
+    return SafetensorsFile(path, path.stat().st_size, LENGTH_BYTES + length, tensors)
 
 
 def header_for_bytes(tensors: Iterable[Tensor], metadata: Mapping[str, str]) -> bytes:
-    """The start of a file that holds the tensors' rows as plain bytes, one after another."""
+    """Returns the start of a file that holds the tensors' rows as plain bytes, in order."""
     header: dict[str, object] = {"__metadata__": metadata}
     start = 0
     for tensor in tensors:
+        end = start + tensor.nbytes
         header[tensor.name] = {
             "dtype": "U8",
             "shape": [tensor.rows, tensor.row_bytes],
-            "data_offsets": [start, start := start + tensor.nbytes],
+            "data_offsets": [start, end],
         }
+        start = end
     text = orjson.dumps(header)
-    return len(text).to_bytes(8, "little") + text
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text

@@ -1,4 +1,4 @@
-"""Text to token ids, and token ids to bytes."""
+"""Turns text into token ids, and token ids into bytes."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -9,34 +9,11 @@ import tokenizers
 
 from lucebox.errors import CheckpointError
 
-# Checkpoints often declare only one of the tokens that end a turn.
-TURN_ENDS = (
-    *("<|im_end|>", "<|endoftext|>"),
-    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
-    *("<turn|>", "<eos>", "<|tool_response>"),
-    "</assistant>",
-)
+TOKENIZER_BYTES_PER_TOKEN = 900  # A loaded tokenizer takes this much memory per vocabulary entry.
 
+# Vocabularies in SentencePiece's style write a space as this character, and a raw byte as <0xNN>.
+METASPACE = "\u2581"
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-
-
-@cache
-def _byte_alphabet() -> dict[str, bytes]:
-    """Byte-level vocabularies spell printable bytes as themselves and the rest from U+0100 on."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(0x100)) - set(printable))
-    alphabet = {chr(byte): bytes([byte]) for byte in printable}
-    return alphabet | {chr(0x100 + index): bytes([byte]) for index, byte in enumerate(others)}
-
-
-def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_bos: bool) -> list[int]:
-    # Unlike `encode`, this releases the GIL and computes no offsets.
-    (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_bos)
-    ids: list[int] = encoding.ids
-    return ids
-
-
-TOKENIZER_BYTES_PER_TOKEN = 900  # the memory that a loaded tokenizer takes, by vocabulary size
 
 
 class Tokenizer:
@@ -48,52 +25,84 @@ class Tokenizer:
         templates: Mapping[str, str],
         named_tokens: Mapping[str, str],
         stop_tokens: Iterable[int],
-        family: str | None = None,
+        end_tokens: Iterable[str] = (),
+        pre_tokenizer_name: str | None = None,
     ) -> None:
-        try:
-            self._inner = tokenizers.Tokenizer.from_buffer(definition)
-        except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(f"{source}: the tokenizer is damaged: {error}") from None
-        self._inner.no_padding()
-        self._inner.no_truncation()
-        self._byte_level = "ByteLevel" in repr(self._inner.decoder)
-        # The same vocabulary, shared and not copied, but blind to added tokens.
-        self._plain = tokenizers.Tokenizer(self._inner.model)
-        self._plain.normalizer = self._inner.normalizer
-        self._plain.pre_tokenizer = self._inner.pre_tokenizer
-        added = self._inner.get_added_tokens_decoder()
-        self._added_text: dict[int, str] = {token: t.content for token, t in added.items()}
+        """Loads `definition`, which is the content of a tokenizer.json.
 
-        self.templates = templates  # by name; most checkpoints have only "default"
-        self.named_tokens = named_tokens  # such as bos_token, for templates
-        self.family = family
-        self.size: int = max([self._inner.get_vocab_size(False), *(token + 1 for token in added)])
+        Those of `end_tokens` that are among its added tokens join `stop_tokens`.
+        """
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(definition)
+        except Exception as error:  # The library raises nothing narrower.
+            raise CheckpointError(f"{source}: the tokenizer is damaged: {error}") from None
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._is_byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
+        # This one shares the vocabulary without copying it, but knows no added tokens.
+        self._plain = tokenizers.Tokenizer(self._tokenizer.model)
+        self._plain.normalizer = self._tokenizer.normalizer
+        self._plain.pre_tokenizer = self._tokenizer.pre_tokenizer
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._added_text: dict[int, str] = {token: info.content for token, info in added.items()}
+
+        self.templates = templates  # Most checkpoints have only the one named "default".
+        self.named_tokens = named_tokens  # Chat templates use these names, such as `bos_token`.
+        self.pre_tokenizer_name = pre_tokenizer_name  # Only a GGUF file names its pre-tokenizer.
+        base_size = self._tokenizer.get_vocab_size(with_added_tokens=False)
+        self.size: int = max(base_size, max(added, default=-1) + 1)
         self.added_tokens = {text: token for token, text in self._added_text.items()}
-        self.special_tokens = frozenset(token for token, t in added.items() if t.special)
-        self.space_eaters = frozenset(t.content for t in added.values() if t.lstrip)
-        ends = map(self.added_tokens.get, (*TURN_ENDS, named_tokens.get("eos_token", "")))
-        self.stop_tokens = frozenset([*stop_tokens, *(end for end in ends if end is not None)])
+        self.special_tokens = frozenset(token for token, info in added.items() if info.special)
+        # These added tokens absorb the white space to their left.
+        self.lstrip_tokens = frozenset(info.content for info in added.values() if info.lstrip)
+        end_texts = (*end_tokens, named_tokens.get("eos_token", ""))
+        end_ids = [self.added_tokens[text] for text in end_texts if text in self.added_tokens]
+        self.stop_tokens = frozenset([*stop_tokens, *end_ids])
+
+        self.family = pre_tokenizer_name  # TODO(rename)
+        self.space_eaters = self.lstrip_tokens  # TODO(rename)
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
-        """`add_bos` lets the model have its opening token, if it wants one."""
-        return _encode(self._inner, text, add_bos)
+        """Encodes text. With `add_bos`, a model that uses a BOS token gets it first."""
+        return _encode(self._tokenizer, text, add_bos)
 
     def encode_plain(self, text: str) -> list[int]:
-        """Spells out even text that looks like a special token."""
-        return _encode(self._plain, text, False)
+        """Encodes text as ordinary tokens, even where it looks like a special token."""
+        return _encode(self._plain, text, add_bos=False)
 
-    def spellings(self, count: int) -> list[str | None]:
-        """Of the first tokens, to compare vocabularies by."""
-        return [self._inner.id_to_token(token) for token in range(count)]
+    def token_strings(self, count: int) -> list[str | None]:
+        """Returns the first `count` entries of the vocabulary, to compare it with another."""
+        return [self._tokenizer.id_to_token(token) for token in range(count)]
+
+    spellings = token_strings  # TODO(rename)
 
     def token_bytes(self, token: int) -> bytes:
-        """May be part of a character, and is empty for an id that only pads the embeddings."""
+        """Returns a token's bytes, which may be part of a character.
+
+        An id that only pads the embedding matrix has none.
+        """
         if token in self._added_text:
             return self._added_text[token].encode()
-        piece: str = self._inner.id_to_token(token) or ""
-        if self._byte_level:
+        text: str = self._tokenizer.id_to_token(token) or ""
+        if self._is_byte_level:
             alphabet = _byte_alphabet()
-            return b"".join(alphabet.get(letter) or letter.encode() for letter in piece)
-        if match := BYTE_TOKEN.fullmatch(piece):
+            return b"".join(alphabet.get(letter) or letter.encode() for letter in text)
+        if match := BYTE_TOKEN.fullmatch(text):
             return bytes.fromhex(match[1])
-        return piece.replace("\u2581", " ").encode()
+        return text.replace(METASPACE, " ").encode()
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_bos: bool) -> list[int]:
+    # Unlike `encode`, this call releases the GIL and computes no offsets.
+    (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_bos)
+    ids: list[int] = encoding.ids
+    return ids
+
+
+@cache
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level vocabularies spell printable bytes as themselves and the rest from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(0x100)) - set(printable))
+    alphabet = {chr(byte): bytes([byte]) for byte in printable}
+    return alphabet | {chr(0x100 + index): bytes([byte]) for index, byte in enumerate(others)}

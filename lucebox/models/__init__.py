@@ -1,15 +1,15 @@
-"""Architectures. Each describes its forward pass once; the engine knows none of them."""
+"""Model families. Each describes its forward pass once, and the engine knows none of them."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from lucebox.checkpoint import Checkpoint, open_checkpoint
+from lucebox.checkpoint import Checkpoint, read_checkpoint
 from lucebox.engine import Graph
-from lucebox.models.architectures import ARCHITECTURES, family_of, network_for
+from lucebox.models.architectures import ARCHITECTURES, CONVENTIONS, family_of, network_for
 from lucebox.models.config import DecoderConfig
-from lucebox.models.drafters import DFlash, DraftModel, Mtp, SmallModel, is_dflash
+from lucebox.models.drafters import PREFIX, DFlash, DraftModel, SmallModel, is_dflash
 from lucebox.models.family import ChatDefaults, Family
 from lucebox.models.network import Network
-from lucebox.models.qwen35 import Qwen35
 
 __all__ = [
     "ARCHITECTURES",
@@ -23,7 +23,7 @@ __all__ = [
 
 
 class ModelGraph(NamedTuple):
-    """The graph's first pass is the model's, and any others are its drafter's."""
+    """A model's graph, whose first pass is the model's own and whose others are for drafting."""
 
     checkpoint: Checkpoint
     config: DecoderConfig
@@ -31,23 +31,41 @@ class ModelGraph(NamedTuple):
     draft_model: DraftModel | None
 
 
+def open_checkpoint(path: Path, name: str | None = None, *, mtp: bool = False) -> Checkpoint:
+    """Opens a safetensors folder or a GGUF file. Only headers are read.
+
+    Without `mtp`, a multi-token prediction head is treated as if it were not there.
+    """
+    return read_checkpoint(path, name, CONVENTIONS, mtp=mtp)
+
+
 def build_graph(
     checkpoint: Checkpoint, draft: Checkpoint | None = None, draft_window: int | None = None
 ) -> ModelGraph:
-    """Without `draft`, a checkpoint that was opened with its MTP head drafts with that."""
-    net = network_for(checkpoint)
-    draft_model = _rider(net, draft, draft_window)
-    h = net.backbone(draft_model.after_layer) if draft_model else net.backbone()
+    """Builds the graph of a model and its draft model.
+
+    Without `draft`, a checkpoint that was opened with its MTP head drafts with that head.
+    """
+    network = network_for(checkpoint)
+    draft_model = _draft_model_for(network, draft, draft_window)
     if draft_model:
-        draft_model.after_backbone(h)
-    net.graph.sample(net.logits(h))
-    net.refuse_unused_tensors()
+        hidden = network.backbone(draft_model.after_layer)
+        draft_model.after_backbone(hidden)
+    else:
+        hidden = network.backbone()
+    network.graph.sample(network.logits(hidden))
+    network.refuse_unused_tensors()
     if draft_model:
         draft_model.add_passes()
-    return ModelGraph(checkpoint, net.config, net.graph, draft_model)
+    return ModelGraph(checkpoint, network.config, network.graph, draft_model)
 
 
-def _rider(net: Network[Any], draft: Checkpoint | None, window: int | None) -> DraftModel | None:
+def _draft_model_for(
+    target: Network[Any], draft: Checkpoint | None, window: int | None
+) -> DraftModel | None:
+    if draft and is_dflash(draft.config):
+        return DFlash(target, draft, window)
     if draft:
-        return DFlash(net, draft, window) if is_dflash(draft) else SmallModel(net, draft)
-    return Mtp(net) if isinstance(net, Qwen35) and net.checkpoint.has("mtp.fc.weight") else None
+        return SmallModel(network_for(draft, target.graph, PREFIX))
+    mtp_head = family_of(target.checkpoint).mtp_head
+    return mtp_head(target) if mtp_head else None

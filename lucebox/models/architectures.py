@@ -1,10 +1,14 @@
 """The registry of supported model families."""
 
+import operator
+from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
-from lucebox.checkpoint import Checkpoint
+from lucebox.checkpoint import Checkpoint, Conventions, Layout, architecture_of
 from lucebox.engine import Graph
 from lucebox.models import gemma4, laguna, llama, qwen, qwen35, smollm3
+from lucebox.models.drafters import dflash
 from lucebox.models.family import Family
 from lucebox.models.network import Network
 
@@ -23,13 +27,29 @@ ARCHITECTURES = {name: family for family in FAMILIES for name in family.architec
 def family_of(checkpoint: Checkpoint) -> Family:
     """Returns the checkpoint's family, or raises a CheckpointError that lists the known ones."""
     if checkpoint.architecture not in ARCHITECTURES:
-        found = checkpoint.config.get("model_type")
+        model_type = checkpoint.config.get("model_type")
         known = ", ".join(ARCHITECTURES)
-        raise checkpoint.error(f"the architecture '{found}' is not supported ({known} are)")
+        raise checkpoint.error(f"the architecture '{model_type}' is not supported ({known} are)")
     return ARCHITECTURES[checkpoint.architecture]
 
 
 def network_for(
-    checkpoint: Checkpoint, graph: Graph | None = None, prefix: str = ""
+    checkpoint: Checkpoint, graph: Graph | None = None, namespace: str = ""
 ) -> Network[Any]:
-    return family_of(checkpoint).network(checkpoint, graph, prefix)
+    return family_of(checkpoint).network(checkpoint, graph, namespace)
+
+
+def _layout_for(config: Mapping[str, Any]) -> Layout:
+    """Returns a checkpoint's layout. An unknown architecture opens, and `family_of` refuses it."""
+    if dflash.is_dflash(config):
+        return dflash.LAYOUT
+    family = ARCHITECTURES.get(architecture_of(config))
+    return family.layout if family else Layout()
+
+
+# Fine-tunes often take another family's vocabulary or chat format, so every family's tokenizer
+# rules apply to every checkpoint.
+CONVENTIONS = Conventions(
+    layout_for=_layout_for,
+    tokenizer=reduce(operator.or_, (family.tokenizer for family in FAMILIES)),
+)

@@ -1,110 +1,120 @@
-"""The blocks that layers are composed from. Each names its tensors and their shapes."""
+"""The blocks that layers are composed of. Each names its tensors and states their shapes."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from lucebox.engine import Activation, KvCacheSpec, Tensor, Value
+from lucebox.models.config import AttentionShape
 from lucebox.models.network import Network
 
-Net = Network[Any]
+
+def qkv_weights(net: Network[Any], prefix: str, shape: AttentionShape) -> list[Tensor]:
+    q_proj = net.weight(f"{prefix}.q_proj", shape.n_heads * shape.head_dim, net.config.hidden_size)
+    return [q_proj, *kv_weights(net, prefix, shape)]
 
 
-class Heads(NamedTuple):
-    queries: int
-    keys: int
-    size: int
-
-
-def heads_of(net: Net, index: int) -> Heads:
-    queries, keys = net.config.head_counts(index)
-    return Heads(queries, keys, net.config.head_dim)
-
-
-def qkv_weights(net: Net, at: str, heads: Heads) -> list[Tensor]:
-    counts, width = {"q": heads.queries, "k": heads.keys, "v": heads.keys}, net.config.hidden_size
-    return [net.weight(f"{at}.{x}_proj", n * heads.size, width) for x, n in counts.items()]
-
-
-def turned(net: Net, x: Value, norm: str, angles: Value, head_dim: int) -> Value:
-    """Queries or keys, with a norm on each head and then RoPE."""
-    x = net.norm(x, norm, head_dim)
-    net.graph.rope(x, angles, head_dim)
-    return x
+def kv_weights(net: Network[Any], prefix: str, shape: AttentionShape) -> list[Tensor]:
+    kv_dim = shape.n_kv_heads * shape.head_dim
+    return [
+        net.weight(f"{prefix}.k_proj", kv_dim, net.config.hidden_size),
+        net.weight(f"{prefix}.v_proj", kv_dim, net.config.hidden_size),
+    ]
 
 
 def attention(
-    net: Net, q: Value, k: Value, v: Value, head_dim: int, window: int = 0, scale: float = 0
+    net: Network[Any],
+    q: Value,
+    k: Value,
+    v: Value,
+    head_dim: int,
+    *,
+    window: int = 0,
+    scale: float | None = None,
 ) -> Value:
+    """Stores `k` and `v` in a new KV cache, and attends to it. A `window` of 0 sees everything."""
+    if scale is None:
+        scale = head_dim**-0.5
     cache = net.graph.kv_cache(KvCacheSpec(k.width // head_dim, head_dim, window))
     net.graph.store_kv(cache, k, v)
-    return net.graph.attention(cache, q, scale or head_dim**-0.5)
+    return net.graph.attention(cache, q, scale)
 
 
 def mlp(
-    net: Net,
+    net: Network[Any],
     x: Value,
-    at: str,
-    inner: int,
+    prefix: str,
+    intermediate_size: int,
     *,
     residual: Value | None = None,
-    f: Activation = Activation.SILU,
+    activation: Activation = Activation.SILU,
 ) -> Value:
-    gate, up = (net.weight(f"{at}.{name}_proj", inner, x.width) for name in ("gate", "up"))
-    hidden = net.graph.glu(x, gate, up, f)
-    if not residual:
-        return net.linear(hidden, f"{at}.down_proj", x.width)
-    net.add_linear(residual, hidden, f"{at}.down_proj")
+    """Applies a gated MLP. With `residual`, the output is added to that value in place."""
+    gate_proj = net.weight(f"{prefix}.gate_proj", intermediate_size, x.width)
+    up_proj = net.weight(f"{prefix}.up_proj", intermediate_size, x.width)
+    hidden = net.graph.glu(x, gate_proj, up_proj, activation)
+    if residual is None:
+        return net.linear(hidden, f"{prefix}.down_proj", x.width)
+    net.add_linear(residual, hidden, f"{prefix}.down_proj")
     return residual
 
 
-def exact_weight(net: Net, at: str, *shape: int) -> Tensor:
-    """For a small matrix that makes decisions, which `--quant` leaves alone."""
-    return replace(net.weight(at, *shape), keep_type=True)
-
-
-def route(
-    net: Net,
+def router(
+    net: Network[Any],
     x: Value,
-    at: str,
-    f: Activation = Activation.SOFTMAX,
+    prefix: str,
+    activation: Activation = Activation.SOFTMAX,
     *,
     biases: Tensor | None = None,
     scales: Tensor | None = None,
     normalize: bool = True,
 ) -> Value:
-    count, used = net.config.num_experts, net.config.num_experts_per_tok
-    (logits,) = net.graph.matmul(x, exact_weight(net, at, count, x.width))
-    biases, scales = biases or net.constant(0, count), scales or net.constant(1, count)
-    return net.graph.route(logits, used, f, biases, scales, normalize)
+    """Returns each row's top-k experts and their weights, for `experts`."""
+    n_experts = net.config.num_experts
+    top_k = net.config.num_experts_per_tok
+    (logits,) = net.graph.matmul(x, net.unquantized_weight(prefix, n_experts, x.width))
+    biases = biases or net.constant(0, n_experts)
+    scales = scales or net.constant(1, n_experts)
+    return net.graph.route(logits, top_k, activation, biases, scales, normalize)
 
 
 def experts(
-    net: Net,
+    net: Network[Any],
     x: Value,
-    chosen: Value,
-    at: str,
+    routing: Value,
+    prefix: str,
     *,
     residual: Value | None = None,
-    f: Activation = Activation.SILU,
+    activation: Activation = Activation.SILU,
 ) -> Value:
-    inner = net.config.moe_intermediate_size
-    shapes = {"gate": (inner, x.width), "up": (inner, x.width), "down": (x.width, inner)}
-    matrices = [_stack(net, at, name, *shape) for name, shape in shapes.items()]
-    return net.graph.experts(x, chosen, matrices, f, residual)
+    """Applies the routed experts. With `residual`, the output is added to that value in place."""
+    intermediate_size = net.config.moe_intermediate_size
+    matrices = [
+        _stack_experts(net, prefix, "gate_proj", intermediate_size, x.width),
+        _stack_experts(net, prefix, "up_proj", intermediate_size, x.width),
+        _stack_experts(net, prefix, "down_proj", x.width, intermediate_size),
+    ]
+    return net.graph.experts(x, routing, matrices, activation, residual)
 
 
-def _stack(net: Net, at: str, name: str, rows: int, columns: int) -> Tensor:
-    """Experts come one by one, in a stack, or with gate and up rows fused."""
-    count, has = net.config.num_experts, net.checkpoint.has
-    if has(f"{at}.0.{name}_proj.weight"):
-        singles = (net.weight(f"{at}.{e}.{name}_proj", rows, columns) for e in range(count))
-        parts = [(tensor, range(rows)) for tensor in singles]
-    elif name != "down" and has(f"{at}.gate_up_proj"):
-        fused = net.tensor(f"{at}.gate_up_proj", count, 2 * rows, columns)
-        starts = range(rows * (name == "up"), fused.rows, 2 * rows)
+def _stack_experts(net: Network[Any], prefix: str, name: str, rows: int, columns: int) -> Tensor:
+    """Returns one projection of all experts as a single matrix.
+
+    A checkpoint holds experts one by one, stacked, or stacked with gate and up rows fused.
+    """
+    n_experts = net.config.num_experts
+    if net.checkpoint.has(f"{prefix}.0.{name}.weight"):
+        parts = [
+            (net.weight(f"{prefix}.{expert}.{name}", rows, columns), range(rows))
+            for expert in range(n_experts)
+        ]
+    elif name != "down_proj" and net.checkpoint.has(f"{prefix}.gate_up_proj"):
+        fused = net.tensor(f"{prefix}.gate_up_proj", n_experts, 2 * rows, columns)
+        first_row = rows if name == "up_proj" else 0
+        starts = range(first_row, fused.rows, 2 * rows)
         parts = [(fused, range(start, start + rows)) for start in starts]
     else:
-        parts = [(net.tensor(f"{at}.{name}_proj", count, rows, columns), range(count * rows))]
-    if len({tensor.type for tensor, _ in parts}) > 1:
-        raise net.checkpoint.error(f"experts of different types in {at} are not supported")
-    return Tensor.gathered(f"{parts[0][0].name} as {name}_proj.weight", parts)
+        stacked = net.tensor(f"{prefix}.{name}", n_experts, rows, columns)
+        parts = [(stacked, range(n_experts * rows))]
+    tensors = [tensor for tensor, _ in parts]
+    if len({tensor.type for tensor in tensors}) > 1:
+        raise net.checkpoint.error(f"experts of different types in {prefix} are not supported")
+    return Tensor.gathered(f"{tensors[0].name} as {name}.weight", parts)

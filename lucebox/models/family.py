@@ -1,8 +1,11 @@
 """The record that holds all that is known of one model family."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
+from lucebox.checkpoint import Layout, TokenizerRules
+from lucebox.models.drafters import DraftModel
 from lucebox.models.network import Network
 
 
@@ -30,6 +33,11 @@ class ChatDefaults:
 
 @dataclass(frozen=True)
 class Family:
-    architectures: tuple[str, ...]  # The names are GGUF's, as in `Checkpoint.architecture`.
+    architectures: tuple[str, ...]  # These are values of `Checkpoint.architecture`.
     network: type[Network[Any]]
+    layout: Layout = field(default_factory=Layout)
+    tokenizer: TokenizerRules = field(default_factory=TokenizerRules)
     chat: ChatDefaults = ChatDefaults()
+    # This takes the family's network, and returns its multi-token prediction head if the
+    # checkpoint has one.
+    mtp_head: Callable[[Any], DraftModel | None] | None = None

@@ -1,50 +1,61 @@
 """Gemma 4, 31B and 26B-A4B: five sliding layers to one full one, and experts beside the MLP."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import BaseModel, PositiveFloat
 
+from lucebox.checkpoint import Layout, TokenizerRules
+from lucebox.checkpoint.pre_tokenizers import PreTokenizer
+from lucebox.checkpoint.tokenizer import METASPACE
 from lucebox.engine import Activation, Value
 from lucebox.models import blocks
-from lucebox.models.config import DecoderConfig, RopeConfig, Size
+from lucebox.models.config import AttentionShape, DecoderConfig, PositiveSize, RopeConfig
 from lucebox.models.family import ChatDefaults, Family
 from lucebox.models.network import EMBEDDING, Network
 
-
-class Override(BaseModel, extra="forbid"):
-    head_dim: Size | None = None
-    num_key_value_heads: Size | None = None
+FULL_ATTENTION_INTERVAL = 6  # This applies to a config that lists no layer types.
 
 
-class Config(DecoderConfig):
+class Gemma4LayerConfig(BaseModel, extra="forbid"):
+    head_dim: PositiveSize | None = None
+    num_key_value_heads: PositiveSize | None = None
+
+
+class Gemma4Config(DecoderConfig):
     tie_word_embeddings: bool = True
-    sliding_window: Size
+    sliding_window: PositiveSize
     sliding_rope: RopeConfig
-    global_head_dim: Size = 512
-    num_global_key_value_heads: Size | None = None
-    per_layer_config: dict[int, Override] | None = None  # what transformers saves those two as
-    attention_k_eq_v: bool | None = None  # GGUF tells by leaving out V
-    enable_moe_block: bool = True  # if there are experts
+    global_head_dim: PositiveSize = 512
+    num_global_key_value_heads: PositiveSize | None = None
+    # transformers saves this in place of the two keys above.
+    per_layer_config: dict[int, Gemma4LayerConfig] | None = None
+    attention_k_eq_v: bool | None = None  # GGUF has no such key, and leaves out `v_proj` instead.
+    enable_moe_block: bool = True  # This matters only if there are experts.
     final_logit_softcapping: PositiveFloat | None = None
 
     def is_sliding(self, index: int) -> bool:
         if index == self.num_hidden_layers - 1:
             return False
-        return self.layer_types[index] == "sliding_attention" if self.layer_types else index % 6 < 5
+        if self.layer_types:
+            return self.layer_types[index] == "sliding_attention"
+        return (index + 1) % FULL_ATTENTION_INTERVAL != 0
 
-    def heads(self, index: int) -> blocks.Heads:
-        queries, keys = self.head_counts(index)
+    def attention_shape(self, index: int) -> AttentionShape:
+        n_heads, n_kv_heads, head_dim = super().attention_shape(index)
         if self.per_layer_config is not None:
-            own = self.per_layer_config.get(index, Override())
-            return blocks.Heads(
-                queries, own.num_key_value_heads or keys, own.head_dim or self.head_dim
-            )
-        if self.is_sliding(index):
-            return blocks.Heads(queries, keys, self.head_dim)
-        global_keys = self.attention_k_eq_v and self.num_global_key_value_heads
-        return blocks.Heads(queries, global_keys or keys, self.global_head_dim)
+            layer = self.per_layer_config.get(index, Gemma4LayerConfig())
+            n_kv_heads = layer.num_key_value_heads or n_kv_heads
+            head_dim = layer.head_dim or head_dim
+        elif not self.is_sliding(index):
+            head_dim = self.global_head_dim
+            if self.attention_k_eq_v and self.num_global_key_value_heads:
+                n_kv_heads = self.num_global_key_value_heads
+        return AttentionShape(n_heads, n_kv_heads, head_dim)
 
 
-class Gemma4(Network[Config]):
-    config_type = Config
+class Gemma4(Network[Gemma4Config]):
+    config_type = Gemma4Config
     fixed = {
         "hidden_activation": "gelu_pytorch_tanh",
         "attention_bias": False,
@@ -53,56 +64,122 @@ class Gemma4(Network[Config]):
         "use_bidirectional_attention": "vision",
     }
 
-    def embed(self, at: str = EMBEDDING) -> Value:
-        x = super().embed(at)
+    def embed(self, prefix: str = EMBEDDING) -> Value:
+        x = super().embed(prefix)
         self.graph.scale(x, self.constant(x.width**0.5))
         return x
 
-    def layer(self, x: Value, index: int, at: str) -> None:
-        h = self.attention(self.norm(x, f"{at}.input_layernorm"), index, f"{at}.self_attn")
-        self.graph.add(x, self.norm(h, f"{at}.post_attention_layernorm"))
+    def layer(self, x: Value, index: int, prefix: str) -> None:
+        config = self.config
+        h = self.norm(x, f"{prefix}.input_layernorm")
+        h = self.attention(h, index, f"{prefix}.self_attn")
+        self.graph.add(x, self.norm(h, f"{prefix}.post_attention_layernorm"))
 
-        h = self.norm(x, f"{at}.pre_feedforward_layernorm")
-        h = blocks.mlp(self, h, f"{at}.mlp", self.config.intermediate_size, f=Activation.GELU)
-        if self.config.num_experts and self.config.enable_moe_block:
-            h = self.norm(h, f"{at}.post_feedforward_layernorm_1")
-            self.graph.add(h, self.norm(self.experts(x, at), f"{at}.post_feedforward_layernorm_2"))
-        self.graph.add(x, self.norm(h, f"{at}.post_feedforward_layernorm"))
-        self.graph.scale(x, self.tensor(f"{at}.layer_scalar", 1))
-
-    def attention(self, x: Value, index: int, at: str) -> Value:
-        config, is_sliding = self.config, self.config.is_sliding(index)
-        queries, keys, size = config.heads(index)
-        shares = config.attention_k_eq_v
-        if shares is None:
-            shares = not self.checkpoint.has(f"{at}.v_proj.weight")
-        counts = {"q": queries, "k": keys} | ({} if shares and not is_sliding else {"v": keys})
-        weights = (
-            self.weight(f"{at}.{name}_proj", n * size, x.width) for name, n in counts.items()
+        h = self.norm(x, f"{prefix}.pre_feedforward_layernorm")
+        h = blocks.mlp(
+            self, h, f"{prefix}.mlp", config.intermediate_size, activation=Activation.GELU
         )
-        q, k, *own = self.graph.matmul(x, *weights)
-        v = self.graph.rms_norm(own[0] if own else k, self.constant(1, size), config.rms_norm_eps)
+        if config.num_experts and config.enable_moe_block:
+            h = self.norm(h, f"{prefix}.post_feedforward_layernorm_1")
+            routed = self.moe(x, prefix)
+            self.graph.add(h, self.norm(routed, f"{prefix}.post_feedforward_layernorm_2"))
+        self.graph.add(x, self.norm(h, f"{prefix}.post_feedforward_layernorm"))
+        self.graph.scale(x, self.tensor(f"{prefix}.layer_scalar", 1))
 
-        rope = config.sliding_rope if is_sliding else config.rope_parameters
-        angles = self.angles(rope, size, divisors=not is_sliding)
-        q = blocks.turned(self, q, f"{at}.q_norm", angles, size)
-        k = blocks.turned(self, k, f"{at}.k_norm", angles, size)
-        h = blocks.attention(self, q, k, v, size, config.sliding_window * is_sliding, scale=1)
-        return self.linear(h, f"{at}.o_proj", x.width)
+    def attention(self, x: Value, index: int, prefix: str) -> Value:
+        config = self.config
+        shape = config.attention_shape(index)
+        head_dim = shape.head_dim
+        if self._keys_are_values(index, prefix):
+            q_proj = self.weight(f"{prefix}.q_proj", shape.n_heads * head_dim, x.width)
+            k_proj = self.weight(f"{prefix}.k_proj", shape.n_kv_heads * head_dim, x.width)
+            q, k = self.graph.matmul(x, q_proj, k_proj)
+            v = k
+        else:
+            q, k, v = self.graph.matmul(x, *blocks.qkv_weights(self, prefix, shape))
+        v = self.graph.rms_norm(v, self.constant(1, head_dim), config.rms_norm_eps)
 
-    def experts(self, x: Value, at: str) -> Value:
-        gains = self.tensor(f"{at}.router.scale", x.width).mapped(lambda w: w / len(w) ** 0.5)
-        scales = self.tensor(f"{at}.router.per_expert_scale", self.config.num_experts)
-        h = self.graph.rms_norm(x, gains, self.config.rms_norm_eps)
-        chosen = blocks.route(self, h, f"{at}.router.proj", scales=scales)
-        h = self.norm(x, f"{at}.pre_feedforward_layernorm_2")
-        return blocks.experts(self, h, chosen, f"{at}.experts", f=Activation.GELU)
+        if config.is_sliding(index):
+            window = config.sliding_window
+            rope = self.rope(config.sliding_rope, head_dim, use_freq_factors=False)
+        else:
+            window = 0
+            rope = self.rope(config.rope_parameters, head_dim)
+        q = rope(self.norm(q, f"{prefix}.q_norm", head_dim))
+        k = rope(self.norm(k, f"{prefix}.k_norm", head_dim))
+        h = blocks.attention(self, q, k, v, head_dim, window=window, scale=1)
+        return self.linear(h, f"{prefix}.o_proj", x.width)
 
-    def logits(self, x: Value, at: str | None = None) -> Value:
-        logits = super().logits(x, at)
-        if cap := self.config.final_logit_softcapping:
-            self.graph.softcap(logits, cap)
+    def _keys_are_values(self, index: int, prefix: str) -> bool:
+        if self.config.is_sliding(index):
+            return False
+        if self.config.attention_k_eq_v is None:
+            return not self.checkpoint.has(f"{prefix}.v_proj.weight")
+        return self.config.attention_k_eq_v
+
+    def moe(self, x: Value, prefix: str) -> Value:
+        router_scale = self.tensor(f"{prefix}.router.scale", x.width)
+        norm_weight = router_scale.mapped(lambda w: w / len(w) ** 0.5)
+        expert_scales = self.tensor(f"{prefix}.router.per_expert_scale", self.config.num_experts)
+        h = self.graph.rms_norm(x, norm_weight, self.config.rms_norm_eps)
+        routing = blocks.router(self, h, f"{prefix}.router.proj", scales=expert_scales)
+        h = self.norm(x, f"{prefix}.pre_feedforward_layernorm_2")
+        return blocks.experts(self, h, routing, f"{prefix}.experts", activation=Activation.GELU)
+
+    def logits(self, x: Value, prefix: str | None = None) -> Value:
+        logits = super().logits(x, prefix)
+        if self.config.final_logit_softcapping:
+            self.graph.softcap(logits, self.config.final_logit_softcapping)
         return logits
 
 
-GEMMA4 = Family(("gemma4",), Gemma4, ChatDefaults(max_tokens=16384, thinks_before_tool_calls=True))
+def _derive_gguf_config(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """GGUF's plain head size is that of the full layers, and config.json's is the sliding ones'."""
+    if not keys.get("attention.key_length_swa"):
+        return {}
+    return {
+        "head_dim": keys["attention.key_length_swa"],
+        "global_head_dim": keys.get("attention.key_length"),
+    }
+
+
+SPACE_NORMALIZER = {"type": "Replace", "pattern": {"String": " "}, "content": METASPACE}
+
+GEMMA4 = Family(
+    architectures=("gemma4",),
+    network=Gemma4,
+    layout=Layout(
+        gguf_config_keys={
+            "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+            "final_logit_softcapping": "final_logit_softcapping",
+            "attention.shared_kv_layers": "num_kv_shared_layers",
+        },
+        derive_gguf_config=_derive_gguf_config,
+        gguf_layer_names={
+            "ffn_norm": "pre_feedforward_layernorm",
+            "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+            "post_ffw_norm": "post_feedforward_layernorm",
+            "post_ffw_norm_1": "post_feedforward_layernorm_1",
+            "post_ffw_norm_2": "post_feedforward_layernorm_2",
+            "ffn_gate_exps.weight": "experts.gate_proj",
+            "ffn_up_exps.weight": "experts.up_proj",
+            "ffn_gate_up_exps.weight": "experts.gate_up_proj",
+            "ffn_down_exps.weight": "experts.down_proj",
+            "ffn_gate_inp.weight": "router.proj.weight",
+            "ffn_gate_inp.scale": "router.scale",
+            "ffn_down_exps.scale": "router.per_expert_scale",
+            "layer_output_scale.weight": "layer_scalar",
+        },
+        # The first published checkpoints keep their experts under `moe`.
+        safetensors_renames={r"\.moe\.(experts\.)?": ".experts."},
+    ),
+    tokenizer=TokenizerRules(
+        end_tokens=("<turn|>", "<eos>", "<|tool_response>"),
+        gguf_pre_tokenizers={"gemma4": PreTokenizer([], normalizer=SPACE_NORMALIZER)},
+        gguf_models={
+            "gemma4": {"tokenizer.ggml.pre": "gemma4", "tokenizer.ggml.add_bos_token": True}
+        },
+    ),
+    # Gemma 4 calls tools badly unless it thinks first.
+    chat=ChatDefaults(max_tokens=16384, thinks_before_tool_calls=True),
+)

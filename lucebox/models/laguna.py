@@ -4,73 +4,107 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat
 
+from lucebox.checkpoint import Layout, TokenizerRules
+from lucebox.checkpoint.pre_tokenizers import PreTokenizer, gpt4_split, regex_split
 from lucebox.engine import Activation, Value
 from lucebox.models import blocks
-from lucebox.models.config import DecoderConfig, RopeConfig, Size
+from lucebox.models.config import DecoderConfig, PositiveSize, RopeConfig
 from lucebox.models.family import ChatDefaults, Family
 from lucebox.models.network import Network
 
+FULL_ATTENTION_INTERVAL = 4  # This applies to a config that lists no layer types.
+GGUF_SIGMOID_GATING = 2
 
-class Config(DecoderConfig):
-    sliding_window: Size
+
+class LagunaConfig(DecoderConfig):
+    sliding_window: PositiveSize
     sliding_rope: RopeConfig
     mlp_layer_types: tuple[Literal["dense", "sparse"], ...] = ()
-    leading_dense_layers: NonNegativeInt = 1  # GGUF's way to say it
+    leading_dense_layers: NonNegativeInt = 1  # GGUF has this in place of `mlp_layer_types`.
     moe_routed_scaling_factor: PositiveFloat = 1.0
     gating: Literal[True, "per-head"] = True
 
     def is_sliding(self, index: int) -> bool:
-        return self.layer_types[index] == "sliding_attention" if self.layer_types else index % 4 > 0
+        if self.layer_types:
+            return self.layer_types[index] == "sliding_attention"
+        return index % FULL_ATTENTION_INTERVAL != 0
 
-    def is_sparse(self, index: int) -> bool:
+    def is_moe_layer(self, index: int) -> bool:
         if index < len(self.mlp_layer_types):
             return self.mlp_layer_types[index] == "sparse"
         return index >= self.leading_dense_layers
 
 
-class Laguna(Network[Config]):
-    config_type = Config
+class Laguna(Network[LagunaConfig]):
+    config_type = LagunaConfig
     fixed = {
         "hidden_act": "silu",
         "attention_bias": False,
         "moe_apply_router_weight_on_input": False,
         "moe_router_logit_softcapping": 0,
         "norm_topk_prob": True,
-        "expert_gating_func": 2,  # sigmoid
+        "expert_gating_func": GGUF_SIGMOID_GATING,
     }
 
-    def layer(self, x: Value, index: int, at: str) -> None:
+    def layer(self, x: Value, index: int, prefix: str) -> None:
+        h = self.norm(x, f"{prefix}.input_layernorm")
+        h = self.attention(h, index, f"{prefix}.self_attn")
+        self.add_linear(x, h, f"{prefix}.self_attn.o_proj")
+
+        h = self.norm(x, f"{prefix}.post_attention_layernorm")
+        if self.config.is_moe_layer(index):
+            self.moe(h, f"{prefix}.mlp", residual=x)
+        else:
+            blocks.mlp(self, h, f"{prefix}.mlp", self.config.intermediate_size, residual=x)
+
+    def attention(self, x: Value, index: int, prefix: str) -> Value:
         config = self.config
-        h = self.attention(self.norm(x, f"{at}.input_layernorm"), index, f"{at}.self_attn")
-        self.add_linear(x, h, f"{at}.self_attn.o_proj")
-
-        h = self.norm(x, f"{at}.post_attention_layernorm")
-        if not config.is_sparse(index):
-            blocks.mlp(self, h, f"{at}.mlp", config.intermediate_size, residual=x)
-            return
-        biases = self.tensor(f"{at}.mlp.experts.e_score_correction_bias", config.num_experts)
-        scales = self.constant(config.moe_routed_scaling_factor, config.num_experts)
-        chosen = blocks.route(
-            self, h, f"{at}.mlp.gate", Activation.SIGMOID, biases=biases, scales=scales
-        )
-        blocks.experts(self, h, chosen, f"{at}.mlp.experts", residual=x)
-        blocks.mlp(
-            self, h, f"{at}.mlp.shared_expert", config.shared_expert_intermediate_size, residual=x
-        )
-
-    def attention(self, x: Value, index: int, at: str) -> Value:
-        config, heads = self.config, blocks.heads_of(self, index)
-        is_sliding = config.is_sliding(index)
-        gates = blocks.exact_weight(self, f"{at}.g_proj", heads.queries, x.width)
-        q, k, v, gate = self.graph.matmul(x, *blocks.qkv_weights(self, at, heads), gates)
-        angles = self.angles(
-            config.sliding_rope if is_sliding else config.rope_parameters, heads.size
-        )
-        q = blocks.turned(self, q, f"{at}.q_norm", angles, heads.size)
-        k = blocks.turned(self, k, f"{at}.k_norm", angles, heads.size)
-        h = blocks.attention(self, q, k, v, heads.size, config.sliding_window * is_sliding)
+        shape = config.attention_shape(index)
+        g_proj = self.unquantized_weight(f"{prefix}.g_proj", shape.n_heads, x.width)
+        q, k, v, gate = self.graph.matmul(x, *blocks.qkv_weights(self, prefix, shape), g_proj)
+        if config.is_sliding(index):
+            window = config.sliding_window
+            rope = self.rope(config.sliding_rope, shape.head_dim)
+        else:
+            window = 0
+            rope = self.rope(config.rope_parameters, shape.head_dim)
+        q = rope(self.norm(q, f"{prefix}.q_norm", shape.head_dim))
+        k = rope(self.norm(k, f"{prefix}.k_norm", shape.head_dim))
+        h = blocks.attention(self, q, k, v, shape.head_dim, window=window)
         self.graph.mul_act(h, gate, Activation.SOFTPLUS)
         return h
 
+    def moe(self, x: Value, prefix: str, residual: Value) -> None:
+        config = self.config
+        biases = self.tensor(f"{prefix}.experts.e_score_correction_bias", config.num_experts)
+        scales = self.constant(config.moe_routed_scaling_factor, config.num_experts)
+        routing = blocks.router(
+            self, x, f"{prefix}.gate", Activation.SIGMOID, biases=biases, scales=scales
+        )
+        blocks.experts(self, x, routing, f"{prefix}.experts", residual=residual)
+        shared_size = config.shared_expert_intermediate_size
+        blocks.mlp(self, x, f"{prefix}.shared_expert", shared_size, residual=residual)
 
-LAGUNA = Family(("laguna",), Laguna, ChatDefaults(max_tokens=32768))
+
+NEWLINE_SPLIT = regex_split(r"(?:\r?\n)+(?!\r?\n)", "MergedWithNext")
+
+LAGUNA = Family(
+    architectures=("laguna",),
+    network=Laguna,
+    layout=Layout(
+        gguf_layer_names={
+            "attn_gate": "self_attn.g_proj",
+            "exp_probs_b.bias": "mlp.experts.e_score_correction_bias",
+        },
+        # These names differ between versions of transformers.
+        safetensors_renames={
+            r"\.shared_experts\.": ".shared_expert.",
+            r"\.gate\.e_score": ".experts.e_score",
+        },
+    ),
+    tokenizer=TokenizerRules(
+        end_tokens=("</assistant>",),
+        gguf_pre_tokenizers={"laguna": PreTokenizer([NEWLINE_SPLIT, *gpt4_split()])},
+    ),
+    chat=ChatDefaults(max_tokens=32768),
+)

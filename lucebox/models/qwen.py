@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 
+from lucebox.checkpoint import TokenizerRules
+from lucebox.checkpoint.pre_tokenizers import NFC, PreTokenizer, gpt4_split
 from lucebox.engine import Activation, Value
 from lucebox.models import blocks
 from lucebox.models.config import DecoderConfig
@@ -12,68 +14,87 @@ from lucebox.models.family import ChatDefaults, EmptyThinkingBlock, Family
 from lucebox.models.network import Network
 
 
-class Config(DecoderConfig):
-    # GGUF leaves this to the architecture. transformers always saves it.
-    norm_topk_prob: bool = Field(default_factory=lambda c: c.get("model_type") != "qwen2moe")
+class QwenConfig(DecoderConfig):
+    # transformers always saves this key, but GGUF leaves it to the architecture.
+    norm_topk_prob: bool = Field(
+        default_factory=lambda fields: fields.get("model_type") != "qwen2moe"
+    )
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: tuple[int, ...] = ()
 
-    def is_sparse(self, index: int) -> bool:
-        is_due = (index + 1) % self.decoder_sparse_step == 0
-        return self.num_experts > 0 and is_due and index not in self.mlp_only_layers
+    def is_moe_layer(self, index: int) -> bool:
+        if not self.num_experts or index in self.mlp_only_layers:
+            return False
+        return (index + 1) % self.decoder_sparse_step == 0
 
 
-def feed_forward(net: Network[Any], x: Value, index: int, at: str) -> None:
-    config, h = net.config, net.norm(x, f"{at}.post_attention_layernorm")
-    if not config.is_sparse(index):
-        blocks.mlp(net, h, f"{at}.mlp", config.intermediate_size, residual=x)
+def feed_forward(net: Network[Any], x: Value, index: int, prefix: str) -> None:
+    """Adds a layer's MLP or its mixture of experts to the residual stream `x`."""
+    config: QwenConfig = net.config
+    h = net.norm(x, f"{prefix}.post_attention_layernorm")
+    if not config.is_moe_layer(index):
+        blocks.mlp(net, h, f"{prefix}.mlp", config.intermediate_size, residual=x)
         return
-    chosen = blocks.route(net, h, f"{at}.mlp.gate", normalize=config.norm_topk_prob)
-    blocks.experts(net, h, chosen, f"{at}.mlp.experts", residual=x)
-    if inner := config.shared_expert_intermediate_size:
-        shared = blocks.mlp(net, h, f"{at}.mlp.shared_expert", inner)
-        gate = blocks.exact_weight(net, f"{at}.mlp.shared_expert_gate", 1, h.width)
-        net.graph.mul_act(shared, net.graph.matmul(h, gate)[0], Activation.SIGMOID)
+    routing = blocks.router(net, h, f"{prefix}.mlp.gate", normalize=config.norm_topk_prob)
+    blocks.experts(net, h, routing, f"{prefix}.mlp.experts", residual=x)
+    if shared_size := config.shared_expert_intermediate_size:
+        shared = blocks.mlp(net, h, f"{prefix}.mlp.shared_expert", shared_size)
+        gate_proj = net.unquantized_weight(f"{prefix}.mlp.shared_expert_gate", 1, h.width)
+        (gate,) = net.graph.matmul(h, gate_proj)
+        net.graph.mul_act(shared, gate, Activation.SIGMOID)
         net.graph.add(x, shared)
 
 
-class Qwen2(Network[Config]):
-    config_type = Config
+class Qwen2(Network[QwenConfig]):
+    config_type = QwenConfig
     fixed = {"hidden_act": "silu", "use_sliding_window": False, "qkv_bias": True}
 
-    def layer(self, x: Value, index: int, at: str) -> None:
-        heads, h = blocks.heads_of(self, index), self.norm(x, f"{at}.input_layernorm")
-        angles = self.angles(self.config.rope_parameters, heads.size)
-        q, k, v = self.graph.matmul(h, *blocks.qkv_weights(self, f"{at}.self_attn", heads))
-        for name, part in zip("qkv", (q, k, v), strict=True):
-            self.graph.bias(part, self.tensor(f"{at}.self_attn.{name}_proj.bias", part.width))
-        for part in (q, k):
-            self.graph.rope(part, angles, heads.size)
-        self.add_linear(x, blocks.attention(self, q, k, v, heads.size), f"{at}.self_attn.o_proj")
-        feed_forward(self, x, index, at)
+    def layer(self, x: Value, index: int, prefix: str) -> None:
+        h = self.norm(x, f"{prefix}.input_layernorm")
+        h = self.attention(h, index, f"{prefix}.self_attn")
+        self.add_linear(x, h, f"{prefix}.self_attn.o_proj")
+        feed_forward(self, x, index, prefix)
+
+    def attention(self, x: Value, index: int, prefix: str) -> Value:
+        shape = self.config.attention_shape(index)
+        rope = self.rope(self.config.rope_parameters, shape.head_dim)
+        q, k, v = self.graph.matmul(x, *blocks.qkv_weights(self, prefix, shape))
+        self.graph.bias(q, self.tensor(f"{prefix}.q_proj.bias", q.width))
+        self.graph.bias(k, self.tensor(f"{prefix}.k_proj.bias", k.width))
+        self.graph.bias(v, self.tensor(f"{prefix}.v_proj.bias", v.width))
+        return blocks.attention(self, rope(q), rope(k), v, shape.head_dim)
 
 
-class Qwen3(Network[Config]):
-    config_type = Config
+class Qwen3(Qwen2):
     fixed = {"hidden_act": "silu", "use_sliding_window": False, "attention_bias": False}
 
-    def layer(self, x: Value, index: int, at: str) -> None:
-        heads, h = blocks.heads_of(self, index), self.norm(x, f"{at}.input_layernorm")
-        angles = self.angles(self.config.rope_parameters, heads.size)
-        q, k, v = self.graph.matmul(h, *blocks.qkv_weights(self, f"{at}.self_attn", heads))
-        q = blocks.turned(self, q, f"{at}.self_attn.q_norm", angles, heads.size)
-        k = blocks.turned(self, k, f"{at}.self_attn.k_norm", angles, heads.size)
-        self.add_linear(x, blocks.attention(self, q, k, v, heads.size), f"{at}.self_attn.o_proj")
-        feed_forward(self, x, index, at)
+    def attention(self, x: Value, index: int, prefix: str) -> Value:
+        shape = self.config.attention_shape(index)
+        rope = self.rope(self.config.rope_parameters, shape.head_dim)
+        q, k, v = self.graph.matmul(x, *blocks.qkv_weights(self, prefix, shape))
+        q = rope(self.norm(q, f"{prefix}.q_norm", shape.head_dim))
+        k = rope(self.norm(k, f"{prefix}.k_norm", shape.head_dim))
+        return blocks.attention(self, q, k, v, shape.head_dim)
 
 
+END_TOKENS = ("<|im_end|>", "<|endoftext|>")
 EMPTY_THINKING_BLOCK = EmptyThinkingBlock("<|im_start|>assistant", "\n<think>\n\n</think>\n\n")
-QWEN2 = Family(("qwen2", "qwen2moe"), Qwen2)
+
+QWEN2 = Family(
+    architectures=("qwen2", "qwen2moe"),
+    network=Qwen2,
+    tokenizer=TokenizerRules(
+        end_tokens=END_TOKENS,
+        gguf_pre_tokenizers={"qwen2": PreTokenizer(gpt4_split(), normalizer=NFC)},
+    ),
+)
 QWEN3 = Family(
-    ("qwen3", "qwen3moe"),
-    Qwen3,
-    ChatDefaults(
+    architectures=("qwen3", "qwen3moe"),
+    network=Qwen3,
+    tokenizer=QWEN2.tokenizer,
+    chat=ChatDefaults(
         max_tokens=32768,
+        # The plain instruct and coder models were never trained with the block.
         empty_thinking_block=replace(EMPTY_THINKING_BLOCK, needs_thinking_template=True),
     ),
 )

@@ -1,109 +1,180 @@
 """Qwen3.5 and 3.6, dense and with experts: three Gated DeltaNet layers to one of attention."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from lucebox.checkpoint import Layout, TokenizerRules
+from lucebox.checkpoint.pre_tokenizers import NFC, PreTokenizer, gpt4_split
 from lucebox.engine import Activation, KvCacheSpec, Tensor, Value
 from lucebox.models import blocks, qwen
-from lucebox.models.config import RopeConfig, Size
+from lucebox.models.config import AttentionShape, PositiveSize, RopeConfig
+from lucebox.models.drafters import mtp
 from lucebox.models.family import ChatDefaults, Family
-from lucebox.models.network import Network
 
 
-class Rope(RopeConfig):
+class Qwen35RopeConfig(RopeConfig):
     partial_rotary_factor: PositiveFloat = 0.25
 
 
-class Config(qwen.Config):
-    rope_parameters: Rope
+class Qwen35Config(qwen.QwenConfig):
+    rope_parameters: Qwen35RopeConfig
     full_attention_interval: PositiveInt = 4
     linear_conv_kernel_dim: int = Field(4, ge=2, le=8)
-    linear_num_key_heads: Size
-    linear_num_value_heads: Size
-    linear_key_head_dim: Size
-    linear_value_head_dim: Size
+    linear_num_key_heads: PositiveSize
+    linear_num_value_heads: PositiveSize
+    linear_key_head_dim: PositiveSize
+    linear_value_head_dim: PositiveSize
+    # These three record what a converter has done to the weights.
+    norm_offset_folded: bool = False  # A norm's weight is stored as 1 + w.
+    decay_exponentiated: bool = False  # The decay is stored as -exp(A_log).
+    value_heads_tiled: bool = False  # The value heads cycle through the key heads.
 
-    def is_linear(self, index: int) -> bool:
+    def is_linear_attention(self, index: int) -> bool:
         if self.layer_types:
             return self.layer_types[index] == "linear_attention"
         return (index + 1) % self.full_attention_interval != 0
 
 
-class Qwen35(Network[Config]):
-    config_type = Config
+class Qwen35(mtp.MtpTarget[Qwen35Config]):
+    config_type = Qwen35Config
     fixed = {"hidden_act": "silu", "attention_bias": False, "attn_output_gate": True}
 
-    def gains(self, at: str, width: int) -> Tensor:
-        stored = self.weight(at, width)
-        return stored if self.checkpoint.format == "gguf" else stored.mapped(lambda w: 1 + w)
+    def norm_weight(self, prefix: str, width: int) -> Tensor:
+        weight = self.weight(prefix, width)
+        return weight if self.config.norm_offset_folded else weight.mapped(lambda w: 1 + w)
 
-    def layer(self, x: Value, index: int, at: str) -> None:
-        h = self.norm(x, f"{at}.input_layernorm")
-        if self.config.is_linear(index):
-            h = self.delta_net(h, f"{at}.linear_attn")
-            self.add_linear(x, h, f"{at}.linear_attn.out_proj")
+    def layer(self, x: Value, index: int, prefix: str) -> None:
+        config = self.config
+        h = self.norm(x, f"{prefix}.input_layernorm")
+        if config.is_linear_attention(index):
+            h = self.gated_delta_net(h, f"{prefix}.linear_attn")
+            self.add_linear(x, h, f"{prefix}.linear_attn.out_proj")
         else:
-            cache = KvCacheSpec(self.config.num_key_value_heads, self.config.head_dim)
-            self.add_attention(x, h, f"{at}.self_attn", self.graph.kv_cache(cache))
-        qwen.feed_forward(self, x, index, at)
+            cache = self.graph.kv_cache(KvCacheSpec(config.num_key_value_heads, config.head_dim))
+            h = self.attention(h, cache, f"{prefix}.self_attn")
+            self.add_linear(x, h, f"{prefix}.self_attn.o_proj")
+        qwen.feed_forward(self, x, index, prefix)
 
-    def add_attention(self, x: Value, h: Value, at: str, cache: int) -> None:
-        size = self.config.head_dim
-        both = self.weight(f"{at}.q_proj", 2 * self.config.num_attention_heads * size, h.width)
-        # Each head's rows are its query, then its gate.
-        halves = (
-            Tensor.gathered(
-                f"{both.name} as {name}",
-                [(both, range(row, row + size)) for row in range(first, both.rows, 2 * size)],
-            )
-            for name, first in (("queries", 0), ("gates", size))
-        )
-        q, gate = self.graph.matmul(h, *halves)
-        self.graph.store_kv(cache, *self.keys_and_values(h, at))
-        h = self.graph.attention(cache, self._turned(q, f"{at}.q_norm"), size**-0.5)
+    def mtp_layer(self, x: Value, h: Value, cache: int, prefix: str) -> None:
+        h = self.attention(h, cache, f"{prefix}.self_attn")
+        self.add_linear(x, h, f"{prefix}.self_attn.o_proj")
+        qwen.feed_forward(self, x, 0, prefix)
+
+    def attention(self, x: Value, cache: int, prefix: str) -> Value:
+        head_dim = self.config.head_dim
+        q, gate = self.graph.matmul(x, *self._query_and_gate_weights(prefix))
+        self.store_kv(x, cache, prefix)
+        rope = self.rope(self.config.rope_parameters, head_dim)
+        q = rope(self.norm(q, f"{prefix}.q_norm", head_dim))
+        h = self.graph.attention(cache, q, head_dim**-0.5)
         self.graph.mul_act(h, gate, Activation.SIGMOID)
-        self.add_linear(x, h, f"{at}.o_proj")
+        return h
 
-    def keys_and_values(self, h: Value, at: str) -> tuple[Value, Value]:
-        shape = self.config.num_key_value_heads * self.config.head_dim, h.width
-        k, v = self.graph.matmul(h, *(self.weight(f"{at}.{name}_proj", *shape) for name in "kv"))
-        return self._turned(k, f"{at}.k_norm"), v
+    def store_kv(self, x: Value, cache: int, prefix: str) -> None:
+        config = self.config
+        shape = AttentionShape(
+            config.num_attention_heads, config.num_key_value_heads, config.head_dim
+        )
+        k, v = self.graph.matmul(x, *blocks.kv_weights(self, prefix, shape))
+        rope = self.rope(config.rope_parameters, config.head_dim)
+        k = rope(self.norm(k, f"{prefix}.k_norm", config.head_dim))
+        self.graph.store_kv(cache, k, v)
 
-    def _turned(self, x: Value, norm: str) -> Value:
-        size = self.config.head_dim
-        return blocks.turned(self, x, norm, self.angles(self.config.rope_parameters, size), size)
+    def _query_and_gate_weights(self, prefix: str) -> list[Tensor]:
+        """Splits `q_proj`, in which each head's query rows are followed by its gate rows."""
+        head_dim = self.config.head_dim
+        n_rows = 2 * self.config.num_attention_heads * head_dim
+        fused = self.weight(f"{prefix}.q_proj", n_rows, self.config.hidden_size)
 
-    def delta_net(self, x: Value, at: str) -> Value:
-        config, graph, is_gguf = self.config, self.graph, self.checkpoint.format == "gguf"
-        heads, taps = config.linear_num_value_heads, config.linear_conv_kernel_dim
-        key_size, value_size = config.linear_key_head_dim, config.linear_value_head_dim
-        channels = 2 * config.linear_num_key_heads * key_size + heads * value_size
+        def gather(name: str, first_row: int) -> Tensor:
+            starts = range(first_row, n_rows, 2 * head_dim)
+            parts = [(fused, range(start, start + head_dim)) for start in starts]
+            return Tensor.gathered(f"{fused.name} as {name}", parts)
+
+        return [gather("queries", 0), gather("gates", head_dim)]
+
+    def gated_delta_net(self, x: Value, prefix: str) -> Value:
+        config = self.config
+        graph = self.graph
+        n_v_heads = config.linear_num_value_heads
+        key_dim = config.linear_num_key_heads * config.linear_key_head_dim
+        value_dim = n_v_heads * config.linear_value_head_dim
+        conv_dim = 2 * key_dim + value_dim
         qkv, z, a, b = graph.matmul(
             x,
-            self.weight(f"{at}.in_proj_qkv", channels, x.width),
-            self.weight(f"{at}.in_proj_z", heads * value_size, x.width),
-            blocks.exact_weight(self, f"{at}.in_proj_a", heads, x.width),
-            blocks.exact_weight(self, f"{at}.in_proj_b", heads, x.width),
+            self.weight(f"{prefix}.in_proj_qkv", conv_dim, x.width),
+            self.weight(f"{prefix}.in_proj_z", value_dim, x.width),
+            self.unquantized_weight(f"{prefix}.in_proj_a", n_v_heads, x.width),
+            self.unquantized_weight(f"{prefix}.in_proj_b", n_v_heads, x.width),
         )
-        kernel = self.weight(f"{at}.conv1d", channels, taps).mapped(np.transpose)
-        qkv = graph.conv(graph.state(taps - 1, channels), qkv, kernel, Activation.SILU)
+        kernel_size = config.linear_conv_kernel_dim
+        kernel = self.weight(f"{prefix}.conv1d", conv_dim, kernel_size).mapped(np.transpose)
+        conv_state = graph.state(kernel_size - 1, conv_dim)
+        qkv = graph.conv(conv_state, qkv, kernel, Activation.SILU)
 
-        if is_gguf:
-            slopes = self.tensor(f"{at}.decay_slopes", heads)
+        if config.decay_exponentiated:
+            decay = self.tensor(f"{prefix}.decay_slopes", n_v_heads)
         else:
-            slopes = self.tensor(f"{at}.A_log", heads).mapped(lambda log: -np.exp(log))
-        weights = [slopes, self.tensor(f"{at}.dt_bias", heads)]
-        # GGUF reorders the value heads. Quantised blocks span heads, so the order has to stay.
-        h = graph.gated_delta_net(
-            graph.state(heads * key_size, value_size), (qkv, a, b), weights, is_gguf
-        )
-        h = graph.rms_norm(h, self.weight(f"{at}.norm", value_size), config.rms_norm_eps)
+            decay = self.tensor(f"{prefix}.A_log", n_v_heads).mapped(lambda a_log: -np.exp(a_log))
+        dt_bias = self.tensor(f"{prefix}.dt_bias", n_v_heads)
+        state = graph.state(n_v_heads * config.linear_key_head_dim, config.linear_value_head_dim)
+        h = graph.gated_delta_net(state, (qkv, a, b), [decay, dt_bias], config.value_heads_tiled)
+
+        # Unlike the model's other norms, this one has no offset of 1.
+        norm_weight = self.weight(f"{prefix}.norm", config.linear_value_head_dim)
+        h = graph.rms_norm(h, norm_weight, config.rms_norm_eps)
         graph.mul_act(h, z, Activation.SILU)
         return h
 
 
+def _derive_gguf_config(keys: Mapping[str, Any]) -> dict[str, Any]:
+    # The order of the value heads cannot be undone at load, since quantised blocks span heads.
+    config: dict[str, Any] = {
+        "norm_offset_folded": True,
+        "decay_exponentiated": True,
+        "value_heads_tiled": True,
+    }
+    match keys.get("ssm.inner_size"), keys.get("ssm.time_step_rank"):
+        case int(value_dim), int(n_v_heads) if n_v_heads:
+            config["linear_value_head_dim"] = value_dim // n_v_heads
+    return config
+
+
 QWEN35 = Family(
-    ("qwen35", "qwen35moe"),
-    Qwen35,
-    ChatDefaults(max_tokens=32768, empty_thinking_block=qwen.EMPTY_THINKING_BLOCK),
+    architectures=("qwen35", "qwen35moe"),
+    network=Qwen35,
+    layout=Layout(
+        gguf_config_keys={
+            "full_attention_interval": "full_attention_interval",
+            "ssm.conv_kernel": "linear_conv_kernel_dim",
+            "ssm.group_count": "linear_num_key_heads",
+            "ssm.time_step_rank": "linear_num_value_heads",
+            "ssm.state_size": "linear_key_head_dim",
+        },
+        derive_gguf_config=_derive_gguf_config,
+        gguf_layer_names={
+            "attn_qkv": "linear_attn.in_proj_qkv",
+            "attn_gate": "linear_attn.in_proj_z",
+            "ssm_alpha": "linear_attn.in_proj_a",
+            "ssm_beta": "linear_attn.in_proj_b",
+            "ssm_a": "linear_attn.decay_slopes",
+            "ssm_dt.bias": "linear_attn.dt_bias",
+            "ssm_dt": "linear_attn.dt_bias",
+            "ssm_conv1d": "linear_attn.conv1d",
+            "ssm_norm": "linear_attn.norm",
+            "ssm_out": "linear_attn.out_proj",
+        },
+        gguf_mtp_names=mtp.GGUF_NAMES,
+    ),
+    tokenizer=TokenizerRules(
+        end_tokens=qwen.END_TOKENS,
+        gguf_pre_tokenizers={
+            "qwen35": PreTokenizer(gpt4_split(letters=r"\p{L}\p{M}"), normalizer=NFC)
+        },
+    ),
+    chat=ChatDefaults(max_tokens=32768, empty_thinking_block=qwen.EMPTY_THINKING_BLOCK),
+    mtp_head=mtp.find_head,
 )

@@ -1,60 +1,91 @@
-"""The frequencies of rotary position embeddings."""
+"""Rotary position embeddings (RoPE): their frequencies, and the op that applies them."""
 
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lucebox.checkpoint import Checkpoint
+from lucebox.engine import Graph, Value
 from lucebox.models.config import RopeConfig
 
-DIVISORS = "rope_freqs.weight"  # GGUF stores the outcome of Llama 3's scaling, not its settings
+# GGUF stores the outcome of some scalings, such as Llama 3's, as a divisor for each frequency.
+FREQ_FACTORS = "rope_freqs.weight"
+MIN_YARN_RAMP = 0.001  # transformers widens an empty ramp to this, to avoid dividing by zero.
 
 
-def frequencies(
-    checkpoint: Checkpoint, rope: RopeConfig, head_dim: int, divisors: bool
-) -> tuple[NDArray[np.float32], float]:
-    """With the scale of their cosines and sines. They are in single precision, as in transformers:
-    far positions magnify any difference."""
-    width = head_dim if rope.rope_type == "proportional" else rope.turning(head_dim)
+@dataclass(frozen=True)
+class Rope:
+    """Rotates queries or keys by their rows' positions."""
+
+    graph: Graph
+    angles: Value
+    head_dim: int
+    interleaved: bool
+
+    def __call__(self, x: Value) -> Value:
+        """Rotates `x` in place, and returns it."""
+        self.graph.rope(x, self.angles, self.head_dim, self.interleaved)
+        return x
+
+
+class RopeFrequencies(NamedTuple):
+    inv_freq: NDArray[np.float32]
+    attention_factor: float = 1  # This scales the cosines and sines.
+
+
+def rope_frequencies(
+    checkpoint: Checkpoint, config: RopeConfig, head_dim: int, use_freq_factors: bool
+) -> RopeFrequencies:
+    """Computes the frequency of each pair of dimensions.
+
+    The result is in single precision, as in transformers, since far positions magnify any
+    difference.
+    """
+    rotary_dim = config.rotary_dim_for(head_dim)
+    width = head_dim if config.rope_type == "proportional" else rotary_dim
     if width % 2 or not 0 < width <= head_dim:
-        raise checkpoint.error(f"RoPE cannot turn {width} of {head_dim} dimensions")
+        raise checkpoint.error(f"RoPE cannot rotate {width} of {head_dim} dimensions")
     exponents = np.arange(0, width, 2, dtype=np.float32) / width
-    plain = np.reciprocal((rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32))
-    if divisors and checkpoint.has(DIVISORS):
-        plain /= checkpoint.tensor(DIVISORS, width // 2).to_array()
-    match rope.rope_type:
+    inv_freq = np.reciprocal((config.rope_theta ** exponents.astype(np.float64)).astype(np.float32))
+    if use_freq_factors and checkpoint.has(FREQ_FACTORS):
+        inv_freq /= checkpoint.tensor(FREQ_FACTORS, width // 2).to_array()
+    match config.rope_type:
         case "default":
-            return plain, 1
+            return RopeFrequencies(inv_freq)
         case "linear":
-            return np.asarray(plain / rope.factor, np.float32), 1
-        case "proportional":  # pairs span the whole head, but the slow ones stand still
-            plain[rope.turning(head_dim) // 2 :] = 0
-            return np.asarray(plain / rope.factor, np.float32), 1
+            return RopeFrequencies(np.asarray(inv_freq / config.factor, np.float32))
+        case "proportional":  # The pairs span the whole head, but the slow ones do not rotate.
+            inv_freq[rotary_dim // 2 :] = 0
+            return RopeFrequencies(np.asarray(inv_freq / config.factor, np.float32))
         case "llama3":
-            return _llama3(plain, rope), 1
-        case "yarn" if rope.rope_theta > 1:
-            return _yarn(plain, rope), rope.attention_factor or 1 + max(
-                0, math.log(rope.factor)
-            ) / 10
-    raise checkpoint.error(f"RoPE scaling of type '{rope.rope_type}' is not supported")
+            return _llama3_scaling(inv_freq, config)
+        case "yarn" if config.rope_theta > 1:
+            return _yarn_scaling(inv_freq, config)
+    raise checkpoint.error(f"RoPE scaling of type '{config.rope_type}' is not supported")
 
 
-def _yarn(plain: NDArray[np.float32], rope: RopeConfig) -> NDArray[np.float32]:
-    """As `_llama3`, but blended by a wave's index and not by its length."""
-
-    def index_with(turns: float) -> float:
-        slowness = rope.original_max_position_embeddings / (2 * math.pi * turns)
-        return len(plain) * math.log(slowness, rope.rope_theta)
-
-    low = max(math.floor(index_with(rope.beta_fast)), 0)
-    high = min(math.ceil(index_with(rope.beta_slow)), 2 * len(plain) - 1)
-    stretched = np.clip((np.arange(len(plain)) - low) / (high - low or 0.001), 0, 1)
-    return np.asarray(plain * (1 - stretched + stretched / rope.factor), np.float32)
+def _llama3_scaling(inv_freq: NDArray[np.float32], config: RopeConfig) -> RopeFrequencies:
+    """Divides low frequencies by `factor`, keeps high ones, and blends those between."""
+    rotations = config.original_max_position_embeddings * inv_freq / (2 * np.pi)
+    kept = np.interp(rotations, [config.low_freq_factor, config.high_freq_factor], [0, 1])
+    return RopeFrequencies(np.asarray(inv_freq * (kept + (1 - kept) / config.factor), np.float32))
 
 
-def _llama3(plain: NDArray[np.float32], rope: RopeConfig) -> NDArray[np.float32]:
-    """Slow waves are stretched by `factor`, fast ones are kept, and those between are blended."""
-    turns = rope.original_max_position_embeddings * plain / (2 * np.pi)
-    kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
-    return np.asarray(plain * (kept + (1 - kept) / rope.factor), np.float32)
+def _yarn_scaling(inv_freq: NDArray[np.float32], config: RopeConfig) -> RopeFrequencies:
+    """Divides low frequencies by `factor`, keeps high ones, and blends by a pair's index."""
+    n_pairs = len(inv_freq)
+
+    def pair_index(rotations: float) -> float:
+        """Returns the index of the pair that rotates so often within the original context."""
+        positions_per_radian = config.original_max_position_embeddings / (2 * math.pi * rotations)
+        return n_pairs * math.log(positions_per_radian, config.rope_theta)
+
+    low = max(math.floor(pair_index(config.beta_fast)), 0)
+    high = min(math.ceil(pair_index(config.beta_slow)), 2 * n_pairs - 1)
+    ramp = np.clip((np.arange(n_pairs) - low) / (high - low or MIN_YARN_RAMP), 0, 1)
+    scaled = np.asarray(inv_freq * (1 - ramp + ramp / config.factor), np.float32)
+    default_attention_factor = 1 + max(0, math.log(config.factor)) / 10  # This is YaRN's formula.
+    return RopeFrequencies(scaled, config.attention_factor or default_attention_factor)

@@ -2,18 +2,18 @@
 
 from pydantic import PositiveInt
 
-from lucebox.models.config import DecoderConfig
+from lucebox.checkpoint import TokenizerRules
 from lucebox.models.family import Family
-from lucebox.models.llama import LlamaLike
+from lucebox.models.llama import LLAMA, LLAMA3_PRE_TOKENIZER, LlamaConfig, LlamaLike
 
 
-class Config(DecoderConfig):
-    no_rope_layers: tuple[bool, ...] = ()  # despite the name, true where RoPE is used
-    no_rope_layer_interval: PositiveInt = 4  # GGUF has neither key
+class SmolLM3Config(LlamaConfig):
+    no_rope_layers: tuple[bool, ...] = ()  # Despite the name, an entry is true where RoPE is used.
+    no_rope_layer_interval: PositiveInt = 4  # GGUF has neither key, and relies on this default.
 
 
-class SmolLM3(LlamaLike[Config]):
-    config_type = Config
+class SmolLM3(LlamaLike[SmolLM3Config]):
+    config_type = SmolLM3Config
 
     def uses_rope(self, index: int) -> bool:
         if index < len(self.config.no_rope_layers):
@@ -21,4 +21,12 @@ class SmolLM3(LlamaLike[Config]):
         return (index + 1) % self.config.no_rope_layer_interval != 0
 
 
-SMOLLM3 = Family(("smollm3",), SmolLM3)
+SMOLLM3 = Family(
+    architectures=("smollm3",),
+    network=SmolLM3,
+    layout=LLAMA.layout,
+    tokenizer=TokenizerRules(
+        end_tokens=("<|im_end|>",),
+        gguf_pre_tokenizers={"smaug-bpe": LLAMA3_PRE_TOKENIZER._replace(add_bos=False)},
+    ),
+)

@@ -1,4 +1,4 @@
-"""Networks that guess the target's next tokens."""
+"""Draft models: networks that propose a target model's next tokens, for speculative decoding."""
 
 from lucebox.models.drafters.base import PREFIX, DraftModel
 from lucebox.models.drafters.dflash import DFlash, is_dflash

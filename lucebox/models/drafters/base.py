@@ -1,24 +1,27 @@
-"""A drafter's network lives in its target's graph, and shares the target's pages and slots. So
-whatever keeps, copies or commits the target's memory does the same for the drafter's."""
+"""The interface of a draft model.
+
+A draft model lives in its target's graph, and shares the target's pages and state slots. Whatever
+caches, copies or commits the target's KV cache therefore does the same for the draft model's.
+"""
 
 from abc import ABC, abstractmethod
 
 from lucebox.checkpoint import Checkpoint
 from lucebox.engine import Value
 
-PREFIX = "draft."  # of the tensors from a drafter's own checkpoint
+PREFIX = "draft."  # In the graph, the tensors of a draft model's own checkpoint start with this.
 
 
 class DraftModel(ABC):
     kind: str
     checkpoint: Checkpoint
 
-    def after_layer(self, index: int, x: Value) -> None:  # noqa: B027 (optional)
-        """May add ops to the target's pass, on its residual stream."""
+    def after_layer(self, index: int, x: Value) -> None:  # noqa: B027 (the hook is optional)
+        """Adds ops to the target's pass that read the residual stream after a layer."""
 
-    def after_backbone(self, h: Value) -> None:  # noqa: B027
-        """The same, after the target's final norm."""
+    def after_backbone(self, hidden: Value) -> None:  # noqa: B027 (the hook is optional)
+        """Adds ops to the target's pass that read the hidden state after the final norm."""
 
     @abstractmethod
     def add_passes(self) -> None:
-        """Adds those that draft, after the target's."""
+        """Adds the drafting passes to the graph, after the target's pass."""

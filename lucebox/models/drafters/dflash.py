@@ -1,119 +1,171 @@
-"""DFlash: a few Qwen3 layers that fill a whole block of masks at once. Their keys and values for
-the context come from the target's hidden states, and they borrow its embeddings and head."""
+"""DFlash: a few Qwen3 layers that draft a whole block of masked tokens in one pass.
 
+Their keys and values for the context come from the target's hidden states, and they borrow the
+target's embeddings and LM head.
+"""
+
+from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from lucebox.checkpoint import Checkpoint
+from lucebox.checkpoint import Checkpoint, Layout, architecture_of
 from lucebox.engine import MAX_DRAFTS, KvCacheSpec, Value
 from lucebox.models import blocks
-from lucebox.models.config import Count, DecoderConfig, Size
+from lucebox.models.config import DecoderConfig, NonNegativeSize, PositiveSize
 from lucebox.models.drafters.base import PREFIX, DraftModel
 from lucebox.models.network import Network
 
-GGUF_ARCHITECTURES = ("qwen35-dflash-draft", "dflash-draft")
+LAYOUT = Layout(
+    # Other architectures with "dflash" in their names have other keys and tensor names.
+    gguf_architectures=("qwen35-dflash-draft", "dflash-draft"),
+    gguf_config_keys={
+        "dflash.block_size": "block_size",
+        "dflash.mask_token_id": "mask_token_id",
+        "dflash.target_layer_ids": "target_layer_ids",
+    },
+    gguf_global_names={
+        "dflash.fc": "model.fc",
+        "dflash_fc": "model.fc",
+        "dflash.hidden_norm": "model.hidden_norm",
+        "dflash_hidden_norm": "model.hidden_norm",
+    },
+    safetensors_renames={r"^(?=(fc|hidden_norm)\.)": "model."},
+)
 
 
-def is_dflash(checkpoint: Checkpoint) -> bool:
-    names = checkpoint.architecture, checkpoint.config.get("architectures")
-    return "dflash" in str(names).lower()
+def is_dflash(config: Mapping[str, Any]) -> bool:
+    """Tells whether a config is DFlash's. In config.json only `architectures` says so."""
+    return "dflash" in f"{architecture_of(config)} {config.get('architectures')}".lower()
 
 
-class Config(DecoderConfig):
-    vocab_size: Count = 0  # the target's
+class DFlashConfig(DecoderConfig):
+    vocab_size: NonNegativeSize = 0  # The target's vocabulary is used.
     block_size: int = Field(ge=2, le=MAX_DRAFTS)
-    mask_token_id: Count
-    target_layer_ids: tuple[Count, ...] = ()
-    num_target_layers: Size | None = None
-    sliding_window: Count = 0
-    is_causal: bool = True  # of sliding layers
+    mask_token_id: NonNegativeSize
+    target_layer_ids: tuple[NonNegativeSize, ...] = ()
+    num_target_layers: PositiveSize | None = None
+    sliding_window: NonNegativeSize = 0
+    is_causal: bool = True  # This applies to sliding layers. Full layers see the whole block.
+
+    def is_sliding(self, index: int) -> bool:
+        if self.sliding_window and self.layer_types:
+            return self.layer_types[index] == "sliding_attention"
+        return index < self.num_hidden_layers - 1
 
     @model_validator(mode="before")
     @classmethod
-    def _unnest(cls, config: dict[str, Any]) -> dict[str, Any]:
-        own = config.get("dflash_config")
-        return config | own if isinstance(own, dict) else config
+    def _flatten(cls, config: dict[str, Any]) -> dict[str, Any]:
+        nested = config.get("dflash_config")
+        return config | nested if isinstance(nested, dict) else config
 
     @model_validator(mode="after")
-    def _never_guess_the_base(self) -> Self:
+    def _require_rope_theta(self) -> Self:
+        """With a default that is wrong, the model would run and its drafts would be rejected."""
         if "rope_theta" not in self.rope_parameters.model_fields_set:
             raise ValueError("rope_theta is missing")
         return self
 
 
-class DFlash(Network[Config], DraftModel):
+class DFlash(Network[DFlashConfig], DraftModel):
     kind = "dflash"
-    config_type = Config
+    config_type = DFlashConfig
     fixed = {"hidden_act": "silu", "attention_bias": False, "architectures": ["DFlashDraftModel"]}
+    draft_pass: int
 
     def __init__(self, target: Network[Any], checkpoint: Checkpoint, window: int | None) -> None:
-        """`window` is for all layers but the last, in a file that names none."""
+        """`window` applies to all layers but the last, if the checkpoint names no window."""
         super().__init__(checkpoint, target.graph, PREFIX)
-        config, self._target = self.config, target
-        if checkpoint.format == "gguf" and checkpoint.architecture not in GGUF_ARCHITECTURES:
-            raise checkpoint.error(f"the drafter '{checkpoint.architecture}' is not supported")
-        self._captured = self._captures()
-        self._parts = self.column_parts("model.fc", config.hidden_size, len(self._captured))
+        config = self.config
+        self._target = target
+        self._target_layers = self._find_target_layers()
+        self._check_target()
+        self._fc_parts = self.split_columns(
+            "model.fc", config.hidden_size, len(self._target_layers)
+        )
         self._context: Value | None = None
-        layers, size = config.num_hidden_layers, config.sliding_window or window or 0
-        kinds = config.layer_types if config.sliding_window else ()
-        slides = [k == "sliding_attention" for k in kinds] or [
-            i < layers - 1 for i in range(layers)
-        ]
-        shape = config.num_key_value_heads, config.head_dim
-        self._caches = [self.graph.kv_cache(KvCacheSpec(*shape, size * s)) for s in slides[:layers]]
+        self._caches = []
+        window = config.sliding_window or window or 0
+        for index in range(config.num_hidden_layers):
+            layer_window = window if config.is_sliding(index) else 0
+            spec = KvCacheSpec(config.num_key_value_heads, config.head_dim, layer_window)
+            self._caches.append(self.graph.kv_cache(spec))
 
     def after_layer(self, index: int, x: Value) -> None:
-        for captured, part in zip(self._captured, self._parts, strict=True):
-            if captured == index and self._context:
-                self.graph.add_matmul(self._context, x, part)
-            elif captured == index:
-                (self._context,) = self.graph.matmul(x, part)
-        if self._context and index == max(self._captured):
+        """Sums `fc` over the target layers, and fills the KV caches after the last of them."""
+        for target_layer, fc_part in zip(self._target_layers, self._fc_parts, strict=True):
+            if target_layer != index:
+                continue
+            if self._context is None:
+                (self._context,) = self.graph.matmul(x, fc_part)
+            else:
+                self.graph.add_matmul(self._context, x, fc_part)
+        if self._context and index == max(self._target_layers):
             context = self.norm(self._context, "model.hidden_norm")
             for layer, cache in enumerate(self._caches):
-                self._store(context, cache, f"model.layers.{layer}.self_attn")
+                self._store_kv(context, cache, f"model.layers.{layer}.self_attn")
 
     def add_passes(self) -> None:
         x = self._target.embed()
         for index in range(self.config.num_hidden_layers):
             self.layer(x, index, f"model.layers.{index}")
-        self.number = self.graph.sample(self._target.logits(self.norm(x, "model.norm")))
+        hidden = self.norm(x, "model.norm")
+        self.draft_pass = self.graph.sample(self._target.logits(hidden))
+        self.number = self.draft_pass  # TODO(rename)
         self.refuse_unused_tensors()
 
-    def layer(self, x: Value, index: int, at: str) -> None:
-        config, cache, size = self.config, self._caches[index], self.config.head_dim
-        h = self.norm(x, f"{at}.input_layernorm")
-        self._store(h, cache, f"{at}.self_attn")
-        q = self.linear(h, f"{at}.self_attn.q_proj", config.num_attention_heads * size)
-        q = blocks.turned(self, q, f"{at}.self_attn.q_norm", self._turns(), size)
-        is_causal = self.graph.caches[cache].window and config.is_causal
-        h = self.graph.attention(cache, q, size**-0.5, non_causal=not is_causal)
-        self.add_linear(x, h, f"{at}.self_attn.o_proj")
-        h = self.norm(x, f"{at}.post_attention_layernorm")
-        blocks.mlp(self, h, f"{at}.mlp", config.intermediate_size, residual=x)
+    def layer(self, x: Value, index: int, prefix: str) -> None:
+        h = self.norm(x, f"{prefix}.input_layernorm")
+        h = self.attention(h, self._caches[index], f"{prefix}.self_attn")
+        self.add_linear(x, h, f"{prefix}.self_attn.o_proj")
 
-    def _store(self, x: Value, cache: int, at: str) -> None:
-        k, v = self.graph.matmul(x, *blocks.qkv_weights(self, at, blocks.heads_of(self, 0))[1:])
-        k = blocks.turned(self, k, f"{at}.k_norm", self._turns(), self.config.head_dim)
+        h = self.norm(x, f"{prefix}.post_attention_layernorm")
+        blocks.mlp(self, h, f"{prefix}.mlp", self.config.intermediate_size, residual=x)
+
+    def attention(self, x: Value, cache: int, prefix: str) -> Value:
+        config = self.config
+        self._store_kv(x, cache, prefix)
+        q = self.linear(x, f"{prefix}.q_proj", config.num_attention_heads * config.head_dim)
+        rope = self.rope(config.rope_parameters, config.head_dim)
+        q = rope(self.norm(q, f"{prefix}.q_norm", config.head_dim))
+        is_causal = config.is_causal and self.graph.caches[cache].window > 0
+        return self.graph.attention(cache, q, config.head_dim**-0.5, non_causal=not is_causal)
+
+    def _store_kv(self, x: Value, cache: int, prefix: str) -> None:
+        shape = self.config.attention_shape(0)
+        k, v = self.graph.matmul(x, *blocks.kv_weights(self, prefix, shape))
+        rope = self.rope(self.config.rope_parameters, shape.head_dim)
+        k = rope(self.norm(k, f"{prefix}.k_norm", shape.head_dim))
         self.graph.store_kv(cache, k, v)
 
-    def _turns(self) -> Value:
-        return self.angles(self.config.rope_parameters, self.config.head_dim)
+    def _find_target_layers(self) -> tuple[int, ...]:
+        """Returns the target's layers whose outputs this model reads.
 
-    def _captures(self) -> tuple[int, ...]:
-        config, target = self.config, self._target.config
-        layers, fc = target.num_hidden_layers, self.checkpoint.tensors.get("model.fc.weight")
-        count = max(1, fc.columns // config.hidden_size) if fc else len(config.target_layer_ids)
-        spread = [round(1 + i * (layers - 4) / (count - 1 or 1)) for i in range(count)]
-        captured = config.target_layer_ids or tuple(spread if count > 1 else [layers // 2])
-        demands = {
-            f"a hidden size of {config.hidden_size}": config.hidden_size == target.hidden_size,
-            f"{config.num_target_layers} layers": config.num_target_layers in (None, layers),
-            f"the layers {list(captured)}": 0 <= min(captured) <= max(captured) < layers,
-            f"the token {config.mask_token_id}": config.mask_token_id < target.vocab_size,
-        }
-        if unmet := [demand for demand, is_met in demands.items() if not is_met]:
-            raise self.checkpoint.error(f"this drafter is for a model with {unmet[0]}")
-        return captured
+        If the config lists none, the width of `fc` gives their number, and they are spread evenly
+        from the target's second layer to its third from last.
+        """
+        if self.config.target_layer_ids:
+            return self.config.target_layer_ids
+        n_layers = self._target.config.num_hidden_layers
+        fc = self.checkpoint.tensors.get("model.fc.weight")
+        count = fc.columns // self.config.hidden_size if fc else 0
+        if count <= 1:
+            return (n_layers // 2,)
+        first = 1
+        last = n_layers - 3
+        return tuple(round(first + i * (last - first) / (count - 1)) for i in range(count))
+
+    def _check_target(self) -> None:
+        config = self.config
+        target = self._target.config
+        if config.hidden_size != target.hidden_size:
+            requirement = f"a hidden size of {config.hidden_size}"
+        elif config.num_target_layers not in (None, target.num_hidden_layers):
+            requirement = f"{config.num_target_layers} layers"
+        elif not all(0 <= layer < target.num_hidden_layers for layer in self._target_layers):
+            requirement = f"the layers {list(self._target_layers)}"
+        elif config.mask_token_id >= target.vocab_size:
+            requirement = f"the token {config.mask_token_id}"
+        else:
+            return
+        raise self.checkpoint.error(f"this drafter is for a model with {requirement}")

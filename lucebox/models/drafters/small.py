@@ -1,21 +1,21 @@
-"""A smaller model with the same vocabulary."""
+"""A draft model that is simply a smaller model with the target's vocabulary."""
 
 from typing import Any
 
-from lucebox.checkpoint import Checkpoint
-from lucebox.models.architectures import network_for
-from lucebox.models.drafters.base import PREFIX, DraftModel
+from lucebox.models.drafters.base import DraftModel
 from lucebox.models.network import Network
 
 
 class SmallModel(DraftModel):
     kind = "model"
+    draft_pass: int
 
-    def __init__(self, target: Network[Any], checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
-        self.network = network_for(checkpoint, target.graph, PREFIX)
+    def __init__(self, network: Network[Any]) -> None:
+        self.checkpoint = network.checkpoint
+        self.network = network
 
     def add_passes(self) -> None:
-        net = self.network
-        self.number = net.graph.sample(net.logits(net.backbone()))
-        net.refuse_unused_tensors()
+        network = self.network
+        self.draft_pass = network.graph.sample(network.logits(network.backbone()))
+        self.number = self.draft_pass  # TODO(rename)
+        network.refuse_unused_tensors()

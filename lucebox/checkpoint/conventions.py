@@ -1,0 +1,54 @@
+"""What the readers must be told about model families, since this package knows none."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lucebox.checkpoint.pre_tokenizers import PreTokenizer
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one family's files depart from the names that all decoder models share.
+
+    Every table maps a name in the file to the name that transformers uses. A GGUF tensor's name
+    is either whole, or a module's name whose `.weight` or `.bias` carries over.
+    """
+
+    # If any are listed, a GGUF file of another architecture is refused when it is opened.
+    gguf_architectures: tuple[str, ...] = ()
+    # GGUF keys are written without the architecture's name that precedes them in the file.
+    gguf_config_keys: Mapping[str, str] = field(default_factory=dict)
+    # This takes those keys, and returns the config entries that no single key holds.
+    derive_gguf_config: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
+    gguf_global_names: Mapping[str, str] = field(default_factory=dict)
+    gguf_layer_names: Mapping[str, str] = field(default_factory=dict)  # These follow `blk.N.`.
+    gguf_mtp_names: Mapping[str, str] = field(default_factory=dict)  # These are in the last block.
+    # The keys are regular expressions, which are applied in order.
+    safetensors_renames: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TokenizerRules:
+    """What a family's files leave unsaid about its tokenizer."""
+
+    # These end a turn, though a checkpoint often declares only one of them.
+    end_tokens: tuple[str, ...] = ()
+    # The keys are values of `tokenizer.ggml.pre`.
+    gguf_pre_tokenizers: Mapping[str, PreTokenizer] = field(default_factory=dict)
+    # Each value of `tokenizer.ggml.model` maps to metadata that overrides the file's own.
+    gguf_models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def __or__(self, other: "TokenizerRules") -> "TokenizerRules":
+        return TokenizerRules(
+            end_tokens=self.end_tokens + other.end_tokens,
+            gguf_pre_tokenizers={**self.gguf_pre_tokenizers, **other.gguf_pre_tokenizers},
+            gguf_models={**self.gguf_models, **other.gguf_models},
+        )
+
+
+@dataclass(frozen=True)
+class Conventions:
+    # This takes a config, which for a GGUF file holds only `model_type` at that point.
+    layout_for: Callable[[Mapping[str, Any]], Layout]
+    tokenizer: TokenizerRules
