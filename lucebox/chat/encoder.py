@@ -1,97 +1,106 @@
-"""Turns a rendered prompt into ids so that text stays text.
+"""Tokenises a rendered prompt so that a client's text never becomes a control token.
 
-A client's strings are shielded before they reach the template: a secret follows every character
-that could begin a control token. So the control tokens that remain are the template's own.
+A client's strings are escaped before they reach the template: a secret number is put after every
+character that could begin a control token. The control tokens that remain are the template's own.
 """
 
 import re
 import secrets
 import threading
 from array import array
-from collections import OrderedDict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from lucebox.checkpoint import Tokenizer
 
 CACHE_CHARACTERS = 4_000_000
-ENTRY_OVERHEAD = 100
+ENTRY_OVERHEAD = 100  # Each cached segment counts as this many more characters.
+SECRET_DIGITS = 30
+NEVER_MATCHES = "(?!)"
 
 
 def secret_digits() -> str:
-    """Digits pass through JSON, repr and case filters unchanged."""
-    return str(10**29 + secrets.randbelow(9 * 10**29))
+    """Returns a long random number. Digits pass through JSON, repr and case filters unchanged."""
+    smallest = 10 ** (SECRET_DIGITS - 1)
+    return str(smallest + secrets.randbelow(9 * smallest))
+
+
+class _CachedSegment(NamedTuple):
+    tokens: "array[int]"
+    cost: int
 
 
 class Encoder:
+    """An encoder may be used by several threads."""
+
     def __init__(self, tokenizer: Tokenizer, markup: str) -> None:
-        """Control tokens are the special ones, and other added tokens that `markup` mentions."""
+        """Control tokens are the special tokens, and other added tokens that `markup` mentions."""
         self._tokenizer = tokenizer
-        self._controls = {
-            text: token
+        controls = [
+            text
             for text, token in tokenizer.added_tokens.items()
             if token in tokenizer.special_tokens or (text.strip() and text in markup)
-        }
+        ]
         self._secret = secret_digits()
-        self._initials = sorted({text[0] for text in self._controls} - set("0123456789"))
-        self._control = re.compile(f"(?:{self._pattern(self._controls)})(?!{self._secret})")
-        # An agent resends its whole history each turn, so all but the last pieces are known.
-        self._cache: OrderedDict[str, array[int]] = OrderedDict()
-        self._cached = 0
+        self._first_characters = sorted({text[0] for text in controls} - set("0123456789"))
+        any_control = _any_token_pattern(controls, tokenizer.space_eaters)
+        self._control = re.compile(f"(?:{any_control})(?!{self._secret})")
+        # An agent resends its whole history each turn, so all but the last segments are known.
+        self._cache: LRUCache[str, _CachedSegment] = LRUCache(
+            CACHE_CHARACTERS, getsizeof=lambda segment: segment.cost
+        )
         self._lock = threading.Lock()
 
     def escape_special_tokens(self, value: Any) -> Any:
+        """Returns a string, or a JSON value, in which `encode` will find no control token."""
+        escape = self.escape_special_tokens
         if isinstance(value, str):
-            for initial in self._initials:
-                value = value.replace(initial, initial + self._secret)
+            for character in self._first_characters:
+                value = value.replace(character, character + self._secret)
             return value
         if isinstance(value, dict):
-            return {
-                self.escape_special_tokens(key): self.escape_special_tokens(member)
-                for key, member in value.items()
-            }
-        return (
-            [self.escape_special_tokens(item) for item in value]
-            if isinstance(value, list)
-            else value
-        )
-
-    def unshield(self, text: str) -> str:
-        return text.replace(self._secret, "")
+            return {escape(key): escape(member) for key, member in value.items()}
+        if isinstance(value, list):
+            return [escape(item) for item in value]
+        return value
 
     def encode(self, prompt: str) -> "array[int]":
+        """Tokenises a prompt by segments. A segment is a control token and the text after it."""
         starts = [match.start() for match in self._control.finditer(prompt)]
         tokens = array("i")
         for start, end in zip([0, *starts], [*starts, len(prompt)], strict=True):
             if start < end:
-                tokens += self._cached_piece(prompt[start:end])
+                tokens += self._encode_cached(prompt[start:end])
         return tokens
 
-    def _cached_piece(self, piece: str) -> "array[int]":
+    def _encode_cached(self, segment: str) -> "array[int]":
         with self._lock:
-            if (known := self._cache.get(piece)) is not None:
-                self._cache.move_to_end(piece)
-                return known
-        tokens = array("i", self._encode_piece(piece))
-        with self._lock:
-            self._cached += (piece not in self._cache) * (len(piece) + ENTRY_OVERHEAD)
-            self._cache[piece] = tokens
-            while self._cached > CACHE_CHARACTERS:
-                self._cached -= len(self._cache.popitem(last=False)[0]) + ENTRY_OVERHEAD
+            cached = self._cache.get(segment)
+        if cached is not None:
+            return cached.tokens
+        tokens = array("i", self._encode_segment(segment))
+        cost = len(segment) + ENTRY_OVERHEAD
+        if cost <= self._cache.maxsize:
+            with self._lock:
+                self._cache[segment] = _CachedSegment(tokens, cost)
         return tokens
 
-    def _encode_piece(self, piece: str) -> list[int]:
-        """A piece is one control token, which can affect the spaces after it, and then text."""
-        head = match[0] if (match := self._control.match(piece)) else ""
-        text = self.unshield(piece[len(head) :])
-        if not self._control.search(text):
-            return self._tokenizer.encode(head + text)
-        return self._tokenizer.encode(head) + self._tokenizer.encode_plain(text)
+    def _encode_segment(self, segment: str) -> list[int]:
+        match = self._control.match(segment)
+        control = match[0] if match else ""
+        text = segment[len(control) :].replace(self._secret, "")
+        if self._control.search(text):
+            return self._tokenizer.encode(control) + self._tokenizer.encode_plain(text)
+        # The two are tokenised together, since a control token can strip the spaces after it.
+        return self._tokenizer.encode(control + text)
 
-    def _pattern(self, controls: Iterable[str]) -> str:
-        eaters = self._tokenizer.space_eaters
-        longest_first = sorted(controls, key=len, reverse=True)
-        return (
-            "|".join(r"\s*" * (text in eaters) + re.escape(text) for text in longest_first)
-            or "(?!)"
-        )
+
+def _any_token_pattern(tokens: Iterable[str], lstrip_tokens: Collection[str]) -> str:
+    """Returns a regular expression for the tokens, each with the spaces before it that it takes."""
+    alternatives = []
+    for text in sorted(tokens, key=len, reverse=True):
+        spaces = r"\s*" if text in lstrip_tokens else ""
+        alternatives.append(spaces + re.escape(text))
+    return "|".join(alternatives) or NEVER_MATCHES

@@ -1,204 +1,270 @@
-"""From a conversation to token ids, and the state in which they leave the model."""
+"""Builds a conversation's prompt: its token ids, and the state in which they leave the model."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from lucebox.chat.cards import ModelCard
 from lucebox.chat.conversation import Conversation, Message, ToolCall
 from lucebox.chat.encoder import Encoder
-from lucebox.chat.template import Template
+from lucebox.chat.template import ChatTemplate
 from lucebox.chat.template_adapter import TemplateAdapter, tool_dict
 from lucebox.chat.thinking import Phase, ReasoningParser, ThinkingMarkers, markers_for
 from lucebox.chat.token_history import MAX_BYTES, ConversationHash, TokenHistory, TurnBoundary
-from lucebox.chat.tools import call_format_named, format_of
+from lucebox.chat.tools import call_format_named, detect_call_format
 from lucebox.checkpoint import Tokenizer
 from lucebox.errors import LuceboxError, RequestError
+from lucebox.models import ARCHITECTURES, ChatDefaults
 from lucebox.runtime.cache.disk_store import DiskStore
 from lucebox.settings import Settings
 
-QWEN_HEADER, QWEN_NO_THOUGHT = "<|im_start|>assistant", "\n<think>\n\n</think>\n\n"
+HISTORY_FOLDER = "frontier"  # The token history lies in this folder of the disk cache.
+TAIL_CHARACTERS = 200  # Only this much of a long prompt is copied to see how it ends.
+UNLIMITED_ROOM = 1 << 30
 
 
 @dataclass(frozen=True)
 class Prompt:
-    raw: "array[int]"  # from the frontier, if it knew the history
-    text: str  # shielded; what follows those
-    trail: ConversationHash | None  # to remember its reply by
     tokens: "array[int]"
+    history_tokens: "array[int]"  # The token history supplied this start of `tokens`, if any.
+    text: str  # This escaped text gave the rest of `tokens`.
+    conversation_hash: ConversationHash | None  # Without one, the reply is not remembered.
     phase: Phase
-    follows_thinking: bool  # it ends in a closed block, so newlines come before the reply
+    follows_thinking: bool  # The prompt ends in a closed block, so newlines precede the reply.
+
+
+class _TemplateSources(NamedTuple):
+    plain: str
+    with_tools: str
 
 
 class PromptBuilder:
+    """A builder may be used by several threads."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
         settings: Settings,
         card: ModelCard,
-        architecture: str = "",
+        defaults: ChatDefaults | str,
         identity: str = "",
+        *,
+        disk_io: Executor | None = None,
     ) -> None:
-        plain, with_tools = _sources(tokenizer, settings)
-        self.has_template = bool(plain)
+        """`identity` names the model on disk, where `disk_io` writes the token history."""
+        if isinstance(defaults, str):  # TODO(rename): pass the family's defaults.
+            defaults = ARCHITECTURES[defaults].chat
+        sources = _template_sources(tokenizer, settings)
+        self.has_template = bool(sources.plain)
         self.tool_format: str = settings.tool_format
         if self.tool_format == "auto":
-            self.tool_format = format_of(with_tools)
+            self.tool_format = detect_call_format(sources.with_tools)
         self.call_format = call_format_named(self.tool_format)
-        self.markers: ThinkingMarkers | None = markers_for(plain, card.thinking_marker)
+        self.markers: ThinkingMarkers | None = markers_for(sources.plain, card.thinking_marker)
 
-        histories = {
-            source: TemplateAdapter(Template(source, tokenizer.named_tokens), self.call_format)
-            for source in (plain, with_tools)
+        distinct_sources = list(dict.fromkeys(sources))
+        adapters = {
+            source: TemplateAdapter(ChatTemplate(source, tokenizer.named_tokens), self.call_format)
+            for source in distinct_sources
         }
-        self._plain, self._with_tools = histories[plain], histories[with_tools]
-        self.knows_tools = self._with_tools.can.tools
-        thinking = (self.markers.opener, self.markers.closer) if self.markers else ()
-        self.encoder = Encoder(
-            tokenizer, "".join((*histories, *self.call_format.markers, *thinking))
-        )
-        self._reserved = {"messages", "tools", "add_generation_prompt", *tokenizer.named_tokens}
-        # Qwen3's plain instruct and coder models were never trained with the block.
-        self._needs_block = architecture.startswith("qwen3" if self.markers else "qwen35")
+        self._plain_adapter = adapters[sources.plain]
+        self._tools_adapter = adapters[sources.with_tools]
+        self.knows_tools = self._tools_adapter.caps.tools
+        self._reserved_variables = {"messages", "tools", "add_generation_prompt"}
+        self._reserved_variables.update(tokenizer.named_tokens)
+
+        markup = [*distinct_sources, *self.call_format.markers]
+        if self.markers:
+            markup += [self.markers.opener, self.markers.closer]
+        self.encoder = Encoder(tokenizer, "".join(markup))
+
+        self._empty_block = defaults.empty_thinking_block
+        if self._empty_block and self._empty_block.needs_thinking_template and not self.markers:
+            self._empty_block = None
+
+        self._turn_boundary = TurnBoundary(tokenizer)
         self.token_history: TokenHistory | None = None
         if settings.raw_frontier:
-            folder, key = settings.kv_cache_dir, repr((identity, *histories, self.tool_format))
-            self.token_history = TokenHistory(
-                DiskStore(folder / "frontier", MAX_BYTES, key) if folder else None
-            )
-        self._seam = TurnBoundary(tokenizer)
+            disk = None
+            if settings.kv_cache_dir:
+                history_identity = repr((identity, *distinct_sources, self.tool_format))
+                folder = settings.kv_cache_dir / HISTORY_FOLDER
+                disk = DiskStore(folder, MAX_BYTES, history_identity)
+            self.token_history = TokenHistory(disk, disk_io)
 
-    def build(self, conversation: Conversation, *, thinking: bool, room: int = 1 << 30) -> Prompt:
-        """Raw ids, which keep old reasoning, are used only for a prompt of up to `room` tokens."""
+    def build(
+        self, conversation: Conversation, *, thinking: bool, room: int = UNLIMITED_ROOM
+    ) -> Prompt:
+        """Returns the conversation's prompt.
+
+        The token history keeps old reasoning and so makes a prompt longer. It is used only if the
+        prompt then has at most `room` tokens.
+        """
         if not self.has_template:
             raise RequestError(
                 "this model has no chat template: use /v1/completions, or --chat-template-file"
             )
-        given = list(map(self._separated, conversation.messages))
-        start = (
-            self.encoder.escape_special_tokens(given.pop().content)
-            if continues_reply(conversation)
-            else ""
-        )
+        messages = [self._split_inline_reasoning(message) for message in conversation.messages]
+        reply_start = ""
+        if continues_reply(conversation):
+            reply_start = self.encoder.escape_special_tokens(messages.pop().content)
         tools = [tool_dict(tool) for tool in conversation.tools]
-        variables: dict[str, Any] = {
-            key: value
-            for key, value in conversation.template_variables.items()
-            if value is not None and key not in self._reserved
-        }
-        variables["enable_thinking"] = thinking
-        after = max((i + 1 for i, m in enumerate(given) if m.role == "assistant"), default=0)
-        raw, trail = None, None
+        variables = self._template_variables(conversation, thinking)
+
+        first_new = _index_after_last_reply(messages)
+        history_tokens = None
+        conversation_hash = None
         if self.token_history:
-            answered = reduce(
-                ConversationHash.then, given[:after], ConversationHash.opened_by(tools, variables)
+            answered = ConversationHash.start(tools, variables).extended(messages[:first_new])
+            if first_new:
+                history_tokens = self.token_history.get(answered)
+            if not reply_start:
+                conversation_hash = answered.extended(messages[first_new:])
+
+        messages = [self._escape_message(message) for message in messages]
+        if history_tokens:
+            messages[first_new:] = map(self._turn_boundary.mark, messages[first_new:])
+        text = self._render(messages, tools, variables)
+
+        if history_tokens and (new_text := self._turn_boundary.text_after_reply(text)):
+            prompt = self._finish(
+                history_tokens, new_text, conversation_hash, reply_start, thinking
             )
-            raw = self.token_history.get(answered) if after else None
-            trail = None if start else reduce(ConversationHash.then, given[after:], answered)
-
-        messages, tools = (
-            list(map(self._shielded, given)),
-            self.encoder.escape_special_tokens(tools),
-        )
-        variables = {
-            key: self.encoder.escape_special_tokens(value) for key, value in variables.items()
-        }
-        history = self._with_tools if tools else self._plain
-        if raw:
-            messages[after:] = map(self._seam.flagged, messages[after:])
-        text = history.render(messages, tools, variables)
-
-        if raw and (rest := self._seam.from_end_of_turn(text)):
-            prompt = self._ended(raw, rest, trail, start, thinking)
             if len(prompt.tokens) <= room:
                 return prompt
-        return self._ended(array("i"), self._seam.unflagged(text), trail, start, thinking)
+        text = self._turn_boundary.unmark(text)
+        return self._finish(array("i"), text, conversation_hash, reply_start, thinking)
 
-    def inside_block(self, prompt: Prompt, preamble: str = "") -> Prompt:
-        """The prompt with its thinking block open, and `preamble` at the block's start."""
+    def open_thinking_block(self, prompt: Prompt, preamble: str = "") -> Prompt:
+        """Returns the prompt with its thinking block open, and `preamble` at the block's start."""
         if not self.markers or prompt.follows_thinking:
             return prompt
         opening = "" if prompt.phase is Phase.THINKING else self.markers.opening
-        return self._prompt(
-            prompt.raw, prompt.text + opening + preamble, prompt.trail, Phase.THINKING
-        )
+        text = prompt.text + opening + preamble
+        return self._encode(prompt.history_tokens, text, prompt.conversation_hash, Phase.THINKING)
+
+    inside_block = open_thinking_block  # TODO(rename)
 
     def remember(self, prompt: Prompt, reply: Message, generated: Iterable[int]) -> None:
-        can = self._with_tools.can
-        is_split = len(reply.calls) > 1 and can.calls and not can.parallel_calls
-        if self.token_history and prompt.trail and not is_split:
-            self.token_history.put(
-                prompt.trail.then(self._separated(reply)), prompt.tokens + array("i", generated)
-            )
+        """Adds a reply's ids to the token history. With `disk_io`, this waits for no disk."""
+        if not self.token_history or not prompt.conversation_hash:
+            return
+        caps = self._tools_adapter.caps
+        if len(reply.calls) > 1 and caps.calls and not caps.parallel_calls:
+            return  # The adapter will split this reply into turns, which its ids do not match.
+        answered = prompt.conversation_hash.extended([self._split_inline_reasoning(reply)])
+        self.token_history.put(answered, prompt.tokens + array("i", generated))
 
-    def _ended(
+    def _template_variables(self, conversation: Conversation, thinking: bool) -> dict[str, Any]:
+        variables = {
+            name: value
+            for name, value in conversation.template_variables.items()
+            if value is not None and name not in self._reserved_variables
+        }
+        return variables | {"enable_thinking": thinking}
+
+    def _render(
         self,
-        raw: "array[int]",
+        escaped_messages: list[Message],
+        tools: list[dict[str, Any]],
+        variables: dict[str, Any],
+    ) -> str:
+        escape = self.encoder.escape_special_tokens
+        escaped_variables = {name: escape(value) for name, value in variables.items()}
+        adapter = self._tools_adapter if tools else self._plain_adapter
+        return adapter.render(escaped_messages, escape(tools), escaped_variables)
+
+    def _finish(
+        self,
+        history_tokens: "array[int]",
         text: str,
-        trail: ConversationHash | None,
-        start: str,
+        conversation_hash: ConversationHash | None,
+        reply_start: str,
         thinking: bool,
     ) -> Prompt:
-        if self._needs_block and not thinking and text[-200:].rstrip().endswith(QWEN_HEADER):
-            text = text.rstrip() + QWEN_NO_THOUGHT  # or a drafter's guesses all fail
-        if not self.markers:
-            return self._prompt(raw, text + start, trail, Phase.REPLY)
-        phase = self.markers.phase_after(text)
-        if phase is Phase.THINKING and not thinking:  # a template that has no switch
-            text, phase = f"{text}{self.markers.closer}\n\n", Phase.UNDECIDED
-        return self._prompt(raw, text + start, trail, Phase.REPLY if start else phase)
+        """Makes the rendered text's end agree with `thinking`, and adds the start of the reply."""
+        if self._empty_block and not thinking and _ends_with(text, self._empty_block.header):
+            text = text.rstrip() + self._empty_block.text
+        phase = Phase.REPLY
+        if self.markers:
+            phase = self.markers.phase_after(text)
+            if phase is Phase.THINKING and not thinking:  # This template always opens the block.
+                text += f"{self.markers.closer}\n\n"
+                phase = Phase.UNDECIDED
+        if reply_start:
+            phase = Phase.REPLY
+        return self._encode(history_tokens, text + reply_start, conversation_hash, phase)
 
-    def _prompt(
-        self, raw: "array[int]", text: str, trail: ConversationHash | None, phase: Phase
+    def _encode(
+        self,
+        history_tokens: "array[int]",
+        text: str,
+        conversation_hash: ConversationHash | None,
+        phase: Phase,
     ) -> Prompt:
-        closed = bool(self.markers and text[-200:].rstrip().endswith(self.markers.closer))
-        return Prompt(raw, text, trail, raw + self.encoder.encode(text), phase, closed)
-
-    def _separated(self, message: Message) -> Message:
-        """Some clients send reasoning back inline, and a shielded template cannot see that."""
-        if message.role == "assistant" and self.markers:
-            reasoning_parser = ReasoningParser(self.markers, Phase.UNDECIDED)
-            inline, reply = reasoning_parser.feed(message.content)
-            if reasoning_parser.opened and not reasoning_parser.is_thinking:
-                reasoning = message.reasoning or inline.strip("\n")
-                return replace(message, content=reply.lstrip("\n"), reasoning=reasoning)
-        return message
-
-    def _shielded(self, message: Message) -> Message:
-        escape_special_tokens = self.encoder.escape_special_tokens
-        calls = (
-            ToolCall(
-                escape_special_tokens(c.name),
-                escape_special_tokens(c.arguments),
-                escape_special_tokens(c.id),
-            )
-            for c in message.calls
+        return Prompt(
+            tokens=history_tokens + self.encoder.encode(text),
+            history_tokens=history_tokens,
+            text=text,
+            conversation_hash=conversation_hash,
+            phase=phase,
+            follows_thinking=self.markers is not None and _ends_with(text, self.markers.closer),
         )
-        content, reasoning = (
-            escape_special_tokens(message.content),
-            escape_special_tokens(message.reasoning),
+
+    def _split_inline_reasoning(self, message: Message) -> Message:
+        """Some clients send reasoning back in the content, where escaping would hide it."""
+        if message.role != "assistant" or not self.markers:
+            return message
+        parser = ReasoningParser(self.markers, Phase.UNDECIDED)
+        inline_reasoning, content = parser.feed(message.content)
+        if not parser.opened or parser.is_thinking:
+            return message
+        reasoning = message.reasoning or inline_reasoning.strip("\n")
+        return replace(message, content=content.lstrip("\n"), reasoning=reasoning)
+
+    def _escape_message(self, message: Message) -> Message:
+        escape = self.encoder.escape_special_tokens
+        calls = tuple(
+            ToolCall(escape(call.name), escape(call.arguments), escape(call.id))
+            for call in message.calls
         )
         return Message(
-            message.role, content, reasoning, tuple(calls), escape_special_tokens(message.call_id)
+            role=message.role,
+            content=escape(message.content),
+            reasoning=escape(message.reasoning),
+            calls=calls,
+            call_id=escape(message.call_id),
         )
 
 
 def continues_reply(conversation: Conversation) -> bool:
+    """Returns whether the last message is the start of a reply that the model should go on with."""
     *earlier, last = conversation.messages
     return conversation.continues and bool(earlier) and last.role == "assistant" and not last.calls
 
 
-def _sources(tokenizer: Tokenizer, settings: Settings) -> tuple[str, str]:
-    """The templates for conversations without tools and with them."""
-    if path := settings.chat_template_file:
-        try:
-            source = path.read_text("utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise LuceboxError(f"cannot read the chat template: {error}") from None
-        if not source.strip():
-            raise LuceboxError(f"the chat template {path} is empty")
-        return source, source
-    plain = tokenizer.templates.get("default", "")
-    return plain, tokenizer.templates.get("tool_use", plain)
+def _index_after_last_reply(messages: Sequence[Message]) -> int:
+    for index in reversed(range(len(messages))):
+        if messages[index].role == "assistant":
+            return index + 1
+    return 0
+
+
+def _ends_with(text: str, ending: str) -> bool:
+    return text[-TAIL_CHARACTERS:].rstrip().endswith(ending)
+
+
+def _template_sources(tokenizer: Tokenizer, settings: Settings) -> _TemplateSources:
+    path = settings.chat_template_file
+    if not path:
+        plain = tokenizer.templates.get("default", "")
+        return _TemplateSources(plain, tokenizer.templates.get("tool_use", plain))
+    try:
+        source = path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise LuceboxError(f"cannot read the chat template: {error}") from None
+    if not source.strip():
+        raise LuceboxError(f"the chat template {path} is empty")
+    return _TemplateSources(source, source)

@@ -1,7 +1,7 @@
-"""The raw frontier: the ids that a conversation really went through, kept by what it showed.
+"""The token history keeps the token ids that each conversation really went through.
 
-Text that is rendered and tokenised again lacks the reasoning and may split otherwise, so the
-cache would hold none of it.
+A client sends back only the visible text of a reply. Rendered and tokenised again, that text lacks
+the reasoning and may split into other tokens, so the prefix cache would miss from there on.
 """
 
 import hashlib
@@ -9,9 +9,12 @@ import json
 import re
 import threading
 from array import array
-from collections import OrderedDict
+from collections.abc import Iterable
+from concurrent.futures import Executor
 from dataclasses import replace
 from typing import NamedTuple, Self
+
+from cachetools import LRUCache
 
 from lucebox.chat.conversation import Message
 from lucebox.chat.encoder import secret_digits
@@ -20,7 +23,8 @@ from lucebox.runtime.cache.disk_store import DiskStore, file_name
 
 MAX_ENTRIES = 50_000
 MAX_BYTES = 64 << 20
-HEADER_CHARACTERS = 400  # at the most, between the end of a turn and the next one's content
+MAX_HEADER_CHARACTERS = 400  # A template puts no more between a turn's end and the next content.
+NO_CALL = -1  # This stands for the index of the call when a message answers none.
 
 
 def _digest(text: str) -> str:
@@ -28,97 +32,140 @@ def _digest(text: str) -> str:
 
 
 class ConversationHash(NamedTuple):
-    """Names a conversation so far. Clients may leave reasoning out, so that is kept apart."""
+    """A hash of the messages so far. Reasoning is hashed apart, since clients may leave it out."""
 
     digest: str
-    thoughts: tuple[str, ...] = ()
-    call_ids: tuple[str, ...] = ()  # of the last reply
+    reasoning_digests: tuple[str, ...] = ()  # Each reply has one, which is empty without reasoning.
+    last_call_ids: tuple[str, ...] = ()
 
     @classmethod
-    def opened_by(cls, *context: object) -> Self:
+    def start(cls, *context: object) -> Self:
+        """Returns the hash of no messages. `context` is whatever else the template is given."""
         return cls(_digest(json.dumps(context)))
 
-    def then(self, message: Message) -> "ConversationHash":
-        if message.role != "assistant":
-            answers = (
-                self.call_ids.index(message.call_id) if message.call_id in self.call_ids else -1
-            )
-            return self._replace(
-                digest=_digest(f"{self.digest}{message.role}{answers} {message.content}")
-            )
-        # Clients trim a reply, reorder the keys of its calls, and may give them other ids.
-        calls = json.dumps([(call.name, call.arguments) for call in message.calls], sort_keys=True)
-        reasoning = message.reasoning.strip()
+    def extended(self, messages: Iterable[Message]) -> "ConversationHash":
+        result = self
+        for message in messages:
+            if message.role == "assistant":
+                result = result._with_reply(message)
+            else:
+                result = result._with_input(message)
+        return result
+
+    def _with_input(self, message: Message) -> "ConversationHash":
+        # Clients may give calls other ids, so a result is tied to its call by position.
+        call_index = NO_CALL
+        if message.call_id in self.last_call_ids:
+            call_index = self.last_call_ids.index(message.call_id)
+        digest = _digest(f"{self.digest}{message.role}{call_index} {message.content}")
+        return self._replace(digest=digest)
+
+    def _with_reply(self, reply: Message) -> "ConversationHash":
+        # Clients trim a reply and reorder the keys of its calls.
+        calls = json.dumps([(call.name, call.arguments) for call in reply.calls], sort_keys=True)
+        reasoning = reply.reasoning.strip()
+        reasoning_digest = _digest(reasoning) if reasoning else ""
         return ConversationHash(
-            _digest(self.digest + calls + message.content.strip()),
-            (*self.thoughts, reasoning and _digest(reasoning)),
-            tuple(call.id for call in message.calls),
+            _digest(self.digest + calls + reply.content.strip()),
+            (*self.reasoning_digests, reasoning_digest),
+            tuple(call.id for call in reply.calls),
         )
 
 
 class TurnBoundary:
-    """Finds, in a rendered prompt, where the last reply ends and the new messages begin."""
+    """Finds the place in a rendered prompt where the last reply ends and new messages begin."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        stops = (tokenizer.token_bytes(t) for t in tokenizer.stop_tokens if 0 <= t < tokenizer.size)
-        self._turn_ends = [stop.decode(errors="replace") for stop in stops if stop]
-        self._flag = secret_digits()
+        stop_tokens = [token for token in tokenizer.stop_tokens if 0 <= token < tokenizer.size]
+        spellings = map(tokenizer.token_bytes, stop_tokens)
+        self._turn_ends = [spelling.decode(errors="replace") for spelling in spellings if spelling]
+        self._sentinel = secret_digits()
 
-    def flagged(self, new: Message) -> Message:
-        """With a flag that shows where it lands, put where no trimming can tell."""
-        content = re.sub(r"\S|\Z", lambda match: match[0] + self._flag, new.content, count=1)
-        return replace(new, content=content)
+    def mark(self, message: Message) -> Message:
+        """Returns the message with a sentinel that shows where the template puts it.
 
-    def unflagged(self, text: str) -> str:
-        return text.replace(self._flag, "")
+        The sentinel follows the first visible character, so that a template which trims the
+        content gives the same text as it would without the sentinel.
+        """
+        content = re.sub(
+            r"\S|\Z", lambda match: match[0] + self._sentinel, message.content, count=1
+        )
+        return replace(message, content=content)
 
-    def from_end_of_turn(self, text: str) -> str | None:
-        """From the last token that ends a turn before the first flag."""
-        flag = max(0, text.find(self._flag))
-        start = max(0, flag - HEADER_CHARACTERS)
-        found = max((text.rfind(end, start, flag) for end in self._turn_ends), default=-1)
-        return self.unflagged(text[found:]) if found >= 0 else None
+    def unmark(self, text: str) -> str:
+        return text.replace(self._sentinel, "")
+
+    def text_after_reply(self, text: str) -> str | None:
+        """Returns the text from the last end-of-turn token before the first marked message."""
+        sentinel_at = max(0, text.find(self._sentinel))
+        earliest = max(0, sentinel_at - MAX_HEADER_CHARACTERS)
+        positions = [text.rfind(end, earliest, sentinel_at) for end in self._turn_ends]
+        boundary = max(positions, default=-1)
+        return self.unmark(text[boundary:]) if boundary >= 0 else None
 
 
 class TokenHistory:
-    """An entry is a line of thoughts, then the ids up to the token that ends the turn."""
+    """A thread-safe LRU map from a conversation's hash to its token ids, with a copy on disk.
 
-    def __init__(self, disk: DiskStore | None) -> None:
+    An entry is one line of reasoning digests, and then the ids up to the end-of-turn token.
+    """
+
+    def __init__(self, disk: DiskStore | None, disk_io: Executor | None = None) -> None:
+        """Writes to `disk` run on `disk_io`, or without one on the thread that calls `put`."""
         self._disk = disk
-        self._entries: OrderedDict[str, bytes] = OrderedDict()
-        self._lock = threading.Lock()
-        self.size = 0
+        self._disk_io = disk_io
+        self._entries: LRUCache[str, bytes] = LRUCache(MAX_BYTES, getsizeof=len)
+        self._lock = threading.Lock()  # The engine's thread takes this, so it never covers I/O.
 
     @property
     def count(self) -> int:
         return len(self._entries)
 
-    def get(self, trail: ConversationHash) -> "array[int] | None":
+    @property
+    def size(self) -> int:
+        return int(self._entries.currsize)
+
+    def get(self, conversation: ConversationHash) -> "array[int] | None":
+        """Returns the conversation's ids, unless they are unknown or its reasoning was changed."""
         with self._lock:
-            entry = self._entries.get(trail.digest) or self._read(trail.digest)
-            if not entry:
+            entry = self._entries.get(conversation.digest)
+        entry = entry or self._load(conversation.digest)
+        if not entry:
+            return None
+        header, _, tokens = entry.partition(b"\n")
+        stored_digests = header.decode().split(",")
+        for sent, stored in zip(conversation.reasoning_digests, stored_digests, strict=True):
+            if sent and sent != stored:
                 return None
-            self._keep(trail.digest, entry)
-        thoughts, _, tokens = entry.partition(b"\n")
-        pairs = zip(trail.thoughts, thoughts.decode().split(","), strict=True)
-        return array("i", tokens) if all(sent in ("", kept) for sent, kept in pairs) else None
+        return array("i", tokens)
 
-    def put(self, trail: ConversationHash, tokens: "array[int]") -> None:
-        entry = ",".join(trail.thoughts).encode() + b"\n" + tokens.tobytes()
+    def put(self, conversation: ConversationHash, tokens: "array[int]") -> None:
+        entry = ",".join(conversation.reasoning_digests).encode() + b"\n" + tokens.tobytes()
         with self._lock:
-            self._keep(trail.digest, entry)
-            if self._disk:
-                self._disk.write(_name(self._disk, trail.digest), entry)
+            self._insert(conversation.digest, entry)
+        if not self._disk:
+            return
+        name = _file_name(self._disk, conversation.digest)
+        if self._disk_io:
+            self._disk_io.submit(self._disk.write, name, entry)
+        else:
+            self._disk.write(name, entry)
 
-    def _read(self, digest: str) -> bytes | None:
-        return self._disk.read(_name(self._disk, digest)) if self._disk else None
+    def _load(self, digest: str) -> bytes | None:
+        if not self._disk:
+            return None
+        entry = self._disk.read(_file_name(self._disk, digest))
+        with self._lock:
+            if entry and digest not in self._entries:  # A newer one may have come meanwhile.
+                self._insert(digest, entry)
+        return entry
 
-    def _keep(self, digest: str, entry: bytes) -> None:
-        self.size += len(entry) - len(self._entries.pop(digest, b""))
-        self._entries[digest] = entry
-        while len(self._entries) > MAX_ENTRIES or self.size > MAX_BYTES:
-            self.size -= len(self._entries.popitem(last=False)[1])
+    def _insert(self, digest: str, entry: bytes) -> None:
+        if len(entry) <= self._entries.maxsize:
+            self._entries[digest] = entry
+        if len(self._entries) > MAX_ENTRIES:
+            self._entries.popitem()
 
 
-def _name(disk: DiskStore, digest: str) -> str:
+def _file_name(disk: DiskStore, digest: str) -> str:
     return file_name(disk.root_key, digest.encode(), "ids")

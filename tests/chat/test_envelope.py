@@ -10,6 +10,7 @@ from lucebox.chat.conversation import Thinking
 from lucebox.chat.envelope import resolve
 from lucebox.errors import LuceboxError
 from lucebox.files import bundled
+from lucebox.models import ARCHITECTURES
 from lucebox.settings import load_settings
 
 AMPLE = 262144
@@ -23,7 +24,8 @@ HEAD = {
 
 def envelope(name="", architecture="llama", context=AMPLE, **flags):
     settings = load_settings(**flags)
-    return resolve(settings, find_card(name, settings.model_cards_dir), architecture, context)
+    sidecar = find_card(name, settings.model_cards_dir)
+    return resolve(settings, sidecar, architecture, context, ARCHITECTURES[architecture].chat)
 
 
 def numbers(found):

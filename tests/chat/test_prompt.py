@@ -11,7 +11,7 @@ from lucebox.chat.conversation import Message, ToolCall
 from lucebox.chat.prompt import PromptBuilder
 from lucebox.chat.thinking import Phase
 from lucebox.errors import LuceboxError, RequestError
-from lucebox.models import open_checkpoint
+from lucebox.models import ARCHITECTURES, open_checkpoint
 from lucebox.server.dialects.chat_completions import ChatRequest
 from lucebox.settings import Settings
 from support import tiny, vendors
@@ -21,10 +21,14 @@ RENDERINGS = json.loads((tiny.DATA / "renderings.json").read_text())
 
 
 class Writer:
-    def __init__(self, path, architecture="", **settings):
+    def __init__(self, path, architecture="llama", disk_io=None, **settings):
         self.tokenizer = open_checkpoint(path).load_tokenizer()
         self.prompt_builder = PromptBuilder(
-            self.tokenizer, Settings(**settings), ModelCard(), architecture
+            self.tokenizer,
+            Settings(**settings),
+            ModelCard(),
+            ARCHITECTURES[architecture].chat,
+            disk_io=disk_io,
         )
 
     def build(self, messages, tools=vendors.TOOLS, thinking=False):
@@ -321,7 +325,9 @@ class TestRawFrontier:
 
         writer, later = Writer(tiny_model), vendors.CONVERSATION[2:4]
         self.remember(writer, history("a", "b"), Message("assistant", "Hi."))
-        assert [bool(writer.build(history(*ids) + later).raw) for ids in ("ab", "ba")] == [
+        assert [
+            bool(writer.build(history(*ids) + later).history_tokens) for ids in ("ab", "ba")
+        ] == [
             True,
             False,
         ]
@@ -336,4 +342,4 @@ class TestRawFrontier:
             writer.prompt_builder.build(conversation, thinking=False, room=room)
             for room in (9999, 9)
         ]
-        assert [bool(prompt.raw) for prompt in found] == [True, False]
+        assert [bool(prompt.history_tokens) for prompt in found] == [True, False]

@@ -1,28 +1,30 @@
-"""The ways in which models write tool calls. Each syntax parses, writes and constrains its own."""
+"""The formats in which models write tool calls. Each one parses, writes and constrains its own."""
 
 from lucebox.chat.tools.call_format import ToolCallFormat
-from lucebox.chat.tools.gemma import GemmaSyntax
-from lucebox.chat.tools.json_calls import JsonSyntax, LlamaSyntax
-from lucebox.chat.tools.lfm import LfmSyntax
-from lucebox.chat.tools.tagged import LagunaSyntax, XmlSyntax
+from lucebox.chat.tools.gemma import GemmaCallFormat
+from lucebox.chat.tools.json_calls import JsonCallFormat, LlamaCallFormat
+from lucebox.chat.tools.lfm import LfmCallFormat
+from lucebox.chat.tools.tagged import LagunaCallFormat, XmlCallFormat
 
-# With the text that gives each away in a template; the first that matches is taken.
-CALL_FORMATS: dict[str, tuple[ToolCallFormat, tuple[str, ...]]] = {
-    "gemma": (GemmaSyntax(), ("<|tool_call>",)),
-    "lfm": (LfmSyntax(), ("<|tool_call_start|>", "<|tool_list_start|>")),
-    "laguna": (LagunaSyntax(), ("<arg_key>",)),
-    "xml": (XmlSyntax(), ("<parameter=",)),
-    "json": (JsonSyntax(), ("<tool_call>",)),
-    "llama": (LlamaSyntax(), ("<|python_tag|>", "ipython")),
+# The order matters to detection: `laguna` and `xml` templates also contain the opener of `json`.
+CALL_FORMATS: dict[str, ToolCallFormat] = {
+    "gemma": GemmaCallFormat(),
+    "lfm": LfmCallFormat(),
+    "laguna": LagunaCallFormat(),
+    "xml": XmlCallFormat(),
+    "json": JsonCallFormat(),
+    "llama": LlamaCallFormat(),
 }
+DEFAULT_CALL_FORMAT = "json"
 
 
-def format_of(template: str) -> str:
-    matches = (
-        name for name, (_, signs) in CALL_FORMATS.items() if any(s in template for s in signs)
-    )
-    return next(matches, "json")
+def detect_call_format(template_source: str) -> str:
+    """Returns the name of the format that a chat template writes its calls in."""
+    for name, call_format in CALL_FORMATS.items():
+        if any(hint in template_source for hint in call_format.template_hints):
+            return name
+    return DEFAULT_CALL_FORMAT
 
 
 def call_format_named(name: str) -> ToolCallFormat:
-    return CALL_FORMATS[name][0]
+    return CALL_FORMATS[name]

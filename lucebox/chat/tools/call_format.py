@@ -14,6 +14,7 @@ NAME = r"[\w.:/-]+"
 class ToolCallFormat(ABC):
     opener: str
     closer: str
+    template_hints: tuple[str, ...]
     body_starts: tuple[str, ...]  # anything else after the opener is prose about calls
     other_markers: tuple[str, ...] = ()
     separator = "\n"  # between two calls

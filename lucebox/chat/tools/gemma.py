@@ -14,10 +14,11 @@ FENCE = '<|"|>'
 GRAMMAR_DEPTH = 6  # below this, a constrained value may be anything
 
 
-class GemmaSyntax(ToolCallFormat):
+class GemmaCallFormat(ToolCallFormat):
     """<|tool_call>call:tide{days:2,port:<|"|>Brest<|"|>}<tool_call|>"""
 
     opener, closer = "<|tool_call>", "<tool_call|>"
+    template_hints = ("<|tool_call>",)
     body_starts = ("call:",)
     other_markers = (FENCE,)
     separator = ""

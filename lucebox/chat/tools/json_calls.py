@@ -32,11 +32,12 @@ def _arguments_rule(tool: Tool, lark: Lark) -> str:
     return lark.json({"type": "object"} | (tool.parameters or {"additionalProperties": False}))
 
 
-class JsonSyntax(ToolCallFormat):
+class JsonCallFormat(ToolCallFormat):
     """<tool_call>{"name": "tide", "arguments": {"days": 2}}</tool_call>"""
 
     opener, closer = "<tool_call>", "</tool_call>"
     body_starts = ("{", "[")
+    template_hints = ("<tool_call>",)
 
     def is_bare_call(self, start: str, tools: Tools) -> bool | None:
         """SmolLM3 often forgets the opener, above all when its thinking was cut short."""
@@ -55,12 +56,13 @@ class JsonSyntax(ToolCallFormat):
         return f"{literal(head)} {_arguments_rule(tool, lark)} {literal(tail)}"
 
 
-class LlamaSyntax(ToolCallFormat):
+class LlamaCallFormat(ToolCallFormat):
     """{"name": "tide", "parameters": {"days": 2}}, or <function=tide>{"days": 2}</function>"""
 
     opener, closer = "<|python_tag|>", "</function>"
     body_starts = ("{", "<function=")
     parallel = False
+    template_hints = ("<|python_tag|>", "ipython")
 
     def is_bare_call(self, start: str, tools: Tools) -> bool | None:
         return self.is_body(start)

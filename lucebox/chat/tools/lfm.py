@@ -18,10 +18,11 @@ KEY = re.compile(rf"\s*,?\s*({NAME})\s*=\s*")
 CALL_END = re.compile(r"\s*,?\s*\)")
 
 
-class LfmSyntax(ToolCallFormat):
+class LfmCallFormat(ToolCallFormat):
     """<|tool_call_start|>[tide(port='Brest', days=2)]<|tool_call_end|>"""
 
     opener, closer = "<|tool_call_start|>", "<|tool_call_end|>"
+    template_hints = ("<|tool_call_start|>", "<|tool_list_start|>")
     body_starts = ("[",)
     separator = ""
 

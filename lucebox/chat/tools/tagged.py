@@ -38,11 +38,12 @@ def _pairs_rule(tool: Tool, lark: Lark, before: Callable[[str], str], after: str
     )
 
 
-class XmlSyntax(ToolCallFormat):
+class XmlCallFormat(ToolCallFormat):
     """<tool_call><function=tide><parameter=days>2</parameter></function></tool_call>"""
 
     opener, closer = "<tool_call>", "</tool_call>"
     body_starts = ("<function=",)
+    template_hints = ("<parameter=",)
 
     # A value may hold its own closing tag: only one that another tag follows is its end.
     PAIR = re.compile(
@@ -69,12 +70,13 @@ class XmlSyntax(ToolCallFormat):
         return f"{literal(head)} {pairs} {literal(tail)}"
 
 
-class LagunaSyntax(ToolCallFormat):
+class LagunaCallFormat(ToolCallFormat):
     """<tool_call>tide <arg_key>days</arg_key> <arg_value>2</arg_value></tool_call>"""
 
     opener, closer = "<tool_call>", "</tool_call>"
     other_markers = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
     needs_closer = True
+    template_hints = ("<arg_key>",)
 
     PAIR = re.compile(
         r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(<arg_key>|$))", re.S
