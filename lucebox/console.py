@@ -1,4 +1,4 @@
-"""What the user sees while lucebox works. It all goes to stderr, so stdout is only results."""
+"""Prints warnings and progress. They go to stderr, so that stdout holds only results."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -7,8 +7,14 @@ from rich.console import Console
 
 
 class _Console(Console):
+    """This console drops a failed write, since a log on a full disk is no reason to stop.
+
+    It overrides a private method of rich, the one that every write passes through. rich has no
+    public hook for that, and tests/test_console.py fails if the method changes.
+    """
+
     def _write_buffer(self) -> None:
-        with suppress(OSError):  # a log on a full disk is no reason to stop
+        with suppress(OSError):
             super()._write_buffer()
 
 
@@ -31,7 +37,7 @@ def progress_bar(
 
     from rich import progress  # a warm start shows no bar, and need not import one
 
-    columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
+    columns = [progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()]
     with progress.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task(description, total=total, completed=done)
         yield lambda amount: bar.advance(task, amount)

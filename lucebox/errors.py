@@ -1,10 +1,12 @@
 """Failures that a user can act on. Their messages are one line and name the cause."""
 
+from typing import NamedTuple
+
 from pydantic import ValidationError
 
 
 class LuceboxError(Exception):
-    pass
+    """The command line prints this error as one line, with no traceback."""
 
 
 class CheckpointError(LuceboxError):
@@ -16,7 +18,7 @@ class EngineError(LuceboxError):
 
 
 class OutOfMemoryError(EngineError):
-    """The device has no room for it. Something smaller may still fit."""
+    """The device could not allocate what was asked for. Something smaller may still fit."""
 
 
 class RequestError(LuceboxError):
@@ -39,21 +41,29 @@ class ContextOverflowError(RequestError):
         self.context = context
 
 
-def first_problem(error: ValidationError) -> tuple[str, str]:
-    """The field and the complaint. Of a union's failures, the one that was meant is the deepest,
-    or else the one whose type at least was right."""
+class ValidationProblem(NamedTuple):
+    field: str  # a dotted path, such as messages.0.role
+    message: str
+
+
+def first_problem(error: ValidationError) -> ValidationProblem:
+    """Returns the problem to report, from the first field that failed.
+
+    A union fails once for each member. The member that the user meant is the one that failed
+    deepest in the value, or else the one whose type was right.
+    """
     problems = error.errors(include_url=False)
-    field = problems[0]["loc"][:1]
-    problem = max(
-        (p for p in problems if p["loc"][:1] == field),
-        key=lambda p: (len(p["loc"]), not p["type"].endswith("_type")),
+    first_field = problems[0]["loc"][:1]
+    meant = max(
+        (problem for problem in problems if problem["loc"][:1] == first_field),
+        key=lambda problem: (len(problem["loc"]), not problem["type"].endswith("_type")),
     )
-    path = [str(part) for part in problem["loc"] if not _names_a_type(part)]
-    return ".".join(path), problem["msg"].removeprefix("Value error, ")
+    path = [str(part) for part in meant["loc"] if not _names_a_type(part)]
+    return ValidationProblem(".".join(path), meant["msg"].removeprefix("Value error, "))
 
 
 def _names_a_type(part: int | str) -> bool:
-    """Whether pydantic added this to a location to tell a union's members apart."""
+    """Tells whether pydantic added this part to a location to tell a union's members apart."""
     return isinstance(part, str) and (
         "[" in part or part in ("str", "int", "bool") or part.startswith("constrained-")
     )

@@ -1,4 +1,4 @@
-"""Finding the files that ship with lucebox, and writing files that a crash cannot spoil."""
+"""Finds the files that ship with lucebox, and writes files atomically."""
 
 import fcntl
 import os
@@ -12,7 +12,7 @@ from lucebox.errors import LuceboxError
 
 
 def bundled(name: str) -> Path:
-    """A file that the build put in the package. An editable install has it outside the checkout."""
+    """Returns a file that the build installed. An editable install has it outside the checkout."""
     return Path(str(distribution("lucebox").locate_file(f"lucebox/{name}")))
 
 
@@ -20,19 +20,19 @@ def bundled(name: str) -> Path:
 def locked(folder: Path) -> Iterator[None]:
     """Makes the folder if need be, and waits for other processes that write in it."""
     folder.mkdir(parents=True, exist_ok=True)
-    handle = os.open(folder, os.O_RDONLY)
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):  # NFS cannot lock a folder
-            fcntl.flock(handle, fcntl.LOCK_EX)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
-        os.close(handle)
+        os.close(descriptor)
 
 
 @contextmanager
 def atomic_write(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
     """`path` appears whole or not at all. Writers in one folder take turns."""
-    # A fixed name, so that the next writer reclaims what a killed one left.
+    # The name is fixed, so that the next writer reclaims what a killed one left.
     partial = path.with_name(f"{path.name}.partial")
     with locked(path.parent):
         try:
@@ -48,6 +48,7 @@ def atomic_write(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
 
 
 def write_result(path: Path, text: str) -> None:
+    """Writes a file that the user asked for, so a failure is an error that names it."""
     try:
         with atomic_write(path) as file:
             file.write(text.encode())

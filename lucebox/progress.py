@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from lucebox.console import progress_bar
 
-Advance = Callable[[int], None]
+Advance = Callable[[int], None]  # reports that this many more units of a task are done
 
 
 @dataclass
@@ -25,11 +25,11 @@ class Progress:
 
 
 class Cancelled(BaseException):
-    """Unwinds work that is no longer wanted. Handlers of ordinary failures let it pass."""
+    """This unwinds work that is no longer wanted. It passes through `except Exception`."""
 
 
 class Tracker:
-    """Follows the tasks of one piece of work, such as the load of a model, for other threads."""
+    """A tracker lets other threads watch and cancel one piece of work, such as a model's load."""
 
     def __init__(self) -> None:
         self.current: Progress | None = None  # the innermost task
@@ -66,7 +66,7 @@ def task(
     """
     tracker = _tracker.get(Tracker())
     tracker.raise_if_cancelled()
-    progress = Progress(stage, message, None if total is None else done, total)
+    progress = Progress(stage, message, done=None if total is None else done, total=total)
     lock = threading.Lock()
 
     def advance(amount: int) -> None:

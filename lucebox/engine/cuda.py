@@ -1,4 +1,4 @@
-"""Builds the CUDA back end when a GPU is first used, and keeps it."""
+"""Builds the CUDA back end when a GPU is first used, and caches the library."""
 
 import hashlib
 import subprocess
@@ -12,15 +12,15 @@ from lucebox.engine.nvcc import OLDEST_CUDA, Nvcc, choose_compiler, find_compile
 from lucebox.errors import EngineError
 from lucebox.files import atomic_write, bundled
 from lucebox.progress import task
-from lucebox.settings import Process
+from lucebox.settings import read_environment
 from lucebox.settings.environment import cuda_visible_devices
 
 LIBRARY = "liblucebox_cuda.so"
-COMPLAINT_CHARACTERS = 2000  # of the compiler's, in an error
+MAX_STDERR_CHARACTERS = 2000  # from the end of the compiler's output, which an error quotes
 
 
 def usable_sm(gpus: GpuInventory, index: int) -> int:
-    """Returns a card's compute capability, or raises an error that says why it cannot serve."""
+    """Returns a GPU's compute capability, or raises an error that says why it cannot serve."""
     if index >= len(gpus.cards):
         if cuda_visible_devices() is not None:
             raise EngineError(f"there is no GPU {index}: CUDA_VISIBLE_DEVICES may be hiding it")
@@ -30,7 +30,7 @@ def usable_sm(gpus: GpuInventory, index: int) -> int:
             f"the driver is too old: install {max(OLDEST_DRIVERS.values())} or newer "
             "(Ubuntu: sudo ubuntu-drivers install; WSL: in Windows)"
         )
-    sm = gpus.cards[index].sm or OLDEST_SM  # whose PTX runs on every later card
+    sm = gpus.cards[index].sm or OLDEST_SM  # the oldest's PTX runs on every later GPU
     if sm < OLDEST_SM:
         raise EngineError(
             f"sm_{sm} is older than Turing, the first that is supported: set device to cpu"
@@ -39,15 +39,16 @@ def usable_sm(gpus: GpuInventory, index: int) -> int:
 
 
 def library_for(gpus: GpuInventory, index: int, cache: Path) -> Path:
-    """Built once for these sources, this compiler and this kind of card.
+    """Returns the back end's library, which is built once for each compiler and kind of GPU.
 
     LUCEBOX_CUDA_LIBRARY names one that is built already.
     """
-    if given := Process().cuda_library:
-        return given
+    if prebuilt := read_environment().cuda_library:
+        return prebuilt
     sm = usable_sm(gpus, index)
     nvcc = choose_compiler(find_compilers(), sm, gpus.driver)
-    sources, digest = bundled("engine/source"), hashlib.sha256(nvcc.version.encode())
+    sources = bundled("engine/source")
+    digest = hashlib.sha256(nvcc.version.encode())
     for file in sorted(path for path in sources.rglob("*") if path.is_file()):
         digest.update(file.read_bytes())
     library = cache / f"sm_{sm}-{digest.hexdigest()[:16]}.so"
@@ -64,30 +65,30 @@ def library_for(gpus: GpuInventory, index: int, cache: Path) -> Path:
 def _build(nvcc: Nvcc, sources: Path, architecture: int, library: Path) -> None:
     """Does what engine_c/cuda/Makefile does, since a user need not have make."""
 
-    def run(*words: str | Path) -> None:
-        # Among the sources, because nvcc would cut their folder's name at a comma.
+    def run(*arguments: str | Path) -> None:
+        # nvcc runs among the sources, because it would cut their folder's name at a comma.
         result = subprocess.run(
-            [nvcc.path, *words], cwd=sources, capture_output=True, text=True, errors="replace"
+            [nvcc.path, *arguments], cwd=sources, capture_output=True, text=True, errors="replace"
         )
         if result.returncode:
-            complaint = result.stderr[-COMPLAINT_CHARACTERS:]
-            raise EngineError(f"the CUDA back end does not build:\n{complaint}")
+            stderr = result.stderr[-MAX_STDERR_CHARACTERS:]
+            raise EngineError(f"the CUDA back end does not build:\n{stderr}")
 
     flags = ["--options-file", "cuda/nvcc.flags", "-I.", "-Iinclude"]
-    for code in ("sm", "compute"):  # machine code, and PTX for a card that is newer
+    for code in ("sm", "compute"):  # machine code, and PTX for a GPU that is newer
         flags += ["-gencode", f"arch=compute_{architecture},code={code}_{architecture}"]
     files = sorted(sources.glob("cuda/*.cu"))
     label = f"Building the CUDA back end for sm_{architecture} with nvcc {nvcc.version}, once"
     with TemporaryDirectory() as folder, task("building", label, len(files)) as advance:
 
-        def compiled(file: Path) -> Path:
+        def compile_file(file: Path) -> Path:
             output = Path(folder, f"{file.stem}.o")
             run(*flags, "-c", file.relative_to(sources), "-o", output)
             advance(1)
             return output
 
-        with ThreadPoolExecutor(machine.usable_cores()) as compilers:
-            objects = list(compilers.map(compiled, files))
+        with ThreadPoolExecutor(machine.usable_cores()) as pool:
+            objects = list(pool.map(compile_file, files))
         run("-shared", f"-L{nvcc.libraries}", *objects, "-o", Path(folder, LIBRARY))
         with atomic_write(library) as out:
             out.write(Path(folder, LIBRARY).read_bytes())

@@ -1,4 +1,4 @@
-"""The NVIDIA GPUs that this process may use, numbered as `cuda:N` means them."""
+"""Lists the NVIDIA GPUs that this process may use. Every command takes `cuda:N` from this list."""
 
 import ctypes
 import os
@@ -13,17 +13,22 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat
 
 from lucebox.settings.environment import StatedFacts, cuda_visible_devices
 
-MIB, GIB = 1 << 20, 1 << 30
-OLDEST_SM = 75
+MIB = 1 << 20
+GIB = 1 << 30
+OLDEST_SM = 75  # Turing
 OLDEST_DRIVERS = {12: 525, 13: 580}  # by the major version of CUDA that they run
 SMI_COLUMNS = "name,compute_cap,memory.total,memory.free,driver_version"  # as in facts.sh
-SMI_SECONDS = 10
+SMI_TIMEOUT_SECONDS = 10
 WSL_FOLDER = "/usr/lib/wsl/lib"  # has nvidia-smi, and is not on a service's PATH
-INTEGRATED, CAPABILITY_MAJOR, CAPABILITY_MINOR = 18, 75, 76  # of CUdevice_attribute
+
+# These are values of CUdevice_attribute in cuda.h.
+INTEGRATED = 18
+CAPABILITY_MAJOR = 75
+CAPABILITY_MINOR = 76
 
 
 class GpuInfo(BaseModel):
-    """Whatever could not be found out is None."""
+    """A field that could not be found out is None."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -35,13 +40,15 @@ class GpuInfo(BaseModel):
 
     @property
     def gigabytes(self) -> int | None:
-        """The size on the box: a 12 GB card reports a little less."""
+        """The nominal size is rounded, since a 12 GB GPU reports a little less."""
         return round(self.memory / GIB) if self.memory else None
 
     @property
     def room(self) -> int:
-        """The bytes that are free, as far as is known."""
-        return (self.memory or 0) if self.free is None else self.free
+        """All memory counts as free where the free bytes are unknown."""
+        if self.free is None:
+            return self.memory or 0
+        return self.free
 
 
 class Driver(NamedTuple):
@@ -57,7 +64,7 @@ class Driver(NamedTuple):
         return cls(version, max(runs, default=min(OLDEST_DRIVERS) - 1))
 
     def runs(self, cuda: int) -> bool:
-        """A driver of unknown age gets the benefit of the doubt."""
+        """A driver of unknown version is taken to run any CUDA."""
         return self.cuda is None or self.cuda >= cuda
 
 
@@ -66,7 +73,7 @@ class GpuInventory(NamedTuple):
     driver: Driver
 
 
-class _Stated(StatedFacts):
+class _StatedGpus(StatedFacts):
     gpus: str = ""  # nvidia-smi's rows between semicolons, from the host of a container
     gpu_vendor: str = "nvidia"
     gpu_name: str | None = None
@@ -78,47 +85,50 @@ class _Stated(StatedFacts):
 
 
 def find_gpus() -> GpuInventory:
-    """Asks CUDA's driver, or nvidia-smi where that does not answer. Stated facts beat both."""
-    stated = _Stated.read()
+    """Asks CUDA's driver, or nvidia-smi where that does not answer. Stated facts override both."""
+    stated = _StatedGpus.read()
     if stated.gpu_vendor.lower() != "nvidia" or stated.gpu_count == 0:
         return GpuInventory([], Driver())
     rows = stated.gpus.split(";") if stated.gpus else None
-    cards, driver = _from_driver() or _from_nvidia_smi(rows or _nvidia_smi(SMI_COLUMNS))
+    gpus, driver = _from_driver() or _from_nvidia_smi(rows or _nvidia_smi(SMI_COLUMNS))
     if version := stated.driver_version or stated.driver_major:
         driver = Driver.of_version(version)
     if stated.gpu_name or stated.vram_gb:
-        if stated.gpu_count or not cards:
-            unseen = GpuInfo(name="GPU", sm=next((card.sm for card in cards), None))
-            cards = _visible([unseen] * (stated.gpu_count or 1))
-        cards = [_restated(card, stated) for card in cards]
-    return GpuInventory(cards, driver)
+        if stated.gpu_count or not gpus:
+            placeholder = GpuInfo(name="GPU", sm=next((gpu.sm for gpu in gpus), None))
+            gpus = _visible([placeholder] * (stated.gpu_count or 1))
+        gpus = [_with_stated(gpu, stated) for gpu in gpus]
+    return GpuInventory(gpus, driver)
 
 
-def _restated(card: GpuInfo, stated: _Stated) -> GpuInfo:
-    changes = {"name": stated.gpu_name or card.name, "sm": _number(stated.gpu_sm) or card.sm}
+def _with_stated(gpu: GpuInfo, stated: _StatedGpus) -> GpuInfo:
+    changes = {"name": stated.gpu_name or gpu.name, "sm": _number(stated.gpu_sm) or gpu.sm}
     if stated.vram_gb:
         changes |= {"memory": int(stated.vram_gb * GIB), "free": None, "unified": False}
-    return card.model_copy(update=changes)
+    return gpu.model_copy(update=changes)
 
 
 def _from_driver() -> GpuInventory | None:
     """The driver applies CUDA_VISIBLE_DEVICES itself."""
-    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # which is nvidia-smi's
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order of nvidia-smi
     # A driver that lacks one of these functions is far too old to serve.
     with suppress(OSError, AttributeError):
         libcuda = ctypes.CDLL("libcuda.so.1")
-        count, cuda_version = ctypes.c_int(), ctypes.c_int()
+        count = ctypes.c_int()
+        cuda_version = ctypes.c_int()
         if libcuda.cuInit(0) or libcuda.cuDeviceGetCount(ctypes.byref(count)):
             return None
         libcuda.cuDriverGetVersion(ctypes.byref(cuda_version))  # 13.0 is 13000
-        cards = [_describe(libcuda, index) for index in range(count.value)]
-        return GpuInventory(cards, Driver(_driver_version(), cuda_version.value // 1000))
+        gpus = [_describe(libcuda, index) for index in range(count.value)]
+        return GpuInventory(gpus, Driver(_driver_version(), cuda_version.value // 1000))
     return None
 
 
 def _describe(libcuda: Any, index: int) -> GpuInfo:
-    device, memory = ctypes.c_int(), ctypes.c_size_t()
-    name, uuid = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
+    device = ctypes.c_int()
+    memory = ctypes.c_size_t()
+    name = ctypes.create_string_buffer(256)
+    uuid = ctypes.create_string_buffer(16)
     libcuda.cuDeviceGet(ctypes.byref(device), index)
     libcuda.cuDeviceGetName(name, len(name), device)
     libcuda.cuDeviceGetUuid(uuid, device)
@@ -130,17 +140,19 @@ def _describe(libcuda: Any, index: int) -> GpuInfo:
         return value.value
 
     free = _free_bytes(f"GPU-{UUID(bytes=uuid.raw)}")
+    if free is not None:
+        free = min(free, memory.value)  # NVML may answer for the whole GPU of a MIG instance
     return GpuInfo(
         name=name.value.decode(errors="replace"),
         sm=10 * attribute(CAPABILITY_MAJOR) + attribute(CAPABILITY_MINOR),
         memory=memory.value,
-        free=free and min(free, memory.value),  # NVML may answer for the whole of a divided card
+        free=free,
         unified=bool(attribute(INTEGRATED)),
     )
 
 
 def _free_bytes(uuid: str) -> int | None:
-    """NVML tells this without a context, which would take memory on every card."""
+    """Asks NVML, since CUDA would need a context, which takes memory on every GPU."""
     import pynvml as nvml  # a host without a driver need not import it
 
     with suppress(nvml.NVMLError):
@@ -159,45 +171,49 @@ def _driver_version() -> str | None:
 
 
 def _from_nvidia_smi(rows: list[str]) -> GpuInventory:
-    cards, version = [], None
-    for cells in (row.rsplit(", ", 4) for row in rows):
-        if len(cells) == 5:
-            name, capability, total, free, version = cells
-            sm = _number(capability)
-            unified = sm is not None and total in ("[N/A]", "[Not Supported]")
-            cards.append(
-                GpuInfo(name=name, sm=sm, memory=_bytes(total), free=_bytes(free), unified=unified)
-            )
-    return GpuInventory(_visible(cards), Driver.of_version(version))
+    gpus = []
+    version = None
+    column_count = len(SMI_COLUMNS.split(","))
+    for row in rows:
+        cells = row.rsplit(", ", column_count - 1)  # a name may hold a comma
+        if len(cells) != column_count:
+            continue
+        name, capability, total, free, version = cells
+        sm = _number(capability)
+        unified = sm is not None and total in ("[N/A]", "[Not Supported]")
+        gpus.append(
+            GpuInfo(name=name, sm=sm, memory=_bytes(total), free=_bytes(free), unified=unified)
+        )
+    return GpuInventory(_visible(gpus), Driver.of_version(version))
 
 
 def _nvidia_smi(columns: str) -> list[str]:
     if program := shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=WSL_FOLDER):
-        words = [program, "--format=csv,noheader,nounits", f"--query-gpu={columns}"]
+        argv = [program, "--format=csv,noheader,nounits", f"--query-gpu={columns}"]
         with suppress(OSError, subprocess.SubprocessError):
             return subprocess.run(
-                words, capture_output=True, text=True, timeout=SMI_SECONDS, check=True
+                argv, capture_output=True, text=True, timeout=SMI_TIMEOUT_SECONDS, check=True
             ).stdout.splitlines()
     return []
 
 
-def _visible(cards: list[GpuInfo]) -> list[GpuInfo]:
-    """Applies CUDA_VISIBLE_DEVICES as CUDA does: the list ends at an entry that names no card."""
+def _visible(gpus: list[GpuInfo]) -> list[GpuInfo]:
+    """Applies CUDA_VISIBLE_DEVICES as CUDA does: the list ends at an entry that names no GPU."""
     entries = cuda_visible_devices()
     if entries is None:
-        return cards
+        return gpus
     indices: list[int] = []
     for index in map(_index_of, entries):
-        if index is None or index >= len(cards):
+        if index is None or index >= len(gpus):
             break
         if index in indices:
             return []
         indices.append(index)
-    return [cards[index] for index in indices]
+    return [gpus[index] for index in indices]
 
 
 def _index_of(entry: str) -> int | None:
-    """An entry is a card's number, or enough of its UUID to tell it from the others."""
+    """An entry is a GPU's number, or enough of its UUID to tell it from the others."""
     if entry.isdecimal():
         return int(entry)
     uuids = _nvidia_smi("uuid") if entry.startswith("GPU-") else []
@@ -211,6 +227,6 @@ def _bytes(mebibytes: str) -> int | None:
 
 
 def _number(text: str) -> int | None:
-    """8.6 and sm_86 are 86. nvidia-smi says [N/A] for what it cannot tell."""
+    """Returns 86 for 8.6 or sm_86, and None for nvidia-smi's [N/A]."""
     digits = re.sub(r"\D", "", text)
     return int(digits) if digits else None

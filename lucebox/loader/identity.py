@@ -1,4 +1,4 @@
-"""Everything that the bytes of a page or a slot depend on, but its tokens."""
+"""Names a loaded model for the disk cache, whose entries are valid only under the same name."""
 
 import hashlib
 
@@ -6,8 +6,12 @@ from lucebox.loader.model import Model
 
 
 def identity_of(model: Model) -> str:
-    graph, plan = model.program.graph, model.plan
-    checkpoints = [model.checkpoint, *([model.draft_model.checkpoint] if model.draft_model else [])]
+    """Hashes all that the bytes of a page or a state slot depend on, apart from the tokens."""
+    graph = model.program.graph
+    plan = model.plan
+    checkpoints = [model.checkpoint]
+    if model.draft_model:
+        checkpoints.append(model.draft_model.checkpoint)
     stats = [file.stat() for checkpoint in checkpoints for file in checkpoint.files]
     facts = (
         [(stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in stats],
@@ -16,7 +20,7 @@ def identity_of(model: Model) -> str:
         graph.ops,
         graph.caches,
         plan.limits.kv_types,
-        plan.footprint.slot,  # a window's ring is as long as the chunk makes it
+        plan.footprint.slot,  # the ring of a sliding window grows with the prefill chunk
         [weights.device.identity for weights in model.program.weights],
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -1,8 +1,8 @@
-"""From settings to a model that is ready to step."""
+"""Loads the model that the settings describe, so that it is ready to step."""
 
-import gc
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,7 +13,20 @@ from lucebox.engine import Device, Gpu, Graph, KvTypes, Limits, Program, Tensor,
 from lucebox.engine.selfcheck import self_check
 from lucebox.engine.split import SplitProgram, only_pass
 from lucebox.errors import CheckpointError, EngineError, OutOfMemoryError
-from lucebox.loader.placement import device_for_draft, free_memory, on_best_device
+from lucebox.loader.drafter_fallback import (
+    is_drafter_required,
+    warn_of_dropped_drafter,
+    with_next_drafter,
+)
+from lucebox.loader.graphs import graph_for, scorer_graph_for
+from lucebox.loader.needs import facts_of_model, facts_of_scorer
+from lucebox.loader.placement import (
+    close,
+    free_memory,
+    on_best_device,
+    open_device,
+    open_draft_device,
+)
 from lucebox.loader.plan import (
     USEFUL_CONTEXT,
     MemoryPlan,
@@ -23,17 +36,23 @@ from lucebox.loader.plan import (
     require_context,
     shrunk,
 )
-from lucebox.loader.sources import graph_for, needs_its_drafter, scorer_for, warn_of_drafter
 from lucebox.models import ModelGraph
 from lucebox.models.config import DecoderConfig
 from lucebox.models.drafters import DraftModel, Mtp
 from lucebox.models.scorer import ScorerGraph
 from lucebox.runtime.scorer import Scorer, scorer_bytes
 from lucebox.settings import Settings
+from lucebox.settings.needs import facts_of_settings, warn_of_ignored
+
+# These number the passes of a graph whose drafter is a small model.
+TARGET_PASS = 0
+DRAFT_PASS = 1
 
 
 @dataclass(frozen=True)
 class Model:
+    """A loaded model owns its devices, weights and programs until it is closed."""
+
     checkpoint: Checkpoint
     config: DecoderConfig
     tokenizer: Tokenizer
@@ -41,8 +60,12 @@ class Model:
     device: Device
     program: Program
     draft_model: DraftModel | None
-    draft_weights: Weights | None
+    draft_weights: Weights | None  # None for an MTP head, which is among the model's weights
     scorer: Scorer | None = None
+
+    @property
+    def context(self) -> int:
+        return self.plan.limits.context
 
     @property
     def draft_device(self) -> Device | None:
@@ -50,114 +73,195 @@ class Model:
             return self.draft_weights.device
         return self.device if self.draft_model else None
 
-    def close(self) -> None:
-        """Frees the program, the scorer, the weights and the devices. A second call is harmless."""
-        programs = [self.program, self.scorer.program] if self.scorer else [self.program]
-        weights = [group for program in programs for group in program.weights]
-        for resource in (*programs, *weights, *(group.device for group in weights)):
-            if close := getattr(resource, "close", None):  # TODO(rename): all of them will have it
-                close()
-
-    def require_healthy(self) -> None:
-        for weights in self.program.weights:
-            weights.device.require_healthy()
-
-    @property
-    def context(self) -> int:
-        return self.plan.limits.context
-
     @property
     def weight_types(self) -> list[str]:
-        """Those of the matrices, by the number of weights that they hold."""
+        """The types of the matrices are listed with the one that holds most weights first."""
         counts: Counter[str] = Counter()
         for tensor in self.plan.tensors:
             if not tensor.is_vector:
                 counts[tensor.type.name.lower()] += tensor.rows * tensor.columns
         return [name for name, _ in counts.most_common()]
 
+    def require_healthy(self) -> None:
+        for weights in self.program.weights:
+            weights.device.require_healthy()
+
+    def close(self) -> None:
+        """Frees the programs, the weights and the devices. A second call is harmless.
+
+        No step may be running.
+        """
+        close(self.program)
+        # A device closes all that was loaded onto it, the scorer included.
+        if self.draft_weights:
+            close(self.draft_weights.device)
+        close(self.device)
+
 
 def load_model(settings: Settings) -> Model:
-    """Everything that can be refused is refused before the weights are read."""
-    model_graph, scoring = graph_for(settings), scorer_for(settings)
-    model = on_best_device(settings, partial(_load_or_drop_drafter, model_graph, scoring, settings))
+    """Everything that can be refused is refused before the weights are read.
+
+    A load that fails or is cancelled has freed all that it took by the time it raises.
+    """
+    model_graph = graph_for(settings)
+    scorer_graph = scorer_graph_for(settings)
+    load = partial(_load_or_drop_drafter, model_graph, scorer_graph, settings)
+    model = on_best_device(settings, load)
     if settings.max_ctx and model.context < settings.max_ctx:
         warn(
             f"the configured context of {settings.max_ctx} no longer fits, so it is "
             f"{model.context}: free some memory, or run `lucebox configure --overwrite`"
         )
+    _warn_of_ignored_settings(settings, model, scorer_graph)
     return model
 
 
+def _warn_of_ignored_settings(
+    settings: Settings, model: Model, scorer_graph: ScorerGraph | None
+) -> None:
+    """This waits for the load, which may drop the drafter or fall back to the CPU."""
+    uses_cpu = any(not isinstance(weights.device, Gpu) for weights in model.program.weights)
+    facts = facts_of_settings(settings)
+    facts |= facts_of_model(settings, model.config, model.draft_model, model.plan, uses_cpu)
+    if scorer_graph:
+        facts |= facts_of_scorer(settings, scorer_graph)
+    warn_of_ignored(settings, facts)
+
+
 def _load_or_drop_drafter(
-    model_graph: ModelGraph, scoring: ScorerGraph | None, settings: Settings, device: Device
+    model_graph: ModelGraph, scorer_graph: ScorerGraph | None, settings: Settings, device_name: str
 ) -> Model:
-    if not model_graph.draft_model or needs_its_drafter(settings):
-        return _load(model_graph, scoring, settings, device)
+    """Each try opens the device anew, since closing it is what frees a failed try's memory."""
+    device = open_device(device_name, settings)
+    if not model_graph.draft_model or is_drafter_required(settings):
+        return _load(model_graph, scorer_graph, settings, device)
     try:
-        return _load(model_graph, scoring, settings, device, least_context=USEFUL_CONTEXT)
+        return _load(model_graph, scorer_graph, settings, device, min_context=USEFUL_CONTEXT)
     except (CheckpointError, EngineError, TooBigError) as error:
         problem = str(error)
-    gc.collect()  # the error's frames hold what was loaded
-    is_own_head = isinstance(model_graph.draft_model, Mtp)
-    plainer = settings.model_copy(update={"draft": "none" if is_own_head else None})
-    model = _load_or_drop_drafter(graph_for(plainer), scoring, plainer, device)
-    warn_of_drafter(None if is_own_head else settings.draft, problem)  # so it was to blame
+    if isinstance(model_graph.draft_model, Mtp):
+        # The settings may still name a draft model that could not be opened.
+        settings = settings.model_copy(update={"draft": None})
+    fallback = with_next_drafter(settings)
+    model = _load_or_drop_drafter(graph_for(fallback), scorer_graph, fallback, device_name)
+    # Only now that the model has loaded without it is the drafter known to be at fault.
+    warn_of_dropped_drafter(settings, problem)
     return model
 
 
 def _load(
     model_graph: ModelGraph,
-    scoring: ScorerGraph | None,
+    scorer_graph: ScorerGraph | None,
     settings: Settings,
     device: Device,
-    least_context: int = 0,
+    min_context: int = 0,
 ) -> Model:
-    checkpoint, config, graph, draft_model = model_graph
-    draft_device = device_for_draft(model_graph, settings, device)
+    """Takes over `device`: the model owns it, and a failure closes it."""
+    with ExitStack() as on_failure:
+        on_failure.callback(close, device)
+        draft_device = open_draft_device(model_graph, settings, device)
+        if draft_device:
+            on_failure.callback(close, draft_device)
+        model = _load_onto(device, draft_device, model_graph, scorer_graph, settings, min_context)
+        on_failure.pop_all()
+    return model
+
+
+def _load_onto(
+    device: Device,
+    draft_device: Device | None,
+    model_graph: ModelGraph,
+    scorer_graph: ScorerGraph | None,
+    settings: Settings,
+    min_context: int,
+) -> Model:
     memory = free_memory(device)
-    memory -= scorer_bytes(scoring) if scoring else 0
-    own = model_graph if draft_device is device else model_graph._replace(graph=only_pass(graph, 0))
-    plan = make_plan(own, settings, memory, on_gpu=isinstance(device, Gpu))
+    if scorer_graph:
+        memory -= scorer_bytes(scorer_graph)
+    # A draft model on another device takes none of this device's memory.
+    graph = model_graph.graph
+    local_graph = only_pass(graph, TARGET_PASS) if draft_device else graph
+    on_gpu = isinstance(device, Gpu)
+    plan = make_plan(model_graph._replace(graph=local_graph), settings, memory, on_gpu=on_gpu)
     plan = replace(plan, draft_tensors=draft_tensors(model_graph, settings))
-    trained = config.max_position_embeddings
-    if plan.limits.context < min(least_context, settings.max_ctx or trained):
-        raise TooBigError(f"it leaves memory for a context of only {plan.limits.context}")
-    if plan.limits.context > trained:
-        warn(f"{checkpoint.name} was trained on {trained} tokens; beyond that its output decays")
-    tokenizer = checkpoint.load_tokenizer()
+    _check_context(model_graph, settings, plan.limits.context, min_context)
+    tokenizer = model_graph.checkpoint.load_tokenizer()
 
-    def check(on: Device, ops: Graph, tensors: Iterable[Tensor], types: KvTypes) -> None:
-        if isinstance(on, Gpu):
-            self_check(on, ops, tensors, types, settings.cache_dir / "cuda")
+    kv_types = plan.limits.kv_types
+    _self_check(device, local_graph, plan.tensors + plan.draft_tensors, kv_types, settings)
+    if draft_device:
+        draft_graph = only_pass(graph, DRAFT_PASS)
+        _self_check(draft_device, draft_graph, plan.draft_tensors, kv_types, settings)
 
-    def load(on: Device, source: Checkpoint, tensors: list[Tensor]) -> Weights:
-        if source.format == "safetensors" and settings.quant != "none":
-            tensors = through_cache(source, tensors, settings.cache_dir / "quantized", on.threads)
-        return Weights(on, tensors)
+    scorer = None
+    if scorer_graph:
+        scorer = Scorer(scorer_graph, device)
+        scorer_tensors = scorer.program.weights[0].tensors
+        _self_check(device, scorer_graph.graph, scorer_tensors, KvTypes(), settings)
 
-    check(device, own.graph, plan.tensors + plan.draft_tensors, plan.limits.kv_types)
-    if own is not model_graph:
-        check(draft_device, only_pass(graph, 1), plan.draft_tensors, plan.limits.kv_types)
-    if scorer := Scorer(scoring, device) if scoring else None:
-        check(device, scorer.program.graph, scorer.program.weights[0].tensors, KvTypes())
+    # The draft model goes first, so that a fault in it does not cost the model's long load.
+    draft_weights = None
+    if model_graph.draft_model and plan.draft_tensors:
+        checkpoint = model_graph.draft_model.checkpoint
+        draft_weights = _load_weights(
+            draft_device or device, checkpoint, plan.draft_tensors, settings
+        )
+    weights = [_load_weights(device, model_graph.checkpoint, plan.tensors, settings)]
+    if draft_weights:
+        weights.append(draft_weights)
 
-    # The drafter goes first, so that a fault in it does not cost the model's long load.
-    drafts = None
-    if draft_model and plan.draft_tensors:
-        drafts = load(draft_device, draft_model.checkpoint, plan.draft_tensors)
-    weights = [load(device, checkpoint, plan.tensors), *filter(None, [drafts])]
-    make = partial(Program if own is model_graph else SplitProgram, graph, weights)
-    plan, program = _largest(plan, make)
+    program_type = SplitProgram if draft_device else Program
+    plan, program = _largest_program(plan, partial(program_type, graph, weights))
     require_context(settings, plan.limits.context, memory)
-    return Model(checkpoint, config, tokenizer, plan, device, program, draft_model, drafts, scorer)
+    return Model(
+        checkpoint=model_graph.checkpoint,
+        config=model_graph.config,
+        tokenizer=tokenizer,
+        plan=plan,
+        device=device,
+        program=program,
+        draft_model=model_graph.draft_model,
+        draft_weights=draft_weights,
+        scorer=scorer,
+    )
 
 
-def _largest(plan: MemoryPlan, make: Callable[[Limits], Program]) -> tuple[MemoryPlan, Program]:
-    """A device may have less room than it said: others use it too."""
+def _check_context(
+    model_graph: ModelGraph, settings: Settings, context: int, min_context: int
+) -> None:
+    trained_context = model_graph.config.max_position_embeddings
+    if context < min(min_context, settings.max_ctx or trained_context):
+        raise TooBigError(f"it leaves memory for a context of only {context}")
+    if context > trained_context:
+        name = model_graph.checkpoint.name
+        warn(f"{name} was trained on {trained_context} tokens; beyond that its output decays")
+
+
+def _self_check(
+    device: Device, graph: Graph, tensors: Iterable[Tensor], kv_types: KvTypes, settings: Settings
+) -> None:
+    if isinstance(device, Gpu):
+        self_check(device, graph, tensors, kv_types, settings.cache_dir / "cuda")
+
+
+def _load_weights(
+    device: Device, checkpoint: Checkpoint, tensors: list[Tensor], settings: Settings
+) -> Weights:
+    if checkpoint.format == "safetensors" and settings.quant != "none":
+        folder = settings.cache_dir / "quantized"
+        tensors = through_cache(checkpoint, tensors, folder, device.threads)
+    return Weights(device, tensors)
+
+
+def _largest_program(
+    plan: MemoryPlan, create: Callable[[Limits], Program]
+) -> tuple[MemoryPlan, Program]:
+    """Shrinks the plan until its program can be created: others may have taken memory since."""
     while True:
         try:
-            return plan, make(plan.limits)
+            return plan, create(plan.limits)
         except OutOfMemoryError:
-            if not (smaller := shrunk(plan)):
+            smaller = shrunk(plan)
+            if not smaller:
                 raise
             plan = smaller

@@ -1,85 +1,116 @@
-"""Which device runs the model, and what happens when a GPU will not do."""
+"""Chooses and opens the devices, and falls back to the CPU when a GPU will not do."""
 
-import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from lucebox import machine
 from lucebox.console import warn
 from lucebox.engine import Device, Gpu, cuda
-from lucebox.engine.gpus import OLDEST_SM, find_gpus
+from lucebox.engine.gpus import GIB, OLDEST_SM, GpuInfo, find_gpus
 from lucebox.errors import CheckpointError, EngineError, LuceboxError
 from lucebox.loader.plan import ContextTooBigError, TooBigError
 from lucebox.models import ModelGraph
 from lucebox.models.drafters import SmallModel
-from lucebox.settings import Process, Settings
+from lucebox.settings import Settings, read_environment
 
 UNIFIED_SHARE = 0.9  # of the system's free memory, which a GPU that shares it takes all at once
+UNKNOWN_GPU_BYTES = 8 * GIB  # assumed of a GPU that does not tell its size
 
 T = TypeVar("T")
+
+
+def best_gpu(gpus: Sequence[GpuInfo], free_system_memory: int) -> int:
+    """Returns the index of the GPU that `serve` and `configure` choose, of at least one.
+
+    A supported GPU beats one that is too old, then more free memory wins, then the lower index.
+    """
+
+    def rank(index: int) -> tuple[bool, int]:
+        gpu = gpus[index]
+        is_supported = gpu.sm is None or gpu.sm >= OLDEST_SM
+        return is_supported, free_gpu_memory(gpu, free_system_memory)
+
+    return max(range(len(gpus)), key=rank)
+
+
+def free_gpu_memory(gpu: GpuInfo, free_system_memory: int) -> int:
+    """Returns the bytes to expect of a GPU that is not open yet."""
+    if gpu.unified:
+        return int(free_system_memory * UNIFIED_SHARE)
+    return gpu.room if gpu.memory else UNKNOWN_GPU_BYTES
+
+
+def free_memory(device: Device) -> int:
+    """Returns the bytes that a plan for this open device may use."""
+    if not isinstance(device, Gpu):
+        return machine.available_memory()
+    if device.unified:
+        # CUDA counts the page cache as taken, which a download has just filled.
+        return int(machine.available_memory() * UNIFIED_SHARE)
+    return device.free_bytes
 
 
 def open_device(name: str, settings: Settings) -> Device:
     threads = settings.threads or machine.usable_cores()
     if name == "cpu":
         return Device(threads, settings.kernels)
-    index, gpus = int(name.removeprefix("cuda:")), find_gpus()
-    library = cuda.library_for(gpus, index, settings.cache_dir / "cuda")
-    return Gpu(threads, index, library, index < len(gpus.cards) and gpus.cards[index].unified)
+    index = int(name.removeprefix("cuda:"))
+    inventory = find_gpus()
+    library = cuda.library_for(inventory, index, settings.cache_dir / "cuda")
+    # A prebuilt library may know of a GPU that was not found, as the emulator does.
+    is_unified = index < len(inventory.cards) and inventory.cards[index].unified
+    return Gpu(threads, index, library, is_unified)
 
 
-def free_memory(device: Device) -> int:
-    if not isinstance(device, Gpu):
-        return machine.available_memory()
-    # CUDA counts the page cache as taken, which a download has just filled.
-    return int(machine.available_memory() * UNIFIED_SHARE) if device.unified else device.free_bytes
+def on_best_device(settings: Settings, load: Callable[[str], T]) -> T:
+    """Calls `load` with the name of the model's device, and with "cpu" if a GPU fails.
 
-
-def on_best_device(settings: Settings, load: Callable[[Device], T]) -> T:
-    """The CPU stands in for a GPU that `auto` or `configure` chose, but not for the user's own."""
+    The CPU stands in for a GPU that `auto` or `configure` chose, but not for one the user named.
+    """
     name = settings.placement
     may_fall_back = name == "auto" or (settings.is_fitted("device") and not settings.target_device)
     if name == "auto":
-        # Choosing a CPU kernel set is choosing the CPU.
-        name = "cpu" if settings.kernels else _roomiest_gpu() or "cpu"
+        name = _auto_device(settings)
     if name == "cpu":
-        return load(open_device(name, settings))
-    if settings.kernels and settings.source("kernels") != "config":
-        warn(f"--kernels has no effect on {name}")
+        return load("cpu")
     try:
-        return load(open_device(name, settings))
+        return load(name)
     except (EngineError, TooBigError) as error:
         problem = f"cannot use {name}: {error}"
         # A shorter context is a better remedy than a tenth of the speed.
         if not may_fall_back or isinstance(error, ContextTooBigError):
             raise LuceboxError(problem) from None
-    gc.collect()  # the error's frames hold what was loaded
-    warn(f"{problem}\nlucebox: warning: RUNNING ON THE CPU INSTEAD, which is far slower")
-    return load(open_device("cpu", settings))
+    warn(problem)
+    warn("RUNNING ON THE CPU INSTEAD, which is far slower")
+    return load("cpu")
 
 
-def device_for_draft(model_graph: ModelGraph, settings: Settings, target: Device) -> Device:
-    wish = settings.draft_device or "auto"
-    if wish.startswith("auto") or wish == target.name:
-        return target
-    if not model_graph.draft_model:
-        warn("--draft-device has no effect without a drafter that has weights")
-        return target
-    if not isinstance(model_graph.draft_model, SmallModel):
+def open_draft_device(model_graph: ModelGraph, settings: Settings, target: Device) -> Device | None:
+    """Returns None unless the draft model is to run on another device than the model."""
+    requested = settings.draft_device or "auto"
+    draft_model = model_graph.draft_model
+    if not draft_model or requested.startswith("auto") or requested == target.name:
+        return None
+    if not isinstance(draft_model, SmallModel):
         problem = (
-            f"a {model_graph.draft_model.kind} drafter reads the model's hidden states, "
-            "so it must be on "
-            f"{target.name} too: leave out --draft-device"
+            f"a {draft_model.kind} drafter reads the model's hidden states, "
+            f"so it must be on {target.name} too: leave out --draft-device"
         )
         if settings.source("draft_device") == "flag":
             raise LuceboxError(problem)
         # A setting in config.toml may be out of date. This error costs only the drafter.
         raise CheckpointError(problem)
-    return open_device(wish, settings)
+    return open_device(requested, settings)
 
 
-def _roomiest_gpu() -> str | None:
-    if cards := find_gpus().cards:
-        ranks = [((card.sm or OLDEST_SM) >= OLDEST_SM, card.room) for card in cards]
-        return f"cuda:{ranks.index(max(ranks))}"
-    return "cuda:0" if Process().cuda_library else None
+def _auto_device(settings: Settings) -> str:
+    if settings.kernels:  # choosing a CPU kernel set is choosing the CPU
+        return "cpu"
+    if gpus := find_gpus().cards:
+        return f"cuda:{best_gpu(gpus, machine.available_memory())}"
+    return "cuda:0" if read_environment().cuda_library else "cpu"
+
+
+def close(resource: object) -> None:  # TODO(rename): all of them will have it
+    if method := getattr(resource, "close", None):
+        method()

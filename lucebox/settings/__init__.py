@@ -1,7 +1,20 @@
-"""Every setting, typed, and where its value comes from. Nothing else reads the environment."""
+"""The typed settings, and where their values come from. Nothing else reads the environment."""
 
-from lucebox.settings.environment import Process
+from lucebox.settings.environment import read_environment
 from lucebox.settings.load import config_path, load_settings
+from lucebox.settings.needs import Need, warn_of_ignored
 from lucebox.settings.schema import Effort, Settings, ToolFormat
 
-__all__ = ["Effort", "Process", "Settings", "ToolFormat", "config_path", "load_settings"]
+Process = read_environment  # TODO(rename)
+
+__all__ = [
+    "Effort",
+    "Need",
+    "Process",
+    "Settings",
+    "ToolFormat",
+    "config_path",
+    "load_settings",
+    "read_environment",
+    "warn_of_ignored",
+]

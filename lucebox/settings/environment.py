@@ -1,9 +1,9 @@
-"""What the environment says."""
+"""Reads the environment: the variables of settings, facts of the host, and the process's own."""
 
 import os
 from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -12,7 +12,7 @@ from lucebox.console import warn
 from lucebox.errors import LuceboxError, first_problem
 from lucebox.settings.values import UserPath
 
-# Other names for a setting. Its own LUCEBOX_ name wins.
+# These variables also set a setting, unless its own LUCEBOX_ variable does.
 ALIASES = {
     "model": "DFLASH_TARGET",
     "max_ctx": "DFLASH_MAX_CTX",
@@ -41,30 +41,38 @@ ALIASES = {
 _warn_once = cache(warn)
 
 
-def variable_for(setting: str) -> tuple[str, str] | None:
-    """The name and value of the variable that sets it."""
+class Variable(NamedTuple):
+    name: str
+    value: str
+
+
+def variable_for(setting: str) -> Variable | None:
+    """Returns the variable that gives this setting a value. An empty variable counts as unset."""
     alias = ALIASES.get(setting, "")
-    names = f"LUCEBOX_{setting.upper()}", alias, alias.replace("PFLASH_COMPRESS", "DFLASH_COMPRESS")
-    found = next(((name, os.environ[name]) for name in names if os.getenv(name)), None)
-    if found and found[0] not in names[:2]:
-        _warn_once(f"{found[0]} is an old name: use {alias}")
-    return found
+    for name in (f"LUCEBOX_{setting.upper()}", alias):
+        if value := os.getenv(name):
+            return Variable(name, value)
+    old_alias = alias.replace("PFLASH_COMPRESS", "DFLASH_COMPRESS")
+    if value := os.getenv(old_alias):
+        _warn_once(f"{old_alias} is an old name: use {alias}")
+        return Variable(old_alias, value)
+    return None
 
 
 def cuda_visible_devices() -> list[str] | None:
-    """The entries of CUDA_VISIBLE_DEVICES. An empty one hides every GPU, unlike an unset one."""
+    """Returns the entries of CUDA_VISIBLE_DEVICES, which hides every GPU if it is set but empty."""
     value = os.getenv("CUDA_VISIBLE_DEVICES")
     return None if value is None else [entry.strip() for entry in value.split(",")]
 
 
 class StatedFacts(BaseModel):
-    """LUCEBOX_HOST_ variables: facts that a launcher found for a container, or a user stated."""
+    """The LUCEBOX_HOST_ variables hold facts that a user or a container's launcher has stated."""
 
     model_config = ConfigDict(alias_generator=str.upper, allow_inf_nan=False)
 
     @classmethod
     def read(cls, **probed: str) -> Self:
-        """The variables beat what was `probed`."""
+        """Reads the variables, which override the `probed` values."""
         prefix = "LUCEBOX_HOST_"
         stated = {
             name.removeprefix(prefix): value
@@ -74,12 +82,12 @@ class StatedFacts(BaseModel):
         try:
             return cls(**probed | stated)
         except ValidationError as error:
-            field, complaint = first_problem(error)
-            raise LuceboxError(f"{prefix}{field}: {complaint}") from None
+            problem = first_problem(error)
+            raise LuceboxError(f"{prefix}{problem.field}: {problem.message}") from None
 
 
-class Process(BaseSettings):
-    """How this process was started. These are no flags, and never in config.toml."""
+class Environment(BaseSettings):
+    """These variables say how the process was started. They have no flag and no key."""
 
     model_config = SettingsConfigDict(env_prefix="LUCEBOX_", env_ignore_empty=True, frozen=True)
 
@@ -87,8 +95,19 @@ class Process(BaseSettings):
     data_home: UserPath = Field(Path("~/.local/share"), validation_alias="XDG_DATA_HOME")
     notify_socket: str | None = Field(None, validation_alias="NOTIFY_SOCKET")
     engine_library: Path | None = None  # such as a build with sanitizers
-    cuda_library: Path | None = None  # in place of the one that is built on demand
+    cuda_library: Path | None = None  # used in place of the one that is built on demand
     cuda_home: Path = Field(Path("/usr/local/cuda"), validation_alias="CUDA_HOME")
     launcher: Path | None = None  # lucebox.sh, if that was what the user ran
-    in_image: bool = False
+    in_image: bool = False  # set by the Dockerfile
     published_on: str | None = None  # the host's address that a container's port is mapped to
+
+
+def read_environment() -> Environment:
+    """Returns what the environment holds now. Call it where a value is used, never at import."""
+    try:
+        return Environment()
+    except ValidationError as error:
+        problem = first_problem(error)
+        field = problem.field
+        variable = field if field.isupper() else f"LUCEBOX_{field.upper()}"
+        raise LuceboxError(f"{variable}: {problem.message}") from None

@@ -1,4 +1,4 @@
-"""Flag beats environment beats config.toml beats default."""
+"""Merges the sources: a flag beats the environment, which beats config.toml."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,12 +8,12 @@ from pydantic import ValidationError
 
 from lucebox.console import warn
 from lucebox.errors import LuceboxError, first_problem
-from lucebox.settings.config_file import ConfigFile, Entry
-from lucebox.settings.environment import Process, variable_for
-from lucebox.settings.schema import SECTIONS, Settings, Source
+from lucebox.settings.config_file import ConfigFile, RawValue
+from lucebox.settings.environment import read_environment, variable_for
+from lucebox.settings.schema import SECTIONS, Settings, Source, flag_for
 
-# In config.toml, these were fitted to its model.
-FOR_ONE_MODEL = (
+# config.toml's values for these suit its own model, and do not apply to another.
+MODEL_SPECIFIC = (
     "quant",
     "max_ctx",
     "cache_type_k",
@@ -22,58 +22,79 @@ FOR_ONE_MODEL = (
     "draft_swa",
     "rope_attention_factor",
 )
-CHOSEN = (*FOR_ONE_MODEL, "model", "device", "threads")
+CHOSEN_BY_CONFIGURE = (*MODEL_SPECIFIC, "model", "device", "threads")
 
 
 def config_path() -> Path:
-    try:
-        return Process().home / "config.toml"
-    except ValidationError as error:
-        raise LuceboxError(first_problem(error)[1]) from None
+    return read_environment().home / "config.toml"
 
 
 def load_settings(*, afresh: bool = False, **flags: Any) -> Settings:
-    """A flag of None was not given. `afresh` leaves out what `configure` chooses, or all of a
-    config.toml that cannot be read."""
-    variables = {name: found for name in SECTIONS if (found := variable_for(name))}
-    from_environment = {name: Entry(value, key) for name, (key, value) in variables.items()}
+    """Returns the effective settings. A flag of None was not given.
+
+    `afresh` is for `configure`. It leaves out the keys that the command chooses, and all of a
+    config.toml that cannot be read.
+    """
+    from_environment = _from_environment()
     from_flags = {
-        name: Entry(value, f"--{name.replace('_', '-')}")
-        for name, value in flags.items()
-        if value is not None
+        name: RawValue(value, flag_for(name)) for name, value in flags.items() if value is not None
     }
     file = None if afresh else ConfigFile(config_path())
-    stored = _from_config(file) if file else _kept_afresh()
-    asked = (from_environment | from_flags).get("model")
-    if asked and "model" in stored and asked.value != stored["model"].value:
-        stored = {name: entry for name, entry in stored.items() if name not in FOR_ONE_MODEL}
-    layers: dict[Source, dict[str, Entry]] = {
-        "config": stored,
+    from_config = _from_config(file) if file else _kept_by_configure()
+
+    requested_model = (from_environment | from_flags).get("model")
+    configured_model = from_config.get("model")
+    if requested_model and configured_model and requested_model.value != configured_model.value:
+        from_config = _without(from_config, MODEL_SPECIFIC)
+
+    settings = validated(from_config | from_environment | from_flags)
+    layers: dict[Source, dict[str, RawValue]] = {
+        "config": from_config,
         "environment": from_environment,
         "flag": from_flags,
     }
-    settings = validated({name: e for layer in layers.values() for name, e in layer.items()})
     settings._sources = {name: source for source, layer in layers.items() for name in layer}
-    settings._fitted = {name: getattr(settings, name) for name in file.fitted()} if file else {}
+    if file:
+        settings._fitted = {name: getattr(settings, name) for name in file.fitted()}
     return settings
 
 
-def validated(entries: Mapping[str, Entry]) -> Settings:
+def validated(values: Mapping[str, RawValue]) -> Settings:
+    """Returns the values as settings, or raises an error that says where a bad one was given."""
     try:
-        return Settings(**{name: entry.value for name, entry in entries.items()})
+        return Settings(**{name: raw.value for name, raw in values.items()})
     except ValidationError as error:
-        field, complaint = first_problem(error)
-        raise LuceboxError(f"{entries[field.partition('.')[0]].place}: {complaint}") from None
+        problem = first_problem(error)
+        name = problem.field.partition(".")[0]
+        raise LuceboxError(f"{values[name].origin}: {problem.message}") from None
 
 
 def is_path(name: str) -> bool:
     return "Path" in str(Settings.model_fields[name].annotation)
 
 
-def _kept_afresh() -> dict[str, Entry]:
+def _from_environment() -> dict[str, RawValue]:
+    values = {}
+    for name in SECTIONS:
+        if variable := variable_for(name):
+            values[name] = RawValue(variable.value, variable.name)
+    return values
+
+
+def _from_config(file: ConfigFile) -> dict[str, RawValue]:
+    """An empty string is no value. A relative path starts from the file, wherever lucebox runs."""
+    values = {}
+    for name, (value, origin) in file.values().items():
+        if value == "":
+            continue
+        is_relative = is_path(name) and isinstance(value, str) and not value.startswith("~")
+        values[name] = RawValue(file.path.parent / value if is_relative else value, origin)
+    return values
+
+
+def _kept_by_configure() -> dict[str, RawValue]:
     try:
-        stored = _from_config(ConfigFile(config_path()))
-        kept = {name: entry for name, entry in stored.items() if name not in CHOSEN}
+        kept = _without(_from_config(ConfigFile(config_path())), CHOSEN_BY_CONFIGURE)
         validated(kept)
     except LuceboxError as error:
         warn(f"nothing is carried over: {error}")
@@ -81,10 +102,5 @@ def _kept_afresh() -> dict[str, Entry]:
     return kept
 
 
-def _from_config(file: ConfigFile) -> dict[str, Entry]:
-    """An empty string is no value. A relative path starts from the file, wherever lucebox runs."""
-    entries = {name: e for name, e in file.entries().items() if e.value != ""}
-    for name, (value, place) in entries.items():
-        if is_path(name) and isinstance(value, str) and not value.startswith("~"):
-            entries[name] = Entry(file.path.parent / value, place)
-    return entries
+def _without(values: dict[str, RawValue], names: tuple[str, ...]) -> dict[str, RawValue]:
+    return {name: raw for name, raw in values.items() if name not in names}

@@ -5,44 +5,48 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SecretStr
 
-from lucebox.settings.environment import Process
-from lucebox.settings.values import AnyCase, Count, Curve, Size, UserPath, Words, curve_points
+from lucebox.settings.environment import read_environment
+from lucebox.settings.values import (
+    AnyCase,
+    CommaList,
+    Curve,
+    HumanBytes,
+    HumanInt,
+    UserPath,
+    curve_points,
+)
 
 Quant = Literal["auto", "none", "q8_0", "q4_k"]
 Effort = Literal["low", "medium", "high", "x-high", "max"]
 ToolFormat = Literal["json", "xml", "gemma", "llama", "lfm", "laguna"]
-KvChoice = Annotated[Literal["auto", "f16", "q8_0", "q4_0", "tq3_0"], AnyCase]
-Placement = Annotated[str, Field(pattern=r"^(auto(:0)?|cpu|cuda:\d{1,3})$"), AnyCase]
+KvTypeName = Annotated[Literal["auto", "f16", "q8_0", "q4_0", "tq3_0"], AnyCase]
+DeviceName = Annotated[str, Field(pattern=r"^(auto(:0)?|cpu|cuda:\d{1,3})$"), AnyCase]
 Source = Literal["flag", "environment", "config", "default"]
 
 
 def _setting(section: str, default: Any, description: str, **limits: Any) -> Any:
+    """Declares a setting. `description` is its help text, and `section` its table in the file."""
     value = {"default_factory" if callable(default) else "default": default}
     return Field(description=description, json_schema_extra={"section": section}, **value, **limits)
 
 
-_model, _engine, _cache, _speculation, _compression, _server, _thinking, _tools, _service = (
-    partial(_setting, section)
-    for section in (
-        "model",
-        "engine",
-        "cache",
-        "speculation",
-        "compression",
-        "server",
-        "thinking",
-        "tools",
-        "service",
-    )
-)
+_model = partial(_setting, "model")
+_engine = partial(_setting, "engine")
+_cache = partial(_setting, "cache")
+_speculation = partial(_setting, "speculation")
+_compression = partial(_setting, "compression")
+_server = partial(_setting, "server")
+_thinking = partial(_setting, "thinking")
+_tools = partial(_setting, "tools")
+_service = partial(_setting, "service")
 
 
-def _tokens(description: str, least: int = 0) -> Any:
-    return _thinking(None, description, ge=least, le=1 << 30)
+def _token_budget(description: str, minimum: int = 0) -> Any:
+    return _thinking(None, description, ge=minimum, le=1 << 30)
 
 
 class Settings(BaseModel):
-    """None means "work it out"."""
+    """A value of None was not given, so lucebox works it out or leaves the feature off."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -54,114 +58,166 @@ class Settings(BaseModel):
     )
     quant: Annotated[Quant, AnyCase] = _model("auto", "Quantise safetensors at load.")
     models: UserPath = _model(
-        lambda: Process().data_home / "lucebox" / "models", "The folder that downloads go to."
+        lambda: read_environment().data_home / "lucebox" / "models",
+        "The folder that downloads go to.",
     )
     cache_dir: UserPath = _model(
-        lambda: Process().home / "cache", "The folder for weights that were quantised at load."
+        lambda: read_environment().home / "cache",
+        "The folder for weights that were quantised at load.",
     )
 
     rope_attention_factor: float | None = _model(
         None, "Overrides YaRN's scale of cosines and sines.", gt=0, le=100
     )
 
-    device: Placement = _engine("auto", "auto, cpu or cuda:N.")
-    target_device: Placement | None = _engine(None, "The model's device. By default, --device.")
-    draft_device: Placement | None = _engine(None, "The drafter's. By default, the model's.")
-    max_ctx: Count | None = _engine(
-        None, "Tokens of prompt plus reply. By default, what fits.", ge=2, le=1 << 24
+    device: DeviceName = _engine("auto", "auto, cpu or cuda:N.")
+    target_device: DeviceName | None = _engine(None, "The model's device, in place of --device.")
+    draft_device: DeviceName | None = _engine(
+        None, "The draft model's device. By default, the model's."
     )
-    threads: Count | None = _engine(None, "By default, the usable cores.", ge=1, le=1024)
-    chunk: Count = _engine(512, "Most prompt tokens in one step.", ge=1, le=8192)
+    max_ctx: HumanInt | None = _engine(
+        None,
+        "Context length: prompt plus reply, in tokens. By default, what fits.",
+        ge=2,
+        le=1 << 24,
+    )
+    threads: HumanInt | None = _engine(
+        None, "CPU threads. By default, one for each usable core.", ge=1, le=1024
+    )
+    chunk: HumanInt = _engine(
+        512, "Prefill chunk size: the most prompt tokens in one step.", ge=1, le=8192
+    )
     kernels: Annotated[str, AnyCase] | None = _engine(
-        None, "Kernel set. By default, the fastest for this CPU."
+        None, "The CPU's kernel set. By default, the fastest that it runs."
     )
 
-    cache_type_k: KvChoice = _cache("auto", "Type of cached keys: f16 unless memory is short.")
-    cache_type_v: KvChoice = _cache("auto", "Type of cached values.")
-    prefix_cache_budget: Size | None = _cache(
-        None, "Memory for finished conversations, such as 2GB; 0 is off. By default, a share."
+    cache_type_k: KvTypeName = _cache(
+        "auto", "Type of the KV cache's keys. auto is f16 unless memory is short."
     )
-    raw_frontier: bool = _cache(True, "Continue a conversation from the tokens really generated.")
+    cache_type_v: KvTypeName = _cache("auto", "Type of the KV cache's values, chosen likewise.")
+    prefix_cache_budget: HumanBytes | None = _cache(
+        None, "Memory for the prefix cache, such as 2GB; 0 is off. By default, a share."
+    )
+    raw_frontier: bool = _cache(
+        True, "Token history: continue a conversation from the token ids that were generated."
+    )
     kv_cache_dir: UserPath | None = _cache(None, "Also keep the prefix cache in this folder.")
-    kv_cache_budget: Size = _cache(8_000_000_000, "Most disk space for that.")
+    kv_cache_budget: HumanBytes = _cache(8_000_000_000, "The most disk space for --kv-cache-dir.")
 
     speculation: Annotated[Literal["auto", "off"], AnyCase] = _speculation(
-        "auto", "Take several tokens a step when that is faster."
+        "auto", "Speculative decoding, which auto uses whenever it is faster."
     )
     draft: str | None = _speculation(
         None,
-        "A smaller model or a DFlash drafter, or none. By default, the model's MTP head.",
+        "The draft model: a smaller model, a DFlash (block diffusion) drafter, or none. "
+        "By default, the model's own multi-token prediction (MTP) head.",
         min_length=1,
     )
-    ddtree: bool = _speculation(True, "Let DFlash draft a tree, and not just a chain.")
-    ddtree_budget: Count = _speculation(
-        22, "Most drafted tokens for a request in a step.", ge=1, le=63
+    ddtree: bool = _speculation(
+        True, "Let a DFlash drafter propose a tree of tokens, not just a chain."
     )
-    draft_swa: Count | None = _speculation(
-        None, "The window of a DFlash drafter whose file names none.", ge=1, le=1 << 24
+    ddtree_budget: HumanInt = _speculation(
+        22, "The most draft tokens for a request in a step, from any drafter.", ge=1, le=63
+    )
+    draft_swa: HumanInt | None = _speculation(
+        None, "The sliding window of a DFlash drafter whose file names none.", ge=1, le=1 << 24
     )
     draft_residency: Annotated[Literal["auto", "persistent", "request-scoped"], AnyCase] = (
-        _speculation("auto", "request-scoped unloads the drafter while idle.")
+        _speculation("auto", "request-scoped unloads the draft model while idle.")
     )
-    fa_window: Count = _speculation(
+    fa_window: HumanInt = _speculation(
         0, "Lossy: attend to only this many positions while verifying; 0 is all.", ge=0, le=1 << 24
     )
 
     prefill_compression: Annotated[Literal["off", "auto", "always"], AnyCase] = _compression(
-        "off", "Lossy: read only the parts of a long prompt that a small model picks."
+        "off", "Lossy: prefill only the parts of a long prompt that a scorer ranks highest."
     )
-    prefill_drafter: str | None = _compression(None, "That small model.", min_length=1)
-    prefill_threshold: Count = _compression(
+    prefill_drafter: str | None = _compression(
+        None, "The scorer: a small model that ranks the prompt's text.", min_length=1
+    )
+    prefill_threshold: HumanInt = _compression(
         32000, "Prompt tokens from which auto compresses.", ge=1, le=1 << 30
     )
-    prefill_keep_ratio: float = _compression(0.1, "The share to keep.", gt=0, le=1)
+    prefill_keep_ratio: float = _compression(0.1, "The share of a prompt to keep.", gt=0, le=1)
     prefill_curve: Curve | None = _compression(
-        None, "That share by length, such as 10000:0.5,40000:0.2."
+        None, "The share to keep by prompt length, such as 10000:0.5,40000:0.2."
     )
-    prefill_exit_layers: Count = _compression(3, "Layers of the small model to run.", ge=1, le=1024)
-    prefill_score_layers: Count = _compression(7, "The last of those to score by.", ge=1, le=1024)
+    prefill_exit_layers: HumanInt = _compression(
+        3, "How many of the scorer's layers run.", ge=1, le=1024
+    )
+    prefill_score_layers: HumanInt = _compression(
+        7,
+        "At most this many of the layers that run are scored, counting from the last.",
+        ge=1,
+        le=1024,
+    )
     prefill_sparse_alpha: float = _compression(
-        0.7, "It skips blocks below this share of the best; 0 skips none.", ge=0, le=1
+        0.7,
+        "The scorer's attention skips blocks below this share of the best; 0 skips none.",
+        ge=0,
+        le=1,
     )
-    prefill_anchor_radius: Count | None = _compression(
-        None, "Chunks kept on each side of an anchor. By default, by length.", ge=0, le=1024
+    prefill_anchor_radius: HumanInt | None = _compression(
+        None,
+        "Chunks kept on each side of an anchor (a phrase from the question). "
+        "By default, this depends on the length.",
+        ge=0,
+        le=1024,
     )
-    prefill_anchor_hits: Count | None = _compression(
-        None, "A more common phrase is no anchor. By default, by length.", ge=1, le=1024
+    prefill_anchor_hits: HumanInt | None = _compression(
+        None,
+        "A phrase with more matches is no anchor. By default, this depends on the length.",
+        ge=1,
+        le=1024,
     )
     prefill_cascade: bool = _compression(True, "Follow rare words from anchor to anchor.")
-    prefill_router: bool = _compression(False, "Keep a quarter for agents, and all for others.")
-    prefill_guard_tokens: Count = _compression(
-        8, "A shorter reply to an agent spares its next turn.", ge=0, le=1 << 24
+    prefill_router: bool = _compression(
+        False, "Keep a quarter of an agent's prompt, and all of any other."
+    )
+    prefill_guard_tokens: HumanInt = _compression(
+        8,
+        "After a reply with fewer tokens, an agent's next turn is not compressed.",
+        ge=0,
+        le=1 << 24,
     )
     prefill_history: bool = _compression(False, "Compress only old messages, each once.")
-    prefill_history_threshold: Count = _compression(
+    prefill_history_threshold: HumanInt = _compression(
         1024, "Tokens from which an old message is compressed.", ge=1, le=1 << 30
     )
-    prefill_hot_messages: Count = _compression(2, "The last ones, never old.", ge=1, le=1 << 24)
+    prefill_hot_messages: HumanInt = _compression(
+        2, "How many of the latest messages never count as old.", ge=1, le=1 << 24
+    )
 
     host: str = _server("127.0.0.1", "Address to listen on.", min_length=1)
-    port: Count = _server(8080, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
+    port: HumanInt = _server(8080, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
     model_name: str | None = _server(None, "The id that clients see.", min_length=1)
     api_key: SecretStr | None = _server(None, "Require this key of clients.", min_length=1)
-    allow_origin: Words = _server((), "Web origins that may call, comma-separated, or *.")
+    allow_origin: CommaList = _server((), "Web origins that may call, comma-separated, or *.")
 
-    model_cards_dir: UserPath | None = _thinking(None, "Cards that beat the bundled ones.")
-    default_max_tokens: Count | None = _tokens("Output limit for requests that give none.", 1)
-    think_max_tokens: Count | None = _tokens("Ceiling on thinking, for every effort.")
-    hard_limit_reply_budget: Count | None = _tokens("Kept for the reply; 0 never cuts thinking.")
-    reasoning_default: Annotated[Literal["off", Effort], AnyCase] = _thinking(
-        "off", "Effort if a request names none."
+    model_cards_dir: UserPath | None = _thinking(
+        None, "A folder of model cards that override the bundled ones."
     )
-    reasoning_effort_low: Count | None = _tokens("Thinking tokens at low effort.")
-    reasoning_effort_medium: Count | None = _tokens("Thinking tokens at medium effort.")
-    reasoning_effort_high: Count | None = _tokens("Thinking tokens at high effort.")
-    reasoning_effort_x_high: Count | None = _tokens("Thinking tokens at x-high effort.")
-    reasoning_effort_max: Count | None = _tokens("Thinking tokens at max effort.")
+    default_max_tokens: HumanInt | None = _token_budget(
+        "Output limit for requests that give none.", 1
+    )
+    think_max_tokens: HumanInt | None = _token_budget("Ceiling on thinking, for every effort.")
+    hard_limit_reply_budget: HumanInt | None = _token_budget(
+        "Tokens kept for the reply after thinking; 0 never cuts thinking."
+    )
+    reasoning_default: Annotated[Literal["off", Effort], AnyCase] = _thinking(
+        "off", "Reasoning effort for requests that name none."
+    )
+    reasoning_effort_low: HumanInt | None = _token_budget("Thinking tokens at low effort.")
+    reasoning_effort_medium: HumanInt | None = _token_budget("Thinking tokens at medium effort.")
+    reasoning_effort_high: HumanInt | None = _token_budget("Thinking tokens at high effort.")
+    reasoning_effort_x_high: HumanInt | None = _token_budget("Thinking tokens at x-high effort.")
+    reasoning_effort_max: HumanInt | None = _token_budget("Thinking tokens at max effort.")
 
-    chat_template_file: UserPath | None = _tools(None, "A Jinja template to use instead.")
+    chat_template_file: UserPath | None = _tools(
+        None, "A Jinja chat template to use in place of the model's."
+    )
     tool_format: Annotated[Literal["auto", ToolFormat], AnyCase] = _tools(
-        "auto", "How the model writes calls."
+        "auto", "The format in which the model writes tool calls."
     )
     collapse_tool_bursts: bool = _tools(False, "Of a run of calls to one tool, keep the last.")
 
@@ -180,7 +236,7 @@ class Settings(BaseModel):
 
     @property
     def placement(self) -> str:
-        """Where the model is wanted: auto, cpu or cuda:N."""
+        """The device that was requested for the model is auto, cpu or cuda:N."""
         return (self.target_device or self.device).replace("auto:0", "auto")
 
     @property
@@ -191,15 +247,19 @@ class Settings(BaseModel):
         return self._sources.get(name, "default")
 
     def is_fitted(self, name: str) -> bool:
-        """Whether `configure` chose this value, so that it may give way if the machine changes."""
+        """Tells whether `configure` chose the value, so that it may change with the machine."""
         return self.source(name) == "config" and self._fitted.get(name) == getattr(self, name)
 
     def plain(self, name: str) -> Any:
-        """As TOML or JSON would hold it."""
+        """Returns the value as TOML or JSON would hold it."""
         value = getattr(self, name)
         if isinstance(value, SecretStr):
             return value.get_secret_value()
         return self.model_dump(mode="json", include={name})[name]
+
+
+def flag_for(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _section(name: str) -> str:

@@ -8,29 +8,31 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapt
 
 from lucebox.errors import LuceboxError, first_problem
 
+KILO_NUMBER = re.compile(r"\s*(\d+) ?k\s*", re.IGNORECASE)
+CURVE_POINT = re.compile(r"(?P<tokens>\d{1,10}k?):(?P<ratio>\d*\.?\d+)", re.IGNORECASE)
 
-def _count(value: object) -> object:
-    if isinstance(value, bool):
+
+def _expand_kilo(value: object) -> object:
+    if isinstance(value, bool):  # pydantic would take true for 1
         raise ValueError("Input should be a whole number")
-    match = (
-        re.fullmatch(r"\s*(\d+) ?k\s*", value, re.IGNORECASE) if isinstance(value, str) else None
-    )
-    return int(match[1]) * 1024 if match else value
+    if isinstance(value, str) and (match := KILO_NUMBER.fullmatch(value)):
+        return int(match[1]) * 1024
+    return value
 
 
-def _word(value: object) -> object:
-    if isinstance(value, bool) and not value:
+def _lower_case(value: object) -> object:
+    if value is False:  # people write `speculation = false` in config.toml
         return "off"
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _words(value: object) -> object:
+def _split_at_commas(value: object) -> object:
     if not isinstance(value, str):
         return value
     return [part.strip() for part in value.split(",") if part.strip()]
 
 
-def _path(path: Path) -> Path:
+def _expand_path(path: Path) -> Path:
     try:
         return path.expanduser().absolute()
     except RuntimeError:
@@ -38,34 +40,41 @@ def _path(path: Path) -> Path:
 
 
 def curve_points(text: str) -> dict[int, float]:
-    """Ratios by length, in rising order of length."""
-    words = text.replace(",", " ").split()
-    found = [re.fullmatch(r"(\d{1,10}k?):(\d*\.?\d+)", word, re.IGNORECASE) for word in words]
-    points = {int(str(_count(match[1]))): float(match[2]) for match in found if match}
-    if not 0 < len(points) == len(words) or not all(0 < ratio <= 1 for ratio in points.values()):
+    """Returns the ratios of a curve such as `10k:0.5,40k:0.2`, in rising order of length."""
+    parts = text.replace(",", " ").split()
+    points = {}
+    for part in parts:
+        match = CURVE_POINT.fullmatch(part)
+        if match and 0 < float(match["ratio"]) <= 1:
+            tokens = int(str(_expand_kilo(match["tokens"])))
+            points[tokens] = float(match["ratio"])
+    if not parts or len(points) < len(parts):
         raise ValueError(
             "Input should be TOKENS:RATIO for different lengths, with ratios in (0, 1]"
         )
     return dict(sorted(points.items()))
 
 
-def _curve(text: str) -> str:
+def _check_curve(text: str) -> str:
     curve_points(text)
     return text
 
 
-AnyCase = BeforeValidator(_word)
-Count = Annotated[int, BeforeValidator(_count)]  # 32k is 32768
-Curve = Annotated[str, AfterValidator(_curve)]
-Size = Annotated[ByteSize, BeforeValidator(_word)]  # 2GB, 512MiB
-UserPath = Annotated[Path, AfterValidator(_path)]
-Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
+AnyCase = BeforeValidator(_lower_case)
+CommaList = Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)]
+Curve = Annotated[str, AfterValidator(_check_curve)]
+HumanBytes = Annotated[ByteSize, BeforeValidator(_lower_case)]  # such as 2GB or 512MiB
+HumanInt = Annotated[int, BeforeValidator(_expand_kilo)]  # 32k is 32768
+UserPath = Annotated[Path, AfterValidator(_expand_path)]
 
 
 def counts(flag: str, text: str, most: int) -> tuple[int, ...]:
-    shape = Annotated[tuple[Annotated[Count, Field(ge=1, le=most)], ...], Field(min_length=1)]
+    """Parses a flag's comma-separated numbers, each of which must be from 1 to `most`."""
+    list_type = Annotated[
+        tuple[Annotated[HumanInt, Field(ge=1, le=most)], ...], Field(min_length=1)
+    ]
     try:
-        found: tuple[int, ...] = TypeAdapter(shape).validate_python(_words(text))
+        numbers: tuple[int, ...] = TypeAdapter(list_type).validate_python(_split_at_commas(text))
     except ValidationError as error:
-        raise LuceboxError(f"{flag}: {first_problem(error)[1]}") from None
-    return found
+        raise LuceboxError(f"{flag}: {first_problem(error).message}") from None
+    return numbers

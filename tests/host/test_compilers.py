@@ -1,4 +1,4 @@
-"""Which nvcc builds the CUDA back end. The slow suite builds with real ones."""
+"""These tests choose an nvcc for the CUDA back end. The slow suite builds with real ones."""
 
 import shutil
 import sys
@@ -14,7 +14,8 @@ from lucebox.errors import EngineError
 from support.host import ROOT
 from support.machines import NVCC_12, NVCC_13
 
-OLD, NEW = Driver.of_version("550.54.14"), Driver.of_version("580.65.06")
+OLD = Driver.of_version("550.54.14")
+NEW = Driver.of_version("580.65.06")
 NVCC_11 = NVCC_12._replace(version="11.5.119")
 NO_GXX = NVCC_13._replace(failure="gcc: No such file or directory")
 
@@ -35,7 +36,9 @@ def _no_extra(monkeypatch):
         ([NVCC_12], 120, Driver.of_version("570.86"), NVCC_12, 90, False),
     ],
 )
-def test_the_choice(compilers, sm, driver, wanted, architecture, extra):
+def test_the_compiler_that_suits_the_gpu_and_driver_is_chosen(
+    compilers, sm, driver, wanted, architecture, extra
+):
     assert choose_compiler(compilers, sm, driver) is wanted
     assert wanted.architecture_for(sm) == architecture
     assert needs_extra(compilers, sm, driver) == extra
@@ -57,9 +60,9 @@ def test_refusals_say_what_to_get(compilers, driver, advice, extra):
     assert needs_extra(compilers, 86, driver) == extra
 
 
-def test_a_host_compiler_that_nvcc_refuses_is_found_out(host):
-    complaint = "host_config.h:132:2: error: #error -- unsupported GNU version!"
-    host.has_nvcc("12.0.140", [86], f"echo '{complaint}' >&2; exit 1")
+def test_a_host_compiler_that_nvcc_refuses_is_detected(host):
+    message = "host_config.h:132:2: error: #error -- unsupported GNU version!"
+    host.has_nvcc("12.0.140", [86], f"echo '{message}' >&2; exit 1")
     assert find_compilers()[0][1:] == ("12.0.140", (86,), "unsupported GNU version!")
 
 
@@ -80,7 +83,7 @@ def test_the_library_is_built_again_by_another_compiler(host, tmp_path):
 
 @pytest.mark.usefixtures("no_driver")
 @pytest.mark.parametrize(
-    ("driver", "has_nvcc", "words", "installs"),
+    ("driver", "has_nvcc", "argv", "installs"),
     [
         ("580.65", False, ["check"], True),
         ("580.65", False, ["serve", "--device=CPU"], False),
@@ -89,8 +92,8 @@ def test_the_library_is_built_again_by_another_compiler(host, tmp_path):
         ("550.54", False, ["configure"], False),
     ],
 )
-def test_the_launcher_installs_the_extra(host, tmp_path, driver, has_nvcc, words, installs):
-    """In a checkout whose pip only takes notes, and cannot reach NVIDIA's packages."""
+def test_the_launcher_installs_the_extra(host, tmp_path, driver, has_nvcc, argv, installs):
+    """The checkout's pip only records its calls, and fails to install NVIDIA's packages."""
     host.has_gpus(f"RTX 3090, 8.6, 24576, 24000, {driver}")
     host.has_nvcc("13.0.88" if has_nvcc else "11.5.119", [86])
     if list(distributions(name="nvidia-cuda-nvcc")):
@@ -104,7 +107,7 @@ def test_the_launcher_installs_the_extra(host, tmp_path, driver, has_nvcc, words
         host.has(name, script)
         (host.folder / "bin" / name).rename(checkout / ".venv/bin" / name)
 
-    result = host.run(*words, command=[shutil.copy(ROOT / "lucebox.sh", checkout)])
+    result = host.run(*argv, command=[shutil.copy(ROOT / "lucebox.sh", checkout)])
     assert (f"python -m pip install --editable {checkout}[cuda]" in host.calls) == installs
     assert ("warning: that failed" in result.stderr) == installs
-    assert host.calls[-1] == " ".join(["lucebox", *words])
+    assert host.calls[-1] == " ".join(["lucebox", *argv])

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from lucebox.engine.nvcc import find_compilers
 from lucebox.errors import LuceboxError
 from lucebox.host.configure import set_setting
 from lucebox.settings import load_settings
@@ -38,12 +39,12 @@ max_ctx = 32768  # my note
         PLAIN + 'threads = ""\n[host]\ncores = 99\n',
     ],
 )
-def test_as_people_save_it(host, text):
+def test_the_file_is_read_as_people_save_it(host, text):
     host.write_config(text)
     for _ in range(2):
-        found = load_settings()
-        assert (found.quant, found.max_ctx, found.threads) == ("q4_k", 32768, None)
-        assert found.cache_dir == Path.home() / "fast"
+        settings = load_settings()
+        assert (settings.quant, settings.max_ctx, settings.threads) == ("q4_k", 32768, None)
+        assert settings.cache_dir == Path.home() / "fast"
         set_setting("max_ctx", "32k")
     assert "my note" in host.config.read_text().lower()
 
@@ -64,7 +65,7 @@ def test_as_people_save_it(host, text):
         ("format = 1", "format = 2", "line 1: this lucebox reads format 1, not 2"),
     ],
 )
-def test_a_fault_names_its_line(host, old, new, message):
+def test_an_error_names_its_line(host, old, new, message):
     host.write_config(PLAIN.replace(old, new))
     with pytest.raises(LuceboxError, match=rf"config\.toml.*{message}"):
         load_settings()
@@ -79,16 +80,25 @@ def test_precedence_and_sources(host, monkeypatch):
     host.write_config("max_ctx = 100\nthreads = 1\nchunk = 1\nmodel_cards_dir = 'cards'")
     monkeypatch.setenv("DFLASH_MAX_CTX", "200")
     monkeypatch.setenv("LUCEBOX_THREADS", "2")
-    found = load_settings(threads="3")
-    assert [(found.plain(n), found.source(n)) for n in ("threads", "max_ctx", "chunk", "port")] == [
+    settings = load_settings(threads="3")
+    assert [
+        (settings.plain(n), settings.source(n)) for n in ("threads", "max_ctx", "chunk", "port")
+    ] == [
         (3, "flag"),
         (200, "environment"),
         (1, "config"),
         (8080, "default"),
     ]
-    assert found.model_cards_dir == host.config.parent / "cards"
+    assert settings.model_cards_dir == host.config.parent / "cards"
     monkeypatch.setenv("LUCEBOX_MAX_CTX", "300")
     assert load_settings().max_ctx == 300
+
+
+def test_a_bad_variable_of_the_process_is_named_wherever_it_is_read(monkeypatch):
+    monkeypatch.setenv("LUCEBOX_IN_IMAGE", "perhaps")
+    for read in (load_settings, find_compilers):
+        with pytest.raises(LuceboxError, match="LUCEBOX_IN_IMAGE: Input should be a valid boolean"):
+            read()
 
 
 def test_show_get_and_set(host):
@@ -130,10 +140,12 @@ def test_configure_replaces_a_broken_file_and_downloads_nothing(host):
 
 def test_a_file_of_format_1_still_opens_whole(host, monkeypatch):
     monkeypatch.delenv("LUCEBOX_MODELS")
-    host.write_config(text := (tiny.DATA / "config-1.toml").read_text())
-    found, stored = load_settings(), tomllib.loads(text)
+    text = (tiny.DATA / "config-1.toml").read_text()
+    host.write_config(text)
+    settings = load_settings()
+    stored = tomllib.loads(text)
     for section in set(SECTIONS.values()) & set(stored):
-        assert {name: found.plain(name) for name in stored[section]} == stored[section]
+        assert {name: settings.plain(name) for name in stored[section]} == stored[section]
 
 
 def test_every_setting_is_in_the_manual():

@@ -1,4 +1,4 @@
-"""The one list of GPUs, as `check`, `configure` and `serve` each see it."""
+"""`check`, `configure` and `serve` share one list of GPUs, and one way to choose from it."""
 
 import ctypes
 import json
@@ -9,8 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from lucebox import machine
 from lucebox.engine.gpus import GIB, MIB, Driver, find_gpus
 from lucebox.host.facts import probe
+from lucebox.host.planner import choose
+from lucebox.loader.placement import on_best_device
 from lucebox.settings import load_settings
 from support.host import ROOT
 from support.serving import daemon
@@ -26,9 +29,9 @@ pytestmark = pytest.mark.usefixtures("no_driver")
 
 def test_nvidia_smi_is_read(host):
     host.has_gpus(RTX_3060, K80)
-    cards, driver = find_gpus()
-    assert [(c.sm, c.gigabytes, c.free) for c in cards] == [(86, 12, 12000 * MIB), (None,) * 3]
-    assert driver == Driver("470.256.02", 11) and not any(card.unified for card in cards)
+    gpus, driver = find_gpus()
+    assert [(c.sm, c.gigabytes, c.free) for c in gpus] == [(86, 12, 12000 * MIB), (None,) * 3]
+    assert driver == Driver("470.256.02", 11) and not any(gpu.unified for gpu in gpus)
 
 
 @pytest.mark.parametrize(
@@ -48,10 +51,10 @@ def test_nvidia_smi_is_read(host):
 def test_cuda_visible_devices_chooses_and_renumbers(host, monkeypatch, visible, wanted):
     host.has_gpus(RTX_3060, RTX_4090, GTX_1080)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [card.sm for card in find_gpus().cards] == wanted
+    assert [gpu.sm for gpu in find_gpus().cards] == wanted
 
 
-def test_all_commands_number_the_cards_alike(host, monkeypatch, tiny_model):
+def test_all_commands_number_the_gpus_alike(host, monkeypatch, tiny_model):
     host.has_gpus(GTX_1080, RTX_4090)
     host.has_nvcc("13.0.88", [75, 89])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
@@ -67,11 +70,33 @@ def test_all_commands_number_the_cards_alike(host, monkeypatch, tiny_model):
         assert "cannot use cuda:0: sm_61 is older than Turing" in server.log()
 
 
+@pytest.mark.parametrize(
+    ("rows", "wanted"),
+    [
+        ([RTX_3060, RTX_4090], "cuda:1"),
+        ([RTX_4090.replace("24000", "9000"), RTX_3060], "cuda:1"),
+        ([RTX_4090, RTX_4090], "cuda:0"),
+        ([GTX_1080, RTX_3060.replace("12000", "6000")], "cuda:1"),
+        ([RTX_3060.replace("12000", "3000"), GB10], "cuda:1"),
+        ([RTX_3060.replace("12000", "3000"), "NVIDIA T4, 7.5, ?, ?, 580.65.06"], "cuda:1"),
+    ],
+    ids=["larger", "freer", "equal", "supported", "unified", "of unknown size"],
+)
+def test_configure_and_serve_choose_the_same_gpu(host, monkeypatch, tiny_model, rows, wanted):
+    host.has_gpus(*rows)
+    host.has_nvcc("13.0.88", [75, 86, 89, 121])
+    monkeypatch.setattr(machine, "available_memory", lambda: 64 * GIB)
+    monkeypatch.setenv("LUCEBOX_HOST_RAM_GB", "64")
+    settings = load_settings(model=str(tiny_model), device="auto")
+    assert choose(probe(host.models), settings)["device"].value == wanted
+    assert on_best_device(settings, lambda name: name) == wanted
+
+
 def test_unified_memory_is_the_systems(host):
     host.has_gpus(GB10)
     facts = probe(host.models)
-    (card,) = facts.gpus
-    assert card.unified and (card.memory, card.free) == (facts.memory, facts.free_memory)
+    (gpu,) = facts.gpus
+    assert gpu.unified and (gpu.memory, gpu.free) == (facts.memory, facts.free_memory)
     assert "GB shared with the CPU, sm_121" in host.run("check").stdout
 
 
@@ -79,36 +104,37 @@ def test_stated_facts_win_but_can_be_hidden(host, monkeypatch):
     host.has_gpus(RTX_3060)
     for name, value in {"GPU_COUNT": 2, "VRAM_GB": 24, "DRIVER_MAJOR": 550}.items():
         monkeypatch.setenv(f"LUCEBOX_HOST_{name}", str(value))
-    cards, driver = find_gpus()
-    assert [(card.sm, card.gigabytes) for card in cards] == [(86, 24)] * 2 and driver.cuda == 12
+    gpus, driver = find_gpus()
+    assert [(gpu.sm, gpu.gigabytes) for gpu in gpus] == [(86, 24)] * 2 and driver.cuda == 12
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     assert len(find_gpus().cards) == 1
     monkeypatch.setenv("LUCEBOX_HOST_VRAM_GB", "lots")
     assert "LUCEBOX_HOST_VRAM_GB" in host.refusal("check")
 
 
-def test_a_stated_size_applies_to_the_cards_that_are_there(host, monkeypatch):
+def test_a_stated_size_applies_to_the_gpus_that_are_there(host, monkeypatch):
     host.has_gpus(RTX_3060, RTX_4090)
     monkeypatch.setenv("LUCEBOX_HOST_VRAM_GB", "20")
-    assert [(card.sm, card.room) for card in find_gpus().cards] == [(86, 20 * GIB), (89, 20 * GIB)]
+    assert [(gpu.sm, gpu.room) for gpu in find_gpus().cards] == [(86, 20 * GIB), (89, 20 * GIB)]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    assert [card.sm for card in find_gpus().cards] == [89]
+    assert [gpu.sm for gpu in find_gpus().cards] == [89]
 
 
-def test_a_container_is_told_of_its_hosts_cards(host, monkeypatch):
+def test_a_container_is_told_of_its_hosts_gpus(host, monkeypatch):
     monkeypatch.setenv("LUCEBOX_IN_IMAGE", "1")
     monkeypatch.setenv("LUCEBOX_HOST_GPUS", f"{RTX_3060};{RTX_4090}")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     report = json.loads(host.run("check", "--json").stdout)
-    assert [card["sm"] for card in report["facts"]["gpus"]] == [89]
+    assert [gpu["sm"] for gpu in report["facts"]["gpus"]] == [89]
     assert "set variant to cuda" in str(report["findings"])
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs NVIDIA's header")
 def test_the_driver_is_asked_first_and_nvml_for_what_is_free(host, tmp_path, monkeypatch):
-    source, library = ROOT / "tests/support/libcuda.c", tmp_path / "driver.so"
-    words = "nvcc", "-shared", "-cudart", "none", "-Xcompiler", "-fPIC", source, "-o", library
-    subprocess.run(words, check=True)
+    source = ROOT / "tests/support/libcuda.c"
+    library = tmp_path / "driver.so"
+    argv = "nvcc", "-shared", "-cudart", "none", "-Xcompiler", "-fPIC", source, "-o", library
+    subprocess.run(argv, check=True)
     driver = ctypes.CDLL(library)
     monkeypatch.setattr(ctypes, "CDLL", {"libcuda.so.1": driver}.get)
     memories = {"GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0": SimpleNamespace(free=GIB)}
@@ -121,8 +147,8 @@ def test_the_driver_is_asked_first_and_nvml_for_what_is_free(host, tmp_path, mon
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     host.has_gpus(RTX_3060)
-    cards, driver = find_gpus()
-    assert [tuple(card.model_dump().values()) for card in cards] == [
+    gpus, driver = find_gpus()
+    assert [tuple(gpu.model_dump().values()) for gpu in gpus] == [
         ("NVIDIA GeForce RTX 3090", 86, 24 * GIB, GIB, False),
         ("NVIDIA GB10", 121, 120 * GIB, None, True),
     ]

@@ -1,4 +1,4 @@
-"""The build that a GPU's first start makes, with a driver that is only described."""
+"""These tests make the build of a GPU's first start, for a GPU that is only described."""
 
 import ctypes
 
@@ -13,11 +13,12 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("sm", [89, 990], ids=["known", "newer than the compiler"])
-def test_it_is_built_once_for_the_card_that_is_there(tmp_path, capsys, sm):
+def test_the_library_is_built_once_for_the_gpu_that_is_there(tmp_path, capsys, sm):
     if not find_compilers():
         pytest.skip("needs nvcc")
     gpus = GpuInventory([GpuInfo(name="old", sm=61), GpuInfo(name="new", sm=sm)], Driver())
-    (cache := tmp_path / "my cache").mkdir()
+    cache = tmp_path / "my cache"
+    cache.mkdir()
     (cache / f"sm_{sm}-outdated.so").touch()
     library = library_for(gpus, 1, cache)
     assert ctypes.CDLL(library).lb_cuda_entry and list(cache.iterdir()) == [library]

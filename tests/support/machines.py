@@ -1,4 +1,4 @@
-"""Facts as `lucebox check --json` gives them, written from the cards' published sizes."""
+"""These are facts as `lucebox check --json` gives them, written from GPUs' published sizes."""
 
 from pathlib import Path
 

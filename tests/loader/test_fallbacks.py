@@ -1,4 +1,4 @@
-"""What a start gives up rather than fail: a drafter, and what `configure` chose."""
+"""A start drops its drafter, or what `configure` chose, rather than fail."""
 
 import re
 import resource
@@ -23,8 +23,8 @@ def test_a_drafter_that_cannot_be_fetched_costs_only_speed(host, monkeypatch):
             assert "cannot download owner/gated" in server.log()
             assert server.get("/props")["speculative_mode"] == "mtp"
             assert server.chat(max_tokens=2)["usage"]["completion_tokens"] == 2
-        for words in (["download-models"], ["serve", "--port=0"]):
-            assert "cannot download" in host.refusal(*words, "--draft=owner/gated", lines=None)
+        for argv in (["download-models"], ["serve", "--port=0"]):
+            assert "cannot download" in host.refusal(*argv, "--draft=owner/gated", lines=None)
 
 
 def test_a_start_does_not_wait_out_a_long_rate_limit_for_a_drafter(host, tiny_model, monkeypatch):
@@ -36,16 +36,20 @@ def test_a_start_does_not_wait_out_a_long_rate_limit_for_a_drafter(host, tiny_mo
             assert re.search("owner/drafter is left out.*HTTP 429", server.log())
 
 
-def test_a_drafter_that_is_configured_for_another_device(host, tmp_path, capsys):
-    model, draft = families.write(tmp_path / "model", "qwen35"), drafts.write(tmp_path / "draft")
+def test_a_dflash_drafter_configured_for_another_device_is_dropped(host, tmp_path, capsys):
+    model = families.write(tmp_path / "model", "qwen35")
+    draft = drafts.write(tmp_path / "draft")
     host.write_config(f'draft = "{draft}"\ndraft_device = "cuda:0"')
     assert load_model(load_settings(model=str(model))).draft_model is None
     assert "must be on cpu too" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("fault", ["cut off", "for another model", "absent"])
-def test_a_drafter_that_cannot_be_opened(host, tmp_path, capsys, fault):
-    model, draft = families.write(tmp_path / "model", "qwen35"), tmp_path / "draft"
+def test_a_drafter_that_cannot_be_opened_is_dropped_unless_a_flag_named_it(
+    host, tmp_path, capsys, fault
+):
+    model = families.write(tmp_path / "model", "qwen35")
+    draft = tmp_path / "draft"
     if fault != "absent":
         drafts.write(draft, {"num_target_layers": 64} if fault == "for another model" else {})
     if fault == "cut off":
@@ -72,7 +76,7 @@ def test_a_damaged_head_is_left_out_but_a_damaged_model_blames_no_drafter(host, 
     assert "left out" not in capsys.readouterr().err
 
 
-def test_a_drafter_that_does_not_fit(host, tiny_model, monkeypatch, capsys):
+def test_a_drafter_that_does_not_fit_is_dropped(host, tiny_model, monkeypatch, capsys):
     flags = {"model": str(tiny_model), "quant": "none", "max_ctx": 4096}
     flags |= {"cache_type_k": "f16", "cache_type_v": "f16"}
     plain = load_model(load_settings(**flags)).plan
@@ -84,7 +88,7 @@ def test_a_drafter_that_does_not_fit(host, tiny_model, monkeypatch, capsys):
     assert "is left out" in capsys.readouterr().err
 
 
-def test_a_context_gives_way_only_if_configure_chose_it(host, tiny_model, monkeypatch, capsys):
+def test_a_context_shrinks_only_if_configure_chose_it(host, tiny_model, monkeypatch, capsys):
     host.run("configure", tiny_model)
     plan = load_model(load_settings()).plan
     less = plan.estimate(plan.limits.context // 2)
@@ -100,7 +104,7 @@ def test_a_context_gives_way_only_if_configure_chose_it(host, tiny_model, monkey
 
 
 @pytest.mark.usefixtures("no_driver")
-def test_a_gpu_gives_way_only_if_configure_chose_it(host, tiny_model):
+def test_the_cpu_replaces_a_gpu_only_if_configure_chose_it(host, tiny_model):
     host.has_gpus("RTX 3090, 8.6, 24576, 24000, 580.65")
     host.has_nvcc("13.0.88", [86])
     host.run("configure", tiny_model)
@@ -116,7 +120,8 @@ def test_a_gpu_gives_way_only_if_configure_chose_it(host, tiny_model):
 def test_the_daemon_stays_within_its_address_space(tmp_path):
     """With all the memory to plan by, the cache of this model would be mapped as many GB."""
     config = tiny.BASE | {"max_position_embeddings": 1 << 23}
-    path, limit = tiny.write_safetensors(tmp_path / "long", config), 2 << 30
+    path = tiny.write_safetensors(tmp_path / "long", config)
+    limit = 2 << 30
 
     def limited():
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

@@ -1,0 +1,37 @@
+"""A container serves what is in its models volume, and never chooses a download by itself."""
+
+from lucebox.checkpoint.locate import installed
+from lucebox.console import warn
+from lucebox.errors import CheckpointError, LuceboxError
+from lucebox.loader.fetch import DRAFT_FOLDER, SCORER_FOLDER, fetch_model
+from lucebox.loader.graphs import graph_at
+from lucebox.settings import Settings
+
+
+def from_volume(settings: Settings) -> Settings:
+    """Fills in the model and the draft model from the volume, where the settings name none."""
+    if not settings.model:
+        settings = settings.model_copy(update={"model": _only_model(settings)})
+    if not settings.draft and settings.speculation == "auto":
+        settings = settings.model_copy(update={"draft": _first_matching_draft(settings)})
+    return settings
+
+
+def _only_model(settings: Settings) -> str:
+    other_folders = (f"{DRAFT_FOLDER}/", f"{SCORER_FOLDER}/")
+    names = [name for name in installed(settings.models) if not name.startswith(other_folders)]
+    if len(names) != 1:
+        found = ", ".join(names) or "none"
+        raise LuceboxError(f"name a model, or set LUCEBOX_MODEL: {settings.models} holds {found}")
+    return names[0]
+
+
+def _first_matching_draft(settings: Settings) -> str | None:
+    for name in installed(settings.models / DRAFT_FOLDER):
+        try:
+            graph_at(fetch_model(settings), settings.model_copy(update={"draft": name}))
+        except CheckpointError as error:
+            warn(f"the drafter {name} is left out: {error}")
+        else:
+            return name
+    return None
