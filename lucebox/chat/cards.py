@@ -1,6 +1,7 @@
-"""Model cards: JSON sidecars with a model's budgets and sampling defaults."""
+"""A model card is a JSON file with a model's token budgets and sampling defaults."""
 
 import re
+from copy import copy
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -15,16 +16,16 @@ from lucebox.files import bundled
 from lucebox.settings import Effort
 
 BUNDLED = "share/model_cards"
-REQUIRED = ("name", "source", "verified_at", "max_tokens")
+REQUIRED_FIELDS = ("name", "source", "verified_at", "max_tokens")
 
-Text = Annotated[str, Field(min_length=1)]
+NonEmptyString = Annotated[str, Field(min_length=1)]
 
 
-class _Strict(BaseModel):
+class _StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
-class CardSampling(_Strict):
+class CardSampling(_StrictModel):
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=0, le=1 << 30)
@@ -33,22 +34,22 @@ class CardSampling(_Strict):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
 
 
-class ModelCard(_Strict):
+class ModelCard(_StrictModel):
     """A lucebox model card."""
 
     # The required fields are optional here, so that the rest of a faulty card still applies.
-    model_config = ConfigDict(json_schema_extra={"required": list(REQUIRED)})
+    model_config = ConfigDict(json_schema_extra={"required": list(REQUIRED_FIELDS)})
 
-    name: Text | None = None
-    source: Text | None = None
+    name: NonEmptyString | None = None
+    source: NonEmptyString | None = None
     verified_at: date | None = None
     max_tokens: PositiveInt | None = None
     complex_problem_max_tokens: PositiveInt | None = None
     hard_limit_reply_budget: int | None = Field(None, ge=256)
     soft_limit_reply_budget: NonNegativeInt = 0
     soft_limit_close_rank: int = Field(8, ge=1, le=1 << 30)
-    thinking_marker: Text | None = None
-    thinking_terminator_hint: Text | None = None
+    thinking_marker: NonEmptyString | None = None
+    thinking_terminator_hint: NonEmptyString | None = None
     thinking_preamble: str | None = None
     thinking_preamble_format: Literal["comment", "directive", "none"] = "directive"
     sampling: CardSampling = CardSampling()
@@ -59,47 +60,70 @@ class ModelCard(_Strict):
 
 @dataclass(frozen=True)
 class Sidecar:
-    origin: str
-    document: dict[str, Any]  # as written
-    card: ModelCard  # its valid fields
+    """A sidecar is a model card's file, as it was written and as far as it is valid."""
+
+    origin: str  # This is the path that is shown to users.
+    document: dict[str, Any]
+    card: ModelCard
 
 
-def stem_of(name: str) -> str:
-    return re.sub(r"[^a-z0-9.-]", "", re.sub(r"[ \t_]", "-", name.lower()))
+def normalize_name(name: str) -> str:
+    dashed = re.sub(r"[ \t_]", "-", name.lower())
+    return re.sub(r"[^a-z0-9.-]", "", dashed)
 
 
-def find_card(model_name: str, folder: Path | None) -> Sidecar | None:
-    """The card whose stem is the longest part of the model's name; on a tie, the user's own."""
-    if folder and not folder.is_dir():
-        raise LuceboxError(f"the model cards folder {folder} does not exist")
-    places = [(folder, str(folder))] if folder else []
-    candidates = [
-        (path, f"{label}/{path.name}")
-        for place, label in (*places, (bundled(BUNDLED), BUNDLED))
-        for path in sorted(place.glob("[!_.]*.json"))
-        if stem_of(path.stem) and stem_of(path.stem) in stem_of(model_name)
-    ]
-    candidates.sort(key=lambda candidate: -len(stem_of(candidate[0].stem)))
-    return next(filter(None, (read_card(*candidate) for candidate in candidates)), None)
+def find_card(model_name: str, user_folder: Path | None) -> Sidecar | None:
+    """Returns the card whose file name is the longest part of the model's name.
+
+    On a tie, the user's card comes before the bundled one.
+    """
+    origins: dict[Path, str] = {}
+    if user_folder:
+        if not user_folder.is_dir():
+            raise LuceboxError(f"the model cards folder {user_folder} does not exist")
+        for path in _matching_files(user_folder, model_name):
+            origins[path] = f"{user_folder}/{path.name}"
+    for path in _matching_files(bundled(BUNDLED), model_name):
+        origins.setdefault(path, f"{BUNDLED}/{path.name}")
+
+    for path in sorted(origins, key=lambda path: len(normalize_name(path.stem)), reverse=True):
+        if sidecar := read_card(path, origins[path]):
+            return sidecar
+    return None
 
 
 def read_card(path: Path, origin: str) -> Sidecar | None:
-    """A bad card never stops the server: what is wrong is reported and left out."""
+    """Reads a card. A bad one never stops the server: what is wrong is reported and left out."""
     try:
-        text = path.read_text("utf-8-sig")
-        document, valid = orjson.loads(text), orjson.loads(text)
+        document = orjson.loads(path.read_text("utf-8-sig"))
         if not isinstance(document, dict):
             raise ValueError("it must hold a JSON object")
     except (OSError, ValueError) as error:
         warn(f"the model card {path} is skipped: {error}")
         return None
-    if missing := [key for key in REQUIRED if document.get(key) is None]:
+    if missing := [key for key in REQUIRED_FIELDS if document.get(key) is None]:
         warn(f"the model card {path} lacks {', '.join(missing)}")
+    return Sidecar(origin, document, _valid_part(document, path))
+
+
+def _matching_files(folder: Path, model_name: str) -> list[Path]:
+    matches = []
+    for path in sorted(folder.glob("[!_.]*.json")):
+        card_name = normalize_name(path.stem)
+        if card_name and card_name in normalize_name(model_name):
+            matches.append(path)
+    return matches
+
+
+def _valid_part(document: dict[str, Any], path: Path) -> ModelCard:
+    """Drops invalid fields one by one, each with a warning, until the rest is a valid card."""
+    fields = {key: copy(value) for key, value in document.items()}
     while True:
         try:
-            return Sidecar(origin, document, ModelCard.model_validate_json(orjson.dumps(valid)))
+            return ModelCard.model_validate_json(orjson.dumps(fields))
         except ValidationError as error:
             problem = error.errors()[0]
-            *parents, key = (str(part) for part in problem["loc"][:2])
-            warn(f"the model card {path}: {'.'.join([*parents, key])} is ignored: {problem['msg']}")
-            del (valid[parents[0]] if parents else valid)[key]
+            keys = [str(key) for key in problem["loc"][:2]]  # A card has at most two levels.
+            warn(f"the model card {path}: {'.'.join(keys)} is ignored: {problem['msg']}")
+            parent = fields[keys[0]] if len(keys) == 2 else fields
+            del parent[keys[-1]]

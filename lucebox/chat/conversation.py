@@ -1,4 +1,4 @@
-"""What a client asks for, whichever dialect it spoke."""
+"""These types describe what a client asks for, whichever API dialect it used."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,8 +8,8 @@ from lucebox.errors import RequestError
 from lucebox.settings import Effort
 
 MAX_TOOLS = 1024
-MAX_MESSAGES = 16384  # a call counts as one more
-MAX_CHARACTERS = 8_000_000  # tokenising takes about 200 bytes of memory for each
+MAX_MESSAGES = 16384  # Each tool call counts as one more.
+MAX_CHARACTERS = 8_000_000  # Tokenising takes about 200 bytes of memory for each character.
 
 Schema = dict[str, Any]
 
@@ -32,7 +32,7 @@ class Message:
     content: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
-    call_id: str = ""  # of the call that a tool message answers
+    call_id: str = ""  # A tool message names the call that it answers.
 
     @property
     def characters(self) -> int:
@@ -50,13 +50,15 @@ class Tool:
 @dataclass(frozen=True)
 class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
-    names: tuple[str, ...] | None = None  # the only tools that may be called
+    names: tuple[str, ...] | None = None  # If this is set, no other tools may be called.
     parallel: bool = True
 
 
 @dataclass(frozen=True)
 class Thinking:
-    enabled: bool | None = None  # None if the request does not say
+    """These are a request's thinking options. None means that the request does not say."""
+
+    enabled: bool | None = None
     effort: Effort | None = None
     budget: int | None = None
     reply_budget: int | None = None
@@ -64,14 +66,14 @@ class Thinking:
 
 @dataclass(frozen=True)
 class Decoding:
-    """How to generate, for a conversation or a bare prompt."""
+    """These options say how to generate, for a conversation or for a plain prompt."""
 
     max_tokens: int | None = None
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of Sampling it sets
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # Keys are fields of Sampling.
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
-    keep_ratio: float | None = None  # of the prompt, in place of the server's choice
-    session_id: str = ""  # under which compression learns from turn to turn
+    keep_ratio: float | None = None  # Compression keeps this share of the prompt, if it is set.
+    session_id: str = ""  # Compression learns from turn to turn under this id.
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Conversation:
     reply_schema: Schema | None = None
     thinking: Thinking = field(default_factory=Thinking)
     template_variables: Mapping[str, Any] = field(default_factory=dict)
-    continues: bool = False  # whether a final assistant message is the start of the reply
+    continues: bool = False  # A final assistant message is the start of the reply.
     decoding: Decoding = field(default_factory=Decoding)
 
     def __post_init__(self) -> None:
@@ -90,5 +92,5 @@ class Conversation:
             raise RequestError(f"tools: a request can have at most {MAX_TOOLS}", "tools")
         if sum(1 + len(message.calls) for message in self.messages) > MAX_MESSAGES:
             raise RequestError(f"there are more than {MAX_MESSAGES} messages and calls", status=413)
-        rest = str((self.tools, self.reply_schema, self.template_variables))
-        check_length(sum(message.characters for message in self.messages) + len(rest))
+        other_text = str((self.tools, self.reply_schema, self.template_variables))
+        check_length(sum(message.characters for message in self.messages) + len(other_text))

@@ -1,5 +1,6 @@
 """Constrained output: the grammar that a request implies, and token masks from llguidance."""
 
+import math
 import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lucebox.chat.conversation import Conversation, Tool
-from lucebox.chat.lark import ANY_TEXT, Lark, literal
+from lucebox.chat.lark import ANY_TEXT, LarkBuilder, literal
 from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.checkpoint import Tokenizer
 from lucebox.errors import EngineError, RequestError
@@ -15,55 +16,73 @@ from lucebox.errors import EngineError, RequestError
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+MASK_WORD_BITS = 32  # A token mask has one bit for each token, in whole words.
+
 
 def callable_tools(conversation: Conversation) -> list[Tool]:
+    """Returns the tools that the request's `tool_choice` lets the model call."""
     choice = conversation.tool_choice
-    names = {tool.name for tool in conversation.tools}
-    if unknown := [name for name in choice.names or () if name not in names]:
-        raise RequestError(
-            f"tool_choice names '{unknown[0]}', which is not in tools", "tool_choice"
-        )
-    tools = [t for t in conversation.tools if choice.names is None or t.name in choice.names]
+    tools = list(conversation.tools)
+    if choice.names is not None:
+        offered = {tool.name for tool in tools}
+        for name in choice.names:
+            if name not in offered:
+                message = f"tool_choice names '{name}', which is not in tools"
+                raise RequestError(message, "tool_choice")
+        tools = [tool for tool in tools if tool.name in choice.names]
     if choice.mode == "required" and not tools:
         raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
     return [] if choice.mode == "none" else tools
 
 
-def constrains(conversation: Conversation, tools: list[Tool]) -> bool:
+def needs_grammar(conversation: Conversation, tools: list[Tool]) -> bool:
+    """Returns whether the reply is constrained, given the tools that may be called."""
+    if conversation.reply_schema is not None:
+        return True
     choice = conversation.tool_choice
-    is_limited = choice.mode == "required" or choice.names is not None
-    return conversation.reply_schema is not None or any(is_limited or t.strict for t in tools)
+    if tools and (choice.mode == "required" or choice.names is not None):
+        return True
+    return any(tool.strict for tool in tools)
+
+
+constrains = needs_grammar  # TODO(rename)
 
 
 def grammar_for(conversation: Conversation, tools: list[Tool], call_format: ToolCallFormat) -> str:
-    choice, schema, lark = conversation.tool_choice, conversation.reply_schema, Lark()
+    lark = LarkBuilder()
+    reply_schema = conversation.reply_schema
     if not tools:
-        return lark.grammar(lark.json(schema or {}))
+        return lark.grammar(lark.json(reply_schema or {}))
 
-    body = lark.any_of(call_format.rule(tool, lark) for tool in tools)
-    more = f"({literal(call_format.separator + call_format.trigger)} {body})*"
-    calls = f"{body} {more if choice.parallel and call_format.parallel else ''}"
-    at_once = f"{literal(call_format.trigger)} {calls}"
-    if choice.mode == "required":
-        return lark.grammar(at_once)
-    if schema is not None:
-        return lark.grammar(f"{lark.json(schema)} | {at_once}")
-    return lark.grammar(f"{ANY_TEXT} | {lark.text_through(call_format.trigger)} {calls}")
+    call = lark.any_of(call_format.grammar(tool, lark) for tool in tools)
+    after_trigger = call
+    if conversation.tool_choice.parallel and call_format.parallel:
+        after_trigger += f" ({literal(call_format.separator + call_format.trigger)} {call})*"
+    only_calls = f"{literal(call_format.trigger)} {after_trigger}"
+    if conversation.tool_choice.mode == "required":
+        return lark.grammar(only_calls)
+    if reply_schema is not None:
+        return lark.grammar(f"{lark.json(reply_schema)} | {only_calls}")
+    return lark.grammar(f"{ANY_TEXT} | {lark.text_through(call_format.trigger)} {after_trigger}")
 
 
-def mask_without(tokens: Iterable[int], vocabulary: int) -> bytes:
-    allowed = np.ones(-(-vocabulary // 32) * 32, bool)
-    allowed[[token for token in tokens if 0 <= token < vocabulary]] = False
+def mask_without(tokens: Iterable[int], vocab_size: int) -> bytes:
+    """Returns the token mask that allows all but these tokens."""
+    allowed = np.ones(math.ceil(vocab_size / MASK_WORD_BITS) * MASK_WORD_BITS, bool)
+    allowed[[token for token in tokens if 0 <= token < vocab_size]] = False
     return np.packbits(allowed, bitorder="little").tobytes()
 
 
-def both_masks(first: bytes, second: bytes) -> bytes:
-    size = min(len(first), len(second))  # llguidance's has a bit to spare, which may add a word
+def intersect_masks(first: bytes, second: bytes) -> bytes:
+    size = min(len(first), len(second))  # llguidance adds a spare bit, and so sometimes a word.
     return (np.frombuffer(first, np.uint8, size) & np.frombuffer(second, np.uint8, size)).tobytes()
 
 
+both_masks = intersect_masks  # TODO(rename)
+
+
 class GrammarMatcher:
-    """One generation's progress through a grammar."""
+    """A matcher tracks one generation's progress through a grammar."""
 
     def __init__(self, matcher: "LLMatcher") -> None:
         self._matcher = matcher
@@ -77,19 +96,25 @@ class GrammarMatcher:
             raise EngineError(f"the grammar failed: {self._matcher.get_error().splitlines()[0]}")
         return mask
 
-    def fixed_tokens(self) -> list[int]:
-        """Those that the grammar leaves no choice about."""
+    def forced_tokens(self) -> list[int]:
+        """Returns the next tokens that the grammar leaves no choice about, for jump-forward."""
         return self._matcher.compute_ff_tokens()
 
-    def take(self, token: int) -> None:
+    def accept_token(self, token: int) -> None:
         self._matcher.consume_token(token)
+
+    fixed_tokens = forced_tokens  # TODO(rename)
+    take = accept_token  # TODO(rename)
 
 
 class GrammarCompiler:
     """Compiles grammars for one vocabulary, which is indexed when it is first needed."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, hidden: frozenset[int]) -> None:
-        self._source = _Vocabulary(tokenizer, vocabulary, hidden)
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, hidden_tokens: frozenset[int]
+    ) -> None:
+        """No text in a grammar matches `hidden_tokens`, which the client would never see."""
+        self._adapter = _TokenizerAdapter(tokenizer, vocab_size, hidden_tokens)
         self._indexed: LLTokenizer | None = None
         self._lock = threading.Lock()
 
@@ -97,7 +122,8 @@ class GrammarCompiler:
         import llguidance
 
         with self._lock:
-            self._indexed = self._indexed or self._source.index()
+            if self._indexed is None:
+                self._indexed = self._adapter.index()
         matcher = llguidance.LLMatcher(self._indexed, grammar, log_level=0)
         if matcher.is_error():
             reason = matcher.get_error().splitlines()[0]
@@ -105,30 +131,37 @@ class GrammarCompiler:
         return GrammarMatcher(matcher)
 
 
-class _Vocabulary:
-    """The tokenizer as llguidance wants it. To a grammar, the markers of calls are plain text."""
+class _TokenizerAdapter:
+    """Presents a tokenizer as llguidance expects it. To a grammar, call markers are plain text."""
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, size: int, hidden: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, hidden_tokens: frozenset[int]
+    ) -> None:
         self._tokenizer = tokenizer
-        self._size = size
-        self._hidden = hidden
+        self._vocab_size = vocab_size
+        self._hidden_tokens = hidden_tokens
 
     def index(self) -> "LLTokenizer":
         import llguidance
 
-        stops = sorted(token for token in self._tokenizer.stop_tokens if 0 <= token < self._size)
-        if not stops:
+        stop_tokens = self._in_vocabulary(self._tokenizer.stop_tokens)
+        if not stop_tokens:
             raise RequestError("constrained output needs a model that has an end token")
-        self.eos_token_id = stops[0]
-        self.tokens = [self._tokenizer.token_bytes(token) for token in range(self._size)]
-        self.special_token_ids = sorted(t for t in {*self._hidden, *stops} if 0 <= t < self._size)
-        indexed = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=stops)
+        self.eos_token_id = stop_tokens[0]
+        self.special_token_ids = self._in_vocabulary({*self._hidden_tokens, *stop_tokens})
+        self.tokens = [self._tokenizer.token_bytes(token) for token in range(self._vocab_size)]
+        indexed = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=stop_tokens)
         del self.tokens
         return indexed
 
     def __call__(self, data: bytes) -> list[int]:
         text = data.decode()
         tokens = self._tokenizer.encode(text)
-        return tokens if self._hidden.isdisjoint(tokens) else self._tokenizer.encode_plain(text)
+        if self._hidden_tokens.isdisjoint(tokens):
+            return tokens
+        return self._tokenizer.encode_plain(text)
+
+    def _in_vocabulary(self, tokens: Iterable[int]) -> list[int]:
+        return sorted(token for token in tokens if 0 <= token < self._vocab_size)

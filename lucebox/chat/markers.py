@@ -1,28 +1,39 @@
 """Looks for markers in text that arrives in pieces. Results never depend on where it was cut."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 
-class Finder:
-    """Holds back text that may be the start of a marker."""
+class Partition(NamedTuple):
+    before: str
+    marker: str | None
+    after: str
+
+
+class MarkerFinder:
+    """Finds markers in a stream, and holds back text that may be the start of one."""
 
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = tuple(markers)
         self._held = ""
 
-    def feed(self, text: str) -> tuple[str, str | None, str]:
-        """Like str.partition, for the marker that ends first. Text after it is not examined."""
-        text, self._held = self._held + text, ""
-        found = [(at + len(m), at, m) for m in self._markers if (at := text.find(m)) >= 0]
-        if found:
-            end, start, marker = min(found)
-            return text[:start], marker, text[end:]
+    def feed(self, text: str) -> Partition:
+        """Splits the text at the marker that ends first. The text after it is not examined."""
+        text = self.flush() + text
+        matches = []
+        for marker in self._markers:
+            start = text.find(marker)
+            if start >= 0:
+                matches.append((start + len(marker), start))
+        if matches:
+            end, start = min(matches)
+            return Partition(text[:start], text[start:end], text[end:])
         cut = min((_partial_start(text, marker) for marker in self._markers), default=len(text))
         self._held = text[cut:]
-        return text[:cut], None, ""
+        return Partition(text[:cut], None, "")
 
     def remove(self, text: str) -> str:
-        """The text without any of the markers."""
+        """Feeds all of the text, and returns it without the markers."""
         kept = ""
         while text:
             before, _, text = self.feed(text)
@@ -30,42 +41,51 @@ class Finder:
         return kept
 
     def flush(self) -> str:
-        text, self._held = self._held, ""
-        return text
+        held = self._held
+        self._held = ""
+        return held
+
+
+Finder = MarkerFinder  # TODO(rename)
 
 
 def _partial_start(text: str, marker: str) -> int:
-    at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
-    while at >= 0 and not marker.startswith(text[at:]):
-        at = text.find(marker[0], at + 1)
-    return len(text) if at < 0 else at
+    """Returns where the longest ending of `text` that begins `marker` starts, or else its end."""
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) if start < 0 else start
 
 
 def starts_with(text: str, *prefixes: str) -> bool | None:
-    """None while it is too early to tell."""
+    """Returns whether a stream starts with a prefix, or None while it is too early to tell."""
     if text.startswith(prefixes):
         return True
     return None if any(prefix.startswith(text) for prefix in prefixes) else False
 
 
 class Trimmer:
-    """Strips `blanks` from the start, and holds them back wherever they may prove to be the end."""
+    """Strips characters, by default whitespace, from the start or the end of a stream.
 
-    def __init__(self, blanks: str | None = None, *, start: bool, end: bool) -> None:
-        self._blanks = blanks
+    Characters that may prove to be the end are held back until other text follows them.
+    """
+
+    def __init__(self, characters: str | None = None, *, start: bool, end: bool) -> None:
+        self._characters = characters
         self._at_start = start
         self._trims_end = end
         self._held = ""
 
     def feed(self, text: str) -> str:
         if self._at_start:
-            text = text.lstrip(self._blanks)
+            text = text.lstrip(self._characters)
             self._at_start = not text
-        kept = text.rstrip(self._blanks) if self._trims_end else text
+        kept = text.rstrip(self._characters) if self._trims_end else text
         released = self.flush() + kept if kept else ""
         self._held += text[len(kept) :]
         return released
 
     def flush(self) -> str:
-        text, self._held = self._held, ""
-        return text
+        held = self._held
+        self._held = ""
+        return held

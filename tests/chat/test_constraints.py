@@ -121,7 +121,7 @@ def test_strict_tools_leave_prose_free_and_hold_calls_to_the_schema(tiny_model, 
         for token in (*tokenizer.encode(text), 258):
             if not int.from_bytes(constraint.mask(), "little") >> token & 1:
                 return False
-            constraint.take(token)
+            constraint.accept_token(token)
         return True
 
     def written(**arguments):

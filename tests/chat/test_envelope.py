@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from lucebox.chat.cards import BUNDLED, ModelCard, find_card, stem_of
+from lucebox.chat.cards import BUNDLED, ModelCard, find_card, normalize_name
 from lucebox.chat.conversation import Thinking
 from lucebox.chat.envelope import resolve
 from lucebox.errors import LuceboxError
@@ -113,7 +113,7 @@ def test_the_users_card_beats_a_bundled_one_unless_that_fits_better(tmp_path, mo
     monkeypatch.setenv("DFLASH_MODEL_CARDS_DIR", str(tmp_path))
     assert envelope("SmolLM2-135M-Instruct").source == f"{tmp_path}/smollm2.json"
     assert envelope("Qwen3.6-27B").source == "share/model_cards/qwen3.6-27b.json"
-    assert stem_of("Qwen3.6\t27B_(Q4)") == "qwen3.6-27b-q4"
+    assert normalize_name("Qwen3.6\t27B_(Q4)") == "qwen3.6-27b-q4"
     with pytest.raises(LuceboxError, match="does not exist"):
         envelope(model_cards_dir=tmp_path / "absent")
 

@@ -1,154 +1,194 @@
-"""Gemma 4's calls: JSON with bare keys, and strings that are fenced instead of escaped."""
+"""Gemma 4's call format is JSON with unquoted keys, and a special token in place of quotes."""
 
 import re
 from contextlib import suppress
 from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.lark import Lark, literal
-from lucebox.chat.schema import Node
-from lucebox.chat.tools.call_format import NAME, ToolCallFormat, Tools
+from lucebox.chat.lark import LarkBuilder, Member, literal
+from lucebox.chat.schema import SchemaNode
+from lucebox.chat.tools.call_format import NAME_PATTERN, ToolCallFormat, Tools
 from lucebox.chat.tools.values import DECODER, read_value, to_json, typed_call
 
-FENCE = '<|"|>'
-GRAMMAR_DEPTH = 6  # below this, a constrained value may be anything
+QUOTE = '<|"|>'  # Nothing is escaped between two of these.
+MAX_GRAMMAR_DEPTH = 6  # A value that is nested deeper is not constrained.
+ANY_KEY = r'/[\w.-]+/ ":"'
+ANY_VALUE_RULE = "anything"
 
 
 class GemmaCallFormat(ToolCallFormat):
     """<|tool_call>call:tide{days:2,port:<|"|>Brest<|"|>}<tool_call|>"""
 
-    opener, closer = "<|tool_call>", "<tool_call|>"
+    opener = "<|tool_call>"
+    closer = "<tool_call|>"
     template_hints = ("<|tool_call>",)
     body_starts = ("call:",)
-    other_markers = (FENCE,)
+    other_markers = (QUOTE,)
     separator = ""
 
     def parse(self, body: str, tools: Tools) -> list[ToolCall]:
-        if not (match := re.match(rf"call:\s*({NAME})\s*(?={{)", body)):
+        head = re.match(rf"call:\s*({NAME_PATTERN})\s*(?={{)", body)
+        if not head:
             raise ValueError("a call needs a name and arguments")
-        return [typed_call(match[1], _Reader(body, match.end()).value(), tools)]
+        arguments = _ValueParser(body, head.end()).read_value()
+        return [typed_call(head[1], arguments, tools)]
 
     def write(self, call: ToolCall) -> str:
-        return f"{self.opener}call:{call.name}{_written(call.arguments)}{self.closer}"
+        return f"{self.opener}call:{call.name}{_write_value(call.arguments)}{self.closer}"
 
-    def rule(self, tool: Tool, lark: Lark) -> str:
-        arguments = _object_rule(Node(tool.parameters), lark, 0)
+    def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
+        values = _ValueGrammar(lark)
+        branches = SchemaNode(tool.parameters).object_branches()
+        arguments = lark.any_of(values.for_object(branch, depth=0) for branch in branches)
         return f"{literal(f'call:{tool.name}')} {arguments} {literal(self.closer)}"
 
 
-class _Reader:
-    BLANKS = re.compile(r"\s*")
-    KEY = re.compile(r"[^:{}\[\],]*")
-    WORD = re.compile(r"[^{}\[\],]*")
+class _ValueParser:
+    """A recursive-descent parser, which raises ValueError for a value that is incomplete."""
 
-    def __init__(self, text: str, at: int) -> None:
-        self.text = text
-        self.at = at
+    WHITESPACE = re.compile(r"\s*")
+    UNQUOTED_KEY = re.compile(r"[^:{}\[\],]*")
+    UNQUOTED_VALUE = re.compile(r"[^{}\[\],]*")
 
-    def value(self) -> Any:
-        if self.skip("{"):
-            members = {}
-            while not self.skip("}"):
-                key = self.quoted()
-                key = self.word(self.KEY) if key is None else key
-                if not self.skip(":"):
-                    raise ValueError("a key needs a value")
-                members[key] = self.value()
-                self.skip(",")
-            return members
-        if self.skip("["):
-            items = []
-            while not self.skip("]"):
-                items.append(self.value())
-                self.skip(",")
-            return items
-        if (text := self.quoted()) is not None:
-            return text
-        word = self.word(self.WORD)
+    def __init__(self, text: str, position: int) -> None:
+        self._text = text
+        self._position = position
+
+    def read_value(self) -> Any:
+        if self._accept("{"):
+            return self._read_object()
+        if self._accept("["):
+            return self._read_array()
+        string = self._read_string()
+        if string is not None:
+            return string
+        word = self._read_unquoted(self.UNQUOTED_VALUE)
         with suppress(ValueError):
             return read_value(word)
         return word
 
-    def quoted(self) -> str | None:
-        if self.skip(FENCE):
-            start, end = self.at, self.text.index(FENCE, self.at)
-            self.at = end + len(FENCE)
-            return self.text[start:end]
-        if self.text.startswith('"', self.at):
-            text, self.at = DECODER.raw_decode(self.text, self.at)
-            return str(text)
+    def _read_object(self) -> dict[str, Any]:
+        members = {}
+        while not self._accept("}"):
+            key = self._read_string()
+            if key is None:
+                key = self._read_unquoted(self.UNQUOTED_KEY)
+            if not self._accept(":"):
+                raise ValueError("a key needs a value")
+            members[key] = self.read_value()
+            self._accept(",")
+        return members
+
+    def _read_array(self) -> list[Any]:
+        items = []
+        while not self._accept("]"):
+            items.append(self.read_value())
+            self._accept(",")
+        return items
+
+    def _read_string(self) -> str | None:
+        """Reads a string in either kind of quotes, if one comes next."""
+        if self._accept(QUOTE):
+            start = self._position
+            end = self._text.index(QUOTE, start)
+            self._position = end + len(QUOTE)
+            return self._text[start:end]
+        if self._text.startswith('"', self._position):
+            string, self._position = DECODER.raw_decode(self._text, self._position)
+            return str(string)
         return None
 
-    def word(self, pattern: re.Pattern[str]) -> str:
-        if not (word := self.take(pattern).strip()):
+    def _read_unquoted(self, pattern: re.Pattern[str]) -> str:
+        word = self._consume(pattern).strip()
+        if not word:
             raise ValueError("a value is missing")
         return word
 
-    def skip(self, expected: str) -> bool:
-        self.take(self.BLANKS)
-        found = self.text.startswith(expected, self.at)
-        self.at += found * len(expected)
-        return found
+    def _accept(self, expected: str) -> bool:
+        """Skips whitespace, and then `expected` if that comes next."""
+        self._consume(self.WHITESPACE)
+        if not self._text.startswith(expected, self._position):
+            return False
+        self._position += len(expected)
+        return True
 
-    def take(self, pattern: re.Pattern[str]) -> str:
-        match = pattern.match(self.text, self.at)
-        self.at = match.end() if match else self.at
-        return match[0] if match else ""
+    def _consume(self, pattern: re.Pattern[str]) -> str:
+        match = pattern.match(self._text, self._position)
+        if not match:
+            return ""
+        self._position = match.end()
+        return match[0]
 
 
-def _written(value: Any) -> str:
+def _write_value(value: Any) -> str:
     if isinstance(value, str):
-        return f"{FENCE}{value}{FENCE}"
+        return f"{QUOTE}{value}{QUOTE}"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_written(value[key])}" for key in sorted(value)) + "}"
+        return "{" + ",".join(f"{key}:{_write_value(value[key])}" for key in sorted(value)) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_written, value)) + "]"
+        return "[" + ",".join(map(_write_value, value)) + "]"
     return to_json(value)
 
 
-def _object_rule(node: Node, lark: Lark, depth: int) -> str:
-    # The template sorts keys, so that is the order that the model knows.
-    members = [
-        (f"{literal(f'{field.name}:')} {_rule(field.node, lark, depth + 1)}", field.required)
-        for field in sorted(node.fields(), key=lambda field: field.name.lower())
-    ]
-    return f'"{{" {lark.members(members, ",")} "}}"'
+class _ValueGrammar:
+    """Translates the parts of one tool's schema into Lark expressions."""
+
+    def __init__(self, lark: LarkBuilder) -> None:
+        self._lark = lark
+        # Without this memo, a recursive schema would take time exponential in the depth.
+        self._expressions: dict[tuple[str, int], str] = {}
+
+    def for_object(self, node: SchemaNode, depth: int) -> str:
+        members = []
+        # The template sorts keys, so that is the order that the model knows.
+        for prop in sorted(node.properties(), key=lambda prop: prop.name.lower()):
+            key = literal(f"{prop.name}:")
+            members.append(Member(f"{key} {self._for_value(prop.node, depth + 1)}", prop.required))
+        return f'"{{" {self._lark.members(members, ",")} "}}"'
+
+    def _for_value(self, node: SchemaNode, depth: int) -> str:
+        key = (repr(node.schema), depth)
+        if key not in self._expressions:
+            if depth > MAX_GRAMMAR_DEPTH or not node.types():
+                self._expressions[key] = self._for_anything()
+            else:
+                self._expressions[key] = self._for_branches(node, depth)
+        return self._expressions[key]
+
+    def _for_branches(self, node: SchemaNode, depth: int) -> str:
+        alternatives = []
+        for branch in node.branches:
+            if values := branch.enum_values():
+                alternatives += [literal(_write_value(value)) for value in values]
+            else:
+                type_names = sorted(branch.types())
+                alternatives += [self._for_type(name, branch, depth) for name in type_names]
+        return self._lark.any_of(alternatives)
+
+    def _for_type(self, type_name: str, node: SchemaNode, depth: int) -> str:
+        match type_name:
+            case "string":
+                return self._for_string()
+            case "array":
+                return _comma_separated("[", self._for_value(node.items(), depth + 1), "]")
+            case "object" if node.properties():
+                return self.for_object(node, depth)
+            case "object":
+                return _comma_separated("{", f"{ANY_KEY} {self._for_anything()}", "}")
+        return self._lark.json(node.standalone() | {"type": type_name})
+
+    def _for_string(self) -> str:
+        return f"{literal(QUOTE)} {self._lark.text_through(QUOTE)}"
+
+    def _for_anything(self) -> str:
+        alternatives = (
+            self._for_string(),
+            self._lark.json({"type": ["number", "boolean", "null"]}),
+            _comma_separated("[", ANY_VALUE_RULE, "]"),
+            _comma_separated("{", f"{ANY_KEY} {ANY_VALUE_RULE}", "}"),
+        )
+        return self._lark.define(" | ".join(alternatives), name=ANY_VALUE_RULE)
 
 
-def _rule(node: Node, lark: Lark, depth: int) -> str:
-    if depth > GRAMMAR_DEPTH or not node.types():
-        return _any_rule(lark)
-    options = []
-    for branch in node.branches():
-        if choices := branch.choices():
-            options += [literal(_written(choice)) for choice in choices]
-        else:
-            options += [_typed_rule(kind, branch, lark, depth) for kind in sorted(branch.types())]
-    return lark.any_of(options)
-
-
-def _typed_rule(kind: str, node: Node, lark: Lark, depth: int) -> str:
-    match kind:
-        case "string":
-            return f"{literal(FENCE)} {lark.text_through(FENCE)}"
-        case "array":
-            return _list_rule("[", _rule(node.item(), lark, depth + 1), "]")
-        case "object" if node.fields():
-            return _object_rule(node, lark, depth)
-        case "object":
-            return _list_rule("{", f'/[\\w.-]+/ ":" {_any_rule(lark)}', "}")
-    return lark.json(node.standalone() | {"type": kind})
-
-
-def _list_rule(opener: str, item: str, closer: str) -> str:
+def _comma_separated(opener: str, item: str, closer: str) -> str:
     return f'"{opener}" ({item} ("," {item})*)? "{closer}"'
-
-
-def _any_rule(lark: Lark) -> str:
-    options = (
-        _typed_rule("string", Node({}), lark, 0),
-        lark.json({"type": ["number", "boolean", "null"]}),
-        _list_rule("[", "anything", "]"),
-        _list_rule("{", '/[\\w.-]+/ ":" anything', "}"),
-    )
-    return lark.define(" | ".join(options), name="anything")

@@ -1,113 +1,141 @@
-"""Calls whose values are bare text between tags: Qwen's XML, and Laguna's."""
+"""Call formats whose values are unquoted text between tags: Qwen's XML, and Laguna's."""
 
 import re
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.lark import Lark, literal
+from lucebox.chat.lark import LarkBuilder, Member, literal
 from lucebox.chat.markers import starts_with
-from lucebox.chat.schema import Node
-from lucebox.chat.tools.call_format import NAME, ToolCallFormat, Tools
-from lucebox.chat.tools.values import to_json, typed_call
+from lucebox.chat.schema import SchemaNode
+from lucebox.chat.tools.call_format import NAME_PATTERN, ToolCallFormat, Tools
+from lucebox.chat.tools.values import to_unquoted, typed_call
 
 
-def _bare(value: Any) -> str:
-    return value if isinstance(value, str) else to_json(value)
+@dataclass(frozen=True)
+class _ArgumentTags:
+    """These are the tags around one argument of a call."""
 
+    before_key: str
+    before_value: str
+    after_value: str
+    pattern: re.Pattern[str]  # This captures a key and a value, and is lenient about whitespace.
 
-def _read_pairs(pair: re.Pattern[str], body: str, at: int) -> tuple[dict[str, str], str]:
-    """The arguments from `at` on, and the text after them."""
-    arguments = {}
-    while match := pair.match(body, at):
-        arguments[match[1].strip()], at = match[2], match.end()
-    return arguments, body[at:].lstrip()
+    def read(self, text: str) -> tuple[dict[str, str], str]:
+        """Returns the arguments at the start of the text, and the text after them."""
+        arguments = {}
+        position = 0
+        while match := self.pattern.match(text, position):
+            arguments[match[1].strip()] = match[2]
+            position = match.end()
+        return arguments, text[position:].lstrip()
 
+    def write(self, arguments: dict[str, Any]) -> str:
+        return "".join(
+            self.before_key + key + self.before_value + to_unquoted(value) + self.after_value
+            for key, value in arguments.items()
+        )
 
-def _pairs_rule(tool: Tool, lark: Lark, before: Callable[[str], str], after: str) -> str:
-    def value(node: Node) -> str:
-        if choices := node.choices():
-            return lark.any_of(literal(_bare(choice) + after) for choice in choices)
-        if "string" in (node.types() or {"string"}):
-            return lark.text_through(after)
-        return f"{lark.json(node.standalone())} {literal(after)}"
+    def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
+        branches = SchemaNode(tool.parameters).object_branches()
+        return lark.any_of(self._object_grammar(branch, lark) for branch in branches)
 
-    fields = Node(tool.parameters).fields()
-    return lark.members(
-        [(f"{literal(before(f.name))} {value(f.node)}", f.required) for f in fields]
-    )
+    def _object_grammar(self, node: SchemaNode, lark: LarkBuilder) -> str:
+        members = []
+        for prop in node.properties():
+            key = literal(self.before_key + prop.name + self.before_value)
+            members.append(Member(f"{key} {self._value_grammar(prop.node, lark)}", prop.required))
+        return lark.members(members)
+
+    def _value_grammar(self, node: SchemaNode, lark: LarkBuilder) -> str:
+        end = literal(self.after_value)
+        if node.allows_any_string():
+            return lark.text_through(self.after_value)  # This covers all other branches too.
+        if not any(branch.enum_values() for branch in node.branches):
+            return f"{lark.json(node.standalone())} {end}"
+        alternatives = []
+        for branch in node.branches:
+            if values := branch.enum_values():
+                alternatives += [literal(to_unquoted(value) + self.after_value) for value in values]
+            else:
+                alternatives.append(f"{lark.json(branch.standalone())} {end}")
+        return lark.any_of(alternatives)
 
 
 class XmlCallFormat(ToolCallFormat):
     """<tool_call><function=tide><parameter=days>2</parameter></function></tool_call>"""
 
-    opener, closer = "<tool_call>", "</tool_call>"
-    body_starts = ("<function=",)
+    opener = "<tool_call>"
+    closer = "</tool_call>"
     template_hints = ("<parameter=",)
+    body_starts = ("<function=",)
 
     # A value may hold its own closing tag: only one that another tag follows is its end.
-    PAIR = re.compile(
+    ARGUMENT = re.compile(
         r"\s*<parameter=([^>\n]*)>\n?(.*?)\n?</parameter>(?=\s*(<parameter=|</function>))", re.S
     )
+    TAGS = _ArgumentTags("<parameter=", ">\n", "\n</parameter>\n", ARGUMENT)
 
     def parse(self, body: str, tools: Tools) -> list[ToolCall]:
         calls = []
-        while match := re.match(r"\s*<function=([^>\n]+)>", body):
-            arguments, body = _read_pairs(self.PAIR, body, match.end())
+        while function := re.match(r"\s*<function=([^>\n]+)>", body):
+            arguments, body = self.TAGS.read(body[function.end() :])
             if not body.startswith("</function>"):
                 raise ValueError("the function is not closed")
-            calls.append(typed_call(match[1].strip(), arguments, tools, bare=True))
+            calls.append(typed_call(function[1].strip(), arguments, tools, unquoted=True))
             body = body.removeprefix("</function>")
         return calls
 
     def write(self, call: ToolCall) -> str:
-        pairs = (f"<parameter={k}>\n{_bare(v)}\n</parameter>\n" for k, v in call.arguments.items())
-        return f"{self.opener}\n<function={call.name}>\n{''.join(pairs)}</function>\n{self.closer}"
+        arguments = self.TAGS.write(call.arguments)
+        return f"{self.opener}\n<function={call.name}>\n{arguments}</function>\n{self.closer}"
 
-    def rule(self, tool: Tool, lark: Lark) -> str:
-        pairs = _pairs_rule(tool, lark, "<parameter={}>\n".format, "\n</parameter>\n")
-        head, tail = f"\n<function={tool.name}>\n", f"</function>\n{self.closer}"
-        return f"{literal(head)} {pairs} {literal(tail)}"
+    def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
+        head = literal(f"\n<function={tool.name}>\n")
+        tail = literal(f"</function>\n{self.closer}")
+        return f"{head} {self.TAGS.grammar(tool, lark)} {tail}"
 
 
 class LagunaCallFormat(ToolCallFormat):
     """<tool_call>tide <arg_key>days</arg_key> <arg_value>2</arg_value></tool_call>"""
 
-    opener, closer = "<tool_call>", "</tool_call>"
+    opener = "<tool_call>"
+    closer = "</tool_call>"
+    template_hints = ("<arg_key>",)
     other_markers = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
     needs_closer = True
-    template_hints = ("<arg_key>",)
 
-    PAIR = re.compile(
+    ARGUMENT = re.compile(
         r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(<arg_key>|$))", re.S
     )
-    LAST_PAIR = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*)</arg_value>", re.S)
+    ARGUMENT_BEFORE_JUNK = re.compile(
+        r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*)</arg_value>", re.S
+    )
+    TAGS = _ArgumentTags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", ARGUMENT)
 
-    def is_body(self, start: str) -> bool | None:
-        if not (match := re.match(rf"({NAME})\s*", start)):
-            return False if start else None
-        return starts_with(start[match.end() :], "<arg_key>", self.closer)
+    def starts_body(self, text: str) -> bool | None:
+        if not text:
+            return None
+        name = re.match(rf"{NAME_PATTERN}\s*", text)
+        if not name:
+            return False
+        return starts_with(text[name.end() :], "<arg_key>", self.closer)
 
     def parse(self, body: str, tools: Tools) -> list[ToolCall]:
-        if not (match := re.match(NAME, body)):
+        name = re.match(NAME_PATTERN, body)
+        if not name:
             raise ValueError("a call needs a name")
-        arguments, rest = _read_pairs(self.PAIR, body, match.end())
-        if last := self.LAST_PAIR.match(rest):  # junk follows it
-            arguments[last[1].strip()], rest = last[2], rest[last.end() :].lstrip()
+        arguments, rest = self.TAGS.read(body[name.end() :])
+        if last := self.ARGUMENT_BEFORE_JUNK.match(rest):
+            arguments[last[1].strip()] = last[2]
+            rest = rest[last.end() :].lstrip()
         if rest.startswith("<arg_"):
             raise ValueError("an argument is not closed")
-        return [typed_call(match[0], arguments, tools, bare=True)]
+        return [typed_call(name[0], arguments, tools, unquoted=True)]
 
     def write(self, call: ToolCall) -> str:
-        pairs = (
-            f"<arg_key>{key}</arg_key>\n<arg_value>{_bare(value)}</arg_value>\n"
-            for key, value in call.arguments.items()
-        )
-        return f"{self.opener}{call.name}\n{''.join(pairs)}{self.closer}"
+        return f"{self.opener}{call.name}\n{self.TAGS.write(call.arguments)}{self.closer}"
 
-    def rule(self, tool: Tool, lark: Lark) -> str:
-        pairs = _pairs_rule(
-            tool, lark, "<arg_key>{}</arg_key>\n<arg_value>".format, "</arg_value>\n"
-        )
-        head = f"{tool.name}\n"
-        return f"{literal(head)} {pairs} {literal(self.closer)}"
+    def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
+        head = literal(f"{tool.name}\n")
+        return f"{head} {self.TAGS.grammar(tool, lark)} {literal(self.closer)}"

@@ -1,65 +1,89 @@
-"""Arguments: reading them leniently, and giving them the types that the tool's schema asks for."""
+"""Reads a call's arguments leniently, and gives them the types that the tool's schema asks for."""
 
 import ast
 import json
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.schema import JSON_TYPES, Node
+from lucebox.chat.schema import JSON_TYPES, SchemaNode
+
+# Python's parser warns of such things as an invalid escape. Warning filters are process-wide, so
+# one is set here, once, and it covers only source that is parsed under this name.
+PYTHON_SOURCE_NAME = "<lucebox tool arguments>"
+warnings.filterwarnings("ignore", module=PYTHON_SOURCE_NAME)
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
+def _finite_float(text: str) -> float:
+    number = float(text)
+    if not math.isfinite(number):
         raise ValueError(f"{text} is not a JSON number")
     return number
 
 
-# Not strict: models put raw newlines in strings.
-DECODER = json.JSONDecoder(strict=False, parse_float=_finite, parse_constant=_finite)
+# The decoder is not strict, because models put raw newlines in strings.
+DECODER = json.JSONDecoder(strict=False, parse_float=_finite_float, parse_constant=_finite_float)
 
 
 def to_json(value: Any) -> str:
-    """Valid UTF-8 even if the value holds half of a surrogate pair."""
-    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="replace").decode()
+    """Returns JSON that is valid UTF-8 even if the value holds half of a surrogate pair."""
+    return _without_surrogates(json.dumps(value, ensure_ascii=False, allow_nan=False))
+
+
+def to_unquoted(value: Any) -> str:
+    """Returns a string as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else to_json(value)
 
 
 def read_value(text: str) -> Any:
-    """JSON, or the Python spelling of it. Raises ValueError."""
+    """Parses JSON or its Python spelling, and raises ValueError for anything else."""
     try:
         with suppress(ValueError):
             return DECODER.decode(text)
-        with warnings.catch_warnings(action="ignore"):
-            return json.loads(to_json(ast.literal_eval(text.strip())))
+        expression = ast.parse(text.strip(), PYTHON_SOURCE_NAME, "eval")
+        return json.loads(to_json(ast.literal_eval(expression)))
     except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
         raise ValueError(error) from None
 
 
 def read_arguments(text: str) -> dict[str, Any]:
-    """Arguments from a client's history. A broken call must not end the conversation."""
+    """Parses arguments from a client's history. A broken call must not end the conversation."""
     with suppress(ValueError):
-        if isinstance(arguments := read_value(text.strip() or "{}"), dict):
+        arguments = read_value(text.strip() or "{}")
+        if isinstance(arguments, dict):
             return dict(json.loads(to_json(arguments)))
     return {"unparsed": text}
 
 
 def typed_call(
-    name: str, arguments: Mapping[str, Any], tools: Mapping[str, Tool], *, bare: bool = False
+    name: str, arguments: Mapping[str, Any], tools: Mapping[str, Tool], *, unquoted: bool = False
 ) -> ToolCall:
-    """`bare` values are unquoted text, which says nothing about its own type."""
-    schema = Node(tools[name].parameters if name in tools else None)
-    name = name.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
-    convert = _from_text if bare else _coerce
-    return ToolCall(name, {key: convert(v, schema.field(key)) for key, v in arguments.items()})
+    """Returns a call whose arguments have their schema's types, as far as that is possible.
+
+    With `unquoted`, each value is plain text that says nothing about its own type.
+    """
+    node = SchemaNode(tools[name].parameters if name in tools else None)
+    if unquoted:
+        node = _matching_branch(arguments, node, _text_matches)
+        typed = {key: _from_text(text, node.property_named(key)) for key, text in arguments.items()}
+    else:
+        typed = _coerce_object(arguments, node)
+    return ToolCall(_without_surrogates(name), typed)
 
 
-def _from_text(text: str, node: Node) -> Any:
+def _without_surrogates(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which UTF-8 cannot."""
+    return text.encode(errors="replace").decode()
+
+
+def _from_text(text: str, node: SchemaNode) -> Any:
     types = node.types()
-    if "string" in types:
-        return None if "null" in types and text in ("null", "None") else text
+    if "string" in types and (types <= {"string", "null"} or _allows_string(text, node)):
+        is_null = "null" in types and text in ("null", "None")
+        return None if is_null else text
     try:
         value = read_value(text) if types else DECODER.decode(text)
     except ValueError:
@@ -67,25 +91,68 @@ def _from_text(text: str, node: Node) -> Any:
     if isinstance(value, str):
         return text
     value = _coerce(value, node)
-    return value if value is None or _fits(value, types) else text
+    return value if value is None or _has_allowed_type(value, node) else text
 
 
-def _coerce(value: Any, node: Node) -> Any:
-    types = node.types()
-    if isinstance(value, str):
-        return value if _fits(value, types) else _from_text(value, node)
-    if not _fits(value, types) and value is not None:
-        if "integer" in types and isinstance(value, float) and value.is_integer():
-            return int(value)
-        return to_json(value) if "string" in types else value
+def _coerce(value: Any, node: SchemaNode) -> Any:
+    if value is None:
+        return None
+    if not _has_allowed_type(value, node):
+        return _convert(value, node)
     if isinstance(value, dict):
-        return {key: _coerce(member, node.field(key)) for key, member in value.items()}
+        return _coerce_object(value, node)
     if isinstance(value, list):
-        item = node.item()
-        return [_coerce(member, item) for member in value]
+        items = node.items()
+        return [_coerce(item, items) for item in value]
     return value
 
 
-def _fits(value: Any, types: set[str]) -> bool:
-    kind = JSON_TYPES[type(value)]
-    return not types or kind in types or (kind == "integer" and "number" in types)
+def _coerce_object(members: Mapping[str, Any], node: SchemaNode) -> dict[str, Any]:
+    node = _matching_branch(members, node, _value_matches)
+    return {key: _coerce(value, node.property_named(key)) for key, value in members.items()}
+
+
+def _convert(value: Any, node: SchemaNode) -> Any:
+    """Converts a value of the wrong type where nothing is lost, and otherwise leaves it."""
+    if isinstance(value, str):
+        return _from_text(value, node)
+    types = node.types()
+    if "integer" in types and isinstance(value, float) and value.is_integer():
+        return int(value)
+    return to_json(value) if "string" in types else value
+
+
+def _matching_branch(
+    members: Mapping[str, Any], node: SchemaNode, matches: Callable[[Any, SchemaNode], bool]
+) -> SchemaNode:
+    """Returns the branch of a union that an object was written for, or else the whole union.
+
+    Branches may give one key different types, so the first that declares it may be the wrong one.
+    """
+    if len(node.branches) == 1:
+        return node
+    for branch in node.object_branches():
+        properties = branch.properties()
+        declared = {prop.name: prop.node for prop in properties}
+        required = {prop.name for prop in properties if prop.required}
+        has_keys = required <= members.keys() <= declared.keys()
+        if has_keys and all(matches(value, declared[key]) for key, value in members.items()):
+            return branch
+    return node
+
+
+def _value_matches(value: Any, node: SchemaNode) -> bool:
+    enum_values = node.enum_values()
+    return value in enum_values if enum_values else _has_allowed_type(value, node)
+
+
+def _text_matches(text: str, node: SchemaNode) -> bool:
+    return _value_matches(_from_text(text, node), node)
+
+
+def _allows_string(text: str, node: SchemaNode) -> bool:
+    return node.allows_any_string() or any(text in branch.enum_values() for branch in node.branches)
+
+
+def _has_allowed_type(value: Any, node: SchemaNode) -> bool:
+    return node.allows(JSON_TYPES[type(value)])
