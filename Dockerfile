@@ -1,7 +1,7 @@
 # The targets are `cpu`, the default, and `cuda`.
 # The base is any Debian or Ubuntu with Python 3.11 or newer in its packages.
 ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
-# Only for its nvcc. Its glibc must be no newer than the base's.
+# This image supplies only nvcc. Its glibc must be no newer than the base's.
 ARG CUDA_IMAGE=docker.io/nvidia/cuda:12.8.1-devel-ubuntu22.04
 
 FROM ${BASE_IMAGE} AS base

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Passes every word on to `lucebox`: in .venv, which it keeps in step with the sources, or in Docker.
+# Runs `lucebox` with these arguments: in .venv, which it keeps up to date, or in Docker.
 set -euo pipefail
 
 root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")" && pwd)
@@ -9,7 +9,7 @@ log=$venv/setup.log
 # shellcheck source=share/host/settings.sh
 source "$root/share/host/settings.sh"
 
-# The install is editable, so only what is compiled, copied or resolved counts, and where it lies.
+# The install is editable, so only the checkout's path and the inputs of the build can outdate it.
 fingerprint() (
     cd "$root"
     { pwd && find pyproject.toml CMakeLists.txt engine_c share -type f -exec cksum {} + | sort; } | cksum
@@ -43,7 +43,7 @@ install_project() {
 }
 
 set_up() {
-    local python compiler=${CC:-cc} wanted
+    local python compiler=${CC:-cc} built_from
     python=$(find_python)
     command -v "${compiler%% *}" >/dev/null ||
         die "the C compiler '$compiler' was not found; install one (Debian, Ubuntu: sudo apt install build-essential)"
@@ -53,25 +53,25 @@ set_up() {
     if is_current; then return; fi
 
     echo "lucebox: installing dependencies and building the engine (a minute or two)" >&2
-    wanted=$(fingerprint)
+    built_from=$(fingerprint)
     "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$python" -m venv "$venv" >"$log" 2>&1 ||
         die "cannot create a virtual environment (Debian, Ubuntu: sudo apt install python3-venv); see $log"
     install_project || die "the install failed; see $log"
-    echo "$wanted" >"$venv/fingerprint"
+    echo "$built_from" >"$venv/fingerprint"
 }
 
-# Only a hint, so that a host without a GPU never starts Python to ask.
+# This rough check spares a host without a GPU from starting Python to ask.
 may_have_gpu() {
     [[ -e /dev/nvidiactl || -e /dev/dxg || -n ${LUCEBOX_HOST_VRAM_GB:-}${LUCEBOX_HOST_GPU_NAME:-} ]] ||
         command -v nvidia-smi >/dev/null
 }
 
-# Whether the command in these words would build the CUDA back end, or ask if that can be done.
+# may_need_nvcc COMMAND ARG...: succeeds if the command may build the CUDA back end or check for it.
 may_need_nvcc() {
     local device
     case ${1:-} in
-    configure) device=${LUCEBOX_DEVICE:-auto} ;; # it chooses afresh
-    check | install | serve | bench | profile) device=$(word_setting device auto) ;;
+    configure) device=${LUCEBOX_DEVICE:-auto} ;; # `configure` ignores the saved device.
+    check | install | serve | bench | profile) device=$(lowercase_setting device auto) ;;
     *) return 1 ;;
     esac
     if [[ " $* " =~ \ --device[=\ ]([^ ]+) ]]; then device=${BASH_REMATCH[1]}; fi
@@ -87,7 +87,7 @@ install_cuda_extra() {
 }
 
 if [[ " $* " =~ \ --runtime[=\ ]([a-z]+)\  ]]; then export LUCEBOX_RUNTIME=${BASH_REMATCH[1]}; fi
-if [[ $(word_setting runtime native) == docker ]]; then
+if [[ $(lowercase_setting runtime native) == docker ]]; then
     exec bash "$root/share/host/main.sh" "$root/lucebox.sh" -- "$@"
 fi
 is_current || (set_up)

@@ -4,7 +4,7 @@ set -eu
 case ${1:-serve} in
 serve)
     [ $# -eq 0 ] || shift
-    # Flags, because config.toml has the host's side of the port.
+    # These flags override config.toml, which holds the address that is published on the host.
     exec lucebox serve --host 0.0.0.0 --port 8080 "$@"
     ;;
 -*) exec "$0" serve "$@" ;;

@@ -1,16 +1,17 @@
 # shellcheck shell=bash disable=SC2154 # main.sh sets the variables
-# What a container gets of this shell: its paths, variables and GPUs, as options in the array `run`.
+# Gives a container this shell's paths, variables and GPUs, as options in the array `run`.
 
 is_variable_set() { [[ $variables_set == *" $1 "* ]]; }
 
-# set_variable NAME VALUE: on the command line, so never for a secret. The first value stays.
+# set_variable NAME VALUE: puts the value on the command line, so it must not be a secret.
+# The first value of a variable wins.
 set_variable() {
     if is_variable_set "$1"; then return; fi
     run+=(--env "$1=$2")
     variables_set+=" $1 "
 }
 
-# pass_variables NETWORK: by name, which keeps secrets out of process lists.
+# pass_variables NETWORK: passes them by name alone, which keeps secrets out of process lists.
 pass_variables() {
     local name loopback='(^|[/@])(localhost|127\.[0-9.]+|\[::1\])(:[0-9]+)?/?$'
     for name in $(compgen -e); do
@@ -24,10 +25,10 @@ pass_variables() {
     done
 }
 
-# mount_as VARIABLE PATH [DEPTH]: read-only, if it exists, with the variable to find it by.
+# mount_as VARIABLE PATH [DEPTH]: mounts the path read-only if it exists, and sets the variable to it.
 mount_as() {
     if [[ -r $2 ]]; then
-        mount "$2" ro "${3:-0}"
+        mount_path "$2" ro "${3:-0}"
         set_variable "$1" "$2"
     fi
 }
@@ -39,43 +40,43 @@ mount_environment() {
     mount_as HF_TOKEN_PATH "$(hub_token_file)"
     # The HTTP client reads the folder only when there is no file.
     if [[ -n ${SSL_CERT_FILE:-} ]]; then
-        mount_as SSL_CERT_FILE "$(from_here "$SSL_CERT_FILE")"
+        mount_as SSL_CERT_FILE "$(absolute_from_cwd "$SSL_CERT_FILE")"
     elif [[ -n ${SSL_CERT_DIR:-} ]]; then
-        mount_as SSL_CERT_DIR "$(from_here "$SSL_CERT_DIR")" 1
+        mount_as SSL_CERT_DIR "$(absolute_from_cwd "$SSL_CERT_DIR")" 1
     fi
     for name in LUCEBOX_CUDA_LIBRARY LUCEBOX_ENGINE_LIBRARY; do
-        if [[ -n ${!name:-} ]]; then mount_as "$name" "$(from_here "${!name}")"; fi
+        if [[ -n ${!name:-} ]]; then mount_as "$name" "$(absolute_from_cwd "${!name}")"; fi
     done
 }
 
-# mount_checkpoint NAME VALUE: every file that lucebox/checkpoint/locate.py would open.
+# mount_checkpoint NAME VALUE: mounts every file that lucebox/checkpoint/locate.py would open.
 mount_checkpoint() {
     local path part
     case $2 in
-    /* | \~*) path=$(absolute "$2" /) ;;
+    /* | \~*) path=$(absolute_path "$2" /) ;;
     ../*) path=$(checkpoint_folder "$1")/$2 ;;
-    *) return ;; # an id, or a path in the models folder, where a download may have to write
+    *) return ;; # An id or a relative path is in the models folder, which is mounted anyway.
     esac
     path=$(without_quant "$path")
     if [[ -d $path ]]; then
-        mount "$path" ro 2
+        mount_path "$path" ro 2
     elif [[ -f $path && ($path == *.safetensors || $path == */config.json) ]]; then
-        mount "$(dirname "$path")" ro 2
+        mount_path "$(dirname "$path")" ro 2
     elif [[ $path =~ ^(.*)-[0-9]{5}-of-([0-9]{5})\.gguf$ ]]; then
         for part in "${BASH_REMATCH[1]}"-?????-of-"${BASH_REMATCH[2]}".gguf; do
-            mount "$part" ro
+            mount_path "$part" ro
         done
     else
-        mount "$path" ro
+        mount_path "$path" ro
     fi
 }
 
-# mount_settings COMMAND
+# mount_settings COMMAND: mounts every path that a setting names.
 mount_settings() {
     local name path variable models cache_dir
     models=$(path_setting models)
     cache_dir=$(path_setting cache_dir)
-    # The image has values of its own for these two, which would beat config.toml.
+    # The image has values of its own for these two, which would override config.toml.
     set_variable LUCEBOX_MODELS "$models"
     set_variable LUCEBOX_CACHE_DIR "${cache_dir:-$models/.lucebox/cache}"
     for name in "${path_settings[@]}"; do
@@ -83,22 +84,22 @@ mount_settings() {
         if [[ -z $path ]]; then continue; fi
         case $(path_kind "$name") in
         checkpoint) mount_checkpoint "$name" "$path" ;;
-        read-only) mount "$path" ro 1 ;;
+        read-only) mount_path "$path" ro 1 ;;
         writable)
-            # `config` must run even when a folder cannot be made, as it is what mends that.
+            # `config` must run even when a folder cannot be made, as it is how the user mends that.
             if [[ $1 != config ]]; then make_folder "$name" "$path"; fi
-            mount "$path" rw
+            mount_path "$path" rw
             ;;
         esac
         variable=$(variable_for "$name")
         if [[ -n $variable ]]; then
-            set_variable "$variable" "$(anchored "$name" "${!variable}")"
+            set_variable "$variable" "$(anchor_path "$name" "${!variable}")"
         fi
     done
-    mount "$models" rw 5 # its links too, as deep as draft/owner/name/quant/file
+    mount_path "$models" rw 5 # Links are followed as deep as draft/owner/name/quant/file.
 }
 
-# make_folder NAME PATH: before Docker does, which would make it for root.
+# make_folder NAME PATH: makes the folder first, because Docker would make it owned by root.
 make_folder() {
     local error
     error=$(mkdir -p "$2" 2>&1) || die "cannot make the folder $2 for $1: ${error##*: }"
@@ -113,14 +114,14 @@ request_gpus() {
     fi
 }
 
-# start_run_line COMMAND WORD...: starts the array `run`, and sets `words` to the command's words.
+# start_run_line COMMAND ARG...: starts the array `run`, and sets `argv` to the command.
 start_run_line() {
     run=(docker run --rm --init --pull never --user "$(id -u):$(id -g)")
     variables_set=
     if [[ $image == *:cuda ]]; then request_gpus; fi
     set_variable HOME "$HOME"
     set_variable LUCEBOX_HOME "$home"
-    read_words "$@"
+    read_argv "$@"
     mount_settings "${1:-}"
     mount_environment
 }

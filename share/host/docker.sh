@@ -1,17 +1,19 @@
 # shellcheck shell=bash disable=SC2154 # main.sh sets the variables
 # The commands of the Docker runtime.
 
-image=$(setting image lucebox):$(word_setting variant cpu)
+stop_timeout=40 # The server gives requests in flight 30 s to end.
+
+image=$(setting image lucebox):$(lowercase_setting variant cpu)
 container=$(setting container lucebox)
 
-need_docker() {
+require_docker() {
     docker version >/dev/null 2>&1 || die "Docker is not reachable: install and start it, then" \
         "run 'sudo usermod -aG docker $(id -un)' and log in again. Or go native:" \
         "LUCEBOX_RUNTIME=native lucebox config set runtime native"
 }
 
-need_image() {
-    need_docker
+require_image() {
+    require_docker
     docker image inspect "$image" >/dev/null 2>&1 || die "there is no image $image: run 'lucebox build'"
 }
 
@@ -19,20 +21,20 @@ build_image() {
     local checkout
     checkout=$(dirname "${cli[0]}")
     [[ -f $checkout/Dockerfile ]] || die "building needs a checkout: run ./lucebox.sh build in one"
-    need_docker
+    require_docker
     exec docker build --target "${image##*:}" --tag "$image" "$@" "$checkout"
 }
 
 pull_image() {
     [[ $image == */* ]] ||
         die "no image is published: run 'lucebox build', or set image to one in your own registry"
-    need_docker
+    require_docker
     exec docker pull "$image"
 }
 
-# Sets `run` to the line that serves. --host and --port apply to the host's side.
-serve_line() {
-    local host port others=()
+# Sets `run` to the command that serves. --host and --port apply to the published port.
+build_serve_line() {
+    local host port other_args=()
     host=$(setting host 127.0.0.1)
     port=$(setting port 8080 | tr -d _)
     while (($#)); do
@@ -41,7 +43,7 @@ serve_line() {
         --port=*) port=${1#*=} ;;
         --host) host=${2:-} && shift ;;
         --port) port=${2:-} && shift ;;
-        *) others+=("$1") ;;
+        *) other_args+=("$1") ;;
         esac
         shift || break
     done
@@ -49,8 +51,8 @@ serve_line() {
     [[ -n $port ]] || die "--port needs a value"
     [[ $port =~ ^[0-9]+$ ]] || die "the port must be a plain number, not $port"
 
-    start_run_line serve ${others[@]+"${others[@]}"}
-    mount "$config" ro
+    start_run_line serve ${other_args[@]+"${other_args[@]}"}
+    mount_path "$config" ro
     add_mount_options
     set_variable LUCEBOX_PUBLISHED_ON "$host"
     pass_variables bridge
@@ -58,18 +60,18 @@ serve_line() {
     localhost) host=127.0.0.1 ;;
     *:*) host="[$host]" ;;
     esac
-    run+=(--name "$container" --publish "$host:$port:8080" --stop-timeout 40)
-    run+=("$image" "${words[@]}")
+    run+=(--name "$container" --publish "$host:$port:8080" --stop-timeout "$stop_timeout")
+    run+=("$image" "${argv[@]}")
 }
 
 print_run() {
-    serve_line "$@"
+    build_serve_line "$@"
     printf '%q ' "${run[@]}" | sed 's/ $//'
     echo
 }
 
 serve_in_container() {
-    need_image
+    require_image
     # Under systemd, the unit that is active is this very process.
     if [[ -z ${INVOCATION_ID:-} ]] && systemctl --user is-active --quiet lucebox 2>/dev/null; then
         die "the service is running already: run 'lucebox stop' first"
@@ -78,7 +80,7 @@ serve_in_container() {
     true) die "the container $container is running already: run 'docker stop $container' first" ;;
     false) docker rm "$container" >/dev/null ;;
     esac
-    serve_line "$@"
+    build_serve_line "$@"
     trap 'docker stop "$container" >/dev/null' INT TERM HUP
     "${run[@]}" &
     # A signal ends the first wait early; the second gives the container's own status.
@@ -87,25 +89,25 @@ serve_in_container() {
 
 run_cli_in_image() {
     local fact name
-    need_image
+    require_image
     start_run_line "$@"
     while read -r fact; do
         name=LUCEBOX_HOST_${fact%%=*}
         if [[ -z ${!name:-} ]]; then set_variable "$name" "${fact#*=}"; fi
     done < <(bash "$scripts/facts.sh")
     make_folder LUCEBOX_HOME "$home"
-    mount "$home" rw
+    mount_path "$home" rw
     if [[ -L $config && -e $config ]]; then
-        # A rewrite replaces the file that the link leads to, which takes its folder.
-        mount "$(dirname "$(absolute "$(readlink "$config")" "$home")")" rw
-        mount "$config" rw
+        # A rewrite replaces the file that the link leads to, which needs a writable folder.
+        mount_path "$(dirname "$(absolute_path "$(readlink "$config")" "$home")")" rw
+        mount_path "$config" rw
     fi
     if [[ $PWD != / ]]; then
-        mount "$(pwd -P)" rw
+        mount_path "$(pwd -P)" rw
         run+=(--workdir "$(pwd -P)")
     fi
     add_mount_options
     pass_variables host
     if [[ -t 0 && -t 1 ]]; then run+=(--interactive --tty); fi
-    exec "${run[@]}" --network host --no-healthcheck "$image" lucebox ${words[@]+"${words[@]}"}
+    exec "${run[@]}" --network host --no-healthcheck "$image" lucebox ${argv[@]+"${argv[@]}"}
 }

@@ -3,7 +3,7 @@
 
 is_lucebox_variable() { [[ $1 == LUCEBOX_* || $1 == DFLASH_* || $1 == PFLASH_* ]]; }
 
-# Those of lucebox's variables that have a key in config.toml.
+# A setting's variable is one that also has a key in config.toml.
 is_setting_variable() {
     case $1 in
     LUCEBOX_HOME | LUCEBOX_LAUNCHER | LUCEBOX_HOST_* | LUCEBOX_*_LIBRARY) return 1 ;;
@@ -13,7 +13,7 @@ is_setting_variable() {
 
 is_proxy_variable() { [[ $1 =~ ^((HTTPS?|ALL)_PROXY|(https?|all)_proxy)$ ]]; }
 
-# Those that hold no path, and so go to the service and the container as they are.
+# A shared variable holds no path, so it goes to the service and the container as it is.
 is_shared_variable() {
     case $1 in
     HF_HUB_CACHE) return 1 ;;
@@ -23,7 +23,7 @@ is_shared_variable() {
     esac
 }
 
-# hub_path PATH: the hub's client also expands the variables in it.
+# hub_path PATH: prints the path with its variables expanded, as the hub's client reads it.
 hub_path() {
     local expanded='' rest=$1 name reference='[$]([[:alnum:]_]+|[{][[:alnum:]_]+[}])'
     while [[ $rest =~ $reference ]]; do
@@ -31,31 +31,31 @@ hub_path() {
         expanded+=${rest%%"${BASH_REMATCH[0]}"*}$(printenv "$name" || echo "${BASH_REMATCH[0]}")
         rest=${rest#*"${BASH_REMATCH[0]}"}
     done
-    from_here "$expanded$rest"
+    absolute_from_cwd "$expanded$rest"
 }
 
 hub_home() { echo "${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}"; }
 
 hub_cache() { hub_path "${HF_HUB_CACHE:-${HUGGINGFACE_HUB_CACHE:-$(hub_home)/hub}}"; }
 
-# Where `hf auth login` saves the token.
+# `hf auth login` saves the token in this file.
 hub_token_file() { hub_path "${HF_TOKEN_PATH:-$(hub_home)/token}"; }
 
-# search_path LIST: with absolute folders. An empty entry is a stray colon, and is dropped.
+# search_path LIST: prints the list with its folders made absolute, and without empty entries.
 search_path() {
     local folders folder list=
     IFS=: read -ra folders <<<"$1"
     for folder in ${folders[@]+"${folders[@]}"}; do
         case $folder in
         "") ;;
-        /* | \$*) list+=:$folder ;; # the dynamic linker expands $ORIGIN
-        *) list+=:$(from_here "$folder") ;;
+        /* | \$*) list+=:$folder ;; # The dynamic linker expands $ORIGIN.
+        *) list+=:$(absolute_from_cwd "$folder") ;;
         esac
     done
     echo "${list#:}"
 }
 
-# service_value NAME: as the service, which starts in another folder, needs it.
+# service_value NAME: prints the variable's value for the service, which starts in another folder.
 # It fails for a variable that the service does not get.
 service_value() {
     local value=${!1:-}
@@ -65,19 +65,19 @@ service_value() {
         ;;
     XDG_DATA_HOME | CUDA_HOME | LUCEBOX_CUDA_LIBRARY | LUCEBOX_ENGINE_LIBRARY | \
         SSL_CERT_FILE | REQUESTS_CA_BUNDLE | CURL_CA_BUNDLE | DOCKER_CONFIG | DOCKER_CERT_PATH)
-        [[ -n $value ]] && from_here "$value"
+        [[ -n $value ]] && absolute_from_cwd "$value"
         ;;
     LD_LIBRARY_PATH | SSL_CERT_DIR)
         [[ -n $value ]] && search_path "$value"
         ;;
-    NVCC_CCBIN) # a path, or a name on the PATH
-        if [[ $value == */* ]]; then from_here "$value"; else printf %s "$value"; fi
+    NVCC_CCBIN) # This is a path, or a name on the PATH.
+        if [[ $value == */* ]]; then absolute_from_cwd "$value"; else printf %s "$value"; fi
         ;;
     NVCC_PREPEND_FLAGS | NVCC_APPEND_FLAGS | \
         DOCKER_HOST | DOCKER_CONTEXT | DOCKER_TLS | DOCKER_TLS_VERIFY | DOCKER_API_VERSION)
         printf %s "$value"
         ;;
-    *) # even when empty: an empty CUDA_VISIBLE_DEVICES hides every GPU
+    *) # An empty value is kept too, as an empty CUDA_VISIBLE_DEVICES hides every GPU
         (is_shared_variable "$1" || is_proxy_variable "$1") && printf %s "$value"
         ;;
     esac

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Prints what cannot be seen from inside a container, as NAME=value lines.
+# Prints the facts that cannot be seen from inside a container, as NAME=value lines.
 
 quietly() { timeout 10 "$@" 2>/dev/null; }
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# The commands that act on the host itself.
-# Usage: main.sh WORDS-THAT-RUN-LUCEBOX... -- COMMAND [WORD...]
+# Runs the commands that act on the host itself: the service's and Docker's.
+# Usage: main.sh LUCEBOX-COMMAND... -- COMMAND [ARG...]
 # shellcheck source-path=SCRIPTDIR
 set -euo pipefail
 
@@ -21,6 +21,7 @@ source "$scripts/docker.sh"
 source "$scripts/service.sh"
 
 [[ " $* " != *" --help "* ]] || run_cli_in_image "$@"
+# Most of these commands take no arguments.
 case $#:${1:-} in
 1:* | *:logs | *:build | *:print-run | *:serve) ;;
 *:*install | *:*start | *:stop | *:enable | *:disable | *:status | *:pull) die "$1 takes no '$2'" ;;

@@ -1,14 +1,20 @@
 # shellcheck shell=bash
-# Turns the paths that a container needs into bind mounts, so that each works inside as it is.
+# Turns the paths that a container needs into bind mounts, so that each works unchanged inside.
 #
 # A link that lies in a mounted folder is still a link inside, so what it leads to is mounted there.
 # Any other link is unknown inside, so what it leads to is mounted in its place.
 
-sources=() targets=() accesses=() # of each mount: on the host, inside, and rw or ro
-links=() link_accesses=()         # found in the mounted folders
+# Each mount has a path on the host, a path in the container, and an access of rw or ro.
+sources=()
+targets=()
+accesses=()
+# These are the links that were found in the mounted folders.
+links=()
+link_accesses=()
 
-# mount PATH rw|ro [DEPTH]: if it exists, with what its links lead to, down to that depth.
-mount() {
+# mount_path PATH rw|ro [DEPTH]: mounts the path if it exists, and the targets of its links down to
+# that depth.
+mount_path() {
     local path
     if [[ ! -e $1 ]]; then return; fi
     add_mount "$(readlink -f "$1")" "$(resolve_inside "$1")" "$2"
@@ -19,7 +25,7 @@ mount() {
     done < <(find -L "$1" -mindepth 1 -maxdepth "${3:-0}" -print0 2>/dev/null)
 }
 
-# add_mount SOURCE TARGET ACCESS: what is wanted both ways is writable.
+# add_mount SOURCE TARGET ACCESS: a path that is needed as both rw and ro is writable.
 add_mount() {
     local index
     for index in "${!targets[@]}"; do
@@ -51,7 +57,7 @@ find_origin() {
     find_parent "$1" && origin=${sources[parent]}${1#"${targets[parent]}"}
 }
 
-# Prints where PATH leads inside.
+# Prints where PATH leads inside the container.
 resolve_inside() {
     local rest=$1/ target='' part link parent origin
     while [[ -n $rest ]]; do
@@ -99,11 +105,11 @@ add_mount_option() {
     fi
 }
 
-# Adds the mounts to `run`, less those that a mount above them already provides.
+# Adds the mounts to `run`, except those that a mount above them already provides.
 add_mount_options() {
     local index parent origin
     move_mounts_past_links
-    for index in "${!links[@]}"; do mount "${links[index]}" "${link_accesses[index]}"; done
+    for index in "${!links[@]}"; do mount_path "${links[index]}" "${link_accesses[index]}"; done
     move_mounts_past_links
     for index in "${!targets[@]}"; do
         if find_origin "${targets[index]}" && [[ $origin == "${sources[index]}" ]] &&

@@ -5,7 +5,7 @@ path_settings=(
     models cache_dir kv_cache_dir model draft prefill_drafter model_cards_dir chat_template_file
 )
 
-# path_kind NAME: nothing, for a setting that is no path.
+# path_kind NAME: prints how the setting's path is mounted, or nothing if it is no path.
 path_kind() {
     case $1 in
     models | cache_dir | kv_cache_dir) echo writable ;;
@@ -14,7 +14,7 @@ path_kind() {
     esac
 }
 
-# setting_of VARIABLE
+# setting_of VARIABLE: prints the name of the setting that the variable sets.
 setting_of() {
     local name
     for name in "${path_settings[@]}"; do
@@ -30,7 +30,7 @@ without_quant() {
     if [[ -e $1 ]]; then echo "$1"; else echo "${1%:*}"; fi
 }
 
-# checkpoint_folder NAME: where a relative checkpoint is sought when the current folder lacks it.
+# checkpoint_folder NAME: prints where a relative checkpoint lies if not in the current folder.
 checkpoint_folder() {
     case $1 in
     model) path_setting models ;;
@@ -39,49 +39,50 @@ checkpoint_folder() {
     esac
 }
 
-# anchored NAME VALUE: a flag's or a variable's value, made to mean the same in any folder.
-anchored() {
+# anchor_path NAME VALUE: prints a flag's or a variable's value in a form that holds in any folder.
+anchor_path() {
     local path
-    path=$(from_here "$2")
+    path=$(absolute_from_cwd "$2")
     if [[ $(path_kind "$1") != checkpoint ]]; then
         echo "$path"
     elif [[ -z $2 || $1:$2 == draft:none || ! -e $(without_quant "$path") ]]; then
-        echo "$2" # an id, or a path in the models folder
-    elif [[ $2 == [/~]* && $2 == "$(stored "$1")" ]]; then
-        echo "$2" # spelt otherwise, it would count as another model than that of config.toml
+        echo "$2" # This is an id, or a path in the models folder.
+    elif [[ $2 == [/~]* && $2 == "$(config_value "$1")" ]]; then
+        echo "$2" # Another spelling would count as a different model from that of config.toml.
     else
         echo "$path"
     fi
 }
 
-# stored_path NAME: a relative path starts from config.toml, unless it is a checkpoint's.
-stored_path() {
+# config_path_value NAME: a relative path starts from config.toml, unless it is a checkpoint's.
+config_path_value() {
     local value
-    value=$(stored "$1")
+    value=$(config_value "$1")
     if [[ -z $value || $(path_kind "$1") == checkpoint ]]; then
         echo "$value"
     else
-        absolute "$value" "$home"
+        absolute_path "$value" "$home"
     fi
 }
 
-# path_setting NAME: from the flag that read_words found, else the environment, else config.toml.
+# path_setting NAME: prints the path from the command line, else the environment, else config.toml.
 path_setting() {
     local flag=flag_$1 variable value
     variable=$(variable_for "$1")
     if [[ -n ${!flag:-} ]]; then
         value=${!flag}
     elif [[ -n $variable ]]; then
-        value=$(anchored "$1" "${!variable}")
+        value=$(anchor_path "$1" "${!variable}")
     else
-        value=$(stored_path "$1")
+        value=$(config_path_value "$1")
     fi
     if [[ -z $value && $1 == models ]]; then
-        value=$(from_here "${XDG_DATA_HOME:-$HOME/.local/share}")/lucebox/models
+        value=$(absolute_from_cwd "${XDG_DATA_HOME:-$HOME/.local/share}")/lucebox/models
     fi
     echo "$value"
 }
 
+# takes_value FLAG: succeeds unless the flag is a switch.
 takes_value() {
     case $1 in
     -- | --help | --json | --ops | --overwrite | --no-*) return 1 ;;
@@ -90,31 +91,31 @@ takes_value() {
     esac
 }
 
-# add_value NAME VALUE [PREFIX]: appends to `words`, and notes a path for path_setting.
+# add_value NAME VALUE [PREFIX]: appends to `argv`, and notes a path for path_setting.
 add_value() {
     local value=$2
     if [[ -n $(path_kind "$1") ]]; then
-        value=$(anchored "$1" "$value")
+        value=$(anchor_path "$1" "$value")
         printf -v "flag_$1" %s "$value"
     fi
-    words+=("${3:-}$value")
+    argv+=("${3:-}$value")
 }
 
-# read_words COMMAND WORD...: sets `words` to the same, with every path anchored.
-read_words() {
+# read_argv COMMAND ARG...: sets `argv` to the command, with every path anchored.
+read_argv() {
     local name
-    words=("$@")
+    argv=("$@")
     case $#:${1:-}:${2:-} in
     4:config:set)
-        # It saves a checkpoint's whole path only if it finds the checkpoint.
+        # `config set` saves a checkpoint's absolute path only if it finds the checkpoint.
         name=${3##*.}
         if [[ $(path_kind "${name//-/_}") == checkpoint ]]; then
-            words=("${@:1:3}")
+            argv=("${@:1:3}")
             add_value "${name//-/_}" "$4"
         fi
         ;;
     *:serve:* | *:configure:* | *:download-models:* | *:models:* | *:bench:*)
-        words=("$1")
+        argv=("$1")
         read_flags "${@:2}"
         ;;
     esac
@@ -131,11 +132,11 @@ read_flags() {
         elif [[ $1 == --*=* ]]; then
             add_value "$name" "${1#*=}" "$flag="
         elif (($# > 1)) && takes_value "$flag"; then
-            words+=("$flag")
+            argv+=("$flag")
             add_value "$name" "$2"
             shift
         else
-            words+=("$flag")
+            argv+=("$flag")
         fi
         shift
     done

@@ -1,43 +1,44 @@
 # shellcheck shell=bash disable=SC2154 # main.sh sets the variables
 # The systemd user service.
 
-unit_folder=$(absolute "${XDG_CONFIG_HOME:-$HOME/.config}" "$PWD")/systemd/user
+unit_folder=$(absolute_path "${XDG_CONFIG_HOME:-$HOME/.config}" "$PWD")/systemd/user
 unit_file=$unit_folder/lucebox.service
 environment_file=$unit_folder/lucebox.env
 
-need_systemd() {
+require_systemd() {
     systemctl --user show-environment >/dev/null 2>&1 ||
         die "there is no user systemd here: run 'lucebox serve' under tmux or your own supervisor"
 }
 
-need_unit() {
-    need_systemd
+require_unit() {
+    require_systemd
     [[ -f $unit_file ]] || die "the service is not installed: run 'lucebox install'"
 }
 
 unit_quoted() {
-    local word
-    for word; do
-        printf ' "%s"' "$(sed 's/[\\"]/\\&/g; s/%/%%/g' <<<"$word")"
+    local arg
+    for arg; do
+        printf ' "%s"' "$(sed 's/[\\"]/\\&/g; s/%/%%/g' <<<"$arg")"
     done | cut -c2-
 }
 
 # EnvironmentFile takes no quotes, but it expands specifiers and wildcards.
 unit_pattern() { sed 's/[][\\*?]/\\&/g; s/%/%%/g' <<<"$1"; }
 
-# It pins no setting, which would mask later edits of config.toml.
+# The unit holds no setting, because that would override later edits of config.toml.
 unit_text() {
-    local kind=notify name
-    if [[ $(word_setting runtime native) == docker ]]; then
-        name=$(stored container)
-        kind="exec"$'\n'"ExecStop=-$(unit_quoted "$(command -v docker)") stop -t 40 ${name:-lucebox}"
+    local type=notify name docker
+    if [[ $(lowercase_setting runtime native) == docker ]]; then
+        name=$(config_value container)
+        docker=$(unit_quoted "$(command -v docker)")
+        type="exec"$'\n'"ExecStop=-$docker stop -t $stop_timeout ${name:-lucebox}"
     fi
     cat <<EOF
 [Unit]
 Description=lucebox, a local LLM server
 
 [Service]
-Type=$kind
+Type=$type
 ExecStart=$(unit_quoted "${cli[@]}") serve
 Environment=$(unit_quoted "PATH=$(search_path "$PATH")" "LUCEBOX_HOME=$home")
 EnvironmentFile=$(unit_pattern "$environment_file")
@@ -56,7 +57,7 @@ EOF
 # Others can read a unit, on disk and through systemctl, so the variables have a file of their own.
 write_environment_file() {
     local partial name value special
-    partial=$(mktemp "$environment_file.XXXXXX") # mode 0600 from the start
+    partial=$(mktemp "$environment_file.XXXXXX") # The file has mode 0600 from the start.
     {
         echo "# Written by 'lucebox install', from its shell. Settings belong in config.toml."
         for name in $(service_variables); do
@@ -68,22 +69,22 @@ write_environment_file() {
     mv "$partial" "$environment_file"
 }
 
-# is_saved NAME VALUE: whether config.toml says the same.
+# is_saved NAME VALUE: succeeds if config.toml has the same value.
 is_saved() {
     local value saved
     if [[ -n $(path_kind "$1") ]]; then
-        value=$(anchored "$1" "$2")
-        saved=$(stored_path "$1")
-        [[ ${value%/} == "${saved%/}" || $value -ef $(absolute "$saved" /) ]]
+        value=$(anchor_path "$1" "$2")
+        saved=$(config_path_value "$1")
+        [[ ${value%/} == "${saved%/}" || $value -ef $(absolute_path "$saved" /) ]]
     elif [[ $1 == runtime ]]; then
-        [[ $(word_setting runtime "") == "$(stored runtime | tr '[:upper:]' '[:lower:]')" ]]
+        [[ $(lowercase_setting runtime "") == "$(config_value runtime | tr '[:upper:]' '[:lower:]')" ]]
     else
-        [[ $2 == "$(stored "$1")" ]]
+        [[ $2 == "$(config_value "$1")" ]]
     fi
 }
 
-# The service takes its settings from config.toml alone. Without these, it would run something
-# other than what was installed.
+# The service takes its settings from config.toml alone. If these are not saved, it would run
+# something other than what was installed.
 refuse_unsaved_settings() {
     local name variable
     for name in runtime model models draft; do
@@ -110,8 +111,8 @@ warn_of_unsaved_settings() {
 warn_of_relative_checkpoints() {
     local name value
     for name in model draft prefill_drafter; do
-        value=$(stored "$name")
-        if [[ $(anchored "$name" "$value") == "$value" || $value == /* ]]; then continue; fi
+        value=$(config_value "$name")
+        if [[ $(anchor_path "$name" "$value") == "$value" || $value == /* ]]; then continue; fi
         if [[ -e $(without_quant "$(checkpoint_folder "$name")/$value") ]]; then continue; fi
         warn "the service does not start in this folder, where the $name $value lies:" \
             "run 'lucebox config set $name $(printf %q "$value")' here to save its whole path"
@@ -120,7 +121,7 @@ warn_of_relative_checkpoints() {
 
 install_service() {
     local kept next=start
-    need_systemd
+    require_systemd
     [[ -f $config ]] || "${cli[@]}" configure
     refuse_unsaved_settings
     warn_of_unsaved_settings
@@ -145,7 +146,7 @@ install_service() {
 }
 
 uninstall_service() {
-    need_unit
+    require_unit
     systemctl --user disable --now lucebox
     rm -f "$unit_file" "$environment_file" "$environment_file".??????
     systemctl --user daemon-reload
@@ -153,28 +154,29 @@ uninstall_service() {
 }
 
 control_service() {
-    need_unit
+    require_unit
     exec systemctl --user --no-pager "$1" lucebox
 }
 
 show_logs() {
-    need_systemd
+    require_systemd
     exec journalctl --user --unit lucebox --lines 200 "$@"
 }
 
-property() { systemctl --user show lucebox --value --property "$1"; }
+unit_property() { systemctl --user show lucebox --value --property "$1"; }
 
 start_service() {
-    local pause=0
-    need_unit
+    local watch_seconds=0
+    require_unit
     echo "Starting; 'lucebox logs -f' shows how far it is." >&2
     # A native start returns when the model is loaded. A container is watched for early failure.
-    if [[ $(property Type) != notify ]]; then pause=10; fi
-    if systemctl --user "$1" lucebox && sleep "$pause" && [[ $(property ActiveState) == active ]]; then
-        echo "Started. $(property StatusText)"
+    if [[ $(unit_property Type) != notify ]]; then watch_seconds=10; fi
+    if systemctl --user "$1" lucebox && sleep "$watch_seconds" &&
+        [[ $(unit_property ActiveState) == active ]]; then
+        echo "Started. $(unit_property StatusText)"
         return
     fi
-    systemctl --user stop lucebox || true # or it would fail again every ten seconds
+    systemctl --user stop lucebox || true # Otherwise it would fail again every ten seconds.
     journalctl --user --unit lucebox --lines 30 --no-pager >&2 || true
     die "the service did not start"
 }

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# The few settings that are needed before there is an image to run Python in.
+# Reads the few settings that are needed before Python can run, as a Docker host need not have it.
+# tests/host/test_docker.py holds this reader and its defaults to the Python ones.
 
 die() {
     echo "lucebox: $*" >&2
@@ -8,8 +9,8 @@ die() {
 
 warn() { echo "lucebox: warning: $*" >&2; }
 
-# absolute PATH FOLDER
-absolute() {
+# absolute_path PATH FOLDER: prints the path with ~ expanded, starting from FOLDER if it is relative.
+absolute_path() {
     case $1 in
     /*) echo "$1" ;;
     \~ | \~/*) echo "$HOME${1:1}" ;;
@@ -17,10 +18,10 @@ absolute() {
     esac
 }
 
-# from_here PATH: absolute and without "..", so that it no longer needs the current folder.
-from_here() {
+# absolute_from_cwd PATH: prints the path without "..", so that it holds in any current folder.
+absolute_from_cwd() {
     local path
-    path=$(absolute "${1#./}" "$(pwd -P)")
+    path=$(absolute_path "${1#./}" "$(pwd -P)")
     if [[ $path =~ ^(.*/\.\.)(/.*)?$ && -d ${BASH_REMATCH[1]} ]]; then
         path=$(cd -P "${BASH_REMATCH[1]}" && pwd)${BASH_REMATCH[2]}
     fi
@@ -28,21 +29,32 @@ from_here() {
     echo "$path"
 }
 
-home=$(absolute "${LUCEBOX_HOME:-$HOME/.lucebox}" "$PWD")
+home=$(absolute_path "${LUCEBOX_HOME:-$HOME/.lucebox}" "$PWD")
 config=$home/config.toml
 
-# stored NAME: from config.toml, which may open with a byte order mark.
-stored() {
-    local key="(^|[[:space:].{,]|"$'\xef\xbb\xbf'")${1//_/[_-]}[[:space:]]*=" line
-    # A key that follows a quote or a hash on its line is inside a string or a comment.
-    line=$(LC_ALL=C grep -iE "^([^#\"']*|[^#]*\{[^#]*)$key" "$config" 2>/dev/null |
-        LC_ALL=C grep -ioE "$key.*" | head -n 1 || true)
-    if [[ $line =~ =[[:space:]]*(\"([^\"]*)\"|\'([^\']*)\'|([^[:space:]#,\}]+)) ]]; then
-        echo "${BASH_REMATCH[2]}${BASH_REMATCH[3]}${BASH_REMATCH[4]}"
-    fi
+# config_value NAME: prints the setting's value in config.toml. A setting's name is unique, so the
+# sections need no parsing. Multi-line strings and arrays are not read.
+config_value() {
+    local string='"([^"\\]|\\.)*"|'"'[^']*'" bare='[^][{}#,[:space:]]+'
+    local equals='[[:space:]]*=[[:space:]]*' name=${1//_/[_-]} tokens pair value
+    # Comments and strings are matched whole, so that nothing inside them is taken for a key.
+    tokens="#.*|$string|($string|[[:alnum:]_-]+)$equals($string|$bare)"
+    pair=$(LC_ALL=C grep -aoE "$tokens" "$config" 2>/dev/null |
+        LC_ALL=C grep -aiE -m 1 "^($name|\"$name\"|'$name')$equals" || true)
+    if [[ ! $pair =~ $equals(.*) ]]; then return; fi
+    value=${BASH_REMATCH[1]}
+    case $value in
+    \"*\")
+        value=${value:1:${#value}-2}
+        printf '%b\n' "${value//\\\"/\"}" # %b expands TOML's other escapes.
+        ;;
+    \'*\') echo "${value:1:${#value}-2}" ;;
+    *) echo "$value" ;;
+    esac
 }
 
-# variable_for NAME: the variable that sets it, if any. Of the aliases, only paths matter here.
+# variable_for NAME: prints the name of the variable that sets the setting, if one does.
+# Only the aliases of path settings are needed here.
 variable_for() {
     local variable alias=
     case $1 in
@@ -59,12 +71,12 @@ variable_for() {
     done
 }
 
-# setting NAME DEFAULT: from the environment, else config.toml.
+# setting NAME DEFAULT: prints the value from the environment, else from config.toml.
 setting() {
     local variable value
     variable=$(variable_for "$1")
-    if [[ -n $variable ]]; then value=${!variable}; else value=$(stored "$1"); fi
+    if [[ -n $variable ]]; then value=${!variable}; else value=$(config_value "$1"); fi
     echo "${value:-$2}"
 }
 
-word_setting() { setting "$@" | tr '[:upper:]' '[:lower:]'; }
+lowercase_setting() { setting "$@" | tr '[:upper:]' '[:lower:]'; }

@@ -1,7 +1,8 @@
-"""The Docker runtime's side on the host. The slow suite builds and runs the image."""
+"""Tests the host's side of the Docker runtime. The slow suite builds and runs the image."""
 
 import csv
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -28,11 +29,12 @@ SUBFOLDERS = {"draft": DRAFT_FOLDER, "prefill_drafter": SCORER_FOLDER}
 
 @pytest.fixture
 def user(host, monkeypatch):
-    """The user's home, which is the current folder too. It has no hub login and no proxy."""
+    """Returns the user's home, which is the current folder too. It has no hub login or proxy."""
     for name in list(os.environ):
         if name.startswith(("HF_", "HUGGING", "SSL_", "XDG_CACHE")) or "proxy" in name.lower():
             monkeypatch.delenv(name)
-    (folder := host.folder / "the user").mkdir()
+    folder = host.folder / "the user"
+    folder.mkdir()
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.chdir(folder)
     return folder
@@ -43,24 +45,24 @@ def docker(host, user):
     host.write_config('[service]\nruntime = "docker"')
     host.has("docker")
     host.has("python3", "exit 1")
-    return lambda *words, **options: host.run(*words, command=LAUNCHER, **options)
+    return lambda *argv, **options: host.run(*argv, command=LAUNCHER, **options)
 
 
-def values(words, flag):
-    return [words[i + 1] for i, word in enumerate(words) if word == flag]
+def flag_values(argv, flag):
+    return [argv[i + 1] for i, arg in enumerate(argv) if arg == flag]
 
 
 class Container:
-    """What a `docker run` line would let its process see."""
+    """Models what a `docker run` line would let its process see."""
 
-    def __init__(self, words):
-        self.words = words
+    def __init__(self, argv):
+        self.argv = argv
         self.variables = {}
-        for word in values(words, "--env"):
-            name, has_value, value = word.partition("=")
+        for arg in flag_values(argv, "--env"):
+            name, has_value, value = arg.partition("=")
             self.variables[name] = value if has_value else os.environ[name]
-        mounts = [(*word.split(":"), "rw")[:3] for word in values(words, "--volume")]
-        for row in csv.reader(values(words, "--mount")):
+        mounts = [(*arg.split(":"), "rw")[:3] for arg in flag_values(argv, "--volume")]
+        for row in csv.reader(flag_values(argv, "--mount")):
             fields = dict(field.partition("=")[::2] for field in row)
             access = "ro" if "readonly" in fields else "rw"
             mounts.append((fields["source"], fields["target"], access))
@@ -97,8 +99,8 @@ def container(host, docker):
     record = host.folder / "run"
     host.has("docker", f"""[[ $1 != run ]] || printf '%s\\0' "$@" >"{record}" """)
 
-    def start(*words):
-        docker(*words)
+    def start(*argv):
+        docker(*argv)
         return Container(record.read_text().split("\0")[:-1])
 
     return start
@@ -117,7 +119,7 @@ def link(path, target):
 
 
 def snapshot(cache, *names):
-    """As the hub's client lays it out."""
+    """Writes a repository into the cache as the hub's client lays it out."""
     repository = cache / "models--owner--name"
     for number, name in enumerate(names):
         touch(repository / f"blobs/{number}")
@@ -127,12 +129,12 @@ def snapshot(cache, *names):
 
 def test_the_run_line_exposes_little(host, docker, monkeypatch):
     monkeypatch.setenv("LUCEBOX_API_KEY", "sesame")
-    words = shlex.split(docker("print-run", "a model.gguf", "--port=9000").stdout)
-    assert values(words, "--publish") == ["127.0.0.1:9000:8080"]
+    argv = shlex.split(docker("print-run", "a model.gguf", "--port=9000").stdout)
+    assert flag_values(argv, "--publish") == ["127.0.0.1:9000:8080"]
     mounts = [f"{host.models}:{host.models}", f"{host.config}:{host.config}:ro"]
-    assert values(words, "--volume") == mounts
-    assert "LUCEBOX_API_KEY" in words and "sesame" not in str(words)
-    assert words[-3:] == ["lucebox:cpu", "serve", "a model.gguf"]
+    assert flag_values(argv, "--volume") == mounts
+    assert "LUCEBOX_API_KEY" in argv and "sesame" not in str(argv)
+    assert argv[-3:] == ["lucebox:cpu", "serve", "a model.gguf"]
 
 
 @pytest.mark.parametrize(
@@ -144,6 +146,9 @@ def test_the_run_line_exposes_little(host, docker, monkeypatch):
         '\ufeffcontainer = "box" # port = 2\nserver = {host = "::1", port = 9001}\n'
         'model_name = "a port = 3"',
         'port = 9_001\nhost = "0.0.0.0"\nimage = "registry.example/box"',
+        '"port" = 9002\n[service]\n\'container\' = "box"',
+        'models = "a \\"b\\" \\\\n" # "c"\nallow_origin = ["a", "port = 3"]',
+        "models = 'a \\n'\nserver = {model_name = 'b, port = 3', port = 9003}",
     ],
 )
 def test_bash_reads_the_config_as_python_does(host, monkeypatch, text):
@@ -151,21 +156,37 @@ def test_bash_reads_the_config_as_python_does(host, monkeypatch, text):
     monkeypatch.setenv("HOME", str(host.folder))
     monkeypatch.delenv("XDG_DATA_HOME", raising=False)
     host.write_config(text)
-    words, wanted = shlex.split(host.run("print-run").stdout), load_settings()
-    assert values(words, "--publish") == [
-        f"{wanted.host.replace('::1', '[::1]')}:{wanted.port}:8080"
+    argv = shlex.split(host.run("print-run").stdout)
+    expected = load_settings()
+    assert flag_values(argv, "--publish") == [
+        f"{expected.host.replace('::1', '[::1]')}:{expected.port}:8080"
     ]
-    assert values(words, "--name") == [wanted.container]
-    assert f"LUCEBOX_MODELS={wanted.models}" in words
-    assert words[-2] == f"{wanted.image}:{wanted.variant}"
+    assert flag_values(argv, "--name") == [expected.container]
+    assert f"LUCEBOX_MODELS={expected.models}" in argv
+    assert argv[-2] == f"{expected.image}:{expected.variant}"
 
 
-def test_paths_that_settings_or_words_name_are_mounted(host, docker, tiny_model, monkeypatch):
+def test_a_model_in_an_inline_table_is_mounted(host, user, container):
+    model = touch(user / "a.gguf")
+    host.write_config(f'runtime = "docker"\nmodel = {{model = "{model}"}}')
+    assert container("serve").access(load_settings().model) == "ro"
+
+
+def test_bash_has_the_defaults_of_python():
+    scripts = [ROOT / "lucebox.sh", *(ROOT / "share/host").glob("*.sh")]
+    text = "\n".join(script.read_text() for script in scripts)
+    defaults = set(re.findall(r"\$\((?:lowercase_)?setting (\w+) ([\w.]+)", text))
+    assert {"host", "port", "runtime", "device", "image", "container"} <= dict(defaults).keys()
+    assert defaults == {(name, str(Settings().plain(name))) for name, _ in defaults}
+
+
+def test_paths_that_settings_or_arguments_name_are_mounted(host, docker, tiny_model, monkeypatch):
     host.write_config('runtime = "docker"\nkv-cache-dir = "kv"')
     monkeypatch.chdir(tiny_model.parent)
-    words, kv = shlex.split(docker("print-run", "./tiny").stdout), host.config.parent / "kv"
-    assert {f"{kv}:{kv}", f"{tiny_model}:{tiny_model}:ro"} <= set(values(words, "--volume"))
-    assert words[-1] == str(tiny_model)
+    argv = shlex.split(docker("print-run", "./tiny").stdout)
+    kv = host.config.parent / "kv"
+    assert {f"{kv}:{kv}", f"{tiny_model}:{tiny_model}:ro"} <= set(flag_values(argv, "--volume"))
+    assert argv[-1] == str(tiny_model)
 
 
 def test_no_path_setting_is_forgotten():
@@ -193,7 +214,8 @@ def test_every_path_setting_is_mounted(host, user, container, monkeypatch, way, 
     for name in READ_ONLY:
         touch(paths[name] if name.endswith("_file") else paths[name] / "config.json")
 
-    keys, flags = ['runtime = "docker"'], []
+    keys = ['runtime = "docker"']
+    flags = []
     for name, path in paths.items():
         start = Path.cwd()
         if way == "config":
@@ -201,7 +223,8 @@ def test_every_path_setting_is_mounted(host, user, container, monkeypatch, way, 
             start = start if name in CHECKPOINTS else host.config.parent
             start.mkdir(parents=True, exist_ok=True)
         spellings = {"relative": os.path.relpath(path, start), "tilde": f"~/{path.name}"}
-        value, flag = spellings.get(spelling, str(path)), f"--{name.replace('_', '-')}"
+        value = spellings.get(spelling, str(path))
+        flag = f"--{name.replace('_', '-')}"
         if way == "config":
             keys.append(f'{name} = "{value}"')
         elif way == "alias" and name in ALIASES:
@@ -215,12 +238,12 @@ def test_every_path_setting_is_mounted(host, user, container, monkeypatch, way, 
     host.write_config("\n".join(keys))
 
     inside = container("serve", *flags)
-    wanted = dict.fromkeys(WRITABLE, "rw") | dict.fromkeys(READ_ONLY, "ro")
-    assert {name: inside.access(path) for name, path in paths.items()} == wanted
+    expected = dict.fromkeys(WRITABLE, "rw") | dict.fromkeys(READ_ONLY, "ro")
+    assert {name: inside.access(path) for name, path in paths.items()} == expected
 
-    # What Python makes of the same words and variables, in another folder.
-    words = inside.words[inside.words.index("serve") + 1 :]
-    given = typer.main.get_command(app).commands["serve"].make_context("serve", words).params
+    # Python must find the same paths from these arguments and variables, in another folder.
+    argv = inside.argv[inside.argv.index("serve") + 1 :]
+    given = typer.main.get_command(app).commands["serve"].make_context("serve", argv).params
     monkeypatch.chdir("/")
     for name, value in inside.variables.items():
         monkeypatch.setenv(name, value)
@@ -228,43 +251,44 @@ def test_every_path_setting_is_mounted(host, user, container, monkeypatch, way, 
     for name, path in paths.items():
         start = settings.models / SUBFOLDERS.get(name, "")
         found = start / Path(getattr(settings, name)).expanduser()
-        assert found.resolve() == path and inside.access(found) == wanted[name]
+        assert found.resolve() == path and inside.access(found) == expected[name]
 
 
 @pytest.mark.parametrize("command", ["serve", "configure", "download-models", "bench"])
 def test_the_model_is_told_from_the_values_of_flags(user, container, command):
     model = touch(user / "tiny/config.json").parent
-    words = []
+    argv = []
     for option in typer.main.get_command(app).commands[command].params:
         if getattr(option, "is_flag", False):
             for flag in (*option.opts, *option.secondary_opts):
-                words += [flag, "tiny"]
-    inside = container(command, "--model-name", "tiny", *words, "tiny")
-    anchored = [str(model) if word == "tiny" else word for word in (*words, "tiny")]
-    assert inside.words[-len(anchored) - 2 :] == ["--model-name", "tiny", *anchored]
+                argv += [flag, "tiny"]
+    inside = container(command, "--model-name", "tiny", *argv, "tiny")
+    anchored = [str(model) if arg == "tiny" else arg for arg in (*argv, "tiny")]
+    assert inside.argv[-len(anchored) - 2 :] == ["--model-name", "tiny", *anchored]
 
 
 def test_a_checkpoint_comes_with_all_its_files(user, container):
     parts = [touch(user / f"split/a [b]-0000{n}-of-00002.gguf") for n in (1, 2)]
     neighbour = touch(user / "split/private.txt")
-    shard, config = touch(user / "st/model.safetensors"), touch(user / "st/config.json")
+    shard = touch(user / "st/model.safetensors")
+    config = touch(user / "st/config.json")
     quant = touch(user / "quants/Q8_0/a-Q8_0.gguf")
     inside = container("serve", parts[1], "--draft", shard, "--prefill-drafter", "quants:Q8_0")
     assert {inside.access(path) for path in (*parts, shard, config, quant)} == {"ro"}
     assert inside.access(neighbour) is None
-    assert inside.words[-1] == f"{user}/quants:Q8_0"
+    assert inside.argv[-1] == f"{user}/quants:Q8_0"
 
 
 def test_ids_and_names_in_the_models_folder_stay_as_they_are(host, user, container):
     file = touch(host.models / "owner/name/a.gguf")
     touch(user / "none")
-    words = ["owner/name:Q8_0", "--draft", "none", "--prefill-drafter=small.gguf"]
-    inside = container("serve", *words)
-    assert inside.words[-4:] == words and inside.access(file) == "rw"
+    argv = ["owner/name:Q8_0", "--draft", "none", "--prefill-drafter=small.gguf"]
+    inside = container("serve", *argv)
+    assert inside.argv[-4:] == argv and inside.access(file) == "rw"
 
 
 def test_the_configured_model_keeps_its_spelling(host, user, container, monkeypatch):
-    """Or the context and the drafter that were fitted to it would not apply."""
+    """With another spelling, the context and drafter that were fitted to it would not apply."""
     model = touch(user / "a.gguf")
     host.write_config('runtime = "docker"\nmodel = "~/a.gguf"')
     monkeypatch.setenv("LUCEBOX_MODEL", "~/a.gguf")
@@ -302,7 +326,8 @@ def test_nested_paths_keep_their_own_access(host, user, container):
 
 
 def test_a_path_may_hold_a_colon(user, container):
-    model, kv = touch(user / 'a:b,"c".gguf'), user / "12:30"
+    model = touch(user / 'a:b,"c".gguf')
+    kv = user / "12:30"
     inside = container("serve", model, "--kv-cache-dir", kv)
     assert (inside.access(model), inside.access(kv)) == ("ro", "rw")
 
@@ -329,15 +354,16 @@ def test_an_address_needs_its_value(docker, flag):
 def test_other_commands_get_their_paths_too(host, user, container):
     model = touch(host.folder / "elsewhere/a.gguf")
     inside = container("download-models", "../elsewhere/a.gguf", "--models=../big disk")
-    assert inside.words[-2:] == [str(model), f"--models={host.folder}/big disk"]
+    assert inside.argv[-2:] == [str(model), f"--models={host.folder}/big disk"]
     paths = model, host.folder / "big disk", host.config, user
     assert list(map(inside.access, paths)) == ["ro", "rw", "rw", "rw"]
     inside = container("config", "set", "model", "../elsewhere/a.gguf")
-    assert inside.words[-1] == str(model) and inside.access(model) == "ro"
+    assert inside.argv[-1] == str(model) and inside.access(model) == "ro"
 
 
 def test_a_linked_config_is_read_and_rewritten(host, container):
-    (dotfiles := host.folder / "dotfiles").mkdir()
+    dotfiles = host.folder / "dotfiles"
+    dotfiles.mkdir()
     link(host.config, host.config.rename(dotfiles / "lucebox.toml"))
     assert container("serve").access(host.config) == "ro"
     inside = container("config", "set", "port", "9000")
@@ -367,7 +393,7 @@ def test_the_hubs_cache_and_login_are_found_inside(container, monkeypatch, comma
     inside = container(command)
     assert inside.variables["HF_HUB_CACHE"] == str(cache) and inside.access(file) == "ro"
     assert inside.variables["HF_TOKEN_PATH"] == str(token) and inside.access(token) == "ro"
-    assert "HF_HOME" not in inside.variables and "sesame" not in str(inside.words)
+    assert "HF_HOME" not in inside.variables and "sesame" not in str(inside.argv)
 
 
 @pytest.mark.parametrize("command", ["serve", "download-models"])
@@ -385,16 +411,16 @@ def test_the_shells_variables_reach_the_container(user, container, monkeypatch, 
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:3128")
     inside = container(command)
-    assert variables.items() <= inside.variables.items() and "sesame" not in str(inside.words)
+    assert variables.items() <= inside.variables.items() and "sesame" not in str(inside.argv)
     assert inside.access(user / "company.pem") == "ro"
-    assert ("HTTP_PROXY" in inside.variables) == ("--network" in inside.words)
+    assert ("HTTP_PROXY" in inside.variables) == ("--network" in inside.argv)
 
 
 @pytest.mark.parametrize("command", ["serve", "check"])
 def test_gpus_are_requested_in_the_hosts_way(host, container, monkeypatch, command):
     def request():
-        words = container(command).words
-        return values(words, "--gpus"), values(words, "--device")
+        argv = container(command).argv
+        return flag_values(argv, "--gpus"), flag_values(argv, "--device")
 
     host.has("grep", 'if [[ $* == */etc/cdi* ]]; then exit 0; fi; PATH=${PATH#*:} exec grep "$@"')
     assert request() == ([], [])

@@ -20,25 +20,27 @@ def unit(host, tiny_model, monkeypatch):
     host.has("systemctl")
     monkeypatch.setenv("LUCEBOX_MODEL", str(tiny_model))
     monkeypatch.setenv("LUCEBOX_PORT", "0")
-    # The launcher, as seen through a path that needs quoting.
-    (odd := host.folder / "100% my checkout").symlink_to(ROOT)
-    monkeypatch.setenv("LUCEBOX_LAUNCHER", str(odd / "lucebox.sh"))
+    # The launcher is reached through a path that needs quoting.
+    checkout = host.folder / "100% my checkout"
+    checkout.symlink_to(ROOT)
+    monkeypatch.setenv("LUCEBOX_LAUNCHER", str(checkout / "lucebox.sh"))
     assert "sudo loginctl enable-linger" in host.run("install").stderr
     return host.folder / "my config/systemd/user/lucebox.service"
 
 
-def words(unit, key):
+def unit_values(unit, key):
     (line,) = (line for line in unit.read_text().splitlines() if line.startswith(f"{key}="))
     return shlex.split(line.removeprefix(f"{key}=").replace("%%", "%"))
 
 
 def kept_variables(unit):
-    """Within double quotes, systemd's rules are those of sh."""
+    """Reads the environment file with sh, whose rules within double quotes are systemd's."""
     file = unit.with_suffix(".env")
     script = ["/bin/sh", "-ac", '. "$0" && env -0', file]
     lines = subprocess.check_output(script, env={}, text=True).split("\0")[:-1]
     names = re.findall(r"(?m)^(\w+)=", file.read_text())
-    return {name: value for name, _, value in (x.partition("=") for x in lines) if name in names}
+    variables = dict(line.split("=", 1) for line in lines)
+    return {name: variables[name] for name in names if name in variables}
 
 
 def verify(unit):
@@ -54,7 +56,7 @@ def test_install_configures_enables_and_uninstall_keeps_the_config(host, unit):
     assert host.calls.index("systemctl --user daemon-reload") < host.calls.index(
         "systemctl --user enable lucebox"
     )
-    assert [word.partition("=")[0] for word in words(unit, "Environment")] == [
+    assert [value.partition("=")[0] for value in unit_values(unit, "Environment")] == [
         "PATH",
         "LUCEBOX_HOME",
     ]
@@ -65,20 +67,20 @@ def test_install_configures_enables_and_uninstall_keeps_the_config(host, unit):
 
 
 def test_the_unit_is_ready_once_it_serves_and_drains_on_sigterm(unit):
-    assert words(unit, "Type") == ["notify"]
+    assert unit_values(unit, "Type") == ["notify"]
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(f"\0lucebox-test-{os.getpid()}")
         systemd.settimeout(300)
-        environment = dict(word.split("=", 1) for word in words(unit, "Environment"))
+        environment = dict(value.split("=", 1) for value in unit_values(unit, "Environment"))
         environment |= kept_variables(unit)
         environment |= {"NOTIFY_SOCKET": f"@lucebox-test-{os.getpid()}", "HOME": str(unit.parent)}
-        with subprocess.Popen(words(unit, "ExecStart"), env=environment, cwd="/") as process:
+        with subprocess.Popen(unit_values(unit, "ExecStart"), env=environment, cwd="/") as process:
             watchdog = threading.Timer(300, process.kill)
             watchdog.start()
             try:
                 assert b"Loading" in systemd.recv(999)
                 while (message := systemd.recv(999).decode()).startswith("STATUS="):
-                    pass  # a slow load reports its progress
+                    pass  # A slow load reports its progress.
                 state, status = message.splitlines()
                 assert state == "READY=1"
                 server = Server(status.split()[-1])
@@ -106,17 +108,17 @@ def test_start_reports_success_or_shows_the_journal(host, unit):
 
 
 def test_the_other_commands_reach_systemd(host, unit):
-    for verb in ("stop", "enable", "disable", "status"):
-        host.run(verb)
-        assert host.calls[-1] == f"systemctl --user --no-pager {verb} lucebox"
+    for command in ("stop", "enable", "disable", "status"):
+        host.run(command)
+        assert host.calls[-1] == f"systemctl --user --no-pager {command} lucebox"
     host.has("journalctl")
     host.run("logs", "-f")
     assert host.calls[-1] == "journalctl --user --unit lucebox --lines 200 -f"
 
 
-@pytest.mark.parametrize("verb", ["install", "start", "status", "logs"])
-def test_without_systemd_it_names_the_alternative(host, verb):
-    assert "run 'lucebox serve'" in host.refusal(verb)
+@pytest.mark.parametrize("command", ["install", "start", "status", "logs"])
+def test_without_systemd_it_names_the_alternative(host, command):
+    assert "run 'lucebox serve'" in host.refusal(command)
 
 
 def test_install_refuses_what_the_service_would_not_see(host, unit, monkeypatch):
@@ -161,7 +163,8 @@ def test_a_model_that_only_this_folder_has_is_named(host, unit, tiny_model, monk
 
 
 def test_the_service_gets_the_shells_variables(host, unit, monkeypatch):
-    here, home = host.folder, host.folder / "the user"
+    here = host.folder
+    home = host.folder / "the user"
     monkeypatch.chdir(here)
     monkeypatch.setenv("HOME", str(home))
     verbatim = {
@@ -195,9 +198,10 @@ def test_the_service_gets_the_shells_variables(host, unit, monkeypatch):
     monkeypatch.setenv("OTHER_SECRET", "sesame")
     result = host.run("install")
 
-    kept, file = kept_variables(unit), unit.with_suffix(".env")
-    wanted = verbatim | {name: meant for name, (_, meant) in paths.items()}
-    assert {name: kept.get(name) for name in wanted} == wanted and "OTHER_SECRET" not in kept
+    kept = kept_variables(unit)
+    file = unit.with_suffix(".env")
+    expected = verbatim | {name: meant for name, (_, meant) in paths.items()}
+    assert {name: kept.get(name) for name in expected} == expected and "OTHER_SECRET" not in kept
     assert f"{file}: {' '.join(sorted(kept))}\n" in result.stdout
     assert f"EnvironmentFile={file}\n" in unit.read_text() and file.stat().st_mode & 0o777 == 0o600
     assert "sesame" not in f"{unit.read_text()} {result.stdout} {result.stderr} {host.calls}"
@@ -207,7 +211,8 @@ def test_the_service_gets_the_shells_variables(host, unit, monkeypatch):
 def test_installing_again_refreshes_the_variables(host, unit, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "old")
     host.run("install")
-    (file := unit.with_suffix(".env")).chmod(0o644)
+    file = unit.with_suffix(".env")
+    file.chmod(0o644)
     monkeypatch.delenv("HF_TOKEN")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert "Next: lucebox restart" in host.run("install").stdout
@@ -229,7 +234,7 @@ def test_the_docker_unit(host):
         host.has(name)
     host.run("install", command=LAUNCHER)
     unit = host.folder / "my config/systemd/user/lucebox.service"
-    assert words(unit, "Type") == ["exec"] and words(unit, "ExecStop")[1:] == [
+    assert unit_values(unit, "Type") == ["exec"] and unit_values(unit, "ExecStop")[1:] == [
         "stop",
         "-t",
         "40",

@@ -25,10 +25,11 @@ FILE = "unsloth/Qwen3.6-27B-MTP-GGUF/Qwen3.6-27B-Q4_K_M.gguf"
 
 @pytest.fixture
 def bare_host(host, monkeypatch):
-    """It has a driver and a C++ compiler, but no nvcc, make or CMake."""
+    """This host has a driver and a C++ compiler, but no nvcc, make or CMake."""
     if not HAS_GPU and machine.available_memory() < 21e9:
         pytest.skip("needs 21 GB of free memory")
-    (tools := host.folder / "tools").mkdir()
+    tools = host.folder / "tools"
+    tools.mkdir()
     for folder in map(Path, os.get_exec_path()):
         for program in folder.glob("*"):
             is_hidden = program.name in ("nvcc", "make", "gmake", "cmake", "ninja")
@@ -65,7 +66,9 @@ def test_configure_download_and_serve(bare_host, tmp_path, monkeypatch):
         path = Path(bare_host.run("download-models", command=launcher).stdout.strip())
     assert path.stat().st_size == size > 17e9
 
-    log, url, stages = tmp_path / "log", f"http://127.0.0.1:{port}", set()
+    log = tmp_path / "log"
+    url = f"http://127.0.0.1:{port}"
+    stages = set()
     with log.open("w") as out, subprocess.Popen([*launcher, "serve"], stderr=out) as server:
         try:
             while "Listening on" not in log.read_text():
@@ -85,7 +88,5 @@ def test_configure_download_and_serve(bare_host, tmp_path, monkeypatch):
     if HAS_GPU:
         assert props["runtime"]["backend"] == "cuda"
     else:
-        assert (
-            props["runtime"]["kernels"] == kernel_sets()[0]
-            and "RUNNING ON THE CPU" in log.read_text()
-        )
+        assert props["runtime"]["kernels"] == kernel_sets()[0]
+        assert "RUNNING ON THE CPU" in log.read_text()

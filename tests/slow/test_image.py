@@ -25,12 +25,13 @@ def buildah(tmp_path):
     shutil.rmtree(store)
 
 
-def output(*words):
-    return subprocess.check_output(list(map(str, words)), text=True).strip()
+def output(*argv):
+    return subprocess.check_output(list(map(str, argv)), text=True).strip()
 
 
 def build(buildah, folder):
-    output("debootstrap", "--variant=minbase", "bookworm", root := folder / "debian")
+    root = folder / "debian"
+    output("debootstrap", "--variant=minbase", "bookworm", root)
     # The base trusts what this host trusts, so that pip works behind the same mirrors.
     shutil.copy(CERTIFICATES, root / "etc/host.crt")
     (root / "etc/pip.conf").write_text("[global]\ncert = /etc/host.crt\n")
@@ -45,13 +46,15 @@ def build(buildah, folder):
 def test_the_image_serves_its_volume(buildah, tmp_path, smollm2):
     config = build(buildah, tmp_path)
     assert (config["User"], list(config["Volumes"])) == ("10001", ["/models"])
-    shutil.copytree(smollm2, (volume := tmp_path / "models") / "SmolLM2-135M-Instruct")
+    volume = tmp_path / "models"
+    shutil.copytree(smollm2, volume / "SmolLM2-135M-Instruct")
     shutil.chown(volume, 10001)
     container = output(*buildah, "from", "--pull=false", "localhost/lucebox")
-    output(*buildah, "config", "--volume=/models-", container)  # or buildah's own would hide ours
+    # The image's volume is removed, because buildah would mount it over ours.
+    output(*buildah, "config", "--volume=/models-", container)
     run = [*buildah, "run", "--isolation=chroot", f"--volume={volume}:/models", container, "--"]
 
-    # The image's own port, in a network that has nothing else.
+    # The server gets a network of its own, so that its fixed port is free.
     private = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     with (tmp_path / "log").open("w") as log:
         process = subprocess.Popen(
@@ -60,13 +63,14 @@ def test_the_image_serves_its_volume(buildah, tmp_path, smollm2):
     try:
         wait_until(lambda: process.poll() or "Listening" in (tmp_path / "log").read_text(), 120)
         assert process.poll() is None, (tmp_path / "log").read_text()
-        beside = ["nsenter", f"--target={process.pid}", "--net", *run]
-        healthcheck = [*beside, *config["Healthcheck"]["Test"][1:]]
+        run_in_its_network = ["nsenter", f"--target={process.pid}", "--net", *run]
+        healthcheck = [*run_in_its_network, *config["Healthcheck"]["Test"][1:]]
         wait_until(lambda: subprocess.run(healthcheck).returncode == 0, 120)
-        assert output(*beside, "entrypoint", "lucebox", "smoke").count("ok ") == 3
+        assert output(*run_in_its_network, "entrypoint", "lucebox", "smoke").count("ok ") == 3
         assert output(*run, "entrypoint", "id", "-u") == "10001"
         assert list(volume.glob(".lucebox/cache/quantized/*"))
     finally:
-        for child in [] if process.poll() else psutil.Process(process.pid).children(recursive=True):
-            child.terminate()
+        if process.poll() is None:
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.terminate()
         process.wait(60)

@@ -12,27 +12,24 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 
-def run(*words, **options):
+def run(*argv, **options):
     return subprocess.run(
-        list(map(str, words)), check=True, capture_output=True, text=True, **options
+        list(map(str, argv)), check=True, capture_output=True, text=True, **options
     )
 
 
 def assert_serves(program, model, folder):
     with daemon(model, command=[program], cwd=folder) as server:
-        assert (
-            "Paris"
-            in server.chat("What is the capital of France?", temperature=0)["choices"][0][
-                "message"
-            ]["content"]
-        )
+        response = server.chat("What is the capital of France?", temperature=0)
+        assert "Paris" in response["choices"][0]["message"]["content"]
         assert server.get("/props")["model_card"]
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_pip(tmp_path, smollm2, way):
     run(sys.executable, "-m", "venv", tmp_path / "env")
-    pip, source = tmp_path / "env/bin/pip", f"git+file://{ROOT}"
+    pip = tmp_path / "env/bin/pip"
+    source = f"git+file://{ROOT}"
     if way == "wheel":
         run(pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
         (source,) = tmp_path.glob("lucebox-*.whl")
