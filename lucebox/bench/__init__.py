@@ -1,1 +1,1 @@
-"""Measures speed."""
+"""Benchmarks of the engine alone, and of any compatible server over HTTP."""

@@ -2,28 +2,17 @@
 
 import json
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import httpx
+from lucebox.bench.connection import Connection, Json, ServerError
 
-from lucebox.bench.waiting import wait_for_load
-from lucebox.errors import LuceboxError
-
-Json = dict[str, Any]
-PATIENCE_SECONDS = 1800  # a peer may be silent for the whole of a long prefill
-
-
-class ServerError(LuceboxError):
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
+# TODO(rename): import Json and ServerError from lucebox.bench.connection, and drop this list.
+__all__ = ["Client", "Json", "ServerError", "StreamedToolCall", "TimedReply"]
 
 
 @dataclass
-class Call:
+class StreamedToolCall:
     id: str = ""
     name: str = ""
     arguments: str = ""
@@ -36,133 +25,114 @@ class Call:
 
 
 @dataclass
-class Answer:
+class TimedReply:
     text: str = ""
-    calls: dict[int, Call] = field(default_factory=dict)
+    tool_calls: dict[int, StreamedToolCall] = field(default_factory=dict)  # by stream index
     prompt_tokens: int = 0
-    kept_tokens: int | None = None  # of those, if the prompt was compressed
-    tokens: int = 0
-    first_seconds: float = 0.0  # until the first output of any kind
-    seconds: float = 0.0
-    _began: float = field(default_factory=time.perf_counter)
+    kept_tokens: int | None = None  # the prompt tokens left after compression
+    completion_tokens: int = 0
+    ttft: float = 0.0  # the seconds until the first output of any kind
+    latency: float = 0.0  # the seconds until the last output
+    _started_at: float = field(default_factory=time.perf_counter)
+
+    first_seconds = property(lambda self: self.ttft)  # TODO(rename)
+    calls = property(lambda self: self.tool_calls)  # TODO(rename)
 
     @property
     def decode_rate(self) -> float:
-        if self.tokens < 2 or self.seconds <= self.first_seconds:
-            raise ServerError(f"a reply of {self.tokens} counted tokens is too short to time")
-        return (self.tokens - 1) / (self.seconds - self.first_seconds)
+        """Returns the tokens a second after the first token."""
+        if self.completion_tokens < 2 or self.latency <= self.ttft:
+            count = self.completion_tokens
+            raise ServerError(f"a reply of {count} counted tokens is too short to time")
+        return (self.completion_tokens - 1) / (self.latency - self.ttft)
 
     def is_call(self, name: str, arguments: Json) -> bool:
-        return [call.matches(name, arguments) for call in self.calls.values()] == [True]
+        """Returns whether the reply makes this tool call and no other."""
+        calls = list(self.tool_calls.values())
+        return len(calls) == 1 and calls[0].matches(name, arguments)
 
-    def tick(self) -> None:
-        self.seconds = time.perf_counter() - self._began
-        self.first_seconds = self.first_seconds or self.seconds
+    def record_output_time(self) -> None:
+        self.latency = time.perf_counter() - self._started_at
+        if not self.ttft:
+            self.ttft = self.latency
 
 
-class Client:
-    """Requests are greedy with thinking off, so that servers can be compared."""
+class Client(Connection):
+    """The benchmarks' client asks greedily with thinking off, so that servers can be compared."""
 
-    def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        key = (api_key or "").encode()
-        headers = {b"authorization": b"Bearer " + key, b"x-api-key": key} if key else {}
-        with self._failures():
-            # A proxy from the environment would be timed along with the server.
-            self._http = httpx.Client(
-                base_url=self.url, headers=headers, timeout=PATIENCE_SECONDS, trust_env=False
-            )
-            self.props = self._props()
-            listed = {} if model else self._checked(self._http.get("/v1/models")).json()["data"][0]
-            self.model: str = model or listed["id"]
-            settings = (self.props or {}).get("default_generation_settings", {})
-            self.context: int | None = settings.get("n_ctx") or listed.get("max_model_len")
-
-    def ask(self, text: str, max_tokens: int, **fields: Any) -> Answer:
+    def ask(self, text: str, max_tokens: int, **fields: Any) -> TimedReply:
         return self.chat([{"role": "user", "content": text}], max_tokens, **fields)
 
-    def chat(self, messages: list[Json], max_tokens: int, **fields: Any) -> Answer:
-        answer = Answer()
-        fields |= {"stream_options": {"include_usage": True}}
-        with self._failures():
-            for chunk in self._stream("/v1/chat/completions", messages, max_tokens, fields):
+    def chat(self, messages: list[Json], max_tokens: int, **fields: Any) -> TimedReply:
+        """Sends a request to OpenAI's Chat Completions API."""
+        body = _greedy_body(messages, max_tokens) | fields
+        body["stream_options"] = {"include_usage": True}
+        reply = TimedReply()
+        with self.translate_errors():
+            for chunk in self.stream("/v1/chat/completions", body):
                 if usage := chunk.get("usage"):
-                    answer.prompt_tokens = usage["prompt_tokens"]
-                    answer.tokens = usage["completion_tokens"]
-                    compression = (usage.get("timings") or {}).get("compression", {})
-                    answer.kept_tokens = compression.get("kept_tokens")
+                    _add_chat_usage(reply, usage)
                 for choice in chunk.get("choices") or ():
-                    delta = choice.get("delta") or {}
-                    if choice.get("finish_reason") or any(delta[k] for k in delta if k != "role"):
-                        answer.tick()
-                    answer.text += delta.get("content") or ""
-                    for part in delta.get("tool_calls") or ():
-                        call = answer.calls.setdefault(part.get("index", 0), Call())
-                        call.id = part.get("id") or call.id
-                        call.name += part["function"].get("name") or ""
-                        call.arguments += part["function"].get("arguments") or ""
-        return self._finished(answer)
+                    _add_chat_choice(reply, choice)
+        self._check_not_empty(reply)
+        return reply
 
-    def message(self, messages: list[Json], max_tokens: int, **fields: Any) -> Answer:
-        """As `chat`, in Anthropic's dialect."""
-        answer, usage = Answer(), Json()
-        with self._failures():
-            for event in self._stream("/v1/messages", messages, max_tokens, fields):
+    def message(self, messages: list[Json], max_tokens: int, **fields: Any) -> TimedReply:
+        """Sends a request to Anthropic's Messages API."""
+        body = _greedy_body(messages, max_tokens) | fields
+        reply = TimedReply()
+        usage: Json = {}
+        with self.translate_errors():
+            for event in self.stream("/v1/messages", body):
                 counts = event.get("message", event).get("usage") or {}
                 usage |= {key: count for key, count in counts.items() if count}
-                if (block := event.get("content_block", {})).get("type") == "tool_use":
-                    answer.calls[event["index"]] = Call(block["id"], block["name"])
-                if delta := event.get("delta"):
-                    answer.tick()
-                    answer.text += delta.get("text", "")
-                    if "partial_json" in delta:
-                        answer.calls[event["index"]].arguments += delta["partial_json"]
-            answer.tokens = usage.get("output_tokens", 0)
-            answer.prompt_tokens = sum(usage[key] for key in usage if key.endswith("input_tokens"))
-        return self._finished(answer)
+                _add_messages_event(reply, event)
+            reply.completion_tokens = usage.get("output_tokens", 0)
+            # This API counts the cached input tokens under keys of their own.
+            reply.prompt_tokens = sum(usage[key] for key in usage if key.endswith("input_tokens"))
+        self._check_not_empty(reply)
+        return reply
 
-    def _stream(
-        self, path: str, messages: list[Json], max_tokens: int, fields: Json
-    ) -> Iterator[Json]:
-        body = {
-            "model": self.model,
-            "messages": messages,
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "chat_template_kwargs": {"enable_thinking": False},
-            "stream": True,
-        }
-        with self._http.stream("POST", path, json=body | fields) as response:
-            for line in self._checked(response).iter_lines():
-                if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
-                    if (event := json.loads(data)).get("error"):
-                        raise ServerError(f"{self.url} failed in mid-stream: {event['error']}")
-                    yield event
-
-    def _props(self) -> Json | None:
-        response = self._http.get("/props")
-        if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
-            wait_for_load(self._http, self.url)
-            response = self._http.get("/props")
-        is_json = "json" in response.headers.get("content-type", "")
-        return response.json() if response.is_success and is_json else None
-
-    def _checked(self, response: httpx.Response) -> httpx.Response:
-        if not response.is_success:
-            text, status = response.read()[:300].decode(errors="replace"), response.status_code
-            raise ServerError(f"{response.url} answered {status}: {text}", status)
-        return response
-
-    def _finished(self, answer: Answer) -> Answer:
-        if not answer.seconds:
+    def _check_not_empty(self, reply: TimedReply) -> None:
+        if not reply.latency:
             raise ServerError(f"{self.url} ended a stream with no reply in it")
-        return answer
 
-    @contextmanager
-    def _failures(self) -> Iterator[None]:
-        try:
-            yield
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise ServerError(f"cannot reach {self.url}: {error}") from None
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise ServerError(f"{self.url} sent something unexpected: {error!r}") from None
+
+def _greedy_body(messages: list[Json], max_tokens: int) -> Json:
+    return {
+        "messages": messages,
+        "max_tokens": max_tokens,
+        "temperature": 0,
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+
+
+def _add_chat_usage(reply: TimedReply, usage: Json) -> None:
+    reply.prompt_tokens = usage["prompt_tokens"]
+    reply.completion_tokens = usage["completion_tokens"]
+    timings = usage.get("timings") or {}
+    reply.kept_tokens = timings.get("compression", {}).get("kept_tokens")
+
+
+def _add_chat_choice(reply: TimedReply, choice: Json) -> None:
+    delta = choice.get("delta") or {}
+    has_output = any(value for key, value in delta.items() if key != "role")
+    if has_output or choice.get("finish_reason"):
+        reply.record_output_time()
+    reply.text += delta.get("content") or ""
+    for part in delta.get("tool_calls") or ():
+        call = reply.tool_calls.setdefault(part.get("index", 0), StreamedToolCall())
+        call.id = part.get("id") or call.id
+        call.name += part["function"].get("name") or ""
+        call.arguments += part["function"].get("arguments") or ""
+
+
+def _add_messages_event(reply: TimedReply, event: Json) -> None:
+    block = event.get("content_block", {})
+    if block.get("type") == "tool_use":
+        reply.tool_calls[event["index"]] = StreamedToolCall(block["id"], block["name"])
+    if delta := event.get("delta"):
+        reply.record_output_time()
+        reply.text += delta.get("text", "")
+        if "partial_json" in delta:
+            reply.tool_calls[event["index"]].arguments += delta["partial_json"]

@@ -15,22 +15,28 @@ from lucebox.settings import Settings
 
 PREFILL_TOKENS = 512
 DECODE_TOKENS = 32
+WARMUP_TOKENS = 8
+STATE_VALUE_BYTES = 4  # Recurrent states are float32.
+
+Steps = list[list[Row]]
 
 
 @dataclass(frozen=True)
-class Rates:
+class EngineRates:
+    """The field names are the keys of `lucebox bench --json`."""
+
     model: str
     weights: str
     kernels: str
     threads: int
     depth: int
     prefill: float  # tokens a second
-    decode: float
+    decode: float  # tokens a second
     decode_gb_per_s: float
 
 
-class Bench:
-    """A model with `depth` random tokens in its cache, and the steps to time from there."""
+class EngineBench:
+    """Holds a model with `depth` random tokens in its KV cache, and the steps to time."""
 
     def __init__(self, settings: Settings, depth: int) -> None:
         length = depth + PREFILL_TOKENS
@@ -43,69 +49,82 @@ class Bench:
         self._tensors = {tensor.name: tensor for tensor in self.model.plan.tensors}
         self.sequence = Sequence(self._tokens, Sampling())
         self.sequence.pages.extend(range(pages_for(length)))
-        self.prefill = list(self._steps(depth, PREFILL_TOKENS, settings.chunk))
-        self.decode = list(self._steps(depth, DECODE_TOKENS, 1))
-        for rows in self._steps(0, depth or 8, settings.chunk):
+        self.prefill_steps = list(self._steps(depth, PREFILL_TOKENS, settings.chunk))
+        self.decode_steps = list(self._steps(depth, DECODE_TOKENS, 1))
+        for rows in self._steps(0, depth or WARMUP_TOKENS, settings.chunk):
             self.model.program.step(rows, [self.sequence])
 
-    def rate(self, steps: list[list[Row]]) -> float:
-        began = time.perf_counter()
-        for rows in steps:
-            self.model.program.step(rows, [self.sequence])
-        return sum(map(len, steps)) / (time.perf_counter() - began)
+    def measure(self, runs: int) -> EngineRates:
+        """Returns the median rates of this many runs."""
+        prefill = statistics.median(self._rate(self.prefill_steps) for _ in range(runs))
+        decode = statistics.median(self._rate(self.decode_steps) for _ in range(runs))
+        return EngineRates(
+            model=self.model.checkpoint.name,
+            weights=self.model.weight_types[0],
+            kernels=self.model.device.kernels,
+            threads=self.model.device.threads,
+            depth=self.depth,
+            prefill=round(prefill, 2),
+            decode=round(decode, 2),
+            decode_gb_per_s=round(decode * self.token_bytes / 1e9, 2),
+        )
 
     @property
     def token_bytes(self) -> float:
-        return sum(map(self.bytes_read, self.model.program.graph.ops))
+        """Returns the bytes that are read to decode one token."""
+        return sum(self.bytes_read(op) for op in self.model.program.graph.ops)
 
     def bytes_read(self, op: Op) -> float:
-        return bytes_read(self.model, self._tensors, op, self.depth + DECODE_TOKENS // 2)
+        mean_depth = self.depth + DECODE_TOKENS // 2
+        return bytes_read(self.model, self._tensors, op, mean_depth)
 
-    def products(self, op: Op, rows: list[Row]) -> float:
-        """Multiplications by the op's matrices, in a step of these rows."""
-        matrices = [t for name in op.weights if not (t := self._tensors[name]).is_vector]
-        count = sum(row.output or not op.operands[0].selected for row in rows)
-        return count * sum(t.rows * t.columns for t in matrices) * _share_used(self.model, op)
+    def multiply_adds(self, op: Op, rows: list[Row]) -> float:
+        """Returns the multiply-adds by the op's matrices in a step of these rows."""
+        if op.operands[0].selected:
+            rows = [row for row in rows if row.output]
+        weights = [self._tensors[name] for name in op.weights]
+        per_row = sum(weight.rows * weight.columns for weight in weights if not weight.is_vector)
+        return len(rows) * per_row * _active_fraction(self.model, op)
+
+    def _rate(self, steps: Steps) -> float:
+        started_at = time.perf_counter()
+        for rows in steps:
+            self.model.program.step(rows, [self.sequence])
+        return sum(map(len, steps)) / (time.perf_counter() - started_at)
 
     def _steps(self, start: int, count: int, chunk: int) -> Iterator[list[Row]]:
-        for first in range(start, start + count, chunk):
-            positions = range(first, min(first + chunk, start + count))
-            yield [
-                Row(self._tokens[p], p, parent=i - 1 if i else NONE, output=p == positions[-1])
-                for i, p in enumerate(positions)
-            ]
+        end = start + count
+        for first in range(start, end, chunk):
+            positions = range(first, min(first + chunk, end))
+            rows = []
+            for index, position in enumerate(positions):
+                parent = index - 1 if index else NONE
+                is_last = position == positions[-1]
+                rows.append(Row(self._tokens[position], position, parent=parent, output=is_last))
+            yield rows
+
+
+Bench = EngineBench  # TODO(rename)
 
 
 def bytes_read(model: Model, tensors: Mapping[str, Tensor], op: Op, depth: int) -> float:
-    """What an op reads to decode one token at this depth: its weights, cache and state."""
+    """Returns the bytes of weights, KV cache and state that an op reads for a token at `depth`."""
     graph = model.program.graph
-    size = sum(tensors[name].nbytes for name in op.weights) * _share_used(model, op)
+    size = sum(tensors[name].nbytes for name in op.weights) * _active_fraction(model, op)
     if op.kind == lib.LB_ATTENTION:
-        cache, types = graph.caches[op.cache], model.plan.limits.kv_types
-        size += min(depth, cache.window or depth) * cache.token_bytes(types)
+        cache = graph.caches[op.cache]
+        attended_tokens = min(depth, cache.window or depth)
+        size += attended_tokens * cache.token_bytes(model.plan.limits.kv_types)
     if op.state != NONE:
-        size += 4 * graph.states[op.state].rows * graph.states[op.state].columns
+        state = graph.states[op.state]
+        size += STATE_VALUE_BYTES * state.rows * state.columns
     return size
 
 
-def _share_used(model: Model, op: Op) -> float:
+def _active_fraction(model: Model, op: Op) -> float:
+    """Returns the fraction of the op's weights that one token uses."""
     if op.kind == lib.LB_EXPERTS:
         return model.config.num_experts_per_tok / (model.config.num_experts or 1)
-    return 0 if op.kind == lib.LB_EMBED else 1
-
-
-def measure(bench: Bench, runs: int) -> Rates:
-    """Medians of `runs`."""
-    model = bench.model
-    prefill = statistics.median(bench.rate(bench.prefill) for _ in range(runs))
-    decode = statistics.median(bench.rate(bench.decode) for _ in range(runs))
-    return Rates(
-        model=model.checkpoint.name,
-        weights=model.weight_types[0],
-        kernels=model.device.kernels,
-        threads=model.device.threads,
-        depth=bench.depth,
-        prefill=round(prefill, 2),
-        decode=round(decode, 2),
-        decode_gb_per_s=round(decode * bench.token_bytes / 1e9, 2),
-    )
+    if op.kind == lib.LB_EMBED:
+        return 0  # One row of the table is too little to count.
+    return 1

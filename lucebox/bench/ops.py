@@ -1,4 +1,4 @@
-"""Where a step's time goes, by kind of op and by the weights that it reads."""
+"""Breaks a step's time down by the kind of op and by the weights that it reads."""
 
 import re
 import statistics
@@ -6,69 +6,92 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lucebox.bench.engine import Bench
+from lucebox.bench.engine import EngineBench, Steps
 from lucebox.engine import Row
 from lucebox.engine.native import ffi
 from lucebox.engine.ops import Op
 
-UNITS = {"prefill": "GMAC/s", "decode": "GB/s"}  # of what bounds each phase
+# Prefill is bound by arithmetic, and decode by memory bandwidth.
+UNITS = {"prefill": "GMAC/s", "decode": "GB/s"}
+# This matches what a weight's name has around its module: the layer, the suffix and any remark.
+NAME_AFFIXES = re.compile(r"^.*?\.\d+\.|^model\.|\.weight$| .*")
 
 
 @dataclass(frozen=True)
-class Cost:
-    """Of the ops that do the same job in every layer."""
+class OpCost:
+    """The cost of one op, summed over all layers. The field names are the keys of `--json`."""
 
     kind: str
-    role: str
+    role: str  # the names of its weights
     count: int
-    ms: float  # in a step
-    share: float
+    ms: float  # for each step
+    share: float  # of the phase's time
     rate: float | None  # in the phase's unit
 
 
-def op_costs(bench: Bench, runs: int) -> dict[str, list[Cost]]:
-    """For each phase, the dearest first."""
+def op_costs(bench: EngineBench, runs: int) -> dict[str, list[OpCost]]:
+    """Returns the costs of each phase, with the slowest op first."""
     return {
-        "prefill": _costs(bench, bench.prefill, runs, bench.products),
-        "decode": _costs(bench, bench.decode, runs, lambda op, _: bench.bytes_read(op)),
+        "prefill": _phase_costs(bench, bench.prefill_steps, runs, bench.multiply_adds),
+        "decode": _phase_costs(bench, bench.decode_steps, runs, lambda op, _: bench.bytes_read(op)),
     }
 
 
-def cost_rows(phase: str, costs: list[Cost]) -> list[list[str]]:
+def cost_rows(phase: str, costs: list[OpCost]) -> list[list[str]]:
     rows = [[phase, "weights", "ops", "ms", "share", UNITS[phase]]]
-    for c in costs:
-        rate = "" if c.rate is None else f"{c.rate:6.1f}"
-        rows.append([c.kind, c.role, f"{c.count:3}", f"{c.ms:9.3f}", f"{c.share:6.1%}", rate])
+    for cost in costs:
+        rate = "" if cost.rate is None else f"{cost.rate:6.1f}"
+        figures = [f"{cost.count:3}", f"{cost.ms:9.3f}", f"{cost.share:6.1%}", rate]
+        rows.append([cost.kind, cost.role, *figures])
     return rows
-
-
-def _costs(
-    bench: Bench, steps: list[list[Row]], runs: int, work: Callable[[Op, list[Row]], float]
-) -> list[Cost]:
-    program = bench.model.program
-    timings = [[program.timed_step(rows, [bench.sequence]) for rows in steps] for _ in range(runs)]
-    groups = defaultdict(list)
-    for op in timings[0][0]:
-        groups[kind_of(op), _role(op)].append(op)
-    seconds = {
-        key: statistics.median(sum(step[op] for step in run for op in ops) for run in timings)
-        for key, ops in groups.items()
-    }
-    costs = []
-    for key, ops in groups.items():
-        done, taken = sum(work(op, rows) for op in ops for rows in steps), seconds[key]
-        rate = done / taken / 1e9 if done and taken else None
-        share = taken / sum(seconds.values())
-        costs.append(Cost(*key, len(ops), 1000 * taken / len(steps), share, rate))
-    return sorted(costs, key=lambda cost: -cost.share)
 
 
 def kind_of(op: Op) -> str:
     return str(ffi.string(ffi.cast("lb_op_kind", op.kind))).removeprefix("LB_").lower()
 
 
+def _phase_costs(
+    bench: EngineBench, steps: Steps, runs: int, work_of: Callable[[Op, list[Row]], float]
+) -> list[OpCost]:
+    timings = [_seconds_by_op(bench, steps) for _ in range(runs)]
+    groups = defaultdict(list)
+    for op in timings[0]:
+        groups[kind_of(op), _role(op)].append(op)
+
+    median_seconds = {}
+    for key, ops in groups.items():
+        run_seconds = [sum(timing[op] for op in ops) for timing in timings]
+        median_seconds[key] = statistics.median(run_seconds)
+    total_seconds = sum(median_seconds.values())
+
+    costs = []
+    for (kind, role), ops in groups.items():
+        seconds = median_seconds[kind, role]
+        work = sum(work_of(op, rows) for op in ops for rows in steps)
+        cost = OpCost(
+            kind=kind,
+            role=role,
+            count=len(ops),
+            ms=1000 * seconds / len(steps),
+            share=seconds / total_seconds,
+            rate=work / seconds / 1e9 if work and seconds else None,
+        )
+        costs.append(cost)
+    return sorted(costs, key=lambda cost: cost.share, reverse=True)
+
+
+def _seconds_by_op(bench: EngineBench, steps: Steps) -> dict[Op, float]:
+    totals: dict[Op, float] = defaultdict(float)
+    for rows in steps:
+        for op, seconds in bench.model.program.timed_step(rows, [bench.sequence]).items():
+            totals[op] += seconds
+    return totals
+
+
 def _role(op: Op) -> str:
-    """Such as `self_attn.q_proj + k_proj`: no layer, and the module only once."""
-    names = [re.sub(r"^.*?\.\d+\.|^model\.|\.weight$| .*", "", name) for name in op.weights]
-    module = names[0][: names[0].rfind(".") + 1] if names else ""
-    return " + ".join([*names[:1], *(name.removeprefix(module) for name in names[1:])])
+    """Names an op's weights without their layer, as in `self_attn.q_proj + k_proj`."""
+    if not op.weights:
+        return ""
+    first, *others = (NAME_AFFIXES.sub("", name) for name in op.weights)
+    module = first[: first.rfind(".") + 1]
+    return " + ".join([first, *(name.removeprefix(module) for name in others)])

@@ -1,31 +1,71 @@
-"""One HTML file with charts. It has no script and loads nothing."""
+"""Writes a benchmark's files. The HTML report has no script and loads nothing."""
+
+import re
+from collections import defaultdict
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 
 from lucebox.bench import tables
-from lucebox.bench.measure import Measure
-from lucebox.bench.snapshot import Snapshot, all_keys
-from lucebox.files import bundled
+from lucebox.bench.measure import Measurement
+from lucebox.bench.snapshot import BenchmarkSnapshot, all_keys
+from lucebox.console import console
+from lucebox.files import bundled, write_result
+
+AXIS_HEADROOM = 1.2  # The axis extends past the longest bar, so that its interval shows.
 
 
-def html_report(snapshots: list[Snapshot]) -> str:
-    found = [snapshot.measures for snapshot in snapshots]
-    bars: dict[str, list[tuple[int, Measure]]] = {}
-    for key in all_keys(found):
-        own = [(index, measures[key]) for index, measures in enumerate(found) if key in measures]
-        bars.setdefault(key[0], []).extend(own)
+class Bar(NamedTuple):
+    snapshot_index: int
+    measurement: Measurement
+
+
+class Chart(NamedTuple):
+    metric: str
+    bars: list[Bar]
+
+    @property
+    def axis_max(self) -> float:
+        if self.bars[0].measurement.unit == "passed":
+            return 1
+        return AXIS_HEADROOM * max(bar.measurement.mean for bar in self.bars) or 1
+
+
+def save_results(snapshot: BenchmarkSnapshot, out: Path | None, models: Path) -> None:
+    """Writes the snapshot and its report. `out` is a folder, or a name for both files."""
+    if out and not out.is_dir():
+        stem = re.sub(r"\.(json|html)$", "", str(out))
+    else:
+        folder = out or models / ".lucebox"
+        stem = f"{folder}/benchmark-{datetime.now():%Y%m%d-%H%M%S}"
+    _write(Path(f"{stem}.json"), snapshot.model_dump_json(indent=1))
+    write_html_report([snapshot], Path(f"{stem}.html"))
+
+
+def write_html_report(snapshots: list[BenchmarkSnapshot], path: Path) -> None:
     template = jinja2.Template(bundled("share/report.html.jinja").read_text(), autoescape=True)
-    page: str = template.render(
+    page = template.render(
         snapshots=snapshots,
-        charts=[(metric, own, _scale([m for _, m in own])) for metric, own in bars.items()],
-        results=tables.results(snapshots),
-        circumstances=tables.circumstances(snapshots),
+        charts=_charts(snapshots),
+        result_rows=tables.result_rows(snapshots),
+        setting_rows=tables.setting_rows(snapshots),
     )
-    return page
+    _write(path, page)
 
 
-def _scale(measures: list[Measure]) -> float:
-    """The value of a full bar."""
-    if measures[0].unit == "passed":
-        return 1
-    return 1.2 * max(measure.mean for measure in measures) or 1
+def _charts(snapshots: list[BenchmarkSnapshot]) -> list[Chart]:
+    """Makes a chart for each metric, in which the snapshots' bars for one case are adjacent."""
+    by_snapshot = [snapshot.measurements for snapshot in snapshots]
+    bars = defaultdict(list)
+    for key in all_keys(by_snapshot):
+        for index, measurements in enumerate(by_snapshot):
+            if key in measurements:
+                bars[key.metric].append(Bar(index, measurements[key]))
+    return [Chart(metric, metric_bars) for metric, metric_bars in bars.items()]
+
+
+def _write(path: Path, text: str) -> None:
+    write_result(path, text)
+    console.print(f"Wrote {path}")

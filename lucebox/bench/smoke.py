@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from lucebox.bench.client import Client, ServerError
+from lucebox.bench.client import Client
+from lucebox.bench.connection import ServerError
 
-LAMP = {
+LAMP_TOOL = {
     "type": "function",
     "function": {
         "name": "switch_lamp",
@@ -19,22 +20,26 @@ LAMP = {
 }
 
 
-def smoke(client: Client) -> Iterator[str]:
-    """Says what works, and raises at the first thing that does not."""
+def run_smoke_test(client: Client) -> Iterator[str]:
+    """Yields a line for each check that passes, and raises at the first that fails."""
     props = client.props or {}
     if props.get("daemon") != {"alive": True} or "budget_envelope" not in props:
         raise ServerError(f"{client.url}/props does not describe a live lucebox")
     yield f"/props: {client.model}, {client.context} tokens of context"
 
-    answer = client.ask("Say hello.", 8)
-    if not answer.text:
+    reply = client.ask("Say hello.", max_tokens=8)
+    if not reply.text:
         raise ServerError("the stream had no text")
-    yield f"stream: first token in {answer.first_seconds:.2f} s"
+    yield f"stream: first token in {reply.ttft:.2f} s"
 
-    # Required, so that this tries the server and not the model's wits.
-    answer = client.ask(
-        "Switch the lamp on.", 64, tools=[LAMP], tool_choice="required", parallel_tool_calls=False
+    # The call is required, so that this tests the server and not the model.
+    reply = client.ask(
+        "Switch the lamp on.",
+        max_tokens=64,
+        tools=[LAMP_TOOL],
+        tool_choice="required",
+        parallel_tool_calls=False,
     )
-    if not any(answer.is_call("switch_lamp", {"on": state}) for state in (True, False)):
-        raise ServerError(f"a required tool call came back as {answer.calls or answer.text!r}")
+    if not any(reply.is_call("switch_lamp", {"on": state}) for state in (True, False)):
+        raise ServerError(f"a required tool call came back as {reply.tool_calls or reply.text!r}")
     yield "tool call: parsed"

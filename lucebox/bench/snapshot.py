@@ -1,58 +1,78 @@
-"""One run of the suites, with all that is needed to explain it later."""
+"""Runs the suites, and records their results with the server's settings and the host's facts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from lucebox.bench.client import Json, ServerError
-from lucebox.bench.measure import Measure
-from lucebox.bench.suites import SUITES, Setup
+from lucebox.bench.connection import Json, ServerError
+from lucebox.bench.measure import Measurement
+from lucebox.bench.suites import SUITES, SuiteConfig
 from lucebox.console import progress_bar
 from lucebox.errors import LuceboxError, first_problem
 
-
-class Outcome(BaseModel):
-    measures: list[Measure] = []
-    error: str | None = None  # that ended the suite early
+Key = TypeVar("Key")
 
 
-def run_suite(name: str, setup: Setup) -> Outcome:
-    outcome = Outcome()
+class SuiteResult(BaseModel):
+    measures: list[Measurement] = []
+    error: str | None = None  # the error that ended the suite early
+
+
+class MeasurementKey(NamedTuple):
+    metric: str
+    case: str
+
+
+def parse_suites(text: str | None) -> list[str]:
+    """Returns the suites in a comma-separated list, or all of them if there is no list."""
+    if not text:
+        return list(SUITES)
+    names = text.lower().replace(",", " ").split()
+    for name in names:
+        if name not in SUITES:
+            raise LuceboxError(f"there is no suite '{name}': use {', '.join(SUITES)}")
+    return names
+
+
+def run_suite(name: str, config: SuiteConfig) -> SuiteResult:
+    """Keeps what the suite has measured even if the server then fails."""
+    result = SuiteResult()
     try:
-        for measure in SUITES[name](setup):
-            outcome.measures.append(measure)
+        for measurement in SUITES[name](config):
+            result.measures.append(measurement)
     except ServerError as error:
-        outcome.error = str(error)
-    return outcome
+        result.error = str(error)
+    return result
 
 
-class Snapshot(BaseModel):
+class BenchmarkSnapshot(BaseModel):
+    """One run of `lucebox benchmark`. The fields are its stored JSON format."""
+
     format: Literal[1] = 1
     taken_at: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
     url: str
     model: str
     props: Json | None
-    host: Json  # where the benchmark ran, which need not be where the server did
-    suites: dict[str, Outcome]
+    host: Json  # the machine that ran the benchmark, which need not be the server's
+    suites: dict[str, SuiteResult]
 
     @classmethod
-    def take(cls, setup: Setup, names: list[str], host: Json) -> Self:
-        if unknown := [name for name in names if name not in SUITES]:
-            raise LuceboxError(f"there is no suite '{unknown[0]}': use {', '.join(SUITES)}")
-        client, suites = setup.client, {}
-        with progress_bar(f"Benchmarking {client.model}", len(names)) as advance:
-            for name in names:
-                suites[name] = run_suite(name, setup)
+    def take(cls, config: SuiteConfig, suite_names: list[str], host: Json) -> Self:
+        client = config.client
+        suites = {}
+        with progress_bar(f"Benchmarking {client.model}", len(suite_names)) as advance:
+            for name in suite_names:
+                suites[name] = run_suite(name, config)
                 advance(1)
         return cls(url=client.url, model=client.model, props=client.props, host=host, suites=suites)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            return cls.model_validate_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+            return cls.model_validate_json(path.read_text("utf-8-sig", errors="replace"))
         except OSError as error:
             raise LuceboxError(f"cannot read {path}: {error.strerror}") from None
         except ValidationError as error:
@@ -60,25 +80,33 @@ class Snapshot(BaseModel):
             raise LuceboxError(f"{path} is not a benchmark snapshot: {problem}") from None
 
     @property
-    def measures(self) -> dict[tuple[str, str], Measure]:
-        return {(m.metric, m.case): m for o in self.suites.values() for m in o.measures}
+    def measurements(self) -> dict[MeasurementKey, Measurement]:
+        found = {}
+        for result in self.suites.values():
+            for measurement in result.measures:
+                found[MeasurementKey(measurement.metric, measurement.case)] = measurement
+        return found
 
     @property
     def errors(self) -> list[str]:
-        return [f"{name}: {o.error}" for name, o in self.suites.items() if o.error]
+        return [f"{name}: {result.error}" for name, result in self.suites.items() if result.error]
 
     @property
-    def circumstances(self) -> dict[str, Any]:
-        return dict(_leaves("", {"model": self.model, "host": self.host, "props": self.props}))
+    def settings(self) -> dict[str, Any]:
+        """Returns the model, the host's facts and the server's properties under dotted keys."""
+        return _flatten({"model": self.model, "host": self.host, "props": self.props})
 
 
-def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, dict):
-        yield path, value
-        return
-    for key, member in value.items():
-        yield from _leaves(f"{path}.{key}" if path else key, member)
+def _flatten(tree: Json, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
 
 
-def all_keys(mappings: Iterable[dict[Any, Any]]) -> list[Any]:
-    return list({key: None for mapping in mappings for key in mapping})
+def all_keys(mappings: Iterable[Mapping[Key, Any]]) -> list[Key]:
+    """Returns each key once, in the order of first appearance."""
+    return list(dict.fromkeys(key for mapping in mappings for key in mapping))

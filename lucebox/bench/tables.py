@@ -1,36 +1,44 @@
-"""One snapshot, or two side by side, as rows of text. The first row is the heading."""
+"""Lays out one snapshot, or two side by side, as rows of text. The first row is the heading."""
 
-from lucebox.bench.measure import Measure
-from lucebox.bench.snapshot import Snapshot, all_keys
+from lucebox.bench.measure import Measurement
+from lucebox.bench.snapshot import BenchmarkSnapshot, all_keys
 
-Rows = list[list[str]]
+MAX_VALUE_WIDTH = 80
+
+TableRows = list[list[str]]
 
 
-def results(snapshots: list[Snapshot]) -> Rows:
-    found = [snapshot.measures for snapshot in snapshots]
-    heading = ["before", "after", "change"] if len(found) > 1 else ["result", "95% interval"]
-    rows = [["metric", "case", *heading]]
-    keys = all_keys(found)
-    metrics = [metric for metric, _ in keys]
-    for key in sorted(keys, key=lambda key: metrics.index(key[0])):
-        match [measures.get(key) for measures in found]:
-            case [Measure() as only]:
-                rows.append([*key, str(only), " to ".join(map(only.text, only.interval or ()))])
+def result_rows(snapshots: list[BenchmarkSnapshot]) -> TableRows:
+    by_snapshot = [snapshot.measurements for snapshot in snapshots]
+    if len(snapshots) == 1:
+        rows = [["metric", "case", "result", "95% interval"]]
+    else:
+        rows = [["metric", "case", "before", "after", "change"]]
+    keys = all_keys(by_snapshot)
+    metrics = [key.metric for key in keys]
+    for key in sorted(keys, key=lambda key: metrics.index(key.metric)):
+        match [measurements.get(key) for measurements in by_snapshot]:
+            case [Measurement() as only]:
+                interval = " to ".join(only.format(end) for end in only.interval or ())
+                rows.append([*key, str(only), interval])
             case [before, after]:
                 rows.append([*key, str(before or "-"), str(after or "-"), _change(before, after)])
     return rows
 
 
-def circumstances(snapshots: list[Snapshot]) -> Rows:
-    """Of two snapshots, only those that differ."""
-    found = [snapshot.circumstances for snapshot in snapshots]
-    rows = [[key, *(f"{facts.get(key, '-')!s:.80}" for facts in found)] for key in all_keys(found)]
-    if len(found) == 1:
-        return [["setting", "value"], *rows]
-    return [["setting", "before", "after"], *(row for row in rows if row[1] != row[2])]
+def setting_rows(snapshots: list[BenchmarkSnapshot]) -> TableRows:
+    """Lists all the settings of one snapshot, or those that differ between two."""
+    by_snapshot = [snapshot.settings for snapshot in snapshots]
+    is_comparison = len(snapshots) > 1
+    rows = [["setting", "before", "after"] if is_comparison else ["setting", "value"]]
+    for key in all_keys(by_snapshot):
+        values = [str(settings.get(key, "-"))[:MAX_VALUE_WIDTH] for settings in by_snapshot]
+        if not is_comparison or values[0] != values[1]:
+            rows.append([key, *values])
+    return rows
 
 
-def _change(before: Measure | None, after: Measure | None) -> str:
+def _change(before: Measurement | None, after: Measurement | None) -> str:
     if not before or not after:
         return ""
     if before.unit == "passed" or not before.mean:
@@ -39,7 +47,8 @@ def _change(before: Measure | None, after: Measure | None) -> str:
         size = f"{after.mean / before.mean - 1:+.0%}"
     if not before.interval or not after.interval:
         return f"{size}, one run"
-    verdict = (
-        "better" if after.beats(before) else "worse" if before.beats(after) else "in the noise"
-    )
-    return f"{size}, {verdict}"
+    if after.beats(before):
+        return f"{size}, better"
+    if before.beats(after):
+        return f"{size}, worse"
+    return f"{size}, in the noise"

@@ -1,4 +1,4 @@
-"""Waits for a daemon that is loading its model, and shows how far it is."""
+"""Waits for a daemon that is loading its model, and shows its progress."""
 
 import time
 from typing import Literal
@@ -11,42 +11,44 @@ from lucebox.errors import LuceboxError
 from lucebox.progress import Progress
 
 POLL_SECONDS = 0.25
-ANSWER_SECONDS = 60  # a daemon answers /health at once, whatever else it is doing
+HEALTH_TIMEOUT_SECONDS = 60  # A daemon answers /health at once, whatever else it is doing.
 
 
-class Health(BaseModel):
+class HealthResponse(BaseModel):
     status: Literal["ok", "loading", "failed"]
     progress: Progress | None = None
 
 
 def wait_for_load(http: httpx.Client, url: str) -> None:
     """Returns at once unless /health reports a load, in the way that lucebox does."""
-    progress = _progress(http, url)
+    progress = _get_progress(http, url)
     if progress:
         console.print(f"Waiting for {url} to load its model")
     while progress:
-        progress = _follow(progress, http, url)
+        progress = _show_stage(progress, http, url)
 
 
-def _follow(task: Progress, http: httpx.Client, url: str) -> Progress | None:
-    """Shows one task of the load until it ends, and returns the next."""
-    shown = task.done or 0
-    message = "".join(filter(str.isprintable, task.message))  # it must not drive the terminal
-    with progress_bar(message, task.total, shown) as advance:
+def _show_stage(stage: Progress, http: httpx.Client, url: str) -> Progress | None:
+    """Shows one stage of the load until it ends, and returns the next."""
+    shown = stage.done or 0
+    # A server must not be able to send escape sequences to the terminal.
+    message = "".join(filter(str.isprintable, stage.message))
+    with progress_bar(message, stage.total, shown) as advance:
         while True:
             time.sleep(POLL_SECONDS)
-            latest = _progress(http, url)
-            if not latest or latest.message != task.message:
+            latest = _get_progress(http, url)
+            if not latest or latest.message != stage.message:
                 return latest
             if latest.done is not None:
                 advance(latest.done - shown)
                 shown = latest.done
 
 
-def _progress(http: httpx.Client, url: str) -> Progress | None:
+def _get_progress(http: httpx.Client, url: str) -> Progress | None:
     stopped = LuceboxError(f"{url} stopped before its model was loaded: see the server's log")
     try:
-        health = Health.model_validate_json(http.get("/health", timeout=ANSWER_SECONDS).content)
+        response = http.get("/health", timeout=HEALTH_TIMEOUT_SECONDS)
+        health = HealthResponse.model_validate_json(response.content)
     except httpx.TransportError:
         raise stopped from None
     except ValidationError:

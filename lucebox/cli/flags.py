@@ -10,14 +10,21 @@ from lucebox.settings import Settings
 
 Command = Callable[..., None]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Url = Annotated[str | None, typer.Option(help="By default, that of the configured server.")]
+ApiKey = Annotated[
+    str | None, typer.Option(help="By default the configured key, for our own server.")
+]
+
+# The first type name that occurs in a setting's annotation decides its placeholder in the help.
+METAVARS = {"ByteSize": "SIZE", "int": "N", "Path": "PATH"}
 
 
 def setting_flags(*names: str) -> Callable[[Command], Command]:
-    """The command's `**flags` get these settings as typed: text, or None where none was given."""
+    """Adds a flag for each setting. `**flags` gets its unparsed text, or None if it is absent."""
 
     def decorate(command: Command) -> Command:
-        *own, _ = inspect.signature(command).parameters.values()
-        parameters = [*map(_parameter, names), *own]
+        *own_parameters, _flags = inspect.signature(command).parameters.values()
+        parameters = [*map(_parameter, names), *own_parameters]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -28,16 +35,18 @@ def setting_flags(*names: str) -> Callable[[Command], Command]:
 def _parameter(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
     default = field.get_default(call_default_factory=True)
-    text = f"{field.description}" + (f"  [default: {default}]" if default else "")
+    help_text = field.description or ""
+    if default:
+        help_text += f"  [default: {default}]"
     if name == "model":
-        annotation: Any = Annotated[str | None, typer.Argument(help=text)]
+        annotation: Any = Annotated[str | None, typer.Argument(help=help_text)]
     elif field.annotation is bool:
-        annotation = Annotated[bool | None, typer.Option(help=text)]
+        annotation = Annotated[bool | None, typer.Option(help=help_text)]
     else:
         choices = _choices(field.annotation)
         option = typer.Option(
             f"--{name.replace('_', '-')}",
-            help=text,
+            help=help_text,
             metavar="|".join(choices) or _metavar(field.annotation),
             autocompletion=(lambda: choices) if choices else None,
         )
@@ -52,9 +61,7 @@ def _choices(annotation: Any) -> list[str]:
 
 
 def _metavar(annotation: Any) -> str:
-    kinds = (
-        name
-        for kind, name in (("ByteSize", "SIZE"), ("int", "N"), ("Path", "PATH"))
-        if kind in str(annotation)
-    )
-    return next(kinds, "TEXT")
+    for type_name, metavar in METAVARS.items():
+        if type_name in str(annotation):
+            return metavar
+    return "TEXT"

@@ -13,14 +13,14 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"max_content_width": 120},  # or the list of commands cuts their sentences
+    context_settings={"max_content_width": 120},  # The default cuts the commands' summaries short.
 )
 for group in (serving, clients, setup, measuring):
     app.add_typer(group.commands)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"lucebox {__version__}")
         raise typer.Exit
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from lucebox.cli.flags import setting_flags
-from lucebox.host.scripts import hand_over
+from lucebox.host.scripts import exec_host_command
 from lucebox.settings import Process, load_settings
 from lucebox.settings.schema import SECTIONS
 
@@ -21,11 +21,12 @@ HOST_COMMANDS = {
     "enable": "Start the service at boot.",
     "disable": "Do not start the service at boot.",
     "status": "Show how the service is doing.",
-    "logs": "Show the service's log. Further words, such as -f, go to journalctl.",
-    "build": "Build the Docker image. Further words go to docker build.",
+    "logs": "Show the service's log. Extra arguments, such as -f, go to journalctl.",
+    "build": "Build the Docker image. Extra arguments go to docker build.",
     "pull": "Pull the Docker image from the registry that `image` names.",
     "print-run": "Print the docker run line that serve would use.",
 }
+TAKE_EXTRA_ARGS = ("logs", "build", "print-run")
 
 
 @commands.command()
@@ -41,18 +42,18 @@ def serve(
     flags["default_max_tokens"] = flags["default_max_tokens"] or max_tokens
     settings = load_settings(**flags)
     if settings.runtime == "docker" and not Process().in_image:
-        hand_over(*sys.argv[1:])
+        exec_host_command(sys.argv[1:])
 
     from lucebox.server.daemon import run
 
     run(settings)
 
 
-def _on_the_host(context: typer.Context) -> None:
-    hand_over(str(context.info_name), *context.args)
+def _run_host_command(context: typer.Context) -> None:
+    exec_host_command([str(context.info_name), *context.args])
 
 
-for name, text in HOST_COMMANDS.items():
-    takes_words = name in ("logs", "build", "print-run")
-    passing = {"allow_extra_args": takes_words, "ignore_unknown_options": takes_words}
-    commands.command(name, help=text, context_settings=passing)(_on_the_host)
+for name, help_text in HOST_COMMANDS.items():
+    takes_args = name in TAKE_EXTRA_ARGS
+    context_settings = {"allow_extra_args": takes_args, "ignore_unknown_options": takes_args}
+    commands.command(name, help=help_text, context_settings=context_settings)(_run_host_command)

@@ -1,4 +1,4 @@
-"""Points a coding agent at the daemon with variables and flags, so that no file of its changes."""
+"""Points a coding agent at the daemon with variables and flags, and leaves its own files alone."""
 
 import json
 import os
@@ -6,96 +6,124 @@ import shlex
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
+from lucebox.bench.connection import Connection
+from lucebox.console import warn
 from lucebox.errors import LuceboxError
 
 # On a CPU, the first prompt of an agent can take longer than any of them waits by default.
-PATIENCE_MS = 3_600_000
-LONGEST_REPLY = 32_000  # tokens; what the agents ask for anyway
+TIMEOUT_MS = 3_600_000
+MAX_REPLY_TOKENS = 32_000  # The agents ask for this many by default.
+RECOMMENDED_CONTEXT = 32768  # An agent's instructions and tools take up to half of this.
 
 
 class Endpoint(NamedTuple):
     url: str
-    key: str
+    api_key: str
     model: str
     context: int
 
     @property
     def reply_tokens(self) -> int:
-        """Agents keep this much free, so all of a small context would leave them no history."""
-        return min(LONGEST_REPLY, self.context // 4)
+        """Agents reserve this much of the context, so the cap leaves room for their history."""
+        return min(MAX_REPLY_TOKENS, self.context // 4)
 
 
-class Launch(NamedTuple):
-    words: list[str]
+class AgentCommand(NamedTuple):
+    argv: list[str]
     variables: dict[str, str]
-    package: str  # in npm
+    npm_package: str
 
     def as_shell(self) -> str:
         lines = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
-        return " \\\n".join([*lines, shlex.join(self.words)])
+        return " \\\n".join([*lines, shlex.join(self.argv)])
 
-    def start(self) -> NoReturn:
-        program = self.words[0]
+    def exec(self) -> NoReturn:
+        program = self.argv[0]
         try:
-            os.execvpe(program, self.words, os.environ | self.variables)
+            os.execvpe(program, self.argv, os.environ | self.variables)
         except FileNotFoundError:
             raise LuceboxError(
-                f"{program} is not on the PATH: run `npm install -g {self.package}`"
+                f"{program} is not on the PATH: run `npm install -g {self.npm_package}`"
             ) from None
         except OSError as error:
             raise LuceboxError(f"cannot run {program}: {error.strerror}") from None
 
 
-def _claude(to: Endpoint) -> Launch:
-    tiers = (f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("OPUS", "SONNET", "HAIKU"))
+def _claude(endpoint: Endpoint) -> AgentCommand:
     variables = {
-        "ANTHROPIC_BASE_URL": to.url,
-        "ANTHROPIC_AUTH_TOKEN": to.key,
-        "ANTHROPIC_API_KEY": "",  # or the user's own would be sent along
-        **dict.fromkeys(("ANTHROPIC_MODEL", *tiers, "CLAUDE_CODE_SUBAGENT_MODEL"), to.model),
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(to.context),
-        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(to.reply_tokens),
-        **dict.fromkeys(("API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS"), str(PATIENCE_MS)),
+        "ANTHROPIC_BASE_URL": endpoint.url,
+        "ANTHROPIC_AUTH_TOKEN": endpoint.api_key,
+        "ANTHROPIC_API_KEY": "",  # Otherwise the user's own key would be sent too.
+        "ANTHROPIC_MODEL": endpoint.model,
+        "ANTHROPIC_DEFAULT_OPUS_MODEL": endpoint.model,
+        "ANTHROPIC_DEFAULT_SONNET_MODEL": endpoint.model,
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL": endpoint.model,
+        "CLAUDE_CODE_SUBAGENT_MODEL": endpoint.model,
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(endpoint.context),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(endpoint.reply_tokens),
+        "API_TIMEOUT_MS": str(TIMEOUT_MS),
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(TIMEOUT_MS),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
-    return Launch(["claude"], variables, "@anthropic-ai/claude-code")
+    return AgentCommand(["claude"], variables, "@anthropic-ai/claude-code")
 
 
-def _codex(to: Endpoint) -> Launch:
+def _codex(endpoint: Endpoint) -> AgentCommand:
     provider = {
         "name": "lucebox",
-        "base_url": f"{to.url}/v1",
-        "model_catalog_url": f"{to.url}/v1/models",
+        "base_url": f"{endpoint.url}/v1",
+        "model_catalog_url": f"{endpoint.url}/v1/models",
         "wire_api": "responses",
         "env_key": "LUCEBOX_CLIENT_KEY",
-        "stream_idle_timeout_ms": PATIENCE_MS,
+        "stream_idle_timeout_ms": TIMEOUT_MS,
     }
     config = {
-        "model": to.model,
+        "model": endpoint.model,
         "model_provider": "lucebox",
-        "model_context_window": to.context,
+        "model_context_window": endpoint.context,
         **{f"model_providers.lucebox.{key}": value for key, value in provider.items()},
     }
-    # JSON's strings and numbers are also TOML's.
-    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in config.items())
-    words = [word for pair in pairs for word in ("-c", pair)]
-    return Launch(["codex", *words], {"LUCEBOX_CLIENT_KEY": to.key}, "@openai/codex")
+    argv = ["codex"]
+    for key, value in config.items():
+        # A JSON string or number is also valid TOML.
+        argv += ["-c", f"{key}={json.dumps(value, ensure_ascii=False)}"]
+    return AgentCommand(argv, {"LUCEBOX_CLIENT_KEY": endpoint.api_key}, "@openai/codex")
 
 
-def _opencode(to: Endpoint) -> Launch:
+def _opencode(endpoint: Endpoint) -> AgentCommand:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "name": "lucebox",
-        "options": {"baseURL": f"{to.url}/v1", "apiKey": to.key, "timeout": PATIENCE_MS},
-        "models": {to.model: {"limit": {"context": to.context, "output": to.reply_tokens}}},
+        "options": {
+            "baseURL": f"{endpoint.url}/v1",
+            "apiKey": endpoint.api_key,
+            "timeout": TIMEOUT_MS,
+        },
+        "models": {
+            endpoint.model: {
+                "limit": {"context": endpoint.context, "output": endpoint.reply_tokens}
+            }
+        },
     }
-    models = dict.fromkeys(("model", "small_model"), f"lucebox/{to.model}")
-    config = json.dumps(models | {"provider": {"lucebox": provider}})
-    return Launch(["opencode"], {"OPENCODE_CONFIG_CONTENT": config}, "opencode-ai")
+    model = f"lucebox/{endpoint.model}"
+    config = json.dumps({"model": model, "small_model": model, "provider": {"lucebox": provider}})
+    return AgentCommand(["opencode"], {"OPENCODE_CONFIG_CONTENT": config}, "opencode-ai")
 
 
-AGENTS: dict[str, Callable[[Endpoint], Launch]] = {
+AGENTS: dict[str, Callable[[Endpoint], AgentCommand]] = {
     "claude": _claude,
     "codex": _codex,
     "opencode": _opencode,
 }
+
+
+def agent_command(agent: str, connection: Connection, extra_args: list[str]) -> AgentCommand:
+    context = connection.context
+    if not context:
+        raise LuceboxError(f"{connection.url} does not say how long its context is")
+    if context < RECOMMENDED_CONTEXT:
+        warn(f"a context of {context} tokens is little for an agent: see --max-ctx")
+    api_key = connection.api_key or "none"  # Agents need a key even where the server does not.
+    command = AGENTS[agent](Endpoint(connection.url, api_key, connection.model, context))
+    command.argv.extend(extra_args)
+    return command

@@ -1,38 +1,54 @@
-"""A chat in the terminal. Answers go to stdout, and all else to stderr."""
+"""A chat in the terminal. Replies go to stdout, and all else to stderr."""
 
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
-from lucebox.bench.client import Client, Json, ServerError
+from lucebox.bench.connection import Connection, Json, ServerError
 from lucebox.console import console
+from lucebox.errors import LuceboxError
 
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not drive the terminal
+# These are removed, so that a model cannot send escape sequences to the terminal.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 HELP = "/clear starts afresh, Ctrl-C stops a reply, and Ctrl-D leaves."
 
 
-class Chatter(Client):
-    def chunks(self, messages: list[Json], effort: str | None) -> Iterator[Json]:
-        """With the server's own defaults, which a benchmark's requests override."""
-        fields: Json = dict.fromkeys(("max_tokens", "temperature", "chat_template_kwargs"))
-        fields |= {"reasoning_effort": effort, "stream_options": {"include_usage": True}}
-        with self._failures():
-            yield from self._stream("/v1/chat/completions", messages, 0, fields)
+class _ReplyPiece(NamedTuple):
+    reasoning: str | None = None
+    content: str | None = None
+    finish_reason: str | None = None
+    speed: str | None = None
 
 
-def converse(client: Chatter, effort: str | None) -> None:
+def chat(connection: Connection, text: str | None, effort: str | None) -> None:
+    """Answers `text` and any piped input once. With neither, it chats until the user leaves."""
+    piped = ""
+    if not sys.stdin.isatty():
+        piped = sys.stdin.buffer.read().decode(errors="replace").strip()
+    question = "\n\n".join(part for part in (text, piped) if part)
+    if question:
+        _run_turn(connection, [], question, effort)
+    elif sys.stdin.isatty():
+        _run_interactively(connection, effort)
+    else:
+        raise LuceboxError("there is nothing to ask: give a question, or use a terminal")
+
+
+def _run_interactively(connection: Connection, effort: str | None) -> None:
     with suppress(ImportError):
-        import readline  # noqa: F401  (gives input() editing and a history)
+        import readline  # noqa: F401  (The import gives input() line editing and a history.)
 
-    console.print(f"{client.model} on {client.url}. {HELP}", style="dim")
+    console.print(f"{connection.model} on {connection.url}. {HELP}", style="dim")
     messages: list[Json] = []
     while True:
         try:
-            if (text := input("\n> ").strip()) == "/clear":
+            text = input("\n> ").strip()
+            if text == "/clear":
                 messages = []
             elif text:
-                messages = answer(client, messages, text, effort)
+                messages = _run_turn(connection, messages, text, effort)
         except ServerError as error:
             console.print(str(error), style="red")
         except KeyboardInterrupt:
@@ -42,24 +58,57 @@ def converse(client: Chatter, effort: str | None) -> None:
             return
 
 
-def answer(client: Chatter, messages: list[Json], text: str, effort: str | None) -> list[Json]:
-    """Prints the reply as it comes. Returns the longer conversation."""
-    messages = [*messages, {"role": "user", "content": text.encode(errors="replace").decode()}]
-    reply, has_thought, usage, is_cut = "", False, Json(), False
-    for chunk in client.chunks(messages, effort):
-        usage = chunk.get("usage") or usage
-        for choice in chunk["choices"]:
-            is_cut |= choice.get("finish_reason") == "length"
-            if thought := choice["delta"].get("reasoning_content"):
-                console.print(CONTROL.sub("", thought), style="dim", end="")
-                has_thought = True
-            if piece := choice["delta"].get("content"):
-                if has_thought and not reply:
-                    console.print("\n")
-                print(CONTROL.sub("", piece) if sys.stdout.isatty() else piece, end="", flush=True)
-                reply += piece
+def _run_turn(
+    connection: Connection, history: list[Json], text: str, effort: str | None
+) -> list[Json]:
+    """Prints the reply as it streams in, and returns the history with this turn added."""
+    # Undecodable input arrives as lone surrogates, which UTF-8 cannot encode.
+    text = text.encode(errors="replace").decode()
+    messages = [*history, {"role": "user", "content": text}]
+    reply = ""
+    has_reasoning = False
+    finish_reason = None
+    speed = None
+    for piece in _stream_reply(connection, messages, effort):
+        finish_reason = piece.finish_reason or finish_reason
+        speed = piece.speed or speed
+        if piece.reasoning:
+            console.print(CONTROL_CHARACTERS.sub("", piece.reasoning), style="dim", end="")
+            has_reasoning = True
+        if piece.content:
+            if has_reasoning and not reply:
+                console.print("\n")
+            _print_content(piece.content)
+            reply += piece.content
     print(flush=True)
-    if timings := usage.get("timings"):
-        speed = f"{usage['completion_tokens']} tokens, {timings['decode_tokens_per_sec']} tokens/s"
-        console.print(speed + ", cut at the limit" * is_cut, style="dim")
+    if speed:
+        remark = ", cut at the limit" if finish_reason == "length" else ""
+        console.print(f"{speed}{remark}", style="dim")
     return [*messages, {"role": "assistant", "content": reply}]
+
+
+def _stream_reply(
+    connection: Connection, messages: list[Json], effort: str | None
+) -> Iterator[_ReplyPiece]:
+    body: Json = {"messages": messages, "stream_options": {"include_usage": True}}
+    if effort:
+        body["reasoning_effort"] = "none" if effort == "off" else effort
+    with connection.translate_errors():
+        for chunk in connection.stream("/v1/chat/completions", body):
+            for choice in chunk.get("choices") or ():
+                delta = choice.get("delta") or {}
+                yield _ReplyPiece(
+                    reasoning=delta.get("reasoning_content"),
+                    content=delta.get("content"),
+                    finish_reason=choice.get("finish_reason"),
+                )
+            usage = chunk.get("usage") or {}
+            if timings := usage.get("timings"):
+                rate = timings["decode_tokens_per_sec"]
+                yield _ReplyPiece(speed=f"{usage['completion_tokens']} tokens, {rate} tokens/s")
+
+
+def _print_content(text: str) -> None:
+    if sys.stdout.isatty():
+        text = CONTROL_CHARACTERS.sub("", text)
+    print(text, end="", flush=True)

@@ -1,1 +1,1 @@
-"""Looks after the machine: what it has, what to run on it, and how to run that best."""
+"""Probes the machine, chooses a model and settings for it, and tunes them."""

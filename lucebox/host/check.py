@@ -1,7 +1,7 @@
-"""Judges the facts. Only what stops the chosen runtime and device is a failure."""
+"""Checks the machine. Only a problem that stops the chosen runtime and device is a failure."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from lucebox.engine.cuda import usable_sm
 from lucebox.engine.gpus import GIB, Driver, GpuInfo, GpuInventory
@@ -11,28 +11,68 @@ from lucebox.host.facts import Facts
 from lucebox.settings import Process, Settings
 
 TOOLKIT_GUIDE = "https://docs.nvidia.com/datacenter/cloud-native/container-toolkit/"
-WIRE_TOOLKIT = "sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker"
+TOOLKIT_FIXES = {
+    "none": f"install it from {TOOLKIT_GUIDE}",
+    "installed-unwired": (
+        "sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker"
+    ),
+}
+RECOMMENDED_MEMORY = 15 * GIB  # Firmware keeps up to 1 GB of a 16 GB machine.
+RECOMMENDED_DISK = 25 * GIB
+RECOMMENDED_VRAM_GB = 22
 
-Status = Literal["ok", "warn", "fail"]
+FindingStatus = Literal["ok", "warn", "fail"]
 
 
 class Finding(NamedTuple):
-    status: Status
+    """The field names are the keys of `lucebox check --json`."""
+
+    status: FindingStatus
     subject: str
     text: str
     fix: str = ""
 
 
-def _finding(subject: str, text: str, fix: str | None, is_fatal: bool = False) -> Finding:
-    return Finding("ok" if not fix else "fail" if is_fatal else "warn", subject, text, fix or "")
+class CheckReport(NamedTuple):
+    facts: Facts
+    findings: list[Finding]
+
+    @property
+    def is_ok(self) -> bool:
+        return all(finding.status != "fail" for finding in self.findings)
+
+    def as_json(self) -> dict[str, Any]:
+        findings = [finding._asdict() for finding in self.findings]
+        return {"ok": self.is_ok, "findings": findings, "facts": self.facts.model_dump()}
+
+    def rows(self) -> Iterator[list[str]]:
+        for finding in self.findings:
+            yield [finding.status, finding.subject, finding.text]
+            if finding.fix:
+                yield ["", "", f"-> {finding.fix}"]
 
 
-def check(facts: Facts, settings: Settings) -> list[Finding]:
-    return [*_machine(facts, settings), *_gpus(facts, settings), *_runtime(facts, settings)]
+def check_host(facts: Facts, settings: Settings) -> CheckReport:
+    findings = [_check_cpu(facts), _check_memory(facts), _check_disk(facts, settings)]
+    if facts.wsl:
+        findings.append(_check_wsl(settings))
+    findings += _check_gpus(facts, settings)
+    findings.append(_check_docker(facts, settings))
+    if facts.docker and facts.gpus:
+        findings.append(_check_toolkit(facts, settings))
+    findings.append(_check_systemd(facts))
+    return CheckReport(facts, findings)
+
+
+def requested_gpu(settings: Settings) -> int | None:
+    """Returns the index of the GPU that the settings name, if they name one."""
+    if settings.placement.startswith("cuda:"):
+        return int(settings.placement.removeprefix("cuda:"))
+    return None
 
 
 def gpu_problem(facts: Facts, index: int) -> str | None:
-    """Why this GPU cannot be used, and what to do about it. `serve` goes by the same rules."""
+    """Returns why this GPU cannot be used, and the remedy. `serve` applies the same rules."""
     driver = Driver(facts.driver, facts.cuda)
     try:
         sm = usable_sm(GpuInventory(facts.gpus, driver), index)
@@ -46,58 +86,92 @@ def gpu_problem(facts: Facts, index: int) -> str | None:
     return None
 
 
-def _machine(facts: Facts, settings: Settings) -> Iterator[Finding]:
+def _check_cpu(facts: Facts) -> Finding:
     text = f"{facts.cpu}, {facts.cores} usable cores, {facts.kernels[0]} kernels"
-    is_slow = facts.kernels[0] == "portable"
-    yield _finding("cpu", text, "expect low speed; in a VM, pass the host's CPU through" * is_slow)
+    if facts.kernels[0] == "portable":
+        return Finding(
+            "warn", "cpu", text, "expect low speed; in a VM, pass the host's CPU through"
+        )
+    return Finding("ok", "cpu", text)
 
-    fix = "raise memory= in .wslconfig" if facts.wsl else "configure will pick a model that fits"
+
+def _check_memory(facts: Facts) -> Finding:
     text = f"{facts.memory / GIB:.1f} GB, {facts.free_memory / GIB:.1f} free"
-    # Firmware keeps up to 1 GB of a 16 GB machine.
-    yield _finding("memory", text, f"under 16 GB: {fix}" * (facts.memory < 15 * GIB))
+    if facts.memory >= RECOMMENDED_MEMORY:
+        return Finding("ok", "memory", text)
+    fix = "raise memory= in .wslconfig" if facts.wsl else "configure will pick a model that fits"
+    return Finding("warn", "memory", text, f"under 16 GB: {fix}")
 
+
+def _check_disk(facts: Facts, settings: Settings) -> Finding:
     text = f"{facts.free_disk / GIB:.0f} GB free for {settings.models}"
+    if facts.free_disk >= RECOMMENDED_DISK:
+        return Finding("ok", "disk", text)
     fix = "models take 7 to 25 GB: free some, or run `lucebox config set models FOLDER`"
-    yield _finding("disk", text, fix * (facts.free_disk < 25 * GIB))
-    if facts.wsl:
+    return Finding("warn", "disk", text, fix)
+
+
+def _check_wsl(settings: Settings) -> Finding:
+    if settings.models.is_relative_to("/mnt"):
         fix = "Windows drives are slow from here: keep models in your Linux home"
-        yield _finding("wsl", "yes", fix * settings.models.is_relative_to("/mnt"))
+        return Finding("warn", "wsl", "yes", fix)
+    return Finding("ok", "wsl", "yes")
 
 
-def _gpus(facts: Facts, settings: Settings) -> Iterator[Finding]:
-    chosen = int(settings.placement[5:]) if settings.placement.startswith("cuda:") else -1
-    for index, card in enumerate(facts.gpus):
-        text = f"{_described(card)}, driver {facts.driver or '?'}"
+def _check_gpus(facts: Facts, settings: Settings) -> Iterator[Finding]:
+    requested = requested_gpu(settings)
+    for index, gpu in enumerate(facts.gpus):
+        subject = f"gpu {index}"
+        text = f"{_describe_gpu(gpu)}, driver {facts.driver or '?'}"
         if problem := gpu_problem(facts, index):
-            yield _finding(f"gpu {index}", text, problem, index == chosen)
+            yield Finding("fail" if index == requested else "warn", subject, text, problem)
+        elif gpu.gigabytes and gpu.gigabytes < RECOMMENDED_VRAM_GB:
+            fix = f"under {RECOMMENDED_VRAM_GB} GB: configure will pick a smaller model or context"
+            yield Finding("warn", subject, text, fix)
         else:
-            fix = "under 22 GB: configure will pick a smaller model or context"
-            yield _finding(f"gpu {index}", text, fix * ((card.gigabytes or 22) < 22))
-    if chosen >= len(facts.gpus):
-        yield _finding(f"gpu {chosen}", "not found", gpu_problem(facts, chosen), True)
+            yield Finding("ok", subject, text)
+
+    if requested is not None and requested >= len(facts.gpus):
+        if problem := gpu_problem(facts, requested):
+            yield Finding("fail", f"gpu {requested}", "not found", problem)
+        else:
+            # A prebuilt back end may still reach a GPU that could not be listed.
+            yield Finding("ok", f"gpu {requested}", "not found")
     elif not facts.gpus:
-        yield _finding("gpu", "none, so the CPU will serve", None)
+        yield Finding("ok", "gpu", "none, so the CPU will serve")
 
 
-def _described(card: GpuInfo) -> str:
-    memory = f"{card.gigabytes or '?'} GB{' shared with the CPU' if card.unified else ''}"
-    return f"{card.name}, {memory}, sm_{card.sm or '?'}"
+def _describe_gpu(gpu: GpuInfo) -> str:
+    memory = f"{gpu.gigabytes or '?'} GB"
+    if gpu.unified:
+        memory += " shared with the CPU"
+    return f"{gpu.name}, {memory}, sm_{gpu.sm or '?'}"
 
 
-def _runtime(facts: Facts, settings: Settings) -> Iterator[Finding]:
-    in_docker = settings.runtime == "docker"
+def _check_docker(facts: Facts, settings: Settings) -> Finding:
+    if facts.docker:
+        return Finding("ok", "docker", facts.docker)
+    if settings.runtime != "docker":
+        return Finding("ok", "docker", "not reachable, and not needed")
     fix = "install and start Docker, then `sudo usermod -aG docker $USER` and log in again"
-    text = facts.docker or ("not reachable" if in_docker else "not reachable, and not needed")
-    yield _finding("docker", text, fix * (in_docker and not facts.docker), True)
-    if facts.docker and facts.gpus:
-        fixes = {"none": f"install it from {TOOLKIT_GUIDE}", "installed-unwired": WIRE_TOOLKIT}
-        is_fatal = in_docker and settings.placement.startswith("cuda") and facts.toolkit == "none"
-        yield _finding("nvidia toolkit", facts.toolkit, fixes.get(facts.toolkit), is_fatal)
+    return Finding("fail", "docker", "not reachable", fix)
 
-    how = (
-        "set systemd=true under [boot] in /etc/wsl.conf"
-        if facts.wsl
-        else "log in directly or by ssh"
-    )
-    fix = f"{how}, or run `lucebox serve` under tmux or your own supervisor"
-    yield _finding("user systemd", "yes" if facts.systemd else "no", fix * (not facts.systemd))
+
+def _check_toolkit(facts: Facts, settings: Settings) -> Finding:
+    fix = TOOLKIT_FIXES.get(facts.toolkit)
+    if not fix:
+        return Finding("ok", "nvidia toolkit", facts.toolkit)
+    is_needed = settings.runtime == "docker" and requested_gpu(settings) is not None
+    is_fatal = is_needed and facts.toolkit == "none"
+    return Finding("fail" if is_fatal else "warn", "nvidia toolkit", facts.toolkit, fix)
+
+
+def _check_systemd(facts: Facts) -> Finding:
+    if facts.systemd:
+        return Finding("ok", "user systemd", "yes")
+    if facts.wsl:
+        remedy = "set systemd=true under [boot] in /etc/wsl.conf"
+    else:
+        remedy = "log in directly or by ssh"
+    fix = f"{remedy}, or run `lucebox serve` under tmux or your own supervisor"
+    return Finding("warn", "user systemd", "no", fix)

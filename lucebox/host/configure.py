@@ -1,33 +1,43 @@
-"""Writes config.toml: all of it for a machine, or one setting."""
+"""Writes config.toml: the whole file for a machine, or one setting."""
 
 import shutil
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
+from lucebox.console import warn
 from lucebox.engine.gpus import GIB
 from lucebox.errors import LuceboxError
 from lucebox.host.facts import probe
-from lucebox.host.planner import Choice, choose
+from lucebox.host.planner import Choices, choose_settings
 from lucebox.settings import Process, Settings, config_path
 from lucebox.settings.config_file import ConfigFile, Entry, autotune_record, fitted_record
+from lucebox.settings.environment import variable_for
 from lucebox.settings.load import validated
 
-CHECKPOINTS = ("model", "draft")
-MAY_GIVE_WAY = ("device", "max_ctx")  # at a later start, unless the user asked for them
+CHECKPOINT_SETTINGS = ("model", "draft")
+# A later start may override these if the machine has changed, unless the user set them.
+ADJUSTABLE_SETTINGS = ("device", "max_ctx")
 
 
-def configure(wishes: Settings, overwrite: bool) -> tuple[dict[str, Choice], Path | None]:
-    """Returns the choices, and the backup of the file that they replaced."""
+class WrittenConfig(NamedTuple):
+    choices: Choices
+    backup: Path | None  # the copy of the file that was replaced
+
+
+def write_config(requested: Settings, overwrite: bool) -> WrittenConfig:
     path = config_path()
     if path.exists() and not overwrite:
         raise LuceboxError(f"{path} exists: add --overwrite to replace it and keep a backup")
-    facts = probe(wishes.models)
-    choices = choose(facts, wishes)
+    facts = probe(requested.models)
+    choices = choose_settings(facts, requested)
     values = {name: choice.value for name, choice in choices.items()}
-    values |= {name: _from_anywhere(values[name]) for name in CHECKPOINTS if values[name]}
+    for name in CHECKPOINT_SETTINGS:
+        if values[name]:
+            values[name] = _absolute_if_local(values[name])
     if Process().in_image:
         values["runtime"] = "docker"
-    fitted = {name: values[name] for name in MAY_GIVE_WAY if choices[name].is_ours}
+    fitted = {name: values[name] for name in ADJUSTABLE_SETTINGS if not choices[name].is_requested}
     host = {
         "cpu": facts.cpu,
         "cores": facts.cores,
@@ -43,26 +53,35 @@ def configure(wishes: Settings, overwrite: bool) -> tuple[dict[str, Choice], Pat
         {"host": host, "autotune": autotune_record("heuristic")},
         {name: choice.reason for name, choice in choices.items()},
     )
-    return choices, backup
+    return WrittenConfig(choices, backup)
 
 
 def set_setting(name: str, text: str) -> None:
-    """Empty text removes it. Other settings are not checked, so faults can be mended one by one."""
+    """Empty text removes the setting. The others go unchecked, so each can be mended in turn."""
     value = validated({name: Entry(text, name)}).plain(name) if text else None
-    if value and name in CHECKPOINTS:
-        value = _from_anywhere(value)
+    if value and name in CHECKPOINT_SETTINGS:
+        value = _absolute_if_local(value)
     ConfigFile(config_path()).save({name: value})
+    if name == "model":
+        warn("the context, types and drafter were fitted to the old model: see `lucebox configure`")
+    if found := variable_for(name):
+        variable, _ = found
+        warn(f"{variable} is set, and beats config.toml")
 
 
-def _from_anywhere(model: str) -> str:
-    """The service does not start in this folder."""
-    places = (Path(model), Path(model.rpartition(":")[0] or model))
-    return str(Path(model).absolute()) if any(place.exists() for place in places) else model
+def _absolute_if_local(model: str) -> str:
+    """The service starts in another folder, where a relative path would not be found."""
+    without_quant = model.rpartition(":")[0] or model
+    if Path(model).exists() or Path(without_quant).exists():
+        return str(Path(model).absolute())
+    return model
 
 
 def _back_up(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
+    candidates = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
     try:
-        return Path(shutil.copy2(path, next(name for name in names if not name.exists())))
+        backup = next(candidate for candidate in candidates if not candidate.exists())
+        shutil.copy2(path, backup)
     except OSError as error:
         raise LuceboxError(f"cannot back up {path}: {error.strerror}") from None
+    return backup

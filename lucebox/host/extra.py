@@ -12,13 +12,13 @@ def wants_cuda_extra() -> bool:
     gpus = find_gpus()
     compilers = find_compilers() if gpus.cards else []
     for index in range(len(gpus.cards)):
-        with suppress(EngineError):  # no compiler would make this card serve
+        with suppress(EngineError):  # No compiler would make this GPU usable.
             if needs_extra(compilers, usable_sm(gpus, index), gpus.driver):
                 return True
     return False
 
 
 if __name__ == "__main__":
-    with suppress(LuceboxError):  # the command that follows reports it
+    with suppress(LuceboxError):  # The command that follows reports the error.
         if wants_cuda_extra():
             print("cuda")

@@ -1,4 +1,4 @@
-"""What this machine has."""
+"""Probes this machine's hardware and services."""
 
 import platform
 import re
@@ -14,7 +14,7 @@ from lucebox import machine
 from lucebox.engine import kernel_sets
 from lucebox.engine.gpus import GIB, GpuInfo, find_gpus
 from lucebox.engine.nvcc import Nvcc, find_compilers
-from lucebox.host.scripts import probed_facts
+from lucebox.host.scripts import run_facts_script
 from lucebox.settings import Process
 from lucebox.settings.environment import StatedFacts
 
@@ -22,6 +22,8 @@ Toolkit = Literal["runtime", "cdi", "installed-unwired", "none"]
 
 
 class Facts(BaseModel):
+    """The field names are the keys in `check --json` and in a benchmark snapshot's `host`."""
+
     cpu: str
     kernels: list[str]
     cores: int
@@ -30,16 +32,18 @@ class Facts(BaseModel):
     free_disk: int
     gpus: list[GpuInfo] = []
     driver: str | None = None
-    cuda: int | None = None  # the newest major version that the driver runs
-    compilers: list[Nvcc] = Field([], exclude=True)  # their paths do not belong in a snapshot
-    has_cuda_library: bool = False  # that is built already, and so needs no compiler
+    cuda: int | None = None  # the newest major version of CUDA that the driver runs
+    compilers: list[Nvcc] = Field([], exclude=True)  # Local paths do not belong in a snapshot.
+    has_cuda_library: bool = False  # A prebuilt CUDA back end needs no compiler.
     wsl: bool = False
     systemd: bool = False
-    docker: str | None = None  # the engine's version
-    toolkit: Toolkit = "none"  # NVIDIA's, for containers
+    docker: str | None = None  # the version of Docker's engine
+    toolkit: Toolkit = "none"  # the state of NVIDIA's container toolkit
 
 
-class _Stated(StatedFacts):
+class _ReportedFacts(StatedFacts):
+    """These facts come from facts.sh, or from LUCEBOX_HOST_ variables, which take precedence."""
+
     nproc: PositiveInt | None = None
     ram_gb: PositiveFloat | None = None
     is_wsl: bool = False
@@ -51,23 +55,26 @@ class _Stated(StatedFacts):
 
 def probe(models: Path) -> Facts:
     process = Process()
-    stated = _Stated.read(**({} if process.in_image else probed_facts()))
-    cards, driver = find_gpus()
+    # In a container, the launcher has run the script on the host and passed its output along.
+    probed = {} if process.in_image else run_facts_script()
+    stated = _ReportedFacts.read(**probed)
+    gpus, driver = find_gpus()
     memory = int(stated.ram_gb * GIB) if stated.ram_gb else psutil.virtual_memory().total
     free_memory = min(memory, machine.available_memory())
-    shared = {"memory": memory, "free": free_memory}
+    system_memory = {"memory": memory, "free": free_memory}
     cores = machine.usable_cores()
+    existing_folder = next(folder for folder in (models, *models.parents) if folder.exists())
     return Facts(
         cpu=_cpu_name(),
-        kernels=kernel_sets()[:-1],  # less the reference
+        kernels=kernel_sets()[:-1],  # The last set is the reference, which is only for tests.
         cores=min(cores, stated.nproc or cores),
         memory=memory,
         free_memory=free_memory,
-        free_disk=shutil.disk_usage(next(p for p in (models, *models.parents) if p.exists())).free,
-        gpus=[card.model_copy(update=shared) if card.unified else card for card in cards],
+        free_disk=shutil.disk_usage(existing_folder).free,
+        gpus=[gpu.model_copy(update=system_memory) if gpu.unified else gpu for gpu in gpus],
         driver=driver.version,
         cuda=driver.cuda,
-        compilers=find_compilers() if cards else [],
+        compilers=find_compilers() if gpus else [],
         has_cuda_library=bool(process.cuda_library),
         wsl=stated.is_wsl,
         systemd=stated.has_systemd,

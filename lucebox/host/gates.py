@@ -1,42 +1,46 @@
-"""What faster settings must still get right."""
+"""The correctness gates that faster settings must pass before `profile` saves them."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lucebox.bench.client import Client
-from lucebox.bench.snapshot import Outcome, run_suite
-from lucebox.bench.suites import Setup
+from lucebox.bench.snapshot import SuiteResult, run_suite
+from lucebox.bench.suites import SuiteConfig
 
-LONG_CONTEXT = "capability-long"
+LONG_CONTEXT_GATE = "capability-long"
 
 
 class Gate(NamedTuple):
     suite: str
-    pass_mark: float  # the share of cases; at 0, the suite only has to finish
-    options: dict[str, Any]
+    min_pass_rate: float = 0  # At 0, the suite only has to finish.
+    options: dict[str, Any] = {}  # These override the fields of `SuiteConfig`.
 
-    def run(self, client: Client) -> Outcome:
-        return run_suite(self.suite, replace(Setup(client, runs=1), **self.options))
+    def run(self, client: Client) -> SuiteResult:
+        return run_suite(self.suite, replace(SuiteConfig(client, runs=1), **self.options))
 
-    def is_passed(self, outcome: Outcome) -> bool:
-        marked = (measure for measure in outcome.measures if measure.unit == "passed")
-        return not outcome.error and all(measure.mean >= self.pass_mark for measure in marked)
+    def accepts(self, result: SuiteResult) -> bool:
+        if result.error:
+            return False
+        pass_rates = [each.mean for each in result.measures if each.unit == "passed"]
+        return all(rate >= self.min_pass_rate for rate in pass_rates)
 
 
-_FIRST = {
-    "capability": Gate("quiz", 0.8, {}),
-    "agentic-tools": Gate("tools", 1, {}),
-    "agentic-session": Gate("session", 1, {"turns": 6}),
-    "http-frontiers": Gate("frontiers", 0, {"lengths": (512, 2048)}),
+_LEVEL_1 = {
+    "capability": Gate("quiz", min_pass_rate=0.8),
+    "agentic-tools": Gate("tools", min_pass_rate=1),
+    "agentic-session": Gate("session", min_pass_rate=1, options={"turns": 6}),
+    "http-frontiers": Gate("frontiers", options={"lengths": (512, 2048)}),
 }
-_SECOND = _FIRST | {
-    "reasoning": Gate("reasoning", 0, {}),
-    LONG_CONTEXT: Gate("needles", 1, {"lengths": (2048, 8192)}),
-    "http-frontiers": Gate("frontiers", 0, {"lengths": (2048, 4096, 8192, 16384), "runs": 3}),
+# Level 2 adds long contexts, as it also tries the settings that lose precision.
+_LEVEL_2 = _LEVEL_1 | {
+    "reasoning": Gate("reasoning"),
+    LONG_CONTEXT_GATE: Gate("needles", min_pass_rate=1, options={"lengths": (2048, 8192)}),
+    "http-frontiers": Gate("frontiers", options={"lengths": (2048, 4096, 8192, 16384), "runs": 3}),
 }
-_THIRD = _SECOND | {
-    "agentic-tools": Gate("tools", 1, {"runs": 5}),
-    "agentic-session": Gate("session", 1, {"turns": 8, "runs": 2}),
-    "http-frontiers": Gate("frontiers", 0, {"lengths": (512, 2048, 4096, 8192), "runs": 3}),
+# Level 3 asks for more tool calls than level 2, but its timed prompts end at 8192 tokens.
+_LEVEL_3 = _LEVEL_2 | {
+    "agentic-tools": Gate("tools", min_pass_rate=1, options={"runs": 5}),
+    "agentic-session": Gate("session", min_pass_rate=1, options={"turns": 8, "runs": 2}),
+    "http-frontiers": Gate("frontiers", options={"lengths": (512, 2048, 4096, 8192), "runs": 3}),
 }
-GATES = {1: _FIRST, 2: _SECOND, 3: _THIRD}
+GATES_BY_LEVEL = {1: _LEVEL_1, 2: _LEVEL_2, 3: _LEVEL_3}

@@ -1,143 +1,108 @@
-"""The settings that `profile` sweeps, one row each, and how each is timed."""
+"""The settings that `profile` sweeps: the values to try, and the workload that times them."""
 
-import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lucebox.bench.client import Client, Json, ServerError
-from lucebox.bench.measure import Measure
-from lucebox.bench.suites import Setup
+from lucebox.bench.connection import Json
 from lucebox.engine import PAGE_TOKENS
+from lucebox.host import workloads
 
-PROMPTS = 5
-REPLY_TOKENS = 256
-SHORTEST_REPLY = 50
-PREFILL_TOKENS = 1100  # more than the largest chunk that is tried
-CONVERSATIONS = 4
-CELL_SECONDS = 240
-HOPELESS = 0.7  # of the rate to beat; such a cell is not measured further
-CONTEXTS = (32768, 65536, 98304, 114688, 131072)
-
-Workload = Callable[[Setup, int], float]  # tokens a second, on one prompt
+CONTEXTS = (131072, 114688, 98304, 65536, 32768)
+NEARLY_FASTEST = 0.85  # A preferred value wins if it reaches this share of the best rate.
 
 
-def decode(setup: Setup, index: int) -> float:
-    answer = setup.client.ask(setup.prose.story_prompt(0, index), REPLY_TOKENS, ignore_eos=True)
-    if answer.tokens < SHORTEST_REPLY:
-        raise ServerError(f"a reply had only {answer.tokens} tokens")
-    return answer.decode_rate
-
-
-def prefill(setup: Setup, index: int) -> float:
-    answer = setup.client.ask(setup.prose.story_prompt(setup.fitting_lengths()[0], index), 1)
-    return answer.prompt_tokens / answer.first_seconds
-
-
-def long_prefill(setup: Setup, index: int) -> float:
-    """No longer than the long-context gate's prompts, so that it tries whatever gains here."""
-    return prefill(replace(setup, lengths=(4096,)), index)
-
-
-def deep_decode(setup: Setup, index: int) -> float:
-    log = _log(replace(setup, lengths=(4096,)), 0)
-    return setup.client.ask(f"{log}\n\nWrite story {index}.", 64, ignore_eos=True).decode_rate
-
-
-def rewrite(setup: Setup, index: int) -> float:
-    """As when an agent edits a file."""
-    prompt = f"Copy this text exactly:\n\n{' '.join(setup.prose.of_length(160, index))}"
-    return setup.client.ask(prompt, 96, ignore_eos=True).decode_rate
-
-
-def revisit(setup: Setup, index: int) -> float:
-    """The prompt rate of conversations that take turns, once each has had one."""
-    logs = [_log(setup, seed) for seed in range(CONVERSATIONS)]
-    answers = [setup.client.ask(f"{log} Turn {index}.", 1) for log in logs * (1 if index else 2)]
-    last = answers[-CONVERSATIONS:]
-    return sum(a.prompt_tokens for a in last) / sum(a.first_seconds for a in last)
-
-
-def _log(setup: Setup, seed: int) -> str:
-    return " ".join(setup.prose.of_length(setup.fitting_lengths()[0], seed))
-
-
-def timed(workload: Workload, client: Client, to_beat: Measure | None = None) -> Measure:
-    setup, deadline = Setup(client, lengths=(PREFILL_TOKENS,)), time.monotonic() + CELL_SECONDS
-    rates: list[float] = []
-    while len(rates) < PROMPTS and (len(rates) < 2 or time.monotonic() < deadline):
-        rates.append(workload(setup, len(rates)))
-        if to_beat and max(rates) < HOPELESS * to_beat.mean:
-            break
-    return Measure(metric=workload.__name__, case="", unit="tokens/s", samples=rates)
-
-
-class Situation(NamedTuple):
-    props: Json  # at the present settings
+class SweepContext(NamedTuple):
+    props: Json  # the server's /props with the current settings
     cores: int
     level: int
     has_scorer: bool = False
 
+    @property
+    def allows_lossy(self) -> bool:
+        """Only the levels with a long-context gate may trade precision or context for speed."""
+        return self.level > 1
+
 
 class Knob(NamedTuple):
     setting: str
-    in_props: str  # where /props has its present value
-    values: Callable[[Situation], list[Any]]
-    workload: Workload
-    # If set, the values are in order of preference, and the first with this share of the best
-    # rate wins. Otherwise the fastest does.
-    enough: float | None = None
+    props_path: str  # where /props has the setting's current value
+    candidates: Callable[[SweepContext], list[Any]]  # in order of preference
+    workload: workloads.Workload
+    # The current value, or else the first candidate, with this share of the best rate wins.
+    min_rate_share: float = 1
 
     @property
-    def held(self) -> dict[str, str]:
-        """What speculation gains varies by reply, which would drown any other difference."""
-        return {} if self.workload is rewrite else {"speculation": "off"}
+    def fixed_settings(self) -> dict[str, str]:
+        """Speculation is off unless it is being timed, as its speed-up varies too much by reply."""
+        return {} if self.workload is workloads.rewrite else {"speculation": "off"}
 
-    def present(self, situation: Situation) -> Any:
-        section, key = self.in_props.split(".")
-        return situation.props[section][key]
+    def current_value(self, context: SweepContext) -> Any:
+        section, key = self.props_path.split(".")
+        return context.props[section][key]
 
 
-def _threads(now: Situation) -> list[int]:
-    """Decoding is bound by memory, so fewer threads than cores can be faster."""
-    counts = {now.cores, now.cores - 1, now.cores * 3 // 4, now.cores // 2}
+def _thread_counts(context: SweepContext) -> list[int]:
+    """Decoding is bound by memory bandwidth, so fewer threads than cores can be faster."""
+    cores = context.cores
+    counts = {cores, cores - 1, cores * 3 // 4, cores // 2}
     return sorted(counts - {0}, reverse=True)
 
 
-def _contexts(now: Situation) -> list[int]:
-    present = now.props["default_generation_settings"]["n_ctx"]
-    return [size for size in reversed(CONTEXTS) if size < present and now.level > 1]
+def _chunk_sizes(_context: SweepContext) -> list[int]:
+    return [128, 256, 512, 1024]
 
 
-def _draft_budgets(now: Situation) -> list[int]:
-    return [8, 16, 22, 32] if now.props["speculative"]["enabled"] else []
+def _draft_budgets(context: SweepContext) -> list[int]:
+    return [8, 16, 22, 32] if context.props["speculative"]["enabled"] else []
 
 
-def _cache_sizes(now: Situation) -> list[int]:
-    """More can only help, so it is tried only where the workload would not fit as it is."""
-    cache = now.props["prefix_cache"]
-    is_tight = 0 < cache["capacity"] * PAGE_TOKENS < 2 * CONVERSATIONS * PREFILL_TOKENS
+def _prefix_cache_budgets(context: SweepContext) -> list[int]:
+    """A larger budget can only help, so it is tried only if the workload barely fits."""
+    cache = context.props["prefix_cache"]
+    workload_tokens = workloads.CONVERSATIONS * workloads.PREFILL_TOKENS
+    is_tight = 0 < cache["capacity"] * PAGE_TOKENS < 2 * workload_tokens
     return [4 * cache["budget_bytes"]] if is_tight else []
 
 
-def _cache_types(now: Situation) -> list[str]:
-    """These change the output, and only the higher levels have a gate for long contexts."""
-    return ["f16", "q8_0", "q4_0", "tq3_0"] if now.level > 1 else []
+def _kv_types(context: SweepContext) -> list[str]:
+    return ["f16", "q8_0", "q4_0", "tq3_0"] if context.allows_lossy else []
 
 
-def _compression_modes(now: Situation) -> list[str]:
-    """Lossy too. Naming a scorer is the user's consent to try it."""
-    is_open = now.has_scorer and now.level > 1 and now.props["pflash"]["mode"] != "always"
-    return ["auto", "always"] if is_open else []
+def _shorter_contexts(context: SweepContext) -> list[int]:
+    if not context.allows_lossy:
+        return []
+    current = context.props["default_generation_settings"]["n_ctx"]
+    return [size for size in CONTEXTS if size < current]
+
+
+def _compression_modes(context: SweepContext) -> list[str]:
+    """Compression is lossy, so it is tried only for a user who has named a scorer."""
+    if not context.has_scorer or not context.allows_lossy:
+        return []
+    return [] if context.props["pflash"]["mode"] == "always" else ["auto", "always"]
 
 
 KNOBS = [
-    Knob("threads", "runtime.threads", _threads, decode),
-    Knob("chunk", "runtime.chunk", lambda _: [128, 256, 512, 1024], prefill),
-    Knob("ddtree_budget", "speculative.ddtree_budget", _draft_budgets, rewrite),
-    Knob("prefix_cache_budget", "prefix_cache.budget_bytes", _cache_sizes, revisit),
-    Knob("cache_type_k", "runtime.kv_cache_k", _cache_types, deep_decode),
-    Knob("cache_type_v", "runtime.kv_cache_v", _cache_types, deep_decode),
-    Knob("max_ctx", "default_generation_settings.n_ctx", _contexts, decode, enough=0.85),
-    Knob("prefill_compression", "pflash.mode", _compression_modes, long_prefill, enough=0.85),
+    Knob("threads", "runtime.threads", _thread_counts, workloads.decode),
+    Knob("chunk", "runtime.chunk", _chunk_sizes, workloads.prefill),
+    Knob("ddtree_budget", "speculative.ddtree_budget", _draft_budgets, workloads.rewrite),
+    Knob(
+        "prefix_cache_budget", "prefix_cache.budget_bytes", _prefix_cache_budgets, workloads.revisit
+    ),
+    Knob("cache_type_k", "runtime.kv_cache_k", _kv_types, workloads.deep_decode),
+    Knob("cache_type_v", "runtime.kv_cache_v", _kv_types, workloads.deep_decode),
+    Knob(
+        "max_ctx",
+        "default_generation_settings.n_ctx",
+        _shorter_contexts,
+        workloads.decode,
+        NEARLY_FASTEST,
+    ),
+    Knob(
+        "prefill_compression",
+        "pflash.mode",
+        _compression_modes,
+        workloads.long_prefill,
+        NEARLY_FASTEST,
+    ),
 ]

@@ -1,4 +1,4 @@
-"""Chooses settings for a machine by computing what fits, and says why."""
+"""Chooses settings for a machine by computing what fits, and gives the reason for each."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,8 +8,8 @@ from lucebox.console import warn
 from lucebox.engine import KvType
 from lucebox.engine.gpus import GIB
 from lucebox.errors import LuceboxError
-from lucebox.host.catalogue import CATALOGUE, LISTINGS, Listing, catalogue_for
-from lucebox.host.check import gpu_problem
+from lucebox.host.catalogue import CATALOGUE, KnownModel, catalogue_for, find_known_model
+from lucebox.host.check import gpu_problem, requested_gpu
 from lucebox.host.facts import Facts
 from lucebox.loader.placement import UNIFIED_SHARE
 from lucebox.loader.plan import USEFUL_CONTEXT, MemoryPlan, TooBigError, make_plan
@@ -17,23 +17,32 @@ from lucebox.loader.sources import graph_for
 from lucebox.models import ModelGraph
 from lucebox.settings import Settings
 
-HEADROOM = 0.9  # less may be free at the next start
-CUDA_BYTES = 600_000_000  # the driver's context, and what may be less free at the next start
-WSL_BYTES = GIB  # Windows takes video memory as it likes, and reports it late
-UNKNOWN_VRAM = 8 * GIB
+CPU_MEMORY_SHARE = 0.9  # Less memory may be free at the next start.
+CUDA_RESERVE = 600_000_000  # This covers the driver's context, and some variation between starts.
+WSL_RESERVE = GIB  # Windows takes video memory at any time, and reports it late.
+ASSUMED_VRAM = 8 * GIB  # A GPU whose size is unknown is planned with this.
 CONTEXT_STEP = 4096
+
+# Agents need a long context, and a GPU prefills one in reasonable time.
+GPU_TARGET_CONTEXT = 98304
+WSL_TARGET_CONTEXT = 65536
+LARGE_GPU_TARGET_CONTEXT = 131072
+LARGE_GPU_GB = 32
 
 
 class Choice(NamedTuple):
     value: Any
     reason: str
-    is_ours: bool = True  # and not the user's wish
+    is_requested: bool = False  # by the user, through a flag, a variable or config.toml
 
 
-class Placement(NamedTuple):
+Choices = dict[str, Choice]  # by the setting's name
+
+
+class DeviceBudget(NamedTuple):
     device: Choice
     memory: int
-    useful: int = USEFUL_CONTEXT  # a context that is worth a coarser cache
+    target_context: int = USEFUL_CONTEXT  # The plan quantises further to reach this.
 
     @property
     def on_gpu(self) -> bool:
@@ -44,165 +53,214 @@ class Candidate(NamedTuple):
     model: Choice
     model_graph: ModelGraph
     settings: Settings
-    least_context: int = 0  # with less, the next candidate is the better one
-    unplanned_bytes: int = 0  # of weights, beyond what the design shows
+    min_context: int = 0  # If less fits, the next candidate is the better one.
+    unplanned_bytes: int = 0  # The file has these bytes of weights beyond the graph's estimate.
 
 
-def choose(facts: Facts, wishes: Settings) -> dict[str, Choice]:
-    """What `wishes` sets is kept, and the rest is chosen around it."""
-    refusals: list[TooBigError] = []
-    fits = filter(None, (_best_fit(p, wishes, refusals) for p in _placements(facts, wishes)))
-    if not (chosen := next(fits, None)):
-        raise refusals[-1]
-    smallest = CATALOGUE[-1].model
-    if chosen["model"].value == smallest and not wishes.model:
-        # A GPU that is too small for more must not give less than the CPU would.
-        chosen = next((fit for fit in fits if fit["model"].value != smallest), chosen)
+def choose_settings(facts: Facts, requested: Settings) -> Choices:
+    """Keeps the settings that the user gave, and chooses the others around them."""
+    errors: list[TooBigError] = []
+    smallest_model = CATALOGUE[-1].model
+    chosen = None
+    for budget in _device_budgets(facts, requested):
+        fit = _best_fit(budget, requested, errors)
+        if not fit:
+            continue
+        if requested.model or fit["model"].value != smallest_model:
+            chosen = fit
+            break
+        # A GPU that holds only the smallest model is used only if the CPU can do no better.
+        chosen = chosen or fit
+    if not chosen:
+        raise errors[-1]
     chosen["threads"] = Choice(facts.cores, "one for each usable physical core")
-    return chosen | _asked_for(wishes)
+    return chosen | _requested_choices(requested)
 
 
 def _best_fit(
-    placement: Placement, wishes: Settings, refusals: list[TooBigError]
-) -> dict[str, Choice] | None:
-    """Takes the first candidate that fits there, and notes in `refusals` why others do not."""
-    for candidate in _candidates(wishes, placement):
-        model_graph, memory = candidate.model_graph, placement.memory - candidate.unplanned_bytes
+    budget: DeviceBudget, requested: Settings, errors: list[TooBigError]
+) -> Choices | None:
+    """Takes the first candidate that fits, and adds to `errors` why earlier ones do not."""
+    for candidate in _candidates(requested, budget):
+        model_graph = candidate.model_graph
+        memory = budget.memory - candidate.unplanned_bytes
         try:
             plan = make_plan(
-                model_graph, candidate.settings, memory, placement.useful, placement.on_gpu
+                model_graph, candidate.settings, memory, budget.target_context, budget.on_gpu
             )
         except TooBigError as error:
-            refusals.append(error)
+            errors.append(error)
             continue
-        needed = min(model_graph.config.max_position_embeddings, candidate.least_context)
-        if wishes.max_ctx or plan.limits.context >= needed:
-            chosen = {"device": placement.device, "model": candidate.model}
-            return chosen | _explained(plan, candidate, placement)
+        min_context = min(model_graph.config.max_position_embeddings, candidate.min_context)
+        if requested.max_ctx or plan.limits.context >= min_context:
+            key_type, value_type = plan.limits.kv_types
+            return {
+                "device": budget.device,
+                "model": candidate.model,
+                "quant": _quant_choice(plan, candidate, budget),
+                "max_ctx": _context_choice(plan, candidate, budget),
+                "cache_type_k": _kv_type_choice(key_type),
+                "cache_type_v": _kv_type_choice(value_type),
+                "draft": _draft_choice(candidate),
+            }
     return None
 
 
-def _placements(facts: Facts, wishes: Settings) -> Iterator[Placement]:
-    def room(index: int) -> int:
-        card = facts.gpus[index]
-        free = card.room if card.memory else UNKNOWN_VRAM
-        if card.unified:
-            free = int(free * UNIFIED_SHARE)
-        return free - CUDA_BYTES - (WSL_BYTES if facts.wsl else 0)
-
-    def on_gpu(index: int, reason: str) -> Placement:
-        """A GPU fills a long context in good time, and agents need one."""
-        is_large = (facts.gpus[index].gigabytes or 0) >= 32
-        useful = 131072 if is_large else 65536 if facts.wsl else 98304
-        return Placement(Choice(f"cuda:{index}", reason), room(index), useful)
-
-    def problem(index: int) -> str | None:
-        lacks_toolkit = wishes.runtime == "docker" and facts.toolkit == "none"
-        fallback = "Docker has no NVIDIA toolkit: see `lucebox check`" if lacks_toolkit else None
-        return gpu_problem(facts, index) or fallback
-
-    if wishes.placement.startswith("cuda:"):
-        if found := problem(index := int(wishes.placement[5:])):
-            raise LuceboxError(f"cannot use {wishes.placement}: {found}")
-        yield on_gpu(index, "")
+def _device_budgets(facts: Facts, requested: Settings) -> Iterator[DeviceBudget]:
+    """Yields the devices to try, in order. The CPU is no fallback for a GPU that the user named."""
+    index = requested_gpu(requested)
+    if index is not None:
+        if problem := _gpu_problem(facts, requested, index):
+            raise LuceboxError(f"cannot use {requested.placement}: {problem}")
+        yield _gpu_budget(facts, index, reason="")
         return
-    if wishes.placement == "cpu" or not facts.gpus:
-        reason = "there is no NVIDIA GPU"
-    elif usable := [index for index in range(len(facts.gpus)) if not problem(index)]:
-        best = max(usable, key=room)
-        yield on_gpu(best, f"{facts.gpus[best].name} has the most free video memory")
-        reason = "the model does not fit on the GPU"
+
+    if requested.placement == "cpu" or not facts.gpus:
+        yield _cpu_budget(facts, "there is no NVIDIA GPU")
+        return
+    usable = [i for i in range(len(facts.gpus)) if not _gpu_problem(facts, requested, i)]
+    if usable:
+        best = max(usable, key=lambda index: _gpu_memory(facts, index))
+        yield _gpu_budget(facts, best, f"{facts.gpus[best].name} has the most free video memory")
+        yield _cpu_budget(facts, "the model does not fit on the GPU")
     else:
-        warn(f"cannot use cuda:0: {problem(0)}. Then run `lucebox configure --overwrite`")
-        reason = "the GPU cannot be used: see `lucebox check`"
-    yield Placement(Choice("cpu", reason), int(facts.free_memory * HEADROOM))
+        problem = _gpu_problem(facts, requested, 0)
+        warn(f"cannot use cuda:0: {problem}. Then run `lucebox configure --overwrite`")
+        yield _cpu_budget(facts, "the GPU cannot be used: see `lucebox check`")
 
 
-def _candidates(wishes: Settings, placement: Placement) -> Iterator[Candidate]:
-    if wishes.model:
-        model = Choice(wishes.model, "")
-        if listing := next((x for x in LISTINGS if x.model == wishes.model), None):
-            yield from _variants(listing, model, wishes, placement, least_context=0)
+def _gpu_problem(facts: Facts, requested: Settings, index: int) -> str | None:
+    if problem := gpu_problem(facts, index):
+        return problem
+    if requested.runtime == "docker" and facts.toolkit == "none":
+        return "Docker has no NVIDIA toolkit: see `lucebox check`"
+    return None
+
+
+def _cpu_budget(facts: Facts, reason: str) -> DeviceBudget:
+    return DeviceBudget(Choice("cpu", reason), int(facts.free_memory * CPU_MEMORY_SHARE))
+
+
+def _gpu_budget(facts: Facts, index: int, reason: str) -> DeviceBudget:
+    if (facts.gpus[index].gigabytes or 0) >= LARGE_GPU_GB:
+        target_context = LARGE_GPU_TARGET_CONTEXT
+    elif facts.wsl:
+        target_context = WSL_TARGET_CONTEXT
+    else:
+        target_context = GPU_TARGET_CONTEXT
+    return DeviceBudget(Choice(f"cuda:{index}", reason), _gpu_memory(facts, index), target_context)
+
+
+def _gpu_memory(facts: Facts, index: int) -> int:
+    gpu = facts.gpus[index]
+    free = gpu.room if gpu.memory else ASSUMED_VRAM
+    if gpu.unified:
+        free = int(free * UNIFIED_SHARE)
+    if facts.wsl:
+        free -= WSL_RESERVE
+    return free - CUDA_RESERVE
+
+
+def _candidates(requested: Settings, budget: DeviceBudget) -> Iterator[Candidate]:
+    if requested.model:
+        model = Choice(requested.model, "")
+        if known := find_known_model(requested.model):
+            yield from _draft_variants(known, model, requested, budget, min_context=0)
         else:
-            yield Candidate(model, graph_for(wishes), wishes)
+            yield Candidate(model, graph_for(requested), requested)
         return
-    reason = f"the best known model that fits{'' if placement.on_gpu else ' and is quick on a CPU'}"
-    listings = [x for x in catalogue_for(wishes.draft) if placement.on_gpu or not x.needs_gpu]
-    # A better model must reach all the context of the next, so that more memory never gives less.
-    contexts = [listing.config["max_position_embeddings"] for listing in listings[1:]]
-    for listing, least_context in zip(listings, [*contexts, 0], strict=True):
-        yield from _variants(
-            listing, Choice(listing.model, reason), wishes, placement, least_context
-        )
+
+    catalogue = catalogue_for(requested.draft)
+    reason = "the best known model that fits"
+    if not budget.on_gpu:
+        catalogue = [known for known in catalogue if not known.needs_gpu]
+        reason += " and is quick on a CPU"
+    # A model must reach the full context of the next one, so that more memory never gives less.
+    next_contexts = [known.config["max_position_embeddings"] for known in catalogue[1:]]
+    for known, min_context in zip(catalogue, [*next_contexts, 0], strict=True):
+        model = Choice(known.model, reason)
+        yield from _draft_variants(known, model, requested, budget, min_context)
 
 
-def _variants(
-    listing: Listing, model: Choice, wishes: Settings, placement: Placement, least_context: int
+def _draft_variants(
+    known: KnownModel, model: Choice, requested: Settings, budget: DeviceBudget, min_context: int
 ) -> Iterator[Candidate]:
-    """The listed model with its drafter, and then without."""
-    if wishes.draft not in (None, "none", listing.draft):  # whose shapes only a download tells
-        settings = wishes.model_copy(update={"model": listing.model})
-        yield Candidate(model, graph_for(settings), settings, least_context)
+    """Yields the model with its draft model, and then without."""
+    if requested.draft not in (None, "none", known.draft):
+        # The shapes of an unknown draft model take a download.
+        settings = requested.model_copy(update={"model": known.model})
+        yield Candidate(model, graph_for(settings), settings, min_context)
         return
-    may_draft = wishes.draft != "none" and wishes.speculation == "auto"
+    may_draft = requested.draft != "none" and requested.speculation == "auto"
 
-    def candidate(draft: str | None, least_context: int) -> Candidate:
-        model_graph = listing.model_graph(wishes.models, with_draft=bool(draft), with_mtp=may_draft)
-        settings = wishes.model_copy(update={"draft": draft})
-        if not listing.stored_as:
-            return Candidate(model, model_graph, settings, least_context)
-        if isinstance(
-            model_graph.checkpoint, MetaCheckpoint
-        ):  # not downloaded yet, so sized by its shapes
-            quant, unplanned = listing.stored_as, listing.unplanned_bytes()
-        else:
-            quant, unplanned = "none", 0
-        settings = settings.model_copy(update={"quant": quant})
-        return Candidate(model, model_graph, settings, least_context, unplanned)
+    def candidate(draft: str | None, min_context: int) -> Candidate:
+        graph = known.model_graph(requested.models, with_draft=bool(draft), with_mtp=may_draft)
+        changes = {"draft": draft}
+        unplanned_bytes = 0
+        if known.nearest_quant and isinstance(graph.checkpoint, MetaCheckpoint):
+            # The GGUF file is not downloaded yet, so its size is estimated from the shapes.
+            changes["quant"] = known.nearest_quant
+            unplanned_bytes = known.unplanned_bytes()
+        elif known.nearest_quant:
+            changes["quant"] = "none"
+        settings = requested.model_copy(update=changes)
+        return Candidate(model, graph, settings, min_context, unplanned_bytes)
 
-    if listing.draft and may_draft:
-        yield candidate(listing.draft, least_context if wishes.draft else placement.useful)
-        if wishes.draft:
-            return
-    yield candidate(None, least_context)
+    if not known.draft or not may_draft:
+        yield candidate(None, min_context)
+    elif requested.draft:
+        yield candidate(known.draft, min_context)
+    else:
+        # A draft model that nobody asked for must not cost any of the target context.
+        yield candidate(known.draft, budget.target_context)
+        yield candidate(None, min_context)
 
 
-def _explained(plan: MemoryPlan, candidate: Candidate, placement: Placement) -> dict[str, Choice]:
-    model_graph, settings = candidate.model_graph, candidate.settings
+def _quant_choice(plan: MemoryPlan, candidate: Candidate, budget: DeviceBudget) -> Choice:
     size = plan.weight_bytes + candidate.unplanned_bytes
-    weights = f"{size / 1e9:.1f} GB of weights in {placement.memory / 1e9:.1f} GB"
-    if settings.quant != "auto" or plan.quant == "none":
-        quant = Choice("auto", f"the file runs as it is stored: {weights}")
-    elif plan.quant == "q8_0":
-        quant = Choice(plan.quant, f"8 bits lose next to nothing: {weights}")
+    weights = f"{size / 1e9:.1f} GB of weights in {budget.memory / 1e9:.1f} GB"
+    if candidate.settings.quant != "auto" or plan.quant == "none":
+        return Choice("auto", f"the file runs as it is stored: {weights}")
+    if plan.quant == "q8_0":
+        return Choice(plan.quant, f"8 bits lose next to nothing: {weights}")
+    return Choice(plan.quant, f"8 bits would leave too little context: {weights}")
+
+
+def _context_choice(plan: MemoryPlan, candidate: Candidate, budget: DeviceBudget) -> Choice:
+    context = plan.limits.context
+    if plan.is_coarsened and context > budget.target_context and not candidate.settings.max_ctx:
+        # Without this cap, a little more memory would buy a finer type and so shorten the context.
+        context = budget.target_context
+        reason = "what is worth a coarser type"
+    elif context < candidate.model_graph.config.max_position_embeddings:
+        if context >= CONTEXT_STEP:
+            context -= context % CONTEXT_STEP
+        reason = "what fits"
     else:
-        quant = Choice(plan.quant, f"8 bits would leave too little context: {weights}")
-
-    context, reason = plan.limits.context, "all that the model was trained on"
-    if plan.is_coarsened and context > placement.useful and not settings.max_ctx:
-        # Or a little more memory would buy a finer type, and lose context.
-        context, reason = placement.useful, "what is worth a coarser type"
-    elif context < model_graph.config.max_position_embeddings:
-        context, reason = context // CONTEXT_STEP * CONTEXT_STEP or context, "what fits"
-    cache = f"{plan.footprint.sequence(context) / 1e9:.1f} GB of cache"
-    chosen = {"quant": quant, "max_ctx": Choice(context, f"{reason}: {cache}")}
-    for name, kind in zip(("cache_type_k", "cache_type_v"), plan.limits.kv_types, strict=True):
-        is_finest = kind is KvType.F16
-        chosen[name] = Choice(
-            str(kind), "there is room" if is_finest else "a finer one leaves too little context"
-        )
-    if settings.draft:
-        reason = "made for this model, and it fits"
-    elif model_graph.draft_model:
-        reason = "the model's own MTP head and lookup will draft"
-    else:
-        reason = "none is known to fit, so lookup will draft"
-    return chosen | {"draft": Choice(settings.draft, reason)}
+        reason = "all that the model was trained on"
+    return Choice(context, f"{reason}: {plan.footprint.sequence(context) / 1e9:.1f} GB of cache")
 
 
-def _asked_for(wishes: Settings) -> dict[str, Choice]:
-    return {
-        name: Choice(wishes.plain(name), "as before" if source == "config" else "as asked", False)
-        for name in Settings.model_fields
-        if (source := wishes.source(name)) != "default" and wishes.plain(name) != "auto"
-    }
+def _kv_type_choice(kv_type: KvType) -> Choice:
+    if kv_type is KvType.F16:
+        return Choice(str(kv_type), "there is room")
+    return Choice(str(kv_type), "a finer one leaves too little context")
+
+
+def _draft_choice(candidate: Candidate) -> Choice:
+    if candidate.settings.draft:
+        return Choice(candidate.settings.draft, "made for this model, and it fits")
+    if candidate.model_graph.draft_model:
+        return Choice(None, "the model's own MTP head and lookup will draft")
+    return Choice(None, "none is known to fit, so lookup will draft")
+
+
+def _requested_choices(requested: Settings) -> Choices:
+    choices = {}
+    for name in Settings.model_fields:
+        source = requested.source(name)
+        if source == "default" or requested.plain(name) == "auto":
+            continue
+        reason = "as before" if source == "config" else "as asked"
+        choices[name] = Choice(requested.plain(name), reason, is_requested=True)
+    return choices

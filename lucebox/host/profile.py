@@ -1,4 +1,4 @@
-"""Tunes one knob at a time, each value on a fresh daemon, and saves what is better and sound."""
+"""Tunes one setting at a time, each value on a fresh daemon, and saves what passes the gates."""
 
 import time
 from collections.abc import Callable
@@ -8,165 +8,223 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from lucebox import machine
-from lucebox.bench.client import Client, Json, ServerError
-from lucebox.bench.measure import Measure
-from lucebox.bench.snapshot import Outcome
+from lucebox.bench.client import Client
+from lucebox.bench.connection import Json, ServerError
+from lucebox.bench.measure import Measurement
+from lucebox.bench.snapshot import SuiteResult
 from lucebox.console import console
+from lucebox.errors import LuceboxError
 from lucebox.files import write_result
-from lucebox.host.gates import GATES, LONG_CONTEXT
-from lucebox.host.knobs import KNOBS, Knob, Situation, timed
+from lucebox.host.gates import GATES_BY_LEVEL, LONG_CONTEXT_GATE
+from lucebox.host.knobs import KNOBS, Knob, SweepContext
 from lucebox.host.trial import fresh_daemon
-from lucebox.loader.sources import fetch_scorer
+from lucebox.host.workloads import time_workload
+from lucebox.loader.sources import fetch, fetch_draft, fetch_scorer
+from lucebox.server.daemon import listen
 from lucebox.settings import Settings, config_path
 from lucebox.settings.config_file import ConfigFile, autotune_record
 
-READY_SECONDS = 180
-FIRST_READY_SECONDS = 3600  # it may have to quantise the weights
+START_TIMEOUT_SECONDS = 180
+FIRST_START_TIMEOUT_SECONDS = 3600  # The first daemon may have to quantise the weights.
 
-Status = Literal["passed", "failed", "model limit"]
+GateStatus = Literal["passed", "failed", "model limit"]
 Changes = dict[str, Any]
-Starter = Callable[[Settings, Changes, float], AbstractContextManager[Client]]
+StartDaemon = Callable[[Settings, Changes, float], AbstractContextManager[Client]]
 
 
-class Cell(BaseModel):
+class Trial(BaseModel):
+    """One daemon with these changes to the settings, timed on one workload."""
+
     changes: Changes
-    rate: Measure | None = None
+    rate: Measurement | None = None
     error: str | None = None
 
 
-class Verdict(BaseModel):
+class GateResult(BaseModel):
     changes: Changes
     gate: str
-    status: Status
-    outcome: Outcome
+    status: GateStatus
+    outcome: SuiteResult
 
 
-class Report(BaseModel):
+class ProfileReport(BaseModel):
+    """The fields are the stored JSON format of bench-report.json."""
+
     format: Literal[1] = 1
     level: int
     props: Json = {}
-    cells: list[Cell] = []
-    verdicts: list[Verdict] = []
-    winner: Cell | None = None
+    cells: list[Trial] = []
+    verdicts: list[GateResult] = []
+    winner: Trial | None = None
 
     @property
     def was_blocked(self) -> bool:
+        """Returns whether there were faster settings, and none of them passed the gates."""
         return bool(self.verdicts) and not self.winner
+
+
+def run_profile(settings: Settings, level: int, minutes: float) -> Changes:
+    """Writes the report, saves any faster settings to config.toml, and returns them."""
+    try:
+        listen(settings.host, settings.port).close()
+    except LuceboxError as error:
+        raise LuceboxError(f"{error}. A running server would spoil the timing: stop it") from None
+    # Downloads come first, so that they do not use up the time budget.
+    fetch(settings)
+    fetch_draft(settings)
+    if settings.prefill_drafter and level > 1:
+        fetch_scorer(settings)
+
+    profiler = Profiler(settings, level, budget_seconds=60 * minutes)
+    report = profiler.run()
+    profiler.save()
+    if report.was_blocked:
+        raise LuceboxError("the faster settings failed their gates, so config.toml is untouched")
+    return report.winner.changes if report.winner else {}
 
 
 class Profiler:
     def __init__(
-        self, settings: Settings, level: int, seconds: float, start: Starter = fresh_daemon
+        self,
+        settings: Settings,
+        level: int,
+        budget_seconds: float,
+        start_daemon: StartDaemon = fresh_daemon,
     ) -> None:
         self._settings = settings
-        self._start = start
-        self._began = time.monotonic()
-        self._seconds = seconds
-        self._gates = GATES[level]
-        self._at_present: dict[str, Outcome] = {}
-        self.report = Report(level=level)
+        self._start_daemon = start_daemon
+        self._started_at = time.monotonic()
+        self._budget_seconds = budget_seconds
+        self._gates = GATES_BY_LEVEL[level]
+        self._baseline_results: dict[str, SuiteResult] = {}  # of gates, with no setting changed
+        self.report = ProfileReport(level=level)
 
-    def run(self) -> Report:
-        if self._settings.prefill_drafter and self.report.level > 1:
-            fetch_scorer(self._settings)  # now, or a trial would spend its time on that
-        with self._start(self._settings, {}, FIRST_READY_SECONDS) as client:
+    def run(self) -> ProfileReport:
+        with self._start_daemon(self._settings, {}, FIRST_START_TIMEOUT_SECONDS) as client:
             self.report.props = client.props or {}
-        cores, has_scorer = machine.usable_cores(), bool(self._settings.prefill_drafter)
-        situation = Situation(self.report.props, cores, self.report.level, has_scorer)
-        gains: list[Cell] = []  # each builds on the one before
+        context = SweepContext(
+            props=self.report.props,
+            cores=machine.usable_cores(),
+            level=self.report.level,
+            has_scorer=bool(self._settings.prefill_drafter),
+        )
+        improvements: list[Trial] = []  # Each includes the changes of the one before.
         for knob in KNOBS:
             if self._settings.source(knob.setting) == "environment":
-                self._say(f"{knob.setting} is set by the environment, so it is left alone")
-            elif gain := self._sweep(knob, situation, gains[-1].changes if gains else {}):
-                gains.append(gain)
-        self.report.winner = next((c for c in reversed(gains) if self._is_sound(c.changes)), None)
+                self._log(f"{knob.setting} is set by the environment, so it is left alone")
+                continue
+            changes_so_far = improvements[-1].changes if improvements else {}
+            if improvement := self._sweep(knob, context, changes_so_far):
+                improvements.append(improvement)
+        for trial in reversed(improvements):
+            if self._passes_gates(trial.changes):
+                self.report.winner = trial
+                break
         return self.report
 
     def save(self) -> None:
         path = self._settings.models / ".lucebox" / "bench-report.json"
         write_result(path, self.report.model_dump_json(indent=1))
-        self._say(f"the report is {path}")
-        if (winner := self.report.winner) and winner.rate:
-            record = {
-                "winner": _label(winner.changes),
-                "timed_on": winner.rate.metric,
-                "mean_tps": round(winner.rate.mean, 1),
-                "report_path": str(path),
-            }
-            ConfigFile(config_path()).save(
-                winner.changes,
-                {"autotune": autotune_record("benchmark"), "benchmark": record},
-                dict.fromkeys(winner.changes, "measured by `lucebox profile`"),
-            )
+        self._log(f"the report is {path}")
+        winner = self.report.winner
+        if not winner or not winner.rate:
+            return
+        record = {
+            "winner": _label(winner.changes),
+            "timed_on": winner.rate.metric,
+            "mean_tps": round(winner.rate.mean, 1),
+            "report_path": str(path),
+        }
+        ConfigFile(config_path()).save(
+            winner.changes,
+            {"autotune": autotune_record("benchmark"), "benchmark": record},
+            dict.fromkeys(winner.changes, "measured by `lucebox profile`"),
+        )
 
-    def _sweep(self, knob: Knob, situation: Situation, base: Changes) -> Cell | None:
-        values = [value for value in knob.values(situation) if value != knob.present(situation)]
-        if not values or not self._has_time(knob.setting):
-            return None
-        present = self._measure(knob, base)
-        if not present.rate:
-            return None
-        cells = [
-            self._measure(knob, base | {knob.setting: value}, present.rate)
-            for value in values
-            if self._has_time(f"{knob.setting} = {value}")
+    def _sweep(self, knob: Knob, context: SweepContext, base: Changes) -> Trial | None:
+        """Returns the trial of the knob's best value, if that clearly beats the current one."""
+        values = [
+            value for value in knob.candidates(context) if value != knob.current_value(context)
         ]
-        rated = [(cell, cell.rate) for cell in (present, *cells) if cell.rate]
-        floor = max(rate.mean for _, rate in rated) * (knob.enough or 1)
-        best, rate = next((cell, rate) for cell, rate in rated if rate.mean >= floor)
-        if not rate.beats(present.rate):
+        if not values or not self._has_time_for(knob.setting):
+            return None
+        baseline = self._run_trial(knob, base)
+        if not baseline.rate:
+            return None
+        trials = [baseline]
+        for value in values:
+            if self._has_time_for(f"{knob.setting} = {value}"):
+                trials.append(self._run_trial(knob, base | {knob.setting: value}, baseline.rate))
+
+        best = _preferred(trials, knob.min_rate_share)
+        if not best.rate or not best.rate.beats(baseline.rate):
             return None
         # A machine's speed drifts, which the samples of one daemon cannot show.
-        again = self._measure(knob, base).rate
-        return best if again and rate.beats(again) else None
+        recheck = self._run_trial(knob, base)
+        return best if recheck.rate and best.rate.beats(recheck.rate) else None
 
-    def _measure(self, knob: Knob, changes: Changes, to_beat: Measure | None = None) -> Cell:
-        cell = Cell(changes=changes)
+    def _run_trial(
+        self, knob: Knob, changes: Changes, baseline: Measurement | None = None
+    ) -> Trial:
+        trial = Trial(changes=changes)
+        overrides = changes | knob.fixed_settings
         try:
-            with self._start(self._settings, changes | knob.held, READY_SECONDS) as client:
-                cell.rate = timed(knob.workload, client, to_beat)
+            with self._start_daemon(self._settings, overrides, START_TIMEOUT_SECONDS) as client:
+                trial.rate = time_workload(knob.workload, client, baseline)
         except ServerError as error:
-            cell.error = str(error)
-        self.report.cells.append(cell)
-        self._say(f"{_label(changes)}: {knob.workload.__name__} {cell.rate or cell.error}")
-        return cell
+            trial.error = str(error)
+        self.report.cells.append(trial)
+        self._log(f"{_label(changes)}: {knob.workload.__name__} {trial.rate or trial.error}")
+        return trial
 
-    def _is_sound(self, changes: Changes) -> bool:
-        outcomes = self._run_gates(changes, list(self._gates))
-        failed = [name for name, o in outcomes.items() if not self._gates[name].is_passed(o)]
-        if unknown := [name for name in failed if name not in self._at_present]:
-            self._at_present |= self._run_gates({}, unknown)
-        verdicts = [
-            Verdict(changes=changes, gate=name, status=self._status(name, o, changes), outcome=o)
-            for name, o in outcomes.items()
-        ]
-        for verdict in verdicts:
-            self._say(f"gate {verdict.gate}: {verdict.status}")
-        self.report.verdicts += verdicts
-        return all(verdict.status != "failed" for verdict in verdicts)
+    def _passes_gates(self, changes: Changes) -> bool:
+        results = self._run_gates(changes, list(self._gates))
+        failed = [name for name, gate in self._gates.items() if not gate.accepts(results[name])]
+        without_baseline = [name for name in failed if name not in self._baseline_results]
+        if without_baseline:
+            self._baseline_results |= self._run_gates({}, without_baseline)
+        statuses = []
+        for name, result in results.items():
+            status = self._gate_status(name, result, changes)
+            statuses.append(status)
+            self._log(f"gate {name}: {status}")
+            verdict = GateResult(changes=changes, gate=name, status=status, outcome=result)
+            self.report.verdicts.append(verdict)
+        return "failed" not in statuses
 
-    def _status(self, name: str, outcome: Outcome, changes: Changes) -> Status:
-        if self._gates[name].is_passed(outcome):
+    def _gate_status(self, name: str, result: SuiteResult, changes: Changes) -> GateStatus:
+        """A gate that the current settings fail too is the model's limit, and does not block."""
+        gate = self._gates[name]
+        if gate.accepts(result):
             return "passed"
-        if name == LONG_CONTEXT and "prefill_compression" in changes:
-            return "failed"  # a model's own misses would hide what compression loses
-        present = self._at_present[name]
-        is_worse = self._gates[name].is_passed(present) or (outcome.error and not present.error)
-        return "failed" if is_worse else "model limit"
+        if name == LONG_CONTEXT_GATE and "prefill_compression" in changes:
+            return "failed"  # The model's own misses would hide what compression loses.
+        baseline = self._baseline_results[name]
+        if gate.accepts(baseline) or (result.error and not baseline.error):
+            return "failed"
+        return "model limit"
 
-    def _run_gates(self, changes: Changes, names: list[str]) -> dict[str, Outcome]:
-        self._say(f"{_label(changes)}: trying {', '.join(names)}")
-        with self._start(self._settings, changes, READY_SECONDS) as client:
+    def _run_gates(self, changes: Changes, names: list[str]) -> dict[str, SuiteResult]:
+        self._log(f"{_label(changes)}: trying {', '.join(names)}")
+        with self._start_daemon(self._settings, changes, START_TIMEOUT_SECONDS) as client:
             return {name: self._gates[name].run(client) for name in names}
 
-    def _has_time(self, what: str) -> bool:
-        if not (has_time := time.monotonic() - self._began < self._seconds):
-            self._say(f"{what}: skipped, the time is up")
-        return has_time
+    def _has_time_for(self, what: str) -> bool:
+        if time.monotonic() - self._started_at < self._budget_seconds:
+            return True
+        self._log(f"{what}: skipped, the time is up")
+        return False
 
-    def _say(self, text: str) -> None:
-        minutes, seconds = divmod(int(time.monotonic() - self._began), 60)
+    def _log(self, text: str) -> None:
+        minutes, seconds = divmod(int(time.monotonic() - self._started_at), 60)
         console.print(f"{minutes:3}:{seconds:02}  {text}")
+
+
+def _preferred(trials: list[Trial], min_rate_share: float) -> Trial:
+    """Returns the first trial that reaches this share of the best rate."""
+    best_rate = max(trial.rate.mean for trial in trials if trial.rate)
+    floor = best_rate * min_rate_share
+    return next(trial for trial in trials if trial.rate and trial.rate.mean >= floor)
 
 
 def _label(changes: Changes) -> str:

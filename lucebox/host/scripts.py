@@ -1,4 +1,4 @@
-"""Runs share/host. Those commands are in bash, because a Docker host need not have Python."""
+"""Runs the scripts in share/host. They are in bash because a Docker host need not have Python."""
 
 import os
 import subprocess
@@ -9,13 +9,18 @@ from lucebox.files import bundled
 from lucebox.settings import Process
 
 
-def hand_over(*words: str) -> NoReturn:
+def exec_host_command(argv: list[str]) -> NoReturn:
+    """Replaces this process with the script that runs a service or Docker command."""
     launcher = Process().launcher
     cli = [str(launcher)] if launcher else [sys.executable, "-m", "lucebox"]
-    os.execvp("bash", ["bash", str(bundled("share/host/main.sh")), *cli, "--", *words])
+    os.execvp("bash", ["bash", str(bundled("share/host/main.sh")), *cli, "--", *argv])
 
 
-def probed_facts() -> dict[str, str]:
-    command = ["bash", str(bundled("share/host/facts.sh"))]
-    lines = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
-    return {key: value for key, _, value in (line.partition("=") for line in lines) if value}
+def run_facts_script() -> dict[str, str]:
+    argv = ["bash", str(bundled("share/host/facts.sh"))]
+    facts = {}
+    for line in subprocess.run(argv, capture_output=True, text=True).stdout.splitlines():
+        name, _, value = line.partition("=")
+        if value:
+            facts[name] = value
+    return facts

@@ -1,4 +1,4 @@
-"""A fresh daemon with some settings changed, which never outlives its caller."""
+"""Starts a temporary daemon with some settings changed, which never outlives its caller."""
 
 import re
 import subprocess
@@ -9,37 +9,45 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 
-from lucebox.bench.client import Client, ServerError
-from lucebox.host.leash import leashed
+from lucebox.bench.client import Client
+from lucebox.bench.connection import ServerError
+from lucebox.host.parent_death import with_parent_death_signal
 from lucebox.settings import Settings
+
+POLL_SECONDS = 0.01
 
 
 @contextmanager
 def fresh_daemon(
-    settings: Settings, changes: Mapping[str, object], patience: float
+    settings: Settings,
+    changes: Mapping[str, object],
+    patience: float,  # TODO(rename): timeout
 ) -> Iterator[Client]:
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in changes.items()]
-    command = [sys.executable, "-m", "lucebox", "serve", "--host=127.0.0.1", "--port=0"]
+    argv = [sys.executable, "-m", "lucebox", "serve"]
+    argv += ["--host=127.0.0.1", "--port=0", "--runtime=native"]
+    argv += [f"--{name.replace('_', '-')}={value}" for name, value in changes.items()]
     with NamedTemporaryFile() as log, TemporaryDirectory() as scratch:
-        if settings.kv_cache_dir:  # where test prompts would push out the user's conversations
-            flags.append(f"--kv-cache-dir={scratch}")
+        if settings.kv_cache_dir:
+            # In the user's folder, the test prompts would evict the user's conversations.
+            argv.append(f"--kv-cache-dir={scratch}")
         process = subprocess.Popen(
-            leashed(*command, "--runtime=native", *flags), stderr=log, start_new_session=True
+            with_parent_death_signal(argv), stderr=log, start_new_session=True
         )
         try:
-            yield Client(_address(process, Path(log.name), patience), settings.plain("api_key"))
+            url = _wait_for_url(process, Path(log.name), patience)
+            yield Client(url, settings.plain("api_key"))
         finally:
             process.kill()
             process.wait()
 
 
-def _address(process: "subprocess.Popen[bytes]", log: Path, patience: float) -> str:
-    deadline = time.monotonic() + patience
+def _wait_for_url(process: "subprocess.Popen[bytes]", log: Path, timeout: float) -> str:
+    deadline = time.monotonic() + timeout
     while not (match := re.search(r"Listening on (\S+)\n", log.read_text())):
         if process.poll() is not None:
-            last = log.read_text().strip().rpartition("\n")[2].removeprefix("lucebox: ")
-            raise ServerError(last or f"the daemon ended with status {process.returncode}")
+            last_line = log.read_text().strip().rpartition("\n")[2].removeprefix("lucebox: ")
+            raise ServerError(last_line or f"the daemon ended with status {process.returncode}")
         if time.monotonic() > deadline:
-            raise ServerError(f"the daemon was not ready in {patience:.0f} s")
-        time.sleep(0.01)
+            raise ServerError(f"the daemon was not ready in {timeout:.0f} s")
+        time.sleep(POLL_SECONDS)
     return match[1]

@@ -1,11 +1,11 @@
-"""`lucebox bench --ops`. The clock is replaced wherever a figure is checked."""
+"""Tests `lucebox bench --ops`. The clock is replaced wherever a figure is checked."""
 
 import json
 import subprocess
 
 import pytest
 
-from lucebox.bench.engine import Bench
+from lucebox.bench.engine import DECODE_TOKENS, EngineBench
 from lucebox.bench.ops import op_costs
 from lucebox.engine import Program
 from lucebox.settings import load_settings
@@ -15,24 +15,28 @@ from support.serving import COMMAND
 
 def costs_at_a_microsecond_an_op(model, monkeypatch):
     monkeypatch.setattr(Program, "timed_step", lambda p, *_: dict.fromkeys(p.graph.ops, 1e-6))
-    bench = Bench(load_settings(model=str(model), quant="none", chunk=256), depth=100)
-    by_phase = op_costs(bench, runs=1).values()
-    return bench.model, *({(c.kind, c.role): c for c in costs} for costs in by_phase)
+    bench = EngineBench(load_settings(model=str(model), quant="none", chunk=256), depth=100)
+    costs = op_costs(bench, runs=1)
+    prefill = {(cost.kind, cost.role): cost for cost in costs["prefill"]}
+    decode = {(cost.kind, cost.role): cost for cost in costs["decode"]}
+    return bench.model, prefill, decode
 
 
 def test_ops_are_grouped_across_layers_with_their_work(tiny_model, monkeypatch):
     model, prefill, decode = costs_at_a_microsecond_an_op(tiny_model, monkeypatch)
-    layers, graph = model.config.num_hidden_layers, model.program.graph
+    layers = model.config.num_hidden_layers
+    graph = model.program.graph
     gate = graph.tensors["model.layers.0.mlp.gate_proj.weight"]
-    key = "gated", "mlp.gate_proj + up_proj"
+    key = "glu", "mlp.gate_proj + up_proj"
 
     assert prefill[key].count == layers > 1
     assert [prefill[key].ms, decode[key].ms] == pytest.approx([layers / 1000] * 2)
     assert prefill[key].share == pytest.approx(layers / len(graph.ops))
-    rows = (256 * (layers - 1) + 1) / layers  # the last layer's FFN sees only the output row
+    rows = (256 * (layers - 1) + 1) / layers  # The last layer's FFN sees only the output row.
     assert prefill[key].rate == pytest.approx(rows * 2 * gate.rows * gate.columns / 1000)
     assert decode[key].rate == pytest.approx(2 * gate.nbytes / 1000)
-    cached = 116 * graph.caches[0].token_bytes(model.plan.limits.kv_types)
+    mean_depth = 100 + DECODE_TOKENS // 2
+    cached = mean_depth * graph.caches[0].token_bytes(model.plan.limits.kv_types)
     assert decode["attention", ""].rate == pytest.approx(cached / 1000)
     assert prefill["rope", ""].rate is decode["rope", ""].rate is None
 
@@ -47,10 +51,10 @@ def test_only_the_experts_in_use_count(tmp_path, monkeypatch):
 
 
 def test_the_command(tiny_model):
-    words = [*COMMAND, "bench", tiny_model, "--ops", "--runs", "1"]
-    report = json.loads(subprocess.check_output([*words, "--json"]))
+    argv = [*COMMAND, "bench", tiny_model, "--ops", "--runs", "1"]
+    report = json.loads(subprocess.check_output([*argv, "--json"]))
     for phase in ("prefill", "decode"):
         shares = [cost["share"] for cost in report["ops"][phase]]
         assert sum(shares) == pytest.approx(1) and shares == sorted(shares, reverse=True)
-    text = subprocess.check_output(words, text=True)
+    text = subprocess.check_output(argv, text=True)
     assert "GMAC/s" in text and text.count("self_attn.q_proj + k_proj + v_proj") == 2

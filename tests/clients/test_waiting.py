@@ -1,4 +1,4 @@
-"""Commands that are started while the daemon is still loading."""
+"""Tests commands that are started while the daemon is still loading."""
 
 import subprocess
 import threading
@@ -7,15 +7,16 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from lucebox.bench.client import Client, ServerError
+from lucebox.bench.client import Client
+from lucebox.bench.connection import ServerError
 from support.loading import stalled_daemon
 from support.serving import COMMAND
 
 
 @contextmanager
-def started(server, *words):
+def started(server, *args):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([*COMMAND, *words, "--url", server.url], text=True, **pipes) as process:
+    with subprocess.Popen([*COMMAND, *args, "--url", server.url], text=True, **pipes) as process:
         try:
             yield process
         finally:

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from lucebox.engine.gpus import GIB
-from lucebox.host.check import check
+from lucebox.host.check import check_host
 from lucebox.host.facts import probe
 from lucebox.settings import Settings
 from support.machines import MACHINES
@@ -38,7 +38,7 @@ DOCKER_GPU = {"runtime": "docker", "device": "cuda:0"}
 
 
 @pytest.mark.parametrize(
-    ("changes", "settings", "wanted"),
+    ("changes", "settings", "expected"),
     [
         ({}, DOCKER_GPU, {}),
         ({"docker": None}, {}, {}),
@@ -56,11 +56,12 @@ DOCKER_GPU = {"runtime": "docker", "device": "cuda:0"}
         ({"systemd": False, "kernels": ["portable"]}, {}, {"user systemd": "warn", "cpu": "warn"}),
     ],
 )
-def test_only_what_stops_the_chosen_setup_fails(changes, settings, wanted):
+def test_only_what_stops_the_chosen_setup_fails(changes, settings, expected):
     facts = MACHINES["3090"].model_copy(update=changes)
-    found = [f for f in check(facts, Settings(**settings)) if f.status != "ok"]
-    assert {finding.subject: finding.status for finding in found} == wanted
-    assert all(finding.fix for finding in found)
+    findings = check_host(facts, Settings(**settings)).findings
+    problems = [finding for finding in findings if finding.status != "ok"]
+    assert {finding.subject: finding.status for finding in problems} == expected
+    assert all(finding.fix for finding in problems)
 
 
 def test_the_command(host):

@@ -3,6 +3,7 @@ import signal
 import socket
 import subprocess
 import tomllib
+from collections import namedtuple
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -11,58 +12,60 @@ import psutil
 import pytest
 
 from lucebox import machine
-from lucebox.bench.client import ServerError
-from lucebox.bench.measure import Measure
-from lucebox.bench.snapshot import Outcome
+from lucebox.bench.connection import ServerError
+from lucebox.bench.measure import Measurement
+from lucebox.bench.snapshot import SuiteResult
 from lucebox.host import gates, profile
 from lucebox.settings import load_settings
 from support.serving import COMMAND, wait_until
 
-PRESENT = {"threads": 4, "chunk": 512, "max_ctx": 131072, "ddtree_budget": 22}
-PRESENT |= {"prefix_cache_budget": 1000, "cache_type_k": "f16", "cache_type_v": "f16"}
-PRESENT |= {"prefill_compression": "off"}
+CURRENT = {"threads": 4, "chunk": 512, "max_ctx": 131072, "ddtree_budget": 22}
+CURRENT |= {"prefix_cache_budget": 1000, "cache_type_k": "f16", "cache_type_v": "f16"}
+CURRENT |= {"prefill_compression": "off"}
+
+Tuned = namedtuple("Tuned", "report saved")
 
 
 @pytest.fixture
 def tune(host, monkeypatch):
-    """Profiles a machine whose speed and soundness are given as functions of its settings."""
+    """Profiles a machine whose speed and gate results are given as functions of its settings."""
     host.write_config("# mine\n")
     monkeypatch.setattr(machine, "usable_cores", lambda: 4)
 
     @contextmanager
-    def start(_settings, changes, _patience):
-        now = PRESENT | changes
-        props = {"runtime": now, "default_generation_settings": {"n_ctx": now["max_ctx"]}}
-        props["speculative"] = {"enabled": True, "ddtree_budget": now["ddtree_budget"]}
-        props["prefix_cache"] = {"capacity": 9, "budget_bytes": now["prefix_cache_budget"]}
-        props["pflash"] = {"mode": now["prefill_compression"]}
-        now |= {"kv_cache_k": now["cache_type_k"], "kv_cache_v": now["cache_type_v"]}
-        yield SimpleNamespace(props=props, **now)
+    def start_daemon(_settings, changes, _timeout):
+        values = CURRENT | changes
+        props = {"runtime": values, "default_generation_settings": {"n_ctx": values["max_ctx"]}}
+        props["speculative"] = {"enabled": True, "ddtree_budget": values["ddtree_budget"]}
+        props["prefix_cache"] = {"capacity": 9, "budget_bytes": values["prefix_cache_budget"]}
+        props["pflash"] = {"mode": values["prefill_compression"]}
+        values |= {"kv_cache_k": values["cache_type_k"], "kv_cache_v": values["cache_type_v"]}
+        yield SimpleNamespace(props=props, **values)
 
     def run(speed, fails=lambda suite, daemon: False, level=1, seconds=60):
-        def timed(workload, daemon, _to_beat):
+        def time_workload(workload, daemon, _baseline):
             samples = [speed(daemon) + noise for noise in (-0.2, 0, 0.2, 0.1, -0.1)]
-            return Measure(metric=workload.__name__, case="", unit="tokens/s", samples=samples)
+            return Measurement(metric=workload.__name__, case="", unit="tokens/s", samples=samples)
 
         def run_suite(name, setup):
-            return Outcome(error="wrong" if fails(name, setup.client) else None)
+            return SuiteResult(error="wrong" if fails(name, setup.client) else None)
 
-        monkeypatch.setattr(profile, "timed", timed)
+        monkeypatch.setattr(profile, "time_workload", time_workload)
         monkeypatch.setattr(gates, "run_suite", run_suite)
-        profiler = profile.Profiler(load_settings(), level, seconds, start)
+        profiler = profile.Profiler(load_settings(), level, seconds, start_daemon)
         report = profiler.run()
         profiler.save()
         assert host.config.read_text().startswith("# mine\n")
-        return report, tomllib.loads(host.config.read_text())
+        return Tuned(report, tomllib.loads(host.config.read_text()))
 
     return run
 
 
 def faster(daemon):
-    return 20 + 5 * (daemon.threads == 3) + 2 * (daemon.chunk == 256)
+    return 20 + {3: 5}.get(daemon.threads, 0) + {256: 2}.get(daemon.chunk, 0)
 
 
-def test_gains_add_up_and_are_saved(tune, host):
+def test_improvements_add_up_and_are_saved(tune, host):
     _, saved = tune(faster)
     assert saved["engine"] == {"threads": 3, "chunk": 256}
     assert (saved["autotune"]["source"], saved["benchmark"]["mean_tps"]) == ("benchmark", 27)
@@ -70,17 +73,17 @@ def test_gains_add_up_and_are_saved(tune, host):
     assert {verdict["status"] for verdict in report["verdicts"]} == {"passed"}
 
 
-def test_a_gain_within_the_noise_is_not_saved(tune):
-    report, saved = tune(lambda daemon: 20 + 0.3 * (daemon.threads == 3))
+def test_an_improvement_within_the_noise_is_not_saved(tune):
+    report, saved = tune(lambda daemon: 20.3 if daemon.threads == 3 else 20)
     assert not saved and not report.was_blocked
 
 
-def test_a_gain_that_was_only_drift_is_not_saved(tune):
+def test_an_improvement_that_was_only_drift_is_not_saved(tune):
     calls = iter(range(999))
-    assert not tune(lambda _: 20 if next(calls) < 5 else 25)[1]
+    assert not tune(lambda _: 20 if next(calls) < 5 else 25).saved
 
 
-def test_a_cell_that_fails_is_disqualified(tune):
+def test_a_trial_that_fails_is_disqualified(tune):
     def speed(daemon):
         if daemon.threads == 3:
             raise ServerError("crashed")
@@ -106,62 +109,67 @@ def test_a_gate_that_the_present_settings_fail_too_does_not_block(tune):
     assert [v.gate for v in report.verdicts if v.status == "model limit"] == ["agentic-session"]
 
 
-@pytest.mark.parametrize(("level", "wanted"), [(1, None), (2, {"max_ctx": 65536})])
-def test_the_largest_context_near_the_best_rate_wins(tune, level, wanted):
+@pytest.mark.parametrize(("level", "expected"), [(1, None), (2, {"max_ctx": 65536})])
+def test_the_largest_context_near_the_best_rate_wins(tune, level, expected):
     rates = {32768: 25, 65536: 23}
-    assert tune(lambda d: rates.get(d.max_ctx, 18), level=level)[1].get("engine") == wanted
+    assert (
+        tune(lambda daemon: rates.get(daemon.max_ctx, 18), level=level).saved.get("engine")
+        == expected
+    )
 
 
 def test_drafts_and_caches_are_tuned_too(tune):
-    def speed(d):
-        return 20 + 2 * (
-            (d.ddtree_budget == 8) + (d.prefix_cache_budget > 1000) + (d.cache_type_v == "q8_0")
-        )
+    def speed(daemon):
+        better = {"ddtree_budget": 8, "prefix_cache_budget": 4000, "cache_type_v": "q8_0"}
+        changed = [name for name, value in better.items() if getattr(daemon, name) == value]
+        return 20 + 2 * len(changed)
 
-    saved = tune(speed, level=2)[1]
+    saved = tune(speed, level=2).saved
     assert saved["speculation"] == {"ddtree_budget": 8}
     assert saved["cache"] == {"prefix_cache_budget": 4000, "cache_type_v": "q8_0"}
 
 
 @pytest.mark.parametrize(
-    ("has_scorer", "level", "gains", "finds_needles", "wanted"),
+    ("has_scorer", "level", "faster_modes", "finds_needles", "expected"),
     [
         (True, 2, ("auto", "always"), True, "auto"),
         (True, 2, ("always",), True, "always"),
-        (True, 2, ("always",), False, None),  # though the present settings miss them too
+        (True, 2, ("always",), False, None),  # The current settings miss the needles too.
         (True, 1, ("always",), True, None),
         (False, 2, ("always",), True, None),
     ],
 )
 def test_compression_is_saved_only_behind_the_long_context_gate(
-    tune, monkeypatch, tiny_model, has_scorer, level, gains, finds_needles, wanted
+    tune, monkeypatch, tiny_model, has_scorer, level, faster_modes, finds_needles, expected
 ):
-    monkeypatch.setenv("LUCEBOX_PREFILL_DRAFTER", str(tiny_model) * has_scorer)
+    if has_scorer:
+        monkeypatch.setenv("LUCEBOX_PREFILL_DRAFTER", str(tiny_model))
     _, saved = tune(
-        lambda daemon: 20 + 100 * (daemon.prefill_compression in gains),
+        lambda daemon: 120 if daemon.prefill_compression in faster_modes else 20,
         lambda suite, _: suite == "needles" and not finds_needles,
         level,
     )
-    assert saved.get("compression", {}).get("prefill_compression") == wanted
+    assert saved.get("compression", {}).get("prefill_compression") == expected
 
 
 def test_the_time_budget_and_the_environment_limit_the_sweep(tune, monkeypatch):
-    assert not tune(faster, seconds=0)[0].cells
+    assert not tune(faster, seconds=0).report.cells
     monkeypatch.setenv("LUCEBOX_THREADS", "4")
-    assert tune(faster)[1]["engine"] == {"chunk": 256}
+    assert tune(faster).saved["engine"] == {"chunk": 256}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_an_interruption_leaves_the_config_and_no_process(host, tiny_model, number):
-    host.write_config(text := f'model = "{tiny_model}"\nport = 0\n')
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interruption_leaves_the_config_and_no_process(host, tiny_model, signal_number):
+    text = f'model = "{tiny_model}"\nport = 0\n'
+    host.write_config(text)
     # A shell's background job would pass on that it ignores SIGINT.
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    restore_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
-        [*COMMAND, "profile"], stderr=subprocess.PIPE, text=True, preexec_fn=heed
+        [*COMMAND, "profile"], stderr=subprocess.PIPE, text=True, preexec_fn=restore_sigint
     ) as process:
         assert "present settings" in process.stderr.readline()
         (child,) = wait_until(psutil.Process(process.pid).children)
-        process.send_signal(number)
+        process.send_signal(signal_number)
         assert process.wait() and "Traceback" not in process.stderr.read()
     wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
     assert host.config.read_text() == text

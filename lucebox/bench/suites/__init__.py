@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from lucebox.bench.suites import agent, code, compression, questions, speed
-from lucebox.bench.suites.base import Measures, Setup
+from lucebox.bench.suites.base import Measurements, Setup, SuiteConfig
 
-__all__ = ["SUITES", "Setup"]
+__all__ = ["SUITES", "Setup", "SuiteConfig"]  # TODO(rename): drop Setup
 
-SUITES: dict[str, Callable[[Setup], Measures]] = {
-    "frontiers": speed.frontiers,
+SUITES: dict[str, Callable[[SuiteConfig], Measurements]] = {
+    "frontiers": speed.by_prompt_length,
     "concurrency": speed.concurrency,
     "agreement": speed.agreement,
     "quiz": questions.quiz,

@@ -12,36 +12,39 @@ import json
 import resource
 import sys
 
+MEMORY_LIMIT_BYTES = 512 << 20
 DATA_TYPES = (int, float, str, list, tuple, dict, set, bool)
-FUNCTIONS = (
+ALLOWED_BUILTINS = (
     *("abs", "all", "any", "chr", "divmod", "enumerate", "filter", "isinstance", "len", "map"),
     *("max", "min", "ord", "pow", "print", "range", "reversed", "round", "sorted", "sum", "zip"),
     *("TypeError", "ValueError", *(kind.__name__ for kind in DATA_TYPES)),
 )
-# A format string can reach any attribute.
-METHODS = {n for kind in DATA_TYPES for n in dir(kind) if not n.startswith(("_", "format"))}
-BANNED = ast.Import | ast.ImportFrom | ast.ClassDef | ast.MatchClass
+# The format methods are left out, because a format string can reach any attribute.
+ALLOWED_METHODS = {
+    name for kind in DATA_TYPES for name in dir(kind) if not name.startswith(("_", "format"))
+}
+BANNED_NODES = ast.Import | ast.ImportFrom | ast.ClassDef | ast.MatchClass
 
 
 def is_pure(node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute):
-        return node.attr in METHODS
+        return node.attr in ALLOWED_METHODS
     if isinstance(node, ast.Name):
         return not node.id.startswith("__")
-    return not isinstance(node, BANNED)
+    return not isinstance(node, BANNED_NODES)
 
 
-def main() -> bool:
+def passes_checks() -> bool:
     source, name, checks = json.load(sys.stdin)
     module = ast.parse(source)
     module.body = [node for node in module.body if isinstance(node, ast.FunctionDef)]
     if not all(map(is_pure, ast.walk(module))):
         return False
-    resource.setrlimit(resource.RLIMIT_DATA, (1 << 29, 1 << 29))
-    scope = {"__builtins__": {key: getattr(builtins, key) for key in FUNCTIONS}}
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))
+    scope = {"__builtins__": {key: getattr(builtins, key) for key in ALLOWED_BUILTINS}}
     exec(compile(module, "<reply>", "exec", __future__.annotations.compiler_flag), scope)
     return all(eval(f"{name}(*{arguments!r})", scope) == result for arguments, result in checks)
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    sys.exit(0 if passes_checks() else 1)

@@ -1,48 +1,56 @@
-"""Speed by prompt length and by number of clients, and whether company changes a reply."""
+"""Measures speed by prompt length and by concurrency, and checks batch invariance."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-from lucebox.bench.client import Answer, Client
-from lucebox.bench.measure import Measure
-from lucebox.bench.suites.base import Measures, Setup, passed
+from lucebox.bench.client import Client, TimedReply
+from lucebox.bench.measure import Measurement
+from lucebox.bench.suites.base import Measurements, SuiteConfig, pass_rate
 
-TOKENS = 64
+REPLY_TOKENS = 64
 TOPICS = ("tides", "bread", "bridges", "comets", "glass", "owls", "clocks", "salt", "maps", "rain")
 
 
-def frontiers(setup: Setup) -> Measures:
-    for length in setup.fitting_lengths():
-        prompts = (setup.prose.story_prompt(length, run) for run in range(setup.runs))
-        answers = [setup.client.ask(prompt, TOKENS, ignore_eos=True) for prompt in prompts]
+def by_prompt_length(config: SuiteConfig) -> Measurements:
+    for length in config.fitting_lengths():
+        prompts = [config.prose.story_prompt(length, run) for run in range(config.runs)]
+        replies = [_generate(config.client, prompt) for prompt in prompts]
         case = f"{length} tokens"
-        waits, rates = [a.first_seconds for a in answers], [a.decode_rate for a in answers]
-        yield Measure(metric="time to first token", case=case, unit="s", samples=waits)
-        yield Measure(metric="decode rate", case=case, unit="tokens/s", samples=rates)
+        ttfts = [reply.ttft for reply in replies]
+        rates = [reply.decode_rate for reply in replies]
+        yield Measurement(metric="time to first token", case=case, unit="s", samples=ttfts)
+        yield Measurement(metric="decode rate", case=case, unit="tokens/s", samples=rates)
 
 
-def concurrency(setup: Setup) -> Measures:
-    for count in setup.clients:
+def concurrency(config: SuiteConfig) -> Measurements:
+    for count in config.clients:
         rates = []
-        for run in range(setup.runs):
-            prompts = [setup.prose.story_prompt(0, run * count + i) for i in range(count)]
-            began = time.perf_counter()
-            tokens = sum(answer.tokens for answer in _together(setup.client, prompts))
-            rates.append(tokens / (time.perf_counter() - began))
-        yield Measure(metric="total rate", case=f"{count} at once", unit="tokens/s", samples=rates)
+        for run in range(config.runs):
+            prompts = [config.prose.story_prompt(0, run * count + i) for i in range(count)]
+            started_at = time.perf_counter()
+            replies = _generate_concurrently(config.client, prompts)
+            seconds = time.perf_counter() - started_at
+            rates.append(sum(reply.completion_tokens for reply in replies) / seconds)
+        case = f"{count} at once"
+        yield Measurement(metric="total rate", case=case, unit="tokens/s", samples=rates)
 
 
-def agreement(setup: Setup) -> Measures:
-    prompts = [f"Explain {topic} to a child. " * (1 + i) for i, topic in enumerate(TOPICS)]
-    alone = [setup.client.ask(prompt, TOKENS, ignore_eos=True).text for prompt in prompts]
-    same = [
-        answer.text == text
-        for _ in range(setup.runs)
-        for answer, text in zip(_together(setup.client, prompts), alone, strict=True)
-    ]
-    yield passed("same reply as alone", f"{len(prompts)} at once", same)
+def agreement(config: SuiteConfig) -> Measurements:
+    """Checks that requests of different lengths get the same replies in a batch as alone."""
+    prompts = [f"Explain {topic} to a child. " * repeats for repeats, topic in enumerate(TOPICS, 1)]
+    texts_alone = [_generate(config.client, prompt).text for prompt in prompts]
+    same = []
+    for _ in range(config.runs):
+        replies = _generate_concurrently(config.client, prompts)
+        same += [reply.text == text for reply, text in zip(replies, texts_alone, strict=True)]
+    yield pass_rate("same reply as alone", f"{len(prompts)} at once", same)
 
 
-def _together(client: Client, prompts: list[str]) -> list[Answer]:
+def _generate(client: Client, prompt: str) -> TimedReply:
+    return client.ask(prompt, REPLY_TOKENS, ignore_eos=True)
+
+
+def _generate_concurrently(client: Client, prompts: list[str]) -> list[TimedReply]:
     with ThreadPoolExecutor(len(prompts)) as threads:
-        return list(threads.map(lambda p: client.ask(p, TOKENS, ignore_eos=True), prompts))
+        return list(threads.map(partial(_generate, client), prompts))
