@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from lucebox.settings import Settings
+from lucebox.settings.schema import flag_for
 
 Command = Callable[..., None]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -45,7 +46,7 @@ def _parameter(name: str) -> inspect.Parameter:
     else:
         choices = _choices(field.annotation)
         option = typer.Option(
-            f"--{name.replace('_', '-')}",
+            flag_for(name),
             help=help_text,
             metavar="|".join(choices) or _metavar(field.annotation),
             autocompletion=(lambda: choices) if choices else None,

@@ -7,7 +7,7 @@ import typer
 
 from lucebox.cli.flags import setting_flags
 from lucebox.host.scripts import exec_host_command
-from lucebox.settings import Process, load_settings
+from lucebox.settings import load_settings, read_environment
 from lucebox.settings.schema import SECTIONS
 
 commands = typer.Typer()
@@ -41,7 +41,7 @@ def serve(
     """Serve a model over HTTP. --max-ctx is also LUCEBOX_MAX_CTX, and max_ctx in config.toml."""
     flags["default_max_tokens"] = flags["default_max_tokens"] or max_tokens
     settings = load_settings(**flags)
-    if settings.runtime == "docker" and not Process().in_image:
+    if settings.runtime == "docker" and not read_environment().in_image:
         exec_host_command(sys.argv[1:])
 
     from lucebox.server.daemon import run

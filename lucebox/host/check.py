@@ -8,7 +8,7 @@ from lucebox.engine.gpus import GIB, Driver, GpuInfo, GpuInventory
 from lucebox.engine.nvcc import choose_compiler
 from lucebox.errors import EngineError
 from lucebox.host.facts import Facts
-from lucebox.settings import Process, Settings
+from lucebox.settings import Settings, read_environment
 
 TOOLKIT_GUIDE = "https://docs.nvidia.com/datacenter/cloud-native/container-toolkit/"
 TOOLKIT_FIXES = {
@@ -78,7 +78,7 @@ def gpu_problem(facts: Facts, index: int) -> str | None:
         sm = usable_sm(GpuInventory(facts.gpus, driver), index)
         if facts.has_cuda_library:
             return None
-        if Process().in_image:
+        if read_environment().in_image:
             return "this image has no CUDA back end: set variant to cuda and build again"
         choose_compiler(facts.compilers, sm, driver)
     except EngineError as error:

@@ -9,9 +9,9 @@ from lucebox.console import warn
 from lucebox.engine.gpus import GIB
 from lucebox.errors import LuceboxError
 from lucebox.host.facts import probe
-from lucebox.host.planner import Choices, choose_settings
-from lucebox.settings import Process, Settings, config_path
-from lucebox.settings.config_file import ConfigFile, Entry, autotune_record, fitted_record
+from lucebox.host.planner import Choices, choose
+from lucebox.settings import Settings, config_path, read_environment
+from lucebox.settings.config_file import ConfigFile, RawValue, autotune_record, fitted_record
 from lucebox.settings.environment import variable_for
 from lucebox.settings.load import validated
 
@@ -30,12 +30,12 @@ def write_config(requested: Settings, overwrite: bool) -> WrittenConfig:
     if path.exists() and not overwrite:
         raise LuceboxError(f"{path} exists: add --overwrite to replace it and keep a backup")
     facts = probe(requested.models)
-    choices = choose_settings(facts, requested)
+    choices = choose(facts, requested)
     values = {name: choice.value for name, choice in choices.items()}
     for name in CHECKPOINT_SETTINGS:
         if values[name]:
             values[name] = _absolute_if_local(values[name])
-    if Process().in_image:
+    if read_environment().in_image:
         values["runtime"] = "docker"
     fitted = {name: values[name] for name in ADJUSTABLE_SETTINGS if not choices[name].is_requested}
     host = {
@@ -58,15 +58,14 @@ def write_config(requested: Settings, overwrite: bool) -> WrittenConfig:
 
 def set_setting(name: str, text: str) -> None:
     """Empty text removes the setting. The others go unchecked, so each can be mended in turn."""
-    value = validated({name: Entry(text, name)}).plain(name) if text else None
+    value = validated({name: RawValue(text, name)}).plain(name) if text else None
     if value and name in CHECKPOINT_SETTINGS:
         value = _absolute_if_local(value)
     ConfigFile(config_path()).save({name: value})
     if name == "model":
         warn("the context, types and drafter were fitted to the old model: see `lucebox configure`")
-    if found := variable_for(name):
-        variable, _ = found
-        warn(f"{variable} is set, and beats config.toml")
+    if variable := variable_for(name):
+        warn(f"{variable.name} is set, and beats config.toml")
 
 
 def _absolute_if_local(model: str) -> str:

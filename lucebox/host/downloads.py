@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lucebox.checkpoint.locate import files_of, installed
 from lucebox.host.catalogue import draft_model_for
-from lucebox.loader.sources import fetch, fetch_draft
+from lucebox.loader.fetch import fetch_model, prefetch_draft
 from lucebox.settings import Settings
 
 
@@ -12,7 +12,7 @@ def download(settings: Settings) -> list[Path]:
     """A model that is named on the command line comes with its known draft model, if it has one."""
     if settings.model and settings.source("model") == "flag" and not settings.draft:
         settings = settings.model_copy(update={"draft": draft_model_for(settings.model)})
-    locations = fetch(settings), fetch_draft(settings)
+    locations = fetch_model(settings), prefetch_draft(settings)
     return [location.path for location in locations if location]
 
 

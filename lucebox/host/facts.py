@@ -15,7 +15,7 @@ from lucebox.engine import kernel_sets
 from lucebox.engine.gpus import GIB, GpuInfo, find_gpus
 from lucebox.engine.nvcc import Nvcc, find_compilers
 from lucebox.host.scripts import run_facts_script
-from lucebox.settings import Process
+from lucebox.settings import read_environment
 from lucebox.settings.environment import StatedFacts
 
 Toolkit = Literal["runtime", "cdi", "installed-unwired", "none"]
@@ -54,9 +54,9 @@ class _ReportedFacts(StatedFacts):
 
 
 def probe(models: Path) -> Facts:
-    process = Process()
+    environment = read_environment()
     # In a container, the launcher has run the script on the host and passed its output along.
-    probed = {} if process.in_image else run_facts_script()
+    probed = {} if environment.in_image else run_facts_script()
     stated = _ReportedFacts.read(**probed)
     gpus, driver = find_gpus()
     memory = int(stated.ram_gb * GIB) if stated.ram_gb else psutil.virtual_memory().total
@@ -75,7 +75,7 @@ def probe(models: Path) -> Facts:
         driver=driver.version,
         cuda=driver.cuda,
         compilers=find_compilers() if gpus else [],
-        has_cuda_library=bool(process.cuda_library),
+        has_cuda_library=bool(environment.cuda_library),
         wsl=stated.is_wsl,
         systemd=stated.has_systemd,
         docker=stated.docker_version if stated.has_docker else None,

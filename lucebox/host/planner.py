@@ -11,16 +11,15 @@ from lucebox.errors import LuceboxError
 from lucebox.host.catalogue import CATALOGUE, KnownModel, catalogue_for, find_known_model
 from lucebox.host.check import gpu_problem, requested_gpu
 from lucebox.host.facts import Facts
-from lucebox.loader.placement import UNIFIED_SHARE
+from lucebox.loader.graphs import graph_for
+from lucebox.loader.placement import best_gpu, free_gpu_memory
 from lucebox.loader.plan import USEFUL_CONTEXT, MemoryPlan, TooBigError, make_plan
-from lucebox.loader.sources import graph_for
 from lucebox.models import ModelGraph
 from lucebox.settings import Settings
 
 CPU_MEMORY_SHARE = 0.9  # Less memory may be free at the next start.
 CUDA_RESERVE = 600_000_000  # This covers the driver's context, and some variation between starts.
 WSL_RESERVE = GIB  # Windows takes video memory at any time, and reports it late.
-ASSUMED_VRAM = 8 * GIB  # A GPU whose size is unknown is planned with this.
 CONTEXT_STEP = 4096
 
 # Agents need a long context, and a GPU prefills one in reasonable time.
@@ -57,7 +56,7 @@ class Candidate(NamedTuple):
     unplanned_bytes: int = 0  # The file has these bytes of weights beyond the graph's estimate.
 
 
-def choose_settings(facts: Facts, requested: Settings) -> Choices:
+def choose(facts: Facts, requested: Settings) -> Choices:
     """Keeps the settings that the user gave, and chooses the others around them."""
     errors: list[TooBigError] = []
     smallest_model = CATALOGUE[-1].model
@@ -120,7 +119,8 @@ def _device_budgets(facts: Facts, requested: Settings) -> Iterator[DeviceBudget]
         return
     usable = [i for i in range(len(facts.gpus)) if not _gpu_problem(facts, requested, i)]
     if usable:
-        best = max(usable, key=lambda index: _gpu_memory(facts, index))
+        usable_gpus = [facts.gpus[index] for index in usable]
+        best = usable[best_gpu(usable_gpus, facts.free_memory)]
         yield _gpu_budget(facts, best, f"{facts.gpus[best].name} has the most free video memory")
         yield _cpu_budget(facts, "the model does not fit on the GPU")
     else:
@@ -152,10 +152,7 @@ def _gpu_budget(facts: Facts, index: int, reason: str) -> DeviceBudget:
 
 
 def _gpu_memory(facts: Facts, index: int) -> int:
-    gpu = facts.gpus[index]
-    free = gpu.room if gpu.memory else ASSUMED_VRAM
-    if gpu.unified:
-        free = int(free * UNIFIED_SHARE)
+    free = free_gpu_memory(facts.gpus[index], facts.free_memory)
     if facts.wsl:
         free -= WSL_RESERVE
     return free - CUDA_RESERVE

@@ -19,7 +19,7 @@ from lucebox.host.gates import GATES_BY_LEVEL, LONG_CONTEXT_GATE
 from lucebox.host.knobs import KNOBS, Knob, SweepContext
 from lucebox.host.trial import fresh_daemon
 from lucebox.host.workloads import time_workload
-from lucebox.loader.sources import fetch, fetch_draft, fetch_scorer
+from lucebox.loader.fetch import fetch_model, fetch_scorer, prefetch_draft
 from lucebox.server.daemon import listen
 from lucebox.settings import Settings, config_path
 from lucebox.settings.config_file import ConfigFile, autotune_record
@@ -70,8 +70,8 @@ def run_profile(settings: Settings, level: int, minutes: float) -> Changes:
     except LuceboxError as error:
         raise LuceboxError(f"{error}. A running server would spoil the timing: stop it") from None
     # Downloads come first, so that they do not use up the time budget.
-    fetch(settings)
-    fetch_draft(settings)
+    fetch_model(settings)
+    prefetch_draft(settings)
     if settings.prefill_drafter and level > 1:
         fetch_scorer(settings)
 

@@ -6,12 +6,12 @@ import sys
 from typing import NoReturn
 
 from lucebox.files import bundled
-from lucebox.settings import Process
+from lucebox.settings import read_environment
 
 
 def exec_host_command(argv: list[str]) -> NoReturn:
     """Replaces this process with the script that runs a service or Docker command."""
-    launcher = Process().launcher
+    launcher = read_environment().launcher
     cli = [str(launcher)] if launcher else [sys.executable, "-m", "lucebox"]
     os.execvp("bash", ["bash", str(bundled("share/host/main.sh")), *cli, "--", *argv])
 

@@ -13,6 +13,7 @@ from lucebox.bench.client import Client
 from lucebox.bench.connection import ServerError
 from lucebox.host.parent_death import with_parent_death_signal
 from lucebox.settings import Settings
+from lucebox.settings.schema import flag_for
 
 POLL_SECONDS = 0.01
 
@@ -25,7 +26,7 @@ def fresh_daemon(
 ) -> Iterator[Client]:
     argv = [sys.executable, "-m", "lucebox", "serve"]
     argv += ["--host=127.0.0.1", "--port=0", "--runtime=native"]
-    argv += [f"--{name.replace('_', '-')}={value}" for name, value in changes.items()]
+    argv += [f"{flag_for(name)}={value}" for name, value in changes.items()]
     with NamedTemporaryFile() as log, TemporaryDirectory() as scratch:
         if settings.kv_cache_dir:
             # In the user's folder, the test prompts would evict the user's conversations.

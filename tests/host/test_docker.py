@@ -12,7 +12,7 @@ import pytest
 import typer
 
 from lucebox.cli.main import app
-from lucebox.loader.sources import DRAFT_FOLDER, SCORER_FOLDER
+from lucebox.loader.fetch import DRAFT_FOLDER, SCORER_FOLDER
 from lucebox.settings import Settings, load_settings
 from lucebox.settings.environment import ALIASES
 from lucebox.settings.load import is_path

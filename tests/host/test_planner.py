@@ -3,11 +3,11 @@ import pytest
 from lucebox.engine.gpus import MIB
 from lucebox.errors import LuceboxError
 from lucebox.host.catalogue import CATALOGUE, ON_REQUEST, draft_model_for
-from lucebox.host.planner import choose_settings
+from lucebox.host.planner import choose
 from lucebox.loader.plan import make_plan
 from lucebox.settings import load_settings
 from support import convert
-from support.machines import MACHINES, card
+from support.machines import MACHINES, NVCC_12, card
 
 QWEN, SMOLLM3, SMOLLM2 = (known.model for known in CATALOGUE)
 QWEN_WITHOUT_MTP, DFLASH = "unsloth/Qwen3.6-27B-GGUF:Q4_K_M", "z-lab/Qwen3.6-27B-DFlash"
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("host")  # Nothing is downloaded on this ho
 
 
 def chosen(machine, changes=None, **flags):
-    choices = choose_settings(MACHINES[machine].model_copy(update=changes), load_settings(**flags))
+    choices = choose(MACHINES[machine].model_copy(update=changes), load_settings(**flags))
     assert all(choice.reason for choice in choices.values())
     return {name: choice.value for name, choice in choices.items()}
 
@@ -47,7 +47,7 @@ def test_machines(machine, expected, min_context):
 
 
 def test_the_default_for_24_gb_drafts_with_its_own_head():
-    choices = choose_settings(MACHINES["3090"], load_settings())
+    choices = choose(MACHINES["3090"], load_settings())
     assert "own MTP head" in choices["draft"].reason and "17.1 GB" in choices["quant"].reason
 
 
@@ -108,6 +108,12 @@ def test_a_gpu_that_cannot_be_used_leaves_the_cpu_and_says_why(capsys, changes, 
     assert advice in capsys.readouterr().err
     with pytest.raises(LuceboxError, match=f"cannot use cuda:0: .*{advice}"):
         chosen("3090", changes, device="cuda:0", **flags)
+
+
+def test_a_gpu_that_the_compiler_cannot_target_is_passed_over():
+    gpus = [*MACHINES["5090"].gpus, *MACHINES["3090"].gpus]
+    assert chosen("3090", {"gpus": gpus})["device"] == "cuda:0"
+    assert chosen("3090", {"gpus": gpus, "compilers": [NVCC_12]})["device"] == "cuda:1"
 
 
 def test_requested_settings_are_kept_and_the_rest_fits_around_them():
