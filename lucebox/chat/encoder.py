@@ -45,7 +45,7 @@ class Encoder:
         ]
         self._secret = secret_digits()
         self._first_characters = sorted({text[0] for text in controls} - set("0123456789"))
-        any_control = _any_token_pattern(controls, tokenizer.space_eaters)
+        any_control = _any_token_pattern(controls, tokenizer.lstrip_tokens)
         self._control = re.compile(f"(?:{any_control})(?!{self._secret})")
         # An agent resends its whole history each turn, so all but the last segments are known.
         self._cache: LRUCache[str, _CachedSegment] = LRUCache(

@@ -1,4 +1,4 @@
-"""Cards, and how flags, cards and fallbacks resolve."""
+"""Flags, model cards, family defaults and fallbacks resolve to one budget envelope."""
 
 import json
 
@@ -10,11 +10,11 @@ from lucebox.chat.conversation import Thinking
 from lucebox.chat.envelope import resolve
 from lucebox.errors import LuceboxError
 from lucebox.files import bundled
-from lucebox.models import ARCHITECTURES
+from lucebox.models import ARCHITECTURES, ChatDefaults
 from lucebox.settings import load_settings
 
-AMPLE = 262144
-HEAD = {
+LARGE_CONTEXT = 262144
+MINIMAL_CARD = {
     "name": "Mine",
     "source": "https://example.com",
     "verified_at": "2026-01-31",
@@ -22,18 +22,19 @@ HEAD = {
 }
 
 
-def envelope(name="", architecture="llama", context=AMPLE, **flags):
+def envelope_for(name="", architecture="llama", context=LARGE_CONTEXT, **flags):
     settings = load_settings(**flags)
     sidecar = find_card(name, settings.model_cards_dir)
     return resolve(settings, sidecar, architecture, context, ARCHITECTURES[architecture].chat)
 
 
-def numbers(found):
-    return found.default_max_tokens, found.think_max_tokens, *found.tiers.values()
+def limits(envelope):
+    """Returns the output limit, the thinking limit, and the five effort tiers."""
+    return envelope.default_max_tokens, envelope.think_max_tokens, *envelope.tiers.values()
 
 
 @pytest.mark.parametrize(
-    ("name", "architecture", "source", "wanted"),
+    ("name", "architecture", "source", "expected"),
     [
         ("Qwen3.6 27B", "qwen35", "qwen3.6-27b", (32768, 28672, 4032, 16128, 32256, 56832, 81408)),
         ("Other", "qwen35", "family:qwen35", (32768, 28672, 3584, 14336, *[28672] * 3)),
@@ -50,16 +51,21 @@ def numbers(found):
         ("Other", "llama", "hard-fallback", (16000, 11904, 1488, 5952, *[11904] * 3)),
     ],
 )
-def test_sources(name, architecture, source, wanted):
-    found = envelope(name, architecture)
-    assert found.source in (source, f"share/model_cards/{source}.json")
-    assert (numbers(found), found.reply_budget) == (wanted, 4096)
+def test_limits_come_from_the_card_the_family_or_the_fallback(name, architecture, source, expected):
+    envelope = envelope_for(name, architecture)
+    assert envelope.source in (source, f"share/model_cards/{source}.json")
+    assert (limits(envelope), envelope.reply_budget) == (expected, 4096)
+
+
+def test_the_familys_limit_is_the_one_that_is_passed_in():
+    envelope = resolve(load_settings(), None, "new", LARGE_CONTEXT, ChatDefaults(max_tokens=777))
+    assert (envelope.default_max_tokens, envelope.source) == (777, "family:new")
 
 
 def test_flags_beat_the_card_value_by_value():
-    found = envelope("Qwen3.6-27B", default_max_tokens=10000, reasoning_effort_low=100)
-    assert numbers(found) == (10000, 5904, 100, 16128, 32256, 56832, 81408)
-    assert found.sources == {
+    envelope = envelope_for("Qwen3.6-27B", default_max_tokens=10000, reasoning_effort_low=100)
+    assert limits(envelope) == (10000, 5904, 100, 16128, 32256, 56832, 81408)
+    assert envelope.sources == {
         "default_max_tokens": "flag",
         "hard_limit_reply_budget": "card",
         "think_max_tokens": "derived",
@@ -67,20 +73,16 @@ def test_flags_beat_the_card_value_by_value():
 
 
 def test_tiers_rise_and_are_capped():
-    assert numbers(envelope("Qwen3.6-27B", think_max_tokens=20000))[1:] == (
-        20000,
-        4032,
-        16128,
-        *[20000] * 3,
-    )
-    found = envelope("Qwen3.6-27B", context=40000, reasoning_effort_medium=5)
-    assert list(found.tiers.values()) == [4032, 4032, 32256, 35904, 35904]
-    assert found.adjusted_tiers == ["medium", "x-high", "max"]
-    assert numbers(envelope(think_max_tokens=21))[2:4] == (3, 11)  # halves round up
+    envelope = envelope_for("Qwen3.6-27B", think_max_tokens=20000)
+    assert limits(envelope)[1:] == (20000, 4032, 16128, 20000, 20000, 20000)
+    envelope = envelope_for("Qwen3.6-27B", context=40000, reasoning_effort_medium=5)
+    assert list(envelope.tiers.values()) == [4032, 4032, 32256, 35904, 35904]
+    assert envelope.adjusted_tiers == ["medium", "x-high", "max"]
+    assert limits(envelope_for(think_max_tokens=21))[2:4] == (3, 11)  # Halves round up.
 
 
 @pytest.mark.parametrize(
-    ("thinking", "asked", "wanted"),
+    ("thinking", "max_tokens", "expected"),
     [
         (Thinking(effort="high"), None, (32768, 4096, 28672)),
         (Thinking(effort="max"), 90000, (90000, 4096, 81408)),
@@ -90,10 +92,10 @@ def test_tiers_rise_and_are_capped():
         (Thinking(), 10**6, (100000, 4096, 28672)),
     ],
 )
-def test_request_budgets(thinking, asked, wanted):
-    found = envelope("Qwen3.6-27B")
-    budget = found.budget(thinking, found.total(asked, room=100000))
-    assert (budget.total, budget.reserve, budget.thinking) == wanted
+def test_a_request_gets_a_budget_within_the_envelope(thinking, max_tokens, expected):
+    envelope = envelope_for("Qwen3.6-27B")
+    budget = envelope.budget(thinking, envelope.total(max_tokens, room=100000))
+    assert (budget.total, budget.reserve, budget.thinking) == expected
 
 
 def test_bundled_cards_match_the_schema_and_the_schema_the_code(capfd):
@@ -103,40 +105,45 @@ def test_bundled_cards_match_the_schema_and_the_schema_the_code(capfd):
     for path in paths:
         jsonschema.validate(find_card(path.stem, None).document, schema)
     assert len(paths) == 6 and not capfd.readouterr().err
-    for bad in (HEAD | {"extra": 1}, HEAD | {"hard_limit_reply_budget": 255}, {"name": "x"}):
+    for bad in (
+        MINIMAL_CARD | {"extra": 1},
+        MINIMAL_CARD | {"hard_limit_reply_budget": 255},
+        {"name": "x"},
+    ):
         assert not jsonschema.Draft202012Validator(schema).is_valid(bad)
 
 
 def test_the_users_card_beats_a_bundled_one_unless_that_fits_better(tmp_path, monkeypatch):
     for stem in ("smollm2", "qwen"):
-        (tmp_path / f"{stem}.json").write_text(json.dumps(HEAD), "utf-8-sig")
+        (tmp_path / f"{stem}.json").write_text(json.dumps(MINIMAL_CARD), "utf-8-sig")
     monkeypatch.setenv("DFLASH_MODEL_CARDS_DIR", str(tmp_path))
-    assert envelope("SmolLM2-135M-Instruct").source == f"{tmp_path}/smollm2.json"
-    assert envelope("Qwen3.6-27B").source == "share/model_cards/qwen3.6-27b.json"
+    assert envelope_for("SmolLM2-135M-Instruct").source == f"{tmp_path}/smollm2.json"
+    assert envelope_for("Qwen3.6-27B").source == "share/model_cards/qwen3.6-27b.json"
     assert normalize_name("Qwen3.6\t27B_(Q4)") == "qwen3.6-27b-q4"
     with pytest.raises(LuceboxError, match="does not exist"):
-        envelope(model_cards_dir=tmp_path / "absent")
+        envelope_for(model_cards_dir=tmp_path / "absent")
 
 
 def test_a_bad_card_warns_and_its_valid_fields_apply(tmp_path, capfd):
     faults = {"hard_limit_reply_budget": 5, "typo": 1, "sampling": {"top_p": 7, "top_k": 3}}
     faults |= {"reasoning_effort_tiers": {"low": 10, "huge": 1}, "source": None}
-    (tmp_path / "mine.json").write_text(json.dumps(HEAD | faults))
-    found = envelope("Mine", model_cards_dir=tmp_path)
-    assert (found.default_max_tokens, found.reply_budget, found.tiers["low"]) == (9000, 4096, 10)
-    assert found.card.sampling.model_dump(exclude_none=True) == {"top_k": 3}
+    (tmp_path / "mine.json").write_text(json.dumps(MINIMAL_CARD | faults))
+    envelope = envelope_for("Mine", model_cards_dir=tmp_path)
+    assert (envelope.default_max_tokens, envelope.reply_budget, envelope.tiers["low"]) == (
+        9000,
+        4096,
+        10,
+    )
+    assert envelope.card.sampling.model_dump(exclude_none=True) == {"top_k": 3}
     warnings = capfd.readouterr().err
-    for fault in (
-        "hard_limit_reply_budget",
-        "typo",
-        "sampling.top_p",
-        "tiers.huge",
-        "lacks source",
-    ):
-        assert fault in warnings
+    for field in ("hard_limit_reply_budget", "typo", "sampling.top_p", "tiers.huge"):
+        assert f"{field} is ignored" in warnings
+    assert "lacks source" in warnings
 
 
 def test_a_broken_card_is_skipped(tmp_path, capfd):
     (tmp_path / "smollm2.json").write_text("{")
-    assert envelope("SmolLM2", model_cards_dir=tmp_path).source == "share/model_cards/smollm2.json"
+    assert (
+        envelope_for("SmolLM2", model_cards_dir=tmp_path).source == "share/model_cards/smollm2.json"
+    )
     assert "is skipped" in capfd.readouterr().err

@@ -1,4 +1,6 @@
-"""Model output into events, in every call syntax."""
+"""A model's output is parsed into reasoning, text and calls, in every call format."""
+
+from typing import NamedTuple
 
 import pytest
 from hypothesis import given, settings
@@ -21,7 +23,7 @@ PROPERTIES = {
 STOP = {"type": "object", "properties": {"name": {"type": "string"}, "lat": {"type": "number"}}}
 TOOLS = {"tide": Tool("tide", parameters={"properties": PROPERTIES, "$defs": {"stop": STOP}})}
 BREST = ToolCall("tide", {"port": "Brest", "days": 2})
-WRITTEN = {
+CALL_TEXT = {
     "json": (
         '<tool_call>\n{"name": "tide", "arguments": {"port": "Brest", "days": 2}}\n</tool_call>'
     ),
@@ -31,15 +33,34 @@ WRITTEN = {
     "lfm": "<|tool_call_start|>[tide(port='Brest', days=2)]<|tool_call_end|>",
     "laguna": "<tool_call>tide\n<arg_key>port</arg_key>\n<arg_value>Brest</arg_value>\n<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>",  # noqa: E501
 }
-MARKED = [name for name in WRITTEN if name != "llama"]
+FORMATS_WITH_OPENER = [name for name in CALL_TEXT if name != "llama"]
+
+AWKWARD_STRINGS = ["2", "true", "null", " a\n\n", "\n", "", "it's", 'a "b" \\n \\']
+AWKWARD_STRINGS += ["</tool_call>", "</think>", "{x: [1]},", "é🌊"]
+STOPS = st.fixed_dictionaries({"name": st.just("1"), "lat": st.floats(-90, 90)})
+ARGUMENTS = st.fixed_dictionaries(
+    {},
+    optional={
+        "port": st.sampled_from(AWKWARD_STRINGS) | st.text(max_size=5),
+        "days": st.integers(),
+        "deep": st.booleans(),
+        "note": st.none() | st.just("7"),
+        "stops": st.lists(STOPS, max_size=2),
+    },
+)
+
+
+class Parsed(NamedTuple):
+    reasoning: str
+    text: str
+    calls: list[ToolCall]
 
 
 def parse_pieces(pieces, name, cut_short, form):
-    markers = CHANNELS if name == "gemma" else THINK_TAGS
     defaults = {
-        "markers": markers,
+        "markers": CHANNELS if name == "gemma" else THINK_TAGS,
         "phase": Phase.UNDECIDED,
-        "call_format": name and call_format_named(name),
+        "call_format": call_format_named(name) if name else None,
     }
     parser = OutputParser(OutputForm(tools=TOOLS, **defaults | form))
     events = []
@@ -48,12 +69,15 @@ def parse_pieces(pieces, name, cut_short, form):
     events += parser.flush(cut_short=cut_short)
     kinds = [type(event) for event in events]
     assert kinds == sorted(kinds, key=[Reasoning, Text].index)
-    texts = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Text))
-    return *texts, [] if parser.stop_string else parser.calls
+    return Parsed(
+        reasoning="".join(event.text for event in events if isinstance(event, Reasoning)),
+        text="".join(event.text for event in events if isinstance(event, Text)),
+        calls=[] if parser.stop_string else parser.calls,
+    )
 
 
 def parse(output, name=None, *, cut_short=False, **form):
-    """Reasoning, text and calls, which must be the same wherever the output is cut."""
+    """Parses the output, and checks that the result is the same wherever the output is cut."""
     data = output.encode() if isinstance(output, str) else output
     whole = parse_pieces([data], name, cut_short, form)
     assert parse_pieces([bytes([byte]) for byte in data], name, cut_short, form) == whole
@@ -63,7 +87,7 @@ def parse(output, name=None, *, cut_short=False, **form):
 
 
 @pytest.mark.parametrize(
-    ("output", "form", "wanted"),
+    ("output", "form", "expected"),
     [
         ("\n<think>\nhm é\n</think>\n\n  Yes\n", {}, ("hm é", "  Yes\n")),
         ("hm</think>Yes", {"phase": Phase.THINKING}, ("hm", "Yes")),
@@ -78,58 +102,28 @@ def parse(output, name=None, *, cut_short=False, **form):
         (b"\xf0\x9f\x8c\x8a \xff \xe2\x82", {}, ("", "🌊 \ufffd \ufffd")),
     ],
 )
-def test_reasoning_stops_and_utf8(output, form, wanted):
-    assert parse(output, **form) == (*wanted, [])
+def test_reasoning_stops_and_utf8(output, form, expected):
+    assert parse(output, **form) == (*expected, [])
 
 
-@pytest.mark.parametrize("name", WRITTEN)
-class TestEverySyntax:
+@pytest.mark.parametrize("name", CALL_TEXT)
+class TestEveryCallFormat:
     def test_the_documented_form(self, name):
-        assert parse(WRITTEN[name], name) == ("", "", [BREST])
-        assert call_format_named(name).write(BREST) == WRITTEN[name]
+        assert parse(CALL_TEXT[name], name) == ("", "", [BREST])
+        assert call_format_named(name).write(BREST) == CALL_TEXT[name]
 
     def test_a_complete_call_survives_junk_and_a_length_stop(self, name):
-        body = WRITTEN[name].removesuffix(call_format_named(name).closer)
-        closer = WRITTEN[name][len(body) :]
-        assert parse(f"{body} }} junk{closer}", name)[2] == [BREST]
-        assert parse(body, name)[2] == [BREST]
-        assert parse(WRITTEN[name] + "\n", name, cut_short=True)[1:] == ("", [BREST])
+        body = CALL_TEXT[name].removesuffix(call_format_named(name).closer)
+        closer = CALL_TEXT[name][len(body) :]
+        assert parse(f"{body} }} junk{closer}", name).calls == [BREST]
+        assert parse(body, name).calls == [BREST]
+        assert parse(CALL_TEXT[name] + "\n", name, cut_short=True) == ("", "", [BREST])
 
     def test_without_tools_it_is_text(self, name):
-        assert parse(WRITTEN[name]) == ("", WRITTEN[name], [])
+        assert parse(CALL_TEXT[name]) == ("", CALL_TEXT[name], [])
 
     @settings(max_examples=40)
-    @given(
-        st.fixed_dictionaries(
-            {},
-            optional={
-                "port": st.sampled_from(
-                    [
-                        "2",
-                        "true",
-                        "null",
-                        " a\n\n",
-                        "\n",
-                        "",
-                        "it's",
-                        'a "b" \\n \\',
-                        "</tool_call>",
-                        "</think>",
-                        "{x: [1]},",
-                        "é🌊",
-                    ]
-                )
-                | st.text(max_size=5),
-                "days": st.integers(),
-                "deep": st.booleans(),
-                "note": st.none() | st.just("7"),
-                "stops": st.lists(
-                    st.fixed_dictionaries({"name": st.just("1"), "lat": st.floats(-90, 90)}),
-                    max_size=2,
-                ),
-            },
-        )
-    )
+    @given(ARGUMENTS)
     def test_arguments_round_trip_exactly(self, name, arguments):
         call = ToolCall("tide", arguments)
         assert parse(call_format_named(name).write(call), name) == ("", "", [call])
@@ -137,42 +131,34 @@ class TestEverySyntax:
     @settings(max_examples=120)
     @given(st.data())
     def test_any_output_gives_the_same_events_however_it_is_cut(self, name, data):
-        call_format, call = call_format_named(name), WRITTEN[name]
-        pieces = [
-            *call_format.markers,
-            call,
-            call[:25],
-            call[25:],
-            "<think>",
-            "</think>",
-            "<|channel>",
-            "<channel|>",
-        ]
+        call_format = call_format_named(name)
+        call = CALL_TEXT[name]
+        pieces = [*call_format.markers, call, call[:25], call[25:]]
+        pieces += ["<think>", "</think>", "<|channel>", "<channel|>"]
         pieces += ["\n", " ", "é", "<", "{", "word", "thought\n"]
         output = "".join(data.draw(st.lists(st.sampled_from(pieces), max_size=6)))
         reasoning, text, _ = parse(output, name, cut_short=data.draw(st.booleans()))
         assert len(reasoning) + len(text) <= len(output)
 
 
-@pytest.mark.parametrize("name", MARKED)
-class TestSyntaxesWithMarkers:
+@pytest.mark.parametrize("name", FORMATS_WITH_OPENER)
+class TestCallFormatsWithAnOpener:
     def test_text_around_several_calls(self, name):
         other = ToolCall("tide", {"port": "Cork"})
-        output = f"Looking.\n\n{WRITTEN[name]}\n{call_format_named(name).write(other)}\n"
+        output = f"Looking.\n\n{CALL_TEXT[name]}\n{call_format_named(name).write(other)}\n"
         assert parse(output, name) == ("", "Looking.", [BREST, other])
 
     def test_a_call_in_thinking_counts_unless_the_reply_has_its_own(self, name):
         markers = CHANNELS if name == "gemma" else THINK_TAGS
-        thought = f"{markers.opening}hm {WRITTEN[name]}"
+        thought = f"{markers.opening}hm {CALL_TEXT[name]}"
         assert parse(thought, name) == parse(thought + markers.closer, name) == ("hm", "", [BREST])
         final = ToolCall("tide", {"days": 3})
-        assert parse(thought + markers.closer + call_format_named(name).write(final), name)[2] == [
-            final
-        ]
+        output = thought + markers.closer + call_format_named(name).write(final)
+        assert parse(output, name).calls == [final]
 
     def test_a_truncated_call_is_dropped(self, name):
-        cut = WRITTEN[name].index("Brest") + 2
-        assert parse("Now: " + WRITTEN[name][:cut], name, cut_short=True) == ("", "Now:", [])
+        cut = CALL_TEXT[name].index("Brest") + 2
+        assert parse("Now: " + CALL_TEXT[name][:cut], name, cut_short=True) == ("", "Now:", [])
 
     def test_prose_about_the_marker_is_kept(self, name):
         prose = f"Write {call_format_named(name).opener} then a call."
@@ -182,61 +168,62 @@ class TestSyntaxesWithMarkers:
 @pytest.mark.parametrize(
     ("name", "output"),
     [
-        ("xml", "<tool_call>\n" + WRITTEN["xml"]),
-        ("xml", WRITTEN["xml"].replace("</tool_call>", "<tool_call>")),
-        ("xml", WRITTEN["xml"].replace("\n", "")),
-        ("json", WRITTEN["json"].removeprefix("<tool_call>")),
-        ("json", WRITTEN["json"].replace('"', "'")),
-        ("json", WRITTEN["json"].replace("2", '"2"')),
-        ("json", WRITTEN["json"].replace("2", "2.0")),
+        ("xml", "<tool_call>\n" + CALL_TEXT["xml"]),
+        ("xml", CALL_TEXT["xml"].replace("</tool_call>", "<tool_call>")),
+        ("xml", CALL_TEXT["xml"].replace("\n", "")),
+        ("json", CALL_TEXT["json"].removeprefix("<tool_call>")),
+        ("json", CALL_TEXT["json"].replace('"', "'")),
+        ("json", CALL_TEXT["json"].replace("2", '"2"')),
+        ("json", CALL_TEXT["json"].replace("2", "2.0")),
         (
             "json",
             r'<tool_call>[{"name": "tide", "arguments": "{\"port\": \"Brest\", \"days\": 2}"}]',
         ),
-        ("llama", "<|python_tag|>" + WRITTEN["llama"]),
+        ("llama", "<|python_tag|>" + CALL_TEXT["llama"]),
         ("llama", '<function=tide>{"port": "Brest", "days": 2}</function>'),
         ("gemma", '<|tool_call>call:tide{ "days": 2, port: "Brest" }<tool_call|>'),
         ("lfm", '<|tool_call_start|>[tide(port="Brest", days=2,)]<|tool_call_end|>'),
     ],
 )
-def test_the_ways_that_models_stray(name, output):
+def test_common_deviations_from_the_format_still_parse(name, output):
     assert parse(output, name) == ("", "", [BREST])
 
 
 def test_a_broken_call_loses_nothing():
-    assert parse("<tool_call>{oops}</tool_call>\n" + WRITTEN["json"], "json") == (
-        "",
-        "{oops}",
-        [BREST],
-    )
-    assert parse('<tool_call>{"name": "tide", "arguments": {"days": NaN}}', "json")[1].endswith(
-        "NaN}}"
-    )
+    broken_then_whole = "<tool_call>{oops}</tool_call>\n" + CALL_TEXT["json"]
+    assert parse(broken_then_whole, "json") == ("", "{oops}", [BREST])
+    not_json = '<tool_call>{"name": "tide", "arguments": {"days": NaN}}'
+    assert parse(not_json, "json").text.endswith("NaN}}")
 
 
 def test_half_a_surrogate_pair_in_a_name_can_still_be_sent():
-    assert parse(r'<tool_call>{"name": "t\ud800"}', "json")[2] == [ToolCall("t?", {})]
+    assert parse(r'<tool_call>{"name": "t\ud800"}', "json").calls == [ToolCall("t?", {})]
 
 
 def test_a_model_that_loops_over_broken_calls_costs_linear_work(monkeypatch):
-    call_format, tries = call_format_named("json"), []
-    read = call_format.parse
-    monkeypatch.setattr(call_format, "parse", lambda *given: tries.append(1) or read(*given))
-    output = "<tool_call>{oops}</tool_call>" * 300 + WRITTEN["json"]
-    assert parse_pieces([output.encode()], "json", False, {})[2] == [BREST]
-    assert len(tries) < MAX_RETRIES + 2 * 300
+    call_format = call_format_named("json")
+    attempts = []
+
+    def counting_parse(body, tools, real=call_format.parse):
+        attempts.append(len(body))
+        return real(body, tools)
+
+    monkeypatch.setattr(call_format, "parse", counting_parse)
+    output = "<tool_call>{oops}</tool_call>" * 300 + CALL_TEXT["json"]
+    assert parse_pieces([output.encode()], "json", False, {}).calls == [BREST]
+    assert len(attempts) < MAX_RETRIES + 2 * 300
 
 
-def test_values_that_hold_their_own_delimiters():
+def test_values_may_hold_their_own_delimiters():
     for name, port in [
         ("xml", "a\n</parameter>\nb"),
         ("laguna", "a</arg_value>b"),
         ("lfm", "a, b)]"),
     ]:
         call = ToolCall("tide", {"port": port, "days": 1})
-        assert parse(call_format_named(name).write(call), name)[2] == [call]
+        assert parse(call_format_named(name).write(call), name).calls == [call]
     unescaped = "<|tool_call_start|>[tide(port='L'Orient\nbay')]<|tool_call_end|>"
-    assert parse(unescaped, "lfm")[2] == [ToolCall("tide", {"port": "L'Orient\nbay"})]
+    assert parse(unescaped, "lfm").calls == [ToolCall("tide", {"port": "L'Orient\nbay"})]
 
 
 @pytest.mark.parametrize("name", ["llama", "json"])
@@ -247,7 +234,11 @@ def test_json_that_is_not_a_call_is_an_answer(name):
 
 def test_duplicates_always_go_and_bursts_only_if_asked():
     same = ToolCall("tide", {"days": 2, "port": "Brest"})
-    later, other = ToolCall("tide", {"days": 3}), ToolCall("wind", {})
+    later = ToolCall("tide", {"days": 3})
+    other = ToolCall("wind", {})
     assert deduplicate([BREST, later, same, other], collapse_bursts=False) == [BREST, later, other]
     assert deduplicate([BREST, later, other], collapse_bursts=True) == [later, other]
-    assert set(WRITTEN) == set(CALL_FORMATS)
+
+
+def test_every_call_format_is_covered_here():
+    assert set(CALL_TEXT) == set(CALL_FORMATS)

@@ -1,11 +1,14 @@
-"""Conversations into token ids, through the vendors' real templates."""
+"""Conversations become token ids, through the vendors' real templates."""
 
 import hashlib
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tokenizers
 
+from lucebox.chat import encoder
 from lucebox.chat.cards import ModelCard
 from lucebox.chat.conversation import Message, ToolCall
 from lucebox.chat.prompt import PromptBuilder
@@ -17,26 +20,28 @@ from lucebox.settings import Settings
 from support import tiny, vendors
 from support.serving import user
 
+BYTE_TOKENS = 256  # The test vocabulary has the bytes first, and then the control tokens.
 RENDERINGS = json.loads((tiny.DATA / "renderings.json").read_text())
 
 
-class Writer:
+class PromptFixture:
+    """Builds a checkpoint's prompts from messages in OpenAI's form."""
+
     def __init__(self, path, architecture="llama", disk_io=None, **settings):
         self.tokenizer = open_checkpoint(path).load_tokenizer()
+        defaults = ARCHITECTURES[architecture].chat
         self.prompt_builder = PromptBuilder(
-            self.tokenizer,
-            Settings(**settings),
-            ModelCard(),
-            ARCHITECTURES[architecture].chat,
-            disk_io=disk_io,
+            self.tokenizer, Settings(**settings), ModelCard(), defaults, disk_io=disk_io
         )
 
-    def build(self, messages, tools=vendors.TOOLS, thinking=False):
+    def build(self, messages, tools=vendors.TOOLS, thinking=False, **options):
         conversation = ChatRequest(messages=messages, tools=tools).conversation()
-        return self.prompt_builder.build(conversation, thinking=thinking)
+        return self.prompt_builder.build(conversation, thinking=thinking, **options)
 
     def text(self, *arguments, **options):
-        tokens = self.build(*arguments, **options).tokens
+        return self.decode(self.build(*arguments, **options).tokens)
+
+    def decode(self, tokens):
         return b"".join(map(self.tokenizer.token_bytes, tokens)).decode()
 
 
@@ -46,8 +51,8 @@ def name(request):
 
 
 @pytest.fixture
-def writer(name, tmp_path):
-    return Writer(vendors.write_model(tmp_path, name))
+def prompts(name, tmp_path):
+    return PromptFixture(vendors.write_model(tmp_path, name))
 
 
 def call(identifier, port):
@@ -64,16 +69,16 @@ def assert_in_order(text, *parts):
 
 
 @pytest.mark.parametrize("thinking", [False, True])
-def test_renders_as_transformers_does(name, writer, thinking):
-    tokens = writer.build(vendors.CONVERSATION, thinking=thinking).tokens.tolist()
-    assert (
-        hashlib.sha256(repr(tokens).encode()).hexdigest()[:24] == RENDERINGS[f"{name} {thinking}"]
-    )
-    assert writer.prompt_builder.tool_format == vendors.VENDORS[name][1]
-    assert writer.prompt_builder.knows_tools
+def test_renders_as_transformers_does(name, prompts, thinking):
+    tokens = prompts.build(vendors.CONVERSATION, thinking=thinking).tokens.tolist()
+    digest = hashlib.sha256(repr(tokens).encode()).hexdigest()[:24]
+    assert digest == RENDERINGS[f"{name} {thinking}"]
+    _, tool_format = vendors.VENDORS[name]
+    assert prompts.prompt_builder.tool_format == tool_format
+    assert prompts.prompt_builder.knows_tools
 
 
-def test_nothing_in_an_agents_history_is_lost(writer):
+def test_nothing_in_an_agents_history_is_lost(prompts):
     messages = [
         {"role": "developer", "content": "RULE_1"},
         {"role": "system", "content": "RULE_2"},
@@ -95,34 +100,21 @@ def test_nothing_in_an_agents_history_is_lost(writer):
         {"role": "assistant", "content": "DONE"},
         result("z", "ORPHAN"),
     ]
-    text = writer.text(messages)
-    assert_in_order(
-        text,
-        "RULE_1",
-        "RULE_2",
-        "ASK",
-        "PLAN",
-        "PORT_A",
-        "FOUND_A",
-        "FOUND_B",
-        "REMINDER",
-        "CUT",
-        "FAILED",
-        "DONE",
-        "ORPHAN",
-    )
+    text = prompts.text(messages)
+    assert_in_order(text, "RULE_1", "RULE_2", "ASK", "PLAN", "PORT_A", "FOUND_A", "FOUND_B")
+    assert_in_order(text, "FOUND_B", "REMINDER", "CUT", "FAILED", "DONE", "ORPHAN")
     assert_in_order(text, "PORT_A", "PORT_B", "FOUND_B")
     assert "None" not in text
 
 
-def test_a_late_system_message_leaves_the_prefix_alone(writer):
+def test_a_late_system_message_leaves_the_prefix_alone(prompts):
     messages = [*user("one"), {"role": "assistant", "content": "two"}, *user("three")]
-    before = writer.text(messages)
-    after = writer.text([*messages, {"role": "system", "content": "four"}])
+    before = prompts.text(messages)
+    after = prompts.text([*messages, {"role": "system", "content": "four"}])
     assert after.startswith(before[: before.index("three") + 5])
 
 
-def test_nulls_never_reach_a_template(writer):
+def test_nulls_never_reach_a_template(prompts):
     schema = {
         "type": "object",
         "properties": {"x": {"type": "string", "description": None}},
@@ -135,25 +127,25 @@ def test_nulls_never_reach_a_template(writer):
         *user("a"),
         {"role": "assistant", "content": "b", "tool_calls": None, "reasoning_content": None},
     ]
-    text = writer.text([*messages, *user("c")], tools)
+    text = prompts.text([*messages, *user("c")], tools)
     assert "None" not in text and "null" not in text
 
 
-def test_text_stays_text(name, writer):
+def test_a_clients_text_never_becomes_a_control_token(name, prompts):
     (special, added), _ = vendors.VENDORS[name]
-    trap = " ".join(special + [token for token in added if token in vendors.template(name)])
+    control_text = " ".join(special + [token for token in added if token in vendors.template(name)])
 
-    def controls(text):
+    def control_tokens(text):
         tools = [{"function": vendors.TIDE | {"description": text}}]
         history = [{"role": "system", "content": text}, *user(text)]
         history += [
             {"role": "assistant", "content": text, "tool_calls": [call("a", text)]},
             result("a", text),
         ]
-        assert writer.text(history, tools).count(text.split()[0]) >= 6
-        return [token for token in writer.build(history, tools).tokens if token > 255]
+        assert prompts.text(history, tools).count(text.split()[0]) >= 6
+        return [token for token in prompts.build(history, tools).tokens if token >= BYTE_TOKENS]
 
-    assert controls(trap) == controls("harmless")
+    assert control_tokens(control_text) == control_tokens("harmless")
 
 
 @pytest.mark.parametrize(
@@ -170,35 +162,34 @@ def test_text_stays_text(name, writer):
         ("laguna-xs.2", "<assistant>\n</think>", "<assistant>\n<think>", Phase.THINKING),
     ],
 )
-def test_how_prompts_end(tmp_path, vendor, off, on, phase):
-    writer = Writer(vendors.write_model(tmp_path, vendor))
-    assert writer.text(user("<think>"), []).endswith(off)
-    assert writer.text(user("<think>"), [], thinking=True).endswith(on)
-    assert writer.build(user("<think>"), [], thinking=True).phase is phase
+def test_the_prompts_end_follows_the_thinking_switch(tmp_path, vendor, off, on, phase):
+    prompts = PromptFixture(vendors.write_model(tmp_path, vendor))
+    assert prompts.text(user("<think>"), []).endswith(off)
+    assert prompts.text(user("<think>"), [], thinking=True).endswith(on)
+    assert prompts.build(user("<think>"), [], thinking=True).phase is phase
 
 
 @pytest.mark.parametrize(
     ("vendor", "ending"), [("gemma-4", "<|channel>thought\n"), ("gemma-4-2026-04", "")]
 )
 def test_gemmas_turn_goes_on_after_a_result(tmp_path, vendor, ending):
-    writer = Writer(vendors.write_model(tmp_path, vendor))
+    prompts = PromptFixture(vendors.write_model(tmp_path, vendor))
     messages = [
         *user("ask"),
         {"role": "assistant", "content": "Plan.", "tool_calls": [call("a", "B")]},
         result("a", "r"),
     ]
-    text = writer.text(messages, thinking=True)
+    text = prompts.text(messages, thinking=True)
     assert text.startswith("<bos><|turn>system\n<|think|>\n")
     assert "<|turn>model\nPlan.<|tool_call>" in text
     assert text.endswith("<tool_response|>" + ending)
-    assert writer.build(messages, thinking=True).phase is (
-        Phase.THINKING if ending else Phase.UNDECIDED
-    )
+    expected_phase = Phase.THINKING if ending else Phase.UNDECIDED
+    assert prompts.build(messages, thinking=True).phase is expected_phase
 
 
 def test_inline_reasoning_in_history_is_still_reasoning(tmp_path):
-    writer = Writer(vendors.write_model(tmp_path, "qwen3"))
-    text = writer.text(
+    prompts = PromptFixture(vendors.write_model(tmp_path, "qwen3"))
+    text = prompts.text(
         [*user("a"), {"role": "assistant", "content": "<think>\nOLD\n</think>\n\nb"}, *user("c")],
         [],
     )
@@ -206,23 +197,24 @@ def test_inline_reasoning_in_history_is_still_reasoning(tmp_path):
 
 
 def test_a_real_tokenizer_gives_the_ids_of_the_whole_text(smollm2):
-    writer, oracle = (
-        Writer(smollm2),
-        tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json")),
-    )
+    prompts = PromptFixture(smollm2)
+    oracle = tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
     messages = [*user("  a < b\n\n"), {"role": "assistant", "content": "\n 12 é"}, *user("ok")]
     for _ in ("cold", "cached"):
-        assert (
-            writer.build(messages, []).tokens.tolist()
-            == oracle.encode(writer.text(messages, [])).ids
-        )
+        tokens = prompts.build(messages, []).tokens.tolist()
+        assert tokens == oracle.encode(prompts.decode(tokens)).ids
+
+
+def test_a_segment_that_is_larger_than_the_encoders_cache_is_encoded(tiny_model, monkeypatch):
+    monkeypatch.setattr(encoder, "CACHE_CHARACTERS", 300)
+    assert "long " * 99 in PromptFixture(tiny_model).text(user("long " * 100))
 
 
 def test_a_template_without_tools_is_told_of_them(smollm2):
-    writer = Writer(smollm2)
-    assert not writer.prompt_builder.knows_tools
+    prompts = PromptFixture(smollm2)
+    assert not prompts.prompt_builder.knows_tools
     assert_in_order(
-        writer.text(vendors.CONVERSATION),
+        prompts.text(vendors.CONVERSATION),
         "Be brief.",
         "Tides for",
         '<tool_call>\n{"name": "tide"',
@@ -232,14 +224,14 @@ def test_a_template_without_tools_is_told_of_them(smollm2):
 
 def with_template(tmp_path, tiny_model, source):
     (tmp_path / "t.jinja").write_text(source)
-    return Writer(tiny_model, chat_template_file=tmp_path / "t.jinja")
+    return PromptFixture(tiny_model, chat_template_file=tmp_path / "t.jinja")
 
 
-def test_a_template_with_no_switch_is_closed_by_hand(tmp_path, tiny_model):
-    writer = with_template(
+def test_a_block_that_the_template_always_opens_is_closed_when_not_thinking(tmp_path, tiny_model):
+    prompts = with_template(
         tmp_path, tiny_model, "{# </think> #}{{ messages[0].content }}<think>\n\n"
     )
-    assert writer.text(user("a"), []) == "a<think>\n</think>\n\n"
+    assert prompts.text(user("a"), []) == "a<think>\n</think>\n\n"
 
 
 def test_a_strict_template_gets_alternating_turns(tmp_path, tiny_model):
@@ -247,11 +239,9 @@ def test_a_strict_template_gets_alternating_turns(tmp_path, tiny_model):
         "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
         "{{ raise_exception('alternate') }}{% endif %}[{{ m.content }}]{% endfor %}"
     )
-    writer = with_template(tmp_path, tiny_model, source)
-    assert (
-        writer.text([{"role": "system", "content": "a"}, *user("b"), *user("c")], [])
-        == "[a\n\nb\n\nc]"
-    )
+    prompts = with_template(tmp_path, tiny_model, source)
+    messages = [{"role": "system", "content": "a"}, *user("b"), *user("c")]
+    assert prompts.text(messages, []) == "[a\n\nb\n\nc]"
 
 
 def test_templates_are_sandboxed_and_their_faults_named(tmp_path, tiny_model):
@@ -260,44 +250,48 @@ def test_templates_are_sandboxed_and_their_faults_named(tmp_path, tiny_model):
     with pytest.raises(LuceboxError, match="line 2"):
         with_template(tmp_path, tiny_model, "\n{% if %}")
     with pytest.raises(RequestError, match="no chat template"):
-        Writer(tiny.write_safetensors(tmp_path / "base", template=None)).text(user("a"))
+        PromptFixture(tiny.write_safetensors(tmp_path / "base", template=None)).text(user("a"))
 
 
 @pytest.mark.parametrize("ending", [" \n", "\n<think>\n\n</think>\n\n"])
 @pytest.mark.parametrize(("architecture", "blocks"), [("qwen35", 1), ("qwen3moe", 0), ("llama", 0)])
 def test_qwen_gets_one_closed_block_when_not_thinking(tmp_path, ending, architecture, blocks):
     path = tiny.write_safetensors(tmp_path, template=f"<|im_start|>assistant{{{{ {ending!r} }}}}")
-    text = Writer(path, architecture).text(user("hi"), [])
-    assert text.count("<think>\n\n</think>\n\n") == max(blocks, "think" in ending)
+    text = PromptFixture(path, architecture).text(user("hi"), [])
+    expected = 1 if "think" in ending else blocks
+    assert text.count("<think>\n\n</think>\n\n") == expected
 
 
-class TestRawFrontier:
-    RAW = [1, 2, 3]
+class TestTokenHistory:
+    GENERATED = [1, 2, 3]
 
-    def remember(self, writer, messages, reply):
-        first = writer.build(messages)
-        writer.prompt_builder.remember(first, reply, self.RAW)
-        return [*first.tokens, *self.RAW]
+    def remember(self, prompts, messages, reply):
+        """Remembers a reply to the messages, and returns the ids of prompt and reply."""
+        prompt = prompts.build(messages)
+        prompts.prompt_builder.remember(prompt, reply, self.GENERATED)
+        return [*prompt.tokens, *self.GENERATED]
 
     @pytest.mark.parametrize("with_call", [False, True])
-    def test_a_known_history_goes_on_from_its_ids(self, writer, with_call):
-        calls = (ToolCall("tide", {"days": 2, "port": "Brest"}),) * with_call
-        text = "" if with_call else "Hi."
-        raw = self.remember(writer, user("Hello"), Message("assistant", f"{text}\n", "hm", calls))
-        following = vendors.CONVERSATION[4:] if with_call else vendors.CONVERSATION[2:4]
-        tokens = writer.build([*user("Hello"), *following]).tokens.tolist()
-        writer.prompt_builder.token_history = None
-        plain = writer.build([*user("Hello"), *following]).tokens.tolist()
+    def test_a_known_history_goes_on_from_its_ids(self, prompts, with_call):
+        if with_call:
+            calls = (ToolCall("tide", {"days": 2, "port": "Brest"}),)
+            reply = Message("assistant", "\n", "hm", calls)
+            following = vendors.CONVERSATION[4:]
+        else:
+            reply = Message("assistant", "Hi.\n", "hm")
+            following = vendors.CONVERSATION[2:4]
+        remembered = self.remember(prompts, user("Hello"), reply)
+        tokens = prompts.build([*user("Hello"), *following]).tokens.tolist()
+        prompts.prompt_builder.token_history = None
+        without_history = prompts.build([*user("Hello"), *following]).tokens.tolist()
 
-        rest = tokens[len(raw) :]
-        assert tokens[: len(raw)] == raw and rest == plain[-len(rest) :]
-        assert rest[0] in writer.tokenizer.stop_tokens
-        said = b"".join(map(writer.tokenizer.token_bytes, rest)).decode()
-        assert (
-            ("06:12" if with_call else "high tide") in said
-            and "Hi." not in said
-            and "days" not in said
-        )
+        new_tokens = tokens[len(remembered) :]
+        assert tokens[: len(remembered)] == remembered
+        assert new_tokens == without_history[-len(new_tokens) :]
+        assert new_tokens[0] in prompts.tokenizer.stop_tokens
+        new_text = prompts.decode(new_tokens)
+        assert ("06:12" if with_call else "high tide") in new_text
+        assert "Hi." not in new_text and "days" not in new_text
 
     @pytest.mark.parametrize(
         ("question", "reply", "options"),
@@ -309,37 +303,46 @@ class TestRawFrontier:
             ("Hello", {"content": "Hi."}, {"thinking": True}),
         ],
     )
-    def test_any_other_history_uses_none_of_them(self, tiny_model, question, reply, options):
-        writer = Writer(tiny_model)
-        self.remember(writer, user("Hello"), Message("assistant", "Hi.", "hm"))
+    def test_any_other_history_is_rendered_afresh(self, tiny_model, question, reply, options):
+        prompts = PromptFixture(tiny_model)
+        self.remember(prompts, user("Hello"), Message("assistant", "Hi.", "hm"))
         history = [*user(question), {"role": "assistant", **reply}, *user("More")]
-        assert (
-            writer.build(history, **options).tokens
-            == Writer(tiny_model).build(history, **options).tokens
-        )
+        expected = PromptFixture(tiny_model).build(history, **options).tokens
+        assert prompts.build(history, **options).tokens == expected
 
     def test_results_must_answer_the_same_calls(self, tiny_model):
-        def history(*ids):
+        def history(first_id, second_id):
             calls = {"role": "assistant", "tool_calls": [call("a", "Brest"), call("b", "Oslo")]}
-            return [*user("Hello"), calls, *map(result, ids, ("high", "low"))]
+            return [*user("Hello"), calls, result(first_id, "high"), result(second_id, "low")]
 
-        writer, later = Writer(tiny_model), vendors.CONVERSATION[2:4]
-        self.remember(writer, history("a", "b"), Message("assistant", "Hi."))
-        assert [
-            bool(writer.build(history(*ids) + later).history_tokens) for ids in ("ab", "ba")
-        ] == [
-            True,
-            False,
-        ]
+        prompts = PromptFixture(tiny_model)
+        following = vendors.CONVERSATION[2:4]
+        self.remember(prompts, history("a", "b"), Message("assistant", "Hi."))
+        assert prompts.build(history("a", "b") + following).history_tokens
+        assert not prompts.build(history("b", "a") + following).history_tokens
 
     def test_old_reasoning_gives_way_in_a_full_context(self, tiny_model):
-        writer = Writer(tiny_model)
-        self.remember(writer, user("Hello"), Message("assistant", "Hi."))
-        conversation = ChatRequest(
-            messages=vendors.CONVERSATION[1:4], tools=vendors.TOOLS
-        ).conversation()
-        found = [
-            writer.prompt_builder.build(conversation, thinking=False, room=room)
-            for room in (9999, 9)
-        ]
-        assert [bool(prompt.history_tokens) for prompt in found] == [True, False]
+        prompts = PromptFixture(tiny_model)
+        self.remember(prompts, user("Hello"), Message("assistant", "Hi."))
+        assert prompts.build(vendors.CONVERSATION[1:4], room=9999).history_tokens
+        assert not prompts.build(vendors.CONVERSATION[1:4], room=9).history_tokens
+
+    def test_the_disk_is_written_on_the_io_thread_and_outlasts_a_restart(
+        self, tiny_model, tmp_path
+    ):
+        folder = tmp_path / "kv"
+        may_write = threading.Event()
+        with ThreadPoolExecutor(1) as disk_io:
+            disk_io.submit(may_write.wait)
+            try:
+                prompts = PromptFixture(tiny_model, disk_io=disk_io, kv_cache_dir=folder)
+                remembered = self.remember(prompts, user("Hello"), Message("assistant", "Hi."))
+                assert (
+                    prompts.build(vendors.CONVERSATION[1:4]).history_tokens.tolist() == remembered
+                )
+                assert not list(folder.glob("frontier/*.ids"))
+            finally:
+                may_write.set()
+        restarted = PromptFixture(tiny_model, kv_cache_dir=folder)
+        assert restarted.build(vendors.CONVERSATION[1:4]).history_tokens.tolist() == remembered
+        assert folder.stat().st_mode & 0o777 == 0o700

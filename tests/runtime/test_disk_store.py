@@ -72,7 +72,8 @@ def test_daemons_share_one_budget_and_see_each_others_files(tmp_path, monkeypatc
 
 
 def test_a_daemon_does_not_evict_what_another_has_just_used(tmp_path):
-    first, second = open_store(tmp_path, files=2), open_store(tmp_path, files=2)
+    first = open_store(tmp_path, files=2)
+    second = open_store(tmp_path, files=2)
     first.write(name_of(0), DATA)
     first.write(name_of(1), DATA)
     assert second.touch(name_of(0))
@@ -92,7 +93,8 @@ def test_a_daemon_that_is_alone_scans_only_at_start(tmp_path, monkeypatch):
 
 
 def test_a_damaged_or_unusable_journal_loses_no_file(tmp_path):
-    first, second = open_store(tmp_path), open_store(tmp_path)
+    first = open_store(tmp_path)
+    second = open_store(tmp_path)
     first.write(name_of(0), DATA)
     assert second.read(name_of(0)) == DATA
     journal = tmp_path / disk_journal.FILE_NAME
@@ -121,7 +123,8 @@ def test_lookups_do_not_wait_for_another_daemons_write(tmp_path):
 def test_a_slow_read_holds_up_no_other_thread(tmp_path, monkeypatch):
     store = open_store(tmp_path)
     store.write(name_of(0), DATA)
-    reading, may_finish = threading.Event(), threading.Event()
+    reading = threading.Event()
+    may_finish = threading.Event()
 
     def slow_read(path, size, real=disk_store._read_checked):
         reading.set()

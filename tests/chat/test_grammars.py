@@ -1,4 +1,4 @@
-"""Grammars, judged by jsonschema on what a random model writes under them."""
+"""Whatever a model with random weights writes under a grammar must pass jsonschema."""
 
 import json
 
@@ -13,6 +13,7 @@ from lucebox.settings import Settings
 from support import serving, vendors
 from support.stepping import load
 
+VOCAB_SIZE = 300
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -31,7 +32,7 @@ SCHEMA = {
     "$defs": {"sea": {"enum": ["calm", "rough"]}},
 }
 TOOLS = [{"function": {"name": name, "parameters": SCHEMA}} for name in ("tide", "wind")]
-FORMAT = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}
+RESPONSE_FORMAT = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}
 
 
 def random_server(path, **settings):
@@ -39,27 +40,26 @@ def random_server(path, **settings):
 
 
 @pytest.fixture(scope="module")
-def noise(tiny_model):
+def server(tiny_model):
     with random_server(tiny_model) as server:
         yield server
 
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
-def test_a_required_call_is_valid_in_every_syntax(tiny_model, name):
+def test_a_required_call_is_valid_in_every_call_format(tiny_model, name):
     with random_server(tiny_model, tool_format=name) as server:
         options = {"tools": TOOLS, "temperature": 2, "seed": 0, "n": 8, "max_tokens": 2500}
-        required = server.chat(tool_choice="required", parallel_tool_calls=False, **options)[
-            "choices"
-        ]
-        named = server.chat(tool_choice={"function": {"name": "wind"}}, **options)["choices"]
-    for choice in required + named:
+        required = server.chat(tool_choice="required", parallel_tool_calls=False, **options)
+        named = server.chat(tool_choice={"function": {"name": "wind"}}, **options)
+    for choice in required["choices"] + named["choices"]:
         assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
         (call,) = choice["message"]["tool_calls"]
         jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
-    assert {choice["message"]["tool_calls"][0]["function"]["name"] for choice in named} == {"wind"}
+    for choice in named["choices"]:
+        assert choice["message"]["tool_calls"][0]["function"]["name"] == "wind"
 
 
-def test_markers_that_are_control_tokens(tmp_path):
+def test_a_grammar_can_require_markers_that_are_control_tokens(tmp_path):
     with random_server(vendors.write_model(tmp_path, "gemma-4")) as server:
         reply = server.chat(
             tools=TOOLS, tool_choice={"function": {"name": "tide"}}, thinking={"budget_tokens": 9}
@@ -69,14 +69,14 @@ def test_markers_that_are_control_tokens(tmp_path):
 
 
 @pytest.mark.parametrize("thinking", [{}, {"thinking": {"type": "enabled", "budget_tokens": 12}}])
-def test_a_format_in_every_dialect_starts_after_thinking(noise, thinking):
+def test_a_response_format_in_every_dialect_starts_after_thinking(server, thinking):
     options = {"temperature": 1, "seed": 3, "max_tokens": 200, **thinking}
     flat = {"type": "json_schema", "schema": SCHEMA}
-    chat = noise.chat(response_format=FORMAT, **options)["choices"][0]
-    message = noise.post(
+    chat = server.chat(response_format=RESPONSE_FORMAT, **options)["choices"][0]
+    message = server.post(
         "/v1/messages", messages=serving.user("hi"), output_config={"format": flat}, **options
     )
-    response = noise.post("/v1/responses", input="hi", text={"format": flat}, **options)
+    response = server.post("/v1/responses", input="hi", text={"format": flat}, **options)
     text = chat["message"]["content"]
     assert text == message["content"][-1]["text"] == response["output"][-1]["content"][0]["text"]
     jsonschema.validate(json.loads(text), SCHEMA)
@@ -85,7 +85,7 @@ def test_a_format_in_every_dialect_starts_after_thinking(noise, thinking):
 
 
 @pytest.mark.parametrize(
-    "odd",
+    "unenforceable",
     [
         {"type": "string", "pattern": "(?<=a)(", "maxLength": 2},
         {"type": "string", "format": "unheard-of", "maxLength": 2},
@@ -94,14 +94,14 @@ def test_a_format_in_every_dialect_starts_after_thinking(noise, thinking):
         {"enum": [1], "minimum": 5, "maximum": 0},
     ],
 )
-def test_what_cannot_be_enforced_is_relaxed(noise, odd):
+def test_what_cannot_be_enforced_is_relaxed(server, unenforceable):
     schema = {
         "type": "object",
-        "properties": {"a": odd},
+        "properties": {"a": unenforceable},
         "required": ["a"],
         "additionalProperties": False,
     }
-    reply = noise.chat(
+    reply = server.chat(
         response_format={"type": "json_schema", "json_schema": {"schema": schema}}, max_tokens=99
     )
     assert list(json.loads(reply["choices"][0]["message"]["content"])) == ["a"]
@@ -109,24 +109,24 @@ def test_what_cannot_be_enforced_is_relaxed(noise, odd):
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
 def test_strict_tools_leave_prose_free_and_hold_calls_to_the_schema(tiny_model, name):
-    tokenizer, call_format = open_checkpoint(tiny_model).load_tokenizer(), call_format_named(name)
-    tool = Tool(
-        "tide", parameters=vendors.TIDE["parameters"] | {"additionalProperties": False}, strict=True
-    )
+    tokenizer = open_checkpoint(tiny_model).load_tokenizer()
+    call_format = call_format_named(name)
+    parameters = vendors.TIDE["parameters"] | {"additionalProperties": False}
+    tool = Tool("tide", parameters=parameters, strict=True)
     grammar = grammar_for(Conversation((), (tool,), ToolChoice()), [tool], call_format)
-    start = GrammarCompiler(tokenizer, 300, tokenizer.special_tokens).compile(grammar)
+    start = GrammarCompiler(tokenizer, VOCAB_SIZE, tokenizer.special_tokens).compile(grammar)
 
     def accepts(text):
-        constraint = start.copy()
-        for token in (*tokenizer.encode(text), 258):
-            if not int.from_bytes(constraint.mask(), "little") >> token & 1:
+        matcher = start.copy()
+        for token in (*tokenizer.encode(text), min(tokenizer.stop_tokens)):
+            if not int.from_bytes(matcher.mask(), "little") >> token & 1:
                 return False
-            constraint.accept_token(token)
+            matcher.accept_token(token)
         return True
 
     def written(**arguments):
         text = call_format.write(ToolCall("tide", arguments))
-        return text.replace("'", '"')  # constrained LFM calls use JSON's quotes
+        return text.replace("'", '"')  # Constrained LFM calls use JSON's quotes.
 
     assert accepts("No call <b> today.")
     assert accepts("Looking. " + written(port="a <b>\né", days=2))
@@ -135,15 +135,10 @@ def test_strict_tools_leave_prose_free_and_hold_calls_to_the_schema(tiny_model, 
     assert not accepts(written(port="a").replace("tide", "tidy"))
 
 
-def test_impossible_choices_are_refused(noise):
-    assert "no tools" in noise.chat(status=400, tool_choice="required")["error"]["message"]
-    assert (
-        "'x'"
-        in noise.chat(status=400, tools=TOOLS, tool_choice={"function": {"name": "x"}})["error"][
-            "message"
-        ]
-    )
-    assert (
-        "schema"
-        in noise.chat(status=400, response_format={"type": "json_schema"})["error"]["message"]
-    )
+def test_impossible_constraints_are_refused(server):
+    def error_for(**options):
+        return server.chat(status=400, **options)["error"]["message"]
+
+    assert "no tools" in error_for(tool_choice="required")
+    assert "'x'" in error_for(tools=TOOLS, tool_choice={"function": {"name": "x"}})
+    assert "schema" in error_for(response_format={"type": "json_schema"})
