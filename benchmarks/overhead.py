@@ -15,8 +15,8 @@ from pathlib import Path
 import lucebox
 from lucebox.chat.engine import ChatEngine
 from lucebox.engine import Row, Sampling, Sequence, pages_for
-from lucebox.loader.model import load_model
 from lucebox.server.daemon import listen, serve
+from lucebox.server.holder import ModelHolder
 from lucebox.settings import load_settings
 
 TOKENS, PAIRS, AGENT_TOKENS = 32, 60, 30_000
@@ -81,9 +81,10 @@ def agent_seconds(port: int) -> list[float]:
 
 def main() -> None:
     settings = load_settings(model=sys.argv[1], speculation="off", prefix_cache_budget=0)
-    chat_engine, listener = ChatEngine(load_model(settings), settings), listen("127.0.0.1", 0)
+    chat_engine = ChatEngine.load(settings)
+    listener = listen("127.0.0.1", 0)
     port = listener.getsockname()[1]
-    serving = serve(chat_engine, listener, lambda: asyncio.Event().wait())
+    serving = serve(settings, ModelHolder(chat_engine), listener, lambda: asyncio.Event().wait())
     threading.Thread(target=asyncio.run, args=[serving], daemon=True).start()
 
     ratios = []

@@ -10,8 +10,7 @@ from collections import defaultdict
 from lucebox.bench.dossier import dossier
 from lucebox.bench.prose import sentences
 from lucebox.chat.compression.chunks import chunks_of
-from lucebox.loader.model import load_model
-from lucebox.runtime.scheduler import Scheduler
+from lucebox.loader.instance import ModelInstance
 from lucebox.settings import load_settings
 
 KINDS = ("needles", "no shared wording")
@@ -25,17 +24,17 @@ def ranks(path: str, layers: int) -> dict[str, list[int]]:
         prefill_exit_layers=layers,
         prefill_score_layers=layers,
     )
-    model = load_model(settings)
-    scorer, scheduler = model.scorer, Scheduler(model, settings, frozenset())
+    instance = ModelInstance.load(settings)
+    scorer = instance.model.scorer
     assert scorer
     text, questions = dossier(sentences(420, 1), 1)
     chunks, found = chunks_of(text, scorer.tokenizer.encode_plain), defaultdict(list)
     for kind, question, answer in (q for q in questions if q.kind in KINDS):
         ids, query = [chunk.tokens for chunk in chunks], scorer.tokenizer.encode_plain(question)
-        scores = scorer.score(ids, query, scheduler.tasks, lambda: False)
+        scores = scorer.score(ids, query, instance.engine.tasks, lambda: False)
         best = max(s for s, chunk in zip(scores, chunks, strict=True) if answer in chunk.text)
         found[f"{kind}, of {len(chunks)} chunks"].append(int((scores >= best).sum()))
-    scheduler.close()
+    instance.close()
     return found
 
 

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,42 +12,47 @@ from itertools import pairwise
 from lucebox.engine import NONE, PAGE_TOKENS, CacheUnit, Row, SampledToken, Sampling, Sequence
 from lucebox.engine.program import Launch
 from lucebox.loader.model import Model
-from lucebox.runtime.request import Request, RequestStats, TokenConstraint
+from lucebox.runtime.cache.manager import KVCacheManager
+from lucebox.runtime.engine_thread import EngineThread
+from lucebox.runtime.request import (
+    Request,
+    RequestOutput,
+    RequestStats,
+    TokenConstraint,
+    TokenController,
+)
 from lucebox.runtime.scheduler import Scheduler
 from lucebox.runtime.speculation.draft_tree import DraftNode
 from lucebox.runtime.speculation.speculator import Speculator
 from lucebox.settings import Settings
 
 WARM_STEPS = 3  # that load kernels and capture graphs
-ACCEPTED = 4  # guesses in each verifying step, which are then committed
-LONGEST_CHAIN = 15  # of guesses, as DFlash drafts it; the others branch off it
-RIGHT, WRONG = 0, 1  # tokens; a bias makes the model always pick the first
+ACCEPTED = 4  # drafts in each verifying step, which are then committed
+LONGEST_CHAIN = 15  # of drafts, as DFlash drafts it; the others branch off it
+RIGHT, WRONG = 0, 1  # tokens; a bias makes the model always sample the first
 GREEDY = Sampling()
 
 
-class _Clock:
-    """A listener that notes when each token comes."""
+class _Clock(TokenController):
+    """A request's controller and sink, which notes when each token comes."""
 
     def __init__(self, tokens: int, mask: bytes | None) -> None:
+        super().__init__(tokens)
         self.times: list[float] = []
         self.stats: Future[RequestStats] = Future()
-        self._tokens, self._mask = tokens, mask
+        self._mask = mask
 
-    def steer(self) -> TokenConstraint:
+    def constraint(self) -> TokenConstraint:
         return TokenConstraint(mask=self._mask)
 
-    def foresee(self) -> list[int]:
-        return []
-
-    def take_prompt_score(self, pick: SampledToken) -> None:
-        pass
-
-    def take(self, pick: SampledToken) -> bool:
+    def accept(self, sampled: SampledToken) -> bool:
         self.times.append(time.perf_counter())
-        return len(self.times) < self._tokens
+        return super().accept(sampled)
 
-    def finish(self, work: RequestStats) -> None:
-        self.stats.set_result(work)
+    def write(self, output: RequestOutput) -> bool:
+        if output.is_last:
+            self.stats.set_result(output.stats)
+        return True
 
     def fail(self, error: Exception) -> None:
         self.stats.set_exception(error)
@@ -57,25 +63,32 @@ class _FixedTrees(Speculator):
 
     rows = 1
 
-    def draft(self, jobs: list[Request]) -> None:
-        for job in jobs if self.rows > 1 else ():
-            chain = [DraftNode(job.sequence.tokens[-1])]
-            for depth in range(self._depth(job, min(self.rows - 1, LONGEST_CHAIN))):
-                chain.append(chain[-1].follow(RIGHT if depth < ACCEPTED else WRONG, 1))
+    def draft(self, requests: list[Request]) -> None:
+        if self.rows == 1:
+            return
+        for request in requests:
+            chain = [DraftNode(request.sequence.tokens[-1])]
+            for depth in range(self.reserve_depth(request, min(self.rows - 1, LONGEST_CHAIN))):
+                chain.append(chain[-1].add_child(RIGHT if depth < ACCEPTED else WRONG, 1))
             for branch in range(self.rows - len(chain)):
-                chain[branch % (len(chain) - 1)].follow(WRONG + 1 + branch, 1)
-            job.guesses, job.to_verify = chain[0], list(chain[0].descendants())
+                chain[branch % (len(chain) - 1)].add_child(WRONG + 1 + branch, 1)
+            request.draft_tree = chain[0]
+            request.drafts_to_verify = list(chain[0].descendants())
 
 
 class Stopwatch:
     """Each figure is the median of its runs, in seconds. Depths are whole pages."""
 
     def __init__(self, model: Model, settings: Settings, steps: int) -> None:
-        self._model, self._chunk, self._steps = model, settings.chunk, steps
-        self._scheduler = Scheduler(model, settings, frozenset())
-        self._trees = _FixedTrees(model, self._scheduler.memory, settings)
-        self._scheduler.speculator = self._trees
-        self._dice = random.Random(0)
+        self._model = model
+        self._chunk = settings.chunk
+        self._steps = steps
+        # This is no ModelInstance, because the model outlives it.
+        self._kv_cache = KVCacheManager(model.program, model.plan.prefix_budget)
+        self._trees = _FixedTrees(model.program, self._kv_cache, settings, model.config.vocab_size)
+        scheduler = Scheduler(model.program, self._kv_cache, None, self._trees, settings.chunk)
+        self._engine = EngineThread(scheduler, threading.Event(), model.require_healthy)
+        self._rng = random.Random(0)
         self._context = self._random_tokens(model.context)
         self._generate(self._context[: self._chunk], 1)
 
@@ -85,26 +98,27 @@ class Stopwatch:
         return depth + chunk + (WARM_STEPS + steps) * (ACCEPTED + 1) + PAGE_TOKENS
 
     def close(self) -> None:
-        self._scheduler.close()
+        self._engine.close()
 
     def prefill(self, depth: int, runs: int) -> float:
         """Of one chunk, from its first step to the first token."""
-        works = [self._resume(depth, self._chunk, 1).stats.result() for _ in range(runs)]
-        return statistics.median(work.prefill_seconds for work in works)
+        runs_stats = [self._resume(depth, self._chunk, 1).stats.result() for _ in range(runs)]
+        return statistics.median(stats.prefill_seconds for stats in runs_stats)
 
     def decode(self, depth: int, sampling: Sampling = GREEDY, mask: bytes | None = None) -> float:
         clock = self._resume(depth, 1, 1 + WARM_STEPS + self._steps, sampling, mask)
         return _median_gap(clock.times)
 
     def verify(self, depth: int, rows: int) -> float:
-        """Of a step that verifies a tree of this many rows, and commits the right guesses."""
-        steps, gain = WARM_STEPS + self._steps, ACCEPTED + 1
+        """Of a step that verifies a tree of this many rows, and commits the right drafts."""
+        steps = WARM_STEPS + self._steps
+        gain = ACCEPTED + 1
         self._trees.rows = rows
         clock = self._resume(depth, 1, 1 + steps * gain, replace(GREEDY, logit_bias={RIGHT: 100}))
         self._trees.rows = 1
-        work = clock.stats.result()
-        if (work.drafted_tokens, work.accepted_tokens) != (steps * (rows - 1), steps * ACCEPTED):
-            raise RuntimeError(f"trees of {rows} rows were not verified as planned: {work}")
+        stats = clock.stats.result()
+        if (stats.drafted_tokens, stats.accepted_tokens) != (steps * (rows - 1), steps * ACCEPTED):
+            raise RuntimeError(f"trees of {rows} rows were not verified as planned: {stats}")
         return _median_gap(clock.times[::gain])
 
     def launches(self, depth: int, rows: int, drafts: bool = False) -> list[Launch]:
@@ -144,7 +158,7 @@ class Stopwatch:
         self, prompt: list[int], count: int, sampling: Sampling = GREEDY, mask: bytes | None = None
     ) -> _Clock:
         clock = _Clock(count, mask)
-        self._scheduler.submit([Request(Sequence(prompt, sampling), clock)])
+        self._engine.submit([Request(prompt, sampling, clock, clock)])
         clock.stats.result()
         return clock
 
@@ -153,22 +167,27 @@ class Stopwatch:
 
         Computing 128K tokens would take minutes, so its pages repeat those of the first chunk.
         """
-        memory, computed = self._scheduler.memory, self._chunk // PAGE_TOKENS
+        kv_cache = self._kv_cache
+        computed = self._chunk // PAGE_TOKENS
 
         def fill() -> None:
             sequence = Sequence(self._context[:depth] + extra, GREEDY)
-            if not (lease := memory.open(sequence, depth)):
+            match = kv_cache.match(sequence.tokens[:depth].tobytes())
+            if not kv_cache.has_room(sequence, match):
                 raise RuntimeError(f"there is no room for a depth of {depth}")
+            handle = kv_cache.allocate(sequence, match)
             pages = sequence.pages
-            for index in range(max(computed, lease.resumed // PAGE_TOKENS), depth // PAGE_TOKENS):
+            for index in range(
+                max(computed, match.cached_len // PAGE_TOKENS), depth // PAGE_TOKENS
+            ):
                 self._model.program.copy(CacheUnit.PAGE, pages[index], pages[index % computed])
             use(sequence)
-            memory.close(lease, depth, has_state=True)
+            kv_cache.free(handle, depth, has_state=True)
 
-        self._scheduler.tasks.call(fill)
+        self._engine.tasks.call(fill)
 
     def _random_tokens(self, count: int) -> list[int]:
-        return self._dice.choices(range(self._model.config.vocab_size), k=count)
+        return self._rng.choices(range(self._model.config.vocab_size), k=count)
 
 
 def _median_gap(times: list[float]) -> float:

@@ -8,7 +8,7 @@ from lucebox.engine import kernel_sets
 from lucebox.errors import CheckpointError
 from support import serving, tiny
 from support.host import HAS_GPU, Host
-from support.scheduling import Bench
+from support.scheduling import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -72,10 +72,16 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture
-def bench(tiny_model):
-    made = []
-    yield lambda path=tiny_model, **options: made.append(Bench(path, **options)) or made[-1]
-    for each in made:
+def rig(tiny_model):
+    """Starts model instances, and checks at the end that they have leaked no page or slot."""
+    started = []
+
+    def start(path=tiny_model, **options):
+        started.append(Rig(path, **options))
+        return started[-1]
+
+    yield start
+    for each in started:
         each.close()
 
 

@@ -34,14 +34,27 @@ class CallEvent:
 
 
 @dataclass(frozen=True)
+class CompressionStats:
+    kept_tokens: int
+    prompt_tokens: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Finish:
     reason: FinishReason
-    tokens: int
+    token_ids: tuple[int, ...]  # all that was generated, hidden tokens too
     stats: RequestStats
     stop_string: str | None = None
     thinking_tokens: int = 0
     close_kind: CloseKind | None = None  # None if thinking was off
-    degenerate: bool = False
+    degenerate: bool = False  # the reply was stopped because it went in a loop
+    compression: CompressionStats | None = None
+
+    @property
+    def tokens(self) -> int:
+        return len(self.token_ids)
 
 
 Event = Reasoning | Text | CallEvent | Finish
+Delivery = list[Event] | Exception  # what a choice hands its client at one time

@@ -1,187 +1,148 @@
-"""Follows one generation token by token: steers it, parses it, and decides when it is over."""
+"""Turns one choice's tokens into events: detokenises and parses them, and finds stop strings."""
 
-import codecs
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
-from lucebox.chat.conversation import Message
-from lucebox.chat.events import CallEvent, Event, Finish, FinishReason, Reasoning, Text, TokenScore
-from lucebox.chat.grammars import GrammarMatcher, both_masks
-from lucebox.chat.parser import OutputForm, OutputParser
-from lucebox.chat.thinking import Closer, Closing, Phase, ends_in_loop
+from lucebox.chat.controller import ReplyController
+from lucebox.chat.conversation import Message, ToolCall
+from lucebox.chat.events import (
+    CallEvent,
+    Delivery,
+    Event,
+    Finish,
+    FinishReason,
+    Reasoning,
+    Text,
+    TokenScore,
+)
+from lucebox.chat.parser import OutputParser
+from lucebox.chat.request import GenerationRequest
+from lucebox.chat.thinking import Phase
 from lucebox.chat.tools.scanner import deduplicate
 from lucebox.chat.tools.values import to_json
 from lucebox.checkpoint import Tokenizer
-from lucebox.engine import SampledToken, Sampling
-from lucebox.runtime.request import RequestStats, TokenConstraint
-
-BLANK_REPLY_GRACE = 16  # tokens after thinking in which the model may not stop with nothing said
-
-Sink = Callable[[list[Event] | Exception], None]
-
-
-@dataclass(frozen=True)
-class GenerationRequest:
-    """Everything that was decided about a generation before it starts."""
-
-    prompt: Sequence[int]
-    sampling: Sampling
-    max_tokens: int
-    fills_context: bool  # the limit is the context's, not the client's
-    form: OutputForm
-    stop_tokens: frozenset[int]
-    hidden_tokens: frozenset[int]  # never shown as text
-    no_stop_mask: bytes
-    ban: bytes | None = None  # a mask for the whole generation
-    constraint: GrammarMatcher | None = None
-    thinking: bool = False
-    closing: Closing | None = None
-    single_call: bool = False
-    collapse_bursts: bool = False
-    echo: bool = False
-    remember: Callable[[Message, list[int]], None] | None = None  # a reply and its raw ids
-    # If set, this makes the order that is carried out, given a way to hear of a cancellation.
-    compressed: "Callable[[Callable[[], bool]], GenerationRequest] | None" = None
-    review: Callable[[Finish, list[int]], None] | None = None
+from lucebox.engine import SampledToken
+from lucebox.runtime.request import RequestOutput, RequestStats
 
 
 class OutputProcessor:
-    """The scheduler's listener. It hands events to `sink` as they become certain."""
+    """The request's sink. It sends events as they become certain.
 
-    def __init__(self, order: GenerationRequest, tokenizer: Tokenizer, sink: Sink) -> None:
-        self._order = order
+    It runs a step behind the controller, so a step's tokens may go past a stop string. It drops
+    those, and they count for nothing.
+    """
+
+    def __init__(
+        self,
+        request: GenerationRequest,
+        controller: ReplyController,
+        tokenizer: Tokenizer,
+        send: Callable[[Delivery], None],
+    ) -> None:
+        self.finish: Finish | None = None
+        self._request = request
+        self._controller = controller
         self._tokenizer = tokenizer
-        self._sink = sink
-        self._parser = OutputParser(order.form)
-        self._closer = Closer(order.closing)
-        self._constraint = order.constraint and order.constraint.copy()
+        self._send = send
+        self._parser = OutputParser(request.form)
         self._tokens: list[int] = []
-        self._said: list[Event] = []
+        self._sent: list[Event] = []
         self._thinking_tokens = 0
-        self._since_close: list[int] = []
-        self._prompt_scores: list[TokenScore] = []
-        self._reason: FinishReason | None = None
-        self._degenerate = False
 
-    def steer(self) -> TokenConstraint:
-        reasoning_parser = self._parser.reasoning_parser
-        if steering := self._closer.steer(self._generated, reasoning_parser.is_thinking):
-            return steering._replace(mask=self._order.ban)
-        masks = [self._order.ban]
-        if self._constraint:
-            # A reply that is owed in a certain form cannot be skipped by stopping mid-thought.
-            masks.append(
-                self._constraint.mask() if self._is_constrained else self._order.no_stop_mask
-            )
-        just_closed = reasoning_parser.opened and not reasoning_parser.is_thinking
-        if just_closed and self._parser.reply_is_blank and not self._parser.calls:
-            masks.append(self._order.no_stop_mask * (len(self._since_close) < BLANK_REPLY_GRACE))
-        mask = None
-        for other in filter(None, masks):
-            mask = both_masks(mask, other) if mask else other
-        return TokenConstraint(mask=mask)
+    def write(self, output: RequestOutput) -> bool:
+        request = self._request
+        events: list[Event] = []
+        if request.echo and not self._tokens:
+            events.append(self._echo(output.prompt_scores))
+        for sampled in output.tokens[: request.max_tokens]:
+            events += self._read(sampled)
+            if self._text_has_ended:
+                break
 
-    def foresee(self) -> list[int]:
-        if self._constraint and self._is_constrained:
-            return self._constraint.fixed_tokens()
-        return self._closer.queued
-
-    def take_prompt_score(self, pick: SampledToken) -> None:
-        self._prompt_scores.append(self._score(pick))
-
-    def take(self, pick: SampledToken) -> bool:
-        events = [self._echo()] if self._order.echo and not self._generated else []
-        if self._order.max_tokens:
-            events += self._read(pick)
-        if not self._reason and self._generated >= self._order.max_tokens:
-            self._reason = "context" if self._order.fills_context else "length"
+        if self._text_has_ended or output.is_last:
+            events += self._end(events, output.stats)
+        else:
+            self._sent += events
         if events:
-            self._said += events
-            self._sink(events)
-        return self._reason is None
+            self._send(events)
+        return self.finish is None
 
-    def finish(self, work: RequestStats) -> None:
-        order, parser, reason = self._order, self._parser, self._reason or "stop"
-        events = parser.flush(cut_short=reason in ("length", "context"))
-        calls = deduplicate(parser.calls, collapse_bursts=order.collapse_bursts)
-        calls = calls[:1] if order.single_call else calls
+    def fail(self, error: Exception) -> None:
+        self._send(error)
+
+    @property
+    def _text_has_ended(self) -> bool:
+        parser = self._parser
+        return bool(parser.stop_string) or (self._request.single_call and parser.reply_has_call)
+
+    def _read(self, sampled: SampledToken) -> list[Event]:
+        reasoning_parser = self._parser.reasoning_parser
+        was_replying = reasoning_parser.phase is Phase.REPLY
+        events = []
+        if self._controller.is_text(len(self._tokens), sampled.token):
+            events = self._parser.feed(self._tokenizer.token_bytes(sampled.token))
+        self._tokens.append(sampled.token)
+
+        if reasoning_parser.opened and not was_replying:
+            self._thinking_tokens = len(self._tokens)
+            return events
+        if self._request.sampling.logprobs is None or sampled.token in self._request.stop_tokens:
+            return events
+        text = "".join(event.text for event in events if isinstance(event, Text))
+        return [Text(text, (self._score(sampled),))]
+
+    def _end(self, unsent: list[Event], stats: RequestStats) -> list[Event]:
+        """Returns the last events: the text that was held back, the calls and the finish."""
+        request = self._request
+        parser = self._parser
+        reason: FinishReason = "stop"
+        if not self._text_has_ended:
+            reason = self._controller.finish_reason or "stop"
+        is_degenerate = reason == "length" and self._controller.is_degenerate
+
+        held_back = parser.flush(cut_short=reason in ("length", "context"))
+        calls = deduplicate(parser.calls, collapse_bursts=request.collapse_bursts)
+        if request.single_call:
+            calls = calls[:1]
         if calls and not parser.call_was_cut:
             reason = "calls"
         elif parser.stop_string:
             reason = "stop_string"
-        events += [CallEvent(call.name, to_json(call.arguments)) for call in calls]
-        finish = Finish(
+        self._remember([*self._sent, *unsent, *held_back], calls)
+
+        has_thought = request.thinking or parser.reasoning_parser.opened
+        self.finish = Finish(
             reason=reason,
-            tokens=self._generated,
-            stats=work,
+            token_ids=tuple(self._tokens),
+            stats=stats._replace(generated_tokens=len(self._tokens)),
             stop_string=parser.stop_string if reason == "stop_string" else None,
             thinking_tokens=self._thinking_tokens,
-            close_kind=self._closer.kind
-            if order.thinking or parser.reasoning_parser.opened
-            else None,
-            degenerate=self._degenerate,
+            close_kind=self._controller.close_kind if has_thought else None,
+            degenerate=is_degenerate,
         )
-        # Only where the ids say no more than what the client was shown, reasoning apart.
-        is_whole = not (
-            parser.stop_string or parser.call_was_cut or parser.reasoning_parser.is_thinking
-        )
-        if order.remember and self._tokens and is_whole and len(calls) == len(parser.calls):
-            said = self._said + events
-            text, reasoning = (
-                "".join(e.text for e in said if isinstance(e, kind)) for kind in (Text, Reasoning)
-            )
-            raw = self._tokens[:-1] if self._tokens[-1] in order.stop_tokens else self._tokens
-            order.remember(Message("assistant", text, reasoning, tuple(calls)), raw)
-        if order.review:
-            order.review(finish, self._tokens)
-        self._sink([*events, finish])
+        call_events = [CallEvent(call.name, to_json(call.arguments)) for call in calls]
+        return [*held_back, *call_events, self.finish]
 
-    def fail(self, error: Exception) -> None:
-        self._sink(error)
+    def _remember(self, events: list[Event], calls: list[ToolCall]) -> None:
+        """Files the reply's ids in the token history, if they say no more than the client saw."""
+        request = self._request
+        parser = self._parser
+        if not request.remember or not self._tokens or len(calls) != len(parser.calls):
+            return
+        if parser.stop_string or parser.call_was_cut or parser.reasoning_parser.is_thinking:
+            return
+        text = "".join(event.text for event in events if isinstance(event, Text))
+        reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
+        tokens = self._tokens[:-1] if self._tokens[-1] in request.stop_tokens else self._tokens
+        request.remember(Message("assistant", text, reasoning, tuple(calls)), tokens)
 
-    @property
-    def _generated(self) -> int:
-        return len(self._tokens)
-
-    @property
-    def _is_constrained(self) -> bool:
-        return self._parser.reasoning_parser.phase is Phase.REPLY and not self._closer.is_forcing
-
-    def _read(self, pick: SampledToken) -> list[Event]:
-        order, parser, reasoning_parser = self._order, self._parser, self._parser.reasoning_parser
-        was_replying = reasoning_parser.phase is Phase.REPLY
-        # What a grammar did not see, such as the tail of a forced close, must not join its output.
-        is_shown = not (self._constraint and was_replying and not self._is_constrained)
-        if self._constraint and self._is_constrained:
-            self._constraint.take(pick.token)
-        self._closer.take(pick)
-        self._tokens.append(pick.token)
-
-        is_stop = pick.token in order.stop_tokens
-        is_shown = is_shown and not is_stop and pick.token not in order.hidden_tokens
-        events = parser.feed(self._tokenizer.token_bytes(pick.token)) if is_shown else []
-        if reasoning_parser.opened and not was_replying:
-            self._thinking_tokens = self._generated
-        elif order.sampling.logprobs is not None and not is_stop:
-            text = "".join(event.text for event in events if isinstance(event, Text))
-            events = [Text(text, (self._score(pick),))]
-        if reasoning_parser.opened and was_replying:
-            self._since_close.append(pick.token)
-
-        if is_stop or parser.stop_string or (order.single_call and parser.reply_has_call):
-            self._reason = "stop"
-        elif self._closer.kind != "natural" and ends_in_loop(self._since_close):
-            self._reason, self._degenerate = "length", True
-        return events
-
-    def _echo(self) -> Event:
-        pieces = [self._tokenizer.token_bytes(token) for token in self._order.prompt]
-        text = codecs.decode(b"".join(pieces), errors="replace")
-        if self._order.sampling.logprobs is None:
+    def _echo(self, prompt_scores: list[SampledToken]) -> Event:
+        pieces = [self._tokenizer.token_bytes(token) for token in self._request.prompt]
+        text = b"".join(pieces).decode(errors="replace")
+        if self._request.sampling.logprobs is None:
             return Text(text)
-        return Text(text, (TokenScore(pieces[0], None), *self._prompt_scores))
+        return Text(text, (TokenScore(pieces[0], None), *map(self._score, prompt_scores)))
 
-    def _score(self, pick: SampledToken) -> TokenScore:
-        data = self._tokenizer.token_bytes
-        others = tuple(TokenScore(data(token), logprob) for token, logprob in pick.top)
-        return TokenScore(data(pick.token), pick.logprob, others)
+    def _score(self, sampled: SampledToken) -> TokenScore:
+        token_bytes = self._tokenizer.token_bytes
+        others = tuple(TokenScore(token_bytes(token), logprob) for token, logprob in sampled.top)
+        return TokenScore(token_bytes(sampled.token), sampled.logprob, others)

@@ -18,10 +18,20 @@ class OutputForm:
     stop: tuple[str, ...] = ()
     markers: ThinkingMarkers | None = None
     phase: Phase = Phase.REPLY
-    follows_thinking: bool = False
-    call_format: ToolCallFormat | None = None  # None leaves calls as text
+    follows_thinking: bool = False  # the prompt ends in a closed block
+    call_format: ToolCallFormat | None = None  # with None, calls are left as text
     tools: Tools = field(default_factory=dict)
     constrained: bool = False  # a grammar decides the reply, so nothing may be added or taken
+
+
+def reasoning_has_call(form: OutputForm, reasoning: str) -> bool:
+    """Returns whether `OutputParser` finds a complete call in the text of a thinking block."""
+    if form.constrained or not form.call_format:
+        return False
+    scanner = CallScanner(form.call_format, form.tools)
+    scanner.feed(reasoning)
+    scanner.flush(cut_short=False)
+    return bool(scanner.calls)
 
 
 class OutputParser:
@@ -34,16 +44,19 @@ class OutputParser:
         self._thought_edges = Trimmer("\n", start=True, end=True)
         self._reply_start = Trimmer("\n", start=True, end=False)
         markers = None if form.constrained else form.markers
-        self._strays = Finder([markers.opener + markers.label, markers.closer] if markers else [])
-        self._stops = Finder(form.stop)
+        self._stray_markers = Finder(
+            [markers.opener + markers.label, markers.closer] if markers else []
+        )
+        self._stop_strings = Finder(form.stop)
         self.stop_string: str | None = None
-        self.reply_is_blank = True
 
     @property
     def calls(self) -> list[ToolCall]:
-        """Those written while thinking count only if the reply makes none: they may be drafts."""
-        found = (scanner.calls for scanner in (self._reply_calls, self._thought_calls) if scanner)
-        return next(filter(None, found), [])
+        """Calls written while thinking may be rehearsals, and count only if the reply has none."""
+        for scanner in (self._reply_calls, self._thought_calls):
+            if scanner and scanner.calls:
+                return scanner.calls
+        return []
 
     @property
     def reply_has_call(self) -> bool:
@@ -66,7 +79,8 @@ class OutputParser:
         reasoning, reply = self.reasoning_parser.feed(text)
         if last:
             held_reasoning, held_reply = self.reasoning_parser.flush()
-            reasoning, reply = reasoning + held_reasoning, reply + held_reply
+            reasoning += held_reasoning
+            reply += held_reply
         if self.reasoning_parser.opened and not was_replying:
             reasoning = self._reasoning(
                 reasoning, last or not self.reasoning_parser.is_thinking, cut_short
@@ -77,19 +91,18 @@ class OutputParser:
         return [event for event in (Reasoning(reasoning), Text(reply)) if event.text]
 
     def _reasoning(self, text: str, last: bool, cut_short: bool) -> str:
-        if scanner := self._thought_calls:
-            text = scanner.feed(text) + (scanner.flush(cut_short=cut_short) if last else "")
-        return self._thought_edges.feed(text)
+        return self._thought_edges.feed(_without_calls(self._thought_calls, text, last, cut_short))
 
     def _reply(self, text: str, last: bool, cut_short: bool) -> str:
-        self.reply_is_blank &= not text.strip()
-        if scanner := self._reply_calls:
-            text = scanner.feed(text) + (scanner.flush(cut_short=cut_short) if last else "")
-        text = self._strays.remove(text) + (self._strays.flush() if last else "")
+        text = self._stray_markers.remove(_without_calls(self._reply_calls, text, last, cut_short))
+        if last:
+            text += self._stray_markers.flush()
         if self.reasoning_parser.opened or self._form.follows_thinking:
             text = self._reply_start.feed(text)
-        text, self.stop_string, _ = self._stops.feed(text)
-        return text + (self._stops.flush() if last else "")
+        text, self.stop_string, _ = self._stop_strings.feed(text)
+        if last:
+            text += self._stop_strings.flush()
+        return text
 
     def _scanner(self) -> CallScanner | None:
         return (
@@ -97,3 +110,10 @@ class OutputParser:
             if self._form.call_format
             else None
         )
+
+
+def _without_calls(scanner: CallScanner | None, text: str, last: bool, cut_short: bool) -> str:
+    if not scanner:
+        return text
+    text = scanner.feed(text)
+    return text + scanner.flush(cut_short=cut_short) if last else text

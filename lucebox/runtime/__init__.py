@@ -1,1 +1,1 @@
-"""Loads a model and generates with it. Deals in token ids, never text."""
+"""Generation on token ids: the scheduler, the KV cache and speculation. It knows no text."""

@@ -1,117 +1,227 @@
-"""Which jobs run: gives them memory, resumes them from the cache, and keeps what they compute."""
-
-from collections.abc import Callable
+"""Which requests run: gives them KV cache, resumes them from a cached prefix, and preempts them."""
 
 from lucebox.engine import PAGE_TOKENS
-from lucebox.runtime.cache.disk_cache import DiskCache
+from lucebox.runtime.cache.disk_cache import DiskCache, DiskLoad
 from lucebox.runtime.cache.manager import CacheHandle, KVCacheManager
-from lucebox.runtime.cache.radix_tree import common_length
-from lucebox.runtime.request import Request
+from lucebox.runtime.cache.radix_tree import RadixNode, common_length
+from lucebox.runtime.request import NonFiniteLogitsError, Request
+from lucebox.runtime.speculation.speculator import Speculator
 
-MOST_OVERTAKES = 16  # of a job that waits for memory, before younger ones wait too
-MOST_REFUSALS = 16  # in a step, so that a long queue does not slow the jobs that run
-TURN_REACH = 32  # tokens, within which the header of a turn ends
+MAX_OVERTAKES = 16  # of a request that waits for pages; after that, younger ones wait too
+MAX_REFUSALS = 16  # in a step, so that a long queue does not slow the requests that run
+TURN_HEADER_TOKENS = 32  # the longest header that a template puts before a turn's text
 
 
 class Admission:
+    """A request waits, then loads its prefix from disk if there is a disk cache, then runs."""
+
     def __init__(
         self,
-        memory: KVCacheManager,
-        archive: DiskCache | None,
-        marks: frozenset[int],
-        settle: Callable[[Request], None],
+        kv_cache: KVCacheManager,
+        disk_cache: DiskCache | None,
+        speculator: Speculator | None,
+        max_running: int,
     ) -> None:
-        """`marks` are tokens that frame turns. `settle` completes a job's memory for reuse."""
-        self._memory = memory
-        self._archive = archive
-        self._marks = marks
-        self._settle = settle
-        self._leases: dict[Request, CacheHandle] = {}
         self.preemptions = 0
+        self._kv_cache = kv_cache
+        self._disk_cache = disk_cache
+        self._speculator = speculator
+        self._max_running = max_running
+        self._running: dict[Request, CacheHandle] = {}
+        self._loading: dict[Request, DiskLoad] = {}
 
     @property
-    def count(self) -> int:
-        return len(self._leases)
+    def running_count(self) -> int:
+        return len(self._running)
 
-    def admit(self, jobs: list[Request]) -> list[Request]:
-        """Finds memory for as many jobs as it can, the oldest first."""
-        running, index = [job for job in jobs if job in self._leases], 0
-        while index < len(running):
-            sequence = running[index].sequence
-            if self._memory.cover(sequence, len(sequence.tokens)):
-                index += 1
-            else:
-                # The youngest goes on later, from what the cache still has, to the same bits.
-                self.release(running.pop())
-                self.preemptions += 1
-        refused: list[Request] = []
-        for job in (job for job in jobs if job not in self._leases):
-            if (
-                len(running) == self._memory.program.limits.outputs
-                or len(refused) == MOST_REFUSALS
-                or (refused and refused[0].overtaken >= MOST_OVERTAKES)
-            ):
-                break
-            tokens = job.sequence.tokens[: job.next_output].tobytes()
-            if self._memory.budget and self._can_follow(tokens, running):
-                continue
-            if not self._seat(job, tokens):
-                refused.append(job)
-                continue
-            running.append(job)
-            for older in refused:
-                older.overtaken += 1
-        return running
+    def admit(self, requests: list[Request]) -> list[Request]:
+        """Returns those that run in the next step. Both lists have the oldest first."""
+        self._extend_or_preempt([request for request in requests if request in self._running])
+        if not all(request in self._running for request in requests):
+            self._advance_loads([request for request in requests if request in self._loading])
+            self._admit_waiting(requests)
+        return [request for request in requests if request in self._running and not request.error]
 
-    def offer(self, job: Request) -> None:
-        """After a step of its prompt, so that other jobs can use that at once."""
-        if self._memory.budget and job.exact is None:
-            self._settle(job)
-            keep = self._memory.keep if job.computed in job.stops else self._memory.share
-            keep(self._leases[job], job.computed)
-
-    def release(self, job: Request, *, is_sound: bool = True) -> None:
-        if not (lease := self._leases.pop(job, None)):
+    def cache_prefix(self, request: Request) -> None:
+        """Caches the part of its prompt that is computed, so that others can use it at once."""
+        if not self._is_cached(request) or request.cacheable_len is not None:
             return
-        length = (job.computed if job.exact is None else min(job.exact, job.computed)) * is_sound
-        try:
-            if length and self._memory.budget:
-                self._settle(job)
-        finally:
-            last = self._memory.close(lease, length, has_state=length == job.computed)
-        if last and self._archive:
-            self._archive.remember(last)
-        else:
-            self._memory.trim()
+        self._sync_drafter(request)
+        handle = self._running[request]
+        self._kv_cache.cache_pages(handle, request.computed_len)
+        if request.computed_len in request.checkpoint_positions:
+            self._kv_cache.checkpoint_state(handle, request.computed_len)
 
-    def _seat(self, job: Request, tokens: bytes) -> bool:
-        memory, sequence = self._memory, job.sequence
-        if self._archive:
-            path, _, resumed, _ = memory.lookup(tokens)
-            if memory.has_room(sequence, path[: resumed // PAGE_TOKENS]):
-                self._archive.recall(tokens)
-        if not (lease := memory.open(sequence, job.next_output)):
+    def release(self, request: Request) -> None:
+        """Takes back its KV cache, and keeps what it computed in the prefix cache."""
+        self._stop_loading(request)
+        handle = self._running.pop(request, None)
+        if not handle:
+            return
+        length = request.computed_len if self._is_cached(request) else 0
+        if request.cacheable_len is not None:
+            length = min(length, request.cacheable_len)
+        if length:
+            self._sync_drafter(request)
+        last = self._kv_cache.free(handle, length, has_state=length == request.computed_len)
+
+        # Only logits show that a prefix is free of NaN, and a file would outlive its discovery.
+        is_proven = request.stats.generated_tokens > 0
+        has_drafter_kv = not (self._speculator and self._speculator.has_lost_drafter)
+        if last and self._disk_cache and is_proven and has_drafter_kv:
+            self._disk_cache.save(last)
+        else:
+            self._kv_cache.trim()
+
+    def discard(self, failed: list[Request]) -> None:
+        """Takes back the KV cache of requests that failed, and evicts what they had cached.
+
+        One NaN spoils the earlier rows of its step too, because attention hides later positions by
+        a weight of zero, and those rows are cached before any logits show it. So a request that
+        met a NaN in company with others' pages has its error cleared, and is tried again alone.
+        """
+        inserted = []
+        for request in failed:
+            self._stop_loading(request)
+            if handle := self._running.pop(request, None):
+                self._kv_cache.free(handle, 0, has_state=False)
+                inserted += handle.inserted
+                if handle.has_shared and isinstance(request.error, NonFiniteLogitsError):
+                    request.retry_without_cache()
+        for node in inserted:
+            self._evict_branch(node)
+
+    def settle_retries(self) -> None:
+        """Evicts the prefix of each request that failed with the cache and has passed without."""
+        for request in list(self._running):
+            if request.retry_position is not None and request.next_output > request.retry_position:
+                request.retry_position = None
+                if nodes := self._kv_cache.tree.match(request.reusable_tokens).nodes:
+                    self._evict_branch(nodes[0])
+
+    def _extend_or_preempt(self, running: list[Request]) -> None:
+        """Gives each running request a place for its newest token, at the youngest one's cost."""
+        for request in running:
+            sequence = request.sequence
+            while request in self._running:
+                if self._kv_cache.extend(sequence, len(sequence.tokens)):
+                    break
+                if self._loading:
+                    self._stop_loading(next(reversed(self._loading)))
+                else:
+                    # It goes on later, from what the prefix cache still has, to the same bits.
+                    self.release(next(r for r in reversed(running) if r in self._running))
+                    self.preemptions += 1
+
+    def _advance_loads(self, loading: list[Request]) -> None:
+        for request in loading:
+            try:
+                if self._loading[request].advance():
+                    self._stop_loading(request)
+                    self._allocate(request)
+            except Exception as error:
+                request.fail(error)
+
+    def _admit_waiting(self, requests: list[Request]) -> None:
+        refused: list[Request] = []
+        for request in requests:
+            if request in self._running or request in self._loading or request.error:
+                continue
+            if len(self._running) + len(self._loading) >= self._max_running:
+                return
+            if len(refused) == MAX_REFUSALS:
+                return
+            if refused and refused[0].times_overtaken >= MAX_OVERTAKES:
+                return
+            try:
+                if self._follows_another(request):
+                    continue
+                if self._start(request):
+                    for older in refused:
+                        older.times_overtaken += 1
+                else:
+                    refused.append(request)
+            except Exception as error:
+                request.fail(error)
+
+    def _start(self, request: Request) -> bool:
+        """Starts it loading or running, and returns False if there is no room for it yet."""
+        tokens = request.reusable_tokens
+        match = self._kv_cache.match(tokens)
+        promised_pages = sum(
+            load.missing_pages(waiter.sequence) for waiter, load in self._loading.items()
+        )
+        if not self._kv_cache.has_room(request.sequence, match, promised_pages, len(self._loading)):
             return False
-        self._leases[job] = lease
-        job.resume_at(lease.resumed)
-        if memory.slots and memory.budget:
-            # Where its next turn will part from it, and where it parts from an earlier prompt.
-            job.stops = {self._turn_before(job, sequence.prompt_length - 1)}
-            if lease.known > lease.resumed + PAGE_TOKENS:
-                job.stops.add(self._turn_before(job, lease.known))
+        if self._disk_cache and tokens:
+            self._loading[request] = self._disk_cache.load(tokens, match)
+            return True
+        return self._allocate(request)
+
+    def _allocate(self, request: Request) -> bool:
+        sequence = request.sequence
+        match = self._kv_cache.match(request.reusable_tokens)
+        if not self._kv_cache.has_room(sequence, match):
+            return False
+        self._running[request] = self._kv_cache.allocate(sequence, match)
+        request.resume_at(match.cached_len)
+        if self._kv_cache.slots and self._is_cached(request):
+            # The next turn will part from it at the reply's header.
+            request.checkpoint_positions = {_turn_start(request, sequence.prompt_length - 1)}
+            # Where it parts from an earlier prompt, a third is likely to part too.
+            if match.matched_len > match.cached_len + PAGE_TOKENS:
+                request.checkpoint_positions.add(_turn_start(request, match.matched_len))
         return True
 
-    def _can_follow(self, tokens: bytes, running: list[Request]) -> bool:
-        """Whether another job is computing many of these tokens, and so is worth waiting for."""
-        for leader in (job for job in running if job.computed < job.sequence.prompt_length):
+    def _follows_another(self, request: Request) -> bool:
+        """Returns whether another request is bringing in so much of its prompt that it waits."""
+        if not self._is_cached(request):
+            return False
+        tokens = request.reusable_tokens
+        for leader in (*self._running, *self._loading):
+            if leader.computed_len >= leader.sequence.prompt_length or leader.bypasses_cache:
+                continue
             shared = common_length(tokens, leader.sequence.tokens.tobytes())
-            if shared > leader.computed and shared >= self._memory.lookup(tokens)[2] + PAGE_TOKENS:
-                if self._memory.slots:
-                    leader.stops.add(shared)
+            if shared <= leader.computed_len:
+                continue
+            if shared >= self._kv_cache.match(tokens).cached_len + PAGE_TOKENS:
+                if self._kv_cache.slots:
+                    leader.checkpoint_positions.add(shared)
                 return True
         return False
 
-    def _turn_before(self, job: Request, position: int) -> int:
-        """Text after a turn's mark may be rendered or tokenised otherwise the next time."""
-        near = range(position, max(0, position - TURN_REACH), -1)
-        return next((p for p in near if job.sequence.tokens[p - 1] in self._marks), position)
+    def _evict_branch(self, node: RadixNode) -> None:
+        """Evicts a node with all below it. The requests that use it compute their prefix again."""
+        if node not in self._kv_cache.tree.nodes:
+            return
+        for request in list(self._loading):
+            self._stop_loading(request)
+        for request, handle in list(self._running.items()):
+            if node in handle.nodes:
+                del self._running[request]
+                self._kv_cache.free(handle, 0, has_state=False)
+        self._kv_cache.evict_branch(node)
+
+    def _stop_loading(self, request: Request) -> None:
+        if load := self._loading.pop(request, None):
+            load.close()
+
+    def _is_cached(self, request: Request) -> bool:
+        return self._kv_cache.is_enabled and not request.bypasses_cache
+
+    def _sync_drafter(self, request: Request) -> None:
+        """A page holds the draft model's keys and values too, so they must be whole to cache it."""
+        if self._speculator:
+            self._speculator.sync_drafter(request)
+
+
+def _turn_start(request: Request, position: int) -> int:
+    """Returns the nearest position at or before this one that directly follows a turn's token.
+
+    The text after such a token may be rendered or tokenised otherwise in the next prompt.
+    """
+    tokens = request.sequence.tokens
+    for candidate in range(position, max(0, position - TURN_HEADER_TOKENS), -1):
+        if tokens[candidate - 1] in request.turn_tokens:
+            return candidate
+    return position

@@ -1,15 +1,12 @@
-"""One generation, and the listener that steers it and takes its tokens."""
+"""One generation as the scheduler sees it, and the two objects through which it is followed."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from lucebox.engine import NONE, Row, SampledToken, Sequence
+from lucebox.engine import NONE, SampledToken, Sampling, Sequence
 from lucebox.errors import EngineError
 from lucebox.runtime.speculation.draft_tree import DraftNode
-
-WINDOW_MARGIN = 256  # beyond a compressed prompt, so that --fa-window hides none of what was kept
 
 
 class TokenConstraint(NamedTuple):
@@ -17,154 +14,221 @@ class TokenConstraint(NamedTuple):
 
     forced: int = NONE
     forced_rank: int = 0  # if above 0, force only a token that is among this many best
-    mask: bytes | None = None
+    mask: bytes | None = None  # a bit for each token that is allowed
 
 
-class Compression(NamedTuple):
-    kept_tokens: int
-    prompt_tokens: int
-    seconds: float
+class RequestStats(NamedTuple):
+    """What a request has taken so far."""
 
-
-@dataclass
-class RequestStats:
-    """What a generation took."""
-
-    prefill_seconds: float = 0.0  # from the first step to the first token
-    decode_seconds: float = 0.0  # from there to the last token
-    cached_tokens: int = 0
-    drafted_tokens: int = 0  # that were verified
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # the part of the prompt that came from the prefix cache
+    generated_tokens: int = 0
+    drafted_tokens: int = 0  # only drafts that were verified count
     accepted_tokens: int = 0
-    compression: Compression | None = None
+    prefill_seconds: float = 0.0  # from the first step to the first token
+    decode_seconds: float = 0.0  # from the first token to the last
 
 
-class Listener(Protocol):
-    """Called on the engine's thread, so that it decides before the next token."""
+class RequestOutput(NamedTuple):
+    """What a request has produced since its last output."""
 
-    def steer(self) -> TokenConstraint: ...
+    prompt_scores: list[SampledToken]  # the prompt's own tokens, if their logprobs were asked for
+    tokens: list[SampledToken]
+    stats: RequestStats
+    is_last: bool
 
-    def foresee(self) -> list[int]:
-        """Tokens that it is likely to force next."""
 
-    def take_prompt_score(self, pick: SampledToken) -> None: ...
+class TokenController:
+    """Decides between one token and the next, while the device waits. So it must be quick.
 
-    def take(self, pick: SampledToken) -> bool:
-        """Returns whether to go on."""
+    This one constrains nothing, and stops after `max_tokens`.
+    """
 
-    def finish(self, work: RequestStats) -> None: ...
+    def __init__(self, max_tokens: int) -> None:
+        self.max_tokens = max_tokens
+        self.generated = 0
+
+    def constraint(self) -> TokenConstraint:
+        return TokenConstraint()
+
+    def forced_tokens(self) -> list[int]:
+        """Returns the tokens that it is likely to force next, which make good drafts."""
+        return []
+
+    def overrule(self, sampled: SampledToken) -> TokenConstraint | None:
+        """Returns a constraint to sample again under, if this token must not be taken."""
+        return None
+
+    def accept(self, sampled: SampledToken) -> bool:
+        """Takes the next token, and returns whether the request goes on."""
+        self.generated += 1
+        return self.generated < self.max_tokens
+
+
+class OutputSink(Protocol):
+    """Takes a request's tokens one step late, while the device runs the next step."""
+
+    def write(self, output: RequestOutput) -> bool:
+        """Returns whether it wants more. A stop string is found here, for instance."""
 
     def fail(self, error: Exception) -> None: ...
 
 
-class Request:
-    def __init__(self, sequence: Sequence, listener: Listener, score_prompt: bool = False) -> None:
-        self.sequence = sequence
-        self.listener = listener
-        self.cancelled = False  # set from any thread
-        self.done = self.failed = False
-        self.computed = 0  # positions that are in its pages and slot
-        self.drafted = 0  # the same for a drafter that has a pass of its own to make
-        self.exact: int | None = None  # positions computed before a lossy window was first used
-        self.uncut_window = 0
-        self.overtaken = 0  # by younger jobs, while it waited for memory
-        self.stops: set[int] = set()  # positions at which to end a step, for a snapshot
-        self.guesses: DraftNode | None = None
-        self.to_verify: list[DraftNode] = []
-        self.stats = RequestStats()
-        # The first position whose pick has not been heard. Those before it may be computed again
-        # after a preemption, but silently.
-        self.next_output = 0 if score_prompt else sequence.prompt_length - 1
-        self._started: float | None = None
-        self._first_token: float | None = None
+class RequestHandle(Protocol):
+    """All that other threads may do with a request once it is submitted."""
 
     @property
-    def pending(self) -> int:
-        return len(self.sequence.tokens) - self.computed
+    def stats(self) -> RequestStats: ...
+
+    def cancel(self) -> None: ...
+
+
+class NonFiniteLogitsError(EngineError):
+    def __init__(self) -> None:
+        super().__init__("the model's logits are not finite: its weights may be damaged")
+
+
+class Request:
+    """Belongs to the engine's thread once it is submitted.
+
+    0              computed_len      len(sequence.tokens)
+    | in the KV cache  |   uncomputed   |  drafts, within a step
+    """
+
+    def __init__(
+        self,
+        prompt: Iterable[int],
+        sampling: Sampling,
+        controller: TokenController,
+        sink: OutputSink,
+        *,
+        score_prompt: bool = False,
+        attends_whole_prompt: bool = False,
+        turn_tokens: frozenset[int] = frozenset(),
+    ) -> None:
+        """With `attends_whole_prompt`, --fa-window hides none of the prompt. `turn_tokens` open and
+        close the turns of a conversation, which is where a later prompt will part from this one."""
+        self.sequence = Sequence(prompt, sampling)
+        self.controller = controller
+        self.sink = sink
+        self.attends_whole_prompt = attends_whole_prompt
+        self.turn_tokens = turn_tokens
+        self.stats = RequestStats(self.sequence.prompt_length)  # replaced whole, for other threads
+
+        self.computed_len = 0
+        self.draft_computed_len = 0  # a small draft model has a pass of its own, and may lag
+        # The first position whose sampled token has not been taken. Those before it are computed
+        # again after a preemption, but sample nothing.
+        self.next_output = 0 if score_prompt else self.sequence.prompt_length - 1
+
+        self.cacheable_len: int | None = None  # set once --fa-window has made its KV cache lossy
+        self.checkpoint_positions: set[int] = set()  # a step ends there, to keep the state slot
+        self.retry_position: int | None = None  # whose logits were not finite at the first try
+        self.times_overtaken = 0  # by younger requests, while it waited for pages
+
+        self.draft_tree: DraftNode | None = None
+        self.drafts_to_verify: list[DraftNode] = []
+
+        self.error: Exception | None = None
+        self._is_finished = False
+        self._is_cancelled = False
+        self._is_sink_open = True
+        self._prompt_scores: list[SampledToken] = []
+        self._new_tokens: list[SampledToken] = []
+        self._first_step_time: float | None = None
+        self._first_token_time: float | None = None
+
+    @property
+    def uncomputed_len(self) -> int:
+        return len(self.sequence.tokens) - self.computed_len
 
     @property
     def is_decoding(self) -> bool:
-        return self.pending == 1 and self.computed >= self.sequence.prompt_length
+        return self.uncomputed_len == 1 and self.computed_len >= self.sequence.prompt_length
 
-    def assign(self, sequence: Sequence, listener: Listener, compression: Compression) -> None:
-        """For a job that was made while its prompt was still to be compressed."""
-        self.sequence, self.listener = sequence, listener
-        self.next_output = sequence.prompt_length - 1
-        self.uncut_window = sequence.prompt_length + WINDOW_MARGIN
-        self.stats.compression = compression
+    @property
+    def is_over(self) -> bool:
+        return self._is_finished or self._is_cancelled or self.error is not None
+
+    @property
+    def bypasses_cache(self) -> bool:
+        return self.retry_position is not None
+
+    @property
+    def reusable_tokens(self) -> bytes:
+        """The tokens whose KV cache may come from another request: those that need no logits."""
+        if self.bypasses_cache:
+            return b""
+        return self.sequence.tokens[: self.next_output].tobytes()
+
+    def cancel(self) -> None:
+        """Ends it at the next step, with no word to its sink. Any thread may call this."""
+        self._is_cancelled = True
+
+    def fail(self, error: Exception) -> None:
+        self.error = self.error or error
+
+    def retry_without_cache(self) -> None:
+        self.error = None
+        self.retry_position = self.next_output
+        self.drop_drafts()
 
     def resume_at(self, position: int) -> None:
-        self.computed = self.drafted = position
-        if self._started is None:
-            self.stats.cached_tokens = position
+        """Notes that the prefix cache has supplied the KV cache before `position`."""
+        self.computed_len = position
+        self.draft_computed_len = position
+        if self._first_step_time is None:
+            self.stats = self.stats._replace(cached_tokens=position)
 
-    def rows(self, count: int, outputs: int, sequence_index: int, first_row: int) -> list[Row]:
-        """The next rows to compute: up to `count`, with up to `outputs` picks, and the guesses."""
-        self._started = self._started or time.perf_counter()
-        tokens, rows = self.sequence.tokens, list[Row]()
-        stops = (stop for stop in self.stops if stop > self.computed)
-        for position in range(
-            self.computed, min(self.computed + count, self.next_output + outputs, *stops)
-        ):
-            parent = first_row + len(rows) - 1 if rows else NONE
-            row = Row(tokens[position], position, sequence_index, parent)
-            if position + 1 == len(tokens):
-                forced, rank, self.sequence.mask = self.listener.steer()
-                row = row._replace(output=True, forced=forced, forced_rank=rank)
-            elif position >= self.next_output:
-                row = row._replace(output=True, forced=tokens[position + 1])
-            rows.append(row)
-        for guess in self.to_verify:
-            guess.row = first_row + len(rows)
-            parent = (guess.parent and guess.parent.row) or first_row
-            rows.append(
-                Row(guess.token, self.computed + guess.depth, sequence_index, parent, True, True)
-            )
-        if self.sequence.window and self.exact is None:
-            self.exact = self.computed
-        return rows
+    def start_step(self) -> None:
+        self._first_step_time = self._first_step_time or time.perf_counter()
 
-    def advance(
-        self,
-        count: int,
-        picks: list[SampledToken],
-        resample: Callable[[int, TokenConstraint], SampledToken],
-    ) -> int | None:
-        """Takes the outcome of its rows. Returns the last guess's row that proved right."""
-        plain, unsteered = (
-            len(picks) - len(self.to_verify),
-            TokenConstraint(mask=self.sequence.mask),
-        )
-        verified = dict(zip(self.to_verify, picks[plain:], strict=True))
-        self.computed += count - len(verified)
-        self.stats.drafted_tokens += len(verified)
-        for pick in picks[:plain]:
-            self._take(pick)
-
-        guess, last = self.guesses, None
-        while guess and not self.done:
-            guess = guess.children.get(self.sequence.tokens[-1])
-            if not guess or guess.row is None:
-                break
-            # The listener has only now heard the tokens that decide how it steers this one.
-            steering, last = self.listener.steer(), guess.row
-            self.computed += 1
-            self.stats.accepted_tokens += 1
-            self._take(verified[guess] if steering == unsteered else resample(last, steering))
-        self.guesses, self.to_verify, self.sequence.window = None, [], 0
-        return last
-
-    def _take(self, pick: SampledToken) -> None:
-        if pick.token == NONE:
-            raise EngineError("the model's logits are not finite: its weights may be damaged")
+    def append(self, sampled: SampledToken) -> None:
+        """Takes the token that was sampled at `next_output`."""
+        if sampled.token == NONE:
+            raise NonFiniteLogitsError
         self.next_output += 1
         if self.next_output < self.sequence.prompt_length:
-            self.listener.take_prompt_score(pick)
+            self._prompt_scores.append(sampled)
             return
-        now = time.perf_counter()
-        self._first_token = self._first_token or now
-        self.sequence.tokens.append(pick.token)
-        if not self.listener.take(pick):
-            self.done = True
-            self.stats.prefill_seconds = self._first_token - (self._started or now)
-            self.stats.decode_seconds = now - self._first_token
-            self.listener.finish(self.stats)
+        self.sequence.tokens.append(sampled.token)
+        self._is_finished = not self.controller.accept(sampled)
+        self._new_tokens.append(sampled)
+
+    def end_step(self, accepted: int) -> None:
+        """Brings `stats` up to date. `accepted` is the number of drafts that proved right."""
+        if self._new_tokens:
+            now = time.perf_counter()
+            self._first_token_time = self._first_token_time or now
+            self.stats = RequestStats(
+                prompt_tokens=self.stats.prompt_tokens,
+                cached_tokens=self.stats.cached_tokens,
+                generated_tokens=len(self.sequence.tokens) - self.sequence.prompt_length,
+                drafted_tokens=self.stats.drafted_tokens + len(self.drafts_to_verify),
+                accepted_tokens=self.stats.accepted_tokens + accepted,
+                prefill_seconds=self._first_token_time - (self._first_step_time or now),
+                decode_seconds=now - self._first_token_time,
+            )
+        self.drop_drafts()
+
+    def drop_drafts(self) -> None:
+        self.draft_tree = None
+        self.drafts_to_verify = []
+        self.sequence.window = 0
+
+    def deliver_tokens(self) -> None:
+        """Hands the sink the tokens that it has not had yet."""
+        if not self._new_tokens or not self._is_sink_open:
+            return
+        output = RequestOutput(self._prompt_scores, self._new_tokens, self.stats, self._is_finished)
+        self._prompt_scores = []
+        self._new_tokens = []
+        if not self.sink.write(output) or output.is_last:
+            self._is_finished = True
+            self._is_sink_open = False
+
+    def deliver_error(self) -> None:
+        """Tells the sink of a failure, unless it has had its last output."""
+        if self.error and self._is_sink_open:
+            self._is_sink_open = False
+            self.sink.fail(self.error)

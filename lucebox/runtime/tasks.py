@@ -5,59 +5,84 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from lucebox.errors import RequestError
-
-TURN_SECONDS = 0.1  # of chores between two steps of the jobs, rounded up to a whole slice
 
 T = TypeVar("T")
 
 
-class EngineTasks:
-    """A chore is a generator that yields after each slice. They run one after the other."""
+def stopping_error() -> RequestError:
+    return RequestError("the server is stopping", status=503)
 
-    def __init__(self, changed: threading.Condition) -> None:
-        self._changed = changed
-        self._waiting: deque[tuple[Generator[None, None, Any], Future[Any]]] = deque()
+
+class _Task(NamedTuple):
+    slices: Generator[None, None, Any]
+    outcome: Future[Any]
+
+
+class EngineTasks:
+    """A task is a generator that yields after each slice of its work. Tasks run in turn.
+
+    While there are both tasks and steps to run, each kind gets half of the time.
+    """
+
+    def __init__(self, wakeup: threading.Event) -> None:
+        self._wakeup = wakeup
+        self._lock = threading.Lock()
+        self._queue: deque[_Task] = deque()
         self._is_closed = False
+        self._credit = 0.0  # the seconds that steps have had more than tasks
 
     def __bool__(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._queue)
 
     def run(self, slices: Generator[None, None, T]) -> T:
-        """Waits for the result."""
+        """Queues a task, and waits for its result. The engine's own thread must not call this."""
         outcome: Future[T] = Future()
-        with self._changed:
-            self._waiting.append((slices, outcome))
+        with self._lock:
             if self._is_closed:
-                self.close()
-            self._changed.notify()
+                raise stopping_error()
+            self._queue.append(_Task(slices, outcome))
+        self._wakeup.set()
         return outcome.result()
 
     def call(self, function: Callable[[], T]) -> T:
+        """Runs a function as a task of one slice."""
+
         def slices() -> Generator[None, None, T]:
-            yield
+            yield from ()
             return function()
 
         return self.run(slices())
 
+    def earn(self, step_seconds: float) -> bool:
+        """Credits tasks with the time of a step, and returns whether their turn has come."""
+        self._credit += step_seconds
+        if not self._queue:
+            self._credit = min(self._credit, 0.0)
+        return self._credit > 0
+
     def work(self) -> None:
-        deadline = time.monotonic() + TURN_SECONDS
-        while self._waiting and time.monotonic() < deadline:
-            slices, outcome = self._waiting[0]
-            try:
-                next(slices)
-            except StopIteration as end:
-                outcome.set_result(end.value)
-            except Exception as error:
-                outcome.set_exception(error)
-            if outcome.done():
-                self._waiting.popleft()
+        """Runs one slice, and more for as long as tasks are owed time."""
+        self._credit = max(self._credit, 0.0)
+        while self._queue and self._credit >= 0:
+            began = time.perf_counter()
+            self._run_slice(self._queue[0])
+            self._credit -= time.perf_counter() - began
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._is_closed = True
-            while self._waiting:
-                _, outcome = self._waiting.popleft()
-                outcome.set_exception(RequestError("the server is stopping", status=503))
+        while self._queue:
+            self._queue.popleft().outcome.set_exception(stopping_error())
+
+    def _run_slice(self, task: _Task) -> None:
+        try:
+            next(task.slices)
+        except StopIteration as end:
+            self._queue.popleft()
+            task.outcome.set_result(end.value)
+        except Exception as error:
+            self._queue.popleft()
+            task.outcome.set_exception(error)

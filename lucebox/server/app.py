@@ -60,7 +60,7 @@ def create_app(settings: Settings, holder: ModelHolder) -> ASGIApp:
         get_without_model("/", lambda _: page()),
         get_without_model("/api/hello", lambda _: {"message": "hello"}),  # Claude Code's probe
         get_without_model("/health", partial(health, holder)),
-        get("/metrics", lambda chat_engine, _: metrics.response(chat_engine.scheduler)),
+        get("/metrics", lambda chat_engine, _: metrics.response(chat_engine.stats)),
         get("/props", lambda chat_engine, _: props(chat_engine, endpoints)),
         get_without_model("/openapi.json", lambda _: openapi_document()),
         get("/v1/models", models),
@@ -95,7 +95,7 @@ def _as_response(answer: Any) -> Response:
 
 
 def health(holder: ModelHolder, request: Request) -> Response:
-    if holder.chat_engine and holder.chat_engine.scheduler.alive:
+    if holder.chat_engine and holder.chat_engine.is_alive:
         return json_response({"status": "ok"})
     if not holder.is_loading:
         return json_response({"status": "failed"}, 503)

@@ -17,8 +17,7 @@ from hypercorn.config import Config
 from lucebox.chat.engine import ChatEngine
 from lucebox.console import console, warn
 from lucebox.errors import LuceboxError
-from lucebox.loader.model import load_model
-from lucebox.loader.sources import from_volume
+from lucebox.loader.volume import from_volume
 from lucebox.server.app import create_app
 from lucebox.server.holder import LOADING, ModelHolder
 from lucebox.server.http.body import STALL_SECONDS
@@ -26,7 +25,7 @@ from lucebox.server.http.connection import close_connections_promptly
 from lucebox.server.http.guard import is_local
 from lucebox.server.introspection.banner import banner
 from lucebox.server.notify import notify
-from lucebox.settings import Process, Settings
+from lucebox.settings import Settings, read_environment
 
 DRAIN_SECONDS = 30  # the service unit and `docker stop` allow 45
 IDLE_CONNECTION_SECONDS = 620  # longer than clients keep theirs, so they never reuse a closed one
@@ -52,10 +51,11 @@ async def _until_stopped(settings: Settings, holder: ModelHolder, url: str) -> N
 
     SIGTERM lets the requests in flight end. SIGINT, or a failed device, fails them at once.
     """
-    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    stopping = asyncio.Event()
 
-    def stop(patience: float) -> None:
-        loop.call_later(patience, holder.close)
+    def stop(drain_seconds: float) -> None:
+        loop.call_later(drain_seconds, lambda: asyncio.ensure_future(holder.close()))
         stopping.set()
 
     loop.add_signal_handler(signal.SIGTERM, stop, DRAIN_SECONDS)
@@ -70,7 +70,7 @@ async def _until_stopped(settings: Settings, holder: ModelHolder, url: str) -> N
     if not (chat_engine := holder.chat_engine):
         return
 
-    chat_engine.scheduler.stopped.add_done_callback(partial(_set_if_failed, loop, stopping))
+    chat_engine.stopped.add_done_callback(partial(_set_if_failed, loop, stopping))
     console.print(banner(chat_engine, url))
     notify("READY=1", f"STATUS=Serving {chat_engine.name} on {url}")
     await stopped
@@ -78,10 +78,11 @@ async def _until_stopped(settings: Settings, holder: ModelHolder, url: str) -> N
 
 
 def _load(settings: Settings) -> ChatEngine:
-    if Process().in_image:
+    if read_environment().in_image:
         settings = from_volume(settings)
-    chat_engine = ChatEngine(load_model(settings), settings)
-    gc.freeze()  # what exists now is here to stay, and scanning it would stall streams
+    chat_engine = ChatEngine.load(settings)
+    # Scanning all that exists now would stall streams. Closing a model does not need the collector.
+    gc.freeze()
 
     if chat_engine.prompt_builder.markers and (adjusted := chat_engine.envelope.adjusted_tiers):
         warn(f"effort tiers adjusted to rise in order and fit the limits: {', '.join(adjusted)}")
@@ -156,4 +157,4 @@ async def serve(
     try:
         await run_hypercorn(app, config, shutdown_trigger=stop, mode="asgi")
     finally:
-        holder.close()
+        await holder.close()

@@ -55,13 +55,14 @@ class ModelHolder:
             raise RequestError("the model failed to load: see the server's log", status=503)
         raise StillLoadingError(self.progress)
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        """Closes the model in a thread, so that the loop can send the 503s that this causes."""
         if self.chat_engine:
-            self.chat_engine.scheduler.close()
+            await asyncio.to_thread(self.chat_engine.close)
 
     def raise_if_failed(self) -> None:
         """Raises what ended the load, or what ended the engine. Call it after `close`."""
         if self._error:
             raise self._error
         if self.chat_engine:
-            self.chat_engine.scheduler.stopped.result()
+            self.chat_engine.stopped.result()

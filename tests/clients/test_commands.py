@@ -97,7 +97,7 @@ def test_a_chat_in_a_terminal(server, monkeypatch):
         assert "one<|im_end|>" in server.model.prompt
         process.send_signal(signal.SIGINT)
         screen_after("")
-        wait_until(lambda: server.chat_engine.scheduler.load == (0, 0), 10)
+        wait_until(lambda: server.load == (0, 0), 10)
         server.model.says("")
         assert "maximum context" in screen_after("x" * 4090 + "\n")
         screen_after("/clear\n")

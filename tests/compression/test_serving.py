@@ -179,7 +179,7 @@ def test_scoring_stalls_nobody_and_ends_when_its_client_leaves(pflash, slices):
     time.sleep(0.3)
     count = len(slices)
     time.sleep(0.2)
-    assert len(slices) == count and not pflash.chat_engine.scheduler.tasks
+    assert len(slices) == count and not pflash.chat_engine.instance.engine.tasks
 
 
 def test_a_failed_scoring_is_a_500(pflash, monkeypatch):
@@ -213,13 +213,13 @@ def test_an_empty_or_looping_turn_of_an_agent_spares_the_next_one(pflash, reply,
 
 
 def test_props_and_the_window_that_gates_speculation(pflash, scorer, monkeypatch):
-    props, jobs, scheduler = pflash.get("/props"), [], pflash.chat_engine.scheduler
+    props, jobs, scheduler = pflash.get("/props"), [], pflash.chat_engine.instance.engine
     wanted = {"enabled": True, "mode": "auto", "threshold": 2000, "drafter_gguf": str(scorer)}
     assert props["speculative_mode"] == "pflash" and wanted.items() <= props["pflash"].items()
     submit = scheduler.submit
     monkeypatch.setattr(scheduler, "submit", lambda new: (jobs.extend(new), submit(new)))
     counts = [kept(pflash.chat(text)) for text in ("hi", asking(3000))]
-    assert [job.uncut_window for job in jobs] == [0, counts[1] + 256]
+    assert [job.attends_whole_prompt for job in jobs] == [False, True] and counts[1]
 
 
 def test_an_aged_message_that_fails_stays_whole(tiny_model, scorer, monkeypatch):
@@ -237,8 +237,8 @@ def test_stopping_fails_the_requests_that_are_being_scored(tiny_model, scorer, m
             server.chat_engine.model.scorer.program, "trace", lambda *_: time.sleep(0.2) or []
         )
         waiting = threads.submit(server.chat, asking(30000), status=503)
-        wait_until(lambda: bool(server.chat_engine.scheduler.tasks))
-        server.chat_engine.scheduler.close()
+        wait_until(lambda: bool(server.chat_engine.instance.engine.tasks))
+        server.chat_engine.close()
         assert "stopping" in waiting.result()["error"]["message"]
 
 

@@ -8,7 +8,7 @@ import pytest
 from lucebox import machine
 from lucebox.errors import LuceboxError
 from support import drafts, families, tiny
-from support.scheduling import GREEDY, PLAIN, SEEDED, make_rows_free
+from support.scheduling import GREEDY, PLAIN, SEEDED, fix_acceptance, make_rows_free
 from support.serving import daemon, wait_until
 from support.stepping import load
 
@@ -89,8 +89,8 @@ def test_a_gpu_that_is_not_there(tiny_model):
 
 def conversation(on):
     """Two clients at once, and then a turn that goes on from the cache."""
-    jobs = on.job(tiny.PROMPT[:70], 8, GREEDY), on.job(tiny.PROMPT[:9], 8, SEEDED)
-    return on.run(*jobs) + on.run(on.job([*jobs[0].sequence.tokens, 7], 3)), jobs
+    requests = on.request(tiny.PROMPT[:70], 8, GREEDY), on.request(tiny.PROMPT[:9], 8, SEEDED)
+    return on.run(*requests) + on.run(on.request([*requests[0].sequence.tokens, 7], 3)), requests
 
 
 @pytest.mark.parametrize(
@@ -102,22 +102,21 @@ def conversation(on):
         ("qwen35moe", "mtp", {}),
     ],
 )
-def test_drafters_and_caches_change_no_bit(bench, tmp_path, family, kind, options):
+def test_drafters_and_caches_change_no_bit(rig, tmp_path, family, kind, options):
     path = families.write(tmp_path / "target", family, mtp=kind == "mtp")
     draft = drafts.write(tmp_path / "draft") if kind == "dflash" else path
     options = options | {"ddtree_budget": 5} | ({} if kind == "mtp" else {"draft": str(draft)})
-    wanted, _ = conversation(bench(path, **PLAIN))
+    wanted, _ = conversation(rig(path, **PLAIN))
     for is_restored in (False, True):
-        on = bench(path, **options, kv_cache_dir=tmp_path / "kv")
-        make_rows_free(on.scheduler)
-        on.scheduler.speculator.odds.of = lambda *_: 0.7
-        on.scheduler.speculator.odds.learn = lambda *_: None
-        found, jobs = conversation(on)
+        on = rig(path, **options, kv_cache_dir=tmp_path / "kv")
+        make_rows_free(on.instance)
+        fix_acceptance(on.instance, 0.7)
+        found, requests = conversation(on)
         if "draft_residency" in options:
             wait_until(lambda on=on: not on.model.draft_weights.is_loaded)
-        on.scheduler.close()
-        assert found == wanted and jobs[0].stats.drafted_tokens
-        assert (jobs[0].stats.cached_tokens >= 64) == is_restored
+        on.close()
+        assert found == wanted and requests[0].stats.drafted_tokens
+        assert (requests[0].stats.cached_tokens >= 64) == is_restored
         assert on.model.draft_device.name == options.get("draft_device", on.model.device.name)
 
 

@@ -1,13 +1,20 @@
+import json
 import os
 import random
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+from lucebox.errors import RequestError
+from lucebox.runtime.cache import disk_cache
 from lucebox.runtime.cache import disk_store as disk
+from lucebox.runtime.cache.radix_tree import RadixTree
 from lucebox.runtime.request import TokenConstraint
 from support import families, tiny
-from support.scheduling import MARK, PLAIN
+from support.scheduling import PLAIN, TURN
 from support.serving import wait_until
 
 TEXT = tiny.PROMPT
@@ -19,8 +26,8 @@ def path(request, tmp_path_factory):
     return families.write(tmp_path_factory.mktemp("model"), request.param)
 
 
-def cached(job):
-    return job.stats.cached_tokens
+def cached(request):
+    return request.stats.cached_tokens
 
 
 @pytest.mark.parametrize(
@@ -32,102 +39,177 @@ def cached(job):
     ],
     ids=["ample", "scarce", "small budget"],
 )
-def test_any_traffic_gives_the_same_bits_and_leaks_nothing(bench, path, options):
-    dice, cold, warm = random.Random(0), bench(path, **PLAIN), bench(path, **options)
+def test_any_traffic_gives_the_same_bits_and_leaks_nothing(rig, path, options):
+    rng, cold, warm = random.Random(0), rig(path, **PLAIN), rig(path, **options)
     known, hits = [TEXT[:200]], 0
     for _ in range(25):
         prompts = []
-        for _ in range(dice.randint(1, 4)):
-            earlier = dice.choice(known[-6:])
-            cut = dice.choice([len(earlier), len(earlier), dice.randrange(len(earlier)), 64, 128])
-            prompts.append(
-                [*earlier[:cut][:350], MARK, *dice.sample(TEXT, dice.choice([0, 2, 70]))]
-            )
-        jobs = [warm.job(prompt, 1 + len(prompt) % 20) for prompt in prompts]
-        assert warm.run(*jobs) == cold.run(*(cold.job(p, 1 + len(p) % 20) for p in prompts))
-        known += [job.sequence.tokens.tolist() for job in jobs]
-        hits += sum(map(cached, jobs))
+        for _ in range(rng.randint(1, 4)):
+            earlier = rng.choice(known[-6:])
+            cut = rng.choice([len(earlier), len(earlier), rng.randrange(len(earlier)), 64, 128])
+            prompts.append([*earlier[:cut][:350], TURN, *rng.sample(TEXT, rng.choice([0, 2, 70]))])
+        requests = [warm.request(prompt, 1 + len(prompt) % 20) for prompt in prompts]
+        assert warm.run(*requests) == cold.run(*(cold.request(p, 1 + len(p) % 20) for p in prompts))
+        known += [request.sequence.tokens.tolist() for request in requests]
+        hits += sum(map(cached, requests))
     assert hits > 500
 
 
-def test_a_next_turn_computes_only_what_is_new(bench, path):
-    on = bench(path, speculation="off")
-    first = on.ask([*TEXT[:150], MARK, 1, 2], 9).sequence.tokens.tolist()
+def test_a_next_turn_computes_only_what_is_new(rig, path):
+    on = rig(path, speculation="off")
+    first = on.ask([*TEXT[:150], TURN, 1, 2], 9).sequence.tokens.tolist()
     assert cached(on.ask([*first, 5, 6])) == len(first) - 1
     # With the reply rendered otherwise, from its turn's mark; states cannot go back further.
     assert cached(on.ask([*first[:151], 7, 8])) == 151
     assert on.rows == 153 + 8 + (3 + 3) + (2 + 3)
 
 
-def test_a_place_where_prompts_part_gets_a_snapshot(bench, path):
-    on, system = bench(path), [*TEXT[:200], MARK]
+def test_a_place_where_prompts_part_gets_a_checkpoint(rig, path):
+    on, system = rig(path), [*TEXT[:200], TURN]
     found = [cached(on.ask([*system, 9, i, *TEXT[:50]])) for i in range(3)]
     assert found[0] == 0 and found[2] >= len(system)
 
 
-def test_equal_prompts_at_once_are_computed_once(bench, path):
-    on = bench(path, speculation="off")
-    jobs = [on.job(TEXT, 2) for _ in range(4)]
-    results = on.run(*jobs)
-    assert results == results[:1] * 4 and min(map(cached, jobs[1:])) >= 256
+def test_equal_prompts_at_once_are_computed_once(rig, path):
+    on = rig(path, speculation="off")
+    requests = [on.request(TEXT, 2) for _ in range(4)]
+    results = on.run(*requests)
+    assert results == results[:1] * 4 and min(map(cached, requests[1:])) >= 256
     assert on.rows < 1.5 * len(TEXT)
 
 
-def test_a_cancelled_request_keeps_its_prefill(bench, path):
-    on = bench(path)
-    job, step = on.job(TEXT, 5), on.model.program.step
-    on.model.program.step = lambda *a: setattr(job, "cancelled", job.computed > 100) or step(*a)
-    on.scheduler.submit([job])
-    wait_until(lambda: job.cancelled and not job.sequence.pages)
-    assert cached(on.ask(TEXT)) == job.computed == 192
+def test_a_cancelled_request_keeps_its_prefill(rig, path):
+    on = rig(path)
+    request = on.request(TEXT, 5)
+    on.before_step = lambda _: request.computed_len > 100 and request.cancel()
+    on.engine.submit([request])
+    wait_until(lambda: request.is_over and not request.sequence.pages)
+    assert cached(on.ask(TEXT)) == request.computed_len == 192
 
 
-def test_side_requests_do_not_evict_the_conversation(bench, path):
-    sizes = bench(path).model.plan.footprint
-    on = bench(path, prefix_cache_budget=sizes.sequence(1100) + 2 * sizes.slot, limits={"slots": 5})
-    dice, talk = random.Random(0), TEXT * 2
+def test_side_requests_do_not_evict_the_conversation(rig, path):
+    sizes = rig(path).model.plan.footprint
+    on = rig(path, prefix_cache_budget=sizes.sequence(1100) + 2 * sizes.slot, limits={"slots": 5})
+    rng, talk = random.Random(0), TEXT * 2
     for turn in range(6):
-        job = on.ask([*talk, MARK, turn])
-        assert cached(job) == (len(talk) - 1 if turn else 0)
-        talk = job.sequence.tokens.tolist()
+        request = on.ask([*talk, TURN, turn])
+        assert cached(request) == (len(talk) - 1 if turn else 0)
+        talk = request.sequence.tokens.tolist()
         for _ in range(10):
-            on.ask(dice.sample(TEXT, 100))
-        assert len(on.memory.tree.nodes) <= on.memory.capacity
+            on.ask(rng.sample(TEXT, 100))
+        assert len(on.kv_cache.tree.nodes) <= on.engine.stats.kv_cache.prefix_capacity
     for _ in range(90):
-        on.ask(dice.sample(TEXT, 100), 1)
+        on.ask(rng.sample(TEXT, 100), 1)
     assert cached(on.ask(talk)) < 300  # one that is left does age out
 
 
-def test_a_side_request_takes_no_snapshot_at_the_conversations_cost(bench, path):
-    on = bench(path, limits={"slots": 2})
-    talk = on.ask([*TEXT, MARK, 1]).sequence.tokens
-    on.ask([9, MARK, 9, 9])
+def test_a_side_request_takes_no_checkpoint_at_the_conversations_cost(rig, path):
+    on = rig(path, limits={"slots": 2})
+    talk = on.ask([*TEXT, TURN, 1]).sequence.tokens
+    on.ask([9, TURN, 9, 9])
     assert cached(on.ask([*talk, 2])) >= len(TEXT)
 
 
-def test_what_failed_or_was_scored_is_not_reused(bench):
-    on = bench()
-    job = on.job(TEXT[:40], 9)
-    job.listener.steer = lambda: TokenConstraint(mask=bytes(40))
-    on.run(job)
-    assert cached(on.ask(TEXT[:40])) == 0
-    assert len(on.run(on.job(TEXT[:40], 1, score_prompt=True))[0][0]) == 39
+def test_what_failed_or_was_scored_is_not_reused(rig, path):
+    on = rig(path)
+    request = on.request(TEXT, 9)
+    request.controller.constraint = lambda: TokenConstraint(mask=bytes(40))
+    on.run(request)
+    assert request.sink.error and not on.kv_cache.tree.nodes
+    assert cached(on.ask(TEXT)) == 0
+    scores, _ = on.run(on.request(TEXT, 1, score_prompt=True))[0]
+    assert len(scores) == len(TEXT) - 1
+
+
+class TestWithDamagedWeights:
+    """One token's embedding is NaN, which spoils the rows before it in the same step too."""
+
+    BAD = 255
+    PREFIX = [token for token in TEXT if token != 255][:130]
+    HEALTHY = [*PREFIX, 1, 2]
+    DOOMED = [*PREFIX[:129], BAD, *PREFIX * 2]
+
+    @pytest.fixture
+    def damaged(self, tmp_path_factory):
+        tensors = families.weights("qwen3")
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+        tensors["model.embed_tokens.weight"][self.BAD] = np.nan
+        folder = tmp_path_factory.mktemp("damaged")
+        path = families.write(folder, "qwen3", tensors=tensors)
+        config = json.loads((path / "config.json").read_text()) | {"tie_word_embeddings": False}
+        (path / "config.json").write_text(json.dumps(config))
+        return path
+
+    @pytest.fixture
+    def on(self, rig, damaged):
+        return rig(damaged, chunk=200, speculation="off")
+
+    @pytest.fixture
+    def wanted(self, rig, damaged):
+        return rig(damaged, **PLAIN).ask(self.HEALTHY, 1).sink.tokens
+
+    def test_a_failed_request_leaves_nothing_in_the_cache(self, on, wanted):
+        [(error, _)] = on.run(on.request(self.DOOMED, 1))
+        assert "not finite" in str(error)
+        later = on.ask(self.HEALTHY, 1)
+        assert (later.sink.tokens, cached(later)) == (wanted, 0)
+
+    def test_a_request_that_shared_its_pages_still_succeeds(self, on, wanted):
+        doomed, healthy = on.run(on.request(self.DOOMED, 1), on.request(self.HEALTHY, 1))
+        assert "not finite" in str(doomed[0])
+        assert healthy == ([], wanted)
+
+    def test_pages_that_a_cancelled_request_spoilt_are_found_out(self, on, wanted):
+        doomed = on.request(self.DOOMED, 1)
+        on.before_step = lambda _: doomed.cancel()
+        on.engine.submit([doomed])
+        wait_until(lambda: doomed.is_over and not doomed.sequence.pages)
+        assert on.ask(self.HEALTHY, 1).sink.tokens == wanted
+        rows = on.rows
+        assert on.ask(self.HEALTHY, 1).sink.tokens == wanted
+        assert on.rows == rows + 1  # from good pages, with no second try
+
+    def test_a_failure_spares_the_prefix_that_others_cached(self, on):
+        on.ask(self.HEALTHY, 1)
+        [(error, _)] = on.run(on.request(self.DOOMED, 1))
+        assert error
+        assert cached(on.ask(self.HEALTHY, 1)) == len(self.HEALTHY) - 1
+
+
+def test_eviction_does_not_look_at_every_leaf():
+    class Counted(float):
+        comparisons = 0
+
+        def __lt__(self, other):
+            Counted.comparisons += 1
+            return float(self) < other
+
+    tree = RadixTree()
+    priorities = random.Random(0).sample(range(1000), 1000)
+    for page, priority in enumerate(priorities):
+        tree.insert(tree.root, page.to_bytes(4, "little"), page, Counted(priority))
+    evicted = []
+    while leaf := tree.next_to_evict():
+        evicted.append(leaf.priority)
+        tree.remove(leaf)
+    assert evicted == sorted(priorities)
+    assert Counted.comparisons < 20 * len(priorities)
 
 
 class TestOnDisk:
     @pytest.fixture
-    def restart(self, bench, path, tmp_path):
-        def ask(prompt=(*TEXT, MARK, 3), source=path, **options):
-            on = bench(source, kv_cache_dir=tmp_path / "kv", **options)
-            job = on.ask(list(prompt))
-            on.scheduler.close()
-            return job
+    def restart(self, rig, path, tmp_path):
+        def ask(prompt=(*TEXT, TURN, 3), source=path, **options):
+            on = rig(source, kv_cache_dir=tmp_path / "kv", **options)
+            request = on.ask(list(prompt))
+            on.close()
+            return request
 
         return ask
 
     def test_it_survives_a_restart_and_is_private(self, restart, tmp_path):
         first, second = restart(), restart()
-        assert first.listener.picks == second.listener.picks and cached(second) >= 256
+        assert first.sink.tokens == second.sink.tokens and cached(second) >= 256
         assert cached(restart([*first.sequence.tokens, 1])) == len(first.sequence.tokens) - 1
         assert {p.stat().st_mode & 0o077 for p in (tmp_path / "kv", *tmp_path.glob("kv/*.*"))} == {
             0
@@ -142,22 +224,62 @@ class TestOnDisk:
         restart(prefix_cache_budget=1000)
         assert cached(restart(prefix_cache_budget=1000)) >= 256
 
-    def test_a_job_that_waits_reads_nothing_meanwhile(self, restart, bench, path, tmp_path):
+    def test_a_request_that_waits_reads_nothing_meanwhile(self, restart, rig, path, tmp_path):
         restart(), restart(TEXT[::-1])
-        on = bench(path, kv_cache_dir=tmp_path / "kv", limits={"pages": 6})
-        on.run(on.job([1] * 100, 200), on.job([*TEXT, MARK, 3], 2), on.job(TEXT[::-1], 2))
-        assert on.scheduler.archive.hits == 2
+        on = rig(path, kv_cache_dir=tmp_path / "kv", limits={"pages": 6})
+        on.run(
+            on.request([1] * 100, 200), on.request([*TEXT, TURN, 3], 2), on.request(TEXT[::-1], 2)
+        )
+        assert on.engine.stats.disk_cache.hits == 2
+
+    def test_others_go_on_while_a_prefix_is_read(self, restart, rig, path, tmp_path, monkeypatch):
+        wanted = restart().sink.tokens
+        on = rig(path, kv_cache_dir=tmp_path / "kv")
+        monkeypatch.setattr(disk_cache, "LOAD_BYTES_PER_STEP", 1)
+        talker = on.request([1, 2], 3000)
+        on.engine.submit([talker])
+        wait_until(lambda: talker.sink.tokens)
+        read = disk.DiskStore.read
+
+        def slow_read(store, name):
+            heard = len(talker.sink.tokens)
+            wait_until(lambda: len(talker.sink.tokens) > heard)
+            return read(store, name)
+
+        monkeypatch.setattr(disk.DiskStore, "read", slow_read)
+        reader = on.ask([*TEXT, TURN, 3])
+        assert reader.sink.tokens == wanted and cached(reader) >= 256
+
+    @pytest.mark.parametrize("method", ["longest", "read", "touch", "write"])
+    def test_any_fault_of_the_store_is_only_a_miss(self, restart, monkeypatch, method):
+        wanted = restart(TEXT[:100]).sink.tokens
+        monkeypatch.setattr(disk.DiskStore, method, lambda *_: 1 / 0)
+        restart()
+        assert restart(TEXT[:100]).sink.tokens == wanted
+
+    def test_a_request_during_the_last_writes_is_refused(self, rig, path, tmp_path, monkeypatch):
+        may_write = threading.Event()
+        monkeypatch.setattr(disk.DiskStore, "write", lambda *_: may_write.wait())
+        on = rig(path, kv_cache_dir=tmp_path / "kv")
+        on.ask(TEXT)
+        with ThreadPoolExecutor() as threads:
+            threads.submit(on.instance.close)
+            wait_until(lambda: on.engine._is_closing)
+            with pytest.raises(RequestError, match="stopping"):
+                on.engine.submit([on.request([1], 1)])
+            assert on.engine.is_alive
+            may_write.set()
 
     def test_a_damaged_file_is_only_a_miss(self, restart, tmp_path):
-        wanted, dice = restart().listener.picks, random.Random(0)
+        wanted, rng = restart().sink.tokens, random.Random(0)
         for damage in (
             lambda d: d[:-1],
             lambda d: d[:99] + bytes([d[99] ^ 1]) + d[100:],
             lambda _: b"",
         ):
-            for file in dice.sample(sorted(tmp_path.glob("kv/*.*")), 3):
+            for file in rng.sample(sorted(tmp_path.glob("kv/*.*")), 3):
                 file.write_bytes(damage(file.read_bytes().ljust(100)))
-            assert restart().listener.picks == wanted
+            assert restart().sink.tokens == wanted
 
     def test_the_budget_holds_and_spares_other_files(self, restart, tmp_path):
         restart()
@@ -178,6 +300,6 @@ class TestOnDisk:
 
         with monkeypatch.context() as patch:
             patch.setattr(disk.os, "open", full)
-            wanted = restart().listener.picks
+            wanted = restart().sink.tokens
         again = restart()
-        assert (again.listener.picks, cached(again)) == (wanted, 0)
+        assert (again.sink.tokens, cached(again)) == (wanted, 0)

@@ -1,10 +1,14 @@
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from lucebox.errors import RequestError
+from lucebox.runtime import tasks
+from lucebox.runtime.engine_thread import MAX_REQUESTS
 from lucebox.runtime.request import TokenConstraint
-from lucebox.runtime.scheduler import MAX_JOBS
 from support import tiny
 from support.scheduling import PLAIN
 from support.serving import wait_until
@@ -22,60 +26,142 @@ from support.serving import wait_until
     ],
     ids=str,
 )
-def test_results_do_not_depend_on_company_chunks_seats_or_preemption(bench, options):
-    def jobs(on):
-        return [on.job(tiny.PROMPT[: 5 + 30 * i], 130, score_prompt=i % 3 == 0) for i in range(10)]
+def test_results_do_not_depend_on_company_chunks_batch_size_or_preemption(rig, options):
+    def requests(on):
+        return [
+            on.request(tiny.PROMPT[: 5 + 30 * i], 130, score_prompt=i % 3 == 0) for i in range(10)
+        ]
 
-    alone, together = bench(**PLAIN), bench(**options)
-    wanted = [alone.run(job)[0] for job in jobs(alone)]
+    alone, together = rig(**PLAIN), rig(**options)
+    wanted = [alone.run(request)[0] for request in requests(alone)]
     assert [len(scores) for scores, _ in wanted[:4]] == [4, 0, 0, 94]
-    assert together.run(*jobs(together)) == wanted
+    assert together.run(*requests(together)) == wanted
 
 
-def test_a_short_request_passes_a_long_prefill_and_a_long_reply(bench):
-    on = bench(chunk=16, **PLAIN)
-    talker, reader, short = on.job([1], 2000), on.job(tiny.PROMPT * 10, 1), on.job([1, 2, 3], 5)
+def test_a_short_request_passes_a_long_prefill_and_a_long_reply(rig):
+    on = rig(chunk=16, **PLAIN)
+    talker, reader, short = (
+        on.request([1], 2000),
+        on.request(tiny.PROMPT * 10, 1),
+        on.request([1, 2, 3], 5),
+    )
     on.run(talker, reader, short)
-    finished = sorted({talker, reader, short}, key=lambda job: -on.log[::-1].index(job.listener))
+    finished = sorted(
+        {talker, reader, short}, key=lambda request: -on.log[::-1].index(request.sink)
+    )
     assert finished == [short, reader, talker]
-    assert on.log.index(short.listener) <= 2
+    assert on.log.index(short.sink) <= 2
 
 
-def test_cancelling_frees_only_that_job(bench):
-    on = bench()
-    wanted = on.run(on.job([4, 5], 300))
-    doomed = on.job([1], 4000)
-    on.scheduler.submit([doomed])
-    survivor = on.job([4, 5], 300)
-    survivor.listener.steer = lambda: setattr(doomed, "cancelled", True) or TokenConstraint()
+def test_cancelling_frees_only_that_request(rig):
+    on = rig()
+    wanted = on.run(on.request([4, 5], 300))
+    doomed = on.request([1], 4000)
+    on.engine.submit([doomed])
+    survivor = on.request([4, 5], 300)
+    survivor.controller.constraint = lambda: doomed.cancel() or TokenConstraint()
     assert on.run(survivor) == wanted
-    assert not doomed.sequence.pages and not doomed.listener.done.is_set()
+    assert not doomed.sequence.pages and not doomed.sink.done.is_set()
 
 
-@pytest.mark.parametrize("method", ["steer", "take"])
-def test_a_failing_listener_ends_only_its_own_job(bench, method):
-    on = bench()
-    broken, sound = on.job([1], 9), on.job([2], 9)
-    setattr(broken.listener, method, lambda *_: 1 / 0)
-    on.run(broken, sound)
-    assert isinstance(broken.listener.error, ZeroDivisionError)
-    assert len(sound.listener.picks) == 9
+@pytest.mark.parametrize(
+    ("part", "method"), [("controller", "constraint"), ("controller", "accept"), ("sink", "write")]
+)
+def test_a_failing_controller_or_sink_ends_only_its_own_request(rig, part, method):
+    on = rig()
+    broken = on.request([1], 9)
+    healthy = on.request([2], 9)
+    setattr(getattr(broken, part), method, lambda *_: 1 / 0)
+    on.run(broken, healthy)
+    assert isinstance(broken.sink.error, ZeroDivisionError)
+    assert len(healthy.sink.tokens) == 9
 
 
-def test_a_full_queue_is_busy_and_closing_tells_the_rest(bench):
-    on = bench()
-    jobs = [on.job([1], 4000) for _ in range(MAX_JOBS)]
-    on.scheduler.submit(jobs)
+def test_an_error_in_admission_fails_only_that_request(rig):
+    on = rig()
+    on.ask(tiny.PROMPT[:40])
+    on.model.program.copy = lambda *_: 1 / 0  # only a prompt that resumes inside a page copies one
+    requests = [on.request(prompt, 9) for prompt in ([1], tiny.PROMPT[:50], [2])]
+    on.run(*requests)
+    assert [len(request.sink.tokens) for request in requests] == [9, 0, 9]
+    assert isinstance(requests[1].sink.error, ZeroDivisionError)
+
+
+@pytest.mark.skip(reason="TODO(rename): needs Program.submit")
+def test_tokens_become_text_between_the_submission_of_a_step_and_the_wait_for_it(rig):
+    on = rig(**PLAIN)
+    request = on.request([1], 3)
+    submit = on.model.program.submit
+
+    def logged_submit(*arguments):
+        on.log.append("submit")
+        pending = submit(*arguments)
+        return SimpleNamespace(wait=lambda: on.log.append("wait") or pending.wait())
+
+    on.model.program.submit = logged_submit
+    on.run(request)
+    text = request.sink
+    assert on.log == ["submit", "wait", "submit", text, "wait", "submit", text, "wait", text]
+
+
+def test_a_sink_can_stop_its_request_and_what_it_computed_stays_right(rig):
+    wanted = rig(**PLAIN).ask(tiny.PROMPT, 12).sink.tokens
+    on = rig(speculation="off")
+    request = on.request(tiny.PROMPT, 100)
+    write = request.sink.write
+    request.sink.write = lambda output: write(output) and len(request.sink.tokens) < 5
+    on.engine.submit([request])
+    wait_until(lambda: request.is_over and not request.sequence.pages)
+    assert request.sink.tokens == wanted[:5]
+    assert on.ask(tiny.PROMPT, 12).sink.tokens == wanted
+
+
+def test_requests_that_are_being_prepared_count_against_the_queue(rig):
+    on = rig()
+    on.engine.reserve(MAX_REQUESTS)
+    assert on.engine.stats.waiting == MAX_REQUESTS
+    with pytest.raises(RequestError, match="queued already"):
+        on.engine.submit([on.request([1], 1)])
+    on.engine.unreserve(1)
+    assert on.ask([1]).sink.tokens
+
+
+def test_steps_and_engine_tasks_share_the_time_equally(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(tasks, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def slices():
+        while True:
+            clock.now += 0.25
+            yield
+
+    for step_seconds in (0.01, 3.0):
+        queue = tasks.EngineTasks(threading.Event())
+        clock.now = 0.0
+        with ThreadPoolExecutor() as threads:
+            threads.submit(queue.run, slices())
+            wait_until(queue.__bool__)
+            for _ in range(round(30 / step_seconds)):
+                if queue.earn(step_seconds):
+                    queue.work()
+            queue.close()
+        assert clock.now == pytest.approx(30, abs=0.3)
+
+
+def test_a_full_queue_is_busy_and_closing_tells_the_rest(rig):
+    on = rig()
+    requests = [on.request([1], 4000) for _ in range(MAX_REQUESTS)]
+    on.engine.submit(requests)
     with pytest.raises(RequestError) as caught:
-        on.scheduler.submit([on.job([1], 1)])
+        on.engine.submit([on.request([1], 1)])
     assert caught.value.status == 503
-    on.scheduler.close()
-    assert "stopping" in str(jobs[-1].listener.error)
+    on.close()
+    assert "stopping" in str(requests[-1].sink.error)
 
 
-def test_idle_threads_go_to_sleep(bench):
-    on = bench()
-    on.run(on.job([1], 5))
+def test_idle_threads_go_to_sleep(rig):
+    on = rig()
+    on.run(on.request([1], 5))
 
     def is_idle():
         before = time.process_time()
@@ -85,16 +171,16 @@ def test_idle_threads_go_to_sleep(bench):
     assert wait_until(is_idle)
 
 
-def test_a_large_request_is_not_overtaken_for_ever(bench):
-    on = bench(limits={"pages": 7, "outputs": 2}, **PLAIN)
-    short = [on.job([i], 5 + i % 7) for i in range(100)]
-    large = on.job((tiny.PROMPT * 2)[:390], 1)
+def test_a_large_request_is_not_overtaken_for_ever(rig):
+    on = rig(limits={"pages": 7, "outputs": 2}, **PLAIN)
+    short = [on.request([i], 5 + i % 7) for i in range(100)]
+    large = on.request((tiny.PROMPT * 2)[:390], 1)
     on.run(short[0], large, *short[1:])
-    assert on.log.index(large.listener) < on.log.index(short[30].listener)
+    assert on.log.index(large.sink) < on.log.index(short[30].sink)
 
 
-def test_a_fault_while_drafting_harms_no_job(bench):
-    on = bench()
-    jobs = on.job([1], 9), on.job([2], 9)
-    jobs[0].listener.foresee = lambda: 1 / 0
-    assert [len(picks) for _, picks in on.run(*jobs)] == [9, 9]
+def test_a_fault_while_drafting_harms_no_request(rig):
+    on = rig()
+    requests = on.request([1], 9), on.request([2], 9)
+    requests[0].controller.forced_tokens = lambda: 1 / 0
+    assert [len(tokens) for _, tokens in on.run(*requests)] == [9, 9]

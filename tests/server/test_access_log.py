@@ -54,7 +54,7 @@ def test_metrics_add_up_to_what_the_clients_were_told(own):
     usage = own.chat()["usage"]
     own.chat(status=400, n=0)
     own.http.get("/made/up")
-    wait_until(lambda: own.chat_engine.scheduler.load == (0, 0))
+    wait_until(lambda: own.load == (0, 0))
     found = samples(own)
     assert {key[1:]: n for key, n in found.items() if key[0] == "lucebox_requests_total"} == {
         ("/v1/chat/completions", "200"): 1,

@@ -87,7 +87,7 @@ def test_ten_turns_give_the_same_bits_and_prefill_only_what_is_new(tmp_path, fam
 
     for is_restored in (False, True):
         with serving(path, draft=draft, kv_cache_dir=tmp_path / "kv") as server:
-            make_rows_free(server.chat_engine.scheduler)
+            make_rows_free(server.chat_engine.instance)
             replies, props = converse(server, **THINKING), server.get("/props")
         assert essence(replies) == essence(wanted)
         assert_only_what_is_new(replies)

@@ -8,7 +8,7 @@ import httpx
 import openapi_spec_validator
 import pytest
 
-from lucebox.runtime import scheduler
+from lucebox.runtime import engine_thread
 from lucebox.server.http import body as request_body
 from lucebox.server.http import streaming
 from support.serving import scripted, user, wait_until
@@ -156,7 +156,7 @@ def test_unknown_routes_and_methods(server):
 
 
 def test_a_full_queue_asks_to_retry(server, monkeypatch):
-    monkeypatch.setattr(scheduler, "MAX_JOBS", 0)
+    monkeypatch.setattr(engine_thread, "MAX_REQUESTS", 0)
     for stream in (False, True):
         response = server.http.post("/v1/messages", json=BODY | {"stream": stream})
         assert (response.status_code, response.headers["retry-after"]) == (503, "5")
@@ -180,18 +180,21 @@ def test_keep_alives_while_nothing_can_be_said(server, monkeypatch, path, sign):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_closed_connection_cancels_and_nothing_else_waits(server, stream):
     server.model.says("abcdefg" * 500, delay=0.02)
-    pages, body = server.chat_engine.scheduler.memory.pages, json.dumps(BODY | {"stream": stream})
+    pages, body = (
+        server.chat_engine.instance.scheduler.kv_cache.pages,
+        json.dumps(BODY | {"stream": stream}),
+    )
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
         client.sendall(
             f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\n"
             f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
         )
-        wait_until(lambda: pages.free < pages.count)
+        wait_until(lambda: pages.free_count < pages.count)
         assert server.get("/props")["daemon"]["alive"]
         assert server.post("/v1/messages/count_tokens", **BODY)["input_tokens"]
         assert server.chat(max_tokens=3)["choices"][0]["message"]["content"] == "abc"
-        assert pages.free < pages.count
-    wait_until(lambda: pages.free == pages.count, 10)
+        assert pages.free_count < pages.count
+    wait_until(lambda: pages.free_count == pages.count, 10)
 
 
 def test_the_api_key(tiny_model):
@@ -240,7 +243,7 @@ def test_web_pages_are_kept_out_unless_allowed(server, tiny_model):
 
 def test_a_dead_engine_shows(tiny_model):
     with scripted(tiny_model) as server:
-        server.chat_engine.scheduler.close()
+        server.chat_engine.close()
         assert server.http.get("/health").status_code == 503
         assert server.get("/props")["daemon"] == {"alive": False}
-        assert "stopped" in server.chat(status=500)["error"]["message"]
+        assert "stopping" in server.chat(status=503)["error"]["message"]

@@ -97,8 +97,8 @@ def test_a_client_that_stops_reading_is_dropped_and_its_work_cancelled(tiny_mode
     with scripted(tiny_model) as server:
         server.model.says("abcdefg" * 500, delay=0.02)
         with connection(server, len(body), body):
-            wait_until(lambda: server.chat_engine.scheduler.load == (8, 0))
-            wait_until(lambda: server.chat_engine.scheduler.load == (0, 0))
+            wait_until(lambda: server.load == (8, 0))
+            wait_until(lambda: server.load == (0, 0))
         assert all(server.model.sequences.values())  # none had said all its lines
 
 

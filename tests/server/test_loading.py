@@ -110,7 +110,7 @@ def test_a_request_that_is_held_gets_the_model_as_soon_as_it_is_there(server, mo
     monkeypatch.setattr(holder, "HOLD_SECONDS", 600)
 
     async def ask_early():
-        model = holder.ModelSlot()
+        model = holder.ModelHolder()
         held = asyncio.create_task(model.get())
         await model.load(lambda: server.chat_engine)
         return await asyncio.wait_for(held, 30)

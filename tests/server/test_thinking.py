@@ -1,12 +1,15 @@
 """Thinking controls and budgets. A token is a byte or a marker, so counts can be read off."""
 
 import json
+import shutil
+from contextlib import contextmanager
 
 import pytest
 
-from lucebox.chat.thinking import ends_in_loop
-from support import tiny, vendors
-from support.serving import scripted, user
+from lucebox.chat.loops import ends_in_loop
+from support import families, serving, tiny, vendors
+from support.scheduling import fix_acceptance, make_rows_free
+from support.serving import user
 
 ON = {"thinking": {"type": "enabled"}}
 RAMBLE = (
@@ -32,8 +35,44 @@ def budget(tokens, **more):
     return {"thinking": {"type": "enabled", "budget_tokens": tokens, **more}}
 
 
+@pytest.fixture(scope="module", params=["plain", "speculating"])
+def scripted(request):
+    """Each test also runs with the caches on, and with the script drafted ahead."""
+
+    @contextmanager
+    def start(path, **options):
+        if request.param == "speculating":
+            options |= {"speculation": "auto", "prefix_cache_budget": "9MB", "raw_frontier": True}
+        with serving.scripted(path, **options) as server:
+            if request.param == "speculating":
+                draft_the_script(server)
+            yield server
+
+    return start
+
+
+def draft_the_script(server):
+    """Makes the script the n-gram drafter's history, so that it is accepted many tokens a step."""
+    instance = server.chat_engine.instance
+    make_rows_free(instance)
+    fix_acceptance(instance, 0.9)
+    says = server.model.says
+
+    def says_and_drafts(*arguments, **options):
+        says(*arguments, **options)
+        instance.scheduler.speculator.ngram.add_reply(server.model.script)
+
+    server.model.says = says_and_drafts
+
+
+@pytest.fixture(scope="module")
+def server(scripted, tiny_model):
+    with scripted(tiny_model) as running:
+        yield running
+
+
 @pytest.fixture
-def carded(tiny_model, tmp_path):
+def carded(scripted, tiny_model, tmp_path):
     def start(card, **flags):
         (tmp_path / "tiny.json").write_text(json.dumps(CARD | card))
         return scripted(tiny_model, model_cards_dir=tmp_path, **flags)
@@ -70,7 +109,7 @@ def test_every_dialect_takes_every_switch(server, path, controls, is_on):
     assert ("finish_details" in reply.get("choices", [reply])[0]) == is_on
 
 
-def test_efforts_pick_tiers(tiny_model):
+def test_efforts_choose_tiers(scripted, tiny_model):
     tiers = {
         f"reasoning_effort_{name}": 20 + i
         for i, name in enumerate(["low", "medium", "high", "x_high", "max"])
@@ -158,6 +197,47 @@ def test_the_hint_is_forced_only_if_it_leaves_room(carded):
         assert details(server, max_tokens=100, **budget(10, reply_budget=23))[1] == 11
 
 
+def test_a_hint_that_lacks_the_marker_still_closes_the_block(carded):
+    with carded({"thinking_terminator_hint": " Enough."}) as server:
+        server.model.says(RAMBLE)
+        message = choice(server, max_tokens=100, **budget(10))["message"]
+        assert message["reasoning"].endswith(" Enough.") and message["content"] == "Answer"
+
+
+def test_the_soft_window_does_not_let_a_model_skip_the_reply_that_it_owes(carded):
+    with carded({"hard_limit_reply_budget": 256, "soft_limit_reply_budget": 999}) as server:
+        server.model.says("ab<|im_end|></think>{}")
+        found = choice(server, response_format={"type": "json_object"}, **budget(100))
+        assert (found["message"]["content"], found["finish_details"]["close_kind"]) == (
+            "{}",
+            "natural",
+        )
+
+
+def test_a_stop_in_mid_thought_closes_the_block_and_the_model_answers(server):
+    server.model.says("<think>abc<|im_end|></think>Answer")
+    found = choice(server, **ON)
+    assert (found["message"]["reasoning"], found["message"]["content"]) == ("abc", "Answer")
+    assert tuple(found["finish_details"].values()) == ("soft", 5, 7, 12)
+
+
+@pytest.mark.parametrize("ending", ["", "</think>"])
+def test_a_stop_after_a_call_in_the_thought_is_final(server, ending):
+    call = '<tool_call>{"name": "tide", "arguments": {"port": "Brest"}}</tool_call>'
+    server.model.says(f"<think>abc{call}{ending}<|im_end|></think>More")
+    found = choice(server, tools=vendors.TOOLS, **ON)
+    assert (found["finish_reason"], found["message"]["content"]) == ("tool_calls", None)
+
+
+def test_what_a_step_accepts_beyond_a_stop_string_counts_for_nothing(server):
+    server.model.says("<think>abc</think>one two THREE four five six seven")
+    reply = server.chat(stop="THREE", **ON)
+    assert reply["choices"][0]["message"]["content"] == "one two "
+    assert reply["usage"]["completion_tokens"] == 18
+    is_speculating = server.chat_engine.settings.speculation == "auto"
+    assert (reply["usage"]["timings"]["accepted_tokens"] > 10) == is_speculating
+
+
 def test_a_marker_of_several_tokens(carded):
     with carded({"thinking_marker": "[/T]"}) as server:
         server.model.says("[T]abcdefghij")
@@ -214,7 +294,7 @@ def test_a_stop_with_nothing_said_is_skipped_for_sixteen_tokens(server):
     assert choice(server, **ON)["message"]["content"] == ""
 
 
-def test_running_out_inside_thinking_is_reported_only_when_true(tiny_model):
+def test_running_out_inside_thinking_is_reported_only_when_true(scripted, tiny_model):
     with scripted(tiny_model, hard_limit_reply_budget=0) as server:
         server.model.says(RAMBLE)
         found = choice(server, max_tokens=50, **budget(10))
@@ -243,9 +323,12 @@ def test_a_block_that_opens_unasked_is_budgeted_or_closed_at_once(server):
     assert refused == {"role": "assistant", "content": "Answer"}
 
 
-def test_a_model_that_cannot_think_ignores_the_controls(tmp_path):
+def test_a_model_that_cannot_think_ignores_the_controls(scripted, tmp_path, capfd):
     template = "{{ messages[0].content }}"
-    with scripted(tiny.write_safetensors(tmp_path, template=template)) as server:
+    with scripted(
+        tiny.write_safetensors(tmp_path, template=template), think_max_tokens=9
+    ) as server:
+        assert "--think-max-tokens has no effect" in capfd.readouterr().err
         server.model.says("<think>a")
         found = choice(server, **budget(1))
         assert found["message"]["content"] == "<think>a" and "finish_details" not in found
@@ -256,8 +339,12 @@ def test_a_model_that_cannot_think_ignores_the_controls(tmp_path):
         }
 
 
-def test_gemmas_channels_use_the_same_machine_and_default_to_on_with_tools(tmp_path):
-    with scripted(vendors.write_model(tmp_path / "gemma-4-31b-it", "gemma-4")) as server:
+def test_gemmas_channels_use_the_same_machine_and_default_to_on_with_tools(scripted, tmp_path):
+    folder = vendors.write_model(tmp_path / "gemma-4-31b-it", "gemma-4")
+    gemma = families.write(tmp_path / "weights", "gemma4")
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(gemma / name, folder)
+    with scripted(folder) as server:
         call = '<|tool_call>call:tide{port:<|"|>Brest<|"|>}<tool_call|>'
         server.model.says(f"<|channel>thought\nabcdefgh<channel|>{call}<|tool_response>junk")
         found = choice(server, tools=vendors.TOOLS, thinking={"budget_tokens": 12})

@@ -3,7 +3,7 @@
 import json
 import os
 import random
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import fields, replace
 
 import pytest
@@ -18,6 +18,7 @@ from lucebox.chat.tools.scanner import deduplicate
 from lucebox.chat.tools.values import to_json
 from lucebox.engine import Value
 from lucebox.errors import EngineError, LuceboxError
+from lucebox.loader.instance import ModelInstance
 from lucebox.models import build_graph, open_checkpoint
 from lucebox.settings import load_settings
 from support import families, tiny
@@ -87,10 +88,10 @@ def test_any_output_parses_to_what_can_be_sent_however_it_is_cut(name, dice):
 def starts(path):
     """Whether it gets as far as a step. Any refusal must be one of ours."""
     with suppress(LuceboxError):
-        chat_engine = ChatEngine(model := load(path, max_ctx=64, threads=1), load_settings())
-        chat_engine.scheduler.close()
-        model.program.step(chain([1, 2], outputs=[1]), [sequence_of([1, 2])])
-        chat_engine.chat_order(Conversation((Message("user", "hi"),)))
+        instance = ModelInstance(load(path, max_ctx=64, threads=1), load_settings())
+        with closing(instance):
+            instance.model.program.step(chain([1, 2], outputs=[1]), [sequence_of([1, 2])])
+            ChatEngine(instance).prepare(Conversation((Message("user", "hi"),)))
         return True
     return False
 

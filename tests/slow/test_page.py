@@ -80,7 +80,7 @@ def test_the_queue_is_live_and_stop_cancels(page, server):
     expect(page.locator("#live")).to_contain_text("1 running, 0 waiting")
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("footer")).to_have_text("Stopped")
-    wait_until(lambda: server.chat_engine.scheduler.load == (0, 0), 10)
+    wait_until(lambda: server.load == (0, 0), 10)
 
     server.model.says("Fresh")
     page.get_by_role("button", name="New chat").click()

@@ -17,13 +17,14 @@ from types import SimpleNamespace
 from lucebox.loader.model import load_model
 from lucebox.server.http import body as request_body
 from lucebox.settings import load_settings
-from support.serving import COMMAND, ScriptedProgram, in_thread
+from support.scripted import ScriptedProgram
+from support.serving import COMMAND, in_thread
 
 SECRET = "marmalade"
 TASK = "Use a tool to read the file {}, then tell me the password in it."
 FOLLOW_UP = "Now spell that password in capitals."
 BRIEF = "You are a coding agent. Use your tools."
-# The words for a first and a second turn, and the call that prints the file.
+# The arguments for a first and a second turn, and the call that prints the file.
 AGENTS = {
     "claude": (["-p"], ["--continue", "-p"], ("Bash", "command")),
     "codex": (
@@ -43,15 +44,10 @@ class Actor(ScriptedProgram):
         self.tool = tool
         self.call = json.dumps({"name": tool, "arguments": {parameter: "cat note.txt"}})
 
-    def copy(self, *_):
-        """The prefix cache runs, over pages that hold nothing."""
-
-    def _pick(self, row, sequence):
-        if sequence not in self.sequences:
-            prompt = b"".join(map(self.tokenizer.token_bytes, sequence.tokens)).decode()
-            thought = "" if prompt.endswith("</think>") else "<think>Let me see.</think>"
-            self.sequences[sequence] = self.tokenizer.encode(thought + self.line_for(prompt))
-        return super()._pick(row, sequence)
+    def script_for(self, sequence):
+        prompt = b"".join(map(self.tokenizer.token_bytes, sequence.tokens)).decode()
+        thought = "" if prompt.endswith("</think>") else "<think>Let me see.</think>"
+        return self.tokenizer.encode(thought + self.line_for(prompt))
 
     def line_for(self, prompt):
         if f'"name": "{self.tool}"' not in prompt:
@@ -62,7 +58,7 @@ class Actor(ScriptedProgram):
 
 
 def slimmed(agent, home):
-    """The words that give a real model on a CPU as little to read as the agent allows."""
+    """Returns the arguments that give a real model as little to read as the agent allows."""
     if agent == "claude":
         return ["--system-prompt", BRIEF, "--tools=Read", "--disable-slash-commands"]
     if agent == "codex":
@@ -80,21 +76,21 @@ def slimmed(agent, home):
 
 def watch(chat_engine):
     """The bodies that arrive, and the generations that they start."""
-    seen, parse, start = (
-        SimpleNamespace(bodies=[], jobs=[]),
-        request_body._parsed,
-        chat_engine.start,
-    )
+    seen = SimpleNamespace(bodies=[], requests=[])
+    engine = chat_engine.instance.engine
+    parse = request_body._parsed
+    submit = engine.submit
 
     def parsed(data):
         seen.bodies.append(parse(data))
         return seen.bodies[-1]
 
-    def started(*arguments):
-        seen.jobs += (jobs := start(*arguments))
-        return jobs
+    def submitted(requests):
+        seen.requests += requests
+        submit(requests)
 
-    request_body._parsed, chat_engine.start = parsed, started
+    request_body._parsed = parsed
+    engine.submit = submitted
     return seen
 
 
@@ -102,9 +98,9 @@ def converse(agent, url, home, extra):
     (project := home / "project").mkdir()
     (note := project / "note.txt").write_text(f"The password is {SECRET}.\n")
     bin_folder = Path(sys.argv[3]).parent / "bin"
-    for words, text in zip(AGENTS[agent], (TASK.format(note), FOLLOW_UP), strict=False):
+    for arguments, text in zip(AGENTS[agent], (TASK.format(note), FOLLOW_UP), strict=False):
         result = subprocess.run(
-            [*COMMAND, "launch", agent, "--url", url, "--", *extra, *words, text],
+            [*COMMAND, "launch", agent, "--url", url, "--", *extra, *arguments, text],
             env={"HOME": str(home), "PATH": f"{bin_folder}:/usr/bin:/bin"},
             cwd=project,
             stdin=subprocess.DEVNULL,
@@ -134,11 +130,11 @@ def main(agent, path, report, real=None):
     text = model.tokenizer.token_bytes
     generations = [
         {
-            "text": b"".join(map(text, job.sequence.tokens)).decode(errors="replace"),
-            "prompt": job.sequence.prompt_length,
-            "cached": job.stats.cached_tokens,
+            "text": b"".join(map(text, request.sequence.tokens)).decode(errors="replace"),
+            "prompt": request.sequence.prompt_length,
+            "cached": request.stats.cached_tokens,
         }
-        for job in seen.jobs
+        for request in seen.requests
     ]
     found = {"turns": turns, "bodies": seen.bodies, "generations": generations}
     Path(report).write_text(json.dumps(found, indent=1))

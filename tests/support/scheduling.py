@@ -1,56 +1,58 @@
-"""The scheduler with no text around it."""
+"""A model instance that is driven with token ids, with no text around it."""
 
 import threading
 from dataclasses import replace
 
-from lucebox.engine import Program, Sampling, Sequence
+from lucebox.engine import Program, Sampling
+from lucebox.loader.instance import ModelInstance
 from lucebox.loader.model import load_model
-from lucebox.runtime.request import Request, TokenConstraint
-from lucebox.runtime.scheduler import Scheduler
+from lucebox.runtime.request import Request, TokenController
 from lucebox.settings import load_settings
 from support.serving import wait_until
 
-MARK = 257  # the token that opens a turn
+TURN = 257  # the token that opens a turn
 PLAIN = {"speculation": "off", "prefix_cache_budget": 0}
 SEEDED = Sampling(0.8, seed=1, presence_penalty=0.5, logprobs=3)
 GREEDY = Sampling(logprobs=3)
 
 
-def make_rows_free(scheduler):
-    """So that what is drafted does not depend on this host's timing."""
-    scheduler.speculator.costs.learn = lambda *_: None
-    scheduler.speculator.costs.of = lambda rows: 1
+def make_rows_free(instance):
+    """Keeps what is drafted from depending on this host's timing."""
+    costs = instance.scheduler.speculator.costs
+    costs.learn = lambda *_: None
+    costs.of = lambda rows: 1
+
+
+def fix_acceptance(instance, rate):
+    rates = instance.scheduler.speculator.rates
+    rates.of = lambda *_: rate
+    rates.learn = lambda *_: None
 
 
 class Recorder:
-    def __init__(self, count, log):
-        self.count, self.log = count, log
-        self.picks, self.scores, self.error = [], [], None
+    """A sink that keeps all that it gets, and adds itself to `log` for each token."""
+
+    def __init__(self, log):
+        self.log = log
+        self.tokens = []
+        self.scores = []
+        self.error = None
         self.done = threading.Event()
 
-    def steer(self):
-        return TokenConstraint()
-
-    def foresee(self):
-        return []
-
-    def take_prompt_score(self, pick):
-        self.scores.append(pick)
-
-    def take(self, pick):
-        self.picks.append(pick)
-        self.log.append(self)
-        return len(self.picks) < self.count
-
-    def finish(self, work):
-        self.done.set()
+    def write(self, output):
+        self.scores += output.prompt_scores
+        self.tokens += output.tokens
+        self.log += [self] * len(output.tokens)
+        if output.is_last:
+            self.done.set()
+        return True
 
     def fail(self, error):
         self.error = error
         self.done.set()
 
 
-class Bench:
+class Rig:
     def __init__(self, path, limits=None, **options):
         defaults = {"model": str(path), "quant": "none", "threads": 2, "chunk": 64}
         settings = load_settings(**defaults | options)
@@ -59,37 +61,44 @@ class Bench:
             old = model.program
             plan = replace(model.plan, limits=replace(old.limits, **limits))
             model = replace(model, plan=plan, program=Program(old.graph, old.weights, plan.limits))
-        self.model, self.log, self.rows = model, [], 0
-        self.scheduler = Scheduler(model, settings, frozenset([MARK]))
-        self.memory, step = self.scheduler.memory, model.program.step
+        self.model = model
+        self.instance = ModelInstance(model, settings)
+        self.engine = self.instance.engine
+        self.scheduler = self.instance.scheduler
+        self.kv_cache = self.scheduler.kv_cache
+        self.log = []
+        self.rows = 0  # that the model has computed
+        self.before_step = lambda batch: None
+        run = self.scheduler.run
 
-        def counted(rows, sequences, number=0):
-            self.rows += len(rows) * (number == 0)
-            return step(rows, sequences, number)
+        def watched(batch):
+            self.rows += len(batch.rows)
+            self.before_step(batch)
+            return run(batch)
 
-        model.program.step = counted
+        self.scheduler.run = watched
 
-    def job(self, prompt, count, sampling=SEEDED, score_prompt=False):
-        return Request(Sequence(prompt, sampling), Recorder(count, self.log), score_prompt)
+    def request(self, prompt, count, sampling=SEEDED, **options):
+        controller = TokenController(count)
+        turn_tokens = frozenset([TURN])
+        return Request(
+            prompt, sampling, controller, Recorder(self.log), turn_tokens=turn_tokens, **options
+        )
 
-    def run(self, *jobs):
-        self.scheduler.submit(list(jobs))
-        assert all(job.listener.done.wait(120) for job in jobs)
-        wait_until(lambda: not any(job.sequence.pages for job in jobs))
-        return [(job.listener.error or job.listener.scores, job.listener.picks) for job in jobs]
+    def run(self, *requests):
+        """Returns, for each request, its error or its prompt's scores, and its tokens."""
+        self.engine.submit(list(requests))
+        assert all(request.sink.done.wait(120) for request in requests)
+        wait_until(lambda: not any(request.sequence.pages for request in requests))
+        return [(r.sink.error or r.sink.scores, r.sink.tokens) for r in requests]
 
-    def ask(self, prompt, count=4, sampling=SEEDED):
-        """The job, once it is done."""
-        self.run(job := self.job(prompt, count, sampling))
-        assert not job.listener.error
-        return job
+    def ask(self, prompt, count=4, sampling=SEEDED, **options):
+        """Returns the request once it has finished."""
+        request = self.request(prompt, count, sampling, **options)
+        self.run(request)
+        assert not request.sink.error
+        return request
 
     def close(self):
-        """Every page and slot is free, or in the cache once."""
-        self.scheduler.close()
-        memory, tree = self.memory, self.memory.tree
-        assert memory.spare_pages == memory.pages.count
-        assert len({node.page for node in tree.nodes}) == len(tree.nodes)
-        assert tree.leaves == {node for node in tree.nodes if not node.children}
-        if memory.slots:
-            assert memory.slots.free + len({s.slot for s in tree.snapshots}) == memory.slots.count
+        self.instance.close()
+        self.kv_cache.check_integrity()

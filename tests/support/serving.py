@@ -18,12 +18,13 @@ import jsonschema
 import openai
 
 from lucebox.chat.engine import ChatEngine
-from lucebox.engine import NONE, SampledToken
+from lucebox.loader.instance import ModelInstance
 from lucebox.loader.model import load_model
 from lucebox.server.daemon import listen, serve
 from lucebox.server.holder import ModelHolder
 from lucebox.server.introspection.openapi import openapi_document
 from lucebox.settings import load_settings
+from support.scripted import ScriptedProgram
 
 COMMAND = [sys.executable, "-m", "lucebox"]
 
@@ -82,6 +83,12 @@ class Server:
         check(path, "post", response, events)
         return events
 
+    @property
+    def load(self):
+        """The requests that run and that wait, for a server in this process."""
+        stats = self.chat_engine.stats
+        return stats.running, stats.waiting
+
     def chat(self, text="hi", **body):
         return self.post("/v1/chat/completions", **{"messages": user(text)} | body)
 
@@ -120,7 +127,7 @@ def daemon(*arguments, command=COMMAND, patience=600, **popen):
 
 @contextmanager
 def in_thread(model, settings):
-    chat_engine, stop = ChatEngine(model, settings), threading.Event()
+    chat_engine, stop = ChatEngine(ModelInstance(model, settings)), threading.Event()
     listener = listen("127.0.0.1", 0)
     server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
     server.chat_engine = chat_engine
@@ -138,58 +145,9 @@ def in_thread(model, settings):
         thread.join()
 
 
-class ScriptedProgram:
-    """Stands in for the engine and says what it is told, within the steering that it is given."""
-
-    def __init__(self, model):
-        self.limits, self.graph = model.program.limits, model.program.graph
-        self.weights, self.unit_bytes = model.program.weights, model.program.unit_bytes
-        self.tokenizer = model.tokenizer
-        self.sequences = {}
-        self.says("")
-
-    def says(self, text, *, wants_to_close=False, delay=0, error=None):
-        """After a forced close, it goes on from behind its own closing marker."""
-        self.script = self.tokenizer.encode(text) if isinstance(text, str) else text
-        self.wants_to_close, self.delay, self.error = wants_to_close, delay, error
-
-    @property
-    def last(self):
-        return next(reversed(self.sequences))
-
-    @property
-    def prompt_tokens(self):
-        return self.last.tokens[: self.last.prompt_length].tolist()
-
-    @property
-    def prompt(self):
-        return b"".join(map(self.tokenizer.token_bytes, self.prompt_tokens)).decode()
-
-    def step(self, rows, sequences):
-        time.sleep(self.delay)
-        if self.error:
-            raise self.error
-        return [self._pick(row, sequences[row.sequence]) for row in rows if row.output]
-
-    def _pick(self, row, sequence):
-        left = self.sequences.setdefault(sequence, list(self.script))
-        if row.forced != NONE and (not row.forced_rank or self.wants_to_close):
-            if (
-                self.tokenizer.token_bytes(row.forced) in (b"</think>", b"<channel|>")
-                and row.forced in left
-            ):
-                del left[: left.index(row.forced) + 1]
-            return SampledToken(row.forced, was_forced=bool(row.forced_rank))
-        allowed = int.from_bytes(sequence.mask, "little") if sequence.mask else -1
-        while left:
-            if allowed >> (token := left.pop(0)) & 1:
-                return SampledToken(token)
-        fallbacks = (max(self.tokenizer.stop_tokens), ord("."), *range(self.tokenizer.size))
-        return SampledToken(next(token for token in fallbacks if allowed >> token & 1))
-
-
 @contextmanager
 def scripted(path, **options):
+    """Speculation and the caches are off, unless the options say otherwise."""
     plain = {"speculation": "off", "prefix_cache_budget": 0, "raw_frontier": False}
     settings = load_settings(model=str(path), quant="none", threads=1, **plain | options)
     model = load_model(settings)

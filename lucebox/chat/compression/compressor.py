@@ -17,9 +17,9 @@ from lucebox.chat.compression.sessions import Sessions
 from lucebox.chat.conversation import Conversation
 from lucebox.chat.encoder import Encoder
 from lucebox.chat.events import Finish
-from lucebox.chat.thinking import ends_in_loop
+from lucebox.chat.loops import ends_in_loop
 from lucebox.errors import ContextOverflowError, RequestError
-from lucebox.runtime.scheduler import Scheduler
+from lucebox.runtime.engine_thread import EngineThread
 from lucebox.runtime.scorer import QUERY_TOKENS, IsCancelled, Scorer
 from lucebox.settings import Settings
 
@@ -37,17 +37,18 @@ class Compressor:
     def __init__(
         self,
         scorer: Scorer,
-        scheduler: Scheduler,
+        engine: EngineThread,
+        context: int,
         encoder: Encoder,
         measure: Measure,
         settings: Settings,
     ) -> None:
         self._scorer = scorer
-        self._scheduler = scheduler
+        self._engine = engine
         self._encoder = encoder
         self._measure = measure
         self._settings = settings
-        self._context = scheduler.memory.program.limits.context
+        self._context = context
         self._sessions = Sessions()
 
     def plan(self, conversation: Conversation, prompt: "array[int]") -> CompressionPlan | None:
@@ -83,9 +84,10 @@ class Compressor:
             raise ContextOverflowError(tokens, self._context)
         return options[chosen][1]
 
-    def learn(self, conversation: Conversation, finish: Finish, tokens: list[int]) -> None:
+    def learn(self, conversation: Conversation, finish: Finish) -> None:
         """From the reply to a compressed prompt."""
         if name := conversation.decoding.session_id:
+            tokens = list(finish.token_ids)
             is_empty = finish.reason == "stop" and len(tokens) < self._settings.prefill_guard_tokens
             is_looping = any(map(ends_in_loop, (tokens, tokens[:-1])))  # perhaps up to a stop token
             has_failed = _is_agentic(conversation) and (is_empty or is_looping)
@@ -93,7 +95,7 @@ class Compressor:
             self._sessions.end_turn(name, work.drafted_tokens, work.accepted_tokens, has_failed)
 
     def _request(self, conversation: Conversation, prompt: "array[int]") -> PromptFacts:
-        decoding, scheduler = conversation.decoding, self._scheduler
+        decoding = conversation.decoding
         session = self._sessions.begin_turn(decoding.session_id) if decoding.session_id else None
         *earlier, last = conversation.messages
         return PromptFacts(
@@ -104,9 +106,7 @@ class Compressor:
             asked_ratio=decoding.keep_ratio,
             session_ratio=session.ratio if session else None,
             is_reprieved=bool(session and session.is_reprieved),
-            cached_tokens=lambda: scheduler.tasks.call(
-                lambda: scheduler.memory.lookup(prompt.tobytes())[2]
-            ),
+            cached_tokens=partial(self._engine.cached_tokens, prompt),
         )
 
     def _whole(
@@ -168,7 +168,7 @@ class Compressor:
         chunks = [chunks_of(passage.text, encode) for passage in cut.passages]
         ids = [chunk.tokens for own in chunks for chunk in own]
         query = encode(cut.question)[-QUERY_TOKENS:]
-        scores = self._scorer.score(ids, query, self._scheduler.tasks, is_cancelled)
+        scores = self._scorer.score(ids, query, self._engine.tasks, is_cancelled)
         usual, radius = Reach.usual(len(ids)), settings.prefill_anchor_radius
         reach = Reach(
             usual.radius if radius is None else radius,

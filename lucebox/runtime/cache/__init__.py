@@ -1,1 +1,1 @@
-"""Where sequences keep what they have computed, and how later ones find it again."""
+"""The KV cache's pages and state slots, the prefix cache over them, and its copy on disk."""

@@ -1,25 +1,25 @@
-"""Hands out pages or slots."""
+"""Hands out the numbers of pages, or of state slots."""
 
 import heapq
 
 
 class PageAllocator:
-    """Gives out the lowest number first: a unit takes memory only once it has been used."""
+    """Hands out the lowest number first, because a page takes memory only once it is used."""
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._returned: list[int] = []  # a heap
-        self._untouched = 0  # the first that was never given out
+        self._freed: list[int] = []  # a heap
+        self._next_unused = 0
 
     @property
-    def free(self) -> int:
-        return self.count - self._untouched + len(self._returned)
+    def free_count(self) -> int:
+        return self.count - self._next_unused + len(self._freed)
 
-    def take(self) -> int:
-        if self._returned:
-            return heapq.heappop(self._returned)
-        self._untouched += 1
-        return self._untouched - 1
+    def allocate(self) -> int:
+        if self._freed:
+            return heapq.heappop(self._freed)
+        self._next_unused += 1
+        return self._next_unused - 1
 
-    def give_back(self, number: int) -> None:
-        heapq.heappush(self._returned, number)
+    def free(self, number: int) -> None:
+        heapq.heappush(self._freed, number)

@@ -1,110 +1,233 @@
-"""Carries the prefix cache to disk while the engine is idle, and back when a prompt needs it."""
+"""Saves the prefix cache to disk, and loads from there what a prompt needs.
 
+The engine's thread only copies between pages and host memory, a little at a time. The I/O thread
+does all that touches a file. So a load or a save is a generator, which the engine's thread resumes
+between steps, and which yields the I/O that it is waiting for.
+"""
+
+import logging
+import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Generator
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
-from lucebox.engine import PAGE_TOKENS, CacheUnit
-from lucebox.runtime.cache.disk_store import DiskStore, file_name, link
-from lucebox.runtime.cache.manager import KVCacheManager
-from lucebox.runtime.cache.radix_tree import PAGE_BYTES, TOKEN_BYTES, RadixNode, page_at
+from lucebox.engine import CacheUnit, Sequence, pages_for
+from lucebox.runtime.cache.disk_index import CacheFile, cache_file, find_prefix
+from lucebox.runtime.cache.disk_store import DiskStore, link
+from lucebox.runtime.cache.manager import KVCacheManager, PrefixMatch
+from lucebox.runtime.cache.radix_tree import TOKEN_ID_BYTES, RadixNode, StateCheckpoint
+from lucebox.runtime.stats import DiskCacheStats
 
-MAX_WAITING = 256  # sequences, on an engine that is never idle
+MAX_QUEUED_SAVES = 256  # on an engine that is never idle, the oldest are given up
+LOAD_BYTES_PER_STEP = 32 << 20  # copying this much into pages takes some tens of milliseconds
+LOADED_PRIORITY = 0  # the request that a page was loaded for gives it its real priority
+
+T = TypeVar("T")
+Steps = Generator[Future[Any], None, None]
+
+log = logging.getLogger(__name__)
+
+
+class Transfer:
+    """A load or a save in progress. A fault ends it early, which costs only a miss."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._awaited: Future[Any] | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return self._awaited is None or self._awaited.done()
+
+    def advance(self) -> bool:
+        """Goes on as far as its next I/O without waiting, and returns whether it has ended."""
+        if not self.is_ready:
+            return False
+        try:
+            self._awaited = next(self._steps, None)
+        except Exception:
+            log.exception("the disk cache failed")
+            self._awaited = None
+        return self._awaited is None
+
+
+class DiskLoad(Transfer):
+    """Holds the nodes that it has reached in the tree until it is closed."""
+
+    def __init__(self, steps: Steps, kv_cache: KVCacheManager, pinned: list[RadixNode]) -> None:
+        super().__init__(steps)
+        self._kv_cache = kv_cache
+        self._pinned = pinned
+
+    def missing_pages(self, sequence: Sequence) -> int:
+        """Returns the pages that the sequence will need beyond those that are held for it."""
+        return pages_for(len(sequence.tokens)) - len(self._pinned)
+
+    def close(self) -> None:
+        self._steps.close()
+        while self._pinned:
+            self._kv_cache.tree.unpin(self._pinned.pop())
+
+
+class _Saveable(NamedTuple):
+    file: CacheFile
+    source: RadixNode | StateCheckpoint
 
 
 class DiskCache:
-    def __init__(self, memory: KVCacheManager, disk: DiskStore) -> None:
-        self.disk = disk
-        self.hits = 0
-        self._memory = memory
-        self._waiting: deque[Iterator[bool]] = deque(maxlen=MAX_WAITING)
+    def __init__(
+        self, kv_cache: KVCacheManager, store: DiskStore, io: Executor, wakeup: threading.Event
+    ) -> None:
+        """`io` has one thread. `wakeup` is set whenever a transfer can go on."""
+        self._kv_cache = kv_cache
+        self._store = store
+        self._io = io
+        self._wakeup = wakeup
+        self._saves: deque[Transfer] = deque(maxlen=MAX_QUEUED_SAVES)
+        self._hits = 0
 
     @property
-    def is_behind(self) -> bool:
-        return bool(self._waiting)
+    def has_saves(self) -> bool:
+        return bool(self._saves)
 
-    def remember(self, last: RadixNode) -> None:
-        self._waiting.append(self._save(last))
+    def stats(self) -> DiskCacheStats:
+        return DiskCacheStats(self._store.budget, self._store.size, self._store.count, self._hits)
 
-    def work(self) -> None:
-        """Writes a page, or a snapshot with its page."""
-        if not next(self._waiting[0], False):
-            self._waiting.popleft()
-            self._memory.trim()  # not before, or the disk would get only what the memory keeps
+    def load(self, tokens: bytes, in_memory: PrefixMatch) -> DiskLoad:
+        """Starts to load into the tree whatever takes these tokens further than it does."""
+        pinned = in_memory.full_nodes
+        for node in pinned:
+            self._kv_cache.tree.pin(node)
+        load = DiskLoad(self._load(tokens, in_memory.cached_len, pinned), self._kv_cache, pinned)
+        load.advance()
+        return load
 
-    def recall(self, tokens: bytes) -> None:
-        """Loads into the memory's tree whatever brings these tokens further."""
-        memory, keys = self._memory, [self.disk.root_key]
-        pages: list[bytes] = []
-        while not pages or len(pages[-1]) == PAGE_BYTES:
-            page = self.disk.longest(
-                keys[-1], page_at(tokens, len(pages) * PAGE_TOKENS), CacheUnit.PAGE.name
-            )
-            pages.append(page)
-            keys.append(link(keys[-1], page))
-        if memory.slots:  # pages are of no use beyond the last snapshot
-            states = [
-                self.disk.longest(k, p, CacheUnit.SLOT.name)
-                for k, p in zip(keys, pages, strict=False)
-            ]
-            last = max((index for index, state in enumerate(states) if state), default=0)
-            length = last * PAGE_TOKENS + len(states[last]) // TOKEN_BYTES
-            del pages[last + 1 :]
-        else:
-            length = sum(map(len, pages)) // TOKEN_BYTES
-        if length <= memory.lookup(tokens)[2]:
+    def save(self, last: RadixNode) -> None:
+        """Queues the sequence that ends in this node."""
+        self._saves.append(Transfer(self._save(last)))
+
+    def advance_saves(self) -> bool:
+        """Copies out one page or checkpoint, and returns False if no save was ready to go on."""
+        if not self._saves or not self._saves[0].is_ready:
+            return False
+        if self._saves[0].advance():
+            self._saves.popleft()
+            self._kv_cache.trim()  # not before, or the disk would get only what memory keeps
+        return True
+
+    def _submit(self, work: Callable[[], T]) -> Future[T]:
+        future = self._io.submit(work)
+        future.add_done_callback(lambda _: self._wakeup.set())
+        return future
+
+    def _load(self, tokens: bytes, cached_len: int, pinned: list[RadixNode]) -> Steps:
+        needs_checkpoint = self._kv_cache.slots is not None
+        finding = self._submit(partial(find_prefix, self._store, tokens, needs_checkpoint))
+        yield finding
+        stored = finding.result()
+        if stored.length <= cached_len:
             return
 
-        path = self._load_pages(keys, [page for page in pages if page])
-        self.hits += bool(path)
-        if memory.has_spare_slot and len(path) == len(pages) and length not in path[-1].snapshots:
-            name = file_name(keys[last], states[last], CacheUnit.SLOT.name)
-            if (slot := self._load(name, CacheUnit.SLOT)) is not None:
-                memory.add_snapshot(path[-1], length, slot, 0)
+        files = deque(stored.files[len(pinned) :])
+        is_hit = False
+        while self._skip_cached(files, pinned):
+            reading = self._submit(partial(self._read_some, list(files)))
+            yield reading
+            for data in reading.result():
+                if data is None or not self._place(files.popleft(), data, stored.length, pinned):
+                    return
+                if not is_hit:
+                    is_hit = True
+                    self._hits += 1
 
-    def _load_pages(self, keys: list[str], pages: list[bytes]) -> list[RadixNode]:
-        memory = self._memory
-        path: list[RadixNode] = []
-        for key, tokens in zip(keys, pages, strict=False):
-            parent = path[-1] if path else memory.tree.root
-            if not (node := memory.tree.holder(parent, tokens)):
-                name = file_name(key, tokens, CacheUnit.PAGE.name)
-                if not memory.spare_pages or (page := self._load(name, CacheUnit.PAGE)) is None:
-                    break
-                node = memory.add_node(parent, tokens, page, 0)
-            memory.pin([node], 1)
-            path.append(node)
-        memory.pin(path, -1)
-        return path
+    def _skip_cached(self, files: deque[CacheFile], pinned: list[RadixNode]) -> bool:
+        """Passes over the pages that the tree has already, and returns whether files are left."""
+        tree = self._kv_cache.tree
+        while files and files[0].unit is CacheUnit.PAGE:
+            parent = pinned[-1] if pinned else tree.root
+            node = parent.child_holding(files[0].tokens)
+            if not node:
+                break
+            files.popleft()
+            tree.pin(node)
+            pinned.append(node)
+        return bool(files)
 
-    def _load(self, name: str, unit: CacheUnit) -> int | None:
-        memory = self._memory
-        if (data := self.disk.read(name)) is None:
-            return None
-        index = memory.take_page() if unit is CacheUnit.PAGE else memory.take_slot()
-        memory.program.write(unit, index, data)
-        return index
+    def _read_some(self, files: list[CacheFile]) -> list[bytes | None]:
+        """Runs on the I/O thread. None stands for a file that is gone or damaged."""
+        contents: list[bytes | None] = []
+        size = 0
+        for file in files:
+            data = self._store.read(file.name)
+            contents.append(data)
+            size += len(data or b"")
+            if data is None or size >= LOAD_BYTES_PER_STEP:
+                break
+        return contents
 
-    def _save(self, last: RadixNode) -> Iterator[bool]:
-        """Last page first, so that the disk forgets a sequence from its end."""
-        tree, keys = self._memory.tree, [self.disk.root_key]
-        path = list(tree.ancestry(last))[::-1]
-        for node in path:
-            keys.append(link(keys[-1], node.tokens))
-        for node, key in reversed(list(zip(path, keys, strict=False))):
-            if node not in tree.nodes:  # a longer one may have replaced it
-                node = (node.parent and tree.holder(node.parent, node.tokens)) or node
-            for snapshot in list(node.snapshots.values()):
-                # A later prompt may part from this page right after the snapshot.
-                tokens = node.tokens[: (snapshot.position - node.start) * TOKEN_BYTES]
-                if snapshot in tree.snapshots and node in tree.nodes:
-                    wrote = self._write(key, tokens, CacheUnit.SLOT, snapshot.slot)
-                    if self._write(key, tokens, CacheUnit.PAGE, node.page) or wrote:
-                        yield True
-            if node in tree.nodes and self._write(key, node.tokens, CacheUnit.PAGE, node.page):
-                yield True
+    def _place(self, file: CacheFile, data: bytes, length: int, pinned: list[RadixNode]) -> bool:
+        """Puts a file's bytes in the tree after `pinned`, and returns False if there is no room."""
+        kv_cache = self._kv_cache
+        parent = pinned[-1] if pinned else kv_cache.tree.root
+        if file.unit is CacheUnit.SLOT:
+            if length not in parent.checkpoints:
+                if not kv_cache.available_slots:
+                    return False
+                slot = kv_cache.allocate_filled(CacheUnit.SLOT, data)
+                kv_cache.add_checkpoint(parent, length, slot, LOADED_PRIORITY)
+            return True
 
-    def _write(self, key: str, tokens: bytes, unit: CacheUnit, index: int) -> bool:
-        """Returns whether it had to."""
-        if is_new := not self.disk.touch(name := file_name(key, tokens, unit.name)):
-            self.disk.write(name, self._memory.program.read(unit, index))
-        return is_new
+        node = parent.child_holding(file.tokens)
+        if not node:
+            if not kv_cache.available_pages:
+                return False
+            page = kv_cache.allocate_filled(CacheUnit.PAGE, data)
+            node = kv_cache.add_node(parent, file.tokens, page, LOADED_PRIORITY)
+        kv_cache.tree.pin(node)
+        pinned.append(node)
+        return True
+
+    def _save(self, last: RadixNode) -> Steps:
+        saveables = self._saveables(last)
+        names = [saveable.file.name for saveable in saveables]
+        touching = self._submit(partial(self._touch, names))
+        yield touching
+        missing = touching.result()
+        for file, source in saveables:
+            if file.name in missing and (data := self._copy_out(source)) is not None:
+                missing.remove(file.name)
+                writing = self._submit(partial(self._store.write, file.name, data))
+                yield writing
+                writing.result()
+        # The new files must not count as more recent than the pages that lead to them.
+        yield self._submit(partial(self._touch, names))
+
+    def _saveables(self, last: RadixNode) -> list[_Saveable]:
+        """Lists the last page first, so that the disk evicts a sequence from its end."""
+        saveables = []
+        key = self._store.root_key
+        for node in last.path():
+            saveables.append(_Saveable(cache_file(key, node.tokens, CacheUnit.PAGE), node))
+            for checkpoint in node.checkpoints.values():
+                # A later prompt may part from this page right after the checkpoint.
+                tokens = node.tokens[: (checkpoint.position - node.start) * TOKEN_ID_BYTES]
+                saveables.append(_Saveable(cache_file(key, tokens, CacheUnit.PAGE), node))
+                saveables.append(_Saveable(cache_file(key, tokens, CacheUnit.SLOT), checkpoint))
+            key = link(key, node.tokens)
+        return saveables[::-1]
+
+    def _copy_out(self, source: RadixNode | StateCheckpoint) -> bytearray | None:
+        """Returns None if it has been evicted since the save was queued."""
+        tree = self._kv_cache.tree
+        if isinstance(source, StateCheckpoint):
+            is_cached = source in tree.checkpoints
+            return self._kv_cache.read(CacheUnit.SLOT, source.slot) if is_cached else None
+        # A longer page may have taken its place.
+        node = source.parent.child_holding(source.tokens) if source.parent else None
+        return self._kv_cache.read(CacheUnit.PAGE, node.page) if node else None
+
+    def _touch(self, names: list[str]) -> set[str]:
+        """Runs on the I/O thread. Marks the files as just used, and returns those it lacks."""
+        return {name for name in names if not self._store.touch(name)}

@@ -1,223 +1,325 @@
-"""Lends pages and slots to running sequences, and keeps what they computed for later ones."""
+"""Lends pages and state slots to running sequences, and caches what they computed for later ones.
+
+A running sequence's pages, by position:
+
+    0                  len(handle.nodes) pages            len(sequence.pages) pages
+    |  full pages in the tree, shared and pinned  |  its own pages, which it writes  |
+"""
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from lucebox.engine import PAGE_TOKENS, CacheUnit, Program, Sequence, pages_for
 from lucebox.runtime.cache.allocator import PageAllocator
-from lucebox.runtime.cache.radix_tree import RadixNode, RadixTree, StateCheckpoint, page_at
+from lucebox.runtime.cache.radix_tree import RadixNode, RadixTree, StateCheckpoint
+from lucebox.runtime.stats import KVCacheStats
 
-# What is kept is worth the number of the last request that used it, plus a head start. So a main
-# conversation outlives dozens of short side requests, and still ages out once it is left.
-DOUBLING_WORTH = 8  # for each doubling of its length
-RESUMED_WORTH = 32  # if it came mostly from the cache
+# Eviction is by least recent use, counted in requests, with a bonus. So a main conversation
+# outlives dozens of short side requests, and still ages out once it is left.
+LENGTH_BONUS = 8  # for each doubling of a sequence's length
+REUSE_BONUS = 32  # if most of its prompt came from the cache
+
+
+class PrefixMatch(NamedTuple):
+    """What the prefix cache has for some tokens."""
+
+    nodes: list[RadixNode]  # that hold the first `cached_len` positions
+    checkpoint: StateCheckpoint | None
+    cached_len: int  # where a sequence can resume
+    matched_len: int  # the tokens that match, which is more if no checkpoint lies at their end
+
+    @property
+    def full_nodes(self) -> list[RadixNode]:
+        """The nodes that can be shared. A last page that matches in part must be copied."""
+        return self.nodes[: self.cached_len // PAGE_TOKENS]
 
 
 @dataclass(eq=False)
 class CacheHandle:
+    """A running sequence's hold on the KV cache."""
+
     sequence: Sequence
-    resumed: int  # positions that came from the cache
-    known: int  # positions that an earlier sequence had too
-    path: list[RadixNode] = field(default_factory=list)  # of its first pages, which are shared
+    cached_len: int
+    nodes: list[RadixNode]  # that it has pinned
+    has_shared: bool  # whether it reads anything that another sequence computed
+    inserted: list[RadixNode] = field(default_factory=list)  # that hold a page or a state of its
 
 
 class KVCacheManager:
     def __init__(self, program: Program, budget: int) -> None:
-        self.program = program
-        self.budget = budget  # bytes for what no running sequence uses
+        """`budget` bounds the bytes that are cached and that no running sequence uses."""
         self.tree = RadixTree()
         self.pages = PageAllocator(program.limits.pages)
         self.slots = PageAllocator(program.limits.slots) if program.graph.uses_slots else None
-        self.hits = 0
-        self._unit_bytes = {unit: program.unit_bytes(unit) for unit in CacheUnit}
-        self._requests = 0
-        self._in_use = 0  # nodes with users
+        self._program = program
+        self._budget = budget
+        self._page_bytes = program.unit_bytes(CacheUnit.PAGE)
+        self._slot_bytes = program.unit_bytes(CacheUnit.SLOT)
+        self._request_count = 0
+        self._hits = 0
 
     @property
-    def capacity(self) -> int:
-        """In pages."""
-        return min(self.pages.count, self.budget // max(1, self._unit_bytes[CacheUnit.PAGE]))
+    def is_enabled(self) -> bool:
+        """Whether there is a prefix cache at all."""
+        return self._budget > 0
 
     @property
-    def spare_pages(self) -> int:
-        """Free, or to be had by evicting."""
-        return self.pages.free + len(self.tree.nodes) - self._in_use
+    def available_pages(self) -> int:
+        """The pages that are free, or can be had by evicting."""
+        return self.pages.free_count + self.tree.evictable_count
 
     @property
-    def has_spare_slot(self) -> bool:
-        return bool(self.slots and (self.slots.free or self.tree.snapshots))
+    def available_slots(self) -> int:
+        return self.slots.free_count + len(self.tree.checkpoints) if self.slots else 0
 
     @property
     def is_over_budget(self) -> bool:
-        pages, slots = len(self.tree.nodes) - self._in_use, len(self.tree.snapshots)
-        return (
-            pages * self._unit_bytes[CacheUnit.PAGE] + slots * self._unit_bytes[CacheUnit.SLOT]
-            > self.budget
+        page_bytes = self.tree.evictable_count * self._page_bytes
+        return page_bytes + len(self.tree.checkpoints) * self._slot_bytes > self._budget
+
+    def stats(self) -> KVCacheStats:
+        return KVCacheStats(
+            running_pages=self.pages.count - self.available_pages,
+            cached_pages=self.tree.evictable_count,
+            free_pages=self.pages.free_count,
+            prefix_pages=len(self.tree.nodes),
+            prefix_capacity=min(self.pages.count, self._budget // max(1, self._page_bytes)),
+            prefix_budget=self._budget,
+            prefix_hits=self._hits,
         )
 
-    def has_room(self, sequence: Sequence, path: list[RadixNode]) -> bool:
-        """For a sequence that would share these nodes."""
-        missing = pages_for(len(sequence.tokens)) - sum(bool(node.users) for node in path)
-        return missing <= self.spare_pages and (not self.slots or self.has_spare_slot)
-
-    def lookup(self, tokens: bytes) -> tuple[list[RadixNode], StateCheckpoint | None, int, int]:
-        """Nodes and snapshot to resume from, the position they reach, and the tokens known."""
-        path, known = self.tree.match(tokens)
+    def match(self, tokens: bytes) -> PrefixMatch:
+        nodes, length = self.tree.match(tokens)
         if not self.slots:
-            return path, None, known, known
-        if snapshot := self.tree.best_snapshot(tokens, path[: known // PAGE_TOKENS]):
-            return list(self.tree.ancestry(snapshot.node))[::-1], snapshot, snapshot.position, known
-        return [], None, 0, known
+            return PrefixMatch(nodes, None, length, length)
+        checkpoint = self.tree.last_checkpoint(tokens, nodes[: length // PAGE_TOKENS])
+        if not checkpoint:
+            return PrefixMatch([], None, 0, length)
+        return PrefixMatch(checkpoint.node.path(), checkpoint, checkpoint.position, length)
 
-    def open(self, sequence: Sequence, reusable: int) -> CacheHandle | None:
-        """Gives a sequence all it needs, with up to `reusable` positions filled, or nothing."""
-        path, snapshot, resumed, known = self.lookup(sequence.tokens[:reusable].tobytes())
-        shared = path[: resumed // PAGE_TOKENS]
-        if not self.has_room(sequence, shared):
-            return None
-        self.pin(shared, 1)
-        self._requests += 1
-        self.hits += resumed > 0
-        lease = CacheHandle(sequence, resumed, known, shared)
-        # Taking may evict the very source of a copy, but leaves its bytes alone for now.
-        if self.slots:
-            if snapshot:
-                snapshot.worth = self._worth(lease)
-            sequence.slot = self.take_slot()
-            if snapshot and snapshot.slot != sequence.slot:
-                self.program.copy(CacheUnit.SLOT, sequence.slot, snapshot.slot)
-        sequence.pages.extend(node.page for node in shared)
-        self.cover(sequence, len(sequence.tokens))
-        if resumed % PAGE_TOKENS and (own := sequence.pages[len(shared)]) != path[-1].page:
-            self.program.copy(CacheUnit.PAGE, own, path[-1].page)
-        return lease
-
-    def cover(self, sequence: Sequence, positions: int) -> bool:
-        """Gives the sequence pages for this many positions, or none if there are too few."""
-        missing = pages_for(positions) - len(sequence.pages)
-        if missing > self.spare_pages:
+    def has_room(
+        self, sequence: Sequence, match: PrefixMatch, spare_pages: int = 0, spare_slots: int = 0
+    ) -> bool:
+        """Returns whether the sequence can be allocated, and leave this much to spare."""
+        pinned_already = sum(1 for node in match.full_nodes if node.ref_count)
+        if pages_for(len(sequence.tokens)) - pinned_already + spare_pages > self.available_pages:
             return False
-        sequence.pages.extend([self.take_page() for _ in range(missing)])
+        return not self.slots or self.available_slots > spare_slots
+
+    def allocate(self, sequence: Sequence, match: PrefixMatch) -> CacheHandle:
+        """Gives a sequence, for which there is room, its pages and slot with the match in them."""
+        handle = CacheHandle(sequence, match.cached_len, match.full_nodes, match.cached_len > 0)
+        for node in handle.nodes:
+            self.tree.pin(node)
+        self._request_count += 1
+        if match.cached_len:
+            self._hits += 1
+        if match.checkpoint:
+            match.checkpoint.priority = self._priority(handle)
+
+        # This may evict the checkpoint or the page that is copied below. Eviction only frees its
+        # number, so its bytes are still there to copy.
+        if self.slots:
+            sequence.slot = self.allocate_slot()
+        sequence.pages.extend(node.page for node in handle.nodes)
+        self.extend(sequence, len(sequence.tokens))
+        try:
+            if match.checkpoint:
+                self._copy(CacheUnit.SLOT, sequence.slot, match.checkpoint.slot)
+            if match.cached_len % PAGE_TOKENS:
+                self._copy(CacheUnit.PAGE, sequence.pages[len(handle.nodes)], match.nodes[-1].page)
+        except Exception:
+            self.free(handle, 0, has_state=False)
+            raise
+        return handle
+
+    def extend(self, sequence: Sequence, length: int) -> bool:
+        """Gives a sequence pages for `length` positions, or returns False if there are too few."""
+        missing = pages_for(length) - len(sequence.pages)
+        if missing > self.available_pages:
+            return False
+        for _ in range(missing):
+            sequence.pages.append(self.allocate_page())
         return True
 
-    def share(self, lease: CacheHandle, length: int) -> None:
-        """Offers the full pages among the first positions, while the sequence goes on."""
-        sequence = lease.sequence
-        for index in range(len(lease.path), length // PAGE_TOKENS if self.budget else 0):
-            tokens = sequence.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS].tobytes()
-            node = self._insert(lease, tokens, sequence.pages[index])
-            sequence.pages[index] = node.page  # if another came first, it has the same bits
-            self.pin([node], 1)
-            lease.path.append(node)
+    def cache_pages(self, handle: CacheHandle, length: int) -> None:
+        """Puts the full pages before `length` in the tree, while the sequence goes on."""
+        sequence = handle.sequence
+        for index in range(len(handle.nodes), length // PAGE_TOKENS):
+            node = self._insert(handle, (index + 1) * PAGE_TOKENS, sequence.pages[index])
+            if node.page != sequence.pages[index]:  # another came first, with the same bits
+                sequence.pages[index] = node.page
+                handle.has_shared = True
+            self.tree.pin(node)
+            handle.nodes.append(node)
 
-    def keep(self, lease: CacheHandle, length: int) -> None:
-        """Offers the first positions, and a snapshot of the slot, which must be just that far."""
-        self.share(lease, length)
-        sequence, path = lease.sequence, lease.path
-        if not self.budget or not length:
-            return
-        node = path[-1] if path else self.tree.root
+    def checkpoint_state(self, handle: CacheHandle, length: int) -> None:
+        """Caches a copy of the state slot, which stands at `length`. Call `cache_pages` first."""
+        sequence = handle.sequence
         if length % PAGE_TOKENS:
-            if not self.spare_pages:
+            if not self.available_pages:
                 return
-            self.program.copy(CacheUnit.PAGE, page := self.take_page(), sequence.pages[len(path)])
-            node = self._insert(lease, self._tail(lease, length), page)
-        worth = self._worth(lease)
-        can_have = self.slots and (
-            self.slots.free or any(s.worth < worth for s in self.tree.snapshots)
-        )
-        if can_have and length not in node.snapshots:
-            self.program.copy(CacheUnit.SLOT, slot := self.take_slot(), sequence.slot)
-            self.add_snapshot(node, length, slot, worth)
+            page = self._duplicate(CacheUnit.PAGE, sequence.pages[len(handle.nodes)])
+            node = self._insert(handle, length, page)
+        else:
+            node = handle.nodes[-1]
 
-    def close(self, lease: CacheHandle, length: int, has_state: bool) -> RadixNode | None:
-        """Takes everything back, and keeps the first positions. Returns the last node of those."""
-        self.share(lease, length)
-        sequence, worth = lease.sequence, self._worth(lease)
-        own, node = list(sequence.pages[len(lease.path) :]), None
-        if self.budget and length > len(lease.path) * PAGE_TOKENS:
-            node = self._insert(lease, self._tail(lease, length), own.pop(0))
-        elif self.budget and length:
-            node = lease.path[(length - 1) // PAGE_TOKENS]
-        if self.slots and node and has_state and length not in node.snapshots:
-            self.add_snapshot(node, length, sequence.slot, worth)
-        elif self.slots:
-            self.slots.give_back(sequence.slot)
-        for page in own:
-            self.pages.give_back(page)
-        for shared in lease.path:
-            shared.worth = max(shared.worth, worth)
-        self.pin(lease.path, -1)
+        priority = self._priority(handle)
+        has_free_slot = self.slots and self.slots.free_count
+        outranks_another = any(other.priority < priority for other in self.tree.checkpoints)
+        if (has_free_slot or outranks_another) and length not in node.checkpoints:
+            self.add_checkpoint(
+                node, length, self._duplicate(CacheUnit.SLOT, sequence.slot), priority
+            )
+            handle.inserted.append(node)
+
+    def free(self, handle: CacheHandle, length: int, has_state: bool) -> RadixNode | None:
+        """Takes everything back, and caches the first `length` positions.
+
+        `has_state` says that the state slot stands at `length`. Returns the last cached node.
+        """
+        self.cache_pages(handle, length)
+        sequence = handle.sequence
+        priority = self._priority(handle)
+        own_pages = list(sequence.pages[len(handle.nodes) :])
+        last = None
+        if length > len(handle.nodes) * PAGE_TOKENS:
+            last = self._insert(handle, length, own_pages.pop(0))
+        elif length:
+            last = handle.nodes[(length - 1) // PAGE_TOKENS]
+
+        if self.slots:
+            if last and has_state and length not in last.checkpoints:
+                self.add_checkpoint(last, length, sequence.slot, priority)
+            else:
+                self.slots.free(sequence.slot)
+        for page in own_pages:
+            self.pages.free(page)
+        for node in handle.nodes:
+            node.priority = max(node.priority, priority)
+            self.tree.unpin(node)
         del sequence.pages[:]
-        return node
+        return last
 
     def trim(self) -> None:
+        """Evicts until the prefix cache is within its budget."""
         while self.is_over_budget:
-            kept: list[RadixNode | StateCheckpoint] = [*self.tree.snapshots, *self._idle_leaves()]
-            self._evict(min(kept, key=_by_worth))
+            leaf = self.tree.next_to_evict()
+            checkpoint = self._lowest_checkpoint()
+            if checkpoint and (not leaf or checkpoint.priority <= leaf.priority):
+                self._evict_checkpoint(checkpoint)
+            elif leaf:
+                self._evict_leaf(leaf)
 
-    def take_page(self) -> int:
-        while not self.pages.free:
-            self._evict(min(self._idle_leaves(), key=_by_worth))
-        return self.pages.take()
+    def evict_branch(self, node: RadixNode) -> None:
+        """Evicts a node and all below it, none of which may be pinned."""
+        branch = [node]
+        for member in branch:
+            branch.extend(member.children.values())
+        for member in reversed(branch):
+            self._evict_leaf(member)
 
-    def take_slot(self) -> int:
+    def allocate_page(self) -> int:
+        if not self.pages.free_count:
+            leaf = self.tree.next_to_evict()
+            assert leaf
+            self._evict_leaf(leaf)
+        return self.pages.allocate()
+
+    def allocate_slot(self) -> int:
         assert self.slots
-        if not self.slots.free:
-            self._evict(min(self.tree.snapshots, key=_by_worth))
-        return self.slots.take()
+        if not self.slots.free_count:
+            checkpoint = self._lowest_checkpoint()
+            assert checkpoint
+            self._evict_checkpoint(checkpoint)
+        return self.slots.allocate()
 
-    def add_node(self, parent: RadixNode, tokens: bytes, page: int, worth: float) -> RadixNode:
-        """The tree gets the page, or the pool does if the tree has these tokens already."""
-        if node := self.tree.holder(parent, tokens):
-            self.pages.give_back(page)
-        else:
-            node, replaced = self.tree.add(parent, tokens, page)
-            for old in replaced:
-                self.pages.give_back(old.page)
-        node.worth = max(node.worth, worth)
+    def allocate_filled(self, unit: CacheUnit, data: bytes) -> int:
+        """Returns a new page or state slot that holds these bytes."""
+        index = self._allocate_unit(unit)
+        try:
+            self._program.write(unit, index, data)
+        except Exception:
+            self._free_unit(unit, index)
+            raise
+        return index
+
+    def read(self, unit: CacheUnit, index: int) -> bytearray:
+        return self._program.read(unit, index)
+
+    def add_node(self, parent: RadixNode, tokens: bytes, page: int, priority: float) -> RadixNode:
+        """Gives a page to the tree, or frees it if the tree has these tokens already."""
+        if node := parent.child_holding(tokens):
+            self.pages.free(page)
+            node.priority = max(node.priority, priority)
+            return node
+        node, replaced = self.tree.insert(parent, tokens, page, priority)
+        for old in replaced:
+            self.pages.free(old.page)
         return node
 
-    def add_snapshot(self, node: RadixNode, position: int, slot: int, worth: float) -> None:
-        node.snapshots[position] = StateCheckpoint(node, position, slot, worth)
-        self.tree.snapshots.add(node.snapshots[position])
+    def add_checkpoint(self, node: RadixNode, position: int, slot: int, priority: float) -> None:
+        checkpoint = StateCheckpoint(node, position, slot, priority)
+        node.checkpoints[position] = checkpoint
+        self.tree.checkpoints.add(checkpoint)
 
-    def _insert(self, lease: CacheHandle, tokens: bytes, page: int) -> RadixNode:
-        parent = lease.path[-1] if lease.path else self.tree.root
-        return self.add_node(parent, tokens, page, self._worth(lease))
+    def check_integrity(self) -> None:
+        """Asserts that each page and slot is either free or cached once. Nothing may be running."""
+        assert self.available_pages == self.pages.count
+        assert len({node.page for node in self.tree.nodes}) == len(self.tree.nodes)
+        assert all(checkpoint.node in self.tree.nodes for checkpoint in self.tree.checkpoints)
+        if self.slots:
+            cached_slots = {checkpoint.slot for checkpoint in self.tree.checkpoints}
+            assert self.slots.free_count + len(cached_slots) == self.slots.count
 
-    def _tail(self, lease: CacheHandle, length: int) -> bytes:
-        return page_at(lease.sequence.tokens[:length].tobytes(), len(lease.path) * PAGE_TOKENS)
+    def _insert(self, handle: CacheHandle, end: int, page: int) -> RadixNode:
+        """Adds the page that follows the handle's nodes, with the tokens in it before `end`."""
+        parent = handle.nodes[-1] if handle.nodes else self.tree.root
+        tokens = handle.sequence.tokens[len(handle.nodes) * PAGE_TOKENS : end].tobytes()
+        node = self.add_node(parent, tokens, page, self._priority(handle))
+        if node.page == page:
+            handle.inserted.append(node)
+        return node
 
-    def _worth(self, lease: CacheHandle) -> float:
-        sequence = lease.sequence
-        is_resumed = 2 * lease.resumed > sequence.prompt_length
-        return (
-            self._requests
-            + DOUBLING_WORTH * math.log2(len(sequence.tokens))
-            + RESUMED_WORTH * is_resumed
-        )
+    def _priority(self, handle: CacheHandle) -> float:
+        sequence = handle.sequence
+        priority = self._request_count + LENGTH_BONUS * math.log2(len(sequence.tokens))
+        if 2 * handle.cached_len > sequence.prompt_length:
+            priority += REUSE_BONUS
+        return priority
 
-    def pin(self, nodes: list[RadixNode], change: int) -> None:
-        """A node is not evicted while its pins add up to more than 0."""
-        for node in nodes:
-            self._in_use += bool(node.users + change) - bool(node.users)
-            node.users += change
+    def _copy(self, unit: CacheUnit, to: int, source: int) -> None:
+        if to != source:
+            self._program.copy(unit, to, source)
 
-    def _idle_leaves(self) -> list[RadixNode]:
-        return [leaf for leaf in self.tree.leaves if not leaf.users]
+    def _duplicate(self, unit: CacheUnit, source: int) -> int:
+        index = self._allocate_unit(unit)
+        try:
+            self._copy(unit, index, source)
+        except Exception:
+            self._free_unit(unit, index)
+            raise
+        return index
 
-    def _evict(self, victim: RadixNode | StateCheckpoint) -> None:
-        if isinstance(victim, RadixNode):
-            for snapshot in list(victim.snapshots.values()):
-                self._evict(snapshot)
-            self.tree.remove(victim)
-            self.pages.give_back(victim.page)
-        elif self.slots:
-            del victim.node.snapshots[victim.position]
-            self.tree.snapshots.remove(victim)
-            self.slots.give_back(victim.slot)
+    def _allocate_unit(self, unit: CacheUnit) -> int:
+        return self.allocate_page() if unit is CacheUnit.PAGE else self.allocate_slot()
 
+    def _free_unit(self, unit: CacheUnit, index: int) -> None:
+        allocator = self.pages if unit is CacheUnit.PAGE else self.slots
+        assert allocator
+        allocator.free(index)
 
-def _by_worth(item: RadixNode | StateCheckpoint) -> float:
-    return item.worth
+    def _lowest_checkpoint(self) -> StateCheckpoint | None:
+        return min(self.tree.checkpoints, key=lambda checkpoint: checkpoint.priority, default=None)
+
+    def _evict_leaf(self, leaf: RadixNode) -> None:
+        for checkpoint in list(leaf.checkpoints.values()):
+            self._evict_checkpoint(checkpoint)
+        self.tree.remove(leaf)
+        self.pages.free(leaf.page)
+
+    def _evict_checkpoint(self, checkpoint: StateCheckpoint) -> None:
+        del checkpoint.node.checkpoints[checkpoint.position]
+        self.tree.checkpoints.remove(checkpoint)
+        self._free_unit(CacheUnit.SLOT, checkpoint.slot)

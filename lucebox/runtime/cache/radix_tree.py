@@ -1,22 +1,37 @@
-"""The prefix tree. Each node is a page and the tokens in it; only a leaf's page can be part full.
-It deals in numbers alone: what the pages hold is its owner's concern."""
+"""The prefix cache's tree. A node is one page and its tokens; only a leaf can be part full.
 
-from collections.abc import Iterator
+Tokens are packed as 32-bit integers in `bytes`, which hash and compare quickly. The tree deals in
+page numbers alone, and never touches what the pages hold.
+"""
+
+import heapq
 from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
 from lucebox.engine import PAGE_TOKENS
 
-TOKEN_BYTES = 4
-PAGE_BYTES = TOKEN_BYTES * PAGE_TOKENS
+TOKEN_ID_BYTES = 4
+PAGE_ID_BYTES = TOKEN_ID_BYTES * PAGE_TOKENS  # the token ids of a full page
+
+
+def token_count(tokens: bytes) -> int:
+    return len(tokens) // TOKEN_ID_BYTES
+
+
+def page_at(tokens: bytes, position: int) -> bytes:
+    """Returns up to a page of tokens, from `position` on."""
+    start = position * TOKEN_ID_BYTES
+    return tokens[start : start + PAGE_ID_BYTES]
 
 
 def common_length(a: bytes, b: bytes) -> int:
-    """In tokens."""
-    count = min(len(a), len(b)) // TOKEN_BYTES
-    differs = np.frombuffer(a, np.int32, count) != np.frombuffer(b, np.int32, count)
-    return int(differs.argmax()) if differs.any() else count
+    """Returns the number of tokens that both begin with."""
+    length = min(token_count(a), token_count(b))
+    differs = np.frombuffer(a, np.int32, length) != np.frombuffer(b, np.int32, length)
+    return int(differs.argmax()) if differs.any() else length
 
 
 @dataclass(eq=False)
@@ -26,99 +41,158 @@ class RadixNode:
     parent: "RadixNode | None"
     start: int  # the position of its first token
     children: dict[bytes, "RadixNode"] = field(default_factory=dict)
-    snapshots: dict[int, "StateCheckpoint"] = field(default_factory=dict)  # by position
-    users: int = 0  # running sequences that read its page
-    worth: float = 0  # the lowest is evicted first
+    checkpoints: dict[int, "StateCheckpoint"] = field(default_factory=dict)  # by position
+    ref_count: int = 0  # the requests that read its page
+    priority: float = 0  # the lowest is evicted first; it never falls
 
     @property
     def is_full(self) -> bool:
-        return len(self.tokens) == PAGE_BYTES
+        return len(self.tokens) == PAGE_ID_BYTES
+
+    def child_holding(self, tokens: bytes) -> "RadixNode | None":
+        """Returns a child that begins with these tokens."""
+        if tokens in self.children:
+            return self.children[tokens]
+        return next((c for c in self.children.values() if c.tokens.startswith(tokens)), None)
+
+    def path(self) -> list["RadixNode"]:
+        """Returns the nodes from the first page of its sequence to itself."""
+        nodes = []
+        node = self
+        while node.parent:
+            nodes.append(node)
+            node = node.parent
+        return nodes[::-1]
 
 
 @dataclass(eq=False)
 class StateCheckpoint:
-    """A slot as it was after the first `position` tokens."""
+    """A copy of a state slot as it was after the first `position` tokens.
+
+    Recurrent and sliding-window layers cannot go back, so such a model resumes only from these.
+    """
 
     node: RadixNode
     position: int
     slot: int
-    worth: float
+    priority: float
+
+
+class TreeMatch(NamedTuple):
+    nodes: list[RadixNode]  # the last may match only in part
+    length: int
+
+
+class Insertion(NamedTuple):
+    node: RadixNode
+    replaced: list[RadixNode]  # part-full leaves whose tokens the new node begins with
 
 
 class RadixTree:
     def __init__(self) -> None:
-        self.root = RadixNode(b"", -1, None, -PAGE_TOKENS)
+        self.root = RadixNode(b"", page=-1, parent=None, start=-PAGE_TOKENS)
         self.nodes: set[RadixNode] = set()
-        self.leaves: set[RadixNode] = set()
-        self.snapshots: set[StateCheckpoint] = set()
+        self.checkpoints: set[StateCheckpoint] = set()
+        self._pinned_count = 0
+        # A heap of the leaves that nobody uses. An entry that has gone stale is dropped or
+        # corrected when it comes to the top.
+        self._eviction_heap: list[tuple[float, int, RadixNode]] = []
+        self._in_heap: set[RadixNode] = set()
+        self._tie_breaker = count()
 
-    def match(self, tokens: bytes) -> tuple[list[RadixNode], int]:
-        """The nodes that begin these tokens, the last perhaps in part, and how many they share."""
-        path, node = list[RadixNode](), self.root
+    @property
+    def evictable_count(self) -> int:
+        return len(self.nodes) - self._pinned_count
+
+    def match(self, tokens: bytes) -> TreeMatch:
+        """Finds the longest prefix of these tokens that the tree has."""
+        nodes: list[RadixNode] = []
+        parent = self.root
         while True:
-            start = len(path) * PAGE_TOKENS
+            start = len(nodes) * PAGE_TOKENS
             page = page_at(tokens, start)
-            if (child := node.children.get(page)) and child.is_full:
-                path.append(node := child)
-                continue
-            near = (
-                c for c in node.children.values() if c.tokens[:TOKEN_BYTES] == page[:TOKEN_BYTES]
-            )
-            shared = {child: common_length(child.tokens, page) for child in near}
-            if not shared:
-                return path, start
-            best = max(shared, key=shared.__getitem__)
-            return [*path, best], start + shared[best]
+            child = parent.children.get(page)
+            if not child or not child.is_full:
+                break
+            nodes.append(child)
+            parent = child
 
-    def best_snapshot(self, tokens: bytes, path: list[RadixNode]) -> StateCheckpoint | None:
-        """The last that these tokens lead to. `path` is the pages that they share whole."""
-        for parent in reversed([self.root, *path]):
+        first_token = page[:TOKEN_ID_BYTES]
+        lengths = {
+            child: common_length(child.tokens, page)
+            for child in parent.children.values()
+            if child.tokens[:TOKEN_ID_BYTES] == first_token
+        }
+        if not lengths:
+            return TreeMatch(nodes, start)
+        best = max(lengths, key=lengths.__getitem__)
+        return TreeMatch([*nodes, best], start + lengths[best])
+
+    def last_checkpoint(self, tokens: bytes, full_nodes: list[RadixNode]) -> StateCheckpoint | None:
+        """Finds the furthest checkpoint on the way of these tokens, whose whole pages are given."""
+        for parent in reversed([self.root, *full_nodes]):
             page = page_at(tokens, parent.start + PAGE_TOKENS)
-            found = [
-                snapshot
+            reached = [
+                checkpoint
                 for child in parent.children.values()
-                for snapshot in child.snapshots.values()
-                if snapshot.position - child.start <= common_length(child.tokens, page)
+                for checkpoint in child.checkpoints.values()
+                if checkpoint.position - child.start <= common_length(child.tokens, page)
             ]
-            if found:
-                return max(found, key=lambda snapshot: snapshot.position)
+            if reached:
+                return max(reached, key=lambda checkpoint: checkpoint.position)
         return None
 
-    def holder(self, parent: RadixNode, tokens: bytes) -> RadixNode | None:
-        """A child that has these tokens, and maybe more."""
-        children = parent.children
-        return children.get(tokens) or next(
-            (c for k, c in children.items() if k.startswith(tokens)), None
-        )
-
-    def add(self, parent: RadixNode, tokens: bytes, page: int) -> tuple[RadixNode, list[RadixNode]]:
-        """The new node, and the shorter ones that it replaces."""
-        node = RadixNode(tokens, page, parent, parent.start + PAGE_TOKENS)
-        shorter = [c for k, c in parent.children.items() if tokens.startswith(k) and not c.users]
+    def insert(self, parent: RadixNode, tokens: bytes, page: int, priority: float) -> Insertion:
+        node = RadixNode(tokens, page, parent, parent.start + PAGE_TOKENS, priority=priority)
+        replaced = [
+            child
+            for child in parent.children.values()
+            if tokens.startswith(child.tokens) and not child.ref_count
+        ]
         parent.children[tokens] = node
         self.nodes.add(node)
-        self.leaves.discard(parent)
-        self.leaves.add(node)
-        for old in shorter:
-            node.worth = max(node.worth, old.worth)
-            for snapshot in old.snapshots.values():
-                snapshot.node, node.snapshots[snapshot.position] = node, snapshot
+        for old in replaced:
+            node.priority = max(node.priority, old.priority)
+            for checkpoint in old.checkpoints.values():
+                checkpoint.node = node
+                node.checkpoints[checkpoint.position] = checkpoint
             self.remove(old)
-        return node, shorter
+        self._offer_for_eviction(node)
+        return Insertion(node, replaced)
 
     def remove(self, leaf: RadixNode) -> None:
+        assert leaf.parent and not leaf.children and not leaf.ref_count
         self.nodes.remove(leaf)
-        self.leaves.remove(leaf)
-        if parent := leaf.parent:
-            del parent.children[leaf.tokens]
-            if not parent.children and parent is not self.root:
-                self.leaves.add(parent)
+        del leaf.parent.children[leaf.tokens]
+        self._offer_for_eviction(leaf.parent)
 
-    def ancestry(self, node: RadixNode) -> Iterator[RadixNode]:
-        while node.parent:
-            yield node
-            node = node.parent
+    def pin(self, node: RadixNode) -> None:
+        """Keeps a node from eviction until as many calls of `unpin`."""
+        if not node.ref_count:
+            self._pinned_count += 1
+        node.ref_count += 1
 
+    def unpin(self, node: RadixNode) -> None:
+        node.ref_count -= 1
+        if not node.ref_count:
+            self._pinned_count -= 1
+            self._offer_for_eviction(node)
 
-def page_at(tokens: bytes, position: int) -> bytes:
-    return tokens[position * TOKEN_BYTES : position * TOKEN_BYTES + PAGE_BYTES]
+    def next_to_evict(self) -> RadixNode | None:
+        """Returns the leaf of the lowest priority among those that nobody uses."""
+        while self._eviction_heap:
+            priority, _, node = self._eviction_heap[0]
+            if self._is_evictable(node) and priority == node.priority:
+                return node
+            heapq.heappop(self._eviction_heap)
+            self._in_heap.remove(node)
+            self._offer_for_eviction(node)
+        return None
+
+    def _is_evictable(self, node: RadixNode) -> bool:
+        return node in self.nodes and not node.children and not node.ref_count
+
+    def _offer_for_eviction(self, node: RadixNode) -> None:
+        if self._is_evictable(node) and node not in self._in_heap:
+            heapq.heappush(self._eviction_heap, (node.priority, next(self._tie_breaker), node))
+            self._in_heap.add(node)

@@ -1,1 +1,4 @@
-"""Guesses tokens for the model to verify, several in one step. A guess changes only the speed."""
+"""Speculative decoding: drafters propose a tree of tokens, and the model verifies it in one step.
+
+The model still samples every token, so a draft changes only the speed.
+"""

@@ -2,48 +2,64 @@
 
 from bisect import bisect
 
-FIRST_SLOPE = 0.1  # of a step of one row, for each further row, until that is measured
+# Costs are in steps of one row, which keeps them true as contexts and the host's load change.
+ASSUMED_ROW_COST = 0.1  # of each further row, until one is measured
+LEAST_ROW_COST = 0.025  # of each row beyond the most that were measured
+
+# One stall says little, so a measurement counts as no further off than this.
+LEAST_ERROR = 0.6
+GREATEST_ERROR = 1.5
+
+# An error is a factor, and these powers of it are what each estimate takes on.
+UNIT_GAIN_FROM_ONE_ROW = 0.5
+UNIT_GAIN_FROM_MORE_ROWS = 0.1
+LEAST_COST_GAIN = 0.1
 
 
 class StepCostModel:
-    """In steps of one row, which keeps them true as contexts and the host's load change."""
-
     def __init__(self) -> None:
-        self.unit = 0.0  # seconds
-        self._ratios = {1: 1.0}
+        self.unit_seconds = 0.0  # of a step of one row; 0 until a step is measured
+        self._costs = {1: 1.0}  # by rows
+        self._measured_rows = [1]  # the same keys, in order
         self._trials: dict[int, int] = {}
-        self._counts = [1]
 
     def of(self, rows: int) -> float:
-        index = bisect(self._counts, rows)
-        low = self._counts[index - 1]
-        if index == len(self._counts):
-            slope = (
-                max(FIRST_SLOPE / 4, (self._ratios[low] - 1) / (low - 1))
-                if low > 1
-                else FIRST_SLOPE
-            )
-            return self._ratios[low] + slope * (rows - low)
-        high = self._counts[index]
-        return self._ratios[low] + (self._ratios[high] - self._ratios[low]) * (rows - low) / (
-            high - low
-        )
+        """Returns the cost of a step, on the line between the nearest measured ones."""
+        index = bisect(self._measured_rows, rows)
+        below = self._measured_rows[index - 1]
+        if index < len(self._measured_rows):
+            above = self._measured_rows[index]
+            row_cost = (self._costs[above] - self._costs[below]) / (above - below)
+        elif below > 1:
+            row_cost = max(LEAST_ROW_COST, (self._costs[below] - 1) / (below - 1))
+        else:
+            row_cost = ASSUMED_ROW_COST
+        return self._costs[below] + row_cost * (rows - below)
 
     def learn(self, rows: int, seconds: float) -> None:
         expected = self.of(rows)
-        if not self.unit:
-            self.unit = seconds / expected
-        error = min(1.5, max(0.6, seconds / (self.unit * expected)))  # one stall says little
+        if not self.unit_seconds:
+            self.unit_seconds = seconds / expected
+        error = seconds / (self.unit_seconds * expected)
+        error = min(GREATEST_ERROR, max(LEAST_ERROR, error))
         if rows == 1:
-            self.unit *= error**0.5
+            self.unit_seconds *= error**UNIT_GAIN_FROM_ONE_ROW
             return
-        trials = self._trials[rows] = self._trials.get(rows, 0) + 1
-        share = max(0.1, 1 / (trials + 1))
-        self.unit *= error**0.1
-        ratio = self._ratios[rows] = max(1.0, expected * error**share)
-        self._counts = sorted(self._ratios)
-        # More rows never cost less. This also brings a count back into use that once looked dear.
-        for count, other in self._ratios.items():
-            self._ratios[count] = (
-                min(other, ratio) if count < rows else min(max(other, ratio), ratio * count / rows)
-            )
+
+        self.unit_seconds *= error**UNIT_GAIN_FROM_MORE_ROWS
+        self._trials[rows] = self._trials.get(rows, 0) + 1
+        gain = max(LEAST_COST_GAIN, 1 / (self._trials[rows] + 1))
+        self._set_cost(rows, max(1.0, expected * error**gain))
+
+    def _set_cost(self, rows: int, cost: float) -> None:
+        """More rows never cost less, nor more for each row.
+
+        Holding the others to that also brings back into use a size that once looked dear.
+        """
+        self._costs[rows] = cost
+        self._measured_rows = sorted(self._costs)
+        for other_rows, other_cost in self._costs.items():
+            if other_rows < rows:
+                self._costs[other_rows] = min(other_cost, cost)
+            else:
+                self._costs[other_rows] = min(max(other_cost, cost), cost * other_rows / rows)

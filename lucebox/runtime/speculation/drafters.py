@@ -1,11 +1,12 @@
-"""Runs the drafters' passes, and adds what they guess to each job's tree."""
+"""The drafters with weights. Each runs its draft model's passes, and adds to requests' trees."""
 
 import heapq
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import count
+from typing import NamedTuple
 
 from lucebox.engine import MAX_DRAFTS, NONE, Program, Row, SampledToken, Sampling, Sequence
 from lucebox.models.drafters import DFlash, DraftModel, Mtp, SmallModel
@@ -13,180 +14,241 @@ from lucebox.runtime.request import Request
 from lucebox.runtime.speculation.draft_tree import AcceptanceRates, DraftNode
 from lucebox.settings import Settings
 
-RANKS = 8  # that a tree may branch to
-Trees = dict[Request, DraftNode]
+TOP_CHOICE = "top choice"  # the kind of every draft that is a draft model's likeliest token
+TOP_CHOICE_PRIOR = 0.7
+CONFIDENCE_BUCKETS = 10  # acceptance is also learned by the draft model's own confidence
+BRANCH_RANKS = 8  # DDTree may branch to this many of a position's likeliest tokens
+MAX_LAG = 8  # tokens that a small model may catch up on within a drafting pass
+
+DraftTrees = dict[Request, DraftNode]
 
 
 class Drafter(ABC):
-    reach = 1  # tokens along the likeliest path that one pass guesses
+    tokens_per_pass = 1  # along the likeliest path
 
-    def __init__(self, program: Program, odds: AcceptanceRates, settings: Settings) -> None:
+    def __init__(self, program: Program, rates: AcceptanceRates) -> None:
         self._program = program
-        self._odds = odds
-        self._settings = settings
+        self._rates = rates
 
     @property
-    def usual_odds(self) -> float:
-        """Of its first choice."""
-        return self._odds.of("first choice", 0.7)
+    def top_choice_acceptance(self) -> float:
+        return self._rates.of(TOP_CHOICE, TOP_CHOICE_PRIOR)
 
     @abstractmethod
-    def grow(self, roots: Trees) -> Iterator[list[DraftNode]]:
-        """Makes a pass each time that it is asked, and yields the ends of the likeliest paths."""
+    def grow(self, roots: DraftTrees) -> Iterator[list[DraftNode]]:
+        """Runs one pass for each item that is taken, and yields the tips of the likeliest paths."""
 
-    def follow(self, job: Request) -> None:  # noqa: B027 (only some lag behind the target)
-        """Brings its memory of the job as far as the target's."""
+    def sync(self, request: Request) -> None:  # noqa: B027 (only a small model can lag)
+        """Brings the draft model's KV cache as far as the target's."""
 
-    def _guess(
-        self, parent: DraftNode, token: int, logprob: float, is_first: bool = True
+    def _add_draft(
+        self, parent: DraftNode, token: int, logprob: float, is_top: bool = True
     ) -> DraftNode:
         confidence = math.exp(logprob)
-        kind = "drafted", is_first, round(10 * confidence**0.5)
-        kinds = (kind, "first choice") if is_first and self.usual_odds else (kind,)
-        return parent.follow(token, self._odds.of(kind, confidence), *kinds)
+        # The root makes the buckets finer where confidence is low.
+        kind = ("drafted", is_top, round(CONFIDENCE_BUCKETS * math.sqrt(confidence)))
+        kinds: list[Hashable] = [kind]
+        if is_top:
+            self._rates.of(TOP_CHOICE, TOP_CHOICE_PRIOR)  # a kind must be known before it learns
+            kinds.append(TOP_CHOICE)
+        return parent.add_child(token, self._rates.of(kind, confidence), *kinds)
 
-    def _step(self, rows: list[Row], views: list[Sequence], number: int) -> list[SampledToken]:
-        """A drafter that fails guesses token 0, with no confidence."""
-        picks = self._program.step(rows, views, number)
-        return [SampledToken(0, -math.inf) if pick.token == NONE else pick for pick in picks]
+    def _extend(self, tips: list[DraftNode], outputs: list[SampledToken]) -> list[DraftNode]:
+        return [
+            self._add_draft(tip, sampled.token, sampled.logprob)
+            for tip, sampled in zip(tips, outputs, strict=True)
+        ]
+
+    def _run(self, rows: list[Row], views: list[Sequence], pass_index: int) -> list[SampledToken]:
+        """Where the logits are not finite, the draft is token 0 with no confidence."""
+        outputs = self._program.step(rows, views, pass_index)
+        return [SampledToken(0, -math.inf) if s.token == NONE else s for s in outputs]
 
 
-def _view(job: Request, sampling: Sampling) -> Sequence:
-    """The job's pages and slot, under another sampler."""
+def _view(request: Request, sampling: Sampling) -> Sequence:
+    """Returns a sequence with the request's pages and state slot, but another sampler."""
     view = Sequence((), sampling)
-    view.pages, view.slot = job.sequence.pages, job.sequence.slot
+    view.pages = request.sequence.pages
+    view.slot = request.sequence.slot
     return view
 
 
-def _like_the_target(job: Request) -> Sequence:
-    """With the same random numbers, a similar model more often samples the same token."""
-    penalties = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-    return _view(job, replace(job.sequence.sampling, logit_bias={}, logprobs=0, **penalties))  # type: ignore[arg-type]
+def _view_like_target(request: Request) -> Sequence:
+    """With the target's random numbers, a similar model more often samples the same token."""
+    sampling = replace(
+        request.sequence.sampling,
+        repetition_penalty=1.0,
+        presence_penalty=0.0,
+        frequency_penalty=0.0,
+        logit_bias={},
+        logprobs=0,
+    )
+    return _view(request, sampling)
 
 
-def _chain(rows: list[Row], tokens: list[int], start: int, sequence: int, drafts: int) -> None:
-    """Appends rows, of which the last `drafts` are drafts."""
-    for index, token in enumerate(tokens):
+def _append_chain(
+    rows: list[Row], sequence: int, start: int, tokens: list[int], drafts: list[int]
+) -> None:
+    """Appends plain rows for `tokens` from the position `start`, and then draft rows."""
+    for index, token in enumerate(tokens + drafts):
         parent = len(rows) - 1 if index else NONE
-        rows.append(
-            Row(token, start + index, sequence, parent, draft=index >= len(tokens) - drafts)
-        )
+        rows.append(Row(token, start + index, sequence, parent, draft=index >= len(tokens)))
 
 
-class ModelDrafter(Drafter):
-    """Its guesses are draft rows that are never committed, so its memory holds only true tokens."""
-
-    MOST_BEHIND = 8
+class SmallModelDrafter(Drafter):
+    """Its drafts are rows that are never committed, so its KV cache holds only real tokens."""
 
     def __init__(
-        self, program: Program, odds: AcceptanceRates, settings: Settings, draft_model: SmallModel
+        self, program: Program, rates: AcceptanceRates, model: SmallModel, chunk: int
     ) -> None:
-        super().__init__(program, odds, settings)
-        self._number = draft_model.number
-        self._last_token = draft_model.network.config.vocab_size - 1
+        super().__init__(program, rates)
+        self._pass_index = model.number
+        self._last_token = model.network.config.vocab_size - 1
+        self._chunk = chunk
 
-    def follow(self, job: Request) -> None:
-        while job.drafted < job.computed:
-            end, rows = min(job.computed, job.drafted + self._settings.chunk), list[Row]()
-            _chain(rows, self._known(job, end), job.drafted, 0, 0)
-            self._program.step(rows, [_view(job, Sampling())], self._number)
-            job.drafted = end
-
-    def grow(self, roots: Trees) -> Iterator[list[DraftNode]]:
-        for job in roots:
-            if job.computed - job.drafted > min(self.MOST_BEHIND, MAX_DRAFTS // len(roots) - 1):
-                self.follow(job)
-        views, tips = list(map(_like_the_target, roots)), list(roots.values())
-        guessed: list[list[int]] = [[] for _ in roots]
-        for _ in range(MAX_DRAFTS // len(roots)):
+    def sync(self, request: Request) -> None:
+        while request.draft_computed_len < request.computed_len:
+            start = request.draft_computed_len
+            end = min(request.computed_len, start + self._chunk)
             rows: list[Row] = []
-            for index, (job, own) in enumerate(zip(roots, guessed, strict=True)):
-                tokens = self._known(job, job.computed + 1) + own
-                _chain(rows, tokens, job.drafted, index, len(own))
-                rows[-1], job.drafted = rows[-1]._replace(output=True), job.computed + 1
-            for index, pick in enumerate(self._step(rows, views, self._number)):
-                tips[index] = self._guess(tips[index], pick.token, pick.logprob)
-                guessed[index].append(pick.token)
+            _append_chain(rows, 0, start, self._tokens(request, start, end), [])
+            self._program.step(rows, [_view(request, Sampling())], self._pass_index)
+            request.draft_computed_len = end
+
+    def grow(self, roots: DraftTrees) -> Iterator[list[DraftNode]]:
+        rows_each = MAX_DRAFTS // len(roots)
+        for request in roots:
+            if request.computed_len - request.draft_computed_len > min(MAX_LAG, rows_each - 1):
+                self.sync(request)
+
+        views = [_view_like_target(request) for request in roots]
+        tips = list(roots.values())
+        chains: list[list[int]] = [[] for _ in roots]
+        for _ in range(rows_each):
+            rows: list[Row] = []
+            for index, request in enumerate(roots):
+                start = request.draft_computed_len
+                end = request.computed_len + 1
+                _append_chain(rows, index, start, self._tokens(request, start, end), chains[index])
+                rows[-1] = rows[-1]._replace(output=True)
+                request.draft_computed_len = end
+            tips = self._extend(tips, self._run(rows, views, self._pass_index))
+            for chain, tip in zip(chains, tips, strict=True):
+                chain.append(tip.token)
             yield tips
 
-    def _known(self, job: Request, end: int) -> list[int]:
-        """Vocabularies are padded to different sizes."""
-        return [min(token, self._last_token) for token in job.sequence.tokens[job.drafted : end]]
+    def _tokens(self, request: Request, start: int, end: int) -> list[int]:
+        """Vocabularies are padded to different sizes, so the target may have tokens it lacks."""
+        return [min(token, self._last_token) for token in request.sequence.tokens[start:end]]
 
 
 class MtpDrafter(Drafter):
-    """It writes ahead in the job's own pages, where the target's pass then writes the truth."""
+    """It writes ahead in the request's own pages, which the target's pass then overwrites."""
 
-    def __init__(
-        self, program: Program, odds: AcceptanceRates, settings: Settings, draft_model: Mtp
-    ) -> None:
-        super().__init__(program, odds, settings)
-        self._rider = draft_model
+    def __init__(self, program: Program, rates: AcceptanceRates, model: Mtp) -> None:
+        super().__init__(program, rates)
+        self._model = model
 
-    def grow(self, roots: Trees) -> Iterator[list[DraftNode]]:
-        views, tips = list(map(_like_the_target, roots)), list(roots.values())
+    def grow(self, roots: DraftTrees) -> Iterator[list[DraftNode]]:
+        views = [_view_like_target(request) for request in roots]
+        tips = list(roots.values())
         for depth in count():
             rows = [
-                Row(tip.token, job.computed + depth, index, output=True)
-                for index, (job, tip) in enumerate(zip(roots, tips, strict=True))
+                Row(tips[index].token, request.computed_len + depth, index, output=True)
+                for index, request in enumerate(roots)
             ]
-            picks = self._step(rows, views, self._rider.later if depth else self._rider.first)
-            tips = [self._guess(t, p.token, p.logprob) for t, p in zip(tips, picks, strict=True)]
+            pass_index = self._model.later if depth else self._model.first
+            tips = self._extend(tips, self._run(rows, views, pass_index))
             yield tips
 
 
-class BlockDrafter(Drafter):
-    def __init__(
-        self, program: Program, odds: AcceptanceRates, settings: Settings, draft_model: DFlash
-    ) -> None:
-        super().__init__(program, odds, settings)
-        self._rider = draft_model
-        self.reach = draft_model.config.block_size - 1
+class _Branch(NamedTuple):
+    """A child that DDTree may add. In a heap, the likeliest path comes first."""
 
-    def grow(self, roots: Trees) -> Iterator[list[DraftNode]]:
-        jobs, size, tips = list(roots), MAX_DRAFTS // (self.reach + 1), []
-        for group in (jobs[start : start + size] for start in range(0, len(jobs), size)):
-            rows: list[Row] = []
-            for index, job in enumerate(group):
-                block = [roots[job].token, *[self._rider.config.mask_token_id] * self.reach]
-                _chain(rows, block, job.computed, index, len(block))
-            rows = [row._replace(output=row.parent != NONE) for row in rows]
-            views = [_view(job, Sampling(logprobs=RANKS)) for job in group]
-            picks = self._step(rows, views, self._rider.number)
-            for index, job in enumerate(group):
-                tips.append(self._plant(roots[job], picks[index * self.reach :][: self.reach]))
+    negated_logprob: float  # of the path to the child
+    tie_breaker: int
+    parent: DraftNode
+    parent_logprob: float  # of the path to the parent
+    rank: int  # of the child's token at its position
+
+
+class DFlashDrafter(Drafter):
+    """Drafts a whole block of positions in one pass, from mask tokens."""
+
+    def __init__(
+        self, program: Program, rates: AcceptanceRates, model: DFlash, budget: int, branches: bool
+    ) -> None:
+        super().__init__(program, rates)
+        self.tokens_per_pass = model.config.block_size - 1
+        self._model = model
+        self._budget = budget
+        self._branches = branches
+
+    def grow(self, roots: DraftTrees) -> Iterator[list[DraftNode]]:
+        requests = list(roots)
+        group_size = MAX_DRAFTS // self._model.config.block_size
+        tips = []
+        for start in range(0, len(requests), group_size):
+            group = requests[start : start + group_size]
+            for request, block in zip(group, self._draft_blocks(group), strict=True):
+                tips.append(self._build_tree(roots[request], block))
         yield tips
 
-    def _plant(self, root: DraftNode, picks: list[SampledToken]) -> DraftNode:
-        """DDTree: the chain of first choices, and then the likeliest paths that leave it."""
-        heap: list[tuple[float, int, float, DraftNode, int]] = []
-        order = count()
+    def _draft_blocks(self, requests: list[Request]) -> list[list[SampledToken]]:
+        size = self.tokens_per_pass
+        masks = [self._model.config.mask_token_id] * size
+        rows: list[Row] = []
+        for index, request in enumerate(requests):
+            block = [request.sequence.tokens[-1], *masks]
+            _append_chain(rows, index, request.computed_len, [], block)
+        rows = [row._replace(output=row.parent != NONE) for row in rows]
+        views = [_view(request, Sampling(logprobs=BRANCH_RANKS)) for request in requests]
+        outputs = self._run(rows, views, self._model.number)
+        return [outputs[start : start + size] for start in range(0, len(outputs), size)]
 
-        def offer(parent: DraftNode, weight: float, rank: int) -> None:
-            if parent.depth < len(picks) and rank < len(top := picks[parent.depth].top):
-                heapq.heappush(heap, (-weight - top[rank][1], next(order), weight, parent, rank))
+    def _build_tree(self, root: DraftNode, block: list[SampledToken]) -> DraftNode:
+        """Adds the chain of top choices, and returns its tip.
 
-        tip, weight = root, 0.0
-        for pick in picks[: self._settings.ddtree_budget]:
-            offer(tip, weight, 1)
-            tip, weight = self._guess(tip, pick.token, pick.logprob), weight + pick.logprob
-        for _ in range((self._settings.ddtree_budget - tip.depth) * self._settings.ddtree):
-            if heap:
-                negated, _, weight, parent, rank = heapq.heappop(heap)
-                child = self._guess(parent, *picks[parent.depth].top[rank], is_first=not rank)
-                offer(parent, weight, rank + 1)
-                offer(child, -negated, 0)
+        With DDTree, the rest of the budget goes to the likeliest paths that leave that chain.
+        """
+        candidates: list[_Branch] = []
+        tie_breaker = count()
+
+        def offer(parent: DraftNode, parent_logprob: float, rank: int) -> None:
+            if parent.depth < len(block) and rank < len(block[parent.depth].top):
+                _, logprob = block[parent.depth].top[rank]
+                negated = -parent_logprob - logprob
+                branch = _Branch(negated, next(tie_breaker), parent, parent_logprob, rank)
+                heapq.heappush(candidates, branch)
+
+        tip = root
+        tip_logprob = 0.0
+        for sampled in block[: self._budget]:
+            offer(tip, tip_logprob, rank=1)
+            tip = self._add_draft(tip, sampled.token, sampled.logprob)
+            tip_logprob += sampled.logprob
+        if not self._branches:
+            return tip
+
+        for _ in range(self._budget - tip.depth):
+            if not candidates:
+                break
+            branch = heapq.heappop(candidates)
+            token, logprob = block[branch.parent.depth].top[branch.rank]
+            child = self._add_draft(branch.parent, token, logprob, is_top=branch.rank == 0)
+            offer(branch.parent, branch.parent_logprob, branch.rank + 1)
+            offer(child, -branch.negated_logprob, rank=0)
         return tip
 
 
 def drafter_for(
-    draft_model: DraftModel | None, program: Program, odds: AcceptanceRates, settings: Settings
+    model: DraftModel | None, program: Program, rates: AcceptanceRates, settings: Settings
 ) -> Drafter | None:
-    match draft_model:
+    match model:
         case SmallModel():
-            return ModelDrafter(program, odds, settings, draft_model)
+            return SmallModelDrafter(program, rates, model, settings.chunk)
         case Mtp():
-            return MtpDrafter(program, odds, settings, draft_model)
+            return MtpDrafter(program, rates, model)
         case DFlash():
-            return BlockDrafter(program, odds, settings, draft_model)
+            return DFlashDrafter(program, rates, model, settings.ddtree_budget, settings.ddtree)
     return None

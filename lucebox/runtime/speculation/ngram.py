@@ -1,64 +1,85 @@
-"""Suffix lookup: guesses that text goes on as it did before, in this sequence or an earlier reply.
+"""N-gram drafting, or prompt lookup: text goes on as it did in this sequence or an earlier reply.
 
 It scans with numpy in place of keeping suffix trees, which Python would take seconds to build.
 """
 
 from array import array
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lucebox.runtime.speculation.draft_tree import AcceptanceRates, DraftNode
 
-LONGEST_MATCH = 24
-MATCHES = 8  # the latest ones vote
+LONGEST_MATCH = 24  # tokens
+VOTING_MATCHES = 8  # the latest occurrences vote on what comes next
 HISTORY_TOKENS = 200_000
-LEAST_CHANCE = 0.1
-END = -1
+END_OF_REPLY = -1
+LEAST_PROBABILITY = 0.1  # for a draft to be continued
+
+# Acceptance is learned apart for each length of match and each share of the votes.
+LENGTH_BUCKET = 4  # shorter matches have a bucket each
+VOTE_BUCKETS = 4
+EVEN_ODDS_LENGTH = 3  # a match of this length is first taken to be right half of the time
 
 Tokens = NDArray[np.int32]
 
 
+class _Match(NamedTuple):
+    """The longest suffix of a sequence that occurs in `text`."""
+
+    text: Tokens
+    length: int
+    ends: NDArray[np.intp]  # the index just after each occurrence
+
+
 class NgramDrafter:
-    def __init__(self, odds: AcceptanceRates) -> None:
-        self._odds = odds
+    def __init__(self, rates: AcceptanceRates) -> None:
+        self._rates = rates
         self._history: Tokens = np.empty(0, np.int32)
 
-    def remember(self, reply: "array[int]") -> None:
-        parts = self._history, np.array(reply, np.int32), np.array([END], np.int32)
+    def add_reply(self, reply: "array[int]") -> None:
+        parts = [self._history, np.array(reply, np.int32), np.array([END_OF_REPLY], np.int32)]
         self._history = np.concatenate(parts)[-HISTORY_TOKENS:]
 
-    def guess(self, root: DraftNode, sequence: "array[int]", depth: int) -> None:
-        tokens, suffix = np.array(sequence, np.int32), sequence[: -LONGEST_MATCH - 1 : -1]
-        found = [(*_matches(text, suffix), text) for text in (tokens, self._history)]
-        length, starts, text = max(found, key=lambda match: match[0])
-        sequels = [text[start : start + depth].tolist() for start in starts[-MATCHES:].tolist()]
-        self._grow(root, sequels, length, text is tokens)
+    def draft(self, root: DraftNode, sequence: "array[int]", depth: int) -> None:
+        reversed_suffix = sequence[: -LONGEST_MATCH - 1 : -1]
+        in_sequence = _longest_match(np.array(sequence, np.int32), reversed_suffix)
+        in_history = _longest_match(self._history, reversed_suffix)
+        is_own = in_sequence.length >= in_history.length
+        match = in_sequence if is_own else in_history
+        ends = match.ends[-VOTING_MATCHES:].tolist()
+        continuations = [match.text[end : end + depth].tolist() for end in ends]
+        self._grow(root, continuations, match.length, is_own)
 
-    def _grow(self, guess: DraftNode, sequels: list[list[int]], length: int, is_own: bool) -> None:
+    def _grow(
+        self, parent: DraftNode, continuations: list[list[int]], length: int, is_own: bool
+    ) -> None:
         branches: dict[int, list[list[int]]] = {}
-        for sequel in sequels:
-            if sequel and sequel[0] != END:
-                branches.setdefault(sequel[0], []).append(sequel[1:])
+        for continuation in continuations:
+            if continuation and continuation[0] != END_OF_REPLY:
+                branches.setdefault(continuation[0], []).append(continuation[1:])
+
+        length_bucket = min(length, LENGTH_BUCKET) + min(length, LONGEST_MATCH) // LENGTH_BUCKET
         for token, rests in branches.items():
-            share = len(rests) / len(sequels)
-            kind = is_own, min(length, 4) + min(length // 4, LONGEST_MATCH // 4), round(4 * share)
-            odds = self._odds.of(kind, share * length / (length + 3))
-            # Even a guess that is too poor to verify shows, for nothing, whether it was right.
-            child = guess.follow(token, odds, kind)
-            if child.chance >= LEAST_CHANCE:
+            votes = len(rests) / len(continuations)
+            kind = (is_own, length_bucket, round(VOTE_BUCKETS * votes))
+            prior = votes * length / (length + EVEN_ODDS_LENGTH)
+            # Even a draft that is too poor to verify shows, for nothing, whether it was right.
+            child = parent.add_child(token, self._rates.of(kind, prior), kind)
+            if child.probability >= LEAST_PROBABILITY:
                 self._grow(child, rests, length + 1, is_own)
 
 
-def _matches(text: Tokens, backwards: "array[int]") -> tuple[int, NDArray[np.intp]]:
-    """The length of the longest suffix that occurs in the text, and the places just after it."""
-    places = np.flatnonzero(text[:-1] == backwards[0])
-    length = min(1, len(places))
-    while 0 < length < len(backwards):
-        longer = places[
-            (places >= length) & (text.take(places - length, mode="clip") == backwards[length])
-        ]
+def _longest_match(text: Tokens, reversed_suffix: "array[int]") -> _Match:
+    # These are the indices of the suffix's last token. Each round keeps those that match one more.
+    lasts = np.flatnonzero(text[:-1] == reversed_suffix[0])
+    length = min(1, len(lasts))
+    while 0 < length < len(reversed_suffix):
+        earlier = text.take(lasts - length, mode="clip")
+        longer = lasts[(lasts >= length) & (earlier == reversed_suffix[length])]
         if not len(longer):
             break
-        places, length = longer, length + 1
-    return length, places + 1
+        lasts = longer
+        length += 1
+    return _Match(text, length, lasts + 1)

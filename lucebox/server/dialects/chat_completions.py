@@ -15,7 +15,7 @@ from lucebox.errors import RequestError
 from lucebox.server.dialects.fields import Body, Dialogue, OutputFormat, Part, ToolName, text_of
 from lucebox.server.dialects.openai import ChoiceFields, ChoicesWriter, extend_logprobs, token_text
 from lucebox.server.dialects.writer import Json, finish_details, new_id
-from lucebox.server.http.streaming import GenerationResponse, choices_of
+from lucebox.server.http.streaming import GenerationResponse
 
 
 class CalledFunction(Body):
@@ -109,9 +109,11 @@ class ChatRequest(Dialogue, ChoiceFields):
 
 
 def respond(chat_engine: ChatEngine, body: ChatRequest) -> Response:
-    order = chat_engine.chat_order(body.conversation())
-    writer = ChatWriter(chat_engine.name, len(order.prompt), body.n, body.stream_options, body.n)
-    return GenerationResponse(chat_engine, choices_of(order, body.n), writer, body.stream)
+    generation = chat_engine.prepare(body.conversation(), body.n)
+    writer = ChatWriter(
+        chat_engine.name, generation.prompt_tokens, body.n, body.stream_options, body.n
+    )
+    return GenerationResponse(generation, writer, body.stream)
 
 
 class ChatWriter(ChoicesWriter):

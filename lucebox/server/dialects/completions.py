@@ -20,7 +20,7 @@ from lucebox.server.dialects.openai import (
     token_text,
 )
 from lucebox.server.dialects.writer import Json
-from lucebox.server.http.streaming import GenerationResponse, choices_of
+from lucebox.server.http.streaming import GenerationResponse
 
 
 class CompletionRequest(Generation, ChoiceFields):
@@ -46,13 +46,15 @@ def respond(chat_engine: ChatEngine, body: CompletionRequest) -> Response:
         raise RequestError(f"a request can have at most {MAX_CHOICES} completions", "prompt")
     check_length(sum(map(len, prompts)))
     decoding = body.decoding(logprobs=body.logprobs)
-    firsts = [chat_engine.completion_order(prompt, decoding, body.echo) for prompt in prompts]
-    orders = [order for first in firsts for order in choices_of(first, body.n)]
-    prompt_tokens = sum(len(order.prompt) for order in firsts)
+    generation = chat_engine.prepare_completions(prompts, decoding, body.echo, body.n)
     writer = CompletionWriter(
-        chat_engine.name, prompt_tokens, len(orders), body.stream_options, body.n
+        chat_engine.name,
+        generation.prompt_tokens,
+        generation.choice_count,
+        body.stream_options,
+        body.n,
     )
-    return GenerationResponse(chat_engine, orders, writer, body.stream)
+    return GenerationResponse(generation, writer, body.stream)
 
 
 class CompletionWriter(ChoicesWriter):

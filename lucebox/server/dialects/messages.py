@@ -159,9 +159,9 @@ class MessagesRequest(Dialogue):
 
 
 def respond(chat_engine: ChatEngine, body: MessagesRequest) -> Response:
-    order = chat_engine.chat_order(body.conversation())
-    writer = MessagesWriter(chat_engine.name, len(order.prompt))
-    return GenerationResponse(chat_engine, [order], writer, body.stream)
+    generation = chat_engine.prepare(body.conversation())
+    writer = MessagesWriter(chat_engine.name, generation.prompt_tokens)
+    return GenerationResponse(generation, writer, body.stream)
 
 
 def count_tokens(chat_engine: ChatEngine, body: MessagesRequest) -> Response:

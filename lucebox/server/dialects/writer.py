@@ -88,11 +88,15 @@ def timings(finishes: Sequence[Finish]) -> Json:
 
 
 def _compression(finishes: Sequence[Finish]) -> Json:
-    if not finishes or not finishes[0].stats.compression:
+    if not finishes or not finishes[0].compression:
         return {}
-    kept, of, seconds = finishes[0].stats.compression
+    stats = finishes[0].compression
     return {
-        "compression": {"kept_tokens": kept, "prompt_tokens": of, "ms": round(1e3 * seconds, 1)}
+        "compression": {
+            "kept_tokens": stats.kept_tokens,
+            "prompt_tokens": stats.prompt_tokens,
+            "ms": round(1e3 * stats.seconds, 1),
+        }
     }
 
 

@@ -1,21 +1,18 @@
-"""One request from its orders to its last byte: generate, stream or fold, and cancel."""
+"""Sends a generation to its client, as server-sent events or as one JSON document."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lucebox.chat.engine import ChatEngine
-from lucebox.chat.events import Event, Finish
-from lucebox.chat.output import GenerationRequest
+from lucebox.chat.events import Delivery, Finish
+from lucebox.chat.generation import Generation
 from lucebox.errors import LuceboxError
 from lucebox.server.dialects.writer import Json, Writer
 from lucebox.server.http.access_log import LogEntry, entry_of
@@ -34,28 +31,20 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(orjson.dumps(content), status, media_type="application/json")
 
 
-def choices_of(order: GenerationRequest, count: int) -> list[GenerationRequest]:
-    """Choice i is what a lone request with seed + i would get."""
-    seed = order.sampling.seed
-    return [replace(order, sampling=replace(order.sampling, seed=seed + i)) for i in range(count)]
-
-
 class GenerationResponse(Response):
-    """A response that runs its orders while it is sent, and cancels them if the client goes."""
+    """A response that generates while it is sent, and cancels that if the client goes."""
 
-    def __init__(
-        self, chat_engine: ChatEngine, orders: list[GenerationRequest], writer: Writer, stream: bool
-    ) -> None:
+    def __init__(self, generation: Generation, writer: Writer, stream: bool) -> None:
         super().__init__()
-        self._chat_engine = chat_engine
-        self._orders = orders
+        self._generation = generation
         self._writer = writer
         self._stream = stream
-        self._unfinished = len(orders)
-        self._inbox: asyncio.Queue[tuple[int, list[Event] | Exception]] = asyncio.Queue()
+        self._unfinished = generation.choice_count
+        self._inbox: asyncio.Queue[tuple[int, Delivery]] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._running(entry := entry_of(scope)):
+        entry = entry_of(scope)
+        with self._running(entry):
             if self._stream:
                 sending = self._send_stream(entry, send)
             else:
@@ -73,25 +62,24 @@ class GenerationResponse(Response):
     def _running(self, entry: LogEntry) -> Iterator[None]:
         loop = asyncio.get_running_loop()
 
-        def post(choice: int, delivery: list[Event] | Exception) -> None:
+        def post(choice: int, delivery: Delivery) -> None:
             entry.first_output = entry.first_output or time.monotonic()
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._inbox.put_nowait, (choice, delivery))
 
-        entry.jobs = self._chat_engine.start(
-            self._orders, [partial(post, i) for i in range(self._unfinished)]
-        )
+        self._generation.start(post)
+        entry.generation = self._generation
         try:
             yield
         finally:
-            for job in entry.jobs:
-                job.cancelled = True
+            self._generation.cancel()
 
-    def _frames(self, choice: int, delivery: list[Event] | Exception) -> Iterable[Json]:
+    def _frames(self, choice: int, delivery: Delivery) -> Iterable[Json]:
         if isinstance(delivery, Exception):
             raise delivery
         for event in delivery:
-            self._unfinished -= isinstance(event, Finish)
+            if isinstance(event, Finish):
+                self._unfinished -= 1
             yield from self._writer.write(choice, event)
         if not self._unfinished:
             yield from self._writer.end()
@@ -105,7 +93,8 @@ class GenerationResponse(Response):
         async def emit(data: bytes) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": True})
 
-        writer, clock = self._writer, asyncio.get_running_loop().time
+        writer = self._writer
+        clock = asyncio.get_running_loop().time
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         await emit(writer.encode(writer.start()) or writer.keep_alive())
         deadline = clock() + KEEP_ALIVE_SECONDS
@@ -120,7 +109,8 @@ class GenerationResponse(Response):
                 if not isinstance(error, LuceboxError):
                     log.exception("a stream failed")
                 entry.error = error
-                data, self._unfinished = writer.encode(writer.fail(error)), 0
+                data = writer.encode(writer.fail(error))
+                self._unfinished = 0
             if data:
                 await emit(data)
                 deadline = clock() + KEEP_ALIVE_SECONDS

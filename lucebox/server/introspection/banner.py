@@ -52,7 +52,7 @@ def banner(chat_engine: ChatEngine, url: str) -> str:
 
 
 def _drafting(chat_engine: ChatEngine) -> str:
-    if not chat_engine.scheduler.speculator:
+    if chat_engine.settings.speculation == "off":
         return "off"
     draft_model = chat_engine.model.draft_model
     return (

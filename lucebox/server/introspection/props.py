@@ -18,7 +18,7 @@ def props(chat_engine: ChatEngine, endpoints: list[str]) -> Json:
     settings, draft_model, speculates = (
         chat_engine.settings,
         model.draft_model,
-        bool(chat_engine.scheduler.speculator),
+        chat_engine.settings.speculation == "auto",
     )
     drafting = draft_model.kind if draft_model else "lookup" if speculates else "off"
     samplers = ("temperature", "top_p", "top_k", "frequency_penalty", "seed")
@@ -63,7 +63,7 @@ def props(chat_engine: ChatEngine, endpoints: list[str]) -> Json:
         },
         "pflash": _compression(chat_engine),
         **_caches(chat_engine),
-        "daemon": {"alive": chat_engine.scheduler.alive},
+        "daemon": {"alive": chat_engine.is_alive},
         "api": {"endpoints": endpoints},
     }
 
@@ -110,23 +110,23 @@ def _compression(chat_engine: ChatEngine) -> Json:
 
 def _caches(chat_engine: ChatEngine) -> Json:
     memory, archive, raw = (
-        chat_engine.scheduler.memory,
-        chat_engine.scheduler.archive,
+        chat_engine.stats.kv_cache,
+        chat_engine.stats.disk_cache,
         chat_engine.prompt_builder.token_history,
     )
     return {
         "prefix_cache": {
-            "capacity": memory.capacity,
-            "in_use": len(memory.tree.nodes),
-            "lifetime_hits": memory.hits,
-            "budget_bytes": memory.budget,
+            "capacity": memory.prefix_capacity,
+            "in_use": memory.prefix_pages,
+            "lifetime_hits": memory.prefix_hits,
+            "budget_bytes": memory.prefix_budget,
         },
         "full_cache": {
             "enabled": bool(archive),
-            "capacity": archive.disk.budget if archive else 0,
-            "in_use": archive.disk.count if archive else 0,
+            "capacity": archive.budget if archive else 0,
+            "in_use": archive.files if archive else 0,
             "lifetime_hits": archive.hits if archive else 0,
-            "disk_bytes": archive.disk.size if archive else 0,
+            "disk_bytes": archive.size if archive else 0,
             "disk_policy": "full" if archive else "off",
         },
         "tool_replay": {
@@ -148,12 +148,13 @@ def _runtime(chat_engine: ChatEngine) -> Json:
         "threads": device.threads,
         "weights": chat_engine.model.weight_types[0],
         "chunk": settings.chunk,
-        "fa_window": settings.fa_window if chat_engine.scheduler.speculator else 0,
+        "fa_window": settings.fa_window if settings.speculation == "auto" else 0,
         "kv_cache_k": str(keys),
         "kv_cache_v": str(values),
         "target_device": device.name,
         "draft_device": draft_device.name if draft_device else None,
-        "lazy_draft": bool(chat_engine.scheduler.lazy_weights),
+        "lazy_draft": bool(chat_engine.model.draft_weights)
+        and settings.draft_residency == "request-scoped",
         "draft_residency": settings.draft_residency,
         "target_sharding": False,
     }

@@ -28,12 +28,12 @@ def respond(store: Store, chat_engine: ChatEngine, body: ResponsesRequest) -> Re
 
     writer = ResponsesWriter(chat_engine, body, keep)
     try:
-        order = chat_engine.chat_order(conversation)
+        generation = chat_engine.prepare(conversation)
     except ContextOverflowError as error:
         if not body.stream:
             raise
         # Codex takes a 400 for a plain bad request; only this makes it compact.
         frames = writer.encode(writer.start()) + writer.encode(writer.fail(error))
         return Response(frames, media_type="text/event-stream")
-    writer.prompt_tokens = len(order.prompt)
-    return GenerationResponse(chat_engine, [order], writer, body.stream)
+    writer.prompt_tokens = generation.prompt_tokens
+    return GenerationResponse(generation, writer, body.stream)

@@ -73,7 +73,7 @@ def _as_one_turn(parts: list[Message]) -> Message:
 
 class InputFormat(Body):
     type: str = "text"
-    call_format: str = ""
+    syntax: str = ""
     definition: str = ""
 
 
@@ -104,7 +104,7 @@ class Offer(NamedTuple):
         description = source.description or ""
         if (form := source.format) and form.definition:
             description += (
-                f"\n\nThe input must match this {form.call_format} grammar:\n{form.definition}"
+                f"\n\nThe input must match this {form.syntax} grammar:\n{form.definition}"
             )
         return Tool(name, description.strip(), CUSTOM_PARAMETERS)
 

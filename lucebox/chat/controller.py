@@ -1,0 +1,137 @@
+"""What must be decided between two tokens: the next one's constraint, and whether to go on.
+
+The device waits for this, so it looks at text only as far as the end of the thinking block. All
+other reading of the text is left to output.py, which runs while the device works.
+"""
+
+import codecs
+from functools import reduce
+
+from lucebox.chat.events import CloseKind, FinishReason
+from lucebox.chat.grammars import both_masks
+from lucebox.chat.loops import ends_in_loop
+from lucebox.chat.parser import OutputForm, reasoning_has_call
+from lucebox.chat.request import GenerationRequest
+from lucebox.chat.thinking import THINK_TAGS, Phase, ReasoningParser
+from lucebox.chat.thinking_closer import ThinkingCloser
+from lucebox.checkpoint import Tokenizer
+from lucebox.engine import SampledToken
+from lucebox.runtime.request import TokenConstraint, TokenController
+
+BLANK_REPLY_GRACE = 16  # tokens after thinking in which the model may not stop with nothing said
+
+
+class _ThinkingWatch:
+    """Follows the text until the thinking block is over and the reply has begun."""
+
+    def __init__(self, form: OutputForm) -> None:
+        self.parser = ReasoningParser(form.markers or THINK_TAGS, form.phase)
+        self._form = form
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._reasoning: list[str] = []
+        self._has_answered = False
+
+    @property
+    def is_replying(self) -> bool:
+        return self.parser.phase is Phase.REPLY
+
+    @property
+    def owes_answer(self) -> bool:
+        """Whether a block has closed, and neither text nor a call has come of it yet."""
+        return self.parser.opened and self.is_replying and not self._has_answered
+
+    def reasoning_has_call(self) -> bool:
+        return reasoning_has_call(self._form, "".join(self._reasoning))
+
+    def feed(self, data: bytes) -> None:
+        was_thinking = self.parser.is_thinking
+        reasoning, reply = self.parser.feed(self._decoder.decode(data))
+        self._reasoning.append(reasoning)
+        if was_thinking and self.is_replying:
+            self._has_answered = self.reasoning_has_call()
+            if self._form.constrained:
+                return  # the rest of the closing token is dropped, since no grammar saw it
+        if reply.strip():
+            self._has_answered = True
+
+
+class ReplyController(TokenController):
+    def __init__(self, request: GenerationRequest, tokenizer: Tokenizer) -> None:
+        super().__init__(request.max_tokens)
+        self.finish_reason: FinishReason | None = None
+        self.is_degenerate = False
+        self._request = request
+        self._tokenizer = tokenizer
+        self._watch = _ThinkingWatch(request.form)
+        self._closer = ThinkingCloser(request.close_plan)
+        self._grammar = request.grammar.copy() if request.grammar else None
+        self._since_close: list[int] = []
+        # The indices of reply tokens that bypassed the grammar, such as the tail of a forced close.
+        self._outside_grammar: set[int] = set()
+
+    @property
+    def close_kind(self) -> CloseKind:
+        return self._closer.kind
+
+    def is_text(self, index: int, token: int) -> bool:
+        """Returns whether a generated token, which it has accepted, is part of the text."""
+        request = self._request
+        is_hidden = token in request.stop_tokens or token in request.hidden_tokens
+        return not is_hidden and index not in self._outside_grammar
+
+    def constraint(self) -> TokenConstraint:
+        forcing = self._closer.constraint(self.generated, self._watch.parser.is_thinking)
+        request = self._request
+        masks = [request.mask] if request.mask else []
+        if self._grammar:
+            # A reply that is owed in a certain form cannot be skipped by stopping mid-thought.
+            masks.append(self._grammar.mask() if self._grammar_applies else request.no_stop_mask)
+        if self._watch.owes_answer and len(self._since_close) < BLANK_REPLY_GRACE:
+            masks.append(request.no_stop_mask)
+        return forcing._replace(mask=reduce(both_masks, masks)) if masks else forcing
+
+    def forced_tokens(self) -> list[int]:
+        if self._grammar and self._grammar_applies:
+            return self._grammar.fixed_tokens()
+        return list(self._closer.queued)
+
+    def overrule(self, sampled: SampledToken) -> TokenConstraint | None:
+        """A stop in mid-thought closes the block instead, unless the thought has made a call."""
+        if sampled.token not in self._request.stop_tokens or not self._watch.parser.is_thinking:
+            return None
+        if self._watch.reasoning_has_call() or not self._closer.close_now():
+            return None
+        return self.constraint()
+
+    def accept(self, sampled: SampledToken) -> bool:
+        if self.max_tokens:  # an echo may ask for no tokens at all
+            self._follow(sampled)
+        if not self.finish_reason and self.generated >= self.max_tokens:
+            self.finish_reason = "context" if self._request.fills_context else "length"
+        return self.finish_reason is None
+
+    @property
+    def _grammar_applies(self) -> bool:
+        return self._watch.is_replying and not self._closer.queued
+
+    def _follow(self, sampled: SampledToken) -> None:
+        token = sampled.token
+        watch = self._watch
+        if self._grammar and self._grammar_applies:
+            self._grammar.take(token)
+        elif self._grammar and watch.is_replying:
+            self._outside_grammar.add(self.generated)
+        self._closer.accept(sampled)
+
+        if watch.parser.opened and watch.is_replying:
+            self._since_close.append(token)
+        if (not watch.is_replying or watch.owes_answer) and self.is_text(self.generated, token):
+            watch.feed(self._tokenizer.token_bytes(token))
+        self.generated += 1
+
+        if token in self._request.stop_tokens:
+            self.finish_reason = "stop"
+        elif self.close_kind != "natural" and ends_in_loop(self._since_close):
+            # A model that was cut off in mid-thought sometimes repeats itself until the limit.
+            self.finish_reason = "length"
+            self.is_degenerate = True

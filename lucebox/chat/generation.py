@@ -1,0 +1,79 @@
+"""The server's handle on what one API request generates: start it, watch it, cancel it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from lucebox.chat.controller import ReplyController
+from lucebox.chat.events import Delivery
+from lucebox.chat.output import OutputProcessor
+from lucebox.chat.request import GenerationRequest
+from lucebox.loader.instance import ModelInstance
+from lucebox.runtime.request import Request, RequestHandle, RequestStats
+
+Send = Callable[[int, Delivery], None]  # takes a choice's index; other threads call it
+
+
+class Generation(Protocol):
+    prompt_tokens: int
+    choice_count: int
+
+    @property
+    def stats(self) -> list[RequestStats]:
+        """The figures of each choice that has been submitted."""
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether every choice has sent its finish."""
+
+    def start(self, send: Send) -> None:
+        """Returns at once, or raises if the queue is full or the server is stopping."""
+
+    def cancel(self) -> None: ...
+
+
+class DirectGeneration:
+    """Submits its choices to the scheduler as they are."""
+
+    def __init__(
+        self, instance: ModelInstance, prompts: list[GenerationRequest], choices_each: int
+    ) -> None:
+        self._instance = instance
+        self._choices = [choice for prompt in prompts for choice in prompt.choices(choices_each)]
+        self._submitted: list[tuple[RequestHandle, OutputProcessor]] = []
+        self.prompt_tokens = sum(len(request.prompt) for request in prompts)
+        self.choice_count = len(self._choices)
+
+    @property
+    def stats(self) -> list[RequestStats]:
+        return [
+            processor.finish.stats if processor.finish else handle.stats
+            for handle, processor in self._submitted
+        ]
+
+    @property
+    def is_finished(self) -> bool:
+        return all(processor.finish for _, processor in self._submitted)
+
+    def start(self, send: Send) -> None:
+        tokenizer = self._instance.model.tokenizer
+        requests = []
+        for index, choice in enumerate(self._choices):
+            controller = ReplyController(choice, tokenizer)
+            processor = OutputProcessor(choice, controller, tokenizer, partial(send, index))
+            request = Request(
+                choice.prompt,
+                choice.sampling,
+                controller,
+                processor,
+                score_prompt=choice.echo and choice.sampling.logprobs is not None,
+                attends_whole_prompt=choice.attends_whole_prompt,
+                turn_tokens=choice.turn_tokens,
+            )
+            requests.append(request)
+            self._submitted.append((request, processor))
+        self._instance.engine.submit(requests)
+
+    def cancel(self) -> None:
+        for handle, _ in self._submitted:
+            handle.cancel()

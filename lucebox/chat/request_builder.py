@@ -1,0 +1,187 @@
+"""Turns a conversation or a bare prompt into a request, with budgets and defaults applied."""
+
+import logging
+import secrets
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from lucebox.chat.conversation import Conversation, Decoding
+from lucebox.chat.envelope import Budget, Envelope
+from lucebox.chat.grammars import (
+    GrammarCompiler,
+    callable_tools,
+    constrains,
+    grammar_for,
+    mask_without,
+)
+from lucebox.chat.parser import OutputForm
+from lucebox.chat.prompt import Prompt, PromptBuilder
+from lucebox.chat.request import GenerationRequest
+from lucebox.chat.thinking import Phase
+from lucebox.chat.thinking_policy import ThinkingPolicy
+from lucebox.engine import Sampling
+from lucebox.errors import ContextOverflowError, RequestError
+from lucebox.loader.model import Model
+from lucebox.models import family_of
+from lucebox.settings import Settings
+
+REPLY_SHARE = 8  # old reasoning may not push a prompt into the last eighth of the context
+SEED_BITS = 63  # so that adding a choice's number cannot overflow
+
+log = logging.getLogger(__name__)
+
+
+class _BudgetedPrompt(NamedTuple):
+    prompt: Prompt
+    budget: Budget
+    is_thinking_on: bool
+
+
+class RequestBuilder:
+    """Several threads may call it at once."""
+
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        prompt_builder: PromptBuilder,
+        envelope: Envelope,
+        default_sampling: Sampling,
+    ) -> None:
+        tokenizer = model.tokenizer
+        markers = prompt_builder.markers
+        call_format = prompt_builder.call_format
+        self._tokenizer = tokenizer
+        self._context = model.context
+        self._vocab_size = model.config.vocab_size
+        self._settings = settings
+        self._prompt_builder = prompt_builder
+        self._envelope = envelope
+        self._default_sampling = default_sampling
+        self._thinking = ThinkingPolicy(
+            markers, tokenizer, envelope, family_of(model.checkpoint).chat, settings
+        )
+
+        self._hidden_tokens = tokenizer.special_tokens | tokenizer.stop_tokens
+        self._thinking_tokens = (
+            self._ids(markers.opener, markers.closer) if markers else self._ids()
+        )
+        self._call_tokens = self._ids(*call_format.markers)
+        self._turn_tokens = tokenizer.special_tokens - self._thinking_tokens
+        self._no_stop_mask = mask_without(tokenizer.stop_tokens, self._vocab_size)
+        self._no_call_mask = mask_without(self._ids(call_format.opener), self._vocab_size)
+        self._grammars = GrammarCompiler(
+            tokenizer, self._vocab_size, self._hidden_tokens - self._call_tokens
+        )
+
+    def prompt_tokens(self, conversation: Conversation) -> "array[int]":
+        has_grammar = constrains(conversation, callable_tools(conversation))
+        return self._budgeted_prompt(conversation, has_grammar).prompt.tokens
+
+    def for_chat(self, conversation: Conversation) -> GenerationRequest:
+        call_format = self._prompt_builder.call_format
+        tools = callable_tools(conversation)
+        has_grammar = constrains(conversation, tools)
+        grammar = grammar_for(conversation, tools, call_format) if has_grammar else None
+        prompt, budget, is_thinking_on = self._budgeted_prompt(conversation, has_grammar)
+
+        # A grammar applies from the first token unless a thinking block is known to be open.
+        phase = Phase.REPLY if grammar and prompt.phase is Phase.UNDECIDED else prompt.phase
+        form = OutputForm(
+            stop=conversation.decoding.stop,
+            markers=self._prompt_builder.markers,
+            phase=phase,
+            follows_thinking=prompt.follows_thinking,
+            call_format=call_format if tools else None,
+            tools={tool.name: tool for tool in tools},
+            constrained=has_grammar,
+        )
+        parsed_tokens = self._thinking_tokens
+        if tools or grammar:
+            parsed_tokens |= self._call_tokens
+        forbids_calls = bool(conversation.tools) and not tools and not grammar
+        may_think = is_thinking_on or conversation.thinking.enabled is None
+        return replace(
+            self._request(prompt.tokens, conversation.decoding, budget.total),
+            form=form,
+            hidden_tokens=self._hidden_tokens - parsed_tokens,
+            mask=self._no_call_mask if forbids_calls else None,
+            grammar=self._grammars.compile(grammar) if grammar else None,
+            thinking=is_thinking_on,
+            close_plan=self._thinking.close_plan(budget, may_think),
+            single_call=not conversation.tool_choice.parallel,
+            collapse_bursts=self._settings.collapse_tool_bursts,
+            remember=partial(self._prompt_builder.remember, prompt),
+        )
+
+    def for_completion(
+        self, prompt: str | list[int], decoding: Decoding, echo: bool
+    ) -> GenerationRequest:
+        tokens = self._tokenizer.encode(prompt, add_bos=True) if isinstance(prompt, str) else prompt
+        max_tokens = self._envelope.total(decoding.max_tokens, self._context - len(tokens))
+        return replace(self._request(tokens, decoding, max_tokens), echo=echo)
+
+    def _budgeted_prompt(self, conversation: Conversation, has_grammar: bool) -> _BudgetedPrompt:
+        """Renders the prompt with thinking on if that is wanted and leaves room to think."""
+        if not conversation.messages:
+            raise RequestError("the conversation has no messages", "messages")
+        if conversation.reply_schema is not None or conversation.tool_choice.mode == "required":
+            conversation = replace(conversation, continues=False)  # its grammar starts afresh
+        requested = self._thinking.resolve(conversation)
+        longest = self._context - self._context // REPLY_SHARE
+        build = partial(self._prompt_builder.build, conversation, room=longest)
+
+        def budget_after(prompt: Prompt) -> Budget:
+            room = max(0, self._context - len(prompt.tokens))
+            total = self._envelope.total(conversation.decoding.max_tokens, room)
+            return self._envelope.budget(requested, total)
+
+        if requested.enabled:
+            prompt = build(thinking=True)
+            budget = budget_after(prompt)
+            preamble = self._thinking.preamble(budget)
+            if preamble or has_grammar:  # a grammar must know where the reply starts
+                prompt = self._prompt_builder.inside_block(prompt, preamble)
+                budget = budget_after(prompt)
+            if budget.allows_thinking:
+                if requested.budget is not None and requested.budget > budget.thinking:
+                    log.info(
+                        "a thinking budget of %d is cut to %d", requested.budget, budget.thinking
+                    )
+                return _BudgetedPrompt(prompt, budget, is_thinking_on=True)
+        prompt = build(thinking=False)
+        return _BudgetedPrompt(prompt, budget_after(prompt), is_thinking_on=False)
+
+    def _request(
+        self, prompt: Sequence[int], decoding: Decoding, max_tokens: int
+    ) -> GenerationRequest:
+        if not prompt:
+            raise RequestError("the prompt is empty", "prompt")
+        if len(prompt) >= self._context:
+            raise ContextOverflowError(len(prompt), self._context)
+        overrides = {"seed": secrets.randbits(SEED_BITS), **decoding.sampling}
+        sampling = replace(self._default_sampling, **overrides)
+        for name, tokens in (("prompt", prompt), ("logit_bias", sampling.logit_bias)):
+            if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
+                raise RequestError(f"{name}: token ids must be 0 to {self._vocab_size - 1}", name)
+
+        reaches_context = len(prompt) + max_tokens >= self._context
+        return GenerationRequest(
+            prompt=prompt,
+            sampling=sampling,
+            max_tokens=max_tokens,
+            fills_context=reaches_context and max_tokens != decoding.max_tokens,
+            form=OutputForm(stop=decoding.stop),
+            stop_tokens=frozenset() if decoding.ignore_eos else self._tokenizer.stop_tokens,
+            hidden_tokens=self._hidden_tokens,
+            turn_tokens=self._turn_tokens,
+            no_stop_mask=self._no_stop_mask,
+        )
+
+    def _ids(self, *markers: str) -> frozenset[int]:
+        """Returns the ids of those markers that are tokens of their own."""
+        added = self._tokenizer.added_tokens
+        return frozenset(added[marker] for marker in markers if marker in added)

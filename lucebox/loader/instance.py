@@ -1,0 +1,77 @@
+"""A model that is being served: its weights and program, its scheduler, and their threads."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Self
+
+from lucebox.errors import LuceboxError
+from lucebox.loader.identity import identity_of
+from lucebox.loader.model import Model, load_model
+from lucebox.runtime.cache.disk_cache import DiskCache
+from lucebox.runtime.cache.disk_store import DiskStore
+from lucebox.runtime.cache.manager import KVCacheManager
+from lucebox.runtime.engine_thread import EngineThread
+from lucebox.runtime.scheduler import Scheduler
+from lucebox.runtime.speculation.speculator import Speculator
+from lucebox.settings import Settings
+
+COMPRESSION_THREADS = 8  # they mostly wait for the engine's thread
+
+
+class ModelInstance:
+    """Owns the model that it is given. `close` ends its threads and gives all its memory back."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.model = model
+        self.settings = settings
+        # These are closed last to first, so each part outlives those that use it.
+        with ExitStack() as parts:
+            parts.callback(model.close)
+            # What the disk cache's files depend on, besides their tokens.
+            self.identity = identity_of(model) if settings.kv_cache_dir else ""
+            self.disk_io = parts.enter_context(ThreadPoolExecutor(1, "disk"))
+            # The server's own threads are not used for this, because every request needs them.
+            self.compression_threads = parts.enter_context(
+                ThreadPoolExecutor(COMPRESSION_THREADS, "compression")
+            )
+            wakeup = threading.Event()
+            self.scheduler = self._make_scheduler(wakeup)
+            self.engine = EngineThread(self.scheduler, wakeup, model.require_healthy)
+            parts.callback(self.engine.close)
+            self._parts = parts.pop_all()
+        self._closing = threading.Lock()
+
+    @classmethod
+    def load(cls, settings: Settings) -> Self:
+        return cls(load_model(settings), settings)
+
+    def close(self) -> None:
+        """Fails the requests in flight with a 503. Any thread may call it, and more than once."""
+        with self._closing:
+            self._parts.close()
+
+    def _make_scheduler(self, wakeup: threading.Event) -> Scheduler:
+        model = self.model
+        settings = self.settings
+        kv_cache = KVCacheManager(model.program, model.plan.prefix_budget)
+
+        disk_cache = None
+        if settings.kv_cache_dir:
+            if not kv_cache.is_enabled:
+                raise LuceboxError("--kv-cache-dir needs a --prefix-cache-budget above 0")
+            store = DiskStore(settings.kv_cache_dir, settings.kv_cache_budget, self.identity)
+            disk_cache = DiskCache(kv_cache, store, self.disk_io, wakeup)
+
+        speculator = None
+        if settings.speculation == "auto":
+            is_lazy = settings.draft_residency == "request-scoped"
+            speculator = Speculator(
+                model.program,
+                kv_cache,
+                settings,
+                model.config.vocab_size,
+                model.draft_model,
+                model.draft_weights if is_lazy else None,
+            )
+        return Scheduler(model.program, kv_cache, disk_cache, speculator, settings.chunk)

@@ -1,0 +1,146 @@
+"""The thread that owns a model's scheduler and device, and all that other threads may ask of it."""
+
+import threading
+import time
+from array import array
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from lucebox.errors import EngineError, RequestError
+from lucebox.runtime.request import Request
+from lucebox.runtime.scheduler import Scheduler
+from lucebox.runtime.stats import SchedulerStats
+from lucebox.runtime.tasks import EngineTasks, stopping_error
+
+MAX_REQUESTS = 512  # running, waiting or reserved
+LAST_SAVES_SECONDS = 10  # that the disk cache may take to catch up, when closing
+
+
+class EngineThread:
+    """Steps the scheduler, runs engine tasks between steps, and sleeps when there is no work."""
+
+    def __init__(
+        self, scheduler: Scheduler, wakeup: threading.Event, require_healthy: Callable[[], None]
+    ) -> None:
+        """`wakeup` is shared with the disk cache. `require_healthy` raises if a device failed."""
+        self.tasks = EngineTasks(wakeup)
+        self.stopped: Future[None] = Future()  # holds the error, if one ended the thread
+        self._scheduler = scheduler
+        self._wakeup = wakeup
+        self._require_healthy = require_healthy
+        self._lock = threading.Lock()  # guards the next three
+        self._arrivals: list[Request] = []
+        self._reserved = 0
+        self._is_closing = False
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return not self.stopped.done()
+
+    @property
+    def stats(self) -> SchedulerStats:
+        with self._lock:
+            return self._stats()
+
+    def submit(self, requests: list[Request]) -> None:
+        with self._lock:
+            self._require_room(len(requests))
+            self._arrivals += requests
+        self._wakeup.set()
+
+    def reserve(self, count: int) -> None:
+        """Counts requests that are still being prepared as waiting, until `unreserve`."""
+        with self._lock:
+            self._require_room(count)
+            self._reserved += count
+
+    def unreserve(self, count: int) -> None:
+        with self._lock:
+            self._reserved -= count
+
+    def cached_tokens(self, prompt: "array[int]") -> int:
+        """Returns how much of a prompt the prefix cache holds. It waits for the step in flight."""
+        return self.tasks.call(lambda: self._scheduler.kv_cache.match(prompt.tobytes()).cached_len)
+
+    def close(self) -> None:
+        """Fails the requests in flight, and returns once the disk cache has caught up."""
+        with self._lock:
+            self._is_closing = True
+        self._wakeup.set()
+        self._thread.join()
+
+    def _stats(self) -> SchedulerStats:
+        stats = self._scheduler.stats
+        return stats._replace(waiting=stats.waiting + len(self._arrivals) + self._reserved)
+
+    def _require_room(self, count: int) -> None:
+        if self.stopped.done() and self.stopped.exception():
+            raise EngineError("the engine has stopped")
+        if self._is_closing:
+            raise stopping_error()
+        stats = self._stats()
+        queued = stats.running + stats.waiting
+        if queued + count > MAX_REQUESTS:
+            raise RequestError(f"{queued} generations are queued already", status=503)
+
+    def _run(self) -> None:
+        try:
+            try:
+                while self._take_arrivals():
+                    if not self._work():
+                        self._wakeup.wait()
+            finally:
+                self._abort_all()
+            self._finish_saves()
+        except Exception as error:
+            self.stopped.set_exception(error)
+        else:
+            self.stopped.set_result(None)
+
+    def _take_arrivals(self) -> bool:
+        """Hands the new requests to the scheduler, and returns whether to go on."""
+        self._wakeup.clear()  # first, so that whatever comes from now on is not slept through
+        with self._lock:
+            if self._arrivals:
+                self._scheduler.add(self._arrivals)
+                self._arrivals = []
+            return not self._is_closing
+
+    def _work(self) -> bool:
+        """Runs a step and what goes between steps. Returns False if nothing was ready."""
+        scheduler = self._scheduler
+        began = time.perf_counter()
+        has_stepped = scheduler.step()
+        is_tasks_turn = self.tasks.earn(time.perf_counter() - began) or not has_stepped
+        has_tasks = bool(self.tasks)
+        if has_tasks and is_tasks_turn:
+            scheduler.deliver()  # a slice is long, and no stream should wait it out
+            self.tasks.work()
+
+        has_saved = False
+        is_idle = not has_stepped and not has_tasks
+        # Saving takes time from the steps, so it waits for a pause unless memory is running over.
+        if scheduler.disk_cache and (is_idle or scheduler.kv_cache.is_over_budget):
+            has_saved = scheduler.disk_cache.advance_saves()
+            scheduler.publish_stats()
+        if scheduler.speculator and not scheduler.has_requests:
+            scheduler.speculator.unload_weights()
+        self._require_healthy()
+        return has_stepped or has_tasks or has_saved
+
+    def _abort_all(self) -> None:
+        with self._lock:
+            self._is_closing = True
+        self._take_arrivals()
+        self.tasks.close()
+        self._scheduler.abort_all(stopping_error())
+
+    def _finish_saves(self) -> None:
+        disk_cache = self._scheduler.disk_cache
+        deadline = time.monotonic() + LAST_SAVES_SECONDS
+        while disk_cache and disk_cache.has_saves and time.monotonic() < deadline:
+            self._wakeup.clear()
+            if not disk_cache.advance_saves():
+                self._wakeup.wait(deadline - time.monotonic())

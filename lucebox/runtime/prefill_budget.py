@@ -1,0 +1,41 @@
+"""Chunked prefill: how many rows of a step go to prompts, and to which of them."""
+
+from lucebox.runtime.request import Request
+
+SHARED_STEP_SECONDS = 0.4  # the aim for a step that other requests are streaming from
+FIRST_SHARED_CHUNK = 32  # rows, until the rate of prefill is known
+SMALLEST_CHUNK = 16  # fewer rows would time the reading of the weights, not the arithmetic
+OLDEST_PROMPT_SHARE = 4  # the oldest prompt is sure of one row in this many
+
+
+class PrefillBudget:
+    def __init__(self, chunk: int) -> None:
+        self._chunk = chunk
+        self._shared_chunk = min(chunk, FIRST_SHARED_CHUNK)
+
+    def divide(self, running: list[Request]) -> dict[Request, int]:
+        """Returns the tokens that each request may compute in the next step.
+
+        A decoding request gets its one. Short prompts go first, but the oldest never stands still.
+        """
+        shares = {request: 1 for request in running if request.uncomputed_len == 1}
+        prompts = [request for request in running if request not in shares]
+        if not prompts:
+            return shares
+
+        budget = self._shared_chunk if shares else self._chunk
+        oldest = prompts[0]
+        shares[oldest] = min(oldest.uncomputed_len, budget // OLDEST_PROMPT_SHARE)
+        budget -= shares[oldest]
+        for request in sorted(prompts, key=lambda request: request.uncomputed_len):
+            granted = shares.get(request, 0)
+            extra = min(request.uncomputed_len - granted, budget)
+            shares[request] = granted + extra
+            budget -= extra
+        return {request: count for request, count in shares.items() if count}
+
+    def learn(self, prefilled: int, seconds: float) -> None:
+        """Takes note of how long a step with this many rows of prompts took."""
+        if prefilled >= SMALLEST_CHUNK:
+            affordable = int(prefilled / seconds * SHARED_STEP_SECONDS)
+            self._shared_chunk = min(self._chunk, max(SMALLEST_CHUNK, affordable))
