@@ -117,16 +117,13 @@ def _device_budgets(facts: Facts, requested: Settings) -> Iterator[DeviceBudget]
     if requested.placement == "cpu" or not facts.gpus:
         yield _cpu_budget(facts, "there is no NVIDIA GPU")
         return
-    usable = [i for i in range(len(facts.gpus)) if not _gpu_problem(facts, requested, i)]
-    if usable:
-        usable_gpus = [facts.gpus[index] for index in usable]
-        best = usable[best_gpu(usable_gpus, facts.free_memory)]
-        yield _gpu_budget(facts, best, f"{facts.gpus[best].name} has the most free video memory")
-        yield _cpu_budget(facts, "the model does not fit on the GPU")
-    else:
-        problem = _gpu_problem(facts, requested, 0)
-        warn(f"cannot use cuda:0: {problem}. Then run `lucebox configure --overwrite`")
+    index = best_gpu(facts.gpus, facts.free_memory)
+    if problem := _gpu_problem(facts, requested, index):
+        warn(f"cannot use cuda:{index}: {problem}. Then run `lucebox configure --overwrite`")
         yield _cpu_budget(facts, "the GPU cannot be used: see `lucebox check`")
+    else:
+        yield _gpu_budget(facts, index, f"{facts.gpus[index].name} has the most free video memory")
+        yield _cpu_budget(facts, "the model does not fit on the GPU")
 
 
 def _gpu_problem(facts: Facts, requested: Settings, index: int) -> str | None:

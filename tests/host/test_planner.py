@@ -7,7 +7,7 @@ from lucebox.host.planner import choose
 from lucebox.loader.plan import make_plan
 from lucebox.settings import load_settings
 from support import convert
-from support.machines import MACHINES, NVCC_12, card
+from support.machines import MACHINES, card
 
 QWEN, SMOLLM3, SMOLLM2 = (known.model for known in CATALOGUE)
 QWEN_WITHOUT_MTP, DFLASH = "unsloth/Qwen3.6-27B-GGUF:Q4_K_M", "z-lab/Qwen3.6-27B-DFlash"
@@ -108,12 +108,6 @@ def test_a_gpu_that_cannot_be_used_leaves_the_cpu_and_says_why(capsys, changes, 
     assert advice in capsys.readouterr().err
     with pytest.raises(LuceboxError, match=f"cannot use cuda:0: .*{advice}"):
         chosen("3090", changes, device="cuda:0", **flags)
-
-
-def test_a_gpu_that_the_compiler_cannot_target_is_passed_over():
-    gpus = [*MACHINES["5090"].gpus, *MACHINES["3090"].gpus]
-    assert chosen("3090", {"gpus": gpus})["device"] == "cuda:0"
-    assert chosen("3090", {"gpus": gpus, "compilers": [NVCC_12]})["device"] == "cuda:1"
 
 
 def test_requested_settings_are_kept_and_the_rest_fits_around_them():
