@@ -3,89 +3,118 @@
 
 #include "core/common.h"
 
-/* Bounds on every size in a program, so that no product of them overflows. */
-enum { MAX_WIDTH = 1 << 22, MAX_ROWS = 1 << 16, MAX_CONTEXT = 1 << 24, MAX_HEAD_DIM = 1024 };
-enum { MAX_COLUMNS = 1 << 18, MAX_PASSES = 8, MAX_TAPS = 8, EXPERT_ALIGNMENT = 32 };
+/* These bound every size in a program, so that no product of sizes overflows. */
+enum {
+    MAX_WIDTH = 1 << 22,   /* floats in a buffer's row, and rows of a matrix */
+    MAX_COLUMNS = 1 << 18, /* of a matrix */
+    MAX_ROWS = 1 << 16,    /* in a step */
+    MAX_CONTEXT = 1 << 24,
+    MAX_PAGES = 1 << 24,
+    MAX_SLOTS = 1024,    /* the pages of all their sliding windows are numbered by an int */
+    MAX_ITEMS = 1 << 16, /* tensors, ops, buffers, KV caches or states */
+    MAX_HEAD_DIM = 1024,
+    MAX_ACTIVE_EXPERTS = 1024, /* for one row */
+    MAX_PASSES = 8,
+    MAX_TAPS = 8, /* of a convolution */
+};
 
-/* Where a row's past lies: positions below `paged` in the sequence's pages, and the rest in the
- * draft slots of the row and its ancestors. */
+enum { EXPERT_ALIGNMENT = 32 }; /* an expert's matrices start on a whole panel or tile */
+
+/* A row finds the positions below `paged` in its sequence's pages. The rest of its past is itself
+ * and its ancestors, which are draft rows. */
 typedef struct {
     int paged;
-    int draft_slot; /* LB_NONE for a plain row */
+    int draft_slot; /* the row's index among the step's draft rows, or LB_NONE for a plain row */
 } row_place;
 
-/* A validated batch. */
+/* A step plan is a validated batch. */
 typedef struct {
     const lb_row *rows;
     const lb_sequence *sequences;
     row_place *places; /* [row_count] */
     int *outputs;      /* [output_count] indices of rows */
     int row_count, output_count;
-    lb_sampled_token *picks; /* [output_count] */
+    const float *inputs; /* [input_count][input_width] */
+    int input_count, input_width;
+    lb_sampled_token *sampled; /* [output_count] */
     const lb_op *first_op, *end_op;
 } step_plan;
 
+/* A meta device uses only close, tensor_bytes, prepare and discard. */
 typedef struct backend {
     void (*close)(lb_device *);
 
-    void *(*allocate)(lb_device *, size_t bytes); /* zeroed */
+    void *(*allocate)(lb_device *, size_t bytes); /* returns zeroed memory */
     void (*release)(lb_device *, void *memory, size_t bytes);
-    void (*forget)(lb_device *, void *memory, size_t bytes); /* if NULL, tensors move instead */
+    /* Frees memory but keeps its addresses. If this is NULL, unloaded tensors move instead. */
+    void (*decommit)(lb_device *, void *memory, size_t bytes);
     size_t (*tensor_bytes)(const lb_device *, const lb_shape *);
     bool (*upload)(lb_tensor *, int first_row, int rows, const void *data);
 
-    bool (*prepare)(lb_program *); /* sets program->state, which discard frees even on failure */
+    /* Sets the program's `memory` and `state`. Even after a failure, discard frees the state. */
+    bool (*prepare)(lb_program *);
     void (*discard)(lb_program *);
-    bool (*run)(lb_program *, const step_plan *);
-    bool (*resample)(lb_program *, const step_plan *, int output); /* into picks[0] */
-    /* Runs again the ops that write to pages and slots, on the inputs that some drafts had. */
-    bool (*commit)(lb_program *, const step_plan *as_plain_rows, const int *draft_slots);
-    size_t (*unit_bytes)(const lb_program *, int unit);
+
+    /* A step is submit, then wait. A back end that computes in wait has no submit. */
+    bool (*submit)(lb_program *, const step_plan *);
+    bool (*wait)(lb_program *, const step_plan *);
+    bool (*resample)(lb_program *, const step_plan *, int output); /* writes sampled[0] */
+    /* Runs again the ops that write to pages and state slots, on the inputs of some draft rows. */
+    bool (*commit)(lb_program *, const step_plan *as_plain_rows, const int *draft_indices);
     bool (*copy)(lb_program *, int unit, int to, int from, void *host);
     bool (*download)(const lb_program *, int buffer, int rows, float *out);
-    /* NULL in a back end that launches no kernels. */
+    /* A back end that launches no kernels has no profile. */
     bool (*profile)(lb_program *, const step_plan *, lb_launch *, int32_t *count);
 } backend;
 
-/* A back end's own device starts with this. */
+/* A back end's own device struct starts with this one. */
 struct lb_device {
     const struct backend *backend;
+    bool is_meta;
     int dependants;    /* atomic: weights and programs, each of which closes the device once more */
-    const char *fault; /* set by the back end, for good, when its hardware fails */
+    const char *fault; /* the back end sets this, for good, when its hardware fails */
 };
 
 struct lb_tensor {
     lb_device *device;
     lb_weights *owner;
     lb_shape shape;
-    void *data; /* in the back end's layout; NULL while it is released */
+    void *data; /* in the back end's layout; NULL while it has no memory */
 };
 
 typedef struct {
     const lb_op *first_op, *end_op;
-    int vocabulary; /* tokens that every embedding has a row for */
-    int logits;     /* tokens that the sampler chooses among; 0 if there is none */
+    int embedded_tokens; /* every embedding table of the pass has at least this many rows */
+    int logits;          /* tokens that the sampler chooses among, or 0 if it does not sample */
+    int input_width, output_width;
+    bool needs_inputs; /* every row must name an input vector */
 } pass;
 
 struct lb_program {
     lb_device *device;
     lb_program_spec spec; /* with its own copies of the arrays */
     pass passes[MAX_PASSES];
-    int pass_count;
+    lb_memory memory;
     row_place *places; /* [max_rows] */
     int *outputs;      /* [max_outputs] */
-    void *state;
+    bool is_pending;   /* a step has been submitted and not awaited */
+    step_plan pending_step;
+    float *pending_vectors;
+    void *state; /* the back end's */
 };
 
-/* What the CUDA library exports, under the name lb_cuda_entry. It reports errors through `fail`. */
-typedef lb_device *cuda_entry(int index, lb_gpu_facts *facts, bool (*fail)(const char *, ...));
+/* The CUDA library exports one of these as lb_cuda_entry. It does not link the core, so it is given
+ * the function that records errors. */
+typedef bool error_reporter(lb_status code, const char *format, ...);
+typedef lb_device *cuda_entry(int index, lb_gpu_info *info, error_reporter *report);
 
-static inline void hold(lb_device *device) {
+/* Keeps the device open until one more lb_device_close. */
+static inline void retain_device(lb_device *device) {
     __atomic_fetch_add(&device->dependants, 1, __ATOMIC_SEQ_CST);
 }
 
-INLINE const lb_sequence *sequence_of(const step_plan *s, int row) {
-    return &s->sequences[s->rows[row].sequence];
+INLINE const lb_sequence *sequence_of(const step_plan *step, int row) {
+    return &step->sequences[step->rows[row].sequence];
 }
 
 INLINE bool has_penalties(const lb_sampler *sampler) {
@@ -93,19 +122,76 @@ INLINE bool has_penalties(const lb_sampler *sampler) {
            sampler->frequency_penalty != 0;
 }
 
-/* A route holds its experts as floats. One that is out of range stands for the first. */
+/* A route holds its experts as floats. An index that is out of range stands for the first. */
 INLINE int expert_at(const float *route, int index, int experts) {
-    return route[index] >= 0 && route[index] < (float)experts ? (int)route[index] : 0;
+    const bool is_valid = route[index] >= 0 && route[index] < (float)experts;
+    return is_valid ? (int)route[index] : 0;
 }
 
-static inline bool writes_memory(const lb_op *op) {
+/* Says whether the op writes to pages or state slots, which draft rows must not do. */
+static inline bool writes_cache(const lb_op *op) {
     return op->kind == LB_STORE_KV || op->kind == LB_CONV || op->kind == LB_GATED_DELTA_NET;
 }
 
-/* The pages in a slot for a cache with a window. A step stores all its rows before any attends. */
+/* Returns the floats that a row takes in all of the op's inputs together. */
+static inline size_t total_input_width(const lb_program_spec *spec, const lb_op *op) {
+    size_t width = 0;
+    for (int i = 0; i < LB_OPERANDS && op->in[i] != LB_NONE; i++)
+        width += (size_t)spec->buffers[op->in[i]].width;
+    return width;
+}
+
+/* Says whether the op computes only the output rows. */
+static inline bool is_selected(const lb_program_spec *spec, const lb_op *op) {
+    const int buffer = op->out[0] != LB_NONE ? op->out[0] : op->in[0];
+    return spec->buffers[buffer].selected;
+}
+
+/* Returns the pages that a sliding window takes in a state slot. They also hold a whole step, which
+ * stores all its rows before any of them attends. */
 static inline int ring_pages(const lb_program_spec *spec, int window) {
     return imin(ceil_div(window + spec->max_rows, LB_PAGE_TOKENS) + 1,
                 ceil_div(spec->context, LB_PAGE_TOKENS));
 }
 
+/* A region is one allocation of a program. Most hold only working memory. The others start with
+ * their part of each page or of each state slot. */
+typedef struct {
+    size_t working_bytes;
+    int unit; /* LB_PAGE, LB_SLOT or LB_NONE */
+    size_t unit_bytes;
+} region_size;
+
+static inline region_size working_region(size_t bytes) {
+    const region_size size = {bytes, LB_NONE, 0};
+    return size;
+}
+
+static inline region_size state_region(size_t floats) {
+    const region_size size = {0, LB_SLOT, floats * sizeof(float)};
+    return size;
+}
+
+/* A KV cache has one page more than its sequences use, for the draft rows. */
+static inline region_size cache_region(const lb_program_spec *spec, int window, size_t page_bytes) {
+    region_size size = {page_bytes, LB_PAGE, page_bytes};
+    if (window) {
+        size.unit = LB_SLOT;
+        size.unit_bytes *= (size_t)ring_pages(spec, window);
+    }
+    return size;
+}
+
+/* Adds a region to the program's memory, and returns the bytes to allocate for it. */
+static inline size_t count_region(lb_program *program, region_size size) {
+    const int units = size.unit == LB_PAGE ? program->spec.pages : program->spec.slots;
+    program->memory.working += size.working_bytes;
+    if (size.unit == LB_PAGE) program->memory.page += size.unit_bytes;
+    if (size.unit == LB_SLOT) program->memory.slot += size.unit_bytes;
+    return size.working_bytes + (size_t)units * size.unit_bytes;
+}
+
 bool validate_program(const lb_device *device, const lb_program_spec *spec);
+
+/* Fails unless the program can take a call now. */
+bool check_idle(const lb_program *program);

@@ -3,20 +3,22 @@
 
 #include "core/backend.h"
 
-lb_device *lb_cuda_open(const char *library, int32_t index, lb_gpu_facts *facts) {
+lb_device *lb_cuda_open(const char *library, int32_t index, lb_gpu_info *info) {
     void *handle = dlopen(library, RTLD_NOW | RTLD_LOCAL);
     cuda_entry *entry = handle ? (cuda_entry *)dlsym(handle, "lb_cuda_entry") : NULL;
-    if (entry) return entry(index, facts, fail);
-    fail("cannot load the CUDA back end: %s", dlerror());
+    if (entry) return entry(index, info, fail_with);
+    fail_with(LB_DEVICE_FAILED, "cannot load the CUDA back end: %s", dlerror());
     return NULL;
 }
 
 bool lb_device_is_healthy(const lb_device *device) {
     const char *fault = __atomic_load_n(&device->fault, __ATOMIC_ACQUIRE);
-    return !fault || fail("the GPU has failed: %s", fault);
+    if (fault) return fail_with(LB_DEVICE_FAILED, "the GPU has failed: %s", fault);
+    return true;
 }
 
 void lb_device_close(lb_device *device) {
-    if (device && __atomic_fetch_sub(&device->dependants, 1, __ATOMIC_SEQ_CST) == 0)
-        device->backend->close(device);
+    if (!device) return;
+    const bool is_last = __atomic_fetch_sub(&device->dependants, 1, __ATOMIC_SEQ_CST) == 0;
+    if (is_last) device->backend->close(device);
 }

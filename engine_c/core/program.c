@@ -1,4 +1,4 @@
-/* A program's life: validated, copied, prepared by its back end, destroyed. */
+/* Creates and destroys programs, and copies their pages and state slots. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,44 +6,59 @@
 
 static void *copy_of(const void *array, int count, size_t size) {
     void *copy = new_array((size_t)count, size);
-    return copy && count ? memcpy(copy, array, (size_t)count * size) : copy;
+    if (copy && count) memcpy(copy, array, (size_t)count * size);
+    return copy;
 }
 
-static bool find_passes(lb_program *program) {
-    const lb_program_spec *spec = &program->spec;
-    for (const lb_op *op = spec->ops, *end = op + spec->op_count; op < end;) {
-        REQUIRE(program->pass_count < MAX_PASSES, "a program has at most %d passes", MAX_PASSES);
-        pass found = {.first_op = op, .vocabulary = MAX_WIDTH};
-        for (; op < end && !found.logits; op++) {
-            if (op->kind == LB_EMBED)
-                found.vocabulary = imin(found.vocabulary, op->weights[0]->shape.rows);
-            if (op->kind == LB_SAMPLE) found.logits = spec->buffers[op->in[0]].width;
-        }
-        found.end_op = op;
-        program->passes[program->pass_count++] = found;
+static pass describe_pass(const lb_program_spec *spec, const lb_pass_spec *declared,
+                          const lb_op *first_op) {
+    pass p = {.first_op = first_op,
+              .end_op = first_op + declared->op_count,
+              .embedded_tokens = MAX_WIDTH,
+              .input_width = declared->input_width,
+              .output_width = declared->output_width};
+    for (const lb_op *op = p.first_op; op < p.end_op; op++) {
+        if (op->kind == LB_EMBED)
+            p.embedded_tokens = imin(p.embedded_tokens, op->weights[0]->shape.rows);
+        if (op->kind == LB_INPUT && !(op->flags & LB_OVERLAY)) p.needs_inputs = true;
+        if (op->kind == LB_SAMPLE) p.logits = spec->buffers[op->in[0]].width;
     }
-    return true;
+    return p;
+}
+
+/* Replaces the caller's arrays with copies. One that cannot be copied becomes NULL. */
+static bool copy_arrays(lb_program_spec *spec) {
+    spec->passes = copy_of(spec->passes, spec->pass_count, sizeof *spec->passes);
+    spec->ops = copy_of(spec->ops, spec->op_count, sizeof *spec->ops);
+    spec->buffers = copy_of(spec->buffers, spec->buffer_count, sizeof *spec->buffers);
+    spec->caches = copy_of(spec->caches, spec->cache_count, sizeof *spec->caches);
+    spec->states = copy_of(spec->states, spec->state_count, sizeof *spec->states);
+    return spec->passes && spec->ops && spec->buffers && spec->caches && spec->states;
+}
+
+static bool initialize(lb_program *program) {
+    lb_program_spec *spec = &program->spec;
+    if (!copy_arrays(spec)) return false;
+    program->places = new_array((size_t)spec->max_rows, sizeof *program->places);
+    program->outputs = new_array((size_t)spec->max_outputs, sizeof *program->outputs);
+    if (!program->places || !program->outputs) return false;
+
+    const lb_op *next_op = spec->ops;
+    for (int i = 0; i < spec->pass_count; i++) {
+        program->passes[i] = describe_pass(spec, &spec->passes[i], next_op);
+        next_op = program->passes[i].end_op;
+    }
+    return program->device->backend->prepare(program);
 }
 
 lb_program *lb_program_create(lb_device *device, const lb_program_spec *spec) {
     if (!validate_program(device, spec)) return NULL;
     lb_program *program = new_array(1, sizeof *program);
     if (!program) return NULL;
-    hold(device);
-    *program = (lb_program){
-        .device = device,
-        .spec = *spec,
-        .places = new_array((size_t)spec->max_rows, sizeof(row_place)),
-        .outputs = new_array((size_t)spec->max_outputs, sizeof(int)),
-    };
-    lb_program_spec *own = &program->spec;
-    own->ops = copy_of(spec->ops, spec->op_count, sizeof *spec->ops);
-    own->buffers = copy_of(spec->buffers, spec->buffer_count, sizeof *spec->buffers);
-    own->caches = copy_of(spec->caches, spec->cache_count, sizeof *spec->caches);
-    own->states = copy_of(spec->states, spec->state_count, sizeof *spec->states);
-    if (program->places && program->outputs && own->ops && own->buffers && own->caches &&
-        own->states && find_passes(program) && device->backend->prepare(program))
-        return program;
+    retain_device(device);
+    program->device = device;
+    program->spec = *spec;
+    if (initialize(program)) return program;
     lb_program_destroy(program);
     return NULL;
 }
@@ -51,6 +66,7 @@ lb_program *lb_program_create(lb_device *device, const lb_program_spec *spec) {
 void lb_program_destroy(lb_program *program) {
     if (!program) return;
     if (program->state) program->device->backend->discard(program);
+    free((void *)program->spec.passes);
     free((void *)program->spec.ops);
     free((void *)program->spec.buffers);
     free((void *)program->spec.caches);
@@ -61,16 +77,22 @@ void lb_program_destroy(lb_program *program) {
     free(program);
 }
 
-size_t lb_unit_bytes(const lb_program *program, int32_t unit) {
-    return program->device->backend->unit_bytes(program, unit == LB_PAGE ? LB_PAGE : LB_SLOT);
+lb_memory lb_program_memory(const lb_program *program) { return program->memory; }
+
+bool check_idle(const lb_program *program) {
+    REQUIRE(!program->device->is_meta, "a program on a meta device can only be measured");
+    REQUIRE(!program->is_pending, "a step is pending: wait for it first");
+    return true;
 }
 
 bool lb_copy(lb_program *program, int32_t unit, int32_t to, int32_t from, void *host, size_t size) {
+    if (!check_idle(program)) return false;
+    REQUIRE(unit == LB_PAGE || unit == LB_SLOT, "unknown cache unit %d", unit);
     const int count = unit == LB_PAGE ? program->spec.pages : program->spec.slots;
-    REQUIRE((unit == LB_PAGE || unit == LB_SLOT) && to != from && to >= LB_NONE && to < count &&
-                from >= LB_NONE && from < count,
+    const size_t bytes = unit == LB_PAGE ? program->memory.page : program->memory.slot;
+    REQUIRE(to != from && to >= LB_NONE && to < count && from >= LB_NONE && from < count,
             "cannot copy unit %d to %d of %d", from, to, count);
-    REQUIRE(imin(to, from) != LB_NONE || size == lb_unit_bytes(program, unit),
-            "a unit has %zu bytes, not %zu", lb_unit_bytes(program, unit), size);
+    const bool uses_host = to == LB_NONE || from == LB_NONE;
+    REQUIRE(!uses_host || size == bytes, "a unit has %zu bytes, not %zu", bytes, size);
     return program->device->backend->copy(program, unit, to, from, host);
 }

@@ -3,26 +3,34 @@
 
 #include "core/common.h"
 
-#define LEAST_TEMPERATURE 1e-6f /* below this, picks are greedy */
+#define MIN_TEMPERATURE 1e-6f /* below this, sampling is greedy */
 
-/* SplitMix64's finaliser. */
+/* This is SplitMix64's finaliser. */
 INLINE uint64_t mix(uint64_t x) {
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
     x = (x ^ x >> 27) * 0x94d049bb133111ebu;
     return x ^ x >> 31;
 }
 
+/* Returns a number in [0, 1) from the top 53 bits of SplitMix64's output for this position. */
 INLINE double uniform(uint64_t seed, int position) {
-    return (double)(mix(mix(seed) + 0x9e3779b97f4a7c15u * ((uint64_t)position + 1)) >> 11) *
-           0x1p-53;
+    const uint64_t increment = 0x9e3779b97f4a7c15u;
+    const uint64_t bits = mix(mix(seed) + increment * ((uint64_t)position + 1));
+    return (double)(bits >> 11) * 0x1p-53;
 }
 
-/* The logit of a token that has occurred, `replied` times of them in the reply. */
-INLINE float penalized(const lb_sampler *settings, float x, float replied) {
-    return (x > 0 ? x / settings->repetition_penalty : x * settings->repetition_penalty) -
-           (replied > 0 ? settings->presence_penalty : 0) - replied * settings->frequency_penalty;
+/* Returns the logit of a token that has occurred, `reply_count` times of them in the reply. */
+INLINE float penalized(const lb_sampler *sampler, float logit, float reply_count) {
+    const float repetition = sampler->repetition_penalty;
+    const float scaled = logit > 0 ? logit / repetition : logit * repetition;
+    const float presence = reply_count > 0 ? sampler->presence_penalty : 0;
+    return scaled - presence - reply_count * sampler->frequency_penalty;
 }
 
-INLINE bool is_allowed(const lb_sampler *settings, int token) {
-    return !settings->mask || settings->mask[token / 32] >> token % 32 & 1;
+/* A token's occurrences are tallied in one number: SEEN at most once, and IN_REPLY each time. */
+enum { SEEN = 1, IN_REPLY = 2 };
+
+INLINE bool is_allowed(const lb_sampler *sampler, int token) {
+    if (!sampler->mask) return true;
+    return (sampler->mask[token / MASK_WORD_BITS] >> (token % MASK_WORD_BITS)) & 1;
 }

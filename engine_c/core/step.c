@@ -4,10 +4,15 @@
 
 #include "core/backend.h"
 
+static bool check_token(const char *what, int token, int vocabulary) {
+    REQUIRE(in_range(token, vocabulary), "%s token %d is outside the vocabulary of %d", what, token,
+            vocabulary);
+    return true;
+}
+
 static bool check_tokens(const char *what, const int32_t *tokens, int count, int vocabulary) {
     for (int i = 0; i < count; i++)
-        REQUIRE(in_range(tokens[i], vocabulary), "%s token %d is outside the vocabulary of %d",
-                what, tokens[i], vocabulary);
+        if (!check_token(what, tokens[i], vocabulary)) return false;
     return true;
 }
 
@@ -22,7 +27,8 @@ static bool check_sampler(const lb_sampler *s, int vocabulary) {
             "penalties must be finite");
     REQUIRE(s->logprobs >= LB_NONE && s->logprobs <= LB_MAX_TOP, "logprobs must be at most %d",
             LB_MAX_TOP);
-    REQUIRE(!s->mask || s->mask_words >= ceil_div(vocabulary, 32), "the token mask is too short");
+    REQUIRE(!s->mask || s->mask_words >= ceil_div(vocabulary, MASK_WORD_BITS),
+            "the token mask is too short");
     return check_tokens("biased", s->bias_tokens, s->bias_count, vocabulary);
 }
 
@@ -33,19 +39,21 @@ static bool check_sequence(const lb_program *program, const pass *p, const lb_se
     REQUIRE(in_range(sequence->slot, program->spec.slots), "there is no slot %d", sequence->slot);
     REQUIRE(sequence->window >= 0, "a window cannot be %d", sequence->window);
     if (!p->logits) return true;
-    return check_sampler(&sequence->sampler, p->logits) &&
-           (!has_penalties(&sequence->sampler) ||
-            check_tokens("history", sequence->tokens, sequence->token_count, p->logits));
+    if (!check_sampler(&sequence->sampler, p->logits)) return false;
+    if (!has_penalties(&sequence->sampler)) return true;
+    return check_tokens("history", sequence->tokens, sequence->token_count, p->logits);
 }
 
 /* `first` is the first row of this row's sequence. */
 static bool check_parent(const lb_row *rows, int index, int first) {
     const lb_row *row = &rows[index];
-    bool is_root = row->parent == LB_NONE, is_draft = row->flags & LB_ROW_DRAFT;
+    const bool is_root = row->parent == LB_NONE;
+    const bool is_draft = row->flags & LB_ROW_DRAFT;
     REQUIRE(is_root || (row->parent >= first && row->parent < index),
             "row %d: its parent is not an earlier row of its sequence", index);
-    REQUIRE(row->position == (is_root ? rows[first].position : rows[row->parent].position + 1),
-            "row %d: position %d does not follow its parent's", index, row->position);
+    const int expected = is_root ? rows[first].position : rows[row->parent].position + 1;
+    REQUIRE(row->position == expected, "row %d: position %d does not follow its parent's", index,
+            row->position);
     REQUIRE(is_draft || index == first ||
                 (row->parent == index - 1 && !(rows[index - 1].flags & LB_ROW_DRAFT)),
             "row %d: plain rows must form a chain, ahead of any draft", index);
@@ -64,137 +72,219 @@ static bool check_row(const lb_program *program, const lb_batch *batch, int inde
     REQUIRE(row->position / LB_PAGE_TOKENS < batch->sequences[row->sequence].page_count,
             "row %d: position %d has no page", index, row->position);
     REQUIRE(!(row->flags & ~(LB_ROW_OUTPUT | LB_ROW_DRAFT)), "row %d: unknown flags", index);
-    return check_tokens("input", &row->token, 1, p->vocabulary) &&
-           check_tokens("input", &row->token, p->logits > 0, p->logits) &&
-           check_tokens("forced", &row->forced, row->forced != LB_NONE, p->logits);
+    if (!check_token("input", row->token, p->embedded_tokens)) return false;
+    /* Penalties look up a draft row's token among the logits. */
+    if (p->logits && !check_token("input", row->token, p->logits)) return false;
+    return row->forced == LB_NONE || check_token("forced", row->forced, p->logits);
 }
 
-static bool plan_step(lb_program *program, const lb_batch *batch, step_plan *s) {
-    const lb_program_spec *spec = &program->spec;
-    REQUIRE(batch->row_count >= 1 && batch->row_count <= spec->max_rows,
-            "a step takes 1 to %d rows, not %d", spec->max_rows, batch->row_count);
-    REQUIRE(in_range(batch->pass, program->pass_count), "there is no pass %d", batch->pass);
-    const pass *p = &program->passes[batch->pass];
-    for (int i = 0; i < batch->sequence_count; i++)
-        if (!check_sequence(program, p, &batch->sequences[i])) return false;
-
-    *s = (step_plan){.rows = batch->rows,
-                     .sequences = batch->sequences,
-                     .places = program->places,
-                     .outputs = program->outputs,
-                     .row_count = batch->row_count,
-                     .first_op = p->first_op,
-                     .end_op = p->end_op};
-    for (int i = 0, first = 0, drafts = 0; i < batch->row_count; i++) {
+/* Works out where each row finds its past, and lists the output rows. */
+static bool place_rows(const lb_program *program, const lb_batch *batch, step_plan *step) {
+    const int max_outputs = program->spec.max_outputs;
+    const bool samples = program->passes[batch->pass].logits > 0;
+    int first = 0; /* the first row of the current sequence */
+    int drafts = 0;
+    for (int i = 0; i < batch->row_count; i++) {
         const lb_row *row = &batch->rows[i];
         if (row->sequence != batch->rows[first].sequence) first = i;
         if (!check_row(program, batch, i) || !check_parent(batch->rows, i, first)) return false;
 
         if (row->flags & LB_ROW_DRAFT) {
             REQUIRE(drafts < LB_MAX_DRAFTS, "a step takes at most %d drafts", LB_MAX_DRAFTS);
-            int paged = row->parent == LB_NONE ? row->position : s->places[row->parent].paged;
-            s->places[i] = (row_place){paged, drafts++};
+            const bool is_root = row->parent == LB_NONE;
+            const int paged = is_root ? row->position : step->places[row->parent].paged;
+            step->places[i] = (row_place){paged, drafts++};
         } else {
-            s->places[i] = (row_place){row->position + 1, LB_NONE};
+            step->places[i] = (row_place){row->position + 1, LB_NONE};
         }
 
         if (!(row->flags & LB_ROW_OUTPUT)) continue;
-        const lb_sequence *sequence = sequence_of(s, i);
-        REQUIRE(s->output_count < spec->max_outputs, "a step has at most %d outputs",
-                spec->max_outputs);
-        REQUIRE(!has_penalties(&sequence->sampler) || sequence->token_count >= s->places[i].paged,
-                "row %d: penalties need the tokens before it", i);
-        s->outputs[s->output_count++] = i;
+        REQUIRE(step->output_count < max_outputs, "a step has at most %d outputs", max_outputs);
+        const lb_sequence *sequence = sequence_of(step, i);
+        if (samples && has_penalties(&sequence->sampler))
+            REQUIRE(sequence->token_count >= step->places[i].paged,
+                    "row %d: penalties need the tokens before it", i);
+        step->outputs[step->output_count++] = i;
     }
     return true;
 }
 
-static bool plan_picks(lb_program *program, const lb_batch *batch, lb_sampled_token *picks,
-                       step_plan *s) {
-    if (!plan_step(program, batch, s)) return false;
-    REQUIRE(program->passes[batch->pass].logits && picks,
-            "a step needs a pass that samples, and room for picks");
-    s->picks = picks;
+/* Validates all of a batch but its input vectors. */
+static bool plan_rows(lb_program *program, const lb_batch *batch, step_plan *step) {
+    const lb_program_spec *spec = &program->spec;
+    if (!check_idle(program)) return false;
+    REQUIRE(batch->row_count >= 1 && batch->row_count <= spec->max_rows,
+            "a step takes 1 to %d rows, not %d", spec->max_rows, batch->row_count);
+    REQUIRE(in_range(batch->pass, spec->pass_count), "there is no pass %d", batch->pass);
+    const pass *p = &program->passes[batch->pass];
+    for (int i = 0; i < batch->sequence_count; i++)
+        if (!check_sequence(program, p, &batch->sequences[i])) return false;
+
+    *step = (step_plan){.rows = batch->rows,
+                        .sequences = batch->sequences,
+                        .places = program->places,
+                        .outputs = program->outputs,
+                        .row_count = batch->row_count,
+                        .first_op = p->first_op,
+                        .end_op = p->end_op};
+    return place_rows(program, batch, step);
+}
+
+static bool plan_inputs(const lb_program *program, const lb_batch *batch, step_plan *step) {
+    const pass *p = &program->passes[batch->pass];
+    const int max_inputs = program->spec.max_rows;
+    if (batch->input_count) {
+        REQUIRE(p->input_width, "pass %d takes no input vectors", batch->pass);
+        REQUIRE(batch->inputs && batch->input_count > 0 && batch->input_count <= max_inputs,
+                "a step takes up to %d input vectors, not %d", max_inputs, batch->input_count);
+        REQUIRE(batch->input_width == p->input_width, "an input vector has %d values, not %d",
+                p->input_width, batch->input_width);
+    }
+    for (int i = 0; i < batch->row_count; i++) {
+        const int input = batch->rows[i].input;
+        if (input == LB_NONE) REQUIRE(!p->needs_inputs, "row %d: it needs an input vector", i);
+        else
+            REQUIRE(in_range(input, batch->input_count), "row %d: there is no input vector %d", i,
+                    input);
+    }
+    step->inputs = batch->inputs;
+    step->input_count = batch->input_count;
+    step->input_width = p->input_width;
     return true;
 }
 
-bool lb_step(lb_program *program, const lb_batch *batch, lb_sampled_token *picks) {
-    step_plan s;
-    return plan_picks(program, batch, picks, &s) && program->device->backend->run(program, &s);
+static bool plan_results(const lb_program *program, const lb_batch *batch, lb_results results,
+                         step_plan *step) {
+    const pass *p = &program->passes[batch->pass];
+    REQUIRE(p->logits || !results.tokens, "pass %d does not sample", batch->pass);
+    REQUIRE(p->output_width || !results.vectors, "pass %d returns no vectors", batch->pass);
+    REQUIRE(!p->logits || results.tokens, "pass %d returns sampled tokens", batch->pass);
+    REQUIRE(!p->output_width || results.vectors, "pass %d returns vectors", batch->pass);
+    step->sampled = results.tokens;
+    return true;
 }
 
-static double now(void) {
+static bool plan_step(lb_program *program, const lb_batch *batch, lb_results results,
+                      step_plan *step) {
+    return plan_rows(program, batch, step) && plan_inputs(program, batch, step) &&
+           plan_results(program, batch, results, step);
+}
+
+static bool submit(lb_program *program, const step_plan *step) {
+    const backend *table = program->device->backend;
+    return !table->submit || table->submit(program, step);
+}
+
+static bool run(lb_program *program, const step_plan *step) {
+    return submit(program, step) && program->device->backend->wait(program, step);
+}
+
+/* Copies out the buffer of the LB_OUTPUT that ended the step, if `vectors` is not NULL. */
+static bool download_vectors(const lb_program *program, const step_plan *step, float *vectors) {
+    if (!vectors) return true;
+    const int buffer = step->end_op[-1].in[0];
+    return program->device->backend->download(program, buffer, step->output_count, vectors);
+}
+
+bool lb_submit(lb_program *program, const lb_batch *batch, lb_results results) {
+    step_plan step;
+    if (!plan_step(program, batch, results, &step) || !submit(program, &step)) return false;
+    program->is_pending = true;
+    program->pending_step = step;
+    program->pending_vectors = results.vectors;
+    return true;
+}
+
+bool lb_wait(lb_program *program) {
+    REQUIRE(program->is_pending, "no step is pending");
+    const step_plan *step = &program->pending_step;
+    const bool succeeded = program->device->backend->wait(program, step) &&
+                           download_vectors(program, step, program->pending_vectors);
+    program->is_pending = false;
+    return succeeded;
+}
+
+static double monotonic_seconds(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_sampled_token *picks,
+bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_results results,
                    double *seconds) {
-    step_plan s;
-    if (!plan_picks(program, batch, picks, &s)) return false;
-    for (const lb_op *end = s.end_op; s.first_op < end; s.first_op++) {
-        const double began = now();
-        s.end_op = s.first_op + 1;
-        if (!program->device->backend->run(program, &s)) return false;
-        *seconds++ = now() - began;
+    step_plan step;
+    if (!plan_step(program, batch, results, &step)) return false;
+    for (const lb_op *op = step.first_op; op < step.end_op; op++) {
+        step_plan one_op = step;
+        one_op.first_op = op;
+        one_op.end_op = op + 1;
+        const double began = monotonic_seconds();
+        if (!run(program, &one_op)) return false;
+        seconds[op - step.first_op] = monotonic_seconds() - began;
     }
-    return true;
+    return download_vectors(program, &step, results.vectors);
 }
 
-bool lb_profile_step(lb_program *program, const lb_batch *batch, lb_sampled_token *picks,
+bool lb_profile_step(lb_program *program, const lb_batch *batch, lb_results results,
                      lb_launch *launches, int32_t *count) {
-    const backend *device = program->device->backend;
-    REQUIRE(device->profile, "only a GPU has launches to time");
-    step_plan s;
-    return plan_picks(program, batch, picks, &s) && device->profile(program, &s, launches, count);
+    const backend *table = program->device->backend;
+    REQUIRE(table->profile, "only a GPU has launches to time");
+    step_plan step;
+    return plan_step(program, batch, results, &step) &&
+           table->profile(program, &step, launches, count) &&
+           download_vectors(program, &step, results.vectors);
 }
 
-bool lb_resample(lb_program *program, const lb_batch *batch, int32_t row, lb_sampled_token *pick) {
-    step_plan s;
-    if (!plan_picks(program, batch, pick, &s)) return false;
+bool lb_resample(lb_program *program, const lb_batch *batch, int32_t row, lb_sampled_token *token) {
+    step_plan step;
+    if (!plan_rows(program, batch, &step)) return false;
+    REQUIRE(token, "there is no room for the sampled token");
+    if (!plan_results(program, batch, (lb_results){.tokens = token}, &step)) return false;
     int output = 0;
-    while (output < s.output_count && s.outputs[output] != row) output++;
-    REQUIRE(output < s.output_count, "row %d is no output", row);
-    return program->device->backend->resample(program, &s, output);
+    while (output < step.output_count && step.outputs[output] != row) output++;
+    REQUIRE(output < step.output_count, "row %d is no output", row);
+    return program->device->backend->resample(program, &step, output);
 }
 
 bool lb_commit(lb_program *program, const lb_batch *batch, int32_t row) {
-    step_plan s;
-    if (!plan_step(program, batch, &s)) return false;
-    REQUIRE(in_range(row, s.row_count), "there is no row %d", row);
+    step_plan step;
+    if (!plan_rows(program, batch, &step)) return false;
+    REQUIRE(in_range(row, step.row_count), "there is no row %d", row);
+    const int count = step.rows[row].position + 1 - step.places[row].paged;
+    if (!count) return true;
+
+    /* The path from the sequence's pages to `row` becomes a chain of plain rows. */
     lb_row rows[LB_MAX_DRAFTS];
     row_place places[LB_MAX_DRAFTS];
-    int draft_slots[LB_MAX_DRAFTS];
-    const int count = s.rows[row].position + 1 - s.places[row].paged;
-    for (int i = count - 1; i >= 0; i--, row = s.rows[row].parent) {
-        rows[i] = s.rows[row];
-        rows[i].parent = i - 1;
+    int draft_indices[LB_MAX_DRAFTS];
+    for (int i = count - 1; i >= 0; i--) {
+        rows[i] = step.rows[row];
+        rows[i].parent = i == 0 ? LB_NONE : i - 1;
         rows[i].flags = 0;
         places[i] = (row_place){rows[i].position + 1, LB_NONE};
-        draft_slots[i] = s.places[row].draft_slot;
+        draft_indices[i] = step.places[row].draft_slot;
+        row = step.rows[row].parent;
     }
     const step_plan path = {.rows = rows,
-                            .sequences = s.sequences,
+                            .sequences = step.sequences,
                             .places = places,
                             .row_count = count,
-                            .first_op = s.first_op,
-                            .end_op = s.end_op};
-    return !count || program->device->backend->commit(program, &path, draft_slots);
+                            .first_op = step.first_op,
+                            .end_op = step.end_op};
+    return program->device->backend->commit(program, &path, draft_indices);
 }
 
 bool lb_trace(lb_program *program, const lb_batch *batch, int32_t op, int32_t buffer, float *out,
               size_t count) {
     const lb_program_spec *spec = &program->spec;
-    step_plan s;
-    if (!plan_step(program, batch, &s)) return false;
-    REQUIRE(op >= s.first_op - spec->ops && op < s.end_op - spec->ops &&
-                spec->ops[op].kind != LB_SAMPLE && in_range(buffer, spec->buffer_count),
+    step_plan step;
+    if (!plan_rows(program, batch, &step) || !plan_inputs(program, batch, &step)) return false;
+    const bool is_in_pass = op >= step.first_op - spec->ops && op < step.end_op - spec->ops;
+    REQUIRE(is_in_pass && spec->ops[op].kind != LB_SAMPLE && in_range(buffer, spec->buffer_count),
             "cannot trace buffer %d after op %d", buffer, op);
-    s.end_op = spec->ops + op + 1;
-    int rows = spec->buffers[buffer].selected ? s.output_count : s.row_count;
-    REQUIRE(count == (size_t)rows * (size_t)spec->buffers[buffer].width,
-            "the buffer holds %d rows of %d", rows, spec->buffers[buffer].width);
-    return program->device->backend->run(program, &s) &&
-           program->device->backend->download(program, buffer, rows, out);
+    step.end_op = spec->ops + op + 1;
+    const int rows = spec->buffers[buffer].selected ? step.output_count : step.row_count;
+    const int width = spec->buffers[buffer].width;
+    REQUIRE(count == (size_t)rows * (size_t)width, "the buffer holds %d rows of %d", rows, width);
+    return run(program, &step) && program->device->backend->download(program, buffer, rows, out);
 }

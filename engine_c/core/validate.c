@@ -6,9 +6,11 @@
 
 #include "core/backend.h"
 
+enum { KV_BLOCK_DIM = 32 }; /* values that share a scale in a quantised KV cache */
+
 typedef struct {
     int inputs, outputs, weights;
-    int flags; /* those allowed */
+    int flags; /* those that the op may have */
     bool vector_weights, cache, state, in_place, activates;
 } signature;
 
@@ -51,32 +53,51 @@ static const signature SIGNATURES[LB_OP_COUNT] = {
     [LB_READ_STATE] = {.outputs = 1, .state = true},
     [LB_SELECT] = {.inputs = 1, .outputs = 1},
     [LB_SAMPLE] = {.inputs = 1},
+    [LB_INPUT] = {.outputs = 1, .flags = LB_OVERLAY},
+    [LB_OUTPUT] = {.inputs = 1},
 };
 
 typedef struct {
     const lb_device *device;
     const lb_program_spec *spec;
-    bool *buffer_written, *cache_written;
+    const lb_pass_spec *pass; /* the one that is being checked */
+    bool *buffer_written;     /* in this pass */
+    bool *cache_written;      /* in this pass or an earlier one */
 } checker;
 
-static bool check_operands(checker *c, const lb_op *op) {
+/* Returns the kind's signature, with the optional operands that this op has. */
+static signature signature_of(const lb_op *op) {
+    signature s = SIGNATURES[op->kind];
+    if (op->kind == LB_MATMUL) {
+        while (s.weights < LB_OPERANDS && op->weights[s.weights]) s.weights++;
+        s.outputs = s.weights;
+    }
+    if (op->kind == LB_ATTENTION && op->in[1] != LB_NONE) s.inputs++;
+    if (op->flags & (LB_ACCUMULATE | LB_OVERLAY)) s.in_place = true;
+    return s;
+}
+
+static bool allows_activation(const lb_op *op, signature s) {
+    if (!s.activates) return op->activation == LB_IDENTITY;
+    if (op->activation == LB_SOFTMAX) return op->kind == LB_ROUTE;
+    return in_range(op->activation, LB_SOFTMAX);
+}
+
+static bool check_operands(const checker *c, const lb_op *op) {
     REQUIRE(in_range(op->kind, LB_OP_COUNT), "unknown kind %d", op->kind);
-    signature wanted = SIGNATURES[op->kind];
-    while (op->kind == LB_MATMUL && wanted.weights < LB_OPERANDS && op->weights[wanted.weights])
-        wanted.outputs = ++wanted.weights;
-    if (op->kind == LB_ATTENTION && op->in[1] != LB_NONE) wanted.inputs++;
+    const signature wanted = signature_of(op);
     REQUIRE(!(op->flags & ~wanted.flags), "flags %d do not apply", op->flags);
     REQUIRE(wanted.cache ? in_range(op->cache, c->spec->cache_count) : op->cache == LB_NONE,
             "cannot use cache %d", op->cache);
     REQUIRE(wanted.state ? in_range(op->state, c->spec->state_count) : op->state == LB_NONE,
             "cannot use state %d", op->state);
-    const int activations = wanted.activates ? LB_SOFTMAX + (op->kind == LB_ROUTE) : 1;
-    REQUIRE(in_range(op->activation, activations), "activation %d does not apply", op->activation);
+    REQUIRE(allows_activation(op, wanted), "activation %d does not apply", op->activation);
     REQUIRE(isfinite(op->scalar), "its scalar is not finite");
 
-    bool in_place = wanted.in_place || op->flags & LB_ACCUMULATE;
+    const int buffers = c->spec->buffer_count;
     for (int i = 0; i < LB_OPERANDS; i++) {
-        int in = op->in[i], out = op->out[i], buffers = c->spec->buffer_count;
+        const int in = op->in[i];
+        const int out = op->out[i];
         const lb_tensor *weight = op->weights[i];
         REQUIRE(i < wanted.inputs ? in_range(in, buffers) : in == LB_NONE, "bad input %d", i);
         REQUIRE(i < wanted.outputs ? in_range(out, buffers) : out == LB_NONE, "bad output %d", i);
@@ -86,7 +107,8 @@ static bool check_operands(checker *c, const lb_op *op) {
                 "weight %d must be a %s", i, wanted.vector_weights ? "vector" : "matrix");
         REQUIRE(in == LB_NONE || c->buffer_written[in], "input %d is never written", i);
         if (out == LB_NONE) continue;
-        REQUIRE(!in_place || c->buffer_written[out], "updates output %d before it is written", i);
+        REQUIRE(!wanted.in_place || c->buffer_written[out],
+                "updates output %d before it is written", i);
         for (int j = 0; j < LB_OPERANDS; j++)
             REQUIRE(out != op->in[j] && (j == i || out != op->out[j]), "output %d is aliased", i);
     }
@@ -111,11 +133,15 @@ static bool check_state(const checker *c, const lb_op *op, int64_t rows, int col
 }
 
 static bool check_experts(const checker *c, const lb_op *op, lb_buffer_spec in) {
-    const lb_shape gate = op->weights[0]->shape, up = op->weights[1]->shape,
-                   down = op->weights[2]->shape;
-    const int inner = down.columns, count = gate.rows / inner, route = width_of(c, op->in[1]);
+    const lb_shape gate = op->weights[0]->shape;
+    const lb_shape up = op->weights[1]->shape;
+    const lb_shape down = op->weights[2]->shape;
+    const int inner = down.columns;
+    const int count = gate.rows / inner;
+    const int route = width_of(c, op->in[1]); /* the active experts, then their weights */
     REQUIRE(gate.rows % inner == 0 && up.rows == gate.rows && up.columns == gate.columns &&
-                down.rows % count == 0 && route % 2 == 0 && route / 2 <= imin(count, MAX_HEAD_DIM),
+                down.rows % count == 0 && route % 2 == 0 &&
+                route / 2 <= imin(count, MAX_ACTIVE_EXPERTS),
             "its matrices and route are not of the same experts");
     REQUIRE(inner % EXPERT_ALIGNMENT == 0 && down.rows / count % EXPERT_ALIGNMENT == 0,
             "an expert's sides must be multiples of %d", EXPERT_ALIGNMENT);
@@ -124,8 +150,9 @@ static bool check_experts(const checker *c, const lb_op *op, lb_buffer_spec in) 
            check_buffer(c, op->out[0], down.rows / count, in.selected);
 }
 
-static bool check_delta(const checker *c, const lb_op *op, lb_buffer_spec in) {
-    const int heads = op->weights[0]->shape.columns, values = width_of(c, op->out[0]);
+static bool check_delta_net(const checker *c, const lb_op *op, lb_buffer_spec in) {
+    const int heads = op->weights[0]->shape.columns;
+    const int values = width_of(c, op->out[0]);
     const int keys = (in.width - values) / 2;
     REQUIRE(op->head_dim > 0 && op->head_dim <= MAX_HEAD_DIM && keys > 0 &&
                 keys % op->head_dim == 0 && heads % (keys / op->head_dim) == 0 &&
@@ -137,10 +164,11 @@ static bool check_delta(const checker *c, const lb_op *op, lb_buffer_spec in) {
            check_state(c, op, (int64_t)heads * op->head_dim, values / heads);
 }
 
-/* The ops that match queries with a cache's keys. */
+/* Checks an op that multiplies queries by the keys of a KV cache. */
 static bool check_queries(const checker *c, const lb_op *op, lb_buffer_spec in) {
     const lb_cache_spec cache = c->spec->caches[op->cache];
-    const int kv_width = cache.heads * cache.head_dim, context = c->spec->context;
+    const int kv_width = cache.heads * cache.head_dim;
+    const int context = c->spec->context;
     REQUIRE(c->cache_written[op->cache], "cache %d is never written", op->cache);
     REQUIRE(in.width % kv_width == 0, "%d queries cannot share %d keys", in.width, kv_width);
     REQUIRE(op->kind == LB_ATTENTION ||
@@ -151,19 +179,48 @@ static bool check_queries(const checker *c, const lb_op *op, lb_buffer_spec in) 
                check_buffer(c, op->out[0], context, true);
 
     const int mask = op->kind == LB_ATTENTION ? op->in[1] : op->out[0];
-    const int heads = in.width / cache.head_dim, blocks = ceil_div(context, LB_BLOCK_TOKENS);
+    const int heads = in.width / cache.head_dim;
+    const int blocks = ceil_div(context, LB_BLOCK_TOKENS);
     REQUIRE(mask == LB_NONE || heads <= MAX_WIDTH / blocks, "its mask would be too wide");
     return check_buffer(c, op->in[0], in.width, false) &&
            (mask == LB_NONE || check_buffer(c, mask, heads * blocks, false)) &&
            (op->kind != LB_ATTENTION || check_buffer(c, op->out[0], in.width, false));
 }
 
+static bool check_conv(const checker *c, const lb_op *op, lb_buffer_spec in) {
+    const int columns = op->weights[0]->shape.columns;
+    const int taps = columns / in.width;
+    REQUIRE(columns % in.width == 0 && taps >= 2 && taps <= MAX_TAPS, "it takes 2 to %d taps",
+            MAX_TAPS);
+    return check_buffer(c, op->in[0], in.width, false) &&
+           check_buffer(c, op->out[0], in.width, false) && check_state(c, op, taps - 1, in.width);
+}
+
+static bool check_matmuls(const checker *c, const lb_op *op, lb_buffer_spec in) {
+    for (int i = 0; i < LB_OPERANDS && op->weights[i]; i++) {
+        const lb_shape *shape = &op->weights[i]->shape;
+        const int out = op->kind == LB_GLU ? op->out[0] : op->out[i];
+        if (!check_buffer(c, op->in[0], shape->columns, in.selected) ||
+            !check_buffer(c, out, shape->rows, in.selected))
+            return false;
+    }
+    return true;
+}
+
+static bool check_store_kv(const checker *c, const lb_op *op) {
+    const lb_cache_spec cache = c->spec->caches[op->cache];
+    const int width = cache.heads * cache.head_dim;
+    return check_buffer(c, op->in[0], width, false) && check_buffer(c, op->in[1], width, false);
+}
+
+static lb_buffer_spec buffer_or_empty(const checker *c, int buffer) {
+    return buffer == LB_NONE ? (lb_buffer_spec){0} : c->spec->buffers[buffer];
+}
+
 static bool check_shapes(const checker *c, const lb_op *op) {
-    lb_buffer_spec in = op->in[0] == LB_NONE ? (lb_buffer_spec){0} : c->spec->buffers[op->in[0]];
-    lb_buffer_spec out = op->out[0] == LB_NONE ? (lb_buffer_spec){0} : c->spec->buffers[op->out[0]];
-    lb_cache_spec cache = op->cache == LB_NONE ? (lb_cache_spec){0} : c->spec->caches[op->cache];
-    int columns = op->weights[0] ? op->weights[0]->shape.columns : 0;
-    int kv_width = cache.heads * cache.head_dim;
+    const lb_buffer_spec in = buffer_or_empty(c, op->in[0]);
+    const lb_buffer_spec out = buffer_or_empty(c, op->out[0]);
+    const int columns = op->weights[0] ? op->weights[0]->shape.columns : 0;
 
     switch ((lb_op_kind)op->kind) {
     case LB_EMBED: return check_buffer(c, op->out[0], columns, false);
@@ -179,36 +236,22 @@ static bool check_shapes(const checker *c, const lb_op *op) {
     case LB_EXPERTS: return check_experts(c, op, in);
     case LB_ADD: return check_buffer(c, op->out[0], in.width, in.selected);
     case LB_BIAS: return check_buffer(c, op->out[0], columns, out.selected);
-    case LB_SCALE: return columns == 1 || fail("it takes one value, not %d", columns);
+    case LB_SCALE: REQUIRE(columns == 1, "it takes one value, not %d", columns); return true;
     case LB_MUL_ACT:
         REQUIRE(out.width % in.width == 0, "%d gates do not fit %d values", in.width, out.width);
         return check_buffer(c, op->out[0], out.width, in.selected);
-    case LB_SOFTCAP: return op->scalar > 0 || fail("its cap must be above 0");
-    case LB_CONV:
-        REQUIRE(columns % in.width == 0 && in_range(columns / in.width - 2, MAX_TAPS - 1),
-                "it takes 2 to %d taps", MAX_TAPS);
-        return check_buffer(c, op->in[0], in.width, false) &&
-               check_buffer(c, op->out[0], in.width, false) &&
-               check_state(c, op, columns / in.width - 1, in.width);
-    case LB_GATED_DELTA_NET: return check_delta(c, op, in);
+    case LB_SOFTCAP: REQUIRE(op->scalar > 0, "its cap must be above 0"); return true;
+    case LB_CONV: return check_conv(c, op, in);
+    case LB_GATED_DELTA_NET: return check_delta_net(c, op, in);
     case LB_READ_STATE:
         return check_buffer(c, op->out[0], out.width, false) && check_state(c, op, 1, out.width);
     case LB_MATMUL:
-    case LB_GLU:
-        for (int i = 0; i < LB_OPERANDS && op->weights[i]; i++) {
-            const lb_shape *shape = &op->weights[i]->shape;
-            if (!check_buffer(c, op->in[0], shape->columns, in.selected) ||
-                !check_buffer(c, op->out[op->kind == LB_GLU ? 0 : i], shape->rows, in.selected))
-                return false;
-        }
-        return true;
+    case LB_GLU: return check_matmuls(c, op, in);
     case LB_ROPE:
         REQUIRE(in.width % 2 == 0 && op->head_dim >= in.width && out.width % op->head_dim == 0,
                 "cannot rotate %d values in heads of %d", in.width, op->head_dim);
         return check_buffer(c, op->out[0], out.width, in.selected);
-    case LB_STORE_KV:
-        return check_buffer(c, op->in[0], kv_width, false) &&
-               check_buffer(c, op->in[1], kv_width, false);
+    case LB_STORE_KV: return check_store_kv(c, op);
     case LB_ATTENTION:
     case LB_RANK_BLOCKS:
     case LB_SALIENCE: return check_queries(c, op, in);
@@ -216,24 +259,56 @@ static bool check_shapes(const checker *c, const lb_op *op) {
         return check_buffer(c, op->in[0], in.width, false) &&
                check_buffer(c, op->out[0], in.width, true);
     case LB_SAMPLE: return check_buffer(c, op->in[0], in.width, true);
+    case LB_INPUT: return check_buffer(c, op->out[0], c->pass->input_width, false);
+    case LB_OUTPUT: return check_buffer(c, op->in[0], c->pass->output_width, true);
     case LB_OP_COUNT: break;
     }
     return false;
 }
 
-static bool check_ops(checker *c) {
-    for (int index = 0; index < c->spec->op_count; index++) {
+static bool check_op(const checker *c, const lb_op *op, bool is_last) {
+    if (!check_operands(c, op) || !check_shapes(c, op)) return false;
+    REQUIRE(is_last || (op->kind != LB_SAMPLE && op->kind != LB_OUTPUT), "it must end its pass");
+    return true;
+}
+
+/* Puts the op's index and name before the error that it caused. */
+static bool blame_op(int index, const lb_op *op) {
+    char reason[160];
+    snprintf(reason, sizeof reason, "%s", lb_error());
+    return fail("op %d (%s): %s", index, op->name ? op->name : "unnamed", reason);
+}
+
+static bool check_pass(checker *c, int pass_index, int first_op) {
+    c->pass = &c->spec->passes[pass_index];
+    memset(c->buffer_written, 0, (size_t)c->spec->buffer_count * sizeof(bool));
+    const int last_op = first_op + c->pass->op_count - 1;
+    bool reads_inputs = false;
+    for (int index = first_op; index <= last_op; index++) {
         const lb_op *op = &c->spec->ops[index];
-        if (!check_operands(c, op) || !check_shapes(c, op)) {
-            char reason[160];
-            snprintf(reason, sizeof reason, "%s", lb_error());
-            return fail("op %d (%s): %s", index, op->name ? op->name : "unnamed", reason);
-        }
+        if (!check_op(c, op, index == last_op)) return blame_op(index, op);
         for (int i = 0; i < LB_OPERANDS; i++)
             if (op->out[i] != LB_NONE) c->buffer_written[op->out[i]] = true;
         if (op->kind == LB_STORE_KV) c->cache_written[op->cache] = true;
-        if (op->kind == LB_SAMPLE) memset(c->buffer_written, 0, (size_t)c->spec->buffer_count);
+        if (op->kind == LB_INPUT) reads_inputs = true;
     }
+    REQUIRE(reads_inputs || !c->pass->input_width, "pass %d declares inputs that it never reads",
+            pass_index);
+    REQUIRE(c->spec->ops[last_op].kind == LB_OUTPUT || !c->pass->output_width,
+            "pass %d declares outputs that it never returns", pass_index);
+    return true;
+}
+
+static bool check_passes(checker *c) {
+    int first_op = 0;
+    for (int i = 0; i < c->spec->pass_count; i++) {
+        const int count = c->spec->passes[i].op_count;
+        REQUIRE(count >= 1 && count <= c->spec->op_count - first_op, "pass %d cannot have %d ops",
+                i, count);
+        if (!check_pass(c, i, first_op)) return false;
+        first_op += count;
+    }
+    REQUIRE(first_op == c->spec->op_count, "op %d is in no pass", first_op);
     return true;
 }
 
@@ -247,7 +322,7 @@ static bool check_cache(lb_cache_spec cache) {
                 in_range(cache.value_type, LB_KV_TYPE_COUNT),
             "unknown cache type");
     REQUIRE((cache.key_type == LB_KV_F16 && cache.value_type == LB_KV_F16) ||
-                cache.head_dim % 32 == 0,
+                cache.head_dim % KV_BLOCK_DIM == 0,
             "a quantised cache needs heads that are a multiple of 32 wide, not %d", cache.head_dim);
     REQUIRE(in_range(cache.window, MAX_CONTEXT + 1) && in_range(cache.first, MAX_CONTEXT),
             "a cache cannot have a window of %d from %d", cache.window, cache.first);
@@ -256,15 +331,16 @@ static bool check_cache(lb_cache_spec cache) {
 }
 
 static bool check_sizes(const lb_program_spec *spec) {
-    REQUIRE(in_range(spec->cache_count, MAX_ROWS) && in_range(spec->state_count, MAX_ROWS),
+    REQUIRE(in_range(spec->cache_count, MAX_ITEMS) && in_range(spec->state_count, MAX_ITEMS),
             "cannot hold %d caches and %d states", spec->cache_count, spec->state_count);
-    bool valid = check_size("the number of ops", spec->op_count, MAX_ROWS) &&
-                 check_size("the number of buffers", spec->buffer_count, MAX_ROWS) &&
+    bool valid = check_size("the number of ops", spec->op_count, MAX_ITEMS) &&
+                 check_size("the number of passes", spec->pass_count, MAX_PASSES) &&
+                 check_size("the number of buffers", spec->buffer_count, MAX_ITEMS) &&
                  check_size("rows in a step", spec->max_rows, MAX_ROWS) &&
                  check_size("outputs in a step", spec->max_outputs, spec->max_rows) &&
                  check_size("the context", spec->context, MAX_CONTEXT) &&
-                 check_size("the number of pages", spec->pages, MAX_CONTEXT) &&
-                 check_size("the number of slots", spec->slots, MAX_HEAD_DIM);
+                 check_size("the number of pages", spec->pages, MAX_PAGES) &&
+                 check_size("the number of slots", spec->slots, MAX_SLOTS);
     for (int i = 0; valid && i < spec->buffer_count; i++)
         valid = check_size("a buffer's width", spec->buffers[i].width, MAX_WIDTH);
     for (int i = 0; valid && i < spec->cache_count; i++) valid = check_cache(spec->caches[i]);
@@ -277,8 +353,12 @@ static bool check_sizes(const lb_program_spec *spec) {
 bool validate_program(const lb_device *device, const lb_program_spec *spec) {
     if (!check_sizes(spec)) return false;
     bool *written = new_array((size_t)(spec->buffer_count + spec->cache_count), sizeof(bool));
-    bool valid =
-        written && check_ops(&(checker){device, spec, written, written + spec->buffer_count});
+    if (!written) return false;
+    checker c = {.device = device,
+                 .spec = spec,
+                 .buffer_written = written,
+                 .cache_written = written + spec->buffer_count};
+    const bool valid = check_passes(&c);
     free(written);
     return valid;
 }

@@ -7,7 +7,7 @@
 
 struct lb_weights {
     lb_device *device;
-    pthread_mutex_t placing;
+    pthread_mutex_t allocation_lock; /* threads that write tensors race to allocate */
     void *memory;
     size_t bytes;
     int count;
@@ -15,12 +15,12 @@ struct lb_weights {
 };
 
 static bool validate_shapes(const lb_shape *shapes, int count) {
-    REQUIRE(count > 0 && count <= MAX_ROWS, "cannot hold %d tensors", count);
+    REQUIRE(count > 0 && count <= MAX_ITEMS, "cannot hold %d tensors", count);
     for (int i = 0; i < count; i++) {
         const lb_shape *s = &shapes[i];
         REQUIRE(in_range(s->type, LB_TYPE_COUNT), "tensor %d has an unknown type", i);
-        REQUIRE(s->rows > 0 && s->rows <= MAX_WIDTH && s->columns > 0 &&
-                    s->columns <= (s->is_vector ? MAX_WIDTH : MAX_COLUMNS),
+        const int max_columns = s->is_vector ? MAX_WIDTH : MAX_COLUMNS;
+        REQUIRE(s->rows > 0 && s->rows <= MAX_WIDTH && s->columns > 0 && s->columns <= max_columns,
                 "tensor %d cannot be %d x %d", i, s->rows, s->columns);
         REQUIRE(s->columns % FORMATS[s->type].columns == 0,
                 "tensor %d has rows of %d, which are not whole %s blocks", i, s->columns,
@@ -31,7 +31,7 @@ static bool validate_shapes(const lb_shape *shapes, int count) {
     return true;
 }
 
-static void point_at(lb_weights *weights, char *memory) {
+static void set_memory(lb_weights *weights, char *memory) {
     weights->memory = memory;
     for (lb_tensor *t = weights->tensors; t < weights->tensors + weights->count; t++) {
         t->data = memory;
@@ -39,33 +39,35 @@ static void point_at(lb_weights *weights, char *memory) {
     }
 }
 
-/* Gives the tensors memory, unless they have it. */
-static bool place(lb_weights *weights) {
-    pthread_mutex_lock(&weights->placing);
+/* Allocates the weights' memory, unless they have it. */
+static bool ensure_allocated(lb_weights *weights) {
+    REQUIRE(!weights->device->is_meta, "weights on a meta device can only be measured");
+    pthread_mutex_lock(&weights->allocation_lock);
     if (!weights->memory)
-        point_at(weights, weights->device->backend->allocate(weights->device, weights->bytes));
-    const bool is_placed = weights->memory;
-    pthread_mutex_unlock(&weights->placing);
-    return is_placed;
+        set_memory(weights, weights->device->backend->allocate(weights->device, weights->bytes));
+    const bool is_allocated = weights->memory != NULL;
+    pthread_mutex_unlock(&weights->allocation_lock);
+    return is_allocated;
 }
 
 static void release(lb_weights *weights) {
     if (weights->memory)
         weights->device->backend->release(weights->device, weights->memory, weights->bytes);
-    point_at(weights, NULL);
+    set_memory(weights, NULL);
 }
 
 lb_weights *lb_weights_create(lb_device *device, const lb_shape *shapes, int32_t count) {
     if (!validate_shapes(shapes, count)) return NULL;
     lb_weights *weights = new_array(1, sizeof *weights + (size_t)count * sizeof(lb_tensor));
     if (!weights) return NULL;
-    hold(device);
-    *weights = (lb_weights){.device = device, .placing = PTHREAD_MUTEX_INITIALIZER, .count = count};
+    retain_device(device);
+    *weights = (lb_weights){
+        .device = device, .allocation_lock = PTHREAD_MUTEX_INITIALIZER, .count = count};
     for (int i = 0; i < count; i++) {
         weights->tensors[i] = (lb_tensor){device, weights, shapes[i], NULL};
         weights->bytes += device->backend->tensor_bytes(device, &shapes[i]);
     }
-    if (place(weights)) return weights;
+    if (device->is_meta || ensure_allocated(weights)) return weights;
     lb_weights_destroy(weights);
     return NULL;
 }
@@ -76,9 +78,12 @@ lb_tensor *lb_weights_tensor(lb_weights *weights, int32_t index) {
     return NULL;
 }
 
+size_t lb_weights_bytes(const lb_weights *weights) { return weights->bytes; }
+
 void lb_weights_unload(lb_weights *weights) {
-    const backend *own = weights->device->backend;
-    if (own->forget) own->forget(weights->device, weights->memory, weights->bytes);
+    const backend *table = weights->device->backend;
+    if (!weights->memory) return;
+    if (table->decommit) table->decommit(weights->device, weights->memory, weights->bytes);
     else release(weights);
 }
 
@@ -91,10 +96,11 @@ void lb_weights_destroy(lb_weights *weights) {
 
 bool lb_tensor_write(lb_tensor *tensor, int32_t first_row, const void *data, size_t size) {
     const lb_shape *shape = &tensor->shape;
-    size_t row = row_bytes(shape->type, shape->columns);
-    REQUIRE(size % row == 0, "%zu bytes are not whole rows of %zu", size, row);
-    REQUIRE(in_range(first_row, shape->rows) && size / row <= (size_t)(shape->rows - first_row),
-            "%zu rows from row %d do not fit in %d", size / row, first_row, shape->rows);
-    if (!place(tensor->owner)) return false;
-    return tensor->device->backend->upload(tensor, first_row, (int)(size / row), data);
+    const size_t row_size = row_bytes(shape->type, shape->columns);
+    REQUIRE(size % row_size == 0, "%zu bytes are not whole rows of %zu", size, row_size);
+    const size_t rows = size / row_size;
+    REQUIRE(in_range(first_row, shape->rows) && rows <= (size_t)(shape->rows - first_row),
+            "%zu rows from row %d do not fit in %d", rows, first_row, shape->rows);
+    if (!ensure_allocated(tensor->owner)) return false;
+    return tensor->device->backend->upload(tensor, first_row, (int)rows, data);
 }

@@ -1,4 +1,4 @@
-/* The CPU back end: picks a kernel set, and holds weights. */
+/* The CPU back end: chooses a kernel set, and holds weights. */
 #include <stdlib.h>
 
 #include "cpu/features.h"
@@ -6,7 +6,7 @@
 #include "cpu/panels.h"
 #include "cpu/program.h"
 
-enum { MAX_THREADS = 1024 };
+enum { MAX_THREADS = 1024, MAX_KERNEL_SETS = 6 };
 
 /* Weights -------------------------------------------------------------------------------------- */
 
@@ -20,15 +20,15 @@ static void release(lb_device *device, void *memory, size_t bytes) {
     unmap_memory(memory, bytes);
 }
 
-static void forget(lb_device *device, void *memory, size_t bytes) {
+static void decommit(lb_device *device, void *memory, size_t bytes) {
     (void)device;
-    forget_memory(memory, bytes);
+    decommit_memory(memory, bytes);
 }
 
 static size_t tensor_bytes(const lb_device *device, const lb_shape *shape) {
     const int panel = cpu_of(device)->kernels->panel;
     if (shape->is_vector) return round_up((size_t)shape->columns, MAX_PANEL) * sizeof(float);
-    return round_up((size_t)ceil_div(shape->rows, panel) * panel_bytes(shape, panel), 64);
+    return round_up((size_t)ceil_div(shape->rows, panel) * panel_bytes(shape, panel), CACHE_LINE);
 }
 
 static bool upload(lb_tensor *tensor, int first_row, int rows, const void *data) {
@@ -41,7 +41,7 @@ static bool upload(lb_tensor *tensor, int first_row, int rows, const void *data)
 /* Devices -------------------------------------------------------------------------------------- */
 
 static void close_device(lb_device *device) {
-    pool_destroy(cpu_of(device)->pool);
+    if (!device->is_meta) pool_destroy(cpu_of(device)->pool);
     free(device);
 }
 
@@ -49,22 +49,21 @@ static const backend CPU_BACKEND = {
     .close = close_device,
     .allocate = allocate,
     .release = release,
-    .forget = forget,
+    .decommit = decommit,
     .tensor_bytes = tensor_bytes,
     .upload = upload,
     .prepare = cpu_prepare,
     .discard = cpu_discard,
-    .run = cpu_run,
-    .resample = cpu_repick,
+    .wait = cpu_run,
+    .resample = cpu_resample,
     .commit = cpu_commit,
-    .unit_bytes = cpu_unit_bytes,
     .copy = cpu_copy,
     .download = cpu_download,
 };
 
-/* Fastest first. The build defines WITH_ for each set that it has. */
+/* Returns the kernel sets fastest first, then NULL. The build defines WITH_* for those it has. */
 static const kernel_set *usable_kernels(int index) {
-    const kernel_set *sets[5];
+    const kernel_set *sets[MAX_KERNEL_SETS];
     int count = 0;
 #ifdef WITH_AVX512
     if (has_avx512_vnni()) sets[count++] = &AVX512_KERNELS;
@@ -84,22 +83,34 @@ static const kernel_set *usable_kernels(int index) {
 }
 
 const char *lb_cpu_kernels(int32_t index) {
-    return usable_kernels(index) ? usable_kernels(index)->name : NULL;
+    const kernel_set *kernels = usable_kernels(index);
+    return kernels ? kernels->name : NULL;
 }
 
-static bool open_device(cpu_device *cpu, const char *kernels, int threads) {
+static bool initialize(cpu_device *cpu, const char *kernels, int threads) {
     REQUIRE(threads >= 1 && threads <= MAX_THREADS, "threads must be 1 to %d", MAX_THREADS);
-    *cpu = (cpu_device){.base.backend = &CPU_BACKEND, .threads = threads};
+    cpu->threads = threads;
     for (int i = 0; usable_kernels(i); i++)
         if (!strcmp(usable_kernels(i)->name, kernels)) cpu->kernels = usable_kernels(i);
     REQUIRE(cpu->kernels, "this CPU cannot run the kernel set '%s'", kernels);
+    if (cpu->base.is_meta) return true;
     cpu->pool = pool_create(threads);
-    return cpu->pool;
+    return cpu->pool != NULL;
+}
+
+static lb_device *open_device(const char *kernels, int threads, bool is_meta) {
+    cpu_device *cpu = new_array(1, sizeof *cpu);
+    if (!cpu) return NULL;
+    cpu->base = (lb_device){.backend = &CPU_BACKEND, .is_meta = is_meta};
+    if (initialize(cpu, kernels, threads)) return &cpu->base;
+    free(cpu);
+    return NULL;
 }
 
 lb_device *lb_cpu_open(const char *kernels, int32_t threads) {
-    cpu_device *cpu = new_array(1, sizeof *cpu);
-    if (cpu && open_device(cpu, kernels, threads)) return &cpu->base;
-    free(cpu);
-    return NULL;
+    return open_device(kernels, threads, false);
+}
+
+lb_device *lb_cpu_open_meta(const char *kernels, int32_t threads) {
+    return open_device(kernels, threads, true);
 }

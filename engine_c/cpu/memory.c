@@ -6,7 +6,8 @@
 
 #include "core/common.h"
 
-#ifdef __SANITIZE_ADDRESS__ /* which guards the ends of heap blocks only */
+/* ASan guards the ends of heap blocks, but not those of mappings. */
+#ifdef __SANITIZE_ADDRESS__
 
 void *map_memory(size_t bytes) { return new_array(bytes, 1); }
 
@@ -15,7 +16,7 @@ void unmap_memory(void *memory, size_t bytes) {
     free(memory);
 }
 
-void forget_memory(void *memory, size_t bytes) { memset(memory, 0, bytes); }
+void decommit_memory(void *memory, size_t bytes) { memset(memory, 0, bytes); }
 
 #else
 
@@ -23,7 +24,8 @@ void *map_memory(size_t bytes) {
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED) {
-        fail("out of memory: could not reserve %.1f GB", (double)bytes / 1e9);
+        fail_with(LB_OUT_OF_MEMORY, "out of memory: could not reserve %.1f GB",
+                  (double)bytes / 1e9);
         return NULL;
     }
 #ifdef MADV_HUGEPAGE
@@ -34,6 +36,6 @@ void *map_memory(size_t bytes) {
 
 void unmap_memory(void *memory, size_t bytes) { munmap(memory, bytes); }
 
-void forget_memory(void *memory, size_t bytes) { madvise(memory, bytes, MADV_DONTNEED); }
+void decommit_memory(void *memory, size_t bytes) { madvise(memory, bytes, MADV_DONTNEED); }
 
 #endif

@@ -144,7 +144,7 @@ pool *pool_create(int threads) {
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (p->started == threads) return p;
-    fail("could start only %d of %d threads", p->started, threads);
+    fail_with(LB_DEVICE_FAILED, "could start only %d of %d threads", p->started, threads);
     pool_destroy(p);
     return NULL;
 }

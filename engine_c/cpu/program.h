@@ -3,10 +3,12 @@
 
 #include "cpu/ops.h"
 
+enum { CACHE_LINE = 64 }; /* bytes */
+
 typedef struct {
     lb_device base;
     const kernel_set *kernels;
-    pool *pool;
+    pool *pool; /* NULL on a meta device */
     int threads;
 } cpu_device;
 
@@ -14,7 +16,7 @@ typedef struct region region;
 
 typedef struct {
     cpu_buffer *buffers, *states;
-    cpu_buffer *logs; /* by op: the inputs of draft rows, side by side, for a later commit */
+    cpu_buffer *saved_inputs; /* by op: the inputs of draft rows, side by side, for a commit */
     kv_cache *caches;
     char *shared_scratch, *worker_scratch;
     size_t worker_bytes;
@@ -31,10 +33,9 @@ op_call call_for(const lb_program *program, const lb_op *op, int all_rows, int o
 
 bool cpu_prepare(lb_program *program);
 void cpu_discard(lb_program *program);
-size_t cpu_unit_bytes(const lb_program *program, int unit);
 bool cpu_copy(lb_program *program, int unit, int to, int from, void *host);
 
-bool cpu_run(lb_program *program, const step_plan *s);
-bool cpu_repick(lb_program *program, const step_plan *s, int output);
-bool cpu_commit(lb_program *program, const step_plan *s, const int *draft_slots);
+bool cpu_run(lb_program *program, const step_plan *step);
+bool cpu_resample(lb_program *program, const step_plan *step, int output);
+bool cpu_commit(lb_program *program, const step_plan *step, const int *draft_indices);
 bool cpu_download(const lb_program *program, int index, int rows, float *out);

@@ -150,6 +150,6 @@ static scratch_size all_scores(const op_call *c) {
     return (scratch_size){(size_t)c->spec->context * sizeof(float), 0};
 }
 
-const cpu_op REFERENCE_MATMUL_OP = {matmul, weight_rows}, REFERENCE_GATED_OP = {gated, weight_rows},
+const cpu_op REFERENCE_MATMUL_OP = {matmul, weight_rows}, REFERENCE_GLU_OP = {gated, weight_rows},
              REFERENCE_EXPERTS_OP = {experts, weight_rows},
              REFERENCE_ATTENTION_OP = {attention, all_scores};

@@ -48,7 +48,7 @@ static void scale(const op_call *c, int row) {
 }
 ROW_OP(SCALE_OP, scale);
 
-static void gate(const op_call *c, int row) {
+static void mul_act(const op_call *c, int row) {
     const int part = c->out[0].width / c->in[0].width;
     float gates[256] = {0}, *out = row_of(c->out[0], row);
     for (int start = 0; start < c->in[0].width; start += 256) {
@@ -61,7 +61,7 @@ static void gate(const op_call *c, int row) {
             for (int i = 0; i < count; i++) multiply_by(out + (start + i) * part, gates[i], part);
     }
 }
-ROW_OP(GATE_OP, gate);
+ROW_OP(MUL_ACT_OP, mul_act);
 
 static void softcap(const op_call *c, int row) {
     float *x = row_of(c->out[0], row);
@@ -71,12 +71,12 @@ static void softcap(const op_call *c, int row) {
 }
 ROW_OP(SOFTCAP_OP, softcap);
 
-static void recall(const op_call *c, int row) {
+static void read_state(const op_call *c, int row) {
     memcpy(row_of(c->out[0], row), state_of(c, row), (size_t)c->out[0].width * sizeof(float));
 }
-ROW_OP(RECALL_OP, recall);
+ROW_OP(READ_STATE_OP, read_state);
 
-static void angles(const op_call *c, int row) {
+static void rope_angles(const op_call *c, int row) {
     const float *frequencies = c->op->weights[0]->data;
     const int count = c->out[0].width / 2;
     float *out = row_of(c->out[0], row);
@@ -87,7 +87,7 @@ static void angles(const op_call *c, int row) {
         out[count + i] = c->op->scalar * sinf(angle);
     }
 }
-ROW_OP(ANGLES_OP, angles);
+ROW_OP(ROPE_ANGLES_OP, rope_angles);
 
 INLINE void rotate(float *restrict x, float *restrict y, int step, const float *cosines,
                    int count) {
@@ -115,3 +115,15 @@ static void select_output(const op_call *c, int output) {
            (size_t)c->in[0].width * sizeof(float));
 }
 ROW_OP(SELECT_OP, select_output);
+
+static void read_input(const op_call *c, int row) {
+    const int input = c->step->rows[row].input;
+    if (input == LB_NONE) return;
+    const size_t width = (size_t)c->out[0].width;
+    memcpy(row_of(c->out[0], row), c->step->inputs + (size_t)input * width, width * sizeof(float));
+}
+ROW_OP(INPUT_OP, read_input);
+
+/* LB_OUTPUT computes nothing: the core downloads its buffer after the step. */
+static void leave_in_buffer(op_call *c) { (void)c; }
+const cpu_op OUTPUT_OP = {leave_in_buffer, NULL};

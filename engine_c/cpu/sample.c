@@ -114,7 +114,7 @@ static int choose(const sampling *s, const step_plan *step, int row, const float
     const float *logits = adjust(s, step, row, raw);
     const float peak = s->kernels->max(logits, s->vocabulary);
     if (!isfinite(peak)) return LB_NONE;
-    if (settings->temperature < LEAST_TEMPERATURE) {
+    if (settings->temperature < MIN_TEMPERATURE) {
         int token = 0;
         while (logits[token] != peak) token++;
         return token;
@@ -165,7 +165,7 @@ static void sample_outputs(void *context, int begin, int end, int worker) {
         const int row = c->step->outputs[output];
         const int top = sequence_of(c->step, row)->sampler.logprobs;
         const float *logits = row_of(c->in[0], output);
-        lb_sampled_token *pick = &c->step->picks[output];
+        lb_sampled_token *pick = &c->step->sampled[output];
         *pick = pick_token(&s, c->step, row, logits);
         if (top != LB_NONE && pick->token != LB_NONE) report_logprobs(&s, logits, top, pick);
     }

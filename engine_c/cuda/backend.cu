@@ -8,12 +8,12 @@
 namespace {
 
 Gpu &gpu_of(const lb_device *device) { return *(Gpu *)device; }
-Program &own(const lb_program *program) { return *(Program *)program->state; }
+Program &state_of(const lb_program *program) { return *(Program *)program->state; }
 
 /* Every call comes in through here, and no exception goes out. */
 template <class F> bool guarded(const lb_device *device, F work) {
     Gpu &gpu = gpu_of(device);
-    const std::lock_guard<std::mutex> lock(gpu.busy);
+    const std::lock_guard<std::mutex> lock(gpu.mutex);
     try {
         if (!gpu.fault) {
             must(cudaSetDevice(gpu.index));
@@ -22,10 +22,14 @@ template <class F> bool guarded(const lb_device *device, F work) {
         }
     } catch (const Fault &fault) {
         __atomic_store_n(&gpu.fault, cudaGetErrorString(fault.error), __ATOMIC_RELEASE);
-    } catch (const std::exception &refusal) {
-        return gpu.report("%s", refusal.what());
+    } catch (const Refusal &refusal) {
+        return gpu.report(refusal.code, "%s", refusal.what());
+    } catch (const std::bad_alloc &) {
+        return gpu.report(LB_OUT_OF_MEMORY, "out of memory");
+    } catch (const std::exception &error) {
+        return gpu.report(LB_BAD_ARGUMENT, "%s", error.what());
     }
-    return gpu.report("the GPU has failed: %s", gpu.fault);
+    return gpu.report(LB_DEVICE_FAILED, "the GPU has failed: %s", gpu.fault);
 }
 
 void close_device(lb_device *device) { delete &gpu_of(device); }
@@ -41,13 +45,13 @@ void *allocate(lb_device *device, size_t bytes) {
 
 void release(lb_device *device, void *memory, size_t) {
     guarded(device, [&](Gpu &gpu) {
-        gpu.moves++;
+        gpu.weight_releases++;
         gpu.wait();
         must(cudaFree(memory));
     });
 }
 
-size_t bytes_of(const lb_device *, const lb_shape *shape) { return tensor_bytes(*shape); }
+size_t bytes_of(const lb_device *, const lb_shape *shape) { return cuda_tensor_bytes(shape); }
 
 bool write_rows(lb_tensor *tensor, int first_row, int rows, const void *data) {
     return guarded(tensor->device,
@@ -61,75 +65,98 @@ bool prepare(lb_program *program) {
 void discard(lb_program *program) {
     guarded(program->device, [&](Gpu &gpu) {
         gpu.wait();
-        delete &own(program);
+        delete &state_of(program);
     });
 }
 
-bool run(lb_program *program, const step_plan *s) {
-    return guarded(program->device, [&](Gpu &) { own(program).run(*s); });
+bool submit_step(lb_program *program, const step_plan *plan) {
+    return guarded(program->device, [&](Gpu &) { state_of(program).submit(*plan); });
 }
 
-bool profile(lb_program *program, const step_plan *s, lb_launch *launches, int32_t *count) {
+bool wait_for_step(lb_program *program, const step_plan *plan) {
+    return guarded(program->device, [&](Gpu &) { state_of(program).wait(*plan); });
+}
+
+bool profile(lb_program *program, const step_plan *plan, lb_launch *launches, int32_t *count) {
     return guarded(program->device, [&](Gpu &) {
-        const std::vector<lb_launch> timed = own(program).profile(*s);
+        const std::vector<lb_launch> timed = state_of(program).profile(*plan);
         require_at_most((int)timed.size(), *count, "the launches in a profile");
         std::copy(timed.begin(), timed.end(), launches);
         *count = (int32_t)timed.size();
     });
 }
 
-bool resample(lb_program *program, const step_plan *s, int output) {
-    return guarded(program->device, [&](Gpu &) { own(program).resample(*s, output); });
+bool resample(lb_program *program, const step_plan *plan, int output) {
+    return guarded(program->device, [&](Gpu &) { state_of(program).resample(*plan, output); });
 }
 
-bool commit(lb_program *program, const step_plan *s, const int *draft_slots) {
-    return guarded(program->device, [&](Gpu &) { own(program).commit(*s, draft_slots); });
+bool commit(lb_program *program, const step_plan *plan, const int *draft_indices) {
+    return guarded(program->device, [&](Gpu &) { state_of(program).commit(*plan, draft_indices); });
 }
-
-size_t unit_bytes(const lb_program *program, int unit) { return own(program).unit_bytes(unit); }
 
 bool copy(lb_program *program, int unit, int to, int from, void *host) {
     return guarded(program->device,
-                   [&](Gpu &) { own(program).copy(unit, to, from, (uint8_t *)host); });
+                   [&](Gpu &) { state_of(program).copy(unit, to, from, (uint8_t *)host); });
 }
 
 bool download(const lb_program *program, int buffer, int rows, float *out) {
     return guarded(program->device, [&](Gpu &gpu) {
-        const Rows from = own(program).buffers[buffer];
+        const Rows from = state_of(program).buffers[buffer];
         if (rows)
             gpu.copy(out, from.data, sizeof(float) * rows * from.width, cudaMemcpyDeviceToHost);
         gpu.wait();
     });
 }
 
-const backend CUDA_BACKEND = {close_device, allocate,   release, nullptr,  bytes_of,
-                              write_rows,   prepare,    discard, run,      resample,
-                              commit,       unit_bytes, copy,    download, profile};
+constexpr backend backend_table() {
+    backend table = {};
+    table.close = close_device;
+    table.allocate = allocate;
+    table.release = release;
+    table.tensor_bytes = bytes_of;
+    table.upload = write_rows;
+    table.prepare = prepare;
+    table.discard = discard;
+    table.submit = submit_step;
+    table.wait = wait_for_step;
+    table.resample = resample;
+    table.commit = commit;
+    table.copy = copy;
+    table.download = download;
+    table.profile = profile;
+    return table;
+}
 
-void open_device(Gpu &gpu, lb_gpu_facts &facts) {
+constexpr backend CUDA_BACKEND = backend_table();
+
+void open_device(Gpu &gpu, lb_gpu_info &info) {
     cudaDeviceProp properties;
     must(cudaGetDeviceProperties(&properties, gpu.index));
-    snprintf(facts.name, sizeof facts.name, "%s", properties.name);
-    facts.capability = 10 * properties.major + properties.minor;
+    snprintf(info.name, sizeof info.name, "%s", properties.name);
+    info.capability = 10 * properties.major + properties.minor;
     gpu.multiprocessors = properties.multiProcessorCount;
-    must(cudaDriverGetVersion(&facts.driver));
+    must(cudaDriverGetVersion(&info.driver));
     gpu.open_stream(gpu.index);
     open_ring(gpu.ring);
     size_t total;
-    must(cudaMemGetInfo(&facts.free_bytes, &total));
+    must(cudaMemGetInfo(&info.free_bytes, &total));
 }
 
 } // namespace
 
 extern "C" __attribute__((visibility("default"))) cuda_entry lb_cuda_entry;
 
-lb_device *lb_cuda_entry(int index, lb_gpu_facts *facts, bool (*fail)(const char *, ...)) {
+lb_device *lb_cuda_entry(int index, lb_gpu_info *info, error_reporter *report) {
     std::unique_ptr<Gpu> gpu(new (std::nothrow) Gpu());
-    if (!gpu) return fail("out of memory"), nullptr;
+    if (!gpu) {
+        report(LB_OUT_OF_MEMORY, "out of memory");
+        return nullptr;
+    }
     gpu->backend = &CUDA_BACKEND;
     gpu->index = index;
-    gpu->report = fail;
-    if (guarded(gpu.get(), [&](Gpu &) { open_device(*gpu, *facts); })) return gpu.release();
-    if (gpu->fault) fail("%s", gpu->fault);
+    gpu->report = report;
+    if (guarded(gpu.get(), [&](Gpu &) { open_device(*gpu, *info); })) return gpu.release();
+    /* A GPU that never opened has not "failed", so CUDA's own message stands alone. */
+    if (gpu->fault) report(LB_DEVICE_FAILED, "%s", gpu->fault);
     return nullptr;
 }

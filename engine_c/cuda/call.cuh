@@ -3,7 +3,7 @@
 
 #include "cuda/program.cuh"
 
-/* Events around a step's launches: one before the first, and one after each. */
+/* A timeline has an event before a step's first launch, and one after each launch. */
 struct Timeline {
     std::vector<TimingEvent> events;
     std::vector<lb_launch> launches;
@@ -15,12 +15,14 @@ struct Timeline {
     }
 };
 
-/* What the ops of one step pass on. */
+/* The ops of one step share this state. */
 struct Progress {
-    bool is_rehearsal = false;          /* sizes are being learnt, and nothing is launched */
+    bool is_rehearsal = false;          /* a dry run, which checks limits and launches nothing */
     const lb_op *encoded_for = nullptr; /* the op whose input the program's encodings hold */
     Timeline *timeline = nullptr;       /* if the step is profiled */
 };
+
+constexpr int VALUE_THREADS = 256; /* the most in a block of for_values */
 
 template <class F> __global__ void for_values(int width, F f) {
     const int column = block_id() * thread_count() + thread_id();
@@ -34,27 +36,26 @@ struct Call {
     Progress &progress;
     Rows in[LB_OPERANDS] = {}, out[LB_OPERANDS] = {};
     int rows = 0; /* all the step's, or its outputs */
-    size_t taken = 0;
+    size_t scratch_used = 0;
 
     const Cache &cache() const { return program.caches[op.cache]; }
     Rows state() const { return program.states[op.state]; }
     int columns(int weight) const { return op.weights[weight]->shape.columns; }
     const float *vector(int weight) const { return (const float *)op.weights[weight]->data; }
 
-    /* Scratch memory, which is the op's until it ends. */
+    /* Returns scratch memory, which is the op's until it ends. */
     template <class T> T *take(size_t count) {
-        const size_t start = taken;
-        taken = round_up(start + count * sizeof(T), 256);
-        uint8_t *memory = claim(program.scratch, taken);
-        return memory ? (T *)(memory + start) : nullptr;
+        const size_t start = scratch_used;
+        scratch_used = cuda_aligned(start + count * sizeof(T));
+        return (T *)(claim(program.scratch, scratch_used) + start);
     }
 
     Rows take_rows(size_t count, int width) { return {take<float>(count * width), width}; }
 
     uint8_t *claim(Scratch &scratch, size_t bytes) {
-        if (progress.is_rehearsal && bytes > scratch.bytes) scratch.bytes = bytes;
         if (bytes > scratch.bytes) throw Refusal("a step outgrew its scratch memory");
-        return scratch.memory.get();
+        scratch.peak = size_max(scratch.peak, bytes);
+        return scratch.memory;
     }
 
     template <class Kernel, class... Arguments>
@@ -69,25 +70,23 @@ struct Call {
 
     /* Runs f(row, column) on the device, so it must capture no pointer to the host's memory. */
     template <class F> void each_value(int width, F f) {
-        const int threads = imin(256, ceil_div(width, WARP) * WARP);
+        const int threads = imin(VALUE_THREADS, ceil_div(width, WARP) * WARP);
         launch("for_values", for_values<F>, {dim3(ceil_div(width, threads), rows), threads}, width,
                f);
     }
 };
 
-/* Places for the op's output in the forms that the next op multiplies, if it does. */
+/* Returns where to encode the op's output, if the next op multiplies it. */
 Encoded encodings_ahead(Call &c);
 
-/* in[0], in the forms that the op's weights take. */
+/* Returns in[0], encoded in the forms that the op's weights take. */
 Encoded encoded_input(Call &c);
 
-/* f(gates) * values, into `out` if it has data, and into `encoded`. */
+/* Writes f(gates) * values to `encoded`, and to `out` if that has data. */
 void activate(Call &c, int rows, Rows gates, Rows values, Rows out, Encoded encoded);
 
 using Op = void(Call &);
 
-Op embed, rms_norm, matmul, gated, route, experts, add, bias, scale, gate, softcap, angles, rope,
-    store_kv, attention, rank_blocks, salience, conv, delta, recall, select_outputs, sample;
-
-/* The floats in a slot of the op's state. */
-size_t delta_state_floats(const lb_program_spec &spec, const lb_op &op);
+Op embed, rms_norm, matmul, gated, route, experts, add, bias, scale, mul_act, softcap, rope_angles,
+    rope, store_kv, attention, rank_blocks, salience, conv, delta, read_state, select_outputs,
+    sample, read_input, leave_in_buffer;

@@ -8,12 +8,15 @@
 
 #include "cuda/threads.cuh"
 
-/* The call cannot be done, but the device is as it was. */
+/* A Refusal ends a call that cannot be done, and leaves the device as it was. */
 struct Refusal : std::runtime_error {
-    using std::runtime_error::runtime_error;
+    explicit Refusal(const std::string &message, lb_status status = LB_BAD_ARGUMENT)
+        : std::runtime_error(message), code(status) {}
+
+    lb_status code;
 };
 
-/* Any other error leaves a CUDA context beyond repair. */
+/* A Fault is any error of CUDA's but a lack of memory. It leaves the context beyond repair. */
 struct Fault {
     cudaError_t error;
 };
@@ -22,7 +25,7 @@ inline void must(cudaError_t error) {
     if (error == cudaSuccess) return;
     if (error != cudaErrorMemoryAllocation) throw Fault{error};
     cudaGetLastError();
-    throw Refusal("out of GPU memory");
+    throw Refusal("out of GPU memory", LB_OUT_OF_MEMORY);
 }
 
 inline void require_at_most(int value, int limit, const char *what) {
@@ -54,6 +57,13 @@ inline PinnedMemory pinned_memory(size_t bytes) {
 }
 
 using TimingEvent = Owned<cudaEvent_t, cudaEventDestroy>;
+
+/* Returns an event that can be waited for, but not timed. */
+inline Owned<cudaEvent_t, cudaEventDestroy> sync_event() {
+    cudaEvent_t event;
+    must(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    return Owned<cudaEvent_t, cudaEventDestroy>(event);
+}
 
 inline TimingEvent timing_event() {
     cudaEvent_t event;
@@ -88,14 +98,15 @@ struct Grid {
 
 struct Gpu : lb_device {
     int index, multiprocessors;
-    bool (*report)(const char *, ...);
-    std::mutex busy;
+    error_reporter *report;
+    std::mutex mutex;
     Owned<cudaStream_t, cudaStreamDestroy> owned_stream;
     UploadRing ring;
-    int moves = 0; /* times that weights were released, which outdates graphs */
+    int weight_releases = 0; /* each makes the addresses in recorded CUDA graphs stale */
 
     void open_stream(int device) {
-        must(cudaSetDevice(index = device));
+        index = device;
+        must(cudaSetDevice(index));
         cudaStream_t created;
         must(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking));
         owned_stream.reset(created);

@@ -1,93 +1,111 @@
-/* Reserves all the memory that a program's steps will use, and copies its pages and slots. */
-#include <algorithm>
-
+/* Reserves all the memory that a program's steps will use, and copies its pages and
+ * state slots. */
 #include "cuda/call.cuh"
 
-constexpr size_t SPARE_BYTES = 64 << 20; /* for the driver, which loads kernels when first used */
+namespace {
 
-template <class T> T *Program::reserve(size_t bytes, int unit, size_t unit_bytes) {
-    regions.push_back({device_memory(bytes), unit, unit_bytes});
-    /* Zeros, since a page or a slot is copied whole, however little of it was written. */
-    if (unit != LB_NONE) must(cudaMemsetAsync(regions.back().memory.get(), 0, bytes, gpu.stream()));
-    return (T *)regions.back().memory.get();
+constexpr size_t SPARE_BYTES = 64 << 20;  /* for the driver, which loads kernels when first used */
+constexpr int MAX_GRID_ROWS = 65535;      /* CUDA's limit on a grid's second dimension */
+constexpr int MAX_STATE_FLOATS = 1 << 28; /* kernels index a state with an int, after padding */
+
+/* Plans for a GPU trust core/cuda_sizes.h, so it must not drift from what the kernels use. */
+void require_planned(size_t used, size_t planned, const char *what) {
+    if (used != planned)
+        throw Refusal(std::string(what) + " takes " + std::to_string(used) + " bytes, but " +
+                      std::to_string(planned) + " were planned");
 }
 
-void Program::prepare(const lb_op &op) {
-    const size_t index = &op - spec.ops;
-    if (op.cache != LB_NONE && !caches[op.cache].data) {
-        Cache &c = caches[op.cache] = cache_for(spec, spec.caches[op.cache]);
-        const size_t page = (size_t)c.heads * c.head_bytes;
-        c.data =
-            reserve<uint8_t>(page * (c.paging.draft_page + 1), c.paging.window ? LB_SLOT : LB_PAGE,
-                             page * (c.paging.window ? c.paging.ring_pages : 1));
-    }
-    if (op.kind == LB_GATED_DELTA_NET)
-        states[op.state].width =
-            (int)std::max((size_t)states[op.state].width, delta_state_floats(spec, op));
-    if (writes_memory(&op)) {
-        for (int input : op.in) logs[index].width += input == LB_NONE ? 0 : buffers[input].width;
-        logs[index].data = reserve<float>(sizeof(float) * LB_MAX_DRAFTS * logs[index].width);
-    }
-    if (op.kind == LB_ATTENTION) {
-        const Cache &c = caches[op.cache];
-        const Sight own = {&op, c.paging, buffers[op.in[0]].width / (c.heads * c.head_dim)};
-        const auto same = std::find_if(sights.begin(), sights.end(), [&](const Sight &s) {
-            return s.op->flags == op.flags && s.group == own.group &&
-                   s.paging.window == c.paging.window && s.paging.first == c.paging.first;
-        });
-        sight_of[index] = (int)(same - sights.begin());
-        if (same == sights.end()) sights.push_back(own);
-    }
+} // namespace
+
+template <class T> T *Program::reserve(lb_program &program, region_size size) {
+    const size_t bytes = count_region(&program, size);
+    if (!bytes) return nullptr;
+    regions.push_back({device_memory(bytes), size});
+    uint8_t *memory = regions.back().memory.get();
+    /* A page or a state slot is copied whole, however little of it was written. */
+    if (size.unit != LB_NONE) must(cudaMemsetAsync(memory, 0, bytes, gpu.stream()));
+    return (T *)memory;
 }
 
-Program::Program(Gpu &device, const lb_program &program)
-    : gpu(device), spec(program.spec), logs(spec.op_count), caches(spec.cache_count),
-      sight_of(spec.op_count) {
-    require_at_most(spec.max_rows, 65535, "the rows in a step");
-    for (const lb_buffer_spec *b = spec.buffers; b < spec.buffers + spec.buffer_count; b++) {
-        const size_t rows = b->selected ? spec.max_outputs : spec.max_rows;
-        buffers.push_back({reserve<float>(rows * b->width * sizeof(float)), b->width});
-    }
-    for (const lb_state_spec *s = spec.states; s < spec.states + spec.state_count; s++) {
-        require_at_most(s->rows, (1 << 28) / s->columns, "a state's rows");
-        states.push_back({nullptr, s->rows * s->columns});
-    }
-    for (int i = 0; i < spec.op_count; i++) prepare(spec.ops[i]);
-    for (Rows &state : states) {
-        const size_t bytes = state.width * sizeof(float);
-        state.data = reserve<float>(bytes * spec.slots, LB_SLOT, bytes);
-    }
-
-    for (int i = 0; i < program.pass_count; i++) rehearse(program.passes[i]);
-    for (Scratch *s : {&scratch, &encodings[BYTES], &encodings[HALVES]})
-        s->memory = device_memory(s->bytes);
-    arena.reserve(arena_bytes(program, *this));
-    picks = device_memory(spec.max_outputs * sizeof(lb_sampled_token));
-    landed_picks = pinned_memory(spec.max_outputs * sizeof(lb_sampled_token));
-
-    size_t free, total;
-    must(cudaMemGetInfo(&free, &total));
-    if (free < SPARE_BYTES) must(cudaErrorMemoryAllocation);
+void Program::reserve_cache(lb_program &program, int index) {
+    Cache cache = cache_for(spec, spec.caches[index]);
+    const region_size size = cuda_cache_region(&spec, index);
+    const size_t draft_page_bytes = size.working_bytes;
+    require_planned((size_t)cache.heads * cache.head_bytes, draft_page_bytes, "a page");
+    cache.data = reserve<uint8_t>(program, size);
+    caches.push_back(cache);
 }
 
-size_t Program::unit_bytes(int unit) const {
-    size_t bytes = 0;
-    for (const Region &r : regions) bytes += r.unit == unit ? r.unit_bytes : 0;
-    return bytes;
+void Program::reserve_scratch(lb_program &program) {
+    const auto of_size = [&](size_t bytes) {
+        return Scratch{reserve<uint8_t>(program, working_region(bytes)), bytes};
+    };
+    const cuda_scratch sizes = cuda_scratch_for(&spec);
+    scratch = of_size(sizes.general);
+    encodings[BYTES] = of_size(sizes.byte_inputs);
+    encodings[HALVES] = of_size(sizes.half_inputs);
 }
 
+void Program::assign_schedule(const lb_op &op) {
+    const lb_op *owner = cuda_schedule_owner(&spec, &op);
+    if (owner != &op) {
+        sight_of[&op - spec.ops] = sight_of[owner - spec.ops];
+        return;
+    }
+    sight_of[&op - spec.ops] = (int)sights.size();
+    sights.push_back({&op, caches[op.cache].paging, gqa_group(&spec, &op)});
+}
+
+Program::Program(Gpu &device, lb_program &program)
+    : gpu(device), spec(program.spec), saved_inputs(spec.op_count), sight_of(spec.op_count) {
+    require_at_most(spec.max_rows, MAX_GRID_ROWS, "the rows in a step");
+    for (int i = 0; i < spec.buffer_count; i++) {
+        float *data = reserve<float>(program, cuda_buffer_region(&spec, i));
+        buffers.push_back({data, spec.buffers[i].width});
+    }
+    for (int i = 0; i < spec.cache_count; i++) reserve_cache(program, i);
+    for (int i = 0; i < spec.state_count; i++) {
+        const lb_state_spec state = spec.states[i];
+        require_at_most(state.rows, MAX_STATE_FLOATS / state.columns, "a state's rows");
+        const size_t floats = cuda_state_floats(&spec, i);
+        states.push_back({reserve<float>(program, state_region(floats)), (int)floats});
+    }
+    for (int i = 0; i < spec.op_count; i++) {
+        const lb_op &op = spec.ops[i];
+        if (op.kind == LB_ATTENTION) assign_schedule(op);
+        if (!writes_cache(&op)) continue;
+        float *data = reserve<float>(program, cuda_saved_inputs_region(&spec, &op));
+        saved_inputs[i] = {data, (int)total_input_width(&spec, &op)};
+    }
+    reserve_scratch(program);
+    const size_t arena_bytes = cuda_arena_bytes(&program);
+    arena.open(reserve<uint8_t>(program, working_region(arena_bytes)), arena_bytes);
+    sampled = reserve<lb_sampled_token>(program, cuda_sampled_region(&spec));
+    sampled_on_host = pinned_memory(spec.max_outputs * sizeof(lb_sampled_token));
+
+    for (int i = 0; i < spec.pass_count; i++) dry_run(program.passes[i]);
+    for (const Scratch *s : {&scratch, &encodings[BYTES], &encodings[HALVES]})
+        require_planned(s->peak, s->bytes, "scratch memory");
+
+    size_t free_bytes, total_bytes;
+    must(cudaMemGetInfo(&free_bytes, &total_bytes));
+    if (free_bytes < SPARE_BYTES) must(cudaErrorMemoryAllocation);
+}
+
+/* On the host, a unit's parts lie one after another, in the order of their regions. */
 void Program::copy(int unit, int to, int from, uint8_t *host) {
-    const cudaMemcpyKind kind = to == LB_NONE     ? cudaMemcpyDeviceToHost
-                                : from == LB_NONE ? cudaMemcpyHostToDevice
-                                                  : cudaMemcpyDeviceToDevice;
-    size_t done = 0;
-    for (const Region &r : regions) {
-        if (r.unit != unit) continue;
-        const auto at = [&](int i) {
-            return i == LB_NONE ? host + done : r.memory.get() + i * r.unit_bytes;
+    cudaMemcpyKind kind = cudaMemcpyDeviceToDevice;
+    if (to == LB_NONE) kind = cudaMemcpyDeviceToHost;
+    if (from == LB_NONE) kind = cudaMemcpyHostToDevice;
+    size_t offset = 0;
+    for (const Region &region : regions) {
+        if (region.size.unit != unit) continue;
+        const size_t bytes = region.size.unit_bytes;
+        const auto part = [&](int index) {
+            return index == LB_NONE ? host + offset : region.memory.get() + index * bytes;
         };
-        gpu.copy(at(to), at(from), r.unit_bytes, kind);
-        done += r.unit_bytes;
+        gpu.copy(part(to), part(from), bytes, kind);
+        offset += bytes;
     }
     if (kind != cudaMemcpyDeviceToDevice) gpu.wait();
 }

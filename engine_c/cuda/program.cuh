@@ -8,52 +8,69 @@
 #include "cuda/inputs.cuh"
 #include "cuda/schedule.cuh"
 
-/* Memory whose size is learnt by rehearsing the largest step. */
+extern "C" {
+#include "core/cuda_sizes.h"
+}
+
+/* Ops run one at a time, so they all use the same scratch memory. */
 struct Scratch {
+    uint8_t *memory = nullptr;
     size_t bytes = 0;
-    Memory memory;
+    size_t peak = 0; /* the most that any op has claimed */
 };
 
 struct Region {
     Memory memory;
-    int unit;          /* LB_PAGE, LB_SLOT or LB_NONE */
-    size_t unit_bytes; /* the part of each page or slot that lies here */
+    region_size size;
 };
 
-/* Ops, then rows, outputs, sequences, whether there are drafts, and whether it is a commit. */
-using StepShape = std::tuple<const lb_op *, const lb_op *, int, int, int, bool, bool>;
+/* Steps of one shape launch the same kernels with the same arguments. */
+struct StepShape {
+    const lb_op *first_op, *end_op;
+    int rows, outputs, sequences;
+    bool has_drafts, is_commit;
+
+    auto fields() const {
+        return std::tie(first_op, end_op, rows, outputs, sequences, has_drafts, is_commit);
+    }
+    bool operator<(const StepShape &other) const { return fields() < other.fields(); }
+};
+
+using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
 struct Program {
-    Program(Gpu &device, const lb_program &program);
+    Program(Gpu &device, lb_program &program);
 
     Gpu &gpu;
     const lb_program_spec &spec;
     std::vector<Region> regions;
     std::vector<Rows> buffers;
-    std::vector<Rows> states; /* a row for each slot */
-    std::vector<Rows> logs; /* by op: the inputs of draft rows, side by side, for a later commit */
+    std::vector<Rows> states; /* a row for each state slot */
+    std::vector<Rows>
+        saved_inputs; /* by op: the inputs of draft rows, side by side, for a commit */
     std::vector<Cache> caches;
     std::vector<Sight> sights;
     std::vector<int> sight_of; /* by op */
     Scratch scratch, encodings[FORMS];
     Arena arena;
-    Memory picks;
-    PinnedMemory landed_picks;
-    std::map<StepShape, Owned<cudaGraphExec_t, cudaGraphExecDestroy>> graphs;
-    int moves_seen = 0;
+    lb_sampled_token *sampled;
+    PinnedMemory sampled_on_host;
+    std::map<StepShape, GraphExec> graphs;
+    int weight_releases_seen = 0;
 
-    size_t unit_bytes(int unit) const;
     void copy(int unit, int to, int from, uint8_t *host);
-
-    void rehearse(const pass &p);
-    void run(const step_plan &s);
-    std::vector<lb_launch> profile(const step_plan &s);
-    void resample(const step_plan &s, int output);
-    void commit(const step_plan &s, const int *draft_slots);
+    void submit(const step_plan &plan);
+    void wait(const step_plan &plan);
+    std::vector<lb_launch> profile(const step_plan &plan);
+    void resample(const step_plan &plan, int output);
+    void commit(const step_plan &plan, const int *draft_indices);
 
   private:
-    template <class T> T *reserve(size_t bytes, int unit = LB_NONE, size_t unit_bytes = 0);
-    void prepare(const lb_op &op);
+    template <class T> T *reserve(lb_program &program, region_size size);
+    void reserve_cache(lb_program &program, int index);
+    void reserve_scratch(lb_program &program);
+    void assign_schedule(const lb_op &op);
+    void dry_run(const pass &p);
     void launch(const Step &step);
-    void fetch_picks(const step_plan &s);
+    void start_token_download(const step_plan &plan);
 };

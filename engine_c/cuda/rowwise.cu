@@ -3,9 +3,11 @@
 
 namespace {
 
-/* A warp for each row and tile. It decodes as a product does, and one quad keeps its part. */
+/* Each warp takes one row and one tile. It decodes the tile as a matmul does, and the quad that
+ * holds the token's row of the table writes it out. */
 template <int TYPE> __global__ void read_rows(Matrix table, const lb_row *rows, Rows out) {
-    const int token = rows[blockIdx.y].token, side = token / 8 % 2;
+    const int token = rows[blockIdx.y].token;
+    const int side = token / 8 % 2; /* a quad holds two rows of a tile, eight apart */
     if (quad_id() != token % 8) return;
     Tile<TYPE> tile;
     tile.load(table.tile(token / TILE_ROWS, block_id()));
@@ -47,7 +49,8 @@ void embed(Call &c) {
 }
 
 void add(Call &c) {
-    const Rows x = c.in[0], out = c.out[0];
+    const Rows x = c.in[0];
+    const Rows out = c.out[0];
     c.each_value(out.width, [=] __device__(int row, int i) { out[row][i] += x[row][i]; });
 }
 
@@ -63,11 +66,14 @@ void scale(Call &c) {
     c.each_value(out.width, [=] __device__(int row, int i) { out[row][i] *= *factor; });
 }
 
-void gate(Call &c) {
-    const Rows gates = c.in[0], out = c.out[0];
-    const int part = out.width / gates.width, f = c.op.activation;
-    c.each_value(out.width, [=]
-                 __device__(int row, int i) { out[row][i] *= activated(gates[row][i / part], f); });
+void mul_act(Call &c) {
+    const Rows gates = c.in[0];
+    const Rows out = c.out[0];
+    const int values_per_gate = out.width / gates.width;
+    const int activation = c.op.activation;
+    c.each_value(out.width, [=] __device__(int row, int i) {
+        out[row][i] *= activated(gates[row][i / values_per_gate], activation);
+    });
 }
 
 void softcap(Call &c) {
@@ -77,42 +83,63 @@ void softcap(Call &c) {
                  [=] __device__(int row, int i) { out[row][i] = cap * tanhf(out[row][i] / cap); });
 }
 
-void recall(Call &c) {
-    const Rows state = c.state(), out = c.out[0];
+void read_state(Call &c) {
+    const Rows state = c.state();
+    const Rows out = c.out[0];
     const step_plan s = c.step.plan;
     c.each_value(out.width, [=] __device__(int row, int i) {
         out[row][i] = state[sequence_of(&s, row)->slot][i];
     });
 }
 
-void angles(Call &c) {
+void rope_angles(Call &c) {
     const Rows out = c.out[0];
-    const float *frequencies = c.vector(0), size = c.op.scalar;
+    const float *frequencies = c.vector(0);
+    const float amplitude = c.op.scalar;
     const lb_row *rows = c.step.plan.rows;
     c.each_value(out.width / 2, [=] __device__(int row, int i) {
-        /* In single precision, as the models were trained. */
+        /* The angle is in single precision, as it was when the models were trained. */
         const float angle = (float)rows[row].position * frequencies[i];
-        out[row][i] = size * cosf(angle);
-        out[row][out.width / 2 + i] = size * sinf(angle);
+        out[row][i] = amplitude * cosf(angle);
+        out[row][out.width / 2 + i] = amplitude * sinf(angle);
     });
 }
 
 void rope(Call &c) {
-    const Rows turns = c.in[0], out = c.out[0];
-    const int pairs = turns.width / 2, size = c.op.head_dim;
-    const bool neighbours = c.op.flags & LB_INTERLEAVED;
-    c.each_value(out.width / size * pairs, [=] __device__(int row, int index) {
+    const Rows angles = c.in[0];
+    const Rows out = c.out[0];
+    const int pairs = angles.width / 2;
+    const int head_dim = c.op.head_dim;
+    const bool interleaved = c.op.flags & LB_INTERLEAVED;
+    c.each_value(out.width / head_dim * pairs, [=] __device__(int row, int index) {
         const int i = index % pairs;
-        float *x = out[row] + index / pairs * size + (neighbours ? 2 * i : i);
-        float *y = x + (neighbours ? 1 : pairs);
-        const float a = *x, b = *y, cosine = turns[row][i], sine = turns[row][pairs + i];
+        float *x = out[row] + index / pairs * head_dim + (interleaved ? 2 * i : i);
+        float *y = x + (interleaved ? 1 : pairs);
+        const float a = *x;
+        const float b = *y;
+        const float cosine = angles[row][i];
+        const float sine = angles[row][pairs + i];
         *x = a * cosine - b * sine;
         *y = a * sine + b * cosine;
     });
 }
 
 void select_outputs(Call &c) {
-    const Rows x = c.in[0], out = c.out[0];
+    const Rows x = c.in[0];
+    const Rows out = c.out[0];
     const int *outputs = c.step.plan.outputs;
     c.each_value(out.width, [=] __device__(int row, int i) { out[row][i] = x[outputs[row]][i]; });
 }
+
+void read_input(Call &c) {
+    const Rows out = c.out[0];
+    const lb_row *rows = c.step.plan.rows;
+    const float *const *inputs = c.step.inputs;
+    c.each_value(out.width, [=] __device__(int row, int i) {
+        const int input = rows[row].input;
+        if (input != LB_NONE) out[row][i] = (*inputs)[(size_t)input * out.width + i];
+    });
+}
+
+/* LB_OUTPUT computes nothing: the core downloads its buffer after the step. */
+void leave_in_buffer(Call &) {}

@@ -1,10 +1,10 @@
-/* Walks a program's ops, and keeps the launches of small steps as graphs. */
+/* Walks a program's ops, and keeps the launches of small steps as CUDA graphs. */
 #include "cuda/call.cuh"
 
 namespace {
 
-constexpr int GRAPH_ROWS = 2 * LB_MAX_DRAFTS; /* larger steps outlast their launches */
-constexpr size_t MOST_GRAPHS = 96;
+constexpr int MAX_GRAPH_ROWS = 2 * LB_MAX_DRAFTS; /* larger steps hide the cost of launching */
+constexpr size_t MAX_GRAPHS = 96;
 
 Op *implementation(lb_op_kind kind) {
     switch (kind) {
@@ -17,9 +17,9 @@ Op *implementation(lb_op_kind kind) {
     case LB_ADD: return add;
     case LB_BIAS: return bias;
     case LB_SCALE: return scale;
-    case LB_MUL_ACT: return gate;
+    case LB_MUL_ACT: return mul_act;
     case LB_SOFTCAP: return softcap;
-    case LB_ROPE_ANGLES: return angles;
+    case LB_ROPE_ANGLES: return rope_angles;
     case LB_ROPE: return rope;
     case LB_STORE_KV: return store_kv;
     case LB_ATTENTION: return attention;
@@ -27,9 +27,11 @@ Op *implementation(lb_op_kind kind) {
     case LB_SALIENCE: return salience;
     case LB_CONV: return conv;
     case LB_GATED_DELTA_NET: return delta;
-    case LB_READ_STATE: return recall;
+    case LB_READ_STATE: return read_state;
     case LB_SELECT: return select_outputs;
     case LB_SAMPLE: return sample;
+    case LB_INPUT: return read_input;
+    case LB_OUTPUT: return leave_in_buffer;
     case LB_OP_COUNT: break;
     }
     return nullptr;
@@ -37,8 +39,7 @@ Op *implementation(lb_op_kind kind) {
 
 Call call_for(Program &program, const lb_op &op, const Step &step, Progress &progress) {
     Call c = {program, op, step, progress};
-    const int leading = op.out[0] != LB_NONE ? op.out[0] : op.in[0];
-    c.rows = program.spec.buffers[leading].selected ? step.plan.output_count : step.plan.row_count;
+    c.rows = is_selected(&program.spec, &op) ? step.plan.output_count : step.plan.row_count;
     for (int i = 0; i < LB_OPERANDS; i++) {
         if (op.in[i] != LB_NONE) c.in[i] = program.buffers[op.in[i]];
         if (op.out[i] != LB_NONE) c.out[i] = program.buffers[op.out[i]];
@@ -48,34 +49,41 @@ Call call_for(Program &program, const lb_op &op, const Step &step, Progress &pro
     return c;
 }
 
-/* Copies the inputs of drafts to the op's log or, in a commit, back. */
-void exchange_log(Call &c) {
-    const Rows log = c.program.logs[&c.op - c.program.spec.ops], a = c.in[0], b = c.in[1],
-               d = c.in[2];
+/* Saves the op's inputs for each draft row or, in a commit, restores them. */
+void save_or_restore_drafts(Call &c) {
+    const Rows saved = c.program.saved_inputs[&c.op - c.program.spec.ops];
+    const Rows first = c.in[0];
+    const Rows second = c.in[1];
+    const Rows third = c.in[2];
     const row_place *places = c.step.plan.places;
-    const int *committed = c.step.draft_slots;
-    c.each_value(log.width, [=] __device__(int row, int i) {
-        const int j = i - a.width, k = j - b.width;
-        float *live = j < 0 ? a[row] + i : k < 0 ? b[row] + j : d[row] + k;
-        if (committed) *live = log[committed[row]][i];
-        else if (places[row].draft_slot != LB_NONE) log[places[row].draft_slot][i] = *live;
+    const int *committed = c.step.draft_indices;
+    c.each_value(saved.width, [=] __device__(int row, int i) {
+        const int in_second = i - first.width;
+        const int in_third = in_second - second.width;
+        float *live;
+        if (in_second < 0) live = first[row] + i;
+        else if (in_third < 0) live = second[row] + in_second;
+        else live = third[row] + in_third;
+
+        if (committed) *live = saved[committed[row]][i];
+        else if (places[row].draft_slot != LB_NONE) saved[places[row].draft_slot][i] = *live;
     });
 }
 
-void walk(Program &program, const Step &step, Progress progress = {}) {
-    const bool is_commit = step.draft_slots;
+void launch_ops(Program &program, const Step &step, Progress progress = {}) {
+    const bool is_commit = step.draft_indices != nullptr;
     for (const lb_op *op = step.plan.first_op; op < step.plan.end_op; op++) {
-        if (is_commit && !writes_memory(op)) continue;
+        if (is_commit && !writes_cache(op)) continue;
         Call c = call_for(program, *op, step, progress);
-        if (writes_memory(op) && (is_commit || step.has_drafts)) exchange_log(c);
+        if (writes_cache(op) && (is_commit || step.has_drafts)) save_or_restore_drafts(c);
         if (c.rows) implementation((lb_op_kind)op->kind)(c);
     }
 }
 
-Owned<cudaGraphExec_t, cudaGraphExecDestroy> record(Program &program, const Step &step,
-                                                    Timeline *timeline = nullptr) {
+/* Returns the step's launches as a CUDA graph, or null if there is no memory for one. */
+GraphExec capture(Program &program, const Step &step, Timeline *timeline = nullptr) {
     const cudaStream_t stream = program.gpu.stream();
-    const auto end = [=] {
+    const auto end_capture = [=] {
         cudaGraph_t graph;
         must(cudaStreamEndCapture(stream, &graph));
         return Owned<cudaGraph_t, cudaGraphDestroy>(graph);
@@ -83,86 +91,111 @@ Owned<cudaGraphExec_t, cudaGraphExecDestroy> record(Program &program, const Step
     must(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
     try {
         if (timeline) timeline->mark(program.gpu);
-        walk(program, step, {false, nullptr, timeline});
+        Progress progress;
+        progress.timeline = timeline;
+        launch_ops(program, step, progress);
     } catch (const Refusal &) {
-        end();
+        end_capture();
         throw;
     }
-    cudaGraphExec_t ready = nullptr;
-    const cudaError_t error = cudaGraphInstantiateWithFlags(&ready, end().get(), 0);
-    if (error == cudaErrorMemoryAllocation) cudaGetLastError(); /* plain launches will do */
-    else must(error);
-    return Owned<cudaGraphExec_t, cudaGraphExecDestroy>(error == cudaSuccess ? ready : nullptr);
+    cudaGraphExec_t graph = nullptr;
+    const cudaError_t error = cudaGraphInstantiateWithFlags(&graph, end_capture().get(), 0);
+    if (error == cudaErrorMemoryAllocation) {
+        cudaGetLastError();
+        return nullptr;
+    }
+    must(error);
+    return GraphExec(graph);
+}
+
+size_t sampled_bytes(const step_plan &plan) {
+    if (plan.end_op[-1].kind != LB_SAMPLE) return 0;
+    return plan.output_count * sizeof(lb_sampled_token);
 }
 
 } // namespace
 
-void Program::rehearse(const pass &p) {
+/* Walks the largest step without launching, so that an op beyond a GPU's limits fails at load. */
+void Program::dry_run(const pass &p) {
     Step step = {};
-    step.plan.row_count = step.sequence_count = spec.max_rows;
+    step.plan.row_count = spec.max_rows;
     step.plan.output_count = spec.max_outputs;
     step.plan.first_op = p.first_op;
     step.plan.end_op = p.end_op;
-    walk(*this, step, {true});
+    step.sequence_count = spec.max_rows;
+    Progress progress;
+    progress.is_rehearsal = true;
+    launch_ops(*this, step, progress);
 }
 
 void Program::launch(const Step &step) {
-    const step_plan &s = step.plan;
-    if (s.row_count > GRAPH_ROWS || s.end_op - s.first_op == 1) return walk(*this, step);
-    const StepShape shape = {s.first_op,
-                             s.end_op,
-                             s.row_count,
-                             s.output_count,
+    const step_plan &plan = step.plan;
+    const bool is_one_op = plan.end_op - plan.first_op == 1;
+    if (plan.row_count > MAX_GRAPH_ROWS || is_one_op) return launch_ops(*this, step);
+
+    const StepShape shape = {plan.first_op,
+                             plan.end_op,
+                             plan.row_count,
+                             plan.output_count,
                              step.sequence_count,
                              step.has_drafts,
-                             step.draft_slots != nullptr};
-    if (moves_seen != gpu.moves || (graphs.size() == MOST_GRAPHS && !graphs.count(shape)))
+                             step.draft_indices != nullptr};
+    const bool are_stale = weight_releases_seen != gpu.weight_releases;
+    const bool is_full = graphs.size() == MAX_GRAPHS && !graphs.count(shape);
+    if (are_stale || is_full) {
+        gpu.wait(); /* a commit may still be running from one of the graphs */
         graphs.clear();
-    moves_seen = gpu.moves;
-    if (!graphs.count(shape)) graphs.emplace(shape, record(*this, step));
+    }
+    weight_releases_seen = gpu.weight_releases;
+    if (!graphs.count(shape)) graphs.emplace(shape, capture(*this, step));
     if (graphs[shape]) must(cudaGraphLaunch(graphs[shape].get(), gpu.stream()));
-    else walk(*this, step);
+    else launch_ops(*this, step);
 }
 
-void Program::fetch_picks(const step_plan &s) {
-    const size_t bytes =
-        s.end_op[-1].kind == LB_SAMPLE ? s.output_count * sizeof(lb_sampled_token) : 0;
-    if (bytes) gpu.copy(landed_picks.get(), picks.get(), bytes, cudaMemcpyDeviceToHost);
+void Program::start_token_download(const step_plan &plan) {
+    const size_t bytes = sampled_bytes(plan);
+    if (bytes) gpu.copy(sampled_on_host.get(), sampled, bytes, cudaMemcpyDeviceToHost);
+}
+
+void Program::submit(const step_plan &plan) {
+    launch(upload_step(*this, plan, nullptr));
+    start_token_download(plan);
+}
+
+void Program::wait(const step_plan &plan) {
     gpu.wait();
-    if (bytes) memcpy(s.picks, landed_picks.get(), bytes);
+    const size_t bytes = sampled_bytes(plan);
+    if (bytes) memcpy(plan.sampled, sampled_on_host.get(), bytes);
 }
 
-void Program::run(const step_plan &s) {
-    launch(stage(*this, s, nullptr));
-    fetch_picks(s);
-}
-
-/* As a graph, or the small kernels would be timed waiting for the host. */
-std::vector<lb_launch> Program::profile(const step_plan &s) {
+/* The step runs as a CUDA graph, or its small kernels would be timed waiting for the host. */
+std::vector<lb_launch> Program::profile(const step_plan &plan) {
     Timeline timeline;
-    const auto graph = record(*this, stage(*this, s, nullptr), &timeline);
+    const GraphExec graph = capture(*this, upload_step(*this, plan, nullptr), &timeline);
     if (!graph) must(cudaErrorMemoryAllocation);
     must(cudaGraphUpload(graph.get(), gpu.stream()));
     must(cudaGraphLaunch(graph.get(), gpu.stream()));
-    fetch_picks(s);
+    start_token_download(plan);
+    wait(plan);
     for (size_t i = 0; i < timeline.launches.size(); i++)
         timeline.launches[i].seconds = seconds_between(timeline.events[i], timeline.events[i + 1]);
     return timeline.launches;
 }
 
-void Program::resample(const step_plan &s, int output) {
-    step_plan alone = s;
-    alone.outputs += output;
-    alone.output_count = 1;
-    const Step step = stage(*this, alone, nullptr);
+void Program::resample(const step_plan &plan, int output) {
+    step_plan one_output = plan;
+    one_output.outputs += output;
+    one_output.output_count = 1;
+    const Step step = upload_step(*this, one_output, nullptr);
     Progress progress;
-    Call c = call_for(*this, s.end_op[-1], step, progress);
+    Call c = call_for(*this, plan.end_op[-1], step, progress);
     c.in[0].data = c.in[0][output];
     sample(c);
-    fetch_picks(alone);
+    start_token_download(one_output);
+    wait(one_output);
 }
 
-/* It does not wait, so the host goes on to the reply meanwhile. */
-void Program::commit(const step_plan &s, const int *draft_slots) {
-    launch(stage(*this, s, draft_slots));
+/* A commit is not waited for, so the host goes on to the reply meanwhile. */
+void Program::commit(const step_plan &plan, const int *draft_indices) {
+    launch(upload_step(*this, plan, draft_indices));
 }

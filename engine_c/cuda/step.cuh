@@ -1,35 +1,47 @@
 /* A step as kernels see it. All that varies between steps of one shape lies in device memory, at
- * addresses that depend on the shape alone, so that a graph of its launches can be replayed. */
+ * addresses that depend on the shape alone, so that a CUDA graph of its launches can be replayed.
+ */
 #pragma once
 
 #include <vector>
 
 #include "cuda/device.cuh"
 
-/* Filled on the host, and sent in one copy. */
+/* An arena is filled in pinned host memory, and sent to the device in one copy. */
 class Arena {
   public:
     template <class T> struct Array {
         T *host, *device;
     };
 
-    void reserve(size_t bytes) {
-        host = pinned_memory(capacity = bytes);
-        device = device_memory(bytes);
+    void open(uint8_t *memory_on_device, size_t bytes) {
+        host = pinned_memory(bytes);
+        device = memory_on_device;
+        capacity = bytes;
+        sent = sync_event();
     }
-    void clear() { used = 0; }
+
+    /* Only the last copy must have left the host. The stream itself keeps the next copy behind the
+     * kernels that still read the device's side. */
+    void clear() {
+        must(cudaEventSynchronize(sent.get()));
+        used = 0;
+    }
+
     void send(const Gpu &gpu) const {
-        gpu.copy(device.get(), host.get(), used, cudaMemcpyHostToDevice);
+        gpu.copy(device, host.get(), used, cudaMemcpyHostToDevice);
+        must(cudaEventRecord(sent.get(), gpu.stream()));
     }
 
     template <class T> Array<T> take(size_t count) {
         const size_t start = used;
-        used = round_up(start + count * sizeof(T), 16);
+        used = round_up(start + count * sizeof(T), ALIGNMENT);
         if (used > capacity) throw Refusal("the step's histories and biases are too long");
-        return {(T *)(host.get() + start), (T *)(device.get() + start)};
+        return {(T *)(host.get() + start), (T *)(device + start)};
     }
 
-    template <class T> T *put(const T *values, int count) {
+    /* Returns the address that the values will have on the device, or null if there are none. */
+    template <class T> T *put(const T *values, int64_t count) {
         if (!values || count <= 0) return nullptr;
         const Array<T> array = take<T>(count);
         memcpy(array.host, values, count * sizeof(T));
@@ -37,9 +49,13 @@ class Arena {
     }
 
   private:
+    static constexpr size_t ALIGNMENT = 16;
+
     PinnedMemory host;
-    Memory device;
-    size_t capacity = 0, used = 0;
+    uint8_t *device = nullptr;
+    Owned<cudaEvent_t, cudaEventDestroy> sent;
+    size_t capacity = 0;
+    size_t used = 0;
 };
 
 /* A state on chip has no room for a tree, so a recurrence walks from the last plain row to each
@@ -59,15 +75,15 @@ struct Walk {
 struct Schedule;
 
 struct Step {
-    step_plan plan;            /* its arrays are the device's, and all its sequences have rows */
-    const Walk *walks;         /* by sequence */
-    const Schedule *schedules; /* by kind of attention */
-    const int *draft_slots;    /* by row, in a commit */
+    step_plan plan;             /* its arrays are the device's, and all its sequences have rows */
+    const Walk *walks;          /* by sequence */
+    const Schedule *schedules;  /* by kind of attention */
+    const int *draft_indices;   /* by row, in a commit; else null */
+    const float *const *inputs; /* where the address of the input vectors lies */
     int sequence_count;
     bool has_drafts;
 };
 
 struct Program;
 
-size_t arena_bytes(const lb_program &program, const Program &own);
-Step stage(Program &own, const step_plan &s, const int *draft_slots);
+Step upload_step(Program &program, const step_plan &plan, const int *draft_indices);

@@ -1,8 +1,9 @@
-/* The lucebox engine runs programs: flat lists of coarse ops over a batch of token rows.
+/* The lucebox engine runs programs: flat lists of coarse ops over a batch of rows.
  *
- * A call that fails returns NULL or false and leaves the reason in lb_error(). Nothing aborts, and
- * no argument is kept past the call, except handles. Handles may be destroyed in any order, but
- * a program must not run once its weights are gone. A device runs one step at a time.
+ * A call that fails returns NULL or false, and lb_error_code() and lb_error() then say why. Nothing
+ * aborts. Only handles are kept past a call, except by lb_submit. Handles may be destroyed in any
+ * order, but a program must not run once its weights are gone. A device computes one step at a
+ * time, so only one thread at a time may use its programs.
  *
  * cffi reads this file without its preprocessor lines, so constants are enums. */
 #ifndef LUCEBOX_H
@@ -17,7 +18,7 @@
 enum {
     LB_PAGE_TOKENS = 64, /* positions in a page of KV cache */
     LB_MAX_DRAFTS = 64,  /* draft rows in a step */
-    LB_MAX_TOP = 20,     /* alternatives reported with a pick */
+    LB_MAX_TOP = 20,     /* alternatives reported with a sampled token */
     LB_OPERANDS = 4,     /* inputs, outputs or weights of an op */
     LB_NONE = -1
 };
@@ -31,12 +32,20 @@ typedef struct lb_weights lb_weights;
 typedef struct lb_tensor lb_tensor;
 typedef struct lb_program lb_program;
 
-/* Why this thread's last call failed. */
+typedef enum {
+    LB_OK,            /* no call has failed on this thread */
+    LB_BAD_ARGUMENT,  /* the call was refused, and changed nothing */
+    LB_OUT_OF_MEMORY, /* something smaller may still fit */
+    LB_DEVICE_FAILED  /* the device could not be opened, or is lost until the process ends */
+} lb_status;
+
+/* These describe the last call that failed on this thread. */
+lb_status lb_error_code(void);
 const char *lb_error(void);
 
 /* Devices ------------------------------------------------------------------------------------ */
 
-/* The kernel sets that this CPU can run, fastest first; NULL past the last. */
+/* Names the kernel sets that this CPU can run, fastest first. Returns NULL past the last. */
 const char *lb_cpu_kernels(int32_t index);
 lb_device *lb_cpu_open(const char *kernels, int32_t threads);
 
@@ -44,13 +53,21 @@ typedef struct {
     char name[256];
     int32_t capability, driver; /* such as 86 and 12040 */
     size_t free_bytes;
-} lb_gpu_facts;
+} lb_gpu_info;
 
-/* `library` is the path of the CUDA back end, which is loaded now and for good. */
-lb_device *lb_cuda_open(const char *library, int32_t index, lb_gpu_facts *facts);
+/* `library` is the path of the CUDA back end, which stays loaded until the process ends. */
+lb_device *lb_cuda_open(const char *library, int32_t index, lb_gpu_info *info);
 
-/* False once the hardware has failed. All later work on that device fails too. */
+/* A meta device makes a dry run. It validates and lays out weights and programs as the real device
+ * would, but allocates nothing, so they can be measured and not written or run. The one for CUDA
+ * needs neither a GPU nor the CUDA back end. */
+lb_device *lb_cpu_open_meta(const char *kernels, int32_t threads);
+lb_device *lb_cuda_open_meta(void);
+
+/* Returns false once the hardware has failed. All later work on that device fails too. */
 bool lb_device_is_healthy(const lb_device *device);
+
+/* The device goes, and its threads end, once its weights and programs have been destroyed too. */
 void lb_device_close(lb_device *device);
 
 /* Weights ------------------------------------------------------------------------------------ */
@@ -78,7 +95,7 @@ typedef enum {
 
 typedef struct {
     int32_t type, rows, columns;
-    bool is_vector; /* one F32 row that ops read element by element, such as a norm's gains */
+    bool is_vector; /* one F32 row that ops read element by element, such as a norm's weight */
 } lb_shape;
 
 /* Tensors are allocated together, so that they lie in order on huge pages. */
@@ -86,7 +103,10 @@ lb_weights *lb_weights_create(lb_device *device, const lb_shape *shapes, int32_t
 lb_tensor *lb_weights_tensor(lb_weights *weights, int32_t index);
 void lb_weights_destroy(lb_weights *weights);
 
-/* Gives their memory back until they are written again. Programs that use them stay valid. */
+/* Returns the device memory that the weights take when loaded, with the back end's padding. */
+size_t lb_weights_bytes(const lb_weights *weights);
+
+/* Frees the weights' memory until they are written again. Programs that use them stay valid. */
 void lb_weights_unload(lb_weights *weights);
 
 /* Fills whole rows. Threads may write different rows at once. */
@@ -129,7 +149,9 @@ typedef enum {
                          * k (sigmoid(in[2]) * (v - S'k))'; out[0] = S'q / sqrt(head_dim) */
     LB_READ_STATE,      /* out[0] = the last input of the two-tap LB_CONV that has the same state */
     LB_SELECT,          /* out[0] = the LB_ROW_OUTPUT rows of in[0] */
-    LB_SAMPLE,          /* makes a pick from each row of logits in[0], and ends a pass */
+    LB_SAMPLE,          /* samples a token from each row of logits in[0]. It must end its pass */
+    LB_INPUT,           /* out[0] = the input vector that the row names */
+    LB_OUTPUT,          /* returns the rows of in[0], a selected buffer. It must end its pass */
     LB_OP_COUNT
 } lb_op_kind;
 
@@ -144,13 +166,20 @@ typedef enum {
 } lb_activation;
 
 enum {
-    LB_ACCUMULATE = 1,  /* LB_MATMUL and LB_EXPERTS add to their outputs; LB_SALIENCE keeps
-                         * the larger of its old and its new output */
-    LB_INTERLEAVED = 2, /* LB_ROPE pairs (2i, 2i + 1) instead of (i, i + angles) */
-    LB_NORMALIZE = 4,   /* LB_ROUTE scales the chosen f(in[0]) to a sum of 1 */
-    LB_TILED_KEY_HEADS =
-        8, /* LB_GATED_DELTA_NET's head h has the keys h % key heads, not h / the ratio */
-    LB_NON_CAUSAL = 16 /* LB_ATTENTION sees all that the last row of the sequence sees */
+    /* LB_MATMUL and LB_EXPERTS add to their outputs. LB_SALIENCE keeps the larger of its old and
+     * its new output. */
+    LB_ACCUMULATE = 1,
+    /* LB_ROPE pairs (2i, 2i + 1) instead of (i, i + angles). */
+    LB_INTERLEAVED = 2,
+    /* LB_ROUTE scales the chosen f(in[0]) to a sum of 1. */
+    LB_NORMALIZE = 4,
+    /* LB_GATED_DELTA_NET's value head h uses the key head h % key heads, not h / their ratio. */
+    LB_TILED_KEY_HEADS = 8,
+    /* LB_ATTENTION sees all that the sequence's last row in the step sees. */
+    LB_NON_CAUSAL = 16,
+    /* LB_INPUT updates out[0] in place, and leaves alone the rows that name no vector. So vectors
+     * can stand in for the embeddings of some tokens. */
+    LB_OVERLAY = 32
 };
 
 typedef struct {
@@ -167,29 +196,38 @@ typedef struct {
     bool selected; /* holds the output rows only */
 } lb_buffer_spec;
 
-/* All but F16 hold a head after a Hadamard rotation, with one scale for 32 values. */
+/* All types but F16 hold a head after a Hadamard rotation, with one scale for 32 values. */
 typedef enum { LB_KV_F16, LB_KV_Q8_0, LB_KV_Q4_0, LB_KV_TQ3_0, LB_KV_TYPE_COUNT } lb_kv_type;
 
 typedef struct {
     int32_t heads, head_dim;
-    int32_t window; /* if above 0, the positions that a row sees; they lie in slots, not pages */
+    int32_t window; /* if above 0, a sliding window, which lies in state slots and not in pages */
     int32_t first;  /* no row sees the positions before this */
     int32_t key_type, value_type;
 } lb_cache_spec;
 
-/* Floats in each slot. They start from zero at position 0. */
+/* A recurrent state is a matrix of floats in each state slot. It is zero before position 0. */
 typedef struct {
     int32_t rows, columns;
 } lb_state_spec;
 
-/* A program is one or more passes, such as a model's and its drafter's. They share pages and
- * slots, which take memory once written. */
+/* A pass takes the ops that follow those of the pass before it. It ends in LB_SAMPLE, in LB_OUTPUT,
+ * or in neither if it only fills the KV cache or is only traced. */
 typedef struct {
+    int32_t op_count;
+    int32_t input_width;  /* floats in the vectors that LB_INPUT reads, or 0 if it has none */
+    int32_t output_width; /* floats in the vectors that LB_OUTPUT returns, or 0 if it has none */
+} lb_pass_spec;
+
+/* A program is one or more passes, such as a model's and its draft model's. The passes share pages
+ * and state slots, but no values. */
+typedef struct {
+    const lb_pass_spec *passes;
     const lb_op *ops;
     const lb_buffer_spec *buffers;
     const lb_cache_spec *caches;
     const lb_state_spec *states;
-    int32_t op_count, buffer_count, cache_count, state_count;
+    int32_t pass_count, op_count, buffer_count, cache_count, state_count;
     int32_t max_rows, max_outputs; /* in a step */
     int32_t context;               /* positions in a sequence */
     int32_t pages, slots;
@@ -197,11 +235,23 @@ typedef struct {
 
 /* Validates the program and reserves all the memory that its steps will use. */
 lb_program *lb_program_create(lb_device *device, const lb_program_spec *spec);
+
+/* A pending step is abandoned. */
 void lb_program_destroy(lb_program *program);
+
+/* A program reserves working + pages * page + slots * slot bytes on its device. A GPU takes them at
+ * once, and a CPU as they are first written. */
+typedef struct {
+    size_t working; /* buffers, scratch memory and the room for draft rows */
+    size_t page;    /* one page of every KV cache that has no window */
+    size_t slot;    /* one state slot: every recurrent state and sliding window of a sequence */
+} lb_memory;
+
+lb_memory lb_program_memory(const lb_program *program);
 
 /* Steps -------------------------------------------------------------------------------------- */
 
-/* Applied in this order: penalties, biases, mask, temperature, top_k, top_p, min_p. */
+/* The settings apply in this order: penalties, biases, mask, temperature, top_k, top_p, min_p. */
 typedef struct {
     float repetition_penalty;                  /* on the prompt and the reply; 1 is off */
     float presence_penalty, frequency_penalty; /* on the reply */
@@ -221,14 +271,14 @@ typedef struct {
     const int32_t *pages;  /* the page of positions 0.., LB_PAGE_TOKENS.., and so on */
     const int32_t *tokens; /* by position; read only for penalties */
     int32_t page_count, token_count, prompt_length;
-    int32_t slot;   /* that holds its states and windows, if the program has any */
+    int32_t slot;   /* the state slot, if the program has recurrent states or windows */
     int32_t window; /* if above 0, attention sees only this many positions, which is lossy */
     lb_sampler sampler;
 } lb_sequence;
 
 enum {
-    LB_ROW_OUTPUT = 1, /* compute logits and make a pick */
-    LB_ROW_DRAFT = 2   /* leave the sequence's pages and slot untouched until lb_commit */
+    LB_ROW_OUTPUT = 1, /* return a sampled token or a vector for the row */
+    LB_ROW_DRAFT = 2   /* leave the sequence's pages and state slot untouched until lb_commit */
 };
 
 /* The rows of a sequence are adjacent: first a chain of plain rows, then a tree of drafts. */
@@ -236,8 +286,9 @@ typedef struct {
     int32_t token, position, sequence;
     int32_t parent; /* an earlier row, or LB_NONE if the previous position is in the cache */
     int32_t flags;
-    int32_t forced;      /* the token to pick, or LB_NONE to sample one */
+    int32_t forced;      /* the token to return, or LB_NONE to sample one */
     int32_t forced_rank; /* if above 0, force it only when it is among this many best logits */
+    int32_t input;       /* which of the batch's input vectors is the row's, or LB_NONE */
 } lb_row;
 
 /* Log-probabilities are the model's own, before the sampler changes anything. */
@@ -253,47 +304,60 @@ typedef struct {
 typedef struct {
     const lb_row *rows;
     const lb_sequence *sequences;
+    const float *inputs; /* [input_count][the pass's input_width] */
     int32_t row_count, sequence_count;
+    int32_t input_count, input_width;
     int32_t pass;
 } lb_batch;
 
-/* Runs a pass. `picks` has room for one pick for each output row. */
-bool lb_step(lb_program *program, const lb_batch *batch, lb_sampled_token *picks);
+/* A step writes its results here. The pointer that does not suit its pass must be NULL. */
+typedef struct {
+    lb_sampled_token *tokens; /* [output rows], for a pass that ends in LB_SAMPLE */
+    float *vectors;           /* [output rows][output_width], for a pass that ends in LB_OUTPUT */
+} lb_results;
 
-/* lb_step, one op at a time. `seconds` has room for each op of the pass. */
-bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_sampled_token *picks,
-                   double *seconds);
+/* Validates a step and starts it. The arrays of `batch` and `results` stay borrowed until lb_wait
+ * returns. Meanwhile the program refuses every call that can fail, but for lb_wait.
+ *
+ * A GPU computes from now on. On a CPU the calling thread is one of those that compute, so the work
+ * is done in lb_wait. */
+bool lb_submit(lb_program *program, const lb_batch *batch, lb_results results);
+
+/* Finishes the pending step and writes its results. Even if it fails, the step is over. */
+bool lb_wait(lb_program *program);
+
+/* Runs a whole step, one op at a time. `seconds` has room for each op of the pass. */
+bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_results results, double *seconds);
 
 typedef struct {
     const char *kernel; /* its name, which the library owns */
-    int32_t op;         /* in the program */
+    int32_t op;         /* its index in the program */
     float seconds;
 } lb_launch;
 
-/* lb_step on a GPU, with each kernel timed. `count` goes in as the room in `launches`, and comes
- * back as their number. */
-bool lb_profile_step(lb_program *program, const lb_batch *batch, lb_sampled_token *picks,
+/* Runs a whole step on a GPU, and times each kernel. `count` goes in as the room in `launches`, and
+ * comes back as their number. */
+bool lb_profile_step(lb_program *program, const lb_batch *batch, lb_results results,
                      lb_launch *launches, int32_t *count);
 
-/* Picks again from the logits of an output row of the last step. `batch` is that step's, but for
- * masks and forced tokens. */
-bool lb_resample(lb_program *program, const lb_batch *batch, int32_t row, lb_sampled_token *pick);
+/* Samples again from the logits of an output row of the last step. `batch` is that step's, but its
+ * masks and forced tokens may have changed, and it needs no input vectors. */
+bool lb_resample(lb_program *program, const lb_batch *batch, int32_t row, lb_sampled_token *token);
 
-/* Makes plain rows of the drafts on the path to `row`. `batch` is that of the last step. */
+/* Writes the draft rows on the path to `row` to their sequence's pages and state slot. `batch` is
+ * that of the last step, and needs no input vectors. */
 bool lb_commit(lb_program *program, const lb_batch *batch, int32_t row);
 
-/* Runs the pass as far as `op` and copies out `buffer`, which must have `count` values. */
+/* For debugging: runs the pass as far as `op`, and copies out `buffer`, of `count` floats. */
 bool lb_trace(lb_program *program, const lb_batch *batch, int32_t op, int32_t buffer, float *out,
               size_t count);
 
-/* Pages and slots ---------------------------------------------------------------------------- */
+/* Pages and state slots ---------------------------------------------------------------------- */
 
 typedef enum { LB_PAGE, LB_SLOT } lb_cache_unit;
 
-size_t lb_unit_bytes(const lb_program *program, int32_t unit);
-
-/* Copies a page or a slot. An index of LB_NONE stands for `host`, whose bytes mean something only
- * to the same program on the same kernels. */
+/* Copies a page or a state slot. An index of LB_NONE stands for `host`, whose bytes mean something
+ * only to the same program on the same kernels. */
 bool lb_copy(lb_program *program, int32_t unit, int32_t to, int32_t from, void *host, size_t size);
 
 #pragma GCC visibility pop

@@ -11,10 +11,12 @@ from lucebox.engine.batch import (
     Sequence,
     pages_for,
 )
-from lucebox.engine.device import Device, Gpu, Weights, kernel_sets
+from lucebox.engine.device import Cpu, Device, Gpu, MetaDevice, Weights, kernel_sets, weights_memory
 from lucebox.engine.graph import Graph
+from lucebox.engine.memory import CacheUnit, Limits, ProgramMemory
+from lucebox.engine.native import DeviceFailedError
 from lucebox.engine.ops import Activation, KvCacheSpec, KvType, KvTypes, Value
-from lucebox.engine.program import CacheUnit, Limits, Program
+from lucebox.engine.program import PendingStep, Program, program_memory
 from lucebox.engine.tensor import Tensor, WeightType
 
 __all__ = [
@@ -24,14 +26,19 @@ __all__ = [
     "PAGE_TOKENS",
     "Activation",
     "CacheUnit",
+    "Cpu",
     "Device",
+    "DeviceFailedError",
     "Gpu",
     "Graph",
     "KvCacheSpec",
     "KvType",
     "KvTypes",
     "Limits",
+    "MetaDevice",
+    "PendingStep",
     "Program",
+    "ProgramMemory",
     "Row",
     "SampledToken",
     "Sampling",
@@ -42,4 +49,6 @@ __all__ = [
     "Weights",
     "kernel_sets",
     "pages_for",
+    "program_memory",
+    "weights_memory",
 ]

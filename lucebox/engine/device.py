@@ -1,92 +1,156 @@
-"""A device to run on, and weights loaded onto it."""
+"""The devices that run programs, and the weights that are loaded onto them."""
 
 import hashlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, takewhile
+from contextlib import closing
 from pathlib import Path
+from typing import Any, Self
 
-from lucebox.engine.native import checked, ffi, lib, library_path, owned
+from lucebox.engine.native import Handle, checked, ffi, lib, library_path
 from lucebox.engine.tensor import Tensor
 from lucebox.errors import EngineError
 from lucebox.progress import Advance, task
 
-MAX_READERS = 8  # more only queue for the disk and the GIL
+MAX_READERS = 8  # more threads only queue for the disk and the GIL
 
 
 def kernel_sets() -> list[str]:
-    """Those that this CPU can run, fastest first."""
-    names = takewhile(bool, map(lib.lb_cpu_kernels, count()))
-    return [ffi.string(name).decode() for name in names]
+    """Returns the kernel sets that this CPU can run, fastest first."""
+    names: list[str] = []
+    while name := lib.lb_cpu_kernels(len(names)):
+        names.append(ffi.string(name).decode())
+    return names
+
+
+def _choose_kernels(requested: str | None) -> str:
+    usable = kernel_sets()
+    if requested and requested not in usable:
+        raise EngineError(f"this CPU has no kernel set '{requested}': use {', '.join(usable)}")
+    return requested or usable[0]
+
+
+def _file_hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 class Device:
-    backend = "cpu"
+    """The base of `Cpu`, `Gpu` and `MetaDevice`."""
 
-    def __init__(self, threads: int, kernels: str | None = None) -> None:
-        usable = kernel_sets()
-        if kernels and kernels not in usable:
-            raise EngineError(f"this CPU has no kernel set '{kernels}': use {', '.join(usable)}")
+    backend: str  # cpu or cuda
+    name: str  # as the `device` setting spells it
+
+    # TODO(rename): once no caller writes Device(threads) for Cpu(threads), delete __new__ and the
+    # defaults of __init__.
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        return object.__new__(Cpu if cls is Device else cls)  # type: ignore[return-value]
+
+    def __init__(self, threads: int, kernels: str | None = None, pointer: Any = None) -> None:
         self.threads = threads
-        self.kernels = kernels or usable[0]
-        self.handle = owned(lib.lb_cpu_open(self.kernels.encode(), threads), lib.lb_device_close)
-
-    @property
-    def name(self) -> str:
-        return "cpu"
+        self.kernels = kernels or ""
+        self.handle = Handle("device", pointer, lib.lb_device_close)
 
     @property
     def identity(self) -> str:
-        """Of all that its bits depend on."""
-        return f"{self.kernels} {hashlib.sha256(library_path.read_bytes()).hexdigest()}"
+        """This text changes with anything that could change the bits that the device computes."""
+        return f"{self.kernels} {_file_hash(library_path())}"
 
     def require_healthy(self) -> None:
         """Raises once the hardware has failed, which only a new process can mend."""
-        checked(lib.lb_device_is_healthy(self.handle))
+        checked(lib.lb_device_is_healthy(self.handle.pointer))
+
+    def close(self) -> None:
+        """Closes the device's weights and programs and ends its threads. It may be called again."""
+        self.handle.close()
+
+
+class Cpu(Device):
+    backend = "cpu"
+    name = "cpu"
+
+    def __init__(self, threads: int, kernels: str | None = None) -> None:
+        kernels = _choose_kernels(kernels)
+        super().__init__(threads, kernels, lib.lb_cpu_open(kernels.encode(), threads))
 
 
 class Gpu(Device):
-    """`threads` read and quantise its weights."""
+    """An NVIDIA GPU. Its `threads` run on the host, where they read and quantise weights."""
 
     backend = "cuda"
 
     def __init__(self, threads: int, index: int, library: Path, unified: bool = False) -> None:
-        facts = ffi.new("lb_gpu_facts *")
-        self.handle = owned(lib.lb_cuda_open(bytes(library), index, facts), lib.lb_device_close)
-        self.threads, self.index, self.library = threads, index, library
-        self.kernels = f"sm_{facts.capability}"
-        self.product: str = ffi.string(facts.name).decode(errors="replace")
-        self.driver: int = facts.driver
-        self.free_bytes: int = facts.free_bytes  # when it was opened
+        info = ffi.new("lb_gpu_info *")
+        pointer = lib.lb_cuda_open(bytes(library), index, info)
+        super().__init__(threads, f"sm_{info.capability}", pointer)
+        self.name = f"cuda:{index}"
+        self.index = index
+        self.library = library
+        self.product: str = ffi.string(info.name).decode(errors="replace")
+        self.driver: int = info.driver
+        self.free_bytes: int = info.free_bytes  # when it was opened
         self.unified = unified  # its memory is the system's
 
     @property
-    def name(self) -> str:
-        return f"cuda:{self.index}"
-
-    @property
     def identity(self) -> str:
-        build = hashlib.sha256(self.library.read_bytes()).hexdigest()
-        return f"{super().identity} {self.product} {self.driver} {build}"
+        return f"{super().identity} {self.product} {self.driver} {_file_hash(self.library)}"
+
+
+class MetaDevice(Device):
+    """Lays out weights and programs as a device of `backend` would, but allocates nothing.
+
+    The one for CUDA needs neither a GPU nor the CUDA back end. Only a CPU's sizes depend on
+    `threads` and `kernels`.
+    """
+
+    name = "meta"
+
+    def __init__(self, backend: str, threads: int = 1, kernels: str | None = None) -> None:
+        self.backend = backend
+        if backend == Cpu.backend:
+            kernels = _choose_kernels(kernels)
+            pointer = lib.lb_cpu_open_meta(kernels.encode(), threads)
+        elif backend == Gpu.backend:
+            pointer = lib.lb_cuda_open_meta()
+        else:
+            raise EngineError(f"there is no back end '{backend}': use cpu or cuda")
+        super().__init__(threads, kernels or backend, pointer)
+
+    @classmethod
+    def like(cls, device: Device) -> Self:
+        return cls(device.backend, device.threads, device.kernels)
 
 
 class Weights:
-    """Tensors in the device's own layout, by name. Several programs may share them."""
+    """Holds tensors in a device's own layout. Several programs may share them."""
 
     def __init__(self, device: Device, tensors: Iterable[Tensor]) -> None:
         self.device = device
         self.tensors = list(tensors)
         shapes = [(t.type.code, t.rows, t.columns, t.is_vector) for t in self.tensors]
-        created = lib.lb_weights_create(device.handle, shapes, len(shapes))
-        self.handle = owned(created, lib.lb_weights_destroy)
-        self.handles = {
-            tensor.name: lib.lb_weights_tensor(self.handle, index)
+        pointer = lib.lb_weights_create(device.handle.pointer, shapes, len(shapes))
+        self.handle = Handle("set of weights", pointer, lib.lb_weights_destroy, [device.handle])
+        self.nbytes: int = lib.lb_weights_bytes(pointer)  # on the device, with its padding
+        self._native_tensors = {
+            tensor.name: lib.lb_weights_tensor(pointer, index)
             for index, tensor in enumerate(self.tensors)
         }
         self.is_loaded = False
-        self.load()
+        if isinstance(device, MetaDevice):
+            return
+        try:
+            self.load()
+        except BaseException:
+            self.close()  # or the traceback would keep the memory
+            raise
+
+    @property
+    def native_tensors(self) -> dict[str, Any]:
+        """These pointers, by tensor name, are valid until the weights are closed."""
+        self.handle.require_open()
+        return self._native_tensors
 
     def load(self) -> None:
+        self.handle.require_open()
         if self.is_loaded:
             return
         size = sum(tensor.nbytes for tensor in self.tensors)
@@ -99,12 +163,27 @@ class Weights:
         self.is_loaded = True
 
     def unload(self) -> None:
-        """Frees their memory until the next `load`."""
-        lib.lb_weights_unload(self.handle)
+        """Frees the memory until the next `load`. The programs that use the weights stay valid."""
+        lib.lb_weights_unload(self.handle.pointer)
+        self.is_loaded = False
+
+    def close(self) -> None:
+        """Frees the memory, and closes the programs that use it. It may be called again."""
+        self.handle.close()
         self.is_loaded = False
 
     def _upload(self, tensor: Tensor, advance: Advance) -> None:
         for rows in tensor.slices():
             data = tensor.read(rows)
-            checked(lib.lb_tensor_write(self.handles[tensor.name], rows.start, data, len(data)))
+            target = self.native_tensors[tensor.name]
+            checked(lib.lb_tensor_write(target, rows.start, data, len(data)))
             advance(len(data))
+
+
+def weights_memory(device: Device, tensors: Iterable[Tensor]) -> int:
+    """Returns the bytes that the tensors would take on such a device, without reading them."""
+    tensors = list(tensors)
+    if not tensors:
+        return 0
+    with closing(MetaDevice.like(device)) as meta:
+        return Weights(meta, tensors).nbytes

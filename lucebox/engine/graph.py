@@ -1,10 +1,13 @@
 """Describes forward passes as a list of ops. lucebox.h says what each op computes.
 
-A method that returns nothing changes its first value in place.
+A method that returns nothing updates its first value in place.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from lucebox.engine.native import lib
@@ -18,21 +21,30 @@ class Graph:
         self.caches: list[KvCacheSpec] = []
         self.states: list[StateSpec] = []
         self.tensors: dict[str, Tensor] = {}  # in order of first use
-        self.passes: list[range] = []  # of ops
+        self.passes: list[range] = []  # the indices of each finished pass's ops
 
     @property
     def uses_slots(self) -> bool:
+        """This is true if each sequence needs a state slot of its own."""
         return bool(self.states) or any(cache.window for cache in self.caches)
 
     def embed(self, table: Tensor) -> Value:
         return self._new(lib.LB_EMBED, table.columns, [], [table])
 
-    def rms_norm(self, x: Value, gains: Tensor, epsilon: float) -> Value:
-        """Narrower gains make it a norm of each head."""
-        return self._new(lib.LB_RMS_NORM, x.width, [x], [gains], scalar=epsilon)
+    def input(self, width: int) -> Value:
+        """Returns the vector that a step is given for each row."""
+        return self._new(lib.LB_INPUT, width, [])
+
+    def overlay_input(self, x: Value) -> None:
+        """Replaces `x` in the rows that name an input vector, such as an image's embedding."""
+        self._add(lib.LB_INPUT, [], [x], flags=lib.LB_OVERLAY)
+
+    def rms_norm(self, x: Value, weight: Tensor, epsilon: float) -> Value:
+        """A weight that is narrower than `x` makes this a norm of each head."""
+        return self._new(lib.LB_RMS_NORM, x.width, [x], [weight], scalar=epsilon)
 
     def matmul(self, x: Value, *matrices: Tensor) -> tuple[Value, ...]:
-        """Up to four products of one input, which is then quantised only once."""
+        """Multiplies up to four matrices by one input, which is then quantised only once."""
         outs = tuple(Value(matrix.rows) for matrix in matrices)
         self._add(lib.LB_MATMUL, [x], outs, matrices)
         return outs
@@ -52,14 +64,17 @@ class Graph:
         scales: Tensor,
         normalize: bool,
     ) -> Value:
-        options = {"activation": f, "flags": lib.LB_NORMALIZE * normalize}
-        return self._new(lib.LB_ROUTE, 2 * used, [logits], [biases, scales], **options)
+        """Returns the indices of the `used` best experts, followed by their weights."""
+        flags = lib.LB_NORMALIZE if normalize else 0
+        weights = [biases, scales]
+        return self._new(lib.LB_ROUTE, 2 * used, [logits], weights, activation=f, flags=flags)
 
     def experts(
         self, x: Value, route: Value, matrices: list[Tensor], f: Activation, residual: Value | None
     ) -> Value:
-        """`matrices` are the gate, up and down stacks."""
-        out, flags = residual or Value(x.width), lib.LB_ACCUMULATE * bool(residual)
+        """`matrices` are the gate, up and down stacks. A `residual` is added to, and returned."""
+        out = residual or Value(x.width)
+        flags = lib.LB_ACCUMULATE if residual else 0
         self._add(lib.LB_EXPERTS, [x, route], [out], matrices, activation=f, flags=flags)
         return out
 
@@ -84,7 +99,7 @@ class Graph:
         )
 
     def rope(self, x: Value, angles: Value, head_dim: int, interleaved: bool = False) -> None:
-        flags = lib.LB_INTERLEAVED * interleaved
+        flags = lib.LB_INTERLEAVED if interleaved else 0
         self._add(lib.LB_ROPE, [angles], [x], flags=flags, head_dim=head_dim)
 
     def kv_cache(self, cache: KvCacheSpec) -> int:
@@ -102,25 +117,37 @@ class Graph:
         non_causal: bool = False,
         mask: Value | None = None,
     ) -> Value:
-        options = {"cache": cache, "scalar": scale, "flags": lib.LB_NON_CAUSAL * non_causal}
+        flags = lib.LB_NON_CAUSAL if non_causal else 0
         inputs = [queries, mask] if mask else [queries]
-        return self._new(lib.LB_ATTENTION, queries.width, inputs, **options)
+        return self._new(
+            lib.LB_ATTENTION, queries.width, inputs, cache=cache, scalar=scale, flags=flags
+        )
 
     def rank_blocks(self, cache: int, queries: Value, margin: float, context: int) -> Value:
-        """A mask for `attend`. `context` must be the program's."""
-        width = queries.width // self.caches[cache].head_dim * -(-context // lib.LB_BLOCK_TOKENS)
-        return self._new(lib.LB_RANK_BLOCKS, width, [queries], cache=cache, scalar=margin)
+        """Returns a block-sparse mask for `attention`. `context` must be the program's."""
+        n_heads = queries.width // self.caches[cache].head_dim
+        blocks = math.ceil(context / lib.LB_BLOCK_TOKENS)
+        return self._new(
+            lib.LB_RANK_BLOCKS, n_heads * blocks, [queries], cache=cache, scalar=margin
+        )
 
     def salience(
         self, cache: int, queries: Value, scale: float, context: int, residual: Value | None = None
     ) -> Value:
-        """`queries` are selected, and `context` must be the program's."""
-        out, flags = residual or Value(context, selected=True), lib.LB_ACCUMULATE * bool(residual)
+        """Returns the largest attention weight that any head gives each position.
+
+        `queries` must be selected, and `context` must be the program's. A `residual` is an earlier
+        result, which keeps the larger of the two.
+        """
+        out = residual or Value(context, selected=True)
+        flags = lib.LB_ACCUMULATE if residual else 0
         self._add(lib.LB_SALIENCE, [queries], [out], cache=cache, scalar=scale, flags=flags)
         return out
 
     def select(self, x: Value) -> Value:
-        self._add(lib.LB_SELECT, [x], [out := Value(x.width, selected=True)])
+        """Returns the output rows of `x`."""
+        out = Value(x.width, selected=True)
+        self._add(lib.LB_SELECT, [x], [out])
         return out
 
     def state(self, rows: int, columns: int) -> int:
@@ -137,53 +164,99 @@ class Graph:
         self, state: int, inputs: Iterable[Value], weights: list[Tensor], tiled_key_heads: bool
     ) -> Value:
         """`inputs` are qkv, a and b; `weights` are the slope and the bias of the decay."""
-        heads, (rows, columns) = weights[0].columns, self.states[state]
-        options = {
-            "state": state,
-            "head_dim": rows // heads,
-            "flags": lib.LB_TILED_KEY_HEADS * tiled_key_heads,
-        }
-        return self._new(lib.LB_GATED_DELTA_NET, heads * columns, inputs, weights, **options)
+        n_heads = weights[0].columns
+        shape = self.states[state]
+        return self._new(
+            lib.LB_GATED_DELTA_NET,
+            n_heads * shape.columns,
+            inputs,
+            weights,
+            state=state,
+            head_dim=shape.rows // n_heads,
+            flags=lib.LB_TILED_KEY_HEADS if tiled_key_heads else 0,
+        )
 
     def sample(self, logits: Value) -> int:
-        """Ends a pass, and returns its number."""
-        self._add(lib.LB_SAMPLE, [logits], [])
-        start = self.passes[-1].stop if self.passes else 0
-        self._select_after(max([start, *(i for i, op in enumerate(self.ops) if op.remembers)]))
-        self.passes.append(range(start, len(self.ops)))
-        return len(self.passes) - 1
+        """Ends a pass that samples a token for each output row, and returns the pass's index."""
+        return self._end_pass(lib.LB_SAMPLE, logits)
+
+    def output(self, value: Value) -> int:
+        """Ends a pass that returns `value` for each output row, and returns the pass's index."""
+        return self._end_pass(lib.LB_OUTPUT, value)
+
+    def all_passes(self) -> list[range]:
+        """Returns the finished passes, and then any further ops as a pass that returns nothing."""
+        unfinished = range(self._pass_start, len(self.ops))
+        return [*self.passes, unfinished] if unfinished else list(self.passes)
+
+    def subgraph(self, pass_indices: Iterable[int]) -> "Graph":
+        """Returns a graph of these passes, with only the caches, states and tensors they use."""
+        part = Graph()
+        all_passes = self.all_passes()
+        ops: list[Op] = []
+        for pass_index in pass_indices:
+            start = len(ops)
+            ops += [self.ops[index] for index in all_passes[pass_index]]
+            part.passes.append(range(start, len(ops)))
+
+        caches = {lib.LB_NONE: lib.LB_NONE}  # from the old index to the new
+        for index in sorted({op.cache for op in ops} - {lib.LB_NONE}):
+            caches[index] = part.kv_cache(self.caches[index])
+        states = {lib.LB_NONE: lib.LB_NONE}
+        for index in sorted({op.state for op in ops} - {lib.LB_NONE}):
+            states[index] = part.state(*self.states[index])
+        part.ops = [replace(op, cache=caches[op.cache], state=states[op.state]) for op in ops]
+        part.tensors = {name: self.tensors[name] for op in ops for name in op.weights}
+        return part
 
     def assign_buffers(self) -> dict[Value, int]:
-        """Numbers the values. One takes over the buffer of a dead one of its shape."""
+        """Gives each value a buffer, reusing that of a dead value of the same shape if it can."""
         last_use = {value: op for op in self.ops for value in op.operands}
         buffers: dict[Value, int] = {}
-        free: dict[tuple[int, bool], list[int]] = {}
-        count = 0
+        free: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
+        new_buffers = count()
         for op in self.ops:
             operands = dict.fromkeys(op.operands)
-            for value in (v for v in operands if v not in buffers):
-                if spare := free.get((value.width, value.selected)):
-                    buffers[value] = spare.pop()
-                else:
-                    buffers[value], count = count, count + 1
-            for value in (v for v in operands if last_use[v] is op):
-                free.setdefault((value.width, value.selected), []).append(buffers[value])
+            for value in operands:
+                if value not in buffers:
+                    reusable = free[value.width, value.selected]
+                    buffers[value] = reusable.pop() if reusable else next(new_buffers)
+            for value in operands:
+                if last_use[value] is op:
+                    free[value.width, value.selected].append(buffers[value])
         return buffers
 
-    def _select_after(self, index: int) -> None:
-        """Once the last memory is written, only the rows with logits matter."""
-        head, tail = self.ops[: index + 1], self.ops[index + 1 :]
-        known = {value for op in head for value in op.outputs}
-        twins = {v: Value(v.width, selected=True) for op in tail for v in op.operands}
-        head += [Op("select", lib.LB_SELECT, (v,), (twins[v],)) for v in twins if v in known]
-        self.ops = head + [
-            replace(
-                op,
-                inputs=tuple(twins[v] for v in op.inputs),
-                outputs=tuple(twins[v] for v in op.outputs),
-            )
-            for op in tail
-        ]
+    @property
+    def _pass_start(self) -> int:
+        """This is the index of the first op of the pass that is being described."""
+        return self.passes[-1].stop if self.passes else 0
+
+    def _end_pass(self, kind: int, result: Value) -> int:
+        self._add(kind, [result], [])
+        if not result.selected:
+            self._select_tail()
+        self.passes.append(range(self._pass_start, len(self.ops)))
+        return len(self.passes) - 1
+
+    def _select_tail(self) -> None:
+        """Makes the ops after the last that needs all rows compute only the output rows."""
+        tail_start = len(self.ops)
+        while tail_start > self._pass_start and not self.ops[tail_start - 1].needs_all_rows:
+            tail_start -= 1
+        tail = self.ops[tail_start:]
+        del self.ops[tail_start:]
+
+        computed = {value for op in self.ops for value in op.outputs}
+        selected = {
+            value: Value(value.width, selected=True) for op in tail for value in op.operands
+        }
+        for value in selected:
+            if value in computed:
+                self.ops.append(Op("select", lib.LB_SELECT, (value,), (selected[value],)))
+        for op in tail:
+            inputs = tuple(selected[value] for value in op.inputs)
+            outputs = tuple(selected[value] for value in op.outputs)
+            self.ops.append(replace(op, inputs=inputs, outputs=outputs))
 
     def _new(
         self,
@@ -193,7 +266,9 @@ class Graph:
         weights: Sequence[Tensor] = (),
         **options: Any,
     ) -> Value:
-        self._add(kind, inputs, [out := Value(width)], weights, **options)
+        """Adds an op that has one new output, and returns that."""
+        out = Value(width)
+        self._add(kind, inputs, [out], weights, **options)
         return out
 
     def _add(
@@ -204,9 +279,10 @@ class Graph:
         weights: Sequence[Tensor] = (),
         **options: Any,
     ) -> None:
-        used = {t.name: t.converted(WeightType.F32) if t.is_vector else t for t in weights}
-        self.tensors |= used
+        for tensor in weights:
+            stored = tensor.converted(WeightType.F32) if tensor.is_vector else tensor
+            self.tensors[tensor.name] = stored
         names = tuple(tensor.name for tensor in weights)
-        # An op with no weights is known by the last one that had some.
+        # An op with no weights is named after the graph's newest tensor.
         name = names[0] if names else f"after {next(reversed(self.tensors), 'the start')}"
         self.ops.append(Op(name, kind, tuple(inputs), tuple(outputs), names, **options))

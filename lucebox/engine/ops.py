@@ -25,7 +25,7 @@ class KvType(Enum):
 
     def __init__(self, code: int, bits: float) -> None:
         self.code = code
-        self.bits = bits
+        self.bits = bits  # for each value, with its share of the scales
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -38,30 +38,36 @@ class KvTypes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A row of floats for each row of a step or, once `selected`, for each output row."""
+    """A value is `width` floats for each row of a step or, if `selected`, for each output row."""
 
     width: int
     selected: bool = False
 
 
 class KvCacheSpec(NamedTuple):
-    heads: int
+    """The shape of one layer's KV cache."""
+
+    heads: int  # KV heads
     head_dim: int
-    window: int = 0
-    first: int = 0
+    window: int = 0  # if above 0, a sliding window, which lies in state slots and not in pages
+    first: int = 0  # no row sees the positions before this one
 
     def token_bytes(self, types: KvTypes) -> int:
         return int(self.heads * self.head_dim * (types.keys.bits + types.values.bits) / 8)
 
 
 class StateSpec(NamedTuple):
+    """The shape of a recurrent state, of which each state slot has one."""
+
     rows: int
     columns: int
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    name: str
+    """An lb_op, with values for its buffers and tensor names for its weights."""
+
+    name: str  # for error messages
     kind: int
     inputs: tuple[Value, ...] = ()
     outputs: tuple[Value, ...] = ()
@@ -78,6 +84,11 @@ class Op:
         return self.inputs + self.outputs
 
     @property
-    def remembers(self) -> bool:
-        """Whether it deals with other positions than the row's own."""
+    def uses_cache(self) -> bool:
+        """This is true of the ops that read or write a KV cache or a recurrent state."""
         return self.cache >= 0 or self.state >= 0
+
+    @property
+    def needs_all_rows(self) -> bool:
+        """This is true of the ops that cannot be computed for the output rows alone."""
+        return self.uses_cache or self.kind in (lib.LB_EMBED, lib.LB_INPUT, lib.LB_ROPE_ANGLES)

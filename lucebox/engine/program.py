@@ -1,37 +1,26 @@
-"""A graph made ready to run: validated by the engine, with all its memory reserved."""
+"""A program is a graph made ready to run: validated, and with all its memory reserved."""
 
-from dataclasses import dataclass
-from enum import IntEnum
+from collections.abc import Iterable
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from lucebox.engine.batch import NONE, Row, SampledToken, Sequence, native_batch
-from lucebox.engine.device import Weights
+from lucebox.engine.batch import NONE, NativeBatch, Row, SampledToken, Sequence
+from lucebox.engine.device import Device, MetaDevice, Weights
 from lucebox.engine.graph import Graph
-from lucebox.engine.native import checked, ffi, lib, owned
-from lucebox.engine.ops import KvTypes, Op, Value
+from lucebox.engine.memory import CacheUnit, Limits, ProgramMemory
+from lucebox.engine.native import Handle, checked, ffi, lib
+from lucebox.engine.ops import Op
+from lucebox.engine.stage import Stage
+from lucebox.engine.tensor import Tensor
+from lucebox.errors import EngineError
 
-MOST_LAUNCHES = 32  # of an op
-
-
-@dataclass(frozen=True)
-class Limits:
-    rows: int  # in a step
-    outputs: int  # in a step
-    context: int  # positions in a sequence
-    pages: int
-    slots: int = 1
-    kv_types: KvTypes = KvTypes()  # noqa: RUF009 (a tuple)
+MAX_LAUNCHES_PER_OP = 32
 
 
-class CacheUnit(IntEnum):
-    PAGE = lib.LB_PAGE
-    SLOT = lib.LB_SLOT
-
-
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     """One run of a kernel on a GPU."""
 
     op: Op
@@ -39,123 +28,245 @@ class Launch(NamedTuple):
     seconds: float
 
 
+Launch = KernelLaunch  # TODO(rename)
+
+
+class PendingStep:
+    """A step that has been submitted. Its program takes no other call until `wait` has ended."""
+
+    def __init__(self, program: Handle, batch: NativeBatch, tokens: Any) -> None:
+        self._program = program
+        self._batch: NativeBatch | None = batch  # the engine borrows it until the wait
+        self._tokens = tokens
+
+    def wait(self) -> list[SampledToken]:
+        """Finishes the step, and returns a sampled token for each output row."""
+        batch = self._batch
+        if batch is None:
+            raise EngineError("the step has been awaited already")
+        self._batch = None
+        checked(lib.lb_wait(self._program.pointer))
+        return [SampledToken.from_native(self._tokens[i]) for i in range(batch.output_count)]
+
+
+class _PassLocation(NamedTuple):
+    stage: Stage
+    pass_index: int  # among the stage's own passes
+
+
 class Program:
-    """`number` is always that of one of the graph's passes."""
+    """Runs the passes of a graph, each on the device that holds its weights.
+
+    A page or a state slot has a part on each device, so the KV cache manager need not know of them.
+    Only one thread at a time may use or close a program.
+    """
 
     def __init__(self, graph: Graph, weights: list[Weights], limits: Limits) -> None:
-        types = [kind.code for kind in limits.kv_types]
-        self._tensors = {name: h for group in weights for name, h in group.handles.items()}
         self.graph = graph
         self.weights = weights
         self.limits = limits
-        self._buffers = graph.assign_buffers()
-        self._names = [ffi.new("char[]", op.name.encode()) for op in graph.ops]
-        shapes = {index: (value.width, value.selected) for value, index in self._buffers.items()}
-        spec = {
-            "ops": ffi.new("lb_op[]", list(map(self._native_op, graph.ops, self._names))),
-            "buffers": ffi.new("lb_buffer_spec[]", [shapes[i] for i in range(len(shapes))]),
-            "caches": ffi.new("lb_cache_spec[]", [(*cache, *types) for cache in graph.caches]),
-            "states": ffi.new("lb_state_spec[]", graph.states),
-            "op_count": len(graph.ops),
-            "buffer_count": len(shapes),
-            "cache_count": len(graph.caches),
-            "state_count": len(graph.states),
-            "max_rows": limits.rows,
-            "max_outputs": limits.outputs,
-            "context": limits.context,
-            "pages": limits.pages,
-            "slots": limits.slots,
-        }
-        created = lib.lb_program_create(
-            weights[0].device.handle, ffi.new("lb_program_spec *", spec)
+        self._stages: list[Stage] = []
+        self._locations: dict[int, _PassLocation] = {}
+        try:
+            self._create_stages()
+        except BaseException:
+            self.close()  # or the traceback would keep the memory
+            raise
+        self._tokens = ffi.new("lb_sampled_token[]", limits.outputs)
+
+    def close(self) -> None:
+        """Frees the program's memory, but not its weights. It may be called again."""
+        for stage in self._stages:
+            stage.handle.close()
+
+    @property
+    def memory(self) -> ProgramMemory:
+        """The memory is summed over the program's devices."""
+        return ProgramMemory(
+            working=sum(stage.memory.working for stage in self._stages),
+            page=self.unit_bytes(CacheUnit.PAGE),
+            slot=self.unit_bytes(CacheUnit.SLOT),
         )
-        self._handle = owned(created, lib.lb_program_destroy)
-        self._picks = ffi.new("lb_sampled_token[]", limits.outputs)
+
+    def submit(
+        self,
+        rows: list[Row],
+        sequences: list[Sequence],
+        pass_index: int = 0,
+        inputs: ArrayLike | None = None,
+    ) -> PendingStep:
+        """Starts a step of a pass that samples. The arguments are copied, and may then change.
+
+        A GPU computes from now on. A CPU computes in `wait`, with the waiting thread's help.
+        `inputs` are the vectors that rows name. If no row names one, each row takes its own.
+        """
+        stage, own_index = self._locate(pass_index)
+        batch = NativeBatch(rows, sequences, own_index, inputs)
+        checked(lib.lb_submit(stage.handle.pointer, batch.pointer, _results(tokens=self._tokens)))
+        return PendingStep(stage.handle, batch, self._tokens)
 
     def step(
-        self, rows: list[Row], sequences: list[Sequence], number: int = 0
+        self,
+        rows: list[Row],
+        sequences: list[Sequence],
+        pass_index: int = 0,
+        inputs: ArrayLike | None = None,
     ) -> list[SampledToken]:
-        """Computes the rows, and returns a pick for each output row."""
-        with native_batch(rows, sequences, number) as batch:
-            checked(lib.lb_step(self._handle, batch, self._picks))
-        return [
-            SampledToken.from_native(self._picks[i]) for i in range(sum(row.output for row in rows))
-        ]
+        """Submits a step and waits for it."""
+        return self.submit(rows, sequences, pass_index, inputs).wait()
 
-    def timed_step(self, rows: list[Row], sequences: list[Sequence]) -> dict[Op, float]:
-        """A step of the first pass. Returns the seconds that each op took."""
-        ops = [self.graph.ops[index] for index in self.graph.passes[0]]
-        seconds = ffi.new("double[]", len(ops))
-        with native_batch(rows, sequences, 0) as batch:
-            checked(lib.lb_timed_step(self._handle, batch, self._picks, seconds))
-        return dict(zip(ops, seconds, strict=True))
-
-    def profiled_step(self, rows: list[Row], sequences: list[Sequence]) -> list[Launch]:
-        """A step of the first pass on a GPU, whose launches the device itself times."""
-        count = ffi.new("int32_t *", MOST_LAUNCHES * len(self.graph.ops))
-        launches = ffi.new("lb_launch[]", count[0])
-        with native_batch(rows, sequences, 0) as batch:
-            checked(lib.lb_profile_step(self._handle, batch, self._picks, launches, count))
-        return [
-            Launch(self.graph.ops[launch.op], ffi.string(launch.kernel).decode(), launch.seconds)
-            for launch in launches[0 : count[0]]
-        ]
+    def forward(
+        self,
+        rows: list[Row],
+        sequences: list[Sequence],
+        pass_index: int = 0,
+        inputs: ArrayLike | None = None,
+    ) -> NDArray[np.float32]:
+        """Runs a pass that ends in `Graph.output`, and returns a vector for each output row."""
+        stage, own_index = self._locate(pass_index)
+        batch = NativeBatch(rows, sequences, own_index, inputs)
+        vectors = np.empty((batch.output_count, stage.output_widths[own_index]), np.float32)
+        program = stage.handle.pointer
+        checked(lib.lb_submit(program, batch.pointer, _results(vectors=_floats_of(vectors))))
+        checked(lib.lb_wait(program))
+        return vectors
 
     def resample(self, rows: list[Row], sequences: list[Sequence], row: int) -> SampledToken:
-        """From the logits of the step just run, under the row's present mask and forced token."""
-        with native_batch(rows, sequences, 0) as batch:
-            checked(lib.lb_resample(self._handle, batch, row, self._picks))
-        return SampledToken.from_native(self._picks[0])
+        """Samples again from the last step's logits, with the row's new mask and forced token."""
+        stage, own_index = self._locate(0)
+        batch = NativeBatch(rows, sequences, own_index)
+        token = ffi.new("lb_sampled_token *")
+        checked(lib.lb_resample(stage.handle.pointer, batch.pointer, row, token))
+        return SampledToken.from_native(token)
 
     def commit(self, rows: list[Row], sequences: list[Sequence], last: int) -> None:
-        """Keeps the drafts of the step just run that lead to the row `last`."""
-        with native_batch(rows, sequences, 0) as batch:
-            checked(lib.lb_commit(self._handle, batch, last))
+        """Writes the last step's draft rows on the path to the row `last` to the KV cache."""
+        stage, own_index = self._locate(0)
+        batch = NativeBatch(rows, sequences, own_index)
+        checked(lib.lb_commit(stage.handle.pointer, batch.pointer, last))
 
     def unit_bytes(self, unit: CacheUnit) -> int:
-        return int(lib.lb_unit_bytes(self._handle, unit))
+        return sum(stage.unit_bytes(unit) for stage in self._stages)
 
     def copy(self, unit: CacheUnit, to: int, source: int) -> None:
-        checked(lib.lb_copy(self._handle, unit, to, source, ffi.NULL, 0))
+        for stage in self._stages:
+            checked(lib.lb_copy(stage.handle.pointer, unit, to, source, ffi.NULL, 0))
 
     def read(self, unit: CacheUnit, index: int) -> bytearray:
-        data = bytearray(lib.lb_unit_bytes(self._handle, unit))
-        checked(lib.lb_copy(self._handle, unit, NONE, index, ffi.from_buffer(data), len(data)))
+        """Returns a page or a state slot, in a layout that only the same program can `write`."""
+        data = bytearray(self.unit_bytes(unit))
+        self._copy_with_host(unit, NONE, index, data)
         return data
 
     def write(self, unit: CacheUnit, index: int, data: bytes | memoryview) -> None:
-        checked(lib.lb_copy(self._handle, unit, index, NONE, ffi.from_buffer(data), len(data)))
+        self._copy_with_host(unit, index, NONE, data)
 
     def trace(
-        self, rows: list[Row], sequences: list[Sequence], op: Op
+        self, rows: list[Row], sequences: list[Sequence], op: Op, inputs: ArrayLike | None = None
     ) -> list[NDArray[np.float32]]:
-        """Computes the rows as far as `op`, and returns that op's outputs."""
-        index = self.graph.ops.index(op)
-        number = sum(done.stop <= index for done in self.graph.passes)
+        """For debugging: runs the op's pass as far as the op, and returns the op's outputs."""
+        op_index = self.graph.ops.index(op)
+        passes = self.graph.all_passes()
+        pass_index = next(i for i, ops in enumerate(passes) if op_index in ops)
+        stage, own_index = self._locate(pass_index)
+        own_op = stage.passes[own_index][passes[pass_index].index(op_index)]
+        batch = NativeBatch(rows, sequences, own_index, inputs)
         results = []
         for value in op.outputs:
-            count = sum(row.output or not value.selected for row in rows)
+            count = batch.output_count if value.selected else len(rows)
             out = np.empty((count, value.width), np.float32)
-            pointer, buffer = ffi.cast("float *", out.ctypes.data), self._buffers[value]
-            with native_batch(rows, sequences, number) as batch:
-                checked(lib.lb_trace(self._handle, batch, index, buffer, pointer, out.size))
+            program = stage.handle.pointer
+            buffer = stage.buffers[value]
+            checked(lib.lb_trace(program, batch.pointer, own_op, buffer, _floats_of(out), out.size))
             results.append(out)
         return results
 
-    def _native_op(self, op: Op, name: Any) -> dict[str, Any]:
-        def buffers(values: tuple[Value, ...]) -> list[int]:
-            return [self._buffers[v] for v in values] + [NONE] * (lib.LB_OPERANDS - len(values))
+    def timed_step(self, rows: list[Row], sequences: list[Sequence]) -> dict[Op, float]:
+        """Runs a step of the first pass, and returns the seconds that each op took."""
+        stage, own_index = self._locate(0)
+        batch = NativeBatch(rows, sequences, own_index)
+        ops = [self.graph.ops[index] for index in self.graph.all_passes()[0]]
+        seconds = ffi.new("double[]", len(ops))
+        results = _results(tokens=self._tokens)
+        checked(lib.lb_timed_step(stage.handle.pointer, batch.pointer, results, seconds))
+        return dict(zip(ops, seconds, strict=True))
 
-        return {
-            "name": name,
-            "kind": op.kind,
-            "flags": op.flags,
-            "in": buffers(op.inputs),
-            "out": buffers(op.outputs),
-            "weights": [self._tensors[weight] for weight in op.weights],
-            "activation": op.activation,
-            "cache": op.cache,
-            "state": op.state,
-            "head_dim": op.head_dim,
-            "scalar": op.scalar,
-        }
+    def profiled_step(self, rows: list[Row], sequences: list[Sequence]) -> list[KernelLaunch]:
+        """Runs a step of the first pass on a GPU, which times each of its kernels."""
+        stage, own_index = self._locate(0)
+        batch = NativeBatch(rows, sequences, own_index)
+        count = ffi.new("int32_t *", MAX_LAUNCHES_PER_OP * len(self.graph.ops))
+        launches = ffi.new("lb_launch[]", count[0])
+        results = _results(tokens=self._tokens)
+        checked(lib.lb_profile_step(stage.handle.pointer, batch.pointer, results, launches, count))
+        # The first pass starts both the graph and its stage, so its ops have the same indices.
+        ops = self.graph.ops
+        return [
+            KernelLaunch(ops[launch.op], ffi.string(launch.kernel).decode(), launch.seconds)
+            for launch in launches[0 : count[0]]
+        ]
+
+    def _create_stages(self) -> None:
+        placement = _passes_by_device(self.graph, self.weights)
+        for device, pass_indices in placement.items():
+            graph = self.graph if len(placement) == 1 else self.graph.subgraph(pass_indices)
+            weights = [group for group in self.weights if group.device is device]
+            stage = Stage(graph, device, weights, self.limits)
+            self._stages.append(stage)
+            for own_index, pass_index in enumerate(pass_indices):
+                self._locations[pass_index] = _PassLocation(stage, own_index)
+
+    def _locate(self, pass_index: int) -> _PassLocation:
+        if pass_index not in self._locations:
+            raise EngineError(f"there is no pass {pass_index}")
+        return self._locations[pass_index]
+
+    def _copy_with_host(
+        self, unit: CacheUnit, to: int, source: int, data: bytes | bytearray | memoryview
+    ) -> None:
+        """The stages' parts of the unit lie one after another in `data`."""
+        with ffi.from_buffer(data) as host:
+            if len(host) != self.unit_bytes(unit):
+                raise EngineError(f"a unit has {self.unit_bytes(unit)} bytes, not {len(host)}")
+            offset = 0
+            for stage in self._stages:
+                size = stage.unit_bytes(unit)
+                checked(lib.lb_copy(stage.handle.pointer, unit, to, source, host + offset, size))
+                offset += size
+
+
+def program_memory(
+    device: Device, graph: Graph, tensors: Iterable[Tensor], limits: Limits
+) -> ProgramMemory:
+    """Returns what a program would reserve on such a device. No tensor is read."""
+    with closing(MetaDevice.like(device)) as meta:
+        return Program(graph, [Weights(meta, tensors)], limits).memory
+
+
+def _results(tokens: Any = ffi.NULL, vectors: Any = ffi.NULL) -> dict[str, Any]:
+    """Returns an lb_results. It names both fields, as cffi does not zero a struct argument."""
+    return {"tokens": tokens, "vectors": vectors}
+
+
+def _floats_of(array: NDArray[np.float32]) -> Any:
+    return ffi.cast("float *", array.ctypes.data)
+
+
+def _passes_by_device(graph: Graph, weights: list[Weights]) -> dict[Device, list[int]]:
+    """Puts each pass on the device of its first weight, or else on that of the first weights."""
+    if not graph.ops:
+        raise EngineError("a program needs at least one op")
+    device_of = {tensor.name: group.device for group in weights for tensor in group.tensors}
+    placement: dict[Device, list[int]] = {}
+    cache_devices: dict[int, Device] = {}
+    state_devices: dict[int, Device] = {}
+    for pass_index, indices in enumerate(graph.all_passes()):
+        ops = graph.ops[indices.start : indices.stop]
+        first_weight = next((op.weights[0] for op in ops if op.weights), "")
+        device = device_of.get(first_weight, weights[0].device)
+        placement.setdefault(device, []).append(pass_index)
+        for op in ops:
+            for devices, index in ((cache_devices, op.cache), (state_devices, op.state)):
+                if index != NONE and devices.setdefault(index, device) is not device:
+                    raise EngineError("passes on two devices cannot share a KV cache or a state")
+    return placement

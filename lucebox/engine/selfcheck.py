@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lucebox.engine.batch import NONE, PAGE_TOKENS, Row, Sampling, Sequence
-from lucebox.engine.device import Device, Gpu, Weights
+from lucebox.engine.device import Cpu, Gpu, Weights
 from lucebox.engine.graph import Graph
+from lucebox.engine.memory import Limits
 from lucebox.engine.native import ffi, lib
 from lucebox.engine.ops import KvTypes, Op
-from lucebox.engine.program import Limits, Program
+from lucebox.engine.program import Program
 from lucebox.engine.tensor import Tensor
 from lucebox.engine.trials import CONTEXT, Trial, form_of, trial_for
 from lucebox.errors import EngineError, OutOfMemoryError
@@ -69,7 +70,7 @@ def _problem(gpu: Gpu, trial: Trial, types: KvTypes) -> str | None:
     limits = Limits(trial.rows, TAIL, CONTEXT, CONTEXT // PAGE_TOKENS, 1, types)
     reference, program = (
         Program(trial.graph, [Weights(device, trial.graph.tensors.values())], limits)
-        for device in (Device(1, "reference"), gpu)
+        for device in (Cpu(1, "reference"), gpu)
     )
     wanted = _tail(reference, trial, trial.rows - TAIL)
     try:
@@ -107,7 +108,7 @@ def _tail(program: Program, trial: Trial, start: int, drafts: bool = False) -> N
             for i in range(first, end)
         ]
 
-    if start and op.remembers:  # a cache is written before the op, which is slow on the reference
+    if start and op.uses_cache:  # a cache is written before the op, which is slow on the reference
         program.trace(rows(0, start), [sequence], trial.graph.ops[-2] if op.cache >= 0 else op)
     if is_sampler:
         picks = program.step(rows(start, count, drafts), [sequence])

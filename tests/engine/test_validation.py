@@ -10,7 +10,7 @@ import pytest
 from lucebox.engine import (
     NONE,
     CacheUnit,
-    Device,
+    Cpu,
     Graph,
     Row,
     Sampling,
@@ -117,11 +117,11 @@ def test_bad_limits_devices_and_tensors(graph):
     with pytest.raises(EngineError, match="the context must be"):
         program_for(graph, limits=replace(LIMITS, context=0))
     with pytest.raises(EngineError, match="no kernel set 'sse'"):
-        Device(1, "sse")
+        Cpu(1, "sse")
     with pytest.raises(EngineError, match="not whole Q4_K blocks"):
-        Weights(Device(1), [Tensor("t", WeightType.Q4_K, (1, 100), bytes)])
+        Weights(Cpu(1), [Tensor("t", WeightType.Q4_K, (1, 100), bytes)])
     with pytest.raises(EngineError, match="do not fit"):
-        Weights(Device(1), [Tensor("t", WeightType.F32, (2, 2), lambda _: bytes(24))])
+        Weights(Cpu(1), [Tensor("t", WeightType.F32, (2, 2), lambda _: bytes(24))])
 
 
 def test_handles_may_be_destroyed_in_any_order(graph):

@@ -9,7 +9,7 @@ import numpy as np
 
 from lucebox.engine import (
     NONE,
-    Device,
+    Cpu,
     Limits,
     Program,
     Row,
@@ -43,7 +43,7 @@ def load(path, **settings):
 def device_for(kernels=None, threads=2):
     """`kernels` names a kernel set or a GPU. By default, it is the device under test."""
     name = kernels or os.getenv("LUCEBOX_DEVICE")
-    return open_device(name, load_settings()) if is_gpu(name) else Device(threads, kernels)
+    return open_device(name, load_settings()) if is_gpu(name) else Cpu(threads, kernels)
 
 
 def is_gpu(kernels):

@@ -1,0 +1,42 @@
+/* The meta device for CUDA counts the regions that cuda/layout.cu would allocate. */
+#include <stdlib.h>
+
+#include "core/cuda_sizes.h"
+
+static void close_device(lb_device *device) { free(device); }
+
+static size_t tensor_bytes(const lb_device *device, const lb_shape *shape) {
+    (void)device;
+    return cuda_tensor_bytes(shape);
+}
+
+static bool count_regions(lb_program *program) {
+    const lb_program_spec *spec = &program->spec;
+    for (int i = 0; i < spec->buffer_count; i++) count_region(program, cuda_buffer_region(spec, i));
+    for (int i = 0; i < spec->cache_count; i++) count_region(program, cuda_cache_region(spec, i));
+    for (int i = 0; i < spec->state_count; i++)
+        count_region(program, state_region(cuda_state_floats(spec, i)));
+    for (const lb_op *op = spec->ops; op < spec->ops + spec->op_count; op++)
+        if (writes_cache(op)) count_region(program, cuda_saved_inputs_region(spec, op));
+
+    const cuda_scratch scratch = cuda_scratch_for(spec);
+    count_region(program, working_region(scratch.general));
+    count_region(program, working_region(scratch.byte_inputs));
+    count_region(program, working_region(scratch.half_inputs));
+    count_region(program, working_region(cuda_arena_bytes(program)));
+    count_region(program, cuda_sampled_region(spec));
+    return true;
+}
+
+/* Its programs have no state, so there is nothing to discard. */
+static const backend CUDA_META_BACKEND = {
+    .close = close_device,
+    .tensor_bytes = tensor_bytes,
+    .prepare = count_regions,
+};
+
+lb_device *lb_cuda_open_meta(void) {
+    lb_device *device = new_array(1, sizeof *device);
+    if (device) *device = (lb_device){.backend = &CUDA_META_BACKEND, .is_meta = true};
+    return device;
+}

@@ -1,0 +1,38 @@
+"""The limits that size a program, and the memory that they make it take."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from lucebox.engine.native import lib
+from lucebox.engine.ops import KvTypes
+
+
+@dataclass(frozen=True)
+class Limits:
+    rows: int  # in a step
+    outputs: int  # output rows in a step
+    context: int  # positions in a sequence
+    pages: int
+    slots: int = 1  # state slots
+    kv_types: KvTypes = field(default_factory=KvTypes)
+
+
+class CacheUnit(IntEnum):
+    PAGE = lib.LB_PAGE
+    SLOT = lib.LB_SLOT
+
+
+class ProgramMemory(NamedTuple):
+    """A program's bytes, apart from its weights. None depends on how many pages or slots it has.
+
+    A GPU takes all of them at once. A CPU takes memory only as it is written, so there they are a
+    ceiling, which steps reach only at the limits.
+    """
+
+    working: int  # buffers, scratch memory and the room for draft rows
+    page: int  # one page of every KV cache that has no sliding window
+    slot: int  # one state slot: every recurrent state and sliding window of a sequence
+
+    def total(self, limits: Limits) -> int:
+        return self.working + limits.pages * self.page + limits.slots * self.slot
