@@ -1,7 +1,7 @@
 """Fetches files from the Hugging Face hub.
 
 The hub's own client starts a file over after an interruption, and retries a listing on its own
-terms and with no time-out. So only its session, address and token are used here.
+terms and with no timeout. So only its session, address and token are used here.
 """
 
 import hashlib
@@ -17,48 +17,55 @@ from typing import Any, NamedTuple
 import huggingface_hub as hub
 from huggingface_hub import constants
 
-from lucebox.checkpoint.retry import Retries, UnreachableError, describe, status_of
+from lucebox.checkpoint.retry import Retries, UnreachableError, status_of, summarize
 from lucebox.errors import CheckpointError
 from lucebox.files import locked
 from lucebox.progress import Advance, task
 
-REACH_SECONDS = 15  # a start may be waiting for a download that it can do without
-SILENCE_SECONDS = 60  # after which a request counts as failed
-HASH_BYTES = 1 << 20  # read at a time
+CONNECT_TIMEOUT_SECONDS = 15  # It is short, since a start may be able to do without the download.
+READ_TIMEOUT_SECONDS = 60
+HASH_CHUNK_BYTES = 1 << 20
 
 
 class ShortBodyError(Exception):
-    pass
+    """A response ended before it brought any new byte."""
 
 
 class RemoteFile(NamedTuple):
     name: str
     size: int
     version: str
-    sha256: str | None  # the hub knows it of large files
+    sha256: str | None  # The hub knows the checksum of large files only.
 
-    def partial(self, folder: Path) -> Path:
-        """Named by version, so that a file that changed meanwhile is not spliced."""
+    def partial_path(self, folder: Path) -> Path:
+        """Returns where an unfinished download lies.
+
+        The name includes the version, so that parts of two versions are never joined.
+        """
         return folder / f"{self.name}.{self.version[:12]}.partial"
 
     def missing_bytes(self, folder: Path) -> int:
-        partial = self.partial(folder)
-        return self.size - (partial.stat().st_size if partial.exists() else 0)
+        path = self.partial_path(folder)
+        return self.size - path.stat().st_size if path.exists() else self.size
 
 
 def list_files(repository: str) -> dict[str, RemoteFile]:
     files = {}
-    with _failures(repository):
-        for entry in _tree(repository):
+    with _as_checkpoint_error(repository):
+        for entry in _tree_entries(repository):
             name = entry["path"]
-            if entry["type"] == "file" and not {"", ".."} & set(name.split("/")):
+            if entry["type"] == "file" and _stays_in_folder(name):
                 sha256 = entry["lfs"]["oid"] if entry.get("lfs") else None
                 files[name] = RemoteFile(name, entry["size"], entry["oid"], sha256)
     return files
 
 
-def _tree(repository: str) -> Iterator[dict[str, Any]]:
-    retries = Retries(repository, REACH_SECONDS)
+def _stays_in_folder(name: str) -> bool:
+    return all(part not in ("", "..") for part in name.split("/"))
+
+
+def _tree_entries(repository: str) -> Iterator[dict[str, Any]]:
+    retries = Retries(repository, CONNECT_TIMEOUT_SECONDS)
     url: str | None = f"{constants.ENDPOINT}/api/models/{repository}/tree/main?recursive=true"
     while url:
         response = retries.call(partial(_get, url))
@@ -68,17 +75,18 @@ def _tree(repository: str) -> Iterator[dict[str, Any]]:
 
 def _get(url: str) -> Any:
     response = hub.get_session().get(
-        url, headers=_authorization(), timeout=SILENCE_SECONDS, follow_redirects=True
+        url, headers=_authorization(), timeout=READ_TIMEOUT_SECONDS, follow_redirects=True
     )
     return response.raise_for_status()
 
 
 def download(repository: str, files: list[RemoteFile], folder: Path) -> None:
     """Fetches the files in order. Each appears whole, and a later call resumes an earlier one."""
-    with _failures(repository), locked(folder):
+    with _as_checkpoint_error(repository), locked(folder):
         files = [file for file in files if not (folder / file.name).exists()]
         needed = sum(file.missing_bytes(folder) for file in files)
-        if needed > (free := shutil.disk_usage(folder).free):
+        free = shutil.disk_usage(folder).free
+        if needed > free:
             raise CheckpointError(
                 f"{repository} needs {needed / 1e9:.1f} GB of disk and {folder} has "
                 f"{free / 1e9:.1f} GB: free some, or see --models"
@@ -94,18 +102,18 @@ def download(repository: str, files: list[RemoteFile], folder: Path) -> None:
 
 
 class Transfer:
-    """Brings one file to disk. It hashes the bytes as they come, which spares a second pass."""
+    """The download of one file. It hashes the bytes as they come, which spares a second pass."""
 
     def __init__(self, repository: str, file: RemoteFile, folder: Path) -> None:
         self._repository = repository
         self._file = file
         self._path = folder / file.name
-        self._partial = file.partial(folder)
+        self._partial = file.partial_path(folder)
         self._digest = hashlib.sha256()
         self._received = 0
 
     def resume(self) -> None:
-        """Takes over what an earlier run left of this version, and deletes that of any other."""
+        """Takes over an earlier run's partial file, and deletes those of other versions."""
         for leftover in self._path.parent.glob(f"{escape(self._path.name)}.*.partial"):
             if leftover != self._partial:
                 leftover.unlink()
@@ -114,7 +122,7 @@ class Transfer:
         self._received = self._partial.stat().st_size
         message = f"Verifying the downloaded part of {self._file.name}"
         with task("verifying", message, self._received) as advance, self._partial.open("rb") as old:
-            while chunk := old.read(HASH_BYTES):
+            while chunk := old.read(HASH_CHUNK_BYTES):
                 self._digest.update(chunk)
                 advance(len(chunk))
 
@@ -130,7 +138,7 @@ class Transfer:
         self._partial.replace(self._path)
 
     def _fetch_some(self, advance: Advance) -> None:
-        """Succeeds if any byte arrives, so that progress starts the count of failures afresh."""
+        """Makes one request. It succeeds if any byte arrives, so progress resets the retries."""
         start = self._received
         try:
             self._append(advance)
@@ -142,22 +150,22 @@ class Transfer:
 
     def _append(self, advance: Advance) -> None:
         url = hub.hf_hub_url(self._repository, self._file.name)
-        # Also from 0, since the hub's CDN refuses to send a very large file without a range.
+        # The hub's CDN refuses to send a very large file without a range, so even 0 gets one.
         headers = {"range": f"bytes={self._received}-", "accept-encoding": "identity"}
         request = hub.get_session().stream(
             "GET",
             url,
             headers=headers | _authorization(),
-            timeout=SILENCE_SECONDS,
+            timeout=READ_TIMEOUT_SECONDS,
             follow_redirects=True,
         )
         with request as response, self._partial.open("ab") as out:
             response.raise_for_status()
-            # A mirror that knows no ranges sends again what is here already.
-            repeated = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else self._received
+            # A mirror that ignores the range sends the bytes that are here already once more.
+            to_skip = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else self._received
             for chunk in response.iter_bytes():
-                new = chunk[repeated:]
-                repeated = max(0, repeated - len(chunk))
+                new = chunk[to_skip:]
+                to_skip = max(0, to_skip - len(chunk))
                 out.write(new)
                 self._digest.update(new)
                 self._received += len(new)
@@ -172,17 +180,17 @@ def _authorization() -> dict[str, str]:
 
 
 @contextmanager
-def _failures(repository: str) -> Iterator[None]:
+def _as_checkpoint_error(repository: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError:
         raise
-    except Exception as error:  # the hub's client and its HTTP library share no base class
-        reason = _reason(repository, error)
+    except Exception as error:  # The hub's client and its HTTP library share no base class.
+        reason = _explain(repository, error)
         raise CheckpointError(f"cannot download {repository}: {reason}") from None
 
 
-def _reason(repository: str, error: Exception) -> str:
+def _explain(repository: str, error: Exception) -> str:
     if isinstance(error, UnreachableError):
         return f"the hub at {constants.ENDPOINT} is out of reach ({error})"
     status = status_of(error)
@@ -194,4 +202,4 @@ def _reason(repository: str, error: Exception) -> str:
         )
     if status == HTTPStatus.NOT_FOUND:
         return f"it does not exist, or HF_TOKEN gives no access to it (HTTP {status})"
-    return f"the hub answered HTTP {status}" if status else describe(error)
+    return f"the hub answered HTTP {status}" if status else summarize(error)

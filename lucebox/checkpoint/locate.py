@@ -11,9 +11,9 @@ from lucebox.checkpoint.gguf import split_parts
 from lucebox.checkpoint.safetensors import shard_paths
 from lucebox.errors import CheckpointError
 
-REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-USUAL_QUANT = "Q4_K_M"
-# In download order. Weights come last, so whoever finds them all can count on the rest.
+REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+DEFAULT_QUANT = "Q4_K_M"
+# Files are downloaded in this order. Weights come last, so a folder with all of them is complete.
 SAFETENSORS_FILES = (
     "config.json",
     "generation_config.json",
@@ -28,13 +28,16 @@ SAFETENSORS_FILES = (
 
 
 class Location(NamedTuple):
-    path: Path  # a safetensors folder or a GGUF file
-    name: str | None = None  # if the path does not tell
+    path: Path  # The path is a safetensors folder or a GGUF file.
+    name: str | None = None  # A download is named here, since its path may be a hash.
 
 
 def locate(model: str, models: Path) -> Location:
-    """`model` is a file, a folder or a Hugging Face id; the last two may end in `:QUANT`.
-    A relative path is also tried in the folder `models`, which downloads go to."""
+    """Finds a model, and downloads it into the folder `models` if need be.
+
+    `model` is a file, a folder or a Hugging Face id, and the last two may end in `:QUANT`.
+    A relative path is also tried in `models`.
+    """
     try:
         return _locate(model, models)
     except (OSError, RuntimeError) as error:
@@ -42,26 +45,28 @@ def locate(model: str, models: Path) -> Location:
 
 
 def _locate(model: str, models: Path) -> Location:
-    place, quant = model, None
+    source = model
+    quant = None
     if ":" in model and not Path(model).expanduser().exists():
-        place, _, quant = model.rpartition(":")
-    is_id = REPOSITORY.fullmatch(place) and not place.endswith((".gguf", ".safetensors"))
-    path = Path(place).expanduser().absolute()
-    if not path.exists() and not is_id:
-        path = models / place
+        source, _, quant = model.rpartition(":")
+    is_hub_id = REPOSITORY_ID.fullmatch(source) and not source.endswith((".gguf", ".safetensors"))
+    path = Path(source).expanduser().absolute()
+    if not path.exists() and not is_hub_id:
+        path = models / source
     if path.is_dir():
-        return Location(_in_folder(path.resolve(), quant, place))
+        return Location(_find_in_folder(path.resolve(), quant, source))
     if path.exists() and not quant:
-        is_shard = path.suffix == ".safetensors" or path.name == "config.json"
-        return Location(path.parent.resolve() if is_shard else path)
-    if not is_id:
+        stands_for_folder = path.suffix == ".safetensors" or path.name == "config.json"
+        return Location(path.parent.resolve() if stands_for_folder else path)
+    if not is_hub_id:
         raise CheckpointError(f"{model} is not a file, a folder or a Hugging Face id (owner/name)")
-    path = downloaded(place, quant, models) or _download(place, quant, models)
-    return Location(path, place.partition("/")[2])
+    path = downloaded(source, quant, models) or _download(source, quant, models)
+    return Location(path, source.partition("/")[2])
 
 
-def _in_folder(folder: Path, quant: str | None, label: str) -> Path:
-    names = [str(p.relative_to(folder)) for depth in ("*", "*/*") for p in folder.glob(depth)]
+def _find_in_folder(folder: Path, quant: str | None, label: str) -> Path:
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    names = [str(path.relative_to(folder)) for path in paths]
     if not quant and _is_safetensors(names):
         return folder
     return folder / _choose_gguf(names, quant, label)
@@ -74,21 +79,21 @@ def _is_safetensors(names: list[str]) -> bool:
 
 
 def _gguf_models(names: Iterable[str]) -> list[str]:
-    """The first file of each."""
+    """Returns the first file of each GGUF model among `names`, without vision projectors."""
     files = (name for name in names if name.endswith(".gguf") and "mmproj" not in name.lower())
     return sorted({split_parts(name)[0] for name in files})
 
 
 def _choose_gguf(names: Iterable[str], quant: str | None, label: str) -> str:
-    """The first file of the checkpoint that `quant` names."""
+    """Returns the first file of the checkpoint that `quant` names."""
     models = _gguf_models(names)
     if not models:
         raise CheckpointError(f"{label} holds no {'GGUF file' if quant else 'model'}")
     if len(models) == 1 and not quant:
         return models[0]
-    wanted = re.escape(quant or USUAL_QUANT)
-    pattern = re.compile(rf"(^|[-._/]){wanted}(-\d+-of-\d+)?(\.gguf)?$", re.IGNORECASE)
-    # The shortest, so that Q4_K_M is not taken to mean UD-Q4_K_M.
+    tag = re.escape(quant or DEFAULT_QUANT)
+    pattern = re.compile(rf"(^|[-._/]){tag}(-\d+-of-\d+)?(\.gguf)?$", re.IGNORECASE)
+    # The shortest name wins, so that Q4_K_M is not taken to mean UD-Q4_K_M.
     if matches := sorted(filter(pattern.search, models), key=len):
         return matches[0]
     problem = f"has no {quant} file" if quant else "holds several models, so add :QUANT"
@@ -96,17 +101,19 @@ def _choose_gguf(names: Iterable[str], quant: str | None, label: str) -> str:
 
 
 def installed(models: Path) -> list[str]:
-    """The complete checkpoints in the models folder, each as `locate` takes it."""
+    """Lists the complete checkpoints in the models folder, each as `locate` takes it."""
     names = [str(path.relative_to(models)) for path in sorted(models.rglob("*"))]
-    folders = {str(Path(n).parent) for n in names if fnmatch(Path(n).name, "model*.safetensors")}
-    found = sorted({*folders, *_gguf_models(names)})
-    return [name for name in found if name[0] != "." and _is_complete(models / name)]
+    weight_files = [Path(name) for name in names if fnmatch(Path(name).name, "model*.safetensors")]
+    folders = {str(path.parent) for path in weight_files}
+    candidates = sorted({*folders, *_gguf_models(names)})
+    return [name for name in candidates if not name.startswith(".") and _is_complete(models / name)]
 
 
 def files_of(path: Path) -> list[Path]:
+    """Returns the files that a checkpoint must have. A draft model may have no tokenizer."""
     if not path.is_dir():
         return [path.with_name(name) for name in split_parts(path.name)]
-    return [*shard_paths(path), path / "config.json"]  # a drafter may have no tokenizer
+    return [*shard_paths(path), path / "config.json"]
 
 
 def _is_complete(path: Path) -> bool:
@@ -116,36 +123,39 @@ def _is_complete(path: Path) -> bool:
 
 
 def downloaded(repository: str, quant: str | None, models: Path) -> Path | None:
-    """By us or by the hub's own client. Looking needs no network, so a warm start waits on none."""
+    """Finds a complete download in `models` or in the hub's own cache, without the network."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     folders = [models / repository]
     with suppress(OSError):
         root = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
         snapshot = root / "snapshots" / (root / "refs/main").read_text().strip()
-        # Other programs fetch only the files that they need.
-        has_rest = all((snapshot / f"tokenizer{x}.json").exists() for x in ("", "_config"))
-        if has_rest or not any(snapshot.glob("*.safetensors")):
+        # Other programs fetch only the files that they need, which may leave out the tokenizer.
+        tokenizer_files = ("tokenizer.json", "tokenizer_config.json")
+        has_tokenizer = all((snapshot / name).exists() for name in tokenizer_files)
+        if has_tokenizer or not any(snapshot.glob("*.safetensors")):
             folders.append(snapshot)
     for folder in folders:
         with suppress(OSError, CheckpointError):
-            if _is_complete(path := _in_folder(folder, quant, repository)):
+            path = _find_in_folder(folder, quant, repository)
+            if _is_complete(path):
                 return path
     return None
 
 
 def _download(repository: str, quant: str | None, models: Path) -> Path:
-    from lucebox.checkpoint.download import (  # slow to import, and seldom needed
-        download,
-        list_files,
-    )
+    # This module is slow to import, and most starts need no download.
+    from lucebox.checkpoint.download import download, list_files
 
-    files, folder = list_files(repository), models / repository
-    if is_folder := not quant and _is_safetensors(list(files)):
-        wanted = [name for pattern in SAFETENSORS_FILES for name in files if fnmatch(name, pattern)]
+    files = list_files(repository)
+    folder = models / repository
+    if not quant and _is_safetensors(list(files)):
+        names = [name for pattern in SAFETENSORS_FILES for name in files if fnmatch(name, pattern)]
+        path = folder
     else:
-        wanted = split_parts(_choose_gguf(files, quant, repository))
-    if lacking := [name for name in wanted if name not in files]:
-        raise CheckpointError(f"{repository} lacks the part {lacking[0]}")
-    download(repository, [files[name] for name in wanted], folder)
-    return folder if is_folder else folder / wanted[0]
+        names = split_parts(_choose_gguf(files, quant, repository))
+        path = folder / names[0]
+    if missing := [name for name in names if name not in files]:
+        raise CheckpointError(f"{repository} lacks the part {missing[0]}")
+    download(repository, [files[name] for name in names], folder)
+    return path

@@ -15,25 +15,25 @@ from typing import Any, TypeVar
 from lucebox.errors import CheckpointError
 from lucebox.progress import task
 
-ATTEMPTS = 6  # in a row that bring no byte, which makes 31 s of pauses
+MAX_ATTEMPTS = 6  # So many failures in a row, with 31 s of pauses between them, end a download.
 MAX_PAUSE_SECONDS = 60
-MAX_RATE_LIMIT_SECONDS = 16 * 60  # three of the hub's five-minute windows, and a margin
+MAX_RATE_LIMIT_SECONDS = 16 * 60  # This covers three of the hub's five-minute windows.
 # `"api";r=0;t=55` says that no request remains, and that the window ends in 55 s.
 SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
 
 T = TypeVar("T")
 
-_rate_limit_patience = ContextVar("rate_limit_patience", default=MAX_RATE_LIMIT_SECONDS)
+_max_rate_limit_wait = ContextVar("max_rate_limit_wait", default=MAX_RATE_LIMIT_SECONDS)
 
 
 @contextmanager
 def waiting_at_most(seconds: int) -> Iterator[None]:
     """Shortens the wait for rate limits, for downloads that a start can do without."""
-    token = _rate_limit_patience.set(seconds)
+    token = _max_rate_limit_wait.set(seconds)
     try:
         yield
     finally:
-        _rate_limit_patience.reset(token)
+        _max_rate_limit_wait.reset(token)
 
 
 class UnreachableError(Exception):
@@ -43,12 +43,12 @@ class UnreachableError(Exception):
 class Retries:
     """Counts failures in a row: those of a listing, or those since a file last grew.
 
-    With `reach_seconds`, it gives up after that long unless the hub has answered, in any way.
+    With `connect_timeout`, it gives up after so many seconds unless the hub has sent any response.
     """
 
-    def __init__(self, repository: str, reach_seconds: float | None = None) -> None:
+    def __init__(self, repository: str, connect_timeout: float | None = None) -> None:
         self._repository = repository
-        self._reach_by = time.monotonic() + reach_seconds if reach_seconds else None
+        self._connect_deadline = time.monotonic() + connect_timeout if connect_timeout else None
         self._failures = 0
         self._rate_limits = 0
         self._rate_limit_seconds = 0
@@ -57,48 +57,53 @@ class Retries:
         """Returns the result of the first attempt that succeeds."""
         while True:
             try:
-                result = _call_by(self._reach_by, request) if self._reach_by else request()
-            except Exception as error:  # which HTTP library the hub's client uses varies
+                if self._connect_deadline:
+                    result = _call_with_deadline(self._connect_deadline, request)
+                else:
+                    result = request()
+            except Exception as error:  # The hub's client changes its HTTP library at times.
                 self._wait_or_raise(error)
             else:
-                self._reach_by = None
+                self._connect_deadline = None
                 return result
 
     def _wait_or_raise(self, error: Exception) -> None:
         response = _response_of(error)
         if response is None:
-            if isinstance(error, OSError):  # the disk or offline mode; the network's come wrapped
+            # Network errors come wrapped, so a bare OSError is from the disk or offline mode.
+            if isinstance(error, OSError):
                 raise error
             self._back_off(error)
             return
-        self._reach_by = None
-        asked = _seconds_asked(response.headers)
+        self._connect_deadline = None
+        retry_after = _retry_after_seconds(response.headers)
         if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
-            self._wait_out_rate_limit(asked)
+            self._wait_out_rate_limit(retry_after)
         elif response.is_server_error or response.status_code == HTTPStatus.REQUEST_TIMEOUT:
-            self._back_off(error, at_least=asked or 0)
+            self._back_off(error, at_least=retry_after or 0)
         else:
             raise error
 
     def _back_off(self, error: Exception, at_least: int = 0) -> None:
         seconds = min(max(2**self._failures, at_least), MAX_PAUSE_SECONDS)
         self._failures += 1
-        if self._reach_by and time.monotonic() + seconds >= self._reach_by:
-            raise UnreachableError(describe(error))
-        if self._failures == ATTEMPTS:
+        if self._connect_deadline and time.monotonic() + seconds >= self._connect_deadline:
+            raise UnreachableError(summarize(error))
+        if self._failures == MAX_ATTEMPTS:
             raise error
-        # Not the error's own words, which may hold a signed URL or a proxy's address.
-        reason = f"HTTP {status}" if (status := status_of(error)) else type(error).__name__
+        # The error's own message is not shown, as it may hold a signed URL or a proxy's address.
+        status = status_of(error)
+        reason = f"HTTP {status}" if status else type(error).__name__
         message = f"Trying {self._repository} again in {seconds} s ({reason})"
         with task("retrying", message):
             time.sleep(seconds)
 
-    def _wait_out_rate_limit(self, asked: int | None) -> None:
-        seconds = asked or min(2**self._rate_limits, MAX_PAUSE_SECONDS)
+    def _wait_out_rate_limit(self, retry_after: int | None) -> None:
+        seconds = retry_after or min(2**self._rate_limits, MAX_PAUSE_SECONDS)
         self._rate_limits += 1
         self._rate_limit_seconds += seconds
-        if self._rate_limit_seconds > _rate_limit_patience.get():
-            when = f"in {math.ceil(asked / 60)} min" if asked else "later"
+        if self._rate_limit_seconds > _max_rate_limit_wait.get():
+            when = f"in {math.ceil(retry_after / 60)} min" if retry_after else "later"
             raise CheckpointError(
                 f"cannot download {self._repository}: the hub is limiting requests (HTTP 429). "
                 f"Try again {when}, or set HF_TOKEN for a higher limit"
@@ -108,8 +113,11 @@ class Retries:
             time.sleep(seconds)
 
 
-def _call_by(deadline: float, request: Callable[[], T]) -> T:
-    """A socket's time-out would not do: it skips the name look-up, and restarts at each address."""
+def _call_with_deadline(deadline: float, request: Callable[[], T]) -> T:
+    """Runs `request` on a thread, and gives up on it at the deadline.
+
+    A socket's timeout would not do: it skips the name look-up, and restarts at each address.
+    """
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -118,7 +126,8 @@ def _call_by(deadline: float, request: Callable[[], T]) -> T:
         except Exception as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, name="hub", daemon=True)  # so that exit does not wait
+    # A daemon thread does not hold up the exit of the process.
+    thread = threading.Thread(target=run, name="hub", daemon=True)
     thread.start()
     thread.join(deadline - time.monotonic())
     if not outcome.done():
@@ -126,16 +135,16 @@ def _call_by(deadline: float, request: Callable[[], T]) -> T:
     return outcome.result()
 
 
-def _seconds_asked(headers: Mapping[str, str]) -> int | None:
+def _retry_after_seconds(headers: Mapping[str, str]) -> int | None:
     """Returns the longest wait that `Retry-After` and `RateLimit` ask for, if they ask for any."""
     # The hub rounds the rest of its window down.
     waits = [int(rest) + 1 for rest in SPENT_QUOTA.findall(headers.get("ratelimit", ""))]
     retry_after = headers.get("retry-after", "")
     with suppress(ValueError, OverflowError):
         waits.append(math.ceil(float(retry_after)))
-    if then := _timestamp(retry_after):
-        now = _timestamp(headers.get("date", "")) or time.time()  # our clock may differ from its
-        waits.append(math.ceil(then - now))
+    if retry_time := _timestamp(retry_after):
+        now = _timestamp(headers.get("date", "")) or time.time()  # The hub's clock may differ.
+        waits.append(math.ceil(retry_time - now))
     return max(1, *waits) if waits else None
 
 
@@ -155,5 +164,7 @@ def status_of(error: Exception) -> int | None:
     return None if response is None else int(response.status_code)
 
 
-def describe(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+def summarize(error: Exception) -> str:
+    """Returns the first line of an error's message, or else the name of its type."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

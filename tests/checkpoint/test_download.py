@@ -106,14 +106,14 @@ def test_a_body_that_stays_short_backs_off(remote, pauses, tmp_path):
     assert pauses == [1, 2, 4, 8, 16]
 
 
-def test_a_silent_hub_is_asked_again(remote, pauses, tmp_path, monkeypatch, capsys):
+def test_a_read_timeout_is_retried(remote, pauses, tmp_path, monkeypatch, capsys):
     def send(out, body):
         while len(remote.downloads) == 1:
             time.sleep(0.01)
         out.write(body)
 
     remote.send = send
-    monkeypatch.setattr(download, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(download, "READ_TIMEOUT_SECONDS", 0.5)
     assert fetch(tmp_path) == DATA
     assert "again in 1 s (ReadTimeout)" in capsys.readouterr().err
 
@@ -132,9 +132,9 @@ def test_a_full_disk_is_final(remote, pauses, tmp_path):
     look_up = remote.file
 
     def fill_the_disk(name):
-        # Before the headers go out, since the client opens the file as soon as it has them.
-        FILE.partial(tmp_path).unlink()
-        FILE.partial(tmp_path).symlink_to("/dev/full")
+        # This runs before the headers go out, since the client then opens the file at once.
+        FILE.partial_path(tmp_path).unlink()
+        FILE.partial_path(tmp_path).symlink_to("/dev/full")
         return look_up(name)
 
     remote.file = fill_the_disk
@@ -149,18 +149,18 @@ def test_a_hub_that_refuses_connections_is_given_up_early(pauses, monkeypatch):
         point_at(f"http://127.0.0.1:{closed.getsockname()[1]}", monkeypatch)
         with pytest.raises(CheckpointError, match=r"is out of reach .*refused"):
             download.list_files("owner/x")
-    assert pauses and sum(pauses) < download.REACH_SECONDS
+    assert pauses and sum(pauses) < download.CONNECT_TIMEOUT_SECONDS
 
 
 def test_a_hub_that_never_answers_is_given_up(monkeypatch):
-    monkeypatch.setattr(download, "REACH_SECONDS", 0.2)
-    with socket.create_server(("127.0.0.1", 0)) as mute:
-        point_at(f"http://127.0.0.1:{mute.getsockname()[1]}", monkeypatch)
+    monkeypatch.setattr(download, "CONNECT_TIMEOUT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        point_at(f"http://127.0.0.1:{silent.getsockname()[1]}", monkeypatch)
         with pytest.raises(CheckpointError, match=r"is out of reach \(it does not answer\)"):
             download.list_files("owner/x")
 
 
-def test_a_listing_goes_on_from_the_page_that_was_refused(remote):
+def test_a_listing_resumes_from_the_page_that_was_refused(remote):
     for name in ("a", "b"):
         remote.generated[f"owner/x/{name}"] = (0, None, lambda start: [])
     remote.page_size = 1
@@ -170,17 +170,17 @@ def test_a_listing_goes_on_from_the_page_that_was_refused(remote):
     assert files["m.gguf"] == FILE and files["a"].sha256 is None
 
 
-@pytest.mark.parametrize("knows_ranges", [True, False])
-def test_an_earlier_part_is_verified_and_completed(remote, tmp_path, capsys, knows_ranges):
-    remote.knows_ranges = knows_ranges
-    FILE.partial(tmp_path).write_bytes(DATA[:70_000])
+@pytest.mark.parametrize("supports_ranges", [True, False])
+def test_a_partial_file_is_verified_and_completed(remote, tmp_path, capsys, supports_ranges):
+    remote.supports_ranges = supports_ranges
+    FILE.partial_path(tmp_path).write_bytes(DATA[:70_000])
     assert fetch(tmp_path) == DATA
     assert "Verifying the downloaded part of m.gguf" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("part", [b"wrong", DATA + b"more"], ids=["changed", "too long"])
-def test_a_damaged_earlier_part_is_caught_and_dropped(remote, tmp_path, part):
-    FILE.partial(tmp_path).write_bytes(part)
+def test_a_damaged_partial_file_is_caught_and_dropped(remote, tmp_path, part):
+    FILE.partial_path(tmp_path).write_bytes(part)
     with pytest.raises(CheckpointError, match="arrived damaged"):
         fetch(tmp_path)
     assert fetch(tmp_path) == DATA

@@ -35,11 +35,11 @@ def sha256_of(path):
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def entry(name, size, sha256):
-    listed = {"type": "file", "path": name, "size": size, "oid": "0"}
+def listing_entry(name, size, sha256):
+    entry = {"type": "file", "path": name, "size": size, "oid": "0"}
     if sha256:
-        listed["lfs"] = {"oid": sha256, "size": size, "pointerSize": 0}
-    return listed
+        entry["lfs"] = {"oid": sha256, "size": size, "pointerSize": 0}
+    return entry
 
 
 class Hub(ThreadingHTTPServer):
@@ -51,19 +51,19 @@ class Hub(ThreadingHTTPServer):
         self.refusals = {"listing": [], "file": []}
         self.send = None
         self.page_size = 1000
-        self.knows_ranges = True
+        self.supports_ranges = True
         self.downloads = []
         self.requests = []
 
     def listing(self, repository):
         folder = self.root / repository
         entries = [
-            entry(str(path.relative_to(folder)), path.stat().st_size, sha256_of(path))
+            listing_entry(str(path.relative_to(folder)), path.stat().st_size, sha256_of(path))
             for path in sorted(folder.rglob("*.*"))
         ]
         for name, (size, sha256, _) in self.generated.items():
             if name.startswith(f"{repository}/"):
-                entries.append(entry(name.removeprefix(f"{repository}/"), size, sha256))
+                entries.append(listing_entry(name.removeprefix(f"{repository}/"), size, sha256))
         return entries
 
     def file(self, name):
@@ -79,7 +79,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.headers)
         path = unquote(urlsplit(self.path).path)
-        with suppress(ConnectionError):  # tests kill their clients
+        with suppress(ConnectionError):  # Some tests kill their clients.
             if match := re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/\w+", path):
                 if not self.refuse("listing"):
                     self.send_listing(match[1])
@@ -87,51 +87,58 @@ class Handler(BaseHTTPRequestHandler):
                 if not self.refuse("file"):
                     self.send_file(match[1], match[2])
             else:
-                self.start(404)
+                self.send_head(404)
 
     def refuse(self, kind):
         refusals = self.server.refusals[kind]
-        if not refusals or not (refusal := refusals.pop(0)):
+        refusal = refusals.pop(0) if refusals else None
+        if not refusal:
             return False
         status, headers = refusal
         if status:
-            self.start(status, headers=headers)
+            self.send_head(status, headers=headers)
         return True
 
     def send_listing(self, repository):
-        if not (entries := self.server.listing(repository)):
-            self.start(404)
+        entries = self.server.listing(repository)
+        if not entries:
+            self.send_head(404)
             return
         url = urlsplit(self.path)
         start = int(parse_qs(url.query).get("cursor", ["0"])[0])
-        end, headers = start + self.server.page_size, {}
+        end = start + self.server.page_size
+        headers = {}
         if end < len(entries):
             headers["Link"] = f'<{self.server.url}{url.path}?cursor={end}>; rel="next"'
         body = json.dumps(entries[start:end]).encode()
-        self.start(200, len(body), headers)
+        self.send_head(200, len(body), headers)
         self.wfile.write(body)
 
     def send_file(self, repository, name):
-        if not (file := self.server.file(f"{repository}/{name}")):
-            self.start(404)
+        file = self.server.file(f"{repository}/{name}")
+        if not file:
+            self.send_head(404)
             return
         size, chunks = file
-        ranged = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
-        start, status, headers = 0, 200, {}
-        if ranged and self.server.knows_ranges:
-            start, status = int(ranged[1]), 206
+        range_header = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
+        start = 0
+        status = 200
+        headers = {}
+        if range_header and self.server.supports_ranges:
+            start = int(range_header[1])
+            status = 206
             headers["Content-Range"] = f"bytes {start}-{size - 1}/{size}"
         self.server.downloads.append((name, start))
-        self.start(status, size - start, headers)
+        self.send_head(status, size - start, headers)
         if self.server.send:
             self.server.send(self.wfile, b"".join(chunks(start)))
         else:
             self.wfile.writelines(chunks(start))
 
-    def start(self, status, length=0, headers=None):
+    def send_head(self, status, length=0, headers=None):
         self.send_response_only(status)
-        usual = {"Date": self.date_time_string(), "Content-Length": length}
-        for name, value in (usual | (headers or {})).items():
+        defaults = {"Date": self.date_time_string(), "Content-Length": length}
+        for name, value in (defaults | (headers or {})).items():
             self.send_header(name, value)
         self.end_headers()
 
