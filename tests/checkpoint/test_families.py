@@ -1,4 +1,4 @@
-"""Each family against transformers, and each drafter against data/drafters.py."""
+"""Each family against transformers, and each draft model against data/drafters.py."""
 
 import json
 
@@ -11,63 +11,71 @@ from support import convert, drafts, families, tiny
 from support.serving import daemon
 from support.stepping import chain, load, log_softmax, logits_at, sequence_of
 
-WANTED = np.load(tiny.DATA / "family_logits.npz")
-DRAFTED = np.load(tiny.DATA / "drafter_logits.npz")
+EXPECTED = np.load(tiny.DATA / "family_logits.npz")
+EXPECTED_DRAFTS = np.load(tiny.DATA / "drafter_logits.npz")
 
 
-def distance(found, wanted):
-    return np.abs(log_softmax(found) - log_softmax(wanted)).max()
+def distance(actual, expected):
+    return np.abs(log_softmax(actual) - log_softmax(expected)).max()
 
 
-def error(path, family, **settings):
-    found = logits_at(load(path, **settings).program, tiny.PROMPT, tiny.STORED_POSITIONS)
-    return distance(found, WANTED[family])
+def logprob_error(path, family, **settings):
+    actual = logits_at(load(path, **settings).program, tiny.PROMPT, tiny.STORED_POSITIONS)
+    return distance(actual, EXPECTED[family])
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_safetensors_on_every_kernel_set(tmp_path, family, kernels):
-    assert error(families.write(tmp_path, family), family, kernels=kernels) < 0.01
+    assert logprob_error(families.write(tmp_path, family), family, kernels=kernels) < 0.01
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_gguf(tmp_path, family):
-    assert error(convert.write_gguf(tmp_path / "m.gguf", family), family) < 0.01
+    assert logprob_error(convert.write_gguf(tmp_path / "m.gguf", family), family) < 0.01
 
 
 @pytest.mark.parametrize("family", [*families.FAMILIES, *families.NESTED])
 def test_through_the_daemon(tmp_path, family):
-    with daemon(
-        families.write(tmp_path, family, dtype="BF16", shards=2), "--quant", "none"
-    ) as server:
+    path = families.write(tmp_path, family, dtype="BF16", shards=2)
+    with daemon(path, "--quant", "none") as server:
         reply = server.post(
             "/v1/completions", prompt=tiny.PROMPT, echo=True, logprobs=0, max_tokens=0
         )
-    found, positions = reply["choices"][0]["logprobs"]["token_logprobs"], tiny.STORED_POSITIONS[:-1]
-    wanted = log_softmax(WANTED[families.NESTED.get(family, family)])
-    for row, position in enumerate(positions):
-        assert found[position + 1] == pytest.approx(
-            wanted[row, tiny.PROMPT[position + 1]], abs=0.01
-        )
+    actual = reply["choices"][0]["logprobs"]["token_logprobs"]
+    expected = log_softmax(EXPECTED[families.NESTED.get(family, family)])
+    for row, position in enumerate(tiny.STORED_POSITIONS[:-1]):
+        next_token = tiny.PROMPT[position + 1]
+        assert actual[position + 1] == pytest.approx(expected[row, next_token], abs=0.01)
 
 
 def test_gemma_as_first_published_with_experts_one_by_one(tmp_path):
     tensors = families.weights("gemma4moe")
     for name in [name for name in tensors if ".experts." in name]:
+        layer = name.partition(".experts.")[0]
         parts = ["gate_proj", "up_proj"] if "gate_up" in name else ["down_proj"]
-        for index, matrix in enumerate(tensors.pop(name)):
+        for expert, matrix in enumerate(tensors.pop(name)):
             for part, rows in zip(parts, np.split(matrix, len(parts)), strict=True):
-                tensors[f"{name.split('.experts.')[0]}.moe.experts.{index}.{part}.weight"] = rows
+                tensors[f"{layer}.moe.experts.{expert}.{part}.weight"] = rows
     changes = {"per_layer_config": None, "global_head_dim": 64, "num_global_key_value_heads": 1}
-    assert (
-        error(families.write(tmp_path, "gemma4moe", tensors=tensors, changes=changes), "gemma4moe")
-        < 0.01
-    )
+    path = families.write(tmp_path, "gemma4moe", tensors=tensors, changes=changes)
+    assert logprob_error(path, "gemma4moe") < 0.01
+
+
+def test_laguna_with_the_other_names_of_its_expert_tensors(tmp_path):
+    original = families.weights("laguna")
+    tensors = {}
+    for name, value in original.items():
+        name = name.replace(".shared_expert.", ".shared_experts.")
+        name = name.replace(".experts.e_score", ".gate.e_score")
+        tensors[name] = value
+    assert tensors.keys() != original.keys()
+    assert logprob_error(families.write(tmp_path, "laguna", tensors=tensors), "laguna") < 0.01
 
 
 def test_the_attention_factor_can_be_overridden(tmp_path):
     path = families.write(tmp_path, "laguna")
-    assert error(path, "laguna", rope_attention_factor=1 + np.log(32) / 10) < 0.01
-    assert error(path, "laguna", rope_attention_factor=1) > 0.1
+    assert logprob_error(path, "laguna", rope_attention_factor=1 + np.log(32) / 10) < 0.01
+    assert logprob_error(path, "laguna", rope_attention_factor=1) > 0.1
 
 
 def test_shards_with_nothing_needed_are_never_opened(tmp_path, capsys):
@@ -75,9 +83,11 @@ def test_shards_with_nothing_needed_are_never_opened(tmp_path, capsys):
     index = json.loads((path / "model.safetensors.index.json").read_text())
     index["weight_map"] |= {"model.visual.eye.weight": "absent-1", "mtp.fc.weight": "absent-2"}
     (path / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert error(path, "qwen35", speculation="off") == error(path, "qwen35", draft="none") < 0.01
+    assert logprob_error(path, "qwen35", speculation="off") < 0.01
+    assert logprob_error(path, "qwen35", draft="none") < 0.01
     assert "absent" not in capsys.readouterr().err
-    assert load(path).draft_model is None and "absent-2" in capsys.readouterr().err
+    assert load(path).draft_model is None
+    assert "absent-2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -100,45 +110,59 @@ def test_variants_are_refused_by_name(tmp_path, family, changes, complaint):
         load(families.write(tmp_path, family, changes=changes))
 
 
-def after_the_context(model):
+ROOT_TOKEN = drafts.CONTEXT[-1]
+ROOT_POSITION = len(drafts.CONTEXT) - 1
+
+
+def prefill_context(model):
+    """Runs the target on the context up to the root token, and returns the sequence."""
     sequence = sequence_of(drafts.CONTEXT, pages=[0, 1])
-    model.program.step(chain(drafts.CONTEXT[:-1]), [sequence])
-    return sequence, len(drafts.CONTEXT) - 1
+    model.program.step(chain(drafts.CONTEXT[:ROOT_POSITION]), [sequence])
+    return sequence
 
 
-def drafted(program, rows, sequence, number):
-    return program.trace(rows, [sequence], program.graph.ops[program.graph.passes[number][-2]])[0]
+def draft_logits(program, rows, sequence, pass_index):
+    lm_head = program.graph.ops[program.graph.passes[pass_index][-2]]  # The last op samples.
+    (logits,) = program.trace(rows, [sequence], lm_head)
+    return logits
 
 
 @pytest.mark.parametrize("form", ["safetensors", "gguf", "window by flag"])
 def test_dflash(tmp_path, form):
-    is_flagged = form == "window by flag"
-    path = drafts.write(tmp_path / "d", {"sliding_window": None} if is_flagged else {})
-    path = drafts.write_gguf(tmp_path / "d.gguf") if form == "gguf" else path
-    model = load(
-        families.write(tmp_path, "qwen35"), draft=str(path), draft_swa=30 if is_flagged else None
-    )
-    sequence, root = after_the_context(model)
-    block = chain([drafts.CONTEXT[-1], *[290] * 7], root, outputs=range(root + 1, 999))
-    found = drafted(
-        model.program,
-        [row._replace(draft=True) for row in block],
-        sequence,
-        model.draft_model.number,
-    )
-    assert distance(found, DRAFTED["dflash"]) < 0.01
+    settings = {}
+    if form == "gguf":
+        draft = drafts.write_gguf(tmp_path / "d.gguf")
+    elif form == "safetensors":
+        draft = drafts.write(tmp_path / "d")
+    else:
+        draft = drafts.write(tmp_path / "d", {"sliding_window": None})
+        settings["draft_swa"] = drafts.CONFIG["sliding_window"]
+    model = load(families.write(tmp_path, "qwen35"), draft=str(draft), **settings)
+    sequence = prefill_context(model)
+    block_size = drafts.CONFIG["block_size"]
+    masks = [drafts.CONFIG["dflash_config"]["mask_token_id"]] * (block_size - 1)
+    mask_positions = range(ROOT_POSITION + 1, ROOT_POSITION + block_size)
+    block = chain([ROOT_TOKEN, *masks], ROOT_POSITION, outputs=mask_positions)
+    rows = [row._replace(draft=True) for row in block]
+    actual = draft_logits(model.program, rows, sequence, model.draft_model.draft_pass)
+    assert distance(actual, EXPECTED_DRAFTS["dflash"]) < 0.01
 
 
 @pytest.mark.parametrize("form", ["safetensors", "gguf"])
 def test_the_mtp_head(tmp_path, form):
-    path = convert.write_gguf(tmp_path / "m.gguf", "qwen35", mtp=True)
-    model = load(path if form == "gguf" else families.write(tmp_path / "m", "qwen35", mtp=True))
-    (sequence, root), token = after_the_context(model), drafts.CONTEXT[-1]
-    for depth, wanted in enumerate(DRAFTED["mtp"]):
-        number = model.draft_model.later if depth else model.draft_model.first
-        (found,) = drafted(model.program, [Row(token, root + depth, output=True)], sequence, number)
-        assert distance(found, wanted) < 0.01
-        token = int(wanted.argmax())
+    if form == "gguf":
+        model = load(convert.write_gguf(tmp_path / "m.gguf", "qwen35", mtp=True))
+    else:
+        model = load(families.write(tmp_path, "qwen35", mtp=True))
+    sequence = prefill_context(model)
+    token = ROOT_TOKEN
+    pass_index = model.draft_model.first_pass
+    for position, expected in enumerate(EXPECTED_DRAFTS["mtp"], ROOT_POSITION):
+        rows = [Row(token, position, output=True)]
+        (actual,) = draft_logits(model.program, rows, sequence, pass_index)
+        assert distance(actual, expected) < 0.01
+        token = int(expected.argmax())
+        pass_index = model.draft_model.next_pass
 
 
 @pytest.mark.parametrize(
@@ -157,13 +181,19 @@ def test_the_mtp_head(tmp_path, form):
         ({}, "layers.0.self_attn.g_proj.weight", "with the tensor .*g_proj"),
     ],
 )
-def test_drafters_that_would_guess_badly_are_refused(tmp_path, changes, extra, complaint):
-    tensors = drafts.weights() | ({extra: np.ones((4, 64), np.float32)} if extra else {})
+def test_an_unsupported_or_mismatched_dflash_model_is_refused(tmp_path, changes, extra, complaint):
+    tensors = drafts.weights()
+    if extra:
+        tensors[extra] = np.ones((4, 64), np.float32)
+    draft = drafts.write(tmp_path / "d", changes, tensors)
     with pytest.raises(CheckpointError, match=complaint):
-        load(
-            families.write(tmp_path, "qwen35"),
-            draft=str(drafts.write(tmp_path / "d", changes, tensors)),
-        )
+        load(families.write(tmp_path, "qwen35"), draft=str(draft))
+
+
+def test_another_gguf_form_of_dflash_is_refused_by_name(tmp_path):
+    draft = drafts.write_gguf(tmp_path / "d.gguf", architecture="dflash")
+    with pytest.raises(CheckpointError, match="architecture 'dflash' is not supported"):
+        load(families.write(tmp_path, "qwen35"), draft=str(draft))
 
 
 def test_a_draft_model_needs_the_same_vocabulary(tiny_model, smollm2):

@@ -1,3 +1,5 @@
+"""Finding a model on disk or on the hub, from what the user typed."""
+
 import subprocess
 from pathlib import Path
 
@@ -21,7 +23,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "wanted"),
+    ("suffix", "expected"),
     [
         ("", "m-Q4_K_M.gguf"),
         (":q4_k_m", "m-Q4_K_M.gguf"),
@@ -30,8 +32,8 @@ def folder(tmp_path):
         (":Q8_0", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
     ],
 )
-def test_choosing_a_gguf(folder, suffix, wanted):
-    assert locate(f"{folder}{suffix}", folder).path == folder / wanted
+def test_the_quant_suffix_chooses_a_gguf(folder, suffix, expected):
+    assert locate(f"{folder}{suffix}", folder).path == folder / expected
 
 
 def test_what_cannot_be_found_is_named(folder):
@@ -49,7 +51,8 @@ def test_a_safetensors_file_stands_for_its_folder(tiny_model):
 @pytest.fixture
 def remote(tmp_path, monkeypatch, host):
     tiny.write_safetensors(tmp_path / "hub/owner/plain", shards=2)
-    (packed := tmp_path / "hub/owner/packed").mkdir()
+    packed = tmp_path / "hub/owner/packed"
+    packed.mkdir()
     tiny.write_gguf(packed / "m-Q8_0.gguf", kind="Q8_0", split=12)
     tiny.write_gguf(packed / "m-Q4_0.gguf", kind="Q4_0")
     with hub.hub(tmp_path / "hub") as server:
@@ -72,7 +75,7 @@ def test_downloads_only_what_it_needs_and_only_once(remote, model, name, files):
         remote.socket.close()
 
 
-def test_an_unknown_repository(remote):
+def test_an_unknown_repository_is_named(remote):
     result = subprocess.run(
         [*COMMAND, "serve", "owner/absent", "--port", "0"], capture_output=True, text=True
     )
@@ -80,7 +83,7 @@ def test_an_unknown_repository(remote):
     assert result.stderr.startswith("lucebox: cannot download owner/absent: it does not exist")
 
 
-def test_a_killed_download_goes_on_where_it_stopped(remote, host):
+def test_a_killed_download_resumes_where_it_stopped(remote, host):
     def stall(out, body):
         out.write(body[:30_000])
         out.flush()
@@ -94,7 +97,7 @@ def test_a_killed_download_goes_on_where_it_stopped(remote, host):
     process.wait()
     assert host.run("models").stdout == ""
 
-    remote.send = lambda out, body: out.write(body[:10_000])  # and keeps breaking off
+    remote.send = lambda out, body: out.write(body[:10_000])  # Every response breaks off.
     path = Path(host.run("download-models", "owner/packed:Q4_0").stdout.strip())
     assert path.read_bytes() == (host.folder / "hub/owner/packed/m-Q4_0.gguf").read_bytes()
     starts = [start for _, start in remote.downloads]
@@ -107,7 +110,7 @@ def test_a_killed_download_goes_on_where_it_stopped(remote, host):
     assert locate(names[0], host.models).path == path
 
 
-def test_a_drafter_is_downloaded_with_its_model_and_only_once(remote, host):
+def test_a_draft_model_is_downloaded_with_its_model_and_only_once(remote, host):
     drafts.write(host.folder / "hub/owner/drafter")
     host.run("download-models", "owner/plain", "--draft", "owner/drafter")
     assert "draft/owner/drafter" in host.run("models").stdout
@@ -117,7 +120,7 @@ def test_a_drafter_is_downloaded_with_its_model_and_only_once(remote, host):
         assert server.get("/props")["speculative_mode"] == "dflash"
 
 
-def test_damage_on_the_way_is_caught(remote, host):
+def test_a_corrupted_download_fails_its_checksum(remote, host):
     remote.send = lambda out, body: out.write(body[:-1] + bytes([body[-1] ^ 1]))
     assert "arrived damaged" in host.refusal("download-models", "owner/packed:Q4_0", lines=None)
     assert not list(host.models.rglob("*.gguf*"))

@@ -1,4 +1,4 @@
-"""A checkpoint that cannot be run rightly is refused, by name."""
+"""A checkpoint that cannot be run correctly is refused, by name."""
 
 import json
 import random
@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
+from lucebox.checkpoint.gguf import TYPE_NAMES
 from lucebox.errors import CheckpointError, LuceboxError
 from support import tiny
 from support.stepping import load
@@ -34,7 +35,7 @@ from support.stepping import load
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
     ],
 )
-def test_configs(tmp_path, change, complaint):
+def test_an_unsupported_or_wrong_config(tmp_path, change, complaint):
     folder = tiny.write_safetensors(tmp_path, tiny.BASE | change, tensors=tiny.weights(tiny.BASE))
     with pytest.raises(CheckpointError, match=complaint):
         load(folder)
@@ -53,30 +54,47 @@ def test_configs(tmp_path, change, complaint):
         ("model.safetensors.index.json", None, "no model.safetensors"),
     ],
 )
-def test_files_of_a_folder(tmp_path, name, content, complaint):
+def test_a_missing_or_damaged_file(tmp_path, name, content, complaint):
     path = tiny.write_safetensors(tmp_path, shards=2) / name
-    path.write_text(content) if content else path.unlink()
+    if content is None:
+        path.unlink()
+    else:
+        path.write_text(content)
     with pytest.raises(CheckpointError, match=complaint):
         load(tmp_path)
 
 
-def add_q2_k(writer):
-    writer.add_tensor(
-        "output.weight", np.zeros((300, 84), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q2_K
-    )
+def test_a_chat_template_that_is_not_utf8(tmp_path):
+    (tiny.write_safetensors(tmp_path) / "chat_template.jinja").write_text(tiny.TEMPLATE, "utf-16")
+    with pytest.raises(CheckpointError, match=r"chat_template\.jinja is not UTF-8"):
+        load(tmp_path)
+
+
+def test_gguf_types_have_the_names_that_the_gguf_package_gives_them():
+    # A later release of the package may add types at the end.
+    known = {t.value: t.name for t in gguf.GGMLQuantizationType if t.value <= max(TYPE_NAMES)}
+    assert known == TYPE_NAMES
+
+
+def add_lm_head(type_name):
+    ggml_type = gguf.GGMLQuantizationType[type_name]
+    _, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
+    data = np.zeros((tiny.BASE["vocab_size"], block_bytes), np.uint8)
+    return lambda writer: writer.add_tensor("output.weight", data, raw_dtype=ggml_type)
 
 
 @pytest.mark.parametrize(
     ("edit", "complaint"),
     [
-        (add_q2_k, "lm_head.weight has the type Q2_K"),
+        (add_lm_head("Q2_K"), "lm_head.weight has the type Q2_K"),
+        (add_lm_head("NVFP4"), r"NVFP4 \(read only from safetensors\)"),
         (lambda w: w.add_tensor("blk.0.attn_q.bias", np.ones(64, np.float32)), "q_proj.bias"),
         (lambda w: w.add_expert_count(8), "num_experts = 8"),
         (lambda w: w.add_tokenizer_pre("tekken"), "pre-tokenizer 'tekken'"),
         (lambda w: w.add_tokenizer_model("llama"), "tokenizer model 'llama'"),
     ],
 )
-def test_gguf_variants(tmp_path, edit, complaint):
+def test_an_unsupported_gguf(tmp_path, edit, complaint):
     with pytest.raises(CheckpointError, match=complaint):
         load(tiny.write_gguf(tmp_path / "m.gguf", edit=edit))
 
@@ -93,7 +111,8 @@ def test_a_missing_or_renamed_part(tmp_path):
 @pytest.fixture(params=["gguf", "safetensors"])
 def model_and_file(request, tmp_path):
     if request.param == "gguf":
-        return (tiny.write_gguf(tmp_path / "m.gguf"),) * 2
+        path = tiny.write_gguf(tmp_path / "m.gguf")
+        return path, path
     return tiny.write_safetensors(tmp_path), tmp_path / "model.safetensors"
 
 
@@ -108,11 +127,13 @@ def test_a_file_cut_off_anywhere(model_and_file):
 
 def test_a_damaged_header_never_crashes(model_and_file):
     model, file = model_and_file
-    data, dice, refused = file.read_bytes(), random.Random(0), 0
-    header = data.index(b"blk.1.ffn_down") if file.suffix == ".gguf" else data.index(b"}}")
+    data = file.read_bytes()
+    rng = random.Random(0)
+    refused = 0
+    header_end = data.index(b"blk.1.ffn_down") if file.suffix == ".gguf" else data.index(b"}}")
     for _ in range(250):
         damaged = bytearray(data)
-        damaged[dice.randrange(header)] = dice.choice([0, 1, 48, 57, 127, 255])
+        damaged[rng.randrange(header_end)] = rng.choice([0, 1, 48, 57, 127, 255])
         file.write_bytes(damaged)
         try:
             load(model, max_ctx=64)

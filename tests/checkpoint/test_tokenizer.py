@@ -9,35 +9,13 @@ from hypothesis import strategies as st
 from lucebox.models import open_checkpoint
 from support import tiny
 
-PIECES = [
-    *(
-        "Hello",
-        " world",
-        "I'LL",
-        "it's",
-        "1234567",
-        " 3.14",
-        "\n\n",
-        "  ",
-        "\t",
-        "\r\n",
-        "x = y[0];",
-    ),
-    *(
-        "é",
-        "e\u0301",
-        "привет",
-        "潮汐",
-        "مرحبا",
-        "🌊",
-        "👩‍🔬",
-        "<|im_end|>",
-        "<|im_",
-        "<think>",
-        "<code>",
-    ),
-]
-TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=6), max_size=12).map("".join)
+FRAGMENTS = [
+    "Hello", " world", "I'LL", "it's", "1234567", " 3.14", "x = y[0];",
+    "\n\n", "  ", "\t", "\r\n",
+    "é", "e\u0301", "привет", "潮汐", "مرحبا", "🌊", "👩‍🔬",
+    "<|im_end|>", "<|im_", "<think>", "<code>",
+]  # fmt: skip
+TEXTS = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=6), max_size=12).map("".join)
 
 
 @pytest.fixture(
@@ -46,7 +24,8 @@ TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=6), max_size=12).map
     ids=lambda p: p[1],
 )
 def original_and_ours(request, tmp_path_factory, smollm2):
-    (name, pre), folder = request.param, tmp_path_factory.mktemp("vocabulary")
+    name, pre = request.param
+    folder = tmp_path_factory.mktemp("vocabulary")
     original = tokenizers.Tokenizer.from_file(
         hf_hub_download(f"HuggingFaceTB/{name}", "tokenizer.json")
     )
@@ -58,14 +37,14 @@ def original_and_ours(request, tmp_path_factory, smollm2):
 
 
 @given(text=TEXTS)
-@example(text="".join(PIECES))
+@example(text="".join(FRAGMENTS))
 def test_ids_and_bytes(original_and_ours, text):
     original, ours = original_and_ours
-    wanted = original.encode(text).ids
+    expected = original.encode(text).ids
     for tokenizer in ours:
-        assert tokenizer.encode(text, add_bos=True) == wanted
-        data = b"".join(map(tokenizer.token_bytes, wanted))
-        assert data.decode(errors="replace") == original.decode(wanted, skip_special_tokens=False)
+        assert tokenizer.encode(text, add_bos=True) == expected
+        data = b"".join(map(tokenizer.token_bytes, expected))
+        assert data.decode(errors="replace") == original.decode(expected, skip_special_tokens=False)
         assert not set(tokenizer.encode_plain(text)) & set(tokenizer.added_tokens.values())
 
 
@@ -74,18 +53,33 @@ def test_llama_3_opens_with_bos_only_when_asked(tmp_path):
         tmp_path / "m.gguf", pre="llama-bpe", edit=lambda w: w.add_bos_token_id(257)
     )
     tokenizer = open_checkpoint(path).load_tokenizer()
-    assert (tokenizer.encode("a", add_bos=True), tokenizer.encode("a")) == ([257, 97], [97])
+    assert tokenizer.encode("a", add_bos=True) == [257, 97]
+    assert tokenizer.encode("a") == [97]
 
 
-def test_turn_ends_that_the_file_does_not_declare_still_stop(tmp_path):
-    assert open_checkpoint(tiny.write_gguf(tmp_path / "m.gguf")).load_tokenizer().stop_tokens == {
-        256,
-        258,
-    }
+@pytest.mark.parametrize("end_token", ["<|im_end|>", "<|eot_id|>", "<turn|>", "</assistant>"])
+def test_any_familys_end_token_stops_though_the_file_does_not_declare_it(tmp_path, end_token):
+    original = tiny.byte_tokenizer(special=[end_token, "<other>", "<declared>"])
+    paths = (
+        tiny.write_safetensors(tmp_path, tokenizer=original),
+        tiny.write_gguf(tmp_path / "m.gguf", tokenizer=original),
+    )
+    expected = {original.token_to_id(end_token), original.token_to_id("<declared>")}
+    for path in paths:
+        assert open_checkpoint(path).load_tokenizer().stop_tokens == expected
+
+
+def test_a_byte_order_mark_is_no_part_of_a_template_or_a_config(tmp_path):
+    folder = tiny.write_safetensors(tmp_path)
+    (folder / "chat_template.jinja").write_text("{{ messages }}", "utf-8-sig")
+    for path in (folder / "config.json", folder / "tokenizer_config.json"):
+        path.write_text(path.read_text(), "utf-8-sig")
+    assert open_checkpoint(folder).load_tokenizer().templates == {"default": "{{ messages }}"}
 
 
 def test_sentencepiece_style_tokens_become_bytes(tmp_path):
     vocabulary = {"▁hi": 0, "<0xC3>": 1, "<0xA9>": 2}
-    pieces = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-    tokenizer = open_checkpoint(tiny.write_safetensors(tmp_path, tokenizer=pieces)).load_tokenizer()
+    original = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    folder = tiny.write_safetensors(tmp_path, tokenizer=original)
+    tokenizer = open_checkpoint(folder).load_tokenizer()
     assert b"".join(map(tokenizer.token_bytes, [0, 1, 2, 299])).decode() == " hié"

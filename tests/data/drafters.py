@@ -7,86 +7,99 @@ from torch.nn import functional
 
 from support import drafts
 
-
-def rms(x, gains):
-    return (
-        x * torch.rsqrt(x.square().mean(-1, keepdim=True) + drafts.CONFIG["rms_norm_eps"]) * gains
-    )
+CONFIG = drafts.CONFIG
 
 
-def turned(x, positions):
+def rms_norm(x, weight):
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + CONFIG["rms_norm_eps"]) * weight
+
+
+def rope(x, positions):
     half = x.shape[-1] // 2
-    angles = positions[:, None] * drafts.CONFIG["rope_theta"] ** (-torch.arange(half) / half)
-    a, b, cos, sin = x[..., :half], x[..., half:], angles.cos(), angles.sin()
-    return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
+    angles = positions[:, None] * CONFIG["rope_theta"] ** (-torch.arange(half) / half)
+    cos = angles.cos()
+    sin = angles.sin()
+    x1, x2 = x.split(half, -1)
+    return torch.cat([x1 * cos - x2 * sin, x1 * sin + x2 * cos], -1)
 
 
-def dflash(w, target, states, tokens, roots):
-    """The logits of a block at each position in `roots`, but for its first row."""
-    c, size = drafts.CONFIG, drafts.CONFIG["block_size"]
-    captured = torch.cat([states[i + 1][0] for i in c["dflash_config"]["target_layer_ids"]], -1)
-    context = rms(captured @ w["fc.weight"].T, w["hidden_norm.weight"])
-    blocks = torch.full((len(roots), size), c["dflash_config"]["mask_token_id"])
+def project_heads(x, weight):
+    """Returns a projection with the shape [heads, rows, head_dim]."""
+    return (x @ weight.T).unflatten(-1, (-1, CONFIG["head_dim"])).transpose(0, 1)
+
+
+def with_prefix(weights, prefix):
+    return {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
+
+
+def dflash(weights, target, hidden_states, tokens, roots):
+    """Drafts a block from each position in `roots`, and returns the logits of its masks."""
+    block_size = CONFIG["block_size"]
+    # The first of transformers' hidden states is the embedding.
+    features = [hidden_states[i + 1][0] for i in CONFIG["dflash_config"]["target_layer_ids"]]
+    context = torch.cat(features, -1) @ weights["fc.weight"].T
+    context = rms_norm(context, weights["hidden_norm.weight"])
+    blocks = torch.full((len(roots), block_size), CONFIG["dflash_config"]["mask_token_id"])
     blocks[:, 0] = tokens[roots]
-    h = target.get_input_embeddings()(blocks.ravel())
-    own, starts = (roots[:, None] + torch.arange(size)).ravel(), roots.repeat_interleave(size)
-    positions = torch.cat([torch.arange(len(context)), own])
-    seen = torch.cat([positions[: len(context)] < starts[:, None], starts == starts[:, None]], 1)
-    ages = own[:, None] - positions
+    x = target.get_input_embeddings()(blocks.ravel())
 
-    for index, kind in enumerate(c["layer_types"]):
-        layer = {
-            name.split(".", 2)[-1][:-7]: v for name, v in w.items() if f"layers.{index}." in name
-        }
-        x = rms(h, layer["input_layernorm"])
-        both = torch.cat([context, x])
-        q, k, v = (
-            (rows @ layer[f"self_attn.{name}_proj"].T)
-            .unflatten(-1, (-1, c["head_dim"]))
-            .transpose(0, 1)
-            for name, rows in (("q", x), ("k", both), ("v", both))
-        )
-        q, k = (
-            turned(rms(q, layer["self_attn.q_norm"]), own),
-            turned(rms(k, layer["self_attn.k_norm"]), positions),
-        )
-        mask = (
-            seen & (ages >= 0) & (ages < c["sliding_window"])
-            if kind == "sliding_attention"
-            else seen
-        )
-        mixed = functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-        h = h + mixed.transpose(0, 1).flatten(1) @ layer["self_attn.o_proj"].T
-        x = rms(h, layer["post_attention_layernorm"])
-        h = (
-            h
-            + (functional.silu(x @ layer["mlp.gate_proj"].T) * (x @ layer["mlp.up_proj"].T))
-            @ layer["mlp.down_proj"].T
-        )
-    return target.lm_head(rms(h, w["norm.weight"])).unflatten(0, (-1, size))[:, 1:]
+    # A row sees the context before its block's root, and its own block.
+    context_positions = torch.arange(len(context))
+    q_positions = (roots[:, None] + torch.arange(block_size)).ravel()
+    k_positions = torch.cat([context_positions, q_positions])
+    row_roots = roots.repeat_interleave(block_size)
+    sees_context = context_positions < row_roots[:, None]
+    sees_block = row_roots == row_roots[:, None]
+    full_mask = torch.cat([sees_context, sees_block], 1)
+    distances = q_positions[:, None] - k_positions
+    sliding_mask = full_mask & (distances >= 0) & (distances < CONFIG["sliding_window"])
+
+    for index, layer_type in enumerate(CONFIG["layer_types"]):
+        layer = with_prefix(weights, f"layers.{index}.")
+        h = rms_norm(x, layer["input_layernorm.weight"])
+        kv_input = torch.cat([context, h])
+        q = project_heads(h, layer["self_attn.q_proj.weight"])
+        k = project_heads(kv_input, layer["self_attn.k_proj.weight"])
+        v = project_heads(kv_input, layer["self_attn.v_proj.weight"])
+        q = rope(rms_norm(q, layer["self_attn.q_norm.weight"]), q_positions)
+        k = rope(rms_norm(k, layer["self_attn.k_norm.weight"]), k_positions)
+        mask = sliding_mask if layer_type == "sliding_attention" else full_mask
+        h = functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+        x = x + h.transpose(0, 1).flatten(1) @ layer["self_attn.o_proj.weight"].T
+
+        h = rms_norm(x, layer["post_attention_layernorm.weight"])
+        gate = functional.silu(h @ layer["mlp.gate_proj.weight"].T)
+        up = h @ layer["mlp.up_proj.weight"].T
+        x = x + (gate * up) @ layer["mlp.down_proj.weight"].T
+    logits = target.lm_head(rms_norm(x, weights["norm.weight"]))
+    return logits.unflatten(0, (-1, block_size))[:, 1:]
 
 
-def mtp(w, target, hidden, tokens):
-    """The head's outputs for the pairs (hidden[i], tokens[i]), through transformers' own layer."""
+def mtp(weights, target, hidden, tokens):
+    """Returns the head's output for each pair (hidden[i], tokens[i]), by transformers' layer."""
 
     def norm(x, name):
-        return functional.rms_norm(
-            x, x.shape[-1:], 1 + w[f"mtp.{name}.weight"], target.config.rms_norm_eps
-        )
+        weight = 1 + weights[f"mtp.{name}.weight"]
+        return functional.rms_norm(x, x.shape[-1:], weight, target.config.rms_norm_eps)
 
-    embedded = norm(target.get_input_embeddings()(tokens), "pre_fc_norm_embedding")
-    x = (torch.cat([embedded, norm(hidden, "pre_fc_norm_hidden")], -1) @ w["mtp.fc.weight"].T)[None]
-    turns = target.model.rotary_emb(x, torch.arange(len(tokens)).expand(3, 1, -1))
-    own = {name.removeprefix("mtp.layers.0."): v for name, v in w.items() if ".layers." in name}
-    layer = copy.deepcopy(target.model.layers[3])
-    return norm(torch.func.functional_call(layer, own, (x, turns), strict=True)[0], "norm")
+    embedding = norm(target.get_input_embeddings()(tokens), "pre_fc_norm_embedding")
+    x = torch.cat([embedding, norm(hidden, "pre_fc_norm_hidden")], -1)
+    x = (x @ weights["mtp.fc.weight"].T)[None]
+    positions = torch.arange(len(tokens)).expand(3, 1, -1)  # Qwen3.5's RoPE has three axes.
+    position_embeddings = target.model.rotary_emb(x, positions)
+    layer = copy.deepcopy(target.model.layers[-1])
+    layer_weights = with_prefix(weights, "mtp.layers.0.")
+    x = torch.func.functional_call(layer, layer_weights, (x, position_embeddings), strict=True)
+    return norm(x[0], "norm")
 
 
-def fit(w, loss, steps):
-    optimiser = torch.optim.Adam([value.requires_grad_() for value in w.values()], 0.01)
+def fit(weights, loss_function, steps):
+    """Trains the weights in place, and returns them as float16 arrays."""
+    optimizer = torch.optim.Adam([value.requires_grad_() for value in weights.values()], lr=0.01)
     for _ in range(steps):
-        optimiser.zero_grad()
-        (last := loss()).backward()
-        optimiser.step()
-    print(f"fitted to a loss of {last.item():.2f}")
-    return {name: value.detach().half().numpy() for name, value in w.items()}
+        optimizer.zero_grad()
+        loss = loss_function()
+        loss.backward()
+        optimizer.step()
+    print(f"fitted to a loss of {loss.item():.2f}")
+    return {name: value.detach().half().numpy() for name, value in weights.items()}

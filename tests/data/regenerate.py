@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import transformers
 from safetensors.numpy import load_file
+from torch.nn.functional import cross_entropy
 
 from support import drafts, families, tiny, vendors
 
@@ -21,6 +22,19 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
     "The lighthouse keeper counted 1,204 waves before dawn, then wrote: def tide(t): return t % 12"
 )
+MTP_DEPTH = 3  # The logits of so many successive draft tokens are stored.
+VISION_CONFIG = {
+    "depth": 1,
+    "num_hidden_layers": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 1,
+    "out_hidden_size": 64,
+    "patch_size": 2,
+    "num_position_embeddings": 4,
+    "position_embedding_size": 4,
+    "head_dim": 8,
+}
 
 
 def logits(source, tokens):
@@ -39,103 +53,117 @@ def tiny_logits():
 
 
 def new_model(family):
-    kind, own = families.FAMILIES[families.NESTED.get(family, family)]
-    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(families.COMMON | own))
+    model_type, arguments = families.FAMILIES[families.NESTED.get(family, family)]
+    arguments = copy.deepcopy(families.COMMON | arguments)
+    text_config = transformers.AutoConfig.for_model(model_type, **arguments)
     if family not in families.NESTED:
-        return transformers.AutoModelForCausalLM.from_config(config)
-    eyes = {"depth": 1, "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}
-    eyes |= {"num_heads": 1, "out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 4}
-    eyes |= {"position_embedding_size": 4, "head_dim": 8}
-    outer = {
-        "text_config": config,
-        "vision_config": eyes,
-        "tie_word_embeddings": config.tie_word_embeddings,
-    }
-    config = transformers.AutoConfig.for_model(kind.removesuffix("_text"), **outer)
+        return transformers.AutoModelForCausalLM.from_config(text_config)
+    config = transformers.AutoConfig.for_model(
+        model_type.removesuffix("_text"),
+        text_config=text_config,
+        vision_config=dict(VISION_CONFIG),
+        tie_word_embeddings=text_config.tie_word_embeddings,
+    )
     return transformers.AutoModelForImageTextToText.from_config(config)
 
 
-def family_logits():
-    manifest, found = {}, {}
-    names = [*families.FAMILIES, *families.NESTED]
-    for family in names:
+def family_manifest():
+    """Records the config and the tensor shapes that transformers saves for each family."""
+    lines = []
+    for family in (*families.FAMILIES, *families.NESTED):
         with tempfile.TemporaryDirectory() as folder:
             new_model(family).save_pretrained(folder)
             saved = load_file(f"{folder}/model.safetensors")
             config = json.loads(Path(folder, "config.json").read_text())
-        manifest[family] = {"config": config, "shapes": {n: v.shape for n, v in saved.items()}}
-    lines = ",\n".join(
-        f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in manifest.items()
-    )
-    (tiny.DATA / "families.json").write_text(f"{{\n{lines}\n}}\n")
+        entry = {"config": config, "shapes": {name: value.shape for name, value in saved.items()}}
+        lines.append(f"{json.dumps(family)}: {json.dumps(entry)}")
+    (tiny.DATA / "families.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
-    for family in names:
+
+def family_logits():
+    found = {}
+    for family in (*families.FAMILIES, *families.NESTED):
         with tempfile.TemporaryDirectory() as folder:
             model = type(new_model(family)).from_pretrained(families.write(Path(folder), family))
-            # What transformers saves of this model is what the tests make of it.
+            # transformers must save the very tensors that the tests write.
             model.save_pretrained(f"{folder}/again")
-            np.testing.assert_equal(
-                load_file(f"{folder}/again/model.safetensors"), families.weights(family)
-            )
+            saved = load_file(f"{folder}/again/model.safetensors")
+            np.testing.assert_equal(saved, families.weights(family))
             with torch.no_grad():
-                found[family] = (
-                    model(torch.tensor([tiny.PROMPT])).logits[0, tiny.STORED_POSITIONS].numpy()
-                )
+                output = model(torch.tensor([tiny.PROMPT]))
+            found[family] = output.logits[0, tiny.STORED_POSITIONS].numpy()
     for nested, plain in families.NESTED.items():
         np.testing.assert_allclose(found.pop(nested), found[plain], atol=1e-4)
     np.savez_compressed(tiny.DATA / "family_logits.npz", **found)
 
 
-def drafter_logits():
+def load_target():
     with tempfile.TemporaryDirectory() as folder:
-        target = transformers.AutoModelForCausalLM.from_pretrained(
-            families.write(Path(folder), "qwen35")
-        )
-    target.requires_grad_(False)
-    head = families.weights("qwen35", families.mtp_shapes("qwen35"))
-    head = {name: torch.tensor(value) for name, value in head.items() if name.startswith("mtp.")}
-    block = {name: torch.tensor(value) for name, value in drafts.weights().items()}
+        path = families.write(Path(folder), "qwen35")
+        return transformers.AutoModelForCausalLM.from_pretrained(path).requires_grad_(False)
 
-    def run(tokens):
-        output = target(tokens[None], output_hidden_states=True)
-        return output.hidden_states, output.logits[0]
 
+def hidden_states_of(target, tokens):
+    return target(tokens[None], output_hidden_states=True).hidden_states
+
+
+def mtp_weights():
+    weights = families.weights("qwen35", families.mtp_shapes("qwen35"))
+    return {name: torch.tensor(value) for name, value in weights.items() if name.startswith("mtp.")}
+
+
+def dflash_weights():
+    return {name: torch.tensor(value) for name, value in drafts.weights().items()}
+
+
+def drafter_logits():
+    target = load_target()
     tokens = torch.tensor(drafts.CONTEXT)
-    states, _ = run(tokens[:-1])
-    found = {
-        "dflash": drafters.dflash(block, target, states, tokens, torch.tensor([len(tokens) - 1]))[0]
-    }
-    hidden, fed, chain = states[-1][0], tokens[1:], []
-    for _ in range(3):
-        z = drafters.mtp(head, target, hidden, fed)[-1:]
-        chain.append(target.lm_head(z))
-        hidden, fed = torch.cat([hidden, z]), torch.cat([fed, chain[-1].argmax(-1)])
-    np.savez_compressed(tiny.DATA / "drafter_logits.npz", **found, mtp=torch.cat(chain))
+    states = hidden_states_of(target, tokens[:-1])
+    roots = torch.tensor([len(tokens) - 1])
+    (dflash_logits,) = drafters.dflash(dflash_weights(), target, states, tokens, roots)
 
+    weights = mtp_weights()
+    hidden = states[-1][0]
+    next_tokens = tokens[1:]
+    mtp_logits = []
+    for _ in range(MTP_DEPTH):
+        output = drafters.mtp(weights, target, hidden, next_tokens)[-1:]
+        mtp_logits.append(target.lm_head(output))
+        hidden = torch.cat([hidden, output])
+        next_tokens = torch.cat([next_tokens, mtp_logits[-1].argmax(-1)])
+    path = tiny.DATA / "drafter_logits.npz"
+    np.savez_compressed(path, dflash=dflash_logits, mtp=torch.cat(mtp_logits))
+
+
+def fitted_drafters():
+    """Trains both draft models on one greedy reply, so that tests see drafts accepted."""
+    target = load_target()
+    block_size = drafts.CONFIG["block_size"]
     tokens = torch.tensor(drafts.FITTED_PROMPT)
-    for _ in range(drafts.FITTED_TOKENS + 8):
-        tokens = torch.cat([tokens, run(tokens)[1][-1:].argmax(-1)])
-    states, _ = run(tokens)
-    roots = torch.arange(len(drafts.FITTED_PROMPT), len(tokens) - 8)
-    # At every fifth position it learns to prefer a decoy, so that only a branch can be right.
+    for _ in range(drafts.FITTED_TOKENS + block_size):
+        tokens = torch.cat([tokens, target(tokens[None]).logits[0, -1:].argmax(-1)])
+    states = hidden_states_of(target, tokens)
+    roots = torch.arange(len(drafts.FITTED_PROMPT), len(tokens) - block_size)
+    # At every fifth position DFlash learns to prefer a decoy, so that only a branch can be right.
     labels = torch.eye(target.config.vocab_size)[tokens]
     labels[::5] = 0.4 * labels[::5] + 0.6 * labels[::5].roll(1, -1)
-    wanted = labels[roots[:, None] + torch.arange(1, 8)].transpose(1, 2)
-    wrongness = torch.nn.functional.cross_entropy
+    block_labels = labels[roots[:, None] + torch.arange(1, block_size)].transpose(1, 2)
+    dflash = dflash_weights()
+    mtp = mtp_weights()
 
-    def block_loss():
-        return wrongness(
-            drafters.dflash(block, target, states, tokens, roots).transpose(1, 2), wanted
-        )
+    def dflash_loss():
+        block_logits = drafters.dflash(dflash, target, states, tokens, roots)
+        return cross_entropy(block_logits.transpose(1, 2), block_labels)
 
-    def head_loss():
-        first = drafters.mtp(head, target, states[-1][0, :-3], tokens[1:-2])
-        second = drafters.mtp(head, target, first, tokens[2:-1])
-        return wrongness(target.lm_head(first), tokens[2:-1]) + wrongness(
-            target.lm_head(second), tokens[3:]
-        )
+    def mtp_loss():
+        first = drafters.mtp(mtp, target, states[-1][0, :-3], tokens[1:-2])
+        second = drafters.mtp(mtp, target, first, tokens[2:-1])
+        first_loss = cross_entropy(target.lm_head(first), tokens[2:-1])
+        second_loss = cross_entropy(target.lm_head(second), tokens[3:])
+        return first_loss + second_loss
 
-    fitted = drafters.fit(block, block_loss, 80) | drafters.fit(head, head_loss, 30)
+    fitted = drafters.fit(dflash, dflash_loss, steps=80) | drafters.fit(mtp, mtp_loss, steps=30)
     np.savez_compressed(tiny.DATA / "fitted_drafters.npz", **fitted)
 
 
@@ -151,14 +179,14 @@ def smollm2_logits():
 
 
 def renderings():
-    """Digests, because the text is the vendors'."""
+    """Stores digests of the rendered prompts, since their text belongs to the vendors."""
     digests = {}
     for name, ((special, added), _) in vendors.VENDORS.items():
         tokenizer = transformers.PreTrainedTokenizerFast(
             tokenizer_object=tiny.byte_tokenizer(special, added), bos_token=special[0]
         )
         conversation = [dict(message) for message in vendors.CONVERSATION]
-        if name == "lfm2":  # its template ignores tool_calls, and its vendor writes them as content
+        if name == "lfm2":  # Its template ignores tool_calls, so the call goes in the content.
             call = "<|tool_call_start|>[tide(port='Brest', days=2)]<|tool_call_end|>"
             conversation[4] = {"role": "assistant", "content": call}
         for thinking in (False, True):
@@ -176,7 +204,9 @@ def renderings():
 
 if __name__ == "__main__":
     tiny_logits()
+    family_manifest()
     family_logits()
     drafter_logits()
+    fitted_drafters()
     smollm2_logits()
     renderings()

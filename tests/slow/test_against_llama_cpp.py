@@ -1,3 +1,5 @@
+"""Logits and tokens against llama.cpp on the same GGUF files."""
+
 from functools import cache
 from pathlib import Path
 
@@ -17,9 +19,13 @@ def logprobs(model, tokens):
     return log_softmax(logits_at(model.program, tokens, range(len(tokens))))
 
 
+def mean_kl(exact, approximate):
+    return (np.exp(exact) * (exact - approximate)).sum(1).mean()
+
+
 @cache
 def reference(size):
-    """The original weights with F32 arithmetic, which the quick suite holds to transformers."""
+    """Returns tokens and their logprobs in F32, which the quick suite holds to transformers."""
     model = load(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     tokens = model.tokenizer.encode(TEXT)[:512]
     return tokens, logprobs(model, tokens)
@@ -33,15 +39,14 @@ def reference(size):
 def test_kl_divergence_and_tokens(gguf_of, size, quant):
     import llama_cpp
 
-    path, (tokens, exact) = gguf_of(size, quant), reference(size)
+    path = gguf_of(size, quant)
+    tokens, exact = reference(size)
     model = load(path)
     peer = llama_cpp.Llama(str(path), n_ctx=512, logits_all=True, flash_attn=True, verbose=False)
     assert model.tokenizer.encode(TEXT) == peer.tokenize(TEXT.encode(), add_bos=False)
     peer.eval(tokens)
-    ours, theirs = (
-        (np.exp(exact) * (exact - found)).sum(1).mean()
-        for found in (logprobs(model, tokens), log_softmax(peer.scores[:512]))
-    )
+    ours = mean_kl(exact, logprobs(model, tokens))
+    theirs = mean_kl(exact, log_softmax(peer.scores[: len(tokens)]))
     print(f"{size} {quant}: KL {ours:.4f}, llama.cpp {theirs:.4f}, ratio {ours / theirs:.2f}")
     assert ours <= 1.1 * theirs
 
@@ -53,7 +58,8 @@ def test_each_family_from_the_same_file(tmp_path, family):
     path = convert.write_gguf(tmp_path / "m.gguf", family)
     peer = llama_cpp.Llama(str(path), n_ctx=512, logits_all=True, verbose=False)
     peer.eval(tiny.PROMPT)
-    errors = np.abs(logprobs(load(path), tiny.PROMPT) - log_softmax(peer.scores[:300])).max(1)
+    theirs = log_softmax(peer.scores[: len(tiny.PROMPT)])
+    errors = np.abs(logprobs(load(path), tiny.PROMPT) - theirs).max(1)
     print(f"{family}: median {np.median(errors):.4f}, largest {errors.max():.4f}")
     # Rounding can tip a near tie between two experts.
     assert np.quantile(errors, 0.97) < 0.02
@@ -67,18 +73,22 @@ SAMPLES = [
 ]
 
 
-def trained(pre):
-    """With merges across every border, so that a wrong split shows."""
-    is_gemma = pre == "gemma4"
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=is_gemma))
-    whole = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    lines = tokenizers.pre_tokenizers.Split(tokenizers.Regex("\n+"), "isolated")
-    tokenizer.pre_tokenizer = lines if is_gemma else whole
-    reserved = ["<bos>", *(f"<0x{byte:02X}>" for byte in range(256))] * is_gemma
-    options = {"special_tokens": reserved, "initial_alphabet": [] if is_gemma else whole.alphabet()}
+def train_tokenizer(pre):
+    """Trains a vocabulary with merges across every word boundary, so that a wrong split shows."""
+    texts = [sample[start:].replace("🌊", "") for sample in SAMPLES for start in range(7)]
+    if pre == "gemma4":
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True))
+        newlines = tokenizers.Regex("\n+")
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(newlines, "isolated")
+        options = {"special_tokens": ["<bos>", *(f"<0x{byte:02X}>" for byte in range(256))]}
+        texts = [text.replace(" ", "▁") for text in texts]
+    else:
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+        byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = byte_level
+        options = {"initial_alphabet": byte_level.alphabet()}
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=1100, max_token_length=8, **options)
-    text = [sample[cut:].replace("🌊", "") for sample in SAMPLES for cut in range(7)]
-    tokenizer.train_from_iterator([s.replace(" ", "▁") if is_gemma else s for s in text], trainer)
+    tokenizer.train_from_iterator(texts, trainer)
     tokenizer = tokenizers.Tokenizer(tokenizer.model)
     tokenizer.add_special_tokens(tiny.SPECIAL)
     tokenizer.add_tokens(tiny.ADDED)
@@ -93,27 +103,28 @@ def test_each_pre_tokenizer(tmp_path, pre):
         writer.add_tokenizer_model("gemma4" if pre == "gemma4" else "gpt2")
         writer.add_bos_token_id(0)
 
-    path = tiny.write_gguf(tmp_path / "m.gguf", tokenizer=trained(pre), pre=pre, edit=edit)
-    ours, peer = (
-        open_checkpoint(path).load_tokenizer(),
-        llama_cpp.Llama(str(path), vocab_only=True, verbose=False),
-    )
+    path = tiny.write_gguf(tmp_path / "m.gguf", tokenizer=train_tokenizer(pre), pre=pre, edit=edit)
+    ours = open_checkpoint(path).load_tokenizer()
+    peer = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
     for text in (*SAMPLES, TEXT):
         tokens = ours.encode(text)
         assert tokens == peer.tokenize(text.encode(), add_bos=False, special=True), text[:99]
         assert b"".join(map(ours.token_bytes, tokens)).decode() == text
-    assert (ours.encode("", add_bos=True) == [0]) == (pre in ("gemma4", "llama-bpe"))
+    bos = [0] if pre in ("gemma4", "llama-bpe") else []
+    assert ours.encode("", add_bos=True) == bos
 
 
-@pytest.mark.parametrize(("kind", "bound"), [("q8_0", 0.002), ("q4_0", 0.2), ("tq3_0", 1)])
+@pytest.mark.parametrize(("kv_type", "bound"), [("q8_0", 0.002), ("q4_0", 0.2), ("tq3_0", 1)])
 @pytest.mark.parametrize("size", ["360M", "1.7B"])
-def test_the_cost_of_each_cache_type(size, kind, bound):
+def test_the_kl_divergence_of_each_kv_cache_type(size, kv_type, bound):
     tokens, exact = reference(size)
-    losses = []
-    for keys, values in ((kind, kind), ("q8_0", kind)):
-        model = load(
-            f"HuggingFaceTB/SmolLM2-{size}-Instruct", cache_type_k=keys, cache_type_v=values
-        )
-        losses.append((np.exp(exact) * (exact - logprobs(model, tokens))).sum(1).mean())
-    print(f"{size} {kind}: KL {losses[0]:.4f}; with q8_0 keys {losses[1]:.4f}")
-    assert 0 < losses[1] <= losses[0] < bound
+
+    def kl_with_keys(key_type):
+        name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+        model = load(name, cache_type_k=key_type, cache_type_v=kv_type)
+        return mean_kl(exact, logprobs(model, tokens))
+
+    keys_and_values = kl_with_keys(kv_type)
+    values_only = kl_with_keys("q8_0")
+    print(f"{size} {kv_type}: KL {keys_and_values:.4f}; with q8_0 keys {values_only:.4f}")
+    assert 0 < values_only <= keys_and_values < bound

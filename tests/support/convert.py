@@ -1,5 +1,7 @@
-"""Writes the families as GGUF, by the rules of llama.cpp's converter. The slow suite has llama.cpp
-read these files, so that a fault here cannot hide one in lucebox's reader."""
+"""Writes the families as GGUF, by the rules of llama.cpp's converter.
+
+The slow suite has llama.cpp read these files, so that a fault here cannot hide one in our reader.
+"""
 
 import re
 
@@ -8,13 +10,15 @@ import numpy as np
 
 from support import families, tiny
 
+# The gguf package knows these tensors by other names.
 RENAMES = {
     "dt_bias": "dt_proj.bias",
     "router.scale": "router.proj.scale",
     "router.per_expert_scale": "experts.down_proj.scale",
     "layer_scalar": "layer_scalar.weight",
 }
-UNMAPPED = {  # in the gguf package
+# The gguf package's tables lack these names for some architectures.
+UNMAPPED = {
     "self_attn.g_proj.weight": "attn_gate.weight",
     "mlp.experts.e_score_correction_bias": "exp_probs_b.bias",
     "self_attn.q_norm.weight": "attn_q_norm.weight",
@@ -27,136 +31,188 @@ UNMAPPED = {  # in the gguf package
 }
 
 
-def settings(architecture, c):
-    rope = c["rope_parameters"]
-    full, size = rope.get("full_attention", rope), c["head_dim"]
-    found = {
-        "block_count": c["num_hidden_layers"],
-        "context_length": c["max_position_embeddings"],
-        "embedding_length": c["hidden_size"],
-        "feed_forward_length": c.get("intermediate_size"),
-        "attention.head_count": c.get("num_attention_heads_per_layer") or c["num_attention_heads"],
-        "attention.head_count_kv": c["num_key_value_heads"],
-        "attention.key_length": size,
-        "attention.value_length": size,
-        "attention.layer_norm_rms_epsilon": c["rms_norm_eps"],
-        "rope.freq_base": full["rope_theta"],
-        "rope.dimension_count": int(size * full.get("partial_rotary_factor", 1)),
-        "expert_count": c.get("num_experts") or c.get("num_local_experts"),
-        "expert_used_count": c.get("num_experts_per_tok"),
-        "expert_feed_forward_length": c.get("moe_intermediate_size"),
-        "expert_shared_feed_forward_length": c.get("shared_expert_intermediate_size"),
+def settings(architecture, config):
+    """Returns a model's GGUF keys, without the architecture's name that precedes them."""
+    rope = config["rope_parameters"]
+    full_rope = rope.get("full_attention", rope)
+    head_dim = config["head_dim"]
+    keys = {
+        "block_count": config["num_hidden_layers"],
+        "context_length": config["max_position_embeddings"],
+        "embedding_length": config["hidden_size"],
+        "feed_forward_length": config.get("intermediate_size"),
+        "attention.head_count": config.get("num_attention_heads_per_layer")
+        or config["num_attention_heads"],
+        "attention.head_count_kv": config["num_key_value_heads"],
+        "attention.key_length": head_dim,
+        "attention.value_length": head_dim,
+        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "rope.freq_base": full_rope["rope_theta"],
+        "rope.dimension_count": int(head_dim * full_rope.get("partial_rotary_factor", 1)),
+        "expert_count": config.get("num_experts") or config.get("num_local_experts"),
+        "expert_used_count": config.get("num_experts_per_tok"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
+        "expert_shared_feed_forward_length": config.get("shared_expert_intermediate_size"),
     }
-    if full["rope_type"] == "yarn":
-        found["rope.scaling.type"] = "yarn"
-        found["rope.scaling.factor"] = full["factor"]
-        found["rope.scaling.original_context_length"] = full["original_max_position_embeddings"]
-        found["rope.scaling.yarn_beta_fast"] = full.get("beta_fast")
+    if full_rope["rope_type"] == "yarn":
+        keys["rope.scaling.type"] = "yarn"
+        keys["rope.scaling.factor"] = full_rope["factor"]
+        keys["rope.scaling.original_context_length"] = full_rope["original_max_position_embeddings"]
+        keys["rope.scaling.yarn_beta_fast"] = full_rope.get("beta_fast")
     if "sliding_attention" in rope:
-        found["attention.sliding_window"] = c["sliding_window"]
-        found["rope.freq_base_swa"] = rope["sliding_attention"]["rope_theta"]
-        found["rope.dimension_count_swa"] = size
+        keys["attention.sliding_window"] = config["sliding_window"]
+        keys["rope.freq_base_swa"] = rope["sliding_attention"]["rope_theta"]
+        keys["rope.dimension_count_swa"] = head_dim
     if architecture.startswith("qwen35"):
-        found["ssm.conv_kernel"] = c["linear_conv_kernel_dim"]
-        found["ssm.state_size"] = c["linear_key_head_dim"]
-        found["ssm.group_count"] = c["linear_num_key_heads"]
-        found["ssm.time_step_rank"] = c["linear_num_value_heads"]
-        found["ssm.inner_size"] = c["linear_num_value_heads"] * c["linear_value_head_dim"]
-        found["full_attention_interval"] = 4
-        found["rope.dimension_sections"] = [size // 16, size // 32, size // 32, 0]
+        keys |= _qwen35_keys(config)
     if architecture == "gemma4":
-        own, slides = families.GEMMA, [kind == "sliding_attention" for kind in c["layer_types"]]
-        keys = c["num_key_value_heads"], own["num_global_key_value_heads"]
-        found["attention.head_count_kv"] = [keys[not sliding] for sliding in slides]
-        found["attention.sliding_window_pattern"] = slides
-        found["attention.shared_kv_layers"] = found["embedding_length_per_layer_input"] = 0
-        found["final_logit_softcapping"] = c["final_logit_softcapping"]
-        found["rope.dimension_count"] = own["global_head_dim"]
-        for side in ("key", "value"):
-            found[f"attention.{side}_length"] = own["global_head_dim"]
-            found[f"attention.{side}_length_swa"] = size
+        keys |= _gemma4_keys(config)
     if architecture == "laguna":
-        found["leading_dense_block_count"] = 1
-        found["expert_weights_scale"] = c["moe_routed_scaling_factor"]
-        found["expert_weights_norm"], found["expert_gating_func"] = True, 2
-    return {key: value for key, value in found.items() if value is not None}
+        keys |= _laguna_keys(config)
+    return {key: value for key, value in keys.items() if value is not None}
 
 
-def _hybrid(name, value, c):
-    keys, heads, size = (
-        c[f"linear_{k}"] for k in ("num_key_heads", "num_value_heads", "value_head_dim")
-    )
-    order = np.arange(heads).reshape(keys, -1).T.ravel()
-    channels = (order[:, None] * size + np.arange(size)).ravel()
+def _qwen35_keys(config):
+    head_dim = config["head_dim"]
+    return {
+        "ssm.conv_kernel": config["linear_conv_kernel_dim"],
+        "ssm.state_size": config["linear_key_head_dim"],
+        "ssm.group_count": config["linear_num_key_heads"],
+        "ssm.time_step_rank": config["linear_num_value_heads"],
+        "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
+        "full_attention_interval": 4,
+        "rope.dimension_sections": [head_dim // 16, head_dim // 32, head_dim // 32, 0],
+    }
+
+
+def _gemma4_keys(config):
+    global_head_dim = families.GEMMA["global_head_dim"]
+    global_kv_heads = families.GEMMA["num_global_key_value_heads"]
+    pattern = [layer_type == "sliding_attention" for layer_type in config["layer_types"]]
+    return {
+        "attention.head_count_kv": [
+            config["num_key_value_heads"] if is_sliding else global_kv_heads
+            for is_sliding in pattern
+        ],
+        "attention.sliding_window_pattern": pattern,
+        "attention.shared_kv_layers": 0,
+        "embedding_length_per_layer_input": 0,
+        "final_logit_softcapping": config["final_logit_softcapping"],
+        "rope.dimension_count": global_head_dim,
+        "attention.key_length": global_head_dim,
+        "attention.key_length_swa": config["head_dim"],
+        "attention.value_length": global_head_dim,
+        "attention.value_length_swa": config["head_dim"],
+    }
+
+
+def _laguna_keys(config):
+    return {
+        "leading_dense_block_count": 1,
+        "expert_weights_scale": config["moe_routed_scaling_factor"],
+        "expert_weights_norm": True,
+        "expert_gating_func": int(gguf.ExpertGatingFuncType.SIGMOID),
+    }
+
+
+def _convert_qwen35_tensor(name, value, config):
+    """Adds 1 to norms, exponentiates the decay, and tiles the value heads over the key heads."""
+    head_dim = config["linear_value_head_dim"]
+    heads = np.arange(config["linear_num_value_heads"])
+    head_order = heads.reshape(config["linear_num_key_heads"], -1).T.ravel()
+    channel_order = (head_order[:, None] * head_dim + np.arange(head_dim)).ravel()
     if "norm" in name and "linear_attn" not in name:
         return value + 1
     if "in_proj_qkv" in name or "conv1d" in name:
-        value = value.reshape(len(value), -1)
-        return np.concatenate([value[: -len(channels)], value[-len(channels) :][channels]])
-    if "in_proj_z" in name or "out_proj" in name:
-        return value.take(channels, int("out_proj" in name))
+        qk, v = np.split(value.reshape(len(value), -1), [-len(channel_order)])
+        return np.concatenate([qk, v[channel_order]])
+    if "in_proj_z" in name:
+        return value[channel_order]
+    if "out_proj" in name:
+        return value[:, channel_order]
     if "A_log" in name:
-        return -np.exp(value[order])
-    return value[order] if re.search(r"in_proj_[ab]|dt_bias", name) else value
+        return -np.exp(value[head_order])
+    if re.search(r"in_proj_[ab]|dt_bias", name):
+        return value[head_order]
+    return value
 
 
-def _stacked(tensors):
+def _gemma4_freq_factors():
+    """A full layer rotates a quarter of its pairs, and a huge divisor stops the others."""
+    n_pairs = families.GEMMA["global_head_dim"] // 2
+    factors = np.full(n_pairs, 1e30, np.float32)
+    factors[: n_pairs // 4] = 1
+    return factors
+
+
+def _stack_experts(tensors):
+    def indices(name):
+        return [int(index) for index in re.findall(r"\.(\d+)\.", name)]
+
     stacks = {}
-    for name in sorted(tensors, key=lambda name: [int(n) for n in re.findall(r"\.(\d+)\.", name)]):
-        stacks.setdefault(re.sub(r"experts\.\d+\.", "experts.", name), []).append(tensors[name])
+    for name in sorted(tensors, key=indices):
+        stack_name = re.sub(r"experts\.\d+\.", "experts.", name)
+        stacks.setdefault(stack_name, []).append(tensors[name])
     return {name: np.stack(parts) if len(parts) > 1 else parts[0] for name, parts in stacks.items()}
 
 
 def gguf_name(architecture, name, layers):
-    kinds = {text: kind for kind, text in gguf.MODEL_ARCH_NAMES.items()}
-    names = gguf.get_tensor_name_map(kinds.get(architecture, gguf.MODEL_ARCH.QWEN2MOE), layers + 1)
+    """Returns a tensor's GGUF name. An MTP head becomes the block after the last layer."""
+    known = {text: model_arch for model_arch, text in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(known.get(architecture, gguf.MODEL_ARCH.QWEN2MOE), layers + 1)
     name = re.sub(r"^mtp\.(layers\.0\.)?", f"model.layers.{layers}.", name)
     name = re.sub(r"(experts\.\w+_proj)$", r"\1.weight", name)
-    if (match := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)) and match[2] in UNMAPPED:
+    match = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
+    if match and match[2] in UNMAPPED:
         return f"blk.{match[1]}.{UNMAPPED[match[2]]}"
     for old, new in RENAMES.items():
         name = name.replace(old, new)
     return names.get_name(name, (".weight", ".bias", ".scale"))
 
 
-def write_settings(writer, found):
-    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
-    for key, value in found.items():
-        (adders | {str: writer.add_string, list: writer.add_array})[type(value)](
-            f"{writer.arch}.{key}", value
-        )
+def write_settings(writer, keys):
+    adders = {
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+        list: writer.add_array,
+    }
+    for key, value in keys.items():
+        adders[type(value)](f"{writer.arch}.{key}", value)
 
 
-def open_writer(path, architecture, found, size):
+def open_writer(path, architecture, keys, vocab_size):
     writer = gguf.GGUFWriter(path, architecture)
-    write_settings(writer, found)
+    write_settings(writer, keys)
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_special_tokens(["ĀĀ"])
-    tokenizer.add_special_tokens([f"<pad{i}>" for i in range(size - tokenizer.get_vocab_size())])
+    n_padding = vocab_size - tokenizer.get_vocab_size()
+    tokenizer.add_special_tokens([f"<pad{i}>" for i in range(n_padding)])
     tiny.write_vocabulary(writer, tokenizer, "qwen2")
-    writer.add_token_merges(["Ā Ā"])  # llama.cpp insists on one
+    writer.add_token_merges(["Ā Ā"])  # llama.cpp insists on at least one merge.
     writer.add_eos_token_id(258)
     writer.add_chat_template(tiny.TEMPLATE)
     return writer
 
 
 def write_gguf(path, family, *, mtp=False, kind="F32"):
-    c, architecture = families.config(family), family.replace("gemma4moe", "gemma4")
-    found, layers = settings(architecture, c), c["num_hidden_layers"]
+    config = families.config(family)
+    architecture = family.replace("gemma4moe", "gemma4")
+    keys = settings(architecture, config)
+    n_layers = config["num_hidden_layers"]
     if mtp:
-        found |= {"block_count": layers + 1, "nextn_predict_layers": 1}
-    writer = open_writer(path, architecture, found, c["vocab_size"])
-    tensors = _stacked(families.weights(family, families.mtp_shapes(family) if mtp else None))
+        keys |= {"block_count": n_layers + 1, "nextn_predict_layers": 1}
+    writer = open_writer(path, architecture, keys, config["vocab_size"])
     if architecture == "gemma4":
-        pairs = families.GEMMA["global_head_dim"] // 2
-        writer.add_tensor(
-            "rope_freqs.weight", np.float32([1] * (pairs // 4) + [1e30] * (pairs * 3 // 4))
-        )
-    for name, value in tensors.items():
-        value = _hybrid(name, value, c) if architecture.startswith("qwen35") else value
-        value = value.ravel() if "shared_expert_gate" in name else value
-        stored = gguf.GGMLQuantizationType[kind if value.ndim > 1 and "_proj" in name else "F32"]
-        data = gguf.quantize(np.ascontiguousarray(value), stored)
-        writer.add_tensor(gguf_name(architecture, name, layers), data, raw_dtype=stored)
+        writer.add_tensor("rope_freqs.weight", _gemma4_freq_factors())
+    tensors = families.weights(family, families.mtp_shapes(family) if mtp else None)
+    for name, value in _stack_experts(tensors).items():
+        if architecture.startswith("qwen35"):
+            value = _convert_qwen35_tensor(name, value, config)
+        if "shared_expert_gate" in name:
+            value = value.ravel()
+        type_name = kind if value.ndim > 1 and "_proj" in name else "F32"
+        tiny.add_tensor(writer, gguf_name(architecture, name, n_layers), value, type_name)
     tiny.finish(writer)
     return path

@@ -4,6 +4,7 @@ data/families.json has the config and the tensors' names and shapes from `save_p
 same checkpoints can be made here with seeded weights and no PyTorch.
 """
 
+import copy
 import json
 import zlib
 from functools import cache
@@ -20,7 +21,7 @@ COMMON = {
     "tie_word_embeddings": False,
 }
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-SHARED = EXPERTS | {"shared_expert_intermediate_size": 96}
+EXPERTS_WITH_SHARED = EXPERTS | {"shared_expert_intermediate_size": 96}
 HYBRID = {
     "num_hidden_layers": 4,
     "linear_num_key_heads": 2,
@@ -48,26 +49,31 @@ LAGUNA = {
     "sliding_window": 100,
     "moe_routed_scaling_factor": 2.5,
     "rope_parameters": {
-        "full_attention": YARN
-        | {"rope_theta": 5e3, "partial_rotary_factor": 0.5, "beta_fast": 8.0},
+        "full_attention": {
+            **YARN,
+            "rope_theta": 5e3,
+            "partial_rotary_factor": 0.5,
+            "beta_fast": 8.0,
+        },
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
     },
 }
-WHOLE_HEADS = {"head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+# Qwen2's heads must together be as wide as the hidden state.
+QWEN2_HEADS = {"head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 
-# The model type in transformers, and what is given to its config. A new family adds a row.
+# Each row has a model type of transformers and the arguments of its config. A new family adds one.
 FAMILIES = {
-    "qwen2": ("qwen2", WHOLE_HEADS),
-    "qwen2moe": ("qwen2_moe", WHOLE_HEADS | SHARED),
+    "qwen2": ("qwen2", QWEN2_HEADS),
+    "qwen2moe": ("qwen2_moe", QWEN2_HEADS | EXPERTS_WITH_SHARED),
     "qwen3": ("qwen3", {"rope_parameters": YARN | {"rope_theta": 1e4}}),
     "qwen3moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     "qwen35": ("qwen3_5_text", HYBRID),
-    "qwen35moe": ("qwen3_5_moe_text", HYBRID | SHARED),
+    "qwen35moe": ("qwen3_5_moe_text", HYBRID | EXPERTS_WITH_SHARED),
     "gemma4": ("gemma4_text", GEMMA),
     "gemma4moe": ("gemma4_text", GEMMA | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}),
-    "laguna": ("laguna", LAGUNA | SHARED),
+    "laguna": ("laguna", LAGUNA | EXPERTS_WITH_SHARED),
 }
-# The same text models inside their multimodal ones.
+# These are the same text models inside their multimodal checkpoints.
 NESTED = {f"{name}-nested": name for name in ("qwen35", "qwen35moe", "gemma4", "gemma4moe")}
 
 
@@ -77,38 +83,47 @@ def manifest():
 
 
 def config(family):
-    return json.loads(json.dumps(manifest()[family]["config"]))
+    return copy.deepcopy(manifest()[family]["config"])
 
 
 def seeded(name, shape, zero_centred=False):
-    """Random, whatever a tensor usually starts as, and exact in 16 bits."""
-    random = np.random.RandomState(zlib.crc32(name.replace("language_model.", "").encode()))
+    """Returns random values that are exact in 16 bits, even for a tensor that starts constant.
+
+    With `zero_centred`, the model adds 1 to the weight of a norm.
+    """
+    rng = np.random.RandomState(zlib.crc32(name.replace("language_model.", "").encode()))
     if len(shape) > 1:
-        step = 2.0 ** np.round(np.log2(1.2 / 74 / shape[-1] ** 0.5))
-        return (random.randint(-127, 128, shape) * step).astype(np.float32)
-    is_offset = name.endswith(("bias", "A_log")) or (zero_centred and "linear_attn" not in name)
-    values = random.randint(64, 192, shape) / 128 - is_offset
-    # Gemma does not scale its scores, and relies on small gains.
-    return np.float32(values / 2 if name.endswith(("q_norm.weight", "k_norm.weight")) else values)
+        return tiny.random_matrix(rng, shape, gain=1.2)
+    values = tiny.random_vector(rng, shape)
+    if name.endswith(("bias", "A_log")) or (zero_centred and "linear_attn" not in name):
+        values -= 1
+    if name.endswith(("q_norm.weight", "k_norm.weight")):
+        values /= 2  # Gemma does not scale its attention scores, and relies on small weights here.
+    return values
 
 
 def weights(family, extra=None):
     shapes = manifest()[family]["shapes"] | (extra or {})
-    return {
-        name: seeded(name, shape, family.startswith("qwen35")) for name, shape in shapes.items()
-    }
+    zero_centred = family.startswith("qwen35")
+    return {name: seeded(name, shape, zero_centred) for name, shape in shapes.items()}
+
+
+def layer_shapes(family, index):
+    """Returns the shapes of one layer's tensors, by their names within the layer."""
+    prefix = f"model.layers.{index}."
+    shapes = manifest()[family]["shapes"]
+    return {n.removeprefix(prefix): shape for n, shape in shapes.items() if n.startswith(prefix)}
 
 
 def mtp_shapes(family):
-    """transformers has no MTP head. It is an attention layer like the last, between norms."""
-    shapes, width = manifest()[family]["shapes"], COMMON["hidden_size"]
-    layer = {
-        "mtp.layers.0." + n.split(".", 3)[3]: s for n, s in shapes.items() if ".layers.3." in n
-    }
-    norms = {
-        f"mtp.{n}.weight": [width] for n in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-    }
-    return layer | norms | {"mtp.fc.weight": [width, 2 * width]}
+    """Returns the shapes of an MTP head, which transformers lacks. Its layer is like the last."""
+    hidden_size = COMMON["hidden_size"]
+    last_layer = layer_shapes(family, HYBRID["num_hidden_layers"] - 1)
+    shapes = {f"mtp.layers.0.{name}": shape for name, shape in last_layer.items()}
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        shapes[f"mtp.{norm}.weight"] = [hidden_size]
+    shapes["mtp.fc.weight"] = [hidden_size, 2 * hidden_size]
+    return shapes
 
 
 def write(folder, family, *, mtp=False, changes=None, tensors=None, **options):

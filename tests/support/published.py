@@ -1,10 +1,13 @@
-"""A GGUF with a published file's keys, names, types and shapes, whose random weights are made as
-they are read."""
+"""A GGUF file with a published file's keys, names, types and shapes.
+
+Its weights are random, and are generated as they are read.
+"""
 
 import json
 
 import gguf
 import numpy as np
+import tokenizers
 from random_weights import random_tensor
 
 from lucebox.engine import Tensor, WeightType
@@ -14,32 +17,41 @@ from support.vendors import FOLDER
 LAYOUTS = FOLDER.parent / "real-files/gguf-layouts"
 
 
-def _tensor(name, kind, *sides):
-    shape = tuple(reversed(sides))
+def _tensor(name, type_name, *sizes):
+    shape = tuple(reversed(sizes))
     if name.endswith("norm.weight"):
         return Tensor.from_array(name, np.ones(shape))
-    if name.endswith("ssm_a"):  # a state must decay
+    if name.endswith("ssm_a"):  # The recurrent state must decay.
         return Tensor.from_array(name, -np.ones(shape))
-    return random_tensor(name, WeightType[kind], shape)
+    return random_tensor(name, WeightType[type_name], shape)
+
+
+def _padded_tokenizer(vocab_size):
+    """Returns the byte tokenizer, with made-up words that fill the vocabulary."""
+    tokenizer = tiny.byte_tokenizer()
+    padding = {f"Ġw{token}": token for token in range(tokenizer.get_vocab_size(), vocab_size)}
+    definition = json.loads(tokenizer.to_str())
+    definition["model"]["vocab"] = tokenizer.get_vocab() | padding
+    return tokenizers.Tokenizer.from_str(json.dumps(definition))
 
 
 def _header(metadata, tensors, scratch):
     architecture = metadata["general.architecture"]
-    own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    keys = {
+        key.removeprefix(f"{architecture}."): value
+        for key, value in metadata.items()
+        if not key.startswith("general.")
+    }
     writer = gguf.GGUFWriter(scratch, architecture)
-    convert.write_settings(writer, {k: v for k, v in own.items() if not k.startswith("general.")})
+    convert.write_settings(writer, keys)
     writer.add_name(metadata["general.name"])
-    tokenizer = tiny.byte_tokenizer()
-    words = range(tokenizer.get_vocab_size(), tensors[0].rows)
-    definition = json.loads(tokenizer.to_str())
-    vocabulary = tokenizer.get_vocab() | {f"Ġw{number}": number for number in words}
-    definition["model"]["vocab"] = vocabulary
-    tiny.write_vocabulary(writer, type(tokenizer).from_str(json.dumps(definition)), "qwen2")
+    embedding = tensors[0]
+    tiny.write_vocabulary(writer, _padded_tokenizer(embedding.rows), "qwen2")
     writer.add_eos_token_id(258)
     writer.add_chat_template(tiny.TEMPLATE)
-    for t in tensors:
-        kind = gguf.GGMLQuantizationType[t.type.name]
-        writer.add_tensor_info(t.name, t.shape, np.dtype("f4"), t.nbytes, kind)
+    for tensor in tensors:
+        ggml_type = gguf.GGMLQuantizationType[tensor.type.name]
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), tensor.nbytes, ggml_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

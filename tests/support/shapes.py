@@ -1,4 +1,4 @@
-"""Real models' shapes with no weights behind them."""
+"""Graphs with the shapes of real models, and no weights behind them."""
 
 from pathlib import Path
 
@@ -18,5 +18,8 @@ SMOLLM3 = tiny.BASE | {
 }
 
 
-def design_of(config):
+def meta_graph(config):
     return build_graph(MetaCheckpoint.of(Path("/model"), config))
+
+
+design_of = meta_graph  # TODO(rename)

@@ -38,60 +38,88 @@ LLAMA_3_ROPE = {
 }
 FAMILIES = {
     "llama": BASE,
-    "llama3": BASE
-    | {"rope_scaling": LLAMA_3_ROPE, "head_dim": 32, "tie_word_embeddings": False}
-    | {"num_attention_heads": 8, "rope_theta": 500.0},
-    "smollm3": BASE
-    | {"model_type": "smollm3", "num_hidden_layers": 5, "num_key_value_heads": 1}
-    | {"no_rope_layers": [1, 1, 1, 0, 1]},
-    # No size is a multiple of a vector.
-    "odd": BASE
-    | {"hidden_size": 42, "intermediate_size": 77, "vocab_size": 291}
-    | {"num_attention_heads": 3, "num_key_value_heads": 3}
-    | {"rope_scaling": {"type": "linear", "factor": 2.0}},
-    # Wide enough for every quantised type.
+    "llama3": {
+        **BASE,
+        "rope_scaling": LLAMA_3_ROPE,
+        "head_dim": 32,
+        "tie_word_embeddings": False,
+        "num_attention_heads": 8,
+        "rope_theta": 500.0,
+    },
+    "smollm3": {
+        **BASE,
+        "model_type": "smollm3",
+        "num_hidden_layers": 5,
+        "num_key_value_heads": 1,
+        "no_rope_layers": [1, 1, 1, 0, 1],
+    },
+    # No size here is a multiple of a SIMD vector's width.
+    "odd": {
+        **BASE,
+        "hidden_size": 42,
+        "intermediate_size": 77,
+        "vocab_size": 291,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 3,
+        "rope_scaling": {"type": "linear", "factor": 2.0},
+    },
+    # This one is wide enough for every quantised type.
     "wide": BASE | {"hidden_size": 256, "intermediate_size": 512},
 }
 PROMPT = np.random.RandomState(1).randint(0, 256, 300).tolist()
 STORED_POSITIONS = [0, 1, 7, 63, 64, 65, 150, 255, 256, 299]
 
 
+def _head_dim(config):
+    return config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
+
+
 def shapes(config):
-    hidden, inner, heads = (
-        config[key] for key in ("hidden_size", "intermediate_size", "num_attention_heads")
-    )
-    size = config.get("head_dim", hidden // heads)
-    queries, keys = heads * size, config["num_key_value_heads"] * size
-    found = {"model.embed_tokens": (config["vocab_size"], hidden), "model.norm": (hidden,)}
+    hidden_size = config["hidden_size"]
+    intermediate_size = config["intermediate_size"]
+    q_dim = config["num_attention_heads"] * _head_dim(config)
+    kv_dim = config["num_key_value_heads"] * _head_dim(config)
+    layer = {
+        "input_layernorm": (hidden_size,),
+        "post_attention_layernorm": (hidden_size,),
+        "self_attn.q_proj": (q_dim, hidden_size),
+        "self_attn.k_proj": (kv_dim, hidden_size),
+        "self_attn.v_proj": (kv_dim, hidden_size),
+        "self_attn.o_proj": (hidden_size, q_dim),
+        "mlp.gate_proj": (intermediate_size, hidden_size),
+        "mlp.up_proj": (intermediate_size, hidden_size),
+        "mlp.down_proj": (hidden_size, intermediate_size),
+    }
+    modules = {
+        "model.embed_tokens": (config["vocab_size"], hidden_size),
+        "model.norm": (hidden_size,),
+    }
     if not config["tie_word_embeddings"]:
-        found["lm_head"] = found["model.embed_tokens"]
-    for layer in range(config["num_hidden_layers"]):
-        modules = {
-            "input_layernorm": (hidden,),
-            "post_attention_layernorm": (hidden,),
-            "self_attn.q_proj": (queries, hidden),
-            "self_attn.k_proj": (keys, hidden),
-            "self_attn.v_proj": (keys, hidden),
-            "self_attn.o_proj": (hidden, queries),
-            "mlp.gate_proj": (inner, hidden),
-            "mlp.up_proj": (inner, hidden),
-            "mlp.down_proj": (hidden, inner),
-        }
-        found |= {f"model.layers.{layer}.{name}": shape for name, shape in modules.items()}
-    return {f"{name}.weight": shape for name, shape in found.items()}
+        modules["lm_head"] = modules["model.embed_tokens"]
+    for index in range(config["num_hidden_layers"]):
+        modules |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return {f"{name}.weight": shape for name, shape in modules.items()}
+
+
+def random_matrix(rng, shape, gain):
+    """Returns 8-bit integers times a power of two, which scale an input by about `gain`."""
+    integer_std = 74  # This is the standard deviation of integers drawn from -127 to 127.
+    step = 2.0 ** np.round(np.log2(gain / integer_std / shape[-1] ** 0.5))
+    return (rng.randint(-127, 128, shape) * step).astype(np.float32)
+
+
+def random_vector(rng, shape):
+    """Returns multiples of 1/128 between 0.5 and 1.5."""
+    return (rng.randint(64, 192, shape) / 128).astype(np.float32)
 
 
 def weights(config):
     """Every tensor is random, and exact in BF16 and F16, so that all formats hold one model."""
-    random = np.random.RandomState(0)
-
-    def values(shape):
-        if len(shape) == 1:
-            return random.randint(64, 192, shape) / 128
-        step = 2.0 ** np.round(np.log2(1.5 / 74 / shape[1] ** 0.5))
-        return random.randint(-127, 128, shape) * step
-
-    return {name: values(shape).astype(np.float32) for name, shape in shapes(config).items()}
+    rng = np.random.RandomState(0)
+    return {
+        name: random_vector(rng, shape) if len(shape) == 1 else random_matrix(rng, shape, gain=1.5)
+        for name, shape in shapes(config).items()
+    }
 
 
 def byte_tokenizer(special=SPECIAL, added=ADDED):
@@ -106,17 +134,21 @@ def byte_tokenizer(special=SPECIAL, added=ADDED):
 
 
 def _save(tensors, path, dtype):
+    """Saves float32 tensors as `dtype`. With None, each tensor keeps its own type."""
     if dtype is None:
         save_file(tensors, path)
-        return
-    if dtype != "BF16":
-        kind = {"F32": np.float32, "F16": np.float16}[dtype]
-        save_file(
-            {name: value.astype(kind) for name, value in tensors.items()}, path, {"format": "pt"}
-        )
-        return
-    # numpy has no bfloat16, so its bits are saved as integers and relabelled.
-    save_file({n: (v.view(np.uint32) >> 16).astype(np.uint16) for n, v in tensors.items()}, path)
+    elif dtype == "BF16":
+        _save_bf16(tensors, path)
+    else:
+        numpy_type = {"F32": np.float32, "F16": np.float16}[dtype]
+        converted = {name: value.astype(numpy_type) for name, value in tensors.items()}
+        save_file(converted, path, {"format": "pt"})
+
+
+def _save_bf16(tensors, path):
+    """numpy has no bfloat16, so its bits are saved as integers and then relabelled."""
+    bits = {name: (v.view(np.uint32) >> 16).astype(np.uint16) for name, v in tensors.items()}
+    save_file(bits, path)
     data = path.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
     header = data[8:end].replace(b'"U16"', b'"BF16"')
@@ -131,13 +163,14 @@ def write_safetensors(
     if shards == 1:
         _save(tensors, folder / "model.safetensors", dtype)
     else:
-        files = {
+        weight_map = {
             name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors"
             for i, name in enumerate(tensors)
         }
-        for file in set(files.values()):
-            _save({n: v for n, v in tensors.items() if files[n] == file}, folder / file, dtype)
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+        for file in set(weight_map.values()):
+            shard = {name: value for name, value in tensors.items() if weight_map[name] == file}
+            _save(shard, folder / file, dtype)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     (folder / "config.json").write_text(json.dumps(config))
     (tokenizer or byte_tokenizer()).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
@@ -146,7 +179,7 @@ def write_safetensors(
 
 def write_vocabulary(writer, tokenizer, pre):
     definition = json.loads(tokenizer.to_str())
-    kinds = {
+    token_types = {
         token["id"]: gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
         for token in definition["added_tokens"]
     }
@@ -154,35 +187,51 @@ def write_vocabulary(writer, tokenizer, pre):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre)
     writer.add_token_list([tokenizer.id_to_token(i) for i in ids])
-    writer.add_token_types([kinds.get(i, gguf.TokenType.NORMAL) for i in ids])
+    writer.add_token_types([token_types.get(i, gguf.TokenType.NORMAL) for i in ids])
     if merges := [" ".join(pair) for pair in definition["model"]["merges"]]:
         writer.add_token_merges(merges)
 
 
-def _llama_3_divisors(config, size):
-    """As llama.cpp's converter computes them."""
+def _llama_3_freq_factors(config):
+    """Returns the divisor of each RoPE frequency, as llama.cpp's converter stores it."""
     rope = config["rope_scaling"]
-    wavelengths = 2 * np.pi * config["rope_theta"] ** (np.arange(0, size, 2) / size)
-    turns = rope["original_max_position_embeddings"] / wavelengths
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    smooth = np.clip((turns - low) / (high - low), 0, 1)
+    head_dim = _head_dim(config)
+    wavelengths = 2 * np.pi * config["rope_theta"] ** (np.arange(0, head_dim, 2) / head_dim)
+    rotations = rope["original_max_position_embeddings"] / wavelengths
+    low = rope["low_freq_factor"]
+    high = rope["high_freq_factor"]
+    smooth = np.clip((rotations - low) / (high - low), 0, 1)
     return (1 / ((1 - smooth) / rope["factor"] + smooth)).astype(np.float32)
 
 
+def _interleave_rows(matrix, head_dim):
+    """Permutes each head's rows as llama.cpp's converter does, so that RoPE pairs neighbours."""
+    halves = matrix.reshape(-1, 2, head_dim // 2, matrix.shape[1])
+    return halves.swapaxes(1, 2).reshape(matrix.shape)
+
+
+def add_tensor(writer, name, value, type_name):
+    ggml_type = gguf.GGMLQuantizationType[type_name]
+    data = gguf.quantize(np.ascontiguousarray(value), ggml_type)
+    writer.add_tensor(name, data, raw_dtype=ggml_type)
+
+
 def write_gguf(path, config=BASE, *, kind="F32", split=0, tokenizer=None, pre="gpt-2", edit=None):
-    """`split` is the most tensors in a file. Returns the first file."""
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    size = config.get("head_dim", config["hidden_size"] // heads)
+    """Writes a Llama-like model whose matrices have the type `kind`, and returns its first file.
+
+    `split` is the most tensors in one file. `edit` is called with the writer before it finishes.
+    """
+    head_dim = _head_dim(config)
     writer = gguf.GGUFWriter(path, config["model_type"], split_max_tensors=split)
     writer.add_name("Tiny Model")
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
-    writer.add_key_length(size)
-    writer.add_rope_dimension_count(size)
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(head_dim)
+    writer.add_rope_dimension_count(head_dim)
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     write_vocabulary(writer, tokenizer or byte_tokenizer(), pre)
@@ -190,7 +239,7 @@ def write_gguf(path, config=BASE, *, kind="F32", split=0, tokenizer=None, pre="g
     writer.add_chat_template(TEMPLATE)
     rope = config.get("rope_scaling", {})
     if rope.get("rope_type") == "llama3":
-        writer.add_tensor("rope_freqs.weight", _llama_3_divisors(config, size))
+        writer.add_tensor("rope_freqs.weight", _llama_3_freq_factors(config))
     elif rope:
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(rope["factor"])
@@ -198,12 +247,9 @@ def write_gguf(path, config=BASE, *, kind="F32", split=0, tokenizer=None, pre="g
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, value in weights(config).items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            value = (
-                value.reshape(-1, 2, size // 2, value.shape[1]).swapaxes(1, 2).reshape(value.shape)
-            )
-        stored = gguf.GGMLQuantizationType[kind if value.ndim == 2 else "F32"]
-        data = gguf.quantize(np.ascontiguousarray(value), stored)
-        writer.add_tensor(names.get_name(name, (".weight",)), data, raw_dtype=stored)
+            value = _interleave_rows(value, head_dim)
+        type_name = kind if value.ndim == 2 else "F32"
+        add_tensor(writer, names.get_name(name, (".weight",)), value, type_name)
     if edit:
         edit(writer)
     finish(writer)

@@ -1,6 +1,7 @@
 """The vendors' real chat templates, which lie beside the checkout, and a conversation for them."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -8,47 +9,56 @@ from support import tiny
 
 FOLDER = Path(__file__).parents[3] / "shared" / "chat-templates"
 
-QWEN = tiny.SPECIAL, [*tiny.ADDED, "<tool_response>", "</tool_response>"]
-GEMMA = (
-    [
-        *(
-            "<bos>",
-            "<|turn>",
-            "<turn|>",
-            "<|think|>",
-            "<|channel>",
-            "<channel|>",
-            "<|tool>",
-            "<tool|>",
-        ),
-        *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'),
+
+class Vocabulary(NamedTuple):
+    special: list[str]
+    added: list[str]
+
+
+QWEN = Vocabulary(tiny.SPECIAL, [*tiny.ADDED, "<tool_response>", "</tool_response>"])
+GEMMA = Vocabulary(
+    special=[
+        "<bos>",
+        "<|turn>",
+        "<turn|>",
+        "<|think|>",
+        "<|channel>",
+        "<channel|>",
+        "<|tool>",
+        "<tool|>",
+        "<|tool_call>",
+        "<tool_call|>",
+        "<|tool_response>",
+        "<tool_response|>",
+        '<|"|>',
     ],
-    [],
+    added=[],
 )
-LFM = (
-    [
+LFM = Vocabulary(
+    special=[
         *tiny.SPECIAL,
-        *(
-            f"<|tool_{part}_{end}|>"
-            for part in ("call", "list", "response")
-            for end in ("start", "end")
-        ),
+        "<|tool_call_start|>",
+        "<|tool_call_end|>",
+        "<|tool_list_start|>",
+        "<|tool_list_end|>",
+        "<|tool_response_start|>",
+        "<|tool_response_end|>",
     ],
-    ["<think>", "</think>"],
+    added=["<think>", "</think>"],
 )
-LLAMA = (
-    [
+LLAMA = Vocabulary(
+    special=[
         "<|begin_of_text|>",
         "<|start_header_id|>",
         "<|eot_id|>",
         "<|end_header_id|>",
         "<|python_tag|>",
     ],
-    [],
+    added=[],
 )
-LAGUNA = ["〈|EOS|〉", "<assistant>", "</assistant>"], tiny.ADDED
+LAGUNA = Vocabulary(["〈|EOS|〉", "<assistant>", "</assistant>"], tiny.ADDED)
 
-# Each template's special and added tokens, and the call format that it implies.
+# Each template is listed with its vocabulary and the tool call format that it implies.
 VENDORS = {
     "qwen3": (QWEN, "json"),
     "qwen3.5": (QWEN, "xml"),
@@ -97,7 +107,7 @@ def template(name):
 
 
 def write_model(folder, name):
-    """A tiny model with a vendor's template and control tokens."""
+    """Writes a tiny model with a vendor's template and control tokens."""
     (special, added), _ = VENDORS[name]
     tokenizer = tiny.byte_tokenizer(special, added)
     tiny.write_safetensors(folder, tokenizer=tokenizer, template=template(name))
