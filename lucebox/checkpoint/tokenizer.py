@@ -60,7 +60,6 @@ class Tokenizer:
         self.stop_tokens = frozenset([*stop_tokens, *end_ids])
 
         self.family = pre_tokenizer_name  # TODO(rename)
-        self.space_eaters = self.lstrip_tokens  # TODO(rename)
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
         """Encodes text. With `add_bos`, a model that uses a BOS token gets it first."""
