@@ -1,4 +1,4 @@
-"""`launch`, `chat`, help and completion, as a user runs them. The agents here are stand-ins."""
+"""Tests `launch`, `chat`, help and completion, as a user runs them. The agents are stubs."""
 
 import json
 import os
@@ -14,21 +14,22 @@ import typer
 from lucebox.cli.main import app
 from support.serving import COMMAND, wait_until
 
-REPORTER = 'printf "%s\\0" "$@" --- ; env -0'
+PRINT_ARGV_AND_ENVIRONMENT = 'printf "%s\\0" "$@" --- ; env -0'
 
 
-def launched(host, server, agent, *words):
-    """The words and the variables that the agent got."""
-    host.has(agent, REPORTER)
-    output = host.run("launch", agent, "--url", server.url, *words).stdout
+def launched(host, server, agent, *args):
+    """Returns the arguments and the variables that the agent got."""
+    host.has(agent, PRINT_ARGV_AND_ENVIRONMENT)
+    output = host.run("launch", agent, "--url", server.url, *args).stdout
     given, _, variables = output.partition("---\0")
-    return given.split("\0")[:-1], dict(v.split("=", 1) for v in variables.split("\0") if v)
+    assignments = [line.split("=", 1) for line in variables.split("\0") if line]
+    return given.split("\0")[:-1], dict(assignments)
 
 
 def test_claude_gets_the_model_for_every_role_and_not_the_users_key(host, server, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "the user's own")
-    words, variables = launched(host, server, "claude", "--api-key", "k", "--", "--print", "hi")
-    assert words == ["--print", "hi"]
+    argv, variables = launched(host, server, "claude", "--api-key", "k", "--", "--print", "hi")
+    assert argv == ["--print", "hi"]
     assert variables["ANTHROPIC_BASE_URL"] == server.url
     assert (variables["ANTHROPIC_AUTH_TOKEN"], variables["ANTHROPIC_API_KEY"]) == ("k", "")
     assert variables["ANTHROPIC_MODEL"] == variables["ANTHROPIC_DEFAULT_HAIKU_MODEL"] == "tiny"
@@ -36,12 +37,12 @@ def test_claude_gets_the_model_for_every_role_and_not_the_users_key(host, server
 
 
 def test_codex_gets_toml_and_keeps_the_key_out_of_the_process_list(host, server):
-    words, variables = launched(host, server, "codex", "--api-key", "sesame", "exec", "--json")
-    config = tomllib.loads("\n".join(words[1:-2:2]))
+    argv, variables = launched(host, server, "codex", "--api-key", "sesame", "exec", "--json")
+    config = tomllib.loads("\n".join(argv[1:-2:2]))
     provider = config["model_providers"][config["model_provider"]]
     assert (config["model"], config["model_context_window"]) == ("tiny", 4096)
-    assert provider["base_url"] == f"{server.url}/v1" and words[-2:] == ["exec", "--json"]
-    assert variables[provider["env_key"]] == "sesame" and "sesame" not in str(words)
+    assert provider["base_url"] == f"{server.url}/v1" and argv[-2:] == ["exec", "--json"]
+    assert variables[provider["env_key"]] == "sesame" and "sesame" not in str(argv)
 
 
 def test_what_is_printed_runs_in_a_shell(host, server):
@@ -67,8 +68,8 @@ def test_a_missing_agent_or_server_is_explained(host, server, monkeypatch):
 
 def test_a_piped_chat_prints_only_the_answer(server):
     server.model.says("<think>Hm.</think>Yes.")
-    words = [*COMMAND, "chat", "Is this a poem?", "--effort", "low", "--url", server.url]
-    result = subprocess.run(words, input="Tides turn", capture_output=True, text=True, check=True)
+    argv = [*COMMAND, "chat", "Is this a poem?", "--effort", "low", "--url", server.url]
+    result = subprocess.run(argv, input="Tides turn", capture_output=True, text=True, check=True)
     assert result.stdout == "Yes.\n" and "Is this a poem?\n\nTides turn" in server.model.prompt
     assert result.stderr.startswith("Hm.") and "tokens/s" in result.stderr
 
@@ -76,15 +77,15 @@ def test_a_piped_chat_prints_only_the_answer(server):
 def test_a_chat_in_a_terminal(server, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
-    ours, theirs = pty.openpty()
-    words = [*COMMAND, "chat", "--effort", "low", "--url", server.url]
-    process = subprocess.Popen(words, stdin=theirs, stdout=theirs, stderr=theirs)
+    controller, terminal = pty.openpty()
+    argv = [*COMMAND, "chat", "--effort", "low", "--url", server.url]
+    process = subprocess.Popen(argv, stdin=terminal, stdout=terminal, stderr=terminal)
 
     def screen_after(keys, until="\n> "):
-        os.write(ours, keys.encode())
+        os.write(controller, keys.encode())
         screen = b""
         while until.encode() not in screen:
-            screen += os.read(ours, 4096)
+            screen += os.read(controller, 4096)
         return screen.decode()
 
     try:
@@ -103,12 +104,12 @@ def test_a_chat_in_a_terminal(server, monkeypatch):
         screen_after("/clear\n")
         screen_after("three\n")
         assert "one" not in server.model.prompt
-        os.write(ours, b"\x04")
+        os.write(controller, b"\x04")
         assert process.wait(30) == 0
     finally:
         process.kill()
-        os.close(ours)
-        os.close(theirs)
+        os.close(controller)
+        os.close(terminal)
 
 
 def test_every_command_and_option_has_help():
@@ -122,15 +123,15 @@ def test_every_command_and_option_has_help():
 
 
 @pytest.mark.parametrize(
-    ("typed", "wanted"),
+    ("typed", "expected"),
     [
         ("launch co", ["codex"]),
         ("serve --quant q", ["q8_0", "q4_k"]),
         ("config set max_c", ["max_ctx"]),
     ],
 )
-def test_completion(host, monkeypatch, typed, wanted):
+def test_completion(host, monkeypatch, typed, expected):
     monkeypatch.setenv("_LUCEBOX_COMPLETE", "complete_bash")
     monkeypatch.setenv("COMP_WORDS", f"lucebox {typed}")
     monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
-    assert host.run().stdout.split() == wanted
+    assert host.run().stdout.split() == expected
