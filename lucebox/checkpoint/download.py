@@ -91,17 +91,17 @@ def download(repository: str, files: list[RemoteFile], folder: Path) -> None:
                 f"{repository} needs {needed / 1e9:.1f} GB of disk and {folder} has "
                 f"{free / 1e9:.1f} GB: free some, or see --models"
             )
-        transfers = [Transfer(repository, file, folder) for file in files]
-        for transfer in transfers:
-            transfer.resume()
+        file_downloads = [FileDownload(repository, file, folder) for file in files]
+        for file_download in file_downloads:
+            file_download.resume()
         size = sum(file.size for file in files)
         message = f"Downloading {repository} ({size / 1e9:.2f} GB)"
         with task("downloading", message, size, done=size - needed) as advance:
-            for transfer in transfers:
-                transfer.finish(advance)
+            for file_download in file_downloads:
+                file_download.finish(advance)
 
 
-class Transfer:
+class FileDownload:
     """The download of one file. It hashes the bytes as they come, which spares a second pass."""
 
     def __init__(self, repository: str, file: RemoteFile, folder: Path) -> None:
