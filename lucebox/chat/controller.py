@@ -8,7 +8,7 @@ import codecs
 from functools import reduce
 
 from lucebox.chat.events import CloseKind, FinishReason
-from lucebox.chat.grammars import both_masks
+from lucebox.chat.grammars import intersect_masks
 from lucebox.chat.loops import ends_in_loop
 from lucebox.chat.parser import OutputForm, reasoning_has_call
 from lucebox.chat.request import GenerationRequest
@@ -88,11 +88,11 @@ class ReplyController(TokenController):
             masks.append(self._grammar.mask() if self._grammar_applies else request.no_stop_mask)
         if self._watch.owes_answer and len(self._since_close) < BLANK_REPLY_GRACE:
             masks.append(request.no_stop_mask)
-        return forcing._replace(mask=reduce(both_masks, masks)) if masks else forcing
+        return forcing._replace(mask=reduce(intersect_masks, masks)) if masks else forcing
 
     def forced_tokens(self) -> list[int]:
         if self._grammar and self._grammar_applies:
-            return self._grammar.fixed_tokens()
+            return self._grammar.forced_tokens()
         return list(self._closer.queued)
 
     def overrule(self, sampled: SampledToken) -> TokenConstraint | None:
@@ -118,7 +118,7 @@ class ReplyController(TokenController):
         token = sampled.token
         watch = self._watch
         if self._grammar and self._grammar_applies:
-            self._grammar.take(token)
+            self._grammar.accept_token(token)
         elif self._grammar and watch.is_replying:
             self._outside_grammar.add(self.generated)
         self._closer.accept(sampled)

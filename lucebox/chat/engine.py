@@ -58,7 +58,7 @@ class ChatEngine:
                 instance.engine,
                 model.context,
                 self.prompt_builder.encoder,
-                self.count_tokens,
+                self._request_builder.count_tokens,
                 settings,
             )
 
@@ -88,7 +88,7 @@ class ChatEngine:
         self.instance.close()
 
     def count_tokens(self, conversation: Conversation) -> int:
-        return len(self._request_builder.prompt_tokens(conversation))
+        return self._request_builder.count_tokens(conversation)
 
     def prepare(self, conversation: Conversation, choices: int = 1) -> Generation:
         """Raises for any fault of the request now, while a status can still be sent."""

@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 
 from lucebox.chat.cards import ModelCard, Sidecar
 from lucebox.chat.conversation import Thinking
-from lucebox.models import ARCHITECTURES, ChatDefaults
+from lucebox.models import ChatDefaults
 from lucebox.settings import Effort, Settings
 
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
@@ -76,10 +76,9 @@ def resolve(
     sidecar: Sidecar | None,
     architecture: str,
     context: int,
-    defaults: ChatDefaults | None = None,
+    defaults: ChatDefaults,
 ) -> Envelope:
     """Returns a model's envelope. `architecture` only names the family in its sources."""
-    defaults = defaults or ARCHITECTURES[architecture].chat  # TODO(rename): always pass them.
     card = sidecar.card if sidecar else ModelCard()
     fallback_source = f"family:{architecture}" if defaults.max_tokens else "hard-fallback"
 

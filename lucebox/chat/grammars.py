@@ -45,9 +45,6 @@ def needs_grammar(conversation: Conversation, tools: list[Tool]) -> bool:
     return any(tool.strict for tool in tools)
 
 
-constrains = needs_grammar  # TODO(rename)
-
-
 def grammar_for(conversation: Conversation, tools: list[Tool], call_format: ToolCallFormat) -> str:
     lark = LarkBuilder()
     reply_schema = conversation.reply_schema
@@ -78,9 +75,6 @@ def intersect_masks(first: bytes, second: bytes) -> bytes:
     return (np.frombuffer(first, np.uint8, size) & np.frombuffer(second, np.uint8, size)).tobytes()
 
 
-both_masks = intersect_masks  # TODO(rename)
-
-
 class GrammarMatcher:
     """A matcher tracks one generation's progress through a grammar."""
 
@@ -102,9 +96,6 @@ class GrammarMatcher:
 
     def accept_token(self, token: int) -> None:
         self._matcher.consume_token(token)
-
-    fixed_tokens = forced_tokens  # TODO(rename)
-    take = accept_token  # TODO(rename)
 
 
 class GrammarCompiler:

@@ -46,9 +46,6 @@ class MarkerFinder:
         return held
 
 
-Finder = MarkerFinder  # TODO(rename)
-
-
 def _partial_start(text: str, marker: str) -> int:
     """Returns where the longest ending of `text` that begins `marker` starts, or else its end."""
     start = text.find(marker[0], max(0, len(text) - len(marker) + 1))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from lucebox.chat.conversation import ToolCall
 from lucebox.chat.events import Event, Reasoning, Text
-from lucebox.chat.markers import Finder, Trimmer
+from lucebox.chat.markers import MarkerFinder, Trimmer
 from lucebox.chat.thinking import THINK_TAGS, Phase, ReasoningParser, ThinkingMarkers
 from lucebox.chat.tools.call_format import ToolCallFormat, Tools
 from lucebox.chat.tools.scanner import CallScanner
@@ -44,10 +44,10 @@ class OutputParser:
         self._thought_edges = Trimmer("\n", start=True, end=True)
         self._reply_start = Trimmer("\n", start=True, end=False)
         markers = None if form.constrained else form.markers
-        self._stray_markers = Finder(
+        self._stray_markers = MarkerFinder(
             [markers.opener + markers.label, markers.closer] if markers else []
         )
-        self._stop_strings = Finder(form.stop)
+        self._stop_strings = MarkerFinder(form.stop)
         self.stop_string: str | None = None
 
     @property

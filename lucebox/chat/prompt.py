@@ -11,17 +11,22 @@ from lucebox.chat.conversation import Conversation, Message, ToolCall
 from lucebox.chat.encoder import Encoder
 from lucebox.chat.template import ChatTemplate
 from lucebox.chat.template_adapter import TemplateAdapter, tool_dict
-from lucebox.chat.thinking import Phase, ReasoningParser, ThinkingMarkers, markers_for
+from lucebox.chat.thinking import (
+    TAIL_CHARACTERS,
+    Phase,
+    ReasoningParser,
+    ThinkingMarkers,
+    markers_for,
+)
 from lucebox.chat.token_history import MAX_BYTES, ConversationHash, TokenHistory, TurnBoundary
 from lucebox.chat.tools import call_format_named, detect_call_format
 from lucebox.checkpoint import Tokenizer
 from lucebox.errors import LuceboxError, RequestError
-from lucebox.models import ARCHITECTURES, ChatDefaults
+from lucebox.models import ChatDefaults
 from lucebox.runtime.cache.disk_store import DiskStore
 from lucebox.settings import Settings
 
 HISTORY_FOLDER = "frontier"  # The token history lies in this folder of the disk cache.
-TAIL_CHARACTERS = 200  # Only this much of a long prompt is copied to see how it ends.
 UNLIMITED_ROOM = 1 << 30
 
 
@@ -48,14 +53,12 @@ class PromptBuilder:
         tokenizer: Tokenizer,
         settings: Settings,
         card: ModelCard,
-        defaults: ChatDefaults | str,
+        defaults: ChatDefaults,
         identity: str = "",
         *,
         disk_io: Executor | None = None,
     ) -> None:
         """`identity` names the model on disk, where `disk_io` writes the token history."""
-        if isinstance(defaults, str):  # TODO(rename): pass the family's defaults.
-            defaults = ARCHITECTURES[defaults].chat
         sources = _template_sources(tokenizer, settings)
         self.has_template = bool(sources.plain)
         self.tool_format: str = settings.tool_format
@@ -144,8 +147,6 @@ class PromptBuilder:
         opening = "" if prompt.phase is Phase.THINKING else self.markers.opening
         text = prompt.text + opening + preamble
         return self._encode(prompt.history_tokens, text, prompt.conversation_hash, Phase.THINKING)
-
-    inside_block = open_thinking_block  # TODO(rename)
 
     def remember(self, prompt: Prompt, reply: Message, generated: Iterable[int]) -> None:
         """Adds a reply's ids to the token history. With `disk_io`, this waits for no disk."""

@@ -13,9 +13,9 @@ from lucebox.chat.envelope import Budget, Envelope
 from lucebox.chat.grammars import (
     GrammarCompiler,
     callable_tools,
-    constrains,
     grammar_for,
     mask_without,
+    needs_grammar,
 )
 from lucebox.chat.parser import OutputForm
 from lucebox.chat.prompt import Prompt, PromptBuilder
@@ -78,13 +78,16 @@ class RequestBuilder:
         )
 
     def prompt_tokens(self, conversation: Conversation) -> "array[int]":
-        has_grammar = constrains(conversation, callable_tools(conversation))
+        has_grammar = needs_grammar(conversation, callable_tools(conversation))
         return self._budgeted_prompt(conversation, has_grammar).prompt.tokens
+
+    def count_tokens(self, conversation: Conversation) -> int:
+        return len(self.prompt_tokens(conversation))
 
     def for_chat(self, conversation: Conversation) -> GenerationRequest:
         call_format = self._prompt_builder.call_format
         tools = callable_tools(conversation)
-        has_grammar = constrains(conversation, tools)
+        has_grammar = needs_grammar(conversation, tools)
         grammar = grammar_for(conversation, tools, call_format) if has_grammar else None
         prompt, budget, is_thinking_on = self._budgeted_prompt(conversation, has_grammar)
 
@@ -144,7 +147,7 @@ class RequestBuilder:
             budget = budget_after(prompt)
             preamble = self._thinking.preamble(budget)
             if preamble or has_grammar:  # a grammar must know where the reply starts
-                prompt = self._prompt_builder.inside_block(prompt, preamble)
+                prompt = self._prompt_builder.open_thinking_block(prompt, preamble)
                 budget = budget_after(prompt)
             if budget.allows_thinking:
                 if requested.budget is not None and requested.budget > budget.thinking:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from lucebox.chat.markers import Finder, starts_with
+from lucebox.chat.markers import MarkerFinder, starts_with
 
-PROMPT_TAIL = 200  # characters; a template leaves no more blanks than this after a marker
+TAIL_CHARACTERS = 200  # only this much of a long prompt is copied to see how it ends
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class ThinkingMarkers:
 
     def phase_after(self, prompt: str) -> "Phase":
         """Returns the phase that a prompt ends in. Some templates open the block themselves."""
-        end = prompt[-PROMPT_TAIL:].rstrip()
+        end = prompt[-TAIL_CHARACTERS:].rstrip()
         if end.endswith((self.opener, self.opening.rstrip())):
             return Phase.THINKING
         return Phase.UNDECIDED
@@ -63,7 +63,7 @@ class ReasoningParser:
         self.phase = phase
         self.opened = phase is Phase.THINKING
         self._markers = markers
-        self._closer = Finder([markers.closer])
+        self._closer = MarkerFinder([markers.closer])
         self._held = ""  # text that may yet turn out to be the opener or its label
 
     @property

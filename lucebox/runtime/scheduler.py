@@ -97,8 +97,9 @@ class Scheduler:
         """Returns a token for each output row, or None if the step failed."""
         began = time.perf_counter()
         try:
+            pending = self._program.submit(batch.rows, batch.sequences)
             self.deliver()  # the last step's tokens become text while the device works
-            outputs = self._program.step(batch.rows, batch.sequences)
+            outputs = pending.wait()
         except Exception as error:
             for entry in batch.entries:
                 entry.request.fail(error)

@@ -87,7 +87,6 @@ def test_an_error_in_admission_fails_only_that_request(rig):
     assert isinstance(requests[1].sink.error, ZeroDivisionError)
 
 
-@pytest.mark.skip(reason="TODO(rename): needs Program.submit")
 def test_tokens_become_text_between_the_submission_of_a_step_and_the_wait_for_it(rig):
     on = rig(**PLAIN)
     request = on.request([1], 3)

@@ -107,7 +107,7 @@ def test_a_thinking_conversation_goes_on_after_a_restart(tmp_path):
     assert_only_what_is_new(usages)
 
 
-def test_without_the_frontier_a_reply_does_not_depend_on_the_servers_past(tmp_path):
+def test_without_the_token_history_a_reply_does_not_depend_on_the_servers_past(tmp_path):
     path = families.write(tmp_path, "qwen35")
     with serving(path, raw_frontier=False) as server:
         replies = converse(server, 3, **THINKING)

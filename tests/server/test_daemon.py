@@ -52,7 +52,7 @@ def test_it_answers_all_three_sdk_dialects(real):
         assert stream.get_final_text() == text
     with real.openai.responses.stream(input=question, **options) as stream:
         assert stream.get_final_response().output_text == text
-    assert min(chat.usage.timings.values()) > 0
+    assert min(chat.usage.timings[key] for key in ("prefill_ms", "decode_ms")) > 0
 
 
 def test_the_banner_and_props_say_what_is_in_use(real):
@@ -65,12 +65,12 @@ def test_the_banner_and_props_say_what_is_in_use(real):
         props["default_generation_settings"]["temperature"]
         == props["model_card"]["sampling"]["temperature"]
     )
-    for words in (
+    for phrase in (
         "quantised to q8_0",
         props["runtime"]["kernels"],
         "share/model_cards/smollm2.json",
     ):
-        assert words in real.log()
+        assert phrase in real.log()
 
 
 def test_a_real_model_under_a_grammar(real):
@@ -200,9 +200,9 @@ def test_it_stops_cleanly(tiny_model, number):
         assert "Traceback" not in server.log()
 
 
-def refusal(*words):
+def refusal(*arguments):
     result = subprocess.run(
-        [*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=60
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=60
     )
     assert result.returncode == 1 and result.stderr.count("\n") == 1, result.stderr
     return result.stderr
@@ -221,10 +221,10 @@ def test_failures_to_start_are_one_line(tiny_model, tmp_path, monkeypatch):
 
 
 def test_bench_reports_rates(tiny_model):
-    words = [*COMMAND, "bench", tiny_model, "--depth", "100", "--runs", "1"]
-    rates = json.loads(subprocess.check_output([*words, "--json"]))
+    argv = [*COMMAND, "bench", tiny_model, "--depth", "100", "--runs", "1"]
+    rates = json.loads(subprocess.check_output([*argv, "--json"]))
     assert (
         rates["depth"] == 100
         and min(rates["prefill"], rates["decode"], rates["decode_gb_per_s"]) > 0
     )
-    assert "GB/s" in subprocess.check_output(words, text=True)
+    assert "GB/s" in subprocess.check_output(argv, text=True)

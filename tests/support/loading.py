@@ -48,9 +48,9 @@ def stalled_daemon(host, monkeypatch, *arguments, key="none", refusals=()):
         monkeypatch.setenv("HF_ENDPOINT", source.url)
         monkeypatch.setenv("HF_HOME", str(host.folder / "hf"))
         monkeypatch.delenv("HF_HUB_CACHE", raising=False)
-        words = [*COMMAND, "serve", "owner/tiny", "--port", str(port), *arguments]
+        argv = [*COMMAND, "serve", "owner/tiny", "--port", str(port), *arguments]
         server = Server(f"http://127.0.0.1:{port}", key)
-        server.process = subprocess.Popen(words, stderr=stderr)
+        server.process = subprocess.Popen(argv, stderr=stderr)
         server.log, server.resume, server.spoil = log.read_text, resumed.set, spoil
 
         def has_stalled():

@@ -108,8 +108,8 @@ def wait_until(condition, seconds=30):
 @contextmanager
 def daemon(*arguments, command=COMMAND, patience=600, **popen):
     with tempfile.NamedTemporaryFile() as log:
-        words = [*command, "serve", *map(str, arguments), "--port", "0"]
-        process = subprocess.Popen(words, stderr=log, **popen)
+        argv = [*command, "serve", *map(str, arguments), "--port", "0"]
+        process = subprocess.Popen(argv, stderr=log, **popen)
         output = Path(log.name).read_text
 
         def address():

@@ -102,7 +102,7 @@ class SmallModelDrafter(Drafter):
         self, program: Program, rates: AcceptanceRates, model: SmallModel, chunk: int
     ) -> None:
         super().__init__(program, rates)
-        self._pass_index = model.number
+        self._pass_index = model.draft_pass
         self._last_token = model.network.config.vocab_size - 1
         self._chunk = chunk
 
@@ -157,7 +157,7 @@ class MtpDrafter(Drafter):
                 Row(tips[index].token, request.computed_len + depth, index, output=True)
                 for index, request in enumerate(roots)
             ]
-            pass_index = self._model.later if depth else self._model.first
+            pass_index = self._model.next_pass if depth else self._model.first_pass
             tips = self._extend(tips, self._run(rows, views, pass_index))
             yield tips
 
@@ -203,7 +203,7 @@ class DFlashDrafter(Drafter):
             _append_chain(rows, index, request.computed_len, [], block)
         rows = [row._replace(output=row.parent != NONE) for row in rows]
         views = [_view(request, Sampling(logprobs=BRANCH_RANKS)) for request in requests]
-        outputs = self._run(rows, views, self._model.number)
+        outputs = self._run(rows, views, self._model.draft_pass)
         return [outputs[start : start + size] for start in range(0, len(outputs), size)]
 
     def _build_tree(self, root: DraftNode, block: list[SampledToken]) -> DraftNode:
