@@ -1,4 +1,4 @@
-/* The fields of a block of weights: a code for each, and the scales that are packed in bits. */
+/* Reads the fields of a GGUF block: each weight's code, and the scales that are packed in bits. */
 #pragma once
 
 #include "core/formats.h"
@@ -13,13 +13,16 @@ INLINE int k_nibble(const uint8_t nibbles[128], int i) {
     return nibbles[i / 64 * 32 + i % 32] >> i / 32 % 2 * 4 & 15;
 }
 
-/* The bits that stand for weight `i`, in FP8 or a quantised type. */
+/* Returns the code of weight `i` in a block. */
 INLINE int code_of(int type, const void *block, int i) {
     const q5_0_block *q5_0 = (const q5_0_block *)block;
     const q5_1_block *q5_1 = (const q5_1_block *)block;
     const q5_k_block *q5_k = (const q5_k_block *)block;
     const q6_k_block *q6_k = (const q6_k_block *)block;
-    switch (type) {
+    switch ((lb_type)type) {
+    case LB_F32: return (int)*(const uint32_t *)block;
+    case LB_F16:
+    case LB_BF16: return *(const uint16_t *)block;
     case LB_FP8: return ((const uint8_t *)block)[i];
     case LB_NVFP4:
         return ((const nvfp4_block *)block)->nibbles[i / 16 * 8 + i % 8] >> i / 8 % 2 * 4 & 15;
@@ -34,17 +37,30 @@ INLINE int code_of(int type, const void *block, int i) {
     case LB_Q6_K:
         return (q6_k->nibbles[i / 128 * 64 + i % 64] >> i / 64 % 2 * 4 & 15) |
                (q6_k->high_bits[i / 128 * 32 + i % 32] >> i / 32 % 4 * 2 & 3) << 4;
-    default: return nibble(((const iq4_xs_block *)block)->nibbles + i / 32 * 16, i % 32);
+    case LB_IQ4_XS: return nibble(((const iq4_xs_block *)block)->nibbles + i / 32 * 16, i % 32);
+    case LB_TYPE_COUNT: break;
     }
+    __builtin_unreachable();
 }
 
-/* A weight in F32, F16 or BF16. */
-INLINE float plain_weight(int type, const void *block) {
-    if (type == LB_F32) return *(const float *)block;
-    const half bits = *(const half *)block;
-    return type == LB_F16 ? from_half(bits) : float_from_bits((uint32_t)bits << 16);
+/* Returns the value of a weight that is stored as a float of 16 or 32 bits. */
+INLINE float float_weight(code_kind code, const void *weight) {
+    switch (code) {
+    case CODE_F32: return *(const float *)weight;
+    case CODE_F16: return from_half(*(const half *)weight);
+    case CODE_BF16: return float_from_bits((uint32_t)*(const uint16_t *)weight << 16);
+    case CODE_E4M3:
+    case CODE_INT8:
+    case CODE_UINT:
+    case CODE_IQ4:
+    case CODE_E2M1: break;
+    }
+    __builtin_unreachable();
 }
 
+/* In Q4_K and Q5_K, bytes 0-3 hold the scales of groups 0-3 in their low six bits, and bytes 4-7
+ * the minimums. Groups 4-7 have their low nibbles in bytes 8-11, and their top two bits above
+ * those. */
 INLINE int k_scale(const uint8_t groups[12], int group) {
     const uint8_t *g = groups + group % 4;
     return group < 4 ? g[0] & 63 : (g[8] & 15) | g[0] >> 6 << 4;
@@ -55,6 +71,7 @@ INLINE int k_min(const uint8_t groups[12], int group) {
     return group < 4 ? g[4] & 63 : g[8] >> 4 | g[4] >> 6 << 4;
 }
 
+/* IQ4_XS splits a group's scale into a nibble and two high bits, and stores it plus 32. */
 INLINE int xs_scale(int high_bits, const uint8_t nibbles[4], int group) {
     return ((nibbles[group / 2] >> group % 2 * 4 & 15) | (high_bits >> 2 * group & 3) << 4) - 32;
 }

@@ -2,14 +2,16 @@
 #include "core/blocks.h"
 
 static float from_e4m3(uint8_t byte) {
-    const int exponent = byte >> 3 & 15, mantissa = byte & 7;
-    const float size = (float)(exponent ? (8 + mantissa) << (exponent - 1) : mantissa) * 0x1p-9f;
-    return byte & 128 ? -size : size;
+    const int exponent = byte >> 3 & 15;
+    const int mantissa = byte & 7;
+    const int steps = exponent ? (8 + mantissa) << (exponent - 1) : mantissa;
+    const float magnitude = (float)steps * 0x1p-9f; /* the smallest subnormal */
+    return byte & 128 ? -magnitude : magnitude;
 }
 
 static float from_e2m1(int code) {
-    static const float SIZES[8] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
-    return code & 8 ? -SIZES[code & 7] : SIZES[code & 7];
+    static const float MAGNITUDES[8] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+    return code & 8 ? -MAGNITUDES[code & 7] : MAGNITUDES[code & 7];
 }
 
 typedef union {
@@ -28,10 +30,18 @@ typedef union {
     iq4_xs_block iq4_xs;
 } any_block;
 
-INLINE float weight(int type, const any_block *b, int i) {
-    if (type < LB_FP8) return plain_weight(type, b);
-    const int code = code_of(type, b, i), group = i / BLOCK;
-    switch (type) {
+#define CHECK_FITS(name, columns, bytes, ...)                                                      \
+    static_assert(bytes <= sizeof(any_block), "any_block has no room for " #name);
+WEIGHT_TYPES(CHECK_FITS)
+#undef CHECK_FITS
+
+INLINE float decode_weight(int type, const any_block *b, int i) {
+    const int code = code_of(type, b, i);
+    const int group = i / BLOCK;
+    switch ((lb_type)type) {
+    case LB_F32:
+    case LB_F16:
+    case LB_BF16: return float_weight(FORMATS[type].code, b);
     case LB_FP8: return from_e4m3((uint8_t)code);
     case LB_NVFP4: return from_e4m3(b->nvfp4.groups[i / 16]) * from_e2m1(code);
     case LB_Q8_0: return from_half(b->q8_0.scale) * (int8_t)code;
@@ -41,31 +51,33 @@ INLINE float weight(int type, const any_block *b, int i) {
     case LB_Q5_0: return from_half(b->q5_0.scale) * (float)(code - 16);
     case LB_Q5_1: return from_half(b->q5_1.scale) * (float)code + from_half(b->q5_1.min);
     case LB_Q4_K:
-    case LB_Q5_K: /* starts as a Q4_K block does */
+    case LB_Q5_K: /* A Q5_K block starts as a Q4_K block does. */
         return from_half(b->q4_k.scale) * (float)k_scale(b->q4_k.groups, group) * (float)code -
                from_half(b->q4_k.min_scale) * (float)k_min(b->q4_k.groups, group);
     case LB_Q6_K: return from_half(b->q6_k.scale) * b->q6_k.groups[i / 16] * (float)(code - 32);
-    default: {
+    case LB_IQ4_XS: {
         const int scale = xs_scale(b->iq4_xs.group_high_bits, b->iq4_xs.group_nibbles, group);
         return from_half(b->iq4_xs.scale) * (float)scale * IQ4_LEVELS[code];
     }
+    case LB_TYPE_COUNT: break;
     }
+    __builtin_unreachable();
 }
 
-INLINE void decode(int type, const uint8_t *blocks, int count, float *out) {
+INLINE void decode_blocks(int type, const uint8_t *blocks, int count, float *out) {
     const format f = FORMATS[type];
     for (int index = 0; index < count / f.columns; index++) {
-        any_block block;
+        any_block block; /* an aligned copy */
         memcpy(&block, blocks + (size_t)index * (size_t)f.bytes, (size_t)f.bytes);
-        for (int i = 0; i < f.columns; i++) *out++ = weight(type, &block, i);
+        for (int i = 0; i < f.columns; i++) *out++ = decode_weight(type, &block, i);
     }
 }
 
 void dequantize(int type, const void *header, const void *blocks, int count, float *out) {
     switch (type) {
-#define DECODE(type)                                                                               \
-    case type: decode(type, blocks, count, out); break;
-        EACH_TYPE(DECODE)
+#define DECODE(name, ...)                                                                          \
+    case LB_##name: decode_blocks(LB_##name, blocks, count, out); break;
+        WEIGHT_TYPES(DECODE)
 #undef DECODE
     }
     if (!header_bytes(type)) return;

@@ -1,21 +1,24 @@
 #include "core/kv_formats.h"
 
-INLINE void butterflies(float *x, int size, int reach) {
-    for (int start = 0; start < size; start += 2 * reach)
-        for (int i = start; i < start + reach; i++) {
-            const float a = x[i], b = x[i + reach];
+INLINE void butterflies(float *x, int size, int distance) {
+    for (int start = 0; start < size; start += 2 * distance)
+        for (int i = start; i < start + distance; i++) {
+            const float a = x[i];
+            const float b = x[i + distance];
             x[i] = a + b;
-            x[i + reach] = a - b;
+            x[i + distance] = a - b;
         }
 }
 
-/* On the largest runs of a power of two that make up the head. */
+/* Transforms each run of the head. A run is the largest power of two that divides `size`, and is at
+ * least 32. The first stages have constant distances, so that the compiler can vectorise them. */
 static void hadamard(float *x, int size) {
     butterflies(x, size, 1);
     butterflies(x, size, 2);
     butterflies(x, size, 4);
     butterflies(x, size, 8);
-    for (int reach = 16; reach < (size & -size); reach *= 2) butterflies(x, size, reach);
+    for (int distance = 16; distance < hadamard_size(size); distance *= 2)
+        butterflies(x, size, distance);
 }
 
 static void flip_and_normalize(float *x, int size) {

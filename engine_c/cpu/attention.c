@@ -1,368 +1,432 @@
-/* Paged attention. A query's past is cut into spans at fixed positions; each span gives a partial
- * result, and these are merged in order. Which thread takes a span, which queries go with it and
- * where its pages lie change nothing in that arithmetic. */
+/* Paged attention. A query's context is cut into KV splits at fixed positions. Each split gives a
+ * partial result, and these are merged in order, as in flash decoding. Which thread takes a split,
+ * which queries go with it and where its pages lie change nothing in that arithmetic. */
 #include "cpu/ops.h"
 #include "cpu/panels.h"
 
 enum {
-    SPAN = 256,
-    QUERIES = 48,       /* that share one reading of a span's keys and values */
-    SCORES = SPAN + 16, /* a row of scores, off the stride at which cache sets collide */
-    SPLIT_ROWS = 32,    /* steps this small have too few queries, so threads share out spans */
-    PEAK = 0,
-    TOTAL = 1,
-    SUMS = 16, /* the layout of a partial result */
+    SPLIT_TOKENS = 256,
+    /* This many queries share one reading of a split's keys and values. */
+    BLOCK_QUERIES = 48,
+    /* The padding keeps rows of scores from mapping to the same cache sets. */
+    SCORE_STRIDE = SPLIT_TOKENS + CACHE_LINE / sizeof(float),
+    /* A step of up to this many rows has too few queries, so threads share out the splits. */
+    MAX_SPLIT_KV_ROWS = 32,
 };
 
-/* Queries of one sequence. They are numbered row * group + head in the group, where the group is
- * the query heads that share a KV head. */
+/* A partial result holds the softmax's maximum and sum, and then, in a cache line of their own,
+ * the weighted sums of the values. */
+enum { ROW_MAX = 0, ROW_SUM = 1, OUTPUT = CACHE_LINE / sizeof(float) };
+
+/* Queries of one sequence. A query's number is row * gqa_ratio + its head among those that share
+ * a KV head. */
 typedef struct {
     int first, count;
-    int first_span, spans; /* that any of them sees */
+    int first_split, splits; /* the splits that any of the queries sees */
 } query_block;
 
 typedef struct {
-    const op_call *call;
+    const op_call *ctx;
     const kv_cache *cache;
-    int group, spans;    /* the most that any task has */
-    size_t partial_size; /* floats */
+    int gqa_ratio;       /* query heads for each KV head */
+    int max_splits;      /* of any block */
+    size_t partial_size; /* in floats */
     query_block *blocks;
-    float *partials; /* [KV head][span][query], when spans are shared out */
+    float *split_partials; /* [KV head][split][query], or NULL unless threads share out splits */
 } attention;
 
 typedef struct {
-    float scores[QUERIES][SCORES];
-    float drafts[QUERIES][LB_PAGE_TOKENS];    /* scores by draft slot, then weights by depth */
-    float expanded[MAX_HEAD_DIM * MAX_PANEL]; /* a panel of a quantised cache */
-    float rest[];                             /* [QUERIES] queries, partials, merged partials */
+    float scores[BLOCK_QUERIES][SCORE_STRIDE];
+    /* A row holds scores by offset in the draft page, and later softmax weights by depth. */
+    float drafts[BLOCK_QUERIES][LB_PAGE_TOKENS];
+    float dequantized[MAX_HEAD_DIM * MAX_PANEL]; /* one panel of a quantised cache */
+    float arrays[];                              /* a task's queries, partials and merged */
 } workspace;
 
-/* One block's work on one KV head. */
+/* One query block's work on one KV head. Each array has a partial result's room for each query. */
 typedef struct {
-    const attention *a;
+    const attention *attn;
     query_block block;
-    int head;
+    int kv_head;
     workspace *space;
     float *queries, *partials, *merged;
 } task;
 
-static int row_of_query(const task *t, int i) { return (t->block.first + i) / t->a->group; }
-
-static int query_head(const task *t, int i) {
-    return t->head * t->a->group + (t->block.first + i) % t->a->group;
+static int row_of_query(const task *t, int query) {
+    return (t->block.first + query) / t->attn->gqa_ratio;
 }
 
-static float *head_of_query(const task *t, cpu_buffer buffer, int i) {
-    return row_of(buffer, row_of_query(t, i)) + query_head(t, i) * t->a->cache->head_dim;
+static int head_of_query(const task *t, int query) {
+    return t->kv_head * t->attn->gqa_ratio + (t->block.first + query) % t->attn->gqa_ratio;
 }
 
-static float *partial_at(const attention *a, float *partials, int i) {
-    return partials + (size_t)i * a->partial_size;
+static float *query_in(const task *t, cpu_buffer buffer, int query) {
+    const int head = head_of_query(t, query);
+    return row_of(buffer, row_of_query(t, query)) + head * t->attn->cache->head_dim;
 }
 
-static task task_for(const attention *a, int index, int worker) {
-    workspace *space = scratch_of(a->call, worker);
-    const int heads = a->cache->heads;
-    return (task){a,
-                  a->blocks[index / heads],
-                  index % heads,
-                  space,
-                  space->rest,
-                  partial_at(a, space->rest, QUERIES),
-                  partial_at(a, space->rest, 2 * QUERIES)};
+static float *partial_at(const attention *attn, float *partials, int query) {
+    return partials + (size_t)query * attn->partial_size;
 }
 
+static task task_for(const attention *attn, int index, int worker) {
+    workspace *space = scratch_of(attn->ctx, worker);
+    const int kv_heads = attn->cache->heads;
+    return (task){
+        .attn = attn,
+        .block = attn->blocks[index / kv_heads],
+        .kv_head = index % kv_heads,
+        .space = space,
+        .queries = space->arrays,
+        .partials = partial_at(attn, space->arrays, BLOCK_QUERIES),
+        .merged = partial_at(attn, space->arrays, 2 * BLOCK_QUERIES),
+    };
+}
+
+/* Copies the task's queries, scaled, and rotated as the keys were. */
 static void gather_queries(const task *t) {
-    const op_call *c = t->a->call;
+    const op_call *ctx = t->attn->ctx;
     for (int i = 0; i < t->block.count; i++) {
-        const float *from = head_of_query(t, c->in[0], i);
-        float *to = partial_at(t->a, t->queries, i), scale = c->op->scalar;
-        for (int d = 0; d < c->cache->head_dim; d++) to[d] = from[d] * scale;
-        rotate_for(c->cache->keys.type, to, c->cache->head_dim);
+        const float *from = query_in(t, ctx->in[0], i);
+        float *to = partial_at(t->attn, t->queries, i);
+        const float scale = ctx->op->scalar;
+        for (int d = 0; d < ctx->cache->head_dim; d++) to[d] = from[d] * scale;
+        rotate_for(ctx->cache->keys.type, to, ctx->cache->head_dim);
     }
 }
 
-/* Multiplies by `p.columns` lines of a side's panel, from `line` on. */
-static void multiply_side(const task *t, const kv_side *side, int page, int panel, int line,
-                          product p) {
-    const kv_cache *cache = t->a->cache;
-    const kernel_set *kernels = t->a->call->kernels;
-    const uint8_t *stored = panel_of(cache, side, page, t->head, panel);
-    if (side->type == LB_KV_F16) {
-        p.weights = (const half *)stored + line * cache->panel;
-        kernels->multiply[LB_F16](&p);
+/* Runs `args` on one panel of a page's keys or values, from `first_column` on. */
+static void matmul_kv_panel(const task *t, const kv_layout *layout, int page, int panel,
+                            int first_column, matmul_args args) {
+    const kv_cache *cache = t->attn->cache;
+    const kernel_set *kernels = t->attn->ctx->kernels;
+    const uint8_t *stored = panel_of(cache, layout, page, t->kv_head, panel);
+    if (layout->type == LB_KV_F16) {
+        args.weights = (const half *)stored + first_column * cache->panel;
+        kernels->matmul[LB_F16](&args);
         return;
     }
-    for (size_t at = 0; at < side->panel_bytes; at += LINE)
-        fetch_burst(&p.ahead->at[at / LINE % (size_t)kernels->streams], LINE);
-    const bool is_values = side == &cache->values;
-    const int lane = panel * cache->panel;
-    kernels->expand[side->type](&(expansion){
+    for (size_t at = 0; at < layout->panel_bytes; at += CACHE_LINE) {
+        const size_t stream = at / CACHE_LINE % (size_t)kernels->streams;
+        prefetch_burst(&args.prefetch->at[stream], CACHE_LINE);
+    }
+    const bool is_values = layout == &cache->values;
+    const int first_lane = panel * cache->panel;
+    const int first_scale = is_values ? first_lane / BLOCK * LB_PAGE_TOKENS : first_lane;
+    kernels->dequantize_kv[layout->type](&(kv_dequantize_args){
         .codes = (const uint32_t *)stored,
-        .scales = scales_of(cache, side, page, t->head) +
-                  (is_values ? lane / BLOCK * LB_PAGE_TOKENS : lane),
-        .scales_by_line = is_values,
-        .first = line,
-        .count = p.columns,
-        .out = t->space->expanded,
+        .scales = scales_of(cache, layout, page, t->kv_head) + first_scale,
+        .scales_by_column = is_values,
+        .first = first_column,
+        .count = args.columns,
+        .out = t->space->dequantized,
     });
-    streams idle = idle_streams(p.weights = t->space->expanded);
-    p.ahead = &idle;
-    kernels->multiply[LB_F32](&p);
+    args.weights = t->space->dequantized;
+    prefetch_streams idle = idle_streams(args.weights);
+    args.prefetch = &idle;
+    kernels->matmul[LB_F32](&args);
 }
 
 /* Scores every query against the first `count` keys of a page. */
 static void score_page(const task *t, int page, int count, float *out, size_t stride,
-                       streams *ahead) {
-    const kv_cache *cache = t->a->cache;
-    for (int panel = 0; panel * cache->panel < count; panel++)
-        multiply_side(t, &cache->keys, page, panel, 0,
-                      (product){
-                          .columns = cache->head_dim,
-                          .inputs = t->queries,
-                          .input_bytes = t->a->partial_size * sizeof(float),
-                          .rows = t->block.count,
-                          .out = out + panel * cache->panel,
-                          .out_stride = stride,
-                          .ahead = ahead,
-                      });
+                       prefetch_streams *prefetch) {
+    const kv_cache *cache = t->attn->cache;
+    for (int panel = 0; panel * cache->panel < count; panel++) {
+        const matmul_args args = {
+            .columns = cache->head_dim,
+            .inputs = t->queries,
+            .input_bytes = t->attn->partial_size * sizeof(float),
+            .rows = t->block.count,
+            .out = out + panel * cache->panel,
+            .out_stride = stride,
+            .prefetch = prefetch,
+        };
+        matmul_kv_panel(t, &cache->keys, page, panel, 0, args);
+    }
 }
 
-/* Adds `count` values from `slot` on to the sums of `rows` queries. */
-static void add_values(const task *t, kv_slot slot, int count, const float *weights, int rows,
-                       float *partials, streams *ahead) {
-    const kv_cache *cache = t->a->cache;
-    for (int panel = 0; panel * cache->panel < cache->head_dim; panel++)
-        multiply_side(t, &cache->values, slot.page, panel, slot.offset,
-                      (product){
-                          .columns = count,
-                          .inputs = weights,
-                          .input_bytes = SCORES * sizeof(float),
-                          .rows = rows,
-                          .out = partials + SUMS + panel * cache->panel,
-                          .out_stride = t->a->partial_size,
-                          .accumulate = true,
-                          .ahead = ahead,
-                      });
+/* Adds `count` values of a page, from `first` on, to the partial results of `queries` queries. */
+static void add_values(const task *t, kv_slot first, int count, const float *weights, int queries,
+                       float *partials, prefetch_streams *prefetch) {
+    const kv_cache *cache = t->attn->cache;
+    for (int panel = 0; panel * cache->panel < cache->head_dim; panel++) {
+        const matmul_args args = {
+            .columns = count,
+            .inputs = weights,
+            .input_bytes = SCORE_STRIDE * sizeof(float),
+            .rows = queries,
+            .out = partials + OUTPUT + panel * cache->panel,
+            .out_stride = t->attn->partial_size,
+            .accumulate = true,
+            .prefetch = prefetch,
+        };
+        matmul_kv_panel(t, &cache->values, first.page, panel, first.offset, args);
+    }
 }
 
+/* Returns the end of the positions that the task's last query finds in its sequence's pages. */
 static int paged_end(const task *t) {
-    return t->a->call->step->places[row_of_query(t, t->block.count - 1)].paged;
+    return t->attn->ctx->step->places[row_of_query(t, t->block.count - 1)].paged;
 }
 
-/* Each page has its share of the streams. */
-static streams side_of_span(const task *t, const kv_side *side, int head, int start) {
-    const kv_cache *cache = t->a->cache;
-    const lb_sequence *sequence = sequence_of(t->a->call->step, row_of_query(t, 0));
-    const int share = t->a->call->kernels->streams / (SPAN / LB_PAGE_TOKENS);
-    const size_t apart = (side->scales - side->start) / (size_t)share;
-    streams s = idle_streams(t->space);
-    uintptr_t *stream = s.at;
-    for (int at = start; at < imin(start + SPAN, paged_end(t)); at += LB_PAGE_TOKENS) {
+/* Returns streams over the keys or values of the split at `start`, as many for each page. */
+static prefetch_streams split_streams(const task *t, const kv_layout *layout, int kv_head,
+                                      int start) {
+    const op_call *ctx = t->attn->ctx;
+    const kv_cache *cache = t->attn->cache;
+    const lb_sequence *sequence = sequence_of(ctx->step, row_of_query(t, 0));
+    const int per_page = ctx->kernels->streams / (SPLIT_TOKENS / LB_PAGE_TOKENS);
+    const size_t spacing = (layout->scales_at - layout->codes_at) / (size_t)per_page;
+    prefetch_streams streams = idle_streams(t->space);
+    uintptr_t *next = streams.at;
+    for (int at = start; at < imin(start + SPLIT_TOKENS, paged_end(t)); at += LB_PAGE_TOKENS) {
         const int page = paged_slot(&cache->paging, sequence, at).page;
-        for (int i = 0; i < share; i++)
-            *stream++ = (uintptr_t)panel_of(cache, side, page, head, 0) + (size_t)i * apart;
+        for (int i = 0; i < per_page; i++)
+            *next++ = (uintptr_t)panel_of(cache, layout, page, kv_head, 0) + (size_t)i * spacing;
     }
-    return s;
+    return streams;
 }
 
-/* The keys that this thread will probably read after those of the span at `start`. */
-static streams keys_after(const task *t, int start) {
-    const kv_cache *cache = t->a->cache;
-    return start + SPAN < paged_end(t)
-               ? side_of_span(t, &cache->keys, t->head, start + SPAN)
-               : side_of_span(t, &cache->keys, (t->head + 1) % cache->heads, 0);
+/* Returns streams over the keys that this thread will probably read after the split at `start`. */
+static prefetch_streams next_key_streams(const task *t, int start) {
+    const kv_cache *cache = t->attn->cache;
+    if (start + SPLIT_TOKENS < paged_end(t))
+        return split_streams(t, &cache->keys, t->kv_head, start + SPLIT_TOKENS);
+    return split_streams(t, &cache->keys, (t->kv_head + 1) % cache->heads, 0);
 }
 
-static int within_span(int count) { return imax(0, imin(count, SPAN)); }
+static int clamp_to_split(int offset) { return imax(0, imin(offset, SPLIT_TOKENS)); }
 
-/* What a query sees of a span: from `first` to `end`, of which those below `paged` are in pages. */
+/* The offsets in a split that a query sees. Those below `paged` lie in the sequence's pages, and
+ * the rest are the drafts on the path to `row`. An empty range has an `end` of 0. */
 typedef struct {
-    int row, first, paged, end;
-} view;
+    int row;
+    int first, paged, end;
+} kv_range;
 
-static view view_of(const task *t, int query, int start) {
-    const op_call *c = t->a->call;
-    const int own = row_of_query(t, query), row = viewer_of(c->op, c->step, own);
-    view seen = {row, within_span(first_seen(&c->cache->paging, c->step, own) - start),
-                 within_span(c->step->places[row].paged - start),
-                 within_span(c->step->rows[row].position + 1 - start)};
-    _Static_assert(SPAN == 2 * LB_BLOCK_TOKENS, "a mask must leave one stretch of a span");
-    if (c->in[1].data && is_masked(c, own, query_head(t, query), start))
-        seen.first = imax(seen.first, LB_BLOCK_TOKENS);
-    if (c->in[1].data && is_masked(c, own, query_head(t, query), start + LB_BLOCK_TOKENS))
-        seen.paged = imin(seen.paged, seen.end = imin(seen.end, LB_BLOCK_TOKENS));
-    return seen.first < seen.end ? seen : (view){row, SPAN, 0, 0};
+static kv_range visible_range(const task *t, int query, int start) {
+    const op_call *ctx = t->attn->ctx;
+    const int row = row_of_query(t, query);
+    const int viewer = viewer_of(ctx->op, ctx->step, row);
+    kv_range range = {
+        .row = viewer,
+        .first = clamp_to_split(first_seen(&ctx->cache->paging, ctx->step, row) - start),
+        .paged = clamp_to_split(ctx->step->places[viewer].paged - start),
+        .end = clamp_to_split(ctx->step->rows[viewer].position + 1 - start),
+    };
+    static_assert(SPLIT_TOKENS == 2 * LB_BLOCK_TOKENS, "a block mask must leave a single range");
+    if (ctx->in[1].data) {
+        const int head = head_of_query(t, query);
+        if (is_masked(ctx, row, head, start)) range.first = imax(range.first, LB_BLOCK_TOKENS);
+        if (is_masked(ctx, row, head, start + LB_BLOCK_TOKENS)) {
+            range.end = imin(range.end, LB_BLOCK_TOKENS);
+            range.paged = imin(range.paged, range.end);
+        }
+    }
+    if (range.first >= range.end) return (kv_range){.row = viewer, .first = SPLIT_TOKENS};
+    return range;
 }
 
-static void attend_together(const task *t, int start, float *partials) {
-    const step_plan *s = t->a->call->step;
-    const kernel_set *kernels = t->a->call->kernels;
-    const kv_cache *cache = t->a->cache;
-    const lb_sequence *sequence = sequence_of(s, row_of_query(t, 0));
+/* Computes the partial results of all the task's queries over the split at `start`. */
+static void attend_queries(const task *t, int start, float *partials) {
+    const step_plan *step = t->attn->ctx->step;
+    const kernel_set *kernels = t->attn->ctx->kernels;
+    const kv_cache *cache = t->attn->cache;
+    const kv_paging *paging = &cache->paging;
+    const lb_sequence *sequence = sequence_of(step, row_of_query(t, 0));
     const int count = t->block.count;
-    workspace *w = t->space;
+    workspace *space = t->space;
 
-    view views[QUERIES];
-    int from = SPAN, reach = 0, drafts = 0;
+    /* The queries go together over every page and draft that any of them sees. */
+    kv_range ranges[BLOCK_QUERIES];
+    int first = SPLIT_TOKENS;
+    int end = 0;
+    int drafts = 0;
     for (int i = 0; i < count; i++) {
-        const view v = views[i] = view_of(t, i, start);
-        from = imin(from, v.first / LB_PAGE_TOKENS * LB_PAGE_TOKENS);
-        reach = imax(reach, v.paged);
-        if (v.end > v.paged) drafts = imax(drafts, s->places[v.row].draft_slot + 1);
+        const kv_range range = visible_range(t, i, start);
+        ranges[i] = range;
+        first = imin(first, range.first / LB_PAGE_TOKENS * LB_PAGE_TOKENS);
+        end = imax(end, range.paged);
+        if (range.end > range.paged) drafts = imax(drafts, step->places[range.row].draft_slot + 1);
     }
 
-    streams ahead = side_of_span(t, &cache->values, t->head, start);
-    for (int at = from; at < reach; at += LB_PAGE_TOKENS)
-        score_page(t, paged_slot(&cache->paging, sequence, start + at).page,
-                   imin(LB_PAGE_TOKENS, reach - at), &w->scores[0][at], SCORES, &ahead);
-    score_page(t, cache->paging.draft_page, drafts, w->drafts[0], LB_PAGE_TOKENS, &ahead);
+    prefetch_streams prefetch = split_streams(t, &cache->values, t->kv_head, start);
+    for (int at = first; at < end; at += LB_PAGE_TOKENS)
+        score_page(t, paged_slot(paging, sequence, start + at).page, imin(LB_PAGE_TOKENS, end - at),
+                   &space->scores[0][at], SCORE_STRIDE, &prefetch);
+    score_page(t, paging->draft_page, drafts, space->drafts[0], LB_PAGE_TOKENS, &prefetch);
 
-    memset(partials, 0, (size_t)count * t->a->partial_size * sizeof(float));
+    memset(partials, 0, (size_t)count * t->attn->partial_size * sizeof(float));
     for (int i = 0; i < count; i++) {
-        const view v = views[i];
-        float *scores = w->scores[i], *partial = partial_at(t->a, partials, i);
-        for (int at = v.paged; at < v.end; at++)
-            scores[at] = w->drafts[i][slot_seen_by(&cache->paging, s, v.row, start + at).offset];
-        for (int at = 0; at < imin(v.first, v.end); at++) scores[at] = -INFINITY;
-        partial[PEAK] = kernels->max(scores, v.end);
-        partial[TOTAL] = kernels->exp_sum(scores, scores, v.end, partial[PEAK], 1);
-        for (int at = v.paged; at < v.end; at++) w->drafts[i][at - v.paged] = scores[at];
+        const kv_range range = ranges[i];
+        float *scores = space->scores[i];
+        float *partial = partial_at(t->attn, partials, i);
+        for (int at = range.paged; at < range.end; at++)
+            scores[at] = space->drafts[i][slot_seen_by(paging, step, range.row, start + at).offset];
+        for (int at = 0; at < imin(range.first, range.end); at++) scores[at] = -INFINITY;
+        partial[ROW_MAX] = kernels->max(scores, range.end);
+        partial[ROW_SUM] = kernels->exp_sum(scores, scores, range.end, partial[ROW_MAX], 1);
+        for (int at = range.paged; at < range.end; at++)
+            space->drafts[i][at - range.paged] = scores[at];
         /* A weight of zero leaves a sum's bits alone, so all queries can go as far as any. */
-        for (int at = v.paged; at < reach; at++) scores[at] = 0;
+        for (int at = range.paged; at < end; at++) scores[at] = 0;
     }
 
-    ahead = keys_after(t, start);
-    for (int at = from; at < reach; at += LB_PAGE_TOKENS)
-        add_values(t, paged_slot(&cache->paging, sequence, start + at),
-                   imin(LB_PAGE_TOKENS, reach - at), &w->scores[0][at], count, partials, &ahead);
+    prefetch = next_key_streams(t, start);
+    for (int at = first; at < end; at += LB_PAGE_TOKENS)
+        add_values(t, paged_slot(paging, sequence, start + at), imin(LB_PAGE_TOKENS, end - at),
+                   &space->scores[0][at], count, partials, &prefetch);
     for (int i = 0; i < count; i++)
-        for (int at = views[i].paged; at < views[i].end; at++)
-            add_values(t, slot_seen_by(&cache->paging, s, views[i].row, start + at), 1,
-                       &w->drafts[i][at - views[i].paged], 1, partial_at(t->a, partials, i),
-                       &ahead);
+        for (int at = ranges[i].paged; at < ranges[i].end; at++)
+            add_values(t, slot_seen_by(paging, step, ranges[i].row, start + at), 1,
+                       &space->drafts[i][at - ranges[i].paged], 1, partial_at(t->attn, partials, i),
+                       &prefetch);
 }
 
-/* A mask leaves a far span to a few queries. Only runs of those then read it. */
-static void attend_span(const task *t, int start, float *partials) {
+/* A block mask hides a far split from most queries, so only the runs that see it are computed. */
+static void attend_split(const task *t, int start, float *partials) {
     for (int first = 0, end; first < t->block.count; first = end + 1) {
-        end = t->a->call->in[1].data ? first : t->block.count;
-        while (end < t->block.count && view_of(t, end, start).end) end++;
-        if (end < t->block.count) partial_at(t->a, partials, end)[TOTAL] = 0;
+        const bool has_mask = t->attn->ctx->in[1].data;
+        end = has_mask ? first : t->block.count;
+        while (end < t->block.count && visible_range(t, end, start).end) end++;
+        if (end < t->block.count) partial_at(t->attn, partials, end)[ROW_SUM] = 0;
         if (end == first) continue;
         task run = *t;
         run.block = (query_block){.first = t->block.first + first, .count = end - first};
-        run.queries = partial_at(t->a, t->queries, first);
-        attend_together(&run, start, partial_at(t->a, partials, first));
+        run.queries = partial_at(t->attn, t->queries, first);
+        attend_queries(&run, start, partial_at(t->attn, partials, first));
     }
 }
 
-static void merge(const task *t, float *partials) {
+/* Merges one split's partial results into the task's, by the online softmax rule. */
+static void merge_split(const task *t, float *partials) {
     for (int i = 0; i < t->block.count; i++) {
-        float *restrict sum = partial_at(t->a, t->merged, i);
-        const float *part = partial_at(t->a, partials, i);
-        if (part[TOTAL] == 0) continue; /* the query sees nothing of this span */
-        if (sum[TOTAL] == 0) {
-            memcpy(sum, part, t->a->partial_size * sizeof(float));
+        float *restrict merged = partial_at(t->attn, t->merged, i);
+        const float *split = partial_at(t->attn, partials, i);
+        if (split[ROW_SUM] == 0) continue; /* The query sees nothing of this split. */
+        if (merged[ROW_SUM] == 0) {
+            memcpy(merged, split, t->attn->partial_size * sizeof(float));
             continue;
         }
-        const float peak = sum[PEAK] > part[PEAK] ? sum[PEAK] : part[PEAK];
-        const float old = expf(sum[PEAK] - peak), new = expf(part[PEAK] - peak);
-        sum[PEAK] = peak;
-        sum[TOTAL] = sum[TOTAL] * old + part[TOTAL] * new;
-        for (int d = SUMS; d < SUMS + t->a->cache->head_dim; d++)
-            sum[d] = sum[d] * old + part[d] * new;
+        const float row_max = merged[ROW_MAX] > split[ROW_MAX] ? merged[ROW_MAX] : split[ROW_MAX];
+        const float merged_scale = expf(merged[ROW_MAX] - row_max);
+        const float split_scale = expf(split[ROW_MAX] - row_max);
+        merged[ROW_MAX] = row_max;
+        merged[ROW_SUM] = merged[ROW_SUM] * merged_scale + split[ROW_SUM] * split_scale;
+        for (int d = OUTPUT; d < OUTPUT + t->attn->cache->head_dim; d++)
+            merged[d] = merged[d] * merged_scale + split[d] * split_scale;
     }
 }
 
-static void find_spans(const attention *a, query_block *block) {
-    const op_call *c = a->call;
-    int first = MAX_CONTEXT, last = 0;
-    for (int row = block->first / a->group; row * a->group < block->first + block->count; row++) {
-        first = imin(first, first_seen(&c->cache->paging, c->step, row));
-        last = imax(last, c->step->rows[viewer_of(c->op, c->step, row)].position);
+static query_block block_for(const attention *attn, int first, int count) {
+    const op_call *ctx = attn->ctx;
+    int first_position = MAX_CONTEXT;
+    int last_position = 0;
+    for (int row = first / attn->gqa_ratio; row * attn->gqa_ratio < first + count; row++) {
+        const int viewer = viewer_of(ctx->op, ctx->step, row);
+        first_position = imin(first_position, first_seen(&ctx->cache->paging, ctx->step, row));
+        last_position = imax(last_position, ctx->step->rows[viewer].position);
     }
-    block->first_span = first / SPAN;
-    block->spans = last / SPAN + 1 - block->first_span;
+    const int first_split = first_position / SPLIT_TOKENS;
+    return (query_block){first, count, first_split, last_position / SPLIT_TOKENS + 1 - first_split};
 }
 
-static float *shared_partials(const task *t, int span) {
-    const size_t queries = (size_t)(t->a->call->rows * t->a->group);
-    const size_t index = ((size_t)t->head * (size_t)t->a->spans + (size_t)span) * queries;
-    return partial_at(t->a, t->a->partials + index * t->a->partial_size, t->block.first);
+static float *partials_of_split(const task *t, int split) {
+    const attention *attn = t->attn;
+    const size_t queries = (size_t)(attn->ctx->rows * attn->gqa_ratio);
+    const size_t index = ((size_t)t->kv_head * (size_t)attn->max_splits + (size_t)split) * queries;
+    return partial_at(attn, attn->split_partials + index * attn->partial_size, t->block.first);
 }
 
-static void attend_spans(void *context, int begin, int end, int worker) {
-    const attention *a = context;
+/* Each index is one split of one task. */
+static void attend_splits(void *data, int begin, int end, int worker) {
+    const attention *attn = data;
     for (int index = begin; index < end; index++) {
-        const task t = task_for(a, index / a->spans, worker);
-        const int span = index % a->spans;
-        if (index == begin || span == 0) gather_queries(&t);
-        if (span < t.block.spans)
-            attend_span(&t, (t.block.first_span + span) * SPAN, shared_partials(&t, span));
+        const task t = task_for(attn, index / attn->max_splits, worker);
+        const int split = index % attn->max_splits;
+        const int start = (t.block.first_split + split) * SPLIT_TOKENS;
+        if (index == begin || split == 0) gather_queries(&t);
+        if (split < t.block.splits) attend_split(&t, start, partials_of_split(&t, split));
     }
 }
 
-/* Merges the spans of whole tasks, computing them first unless that was shared out. */
-static void attend_blocks(void *context, int begin, int end, int worker) {
-    const attention *a = context;
+/* Each index is a whole task. Its splits are computed here, unless attend_splits has done that. */
+static void attend_tasks(void *data, int begin, int end, int worker) {
+    const attention *attn = data;
     for (int index = begin; index < end; index++) {
-        const task t = task_for(a, index, worker);
-        if (!a->partials) gather_queries(&t);
-        memset(t.merged, 0, (size_t)t.block.count * a->partial_size * sizeof(float));
-        for (int span = 0; span < t.block.spans; span++) {
-            if (!a->partials) attend_span(&t, (t.block.first_span + span) * SPAN, t.partials);
-            merge(&t, a->partials ? shared_partials(&t, span) : t.partials);
+        const task t = task_for(attn, index, worker);
+        if (!attn->split_partials) gather_queries(&t);
+        memset(t.merged, 0, (size_t)t.block.count * attn->partial_size * sizeof(float));
+        for (int split = 0; split < t.block.splits; split++) {
+            const int start = (t.block.first_split + split) * SPLIT_TOKENS;
+            if (!attn->split_partials) attend_split(&t, start, t.partials);
+            merge_split(&t, attn->split_partials ? partials_of_split(&t, split) : t.partials);
         }
         for (int i = 0; i < t.block.count; i++) {
-            const float *sum = partial_at(a, t.merged, i), scale = 1 / sum[TOTAL];
-            float *out = head_of_query(&t, a->call->out[0], i);
-            for (int d = 0; d < a->cache->head_dim; d++) out[d] = sum[SUMS + d] * scale;
-            unrotate_for(a->cache->values.type, out, a->cache->head_dim);
+            const float *merged = partial_at(attn, t.merged, i);
+            const float scale = 1 / merged[ROW_SUM];
+            float *out = query_in(&t, attn->ctx->out[0], i);
+            for (int d = 0; d < attn->cache->head_dim; d++) out[d] = merged[OUTPUT + d] * scale;
+            unrotate_for(attn->cache->values.type, out, attn->cache->head_dim);
         }
     }
 }
 
-static attention attention_for(const op_call *c) {
-    return (attention){.call = c,
-                       .cache = c->cache,
-                       .group = c->in[0].width / (c->cache->heads * c->cache->head_dim),
-                       .partial_size = (size_t)(SUMS + c->cache->padded_dim)};
+static attention attention_for(const op_call *ctx) {
+    const kv_cache *cache = ctx->cache;
+    return (attention){
+        .ctx = ctx,
+        .cache = cache,
+        .gqa_ratio = ctx->in[0].width / (cache->heads * cache->head_dim),
+        .partial_size = (size_t)(OUTPUT + cache->padded_dim),
+    };
 }
 
-static size_t block_list_bytes(const attention *a) {
-    const size_t most = (size_t)a->call->rows * (size_t)ceil_div(a->group, QUERIES);
-    return round_up(most * sizeof(query_block), 64);
+static size_t block_list_bytes(const attention *attn) {
+    const size_t blocks_per_row = (size_t)ceil_div(attn->gqa_ratio, BLOCK_QUERIES);
+    return round_up((size_t)attn->ctx->rows * blocks_per_row * sizeof(query_block), CACHE_LINE);
 }
 
-static void run_attention(op_call *c) {
-    attention a = attention_for(c);
-    a.blocks = (query_block *)c->shared_scratch;
-    const lb_row *rows = c->step->rows;
-    int blocks = 0;
-    for (int row = 0, first = 0; row < c->rows; row++) {
-        if (row + 1 < c->rows && rows[row + 1].sequence == rows[row].sequence) continue;
-        for (const int end = (row + 1) * a.group; first < end; first += a.blocks[blocks++].count) {
-            a.blocks[blocks] = (query_block){.first = first, .count = imin(QUERIES, end - first)};
-            find_spans(&a, &a.blocks[blocks]);
-            a.spans = imax(a.spans, a.blocks[blocks].spans);
+/* Cuts each sequence's queries into blocks, and returns the number of blocks. */
+static int list_blocks(attention *attn) {
+    const lb_row *rows = attn->ctx->step->rows;
+    const int row_count = attn->ctx->rows;
+    int count = 0;
+    int query = 0;
+    for (int row = 0; row < row_count; row++) {
+        if (row + 1 < row_count && rows[row + 1].sequence == rows[row].sequence) continue;
+        const int end = (row + 1) * attn->gqa_ratio;
+        while (query < end) {
+            const query_block block = block_for(attn, query, imin(BLOCK_QUERIES, end - query));
+            attn->blocks[count++] = block;
+            attn->max_splits = imax(attn->max_splits, block.splits);
+            query += block.count;
         }
     }
-    const int tasks = blocks * c->cache->heads;
-    if (c->rows <= SPLIT_ROWS && a.spans > 1) {
-        a.partials = (float *)(c->shared_scratch + block_list_bytes(&a));
-        pool_for(c->pool, tasks * a.spans, attend_spans, &a);
-    }
-    pool_for(c->pool, tasks, attend_blocks, &a);
+    return count;
 }
 
-static scratch_size attention_scratch(const op_call *c) {
-    const attention a = attention_for(c);
-    const size_t partial = a.partial_size * sizeof(float);
-    const size_t queries = (size_t)(imin(c->rows, SPLIT_ROWS) * a.group * c->cache->heads);
-    return (scratch_size){block_list_bytes(&a) +
-                              queries * (size_t)ceil_div(c->spec->context, SPAN) * partial,
-                          sizeof(workspace) + 3 * QUERIES * partial};
+static void run_attention(op_call *ctx) {
+    attention attn = attention_for(ctx);
+    attn.blocks = (query_block *)ctx->shared_scratch;
+    const int tasks = list_blocks(&attn) * ctx->cache->heads;
+    if (ctx->rows <= MAX_SPLIT_KV_ROWS && attn.max_splits > 1) {
+        attn.split_partials = (float *)(ctx->shared_scratch + block_list_bytes(&attn));
+        pool_for(ctx->pool, tasks * attn.max_splits, attend_splits, &attn);
+    }
+    pool_for(ctx->pool, tasks, attend_tasks, &attn);
+}
+
+static scratch_size attention_scratch(const op_call *ctx) {
+    const attention attn = attention_for(ctx);
+    const size_t partial_bytes = attn.partial_size * sizeof(float);
+    const int rows = imin(ctx->rows, MAX_SPLIT_KV_ROWS);
+    const size_t queries = (size_t)(rows * attn.gqa_ratio * ctx->cache->heads);
+    const size_t splits = (size_t)ceil_div(ctx->spec->context, SPLIT_TOKENS);
+    return (scratch_size){
+        .shared = block_list_bytes(&attn) + queries * splits * partial_bytes,
+        .per_worker = sizeof(workspace) + 3 * BLOCK_QUERIES * partial_bytes,
+    };
 }
 
 const cpu_op ATTENTION_OP = {run_attention, attention_scratch};

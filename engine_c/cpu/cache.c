@@ -1,130 +1,158 @@
-/* Writing to the KV cache, and reading a head back. */
+/* Writes to the KV cache, and reads a head back. */
 #include "cpu/ops.h"
 
-static kv_side next_side(kv_cache *c, int type, int lines, int lanes) {
-    const size_t panel_bytes = (size_t)(lines * c->panel * KV_BITS[type] / 8);
-    const size_t start = c->head_bytes, scales = start + (size_t)(lanes / c->panel) * panel_bytes;
-    c->head_bytes =
-        scales +
-        (type == LB_KV_F16 ? 0 : (size_t)(c->head_dim / BLOCK) * LB_PAGE_TOKENS * sizeof(half));
-    return (kv_side){type, start, panel_bytes, scales};
+/* Appends the keys or the values to a head's layout. */
+static kv_layout append_layout(kv_cache *cache, int type, int columns, int lanes) {
+    kv_layout layout = {.type = type, .codes_at = cache->head_bytes};
+    layout.panel_bytes = (size_t)(columns * cache->panel * KV_BITS[type] / 8);
+    layout.scales_at = layout.codes_at + (size_t)(lanes / cache->panel) * layout.panel_bytes;
+    cache->head_bytes = layout.scales_at;
+    if (type != LB_KV_F16)
+        cache->head_bytes += (size_t)(cache->head_dim / BLOCK) * LB_PAGE_TOKENS * sizeof(half);
+    return layout;
 }
 
 kv_cache cache_for(const lb_program_spec *program, int index, int panel) {
     const lb_cache_spec spec = program->caches[index];
-    kv_cache c = {.heads = spec.heads,
-                  .head_dim = spec.head_dim,
-                  .panel = panel,
-                  .paging = paging_for(program, spec),
-                  .padded_dim = ceil_div(spec.head_dim, panel) * panel};
-    c.keys = next_side(&c, spec.key_type, c.head_dim, LB_PAGE_TOKENS);
-    c.values = next_side(&c, spec.value_type, LB_PAGE_TOKENS, c.padded_dim);
-    return c;
+    kv_cache cache = {
+        .heads = spec.heads,
+        .head_dim = spec.head_dim,
+        .panel = panel,
+        .paging = paging_for(program, spec),
+        .padded_dim = ceil_div(spec.head_dim, panel) * panel,
+    };
+    cache.keys = append_layout(&cache, spec.key_type, cache.head_dim, LB_PAGE_TOKENS);
+    cache.values = append_layout(&cache, spec.value_type, LB_PAGE_TOKENS, cache.padded_dim);
+    return cache;
 }
 
-/* Where one value of a head lies. */
+/* Where one dimension of a key or a value lies. */
 typedef struct {
     uint8_t *panel;
-    int line, lane;
-} cell;
+    int column, lane;
+} element;
 
-INLINE cell cell_of(const kv_cache *c, const kv_side *side, kv_slot slot, int head, int dimension) {
-    const bool is_key = side == &c->keys;
-    const int across = is_key ? slot.offset : dimension;
-    return (cell){panel_of(c, side, slot.page, head, across >> __builtin_ctz((unsigned)c->panel)),
-                  is_key ? dimension : slot.offset, across & (c->panel - 1)};
+INLINE element element_of(const kv_cache *cache, const kv_layout *layout, kv_slot at, int head,
+                          int dimension) {
+    const bool is_key = layout == &cache->keys;
+    const int lane = is_key ? at.offset : dimension;
+    /* A panel's width is a power of two, which saves a division for each element. */
+    const int panel = lane >> __builtin_ctz((unsigned)cache->panel);
+    return (element){
+        .panel = panel_of(cache, layout, at.page, head, panel),
+        .column = is_key ? dimension : at.offset,
+        .lane = lane & (cache->panel - 1),
+    };
 }
 
-static half *half_at(const kv_cache *c, cell at) {
-    return (half *)at.panel + at.line * c->panel + at.lane;
+static half *half_at(const kv_cache *cache, element e) {
+    return (half *)e.panel + e.column * cache->panel + e.lane;
 }
 
-/* Some bits of a word. */
+INLINE half *scale_at(const kv_cache *cache, const kv_layout *layout, kv_slot at, int head,
+                      int dimension) {
+    return scales_of(cache, layout, at.page, head) + dimension / BLOCK * LB_PAGE_TOKENS + at.offset;
+}
+
 typedef struct {
-    uint32_t *word, mask;
+    uint32_t *word;
+    uint32_t mask;
     int shift;
-} field;
+} bit_field;
 
-/* A code's even number of low bits, or its odd top bit. */
-INLINE field field_of(const kv_cache *c, int type, cell at, bool top) {
-    const int bits = KV_BITS[type], low = bits & ~1, line = at.line % BLOCK;
-    const int bit = top ? BLOCK * low + line : low * line, word = at.line / BLOCK * bits + bit / 32;
-    return (field){(uint32_t *)at.panel + word * c->panel + at.lane, top ? 1 : (1u << low) - 1,
-                   bit % 32};
+/* A code is stored as an even number of low bits and, if its width is odd, a top bit. */
+typedef enum { LOW_BITS, TOP_BIT } code_part;
+
+INLINE bit_field field_of(const kv_cache *cache, int type, element e, code_part part) {
+    const int bits = KV_BITS[type];
+    const int low_bits = bits & ~1;
+    const int column = e.column % BLOCK;
+    const int bit = part == TOP_BIT ? BLOCK * low_bits + column : low_bits * column;
+    const int word = e.column / BLOCK * bits + bit / 32;
+    return (bit_field){
+        .word = (uint32_t *)e.panel + word * cache->panel + e.lane,
+        .mask = part == TOP_BIT ? 1 : (1u << low_bits) - 1,
+        .shift = bit % 32,
+    };
 }
 
-static uint32_t get_field(field f) { return *f.word >> f.shift & f.mask; }
+static uint32_t get_field(bit_field f) { return *f.word >> f.shift & f.mask; }
 
-static void set_field(field f, uint32_t value) {
+static void set_field(bit_field f, uint32_t value) {
     *f.word = (*f.word & ~(f.mask << f.shift)) | (value & f.mask) << f.shift;
 }
 
-void read_head(const kv_cache *c, const kv_side *side, kv_slot slot, int head, float *out) {
-    const int type = side->type, bits = KV_BITS[type];
-    for (int d = 0; d < c->head_dim; d++) {
-        const cell at = cell_of(c, side, slot, head, d);
+void read_head(const kv_cache *cache, const kv_layout *layout, kv_slot at, int head, float *out) {
+    const int type = layout->type;
+    const int bits = KV_BITS[type];
+    for (int d = 0; d < cache->head_dim; d++) {
+        const element e = element_of(cache, layout, at, head, d);
         if (type == LB_KV_F16) {
-            out[d] = from_half(*half_at(c, at));
+            out[d] = from_half(*half_at(cache, e));
             continue;
         }
-        const uint32_t top = bits % 2 ? get_field(field_of(c, type, at, true)) << (bits - 1) : 0;
-        const half scale =
-            scales_of(c, side, slot.page, head)[d / BLOCK * LB_PAGE_TOKENS + slot.offset];
-        out[d] =
-            from_half(scale) * kv_level(type, (int)(top | get_field(field_of(c, type, at, false))));
+        uint32_t code = get_field(field_of(cache, type, e, LOW_BITS));
+        if (bits % 2) code |= get_field(field_of(cache, type, e, TOP_BIT)) << (bits - 1);
+        out[d] = from_half(*scale_at(cache, layout, at, head, d)) * kv_level(type, (int)code);
     }
-    unrotate_for(type, out, c->head_dim);
+    unrotate_for(type, out, cache->head_dim);
 }
 
-static void write_codes(const kv_cache *c, const kv_side *side, kv_slot slot, int head,
-                        const float *x) {
-    const int type = side->type, bits = KV_BITS[type];
+static void write_quantized(const kv_cache *cache, const kv_layout *layout, kv_slot at, int head,
+                            const float *x) {
+    const int type = layout->type;
+    const int bits = KV_BITS[type];
     float rotated[MAX_HEAD_DIM];
-    rotate_for(type, memcpy(rotated, x, (size_t)c->head_dim * sizeof(float)), c->head_dim);
-    for (int start = 0; start < c->head_dim; start += BLOCK) {
+    memcpy(rotated, x, (size_t)cache->head_dim * sizeof(float));
+    rotate_for(type, rotated, cache->head_dim);
+    for (int start = 0; start < cache->head_dim; start += BLOCK) {
         uint8_t codes[BLOCK];
-        scales_of(c, side, slot.page, head)[start / BLOCK * LB_PAGE_TOKENS + slot.offset] =
-            kv_quantize(type, rotated + start, codes);
+        *scale_at(cache, layout, at, head, start) = kv_quantize(type, rotated + start, codes);
         for (int i = 0; i < BLOCK; i++) {
-            const cell at = cell_of(c, side, slot, head, start + i);
-            set_field(field_of(c, type, at, false), codes[i]);
-            if (bits % 2) set_field(field_of(c, type, at, true), (uint32_t)codes[i] >> (bits - 1));
+            const element e = element_of(cache, layout, at, head, start + i);
+            const uint32_t code = codes[i];
+            set_field(field_of(cache, type, e, LOW_BITS), code);
+            if (bits % 2) set_field(field_of(cache, type, e, TOP_BIT), code >> (bits - 1));
         }
     }
 }
 
-static void write_head(const op_call *call, const kv_side *side, kv_slot slot, int head,
+static void write_head(const op_call *ctx, const kv_layout *layout, kv_slot at, int head,
                        const float *x) {
-    const kv_cache *c = call->cache;
-    const int size = c->head_dim, panel = c->panel;
-    if (side->type != LB_KV_F16) {
-        write_codes(c, side, slot, head, x);
-    } else if (side == &c->keys) {
-        half halves[MAX_HEAD_DIM], *key = half_at(c, cell_of(c, side, slot, head, 0));
-        call->kernels->to_halves(halves, x, size);
-        for (int i = 0; i < size; i++) key[i * panel] = halves[i];
+    const kv_cache *cache = ctx->cache;
+    const int head_dim = cache->head_dim;
+    const int panel = cache->panel;
+    if (layout->type != LB_KV_F16) {
+        write_quantized(cache, layout, at, head, x);
+    } else if (layout == &cache->keys) {
+        half halves[MAX_HEAD_DIM];
+        half *key = half_at(cache, element_of(cache, layout, at, head, 0));
+        ctx->kernels->to_halves(halves, x, head_dim);
+        for (int d = 0; d < head_dim; d++) key[d * panel] = halves[d];
     } else {
-        for (int i = 0; i < size; i += panel)
-            call->kernels->to_halves(half_at(c, cell_of(c, side, slot, head, i)), x + i,
-                                     imin(panel, size - i));
+        for (int d = 0; d < head_dim; d += panel) {
+            half *value = half_at(cache, element_of(cache, layout, at, head, d));
+            ctx->kernels->to_halves(value, x + d, imin(panel, head_dim - d));
+        }
     }
 }
 
-/* Heads are the tasks, because neighbouring rows share cache lines, and even words. */
-static void store_heads(void *context, int begin, int end, int worker) {
+/* Threads share out heads and not rows, because neighbouring rows share cache lines, and even
+ * words. */
+static void store_heads(void *data, int begin, int end, int worker) {
     (void)worker;
-    const op_call *c = context;
-    const kv_cache *cache = c->cache;
+    const op_call *ctx = data;
+    const kv_cache *cache = ctx->cache;
     for (int head = begin; head < end; head++)
-        for (int row = 0; row < c->rows; row++) {
-            const kv_slot slot =
-                slot_seen_by(&cache->paging, c->step, row, c->step->rows[row].position);
-            write_head(c, &cache->keys, slot, head, row_of(c->in[0], row) + head * cache->head_dim);
-            write_head(c, &cache->values, slot, head,
-                       row_of(c->in[1], row) + head * cache->head_dim);
+        for (int row = 0; row < ctx->rows; row++) {
+            const int position = ctx->step->rows[row].position;
+            const kv_slot at = slot_seen_by(&cache->paging, ctx->step, row, position);
+            const int first = head * cache->head_dim;
+            write_head(ctx, &cache->keys, at, head, row_of(ctx->in[0], row) + first);
+            write_head(ctx, &cache->values, at, head, row_of(ctx->in[1], row) + first);
         }
 }
 
-static void store_kv(op_call *c) { pool_for(c->pool, c->cache->heads, store_heads, c); }
+static void store_kv(op_call *ctx) { pool_for(ctx->pool, ctx->cache->heads, store_heads, ctx); }
 
 const cpu_op STORE_KV_OP = {store_kv, NULL};

@@ -1,186 +1,224 @@
-/* Mixtures of experts. Rows are grouped by expert, so that each expert's weights are read once a
- * step. A row adds up its experts in the order of their numbers, whoever else uses them. */
-#include "cpu/products.h"
+/* Mixtures of experts. Token-expert pairs are sorted by expert, so that each expert's weights are
+ * read once a step. A row adds up its experts in the order of their numbers, whatever other rows
+ * use them. */
+#include "cpu/matmul.h"
 
-static void route_rows(void *context, int begin, int end, int worker) {
-    const op_call *c = context;
-    const int count = c->in[0].width, used = c->out[0].width / 2;
-    const float *biases = c->op->weights[0]->data, *scales = c->op->weights[1]->data;
-    float *scores = scratch_of(c, worker), *merits = scores + c->in[0].stride;
+/* Routing -------------------------------------------------------------------------------------- */
+
+/* This keeps a normalised route finite when all its scores are zero. */
+static const float ROUTE_EPSILON = 1e-20f;
+
+static void route_rows(void *data, int begin, int end, int worker) {
+    const op_call *ctx = data;
+    const kernel_set *kernels = ctx->kernels;
+    const int experts = ctx->in[0].width;
+    const int top_k = ctx->out[0].width / 2;
+    const float *biases = ctx->op->weights[0]->data;
+    const float *scales = ctx->op->weights[1]->data;
+    float *scores = scratch_of(ctx, worker);
+    float *biased = scores + ctx->in[0].stride; /* The bias chooses experts, but weighs none. */
     for (int row = begin; row < end; row++) {
-        float *out = row_of(c->out[0], row), total = 1, chosen = 0;
-        memcpy(scores, row_of(c->in[0], row), (size_t)count * sizeof(float));
-        if (c->op->activation == LB_SOFTMAX)
-            total = c->kernels->exp_sum(scores, scores, count, c->kernels->max(scores, count), 1);
-        else c->kernels->activate(scores, count, c->op->activation);
-        for (int i = 0; i < count; i++) merits[i] = (scores[i] /= total) + biases[i];
-
-        for (int rank = 0; rank < used; rank++) {
-            const float top = c->kernels->max(merits, count);
-            int best = 0;
-            while (best + 1 < count && merits[best] != top) best++;
-            merits[best] = -INFINITY;
-            out[rank] = (float)best;
-            out[used + rank] = scores[best] * scales[best];
-            chosen += scores[best];
+        memcpy(scores, row_of(ctx->in[0], row), (size_t)experts * sizeof(float));
+        float sum = 1;
+        if (ctx->op->activation == LB_SOFTMAX)
+            sum = kernels->exp_sum(scores, scores, experts, kernels->max(scores, experts), 1);
+        else kernels->activate(scores, experts, ctx->op->activation);
+        for (int i = 0; i < experts; i++) {
+            scores[i] /= sum;
+            biased[i] = scores[i] + biases[i];
         }
-        for (int rank = 0; rank < used && c->op->flags & LB_NORMALIZE; rank++)
-            out[used + rank] /= chosen + 1e-20f;
+
+        float *ids = row_of(ctx->out[0], row);
+        float *weights = ids + top_k;
+        float chosen_sum = 0;
+        for (int k = 0; k < top_k; k++) {
+            const float top = kernels->max(biased, experts);
+            int best = 0;
+            while (best + 1 < experts && biased[best] != top) best++;
+            biased[best] = -INFINITY;
+            ids[k] = (float)best;
+            weights[k] = scores[best] * scales[best];
+            chosen_sum += scores[best];
+        }
+        if (ctx->op->flags & LB_NORMALIZE)
+            for (int k = 0; k < top_k; k++) weights[k] /= chosen_sum + ROUTE_EPSILON;
     }
 }
 
-static void run_route(op_call *c) { for_light_rows(c, route_rows, c); }
+static void run_route(op_call *ctx) { for_light_rows(ctx, route_rows, ctx); }
 
-static scratch_size route_scratch(const op_call *c) {
-    return (scratch_size){0, 2 * c->in[0].stride * sizeof(float)};
+static scratch_size route_scratch(const op_call *ctx) {
+    return (scratch_size){.per_worker = 2 * ctx->in[0].stride * sizeof(float)};
 }
 
 const cpu_op ROUTE_OP = {run_route, route_scratch};
 
-/* A row's visit to one expert. */
+/* Experts -------------------------------------------------------------------------------------- */
+
 typedef struct {
     int row;
     float weight;
-} visit;
+} token_expert_pair;
 
-/* An expert that has visits, and which those are. */
+/* An expert that some row uses, and the range of its pairs. */
 typedef struct {
     int expert, first, count;
-} group;
+} expert_group;
 
 typedef struct {
-    const op_call *call;
-    int experts, inner, visit_count, group_count;
-    int *cursors;    /* [experts] */
-    group *groups;   /* [experts] */
-    visit *visits;   /* by expert */
-    input inputs[3]; /* by visit, for the gate, up and down matrices */
-    cpu_buffer hidden;
-    size_t bytes;
-} mixture;
+    const op_call *ctx;
+    int experts, intermediate_size, pair_count, group_count;
+    int *cursors;             /* [experts] */
+    expert_group *groups;     /* [group_count] */
+    token_expert_pair *pairs; /* [pair_count], sorted by expert */
+    input_rows inputs[3];     /* [pair_count], for GATE, UP and DOWN */
+    cpu_buffer hidden;        /* [pair_count] */
+    size_t scratch_bytes;
+} moe;
 
-/* With no scratch memory yet, this only counts. */
-static void *take(mixture *m, int count, size_t size) {
-    char *memory = m->call->shared_scratch ? m->call->shared_scratch + m->bytes : NULL;
-    m->bytes += round_up((size_t)count * size, 64);
+/* Takes an array from the op's scratch memory. While that is being planned, this only counts. */
+static void *take_scratch(moe *m, int count, size_t size) {
+    char *memory = m->ctx->shared_scratch ? m->ctx->shared_scratch + m->scratch_bytes : NULL;
+    m->scratch_bytes += round_up((size_t)count * size, CACHE_LINE);
     return memory;
 }
 
-static mixture mixture_for(const op_call *c) {
-    const lb_tensor *const *w = c->op->weights;
-    const int inner = w[2]->shape.columns, visits = c->rows * (c->in[1].width / 2);
-    mixture m = {
-        .call = c, .experts = w[0]->shape.rows / inner, .inner = inner, .visit_count = visits};
-    m.cursors = take(&m, m.experts, sizeof(int));
-    m.groups = take(&m, m.experts, sizeof(group));
-    m.visits = take(&m, visits, sizeof(visit));
-    m.hidden = (cpu_buffer){take(&m, visits, (size_t)(inner + 16) * sizeof(float)),
-                            (size_t)inner + 16, inner};
-    for (int i = 0; i < 3; i++) {
-        const size_t bytes = encoded_bytes(form_for(w[i]), w[i]->shape.columns);
-        const bool is_shared = i == 1 && form_for(w[1]) == form_for(w[0]);
-        m.inputs[i] = is_shared ? m.inputs[0] : (input){take(&m, visits, bytes), bytes};
+static moe moe_for(const op_call *ctx) {
+    const lb_tensor *const *w = ctx->op->weights;
+    const int size = w[DOWN]->shape.columns;
+    const int pairs = ctx->rows * (ctx->in[1].width / 2);
+    moe m = {
+        .ctx = ctx,
+        .experts = w[GATE]->shape.rows / size,
+        .intermediate_size = size,
+        .pair_count = pairs,
+    };
+    m.cursors = take_scratch(&m, m.experts, sizeof(int));
+    m.groups = take_scratch(&m, m.experts, sizeof(expert_group));
+    m.pairs = take_scratch(&m, pairs, sizeof(token_expert_pair));
+    /* The padding keeps rows from mapping to the same cache sets. */
+    const size_t stride = (size_t)size + CACHE_LINE / sizeof(float);
+    m.hidden = (cpu_buffer){take_scratch(&m, pairs, stride * sizeof(float)), stride, size};
+    for (int i = GATE; i <= DOWN; i++) {
+        const input_format input = input_format_for(w[i]);
+        const size_t bytes = input_row_bytes(input, w[i]->shape.columns);
+        if (i == UP && input == input_format_for(w[GATE])) m.inputs[UP] = m.inputs[GATE];
+        else m.inputs[i] = (input_rows){take_scratch(&m, pairs, bytes), bytes};
     }
     return m;
 }
 
-static void group_visits(mixture *m) {
-    const op_call *c = m->call;
-    const int used = c->in[1].width / 2;
+/* This is a counting sort. */
+static void sort_pairs(moe *m) {
+    const cpu_buffer routes = m->ctx->in[1];
+    const int top_k = routes.width / 2;
     memset(m->cursors, 0, (size_t)m->experts * sizeof(int));
-    for (int i = 0; i < m->visit_count; i++)
-        m->cursors[expert_at(row_of(c->in[1], i / used), i % used, m->experts)]++;
-    for (int expert = 0, first = 0; expert < m->experts; expert++) {
+    for (int i = 0; i < m->pair_count; i++)
+        m->cursors[expert_at(row_of(routes, i / top_k), i % top_k, m->experts)]++;
+    int first = 0;
+    for (int expert = 0; expert < m->experts; expert++) {
         const int count = m->cursors[expert];
-        if (count) m->groups[m->group_count++] = (group){expert, first, count};
+        if (count) m->groups[m->group_count++] = (expert_group){expert, first, count};
         m->cursors[expert] = first;
         first += count;
     }
-    for (int i = 0; i < m->visit_count; i++) {
-        const float *route = row_of(c->in[1], i / used);
-        m->visits[m->cursors[expert_at(route, i % used, m->experts)]++] =
-            (visit){i / used, route[used + i % used]};
+    for (int i = 0; i < m->pair_count; i++) {
+        const float *route = row_of(routes, i / top_k);
+        const int expert = expert_at(route, i % top_k, m->experts);
+        m->pairs[m->cursors[expert]++] = (token_expert_pair){i / top_k, route[top_k + i % top_k]};
     }
 }
 
-static void encode_visit(const mixture *m, int weight, int index, const float *x) {
-    const lb_tensor *w = m->call->op->weights[weight];
-    encode(m->call->kernels, form_for(w), from_row(m->inputs[weight], index).data, x,
-           w->shape.columns);
+static void encode_pair(const moe *m, int weight, int pair, const float *x) {
+    const lb_tensor *w = m->ctx->op->weights[weight];
+    encode_row(m->ctx->kernels, input_format_for(w), from_row(m->inputs[weight], pair).data, x,
+               w->shape.columns);
 }
 
-static void encode_inputs(void *context, int begin, int end, int worker) {
+static void encode_inputs(void *data, int begin, int end, int worker) {
     (void)worker;
-    const mixture *m = context;
+    const moe *m = data;
     for (int i = begin; i < end; i++) {
-        const float *x = row_of(m->call->in[0], m->visits[i].row);
-        encode_visit(m, 0, i, x);
-        if (m->inputs[1].data != m->inputs[0].data) encode_visit(m, 1, i, x);
+        const float *x = row_of(m->ctx->in[0], m->pairs[i].row);
+        encode_pair(m, GATE, i, x);
+        if (m->inputs[UP].data != m->inputs[GATE].data) encode_pair(m, UP, i, x);
     }
 }
 
-static void encode_hidden(void *context, int begin, int end, int worker) {
+static void encode_hidden(void *data, int begin, int end, int worker) {
     (void)worker;
-    const mixture *m = context;
-    for (int i = begin; i < end; i++) encode_visit(m, 2, i, row_of(m->hidden, i));
+    const moe *m = data;
+    for (int i = begin; i < end; i++) encode_pair(m, DOWN, i, row_of(m->hidden, i));
 }
 
-static void gate_and_up(void *context, int begin, int end, int worker) {
-    const mixture *m = context;
-    const int width = m->call->kernels->panel, panels = m->inner / width;
-    const int lead = lead_of(m->call->kernels, m->call->op->weights[0]);
+/* Each task is one panel of one group's expert. */
+static void project_gate_up(void *data, int begin, int end, int worker) {
+    const moe *m = data;
+    const int width = m->ctx->kernels->panel;
+    const int panels = m->intermediate_size / width;
+    const int distance = prefetch_distance(m->ctx->kernels, m->ctx->op->weights[GATE]);
     for (int task = begin; task < end; task++) {
-        const group g = m->groups[task / panels];
-        const input x[] = {from_row(m->inputs[0], g.first), from_row(m->inputs[1], g.first)};
-        const int after = imin(task + lead, m->group_count * panels - 1);
-        gated_panel(m->call, worker, g.expert * panels + task % panels,
-                    m->groups[after / panels].expert * panels + after % panels, x, g.count,
-                    row_of(m->hidden, g.first) + task % panels * width, m->hidden.stride);
+        const expert_group group = m->groups[task / panels];
+        const input_rows x[] = {from_row(m->inputs[GATE], group.first),
+                                from_row(m->inputs[UP], group.first)};
+        const int next_task = imin(task + distance, m->group_count * panels - 1);
+        const int panel = group.expert * panels + task % panels;
+        const int next = m->groups[next_task / panels].expert * panels + next_task % panels;
+        float *out = row_of(m->hidden, group.first) + task % panels * width;
+        glu_panel(m->ctx, worker, panel, next, x, group.count, out, m->hidden.stride);
     }
 }
 
 /* Threads share out the output's panels, and each takes its own through all the experts. */
-static void down(void *context, int begin, int end, int worker) {
-    const mixture *m = context;
-    const op_call *c = m->call;
-    const lb_tensor *w = c->op->weights[2];
-    const int width = c->kernels->panel, panels = c->out[0].width / width;
-    for (int row = 0; row < c->rows && !(c->op->flags & LB_ACCUMULATE); row++)
-        memset(row_of(c->out[0], row) + begin * width, 0,
-               (size_t)((end - begin) * width) * sizeof(float));
+static void project_down(void *data, int begin, int end, int worker) {
+    const moe *m = data;
+    const op_call *ctx = m->ctx;
+    const lb_tensor *w = ctx->op->weights[DOWN];
+    const int width = ctx->kernels->panel;
+    const int panels = ctx->out[0].width / width;
+    if (!(ctx->op->flags & LB_ACCUMULATE))
+        for (int row = 0; row < ctx->rows; row++)
+            memset(row_of(ctx->out[0], row) + begin * width, 0,
+                   (size_t)((end - begin) * width) * sizeof(float));
 
-    for (const group *g = m->groups, *last = g + m->group_count - 1; g <= last; g++)
+    const expert_group *last = m->groups + m->group_count - 1;
+    for (const expert_group *group = m->groups; group <= last; group++) {
+        /* The thread prefetches the same panels of the next expert. After the last expert, it
+         * prefetches those that its next range may start with. */
+        const int next =
+            group < last ? group[1].expert * panels + begin : m->groups[0].expert * panels + end;
         for (int panel = begin; panel < end; panel++) {
-            const int index = g->expert * panels + panel;
-            /* The same panels of the next expert, or else what the next claim may start with. */
-            const int next =
-                g < last ? g[1].expert * panels + begin : m->groups->expert * panels + end;
-            product p =
-                product_of(c->kernels, w, index, from_row(m->inputs[2], g->first), g->count);
-            p.out = scratch_of(c, worker);
-            multiply_panel(c->kernels, w, p,
-                           share_of_fetching(c->kernels, w, next, end - begin, panel - begin));
-            for (int i = 0; i < g->count; i++) {
-                const visit v = m->visits[g->first + i];
-                float *restrict out = row_of(c->out[0], v.row) + panel * width;
+            matmul_args args = panel_args(ctx->kernels, w, group->expert * panels + panel,
+                                          from_row(m->inputs[DOWN], group->first), group->count);
+            args.out = scratch_of(ctx, worker);
+            matmul_panel(ctx->kernels, w, args,
+                         prefetch_share(ctx->kernels, w, next, end - begin, panel - begin));
+            for (int i = 0; i < group->count; i++) {
+                const token_expert_pair pair = m->pairs[group->first + i];
+                float *restrict out = row_of(ctx->out[0], pair.row) + panel * width;
                 for (int lane = 0; lane < width; lane++)
-                    out[lane] += v.weight * p.out[i * width + lane];
+                    out[lane] += pair.weight * args.out[i * width + lane];
             }
         }
+    }
 }
 
-static void run_experts(op_call *c) {
-    mixture m = mixture_for(c);
-    group_visits(&m);
-    pool_for(c->pool, m.visit_count, encode_inputs, &m);
-    pool_for(c->pool, m.group_count * (m.inner / c->kernels->panel), gate_and_up, &m);
-    pool_for(c->pool, m.visit_count, encode_hidden, &m);
-    pool_for(c->pool, c->out[0].width / c->kernels->panel, down, &m);
+static void run_experts(op_call *ctx) {
+    moe m = moe_for(ctx);
+    const int width = ctx->kernels->panel;
+    sort_pairs(&m);
+    pool_for(ctx->pool, m.pair_count, encode_inputs, &m);
+    pool_for(ctx->pool, m.group_count * (m.intermediate_size / width), project_gate_up, &m);
+    pool_for(ctx->pool, m.pair_count, encode_hidden, &m);
+    pool_for(ctx->pool, ctx->out[0].width / width, project_down, &m);
 }
 
-static scratch_size experts_scratch(const op_call *c) {
-    const mixture m = mixture_for(c);
-    return (scratch_size){m.bytes, gated_scratch((size_t)m.visit_count)};
+static scratch_size experts_scratch(const op_call *ctx) {
+    const moe m = moe_for(ctx);
+    return (scratch_size){
+        .shared = m.scratch_bytes,
+        .per_worker = glu_scratch_bytes((size_t)m.pair_count),
+    };
 }
 
 const cpu_op EXPERTS_OP = {run_experts, experts_scratch};

@@ -11,10 +11,12 @@ static inline bool has_avx2(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
-/* Older compilers have no name for it. */
+/* Older compilers have no name for AVX-VNNI, so this reads its bit of CPUID. */
 static inline bool has_avx_vnni(void) {
+    enum { LEAF = 7, SUBLEAF = 1, AVX_VNNI = 1 << 4 };
     unsigned eax, unused;
-    return has_avx2() && __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) && eax >> 4 & 1;
+    return has_avx2() && __get_cpuid_count(LEAF, SUBLEAF, &eax, &unused, &unused, &unused) &&
+           (eax & AVX_VNNI);
 }
 
 static inline bool has_avx512_vnni(void) {

@@ -5,23 +5,25 @@
 #include "core/kv_formats.h"
 #include "cpu/prefetch.h"
 
-/* Activations meet quantised weights as 8-bit blocks of the same length. The sums let a kernel
- * multiply by unsigned codes and take their zero point off afterwards. */
+/* Quantised weights multiply activations that are quantised to 8 bits, in blocks of the same
+ * length. The sums of the codes let a kernel multiply by unsigned weights, and subtract their zero
+ * point afterwards. */
 typedef struct {
     int8_t codes[BLOCK];
     float scale;
-    int32_t negated_sum, negated_sum_of_16; /* of all, and of the first half */
+    int32_t negated_sum;
+    int32_t negated_sum_of_16; /* of the first 16 codes */
 } input_block;
 
 typedef struct {
     int8_t codes[SUPER_BLOCK];
     union {
         int16_t sums_of_16[16];
-        int16_t centres[16][2]; /* in their place, for avx2_dots.h */
+        int16_t neg_zero_sums[16][2]; /* what avx2_dots.h uses instead */
     };
     int16_t sums_of_32[8];
     float scale;
-    char padding[12];
+    char padding[12]; /* to a multiple of 32 bytes */
 } input_super_block;
 
 /* One panel of weights times any number of input rows. */
@@ -33,25 +35,27 @@ typedef struct {
     int rows;
     float *out; /* [rows][panel] */
     size_t out_stride;
-    bool accumulate; /* go on summing from the values in `out` */
-    streams *ahead;  /* are moved on by as many bytes as the panel has */
-} product;
+    bool accumulate;            /* The sums start from the values in `out`. */
+    prefetch_streams *prefetch; /* The kernel advances these by the panel's size in all. */
+} matmul_args;
 
-/* Lines of a quantised cache's panel (see cache.h), to be turned into floats. */
+/* Columns of a quantised KV panel (see cache.h), to be turned into floats. */
 typedef struct {
     const uint32_t *codes;
     const half *scales;
-    bool scales_by_line; /* or else by lane, LB_PAGE_TOKENS further on for each 32 lines */
+    /* Values have a scale for each column. Keys have one for each lane, and the next 32 columns'
+     * scales lie LB_PAGE_TOKENS further on. */
+    bool scales_by_column;
     int first, count;
     float *out; /* [count][panel] */
-} expansion;
+} kv_dequantize_args;
 
-/* One token of the delta rule, for a panel of a state's columns. */
+/* One token of the gated delta rule, for one panel of a head's state. */
 typedef struct {
     const float *before; /* [size][panel] */
-    float *after;        /* may be the same */
+    float *after;        /* may be `before` */
     const float *query, *key, *value;
-    int size;
+    int size; /* of a key */
     float decay, rate;
     float *out; /* [panel] */
 } delta_step;
@@ -59,18 +63,19 @@ typedef struct {
 /* Float rows are padded to whole panels, and a kernel may read and write the padding. */
 typedef struct {
     const char *name;
-    int panel, streams;
-    void (*multiply[LB_TYPE_COUNT])(const product *);
+    int panel;   /* lanes in a panel */
+    int streams; /* prefetch streams in use */
+    void (*matmul[LB_TYPE_COUNT])(const matmul_args *);
     void (*quantize_blocks)(input_block *out, const float *x, int count);
     void (*quantize_super_blocks)(input_super_block *out, const float *x, int count);
-    void (*rms_norm)(float *out, const float *x, const float *gains, int count, float epsilon);
+    void (*rms_norm)(float *out, const float *x, const float *weight, int count, float epsilon);
     void (*activate)(float *x, int count, int activation);
-    void (*expand[LB_KV_TYPE_COUNT])(const expansion *);
+    void (*dequantize_kv[LB_KV_TYPE_COUNT])(const kv_dequantize_args *);
     void (*delta)(const delta_step *);
     void (*to_halves)(half *out, const float *x, int count);
     float (*max)(const float *x, int count);
-    /* out = exp((x - peak) * scale), with x <= peak. Returns the sum. */
-    float (*exp_sum)(float *out, const float *x, int count, float peak, float scale);
+    /* This sets out = exp((x - row_max) * scale), for x <= row_max, and returns the sum. */
+    float (*exp_sum)(float *out, const float *x, int count, float row_max, float scale);
 } kernel_set;
 
 extern const kernel_set AVX512_KERNELS, AVXVNNI_KERNELS, AVX2_KERNELS, NEON_KERNELS,

@@ -1,9 +1,9 @@
 /* How matrices lie in memory. A panel is `panel` rows interleaved, so that a vector lane follows
  * one row and sums it in the same order however many tokens are multiplied at once.
  *
- * A panel holds its rows' own scales, if any, and then its blocks in order. A block is GGUF's,
+ * A panel holds its rows' headers, if any, and then its blocks in order. A block is GGUF's,
  * transposed: each 16-bit field for all the rows, then each 32-bit word for all the rows. It takes
- * no more room than in the file. Bits that GGUF keeps apart from their weight are moved. */
+ * no more room than in the file. Bits that GGUF keeps apart from their weight are moved nearer. */
 #pragma once
 
 #include "core/backend.h"
@@ -15,6 +15,7 @@ static inline size_t panel_bytes(const lb_shape *shape, int panel) {
     return (size_t)panel * row_bytes(shape->type, shape->columns);
 }
 
+/* Repacks rows from GGUF's layout into the matrix's panels. */
 void pack_rows(lb_tensor *matrix, int panel, int first_row, int rows, const void *data);
 
 /* Decodes one row to floats. */

@@ -1,10 +1,10 @@
-/* How keys and values lie on the device. A page holds each head's keys, then its values. Each side
- * is the codes of its 64 positions, a position at a time, and then their scales. Threads read eight
- * dimensions at once.
+/* How keys and values lie on the device. A page holds each head's keys, then its values. Either is
+ * the codes of its 64 positions, a position at a time, and then their scales. A thread reads a
+ * vector of eight dimensions at once.
  *
  * F16 and Q8_0 are in plain order. A word of Q4_0 has the even dimensions in its low half and the
  * odd in its high. TQ3_0 packs 32 dimensions in three words: the low bits of word i's nibbles are
- * the i-th eight, and their top bits are bit i of the last eight. */
+ * vector i, and their top bits are bit i of the last vector. */
 #pragma once
 
 #include <type_traits>
@@ -16,40 +16,41 @@ extern "C" {
 #include "core/paging.h"
 }
 
-constexpr int MOST_HEAD_DIM = 512;
+constexpr int MAX_CUDA_HEAD_DIM = 512;
 
-struct Side {
+/* Where the keys, or the values, lie within one head's part of a page. */
+struct KvLayout {
     int type;
-    int codes_at, position_bytes, scales_at; /* within a head */
+    int codes_at, position_bytes, scales_at;
 };
 
-/* A position in the pool: page * LB_PAGE_TOKENS + offset. */
-DEVICE int cell_of(kv_slot slot) { return slot.page * LB_PAGE_TOKENS + slot.offset; }
+/* A cell is one position's place in the whole cache: page * LB_PAGE_TOKENS + offset. */
+DEVICE int cell_of(kv_slot at) { return at.page * LB_PAGE_TOKENS + at.offset; }
 
 struct Cache {
     uint8_t *data;
     kv_paging paging;
     int heads, head_dim, head_bytes;
-    int padded_dim; /* in whole eights */
-    Side keys, values;
+    int padded_dim; /* head_dim, rounded up to whole vectors */
+    KvLayout keys, values;
 
     DEVICE uint8_t *head_at(int cell, int head) const {
         return data + ((size_t)((unsigned)cell / LB_PAGE_TOKENS) * heads + head) * head_bytes;
     }
-    DEVICE uint8_t *codes(const Side &side, int cell, int head) const {
-        return head_at(cell, head) + side.codes_at +
-               (unsigned)cell % LB_PAGE_TOKENS * side.position_bytes;
+    DEVICE uint8_t *codes(const KvLayout &layout, int cell, int head) const {
+        return head_at(cell, head) + layout.codes_at +
+               (unsigned)cell % LB_PAGE_TOKENS * layout.position_bytes;
     }
-    DEVICE half *scales(const Side &side, int cell, int head) const {
-        return (half *)(head_at(cell, head) + side.scales_at) +
+    DEVICE half *scales(const KvLayout &layout, int cell, int head) const {
+        return (half *)(head_at(cell, head) + layout.scales_at) +
                (unsigned)cell % LB_PAGE_TOKENS * (head_dim / BLOCK);
     }
 };
 
-/* All but its memory. */
+/* Returns a cache's layout. The caller allocates its `data`. */
 Cache cache_for(const lb_program_spec &program, lb_cache_spec spec);
 
-/* The high or the low bytes of four of TQ3_0's levels, as halves. */
+/* Returns the high or the low bytes of four of TQ3_0's levels, as halves. */
 DEVICE uint32_t level_bytes(int first, int shift) {
     uint32_t word = 0;
     UNROLL
@@ -58,13 +59,45 @@ DEVICE uint32_t level_bytes(int first, int shift) {
     return word;
 }
 
-/* As halves. A code set in the low bits of the half 1024 is added to it exactly. */
-template <int TYPE> DEVICE void read_levels(const uint8_t *codes, int eight, uint32_t (&pairs)[4]) {
-    if constexpr (TYPE == LB_KV_TQ3_0) {
-        const uint32_t *three = (const uint32_t *)codes + eight / 4 * 3, TOPS = 0x88888888;
-        const uint32_t a = three[0], b = three[1], c = three[2], own = eight % 4;
-        const uint32_t last = (a & TOPS) >> 3 | (b & TOPS) >> 2 | (c & TOPS) >> 1;
-        const uint32_t nibbles = (own == 0 ? a : own == 1 ? b : own == 2 ? c : last) & ~TOPS;
+/* These are the bits of halves. A code set in the low bits of 1024 is added to it exactly. */
+constexpr uint32_t HALF_ONE = 0x3c00, HALF_1024 = 0x6400, HALF_MINUS_1024 = 0xe400;
+constexpr uint32_t BOTH_HALVES = 0x10001;
+
+/* Turns halves that hold 1024 plus a code into the code less `zero`. */
+DEVICE void subtract_zero(uint32_t (&pairs)[4], int zero) {
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        pairs[i] =
+            fma_halves(pairs[i], BOTH_HALVES * HALF_ONE, BOTH_HALVES * (HALF_MINUS_1024 + zero));
+}
+
+/* Reads a vector's codes as the halves that they stand for, before their scale. */
+template <int TYPE> DEVICE void read_levels(const uint8_t *codes, int vec, uint32_t (&pairs)[4]) {
+    if constexpr (TYPE == LB_KV_Q8_0) {
+        const uint2 v = ((const uint2 *)codes)[vec];
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            pairs[i] = __byte_perm(i < 2 ? v.x : v.y, HALF_1024 >> 8, i % 2 ? 0x4342 : 0x4140);
+        subtract_zero(pairs, KV_Q8_ZERO);
+    } else if constexpr (TYPE == LB_KV_Q4_0) {
+        const uint32_t v = ((const uint32_t *)codes)[vec];
+        UNROLL
+        for (int i = 0; i < 4; i++) pairs[i] = (v >> 4 * i & 0x000f000f) | BOTH_HALVES * HALF_1024;
+        subtract_zero(pairs, KV_Q4_ZERO);
+    } else {
+        static_assert(TYPE == LB_KV_TQ3_0, "unhandled KV type");
+        constexpr uint32_t TOP_BITS = 0x88888888;
+        const uint32_t *words = (const uint32_t *)codes + vec / 4 * 3;
+        const uint32_t a = words[0];
+        const uint32_t b = words[1];
+        const uint32_t c = words[2];
+        const uint32_t in_block = vec % 4;
+        /* A chain of selections keeps the words in registers, which an index would not. */
+        uint32_t nibbles = (a & TOP_BITS) >> 3 | (b & TOP_BITS) >> 2 | (c & TOP_BITS) >> 1;
+        nibbles = in_block == 2 ? c : nibbles;
+        nibbles = in_block == 1 ? b : nibbles;
+        nibbles = in_block == 0 ? a : nibbles;
+        nibbles &= ~TOP_BITS;
         UNROLL
         for (int i = 0; i < 2; i++) {
             const uint32_t low =
@@ -74,36 +107,28 @@ template <int TYPE> DEVICE void read_levels(const uint8_t *codes, int eight, uin
             pairs[2 * i] = __byte_perm(low, high, 0x5140);
             pairs[2 * i + 1] = __byte_perm(low, high, 0x7362);
         }
-    } else {
-        if constexpr (TYPE == LB_KV_Q8_0) {
-            const uint2 v = ((const uint2 *)codes)[eight];
-            UNROLL
-            for (int i = 0; i < 4; i++)
-                pairs[i] = __byte_perm(i < 2 ? v.x : v.y, 0x64, i % 2 ? 0x4342 : 0x4140);
-        } else {
-            const uint32_t v = ((const uint32_t *)codes)[eight];
-            UNROLL
-            for (int i = 0; i < 4; i++) pairs[i] = (v >> 4 * i & 0x000f000f) | 0x64006400;
-        }
-        const uint32_t one = 0x3c003c00, minus_zero_code = 0x10001u * (0xe400 + kv_zero(TYPE));
-        UNROLL
-        for (int i = 0; i < 4; i++) pairs[i] = fma_halves(pairs[i], one, minus_zero_code);
     }
 }
 
-/* Eight dimensions as halves: zeros for no cell, or past the head's end. There is no branch, so
- * that the loads of many calls can be in flight at once. */
+/* Reads eight dimensions as halves, or zeros for no cell or past the head's end. There is no
+ * branch, so that the loads of many calls can be in flight at once. */
 template <int TYPE>
-DEVICE void read_eight(const Cache &c, const Side &side, int cell, int head, int eight,
-                       uint32_t (&pairs)[4]) {
-    const bool exists = cell != LB_NONE && 8 * eight < c.head_dim;
-    if (!exists) cell = eight = 0;
+DEVICE void read_vec8(const Cache &cache, const KvLayout &layout, int cell, int head, int vec,
+                      uint32_t (&pairs)[4]) {
+    const bool exists = cell != LB_NONE && 8 * vec < cache.head_dim;
+    if (!exists) {
+        cell = 0;
+        vec = 0;
+    }
     if constexpr (TYPE == LB_KV_F16) {
-        const uint4 v = ((const uint4 *)c.codes(side, cell, head))[eight];
-        pairs[0] = v.x, pairs[1] = v.y, pairs[2] = v.z, pairs[3] = v.w;
+        const uint4 v = ((const uint4 *)cache.codes(layout, cell, head))[vec];
+        pairs[0] = v.x;
+        pairs[1] = v.y;
+        pairs[2] = v.z;
+        pairs[3] = v.w;
     } else {
-        read_levels<TYPE>(c.codes(side, cell, head), eight, pairs);
-        const uint32_t scales = 0x10001u * c.scales(side, cell, head)[eight / 4];
+        read_levels<TYPE>(cache.codes(layout, cell, head), vec, pairs);
+        const uint32_t scales = BOTH_HALVES * cache.scales(layout, cell, head)[vec / 4];
         UNROLL
         for (int i = 0; i < 4; i++) pairs[i] = fma_halves(pairs[i], scales, 0);
     }
@@ -111,39 +136,41 @@ DEVICE void read_eight(const Cache &c, const Side &side, int cell, int head, int
     for (int i = 0; i < 4; i++) pairs[i] = exists ? pairs[i] : 0;
 }
 
-/* For a block with a thread for each dimension. `space` is shared, with a float for each thread. */
-DEVICE float hadamard(float x, int size, float *space) {
-    for (int reach = 1; reach < (size & -size); reach *= 2) {
+/* The block has a thread for each dimension. `scratch` is shared, with a float for each thread. */
+DEVICE float hadamard(float x, int size, float *scratch) {
+    for (int distance = 1; distance < hadamard_size(size); distance *= 2) {
         float other;
-        if (reach < WARP) {
-            other = __shfl_xor_sync(~0u, x, reach);
+        if (distance < WARP) {
+            other = __shfl_xor_sync(~0u, x, distance);
         } else {
-            space[thread_id()] = x;
+            scratch[thread_id()] = x;
             __syncthreads();
-            other = space[thread_id() ^ reach];
+            other = scratch[thread_id() ^ distance];
             __syncthreads();
         }
-        x = thread_id() & reach ? other - x : x + other;
+        x = thread_id() & distance ? other - x : x + other;
     }
     return x;
 }
 
-DEVICE float rotated(float x, int size, float *space) {
-    return hadamard(x * rotation_factor(thread_id(), size), size, space);
+DEVICE float rotated(float x, int size, float *scratch) {
+    return hadamard(x * rotation_factor(thread_id(), size), size, scratch);
 }
 
-DEVICE float unrotated(float x, int size, float *space) {
-    return hadamard(x, size, space) * rotation_factor(thread_id(), size);
+DEVICE float unrotated(float x, int size, float *scratch) {
+    return hadamard(x, size, scratch) * rotation_factor(thread_id(), size);
 }
 
-inline int threads_for_head(const Cache &c) { return ceil_div(c.head_dim, WARP) * WARP; }
+inline int threads_for_head(const Cache &cache) { return ceil_div(cache.head_dim, WARP) * WARP; }
 
 /* Calls `f` with the type as a constant. */
 template <class F> DEVICE void for_kv_type(int type, F f) {
-    switch (type) {
-    case LB_KV_F16: return f(std::integral_constant<int, LB_KV_F16>());
-    case LB_KV_Q8_0: return f(std::integral_constant<int, LB_KV_Q8_0>());
-    case LB_KV_Q4_0: return f(std::integral_constant<int, LB_KV_Q4_0>());
-    default: return f(std::integral_constant<int, LB_KV_TQ3_0>());
+    switch ((lb_kv_type)type) {
+#define CASE(name, bits)                                                                           \
+    case LB_KV_##name: return f(std::integral_constant<int, LB_KV_##name>());
+        KV_TYPES(CASE)
+#undef CASE
+    case LB_KV_TYPE_COUNT: break;
     }
+    __builtin_unreachable();
 }

@@ -1,126 +1,153 @@
-/* Mixtures of experts. Visits are grouped by expert, so that each expert's weights are read once a
- * step. A visit's result does not depend on its place in a group, and a row adds up its own in the
- * order of its route. */
+/* Mixtures of experts. Token-expert pairs are sorted by expert, so that each expert's weights are
+ * read once a step. A pair's result does not depend on its place in a group, and a row adds up its
+ * own pairs in the order of its route. */
 #include "cuda/matmul.cuh"
 
 namespace {
 
-constexpr int MOST_EXPERTS = 4096; /* whose counts fit in shared memory */
-constexpr int GROUPERS = 256;
+constexpr int MAX_EXPERTS = 4096; /* Their counts fit in shared memory. */
+constexpr int SORT_THREADS = 256;
 
-/* A warp for each row. */
+/* This keeps a normalised route finite when all its scores are zero. */
+constexpr float ROUTE_EPSILON = 1e-20f;
+
+/* Each warp routes one row. */
 __global__ void choose_experts(Rows logits, Rows routes, const float *biases, const float *scales,
                                int activation, bool normalize) {
-    const int count = logits.width, used = routes.width / 2;
+    const int count = logits.width;
+    const int top_k = routes.width / 2;
     const float *x = logits[block_id()];
-    float *out = routes[block_id()], *scores = shared<float>(), *merits = scores + count;
-    float peak = -INFINITY, total = 0, chosen = 0;
-    for (int i = lane_id(); i < count; i += WARP) peak = fmaxf(peak, x[i]);
-    peak = across_lanes<WARP>(peak, Max());
-    for (int i = lane_id(); i < count; i += WARP)
-        total += scores[i] =
-            activation == LB_SOFTMAX ? expf(x[i] - peak) : activated(x[i], activation);
+    float *out = routes[block_id()];
+    float *scores = shared<float>();
+    float *biased = scores + count; /* The bias chooses experts, but weighs none. */
+    float row_max = -INFINITY;
+    float total = 0;
+    float chosen_sum = 0;
+    for (int i = lane_id(); i < count; i += WARP) row_max = fmaxf(row_max, x[i]);
+    row_max = across_lanes<WARP>(row_max, Max());
+    for (int i = lane_id(); i < count; i += WARP) {
+        scores[i] = activation == LB_SOFTMAX ? expf(x[i] - row_max) : activated(x[i], activation);
+        total += scores[i];
+    }
     total = activation == LB_SOFTMAX ? across_lanes<WARP>(total, Sum()) : 1;
-    for (int i = lane_id(); i < count; i += WARP) merits[i] = (scores[i] /= total) + biases[i];
+    for (int i = lane_id(); i < count; i += WARP) {
+        scores[i] /= total;
+        biased[i] = scores[i] + biases[i];
+    }
     __syncwarp();
 
     rank_t last = ~rank_t();
-    for (int place = 0; place < used; place++) {
+    for (int k = 0; k < top_k; k++) {
         rank_t best = 0;
         for (int i = lane_id(); i < count; i += WARP)
-            if (rank_of(merits[i], i) < last) best = Max()(best, rank_of(merits[i], i));
+            if (rank_of(biased[i], i) < last) best = Max()(best, rank_of(biased[i], i));
         last = across_lanes<WARP>(best, Max());
-        chosen += scores[index_in(last)];
-        if (lane_id() == place % WARP) out[place] = (float)index_in(last);
+        chosen_sum += scores[index_in(last)];
+        if (lane_id() == k % WARP) out[k] = (float)index_in(last);
     }
-    for (int place = lane_id(); place < used; place += WARP) {
-        const int expert = (int)out[place];
-        out[used + place] = scores[expert] * scales[expert] / (normalize ? chosen + 1e-20f : 1);
+    for (int k = lane_id(); k < top_k; k += WARP) {
+        const int expert = (int)out[k];
+        out[top_k + k] =
+            scores[expert] * scales[expert] / (normalize ? chosen_sum + ROUTE_EPSILON : 1);
     }
 }
 
-struct Grouping {
+struct PairSort {
     Rows routes;
-    int experts, visit_count;
-    int most, batch_count; /* rows in a batch, and the batches that can be needed */
-    int *visits;
-    Batch *batches;
+    int experts, pair_count;
+    int max_rows;    /* in a group */
+    int group_count; /* the most that can be needed */
+    int *pairs;
+    RowGroup *groups;
 
-    DEVICE int expert_of(int visit) const {
-        const int used = routes.width / 2;
-        return expert_at(routes[visit / used], visit % used, experts);
+    DEVICE int expert_of(int pair) const {
+        const int top_k = routes.width / 2;
+        return expert_at(routes[pair / top_k], pair % top_k, experts);
     }
 };
 
-/* One block. The atomics are on integers, and decide only where a visit goes. */
-__global__ void group_visits(Grouping g) {
-    int *cursors = shared<int>(), *visits_placed = cursors + g.experts,
-        *batches_made = visits_placed + 1;
-    for (int i = thread_id(); i < g.experts + 2; i += GROUPERS) cursors[i] = 0;
+/* One block does this counting sort. The atomics are on integers, and decide only where a pair
+ * goes. */
+__global__ void sort_pairs(PairSort sort) {
+    int *cursors = shared<int>();
+    int *pairs_placed = cursors + sort.experts;
+    int *groups_made = pairs_placed + 1;
+    for (int i = thread_id(); i < sort.experts + 2; i += SORT_THREADS) cursors[i] = 0;
     __syncthreads();
-    for (int i = thread_id(); i < g.visit_count; i += GROUPERS)
-        atomicAdd(cursors + g.expert_of(i), 1);
+    for (int i = thread_id(); i < sort.pair_count; i += SORT_THREADS)
+        atomicAdd(cursors + sort.expert_of(i), 1);
     __syncthreads();
-    for (int expert = thread_id(); expert < g.experts; expert += GROUPERS) {
+    for (int expert = thread_id(); expert < sort.experts; expert += SORT_THREADS) {
         const int count = cursors[expert];
         if (!count) continue;
-        const int first = cursors[expert] = atomicAdd(visits_placed, count);
-        Batch *batch = g.batches + atomicAdd(batches_made, ceil_div(count, g.most));
-        for (int done = 0; done < count; done += g.most)
-            *batch++ = {expert, first + done, imin(g.most, count - done)};
+        const int first = atomicAdd(pairs_placed, count);
+        cursors[expert] = first;
+        RowGroup *group = sort.groups + atomicAdd(groups_made, ceil_div(count, sort.max_rows));
+        for (int done = 0; done < count; done += sort.max_rows)
+            *group++ = {expert, first + done, imin(sort.max_rows, count - done)};
     }
     __syncthreads();
-    for (int i = thread_id(); i < g.visit_count; i += GROUPERS)
-        g.visits[atomicAdd(cursors + g.expert_of(i), 1)] = i;
-    for (int i = *batches_made + thread_id(); i < g.batch_count; i += GROUPERS) g.batches[i] = {};
+    for (int i = thread_id(); i < sort.pair_count; i += SORT_THREADS)
+        sort.pairs[atomicAdd(cursors + sort.expert_of(i), 1)] = i;
+    for (int i = *groups_made + thread_id(); i < sort.group_count; i += SORT_THREADS)
+        sort.groups[i] = {};
 }
 
 } // namespace
 
-void route(Call &c) {
-    require_at_most(c.in[0].width, MOST_EXPERTS, "the number of experts");
-    c.launch("choose_experts", choose_experts,
-             {(unsigned)c.rows, WARP, 2 * sizeof(float) * c.in[0].width}, c.in[0], c.out[0],
-             c.vector(0), c.vector(1), c.op.activation, (c.op.flags & LB_NORMALIZE) != 0);
+void route(Call &ctx) {
+    require_at_most(ctx.in[0].width, MAX_EXPERTS, "the number of experts");
+    ctx.launch("choose_experts", choose_experts,
+               {(unsigned)ctx.rows, WARP, 2 * sizeof(float) * ctx.in[0].width}, ctx.in[0],
+               ctx.out[0], ctx.vector(0), ctx.vector(1), ctx.op.activation,
+               (ctx.op.flags & LB_NORMALIZE) != 0);
 }
 
-void experts(Call &c) {
-    const Rows routes = c.in[1], out = c.out[0];
-    const int inner = c.columns(2), used = routes.width / 2, visits = c.rows * used;
-    const int count = c.op.weights[0]->shape.rows / inner;
-    require_at_most(count, MOST_EXPERTS, "the number of experts");
-    Grouping g = {routes, count, visits, 0, 0, c.take<int>(visits), c.take<Batch>(visits)};
-    const auto by_expert = [&](Product &p, int most) {
-        if (most != g.most) {
-            g.most = most;
-            g.batch_count = imin(visits, count + visits / most);
-            c.launch("group_visits", group_visits, {1, GROUPERS, sizeof(int) * (count + 2)}, g);
+void experts(Call &ctx) {
+    const Rows routes = ctx.in[1];
+    const Rows out = ctx.out[0];
+    const int intermediate_size = ctx.columns(2);
+    const int top_k = routes.width / 2;
+    const int pairs = ctx.rows * top_k;
+    const int count = ctx.op.weights[0]->shape.rows / intermediate_size;
+    require_at_most(count, MAX_EXPERTS, "the number of experts");
+    PairSort sort = {routes, count, pairs, 0, 0, ctx.take<int>(pairs), ctx.take<RowGroup>(pairs)};
+    const auto by_expert = [&](MatmulArgs &args, int max_rows) {
+        if (max_rows != sort.max_rows) {
+            sort.max_rows = max_rows;
+            sort.group_count = imin(pairs, count + pairs / max_rows);
+            ctx.launch("sort_pairs", sort_pairs, {1, SORT_THREADS, sizeof(int) * (count + 2)},
+                       sort);
         }
-        p.batches = g.batches, p.batch_count = g.batch_count, p.visits = g.visits;
+        args.groups = sort.groups;
+        args.group_count = sort.group_count;
+        args.pairs = sort.pairs;
     };
-    /* Routes are uneven, so most visits are to experts that have several times the mean. */
-    const Batching batching = {imin(c.rows, 3 * visits / count), by_expert};
+    /* Routing is uneven, so most pairs belong to experts that have about three times the mean. */
+    const RowGrouping grouping = {imin(ctx.rows, 3 * pairs / count), by_expert};
 
-    const Rows gates = c.take_rows(visits, inner), values = c.take_rows(visits, inner);
-    Product p = {};
-    p.inputs = encoded_input(c);
-    p.visits_per_input = used;
-    multiply_weights(c, p, batching, 0, {gates, values});
+    const Rows gate = ctx.take_rows(pairs, intermediate_size);
+    const Rows up = ctx.take_rows(pairs, intermediate_size);
+    MatmulArgs args = {};
+    args.inputs = encoded_input(ctx);
+    args.pairs_per_input = top_k;
+    launch_matmuls(ctx, args, grouping, 0, {gate, up});
 
-    const Form form = form_for(c.op.weights[2]->shape.type);
-    p.inputs = {{}, ceil_div(inner, TILE_COLUMNS)};
-    p.inputs.forms[form] = c.take<uint8_t>((size_t)visits * p.inputs.tiles * record_bytes(form));
-    p.visits_per_input = 1;
-    activate(c, visits, gates, values, {}, p.inputs);
-    const Rows results = c.take_rows(visits, out.width);
-    multiply_weights(c, p, batching, 2, {results});
+    const Form form = form_for(ctx.op.weights[2]->shape.type);
+    args.inputs = {{}, ceil_div(intermediate_size, TILE_COLUMNS)};
+    args.inputs.forms[form] =
+        ctx.take<uint8_t>((size_t)pairs * args.inputs.tiles * record_bytes(form));
+    args.pairs_per_input = 1;
+    activate(ctx, pairs, gate, up, {}, args.inputs);
+    const Rows results = ctx.take_rows(pairs, out.width);
+    launch_matmuls(ctx, args, grouping, 2, {results});
 
-    const bool accumulate = c.op.flags & LB_ACCUMULATE;
-    c.each_value(out.width, [=] __device__(int row, int i) {
+    const bool accumulate = ctx.op.flags & LB_ACCUMULATE;
+    ctx.each_value(out.width, [=] __device__(int row, int i) {
         float sum = accumulate ? out[row][i] : 0;
         UNROLL_4
-        for (int place = 0; place < used; place++)
-            sum = fmaf(routes[row][used + place], results[row * used + place][i], sum);
+        for (int k = 0; k < top_k; k++)
+            sum = fmaf(routes[row][top_k + k], results[row * top_k + k][i], sum);
         out[row][i] = sum;
     });
 }

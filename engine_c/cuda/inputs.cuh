@@ -1,23 +1,26 @@
 /* Activations in the two forms that tensor cores take. A row has a record for each tile's columns.
+ * Quartets and t are as in tiles.cuh.
  *
- * BYTES, for quantised weights: for each two blocks of 32, the four quartets of each t; then a
- * scale and a sum for each block.
- * HALVES, for float weights: for each block, the two quartets of each t; the same again for what
- * rounding left over, which keeps 22 bits in all; then one scale. */
+ * BYTES is for quantised weights. For each two blocks of 32, it holds the four quartets of each t;
+ * and then a scale and a sum for each block.
+ *
+ * HALVES is for float weights. For each block, it holds the two quartets of each t; then the same
+ * for what rounding left over, which keeps 22 bits in all; and then one scale. */
 #pragma once
 
 #include "cuda/tiles.cuh"
 
 enum Form { BYTES, HALVES, FORMS };
 
-INLINE Form form_for(int type) { return is_float(type) ? HALVES : BYTES; }
+inline Form form_for(int type) { return is_float(type) ? HALVES : BYTES; }
 
-/* An odd number of 64 bytes, so that two neighbours in shared memory use different banks. */
+/* A record is an odd multiple of 64 bytes, so that two neighbours in shared memory use different
+ * banks. */
 __host__ __device__ constexpr int record_bytes(Form form) { return form == BYTES ? 320 : 1088; }
 __host__ __device__ constexpr int scales_at(Form form) { return record_bytes(form) - 64; }
 
 struct Encoded {
-    uint8_t *forms[FORMS]; /* NULL for one that is not wanted */
+    uint8_t *forms[FORMS]; /* NULL for a form that no weight takes */
     int tiles;
 
     DEVICE uint8_t *record(Form form, int row, int tile) const {
@@ -25,13 +28,14 @@ struct Encoded {
     }
 };
 
-DEVICE void encode_bytes(uint8_t *record, const float (&x)[8], uint32_t largest) {
-    const float peak = float_from_bits(largest), pitch = peak > 1e-30f ? 127 / peak : 0;
+DEVICE void encode_bytes(uint8_t *record, const float (&x)[8], uint32_t max_magnitude) {
+    const float amax = float_from_bits(max_magnitude);
+    const float inverse_scale = amax > 1e-30f ? 127 / amax : 0;
     uint32_t words[2] = {};
     int sum = 0;
     UNROLL
     for (int i = 0; i < 8; i++) {
-        const int code = __float2int_rn(x[i] * pitch);
+        const int code = __float2int_rn(x[i] * inverse_scale);
         words[i / 4] |= (uint32_t)(code & 255) << i % 4 * 8;
         sum += code;
     }
@@ -39,32 +43,32 @@ DEVICE void encode_bytes(uint8_t *record, const float (&x)[8], uint32_t largest)
     const int block = quad_id();
     ((uint2 *)record)[(block / 2 * 4 + in_quad()) * 2 + block % 2] = {words[0], words[1]};
     if (in_quad() == 0)
-        ((float2 *)(record + scales_at(BYTES)))[block] = {peak / 127, peak / 127 * (float)sum};
+        ((float2 *)(record + scales_at(BYTES)))[block] = {amax / 127, amax / 127 * (float)sum};
 }
 
-DEVICE void encode_halves(uint8_t *record, const float (&x)[8], uint32_t largest) {
-    const HalfScale s(largest);
+DEVICE void encode_halves(uint8_t *record, const float (&x)[8], uint32_t max_magnitude) {
+    const HalfScale s(max_magnitude);
     UNROLL
-    for (int rest = 0; rest < 2; rest++)
-        ((uint4 *)record)[rest * WARP + lane_id()] = {
-            s.halves(x[0], x[1], rest), s.halves(x[2], x[3], rest), s.halves(x[4], x[5], rest),
-            s.halves(x[6], x[7], rest)};
+    for (int is_remainder = 0; is_remainder < 2; is_remainder++)
+        ((uint4 *)record)[is_remainder * WARP + lane_id()] = {
+            s.halves(x[0], x[1], is_remainder), s.halves(x[2], x[3], is_remainder),
+            s.halves(x[4], x[5], is_remainder), s.halves(x[6], x[7], is_remainder)};
     if (lane_id() == 0) *(float *)(record + scales_at(HALVES)) = s.scale();
 }
 
-/* For a whole warp. It calls `value` once for each column of the tile that is below `width`. */
+/* A whole warp encodes one tile of a row. It calls `value` once for each column below `width`. */
 template <class F> DEVICE void encode_tile(Encoded to, int row, int tile, int width, F value) {
     float x[8];
-    uint32_t largest = 0;
+    uint32_t max_magnitude = 0;
     UNROLL
     for (int i = 0; i < 8; i++) {
         const int column =
             tile * TILE_COLUMNS + quad_id() * BLOCK + i / 4 * 16 + 4 * in_quad() + i % 4;
         x[i] = column < width ? value(column) : 0;
-        largest = Max()(largest, magnitude(x[i]));
+        max_magnitude = Max()(max_magnitude, magnitude(x[i]));
     }
     if (to.forms[BYTES])
-        encode_bytes(to.record(BYTES, row, tile), x, across_lanes<4>(largest, Max()));
+        encode_bytes(to.record(BYTES, row, tile), x, across_lanes<4>(max_magnitude, Max()));
     if (to.forms[HALVES])
-        encode_halves(to.record(HALVES, row, tile), x, across_lanes<WARP>(largest, Max()));
+        encode_halves(to.record(HALVES, row, tile), x, across_lanes<WARP>(max_magnitude, Max()));
 }

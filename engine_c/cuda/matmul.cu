@@ -1,57 +1,63 @@
-/* Dense products. */
+/* Dense matmuls. */
 #include "cuda/matmul.cuh"
 
 namespace {
 
-constexpr int DEEP_ROWS = 64; /* with fewer, the wide kernel has too few blocks to fill a GPU */
+/* Up to this many rows, the GEMM kernel has too few blocks to fill a GPU. */
+constexpr int MAX_GEMV_ROWS = 64;
 
-void multiply_input(Call &c, std::vector<Rows> outs) {
-    Product p = {};
-    p.inputs = encoded_input(c);
-    p.rows = c.rows;
-    p.accumulate = c.op.flags & LB_ACCUMULATE;
-    p.visits_per_input = 1;
-    const auto evenly = [](Product &even, int most) {
-        even.batch_count = ceil_div(even.rows, most);
+MatmulKernel choose_kernel(int type, const MatmulArgs &args, int rows) {
+    if (rows > MAX_GEMV_ROWS) return gemm_kernel(type);
+    const int splits = ceil_div(args.inputs.tiles, args.tiles_per_split());
+    return gemv_kernel(type, splits, rows <= 8);
+}
+
+void matmul_input(Call &ctx, std::vector<Rows> outs) {
+    MatmulArgs args = {};
+    args.inputs = encoded_input(ctx);
+    args.rows = ctx.rows;
+    args.accumulate = ctx.op.flags & LB_ACCUMULATE;
+    args.pairs_per_input = 1;
+    const auto evenly = [](MatmulArgs &dense, int max_rows) {
+        dense.group_count = ceil_div(dense.rows, max_rows);
     };
-    multiply_weights(c, p, {c.rows, evenly}, 0, outs);
+    launch_matmuls(ctx, args, {ctx.rows, evenly}, 0, outs);
 }
 
 } // namespace
 
 /* Matrices of one type go in one launch. */
-void multiply_weights(Call &c, Product p, const Batching &batching, int first,
-                      std::vector<Rows> outs) {
-    const lb_tensor *const *weights = c.op.weights + first;
+void launch_matmuls(Call &ctx, MatmulArgs args, const RowGrouping &grouping, int first,
+                    std::vector<Rows> outs) {
+    const lb_tensor *const *weights = ctx.op.weights + first;
     std::vector<bool> done(outs.size());
     for (size_t i = 0; i < outs.size(); i++) {
         if (done[i]) continue;
-        const int type = weights[i]->shape.type, parts = ceil_div(p.inputs.tiles, p.run_length());
-        const ProductKernel kernel = batching.usual_rows > DEEP_ROWS
-                                         ? wide_kernel(type)
-                                         : deep_kernel(type, parts, batching.usual_rows <= 8);
+        const int type = weights[i]->shape.type;
+        const MatmulKernel kernel = choose_kernel(type, args, grouping.typical_rows);
         unsigned blocks = 0;
-        for (size_t j = i, count = 0; j < outs.size(); j++) {
+        int count = 0;
+        for (size_t j = i; j < outs.size(); j++) {
             if (weights[j]->shape.type != type) continue;
-            p.targets[count++] = {Matrix(*weights[j]), outs[j]};
+            args.targets[count++] = {Matrix(*weights[j]), outs[j]};
             blocks += ceil_div(outs[j].width, kernel.outputs);
             done[j] = true;
         }
-        batching.cut(p, kernel.rows);
-        c.launch(kernel.name, kernel.function,
-                 {blocks * p.batch_count, kernel.threads, kernel.shared_bytes}, p);
+        grouping.assign(args, kernel.rows);
+        ctx.launch(kernel.name, kernel.function,
+                   {blocks * args.group_count, kernel.threads, kernel.shared_bytes}, args);
     }
 }
 
-void matmul(Call &c) {
+void matmul(Call &ctx) {
     std::vector<Rows> outs;
-    for (int i = 0; i < LB_OPERANDS && c.op.weights[i]; i++) outs.push_back(c.out[i]);
-    multiply_input(c, outs);
+    for (int i = 0; i < LB_OPERANDS && ctx.op.weights[i]; i++) outs.push_back(ctx.out[i]);
+    matmul_input(ctx, outs);
 }
 
-void gated(Call &c) {
-    const Rows gates = c.take_rows(c.rows, c.out[0].width),
-               values = c.take_rows(c.rows, gates.width);
-    multiply_input(c, {gates, values});
-    activate(c, c.rows, gates, values, c.out[0], encodings_ahead(c));
+void gated(Call &ctx) {
+    const Rows gate = ctx.take_rows(ctx.rows, ctx.out[0].width);
+    const Rows up = ctx.take_rows(ctx.rows, gate.width);
+    matmul_input(ctx, {gate, up});
+    activate(ctx, ctx.rows, gate, up, ctx.out[0], encodings_ahead(ctx));
 }

@@ -1,17 +1,17 @@
-/* Launching products, for the ops that multiply by weights. */
+/* Launches matmuls, for the ops that multiply by weights. */
 #pragma once
 
 #include <functional>
 
 #include "cuda/call.cuh"
-#include "cuda/product.cuh"
+#include "cuda/mma.cuh"
 
-/* How a product's rows fall into batches. */
-struct Batching {
-    int usual_rows;                               /* that meet one matrix */
-    std::function<void(Product &, int most)> cut; /* into batches of at most so many rows */
+/* How a matmul's rows fall into groups. */
+struct RowGrouping {
+    int typical_rows; /* for one matrix, which decides the kernel */
+    std::function<void(MatmulArgs &, int max_rows)> assign; /* sets the arguments' groups */
 };
 
 /* Fills `outs` from the op's weights, starting with the one at `first`. */
-void multiply_weights(Call &c, Product p, const Batching &batching, int first,
-                      std::vector<Rows> outs);
+void launch_matmuls(Call &ctx, MatmulArgs args, const RowGrouping &grouping, int first,
+                    std::vector<Rows> outs);

@@ -71,7 +71,7 @@ DEVICE uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
     return pair;
 }
 
-/* For what is read once, so that it leaves the first cache to what is read often. */
+/* Loads what is read only once, and leaves L1 to what is read often. */
 DEVICE uint4 load_once(const uint4 *from) {
     uint4 v;
     asm("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
@@ -95,28 +95,29 @@ DEVICE void *shared_bytes() {
 
 #endif
 
-/* The rest makes up for what Turing lacks. In a product, C is 16 x 8, and the lane 4g + t holds its
+/* The rest makes up for what Turing lacks. In an mma, C is 16 x 8, and lane 4g + t holds its
  * columns 2t and 2t + 1, first of row g, then of row g + 8. */
 
-DEVICE void multiply_16_bytes(int *c, const uint32_t *a, const uint32_t *b) {
+DEVICE void mma_s8_k16(int *c, const uint32_t *a, const uint32_t *b) {
     if (!is_turing()) return mma_m16n8k16(c, a, b);
     mma_m8n8k16(c, a, b);
     mma_m8n8k16(c + 2, a + 1, b);
 }
 
-DEVICE void multiply_32_bytes(int *c, const uint32_t *a, const uint32_t *b) {
+DEVICE void mma_s8_k32(int *c, const uint32_t *a, const uint32_t *b) {
     if (!is_turing()) return mma_m16n8k32(c, a, b);
-    multiply_16_bytes(c, a, b);
-    multiply_16_bytes(c, a + 2, b + 1);
+    mma_s8_k16(c, a, b);
+    mma_s8_k16(c, a + 2, b + 1);
 }
 
-DEVICE void multiply_16_halves(float *c, const uint32_t *a, const uint32_t *b) {
+DEVICE void mma_f16_k16(float *c, const uint32_t *a, const uint32_t *b) {
     if (!is_turing()) return mma_m16n8k16(c, a, b);
     mma_m16n8k8(c, a, b);
     mma_m16n8k8(c, a + 2, b + 1);
 }
 
-/* From global to shared memory. It is done after this thread's next `await_copies`. */
+/* Copies from global to shared memory. The copy is complete after this thread's next
+ * `await_copies`. */
 DEVICE void start_copy(uint4 *to, const uint4 *from) {
     if (is_turing()) *to = *from;
     else cp_async(to, from);

@@ -1,5 +1,5 @@
-/* The ops that rank a row's past by its keys alone: blocks for sparse attention, and positions for
- * prompt compression. */
+/* The ops that score a row's context by its keys alone: blocks for sparse attention, and positions
+ * for prompt compression. */
 #include "cuda/call.cuh"
 
 namespace {
@@ -19,7 +19,7 @@ struct Ranking {
         return cell_of(paged_slot(&cache.paging, plan.sequences + sequence, position));
     }
 
-    /* Into shared memory, after room for a reduction. */
+    /* Copies a query to shared memory, after the room for a reduction. */
     DEVICE const float *stage_query(int row, int head) const {
         float *query = shared<float>() + WARP;
         for (int d = thread_id(); d < cache.padded_dim; d += thread_count())
@@ -29,35 +29,44 @@ struct Ranking {
     }
 };
 
-/* A block for each output and query head. */
+/* Each thread block takes one query head of one output row. */
 __global__ void softmax_over_keys(const __grid_constant__ Ranking r) {
-    const int row = r.plan.outputs[block_id()], head = (int)blockIdx.y;
+    const int row = r.plan.outputs[block_id()];
+    const int head = (int)blockIdx.y;
     const int count = r.plan.places[row].paged;
     const float *query = r.stage_query(block_id(), head);
-    float *x = r.scores[block_id() * r.heads() + head], peak = -INFINITY, total = 0;
+    float *x = r.scores[block_id() * r.heads() + head];
+    float row_max = -INFINITY;
+    float total = 0;
     for (int at = thread_id(); at < count; at += THREADS) {
         const int cell = r.cell(r.plan.rows[row].sequence, at);
         float dot = 0;
         UNROLL_4
         for (int d = 0; d < r.cache.padded_dim; d += 8) {
             uint32_t key[4];
-            read_eight<LB_KV_F16>(r.cache, r.cache.keys, cell, r.kv_head(head), d / 8, key);
+            read_vec8<LB_KV_F16>(r.cache, r.cache.keys, cell, r.kv_head(head), d / 8, key);
             UNROLL
             for (int i = 0; i < 8; i++)
                 dot = fmaf(query[d + i], low_half(key[i / 2] >> i % 2 * 16), dot);
         }
-        peak = fmaxf(peak, x[at] = dot * r.scalar);
+        x[at] = dot * r.scalar;
+        row_max = fmaxf(row_max, x[at]);
     }
-    peak = across_block(peak, Max(), shared<float>());
-    for (int at = thread_id(); at < count; at += THREADS) total += x[at] = expf(x[at] - peak);
+    row_max = across_block(row_max, Max(), shared<float>());
+    for (int at = thread_id(); at < count; at += THREADS) {
+        x[at] = expf(x[at] - row_max);
+        total += x[at];
+    }
     total = across_block(total, Sum(), shared<float>());
     for (int at = thread_id(); at < count; at += THREADS) x[at] /= total;
 }
 
-/* A block for each block of positions and KV head. Means lie as [head][dimension][block]. */
+/* Each thread block takes one block of positions and one KV head. The means lie as
+ * [head][dimension][block]. */
 __global__ void mean_keys(const __grid_constant__ Ranking r, Rows means, const Walk *walks,
                           int sequence) {
-    const int head = (int)blockIdx.y, d = thread_id();
+    const int head = (int)blockIdx.y;
+    const int d = thread_id();
     if (block_id() >= competing_blocks(walks[sequence].last_position) || d >= r.cache.head_dim)
         return;
     float sum = 0;
@@ -69,58 +78,65 @@ __global__ void mean_keys(const __grid_constant__ Ranking r, Rows means, const W
     means[head * r.cache.head_dim + d][block_id()] = sum / LB_BLOCK_TOKENS;
 }
 
-/* A block for each row and query head. */
+/* Each thread block takes one query head of one row. */
 __global__ void mask_blocks(const __grid_constant__ Ranking r, Rows means, int sequence) {
     const lb_row &row = r.plan.rows[block_id()];
     if (row.sequence != sequence) return;
-    const int head = (int)blockIdx.y, size = r.cache.head_dim;
+    const int head = (int)blockIdx.y;
+    const int size = r.cache.head_dim;
     const float *query = r.stage_query(block_id(), head);
-    float *out = r.out[block_id()] + head * means.width, best = -INFINITY;
+    float *out = r.out[block_id()] + head * means.width;
+    float best = -INFINITY;
     for (int block = thread_id(); block < competing_blocks(row.position); block += thread_count()) {
         float dot = 0;
         UNROLL_4
         for (int d = 0; d < size; d++)
             dot = fmaf(query[d], means[r.kv_head(head) * size + d][block], dot);
-        best = fmaxf(best, out[block] = dot);
+        out[block] = dot;
+        best = fmaxf(best, dot);
     }
-    const float least = across_block(best, Max(), shared<float>()) - r.scalar;
+    const float threshold = across_block(best, Max(), shared<float>()) - r.scalar;
     const int end = end_of_far_blocks(r.plan.sequences + sequence, row.position);
-    for (int block = thread_id(); block < means.width; block += thread_count())
-        out[block] = block >= LB_FIRST_BLOCKS && block < end
-                         ? out[block] >= least
-                         : block <= row.position / LB_BLOCK_TOKENS;
+    for (int block = thread_id(); block < means.width; block += thread_count()) {
+        const bool competes = block >= LB_FIRST_BLOCKS && block < end;
+        const bool is_seen =
+            competes ? out[block] >= threshold : block <= row.position / LB_BLOCK_TOKENS;
+        out[block] = is_seen ? 1 : 0;
+    }
 }
 
-size_t query_space(const Cache &cache) { return (WARP + cache.padded_dim) * sizeof(float); }
+size_t query_bytes(const Cache &cache) { return (WARP + cache.padded_dim) * sizeof(float); }
 
 } // namespace
 
-void salience(Call &c) {
-    const int heads = c.in[0].width / c.cache().head_dim;
-    const Rows out = c.out[0], scores = c.take_rows((size_t)c.rows * heads, out.width);
-    const step_plan s = c.step.plan;
-    c.launch("softmax_over_keys", softmax_over_keys,
-             {dim3(c.rows, heads), THREADS, query_space(c.cache())},
-             Ranking{c.cache(), s, c.in[0], out, scores, c.op.scalar});
-    const bool accumulate = c.op.flags & LB_ACCUMULATE;
-    c.each_value(out.width, [=] __device__(int output, int at) {
-        float most = accumulate ? out[output][at] : 0;
+void salience(Call &ctx) {
+    const int heads = ctx.in[0].width / ctx.cache().head_dim;
+    const Rows out = ctx.out[0];
+    const Rows scores = ctx.take_rows((size_t)ctx.rows * heads, out.width);
+    const step_plan s = ctx.step.plan;
+    ctx.launch("softmax_over_keys", softmax_over_keys,
+               {dim3(ctx.rows, heads), THREADS, query_bytes(ctx.cache())},
+               Ranking{ctx.cache(), s, ctx.in[0], out, scores, ctx.op.scalar});
+    const bool accumulate = ctx.op.flags & LB_ACCUMULATE;
+    ctx.each_value(out.width, [=] __device__(int output, int at) {
+        float largest = accumulate ? out[output][at] : 0;
         for (int head = 0; head < heads && at < s.places[s.outputs[output]].paged; head++)
-            most = Max()(most, scores[output * heads + head][at]);
-        out[output][at] = most;
+            largest = Max()(largest, scores[output * heads + head][at]);
+        out[output][at] = largest;
     });
 }
 
-void rank_blocks(Call &c) {
-    const Cache &cache = c.cache();
-    const int heads = c.in[0].width / cache.head_dim, blocks = c.out[0].width / heads;
-    const Ranking r = {cache, c.step.plan, c.in[0], c.out[0], {}, c.op.scalar};
-    const Rows means = c.take_rows((size_t)cache.heads * cache.head_dim, blocks);
+void rank_blocks(Call &ctx) {
+    const Cache &cache = ctx.cache();
+    const int heads = ctx.in[0].width / cache.head_dim;
+    const int blocks = ctx.out[0].width / heads;
+    const Ranking r = {cache, ctx.step.plan, ctx.in[0], ctx.out[0], {}, ctx.op.scalar};
+    const Rows means = ctx.take_rows((size_t)cache.heads * cache.head_dim, blocks);
     const int threads = imin(THREADS, ceil_div(blocks, WARP) * WARP);
-    for (int sequence = 0; sequence < c.step.sequence_count; sequence++) {
-        c.launch("mean_keys", mean_keys, {dim3(blocks, cache.heads), threads_for_head(cache)}, r,
-                 means, c.step.walks, sequence);
-        c.launch("mask_blocks", mask_blocks, {dim3(c.rows, heads), threads, query_space(cache)}, r,
-                 means, sequence);
+    for (int sequence = 0; sequence < ctx.step.sequence_count; sequence++) {
+        ctx.launch("mean_keys", mean_keys, {dim3(blocks, cache.heads), threads_for_head(cache)}, r,
+                   means, ctx.step.walks, sequence);
+        ctx.launch("mask_blocks", mask_blocks, {dim3(ctx.rows, heads), threads, query_bytes(cache)},
+                   r, means, sequence);
     }
 }

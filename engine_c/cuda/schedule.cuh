@@ -1,10 +1,10 @@
-/* Who does what in attention. A query's past is cut into spans at fixed positions. Each span gives
- * a partial result, and these are folded in order: by the block that made them if a step has rows
- * enough to fill the GPU, or else afterwards, so that spans can run side by side. The bits are the
- * same.
+/* Who does what in attention. A query's context is cut into KV splits at fixed positions. Each
+ * split gives a partial result, and these are merged in order: by the block that made them if a
+ * step has rows enough to fill the GPU, or else afterwards, so that splits can run side by side.
+ * The bits are the same.
  *
  * A tensor core's sum depends on which column a key takes, so a tree cannot be a mask over drafts
- * that lie side by side. In the spans that hold drafts, each row gathers its own path instead. */
+ * that lie side by side. In the splits that hold drafts, each row gathers its own path instead. */
 #pragma once
 
 #include "cuda/step.cuh"
@@ -13,21 +13,21 @@ extern "C" {
 #include "core/paging.h"
 }
 
-constexpr int QUERIES = 32; /* that share one reading of keys and values */
+constexpr int TASK_QUERIES = 32; /* that share one reading of keys and values */
 
-/* Spans double in length at each power of two from 16K on, or a long context would have more bytes
+/* Splits double in length at each power of two from 16K on, or a long context would have more bytes
  * of partial results than of keys. */
-constexpr int SPAN = 256, SPANS_AN_OCTAVE = 32;
+constexpr int SPLIT_TOKENS = 256, SPLITS_PER_OCTAVE = 32;
 
-INLINE int span_of(int position) {
+INLINE int split_of(int position) {
     int octave = 0;
-    while (position >> octave >= 2 * SPANS_AN_OCTAVE * SPAN) octave++;
-    return octave * SPANS_AN_OCTAVE + (position >> octave) / SPAN;
+    while (position >> octave >= 2 * SPLITS_PER_OCTAVE * SPLIT_TOKENS) octave++;
+    return octave * SPLITS_PER_OCTAVE + (position >> octave) / SPLIT_TOKENS;
 }
 
-INLINE int span_start(int span) {
-    const int octave = imax(0, span / SPANS_AN_OCTAVE - 1);
-    return (span - octave * SPANS_AN_OCTAVE) * SPAN << octave;
+INLINE int split_start(int split) {
+    const int octave = imax(0, split / SPLITS_PER_OCTAVE - 1);
+    return (split - octave * SPLITS_PER_OCTAVE) * SPLIT_TOKENS << octave;
 }
 
 /* What attention ops must have in common to share a schedule. */
@@ -39,12 +39,12 @@ struct Sight {
 
 /* What a row sees, and where its partial results go. */
 struct View {
-    int first, shared_end, end; /* from `shared_end` on, it goes alone */
-    int first_slot, slots;
-    int last_folded; /* the spans up to this one share the first slot */
+    int first, shared_end, end; /* From `shared_end` on, the row has tasks of its own. */
+    int first_partial, partials;
+    int last_merged; /* The splits up to this one are merged into the first partial result. */
 };
 
-/* For each KV head. Queries are numbered row * group + head in the group. */
+/* A task runs once for each KV head. A query's number is row * group + its head in the group. */
 struct Task {
     int first_query, count;
     int first, end; /* positions */

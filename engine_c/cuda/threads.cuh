@@ -1,4 +1,4 @@
-/* What kernels share: a thread's place, reductions in a fixed order, and small arithmetic. */
+/* What kernels share: a thread's indices, reductions in a fixed order, and small arithmetic. */
 #pragma once
 
 #include "cuda/ptx.cuh"
@@ -19,8 +19,10 @@ DEVICE int thread_count() { return (int)blockDim.x; }
 DEVICE int block_id() { return (int)blockIdx.x; }
 DEVICE int lane_id() { return thread_id() % WARP; }
 DEVICE int warp_id() { return thread_id() / WARP; }
-DEVICE int quad_id() { return lane_id() / 4; } /* g, in the PTX manual's fragments */
-DEVICE int in_quad() { return lane_id() % 4; } /* t */
+
+/* The PTX manual's mma fragments number a lane 4g + t. These return g and t. */
+DEVICE int quad_id() { return lane_id() / 4; }
+DEVICE int in_quad() { return lane_id() % 4; }
 
 template <class T> DEVICE T *shared() { return (T *)shared_bytes(); }
 
@@ -32,20 +34,21 @@ struct Max {
     template <class T> DEVICE T operator()(T a, T b) const { return a > b ? a : b; }
 };
 
-/* Over each LANES neighbours, which all get the result. */
+/* Reduces over each LANES neighbouring lanes, which all get the result. */
 template <int LANES, class T, class F> DEVICE T across_lanes(T x, F combine) {
     UNROLL
-    for (int reach = 1; reach < LANES; reach *= 2) x = combine(x, __shfl_xor_sync(~0u, x, reach));
+    for (int distance = 1; distance < LANES; distance *= 2)
+        x = combine(x, __shfl_xor_sync(~0u, x, distance));
     return x;
 }
 
-/* `space` is shared memory with room for a value from each warp. */
-template <class T, class F> DEVICE T across_block(T x, F combine, T *space) {
+/* Reduces over the block. `scratch` is shared memory with room for a value from each warp. */
+template <class T, class F> DEVICE T across_block(T x, F combine, T *scratch) {
     x = across_lanes<WARP>(x, combine);
-    if (lane_id() == 0) space[warp_id()] = x;
+    if (lane_id() == 0) scratch[warp_id()] = x;
     __syncthreads();
-    x = space[0];
-    for (int warp = 1; warp < thread_count() / WARP; warp++) x = combine(x, space[warp]);
+    x = scratch[0];
+    for (int warp = 1; warp < thread_count() / WARP; warp++) x = combine(x, scratch[warp]);
     __syncthreads();
     return x;
 }
@@ -58,18 +61,21 @@ DEVICE float unbiased(int biased) { return float_from_bits((uint32_t)biased) - 0
 DEVICE float small_float(int n) { return unbiased(FLOAT_BIAS + n); }
 DEVICE float high_half(uint32_t pair) { return low_half(pair >> 16); }
 
-/* As an integer, under which a NaN is larger than any number, and so is not lost in a maximum. */
+/* Returns |x| as an integer, under which a NaN is larger than any number, and so is not lost in a
+ * maximum. */
 DEVICE uint32_t magnitude(float x) { return bits_of_float(x) & 0x7fffffff; }
 
-/* Orders values, and equal ones by the lower index. No two ranks are equal. */
+/* A rank is a sort key of a value and its index. Of equal values the lower index ranks higher, so
+ * no two ranks are equal. */
 using rank_t = unsigned long long;
 constexpr int INDEX_BITS = 22;
 static_assert(MAX_WIDTH == 1 << INDEX_BITS);
 
 DEVICE rank_t rank_of(float value, int index) {
+    /* A NaN ranks with infinity, and adding zero turns -0 into 0. */
     const uint32_t bits = bits_of_float(value != value ? INFINITY : value + 0.0f);
-    return (rank_t)(bits >> 31 ? ~bits : bits | 1u << 31) << INDEX_BITS |
-           (rank_t)(MAX_WIDTH - 1 - index);
+    const uint32_t ordered = bits >> 31 ? ~bits : bits | 1u << 31;
+    return (rank_t)ordered << INDEX_BITS | (rank_t)(MAX_WIDTH - 1 - index);
 }
 
 DEVICE int index_in(rank_t rank) { return MAX_WIDTH - 1 - (int)(rank % MAX_WIDTH); }
@@ -81,15 +87,18 @@ DEVICE float value_in(rank_t rank) {
 
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
+/* The tanh form of GELU is x * sigmoid(2 sqrt(2 / pi) * (x + 0.044715 x^3)). */
 DEVICE float activated(float x, int activation) {
-    switch (activation) {
+    switch ((lb_activation)activation) {
     case LB_SILU: return x * sigmoid(x);
     case LB_GELU: return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));
     case LB_SIGMOID: return sigmoid(x);
     case LB_TANH: return tanhf(x);
     case LB_SOFTPLUS: return softplus(x);
-    default: return x;
+    case LB_IDENTITY:
+    case LB_SOFTMAX: break;
     }
+    return x;
 }
 
 /* A buffer, as a kernel sees it. */

@@ -1,10 +1,10 @@
 /* How matrices lie on the device. A tile is 16 rows by 256 columns, in the order in which tensor
  * cores want it: a warp reads it in whole 16-byte loads and shuffles nothing.
  *
- * The lane 4g + t has the rows g and g + 8, its two sides. Of each it has sixteen quartets, the
- * columns 16q + 4t and the three after. A plane holds some bits of every code, with a quartet in
- * the four bytes of a word, so a shift and a mask make an operand. After the planes come the rows'
- * heads: the scales of GGUF's blocks, as they were. Tiles follow each other along a strip of rows.
+ * Lane 4g + t has rows g and g + 8, its two sides. Of each it has sixteen quartets: the columns 16q
+ * + 4t and the three after. A bit plane holds some bits of every code, with a quartet in the four
+ * bytes of a word, so a shift and a mask make an operand. After the planes come the scales of the
+ * rows' GGUF blocks, as they were. Tiles follow each other along a strip of 16 rows.
  *
  * Floats become halves under a power of two for each row; F32 keeps the remainders in a second
  * plane. Those row scales, and the ones of FP8 and NVFP4, follow the last tile. */
@@ -21,48 +21,29 @@ extern "C" {
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 256, QUARTETS = 16;
 constexpr int PLANE_BYTES = TILE_ROWS * TILE_COLUMNS / 8; /* for each bit of a code */
 
-struct Layout {
-    int low = 0, high = 0;           /* bits in the two planes */
-    int zero = 0;                    /* the code that stands for nothing */
-    int head_at = 0, head_bytes = 0; /* in a GGUF block */
-    int block_columns = 0, block_bytes = 0;
+struct TileLayout {
+    int low_bits, high_bits; /* of a code, in the two planes */
+    int scale_words;         /* of one row */
 
-    __host__ __device__ constexpr int head_words() const {
-        return (TILE_COLUMNS / block_columns * head_bytes + 3) / 4;
+    __host__ __device__ constexpr int scales_at() const {
+        return (low_bits + high_bits) * PLANE_BYTES;
     }
-    __host__ __device__ constexpr int heads_at() const { return (low + high) * PLANE_BYTES; }
     __host__ __device__ constexpr int bytes() const {
-        return heads_at() + head_words() * 4 * TILE_ROWS;
+        return scales_at() + scale_words * 4 * TILE_ROWS;
     }
 };
 
-constexpr Layout layout_of(int type) {
-    constexpr Layout LAYOUTS[LB_TYPE_COUNT] = {
-        {16, 16},            /* F32 */
-        {16},                /* F16 */
-        {16},                /* BF16 */
-        {8},                 /* FP8 */
-        {8, 0, 0, 0, 2},     /* Q8_0 */
-        {4, 0, 8, 0, 2},     /* Q4_0 */
-        {4, 0, 0, 0, 4},     /* Q4_1 */
-        {4, 1, 16, 0, 2},    /* Q5_0 */
-        {4, 1, 0, 0, 4},     /* Q5_1 */
-        {4, 0, 0, 0, 2},     /* IQ4_NL */
-        {4, 0, 0, 0, 4},     /* NVFP4 */
-        {4, 0, 0, 0, 16},    /* Q4_K */
-        {4, 1, 0, 0, 16},    /* Q5_K */
-        {4, 2, 32, 192, 18}, /* Q6_K */
-        {4, 0, 0, 0, 8},     /* IQ4_XS */
-    };
-    Layout layout = LAYOUTS[type];
-    layout.block_columns = FORMATS[type].columns;
-    layout.block_bytes = FORMATS[type].bytes;
-    return layout;
+/* The low plane takes the largest power of two of a code's bits, up to the 16 of a half. */
+constexpr TileLayout tile_layout(int type) {
+    const format f = FORMATS[type];
+    int low_bits = 16;
+    while (low_bits > f.code_bits) low_bits /= 2;
+    return {low_bits, f.code_bits - low_bits, (TILE_COLUMNS / f.columns * f.scale_bytes + 3) / 4};
 }
 
 struct Matrix {
     uint8_t *data;
-    float *row_scales; /* NULL if it has none */
+    float *row_scales; /* NULL if the type has none */
     int tiles;         /* in a strip */
     int tile_bytes;
 
@@ -77,41 +58,56 @@ struct Matrix {
 
 /* The power of two that brings a largest magnitude to the top of the range of halves. */
 struct HalfScale {
+    static constexpr uint32_t BIAS = 127; /* of a float's exponent */
+    static constexpr uint32_t TOP = 14;   /* The largest magnitude is scaled into [2^14, 2^15). */
     uint32_t exponent;
 
-    DEVICE explicit HalfScale(uint32_t largest) : exponent(Max()(largest >> 23, 15u)) {}
-    DEVICE float scale() const { return float_from_bits((exponent - 14) << 23); }
+    DEVICE explicit HalfScale(uint32_t max_magnitude)
+        : exponent(Max()(max_magnitude >> 23, TOP + 1)) {}
+    DEVICE float scale() const { return float_from_bits((exponent - TOP) << 23); }
+
+    /* Returns two values over the scale as halves, or what rounding them to halves leaves over. */
     DEVICE uint32_t halves(float a, float b, bool remainders) const {
-        const float inverse = float_from_bits((268 - exponent) << 23);
-        const uint32_t pair = pack_halves(a *= inverse, b *= inverse);
+        const float inverse = float_from_bits((2 * BIAS + TOP - exponent) << 23);
+        a *= inverse;
+        b *= inverse;
+        const uint32_t pair = pack_halves(a, b);
         return remainders ? pack_halves(a - low_half(pair), b - high_half(pair)) : pair;
     }
 };
 
-/* Two E4M3 floats, in the high bytes of the halves of `spread`, as halves 256 times smaller. */
+/* An E4M3 float whose bits are read as a half is this many times too small. */
+constexpr float E4M3_AS_HALF = 256;
+
+/* Turns two E4M3 floats, in the high bytes of the halves of `spread`, into such halves. */
 DEVICE uint32_t halves_of_e4m3(uint32_t spread) {
     return (spread & 0x80008000) | (spread & 0x7f007f00) >> 1;
 }
 
 template <int TYPE> struct FloatTile {
-    static constexpr int PLANES = TYPE == LB_F32 ? 2 : 1;
-    const uint4 *own;
+    static constexpr code_kind CODE = FORMATS[TYPE].code;
+    static constexpr int PLANES = CODE == CODE_F32 ? 2 : 1;
+    const uint4 *lane_data;
 
-    DEVICE void load(const uint8_t *tile) { own = (const uint4 *)tile + lane_id(); }
+    DEVICE void load(const uint8_t *tile) { lane_data = (const uint4 *)tile + lane_id(); }
 
-    /* The operands for the two quartets of a block of 32 columns. */
+    /* Loads the mma operands for the two quartets of a block of 32 columns. */
     DEVICE void halves(int block, int plane, uint32_t (&a)[2][4]) const {
         UNROLL
         for (int i = 0; i < 2; i++) {
-            if constexpr (TYPE == LB_FP8) {
-                const uint4 v = load_once(own + block * WARP);
+            if constexpr (CODE == CODE_E4M3) {
+                const uint4 v = load_once(lane_data + block * WARP);
                 const uint32_t sides[] = {i ? v.z : v.x, i ? v.w : v.y};
                 UNROLL
                 for (int j = 0; j < 4; j++)
                     a[i][j] = halves_of_e4m3(__byte_perm(sides[j % 2], 0, j < 2 ? 0x1404 : 0x3424));
             } else {
-                const uint4 v = load_once(own + (plane * QUARTETS + 2 * block + i) * WARP);
-                a[i][0] = v.x, a[i][1] = v.y, a[i][2] = v.z, a[i][3] = v.w;
+                static_assert(CODE == CODE_F32 || CODE == CODE_F16, "unhandled float code");
+                const uint4 v = load_once(lane_data + (plane * QUARTETS + 2 * block + i) * WARP);
+                a[i][0] = v.x;
+                a[i][1] = v.y;
+                a[i][2] = v.z;
+                a[i][3] = v.w;
             }
         }
     }
@@ -125,75 +121,103 @@ constexpr uint32_t word_of(const int8_t *levels) {
 
 constexpr int8_t DOUBLED_E2M1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
-/* A lane's part of a tile, in registers. Quartets must be constants, or it moves to the stack. */
+/* A lane's part of a tile, in registers. Quartet numbers must be constants, or the tile moves to
+ * the stack. */
 template <int TYPE> struct IntegerTile {
-    static constexpr int LOW = layout_of(TYPE).low, HIGH = layout_of(TYPE).high;
-    static constexpr int ZERO = layout_of(TYPE).zero, HEAD = layout_of(TYPE).head_words();
-    static constexpr bool IS_K = TYPE == LB_Q4_K || TYPE == LB_Q5_K;
-    static constexpr bool HAS_MINS = IS_K || TYPE == LB_Q4_1 || TYPE == LB_Q5_1;
-    static constexpr bool SCALES_16 = TYPE == LB_Q6_K || TYPE == LB_NVFP4; /* or else 32 columns */
+    static constexpr code_kind CODE = FORMATS[TYPE].code;
+    static constexpr scale_kind SCALES = FORMATS[TYPE].scales;
+    static constexpr int ZERO_POINT = FORMATS[TYPE].zero_point;
+    static constexpr int GROUP_SIZE = FORMATS[TYPE].group_size;
+    static constexpr bool HAS_MIN = FORMATS[TYPE].has_min;
+    static constexpr int LOW_BITS = tile_layout(TYPE).low_bits;
+    static constexpr int HIGH_BITS = tile_layout(TYPE).high_bits;
+    static constexpr int SCALE_WORDS = tile_layout(TYPE).scale_words;
+    static_assert(GROUP_SIZE == 16 || GROUP_SIZE == 32, "an mma covers 16 or 32 columns");
+    static_assert(!HAS_MIN || GROUP_SIZE == 32, "inputs carry a sum for each 32 columns only");
+    static_assert((HIGH_BITS & (HIGH_BITS - 1)) == 0, "a plane's codes must not straddle bytes");
     template <int I>
-    static constexpr uint32_t LEVELS = word_of((TYPE == LB_NVFP4 ? DOUBLED_E2M1 : IQ4_LEVELS) + I);
+    static constexpr uint32_t LEVELS = word_of((CODE == CODE_E2M1 ? DOUBLED_E2M1 : IQ4_LEVELS) + I);
 
-    uint32_t words[2][2 * (LOW + HIGH)], head[2][HEAD];
+    uint32_t words[2][2 * (LOW_BITS + HIGH_BITS)], scales[2][SCALE_WORDS];
 
     DEVICE void load(const uint8_t *tile) {
         UNROLL
-        for (int i = 0; i < LOW + HIGH; i++) {
+        for (int i = 0; i < LOW_BITS + HIGH_BITS; i++) {
             const uint4 v = load_once((const uint4 *)tile + i * WARP + lane_id());
-            words[0][2 * i] = v.x, words[1][2 * i] = v.y;
-            words[0][2 * i + 1] = v.z, words[1][2 * i + 1] = v.w;
+            words[0][2 * i] = v.x;
+            words[1][2 * i] = v.y;
+            words[0][2 * i + 1] = v.z;
+            words[1][2 * i + 1] = v.w;
         }
         UNROLL
-        for (int i = 0; i < HEAD; i++) {
-            const uint2 v = ((const uint2 *)(tile + (LOW + HIGH) * PLANE_BYTES))[8 * i + quad_id()];
-            head[0][i] = v.x, head[1][i] = v.y;
+        for (int i = 0; i < SCALE_WORDS; i++) {
+            const uint2 v =
+                ((const uint2 *)(tile + (LOW_BITS + HIGH_BITS) * PLANE_BYTES))[8 * i + quad_id()];
+            scales[0][i] = v.x;
+            scales[1][i] = v.y;
         }
     }
 
-    /* Four signed bytes. */
+    /* Returns a quartet's weights as four signed bytes, before their scale. */
     DEVICE uint32_t codes(int quartet, int side) const {
-        uint32_t four = bits(words[side], LOW, quartet);
-        if constexpr (HIGH > 0) four |= bits(words[side] + 2 * LOW, HIGH, quartet) << LOW;
-        if constexpr (ZERO > 0) return (four + (128 - ZERO) * 0x01010101u) ^ 0x80808080u;
-        else if constexpr (TYPE == LB_IQ4_NL || TYPE == LB_IQ4_XS || TYPE == LB_NVFP4)
+        uint32_t four = bits(words[side], LOW_BITS, quartet);
+        if constexpr (HIGH_BITS > 0)
+            four |= bits(words[side] + 2 * LOW_BITS, HIGH_BITS, quartet) << LOW_BITS;
+        if constexpr (CODE == CODE_IQ4 || CODE == CODE_E2M1) {
             return levels(four);
-        else return four;
+        } else if constexpr (CODE == CODE_UINT && ZERO_POINT > 0) {
+            /* This subtracts the zero point from each byte, with no borrow between them. */
+            return (four + (128 - ZERO_POINT) * 0x01010101u) ^ 0x80808080u;
+        } else {
+            static_assert(CODE == CODE_UINT || CODE == CODE_INT8, "unhandled integer code");
+            return four;
+        }
     }
 
     DEVICE float scale(int quartet, int side) const {
         const int block = quartet / 2;
         const Bytes b = bytes(side);
-        if constexpr (TYPE == LB_NVFP4) return 128 * low_half(halves_of_e4m3(b.at[quartet] << 8));
-        else if constexpr (TYPE == LB_Q6_K)
+        if constexpr (SCALES == SCALES_F16) {
+            return half_at(HAS_MIN ? 2 * block : block, side);
+        } else if constexpr (SCALES == SCALES_E4M3) { /* The half undoes DOUBLED_E2M1. */
+            return E4M3_AS_HALF / 2 * low_half(halves_of_e4m3(b.at[quartet] << 8));
+        } else if constexpr (SCALES == SCALES_K6) {
+            return half_at(0, side) * small_float(k_scale(b.at + 4, block));
+        } else if constexpr (SCALES == SCALES_INT8) {
             return half_at(8, side) * small_float((int8_t)b.at[quartet]);
-        else if constexpr (TYPE == LB_IQ4_XS)
-            return half_at(0, side) * small_float(xs_scale(head[side][0] >> 16, b.at + 4, block));
-        else if constexpr (IS_K) return half_at(0, side) * small_float(k_scale(b.at + 4, block));
-        else return half_at(HAS_MINS ? 2 * block : block, side);
+        } else {
+            static_assert(SCALES == SCALES_XS6, "unhandled scales");
+            return half_at(0, side) * small_float(xs_scale(scales[side][0] >> 16, b.at + 4, block));
+        }
     }
 
-    /* What is added to each weight. */
+    /* Returns what is added to each of a quartet's weights, after the scale. */
     DEVICE float offset(int quartet, int side) const {
-        if constexpr (IS_K)
+        if constexpr (!HAS_MIN) {
+            return 0;
+        } else if constexpr (SCALES == SCALES_K6) {
             return -half_at(1, side) * small_float(k_min(bytes(side).at + 4, quartet / 2));
-        else return HAS_MINS ? half_at(quartet | 1, side) : 0;
+        } else {
+            static_assert(SCALES == SCALES_F16, "unhandled minimums");
+            return half_at(quartet | 1, side);
+        }
     }
 
   private:
     struct Bytes {
-        uint8_t at[4 * HEAD];
+        uint8_t at[4 * SCALE_WORDS];
     };
 
     DEVICE Bytes bytes(int side) const {
         Bytes b;
         UNROLL
-        for (int i = 0; i < 4 * HEAD; i++) b.at[i] = (uint8_t)(head[side][i / 4] >> i % 4 * 8);
+        for (int i = 0; i < 4 * SCALE_WORDS; i++)
+            b.at[i] = (uint8_t)(scales[side][i / 4] >> i % 4 * 8);
         return b;
     }
 
     DEVICE float half_at(int i, int side) const {
-        return low_half(head[side][i / 2] >> i % 2 * 16);
+        return low_half(scales[side][i / 2] >> i % 2 * 16);
     }
 
     static DEVICE uint32_t bits(const uint32_t *plane, int width, int quartet) {
@@ -201,26 +225,31 @@ template <int TYPE> struct IntegerTile {
                ((1u << width) - 1) * 0x01010101u;
     }
 
-    /* A permutation chooses among eight bytes, so a code's top bit chooses between two of them. */
+    /* Looks four codes up. A byte permutation chooses among eight bytes, so a code's top bit then
+     * chooses between two of them. */
     static DEVICE uint32_t levels(uint32_t four) {
-        const uint32_t nibbles = __byte_perm(four | four >> 4, 0, 0x4420), low = nibbles & 0x7777;
-        return __byte_perm(__byte_perm(LEVELS<0>, LEVELS<4>, low),
-                           __byte_perm(LEVELS<8>, LEVELS<12>, low),
+        const uint32_t nibbles = __byte_perm(four | four >> 4, 0, 0x4420);
+        const uint32_t low_bits = nibbles & 0x7777;
+        return __byte_perm(__byte_perm(LEVELS<0>, LEVELS<4>, low_bits),
+                           __byte_perm(LEVELS<8>, LEVELS<12>, low_bits),
                            0x3210 | (nibbles & 0x8888) >> 1);
     }
 };
 
-template <int TYPE> constexpr bool IS_FLOAT = TYPE <= LB_FP8;
+template <int TYPE> constexpr bool IS_FLOAT = FORMATS[TYPE].scales == SCALES_NONE;
 
 template <int TYPE>
 using Tile = std::conditional_t<IS_FLOAT<TYPE>, FloatTile<TYPE>, IntegerTile<TYPE>>;
 
-/* Calls `f` with the type as a constant. BF16 lies as F16 does. */
+/* Calls `f` with the type as a constant. BF16 is uploaded as F16, and shares its kernels. */
 template <class F> auto for_type(int type, F f) {
-    switch (type) {
-#define CASE(type)                                                                                 \
-    case type: return f(std::integral_constant<int, type == LB_BF16 ? LB_F16 : type>());
-    default: EACH_TYPE(CASE)
+    switch ((lb_type)type) {
+#define CASE(name, ...)                                                                            \
+    case LB_##name:                                                                                \
+        return f(std::integral_constant<int, LB_##name == LB_BF16 ? LB_F16 : LB_##name>());
+        WEIGHT_TYPES(CASE)
 #undef CASE
+    case LB_TYPE_COUNT: break;
     }
+    __builtin_unreachable();
 }

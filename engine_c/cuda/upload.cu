@@ -10,95 +10,107 @@ size_t padded_rows(const lb_shape &shape) { return round_up(shape.rows, TILE_ROW
 
 size_t tiled_bytes(const lb_shape &shape) {
     return padded_rows(shape) / TILE_ROWS * ceil_div(shape.columns, TILE_COLUMNS) *
-           layout_of(shape.type).bytes();
+           tile_layout(shape.type).bytes();
 }
 
 bool has_row_scales(int type) { return is_float(type) || header_bytes(type); }
 
-struct PlainRow {
+struct GgufRow {
     const uint8_t *blocks;
     int type, columns;
-    Layout layout;
+    format traits; /* Device code cannot read FORMATS. */
+    TileLayout layout;
 
     DEVICE const uint8_t *block(int column) const {
-        return blocks + column / layout.block_columns * layout.block_bytes;
+        return blocks + column / traits.columns * traits.bytes;
     }
     DEVICE float weight(int column) const {
-        return column < columns ? plain_weight(type, block(column)) : 0;
+        return column < columns ? float_weight(traits.code, block(column)) : 0;
     }
     DEVICE uint32_t code(int column) const {
-        return column < columns ? code_of(type, block(column), column % layout.block_columns) : 0;
+        return column < columns ? code_of(type, block(column), column % traits.columns) : 0;
     }
 
-    /* `first` is the lane's first column in the tile, and words count on through both planes. */
-    DEVICE uint32_t word(int first, int index, HalfScale scale) const {
-        const bool is_high = index >= 2 * layout.low;
-        const int width = is_high ? layout.high : layout.low;
-        if (is_high) index -= 2 * layout.low;
+    /* Returns one of a lane's words of codes, which are numbered through both planes. `first` is
+     * the lane's first column in the tile. */
+    DEVICE uint32_t code_word(int first, int index, HalfScale scale) const {
+        const bool is_high = index >= 2 * layout.low_bits;
+        const int width = is_high ? layout.high_bits : layout.low_bits;
+        if (is_high) index -= 2 * layout.low_bits;
         if (width == 16) {
             const int column = first + index / 2 * 16 + index % 2 * 2;
             return scale.halves(weight(column), weight(column + 1), is_high);
         }
+        const int shift = is_high ? layout.low_bits : 0;
         uint32_t word = 0;
         for (int bit = 0; bit < 32; bit += width) {
-            const uint32_t whole = code(first + (8 * index + bit % 8) / width * 16 + bit / 8);
-            word |= (whole >> (is_high ? layout.low : 0) & ((1u << width) - 1)) << bit;
+            const int quartet = (8 * index + bit % 8) / width;
+            word |= (code(first + quartet * 16 + bit / 8) >> shift & ((1u << width) - 1)) << bit;
         }
         return word;
     }
 
-    DEVICE uint32_t head_word(int first, int index) const {
+    /* Returns a word of the scales of the tile that starts at column `first`. */
+    DEVICE uint32_t scale_word(int first, int index) const {
         uint32_t word = 0;
         for (int i = 0; i < 4; i++) {
-            const int at = 4 * index + i, past = at / layout.head_bytes * layout.block_columns;
-            if (past < TILE_COLUMNS && first + past < columns)
-                word |= (uint32_t)block(first + past)[layout.head_at + at % layout.head_bytes]
-                        << 8 * i;
+            const int at = 4 * index + i;
+            const int column = at / traits.scale_bytes * traits.columns;
+            if (column >= TILE_COLUMNS || first + column >= columns) continue;
+            const uint8_t *scales = block(first + column) + traits.scales_at;
+            word |= (uint32_t)scales[at % traits.scale_bytes] << 8 * i;
         }
         return word;
     }
 };
 
-/* A block for each row. No word holds parts of two rows. */
-__global__ void repack(Matrix to, int first_row, PlainRow row, size_t row_bytes) {
+/* Each thread block repacks one row. No word of a tile holds parts of two rows. */
+__global__ void repack(Matrix to, int first_row, GgufRow row, size_t row_bytes) {
     const uint8_t *header = row.blocks + block_id() * row_bytes;
-    row.blocks = header + header_bytes(row.type);
-    uint32_t largest = 0;
-    for (int i = thread_id(); row.type < LB_FP8 && i < row.columns; i += thread_count())
-        largest = Max()(largest, magnitude(row.weight(i)));
-    const HalfScale scale(across_block(largest, Max(), shared<uint32_t>()));
+    row.blocks = header + row.traits.header_bytes;
+    uint32_t max_magnitude = 0;
+    if (row.layout.low_bits == 16) /* The weights become halves. */
+        for (int i = thread_id(); i < row.columns; i += thread_count())
+            max_magnitude = Max()(max_magnitude, magnitude(row.weight(i)));
+    const HalfScale scale(across_block(max_magnitude, Max(), shared<uint32_t>()));
 
-    const int index = first_row + block_id(), strip = index / TILE_ROWS;
-    const int quad = index % 8, side = index / 8 % 2;
-    if (to.row_scales && thread_id() == 0)
-        to.row_scales[index] = !header_bytes(row.type)
-                                   ? scale.scale()
-                                   : *(const float *)header * (row.type == LB_FP8 ? 256 : 1);
+    const int index = first_row + block_id();
+    const int strip = index / TILE_ROWS;
+    const int quad = index % 8;
+    const int side = index / 8 % 2;
+    if (to.row_scales && thread_id() == 0) {
+        const float factor = row.traits.code == CODE_E4M3 ? E4M3_AS_HALF : 1;
+        to.row_scales[index] =
+            row.traits.header_bytes ? *(const float *)header * factor : scale.scale();
+    }
 
-    const int code_words = 8 * (row.layout.low + row.layout.high);
-    const int words = code_words + row.layout.head_words();
+    const int code_words = 8 * (row.layout.low_bits + row.layout.high_bits);
+    const int words = code_words + row.layout.scale_words; /* of this row in a tile */
     for (int i = thread_id(); i < to.tiles * words; i += thread_count()) {
         uint32_t *tile = (uint32_t *)to.tile(strip, i / words);
-        const int first = i / words * TILE_COLUMNS, own = i % words;
-        if (own < code_words) {
-            const int word = own / 4, t = own % 4;
+        const int first = i / words * TILE_COLUMNS;
+        const int in_tile = i % words;
+        if (in_tile < code_words) {
+            const int word = in_tile / 4;
+            const int t = in_tile % 4;
             tile[(word / 2 * WARP + 4 * quad + t) * 4 + word % 2 * 2 + side] =
-                row.word(first + 4 * t, word, scale);
+                row.code_word(first + 4 * t, word, scale);
         } else {
-            const int word = own - code_words;
-            tile[row.layout.heads_at() / 4 + (8 * word + quad) * 2 + side] =
-                row.head_word(first, word);
+            const int word = in_tile - code_words;
+            tile[row.layout.scales_at() / 4 + (8 * word + quad) * 2 + side] =
+                row.scale_word(first, word);
         }
     }
 }
 
+/* Copies to the device through the next pinned buffer of the ring. */
 void send(Gpu &gpu, uint8_t *to, const uint8_t *from, size_t bytes) {
-    auto &slot = gpu.ring.slots[gpu.ring.next];
+    auto &buffer = gpu.ring.slots[gpu.ring.next];
     gpu.ring.next = (gpu.ring.next + 1) % UploadRing::SLOTS;
-    must(cudaEventSynchronize(slot.drained.get()));
-    memcpy(slot.memory.get(), from, bytes);
-    gpu.copy(to, slot.memory.get(), bytes, cudaMemcpyHostToDevice);
-    must(cudaEventRecord(slot.drained.get(), gpu.stream()));
+    must(cudaEventSynchronize(buffer.drained.get()));
+    memcpy(buffer.memory.get(), from, bytes);
+    gpu.copy(to, buffer.memory.get(), bytes, cudaMemcpyHostToDevice);
+    must(cudaEventRecord(buffer.drained.get(), gpu.stream()));
 }
 
 } // namespace
@@ -108,7 +120,7 @@ Matrix::Matrix(const lb_tensor &tensor)
       row_scales(has_row_scales(tensor.shape.type) ? (float *)(data + tiled_bytes(tensor.shape))
                                                    : nullptr),
       tiles(ceil_div(tensor.shape.columns, TILE_COLUMNS)),
-      tile_bytes(layout_of(tensor.shape.type).bytes()) {}
+      tile_bytes(tile_layout(tensor.shape.type).bytes()) {}
 
 size_t tensor_bytes(const lb_shape &shape) {
     const size_t scales = has_row_scales(shape.type) ? padded_rows(shape) * sizeof(float) : 0;
@@ -118,26 +130,31 @@ size_t tensor_bytes(const lb_shape &shape) {
 
 void open_ring(UploadRing &ring) {
     ring.landing = device_memory(UploadRing::BYTES);
-    for (auto &slot : ring.slots) {
-        slot.memory = pinned_memory(UploadRing::BYTES);
+    for (auto &buffer : ring.slots) {
+        buffer.memory = pinned_memory(UploadRing::BYTES);
         cudaEvent_t event;
         must(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-        slot.drained.reset(event);
+        buffer.drained.reset(event);
     }
 }
 
 void upload(Gpu &gpu, const lb_tensor &tensor, int first_row, int rows, const uint8_t *data) {
     const lb_shape &shape = tensor.shape;
-    const size_t each = row_bytes(shape.type, shape.columns), total = each * rows;
-    const size_t piece = shape.is_vector ? UploadRing::BYTES : UploadRing::BYTES / each * each;
+    const size_t bytes_per_row = row_bytes(shape.type, shape.columns);
+    const size_t total = bytes_per_row * rows;
+    const size_t piece =
+        shape.is_vector ? UploadRing::BYTES : UploadRing::BYTES / bytes_per_row * bytes_per_row;
     uint8_t *landing = gpu.ring.landing.get();
     for (size_t done = 0; done < total; done += piece) {
         const size_t bytes = std::min(piece, total - done);
         send(gpu, shape.is_vector ? (uint8_t *)tensor.data + done : landing, data + done, bytes);
         if (shape.is_vector) continue;
         const int threads = WARP * imin(8, ceil_div(shape.columns, TILE_COLUMNS));
-        gpu.launch(repack, {(unsigned)(bytes / each), threads, threads / WARP * sizeof(uint32_t)},
-                   Matrix(tensor), first_row + (int)(done / each),
-                   PlainRow{landing, shape.type, shape.columns, layout_of(shape.type)}, each);
+        gpu.launch(repack,
+                   {(unsigned)(bytes / bytes_per_row), threads, threads / WARP * sizeof(uint32_t)},
+                   Matrix(tensor), first_row + (int)(done / bytes_per_row),
+                   GgufRow{landing, shape.type, shape.columns, FORMATS[shape.type],
+                           tile_layout(shape.type)},
+                   bytes_per_row);
     }
 }

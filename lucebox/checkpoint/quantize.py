@@ -18,46 +18,68 @@ from lucebox.progress import task
 
 CACHE_FORMAT = "1"
 
-# In order of preference: the first whose blocks divide a row is used.
+# Workers convert this many slices each before any is written, so that a slow disk does not let
+# converted rows pile up in memory.
+SLICES_PER_THREAD = 8
+MAX_LABEL_LENGTH = 80
+
+# A tensor takes the first type of its list whose block size divides its rows.
 EIGHT_BITS = (WeightType.Q8_0,)
 SIX_BITS = (WeightType.Q6_K, WeightType.Q8_0)
 FOUR_BITS = (WeightType.Q4_K, WeightType.Q5_0)
 
 
 def quantized(tensors: Iterable[Tensor], quant: str) -> list[Tensor]:
-    """The tensors as `quant` wants them. Nothing is converted until it is read."""
+    """Returns the tensors in the types that `quant` asks for. They are converted when read."""
     tensors = list(tensors)
-    layers = 1 + max(map(_layer, tensors), default=0)
-    result = []
-    for tensor in tensors:
-        if quant == "none" or tensor.is_vector or tensor.keep_type:
-            kinds: tuple[WeightType, ...] = ()
-        elif quant == "q8_0":
-            kinds = EIGHT_BITS
-        else:
-            kinds = SIX_BITS if _is_sensitive(tensor, layers) else FOUR_BITS
-        fitting = (kind for kind in kinds if tensor.columns % kind.block == 0)
-        result.append(tensor.converted(next(fitting, tensor.type)))
-    return result
+    layers = [layer for layer in map(_layer_of, tensors) if layer is not None]
+    n_layers = max(layers, default=0) + 1
+    return [tensor.converted(_choose_type(tensor, quant, n_layers)) for tensor in tensors]
 
 
-def _layer(tensor: Tensor) -> int:
+def _choose_type(tensor: Tensor, quant: str, n_layers: int) -> WeightType:
+    if quant == "none" or not _is_quantizable(tensor):
+        return tensor.type
+    candidates: tuple[WeightType, ...]
+    if quant == "q8_0":
+        candidates = EIGHT_BITS
+    elif _needs_more_bits(tensor, n_layers):
+        candidates = SIX_BITS
+    else:
+        candidates = FOUR_BITS
+    fitting = (kind for kind in candidates if tensor.columns % kind.block_size == 0)
+    return next(fitting, tensor.type)
+
+
+def _is_quantizable(tensor: Tensor) -> bool:
+    return not tensor.is_vector and not tensor.keep_type
+
+
+def _layer_of(tensor: Tensor) -> int | None:
     match = re.search(r"layers\.(\d+)\.", tensor.name)
-    return int(match[1]) if match else -1
+    return int(match[1]) if match else None
 
 
-def _is_sensitive(tensor: Tensor, layers: int) -> bool:
-    """The mix known as Q4_K_M: the vocabulary, and half the value and down projections."""
-    layer, edge = _layer(tensor), layers // 8
-    favoured = layer < edge or layer >= 7 * layers // 8 or (layer - edge) % 3 == 2
-    return layer < 0 or (favoured and tensor.name.endswith(("v_proj.weight", "down_proj.weight")))
+def _needs_more_bits(tensor: Tensor, n_layers: int) -> bool:
+    """Says whether the mix known as Q4_K_M gives this matrix six bits.
+
+    It does so outside the layers, and for the value and down projections of the first eighth of
+    the layers, the last eighth, and every third layer between.
+    """
+    layer = _layer_of(tensor)
+    if layer is None:
+        return True
+    if not tensor.name.endswith(("v_proj.weight", "down_proj.weight")):
+        return False
+    eighth = n_layers // 8
+    return layer < eighth or layer >= 7 * n_layers // 8 or (layer - eighth) % 3 == 2
 
 
 def through_cache(
     checkpoint: Checkpoint, tensors: list[Tensor], folder: Path, threads: int
 ) -> list[Tensor]:
-    """The same tensors, read from a cache file that is written first if need be."""
-    matrices = [tensor for tensor in tensors if not tensor.is_vector and not tensor.keep_type]
+    """Returns the same tensors, read from a cache file that is written first if need be."""
+    matrices = [tensor for tensor in tensors if _is_quantizable(tensor)]
     recipe = _digest([(tensor.name, tensor.type.name) for tensor in matrices])
     stats = [file.stat() for file in checkpoint.files]
     source = _digest([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
@@ -65,21 +87,23 @@ def through_cache(
         matrices, {"lucebox_format": CACHE_FORMAT, "source": source, "recipe": recipe}
     )
     size = len(header) + sum(tensor.nbytes for tensor in matrices)
-    # Named by place and not by content, so that a changed checkpoint replaces its old entry.
-    label = re.sub(r"[^\w.-]", "_", checkpoint.name)[:80]
+    # The name follows the checkpoint's path, so that changed weights replace their old entry.
+    label = re.sub(r"[^\w.-]", "_", checkpoint.name)[:MAX_LABEL_LENGTH]
     path = folder / f"{label}-{_digest((str(checkpoint.path), recipe))}.safetensors"
 
-    if not _holds(path, header, size):
+    if not _is_current(path, header, size):
         try:
             _write(path, header, size, matrices, threads)
         except OSError as error:
             warn(f"cannot write {path} ({error.strerror}), so every start will quantise again")
             return tensors
 
-    stored, offset = {}, len(header)
-    for t in matrices:
-        stored[t.name] = Stored(path, offset, size, t.shape).tensor(t.name, t.type)
-        offset += t.nbytes
+    stored = {}
+    offset = len(header)
+    for matrix in matrices:
+        location = Stored(path, offset, size, matrix.shape)
+        stored[matrix.name] = location.tensor(matrix.name, matrix.type)
+        offset += matrix.nbytes
     return [stored.get(tensor.name, tensor) for tensor in tensors]
 
 
@@ -87,7 +111,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
-def _holds(path: Path, header: bytes, size: int) -> bool:
+def _is_current(path: Path, header: bytes, size: int) -> bool:
     with suppress(OSError), path.open("rb") as file:
         return path.stat().st_size == size and file.read(len(header)) == header
     return False
@@ -98,13 +122,13 @@ def _write(path: Path, header: bytes, size: int, tensors: list[Tensor], threads:
         if shutil.disk_usage(path.parent).free < size:
             raise OSError(ENOSPC, f"it needs {size / 1e9:.1f} GB of free disk")
         file.write(header)
+        round_size = SLICES_PER_THREAD * threads
         with (
             ThreadPoolExecutor(threads) as workers,
             task("quantising", "Quantising the weights", size, done=len(header)) as advance,
         ):
             for tensor in tensors:
                 slices = list(tensor.slices())
-                # In rounds, so that a slow disk does not let converted rows pile up in memory.
-                for start in range(0, len(slices), 8 * threads):
-                    for data in workers.map(tensor.read, slices[start : start + 8 * threads]):
+                for start in range(0, len(slices), round_size):
+                    for data in workers.map(tensor.read, slices[start : start + round_size]):
                         advance(file.write(data))

@@ -14,35 +14,46 @@ from numpy.typing import ArrayLike, NDArray
 
 from lucebox.engine.native import checked, ffi, lib
 
-SLICE_BYTES = 1 << 20  # read and repacked while it is still in the core's own cache
-SLICE_ROWS = 32  # whole panels, so that threads share no cache lines
+# TODO(rename): lucebox.h will declare this.
+ffi.cdef("bool lb_type_layout(int32_t, int32_t *, int32_t *, int32_t *);", override=True)
+
+# A slice of this size is repacked while it is still in the L2 cache of the core that read it.
+SLICE_BYTES = 1 << 20
+# A slice is whole panels of the CPU's layout, so that threads share no cache lines.
+SLICE_ROWS = 32
 
 
 class WeightType(Enum):
-    F32 = lib.LB_F32, 1, 4
-    F16 = lib.LB_F16, 1, 2
-    BF16 = lib.LB_BF16, 1, 2
-    FP8 = lib.LB_FP8, 4, 4, 4
-    NVFP4 = lib.LB_NVFP4, 64, 36, 4
-    Q8_0 = lib.LB_Q8_0, 32, 34
-    Q4_0 = lib.LB_Q4_0, 32, 18
-    Q4_1 = lib.LB_Q4_1, 32, 20
-    Q5_0 = lib.LB_Q5_0, 32, 22
-    Q5_1 = lib.LB_Q5_1, 32, 24
-    IQ4_NL = lib.LB_IQ4_NL, 32, 18
-    Q4_K = lib.LB_Q4_K, 256, 144
-    Q5_K = lib.LB_Q5_K, 256, 176
-    Q6_K = lib.LB_Q6_K, 256, 210
-    IQ4_XS = lib.LB_IQ4_XS, 256, 136
+    """A storage type of weights. Its block layout comes from the engine's table of types."""
 
-    def __init__(self, code: int, block: int, block_bytes: int, header: int = 0) -> None:
+    F32 = lib.LB_F32
+    F16 = lib.LB_F16
+    BF16 = lib.LB_BF16
+    FP8 = lib.LB_FP8
+    NVFP4 = lib.LB_NVFP4
+    Q8_0 = lib.LB_Q8_0
+    Q4_0 = lib.LB_Q4_0
+    Q4_1 = lib.LB_Q4_1
+    Q5_0 = lib.LB_Q5_0
+    Q5_1 = lib.LB_Q5_1
+    IQ4_NL = lib.LB_IQ4_NL
+    Q4_K = lib.LB_Q4_K
+    Q5_K = lib.LB_Q5_K
+    Q6_K = lib.LB_Q6_K
+    IQ4_XS = lib.LB_IQ4_XS
+
+    def __init__(self, code: int) -> None:
+        block_size, block_bytes, header_bytes = (ffi.new("int32_t *") for _ in range(3))
+        checked(lib.lb_type_layout(code, block_size, block_bytes, header_bytes))
         self.code = code
-        self.block = block
-        self.block_bytes = block_bytes
-        self.header = header  # bytes of a scale for the whole row
+        self.block_size: int = block_size[0]  # weights in a block
+        self.block_bytes: int = block_bytes[0]
+        self.header_bytes: int = header_bytes[0]  # size of the scale before a row's blocks
+        self.block = self.block_size  # TODO(rename)
+        self.header = self.header_bytes  # TODO(rename)
 
     def row_bytes(self, columns: int) -> int:
-        return self.header + columns // self.block * self.block_bytes
+        return self.header_bytes + columns // self.block_size * self.block_bytes
 
 
 @dataclass(frozen=True)
@@ -50,31 +61,37 @@ class Tensor:
     name: str
     type: WeightType
     shape: tuple[int, ...]  # (rows, columns), or (columns,) for a vector
-    read: Callable[[range], bytes]  # rows, in GGUF's block layout
-    keep_type: bool = False  # whatever `--quant` says
+    read: Callable[[range], bytes]  # returns those rows, in GGUF's block layout
+    keep_type: bool = False  # If set, `--quant` leaves the tensor as it is.
 
     @classmethod
     def from_array(cls, name: str, values: ArrayLike) -> Self:
         array = np.ascontiguousarray(values, np.float32)
         matrix = array.reshape(-1, array.shape[-1])
-        return cls(name, WeightType.F32, array.shape, lambda r: matrix[r.start : r.stop].tobytes())
+
+        def read(rows: range) -> bytes:
+            return matrix[rows.start : rows.stop].tobytes()
+
+        return cls(name, WeightType.F32, array.shape, read)
 
     @classmethod
     def gathered(cls, name: str, parts: "list[tuple[Tensor, range]]") -> "Tensor":
-        """Runs of rows from tensors of one type and width, one after another."""
-        ends = list(accumulate(len(rows) for _, rows in parts))
+        """Returns a matrix that joins ranges of rows from tensors of one type and width."""
+        starts = list(accumulate((len(rows) for _, rows in parts), initial=0))
 
         def read(rows: range) -> bytes:
-            pieces, at = [], rows.start
-            while at < rows.stop:
-                index = bisect(ends, at)
-                tensor, own = parts[index]
-                run = own[at - ends[index] :][: rows.stop - at]
-                pieces.append(tensor.read(run))
-                at += len(run)
+            pieces = []
+            row = rows.start
+            while row < rows.stop:
+                index = bisect(starts, row) - 1
+                source, source_rows = parts[index]
+                wanted = source_rows[row - starts[index] : rows.stop - starts[index]]
+                pieces.append(source.read(wanted))
+                row += len(wanted)
             return b"".join(pieces)
 
-        return replace(parts[0][0], name=name, shape=(ends[-1], parts[0][0].columns), read=read)
+        first, _ = parts[0]
+        return replace(first, name=name, shape=(starts[-1], first.columns), read=read)
 
     @property
     def rows(self) -> int:
@@ -97,23 +114,27 @@ class Tensor:
         return self.rows * self.row_bytes
 
     def slices(self) -> Iterator[range]:
+        """Yields the ranges of rows in which the tensor is best read."""
         size = max(1, SLICE_BYTES // (SLICE_ROWS * self.row_bytes)) * SLICE_ROWS
         return (range(row, min(row + size, self.rows)) for row in range(0, self.rows, size))
 
     def converted(self, to: WeightType) -> Self:
-        """The same tensor in another type. Rows are converted as they are read."""
+        """Returns this tensor in another type. Rows are converted as they are read."""
 
         def read(rows: range) -> bytes:
             data = self.read(rows)
             out = ffi.new("char[]", len(rows) * to.row_bytes(self.columns))
-            source = self.type.code, data, len(data), self.columns
-            checked(lib.lb_convert(*source, to.code, out, len(out)))
+            checked(
+                lib.lb_convert(
+                    self.type.code, data, len(data), self.columns, to.code, out, len(out)
+                )
+            )
             return bytes(ffi.buffer(out))
 
         return self if to is self.type else replace(self, type=to, read=read)
 
     def mapped(self, change: Callable[[NDArray[np.float32]], ArrayLike]) -> Self:
-        """A vector of as many values, computed from these when it is read."""
+        """Returns a vector of as many values, which `change` computes from these when read."""
 
         def read(_: range) -> bytes:
             return np.asarray(change(self.to_array()), np.float32).tobytes()
@@ -121,23 +142,21 @@ class Tensor:
         return replace(self, type=WeightType.F32, shape=(math.prod(self.shape),), read=read)
 
     def column_parts(self, count: int) -> list[Self]:
-        """Equal ones, whose products add up to this matrix's. Each must be whole blocks."""
-        header, columns = self.type.header, self.columns // count
-        size = self.type.row_bytes(columns) - header
+        """Cuts the columns into equal parts, each of which must be whole blocks."""
+        columns = self.columns // count
+        header_bytes = self.type.header_bytes
+        part_bytes = self.type.row_bytes(columns) - header_bytes
 
         def read(index: int, rows: range) -> bytes:
             data = np.frombuffer(self.read(rows), np.uint8).reshape(len(rows), -1)
-            return np.hstack(
-                [data[:, :header], data[:, header + index * size :][:, :size]]
-            ).tobytes()
+            start = header_bytes + index * part_bytes
+            headers = data[:, :header_bytes]
+            blocks = data[:, start : start + part_bytes]
+            return np.hstack([headers, blocks]).tobytes()
 
+        shape = (self.rows, columns)
         return [
-            replace(
-                self,
-                name=f"{self.name} part {i}",
-                shape=(self.rows, columns),
-                read=partial(read, i),
-            )
+            replace(self, name=f"{self.name} part {i}", shape=shape, read=partial(read, i))
             for i in range(count)
         ]
 

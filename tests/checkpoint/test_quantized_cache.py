@@ -1,3 +1,5 @@
+"""Weights that were quantised at load are kept on disk for the next start."""
+
 import pytest
 import safetensors
 
@@ -8,10 +10,14 @@ from support.stepping import load, logits_at
 
 @pytest.fixture
 def start(tmp_path):
+    """Returns a function that loads the model afresh and returns some of its logits."""
     folder = tiny.write_safetensors(tmp_path / "model")
-    return lambda: logits_at(
-        load(folder, quant="q8_0", cache_dir=tmp_path / "home/cache").program, [1, 2], [1]
-    )
+
+    def load_and_run():
+        model = load(folder, quant="q8_0", cache_dir=tmp_path / "home/cache")
+        return logits_at(model.program, [1, 2], [1])
+
+    return load_and_run
 
 
 def entry(tmp_path):
@@ -28,7 +34,8 @@ def test_the_second_start_reads_the_cache(tmp_path, start, capfd):
 
 
 def test_a_damaged_entry_is_made_again(tmp_path, start):
-    cold, whole = start(), entry(tmp_path).read_bytes()
+    cold = start()
+    whole = entry(tmp_path).read_bytes()
     entry(tmp_path).write_bytes(whole[:-9])
     assert (start() == cold).all()
     assert entry(tmp_path).read_bytes() == whole

@@ -16,22 +16,24 @@ from support.stepping import (
     sequence_of,
 )
 
-PRODUCT_ERROR = 4e-6  # of the sum of its terms' sizes
+MATMUL_ERROR = 4e-6  # relative to the sum of the terms' magnitudes
 
 
 def run(graph, kernels, count, types=KvTypes(), **options):  # noqa: B008
-    """The last op's outputs, for the tokens 0, 1, 2 and so on."""
+    """Returns the last op's outputs for the tokens 0, 1, 2 and so on."""
     tokens = list(range(count))
     program = program_for(graph, kernels, limits=replace(LIMITS, kv_types=types))
     return program.trace(chain(tokens), [sequence_of(tokens, **options)], graph.ops[-1])
 
 
 def given(graph, values, name="input"):
+    """Returns a value of the graph whose row for token i is values[i]."""
     return graph.embed(Tensor.from_array(name, values))
 
 
-def attend(graph, q, k, v, size, scale, window=0):
-    graph.store_kv(cache := graph.kv_cache(KvCacheSpec(k.width // size, size, window)), k, v)
+def attend(graph, q, k, v, head_dim, scale, window=0):
+    cache = graph.kv_cache(KvCacheSpec(k.width // head_dim, head_dim, window))
+    graph.store_kv(cache, k, v)
     graph.attention(cache, q, scale)
 
 
@@ -40,17 +42,17 @@ def normal(*shape, seed=0):
 
 
 def exact_inputs(rows, columns):
-    """Values that survive quantisation to 8 bits, so that products can be checked tightly."""
-    random = np.random.RandomState(rows)
-    codes = random.randint(-127, 128, (rows, columns))
+    """Returns values that 8-bit quantisation keeps exact, so a matmul can be checked tightly."""
+    rng = np.random.RandomState(rows)
+    codes = rng.randint(-127, 128, (rows, columns))
     codes[:, ::32] = 127
-    codes[0] = -127  # the largest sums that a kernel can meet
-    return codes * 2.0 ** random.randint(-9, -5, (rows, 1))
+    codes[0] = -127  # This row gives the largest sums that a kernel can meet.
+    return codes * 2.0 ** rng.randint(-9, -5, (rows, 1))
 
 
-def assert_product(found, x, weights, before=0):
-    bound = PRODUCT_ERROR * (np.abs(x) @ np.abs(weights).T + np.abs(before))
-    assert (np.abs(found - (before + x @ weights.T)) <= bound).all()
+def assert_matmul(actual, x, weights, before=0):
+    bound = MATMUL_ERROR * (np.abs(x) @ np.abs(weights).T + np.abs(before))
+    assert (np.abs(actual - (before + x @ weights.T)) <= bound).all()
 
 
 @pytest.mark.parametrize("kind", WeightType, ids=lambda kind: kind.name)
@@ -62,13 +64,13 @@ class TestEveryWeightType:
         np.testing.assert_allclose(run(graph, kernels, 45)[0], values, rtol=1e-6, atol=1e-6)
 
     def test_matmul_at_every_tile_height(self, kernels, kind):
-        columns = 3 * kind.block if kind.block > 1 else 77
+        columns = 3 * kind.block_size if kind.block_size > 1 else 77
         matrix, weights = random_matrix("matrix", kind, 75, columns)
         x = exact_inputs(75, columns)
         graph = Graph()
         graph.matmul(given(graph, x), matrix)
         (whole,) = run(graph, kernels, 75)
-        assert_product(whole, x, weights)
+        assert_matmul(whole, x, weights)
         for rows in (1, 8, 9, 33) if is_gpu(kernels) else range(1, 14):
             assert (run(graph, kernels, rows)[0] == whole[:rows]).all()
 
@@ -78,25 +80,27 @@ class TestEveryWeightType:
         graph = Graph()
         graph.matmul(given(graph, x), matrix)
         (whole,) = run(graph, kernels, 65)
-        assert_product(whole, x, weights)
+        assert_matmul(whole, x, weights)
         assert (run(graph, kernels, 10)[0] == whole[:10]).all()
 
     @pytest.mark.parametrize("sign", [-1, 1])
-    @pytest.mark.parametrize("is_least", [False, True])
-    def test_matmul_does_not_overflow_on_extreme_codes(self, kernels, kind, is_least, sign):
+    @pytest.mark.parametrize("smallest_codes", [False, True])
+    def test_matmul_does_not_overflow_on_extreme_codes(self, kernels, kind, smallest_codes, sign):
         matrix, _ = random_matrix("matrix", kind, 1, 256)
         raw = np.frombuffer(matrix.read(range(1)), np.uint8).copy()
         largest = {WeightType.Q8_0: 0x80, WeightType.NVFP4: 0x77}.get(kind, 0xFF)
-        blocks = raw[kind.header :].reshape(-1, kind.block_bytes)
+        blocks = raw[kind.header_bytes :].reshape(-1, kind.block_bytes)
         blocks[:, 4:-2] = largest
-        if is_least:  # the half of a block that holds only codes
-            middle = kind.block_bytes // 2
-            blocks[:, slice(192) if kind is WeightType.Q6_K else slice(middle, None)] = 0
+        if smallest_codes:  # Only bytes that hold codes are cleared, so that the scales stay large.
+            if kind is WeightType.Q6_K:
+                blocks[:, :192] = 0
+            else:
+                blocks[:, kind.block_bytes // 2 :] = 0
         matrix = Tensor("matrix", kind, (1, 256), lambda _: raw.tobytes())
         x = np.full((1, 256), float(sign))
         graph = Graph()
         graph.matmul(given(graph, x), matrix)
-        assert_product(run(graph, kernels, 1)[0], x, matrix.to_array().astype(float))
+        assert_matmul(run(graph, kernels, 1)[0], x, matrix.to_array().astype(float))
 
 
 def test_one_input_feeds_matrices_of_different_types(kernels):
@@ -105,16 +109,17 @@ def test_one_input_feeds_matrices_of_different_types(kernels):
     x = exact_inputs(9, 256)
     graph = Graph()
     graph.matmul(given(graph, x), *(matrix for matrix, _ in pairs))
-    for found, (_, weights) in zip(run(graph, kernels, 9), pairs, strict=True):
-        assert_product(found, x, weights)
+    for actual, (_, weights) in zip(run(graph, kernels, 9), pairs, strict=True):
+        assert_matmul(actual, x, weights)
 
 
 def test_matmul_adds_to_the_residual(kernels):
     matrix, weights = random_matrix("matrix", WeightType.Q6_K, 50, 256)
-    x, residual = exact_inputs(9, 256), normal(9, 50)
+    x = exact_inputs(9, 256)
+    residual = normal(9, 50)
     graph = Graph()
     graph.add_matmul(given(graph, residual, "residual"), given(graph, x), matrix)
-    assert_product(run(graph, kernels, 9)[0], x, weights, residual)
+    assert_matmul(run(graph, kernels, 9)[0], x, weights, residual)
 
 
 @pytest.mark.parametrize("kind", [WeightType.Q8_0, WeightType.Q4_K], ids=["32", "256"])
@@ -124,73 +129,80 @@ def test_quantised_activations_lose_under_one_percent(kernels, kind):
     x[0] = 0
     graph = Graph()
     graph.matmul(given(graph, x), matrix)
-    (found,), wanted = run(graph, kernels, 8), x @ weights.T
-    assert np.linalg.norm(found - wanted) < 0.01 * np.linalg.norm(wanted)
-    assert not found[0].any()
+    (actual,) = run(graph, kernels, 8)
+    expected = x @ weights.T
+    assert np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)
+    assert not actual[0].any()
 
 
-def test_gated(kernels):
-    gate, up, x = normal(70, 40, seed=1), normal(70, 40, seed=2), normal(15, 40)
-    x[0] *= 50  # far into both tails of the sigmoid
+def test_glu(kernels):
+    gate = normal(70, 40, seed=1)
+    up = normal(70, 40, seed=2)
+    x = normal(15, 40)
+    x[0] *= 50  # This row reaches far into both tails of the sigmoid.
     graph = Graph()
     graph.glu(given(graph, x), Tensor.from_array("gate", gate), Tensor.from_array("up", up))
-    g, u = x.astype(float) @ gate.T, x.astype(float) @ up.T
+    g = x.astype(float) @ gate.T
+    u = x.astype(float) @ up.T
     silu = g * (0.5 + 0.5 * np.tanh(g / 2))
     # A product that nearly cancels keeps the error of its terms. SiLU's slope is at most 1.1.
-    g_error, u_error = (PRODUCT_ERROR * np.abs(x) @ np.abs(w).T for w in (gate, up))
+    g_error, u_error = (MATMUL_ERROR * np.abs(x) @ np.abs(w).T for w in (gate, up))
     bound = 1.1 * g_error * np.abs(u) + np.abs(silu) * u_error
     assert (np.abs(run(graph, kernels, 15)[0] - silu * u) <= bound).all()
 
 
 @pytest.mark.parametrize(("groups", "width"), [(1, 1), (1, 256), (3, 42)])
 def test_rms_norm(kernels, groups, width):
-    x, gains = normal(10, groups, width), normal(width, seed=1)
+    x = normal(10, groups, width)
+    weight = normal(width, seed=1)
     graph = Graph()
-    graph.rms_norm(given(graph, x.reshape(10, -1)), Tensor.from_array("gains", gains), 0.1)
-    wanted = x / np.sqrt((x.astype(float) ** 2).mean(2, keepdims=True) + 0.1) * gains
-    np.testing.assert_allclose(run(graph, kernels, 10)[0], wanted.reshape(10, -1), rtol=2e-6)
+    graph.rms_norm(given(graph, x.reshape(10, -1)), Tensor.from_array("weight", weight), 0.1)
+    expected = x / np.sqrt((x.astype(float) ** 2).mean(2, keepdims=True) + 0.1) * weight
+    np.testing.assert_allclose(run(graph, kernels, 10)[0], expected.reshape(10, -1), rtol=2e-6)
 
 
-@pytest.mark.parametrize("neighbours", [False, True])
+@pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("pairs", [7, 3], ids=["whole", "part"])
-def test_rope(kernels, neighbours, pairs):
-    x, frequencies = normal(20, 3, 14), 0.5 ** np.arange(pairs)
+def test_rope(kernels, interleaved, pairs):
+    x = normal(20, 3, 14)
+    frequencies = 0.5 ** np.arange(pairs)
     graph = Graph()
     angles = graph.rope_angles(Tensor.from_array("frequencies", frequencies))
-    graph.rope(given(graph, x.reshape(20, -1)), angles, 14, neighbours)
-    first = 2 * np.arange(pairs) if neighbours else np.arange(pairs)
-    second = first + (1 if neighbours else pairs)
-    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * np.outer(range(20), frequencies))[
-        :, None
-    ]
+    graph.rope(given(graph, x.reshape(20, -1)), angles, 14, interleaved)
+    first = 2 * np.arange(pairs) if interleaved else np.arange(pairs)
+    second = first + (1 if interleaved else pairs)
+    rotations = np.exp(1j * np.outer(range(20), frequencies))[:, None]
+    rotated = (x[..., first] + 1j * x[..., second]) * rotations
     x = x.copy()
-    x[..., first], x[..., second] = turned.real, turned.imag
+    x[..., first] = rotated.real
+    x[..., second] = rotated.imag
     np.testing.assert_allclose(run(graph, kernels, 20)[0], x.reshape(20, -1), atol=2e-6)
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size"), [(2, 2, 64), (6, 2, 10), (50, 1, 2), (1, 1, 80), (2, 1, 512)]
+    ("heads", "kv_heads", "head_dim"), [(2, 2, 64), (6, 2, 10), (50, 1, 2), (1, 1, 80), (2, 1, 512)]
 )
 @pytest.mark.parametrize("window", [0, 1, 300])
-def test_attention_over_scattered_pages(kernels, heads, kv_heads, size, window):
-    count = 530  # three spans
-    q, k, v = (normal(count, n, size, seed=i) for i, n in enumerate((heads, kv_heads, kv_heads)))
-    q /= max(1, size / 80) ** 0.5
+def test_attention_over_scattered_pages(kernels, heads, kv_heads, head_dim, window):
+    count = 530  # three KV splits
+    q = normal(count, heads, head_dim, seed=0)
+    k = normal(count, kv_heads, head_dim, seed=1)
+    v = normal(count, kv_heads, head_dim, seed=2)
+    q /= max(1, head_dim / 80) ** 0.5
     graph = Graph()
-    inputs = (
-        given(graph, x.reshape(count, -1), name) for x, name in zip((q, k, v), "qkv", strict=True)
-    )
-    attend(graph, *inputs, size, 0.4, window)
-    (found,) = run(graph, kernels, count, pages=[30, 2, 17, 5, 39, 0, 8, 21, 9])
+    inputs = [given(graph, x.reshape(count, -1), str(i)) for i, x in enumerate((q, k, v))]
+    attend(graph, *inputs, head_dim, 0.4, window)
+    (actual,) = run(graph, kernels, count, pages=[30, 2, 17, 5, 39, 0, 8, 21, 9])
 
-    k, v = (
-        x.astype(np.float16).astype(float).repeat(heads // kv_heads, 1).swapaxes(0, 1)
-        for x in (k, v)
-    )
+    def by_query_head(x):
+        return x.astype(np.float16).astype(float).repeat(heads // kv_heads, 1).swapaxes(0, 1)
+
+    k = by_query_head(k)
+    v = by_query_head(v)
     weights = np.tril(np.exp(0.4 * q.swapaxes(0, 1) @ k.swapaxes(1, 2)))
     weights = np.triu(weights, 1 - (window or count))
-    wanted = (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
-    np.testing.assert_allclose(found, wanted.reshape(count, -1), atol=attention_tolerance(kernels))
+    expected = (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
+    np.testing.assert_allclose(actual, expected.reshape(count, -1), atol=attention_tolerance(kernels))
 
 
 def test_the_cache_rounds_to_half_precision_as_numpy_does(kernels):
@@ -199,22 +211,24 @@ def test_the_cache_rounds_to_half_precision_as_numpy_does(kernels):
     v = np.concatenate([(low + high) / 2, -np.nextafter((low + high) / 2, high)])[None]
     graph = Graph()
     zeros = given(graph, 0 * v, "zeros")
-    graph.bias(values := given(graph, 0 * v), Tensor.from_array("values", v[0]))
+    values = given(graph, 0 * v)
+    graph.bias(values, Tensor.from_array("values", v[0]))
     attend(graph, zeros, zeros, values, 500, 1.0)
     assert (run(graph, kernels, 1)[0] == v.astype(np.float16)).all()
 
 
 @pytest.mark.parametrize(("kind", "loss"), [("Q8_0", 0.007), ("Q4_0", 0.1), ("TQ3_0", 0.2)])
-@pytest.mark.parametrize("size", [32, 96, 256])
-def test_quantised_caches(kernels, kind, loss, size):
+@pytest.mark.parametrize("head_dim", [32, 96, 256])
+def test_quantised_caches(kernels, kind, loss, head_dim):
     def attended(kernels, window):
         graph = Graph()
-        attend(graph, *(given(graph, x, str(i)) for i, x in enumerate(qkv)), size, 0.1, window)
+        attend(graph, *(given(graph, x, str(i)) for i, x in enumerate(qkv)), head_dim, 0.1, window)
         return run(graph, kernels, 140, KvTypes(KvType[kind], KvType[kind]))[0]
 
-    qkv = normal(3, 140, 2 * size)
-    qkv[2, :, 5] *= 30  # the rotation keeps an outlier from costing its neighbours more
-    alone, tolerance = attended(kernels, 1), 5 * attention_tolerance(kernels)
+    qkv = normal(3, 140, 2 * head_dim)
+    qkv[2, :, 5] *= 30  # The rotation keeps this outlier from costing its neighbours precision.
+    alone = attended(kernels, 1)  # With a window of 1, each row gets its own value back.
+    tolerance = 5 * attention_tolerance(kernels)
     assert 0 < np.linalg.norm(alone - qkv[2]) < loss * np.linalg.norm(qkv[2])
     np.testing.assert_allclose(attended(kernels, 0), attended("reference", 0), atol=tolerance)
 
@@ -230,26 +244,27 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("f", FUNCTIONS, ids=lambda f: f.name)
 @pytest.mark.parametrize("part", [1, 3])
-def test_gates(kernels, f, part):
-    x, gates = (
-        normal(9, 300 * part),
-        normal(9, 300, seed=1) * np.logspace(-2, 1.5, 9, dtype="f")[:, None],
-    )
+def test_mul_act(kernels, f, part):
+    x = normal(9, 300 * part)
+    gates = normal(9, 300, seed=1) * np.logspace(-2, 1.5, 9, dtype="f")[:, None]
     graph = Graph()
     graph.mul_act(given(graph, x), given(graph, gates, "gates"), f)
-    wanted = x * FUNCTIONS[f](gates.astype(float)).repeat(part, 1)
-    np.testing.assert_allclose(run(graph, kernels, 9)[0], wanted, rtol=1e-5, atol=1e-6)
+    expected = x * FUNCTIONS[f](gates.astype(float)).repeat(part, 1)
+    np.testing.assert_allclose(run(graph, kernels, 9)[0], expected, rtol=1e-5, atol=1e-6)
 
 
 def test_add_bias_scale_and_softcap(kernels):
-    x, y, biases = normal(9, 50), normal(9, 50, seed=1), normal(50, seed=2)
+    x = normal(9, 50)
+    y = normal(9, 50, seed=1)
+    biases = normal(50, seed=2)
     graph = Graph()
-    graph.add(total := given(graph, x), given(graph, y, "other"))
+    total = given(graph, x)
+    graph.add(total, given(graph, y, "other"))
     graph.bias(total, Tensor.from_array("biases", biases))
     graph.scale(total, Tensor.from_array("factor", [7]))
     graph.softcap(total, 30)
-    wanted = 30 * np.tanh((x + y + biases) * 7 / 30)
-    np.testing.assert_allclose(run(graph, kernels, 9)[0], wanted, atol=2e-5)
+    expected = 30 * np.tanh((x + y + biases) * 7 / 30)
+    np.testing.assert_allclose(run(graph, kernels, 9)[0], expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -258,14 +273,15 @@ def test_add_bias_scale_and_softcap(kernels):
     ids="-".join,
 )
 def test_routed_experts(kernels, kinds):
-    count, inner, width, rows = 5, 64, 256, 70
-    shapes = (count * inner, width), (count * inner, width), (count * width, inner)
+    count = 5
+    intermediate_size = 64
+    width = 256
+    rows = 70
+    shapes = (count * intermediate_size, width), (count * intermediate_size, width), (count * width, intermediate_size)
     pairs = [random_matrix(str(i), WeightType[kinds[i]], *shapes[i], seed=i) for i in range(3)]
-    x, logits, biases, scales = (
-        normal(rows, width) / 9,
-        normal(rows, count, seed=1),
-        *normal(2, count, seed=2),
-    )
+    x = normal(rows, width) / 9
+    logits = normal(rows, count, seed=1)
+    biases, scales = normal(2, count, seed=2)
     graph = Graph()
     vectors = Tensor.from_array("biases", biases / 4), Tensor.from_array("scales", scales)
     route = graph.route(
@@ -274,21 +290,22 @@ def test_routed_experts(kernels, kinds):
     graph.experts(given(graph, x), route, [matrix for matrix, _ in pairs], Activation.SILU, None)
 
     scores = FUNCTIONS[Activation.SIGMOID](logits)
-    scores *= (scores + biases / 4).argsort(1).argsort(1) >= count - 2
+    ranks = (scores + biases / 4).argsort(1).argsort(1)
+    scores = np.where(ranks >= count - 2, scores, 0)
     gate, up, down = (
         values.reshape(count, -1, values.shape[1]).swapaxes(1, 2) for _, values in pairs
     )
     outputs = (FUNCTIONS[Activation.SILU](x @ gate) * (x @ up)) @ down
-    wanted = np.einsum("re,erw->rw", scores / scores.sum(1, keepdims=True) * scales, outputs)
-    (found,) = run(graph, kernels, rows)
-    assert np.linalg.norm(found - wanted) < (1e-5 if kinds[0] == "F32" else 0.02) * np.linalg.norm(
-        wanted
-    )
-    assert (run(graph, kernels, 3)[0] == found[:3]).all()
+    expected = np.einsum("re,erw->rw", scores / scores.sum(1, keepdims=True) * scales, outputs)
+    (actual,) = run(graph, kernels, rows)
+    tolerance = 1e-5 if kinds[0] == "F32" else 0.02
+    assert np.linalg.norm(actual - expected) < tolerance * np.linalg.norm(expected)
+    assert (run(graph, kernels, 3)[0] == actual[:3]).all()
 
 
 def test_conv(kernels):
-    x, taps = normal(20, 300), normal(4, 300, seed=1)
+    x = normal(20, 300)
+    taps = normal(4, 300, seed=1)
     graph = Graph()
     graph.conv(
         graph.state(3, 300),
@@ -297,28 +314,33 @@ def test_conv(kernels):
         Activation.IDENTITY,
     )
     padded = np.pad(x, [(3, 0), (0, 0)])
-    wanted = sum(tap * padded[i : i + 20] for i, tap in enumerate(taps))
-    np.testing.assert_allclose(run(graph, kernels, 20)[0], wanted, atol=1e-5)
+    expected = sum(tap * padded[i : i + 20] for i, tap in enumerate(taps))
+    np.testing.assert_allclose(run(graph, kernels, 20)[0], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("cycle", [False, True])
-@pytest.mark.parametrize(("keys", "values"), [(128, 128), (7, 41)])
-def test_the_delta_rule(kernels, cycle, keys, values):
-    qk, v, (a, b) = normal(30, 4, keys), normal(30, 6, values, seed=1), normal(2, 30, 6, seed=2)
-    slopes, biases = -np.exp(normal(6, seed=3)), normal(6, seed=4)
+@pytest.mark.parametrize("tiled_key_heads", [False, True])
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(128, 128), (7, 41)])
+def test_the_delta_rule(kernels, tiled_key_heads, key_dim, value_dim):
+    qk = normal(30, 4, key_dim)
+    v = normal(30, 6, value_dim, seed=1)
+    a, b = normal(2, 30, 6, seed=2)
+    slopes = -np.exp(normal(6, seed=3))
+    biases = normal(6, seed=4)
     graph = Graph()
     qkv = np.hstack([qk.reshape(30, -1), v.reshape(30, -1)])
     inputs = [given(graph, x, str(i)) for i, x in enumerate((qkv, a, b))]
     weights = [Tensor.from_array("slopes", slopes), Tensor.from_array("biases", biases)]
-    graph.gated_delta_net(graph.state(6 * keys, values), inputs, weights, cycle)
+    graph.gated_delta_net(graph.state(6 * key_dim, value_dim), inputs, weights, tiled_key_heads)
 
-    owners = np.arange(6) % 2 if cycle else np.arange(6) // 3
+    key_heads = np.arange(6) % 2 if tiled_key_heads else np.arange(6) // 3
     qk = qk / np.sqrt((qk.astype(float) ** 2).sum(-1, keepdims=True) + 1e-6)
-    state, wanted = np.zeros((6, keys, values)), []
+    state = np.zeros((6, key_dim, value_dim))
+    expected = []
     for t in range(30):
-        q, k = qk[t, owners], qk[t, 2 + owners]
+        q = qk[t, key_heads]
+        k = qk[t, 2 + key_heads]
         state *= np.exp(slopes * np.logaddexp(0, a[t] + biases))[:, None, None]
         change = (v[t] - np.einsum("hk,hkv->hv", k, state)) / (1 + np.exp(-b[t, :, None]))
         state += k[:, :, None] * change[:, None]
-        wanted.append(np.einsum("hk,hkv->hv", q, state).ravel() / keys**0.5)
-    np.testing.assert_allclose(run(graph, kernels, 30)[0], wanted, atol=1e-6)
+        expected.append(np.einsum("hk,hkv->hv", q, state).ravel() / key_dim**0.5)
+    np.testing.assert_allclose(run(graph, kernels, 30)[0], expected, atol=1e-6)

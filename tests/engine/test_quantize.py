@@ -1,4 +1,4 @@
-"""Our quantisers, read back by the gguf package."""
+"""The engine's quantisers write blocks that the gguf package decodes closely."""
 
 import gguf
 import numpy as np
@@ -13,21 +13,23 @@ WEIGHTS = np.random.RandomState(0).standard_t(6, (64, 512)).astype(np.float32) /
 
 def round_trip(values, kind):
     rows = len(values)
-    return decoded(Tensor.from_array("t", values).converted(kind).read(range(rows)), kind, rows)
+    data = Tensor.from_array("t", values).converted(kind).read(range(rows))
+    return decoded(data, kind, rows)
 
 
-def loss(found):
-    return np.linalg.norm(found - WEIGHTS) / np.linalg.norm(WEIGHTS)
+def relative_error(values):
+    return np.linalg.norm(values - WEIGHTS) / np.linalg.norm(WEIGHTS)
 
 
 @pytest.mark.parametrize(
-    ("kind", "rival"), [("Q8_0", "Q8_0"), ("Q5_0", "Q5_0"), ("Q4_K", "Q4_1"), ("Q6_K", "Q5_1")]
+    ("kind", "baseline_type"), [("Q8_0", "Q8_0"), ("Q5_0", "Q5_0"), ("Q4_K", "Q4_1"), ("Q6_K", "Q5_1")]
 )
-def test_no_worse_than_ggufs_own_of_the_same_width(kind, rival):
-    theirs = gguf.GGMLQuantizationType[rival]
-    baseline = loss(gguf.dequantize(gguf.quantize(WEIGHTS, theirs), theirs))
-    extra_bit = 2 if kind == "Q6_K" else 1
-    assert loss(round_trip(WEIGHTS, WeightType[kind])) <= 1.01 * baseline / extra_bit
+def test_no_worse_than_ggufs_own_of_the_same_width(kind, baseline_type):
+    gguf_type = gguf.GGMLQuantizationType[baseline_type]
+    baseline = relative_error(gguf.dequantize(gguf.quantize(WEIGHTS, gguf_type), gguf_type))
+    # Q6_K has one bit more than Q5_1, which should halve the error.
+    gain = 2 if kind == "Q6_K" else 1
+    assert relative_error(round_trip(WEIGHTS, WeightType[kind])) <= 1.01 * baseline / gain
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q5_0", "Q4_K", "Q6_K"])

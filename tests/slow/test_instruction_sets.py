@@ -25,30 +25,33 @@ pytestmark = [
         reason=f"needs x86-64, with {', '.join(TOOLS)}",
     ),
 ]
-SUITES = OPS, SAME_BITS, SAMPLING = [
-    f"tests/engine/test_{name}.py" for name in ("ops", "same_bits", "sampling")
-]
-BRIEF = "not scattered_pages"  # most of the time under qemu, and no kernel of its own
+OPS = "tests/engine/test_ops.py"
+SAME_BITS = "tests/engine/test_same_bits.py"
+SAMPLING = "tests/engine/test_sampling.py"
+SUITES = OPS, SAME_BITS, SAMPLING
+# That test takes most of the time under qemu, and runs no kernel that the others miss.
+BRIEF = "not scattered_pages"
 FALLBACKS = ["portable", "reference"]
 
 
-def in_python(python, library, *words):
+def run_python(python, library, *argv):
     variables = {"LUCEBOX_ENGINE_LIBRARY": str(library), "OPENBLAS_NUM_THREADS": "1"}
-    return run(*python, *words, cwd=ROOT, env=os.environ | variables)
+    return run(*python, *argv, cwd=ROOT, env=os.environ | variables)
 
 
-def sets_of(python, library):
+def kernel_sets_of(python, library):
     script = "from lucebox.engine import kernel_sets; print(*kernel_sets())"
-    return in_python(python, library, "-c", script).split()
+    return run_python(python, library, "-c", script).split()
 
 
 def assert_passes(python, library, selection, *suites):
-    """pytest fails too when it selects nothing."""
-    options = "-q", "-p", "no:schemathesis"  # its compiled parts are for this CPU
-    print(in_python(python, library, "-m", "pytest", *options, "-k", selection, *suites))
+    """Runs the selected tests with this library. pytest also fails if it selects none."""
+    options = "-q", "-p", "no:schemathesis"  # That plugin is compiled for this CPU.
+    print(run_python(python, library, "-m", "pytest", *options, "-k", selection, *suites))
 
 
 def edited_build(folder, *edits):
+    """Builds a copy of the engine. Each edit is a file under cpu/, a text and its replacement."""
     shutil.copytree(ROOT / "engine_c", folder / "engine_c")
     shutil.copy(ROOT / "CMakeLists.txt", folder)
     for name, old, new in edits:
@@ -70,7 +73,7 @@ def arm_library(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def arm_root(pytestconfig):
-    """Kept between runs."""
+    """Returns a folder with Python for arm64, which is kept between runs."""
     root = pytestconfig.cache.mkdir("arm64")
     if not (root / "wheels").exists():
         foreign.unpack_python(root)
@@ -87,8 +90,9 @@ def old_numpy(tmp_path_factory):
 
 def test_neon(arm_root, arm_library):
     python = arm_python(arm_root, "neoverse-n1")
-    assert sets_of(python, arm_library) == ["neon", *FALLBACKS]
-    of_two_models = "not same_bits or llama3-q8_0 or wide"  # test_neon_through_simde has the rest
+    assert kernel_sets_of(python, arm_library) == ["neon", *FALLBACKS]
+    # test_neon_through_simde runs the other models.
+    of_two_models = "not same_bits or llama3-q8_0 or wide"
     assert_passes(python, arm_library, f"neon and ({of_two_models})", *SUITES)
 
 
@@ -100,7 +104,7 @@ def test_neon_through_simde(tmp_path):
 
 def test_arm_without_dot_products(arm_root, arm_library):
     python = arm_python(arm_root, "cortex-a53")
-    assert sets_of(python, arm_library) == FALLBACKS
+    assert kernel_sets_of(python, arm_library) == FALLBACKS
     assert_passes(python, arm_library, f"portable and {BRIEF}", OPS, SAMPLING)
 
 
@@ -109,8 +113,9 @@ def test_arm_without_dot_products(arm_root, arm_library):
 )
 def test_one_build_runs_on_older_x86(x86_library, old_numpy, cpu, sets):
     python = "qemu-x86_64", "-cpu", cpu, "-E", f"PYTHONPATH={old_numpy}", sys.executable
-    assert sets_of(python, x86_library) == [*sets, *FALLBACKS]
-    assert_passes(python, x86_library, f"{[*sets, 'portable'][0]} and {BRIEF}", OPS, SAMPLING)
+    assert kernel_sets_of(python, x86_library) == [*sets, *FALLBACKS]
+    fastest = sets[0] if sets else "portable"
+    assert_passes(python, x86_library, f"{fastest} and {BRIEF}", OPS, SAMPLING)
 
 
 def test_avxvnni(x86_library, tmp_path):
@@ -139,7 +144,7 @@ def test_the_tiles_of_avx512_on_plain_vectors(tmp_path):
         "(shorts)vi_shift_left(codes, 8) >> 8": "(shorts)codes & 255",
         "(shorts)codes >> 8": "(shorts)codes >> 8 & 255",
         "sum, (vi)(even + odd),": "vi_dot_pairs(sum, (vi)even, vi_splat(0x10001)), (vi)odd,",
-        "INLINE vi vi_dot(": "static __attribute__((noinline)) vi vi_dot(",  # compiles sooner
+        "INLINE vi vi_dot(": "static __attribute__((noinline)) vi vi_dot(",  # compiles faster
     }
     library = edited_build(tmp_path, *(("kernels/portable.c", *edit) for edit in edits.items()))
     assert_passes([sys.executable], library, "portable", OPS, SAME_BITS)
@@ -155,12 +160,12 @@ def test_avxvnni_holds_no_instruction_of_avx512(x86_library):
 def test_an_assembler_without_avxvnni_still_builds(tmp_path):
     library = build(tmp_path, "-DCMAKE_C_FLAGS=-O0 -Wa,-march=+noavx_vnni")
     assert not list(tmp_path.rglob("avxvnni.c.o"))
-    assert sets_of([sys.executable], library) == [s for s in kernel_sets() if s != "avxvnni"]
+    assert kernel_sets_of([sys.executable], library) == [s for s in kernel_sets() if s != "avxvnni"]
 
 
 def test_the_pool_orders_memory_as_a_weaker_cpu_needs(tmp_path):
     """qemu keeps the host's strong order. ThreadSanitizer assumes only what C promises."""
     probe = build_probe(tmp_path, "-fsanitize=thread", "-g")
-    visits, _ = run_probe(["setarch", "-R", probe], "every-length", 5, 2000)
-    assert visits == list(range(2000, 0, -1))
+    counts, _ = run_probe(["setarch", "-R", probe], "every-length", 5, 2000)
+    assert counts == list(range(2000, 0, -1))
     assert run_probe(["setarch", "-R", probe], "stalled", 5, 200)[0] == [1] * 200

@@ -1,4 +1,4 @@
-/* What the 256-bit kernel sets share: all but their dot products. */
+/* The vector operations that the 256-bit kernel sets share. Each adds its own dot products. */
 #pragma once
 
 #include <immintrin.h>
@@ -9,13 +9,13 @@
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf vf_max(vf a, vf b) { return _mm256_max_ps(a, b); }
 
-INLINE float vf_largest(vf v) {
+INLINE float vf_reduce_max(vf v) {
     __m128 x = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
     x = _mm_max_ps(x, _mm_movehl_ps(x, x));
     return _mm_max_ss(x, _mm_movehdup_ps(x))[0];
 }
 
-INLINE float vf_total(vf v) {
+INLINE float vf_reduce_add(vf v) {
     __m128 x = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
     x += _mm_movehl_ps(x, x);
     return x[0] + x[1];

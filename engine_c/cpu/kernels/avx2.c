@@ -1,7 +1,15 @@
 /* AVX2 with FMA and F16C: Haswell, Zen and later. */
-enum { QUANT_ROWS = 4, FLOAT_ROWS = 6, BYTE_BIAS = 0, STRETCH = 8, STREAMS = 4, BURST = 3 };
+/* portable.c explains these. */
+enum {
+    QUANT_ROWS = 4,
+    FLOAT_ROWS = 6,
+    BYTE_BIAS = 0,
+    UNPACKED_BLOCKS = 8,
+    STREAMS = 4,
+    BURST_LINES = 3
+};
 
-#define NARROW_DOTS
+#define AVX2_DOTS
 #include "cpu/kernels/avx.h"
 
 /* The sums are in assembly, or GCC regroups their chains into trees that need more registers. */

@@ -1,11 +1,11 @@
-/* What dots.h does, for AVX2. Its multiply sums two products in each 16-bit half of a lane, and a
- * second multiply widens those. For codes of under 8 bits the halves first run on for several
- * quads, and the second multiply applies the group's scale as well. */
+/* The interface of dots.h, for AVX2. Its multiply sums two products in each 16-bit half of a lane,
+ * and a second multiply widens those. For codes of under 8 bits, the halves first accumulate a run
+ * of several quads, and the second multiply applies the group's scale as well. */
 #pragma once
 
 #include "cpu/kernels/tile.h"
 
-/* In assembly, which GCC leaves in order. Each kind of instruction for both vectors, and then the
+/* GCC leaves volatile assembly in order. Each kind of instruction for both vectors, and then the
  * next kind, fills the four pipes best; and GCC would regroup the sums into more registers. */
 #define IN_ORDER(name, a, b)                                                                       \
     ({                                                                                             \
@@ -16,59 +16,71 @@
 
 /* The sums at work and their operands need 12 to 16 registers. Left to itself, GCC keeps other
  * sums there too, and loads the codes again for each row. */
-#define EVICT(sums)                                                                                \
+#define SPILL(sums)                                                                                \
     if (rows > 2) EACH_SUM __asm__ volatile("" : "+m"(sums[r][v]))
 
-INLINE bool is_narrow(int type) { return CODINGS[type].bits < 8; }
+INLINE bool sums_in_16_bits(int type) { return operand_of(type).bits < 8; }
 
-/* A group of Q6_K fits a half only once its zero point is off: 8 * 32 * 127 < 2^15. So its sums
- * start from the input's `centres`, and wrap around on their way. */
-INLINE bool is_centred(int type) { return type == LB_Q6_K; }
+/* A group of Q6_K fits 16 bits only once its zero point is subtracted: 8 * 32 * 127 < 2^15. So its
+ * sums start from the input's `neg_zero_sums`, and wrap around on their way. */
+INLINE bool subtracts_zero_point(int type) { return type == LB_Q6_K; }
 
-INLINE void find_centres(input_super_block *x) {
+/* For each group, this stores minus Q6_K's zero point times the inputs that each 16-bit half of a
+ * lane will meet. */
+INLINE void compute_neg_zero_sums(input_super_block *x) {
     for (int g = 0; g < 16; g++) {
-        __m128i sums = _mm_maddubs_epi16(_mm_set1_epi8((char)CODINGS[LB_Q6_K].zero),
+        __m128i sums = _mm_maddubs_epi16(_mm_set1_epi8((char)operand_of(LB_Q6_K).zero_point),
                                          _mm_loadu_si128((const void *)(x->codes + 16 * g)));
         sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
         sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 4));
         const int32_t negated = _mm_cvtsi128_si32(_mm_sub_epi16(_mm_setzero_si128(), sums));
-        memcpy(x->centres[g], &negated, sizeof negated);
+        memcpy(x->neg_zero_sums[g], &negated, sizeof negated);
     }
 }
 
+/* Copies the scale to both halves of each lane, if the sums are in halves. */
 INLINE vi spread_scale(int type, vi scale) {
     const vi low_halves = (vi){0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + 0x01000100;
-    return is_narrow(type) ? (vi)_mm256_shuffle_epi8((__m256i)scale, (__m256i)low_halves) : scale;
+    return sums_in_16_bits(type) ? (vi)_mm256_shuffle_epi8((__m256i)scale, (__m256i)low_halves)
+                                 : scale;
 }
 
-/* How many quads are summed before the sums are scaled. */
-INLINE int run_of(int type) {
-    const int quads = CODINGS[type].group / 4;
-    return is_narrow(type) && !is_centred(type) ? imin(quads, 128 >> CODINGS[type].bits) : quads;
+/* Returns how many quads are summed before the sums are widened and scaled. */
+INLINE int quads_per_run(int type) {
+    const int quads = FORMATS[type].group_size / 4;
+    if (!sums_in_16_bits(type) || subtracts_zero_point(type)) return quads;
+    /* A quad adds two products of under 2^bits * 2^7 to a half, which holds 2^15. */
+    return imin(quads, 128 >> operand_of(type).bits);
 }
 
-/* Sums a run of quads: in halves if the type is narrow, or else in whole lanes. */
-INLINE void sum_run(int type, int rows, tile *t, unsigned span, int first, vi sums[][VECTORS]) {
-    const int end = first + run_of(type);
+INLINE vi add_sums(int type, vi a, vi b) {
+    return sums_in_16_bits(type) ? IN_ORDER("vpaddw", a, b) : IN_ORDER("vpaddd", a, b);
+}
+
+/* Sums a run of quads, in 16-bit halves where the type allows, or else in whole lanes. */
+INLINE void sum_run(int type, int rows, tile *t, unsigned quarter, int first, vi sums[][VECTORS]) {
+    const int end = first + quads_per_run(type);
     UNROLLED (int q = first; q < end; q++) {
-        vi codes[VECTORS], sizes[VECTORS], y[VECTORS];
-        load_codes(type, t, span, q, codes);
+        vi codes[VECTORS], magnitudes[VECTORS], y[VECTORS];
+        load_codes(type, t, quarter, q, codes);
         EACH_VECTOR __asm__("" : "+x"(codes[v]));
-        EACH_VECTOR sizes[v] = is_narrow(type) ? codes[v] : (vi)_mm256_abs_epi8((__m256i)codes[v]);
+        EACH_VECTOR magnitudes[v] =
+            sums_in_16_bits(type) ? codes[v] : (vi)_mm256_abs_epi8((__m256i)codes[v]);
         EACH_ROW {
-            const vi x = vi_splat_word(input_span(t, r, span) + 4 * q);
+            const vi x = vi_splat_word(input_quarter(t, r, quarter) + 4 * q);
             /* The multiplier wants one side unsigned, so signed codes hand their signs to x. */
-            EACH_VECTOR y[v] = is_narrow(type) ? x : IN_ORDER("vpsignb", x, codes[v]);
-            EACH_VECTOR y[v] = IN_ORDER("vpmaddubsw", sizes[v], y[v]);
-            if (!is_narrow(type)) EACH_VECTOR y[v] = IN_ORDER("vpmaddwd", y[v], vi_splat(0x10001));
+            EACH_VECTOR y[v] = sums_in_16_bits(type) ? x : IN_ORDER("vpsignb", x, codes[v]);
+            EACH_VECTOR y[v] = IN_ORDER("vpmaddubsw", magnitudes[v], y[v]);
+            if (!sums_in_16_bits(type))
+                EACH_VECTOR y[v] = IN_ORDER("vpmaddwd", y[v], vi_splat(0x10001));
 
-            if (q == first && is_centred(type)) {
+            if (q == first && subtracts_zero_point(type)) {
                 const input_super_block *block = input_row(t, r);
-                EACH_VECTOR sums[r][v] = vi_splat_word(block->centres[4 * span + (unsigned)q / 4]);
+                EACH_VECTOR sums[r][v] =
+                    vi_splat_word(block->neg_zero_sums[4 * quarter + (unsigned)q / 4]);
             }
-            EACH_VECTOR sums[r][v] = q == first && !is_centred(type) ? y[v]
-                                     : is_narrow(type) ? IN_ORDER("vpaddw", sums[r][v], y[v])
-                                                       : IN_ORDER("vpaddd", sums[r][v], y[v]);
+            EACH_VECTOR sums[r][v] =
+                q == first && !subtracts_zero_point(type) ? y[v] : add_sums(type, sums[r][v], y[v]);
         }
     }
 }
@@ -76,25 +88,27 @@ INLINE void sum_run(int type, int rows, tile *t, unsigned span, int first, vi su
 INLINE void dot_block(int type, int rows, tile *t, int first, const int32_t negated_sums[],
                       vi sums[][VECTORS]) {
     EACH_SUM sums[r][v] = vi_splat(0);
-    const int end = first + CODINGS[type].group / 4, step = run_of(type);
+    const int end = first + FORMATS[type].group_size / 4;
+    const int step = quads_per_run(type);
     UNROLLED (int q = first; q < end; q += step) {
         vi run[QUANT_ROWS][VECTORS];
         sum_run(type, rows, t, 0, q, run);
         EACH_SUM sums[r][v] +=
-            is_narrow(type) ? IN_ORDER("vpmaddwd", run[r][v], vi_splat(0x10001)) : run[r][v];
+            sums_in_16_bits(type) ? IN_ORDER("vpmaddwd", run[r][v], vi_splat(0x10001)) : run[r][v];
     }
-    EACH_SUM sums[r][v] += vi_splat(negated_sums[r]) * CODINGS[type].zero;
+    EACH_SUM sums[r][v] += vi_splat(negated_sums[r]) * operand_of(type).zero_point;
 }
 
-INLINE void dot_group(int type, int rows, tile *t, unsigned span, int first,
+INLINE void dot_group(int type, int rows, tile *t, unsigned quarter, int first,
                       const vi scales[VECTORS], vi totals[][VECTORS]) {
-    const int end = first + CODINGS[type].group / 4, step = run_of(type);
+    const int end = first + FORMATS[type].group_size / 4;
+    const int step = quads_per_run(type);
     UNROLLED (int q = first; q < end; q += step) {
         vi run[QUANT_ROWS][VECTORS];
-        sum_run(type, rows, t, span, q, run);
+        sum_run(type, rows, t, quarter, q, run);
         EACH_SUM {
-            totals[r][v] = is_narrow(type) ? vi_dot_pairs(totals[r][v], run[r][v], scales[v])
-                                           : totals[r][v] + run[r][v] * scales[v];
+            totals[r][v] = sums_in_16_bits(type) ? vi_dot_pairs(totals[r][v], run[r][v], scales[v])
+                                                 : totals[r][v] + run[r][v] * scales[v];
             if (rows > 2) __asm__ volatile("" : "+m"(totals[r][v]));
         }
     }

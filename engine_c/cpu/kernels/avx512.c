@@ -4,12 +4,20 @@
 #define LANES 16
 #include "cpu/kernels/vector.h"
 
-enum { QUANT_ROWS = 6, FLOAT_ROWS = 12, BYTE_BIAS = 128, STRETCH = 2, STREAMS = 8, BURST = 5 };
+/* portable.c explains these. */
+enum {
+    QUANT_ROWS = 6,
+    FLOAT_ROWS = 12,
+    BYTE_BIAS = 128,
+    UNPACKED_BLOCKS = 2,
+    STREAMS = 8,
+    BURST_LINES = 5
+};
 
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
-INLINE float vf_largest(vf v) { return _mm512_reduce_max_ps(v); }
-INLINE float vf_total(vf v) { return _mm512_reduce_add_ps(v); }
+INLINE float vf_reduce_max(vf v) { return _mm512_reduce_max_ps(v); }
+INLINE float vf_reduce_add(vf v) { return _mm512_reduce_add_ps(v); }
 INLINE vi vi_round(vf v) { return (vi)_mm512_cvtps_epi32(v); }
 INLINE vf vf_load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE vi vi_load_shorts(const void *from) {
@@ -25,7 +33,7 @@ INLINE void vi_store_bytes(void *to, vi v) {
 }
 
 INLINE vi vi_lookup(const int8_t table[16], vi indices) {
-    __m128i biased = _mm_xor_si128(_mm_loadu_si128((const void *)table), _mm_set1_epi8(-128));
+    __m128i biased = _mm_xor_si128(_mm_loadu_si128((const void *)table), _mm_set1_epi8(-BYTE_BIAS));
     return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(biased), (__m512i)indices);
 }
 

@@ -1,9 +1,17 @@
 /* AVX2 with the dot products of AVX-VNNI: Alder Lake and later, efficiency cores included. */
-enum { QUANT_ROWS = 5, FLOAT_ROWS = 6, BYTE_BIAS = 128, STRETCH = 4, STREAMS = 8, BURST = 5 };
+/* portable.c explains these. */
+enum {
+    QUANT_ROWS = 5,
+    FLOAT_ROWS = 6,
+    BYTE_BIAS = 128,
+    UNPACKED_BLOCKS = 4,
+    STREAMS = 8,
+    BURST_LINES = 5
+};
 
 #include "cpu/kernels/avx.h"
 
-/* In assembly, as in avx512.c. Without the prefix these would be encoded for AVX-512. */
+/* These are in assembly, as in avx512.c. Without the prefix they would be encoded for AVX-512. */
 INLINE vi vi_dot(vi sum, vi codes, vi x) {
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(x));
     return sum;

@@ -1,5 +1,6 @@
-/* Products with one element of an input row. Most sets load it into every lane. One that defines
- * BY_LANE supplies these itself: it loads a whole vector, and its instructions pick the lane. */
+/* Multiplies by one element of an input row. Most kernel sets broadcast it to every lane. One that
+ * defines BY_LANE supplies these itself: it loads a whole vector, and its instructions name the
+ * lane. */
 #pragma once
 
 #ifdef BY_LANE
@@ -9,7 +10,7 @@ enum { COLUMNS_AT_ONCE = 1 };
 
 INLINE vf vf_fma_by(vf a, const float *x, int i, vf sum) { return vf_fma(a, vf_splat(x[i]), sum); }
 
-#ifndef NARROW_DOTS
+#ifndef AVX2_DOTS
 INLINE vi vi_dot_by(vi sum, vi codes, const int8_t *x, int quad) {
     return vi_dot(sum, codes, vi_splat_word(x + 4 * quad));
 }

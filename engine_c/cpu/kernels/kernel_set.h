@@ -2,26 +2,34 @@
 #pragma once
 
 #include "cpu/kernels/kv_and_state.h"
-#include "cpu/kernels/multiply.h"
+#include "cpu/kernels/matmul.h"
 #include "cpu/kernels/rows.h"
 
-#define DEFINE_MULTIPLY(type)                                                                      \
-    static void multiply_##type(const product *p) { multiply(type, p); }
-EACH_TYPE(DEFINE_MULTIPLY)
+/* Each type gets its own copy of the generic kernel, in which its traits are constants. */
+#define DEFINE_MATMUL(name, ...)                                                                   \
+    static void matmul_##name(const matmul_args *args) { matmul(LB_##name, args); }
+WEIGHT_TYPES(DEFINE_MATMUL)
+#define LIST_MATMUL(name, ...) [LB_##name] = matmul_##name,
 
-#define LIST_MULTIPLY(type) [type] = multiply_##type,
+/* An F16 cache needs none of these, because it is multiplied as it lies. */
+#define DEFINE_DEQUANTIZE_KV(name, bits)                                                           \
+    static void dequantize_kv_##name(const kv_dequantize_args *args) {                             \
+        dequantize_kv(LB_KV_##name, args);                                                         \
+    }
+QUANTIZED_KV_TYPES(DEFINE_DEQUANTIZE_KV)
+#define LIST_DEQUANTIZE_KV(name, bits) [LB_KV_##name] = dequantize_kv_##name,
 
 #define KERNEL_SET(set_name)                                                                       \
     {                                                                                              \
         .name = set_name,                                                                          \
         .panel = PANEL,                                                                            \
         .streams = STREAMS,                                                                        \
-        .multiply = {EACH_TYPE(LIST_MULTIPLY)},                                                    \
+        .matmul = {WEIGHT_TYPES(LIST_MATMUL)},                                                     \
         .quantize_blocks = quantize_blocks,                                                        \
         .quantize_super_blocks = quantize_super_blocks,                                            \
         .rms_norm = rms_norm,                                                                      \
         .activate = activate,                                                                      \
-        .expand = {NULL, expand_q8_0, expand_q4_0, expand_tq3_0},                                  \
+        .dequantize_kv = {QUANTIZED_KV_TYPES(LIST_DEQUANTIZE_KV)},                                 \
         .delta = delta,                                                                            \
         .to_halves = to_halves,                                                                    \
         .max = max,                                                                                \

@@ -7,12 +7,19 @@
 
 /* Of 32 registers, a quantised row takes five: two float sums, two integer sums and its input. A
  * float row takes two, beside eight for four columns of weights. */
-enum { QUANT_ROWS = 5, FLOAT_ROWS = 10, BYTE_BIAS = 0, STRETCH = 4, STREAMS = 8, BURST = 5 };
+enum {
+    QUANT_ROWS = 5,
+    FLOAT_ROWS = 10,
+    BYTE_BIAS = 0,
+    UNPACKED_BLOCKS = 4,
+    STREAMS = 8,
+    BURST_LINES = 5
+};
 
 INLINE vf vf_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 INLINE vf vf_max(vf a, vf b) { return vmaxq_f32(a, b); }
-INLINE float vf_largest(vf v) { return vmaxvq_f32(v); }
-INLINE float vf_total(vf v) { return vaddvq_f32(v); }
+INLINE float vf_reduce_max(vf v) { return vmaxvq_f32(v); }
+INLINE float vf_reduce_add(vf v) { return vaddvq_f32(v); }
 INLINE vi vi_round(vf v) { return vcvtnq_s32_f32(v); }
 INLINE vf vf_load_halves(const void *from) { return vcvt_f32_f16((float16x4_t)vld1_u16(from)); }
 INLINE vi vi_load_shorts(const void *from) { return (vi)vmovl_u16(vld1_u16(from)); }

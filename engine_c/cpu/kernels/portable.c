@@ -4,12 +4,12 @@
 #include "cpu/kernels/vector.h"
 
 enum {
-    QUANT_ROWS = 2, /* input rows in a register tile, for quantised weights */
-    FLOAT_ROWS = 4, /* and for float weights */
-    BYTE_BIAS = 0,  /* added to signed codes before vi_dot: 128 if it wants them unsigned */
-    STRETCH = 4,    /* super-blocks that a prefill unpacks at a time */
-    STREAMS = 8,    /* places in which it fetches ahead: 4 or 8 */
-    BURST = 5,      /* lines from one of them, before the next has its turn */
+    QUANT_ROWS = 2,      /* input rows in a register tile, for quantised weights */
+    FLOAT_ROWS = 4,      /* input rows in a register tile, for float weights */
+    BYTE_BIAS = 0,       /* added to signed codes before vi_dot: 128 if it wants them unsigned */
+    UNPACKED_BLOCKS = 4, /* super-blocks that a prefill unpacks at a time */
+    STREAMS = 8,         /* prefetch streams: 4 or 8 */
+    BURST_LINES = 5,     /* cache lines from one stream, before the next has its turn */
 };
 
 #define EACH_LANE for (int i = 0; i < LANES; i++)
@@ -24,13 +24,13 @@ INLINE vf vf_fma(vf a, vf b, vf c) {
 }
 
 INLINE vf vf_max(vf a, vf b) { return vf_select(a > b, a, b); }
-INLINE float vf_largest(vf v) { return fmaxf(fmaxf(v[0], v[1]), fmaxf(v[2], v[3])); }
-INLINE float vf_total(vf v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+INLINE float vf_reduce_max(vf v) { return fmaxf(fmaxf(v[0], v[1]), fmaxf(v[2], v[3])); }
+INLINE float vf_reduce_add(vf v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 
-/* To nearest, for magnitudes below 2^22. */
+/* Rounds to nearest, for magnitudes below 2^22. */
 INLINE vi vi_round(vf v) { return (vi)((vu)(v + 0x1.8p23f) - bits_of_float(0x1.8p23f)); }
 
-/* Zero-extended. */
+/* Loads 16-bit integers, and extends them with zeros. */
 INLINE vi vi_load_shorts(const void *from) {
     uint16_t __attribute__((vector_size(2 * LANES))) shorts;
     memcpy(&shorts, from, sizeof shorts);
@@ -38,9 +38,11 @@ INLINE vi vi_load_shorts(const void *from) {
 }
 
 INLINE vf vf_load_halves(const void *from) {
-    vi h = vi_load_shorts(from), rest = (h & 0x7fff) << 13;
-    vf size = vf_select((h & 0x7c00) == 0x7c00, (vf)(rest | 0x7f800000), (vf)rest * 0x1p112f);
-    return (vf)((vi)size | vi_shift_left(h & 0x8000, 16));
+    const vi h = vi_load_shorts(from); /* from_half explains the constants. */
+    const vi bits = (h & 0x7fff) << 13;
+    const vf magnitude =
+        vf_select((h & 0x7c00) == 0x7c00, (vf)(bits | 0x7f800000), (vf)bits * 0x1p112f);
+    return (vf)((vi)magnitude | vi_shift_left(h & 0x8000, 16));
 }
 
 INLINE void vf_store_halves(void *to, vf v) { EACH_LANE((half *)to)[i] = to_half(v[i]); }

@@ -1,20 +1,20 @@
-/* Kernels that work along one row. A short last vector is filled out, never done by other code,
- * so that an element's result does not depend on where it stands. */
+/* The kernels that work along one row. A short last vector is padded and takes the same path, so
+ * that an element's result does not depend on where it stands. */
 #pragma once
 
-/* exp(x) for x <= 0, to within two units in the last place. Results too small to matter in a sum
- * become zero, because subnormal products are slow on some CPUs. */
+/* Returns exp(x) for x <= 0, to within two units in the last place. Results too small to matter in
+ * a sum become zero, because subnormal products are slow on some CPUs. */
 INLINE vf exp_of_negative(vf x) {
     const vi negligible = x < -60.0f;
     x = vf_max(vf_splat(-60), x);
-    const vi twos = vi_round(x * 0x1.715476p0f);
-    const vf n = vf_from_ints(twos);
-    /* x - n ln 2, with ln 2 in two parts of which the first multiplies exactly. */
+    const vi exponent = vi_round(x * 0x1.715476p0f); /* log2(e) */
+    const vf n = vf_from_ints(exponent);
+    /* r is x - n ln 2, with ln 2 in two parts of which the first multiplies exactly. */
     const vf r = vf_fma(n, vf_splat(-0x1.7f7d1cp-20f), vf_fma(n, vf_splat(-0x1.62e4p-1f), x));
     static const float TAYLOR[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
     vf sum = vf_splat(1 / 5040.f);
     UNROLLED (int i = 0; i < 7; i++) sum = vf_fma(sum, r, vf_splat(TAYLOR[i]));
-    return vf_select(negligible, vf_splat(0), sum * (vf)vi_shift_left(twos + 127, 23));
+    return vf_select(negligible, vf_splat(0), sum * (vf)vi_shift_left(exponent + 127, 23));
 }
 
 static float max(const float *x, int count) {
@@ -22,47 +22,51 @@ static float max(const float *x, int count) {
     int i = 0;
     for (; i + LANES <= count; i += LANES) largest = vf_max(largest, vf_load(x + i));
     if (i < count) largest = vf_max(largest, vf_first(vf_load(x + i), count - i, -INFINITY));
-    return vf_largest(largest);
+    return vf_reduce_max(largest);
 }
 
-static float exp_sum(float *out, const float *x, int count, float peak, float scale) {
+static float exp_sum(float *out, const float *x, int count, float row_max, float scale) {
     vf sum = {0};
     for (int i = 0; i < count; i += LANES) {
-        vf y = exp_of_negative((vf_load(x + i) - peak) * scale);
+        vf y = exp_of_negative((vf_load(x + i) - row_max) * scale);
         if (count - i < LANES) y = vf_first(y, count - i, 0);
         vf_store(out + i, y);
         sum += y;
     }
-    return vf_total(sum);
+    return vf_reduce_add(sum);
 }
 
-static void rms_norm(float *out, const float *x, const float *gains, int count, float epsilon) {
+static void rms_norm(float *out, const float *x, const float *weight, int count, float epsilon) {
     vf squares = {0};
     for (int i = 0; i < count; i += LANES) {
         vf v = count - i < LANES ? vf_first(vf_load(x + i), count - i, 0) : vf_load(x + i);
         squares = vf_fma(v, v, squares);
     }
-    const float scale = 1 / sqrtf(vf_total(squares) / (float)count + epsilon);
+    const float scale = 1 / sqrtf(vf_reduce_add(squares) / (float)count + epsilon);
     for (int i = 0; i < count; i += LANES)
-        vf_store(out + i, vf_load(x + i) * scale * vf_load(gains + i));
+        vf_store(out + i, vf_load(x + i) * scale * vf_load(weight + i));
 }
 
-/* x times the sigmoid of y. */
+/* Returns x * sigmoid(y). */
 INLINE vf times_sigmoid(vf x, vf y) {
     const vf e = exp_of_negative(-vf_abs(y));
     return vf_select(y < 0, x * e, x) / (1 + e);
 }
 
+/* The tanh form of GELU is x * sigmoid(2 sqrt(2 / pi) * (x + 0.044715 x^3)). */
 static void activate(float *x, int count, int activation) {
-    for (int i = 0; i < count && activation != LB_IDENTITY; i += LANES) {
+    for (int i = 0; i < count; i += LANES) {
         vf v = vf_load(x + i);
-        switch (activation) {
+        switch ((lb_activation)activation) {
         case LB_SILU: v = times_sigmoid(v, v); break;
         case LB_GELU: v = times_sigmoid(v, 1.5957691f * (v + 0.044715f * v * v * v)); break;
         case LB_SIGMOID: v = times_sigmoid(vf_splat(1), v); break;
         case LB_TANH: v = times_sigmoid(vf_splat(2), 2 * v) - 1; break;
-        default: /* only ever a few values a row */
+        case LB_SOFTPLUS: /* Models apply this to only a few values a row. */
             for (int lane = 0; lane < LANES; lane++) v[lane] = softplus(v[lane]);
+            break;
+        case LB_IDENTITY:
+        case LB_SOFTMAX: return;
         }
         vf_store(x + i, v);
     }
@@ -74,18 +78,20 @@ static void to_halves(half *out, const float *x, int count) {
 
 /* Writes `count` codes and the sum of each `group` of them, and returns their scale. */
 INLINE float quantize(int8_t *codes, int32_t *sums, const float *x, int count, int group) {
-    vf sizes = {0};
-    for (int i = 0; i < count; i += LANES) sizes = vf_max(sizes, vf_abs(vf_load(x + i)));
-    const float largest = vf_largest(sizes), pitch = largest > 1e-30f ? 127 / largest : 0;
+    vf magnitudes = {0};
+    for (int i = 0; i < count; i += LANES) magnitudes = vf_max(magnitudes, vf_abs(vf_load(x + i)));
+    const float largest = vf_reduce_max(magnitudes);
+    const float inverse_scale = largest > 1e-30f ? 127 / largest : 0;
     for (int start = 0; start < count; start += group) {
         vu sum = {0};
         for (int i = start; i < start + group; i += LANES) {
-            const vi rounded = vi_round(vf_load(x + i) * pitch);
+            const vi rounded = vi_round(vf_load(x + i) * inverse_scale);
             vi_store_bytes(codes + i, rounded);
             sum += (vu)rounded;
         }
-        /* Masked, so that the rubbish from a NaN still converts. Small sums are exact as floats. */
-        *sums++ = (int32_t)vf_total(vf_from_ints(vi_shift_left((vi)sum, 16) >> 16));
+        /* Only 16 bits are kept, so that the sum still converts after a NaN. Small sums are exact
+         * as floats. */
+        *sums++ = (int32_t)vf_reduce_add(vf_from_ints(vi_shift_left((vi)sum, 16) >> 16));
     }
     return largest / 127;
 }
@@ -103,8 +109,8 @@ static void quantize_super_blocks(input_super_block *out, const float *x, int co
     for (int i = 0; i < count; i += SUPER_BLOCK, out++) {
         int32_t sums[16];
         out->scale = quantize(out->codes, sums, x + i, SUPER_BLOCK, 16);
-#ifdef NARROW_DOTS
-        find_centres(out);
+#ifdef AVX2_DOTS
+        compute_neg_zero_sums(out);
 #else
         for (int g = 0; g < 16; g++) out->sums_of_16[g] = (int16_t)sums[g];
 #endif

@@ -1,101 +1,108 @@
 /* Tiles of the types whose groups have integer scales within a super-block. */
 #pragma once
 
-#ifdef NARROW_DOTS
+#ifdef AVX2_DOTS
 #include "cpu/kernels/avx2_dots.h"
 #else
 #include "cpu/kernels/dots.h"
 #endif
 
-INLINE int group_count(int type) { return SUPER_BLOCK / CODINGS[type].group; }
+INLINE int group_count(int type) { return SUPER_BLOCK / FORMATS[type].group_size; }
 
-/* Pairs of groups whose minimums or zero point have to be taken off afterwards. */
+/* Returns how many pairs of groups have a minimum or a zero point to subtract afterwards. */
 INLINE int offset_count(int type) {
-    const coding c = CODINGS[type];
-    return c.has_min || (c.zero && !is_centred(type)) ? group_count(type) / 2 : 0;
+    const bool has_zero_point = operand_of(type).zero_point && !subtracts_zero_point(type);
+    return FORMATS[type].has_min || has_zero_point ? group_count(type) / 2 : 0;
 }
 
-/* What the sums of two groups' inputs are multiplied by for that. */
-INLINE vi offset_pair(int type, lanes at, int pair) {
+/* Returns the factors by which the sums of two groups' inputs are multiplied for that correction.
+ */
+INLINE vi offset_pair(int type, block_view at, int pair) {
     const int g = 2 * pair;
-    return CODINGS[type].has_min ? vi_pair(k_field(at, 1, g), k_field(at, 1, g + 1))
-                                 : vi_pair(group_scale(type, at, g), group_scale(type, at, g + 1));
+    if (FORMATS[type].has_min) return vi_pair(group_min(type, at, g), group_min(type, at, g + 1));
+    return vi_pair(group_scale(type, at, g), group_scale(type, at, g + 1));
 }
 
-INLINE void unpack_scales(int type, const uint8_t *weights, unpacked *to) {
+INLINE void unpack_scales(int type, const uint8_t *weights, unpacked_block *to) {
     const int groups = group_count(type);
     EACH_VECTOR UNROLLED (int g = 0; g < groups; g++) {
-        to->scales[g][v] = spread_scale(type, group_scale(type, lanes_of(type, weights, v), g));
+        to->scales[g][v] = spread_scale(type, group_scale(type, view_of(type, weights, v), g));
     }
 }
 
-INLINE void unpack(int type, const uint8_t *weights, unpacked *to) {
+INLINE void unpack(int type, const uint8_t *weights, unpacked_block *to) {
     const int pairs = offset_count(type);
     unpack_scales(type, weights, to);
     EACH_VECTOR {
-        const lanes at = lanes_of(type, weights, v);
+        const block_view at = view_of(type, weights, v);
         UNROLLED (int i = 0; i < pairs; i++) to->offsets[i][v] = offset_pair(type, at, i);
-        EACH_SPAN UNROLLED (unsigned q = 0; q < 16; q++) to->codes[16 * span + q][v] =
-            codes_of(type, at, span, q);
+        EACH_QUARTER UNROLLED (unsigned q = 0; q < QUARTER_QUADS; q++) {
+            to->codes[QUARTER_QUADS * quarter + q][v] = decode_quad(type, at, quarter, q);
+        }
     }
 }
 
 /* Applies a super-block's float scales, less what its minimums or its zero point added. */
 INLINE void finish_super_block(int type, int rows, const tile *t, vi totals[][VECTORS],
                                vf out[][VECTORS]) {
-    const coding c = CODINGS[type];
     const int pairs = offset_count(type);
     EACH_VECTOR {
-        const lanes at = lanes_of(type, t->weights, v);
+        const block_view at = view_of(type, t->weights, v);
         vi offsets[QUANT_ROWS];
         EACH_ROW offsets[r] = vi_splat(0);
         UNROLLED (int i = 0; i < pairs; i++) {
             const vi pair = t->is_unpacked ? t->block->offsets[i][v] : offset_pair(type, at, i);
             EACH_ROW {
                 const input_super_block *x = input_row(t, r);
-                const int16_t *sums = c.group == 16 ? x->sums_of_16 : x->sums_of_32;
+                const int16_t *sums =
+                    FORMATS[type].group_size == 16 ? x->sums_of_16 : x->sums_of_32;
                 offsets[r] = vi_dot_pair_by(offsets[r], pair, sums, 2 * i);
             }
         }
         EACH_ROW {
             const input_super_block *x = input_row(t, r);
-            vf sum = vf_from_ints(totals[r][v] - offsets[r] * c.zero) * half_field(at, 0);
-            if (c.has_min) sum = vf_fma(vf_from_ints(offsets[r]), -half_field(at, 1), sum);
+            vf sum = vf_from_ints(totals[r][v] - offsets[r] * operand_of(type).zero_point) *
+                     half_field(at, 0);
+            if (FORMATS[type].has_min)
+                sum = vf_fma(vf_from_ints(offsets[r]), -half_field(at, 1), sum);
             out[r][v] = vf_fma(sum, vf_splat(x->scale), out[r][v]);
         }
     }
-    EVICT(out);
+    SPILL(out);
 }
 
-/* With only a few super-blocks at a time, inputs come in runs too short for the hardware to follow.
- */
-INLINE void fetch_next_inputs(const tile *t, int rows, unsigned line) {
+/* Prefetches a cache line of the next tile's inputs. With only a few super-blocks at a time, they
+ * come in runs too short for the hardware to follow. */
+INLINE void prefetch_next_inputs(const tile *t, int rows, unsigned line) {
     if (t->is_unpacked)
-        EACH_ROW __builtin_prefetch((const char *)input_row(t, rows + r) + LINE * line);
+        EACH_ROW __builtin_prefetch((const char *)input_row(t, rows + r) + CACHE_LINE * line);
 }
 
 INLINE void super_block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
-    const int bytes = PANEL * FORMATS[type].bytes, per_span = 64 / CODINGS[type].group;
+    const int bytes = PANEL * FORMATS[type].bytes;
+    const int groups_per_quarter = QUARTER_WEIGHTS / FORMATS[type].group_size;
     for (int k = 0; k < t.columns;
          k += SUPER_BLOCK, t.weights += bytes, t.inputs += sizeof(input_super_block)) {
-        unpacked own;
+        unpacked_block local;
         if (!t.is_unpacked) {
-            unpack_scales(type, t.weights, &own);
-            PIN_IN_MEMORY(own.scales);
-            t.block = &own;
+            unpack_scales(type, t.weights, &local);
+            PIN_IN_MEMORY(local.scales);
+            t.block = &local;
         }
         vi totals[QUANT_ROWS][VECTORS];
         EACH_SUM totals[r][v] = vi_splat(0);
-        EVICT(out);
-        if (t.is_unpacked) prefetch(&t.ahead, TALL, bytes);
-        EACH_SPAN UNROLLED (int g = 0; g < per_span; g++) {
-            if (!t.is_unpacked) prefetch(&t.ahead, rows, bytes / (4 * per_span));
-            if (g == 0) fetch_next_inputs(&t, rows, span);
-            dot_group(type, rows, &t, span, 16 / per_span * g,
-                      t.block->scales[(int)span * per_span + g], totals);
+        SPILL(out);
+        if (t.is_unpacked) prefetch(&t.prefetcher, TALL_ROWS, bytes);
+        EACH_QUARTER UNROLLED (int g = 0; g < groups_per_quarter; g++) {
+            if (!t.is_unpacked)
+                prefetch(&t.prefetcher, rows, bytes / (QUARTERS * groups_per_quarter));
+            if (g == 0) prefetch_next_inputs(&t, rows, quarter);
+            dot_group(type, rows, &t, quarter, QUARTER_QUADS / groups_per_quarter * g,
+                      t.block->scales[(int)quarter * groups_per_quarter + g], totals);
         }
-        fetch_next_inputs(&t, rows, 4);
-        fetch_next_inputs(&t, rows, 5);
+        /* An input super-block touches up to six cache lines, and the quarters took four. */
+        prefetch_next_inputs(&t, rows, 4);
+        prefetch_next_inputs(&t, rows, 5);
         finish_super_block(type, rows, &t, totals, out);
         t.block++;
     }

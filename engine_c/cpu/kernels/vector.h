@@ -1,4 +1,4 @@
-/* The vector types, and what can be said about them on any instruction set.
+/* The vector types, and the operations that are the same on every instruction set.
  *
  * A kernel set defines LANES, includes this file, supplies the operations that C has no operator
  * for (portable.c lists them; broadcast.h has the optional ones), and includes kernel_set.h. */
@@ -10,6 +10,7 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 
+/* A panel is two vectors wide. */
 enum { VECTORS = 2, PANEL = VECTORS * LANES };
 
 #define UNROLLED _Pragma("GCC unroll 16") for
@@ -32,24 +33,24 @@ INLINE vi vi_shift_left(vi v, int bits) { return (vi)((vu)v << bits); }
 INLINE vi vi_shift_right(vi v, int bits) { return (vi)((vu)v >> bits); }
 
 INLINE vi vi_high_nibbles(vi v) {
-#ifdef __x86_64__ /* which cannot shift bytes */
+#ifdef __x86_64__ /* x86 cannot shift bytes. */
     return vi_shift_right(v, 4) & 0x0f0f0f0f;
 #else
     return (vi)((uint8_t __attribute__((vector_size(sizeof v))))v >> 4);
 #endif
 }
 
-/* The four bytes at `from`, in every lane. */
+/* Returns the four bytes at `from`, in every lane. */
 INLINE vi vi_splat_word(const void *from) {
     int32_t word;
     memcpy(&word, from, sizeof word);
     return vi_splat(word);
 }
 
-/* The 16-bit halves of each lane are `low` and `high`. */
+/* Returns lanes whose 16-bit halves are `low` and `high`. */
 INLINE vi vi_pair(vi low, vi high) { return (low & 0xffff) | vi_shift_left(high, 16); }
 
-/* The first `count` lanes of `v`, and `fill` in the others. */
+/* Returns the first `count` lanes of `v`, and `fill` in the others. */
 INLINE vf vf_first(vf v, int count, float fill) {
     static const int32_t INDICES[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return vf_select(vi_load(INDICES) < count, v, vf_splat(fill));

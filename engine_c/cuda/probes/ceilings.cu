@@ -13,25 +13,26 @@
 namespace {
 
 constexpr int RUNS = 11, THREADS = 256;
-constexpr int LOADS = 4; /* that a thread has in flight */
+constexpr int LOADS = 4; /* in flight in each thread */
 constexpr size_t BLOCK_BYTES = sizeof(uint4) * LOADS * THREADS;
 
 /* The compiler cannot know that the store is never reached, and so has to keep the loads. */
 __global__ void read_only(const uint4 *memory, uint32_t *sink) {
-    const uint4 *own = memory + (size_t)block_id() * LOADS * THREADS + thread_id();
-    uint32_t folded = 0;
+    const uint4 *from = memory + (size_t)block_id() * LOADS * THREADS + thread_id();
+    uint32_t checksum = 0;
     UNROLL
     for (int i = 0; i < LOADS; i++) {
-        const uint4 words = load_once(own + i * THREADS);
-        folded ^= words.x ^ words.y ^ words.z ^ words.w;
+        const uint4 words = load_once(from + i * THREADS);
+        checksum ^= words.x ^ words.y ^ words.z ^ words.w;
     }
-    if (folded == 1) *sink = folded;
+    if (checksum == 1) *sink = checksum;
 }
 
 __global__ void do_nothing(int) {}
 
 template <class F> float median_seconds(Gpu &gpu, F enqueue) {
-    const TimingEvent start = timing_event(), end = timing_event();
+    const TimingEvent start = timing_event();
+    const TimingEvent end = timing_event();
     std::vector<float> times;
     for (int run = 0; run < RUNS; run++) {
         must(cudaEventRecord(start.get(), gpu.stream()));
@@ -44,9 +45,10 @@ template <class F> float median_seconds(Gpu &gpu, F enqueue) {
     return times[RUNS / 2];
 }
 
-double bytes_a_second(Gpu &gpu, size_t wanted_bytes) {
+double bytes_per_second(Gpu &gpu, size_t wanted_bytes) {
     const size_t blocks = std::max<size_t>(1, wanted_bytes / BLOCK_BYTES);
-    const Memory memory = device_memory(blocks * BLOCK_BYTES), sink = device_memory(4);
+    const Memory memory = device_memory(blocks * BLOCK_BYTES);
+    const Memory sink = device_memory(4);
     must(cudaMemsetAsync(memory.get(), 0x5a, blocks * BLOCK_BYTES, gpu.stream()));
     return (double)(blocks * BLOCK_BYTES) / median_seconds(gpu, [&] {
                gpu.launch(read_only, {(unsigned)blocks, THREADS}, (const uint4 *)memory.get(),
@@ -68,16 +70,16 @@ double empty_graph_seconds(Gpu &gpu, int launches) {
 
 } // namespace
 
-int main(int count, char **words) try {
-    if (count != 4) throw Refusal("usage: ceilings GPU BYTES LAUNCHES");
+int main(int argc, char **argv) try {
+    if (argc != 4) throw Refusal("usage: ceilings GPU BYTES LAUNCHES");
     Gpu gpu = {};
-    gpu.open_stream(atoi(words[1]));
+    gpu.open_stream(atoi(argv[1]));
     cudaDeviceProp properties;
     must(cudaGetDeviceProperties(&properties, gpu.index));
     int kilohertz;
     must(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, gpu.index));
-    const double read = bytes_a_second(gpu, strtoull(words[2], nullptr, 10));
-    const double empty = empty_graph_seconds(gpu, atoi(words[3]));
+    const double read = bytes_per_second(gpu, strtoull(argv[2], nullptr, 10));
+    const double empty = empty_graph_seconds(gpu, atoi(argv[3]));
     printf("{\"multiprocessors\": %d, \"clock_mhz\": %d, \"read_gb_per_s\": %g, "
            "\"empty_graph_ms\": %g}\n",
            properties.multiProcessorCount, kilohertz / 1000, read / 1e9, empty * 1000);

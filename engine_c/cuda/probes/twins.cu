@@ -1,5 +1,5 @@
-/* Runs each instruction on a GPU and its twin on the host, and exits with 1 if they differ. On a
- * Turing, the larger products are made of the smaller, as in the kernels. */
+/* Runs each instruction on a GPU and its emulated twin on the host, and exits with 1 if they
+ * differ. On a Turing, the larger mmas are made of the smaller, as in the kernels. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -19,33 +19,38 @@ struct alignas(16) Lane {
     twin::Fragments<float> halves;
 };
 
-/* Its operands come through load_once and start_copy, which checks those too. */
+/* The operands come through load_once and start_copy, which checks those too. */
 __global__ void execute(const Lane *given, Lane *results, int instruction) {
     uint4 *staged = shared<uint4[sizeof(Lane) / 16]>()[thread_id()];
     const uint4 *from = (const uint4 *)(given + thread_id());
     staged[0] = load_once(from);
     for (size_t i = 1; i < sizeof(Lane) / 16; i++) start_copy(staged + i, from + i);
     await_copies();
-    Lane l;
-    memcpy(&l, staged, sizeof l);
-    auto &[a, b, c] = l.halves;
+    Lane lane;
+    memcpy(&lane, staged, sizeof lane);
+    auto &[a, b, c] = lane.halves;
     switch (instruction) {
-    case BYTES_8: mma_m8n8k16(l.bytes.c, l.bytes.a, l.bytes.b); break;
-    case BYTES_16: multiply_16_bytes(l.bytes.c, l.bytes.a, l.bytes.b); break;
-    case BYTES_32: multiply_32_bytes(l.bytes.c, l.bytes.a, l.bytes.b); break;
+    case BYTES_8: mma_m8n8k16(lane.bytes.c, lane.bytes.a, lane.bytes.b); break;
+    case BYTES_16: mma_s8_k16(lane.bytes.c, lane.bytes.a, lane.bytes.b); break;
+    case BYTES_32: mma_s8_k32(lane.bytes.c, lane.bytes.a, lane.bytes.b); break;
     case HALVES_8: mma_m16n8k8(c, a, b); break;
-    case HALVES_16: multiply_16_halves(c, a, b); break;
+    case HALVES_16: mma_f16_k16(c, a, b); break;
     default:
-        a[0] = fma_halves(a[0], a[1], 0), a[1] = pack_halves(c[0], c[1]), c[0] = low_half(a[2]);
-        a[2] = __byte_perm(a[2], a[3], l.bytes.a[0] & 0x7777);
+        a[0] = fma_halves(a[0], a[1], 0);
+        a[1] = pack_halves(c[0], c[1]);
+        c[0] = low_half(a[2]);
+        a[2] = __byte_perm(a[2], a[3], lane.bytes.a[0] & 0x7777);
     }
-    results[thread_id()] = l;
+    results[thread_id()] = lane;
 }
 
 void execute_twin(Lane *lanes, int instruction) {
     twin::Fragments<int> *bytes[WARP];
     twin::Fragments<float> *halves[WARP];
-    for (int i = 0; i < WARP; i++) bytes[i] = &lanes[i].bytes, halves[i] = &lanes[i].halves;
+    for (int i = 0; i < WARP; i++) {
+        bytes[i] = &lanes[i].bytes;
+        halves[i] = &lanes[i].halves;
+    }
     switch (instruction) {
     case BYTES_8: return twin::mma<8, 16>(bytes);
     case BYTES_16: return twin::mma<16, 16>(bytes);
@@ -53,58 +58,63 @@ void execute_twin(Lane *lanes, int instruction) {
     case HALVES_8: return twin::mma<16, 8>(halves);
     case HALVES_16: return twin::mma<16, 16>(halves);
     }
-    for (Lane *l = lanes; l < lanes + WARP; l++) {
-        auto &[a, b, c] = l->halves;
-        a[0] = twin::fma_halves(a[0], a[1], 0), a[1] = twin::pack_halves(c[0], c[1]);
-        c[0] = twin::low_half(a[2]), a[2] = twin::byte_perm(a[2], a[3], l->bytes.a[0] & 0x7777);
+    for (Lane *lane = lanes; lane < lanes + WARP; lane++) {
+        auto &[a, b, c] = lane->halves;
+        a[0] = twin::fma_halves(a[0], a[1], 0);
+        a[1] = twin::pack_halves(c[0], c[1]);
+        c[0] = twin::low_half(a[2]);
+        a[2] = twin::byte_perm(a[2], a[3], lane->bytes.a[0] & 0x7777);
     }
 }
 
 /* Odd trials have sums that are exact in any order. Even ones multiply large values by zeros, which
  * must leave a small sum's bits alone: attention counts on that. */
-Lane random_lane(std::mt19937 &dice, int trial) {
-    const auto small = [&] { return (float)((int)(dice() % 255) - 127) / 8; };
-    const float size = trial % 2 ? 1 : 1000, weight = (float)(trial % 2);
-    Lane l;
+Lane random_lane(std::mt19937 &rng, int trial) {
+    const auto small = [&] { return (float)((int)(rng() % 255) - 127) / 8; };
+    const float size = trial % 2 ? 1 : 1000;
+    const float weight = trial % 2 ? 1 : 0;
+    Lane lane;
     for (int i = 0; i < 4; i++) {
-        l.bytes.a[i] = dice(), l.bytes.b[i % 2] = dice();
-        l.bytes.c[i] = FLOAT_BIAS + (int)(dice() % 1000);
-        l.halves.a[i] = twin::pack_halves(size * small(), size * small());
-        l.halves.b[i % 2] = twin::pack_halves(weight * fabsf(small()), weight * fabsf(small()));
-        l.halves.c[i] = trial % 2 ? small() + 100 : (float)(dice() | 1) * 0x1p-48f;
+        lane.bytes.a[i] = rng();
+        lane.bytes.b[i % 2] = rng();
+        lane.bytes.c[i] = FLOAT_BIAS + (int)(rng() % 1000);
+        lane.halves.a[i] = twin::pack_halves(size * small(), size * small());
+        lane.halves.b[i % 2] = twin::pack_halves(weight * fabsf(small()), weight * fabsf(small()));
+        lane.halves.c[i] = trial % 2 ? small() + 100 : (float)(rng() | 1) * 0x1p-48f;
     }
-    return l;
+    return lane;
 }
 
 bool agrees(Gpu &gpu, int instruction) {
-    std::mt19937 dice(instruction);
-    Lane wanted[WARP], found[WARP];
-    const Memory given = device_memory(sizeof wanted), results = device_memory(sizeof found);
+    std::mt19937 rng(instruction);
+    Lane expected[WARP], actual[WARP];
+    const Memory given = device_memory(sizeof expected);
+    const Memory results = device_memory(sizeof actual);
     for (int trial = 0; trial < 100; trial++) {
-        for (Lane &lane : wanted) lane = random_lane(dice, trial);
-        gpu.copy(given.get(), wanted, sizeof wanted, cudaMemcpyHostToDevice);
-        gpu.launch(execute, {1, WARP, sizeof wanted}, (Lane *)given.get(), (Lane *)results.get(),
+        for (Lane &lane : expected) lane = random_lane(rng, trial);
+        gpu.copy(given.get(), expected, sizeof expected, cudaMemcpyHostToDevice);
+        gpu.launch(execute, {1, WARP, sizeof expected}, (Lane *)given.get(), (Lane *)results.get(),
                    instruction);
-        gpu.copy(found, results.get(), sizeof found, cudaMemcpyDeviceToHost);
+        gpu.copy(actual, results.get(), sizeof actual, cudaMemcpyDeviceToHost);
         gpu.wait();
-        execute_twin(wanted, instruction);
-        if (memcmp(wanted, found, sizeof found)) return false;
+        execute_twin(expected, instruction);
+        if (memcmp(expected, actual, sizeof actual)) return false;
     }
     return true;
 }
 
 } // namespace
 
-int main(int count, char **words) try {
+int main(int argc, char **argv) try {
     Gpu gpu = {};
-    gpu.open_stream(count > 1 ? atoi(words[1]) : 0);
+    gpu.open_stream(argc > 1 ? atoi(argv[1]) : 0);
     int differences = 0;
     for (int i = 0; i < INSTRUCTIONS; i++) {
         const bool same = agrees(gpu, i);
         printf("%-24s %s\n", NAMES[i], same ? "agrees with its twin" : "DIFFERS from its twin");
-        differences += !same;
+        if (!same) differences++;
     }
-    return differences > 0;
+    return differences ? 1 : 0;
 } catch (const Fault &fault) {
     fprintf(stderr, "cannot use the GPU: %s\n", cudaGetErrorString(fault.error));
     return 2;

@@ -1,0 +1,189 @@
+/* What the GEMV and GEMM kernels share. Weights are the mma's A operand, and eight input rows, an
+ * n-tile, are its B operand.
+ *
+ * An output has one order of summation. Its tiles are cut into at most K_SPLITS splits by their
+ * number alone, each split is summed in column order, and the splits are added in order. The GEMV
+ * kernel gives a split to each warp, and the GEMM kernel takes them in turn. */
+#pragma once
+
+#include "cuda/inputs.cuh"
+
+constexpr int K_SPLITS = 8;
+
+/* Input rows that are multiplied by the same weights. */
+struct RowGroup {
+    int expert, first, count;
+};
+
+struct MatmulTarget {
+    Matrix matrix;
+    Rows out; /* as wide as one expert's matrix is tall */
+};
+
+/* Matrices of one type, times one input. */
+struct MatmulArgs {
+    MatmulTarget targets[LB_OPERANDS];
+    Encoded inputs;
+    int rows;
+    bool accumulate;
+    const RowGroup *groups; /* NULL for a dense matmul, whose rows are cut evenly */
+    const int *pairs;       /* token-expert pairs, which number the rows of `out`, in group order */
+    int pairs_per_input;    /* that read the same input row */
+    int group_count;
+
+    __host__ __device__ int tiles_per_split() const { return ceil_div(inputs.tiles, K_SPLITS); }
+};
+
+struct MatmulKernel {
+    const char *name;
+    void (*function)(MatmulArgs);
+    int outputs, rows; /* of one thread block */
+    int threads;
+    size_t shared_bytes;
+};
+
+MatmulKernel gemv_kernel(int type, int splits, bool few_rows);
+MatmulKernel gemm_kernel(int type);
+
+/* One thread block's part of a matmul. Neighbouring blocks read the same weights, from L2. */
+struct BlockWork {
+    const MatmulArgs &p;
+    const MatmulTarget *target;
+    RowGroup group;
+    int first_output;
+
+    DEVICE BlockWork(const MatmulArgs &product, int outputs, int rows)
+        : p(product), target(p.targets) {
+        const int index = block_id() % p.group_count;
+        group = p.groups ? p.groups[index]
+                         : RowGroup{0, index * rows, imin(rows, p.rows - index * rows)};
+        first_output = block_id() / p.group_count * outputs;
+        for (; first_output >= target->out.width; target++)
+            first_output -= ceil_div(target->out.width, outputs) * outputs;
+    }
+
+    /* Rows and strips past the end repeat the last, which keeps branches out of the loops. */
+    DEVICE int pair(int row) const {
+        const int index = group.first + imin(row, group.count - 1);
+        return p.pairs ? p.pairs[index] : index;
+    }
+
+    DEVICE const uint8_t *records(Form form, int row) const {
+        return p.inputs.record(form, pair(row) / p.pairs_per_input, 0);
+    }
+
+    DEVICE const uint8_t *tiles(int strip) const {
+        const int width = target->out.width;
+        const int first = first_output + strip * TILE_ROWS;
+        return target->matrix.tile((group.expert * width + imin(first, width - 1)) / TILE_ROWS, 0);
+    }
+
+    /* Stores one result. `element` is one of a lane's four in the mma's C operand. */
+    DEVICE void store(int strip, int n_tile, int element, float sum) const {
+        const int output = first_output + strip * TILE_ROWS + quad_id() + element / 2 * 8;
+        const int row = 8 * n_tile + 2 * in_quad() + element % 2;
+        if (output >= target->out.width || row >= group.count) return;
+        float *out = target->out[pair(row)] + output;
+        sum *= target->matrix.scale(group.expert * target->out.width + output);
+        *out = p.accumulate ? *out + sum : sum;
+    }
+};
+
+/* Of each n-tile, a lane supplies one row's values, and holds the results of two rows. */
+enum Role { EVEN_RESULT, ODD_RESULT, OPERAND, ROLES };
+
+DEVICE int row_for(int role) { return role == OPERAND ? quad_id() : 2 * in_quad() + role; }
+
+/* Two blocks of one strip, decoded. */
+template <int TYPE> struct Operands {
+    using T = IntegerTile<TYPE>;
+    uint32_t codes[8];
+    float scales[4][2], offsets[2][2];
+
+    DEVICE void decode(const T &tile, int pair) {
+        UNROLL
+        for (int i = 0; i < 8; i++) {
+            const int quartet = 4 * pair + i / 2;
+            const int side = i % 2;
+            codes[i] = tile.codes(quartet, side);
+            if (T::GROUP_SIZE == 16 || quartet % 2 == 0)
+                scales[i / 2][side] = tile.scale(quartet, side);
+            if (quartet % 2 == 0) offsets[i / 4][side] = tile.offset(quartet, side);
+        }
+    }
+
+    /* For each of the lane's two result rows, `input_scales` holds a scale and a sum for each
+     * block. */
+    DEVICE void add_to(float (&sums)[4], uint4 inputs, const float4 (&input_scales)[2]) const {
+        const uint32_t b[] = {inputs.x, inputs.y, inputs.z, inputs.w};
+        UNROLL
+        for (int q = 0; q < 4; q += T::GROUP_SIZE / 16) {
+            int dots[] = {FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS};
+            if (T::GROUP_SIZE == 16) mma_s8_k16(dots, codes + 2 * q, b + q);
+            else mma_s8_k32(dots, codes + 2 * q, b + q);
+            UNROLL
+            for (int i = 0; i < 4; i++) {
+                const float4 f = input_scales[i % 2];
+                sums[i] = fmaf(unbiased(dots[i]), scales[q][i / 2] * (q < 2 ? f.x : f.z), sums[i]);
+                if (T::HAS_MIN) sums[i] = fmaf(offsets[q / 2][i / 2], q < 2 ? f.y : f.w, sums[i]);
+            }
+        }
+    }
+};
+
+/* Adds M weight tiles times N n-tiles to `sums`. `record(n_tile, role)` finds a row's record. */
+template <int TYPE, int M, int N, class F>
+DEVICE void multiply_tiles(const IntegerTile<TYPE> (&tiles)[M], F record, float (&sums)[M][N][4]) {
+    UNROLL
+    for (int pair = 0; pair < 4; pair++) {
+        Operands<TYPE> operands[M];
+        UNROLL
+        for (int m = 0; m < M; m++) operands[m].decode(tiles[m], pair);
+        UNROLL
+        for (int n = 0; n < N; n++) {
+            const uint4 inputs = ((const uint4 *)record(n, OPERAND))[4 * pair + in_quad()];
+            const float4 input_scales[] = {
+                ((const float4 *)(record(n, EVEN_RESULT) + scales_at(BYTES)))[pair],
+                ((const float4 *)(record(n, ODD_RESULT) + scales_at(BYTES)))[pair]};
+            UNROLL
+            for (int m = 0; m < M; m++) operands[m].add_to(sums[m][n], inputs, input_scales);
+        }
+    }
+}
+
+DEVICE void multiply_block(float *c, const uint32_t (&a)[2][4], uint4 inputs) {
+    const uint32_t b[] = {inputs.x, inputs.y, inputs.z, inputs.w};
+    mma_f16_k16(c, a[0], b);
+    mma_f16_k16(c, a[1], b + 2);
+}
+
+template <int TYPE, int M, int N, class F>
+DEVICE void multiply_tiles(const FloatTile<TYPE> (&tiles)[M], F record, float (&sums)[M][N][4]) {
+    float dots[M][N][4] = {};
+    UNROLL_4
+    for (int block = 0; block < TILE_COLUMNS / BLOCK; block++) {
+        UNROLL
+        for (int m = 0; m < M; m++) {
+            UNROLL
+            for (int plane = 0; plane < FloatTile<TYPE>::PLANES; plane++) {
+                uint32_t a[2][4];
+                tiles[m].halves(block, plane, a);
+                UNROLL
+                for (int n = 0; n < N; n++) {
+                    const uint4 *row_halves =
+                        (const uint4 *)record(n, OPERAND) + 4 * block + in_quad();
+                    multiply_block(dots[m][n], a, row_halves[0]);
+                    /* The product of two remainders is too small to matter. */
+                    if (plane == 0) multiply_block(dots[m][n], a, row_halves[WARP]);
+                }
+            }
+        }
+    }
+    UNROLL
+    for (int i = 0; i < M * N * 4; i++) {
+        const int m = i / 4 / N;
+        const int n = i / 4 % N;
+        const float scale = *(const float *)(record(n, i % 2) + scales_at(HALVES));
+        sums[m][n][i % 4] = fmaf(dots[m][n][i % 4], scale, sums[m][n][i % 4]);
+    }
+}
