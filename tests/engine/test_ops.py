@@ -202,7 +202,9 @@ def test_attention_over_scattered_pages(kernels, heads, kv_heads, head_dim, wind
     weights = np.tril(np.exp(0.4 * q.swapaxes(0, 1) @ k.swapaxes(1, 2)))
     weights = np.triu(weights, 1 - (window or count))
     expected = (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
-    np.testing.assert_allclose(actual, expected.reshape(count, -1), atol=attention_tolerance(kernels))
+    np.testing.assert_allclose(
+        actual, expected.reshape(count, -1), atol=attention_tolerance(kernels)
+    )
 
 
 def test_the_cache_rounds_to_half_precision_as_numpy_does(kernels):
@@ -277,7 +279,11 @@ def test_routed_experts(kernels, kinds):
     intermediate_size = 64
     width = 256
     rows = 70
-    shapes = (count * intermediate_size, width), (count * intermediate_size, width), (count * width, intermediate_size)
+    shapes = (
+        (count * intermediate_size, width),
+        (count * intermediate_size, width),
+        (count * width, intermediate_size),
+    )
     pairs = [random_matrix(str(i), WeightType[kinds[i]], *shapes[i], seed=i) for i in range(3)]
     x = normal(rows, width) / 9
     logits = normal(rows, count, seed=1)

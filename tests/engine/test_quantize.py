@@ -22,7 +22,8 @@ def relative_error(values):
 
 
 @pytest.mark.parametrize(
-    ("kind", "baseline_type"), [("Q8_0", "Q8_0"), ("Q5_0", "Q5_0"), ("Q4_K", "Q4_1"), ("Q6_K", "Q5_1")]
+    ("kind", "baseline_type"),
+    [("Q8_0", "Q8_0"), ("Q5_0", "Q5_0"), ("Q4_K", "Q4_1"), ("Q6_K", "Q5_1")],
 )
 def test_no_worse_than_ggufs_own_of_the_same_width(kind, baseline_type):
     gguf_type = gguf.GGMLQuantizationType[baseline_type]
