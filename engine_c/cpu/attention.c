@@ -9,14 +9,14 @@ enum {
     /* This many queries share one reading of a split's keys and values. */
     BLOCK_QUERIES = 48,
     /* The padding keeps rows of scores from mapping to the same cache sets. */
-    SCORE_STRIDE = SPLIT_TOKENS + CACHE_LINE / sizeof(float),
+    SCORE_STRIDE = SPLIT_TOKENS + CACHE_LINE_BYTES / sizeof(float),
     /* A step of up to this many rows has too few queries, so threads share out the splits. */
     MAX_SPLIT_KV_ROWS = 32,
 };
 
 /* A partial result holds the softmax's maximum and sum, and then, in a cache line of their own,
  * the weighted sums of the values. */
-enum { ROW_MAX = 0, ROW_SUM = 1, OUTPUT = CACHE_LINE / sizeof(float) };
+enum { ROW_MAX = 0, ROW_SUM = 1, OUTPUT = CACHE_LINE_BYTES / sizeof(float) };
 
 /* Queries of one sequence. A query's number is row * gqa_ratio + its head among those that share
  * a KV head. */
@@ -106,9 +106,9 @@ static void matmul_kv_panel(const task *t, const kv_layout *layout, int page, in
         kernels->matmul[LB_F16](&args);
         return;
     }
-    for (size_t at = 0; at < layout->panel_bytes; at += CACHE_LINE) {
-        const size_t stream = at / CACHE_LINE % (size_t)kernels->streams;
-        prefetch_burst(&args.prefetch->at[stream], CACHE_LINE);
+    for (size_t at = 0; at < layout->panel_bytes; at += CACHE_LINE_BYTES) {
+        const size_t stream = at / CACHE_LINE_BYTES % (size_t)kernels->streams;
+        prefetch_burst(&args.prefetch->at[stream], CACHE_LINE_BYTES);
     }
     const bool is_values = layout == &cache->values;
     const int first_lane = panel * cache->panel;
@@ -384,7 +384,8 @@ static attention attention_for(const op_call *ctx) {
 
 static size_t block_list_bytes(const attention *attn) {
     const size_t blocks_per_row = (size_t)ceil_div(attn->gqa_ratio, BLOCK_QUERIES);
-    return round_up((size_t)attn->ctx->rows * blocks_per_row * sizeof(query_block), CACHE_LINE);
+    return round_up((size_t)attn->ctx->rows * blocks_per_row * sizeof(query_block),
+                    CACHE_LINE_BYTES);
 }
 
 /* Cuts each sequence's queries into blocks, and returns the number of blocks. */

@@ -79,7 +79,7 @@ typedef struct {
 /* Takes an array from the op's scratch memory. While that is being planned, this only counts. */
 static void *take_scratch(moe *m, int count, size_t size) {
     char *memory = m->ctx->shared_scratch ? m->ctx->shared_scratch + m->scratch_bytes : NULL;
-    m->scratch_bytes += round_up((size_t)count * size, CACHE_LINE);
+    m->scratch_bytes += round_up((size_t)count * size, CACHE_LINE_BYTES);
     return memory;
 }
 
@@ -97,7 +97,7 @@ static moe moe_for(const op_call *ctx) {
     m.groups = take_scratch(&m, m.experts, sizeof(expert_group));
     m.pairs = take_scratch(&m, pairs, sizeof(token_expert_pair));
     /* The padding keeps rows from mapping to the same cache sets. */
-    const size_t stride = (size_t)size + CACHE_LINE / sizeof(float);
+    const size_t stride = (size_t)size + CACHE_LINE_BYTES / sizeof(float);
     m.hidden = (cpu_buffer){take_scratch(&m, pairs, stride * sizeof(float)), stride, size};
     for (int i = GATE; i <= DOWN; i++) {
         const input_format input = input_format_for(w[i]);

@@ -25,10 +25,10 @@ static inline input_format input_format_for(const lb_tensor *weight) {
 static inline size_t input_row_bytes(input_format input, int width) {
     const size_t count = (size_t)width;
     switch (input) {
-    case INPUT_F32: return round_up(count * sizeof(float), CACHE_LINE);
-    case INPUT_BLOCKS: return round_up(count / BLOCK * sizeof(input_block), CACHE_LINE);
+    case INPUT_F32: return round_up(count * sizeof(float), CACHE_LINE_BYTES);
+    case INPUT_BLOCKS: return round_up(count / BLOCK * sizeof(input_block), CACHE_LINE_BYTES);
     case INPUT_SUPER_BLOCKS:
-        return round_up(count / SUPER_BLOCK * sizeof(input_super_block), CACHE_LINE);
+        return round_up(count / SUPER_BLOCK * sizeof(input_super_block), CACHE_LINE_BYTES);
     case INPUT_FORMATS: break;
     }
     __builtin_unreachable();

@@ -6,7 +6,7 @@
 #include "core/common.h"
 
 enum {
-    CACHE_LINE = 64,
+    CACHE_LINE_BYTES = 64,
     MAX_STREAMS = 8,
     /* The streams cover at least this much, because two in one page hinder each other. */
     MIN_PREFETCH_BYTES = 40 << 10,
@@ -42,13 +42,13 @@ INLINE void prefetch_burst(uintptr_t *stream, size_t bytes) {
     if (prefetch_to_l2) {
         do {
             __builtin_prefetch((const void *)line, 0, INTO_L2);
-            line += CACHE_LINE;
+            line += CACHE_LINE_BYTES;
         } while (line < end);
         return;
     }
 #endif
     do {
         __builtin_prefetch((const void *)line, 0, INTO_L1);
-        line += CACHE_LINE;
+        line += CACHE_LINE_BYTES;
     } while (line < end);
 }

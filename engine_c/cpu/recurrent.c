@@ -79,7 +79,7 @@ static delta_net delta_net_for(const op_call *ctx) {
     const int value_dim = ctx->out[0].width / heads;
     /* The padding lets a kernel overrun a row, and keeps rows out of the same cache sets. */
     const size_t stride =
-        round_up((size_t)(qk_width + 2 * heads), MAX_PANEL) + CACHE_LINE / sizeof(float);
+        round_up((size_t)(qk_width + 2 * heads), MAX_PANEL) + CACHE_LINE_BYTES / sizeof(float);
     return (delta_net){
         .ctx = ctx,
         .value_heads = heads,

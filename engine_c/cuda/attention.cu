@@ -6,14 +6,14 @@
 namespace {
 
 constexpr int KEYS = LB_PAGE_TOKENS;
-constexpr int N_TILES = TASK_QUERIES / 8;
+constexpr int N_TILES = CUDA_TASK_QUERIES / 8;
 constexpr int SCORE_WARPS = 4;
 constexpr int CHUNK = 64; /* dimensions whose sums one warp holds */
 constexpr int BLOCKS_PER_SM = 8;
 
 /* A partial result holds the softmax's maximum and sum, and then the weighted sums of the values.
  */
-constexpr int ROW_MAX = 0, ROW_SUM = 1, OUTPUT = 4;
+constexpr int ROW_MAX = 0, ROW_SUM = 1, OUTPUT = CUDA_PARTIAL_HEADER;
 
 /* Scores are in base 2, whose exponential is one instruction. */
 constexpr float LOG2_E = 1.4426950409f;
@@ -40,12 +40,12 @@ struct alignas(16) SharedMemory {
         float old, added; /* the factors for the sums in `partial`, and for the split's */
     };
     union {
-        float scores[TASK_QUERIES][KEYS + 4];
-        SplitMerge merges[TASK_QUERIES];
+        float scores[CUDA_TASK_QUERIES][KEYS + 4];
+        SplitMerge merges[CUDA_TASK_QUERIES];
     };
-    uint32_t weights[TASK_QUERIES][KEYS / 2 + 4]; /* pairs of halves */
+    uint32_t weights[CUDA_TASK_QUERIES][KEYS / 2 + 4]; /* pairs of halves */
     int cells[2][KEYS]; /* Pages alternate between these, because a warp may be a page ahead. */
-    float rescales[TASK_QUERIES];
+    float rescales[CUDA_TASK_QUERIES];
 
     /* The queries follow this struct, as halves, in rows of this many 16-byte vectors. */
     __host__ __device__ static int query_vectors(int head_dim) {
@@ -339,7 +339,7 @@ void attention(Call &ctx) {
     const int heads = ctx.in[0].width / head_dim;
     const int threads = threads_for_head(cache);
     const int schedule = ctx.program.sight_of[&ctx.op - ctx.program.spec.ops];
-    const size_t partials = (size_t)partial_slots(ctx.program.spec) * heads;
+    const size_t partials = (size_t)cuda_max_partials(&ctx.program.spec) * heads;
     Attention a = {};
     a.cache = cache;
     a.plan = ctx.step.plan;
@@ -356,7 +356,8 @@ void attention(Call &ctx) {
                    {(unsigned)ctx.rows * heads, threads, threads * sizeof(float)},
                    Rows{ctx.in[0].data, head_dim}, Rows{a.queries.data, head_dim});
     }
-    const size_t queries = TASK_QUERIES * SharedMemory::query_vectors(head_dim) * sizeof(uint4);
+    const size_t queries =
+        CUDA_TASK_QUERIES * SharedMemory::query_vectors(head_dim) * sizeof(uint4);
     ctx.launch("attend", attend,
                {(unsigned)(BLOCKS_PER_SM * ctx.program.gpu.multiprocessors),
                 imax(SCORE_WARPS, ceil_div(head_dim, CHUNK)) * WARP,

@@ -6,8 +6,7 @@ namespace {
 KvLayout append_layout(Cache &cache, int type) {
     const int start = cache.head_bytes;
     const int bytes = cache.padded_dim * KV_BITS[type] / 8;
-    const int scales = type == LB_KV_F16 ? 0 : cache.head_dim / BLOCK * (int)sizeof(half);
-    cache.head_bytes += LB_PAGE_TOKENS * (bytes + scales);
+    cache.head_bytes += LB_PAGE_TOKENS * (int)cuda_kv_bytes(type, cache.head_dim);
     return {type, start, bytes, start + LB_PAGE_TOKENS * bytes};
 }
 
@@ -68,7 +67,7 @@ Cache cache_for(const lb_program_spec &program, lb_cache_spec spec) {
     cache.paging = paging_for(&program, spec);
     cache.heads = spec.heads;
     cache.head_dim = spec.head_dim;
-    cache.padded_dim = ceil_div(spec.head_dim, 8) * 8;
+    cache.padded_dim = cuda_padded_head_dim(spec.head_dim);
     cache.keys = append_layout(cache, spec.key_type);
     cache.values = append_layout(cache, spec.value_type);
     return cache;

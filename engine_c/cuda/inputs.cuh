@@ -16,7 +16,9 @@ inline Form form_for(int type) { return is_float(type) ? HALVES : BYTES; }
 
 /* A record is an odd multiple of 64 bytes, so that two neighbours in shared memory use different
  * banks. */
-__host__ __device__ constexpr int record_bytes(Form form) { return form == BYTES ? 320 : 1088; }
+__host__ __device__ constexpr int record_bytes(Form form) {
+    return form == BYTES ? CUDA_BYTE_RECORD : CUDA_HALF_RECORD;
+}
 __host__ __device__ constexpr int scales_at(Form form) { return record_bytes(form) - 64; }
 
 struct Encoded {

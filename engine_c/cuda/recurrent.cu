@@ -136,13 +136,10 @@ __global__ __launch_bounds__(TEAMS *TEAM) void delta_rule(const __grid_constant_
         if (owns(i) && walk.plain_end) stored[i * TEAM + in_team()] = committed.at[i];
 }
 
+/* cuda_state_floats reserves room for this padding. */
 int padded_keys(const lb_op &op) { return ceil_div(op.head_dim, 4) * 4; }
 
 } // namespace
-
-size_t delta_state_floats(const lb_program_spec &spec, const lb_op &op) {
-    return (size_t)spec.buffers[op.out[0]].width * padded_keys(op);
-}
 
 void delta(Call &ctx) {
     require_at_most(ctx.op.head_dim, MAX_KEY_DIM, "the delta rule's key size");

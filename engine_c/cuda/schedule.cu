@@ -4,7 +4,6 @@
 
 namespace {
 
-constexpr int SPLIT_ROWS = 32;         /* that can have a slot for every span of a full context */
 constexpr int MAX_SPLIT_KV_ROWS = 128; /* More rows fill a GPU by themselves. */
 
 /* Gives each row its partial results, and returns their number. */
@@ -28,18 +27,6 @@ void add_tasks(std::vector<Task> &tasks, Task whole, bool split_kv) {
 
 } // namespace
 
-/* A path of drafts is shorter than a span, so it adds at most two to a row's folded slot. */
-int partial_slots(const lb_program_spec &spec) {
-    const int split_kv = imin(spec.max_rows, SPLIT_ROWS) * (split_of(spec.context - 1) + 1);
-    return imax(split_kv, spec.max_rows + 2 * imin(spec.max_rows, LB_MAX_DRAFTS));
-}
-
-size_t schedule_bytes(const lb_program_spec &spec, const Sight &sight) {
-    const size_t tasks =
-        (size_t)(partial_slots(spec) + 2 * spec.max_rows) * (sight.group / TASK_QUERIES + 2);
-    return sizeof(Schedule) + spec.max_rows * sizeof(View) + tasks * sizeof(Task) + 64;
-}
-
 Schedule schedule_for(Arena &arena, const lb_program_spec &spec, const Sight &sight,
                       const step_plan &step, const std::vector<int> &starts) {
     std::vector<View> views(step.row_count);
@@ -51,9 +38,10 @@ Schedule schedule_for(Arena &arena, const lb_program_spec &spec, const Sight &si
         view.end = step.rows[viewer].position + 1;
         view.shared_end = paged == view.end ? view.end : split_start(split_of(paged));
     }
+    const int max_partials = cuda_max_partials(&spec);
     const bool split_kv =
-        step.row_count <= MAX_SPLIT_KV_ROWS && assign_partials(views, true) <= partial_slots(spec);
-    if (assign_partials(views, split_kv) > partial_slots(spec))
+        step.row_count <= MAX_SPLIT_KV_ROWS && assign_partials(views, true) <= max_partials;
+    if (assign_partials(views, split_kv) > max_partials)
         throw Refusal("too many rows of the step attend to drafts");
 
     /* Up to their drafts, the rows of a sequence share tasks. */
@@ -61,8 +49,8 @@ Schedule schedule_for(Arena &arena, const lb_program_spec &spec, const Sight &si
     const int group = sight.group;
     for (size_t i = 0; i + 1 < starts.size(); i++)
         for (int query = starts[i] * group, end = starts[i + 1] * group; query < end;
-             query += TASK_QUERIES) {
-            Task task = {query, imin(TASK_QUERIES, end - query), MAX_CONTEXT, 0, LB_NONE};
+             query += CUDA_TASK_QUERIES) {
+            Task task = {query, imin(CUDA_TASK_QUERIES, end - query), MAX_CONTEXT, 0, LB_NONE};
             for (int row = query / group; row * group < query + task.count; row++) {
                 if (views[row].first >= views[row].shared_end) continue;
                 task.first = imin(task.first, views[row].first);
@@ -73,9 +61,9 @@ Schedule schedule_for(Arena &arena, const lb_program_spec &spec, const Sight &si
     /* Beyond that, each row gathers its own path. */
     for (int row = 0; row < step.row_count; row++) {
         const View &view = views[row];
-        for (int head = 0; head < group; head += TASK_QUERIES)
+        for (int head = 0; head < group; head += CUDA_TASK_QUERIES)
             add_tasks(tasks,
-                      {row * group + head, imin(TASK_QUERIES, group - head),
+                      {row * group + head, imin(CUDA_TASK_QUERIES, group - head),
                        imax(view.first, view.shared_end), view.end,
                        viewer_of(sight.op, &step, row)},
                       true);

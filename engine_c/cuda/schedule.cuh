@@ -13,21 +13,17 @@ extern "C" {
 #include "core/paging.h"
 }
 
-constexpr int TASK_QUERIES = 32; /* that share one reading of keys and values */
-
 /* Splits double in length at each power of two from 16K on, or a long context would have more bytes
  * of partial results than of keys. */
-constexpr int SPLIT_TOKENS = 256, SPLITS_PER_OCTAVE = 32;
-
 INLINE int split_of(int position) {
     int octave = 0;
-    while (position >> octave >= 2 * SPLITS_PER_OCTAVE * SPLIT_TOKENS) octave++;
-    return octave * SPLITS_PER_OCTAVE + (position >> octave) / SPLIT_TOKENS;
+    while (position >> octave >= 2 * CUDA_SPLITS_PER_OCTAVE * CUDA_KV_SPLIT) octave++;
+    return octave * CUDA_SPLITS_PER_OCTAVE + (position >> octave) / CUDA_KV_SPLIT;
 }
 
 INLINE int split_start(int split) {
-    const int octave = imax(0, split / SPLITS_PER_OCTAVE - 1);
-    return (split - octave * SPLITS_PER_OCTAVE) * SPLIT_TOKENS << octave;
+    const int octave = imax(0, split / CUDA_SPLITS_PER_OCTAVE - 1);
+    return (split - octave * CUDA_SPLITS_PER_OCTAVE) * CUDA_KV_SPLIT << octave;
 }
 
 /* What attention ops must have in common to share a schedule. */
@@ -57,9 +53,6 @@ struct Schedule {
     int task_count;
 };
 
-int partial_slots(const lb_program_spec &spec);
-size_t schedule_bytes(const lb_program_spec &spec, const Sight &sight);
-
 /* `starts` are the first rows of the sequences, and then the number of rows. */
 Schedule schedule_for(Arena &arena, const lb_program_spec &spec, const Sight &sight,
-                      const step_plan &s, const std::vector<int> &starts);
+                      const step_plan &step, const std::vector<int> &starts);

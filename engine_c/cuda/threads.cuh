@@ -5,6 +5,7 @@
 
 extern "C" {
 #include "core/backend.h"
+#include "core/cuda_sizes.h"
 #include "core/half.h"
 }
 

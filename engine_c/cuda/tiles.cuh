@@ -18,9 +18,13 @@ extern "C" {
 #include "core/blocks.h"
 }
 
-constexpr int TILE_ROWS = 16, TILE_COLUMNS = 256, QUARTETS = 16;
+constexpr int TILE_ROWS = CUDA_TILE_ROWS;
+constexpr int TILE_COLUMNS = CUDA_TILE_COLUMNS;
+constexpr int QUARTETS = 16;
 constexpr int PLANE_BYTES = TILE_ROWS * TILE_COLUMNS / 8; /* for each bit of a code */
 
+/* The planes and the scales take the bytes of GGUF's blocks, with each row rounded up to whole
+ * words. cuda_tensor_bytes counts on that. */
 struct TileLayout {
     int low_bits, high_bits; /* of a code, in the two planes */
     int scale_words;         /* of one row */

@@ -122,12 +122,6 @@ Matrix::Matrix(const lb_tensor &tensor)
       tiles(ceil_div(tensor.shape.columns, TILE_COLUMNS)),
       tile_bytes(tile_layout(tensor.shape.type).bytes()) {}
 
-size_t tensor_bytes(const lb_shape &shape) {
-    const size_t scales = has_row_scales(shape.type) ? padded_rows(shape) * sizeof(float) : 0;
-    return round_up(shape.is_vector ? shape.columns * sizeof(float) : tiled_bytes(shape) + scales,
-                    256);
-}
-
 void open_ring(UploadRing &ring) {
     ring.landing = device_memory(UploadRing::BYTES);
     for (auto &buffer : ring.slots) {

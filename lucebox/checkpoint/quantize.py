@@ -9,7 +9,7 @@ from contextlib import suppress
 from errno import ENOSPC
 from pathlib import Path
 
-from lucebox.checkpoint.base import Checkpoint, Stored
+from lucebox.checkpoint.base import Checkpoint, FileArray
 from lucebox.checkpoint.safetensors_file import header_for_bytes
 from lucebox.console import warn
 from lucebox.engine import Tensor, WeightType
@@ -101,7 +101,7 @@ def through_cache(
     stored = {}
     offset = len(header)
     for matrix in matrices:
-        location = Stored(path, offset, size, matrix.shape)
+        location = FileArray(path, offset, size, matrix.shape)
         stored[matrix.name] = location.tensor(matrix.name, matrix.type)
         offset += matrix.nbytes
     return [stored.get(tensor.name, tensor) for tensor in tensors]

@@ -162,13 +162,13 @@ INLINE void run_tile(int type, int rows, tile t, const matmul_args *args, float 
 
 /* The tiles share out the prefetching, so that memory stays busy while they reread this panel. */
 INLINE tile tile_at(const matmul_args *args, int row, int index, int tiles) {
-    const int rate = ceil_div(CACHE_LINE, tiles);
+    const int rate = ceil_div(CACHE_LINE_BYTES, tiles);
     return (tile){
         .weights = args->weights,
         .inputs = (const uint8_t *)args->inputs + (size_t)row * args->input_bytes,
         .input_bytes = args->input_bytes,
         .columns = args->columns,
-        .prefetcher = {args->prefetch->at, 0, index * rate < CACHE_LINE ? (size_t)rate : 0}};
+        .prefetcher = {args->prefetch->at, 0, index * rate < CACHE_LINE_BYTES ? (size_t)rate : 0}};
 }
 
 /* Runs full-height tiles over a few super-blocks at a time, which stay in the cache once unpacked.

@@ -75,7 +75,7 @@ INLINE void finish_super_block(int type, int rows, const tile *t, vi totals[][VE
  * come in runs too short for the hardware to follow. */
 INLINE void prefetch_next_inputs(const tile *t, int rows, unsigned line) {
     if (t->is_unpacked)
-        EACH_ROW __builtin_prefetch((const char *)input_row(t, rows + r) + CACHE_LINE * line);
+        EACH_ROW __builtin_prefetch((const char *)input_row(t, rows + r) + CACHE_LINE_BYTES * line);
 }
 
 INLINE void super_block_tile(int type, int rows, tile t, vf out[][VECTORS]) {

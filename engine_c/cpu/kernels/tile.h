@@ -31,10 +31,10 @@ typedef struct {
 enum { TALL_ROWS = 5 };
 
 INLINE void prefetch(prefetch_state *state, int rows, int bytes_used) {
-    const int bursts = rows >= TALL_ROWS ? 1 : ceil_div(bytes_used, BURST_LINES * CACHE_LINE);
+    const int bursts = rows >= TALL_ROWS ? 1 : ceil_div(bytes_used, BURST_LINES * CACHE_LINE_BYTES);
     UNROLLED (int i = 0; i < bursts; i++)
         prefetch_burst(&state->at[state->next_stream++ % STREAMS],
-                       (size_t)ceil_div(bytes_used, bursts) * state->rate / CACHE_LINE);
+                       (size_t)ceil_div(bytes_used, bursts) * state->rate / CACHE_LINE_BYTES);
 }
 
 /* A panel's super-block with its fields spread out, as the instructions take them. */
