@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from lucebox.engine import Device, Tensor, Weights, WeightType
+from lucebox.engine import Cpu, Tensor, Weights, WeightType
 from lucebox.progress import Cancelled, Progress, Tracker, task
 
 
@@ -39,7 +39,7 @@ def test_weights_report_their_bytes_silently_and_only_to_their_own_load(tracker,
         seen.append(tracker.current and replace(tracker.current))
         return bytes(len(rows) * 32 * 4)
 
-    weights = Weights(Device(1), [Tensor(name, WeightType.F32, (16, 32), read) for name in "ab"])
+    weights = Weights(Cpu(1), [Tensor(name, WeightType.F32, (16, 32), read) for name in "ab"])
     assert [(p.stage, p.done, p.total) for p in seen] == [
         ("reading", 0, 4096),
         ("reading", 2048, 4096),

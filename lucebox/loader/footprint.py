@@ -1,85 +1,99 @@
-"""What a design takes in memory, known before any of it is loaded."""
+"""Finds the memory that a model will take, before any of it is loaded.
+
+The engine reports its own share by a dry run. The constants here are what it cannot know.
+"""
 
 import math
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Self
 
+from lucebox import machine
 from lucebox.checkpoint.tokenizer import TOKENIZER_BYTES_PER_TOKEN
-from lucebox.engine import MAX_DRAFTS, PAGE_TOKENS, Graph, KvTypes, Tensor, pages_for
-from lucebox.engine.native import lib
+from lucebox.engine import (
+    PAGE_TOKENS,
+    Limits,
+    MetaDevice,
+    ProgramMemory,
+    Tensor,
+    pages_for,
+    program_memory,
+    weights_memory,
+)
 from lucebox.models import ModelGraph
+from lucebox.settings import Settings
 
-PROCESS_BYTES = 110_000_000  # Python and its libraries
-SLACK_BYTES = 1 << 20  # for each cache, whose last huge page is half used
-GPU_SPARE_BYTES = 200_000_000  # for kernels and graphs
+PROCESS_BYTES = 110_000_000  # Python and its libraries, as tests/slow/test_memory.py checks
+# The system and the GPU's driver hand out memory in 2 MiB pages, so each KV cache wastes half of
+# one on average.
+CACHE_SLACK_BYTES = 1 << 20
+GPU_DRIVER_BYTES = 200_000_000  # for the kernels' code and for CUDA graphs, which the driver holds
+
+# Working memory grows almost in a straight line with the context, so a dry run at either end gives
+# it for any length. The far end is fixed, so that a context which a refusal suggests does fit.
+LONG_CONTEXT = 1 << 18
 
 
 @dataclass(frozen=True)
 class Footprint:
-    fixed: int
+    """These are the bytes that a model takes on its device."""
+
+    weights: int
+    fixed: int  # all else that does not grow with the sequences
+    scratch: int  # attention's working memory, for each page of the context length
     page: int
-    slot: int  # states and windows, which each sequence has once
+    slot: int  # the recurrent states and sliding windows, which each sequence has once
 
     @classmethod
     def of(
-        cls, model_graph: ModelGraph, types: KvTypes, rows: int, context: int, on_gpu: bool
+        cls,
+        model_graph: ModelGraph,
+        tensors: list[Tensor],
+        limits: Limits,
+        settings: Settings,
+        on_gpu: bool,
     ) -> Self:
-        graph = model_graph.graph
-        rings = sum(
-            cache.token_bytes(types) * min(pages_for(cache.window + rows) + 1, pages_for(context))
-            for cache in graph.caches
-            if cache.window
-        )
-        process = PROCESS_BYTES + TOKENIZER_BYTES_PER_TOKEN * model_graph.config.vocab_size
-        fixed = _on_gpu(graph, rows, context) if on_gpu else process + _working(graph, rows)
-        return cls(
-            fixed=fixed + SLACK_BYTES * len(graph.caches),
-            page=PAGE_TOKENS * sum(c.token_bytes(types) for c in graph.caches if not c.window),
-            slot=PAGE_TOKENS * rings + sum(4 * s.rows * s.columns for s in graph.states),
-        )
+        """Returns the footprint for contexts up to `limits.context`, whatever the pages and slots.
+
+        `tensors` are in the types to be loaded.
+        """
+        if on_gpu:
+            device = MetaDevice("cuda")
+            overhead = GPU_DRIVER_BYTES
+        else:
+            threads = settings.threads or machine.usable_cores()
+            device = MetaDevice("cpu", threads, settings.kernels)
+            overhead = PROCESS_BYTES + TOKENIZER_BYTES_PER_TOKEN * model_graph.config.vocab_size
+            # A CPU takes memory only as it is written, and most steps have few output rows.
+            limits = replace(limits, outputs=1)
+        overhead += CACHE_SLACK_BYTES * len(model_graph.graph.caches)
+
+        def dry_run(context: int) -> ProgramMemory:
+            return program_memory(
+                device, model_graph.graph, tensors, replace(limits, context=context)
+            )
+
+        with closing(device):
+            weights = weights_memory(device, tensors)
+            short = dry_run(1)
+            long = dry_run(LONG_CONTEXT)
+            # A slot depends on the context only where that can be shorter than a sliding window.
+            slot = long.slot if long.slot == short.slot else dry_run(limits.context).slot
+        scratch = math.ceil((long.working - short.working) / pages_for(LONG_CONTEXT))
+        return cls(weights, overhead + short.working, scratch, long.page, slot)
 
     def sequence(self, tokens: int) -> int:
+        """Returns the cache that one sequence of this length takes."""
         return pages_for(tokens) * self.page + self.slot
 
-    def pages_in(self, room: int) -> int:
-        return room // max(1, self.page)
+    def pages_in(self, size: int) -> int:
+        return size // max(1, self.page)  # a model may have only sliding windows, and no pages
+
+    def context_in(self, size: int) -> int:
+        """Returns the longest context whose pages and scratch memory fit in `size` bytes."""
+        return size // max(1, self.page + self.scratch) * PAGE_TOKENS
 
 
-def _working(graph: Graph, rows: int) -> int:
-    """Buffers, and the scratch memory of the op that needs most. Few rows have logits."""
-    buffers = {index: value for value, index in graph.assign_buffers().items()}.values()
-    scratch = 0.0
-    for op in graph.ops:
-        if op.kind == lib.LB_EXPERTS:
-            inner, visits = graph.tensors[op.weights[2]].columns, op.inputs[1].width // 2
-            scratch = max(scratch, visits * (1.25 * op.inputs[0].width + 5.25 * inner))
-        elif op.weights and op.inputs:
-            scratch = max(scratch, 1.25 * op.inputs[0].width)
-    return int(rows * scratch) + sum(4 * v.width * (1 if v.selected else rows) for v in buffers)
-
-
-def _on_gpu(graph: Graph, rows: int, context: int) -> int:
-    """There, all that is reserved counts, whether it is written or not."""
-    buffers = {index: value for value, index in graph.assign_buffers().items()}.values()
-    floats = sum(v.width * (MAX_DRAFTS if v.selected else rows) for v in buffers)
-    spans = min(context / 256, 32 * max(2, math.log2(context / 4096)))
-    scratch = 0.0
-    for op in graph.ops:
-        if op.kind in (lib.LB_STORE_KV, lib.LB_CONV, lib.LB_GATED_DELTA_NET):
-            floats += MAX_DRAFTS * sum(value.width for value in op.inputs)
-        elif op.kind == lib.LB_ATTENTION:
-            scratch = max(scratch, op.inputs[0].width * (max(32 * spans, 1.3 * rows) + rows))
-        elif op.kind == lib.LB_EXPERTS:
-            each = 3 * graph.tensors[op.weights[2]].columns + op.outputs[0].width
-            scratch = max(scratch, rows * op.inputs[1].width // 2 * each)
-        elif op.kind in (lib.LB_GLU, lib.LB_SAMPLE):
-            scratch = max(scratch, op.operands[-1].width * (3 * rows if op.weights else MAX_DRAFTS))
-    return GPU_SPARE_BYTES + int(4 * (floats + scratch + MAX_DRAFTS * context))
-
-
-def weight_bytes(tensors: list[Tensor], on_gpu: bool = False) -> int:
-    """A GPU pads a matrix's rows to whole tiles."""
-    return sum(
-        t.rows * t.type.row_bytes(-(-t.columns // 256) * 256) if on_gpu else t.nbytes
-        for t in tensors
-    )
+def weight_bytes(tensors: list[Tensor]) -> int:
+    """Returns the size of the tensors as a file would store them, with no device's padding."""
+    return sum(tensor.nbytes for tensor in tensors)

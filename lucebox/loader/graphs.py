@@ -75,7 +75,9 @@ def _check_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:
     target_tokenizer = target.load_tokenizer()
     draft_tokenizer = draft.load_tokenizer()
     count = min(target_tokenizer.size, draft_tokenizer.size)
-    pairs = zip(target_tokenizer.spellings(count), draft_tokenizer.spellings(count), strict=True)
+    pairs = zip(
+        target_tokenizer.token_strings(count), draft_tokenizer.token_strings(count), strict=True
+    )
     mismatches = sum(1 for ours, theirs in pairs if ours != theirs)
     if mismatches > count * MAX_VOCABULARY_MISMATCH_PERCENT // 100:
         raise draft.error(f"a drafter must have the vocabulary of {target.name}")

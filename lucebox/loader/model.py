@@ -11,7 +11,7 @@ from lucebox.checkpoint.quantize import through_cache
 from lucebox.console import warn
 from lucebox.engine import Device, Gpu, Graph, KvTypes, Limits, Program, Tensor, Weights
 from lucebox.engine.selfcheck import self_check
-from lucebox.engine.split import SplitProgram, only_pass
+from lucebox.engine.split import only_pass
 from lucebox.errors import CheckpointError, EngineError, OutOfMemoryError
 from lucebox.loader.drafter_fallback import (
     is_drafter_required,
@@ -21,7 +21,6 @@ from lucebox.loader.drafter_fallback import (
 from lucebox.loader.graphs import graph_for, scorer_graph_for
 from lucebox.loader.needs import facts_of_model, facts_of_scorer
 from lucebox.loader.placement import (
-    close,
     free_memory,
     on_best_device,
     open_device,
@@ -91,11 +90,11 @@ class Model:
 
         No step may be running.
         """
-        close(self.program)
+        self.program.close()
         # A device closes all that was loaded onto it, the scorer included.
         if self.draft_weights:
-            close(self.draft_weights.device)
-        close(self.device)
+            self.draft_weights.device.close()
+        self.device.close()
 
 
 def load_model(settings: Settings) -> Model:
@@ -158,10 +157,10 @@ def _load(
 ) -> Model:
     """Takes over `device`: the model owns it, and a failure closes it."""
     with ExitStack() as on_failure:
-        on_failure.callback(close, device)
+        on_failure.callback(device.close)
         draft_device = open_draft_device(model_graph, settings, device)
         if draft_device:
-            on_failure.callback(close, draft_device)
+            on_failure.callback(draft_device.close)
         model = _load_onto(device, draft_device, model_graph, scorer_graph, settings, min_context)
         on_failure.pop_all()
     return model
@@ -210,8 +209,7 @@ def _load_onto(
     if draft_weights:
         weights.append(draft_weights)
 
-    program_type = SplitProgram if draft_device else Program
-    plan, program = _largest_program(plan, partial(program_type, graph, weights))
+    plan, program = _largest_program(plan, partial(Program, graph, weights))
     require_context(settings, plan.limits.context, memory)
     return Model(
         checkpoint=model_graph.checkpoint,

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from lucebox import machine
 from lucebox.console import warn
-from lucebox.engine import Device, Gpu, cuda
+from lucebox.engine import Cpu, Device, Gpu, cuda
 from lucebox.engine.gpus import GIB, OLDEST_SM, GpuInfo, find_gpus
 from lucebox.errors import CheckpointError, EngineError, LuceboxError
 from lucebox.loader.plan import ContextTooBigError, TooBigError
@@ -53,7 +53,7 @@ def free_memory(device: Device) -> int:
 def open_device(name: str, settings: Settings) -> Device:
     threads = settings.threads or machine.usable_cores()
     if name == "cpu":
-        return Device(threads, settings.kernels)
+        return Cpu(threads, settings.kernels)
     index = int(name.removeprefix("cuda:"))
     inventory = find_gpus()
     library = cuda.library_for(inventory, index, settings.cache_dir / "cuda")
@@ -109,8 +109,3 @@ def _auto_device(settings: Settings) -> str:
     if gpus := find_gpus().cards:
         return f"cuda:{best_gpu(gpus, machine.available_memory())}"
     return "cuda:0" if read_environment().cuda_library else "cpu"
-
-
-def close(resource: object) -> None:  # TODO(rename): all of them will have it
-    if method := getattr(resource, "close", None):
-        method()

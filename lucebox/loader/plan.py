@@ -1,7 +1,7 @@
-"""Decides what fits in memory: the types of weights and cache, the context, pages and slots."""
+"""Decides what fits in memory: the types of weights and KV cache, the context, pages and slots."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from lucebox import machine
 from lucebox.checkpoint.quantize import quantized
@@ -12,39 +12,65 @@ from lucebox.models import ModelGraph
 from lucebox.models.drafters import PREFIX
 from lucebox.settings import Settings
 
-MAX_SEQUENCES = 64  # generating at once; more wait
-MAX_SLOTS = 96  # for those, and for snapshots
-FEWEST_SLOTS = 2  # a sequence, and the snapshot that its next turn resumes from
-KV_SHARE = 0.8  # of what is left, so that the cache at its fullest does not squeeze the machine
-GPU_KV_SHARE = 0.97
-GPU_CONTEXTS = 8  # pages take a GPU's memory at once, so a small model leaves the rest to others
-SLOT_SHARE = 0.25  # of the cache, unless the context needs it
-USEFUL_CONTEXT = 8192  # `auto` gives up precision rather than go below this
+MAX_SEQUENCES = 64  # that generate at once; further requests wait
+MAX_SLOTS = 96  # for those sequences, and for state checkpoints
+MIN_SLOTS = 2  # for a sequence, and for the state checkpoint that its next turn resumes from
+SLOT_SHARE = 0.25  # of the pool goes to state slots, unless the context needs it
+
+# The pool holds the pages, the state slots and attention's scratch memory. It takes this share of
+# what the rest leaves, since on a CPU other programs need room too.
+CPU_POOL_SHARE = 0.8
+GPU_POOL_SHARE = 0.97
+# Pages take a GPU's memory at once, so a small model stops at this many contexts of them.
+GPU_MAX_CONTEXTS = 8
+KV_BLOCK = 32  # values of a head share one scale in a quantised KV cache
+
+# `auto` gives up precision rather than go below a useful context.
+USEFUL_CONTEXT = 8192
 GPU_USEFUL_CONTEXT = 32768
-SMALLEST_CONTEXT = 256
+MIN_CONTEXT = 256
+
+# By default the prefix cache gets a share of the pages and slots, but at least one conversation
+# of full length with its state checkpoints, and the side requests between its turns.
+PREFIX_SHARE = 0.25
+PREFIX_MIN_CONTEXTS = 1.25
+PREFIX_EXTRA_SLOTS = 3
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_MODEL_BYTES = 4_000_000_000  # 4-bit weights and a useful context, with room to spare
 
-# Weights, keys and values, in order of harm as docs/models.md has measured it.
+
+class Precision(NamedTuple):
+    quant: str  # applied to the weights at load: none, q8_0 or q4_k
+    keys: str
+    values: str
+
+    @property
+    def kv_types(self) -> KvTypes:
+        return KvTypes(KvType[self.keys.upper()], KvType[self.values.upper()])
+
+
+# These are in rising order of harm, as docs/models.md has measured it.
 PRECISIONS = (
-    ("q8_0", "f16", "f16"),
-    ("q8_0", "q8_0", "q8_0"),
-    ("q4_k", "f16", "f16"),
-    ("q4_k", "q8_0", "q8_0"),
-    ("q4_k", "q8_0", "q4_0"),
-    ("q4_k", "q8_0", "tq3_0"),
-    ("q4_k", "q4_0", "q4_0"),
-    ("q4_k", "tq3_0", "tq3_0"),
+    Precision("q8_0", "f16", "f16"),
+    Precision("q8_0", "q8_0", "q8_0"),
+    Precision("q4_k", "f16", "f16"),
+    Precision("q4_k", "q8_0", "q8_0"),
+    Precision("q4_k", "q8_0", "q4_0"),
+    Precision("q4_k", "q8_0", "tq3_0"),
+    Precision("q4_k", "q4_0", "q4_0"),
+    Precision("q4_k", "tq3_0", "tq3_0"),
 )
 
 
 class TooBigError(LuceboxError):
-    pass
+    """The model does not fit in the device's free memory."""
 
 
 class ContextTooBigError(TooBigError):
+    """The model fits, but not with the context that the user asked for."""
+
     def __init__(self, context: int, memory: int, fitting: int) -> None:
         super().__init__(
             f"--max-ctx {context} does not fit in {memory / 1e9:.1f} GB of free memory; "
@@ -54,12 +80,12 @@ class ContextTooBigError(TooBigError):
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    quant: str  # applied at load: none, q8_0 or q4_k
+    quant: str  # applied to the weights at load: none, q8_0 or q4_k
     tensors: list[Tensor]
     draft_tensors: list[Tensor]
     footprint: Footprint
     limits: Limits
-    prefix_budget: int  # bytes
+    prefix_budget: int  # bytes for the prefix cache
     is_coarsened: bool = False  # precision was given up for the sake of the context
 
     @property
@@ -67,8 +93,10 @@ class MemoryPlan:
         return weight_bytes(self.tensors + self.draft_tensors)
 
     def estimate(self, tokens: int) -> int:
-        """The process's memory while it serves one sequence of this length."""
-        return self.footprint.fixed + self.weight_bytes + self.footprint.sequence(tokens)
+        """Returns the memory in use while one sequence of this length is served."""
+        footprint = self.footprint
+        scratch = pages_for(tokens) * footprint.scratch
+        return footprint.weights + footprint.fixed + scratch + footprint.sequence(tokens)
 
 
 def default_model(memory: int) -> str:
@@ -79,123 +107,148 @@ def make_plan(
     model_graph: ModelGraph,
     settings: Settings,
     memory: int,
-    useful: int | None = None,
+    useful_context: int | None = None,
     on_gpu: bool = False,
 ) -> MemoryPlan:
-    """To reach the wanted context it gives up precision, then slots, and only then falls short."""
-    trained, rows = model_graph.config.max_position_embeddings, settings.chunk + MAX_SEQUENCES
-    own = [
-        tensor
-        for tensor in model_graph.graph.tensors.values()
-        if not tensor.name.startswith(PREFIX)
-    ]
-    drafts, share = draft_tensors(model_graph, settings), GPU_KV_SHARE if on_gpu else KV_SHARE
-    useful = useful or (GPU_USEFUL_CONTEXT if on_gpu else USEFUL_CONTEXT)
-    wanted = settings.max_ctx or min(trained, useful)
+    """Returns the plan for a device with `memory` bytes free. The device need not be there.
 
-    precisions = list(_precisions(model_graph, settings))
-    for quant, types in precisions:
-        tensors = quantized(own, quant)
-        sizes = Footprint.of(model_graph, types, rows, settings.max_ctx or trained, on_gpu)
-        taken = sizes.fixed + weight_bytes(tensors + drafts, on_gpu)
-        room = int((memory - taken) * share)
-        usual = PAGE_TOKENS * sizes.pages_in(room - _usual_slot_bytes(sizes, room))
-        if usual >= wanted:
+    To reach the wanted context, a plan gives up precision, then state slots, and only then falls
+    short.
+    """
+    trained_context = model_graph.config.max_position_embeddings
+    max_context = settings.max_ctx or trained_context
+    useful_context = useful_context or (GPU_USEFUL_CONTEXT if on_gpu else USEFUL_CONTEXT)
+    wanted_context = settings.max_ctx or min(trained_context, useful_context)
+    pool_share = GPU_POOL_SHARE if on_gpu else CPU_POOL_SHARE
+    rows = settings.chunk + MAX_SEQUENCES
+    stored = [t for t in model_graph.graph.tensors.values() if not t.name.startswith(PREFIX)]
+    drafts = draft_tensors(model_graph, settings)
+
+    # If no precision reaches the wanted context, the loop leaves the coarsest.
+    precisions = _allowed_precisions(model_graph, settings)
+    for precision in precisions:
+        tensors = quantized(stored, precision.quant)
+        limits = Limits(rows, MAX_SEQUENCES, max_context, pages=1, kv_types=precision.kv_types)
+        footprint = Footprint.of(model_graph, tensors + drafts, limits, settings, on_gpu)
+        pool = int((memory - footprint.weights - footprint.fixed) * pool_share)
+        default_context = footprint.context_in(pool - _default_slot_bytes(footprint, pool))
+        if default_context >= wanted_context:
             break
 
-    longest = PAGE_TOKENS * sizes.pages_in(room - FEWEST_SLOTS * sizes.slot)
-    if longest < (least := min(wanted, SMALLEST_CONTEXT)):
-        needed = taken + (pages_for(least) * sizes.page + FEWEST_SLOTS * sizes.slot) / share
-        remedies = ["a smaller model"]
-        if model_graph.checkpoint.format == "safetensors" and quant != "q4_k":
-            remedies.insert(0, "--quant q4_k")
-        if not on_gpu and machine.address_limit() is not None:
-            remedies.append("a higher `ulimit -v`")
+    longest_context = footprint.context_in(pool - MIN_SLOTS * footprint.slot)
+    min_context = min(wanted_context, MIN_CONTEXT)
+    if longest_context < min_context:
+        min_pool = pages_for(min_context) * (footprint.page + footprint.scratch)
+        min_pool += MIN_SLOTS * footprint.slot
+        needed = footprint.weights + footprint.fixed + min_pool / pool_share
         raise TooBigError(
             f"{model_graph.checkpoint.name} needs {needed / 1e9:.1f} GB of memory and "
-            f"{memory / 1e9:.1f} GB is free: try {' or '.join(remedies)}"
+            f"{memory / 1e9:.1f} GB is free: try {_remedies(model_graph, precision, on_gpu)}"
         )
-    context = min(longest, settings.max_ctx or min(trained, max(usual, wanted)))
+    context = min(max(default_context, wanted_context), max_context, longest_context)
     require_context(settings, context, memory)
 
-    pages, slots = _divide(sizes, room, context)
-    if on_gpu:
-        pages = min(pages, GPU_CONTEXTS * pages_for(max(context, USEFUL_CONTEXT)))
-    pages = min(pages, MAX_SEQUENCES * pages_for(context))
-    limits = Limits(rows, MAX_SEQUENCES, context, pages, slots, types)
-    budget = _prefix_budget(sizes, limits, settings.prefix_cache_budget)
+    limits = _fill_pool(footprint, pool, replace(limits, context=context), on_gpu)
     return MemoryPlan(
-        quant, tensors, drafts, sizes, limits, budget, (quant, types) != precisions[0]
+        quant=precision.quant,
+        tensors=tensors,
+        draft_tensors=drafts,
+        footprint=footprint,
+        limits=limits,
+        prefix_budget=_prefix_budget(footprint, limits, settings.prefix_cache_budget),
+        is_coarsened=precision != precisions[0],
     )
 
 
 def require_context(settings: Settings, context: int, memory: int) -> None:
-    """A context that the user asked for is a demand. One that `configure` chose gives way."""
+    """A context that the user asked for must be reached. One that `configure` chose may shrink."""
     if settings.max_ctx and context < settings.max_ctx and not settings.is_fitted("max_ctx"):
         raise ContextTooBigError(settings.max_ctx, memory, context)
 
 
-def _usual_slot_bytes(sizes: Footprint, room: int) -> int:
-    """Not rounded to whole slots, so that a larger room always leaves more for pages."""
-    return min(MAX_SLOTS * sizes.slot, max(FEWEST_SLOTS * sizes.slot, int(room * SLOT_SHARE)))
-
-
-def _divide(sizes: Footprint, room: int, context: int) -> tuple[int, int]:
-    """Returns the pages and the slots that fill the room, with pages for one whole context."""
-    if not sizes.slot:
-        return sizes.pages_in(room), 1
-    beside_context = room - pages_for(context) * sizes.page
-    slots = min(_usual_slot_bytes(sizes, room), beside_context) // sizes.slot
-    return sizes.pages_in(room - slots * sizes.slot), slots
-
-
-def _prefix_budget(sizes: Footprint, limits: Limits, asked: int | None) -> int:
-    pool = limits.pages * sizes.page + limits.slots * sizes.slot
-    usual = max(pool // 4, sizes.sequence(limits.context * 5 // 4) + 3 * sizes.slot)
-    return min(pool, usual if asked is None else asked)
-
-
 def draft_tensors(model_graph: ModelGraph, settings: Settings) -> list[Tensor]:
-    own = [
-        tensor for tensor in model_graph.graph.tensors.values() if tensor.name.startswith(PREFIX)
-    ]
-    return quantized(own, "none" if settings.quant == "none" else "q8_0")
+    """Returns the tensors from the draft model's own file, in the types to load them in."""
+    stored = [t for t in model_graph.graph.tensors.values() if t.name.startswith(PREFIX)]
+    return quantized(stored, "none" if settings.quant == "none" else "q8_0")
 
 
 def shrunk(plan: MemoryPlan) -> MemoryPlan | None:
-    """A plan that is a tenth smaller, for a device that turned out to have less room.
+    """Returns a plan whose cache is a tenth smaller, or None if it can shrink no further.
 
-    Slots and the pages beyond one context go first.
+    State slots and the pages beyond one context go first.
     """
     old = plan.limits
-    pages = max(pages_for(old.context), old.pages * 9 // 10)
-    slots = max(min(FEWEST_SLOTS, old.slots), old.slots * 9 // 10)
-    if (pages, slots) == (old.pages, old.slots):
-        pages = pages * 9 // 10
-    if pages < pages_for(min(old.context, SMALLEST_CONTEXT)):
+    pages = max(pages_for(old.context), _less_a_tenth(old.pages))
+    slots = max(min(MIN_SLOTS, old.slots), _less_a_tenth(old.slots))
+    if pages == old.pages and slots == old.slots:
+        pages = _less_a_tenth(pages)
+    if pages < pages_for(min(old.context, MIN_CONTEXT)):
         return None
     limits = replace(old, pages=pages, slots=slots, context=min(old.context, pages * PAGE_TOKENS))
     budget = _prefix_budget(plan.footprint, limits, plan.prefix_budget)
     return replace(plan, limits=limits, prefix_budget=budget)
 
 
-def _precisions(model_graph: ModelGraph, settings: Settings) -> Iterator[tuple[str, KvTypes]]:
-    """The choices that the settings leave, best first."""
-    fixed: str = settings.quant
+def _less_a_tenth(count: int) -> int:
+    return count * 9 // 10
+
+
+def _allowed_precisions(model_graph: ModelGraph, settings: Settings) -> list[Precision]:
+    """Returns the precisions that the settings and the checkpoint leave open, best first."""
+    quant: str = settings.quant
     if model_graph.checkpoint.format == "gguf":
-        if fixed not in ("auto", "none") and settings.source("quant") != "config":
-            raise LuceboxError(f"--quant {fixed} is for safetensors: GGUF runs as it is stored")
-        fixed = "none"
-    wishes = settings.cache_type_k, settings.cache_type_v
-    odd = [cache.head_dim for cache in model_graph.graph.caches if cache.head_dim % 32]
-    if odd and set(wishes) - {"auto", "f16"}:
-        raise LuceboxError(
-            f"heads of {odd[0]} can only be cached as f16: see --cache-type-k and -v"
-        )
-    for quant, *usual in PRECISIONS:
-        names = [kind if wish == "auto" else wish for kind, wish in zip(usual, wishes, strict=True)]
-        if not odd or set(names) == {"f16"}:
-            yield (
-                quant if fixed == "auto" else fixed,
-                KvTypes(*(KvType[name.upper()] for name in names)),
-            )
+        if quant not in ("auto", "none") and settings.source("quant") != "config":
+            raise LuceboxError(f"--quant {quant} is for safetensors: GGUF runs as it is stored")
+        quant = "none"
+    keys: str = settings.cache_type_k
+    values: str = settings.cache_type_v
+    for cache in model_graph.graph.caches:
+        if cache.head_dim % KV_BLOCK:
+            if not {keys, values} <= {"auto", "f16"}:
+                raise LuceboxError(
+                    f"heads of {cache.head_dim} can only be cached as f16: "
+                    "see --cache-type-k and -v"
+                )
+            keys = values = "f16"
+    requested = {"quant": quant, "keys": keys, "values": values}
+    pinned = {field: name for field, name in requested.items() if name != "auto"}
+    return list(dict.fromkeys(precision._replace(**pinned) for precision in PRECISIONS))
+
+
+def _remedies(model_graph: ModelGraph, precision: Precision, on_gpu: bool) -> str:
+    remedies = []
+    if model_graph.checkpoint.format == "safetensors" and precision.quant != "q4_k":
+        remedies.append("--quant q4_k")
+    remedies.append("a smaller model")
+    if not on_gpu and machine.address_limit() is not None:
+        remedies.append("a higher `ulimit -v`")
+    return " or ".join(remedies)
+
+
+def _default_slot_bytes(footprint: Footprint, pool: int) -> int:
+    """The result is not rounded to whole slots, so that a larger pool never leaves fewer pages."""
+    share = max(int(pool * SLOT_SHARE), MIN_SLOTS * footprint.slot)
+    return min(share, MAX_SLOTS * footprint.slot)
+
+
+def _fill_pool(footprint: Footprint, pool: int, limits: Limits, on_gpu: bool) -> Limits:
+    """Divides the pool into state slots and pages, with pages for at least one whole context."""
+    context_pages = pages_for(limits.context)
+    cache = pool - context_pages * footprint.scratch
+    slots = 1
+    if footprint.slot:
+        beside_context = cache - context_pages * footprint.page
+        slots = min(_default_slot_bytes(footprint, pool), beside_context) // footprint.slot
+    pages = min(footprint.pages_in(cache - slots * footprint.slot), MAX_SEQUENCES * context_pages)
+    if on_gpu:
+        pages = min(pages, GPU_MAX_CONTEXTS * pages_for(max(limits.context, USEFUL_CONTEXT)))
+    return replace(limits, pages=pages, slots=slots)
+
+
+def _prefix_budget(footprint: Footprint, limits: Limits, requested: int | None) -> int:
+    cache = limits.pages * footprint.page + limits.slots * footprint.slot
+    if requested is not None:
+        return min(cache, requested)
+    conversation = footprint.sequence(int(limits.context * PREFIX_MIN_CONTEXTS))
+    minimum = conversation + PREFIX_EXTRA_SLOTS * footprint.slot
+    return min(cache, max(int(cache * PREFIX_SHARE), minimum))

@@ -80,7 +80,7 @@ def test_a_drafter_that_does_not_fit_is_dropped(host, tiny_model, monkeypatch, c
     flags = {"model": str(tiny_model), "quant": "none", "max_ctx": 4096}
     flags |= {"cache_type_k": "f16", "cache_type_v": "f16"}
     plain = load_model(load_settings(**flags)).plan
-    enough = plain.estimate(0) + 1.5 * plain.footprint.sequence(4096)
+    enough = plain.estimate(0) + 1.5 * (plain.estimate(4096) - plain.estimate(0))
     monkeypatch.setattr(machine, "available_memory", lambda: int(enough))
     host.write_config(f'draft = "{tiny_model}"')
     model = load_model(load_settings(**flags))

@@ -1,24 +1,25 @@
-"""What fits, for shapes as large as SmolLM3's. No weights are needed to tell."""
+"""These tests plan for the shapes of real models, which takes no weights."""
 
 import pytest
 
-from lucebox.engine import KvType
+from lucebox.engine import KvType, MetaDevice, program_memory, weights_memory
 from lucebox.errors import LuceboxError
 from lucebox.host.catalogue import QWEN_27B
+from lucebox.loader.footprint import GPU_DRIVER_BYTES
 from lucebox.loader.plan import default_model, make_plan, shrunk
 from lucebox.settings import Settings
-from support.shapes import SMOLLM3, design_of
+from support.shapes import SMOLLM3, meta_graph
 
 GB = 10**9
-QWEN = design_of(QWEN_27B)
+QWEN = meta_graph(QWEN_27B)
 
 
 def plan(memory, **settings):
-    return make_plan(design_of(SMOLLM3), Settings(**settings), int(memory * GB))
+    return make_plan(meta_graph(SMOLLM3), Settings(**settings), int(memory * GB))
 
 
 def test_auto_gives_up_precision_before_a_useful_context():
-    ample, tight, scarce = plan(16), plan(5), plan(3.5)
+    ample, tight, scarce = map(plan, (16, 5, 3.5))
     assert (ample.quant, ample.limits.context) == ("q8_0", 65536)
     assert tight.quant == "q8_0" and 8192 < tight.limits.context < 20000
     assert scarce.quant == "q4_k" and scarce.limits.context > 8192
@@ -68,15 +69,37 @@ def test_slots_go_before_context():
 
 
 def test_more_memory_gives_no_less_context_and_all_of_it_fits():
-    memories = range(19 * GB, 25 * GB, 47_000_000)
+    memories = range(18_500_000_000, 25 * GB, 197_000_000)
     plans = list(map(hybrid_plan, memories))
     contexts = [found.limits.context for found in plans]
     assert contexts == sorted(contexts) and contexts[0] < 32768 < contexts[-1]
     for memory, found in zip(memories, plans, strict=True):
-        limits, sizes = found.limits, found.footprint
-        cache = limits.pages * sizes.page + limits.slots * sizes.slot
+        limits = found.limits
+        footprint = found.footprint
+        cache = limits.pages * footprint.page + limits.slots * footprint.slot
         assert limits.context <= 64 * limits.pages
-        assert sizes.fixed + found.weight_bytes + cache <= memory
+        assert footprint.fixed + footprint.weights + cache <= memory
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.parametrize("gigabytes", [20, 24, 48])
+def test_what_the_engine_will_reserve_fits(backend, gigabytes):
+    settings = Settings(threads=32, chunk=2048)
+    found = make_plan(QWEN, settings, gigabytes * GB, on_gpu=backend == "cuda")
+    device = MetaDevice(backend, threads=32)
+    program = program_memory(device, QWEN.graph, found.tensors, found.limits)
+    reserved = weights_memory(device, found.tensors) + program.total(found.limits)
+    assert reserved + GPU_DRIVER_BYTES <= gigabytes * GB
+    assert (found.footprint.page, found.footprint.slot) == (program.page, program.slot)
+    one_sequence = reserved - program.total(found.limits) + program.working + program.slot
+    one_sequence += found.limits.context // 64 * program.page
+    assert 0 < found.estimate(found.limits.context) - one_sequence < 0.4 * GB
+
+
+def test_a_context_far_too_long_is_refused_with_one_that_fits():
+    """Its scratch memory alone is more than there is."""
+    with pytest.raises(LuceboxError, match=r"does not fit .*; \d{5,} does"):
+        plan(8, max_ctx=1 << 24)
 
 
 def test_a_gpu_that_has_less_than_it_said_loses_slots_before_context():

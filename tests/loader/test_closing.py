@@ -1,0 +1,90 @@
+"""A model gives back all that it took, when it is closed and when its load fails."""
+
+from contextlib import suppress
+
+import pytest
+
+from lucebox.engine import Cpu, Weights
+from lucebox.errors import EngineError, OutOfMemoryError
+from lucebox.loader import model as loader
+from lucebox.loader import placement
+from lucebox.progress import Cancelled
+from lucebox.runtime import scorer
+from support.stepping import load
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """Lists the devices and weights that loads create, and so keeps them from being collected."""
+    resources = []
+
+    def recording(create):
+        def record(*arguments):
+            resources.append(create(*arguments))
+            return resources[-1]
+
+        return record
+
+    monkeypatch.setattr(placement, "Cpu", recording(Cpu))
+    monkeypatch.setattr(loader, "Weights", recording(Weights))
+    monkeypatch.setattr(scorer, "Weights", recording(Weights))
+    return resources
+
+
+def still_open(resources):
+    found = []
+    for resource in resources:
+        with suppress(EngineError):
+            resource.handle.require_open()
+            found.append(resource)
+    return found
+
+
+def fail_to_create_programs(monkeypatch, error, when=lambda weights: True):
+    create = loader.Program
+
+    def failing(graph, weights, limits):
+        if when(weights):
+            raise error
+        return create(graph, weights, limits)
+
+    monkeypatch.setattr(loader, "Program", failing)
+
+
+def with_scorer(path):
+    return {"prefill_compression": "auto", "prefill_drafter": str(path)}
+
+
+def test_close_frees_the_model_its_drafter_and_its_scorer(opened, tiny_model):
+    model = load(tiny_model, draft=str(tiny_model), **with_scorer(tiny_model))
+    assert len(still_open(opened)) == 4
+    for _ in range(2):
+        model.close()
+        assert still_open(opened) == []
+    for program in (model.program, model.scorer.program):
+        with pytest.raises(EngineError, match="closed"):
+            program.step([], [])
+
+
+@pytest.mark.parametrize("error", [OutOfMemoryError, Cancelled])
+def test_a_load_that_fails_leaves_nothing_open(opened, tiny_model, monkeypatch, error):
+    fail_to_create_programs(monkeypatch, error)
+    with pytest.raises(error):
+        load(tiny_model, draft=str(tiny_model), **with_scorer(tiny_model))
+    assert len(opened) == 4 and still_open(opened) == []
+
+
+def test_the_try_with_a_dropped_drafter_is_closed(host, opened, tiny_model, monkeypatch):
+    host.write_config(f'draft = "{tiny_model}"')
+    fail_to_create_programs(monkeypatch, EngineError, when=lambda weights: len(weights) == 2)
+    model = load(tiny_model)
+    assert len(opened) == 5 and still_open(opened) == [model.device, *model.program.weights]
+
+
+def test_a_gpu_is_closed_before_the_cpu_takes_over(host, opened, tiny_model, monkeypatch):
+    """A CPU stands in for the GPU, and its program is the one that fails."""
+    monkeypatch.setattr(placement, "_auto_device", lambda _: "cuda:0")
+    monkeypatch.setattr(loader, "open_device", lambda _, settings: placement.Cpu(1))
+    fail_to_create_programs(monkeypatch, EngineError, when=lambda _: len(opened) == 2)
+    model = load(tiny_model, device="auto")
+    assert len(opened) == 4 and still_open(opened) == [model.device, *model.program.weights]
