@@ -15,6 +15,14 @@ from lucebox.engine.ops import Op
 UNITS = {"prefill": "GMAC/s", "decode": "GB/s"}
 # This matches what a weight's name has around its module: the layer, the suffix and any remark.
 NAME_AFFIXES = re.compile(r"^.*?\.\d+\.|^model\.|\.weight$| .*")
+# Programs read these kinds from `--json`, so they keep the names that they were released with.
+RELEASED_KINDS = {
+    "glu": "gated",
+    "mul_act": "gate",
+    "gated_delta_net": "delta",
+    "read_state": "recall",
+    "rope_angles": "angles",
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,8 @@ def cost_rows(phase: str, costs: list[OpCost]) -> list[list[str]]:
 
 
 def kind_of(op: Op) -> str:
-    return str(ffi.string(ffi.cast("lb_op_kind", op.kind))).removeprefix("LB_").lower()
+    name = str(ffi.string(ffi.cast("lb_op_kind", op.kind))).removeprefix("LB_").lower()
+    return RELEASED_KINDS.get(name, name)
 
 
 def _phase_costs(

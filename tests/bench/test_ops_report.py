@@ -27,7 +27,7 @@ def test_ops_are_grouped_across_layers_with_their_work(tiny_model, monkeypatch):
     layers = model.config.num_hidden_layers
     graph = model.program.graph
     gate = graph.tensors["model.layers.0.mlp.gate_proj.weight"]
-    key = "glu", "mlp.gate_proj + up_proj"
+    key = "gated", "mlp.gate_proj + up_proj"
 
     assert prefill[key].count == layers > 1
     assert [prefill[key].ms, decode[key].ms] == pytest.approx([layers / 1000] * 2)

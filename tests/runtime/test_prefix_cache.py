@@ -265,10 +265,12 @@ class TestOnDisk:
         with ThreadPoolExecutor() as threads:
             threads.submit(on.instance.close)
             wait_until(lambda: on.engine._is_closing)
-            with pytest.raises(RequestError, match="stopping"):
-                on.engine.submit([on.request([1], 1)])
-            assert on.engine.is_alive
-            may_write.set()
+            try:
+                with pytest.raises(RequestError, match="stopping"):
+                    on.engine.submit([on.request([1], 1)])
+                assert on.engine.is_alive
+            finally:
+                may_write.set()
 
     def test_a_damaged_file_is_only_a_miss(self, restart, tmp_path):
         wanted, rng = restart().sink.tokens, random.Random(0)
