@@ -1,116 +1,165 @@
-"""Holds a GPU to the CPU's reference, and to its own bits, on every op that a graph has."""
+"""Checks each op of a graph on a GPU: against the CPU's reference, and for batch invariance."""
 
 import hashlib
 import json
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lucebox.engine.batch import NONE, PAGE_TOKENS, Row, Sampling, Sequence
-from lucebox.engine.device import Cpu, Gpu, Weights
+from lucebox.engine.batch import NONE, Row, SampledToken, Sampling, Sequence, pages_for
+from lucebox.engine.device import Cpu, Device, Gpu, Weights
 from lucebox.engine.graph import Graph
 from lucebox.engine.memory import Limits
 from lucebox.engine.native import ffi, lib
+from lucebox.engine.op_cases import CONTEXT, OpCase, case_for, op_signature
 from lucebox.engine.ops import KvTypes, Op
 from lucebox.engine.program import Program
 from lucebox.engine.tensor import Tensor
-from lucebox.engine.trials import CONTEXT, Trial, form_of, trial_for
 from lucebox.errors import EngineError, OutOfMemoryError
 from lucebox.files import atomic_write
 from lucebox.progress import task
 
-FORMAT = 1
-TAIL = 9  # the rows that are compared
-TOLERANCE = 0.03  # of the norm; 8-bit activations cost under 1% a product, and a bug far more
-SAMPLING = Sampling(0.8, 40, 0.9, presence_penalty=1.0, logit_bias={0: 1.0}, logprobs=3)
+FORMAT = 1  # of the file that keeps a verdict
+COMPARED_ROWS = 9  # the last of a case's rows
+TOLERANCE = 0.03  # of the norm; 8-bit activations cost under 1% a matmul, and a bug far more
+TOKEN_MODULUS = 16  # keeps a token's id as small as the log-probabilities that share its norm
+SAMPLING = Sampling(
+    temperature=0.8, top_k=40, top_p=0.9, presence_penalty=1.0, logit_bias={0: 1.0}, logprobs=3
+)
+
+# What LB_STORE_KV writes shows in the ops that read it, and LB_OUTPUT computes nothing.
+UNCHECKED_KINDS = (lib.LB_STORE_KV, lib.LB_OUTPUT)
 
 
 def self_check(
     gpu: Gpu, graph: Graph, tensors: Iterable[Tensor], types: KvTypes, cache: Path
 ) -> None:
-    """Raises an error that names the op. The verdict is kept for this build, GPU and driver."""
-    named = {tensor.name: tensor for tensor in tensors}
-    # What LB_STORE_KV writes shows in the ops that read it.
-    ops = {form_of(graph, op, named): op for op in graph.ops[::-1] if op.kind != lib.LB_STORE_KV}
+    """Raises an error that names a faulty op. The verdict is kept for this build, GPU and driver."""
+    tensors_by_name = {tensor.name: tensor for tensor in tensors}
+    ops = {
+        op_signature(graph, op, tensors_by_name): op
+        for op in reversed(graph.ops)  # so that the first op of each signature stays
+        if op.kind not in UNCHECKED_KINDS
+    }
     key = hashlib.sha256(repr((gpu.identity, sorted(map(repr, ops)), types)).encode())
     path = cache / f"check-{key.hexdigest()[:16]}.json"
-    if (problem := _recalled(path)) is None:
-        message = f"Checking {len(ops)} ops on {gpu.name} against the CPU, once"
-        with task("checking", message, len(ops)) as advance:
-            for op in ops.values():
-                if problem := _problem(gpu, trial_for(graph, op, named), types) or "":
-                    break
-                advance(1)
-        with suppress(OSError), atomic_write(path) as file:  # or else it is checked again
-            file.write(json.dumps({"format": FORMAT, "problem": problem}).encode())
+    problem = _load_verdict(path)
+    if problem is None:
+        problem = _first_problem(gpu, graph, list(ops.values()), tensors_by_name, types)
+        _save_verdict(path, problem)
     if problem:
         raise EngineError(f"it failed its self-check: {problem}. Delete {path} to check again")
 
 
-def _recalled(path: Path) -> str | None:
+def _load_verdict(path: Path) -> str | None:
+    """Returns the problem that was found, "" if there was none, or None if nothing is stored."""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        if (stored := json.loads(path.read_bytes()))["format"] == FORMAT:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] == FORMAT:
             return str(stored["problem"])
     return None
 
 
-def _describe(op: Op) -> str:
-    return f"{ffi.string(ffi.cast('lb_op_kind', op.kind))} ({op.name})"
+def _save_verdict(path: Path, problem: str) -> None:
+    """If the file cannot be written, the next start only checks again."""
+    with suppress(OSError), atomic_write(path) as file:
+        file.write(json.dumps({"format": FORMAT, "problem": problem}).encode())
 
 
-def _depends_on_step(op: Op) -> bool:
-    """These are defined by the step's last row, or by what came before the step."""
-    return bool(op.flags & lib.LB_NON_CAUSAL) or op.kind in (lib.LB_SALIENCE, lib.LB_READ_STATE)
+def _first_problem(
+    gpu: Gpu, graph: Graph, ops: list[Op], tensors: dict[str, Tensor], types: KvTypes
+) -> str:
+    message = f"Checking {len(ops)} ops on {gpu.name} against the CPU, once"
+    with task("checking", message, len(ops)) as advance:
+        for op in ops:
+            if problem := _check_case(gpu, case_for(graph, op, tensors), types):
+                return problem
+            advance(1)
+    return ""
 
 
-def _problem(gpu: Gpu, trial: Trial, types: KvTypes) -> str | None:
-    limits = Limits(trial.rows, TAIL, CONTEXT, CONTEXT // PAGE_TOKENS, 1, types)
-    reference, program = (
-        Program(trial.graph, [Weights(device, trial.graph.tensors.values())], limits)
-        for device in (Cpu(1, "reference"), gpu)
-    )
-    wanted = _tail(reference, trial, trial.rows - TAIL)
-    try:
-        found = _tail(program, trial, trial.rows - TAIL)
-        again = [
-            _tail(program, trial, start, drafts)
-            for start, drafts in ((0, False), (trial.rows - 1, False), (trial.rows - TAIL, True))
-            if not _depends_on_step(trial.op)
-        ]
-    except OutOfMemoryError:
-        raise
-    except EngineError as error:
-        raise EngineError(f"in its self-check of {_describe(trial.op)}, {error}") from None
+def _check_case(gpu: Gpu, case: OpCase, types: KvTypes) -> str | None:
+    name = f"{ffi.string(ffi.cast('lb_op_kind', case.op.kind))} ({case.op.name})"
+    first_compared = case.rows - COMPARED_ROWS
+    with closing(Cpu(1, "reference")) as cpu, _program_for(cpu, case, types) as reference:
+        expected = _run_from(reference, case, first_compared)
 
-    distance = np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1)
-    if not distance <= TOLERANCE:
-        return f"{_describe(trial.op)} is {distance:.0%} off the CPU's result"
-    if any((other != found[-len(other) :]).any() for other in again):
-        return f"{_describe(trial.op)} gives other bits in another batch"
+    with _program_for(gpu, case, types) as program:
+        try:
+            found = _run_from(program, case, first_compared)
+            in_other_batches = []
+            if _is_batch_invariant(case.op):
+                in_other_batches = [
+                    _run_from(program, case, 0),
+                    _run_from(program, case, case.rows - 1),
+                    _run_from(program, case, first_compared, as_drafts=True),
+                ]
+        except OutOfMemoryError:
+            raise
+        except EngineError as error:
+            raise type(error)(f"in its self-check of {name}, {error}") from None
+
+    distance = np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1)
+    if not distance <= TOLERANCE:  # so written that NaN fails
+        return f"{name} is {distance:.0%} off the CPU's result"
+    if any((other != found[-len(other) :]).any() for other in in_other_batches):
+        return f"{name} gives other bits in another batch"
     return None
 
 
-def _tail(program: Program, trial: Trial, start: int, drafts: bool = False) -> NDArray[np.float32]:
-    """The results for the last rows, from a step that begins at `start`."""
-    op, count = trial.op, trial.rows
-    is_sampler = op.kind == lib.LB_SAMPLE
+def _is_batch_invariant(op: Op) -> bool:
+    """The exceptions are defined by the step's last row, or by what came before the step."""
+    if op.flags & lib.LB_NON_CAUSAL:
+        return False
+    return op.kind not in (lib.LB_SALIENCE, lib.LB_READ_STATE)
+
+
+@contextmanager
+def _program_for(device: Device, case: OpCase, types: KvTypes) -> Iterator[Program]:
+    limits = Limits(case.rows, COMPARED_ROWS, CONTEXT, pages_for(CONTEXT), kv_types=types)
+    with closing(Weights(device, case.graph.tensors.values())) as weights:
+        yield Program(case.graph, [weights], limits)
+
+
+def _run_from(
+    program: Program, case: OpCase, start: int, as_drafts: bool = False
+) -> NDArray[np.float32]:
+    """Returns the op's results for the compared rows, from a step that begins at `start`."""
+    op = case.op
     sequence = Sequence([], SAMPLING)
-    sequence.tokens.extend(token % op.operands[0].width for token in range(count))
     sequence.pages.extend(reversed(range(program.limits.pages)))
+    tokens = list(range(case.rows))
+    if op.kind == lib.LB_SAMPLE:
+        vocabulary = op.inputs[0].width
+        tokens = [token % vocabulary for token in tokens]
+        sequence.tokens.extend(tokens)
 
-    def rows(first: int, end: int, drafts: bool = False) -> list[Row]:
-        tokens = sequence.tokens if is_sampler else range(count)
-        return [
-            Row(tokens[i], i, 0, i - first - 1 if i > first else NONE, i >= count - TAIL, drafts)
-            for i in range(first, end)
-        ]
+    def chain(first: int, end: int, draft: bool) -> list[Row]:
+        rows: list[Row] = []
+        for position in range(first, end):
+            parent = len(rows) - 1 if rows else NONE
+            output = position >= case.rows - COMPARED_ROWS
+            rows.append(Row(tokens[position], position, 0, parent, output, draft))
+        return rows
 
-    if start and op.uses_cache:  # a cache is written before the op, which is slow on the reference
-        program.trace(rows(0, start), [sequence], trial.graph.ops[-2] if op.cache >= 0 else op)
-    if is_sampler:
-        picks = program.step(rows(start, count, drafts), [sequence])
-        return np.array([[p.token % 16, p.logprob, *dict(p.top).values()] for p in picks], "f")
-    return np.hstack(program.trace(rows(start, count, drafts), [sequence], op))[-TAIL:]
+    if start and op.uses_cache:
+        # A KV cache is full before the op that reads it, which is slow on the reference.
+        last_op = case.graph.ops[-2] if op.cache != NONE else op
+        program.trace(chain(0, start, draft=False), [sequence], last_op)
+
+    rows = chain(start, case.rows, as_drafts)
+    if op.kind == lib.LB_SAMPLE:
+        return np.array([_as_floats(token) for token in program.step(rows, [sequence])], np.float32)
+    inputs = None
+    if op.kind == lib.LB_INPUT:
+        shape = (case.rows, op.outputs[0].width)
+        inputs = np.random.default_rng(1).standard_normal(shape)[start:]
+    return np.hstack(program.trace(rows, [sequence], op, inputs))[-COMPARED_ROWS:]
+
+
+def _as_floats(sampled: SampledToken) -> list[float]:
+    top_logprobs = [logprob for _, logprob in sampled.top]
+    return [sampled.token % TOKEN_MODULUS, sampled.logprob, *top_logprobs]
