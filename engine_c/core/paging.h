@@ -1,4 +1,4 @@
-/* Where a row finds the keys and values of its past. */
+/* Works out where a row finds the keys and values of its past. */
 #pragma once
 
 #include <assert.h>
@@ -8,31 +8,32 @@
 static_assert((int)LB_MAX_DRAFTS <= (int)LB_PAGE_TOKENS, "the drafts share one page");
 
 typedef struct {
-    int window, first;
-    int ring_pages; /* of each slot, if there is a window */
-    int draft_page; /* one past the sequences' pages */
+    int window, first; /* as in lb_cache_spec */
+    int ring_pages;    /* of each state slot, if there is a sliding window */
+    int draft_page;    /* one past the sequences' pages */
 } kv_paging;
 
+/* This is the place of one position in a KV cache. */
 typedef struct {
     int page, offset;
 } kv_slot;
 
 static inline kv_paging paging_for(const lb_program_spec *program, lb_cache_spec cache) {
     const int ring = ring_pages(program, cache.window);
-    const kv_paging paging = {cache.window, cache.first, ring,
-                              cache.window ? program->slots * ring : program->pages};
+    const int pages = cache.window ? program->slots * ring : program->pages;
+    const kv_paging paging = {cache.window, cache.first, ring, pages};
     return paging;
 }
 
 INLINE kv_slot paged_slot(const kv_paging *c, const lb_sequence *sequence, int position) {
     const int index = position / LB_PAGE_TOKENS;
-    const kv_slot slot = {c->window ? sequence->slot * c->ring_pages + index % c->ring_pages
-                                    : sequence->pages[index],
-                          position % LB_PAGE_TOKENS};
+    const int page =
+        c->window ? sequence->slot * c->ring_pages + index % c->ring_pages : sequence->pages[index];
+    const kv_slot slot = {page, position % LB_PAGE_TOKENS};
     return slot;
 }
 
-/* Where `row` finds a position of its past, its own included. */
+/* Returns where `row` finds a position of its past, its own included. */
 INLINE kv_slot slot_seen_by(const kv_paging *c, const step_plan *s, int row, int position) {
     if (position < s->places[row].paged) return paged_slot(c, sequence_of(s, row), position);
     while (s->rows[row].position > position) row = s->rows[row].parent;
@@ -40,23 +41,28 @@ INLINE kv_slot slot_seen_by(const kv_paging *c, const step_plan *s, int row, int
     return slot;
 }
 
+/* Returns the first position that `row` attends to. */
 INLINE int first_seen(const kv_paging *c, const step_plan *s, int row) {
-    const int end = s->rows[row].position + 1, own = sequence_of(s, row)->window;
-    return imax(c->first, imax(c->window ? end - c->window : 0, own ? end - own : 0));
+    const int end = s->rows[row].position + 1;
+    const int sequence_window = sequence_of(s, row)->window;
+    int first = c->first;
+    if (c->window) first = imax(first, end - c->window);
+    if (sequence_window) first = imax(first, end - sequence_window);
+    return first;
 }
 
-/* The row whose past `row` attends to. */
+/* Returns the last row that `row` attends to: itself, unless attention is non-causal. */
 INLINE int viewer_of(const lb_op *op, const step_plan *s, int row) {
-    while (op->flags & LB_NON_CAUSAL && row + 1 < s->row_count &&
-           s->rows[row + 1].sequence == s->rows[row].sequence)
-        row++;
+    if (!(op->flags & LB_NON_CAUSAL)) return row;
+    while (row + 1 < s->row_count && s->rows[row + 1].sequence == s->rows[row].sequence) row++;
     return row;
 }
 
-/* For LB_RANK_BLOCKS. No draft lies in these, so a draft ranks them as a plain row would. */
+/* Returns how many blocks LB_RANK_BLOCKS compares for a position. No draft row lies in them, so a
+ * draft row ranks them as a plain row would. */
 INLINE int competing_blocks(int position) { return imax(0, position / LB_BLOCK_TOKENS - 1); }
 
-/* From this block on, a row sees all. */
+/* Returns the block from which on a row sees every position. */
 INLINE int end_of_far_blocks(const lb_sequence *sequence, int position) {
     const int own = position / LB_BLOCK_TOKENS;
     const int last = (imax(1, sequence->prompt_length) - 1) / LB_BLOCK_TOKENS;

@@ -1,4 +1,4 @@
-/* What the CPU's ops share: a prepared program, and one op's view of a step. */
+/* The interface between a program on the CPU and the ops that it calls. */
 #pragma once
 
 #include "cpu/cache.h"
@@ -7,15 +7,16 @@
 
 typedef struct {
     float *data;
-    size_t stride; /* whole panels */
+    size_t stride; /* floats from one row to the next, in whole panels */
     int width;
 } cpu_buffer;
 
-/* Bytes that an op needs while it runs. */
+/* An op needs these bytes of scratch memory while it runs. */
 typedef struct {
     size_t shared, per_worker;
 } scratch_size;
 
+/* A call is one op's view of a step. */
 typedef struct {
     const lb_op *op;
     const lb_program_spec *spec;
@@ -24,7 +25,7 @@ typedef struct {
     pool *pool;
     cpu_buffer in[LB_OPERANDS], out[LB_OPERANDS];
     const kv_cache *cache;
-    cpu_buffer state; /* a row for each slot */
+    cpu_buffer state; /* a row for each state slot */
     int rows;         /* all the step's, or its outputs */
     char *shared_scratch, *worker_scratch;
     size_t worker_bytes;
@@ -32,7 +33,7 @@ typedef struct {
 
 typedef struct {
     void (*run)(op_call *);
-    scratch_size (*scratch)(const op_call *); /* NULL for none */
+    scratch_size (*scratch)(const op_call *); /* NULL if it needs none */
 } cpu_op;
 
 extern const cpu_op EMBED_OP, RMS_NORM_OP, MATMUL_OP, GATED_OP, ROUTE_OP, EXPERTS_OP, ADD_OP,
@@ -50,20 +51,24 @@ static inline float *state_of(const op_call *call, int row) {
     return row_of(call->state, sequence_of(call->step, row)->slot);
 }
 
-/* Whether attention's mask keeps a position from one query head of a row. */
+/* Says whether attention's mask keeps a position from one query head of a row. */
 static inline bool is_masked(const op_call *call, int row, int head, int position) {
+    const cpu_buffer mask = call->in[1];
+    if (!mask.data) return false;
     const int block = position / LB_BLOCK_TOKENS;
-    return call->in[1].data && block < call->step->rows[row].position / LB_BLOCK_TOKENS &&
-           row_of(call->in[1],
-                  row)[head * ceil_div(call->spec->context, LB_BLOCK_TOKENS) + block] == 0;
+    const int own_block = call->step->rows[row].position / LB_BLOCK_TOKENS;
+    const int blocks = ceil_div(call->spec->context, LB_BLOCK_TOKENS);
+    return block < own_block && row_of(mask, row)[head * blocks + block] == 0;
 }
 
 static inline void *scratch_of(const op_call *call, int worker) {
     return call->worker_scratch + (size_t)worker * call->worker_bytes;
 }
 
-/* Runs `fn` over the call's rows. A few light rows are done sooner than handed out. */
+enum { MIN_PARALLEL_ROWS = 8 }; /* fewer cheap rows are done sooner than they are handed out */
+
+/* Runs `fn` over the call's rows, each of which is little work. */
 static inline void for_light_rows(const op_call *call, range_fn *fn, void *context) {
-    if (call->rows < 8) fn(context, 0, call->rows, 0);
+    if (call->rows < MIN_PARALLEL_ROWS) fn(context, 0, call->rows, 0);
     else pool_for(call->pool, call->rows, fn, context);
 }

@@ -1,13 +1,13 @@
-/* The obvious way to compute each op: one thread, double precision, no tiles and no quantised
- * activations. It is far too slow to serve with, and exists to check the others. */
+/* Computes each op the obvious way: one thread, double precision, no tiles and no quantised
+ * activations. It is far too slow to serve with, and exists to check the other kernel sets. */
 #include "cpu/ops.h"
 #include "cpu/panels.h"
 
-static void rms_norm(float *out, const float *x, const float *gains, int count, float epsilon) {
+static void rms_norm(float *out, const float *x, const float *weight, int count, float epsilon) {
     double squares = 0;
     for (int i = 0; i < count; i++) squares += (double)x[i] * x[i];
     for (int i = 0; i < count; i++)
-        out[i] = (float)(x[i] / sqrt(squares / count + epsilon) * gains[i]);
+        out[i] = (float)(x[i] / sqrt(squares / count + epsilon) * weight[i]);
 }
 
 static void to_halves(half *out, const float *x, int count) {
@@ -20,9 +20,12 @@ static float max(const float *x, int count) {
     return largest;
 }
 
-static float exp_sum(float *out, const float *x, int count, float peak, float scale) {
+static float exp_sum(float *out, const float *x, int count, float max_value, float scale) {
     double sum = 0;
-    for (int i = 0; i < count; i++) sum += out[i] = (float)exp(((double)x[i] - peak) * scale);
+    for (int i = 0; i < count; i++) {
+        out[i] = (float)exp(((double)x[i] - max_value) * scale);
+        sum += out[i];
+    }
     return (float)sum;
 }
 
@@ -76,61 +79,67 @@ static void matmul(op_call *c) {
         }
 }
 
-/* Row `index` of one of the op's weights, times x. */
-static double row_times(const op_call *c, int weight, int index, const float *x) {
+/* Returns the dot product of x and the row `index` of one of the op's weights. */
+static double dot_row(const op_call *c, int weight, int index, const float *x) {
     float *weights = (float *)c->shared_scratch;
     read_row(c->op->weights[weight], 1, index, weights);
     return dot(weights, x, c->op->weights[weight]->shape.columns);
 }
 
-static float gated_unit(const op_call *c, int index, const float *x) {
-    return (float)(activated(row_times(c, 0, index, x), c->op->activation) *
-                   row_times(c, 1, index, x));
+static float glu_unit(const op_call *c, int index, const float *x) {
+    return (float)(activated(dot_row(c, 0, index, x), c->op->activation) * dot_row(c, 1, index, x));
 }
 
-static void gated(op_call *c) {
+static void glu(op_call *c) {
     for (int row = 0; row < c->rows; row++)
         for (int i = 0; i < c->out[0].width; i++)
-            row_of(c->out[0], row)[i] = gated_unit(c, i, row_of(c->in[0], row));
+            row_of(c->out[0], row)[i] = glu_unit(c, i, row_of(c->in[0], row));
 }
 
 static void experts(op_call *c) {
-    const int inner = c->op->weights[2]->shape.columns, width = c->out[0].width;
-    const int used = c->in[1].width / 2, count = c->op->weights[0]->shape.rows / inner;
+    const int inner = c->op->weights[2]->shape.columns;
+    const int width = c->out[0].width;
+    const int active_experts = c->in[1].width / 2;
+    const int count = c->op->weights[0]->shape.rows / inner;
     float *hidden = scratch_of(c, 0);
     for (int row = 0; row < c->rows; row++) {
         const float *route = row_of(c->in[1], row);
         float *out = row_of(c->out[0], row);
         if (!(c->op->flags & LB_ACCUMULATE)) memset(out, 0, (size_t)width * sizeof(float));
-        for (int rank = 0; rank < used; rank++) {
+        for (int rank = 0; rank < active_experts; rank++) {
             const int expert = expert_at(route, rank, count);
             for (int i = 0; i < inner; i++)
-                hidden[i] = gated_unit(c, expert * inner + i, row_of(c->in[0], row));
+                hidden[i] = glu_unit(c, expert * inner + i, row_of(c->in[0], row));
             for (int i = 0; i < width; i++)
-                out[i] += (float)(route[used + rank] * row_times(c, 2, expert * width + i, hidden));
+                out[i] += (float)(route[active_experts + rank] *
+                                  dot_row(c, 2, expert * width + i, hidden));
         }
     }
 }
 
 static void attend(const op_call *c, int row, int query_head) {
     const kv_cache *cache = c->cache;
-    const int viewer = viewer_of(c->op, c->step, row),
-              first = first_seen(&cache->paging, c->step, row);
-    const int size = cache->head_dim, count = c->step->rows[viewer].position + 1 - first;
-    const int head = query_head / (c->in[0].width / size / cache->heads);
+    const int last_visible_row = viewer_of(c->op, c->step, row);
+    const int first = first_seen(&cache->paging, c->step, row);
+    const int size = cache->head_dim;
+    const int count = c->step->rows[last_visible_row].position + 1 - first;
+    const int kv_head = query_head / (c->in[0].width / size / cache->heads);
     const float *query = row_of(c->in[0], row) + query_head * size;
-    float *scores = (float *)c->shared_scratch, stored[MAX_HEAD_DIM];
+    float *scores = (float *)c->shared_scratch;
+    float stored[MAX_HEAD_DIM];
     double sums[MAX_HEAD_DIM] = {0};
     for (int i = 0; i < count; i++) {
-        read_head(cache, &cache->keys, slot_seen_by(&cache->paging, c->step, viewer, first + i),
-                  head, stored);
+        read_head(cache, &cache->keys,
+                  slot_seen_by(&cache->paging, c->step, last_visible_row, first + i), kv_head,
+                  stored);
         scores[i] = (float)(dot(query, stored, size) * c->op->scalar);
         if (is_masked(c, row, query_head, first + i)) scores[i] = -INFINITY;
     }
     const float total = exp_sum(scores, scores, count, max(scores, count), 1);
     for (int i = 0; i < count; i++) {
-        read_head(cache, &cache->values, slot_seen_by(&cache->paging, c->step, viewer, first + i),
-                  head, stored);
+        read_head(cache, &cache->values,
+                  slot_seen_by(&cache->paging, c->step, last_visible_row, first + i), kv_head,
+                  stored);
         for (int d = 0; d < size; d++) sums[d] += (double)scores[i] / total * stored[d];
     }
     for (int d = 0; d < size; d++) row_of(c->out[0], row)[query_head * size + d] = (float)sums[d];
@@ -138,18 +147,20 @@ static void attend(const op_call *c, int row, int query_head) {
 
 static void attention(op_call *c) {
     for (int row = 0; row < c->rows; row++)
-        for (int head = 0; head < c->in[0].width / c->cache->head_dim; head++) attend(c, row, head);
+        for (int kv_head = 0; kv_head < c->in[0].width / c->cache->head_dim; kv_head++)
+            attend(c, row, kv_head);
 }
 
-static scratch_size weight_rows(const op_call *c) {
+static scratch_size weight_row_scratch(const op_call *c) {
     const size_t inner = c->op->kind == LB_EXPERTS ? (size_t)c->op->weights[2]->shape.columns : 0;
     return (scratch_size){((size_t)c->in[0].width + inner) * sizeof(float), inner * sizeof(float)};
 }
 
-static scratch_size all_scores(const op_call *c) {
+static scratch_size score_scratch(const op_call *c) {
     return (scratch_size){(size_t)c->spec->context * sizeof(float), 0};
 }
 
-const cpu_op REFERENCE_MATMUL_OP = {matmul, weight_rows}, REFERENCE_GLU_OP = {gated, weight_rows},
-             REFERENCE_EXPERTS_OP = {experts, weight_rows},
-             REFERENCE_ATTENTION_OP = {attention, all_scores};
+const cpu_op REFERENCE_MATMUL_OP = {matmul, weight_row_scratch};
+const cpu_op REFERENCE_GLU_OP = {glu, weight_row_scratch};
+const cpu_op REFERENCE_EXPERTS_OP = {experts, weight_row_scratch};
+const cpu_op REFERENCE_ATTENTION_OP = {attention, score_scratch};

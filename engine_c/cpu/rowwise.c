@@ -2,6 +2,9 @@
 #include "cpu/ops.h"
 #include "cpu/panels.h"
 
+enum { GATES_AT_ONCE = 256 }; /* that LB_MUL_ACT activates, in a buffer on the stack */
+
+/* Defines the op NAME, which calls row_fn(call, row) for each row. */
 #define ROW_OP(NAME, row_fn)                                                                       \
     static void row_fn##_range(void *call, int begin, int end, int worker) {                       \
         (void)worker;                                                                              \
@@ -17,11 +20,11 @@ static void embed(const op_call *c, int row) {
 ROW_OP(EMBED_OP, embed);
 
 static void rms_norm(const op_call *c, int row) {
-    const lb_tensor *gains = c->op->weights[0];
-    /* In order, because a kernel may write past the end of its group. */
-    for (int start = 0; start < c->in[0].width; start += gains->shape.columns)
+    const lb_tensor *weight = c->op->weights[0];
+    /* The groups go in order, because a kernel may write past the end of its group. */
+    for (int start = 0; start < c->in[0].width; start += weight->shape.columns)
         c->kernels->rms_norm(row_of(c->out[0], row) + start, row_of(c->in[0], row) + start,
-                             gains->data, gains->shape.columns, c->op->scalar);
+                             weight->data, weight->shape.columns, c->op->scalar);
 }
 ROW_OP(RMS_NORM_OP, rms_norm);
 
@@ -49,16 +52,18 @@ static void scale(const op_call *c, int row) {
 ROW_OP(SCALE_OP, scale);
 
 static void mul_act(const op_call *c, int row) {
-    const int part = c->out[0].width / c->in[0].width;
-    float gates[256] = {0}, *out = row_of(c->out[0], row);
-    for (int start = 0; start < c->in[0].width; start += 256) {
-        const int count = imin(256, c->in[0].width - start);
+    const int values_per_gate = c->out[0].width / c->in[0].width;
+    float gates[GATES_AT_ONCE] = {0};
+    float *out = row_of(c->out[0], row);
+    for (int start = 0; start < c->in[0].width; start += GATES_AT_ONCE) {
+        const int count = imin(GATES_AT_ONCE, c->in[0].width - start);
         memcpy(gates, row_of(c->in[0], row) + start, (size_t)count * sizeof(float));
         c->kernels->activate(gates, count, c->op->activation);
-        if (part == 1)
+        if (values_per_gate == 1)
             for (int i = 0; i < count; i++) out[start + i] *= gates[i];
         else
-            for (int i = 0; i < count; i++) multiply_by(out + (start + i) * part, gates[i], part);
+            for (int i = 0; i < count; i++)
+                multiply_by(out + (start + i) * values_per_gate, gates[i], values_per_gate);
     }
 }
 ROW_OP(MUL_ACT_OP, mul_act);
@@ -81,7 +86,7 @@ static void rope_angles(const op_call *c, int row) {
     const int count = c->out[0].width / 2;
     float *out = row_of(c->out[0], row);
     for (int i = 0; i < count; i++) {
-        /* In single precision, as the models were trained. */
+        /* The angle is in single precision, as it was when the models were trained. */
         const float angle = (float)c->step->rows[row].position * frequencies[i];
         out[i] = c->op->scalar * cosf(angle);
         out[count + i] = c->op->scalar * sinf(angle);
@@ -89,13 +94,14 @@ static void rope_angles(const op_call *c, int row) {
 }
 ROW_OP(ROPE_ANGLES_OP, rope_angles);
 
-INLINE void rotate(float *restrict x, float *restrict y, int step, const float *cosines,
+INLINE void rotate(float *restrict x, float *restrict y, int stride, const float *cosines,
                    int count) {
     const float *sines = cosines + count;
     for (int i = 0; i < count; i++) {
-        const float a = x[i * step], b = y[i * step];
-        x[i * step] = a * cosines[i] - b * sines[i];
-        y[i * step] = a * sines[i] + b * cosines[i];
+        const float a = x[i * stride];
+        const float b = y[i * stride];
+        x[i * stride] = a * cosines[i] - b * sines[i];
+        y[i * stride] = a * sines[i] + b * cosines[i];
     }
 }
 

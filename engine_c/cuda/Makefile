@@ -2,7 +2,7 @@
 #
 #   make library ARCHS=86    for GPUs of these compute capabilities
 #   make emulated            the same sources for the host, against emulator/
-#   make twins               the program that holds the emulator's instructions to a GPU's
+#   make twins               the program that compares the emulator's instructions with a GPU's
 #   make ceilings            the program that times a GPU's memory and its launches
 
 OUT ?= build

@@ -10,7 +10,7 @@ namespace {
 Gpu &gpu_of(const lb_device *device) { return *(Gpu *)device; }
 Program &state_of(const lb_program *program) { return *(Program *)program->state; }
 
-/* Every call comes in through here, and no exception goes out. */
+/* Runs `work` with the GPU locked and current, and turns exceptions into recorded errors. */
 template <class F> bool guarded(const lb_device *device, F work) {
     Gpu &gpu = gpu_of(device);
     const std::lock_guard<std::mutex> lock(gpu.mutex);

@@ -1,5 +1,6 @@
-/* A step as kernels see it. All that varies between steps of one shape lies in device memory, at
- * addresses that depend on the shape alone, so that a CUDA graph of its launches can be replayed.
+/* Describes a step as kernels see it. All that varies between steps of one shape lies in device
+ * memory, at addresses that depend on the shape alone, so that a CUDA graph of its launches can be
+ * replayed.
  */
 #pragma once
 
@@ -62,7 +63,9 @@ class Arena {
  * leaf in turn. */
 struct Stop {
     int row;
-    bool is_plain, from_trunk, from_nothing;
+    bool is_plain;
+    bool from_trunk;   /* its parent is no draft row, so it starts from the last plain state */
+    bool from_nothing; /* it is at position 0, so it starts from zeros */
 };
 
 struct Walk {

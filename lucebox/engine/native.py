@@ -11,7 +11,7 @@ from cffi import FFI
 
 from lucebox.errors import EngineError, OutOfMemoryError
 from lucebox.files import bundled
-from lucebox.settings import Process
+from lucebox.settings import read_environment
 
 
 class DeviceFailedError(EngineError):
@@ -24,7 +24,7 @@ ffi.cdef(re.sub(r"(?m)^#.*", "", bundled("engine/lucebox.h").read_text()))
 
 @cache
 def library_path() -> Path:
-    return Process().engine_library or bundled("engine/liblucebox_engine.so")
+    return read_environment().engine_library or bundled("engine/liblucebox_engine.so")
 
 
 @cache

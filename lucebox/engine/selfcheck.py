@@ -37,7 +37,7 @@ UNCHECKED_KINDS = (lib.LB_STORE_KV, lib.LB_OUTPUT)
 def self_check(
     gpu: Gpu, graph: Graph, tensors: Iterable[Tensor], types: KvTypes, cache: Path
 ) -> None:
-    """Raises an error that names a faulty op. The verdict is kept for this build, GPU and driver."""
+    """Raises an error that names a faulty op. The verdict is kept for the build, GPU and driver."""
     tensors_by_name = {tensor.name: tensor for tensor in tensors}
     ops = {
         op_signature(graph, op, tensors_by_name): op

@@ -10,7 +10,7 @@ def gpu(pytestconfig):
 
 @pytest.fixture
 def emulator(monkeypatch):
-    """Sets the emulator's variables."""
+    """Returns a function that sets the emulator's variables."""
     if not IS_EMULATED:
         pytest.skip("only an emulated GPU fails when it is told to")
     return lambda name, value: monkeypatch.setenv(f"EMULATED_GPU_{name}", str(value))

@@ -1,3 +1,5 @@
+"""The GPU benchmark's stopwatch and profile, on a narrow model of random weights."""
+
 import json
 import math
 
@@ -15,17 +17,30 @@ from support.stepping import device_for
 def watch(gpu):
     settings = Settings(quant="q4_k", max_ctx=Stopwatch.context_for(192, 64, 1), chunk=64)
     config = narrow(SHAPES["27b"]) | {"head_dim": 32}
-    made = Stopwatch(model := random_model(config, device_for(gpu), settings), settings, steps=1)
+    model = random_model(config, device_for(gpu), settings)
+    made = Stopwatch(model, settings, steps=1)
     made.model = model
     yield made
     made.close()
 
 
 def test_trees_are_verified_at_a_depth_that_was_never_computed(watch):
-    program, steps, commits = watch.model.program, [], []
-    step, commit = program.step, program.commit
-    program.step = lambda rows, *rest: steps.append(rows) or step(rows, *rest)
-    program.commit = lambda rows, *rest: commits.append(rows[rest[1]]) or commit(rows, *rest)
+    program = watch.model.program
+    submit = program.submit
+    commit = program.commit
+    steps = []
+    commits = []
+
+    def recording_submit(rows, *rest):
+        steps.append(rows)
+        return submit(rows, *rest)
+
+    def recording_commit(rows, sequences, last):
+        commits.append(rows[last])
+        commit(rows, sequences, last)
+
+    program.submit = recording_submit
+    program.commit = recording_commit
     assert watch.verify(192, 23) > 0
     assert [len(rows) for rows in steps] == [1] + [23] * (WARM_STEPS + 1)
     assert (steps[0][0].position, commits[0].position) == (192, 193 + ACCEPTED)
@@ -37,9 +52,7 @@ def test_every_launch_is_timed_and_named(watch):
     assert {launch.op for launch in launches} >= set(watch.model.program.graph.ops[-5:])
     assert all(math.isfinite(launch.seconds) and launch.seconds >= 0 for launch in launches)
     kernels = profile["kernels"]
-    assert (kernels["delta/delta_rule"]["launches"], kernels["attention/attend"]["launches"]) == (
-        3,
-        1,
-    )
+    assert kernels["gated_delta_net/delta_rule"]["launches"] == 3
+    assert kernels["attention/attend"]["launches"] == 1
     assert sum(kernel["share"] for kernel in kernels.values()) == pytest.approx(1, abs=0.02)
     assert 0 < profile["products_ms"] < profile["ms"] and json.dumps(profile)

@@ -36,16 +36,16 @@ def plant(emulator, tmp_path, monkeypatch):
     return build
 
 
-def complaints_of(suite, selection, gpu):
-    words = "-m", "pytest", "--capture=sys", "--gpu", gpu, f"tests/engine/{suite}", "-k", selection
-    result = subprocess.run([sys.executable, *words], cwd=ROOT, capture_output=True, text=True)
+def failure_output(suite, selection, gpu):
+    argv = "-m", "pytest", "--capture=sys", "--gpu", gpu, f"tests/engine/{suite}", "-k", selection
+    result = subprocess.run([sys.executable, *argv], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode
     return result.stdout + result.stderr
 
 
 def test_a_wrong_index_which_the_self_check_names_too(plant, gpu, tmp_path, capsys):
     plant("ring[(position - age) % kept * x.width]", "ring[(position + age) % kept * x.width]")
-    assert "1 failed" in complaints_of("test_same_bits.py", "chunk_size and qwen35-none", gpu)
+    assert "1 failed" in failure_output("test_same_bits.py", "chunk_size and qwen35-none", gpu)
     path = families.write(tmp_path / "model", "qwen35")
     with pytest.raises(LuceboxError, match="failed its self-check: LB_CONV"):
         load(path)
@@ -56,4 +56,4 @@ def test_a_wrong_index_which_the_self_check_names_too(plant, gpu, tmp_path, caps
 def test_a_missing_barrier(plant, gpu):
     """Shared memory is read before it is written, and the sanitizers find the poison."""
     plant("tokens[team_id()]);\n        __syncthreads();", "tokens[team_id()]);")
-    assert re.search(r"recurrent.cu:\d+", complaints_of("test_ops.py", "delta_rule", gpu))
+    assert re.search(r"recurrent.cu:\d+", failure_output("test_ops.py", "delta_rule", gpu))

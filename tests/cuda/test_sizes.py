@@ -1,4 +1,4 @@
-"""Sizes at which the kernels change their ways, and which the other suites do not reach."""
+"""Tests the sizes at which kernels take another path, which the other suites do not reach."""
 
 import numpy as np
 import pytest
@@ -9,15 +9,18 @@ from support.stepping import attention_tolerance, chain, program_for, sequence_o
 VOCABULARY = 248320  # Qwen3.6's
 
 
-def test_attention_where_spans_double_in_length(gpu):
-    count, size, kinds = 16384 + 700, 32, 499
-    q, k, v = np.random.default_rng(0).standard_normal((3, kinds, size), np.float32)
+def test_attention_where_kv_splits_double_in_length(gpu):
+    count = 16384 + 700
+    head_dim = 32
+    vocabulary = 499
+    q, k, v = np.random.default_rng(0).standard_normal((3, vocabulary, head_dim), np.float32)
     graph = Graph()
     pair = (graph.embed(Tensor.from_array(name, x)) for name, x in (("k", k), ("v", v)))
-    graph.store_kv(cache := graph.kv_cache(KvCacheSpec(1, size)), *pair)
+    cache = graph.kv_cache(KvCacheSpec(1, head_dim))
+    graph.store_kv(cache, *pair)
     graph.attention(cache, graph.embed(Tensor.from_array("q", q)), 0.5)
     program = program_for(graph, gpu, limits=Limits(2048, 1, count, pages_for(count), 1))
-    tokens = np.random.default_rng(1).integers(kinds, size=count).tolist()
+    tokens = np.random.default_rng(1).integers(vocabulary, size=count).tolist()
     sequence = sequence_of(tokens, pages=reversed(range(pages_for(count))))
     for start in range(0, count, 2048):
         program.trace(chain(tokens[start : start + 2048], start), [sequence], graph.ops[-2])
@@ -46,13 +49,13 @@ def test_a_real_vocabulary_is_sampled_as_on_the_cpu(gpu, settings):
     graph = Graph()
     graph.sample(graph.embed(Tensor.from_array("logits", logits)))
     rows = [Row(0, 0, output=True), Row(1, 1, parent=0, output=True)]
-    wanted, found = (
+    expected, found = (
         program_for(graph, kernels, limits=Limits(2, 2, 64, 1, 1)).step(
             rows, [sequence_of([0, 1], Sampling(seed=5, logprobs=20, **settings))]
         )
         for kernels in ("reference", gpu)
     )
-    for one, other in zip(wanted, found, strict=True):
+    for one, other in zip(expected, found, strict=True):
         assert one.token == other.token != NONE
         assert list(dict(other.top)) == list(dict(one.top))
         assert dict(other.top) == pytest.approx(dict(one.top), abs=1e-4)

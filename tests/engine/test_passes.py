@@ -20,7 +20,8 @@ from lucebox.engine import (
 from lucebox.errors import EngineError
 from support.stepping import chain, device_for, program_for, sequence_of
 
-VOCABULARY, WIDTH = 50, 32
+VOCABULARY = 50
+WIDTH = 32
 LIMITS = Limits(rows=16, outputs=16, context=128, pages=4)
 TOKENS = [3, 41, 7, 7, 19]
 EVERY_ROW = range(len(TOKENS))

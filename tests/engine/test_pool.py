@@ -1,4 +1,4 @@
-"""How the thread pool hands out work, by counting. A pool that waits for a held worker hangs."""
+"""Counts how the thread pool hands out work. A pool that waits for a held worker hangs."""
 
 from itertools import groupby
 
@@ -14,8 +14,8 @@ def probe(tmp_path_factory):
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 16, 64])
 def test_every_task_runs_once_in_loops_of_every_length(probe, threads):
-    visits, owners = run_probe([probe], "every-length", threads, 1000)
-    assert visits == list(range(1000, 0, -1))
+    run_counts, owners = run_probe([probe], "every-length", threads, 1000)
+    assert run_counts == list(range(1000, 0, -1))
     assert max(owners) < threads
 
 
@@ -25,8 +25,8 @@ def test_a_loop_does_not_wait_for_workers_that_took_no_task(probe):
 
 @pytest.mark.parametrize(("threads", "tasks"), [(2, 64), (16, 64), (16, 1024)])
 def test_a_stalled_worker_keeps_only_a_quarter_of_its_share(probe, threads, tasks):
-    visits, owners = run_probe([probe], "stalled", threads, tasks)
-    assert visits == [1] * tasks
+    run_counts, owners = run_probe([probe], "stalled", threads, tasks)
+    assert run_counts == [1] * tasks
     assert owners.count(threads - 1) == tasks // threads // 4
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from lucebox.checkpoint.quantize import quantized
-from lucebox.engine import NONE, CacheUnit, KvType, KvTypes, Program, Row, Weights
 from lucebox.models import build_graph, open_checkpoint
+from lucebox.engine import NONE, CacheUnit, KvType, KvTypes, Program, Row, Weights
 from support import families, tiny
 from support.stepping import (
     IS_SLOW,
@@ -20,8 +20,11 @@ from support.stepping import (
     sequence_of,
 )
 
-TOKENS = (tiny.PROMPT + tiny.PROMPT[::-1])[: 270 if IS_SLOW else None]
-CHUNKS = [((1, 7, 100, 32, 12, 1), 1)] if IS_SLOW else [(1, 2), (7, 3), (32, 5), (100, 2)]
+TOKENS = tiny.PROMPT + tiny.PROMPT[::-1]
+CHUNKS = [(1, 2), (7, 3), (32, 5), (100, 2)]  # the rows in a step, and the threads
+if IS_SLOW:
+    TOKENS = TOKENS[:270]
+    CHUNKS = [((1, 7, 100, 32, 12, 1), 1)]
 POSITIONS = range(0, len(TOKENS), 13)
 
 # A new family, weight type or cache type joins by adding a row.
@@ -39,7 +42,7 @@ MODELS = [
 
 
 @pytest.fixture(scope="module", params=MODELS, ids="-".join)
-def network(request, tmp_path_factory):
+def quantized_model(request, tmp_path_factory):
     family, quant, *types = request.param
     folder = families.write(tmp_path_factory.mktemp(family), family, dtype="BF16")
     graph = build_graph(open_checkpoint(folder)).graph
@@ -51,10 +54,10 @@ def network(request, tmp_path_factory):
 
 
 @pytest.fixture
-def program(kernels, network):
+def make_program(kernels, quantized_model):
     if kernels == "reference":
         pytest.skip("the reference is too slow, and has only one way to compute anything")
-    graph, tensors, types = network
+    graph, tensors, types = quantized_model
 
     def make(threads=2, rows=LIMITS.rows):
         limits = replace(LIMITS, rows=rows, outputs=min(rows, 64), kv_types=types)
@@ -63,59 +66,67 @@ def program(kernels, network):
     return make
 
 
-def test_chunk_size_threads_and_pages(program):
-    wanted = logits_at(program(1), TOKENS, POSITIONS, chunk=600)
-    assert np.isfinite(wanted).all() and wanted.std() > 0.1
+def test_chunk_size_threads_and_pages(make_program):
+    expected = logits_at(make_program(1), TOKENS, POSITIONS, chunk=600)
+    assert np.isfinite(expected).all() and expected.std() > 0.1
     for chunk, threads in CHUNKS:
         rows = int(np.max(chunk))
         pages = random.Random(rows).sample(range(LIMITS.pages), 10)
-        assert (logits_at(program(threads, rows), TOKENS, POSITIONS, chunk, pages) == wanted).all()
+        assert (
+            logits_at(make_program(threads, rows), TOKENS, POSITIONS, chunk, pages) == expected
+        ).all()
 
 
-def test_batch_mates(program):
+def test_batch_mates(make_program):
     prompts = [TOKENS[:300], TOKENS[100:170], TOKENS[200:500]]
-    prompts = [prompt[: len(prompt) // 5] for prompt in prompts] if IS_SLOW else prompts
-    engine, dice = program(), random.Random(0)
-    wanted = [logits_at(engine, prompt, POSITIONS) for prompt in prompts]
+    if IS_SLOW:
+        prompts = [prompt[: len(prompt) // 5] for prompt in prompts]
+    program = make_program()
+    rng = random.Random(0)
+    expected = [logits_at(program, prompt, POSITIONS) for prompt in prompts]
 
     sequences = [sequence_of(p, pages=range(i, 30, 3), slot=i) for i, p in enumerate(prompts)]
-    done, found = [0, 0, 0], [[], [], []]
+    done = [0, 0, 0]
+    found = [[], [], []]
     while any(count < len(prompt) for count, prompt in zip(done, prompts, strict=True)):
         rows = []
         for i, prompt in enumerate(prompts):
-            tokens = prompt[done[i] : done[i] + dice.choice([1, 1, 2, 9, 60])]
+            tokens = prompt[done[i] : done[i] + rng.choice([1, 1, 2, 9, 60])]
             rows += chain(tokens, done[i], outputs=POSITIONS, sequence=i, first_row=len(rows))
             done[i] += len(tokens)
         owners = [row.sequence for row in rows if row.output]
-        for owner, logits in zip(owners, logits_of(engine, rows, sequences), strict=True):
+        for owner, logits in zip(owners, logits_of(program, rows, sequences), strict=True):
             found[owner].append(logits)
-    for alone, together in zip(wanted, found, strict=True):
+    for alone, together in zip(expected, found, strict=True):
         assert (alone == together).all()
 
 
 @pytest.mark.parametrize("length", [0, 253] if IS_SLOW else [0, 61, 253])
-def test_draft_trees_and_their_commit(program, length):
-    engine, dice, prefix = program(), random.Random(length), TOKENS[:length]
+def test_draft_trees_and_their_commit(make_program, length):
+    program = make_program()
+    rng = random.Random(length)
+    prefix = TOKENS[:length]
     sequence = sequence_of(prefix, pages=range(10, 20), slot=1)
     rows = chain(prefix)
-    paths = {}
+    paths = {}  # the tokens up to each draft row, by its index
     for index in range(length, length + (7 if IS_SLOW else 14)):
-        parent = dice.choice(list(paths)[-3:]) if index > length + 1 else length - 1
-        paths[index] = [*paths.get(parent, prefix), dice.randrange(256)]
+        parent = rng.choice(list(paths)[-3:]) if index > length + 1 else length - 1
+        paths[index] = [*paths.get(parent, prefix), rng.randrange(256)]
         position = len(paths[index]) - 1
-        rows.append(Row(paths[index][-1], position, 0, parent if position else NONE, True, True))
-    tree = logits_of(engine, rows, [sequence])
+        parent = parent if position else NONE
+        rows.append(Row(paths[index][-1], position, parent=parent, output=True, draft=True))
+    tree = logits_of(program, rows, [sequence])
 
     last = max(paths, key=lambda index: len(paths[index]))
-    engine.commit(rows, [sequence], last)
+    program.commit(rows, [sequence], last)
     after = len(paths[last])
-    following = logits_of(engine, chain([5], after, outputs=[after]), [sequence])
+    following = logits_of(program, chain([5], after, outputs=[after]), [sequence])
 
     plain = sequence_of(prefix, pages=range(10))
     if prefix:
-        logits_of(engine, chain(prefix), [plain])
-    engine.copy(CacheUnit.SLOT, 2, 0)
+        logits_of(program, chain(prefix), [plain])
+    program.copy(CacheUnit.SLOT, 2, 0)
     for found, path in zip([*tree, *following], [*paths.values(), [*paths[last], 5]], strict=True):
-        engine.copy(CacheUnit.SLOT, 0, 2)
+        program.copy(CacheUnit.SLOT, 0, 2)
         rest = chain(path[length:], length, outputs=[len(path) - 1])
-        assert (found == logits_of(engine, rest, [plain])).all()
+        assert (found == logits_of(program, rest, [plain])).all()

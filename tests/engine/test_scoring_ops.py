@@ -14,32 +14,34 @@ COUNT = 13 * BLOCK + 5
 BLOCKS = 15
 LONG = replace(LIMITS, context=BLOCKS * BLOCK - 9)
 PAGES = np.random.RandomState(0).permutation(40).tolist()
-SHAPES = pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 64), (6, 2, 10)])
+SHAPES = pytest.mark.parametrize(("n_heads", "n_kv_heads", "head_dim"), [(2, 2, 64), (6, 2, 10)])
 
 
 def normal(*shape, seed=0):
     return np.random.RandomState(seed).standard_normal(shape).astype(np.float16).astype(float)
 
 
-def given(graph, x):
+def embedded(graph, x):
+    """Returns a value that is x[token] in each row."""
     return graph.embed(Tensor.from_array(str(len(graph.ops)), x.reshape(len(x), -1)))
 
 
 def cached(graph, k, v, window=0):
     cache = graph.kv_cache(KvCacheSpec(*k.shape[1:], window))
-    graph.store_kv(cache, given(graph, k), given(graph, v))
+    graph.store_kv(cache, embedded(graph, k), embedded(graph, v))
     return cache
 
 
 def run(graph, kernels, count=COUNT, chunk=700, outputs=(), threads=2):
-    program, tokens = program_for(graph, kernels, threads, LONG), list(range(count))
+    program = program_for(graph, kernels, threads, LONG)
+    tokens = list(range(count))
     sequence = sequence_of(tokens, pages=PAGES)
     steps = (chain(tokens[i : i + chunk], i, outputs=outputs) for i in range(0, count, chunk))
     return np.concatenate([program.trace(rows, [sequence], graph.ops[-1])[0] for rows in steps])
 
 
-def products(q, k):
-    """[head][query][key]"""
+def attention_scores(q, k):
+    """Returns the dot products as [head][query][key]."""
     return q.swapaxes(0, 1) @ k.repeat(q.shape[1] // k.shape[1], 1).transpose(1, 2, 0)
 
 
@@ -49,31 +51,41 @@ def causal_softmax(scores, seen=True):
 
 
 @SHAPES
-def test_salience_is_the_most_attention_of_any_head_in_any_layer(kernels, heads, kv_heads, size):
-    count, rows = 203, [0, 64, *range(195, 203)]
-    graph, out, wanted = Graph(), None, np.zeros((len(rows), LONG.context))
+def test_salience_is_the_most_attention_of_any_head_in_any_layer(
+    kernels, n_heads, n_kv_heads, head_dim
+):
+    count = 203
+    rows = [0, 64, *range(195, 203)]
+    graph = Graph()
+    out = None
+    expected = np.zeros((len(rows), LONG.context))
     for layer in range(2):
-        q, k = normal(count, heads, size, seed=layer), normal(count, kv_heads, size, seed=layer + 2)
-        queries = graph.select(given(graph, q))
+        q = normal(count, n_heads, head_dim, seed=layer)
+        k = normal(count, n_kv_heads, head_dim, seed=layer + 2)
+        queries = graph.select(embedded(graph, q))
         out = graph.salience(cached(graph, k, k), queries, 0.4, LONG.context, out)
-        most = causal_softmax(0.4 * products(q, k)).max(0)[rows]
-        wanted[:, :count] = np.maximum(wanted[:, :count], most)
+        largest = causal_softmax(0.4 * attention_scores(q, k)).max(0)[rows]
+        expected[:, :count] = np.maximum(expected[:, :count], largest)
     found = run(graph, kernels, count, outputs=rows)
-    np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-9)
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-9)
     assert (run(graph, kernels, count, 50, rows, threads=1) == found).all()
 
 
 @SHAPES
-def test_blocks_are_ranked_on_one_scale(kernels, heads, kv_heads, size):
-    q, k = normal(COUNT, heads, size), normal(COUNT, kv_heads, size, seed=1)
+def test_blocks_are_ranked_on_one_scale(kernels, n_heads, n_kv_heads, head_dim):
+    q = normal(COUNT, n_heads, head_dim)
+    k = normal(COUNT, n_kv_heads, head_dim, seed=1)
     k[3 * BLOCK : 4 * BLOCK] *= 4  # a scale of each block's own would hide this
-    graph, margin = Graph(), 0.25
-    graph.rank_blocks(cached(graph, k, k), given(graph, q), margin, LONG.context)
-    found = run(graph, kernels).reshape(COUNT, heads, BLOCKS)
+    graph = Graph()
+    margin = 0.25
+    graph.rank_blocks(cached(graph, k, k), embedded(graph, q), margin, LONG.context)
+    found = run(graph, kernels).reshape(COUNT, n_heads, BLOCKS)
 
-    scores = products(q, k[: 13 * BLOCK].reshape(13, BLOCK, kv_heads, size).mean(1)).swapaxes(0, 1)
+    mean_keys = k[: 13 * BLOCK].reshape(13, BLOCK, n_kv_heads, head_dim).mean(1)
+    scores = attention_scores(q, mean_keys).swapaxes(0, 1)
     for own in range(14):
         rows = slice(own * BLOCK, (own + 1) * BLOCK)
+        # A row sees the first two blocks and the nearest four, and in the last two blocks all.
         far = range(2, own - 3 if own < 12 else 0)
         assert found[rows][..., [b for b in range(own + 1) if b not in far]].all()
         assert not found[rows, :, own + 1 :].any()
@@ -84,33 +96,41 @@ def test_blocks_are_ranked_on_one_scale(kernels, heads, kv_heads, size):
 
 
 @SHAPES
-def test_attention_skips_masked_blocks_but_never_its_own(kernels, heads, kv_heads, size):
+def test_attention_skips_masked_blocks_but_never_its_own(kernels, n_heads, n_kv_heads, head_dim):
     count = 5 * BLOCK + 5
-    q, k, v = (normal(count, n, size, seed=i) for i, n in enumerate((heads, kv_heads, kv_heads)))
-    mask = normal(count, heads, BLOCKS, seed=3) > 0
+    q, k, v = (
+        normal(count, n, head_dim, seed=i) for i, n in enumerate((n_heads, n_kv_heads, n_kv_heads))
+    )
+    mask = normal(count, n_heads, BLOCKS, seed=3) > 0
     graph = Graph()
-    graph.attention(cached(graph, k, v), given(graph, q), 0.4, mask=given(graph, 1.0 * mask))
+    graph.attention(
+        cached(graph, k, v), embedded(graph, q), 0.4, mask=embedded(graph, mask.astype(float))
+    )
     found = run(graph, kernels, count)
 
     block = np.arange(count) // BLOCK
     seen = mask.swapaxes(0, 1)[..., block] | (block[:, None] == block)
-    weights = causal_softmax(0.4 * products(q, k), seen)
-    wanted = (weights @ v.repeat(heads // kv_heads, 1).swapaxes(0, 1)).swapaxes(0, 1)
-    np.testing.assert_allclose(found, wanted.reshape(count, -1), atol=attention_tolerance(kernels))
+    weights = causal_softmax(0.4 * attention_scores(q, k), seen)
+    expected = (weights @ v.repeat(n_heads // n_kv_heads, 1).swapaxes(0, 1)).swapaxes(0, 1)
+    np.testing.assert_allclose(
+        found, expected.reshape(count, -1), atol=attention_tolerance(kernels)
+    )
 
 
 def test_sparse_attention_has_the_same_bits_in_any_steps(kernels):
     q, k, v = (normal(COUNT, n, 8, seed=i) for i, n in enumerate((3, 1, 1)))
     graph = Graph()
-    cache, queries = cached(graph, k, v), given(graph, q)
+    cache = cached(graph, k, v)
+    queries = embedded(graph, q)
     graph.attention(cache, queries, 0.4, mask=graph.rank_blocks(cache, queries, 0.1, LONG.context))
     assert (run(graph, kernels) == run(graph, kernels, chunk=29, threads=1)).all()
 
 
 def test_each_sequence_of_a_step_ranks_its_own_blocks(kernels):
-    q, k = normal(COUNT, 2, 8), normal(COUNT, 1, 8, seed=1)
+    q = normal(COUNT, 2, 8)
+    k = normal(COUNT, 1, 8, seed=1)
     graph = Graph()
-    graph.rank_blocks(cached(graph, k, k), given(graph, q), 0.1, LONG.context)
+    graph.rank_blocks(cached(graph, k, k), embedded(graph, q), 0.1, LONG.context)
     program = program_for(graph, kernels, limits=replace(LONG, rows=2200))
     texts = list(range(COUNT)), list(range(COUNT))[::-1]
     sequences = [sequence_of(t, pages=PAGES[i::2]) for i, t in enumerate(texts)]
@@ -122,7 +142,7 @@ def test_each_sequence_of_a_step_ranks_its_own_blocks(kernels):
 
 
 @pytest.mark.parametrize(
-    ("add", "complaint"),
+    ("add", "message"),
     [
         (lambda g, cache, q: g.salience(cache, q, 1, LONG.context), "must hold the output rows"),
         (lambda g, cache, q: g.salience(cache, g.select(q), 1, 100), "is 100 wide"),
@@ -130,16 +150,18 @@ def test_each_sequence_of_a_step_ranks_its_own_blocks(kernels):
         (lambda g, cache, q: g.attention(cache, q, 1, mask=q), "is 32 wide"),
     ],
 )
-def test_wrong_shapes_are_refused(add, complaint):
-    graph, x = Graph(), normal(4, 1, 32)
-    add(graph, cached(graph, x, x), given(graph, x))
-    with pytest.raises(EngineError, match=complaint):
+def test_wrong_shapes_are_refused(add, message):
+    graph = Graph()
+    x = normal(4, 1, 32)
+    add(graph, cached(graph, x, x), embedded(graph, x))
+    with pytest.raises(EngineError, match=message):
         program_for(graph, limits=LONG)
 
 
 @pytest.mark.parametrize(("window", "keys"), [(8, KvType.F16), (0, KvType.Q8_0)])
 def test_ranking_needs_all_keys_in_half_precision(window, keys):
-    graph, x = Graph(), normal(4, 1, 32)
-    graph.rank_blocks(cached(graph, x, x, window), given(graph, x), 1, LONG.context)
+    graph = Graph()
+    x = normal(4, 1, 32)
+    graph.rank_blocks(cached(graph, x, x, window), embedded(graph, x), 1, LONG.context)
     with pytest.raises(EngineError, match="every key of the past"):
         program_for(graph, limits=replace(LONG, kv_types=KvTypes(keys)))

@@ -19,6 +19,7 @@ from lucebox.engine import (
     Weights,
     WeightType,
 )
+from lucebox.engine.native import lib
 from lucebox.errors import EngineError
 from lucebox.models import build_graph, open_checkpoint
 from support import families
@@ -31,7 +32,7 @@ def graph(tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("rows", "complaint"),
+    ("rows", "message"),
     [
         ([], "1 to 700 rows"),
         (chain([1] * 701), "1 to 700 rows"),
@@ -49,15 +50,16 @@ def graph(tiny_model):
         (chain([1] * 65, outputs=range(65)), "at most 64 outputs"),
     ],
 )
-def test_bad_rows(graph, rows, complaint):
-    program, sequence = program_for(graph), sequence_of([1] * 100)
-    with pytest.raises(EngineError, match=complaint):
+def test_bad_rows(graph, rows, message):
+    program = program_for(graph)
+    sequence = sequence_of([1] * 100)
+    with pytest.raises(EngineError, match=message):
         program.step(rows, [sequence])
     assert program.step([Row(1, 0, output=True)], [sequence])[0].token != NONE
 
 
 @pytest.mark.parametrize(
-    ("sequence", "complaint"),
+    ("sequence", "message"),
     [
         (sequence_of([1], pages=[40]), "no page 40"),
         (sequence_of([1], slot=3), "no slot 3"),
@@ -69,8 +71,8 @@ def test_bad_rows(graph, rows, complaint):
         (sequence_of([], Sampling(presence_penalty=1), [0]), "penalties need"),
     ],
 )
-def test_bad_sequences(graph, sequence, complaint):
-    with pytest.raises(EngineError, match=complaint):
+def test_bad_sequences(graph, sequence, message):
+    with pytest.raises(EngineError, match=message):
         program_for(graph).step([Row(1, 0, output=True)], [sequence])
 
 
@@ -86,21 +88,24 @@ def test_a_bad_op_is_named():
 def test_a_damaged_program_is_refused_or_runs_safely(tmp_path, family):
     """The sanitizers judge what is accepted."""
     graph = build_graph(open_checkpoint(families.write(tmp_path, family))).graph
-    dice, ops, refused = random.Random(0), list(graph.ops), 0
+    rng = random.Random(0)
+    ops = list(graph.ops)
+    refused = 0
     values = [value for op in ops for value in op.outputs] + [Value(7), Value(64, True)]
     changes = {
-        "kind": lambda: dice.randrange(-1, 22),
-        "flags": lambda: 1 << dice.randrange(6),
-        "activation": lambda: dice.randrange(-1, 8),
-        "state": lambda: dice.randrange(-2, 8),
-        "cache": lambda: dice.randrange(-2, 4),
-        "head_dim": lambda: dice.choice([-16, 0, 2, 16, 32, 1 << 30]),
-        "inputs": lambda: tuple(dice.sample(values, dice.randrange(3))),
-        "outputs": lambda: tuple(dice.sample(values, dice.randrange(3))),
-        "weights": lambda: tuple(dice.sample(sorted(graph.tensors), dice.randrange(4))),
+        "kind": lambda: rng.randrange(-1, lib.LB_OP_COUNT + 1),
+        "flags": lambda: 1 << rng.randrange(6),
+        "activation": lambda: rng.randrange(-1, 8),
+        "state": lambda: rng.randrange(-2, 8),
+        "cache": lambda: rng.randrange(-2, 4),
+        "head_dim": lambda: rng.choice([-16, 0, 2, 16, 32, 1 << 30]),
+        "inputs": lambda: tuple(rng.sample(values, rng.randrange(3))),
+        "outputs": lambda: tuple(rng.sample(values, rng.randrange(3))),
+        "weights": lambda: tuple(rng.sample(sorted(graph.tensors), rng.randrange(4))),
     }
     for _ in range(300):
-        index, field = dice.randrange(len(ops)), dice.choice(list(changes))
+        index = rng.randrange(len(ops))
+        field = rng.choice(list(changes))
         graph.ops = [
             *ops[:index],
             replace(ops[index], **{field: changes[field]()}),
@@ -116,6 +121,8 @@ def test_a_damaged_program_is_refused_or_runs_safely(tmp_path, family):
 def test_bad_limits_devices_and_tensors(graph):
     with pytest.raises(EngineError, match="the context must be"):
         program_for(graph, limits=replace(LIMITS, context=0))
+    with pytest.raises(EngineError, match="the number of slots must be 1 to 1024"):
+        program_for(graph, limits=replace(LIMITS, slots=1025))
     with pytest.raises(EngineError, match="no kernel set 'sse'"):
         Cpu(1, "sse")
     with pytest.raises(EngineError, match="not whole Q4_K blocks"):
@@ -124,15 +131,16 @@ def test_bad_limits_devices_and_tensors(graph):
         Weights(Cpu(1), [Tensor("t", WeightType.F32, (2, 2), lambda _: bytes(24))])
 
 
-def test_handles_may_be_destroyed_in_any_order(graph):
+def test_a_device_stays_open_for_its_program_after_its_handle_is_collected(graph):
     program = program_for(graph)
     program.weights[0].device.handle = None
     gc.collect()
     assert len(program.step([Row(1, 0, output=True)], [sequence_of([1])])) == 1
 
 
-def test_bad_passes_repicks_and_copies(graph):
-    program, batch = program_for(graph), ([Row(1, 0)], [sequence_of([1])])
+def test_bad_passes_resamples_and_copies(graph):
+    program = program_for(graph)
+    batch = [Row(1, 0)], [sequence_of([1])]
     with pytest.raises(EngineError, match="no pass 1"):
         program.step(*batch, 1)
     with pytest.raises(EngineError, match="row 0 is no output"):

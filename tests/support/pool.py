@@ -13,8 +13,8 @@ def build_probe(folder, *flags, compiler="cc"):
     return folder / "probe"
 
 
-def run_probe(command, scene, threads, tasks):
-    """How often each task ran, and which worker ran it last."""
-    words = [*command, scene, str(threads), str(tasks)]
-    counts = list(map(int, subprocess.check_output(words, timeout=120).split()))
+def run_probe(command, scenario, threads, tasks):
+    """Returns how often each task ran, and which worker ran it last."""
+    argv = [*command, scenario, str(threads), str(tasks)]
+    counts = list(map(int, subprocess.check_output(argv, timeout=120).split()))
     return counts[::2], counts[1::2]

@@ -1,7 +1,7 @@
-"""Driving the engine by hand."""
+"""Drives the engine by hand, without a scheduler."""
 
 import os
-from itertools import accumulate, takewhile
+from itertools import cycle
 
 import gguf
 import ml_dtypes
@@ -25,19 +25,19 @@ from lucebox.loader.placement import open_device
 from lucebox.settings import load_settings
 
 IS_EMULATED = "emulated" in os.getenv("LUCEBOX_CUDA_LIBRARY", "")
-# Under ASan an emulated GPU is a hundred times slower, and gets the least that crosses each border.
+# Under ASan an emulated GPU is a hundred times slower, so it gets the smallest telling cases.
 IS_SLOW = IS_EMULATED and "libasan" in os.getenv("LD_PRELOAD", "")
 LIMITS = Limits(rows=700, outputs=64, context=1024, pages=40, slots=3)
 
 
 def load(path, **settings):
-    if kernels := settings.pop("kernels", None):
-        settings |= (
-            {"device": kernels} if is_gpu(kernels) else {"device": "cpu", "kernels": kernels}
-        )
-    return load_model(
-        load_settings(**{"model": str(path), "quant": "none", "threads": 2} | settings)
-    )
+    kernels = settings.pop("kernels", None)
+    if is_gpu(kernels):
+        settings["device"] = kernels
+    elif kernels:
+        settings |= {"device": "cpu", "kernels": kernels}
+    defaults = {"model": str(path), "quant": "none", "threads": 2}
+    return load_model(load_settings(**defaults | settings))
 
 
 def device_for(kernels=None, threads=2):
@@ -67,25 +67,31 @@ def sequence_of(tokens, sampling=None, pages=None, slot=0):
 
 
 def chain(tokens, start=0, *, outputs=(), sequence=0, first_row=0):
-    return [
-        Row(token, start + i, sequence, first_row + i - 1 if i else NONE, start + i in outputs)
-        for i, token in enumerate(tokens)
-    ]
+    """Returns plain rows from the position `start`. `outputs` are positions too."""
+    rows = []
+    parent = NONE
+    for i, token in enumerate(tokens):
+        rows.append(Row(token, start + i, sequence, parent, output=start + i in outputs))
+        parent = first_row + i
+    return rows
 
 
 def logits_of(program, rows, sequences):
-    return program.trace(rows, sequences, program.graph.ops[program.graph.passes[0][-2]])[0]
+    before_sampling = program.graph.ops[program.graph.passes[0][-2]]
+    return program.trace(rows, sequences, before_sampling)[0]
 
 
 def logits_at(program, tokens, positions, chunk=64, pages=None):
     """`chunk` is the size of every step, or sizes to take in turn."""
-    sequence, sizes = sequence_of(tokens, pages=pages), np.resize(chunk, len(tokens)).tolist()
-    starts = takewhile(lambda start: start < len(tokens), accumulate(sizes, initial=0))
-    steps = (
-        chain(tokens[i : i + size], i, outputs=positions)
-        for i, size in zip(starts, sizes, strict=False)
-    )
-    return np.concatenate([logits_of(program, rows, [sequence]) for rows in steps])
+    sequence = sequence_of(tokens, pages=pages)
+    sizes = cycle(np.atleast_1d(chunk).tolist())
+    logits = []
+    start = 0
+    while start < len(tokens):
+        rows = chain(tokens[start : start + next(sizes)], start, outputs=positions)
+        logits.append(logits_of(program, rows, [sequence]))
+        start += len(rows)
+    return np.concatenate(logits)
 
 
 def log_softmax(logits):
@@ -94,12 +100,13 @@ def log_softmax(logits):
 
 
 def decoded(data, kind, rows):
-    """By the gguf package, which shares nothing with the engine."""
+    """Decodes with the gguf package, which shares nothing with the engine."""
     raw = np.frombuffer(data, np.uint8).reshape(rows, -1)
     return gguf.dequantize(raw, gguf.GGMLQuantizationType[kind.name]).astype(np.float64)
 
 
-def _packed(kind, rows, columns, random):
+def _random_scaled_rows(kind, rows, columns, random):
+    """Returns random rows of FP8 or NVFP4, which have a scale each, and their values."""
     scales = random.uniform(1e-4, 1e-3, (rows, 1)).astype(np.float32)
     raw = random.randint(0, 256, (rows, columns // kind.block, kind.block_bytes), np.uint8)
     floats = raw[..., :4]
@@ -109,28 +116,29 @@ def _packed(kind, rows, columns, random):
         pairs = raw[..., 4:].reshape(rows, -1, 4, 8)
         codes = np.concatenate([pairs & 15, pairs >> 4], -1).view(ml_dtypes.float4_e2m1fn)
         values = values[..., None] * codes.astype(np.float64)
-    return np.hstack([scales.view(np.uint8), raw.reshape(rows, -1)]), values.reshape(
-        rows, -1
-    ) * scales
+    encoded = np.hstack([scales.view(np.uint8), raw.reshape(rows, -1)])
+    return encoded, values.reshape(rows, -1) * scales
+
+
+def _tensor_of(name, kind, columns, raw):
+    return Tensor(name, kind, (len(raw), columns), lambda r: raw[r.start : r.stop].tobytes())
 
 
 def random_matrix(name, kind, rows, columns, seed=0):
-    """Random bits under sane scales, so that every code and every packed scale occurs."""
+    """Returns a tensor and its values. Its bits are random but for the outer scales, so that every
+    code and every packed scale occurs."""
     random = np.random.RandomState(seed)
     if kind.header:
-        raw, values = _packed(kind, rows, columns, random)
-        return Tensor(
-            name, kind, (rows, columns), lambda r: raw[r.start : r.stop].tobytes()
-        ), values
+        raw, values = _random_scaled_rows(kind, rows, columns, random)
+        return _tensor_of(name, kind, columns, raw), values
     if kind.block == 1:
         values = random.standard_normal((rows, columns)).astype(np.float32)
         raw = gguf.quantize(values, gguf.GGMLQuantizationType[kind.name]).view(np.uint8)
     else:
         raw = random.randint(0, 256, (rows * columns // kind.block, kind.block_bytes), np.uint8)
-        has_min = kind.name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")
-        scales = random.uniform(-0.01, 0.01, (len(raw), 1 + has_min)).astype(np.float16)
+        halves = 2 if kind.name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K") else 1  # a scale and a minimum
+        scales = random.uniform(-0.01, 0.01, (len(raw), halves)).astype(np.float16)
         start = kind.block_bytes - 2 if kind is WeightType.Q6_K else 0
-        raw[:, start : start + 2 + 2 * has_min] = scales.view(np.uint8)
+        raw[:, start : start + 2 * halves] = scales.view(np.uint8)
         raw = raw.reshape(rows, -1)
-    tensor = Tensor(name, kind, (rows, columns), lambda r: raw[r.start : r.stop].tobytes())
-    return tensor, decoded(raw.tobytes(), kind, rows)
+    return _tensor_of(name, kind, columns, raw), decoded(raw.tobytes(), kind, rows)

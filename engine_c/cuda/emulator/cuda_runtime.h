@@ -1,5 +1,5 @@
-/* As much of CUDA as the back end uses, for a host compiler. With this folder on the include path,
- * the kernels and their launches build unchanged. */
+/* Declares as much of CUDA as the back end uses, for a host compiler. With this folder on the
+ * include path, the kernels and their launches build unchanged. */
 #pragma once
 
 #include <math.h>
@@ -16,7 +16,7 @@
 #define __launch_bounds__(...)
 #define __forceinline__ inline
 
-/* Aligned as on a GPU, so that UBSan finds the loads that would fault there. */
+/* These are aligned as on a GPU, so that UBSan finds the loads that would fault there. */
 struct alignas(8) uint2 {
     uint32_t x, y;
 };
@@ -41,9 +41,10 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 
 constexpr int LANES = 32;
+constexpr int MAX_THREADS = 1024; /* in a block */
 
-/* Waits for the whole warp, and then runs `work` once on what each lane brought. */
-void meet(void *own, void (*work)(void *const *lanes));
+/* Waits for the whole warp, and then runs `work` once on the operands of all its lanes. */
+void warp_collective(void *own, void (*work)(void *const *lanes));
 void *shared_memory();
 void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()> &kernel);
 [[noreturn]] void die(const char *why);
@@ -53,22 +54,24 @@ void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<vo
 int __syncthreads_or(int vote);
 inline void __syncthreads() { __syncthreads_or(0); }
 inline void __syncwarp() {
-    emulator::meet(nullptr, [](void *const *) {});
+    emulator::warp_collective(nullptr, [](void *const *) {});
 }
 
-uint64_t exchange_bits(uint64_t bits, int reach);
+uint64_t exchange_bits(uint64_t bits, int lane_mask);
 
-template <class T> T __shfl_xor_sync(unsigned, T value, int reach) {
+template <class T> T __shfl_xor_sync(unsigned, T value, int lane_mask) {
     uint64_t bits = 0;
     memcpy(&bits, &value, sizeof value);
-    bits = exchange_bits(bits, reach);
+    bits = exchange_bits(bits, lane_mask);
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
 /* Fibers never run at once. There are no float atomics, whose order would show. */
 template <class T> std::enable_if_t<std::is_integral_v<T>, T> atomicAdd(T *at, T x) {
-    return (*at += x) - x;
+    const T before = *at;
+    *at += x;
+    return before;
 }
 inline void atomicOr(int *at, int x) { *at |= x; }
 

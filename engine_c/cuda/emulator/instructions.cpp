@@ -7,20 +7,24 @@
 namespace {
 
 template <int ROWS, int DEPTH, class Sum> void mma(Sum *c, const uint32_t *a, const uint32_t *b) {
-    constexpr int ALONG = DEPTH / (std::is_integral_v<Sum> ? 16 : 8), DOWN = ROWS / 8;
-    if (ALONG * DOWN > (std::is_integral_v<Sum> ? 1 : 2) && is_turing())
+    constexpr bool IS_INTEGER = std::is_integral_v<Sum>;
+    /* A lane's registers of A go DOWN its rows and ALONG the depth. */
+    constexpr int ALONG = DEPTH / (IS_INTEGER ? 16 : 8);
+    constexpr int DOWN = ROWS / 8;
+    constexpr int TURING_REGISTERS = IS_INTEGER ? 1 : 2;
+    if (ALONG * DOWN > TURING_REGISTERS && is_turing())
         emulator::die("Turing has no such tensor core instruction");
     twin::Fragments<Sum> own;
     for (int i = 0; i < ALONG * DOWN; i++) own.a[i] = a[i];
     for (int i = 0; i < ALONG; i++) own.b[i] = b[i];
     for (int i = 0; i < 2 * DOWN; i++) own.c[i] = c[i];
-    emulator::meet(&own, [](void *const *lanes) {
+    emulator::warp_collective(&own, [](void *const *lanes) {
         twin::mma<ROWS, DEPTH>((twin::Fragments<Sum> *const *)lanes);
     });
     for (int i = 0; i < 2 * DOWN; i++) c[i] = own.c[i];
 }
 
-std::vector<std::pair<uint4 *, uint4>> in_flight[1024]; /* by thread */
+std::vector<std::pair<uint4 *, uint4>> in_flight[emulator::MAX_THREADS]; /* by cp_async */
 
 } // namespace
 
@@ -39,10 +43,11 @@ uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
 }
 
 int __float2int_rn(float x) {
-    return x != x ? 0 : (int)fmin(fmax(nearbyint(x), INT32_MIN), INT32_MAX);
+    if (x != x) return 0;
+    return (int)fmin(fmax(nearbyint(x), INT32_MIN), INT32_MAX);
 }
 
-void land_later(uint4 *to, uint4 value) { in_flight[threadIdx.x].push_back({to, value}); }
+void defer_store(uint4 *to, uint4 value) { in_flight[threadIdx.x].push_back({to, value}); }
 
 void cp_async_wait() {
     for (const auto &[to, value] : in_flight[threadIdx.x]) *to = value;

@@ -1,4 +1,4 @@
-/* ptx.cuh's instructions, on the host. */
+/* Provides the instructions of ptx.cuh on the host. */
 #pragma once
 
 #include "cuda_runtime.h"
@@ -17,11 +17,11 @@ uint32_t pack_halves(float low, float high);
 float low_half(uint32_t pair);
 uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c);
 
-void land_later(uint4 *to, uint4 value);
+void defer_store(uint4 *to, uint4 value);
 void cp_async_wait();
 
-/* Until the wait, its place holds neither the old bytes nor the new. */
+/* Until the wait, the destination holds neither the old bytes nor the new. */
 inline void cp_async(uint4 *to, const uint4 *from) {
     *to = {~0u, ~0u, ~0u, ~0u};
-    land_later(to, *from);
+    defer_store(to, *from);
 }

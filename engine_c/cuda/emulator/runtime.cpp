@@ -1,4 +1,4 @@
-/* Two emulated GPUs: 0 is an Ampere and 1 is a Turing. Work is done as late as CUDA allows, so that
+/* Emulates two GPUs: 0 is an Ampere and 1 is a Turing. Work is done as late as CUDA allows, so that
  * a host that does not wait reads stale data. A misuse of the API ends the process.
  *
  * EMULATED_GPU_BYTES   the memory that each says it has
@@ -31,78 +31,92 @@ struct Graph {
 struct Stream {
     int device;
     std::deque<Work> queue;
-    size_t done = 0;
+    size_t done = 0; /* pieces of work, since it was created */
     Graph *capture = nullptr;
 };
 
 struct Event {
     bool is_timed;
     Stream *stream = nullptr;
-    size_t after = 0;
+    size_t after = 0; /* it is reached once its stream has done this much work */
     std::optional<std::chrono::steady_clock::time_point> reached;
 };
 
 namespace {
 
-constexpr int CAPABILITIES[] = {86, 75}, PINNED = -1;
+constexpr int CAPABILITIES[] = {86, 75};
+constexpr int PINNED = -1; /* stands for the device of pinned host memory */
+constexpr size_t POISONED_BYTES = 512;
+constexpr unsigned MAX_GRID_X = (1u << 31) - 1;
+constexpr unsigned MAX_GRID_YZ = 65535;
+constexpr size_t MAX_SHARED_BYTES = 48 << 10;
 
 struct Allocation {
     size_t bytes;
     int device;
 };
 
-/* Never destroyed: Python may free handles while the process exits. */
+/* These are never destroyed, since Python may free handles while the process exits. */
 auto &allocations = *new std::map<char *, Allocation>;
-auto &everything = *new std::recursive_mutex;
-thread_local int current;
-int running;
+auto &mutex = *new std::recursive_mutex;
+thread_local int current; /* the device of this thread's calls */
+int running;              /* the device whose work is being done */
 
-#define ALONE const std::lock_guard<std::recursive_mutex> alone(everything)
+using Lock = std::lock_guard<std::recursive_mutex>;
 
-size_t setting(const char *name, size_t otherwise) {
+size_t number_from_environment(const char *name, size_t otherwise) {
     return getenv(name) ? strtoull(getenv(name), nullptr, 10) : otherwise;
 }
 
-size_t total_bytes() { return setting("EMULATED_GPU_BYTES", 1'000'000'000); }
+size_t total_bytes() { return number_from_environment("EMULATED_GPU_BYTES", 1'000'000'000); }
 
 size_t used_bytes() {
     size_t used = 0;
-    for (const auto &[start, a] : allocations) used += a.device == current ? a.bytes : 0;
+    for (const auto &[start, a] : allocations)
+        if (a.device == current) used += a.bytes;
     return used;
 }
 
 bool lies_on(int device, const void *memory, size_t bytes) {
     auto found = allocations.upper_bound((char *)memory);
-    if (found-- == allocations.begin()) return false;
+    if (found == allocations.begin()) return false;
+    --found;
     return found->second.device == device &&
            (char *)memory + bytes <= found->first + found->second.bytes;
 }
 
 /* Between kernels, ASan stops a host that follows a device's pointer. The start is enough. */
-void fence(char *start, Allocation a, bool closed) {
+void set_poisoned(char *start, Allocation a, bool poisoned) {
     if (!__asan_poison_memory_region || a.device == PINNED) return;
-    (closed ? __asan_poison_memory_region
-            : __asan_unpoison_memory_region)(start, std::min<size_t>(a.bytes, 512));
+    const size_t bytes = std::min(a.bytes, POISONED_BYTES);
+    if (poisoned) __asan_poison_memory_region(start, bytes);
+    else __asan_unpoison_memory_region(start, bytes);
 }
 
 cudaError_t drain(Stream &stream, size_t until = SIZE_MAX) {
-    ALONE;
+    const Lock lock(mutex);
     if (stream.capture) die("a stream was waited for while it was captured");
     const char *fault = getenv("EMULATED_GPU_FAULT");
-    if (fault && access(fault, F_OK) == 0) return stream.queue.clear(), cudaErrorIllegalAddress;
+    if (fault && access(fault, F_OK) == 0) {
+        stream.queue.clear();
+        return cudaErrorIllegalAddress;
+    }
     if (stream.queue.empty() || stream.done >= until) return cudaSuccess;
     running = stream.device;
-    for (const auto &[start, a] : allocations) fence(start, a, false);
-    for (; !stream.queue.empty() && stream.done < until; stream.done++, stream.queue.pop_front())
+    for (const auto &[start, a] : allocations) set_poisoned(start, a, false);
+    while (!stream.queue.empty() && stream.done < until) {
         stream.queue.front()();
-    for (const auto &[start, a] : allocations) fence(start, a, true);
+        stream.queue.pop_front();
+        stream.done++;
+    }
+    for (const auto &[start, a] : allocations) set_poisoned(start, a, true);
     return cudaSuccess;
 }
 
 auto &streams = *new std::vector<Stream *>;
 
 cudaError_t enqueue(Stream *stream, Work work) {
-    ALONE;
+    const Lock lock(mutex);
     if (stream->device != current) die("a stream was used while another GPU was current");
     if (stream->capture) stream->capture->work.push_back(std::move(work));
     else stream->queue.push_back(std::move(work));
@@ -111,12 +125,15 @@ cudaError_t enqueue(Stream *stream, Work work) {
 
 /* New memory holds NaNs, or indices of -1. */
 cudaError_t allocate(void **memory, size_t bytes, int device) {
-    ALONE;
-    if (device != PINNED && used_bytes() + bytes + setting("EMULATED_GPU_TAKEN", 0) > total_bytes())
+    const Lock lock(mutex);
+    if (device != PINNED &&
+        used_bytes() + bytes + number_from_environment("EMULATED_GPU_TAKEN", 0) > total_bytes())
         return cudaErrorMemoryAllocation;
     if (posix_memalign(memory, 256, bytes)) return cudaErrorMemoryAllocation;
     if (device != PINNED) memset(*memory, 0xff, bytes);
-    fence((char *)*memory, allocations[(char *)*memory] = {bytes, device}, true);
+    const Allocation allocation = {bytes, device};
+    allocations[(char *)*memory] = allocation;
+    set_poisoned((char *)*memory, allocation, true);
     return cudaSuccess;
 }
 
@@ -125,38 +142,48 @@ cudaError_t allocate(void **memory, size_t bytes, int device) {
 int emulator::capability() { return CAPABILITIES[running]; }
 
 cudaError_t emulator::launch(const cudaLaunchConfig_t &c, Work kernel) {
-    if (!c.gridDim.x || c.gridDim.x >> 31 || c.gridDim.y - 1 >= 65535 || c.gridDim.z - 1 >= 65535 ||
-        c.blockDim.x - 1 >= 1024 || c.blockDim.x % LANES || c.dynamicSmemBytes > 48 << 10)
+    const auto fits = [](unsigned size, unsigned limit) { return size >= 1 && size <= limit; };
+    const bool grid_fits = fits(c.gridDim.x, MAX_GRID_X) && fits(c.gridDim.y, MAX_GRID_YZ) &&
+                           fits(c.gridDim.z, MAX_GRID_YZ);
+    const bool block_fits = fits(c.blockDim.x, MAX_THREADS) && c.blockDim.x % LANES == 0;
+    if (!grid_fits || !block_fits || c.dynamicSmemBytes > MAX_SHARED_BYTES)
         die("a launch is outside a GPU's limits");
     return enqueue(c.stream, [=] { run_grid(c.gridDim, c.blockDim, c.dynamicSmemBytes, kernel); });
 }
 
 const char *cudaGetErrorString(cudaError_t error) {
-    static const char *const WORDS[] = {"no error", "out of memory", "invalid device ordinal",
-                                        "an illegal memory access was encountered"};
-    return WORDS[error];
+    static const char *const MESSAGES[] = {"no error", "out of memory", "invalid device ordinal",
+                                           "an illegal memory access was encountered"};
+    return MESSAGES[error];
 }
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
-cudaError_t cudaDriverGetVersion(int *version) { return *version = 0, cudaSuccess; }
+cudaError_t cudaDriverGetVersion(int *version) {
+    *version = 0;
+    return cudaSuccess;
+}
 
 cudaError_t cudaSetDevice(int index) {
     if ((size_t)index >= std::size(CAPABILITIES)) return cudaErrorInvalidDevice;
-    return current = index, cudaSuccess;
+    current = index;
+    return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *p, int index) {
-    return *p = {"Emulated GPU", CAPABILITIES[index] / 10, CAPABILITIES[index] % 10, 1},
-           cudaSuccess;
+    *p = {"Emulated GPU", CAPABILITIES[index] / 10, CAPABILITIES[index] % 10, 1};
+    return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int *kilohertz, cudaDeviceAttr, int) {
-    return *kilohertz = 1'000'000, cudaSuccess;
+    *kilohertz = 1'000'000;
+    return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
-    ALONE;
-    return *total = total_bytes(), *free = *total - used_bytes(), cudaSuccess;
+    const Lock lock(mutex);
+    *total = total_bytes();
+    *free = *total - used_bytes();
+    return cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void **memory, size_t bytes) { return allocate(memory, bytes, current); }
@@ -164,12 +191,12 @@ cudaError_t cudaMallocHost(void **memory, size_t bytes) { return allocate(memory
 cudaError_t cudaFreeHost(void *memory) { return cudaFree(memory); }
 
 cudaError_t cudaFree(void *memory) {
-    ALONE;
+    const Lock lock(mutex);
     for (Stream *stream : streams)
         if (!stream->capture) drain(*stream);
     const auto found = allocations.find((char *)memory);
     if (found == allocations.end()) die("memory was freed that was not allocated");
-    fence(found->first, found->second, false);
+    set_poisoned(found->first, found->second, false);
     allocations.erase(found);
     free(memory);
     return cudaSuccess;
@@ -181,7 +208,7 @@ cudaError_t cudaMemsetAsync(void *memory, int byte, size_t bytes, cudaStream_t s
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
-    ALONE;
+    const Lock lock(mutex);
     if (lies_on(current, to, bytes) == (kind == cudaMemcpyDeviceToHost) ||
         lies_on(current, from, bytes) == (kind == cudaMemcpyHostToDevice))
         die("a copy does not go the way that it says, or leaves its allocation");
@@ -189,30 +216,37 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, int) {
-    ALONE;
-    return streams.push_back(*stream = new Stream{current}), cudaSuccess;
+    const Lock lock(mutex);
+    *stream = new Stream{current};
+    streams.push_back(*stream);
+    return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return drain(*stream); }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-    ALONE;
+    const Lock lock(mutex);
     drain(*stream);
     streams.erase(std::find(streams.begin(), streams.end(), stream));
-    return delete stream, cudaSuccess;
+    delete stream;
+    return cudaSuccess;
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, int flags) {
-    return *event = new Event{flags != cudaEventDisableTiming}, cudaSuccess;
+    *event = new Event{flags != cudaEventDisableTiming};
+    return cudaSuccess;
 }
-cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+    delete event;
+    return cudaSuccess;
+}
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     return cudaEventRecordWithFlags(event, stream, cudaEventRecordDefault);
 }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, int flags) {
-    ALONE;
+    const Lock lock(mutex);
     if ((flags == cudaEventRecordExternal) != (stream->capture != nullptr))
         die("an event must be external if it is captured, and only then");
     if (event->is_timed)
@@ -233,17 +267,21 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int) {
-    ALONE;
-    return stream->capture = new Graph, cudaSuccess;
+    const Lock lock(mutex);
+    stream->capture = new Graph;
+    return cudaSuccess;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
-    ALONE;
-    return *graph = stream->capture, stream->capture = nullptr, cudaSuccess;
+    const Lock lock(mutex);
+    *graph = stream->capture;
+    stream->capture = nullptr;
+    return cudaSuccess;
 }
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *ready, cudaGraph_t graph, int) {
-    return *ready = new Graph(*graph), cudaSuccess;
+    *ready = new Graph(*graph);
+    return cudaSuccess;
 }
 
 cudaError_t cudaGraphUpload(cudaGraphExec_t, cudaStream_t) { return cudaSuccess; }
@@ -253,5 +291,8 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
     return cudaSuccess;
 }
 
-cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return delete graph, cudaSuccess; }
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+    delete graph;
+    return cudaSuccess;
+}
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) { return cudaGraphDestroy(graph); }

@@ -1,5 +1,5 @@
-/* What the instructions of ptx.cuh compute, written from the PTX manual. The emulator runs on
- * these, and compare.cu holds them to a real GPU. */
+/* A twin is a software version of an instruction of ptx.cuh, written from the PTX manual. The
+ * emulator runs on the twins, and probes/twins.cu compares them with a real GPU. */
 #pragma once
 
 #include <type_traits>
@@ -10,17 +10,19 @@ extern "C" {
 
 namespace twin {
 
-/* One lane's registers for a tensor core: C += A B. */
+/* These are one lane's registers for a tensor core's C += A B. */
 template <class Sum> struct Fragments {
     uint32_t a[4], b[2];
     Sum c[4];
 };
 
-/* mma.m{ROWS}n8k{DEPTH}, on signed bytes for int sums and on halves for float ones. A register
- * holds neighbours along the depth. The lane 4g + t has the t-th register's worth of A's row g and
- * of B's column g. A's registers go down by eight rows first, then along; B's go along. */
+/* This is mma.m{ROWS}n8k{DEPTH}, on signed bytes for int sums and on halves for float ones. A
+ * register holds neighbours along the depth. The lane 4g + t has the t-th register's worth of A's
+ * row g and of B's column g. A's registers go down by eight rows first, then along; B's go along.
+ */
 template <int ROWS, int DEPTH, class Sum> void mma(Fragments<Sum> *const lanes[32]) {
-    constexpr int PACKED = std::is_integral_v<Sum> ? 4 : 2, DOWN = ROWS / 8;
+    constexpr int PACKED = std::is_integral_v<Sum> ? 4 : 2; /* elements in a register */
+    constexpr int DOWN = ROWS / 8;
     const auto element = [](uint32_t word, int i) {
         return PACKED == 4 ? (float)(int8_t)(word >> 8 * i) : from_half((half)(word >> 16 * i));
     };
@@ -28,7 +30,8 @@ template <int ROWS, int DEPTH, class Sum> void mma(Fragments<Sum> *const lanes[3
     for (int lane = 0; lane < 32; lane++)
         for (int along = 0; along < DEPTH / (4 * PACKED); along++)
             for (int i = 0; i < PACKED; i++) {
-                const int g = lane / 4, k = (4 * along + lane % 4) * PACKED + i;
+                const int g = lane / 4;
+                const int k = (4 * along + lane % 4) * PACKED + i;
                 b[k][g] = element(lanes[lane]->b[along], i);
                 for (int down = 0; down < DOWN; down++)
                     a[g + 8 * down][k] = element(lanes[lane]->a[DOWN * along + down], i);
