@@ -28,7 +28,8 @@ static void decommit(lb_device *device, void *memory, size_t bytes) {
 static size_t tensor_bytes(const lb_device *device, const lb_shape *shape) {
     const int panel = cpu_of(device)->kernels->panel;
     if (shape->is_vector) return round_up((size_t)shape->columns, MAX_PANEL) * sizeof(float);
-    return round_up((size_t)ceil_div(shape->rows, panel) * panel_bytes(shape, panel), CACHE_LINE);
+    return round_up((size_t)ceil_div(shape->rows, panel) * panel_bytes(shape, panel),
+                    CACHE_LINE_BYTES);
 }
 
 static bool upload(lb_tensor *tensor, int first_row, int rows, const void *data) {

@@ -16,7 +16,7 @@ struct region {
 
 /* Returns NULL if there is no room. A meta device only counts the region. */
 static void *reserve(lb_program *program, region_size size) {
-    static _Alignas(CACHE_LINE) char placeholder; /* ops know an absent operand by its NULL */
+    static _Alignas(CACHE_LINE_BYTES) char placeholder; /* ops know an absent operand by its NULL */
     cpu_program *state = program->state;
     const size_t bytes = count_region(program, size);
     if (program->device->is_meta) return &placeholder;
@@ -31,7 +31,7 @@ static bool reserve_buffer(lb_program *program, int index) {
     /* The extra panel lets a kernel overrun the last head of a row. The extra cache line keeps rows
      * from mapping to the same cache sets. */
     const size_t stride =
-        round_up((size_t)spec.width, MAX_PANEL) + MAX_PANEL + CACHE_LINE / sizeof(float);
+        round_up((size_t)spec.width, MAX_PANEL) + MAX_PANEL + CACHE_LINE_BYTES / sizeof(float);
     const int rows = spec.selected ? program->spec.max_outputs : program->spec.max_rows;
     float *data = reserve(program, working_region((size_t)rows * stride * sizeof(float)));
     state->buffers[index] = (cpu_buffer){data, stride, spec.width};
@@ -70,7 +70,7 @@ static bool reserve_saved_inputs(lb_program *program, int index) {
 static bool reserve_scratch(lb_program *program) {
     const lb_program_spec *spec = &program->spec;
     cpu_program *state = program->state;
-    scratch_size largest = {CACHE_LINE, CACHE_LINE};
+    scratch_size largest = {CACHE_LINE_BYTES, CACHE_LINE_BYTES};
     for (const lb_op *op = spec->ops; op < spec->ops + spec->op_count; op++) {
         if (!implementation(program, op)->scratch) continue;
         const op_call call = call_for(program, op, spec->max_rows, spec->max_outputs);
@@ -79,7 +79,7 @@ static bool reserve_scratch(lb_program *program) {
         largest.per_worker = size_max(largest.per_worker, size.per_worker);
     }
     const size_t workers = (size_t)cpu_of(program->device)->threads;
-    state->worker_bytes = round_up(largest.per_worker, CACHE_LINE);
+    state->worker_bytes = round_up(largest.per_worker, CACHE_LINE_BYTES);
     state->shared_scratch = reserve(program, working_region(largest.shared));
     state->worker_scratch = reserve(program, working_region(workers * state->worker_bytes));
     return state->shared_scratch && state->worker_scratch;

@@ -3,8 +3,6 @@
 
 #include "cpu/ops.h"
 
-enum { CACHE_LINE = 64 }; /* bytes */
-
 typedef struct {
     lb_device base;
     const kernel_set *kernels;

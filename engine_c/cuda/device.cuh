@@ -130,6 +130,5 @@ struct Gpu : lb_device {
     }
 };
 
-size_t tensor_bytes(const lb_shape &shape);
 void open_ring(UploadRing &ring);
 void upload(Gpu &gpu, const lb_tensor &tensor, int first_row, int rows, const uint8_t *data);

@@ -23,8 +23,8 @@ enum {
     LB_NONE = -1
 };
 
-/* Sparse attention deals in blocks of positions. A row sees the first and the nearest blocks, its
- * own among them. It sees all if its own is one of the prompt's last blocks, or later. */
+/* Block-sparse attention works on blocks of positions. A row sees the first and the nearest blocks,
+ * its own among them. It sees all if its own is one of the prompt's last blocks, or later. */
 enum { LB_BLOCK_TOKENS = 128, LB_FIRST_BLOCKS = 2, LB_NEAR_BLOCKS = 4, LB_DENSE_BLOCKS = 2 };
 
 typedef struct lb_device lb_device;
@@ -93,6 +93,10 @@ typedef enum {
     LB_TYPE_COUNT
 } lb_type;
 
+/* Reports a type's block layout: the weights and the bytes in a block, and the bytes of the scale
+ * that precedes each row's blocks (0 for most types). */
+bool lb_type_layout(int32_t type, int32_t *block_size, int32_t *block_bytes, int32_t *header_bytes);
+
 typedef struct {
     int32_t type, rows, columns;
     bool is_vector; /* one F32 row that ops read element by element, such as a norm's weight */
@@ -118,7 +122,7 @@ bool lb_convert(int32_t from, const void *data, size_t size, int32_t columns, in
 
 /* Programs ----------------------------------------------------------------------------------- */
 
-/* Below, f is the op's activation and w0, w1... are its weights. */
+/* In these comments, f is the op's activation and w0, w1... are its weights. */
 typedef enum {
     LB_EMBED,    /* out[0] = the token's row of w0 */
     LB_RMS_NORM, /* out[0] = x / sqrt(mean(x^2) + scalar) * w0, for each x of in[0] as wide as w0 */
@@ -135,23 +139,28 @@ typedef enum {
     LB_ROPE_ANGLES, /* out[0] = scalar * the cosines, then the sines, of position * w0 */
     LB_ROPE,        /* rotates each head of out[0] in place by the angles in[0] */
     LB_STORE_KV,    /* writes the keys in[0] and values in[1] to the cache */
-    LB_ATTENTION,   /* out[0] = softmax(scalar * in[0] K) V over the row's own past. If in[1] is
-                     * given, each head skips the blocks, but for its row's own, that have a 0 there
-                     */
-    LB_RANK_BLOCKS, /* out[0] = [head of in[0]][block of the context]: 1 for the blocks that a row
-                     * always sees, and for those whose mean key's product with the head is within
-                     * `scalar` of the best, else 0. The blocks before the nearest two compete */
-    LB_SALIENCE,    /* out[0][position] = the most that any head of in[0] gives it in
-                     * softmax(scalar * in[0] K) over the row's past in pages; 0 beyond that */
-    LB_CONV, /* out[0] = f(the sum of w0's taps times in[0] at the last positions), oldest first */
-    LB_GATED_DELTA_NET, /* The gated delta rule. in[0] is all q, all k, all v, and q and k are
-                         * normalised. For each head of v: S *= exp(w0 * softplus(in[1] + w1)); S +=
-                         * k (sigmoid(in[2]) * (v - S'k))'; out[0] = S'q / sqrt(head_dim) */
-    LB_READ_STATE,      /* out[0] = the last input of the two-tap LB_CONV that has the same state */
-    LB_SELECT,          /* out[0] = the LB_ROW_OUTPUT rows of in[0] */
-    LB_SAMPLE,          /* samples a token from each row of logits in[0]. It must end its pass */
-    LB_INPUT,           /* out[0] = the input vector that the row names */
-    LB_OUTPUT,          /* returns the rows of in[0], a selected buffer. It must end its pass */
+    /* out[0] = softmax(scalar * in[0] K) V over the row's past. If there is a mask in[1], each head
+     * skips the blocks that have a 0 there, except the row's own. */
+    LB_ATTENTION,
+    /* out[0] = a mask, as [head of in[0]][block of the context]. It has a 1 for the blocks that a
+     * row always sees, and for those whose mean key's product with the head is within `scalar` of
+     * the best. The best is taken over the blocks before the nearest two. */
+    LB_RANK_BLOCKS,
+    /* out[0][position] = the largest weight that any head of in[0] gives the position in
+     * softmax(scalar * in[0] K), over the row's past in pages. It is 0 beyond that. */
+    LB_SALIENCE,
+    /* out[0] = f(the sum of w0's taps times in[0] at the last positions), oldest first */
+    LB_CONV,
+    /* in[0] is all q, then all k, then all v, and q and k are normalised. For each head of v:
+     *     S *= exp(w0 * softplus(in[1] + w1))
+     *     S += k (sigmoid(in[2]) * (v - S'k))'
+     *     out[0] = S'q / sqrt(head_dim) */
+    LB_GATED_DELTA_NET,
+    LB_READ_STATE, /* out[0] = the last input of the two-tap LB_CONV that has the same state */
+    LB_SELECT,     /* out[0] = the LB_ROW_OUTPUT rows of in[0] */
+    LB_SAMPLE,     /* samples a token from each row of logits in[0]. It must end its pass */
+    LB_INPUT,      /* out[0] = the input vector that the row names */
+    LB_OUTPUT,     /* returns the rows of in[0], a selected buffer. It must end its pass */
     LB_OP_COUNT
 } lb_op_kind;
 

@@ -76,7 +76,7 @@ def test_a_dry_run_equals_what_creation_reserves(tmp_path, family, kernels):
 @pytest.mark.skipif("libasan" in os.getenv("LD_PRELOAD", ""), reason="ASan keeps freed mappings")
 def test_the_address_space_grows_by_the_dry_run_and_shrinks_on_close(tiny_model):
     graph = build_graph(open_checkpoint(tiny_model)).graph
-    limits = Limits(rows=30_000, outputs=30_000, context=1 << 20, pages=20_000)
+    limits = Limits(rows=60_000, outputs=64, context=1 << 20, pages=20_000)
     weights = Weights(Cpu(1), graph.tensors.values())
     planned = program_memory(weights.device, graph, weights.tensors, limits)
     assert min(planned.working, limits.pages * planned.page) > 100 * MEGABYTE

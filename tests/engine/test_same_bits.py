@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from lucebox.checkpoint.quantize import quantized
-from lucebox.models import build_graph, open_checkpoint
 from lucebox.engine import NONE, CacheUnit, KvType, KvTypes, Program, Row, Weights
+from lucebox.models import build_graph, open_checkpoint
 from support import families, tiny
 from support.stepping import (
     IS_SLOW,

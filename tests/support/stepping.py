@@ -108,7 +108,7 @@ def decoded(data, kind, rows):
 def _random_scaled_rows(kind, rows, columns, random):
     """Returns random rows of FP8 or NVFP4, which have a scale each, and their values."""
     scales = random.uniform(1e-4, 1e-3, (rows, 1)).astype(np.float32)
-    raw = random.randint(0, 256, (rows, columns // kind.block, kind.block_bytes), np.uint8)
+    raw = random.randint(0, 256, (rows, columns // kind.block_size, kind.block_bytes), np.uint8)
     floats = raw[..., :4]
     floats[floats & 127 == 127] -= 1  # E4M3's NaN
     values = floats.view(ml_dtypes.float8_e4m3fn).astype(np.float64)
@@ -128,14 +128,16 @@ def random_matrix(name, kind, rows, columns, seed=0):
     """Returns a tensor and its values. Its bits are random but for the outer scales, so that every
     code and every packed scale occurs."""
     random = np.random.RandomState(seed)
-    if kind.header:
+    if kind.header_bytes:
         raw, values = _random_scaled_rows(kind, rows, columns, random)
         return _tensor_of(name, kind, columns, raw), values
-    if kind.block == 1:
+    if kind.block_size == 1:
         values = random.standard_normal((rows, columns)).astype(np.float32)
         raw = gguf.quantize(values, gguf.GGMLQuantizationType[kind.name]).view(np.uint8)
     else:
-        raw = random.randint(0, 256, (rows * columns // kind.block, kind.block_bytes), np.uint8)
+        raw = random.randint(
+            0, 256, (rows * columns // kind.block_size, kind.block_bytes), np.uint8
+        )
         halves = 2 if kind.name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K") else 1  # a scale and a minimum
         scales = random.uniform(-0.01, 0.01, (len(raw), halves)).astype(np.float16)
         start = kind.block_bytes - 2 if kind is WeightType.Q6_K else 0
