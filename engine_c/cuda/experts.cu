@@ -36,6 +36,7 @@ __global__ void choose_experts(Rows logits, Rows routes, const float *biases, co
     }
     __syncwarp();
 
+    /* Each round finds the best expert that ranks below the last round's. */
     rank_t last = ~rank_t();
     for (int k = 0; k < top_k; k++) {
         rank_t best = 0;

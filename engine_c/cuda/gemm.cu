@@ -18,11 +18,11 @@ template <int TYPE> struct Stage {
 };
 
 template <int TYPE>
-__global__ __launch_bounds__(WARP *WARPS, 1) void gemm(const __grid_constant__ MatmulArgs p) {
+__global__ __launch_bounds__(WARP *WARPS, 1) void gemm(const __grid_constant__ MatmulArgs args) {
     using S = Stage<TYPE>;
     constexpr int N = S::ROWS / 8;
     constexpr int THREADS_PER_ROW = WARPS * WARP / S::ROWS;
-    const BlockWork work(p, WARPS * TILE_ROWS, S::ROWS);
+    const BlockWork work(args, WARPS * TILE_ROWS, S::ROWS);
     if (!work.group.count) return;
 
     S *stages = shared<S>();
@@ -39,15 +39,15 @@ __global__ __launch_bounds__(WARP *WARPS, 1) void gemm(const __grid_constant__ M
     next.load(strip);
     fetch(0);
     KEEP_LOOP
-    for (int first = 0; first < p.inputs.tiles; first += p.tiles_per_split()) {
+    for (int first = 0; first < args.inputs.tiles; first += args.tiles_per_split()) {
         float sums[1][N][4] = {};
         KEEP_LOOP
-        for (int at = first; at < imin(first + p.tiles_per_split(), p.inputs.tiles); at++) {
+        for (int at = first; at < imin(first + args.tiles_per_split(), args.inputs.tiles); at++) {
             const Tile<TYPE> tile[] = {next};
-            next.load(strip + imin(at + 1, p.inputs.tiles - 1) * work.target->matrix.tile_bytes);
+            next.load(strip + imin(at + 1, args.inputs.tiles - 1) * work.target->matrix.tile_bytes);
             await_copies();
             __syncthreads();
-            if (at + 1 < p.inputs.tiles) fetch(at + 1);
+            if (at + 1 < args.inputs.tiles) fetch(at + 1);
             const auto record = [&](int n, int role) {
                 return (const uint8_t *)(stages[at % 2].record(row_for(role)) +
                                          4 * n * (2 * S::VECTORS + 1));

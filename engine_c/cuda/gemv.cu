@@ -7,10 +7,10 @@ namespace {
 /* Each warp multiplies M strips by N n-tiles over its split, and then the splits are added up. */
 template <int TYPE, int M, int N>
 __global__ __launch_bounds__(WARP *K_SPLITS,
-                             M == 1 ? 2 : 1) void gemv(const __grid_constant__ MatmulArgs p) {
+                             M == 1 ? 2 : 1) void gemv(const __grid_constant__ MatmulArgs args) {
     constexpr Form FORM = IS_FLOAT<TYPE> ? HALVES : BYTES;
     constexpr int RESULTS = M * N * 4;
-    const BlockWork work(p, M * TILE_ROWS, 8 * N);
+    const BlockWork work(args, M * TILE_ROWS, 8 * N);
     if (!work.group.count) return;
 
     const uint8_t *strips[M];
@@ -22,8 +22,8 @@ __global__ __launch_bounds__(WARP *K_SPLITS,
         records[i / ROLES][i % ROLES] = work.records(FORM, i / ROLES * 8 + row_for(i % ROLES));
 
     float sums[M][N][4] = {};
-    const int first = warp_id() * p.tiles_per_split();
-    const int end = imin(first + p.tiles_per_split(), p.inputs.tiles);
+    const int first = warp_id() * args.tiles_per_split();
+    const int end = imin(first + args.tiles_per_split(), args.inputs.tiles);
     KEEP_LOOP
     for (int at = first; at < end; at++) {
         Tile<TYPE> tiles[M];

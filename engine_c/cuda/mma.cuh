@@ -28,7 +28,7 @@ struct MatmulArgs {
     bool accumulate;
     const RowGroup *groups; /* NULL for a dense matmul, whose rows are cut evenly */
     const int *pairs;       /* token-expert pairs, which number the rows of `out`, in group order */
-    int pairs_per_input;    /* that read the same input row */
+    int pairs_per_input;    /* pairs that read the same input row */
     int group_count;
 
     __host__ __device__ int tiles_per_split() const { return ceil_div(inputs.tiles, K_SPLITS); }
@@ -47,29 +47,29 @@ MatmulKernel gemm_kernel(int type);
 
 /* One thread block's part of a matmul. Neighbouring blocks read the same weights, from L2. */
 struct BlockWork {
-    const MatmulArgs &p;
+    const MatmulArgs &args;
     const MatmulTarget *target;
     RowGroup group;
     int first_output;
 
-    DEVICE BlockWork(const MatmulArgs &product, int outputs, int rows)
-        : p(product), target(p.targets) {
-        const int index = block_id() % p.group_count;
-        group = p.groups ? p.groups[index]
-                         : RowGroup{0, index * rows, imin(rows, p.rows - index * rows)};
-        first_output = block_id() / p.group_count * outputs;
+    DEVICE BlockWork(const MatmulArgs &matmul, int outputs, int rows)
+        : args(matmul), target(args.targets) {
+        const int index = block_id() % args.group_count;
+        group = args.groups ? args.groups[index]
+                            : RowGroup{0, index * rows, imin(rows, args.rows - index * rows)};
+        first_output = block_id() / args.group_count * outputs;
         for (; first_output >= target->out.width; target++)
             first_output -= ceil_div(target->out.width, outputs) * outputs;
     }
 
     /* Rows and strips past the end repeat the last, which keeps branches out of the loops. */
-    DEVICE int pair(int row) const {
+    DEVICE int output_row(int row) const {
         const int index = group.first + imin(row, group.count - 1);
-        return p.pairs ? p.pairs[index] : index;
+        return args.pairs ? args.pairs[index] : index;
     }
 
     DEVICE const uint8_t *records(Form form, int row) const {
-        return p.inputs.record(form, pair(row) / p.pairs_per_input, 0);
+        return args.inputs.record(form, output_row(row) / args.pairs_per_input, 0);
     }
 
     DEVICE const uint8_t *tiles(int strip) const {
@@ -83,9 +83,9 @@ struct BlockWork {
         const int output = first_output + strip * TILE_ROWS + quad_id() + element / 2 * 8;
         const int row = 8 * n_tile + 2 * in_quad() + element % 2;
         if (output >= target->out.width || row >= group.count) return;
-        float *out = target->out[pair(row)] + output;
+        float *out = target->out[output_row(row)] + output;
         sum *= target->matrix.scale(group.expert * target->out.width + output);
-        *out = p.accumulate ? *out + sum : sum;
+        *out = args.accumulate ? *out + sum : sum;
     }
 };
 
@@ -100,10 +100,10 @@ template <int TYPE> struct Operands {
     uint32_t codes[8];
     float scales[4][2], offsets[2][2];
 
-    DEVICE void decode(const T &tile, int pair) {
+    DEVICE void decode(const T &tile, int block_pair) {
         UNROLL
         for (int i = 0; i < 8; i++) {
-            const int quartet = 4 * pair + i / 2;
+            const int quartet = 4 * block_pair + i / 2;
             const int side = i % 2;
             codes[i] = tile.codes(quartet, side);
             if (T::GROUP_SIZE == 16 || quartet % 2 == 0)
@@ -118,6 +118,7 @@ template <int TYPE> struct Operands {
         const uint32_t b[] = {inputs.x, inputs.y, inputs.z, inputs.w};
         UNROLL
         for (int q = 0; q < 4; q += T::GROUP_SIZE / 16) {
+            /* Sums that start from FLOAT_BIAS need no conversion to floats. */
             int dots[] = {FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS};
             if (T::GROUP_SIZE == 16) mma_s8_k16(dots, codes + 2 * q, b + q);
             else mma_s8_k32(dots, codes + 2 * q, b + q);
@@ -135,16 +136,16 @@ template <int TYPE> struct Operands {
 template <int TYPE, int M, int N, class F>
 DEVICE void multiply_tiles(const IntegerTile<TYPE> (&tiles)[M], F record, float (&sums)[M][N][4]) {
     UNROLL
-    for (int pair = 0; pair < 4; pair++) {
+    for (int block_pair = 0; block_pair < 4; block_pair++) {
         Operands<TYPE> operands[M];
         UNROLL
-        for (int m = 0; m < M; m++) operands[m].decode(tiles[m], pair);
+        for (int m = 0; m < M; m++) operands[m].decode(tiles[m], block_pair);
         UNROLL
         for (int n = 0; n < N; n++) {
-            const uint4 inputs = ((const uint4 *)record(n, OPERAND))[4 * pair + in_quad()];
+            const uint4 inputs = ((const uint4 *)record(n, OPERAND))[4 * block_pair + in_quad()];
             const float4 input_scales[] = {
-                ((const float4 *)(record(n, EVEN_RESULT) + scales_at(BYTES)))[pair],
-                ((const float4 *)(record(n, ODD_RESULT) + scales_at(BYTES)))[pair]};
+                ((const float4 *)(record(n, EVEN_RESULT) + scales_at(BYTES)))[block_pair],
+                ((const float4 *)(record(n, ODD_RESULT) + scales_at(BYTES)))[block_pair]};
             UNROLL
             for (int m = 0; m < M; m++) operands[m].add_to(sums[m][n], inputs, input_scales);
         }

@@ -126,19 +126,23 @@ INLINE void nvfp4_tile(int rows, tile t, vf out[][VECTORS]) {
     }
 }
 
-/* Says whether the tile that run_tile chooses for a type was written for blocks like its own. */
-#define HAS_TILE(type, columns, code, scales, header)                                              \
-    (type == LB_FP8 || type == LB_NVFP4 ||                                                         \
-     (header == 0 && code != CODE_E4M3 && scales != SCALES_E4M3 &&                                 \
-      (scales == SCALES_NONE) == (columns == 1) && (scales == SCALES_F16) == (columns == BLOCK) && \
-      (columns == 1 || columns == BLOCK || columns == SUPER_BLOCK)))
-
+/* run_tile chooses by a type's scales alone. These refuse a type whose blocks differ from those
+ * that its tile was written for. FP8 and NVFP4 have tiles of their own. */
+#define HAS_OWN_TILE(name) (LB_##name == LB_FP8 || LB_##name == LB_NVFP4)
+#define REQUIRE_TILE(name, condition)                                                              \
+    static_assert(HAS_OWN_TILE(name) || (condition), "no tile fits " #name);
+/* clang-format off */
 #define CHECK_TILE(name, columns, bytes, code, bits, zero, scales, group, min, at, scale_bytes,    \
                    halves, last, header)                                                           \
-    static_assert(HAS_TILE(LB_##name, columns, code, scales, header), "no tile fits " #name);
+    REQUIRE_TILE(name, header == 0 && code != CODE_E4M3 && scales != SCALES_E4M3)                  \
+    REQUIRE_TILE(name, scales != SCALES_NONE || columns == 1)                                      \
+    REQUIRE_TILE(name, scales != SCALES_F16 || columns == BLOCK)                                   \
+    REQUIRE_TILE(name, scales == SCALES_NONE || scales == SCALES_F16 || columns == SUPER_BLOCK)
+/* clang-format on */
 WEIGHT_TYPES(CHECK_TILE)
 #undef CHECK_TILE
-#undef HAS_TILE
+#undef REQUIRE_TILE
+#undef HAS_OWN_TILE
 
 INLINE void run_tile(int type, int rows, tile t, const matmul_args *args, float *destination) {
     vf out[FLOAT_ROWS][VECTORS];

@@ -35,7 +35,7 @@ __global__ void execute(const Lane *given, Lane *results, int instruction) {
     case BYTES_32: mma_s8_k32(lane.bytes.c, lane.bytes.a, lane.bytes.b); break;
     case HALVES_8: mma_m16n8k8(c, a, b); break;
     case HALVES_16: mma_f16_k16(c, a, b); break;
-    default:
+    case SCALARS:
         a[0] = fma_halves(a[0], a[1], 0);
         a[1] = pack_halves(c[0], c[1]);
         c[0] = low_half(a[2]);
