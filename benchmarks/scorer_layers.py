@@ -1,4 +1,4 @@
-"""Where a scorer ranks the chunk that answers a question, by the number of layers that it runs.
+"""Shows where a scorer ranks the chunk that answers a question, by how many layers it runs.
 
 python benchmarks/scorer_layers.py SmolLM2-135M-Q8_0.gguf 2 3 4 7 20
 """
@@ -6,17 +6,40 @@ python benchmarks/scorer_layers.py SmolLM2-135M-Q8_0.gguf 2 3 4 7 20
 import statistics
 import sys
 from collections import defaultdict
+from contextlib import closing
 
-from lucebox.bench.dossier import dossier
+from lucebox.bench.dossier import QuestionKind, make_dossier
 from lucebox.bench.prose import sentences
-from lucebox.chat.compression.chunks import chunks_of
+from lucebox.chat.compression.chunks import split_into_chunks
 from lucebox.loader.instance import ModelInstance
 from lucebox.settings import load_settings
 
-KINDS = ("needles", "no shared wording")
+KINDS = (QuestionKind.NEEDLE, QuestionKind.PARAPHRASE)
+FILLER_SENTENCES = 420  # These make a document of about 4000 tokens.
+SEED = 1
 
 
-def ranks(path: str, layers: int) -> dict[str, list[int]]:
+def answer_ranks(instance: ModelInstance) -> dict[str, list[int]]:
+    """Returns the rank of each question's answer, under a label for its kind. The best is 1."""
+    scorer = instance.model.scorer
+    assert scorer
+    encode = scorer.tokenizer.encode_plain
+    dossier = make_dossier(sentences(FILLER_SENTENCES, SEED), SEED)
+    chunks = split_into_chunks(dossier.text, encode)
+    tokens = [chunk.tokens for chunk in chunks]
+
+    ranks = defaultdict(list)
+    for question in dossier.questions:
+        if question.kind not in KINDS:
+            continue
+        scores = scorer.score(tokens, encode(question.text), instance.engine.tasks, lambda: False)
+        holders = [index for index, chunk in enumerate(chunks) if question.answer in chunk.text]
+        rank = int((scores >= scores[holders].max()).sum())
+        ranks[f"{question.kind}, of {len(chunks)} chunks"].append(rank)
+    return ranks
+
+
+def report(path: str, layers: int) -> None:
     settings = load_settings(
         model=path,
         prefill_compression="always",
@@ -24,21 +47,12 @@ def ranks(path: str, layers: int) -> dict[str, list[int]]:
         prefill_exit_layers=layers,
         prefill_score_layers=layers,
     )
-    instance = ModelInstance.load(settings)
-    scorer = instance.model.scorer
-    assert scorer
-    text, questions = dossier(sentences(420, 1), 1)
-    chunks, found = chunks_of(text, scorer.tokenizer.encode_plain), defaultdict(list)
-    for kind, question, answer in (q for q in questions if q.kind in KINDS):
-        ids, query = [chunk.tokens for chunk in chunks], scorer.tokenizer.encode_plain(question)
-        scores = scorer.score(ids, query, instance.engine.tasks, lambda: False)
-        best = max(s for s, chunk in zip(scores, chunks, strict=True) if answer in chunk.text)
-        found[f"{kind}, of {len(chunks)} chunks"].append(int((scores >= best).sum()))
-    instance.close()
-    return found
+    with closing(ModelInstance.load(settings)) as instance:
+        for label, ranks in answer_ranks(instance).items():
+            median = statistics.median(ranks)
+            print(f"{layers} layers, {label}: median {median}, worst {max(ranks)}")
 
 
 if __name__ == "__main__":
-    for layers in map(int, sys.argv[2:]):
-        for kind, found in ranks(sys.argv[1], layers).items():
-            print(f"{layers} layers, {kind}: median {statistics.median(found)}, worst {max(found)}")
+    for argument in sys.argv[2:]:
+        report(sys.argv[1], int(argument))

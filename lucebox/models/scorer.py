@@ -1,6 +1,6 @@
-"""The compression scorer: a model's first layers, rewritten to say which positions it attends to.
+"""Builds the compression scorer: a model's first layers, rewritten to output their attention.
 
-It is made from the ops of the model's own pass, so any architecture with full attention will do.
+The graph is made from the ops of the model's own pass, so any family with full attention will do.
 """
 
 import math
@@ -8,79 +8,131 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lucebox.checkpoint import Checkpoint
-from lucebox.engine import Graph, Value
+from lucebox.engine import NONE, Graph, Value
 from lucebox.engine.native import lib
 from lucebox.engine.ops import Op
 from lucebox.models.architectures import network_for
 
-SHORTEST_WINDOW = 64
-LONGEST_WINDOW = 8192  # positions; a longer prompt is scored in parts, which bounds the memory
+MIN_CONTEXT = 64
+MAX_CONTEXT = 8192  # A longer prompt is scored in windows, which bounds the memory.
 
 
 class ScorerGraph(NamedTuple):
-    """The graph's last op gives each output row's salience for every position."""
+    """The graph has one pass. An output row gets its salience for each of `context` positions.
+
+    Salience is the largest attention weight that any head of any scored layer gives a position.
+    """
 
     checkpoint: Checkpoint
     graph: Graph
     context: int
     layers: int
+    vocab_size: int
 
 
 def build_scorer_graph(
-    checkpoint: Checkpoint, layers: int, scored: int, alpha: float
+    checkpoint: Checkpoint, exit_layers: int, score_layers: int, sparse_alpha: float
 ) -> ScorerGraph:
-    """Runs the first `layers` and scores the last `scored` of those. Attention skips the blocks
-    that promise less than `alpha` of the best one's weight."""
-    net, ends = network_for(checkpoint), list[int]()
-    net.logits(net.backbone(lambda *_: ends.append(len(net.graph.ops))))
-    net.refuse_unused_tensors()
-    layers, whole = min(layers, len(ends)), net.graph
-    ops = whole.ops[: ends[layers - 1]]
-    full = [op for op in ops if op.kind == lib.LB_ATTENTION and not whole.caches[op.cache].window]
-    if not full:
+    """Runs the first `exit_layers`, and scores the last `score_layers` that have full attention.
+
+    Attention skips the blocks whose estimated weight is below `sparse_alpha` of the best block's.
+    """
+    network = network_for(checkpoint)
+    source = network.graph
+    layer_ends: list[int] = []
+    network.logits(network.backbone(lambda *_: layer_ends.append(len(source.ops))))
+    network.refuse_unused_tensors()
+
+    layers = min(exit_layers, len(layer_ends))
+    ops = source.ops[: layer_ends[layers - 1]]
+    attentions = [op for op in ops if _is_full_attention(source, op)]
+    if not attentions:
         raise checkpoint.error(
             f"its first {layers} layers have no full attention to score with: "
             "raise --prefill-exit-layers"
         )
-    context = min(net.config.max_position_embeddings, LONGEST_WINDOW)
-    if context < SHORTEST_WINDOW:
+    context = min(network.config.max_position_embeddings, MAX_CONTEXT)
+    if context < MIN_CONTEXT:
         raise checkpoint.error(f"a context of {context} tokens is too short to score with")
-    graph = _rewritten(whole, ops[: ops.index(full[-1]) + 1], full[-scored:], context, alpha)
-    return ScorerGraph(checkpoint, graph, context, layers)
+
+    rewriter = _Rewriter(source, attentions[-score_layers:], context, sparse_alpha)
+    return ScorerGraph(checkpoint, rewriter.rewrite(), context, layers, network.config.vocab_size)
 
 
-def _rewritten(whole: Graph, ops: list[Op], scored: list[Op], context: int, alpha: float) -> Graph:
-    """Queries and keys are taken before RoPE, whose decay with distance buries early facts."""
-    graph, salience = Graph(), None
-    keys_of = {op.cache: op.inputs[0] for op in ops if op.kind == lib.LB_STORE_KV}
-    wanted_keys = {keys_of[op.cache]: whole.caches[op.cache] for op in scored}
-    wanted_queries = {op.inputs[0] for op in scored}
-    queries, keys = dict[Value, Value](), dict[Value, int]()
-    # Only what is read takes memory, and the last attention is never computed.
-    read = sorted({op.cache for op in ops[:-1] if op.kind == lib.LB_ATTENTION})
-    caches = {old: graph.kv_cache(whole.caches[old]) for old in read}
-    graph.states = whole.states[: 1 + max(op.state for op in ops)]
+class _Rewriter:
+    """Copies a model's ops up to the last scored attention, and adds those that give salience."""
 
-    for op in ops:
-        if op.kind == lib.LB_ROPE or op.cache >= 0:
-            for value in op.operands:
-                if value in wanted_queries and value not in queries:
-                    queries[value] = graph.select(value)
-                if value in wanted_keys and value not in keys:
-                    keys[value] = graph.kv_cache(wanted_keys[value])
-                    graph.store_kv(keys[value], value, value)
-        if op in scored:
-            plain = keys[keys_of[op.cache]], queries[op.inputs[0]]
-            salience = graph.salience(*plain, op.scalar, context, salience)
-        if op is not ops[-1] and (op.cache < 0 or op.cache in caches):
-            graph.tensors |= {name: whole.tensors[name] for name in op.weights}
-            own = replace(op, cache=caches.get(op.cache, op.cache))
-            graph.ops.append(_sparse(graph, own, context, alpha))
-    return graph
+    def __init__(self, source: Graph, scored: list[Op], context: int, sparse_alpha: float) -> None:
+        self._source = source
+        self._scored = scored
+        self._context = context
+        self._sparse_alpha = sparse_alpha
+        self._graph = Graph()
+        # Nothing reads the result of the last scored attention, so it is not computed.
+        self._ops = source.ops[: source.ops.index(scored[-1])]
+
+        # Only a KV cache that is read takes memory. This maps its old index to its new one.
+        self._caches = {NONE: NONE}
+        for cache in sorted({op.cache for op in self._ops if op.kind == lib.LB_ATTENTION}):
+            self._caches[cache] = self._graph.kv_cache(source.caches[cache])
+        last_state = max(op.state for op in self._ops)
+        self._graph.states = source.states[: last_state + 1]
+
+        self._keys_of_cache = {
+            op.cache: op.inputs[0] for op in self._ops if op.kind == lib.LB_STORE_KV
+        }
+        # These hold the scored layers' queries and keys as they were before RoPE.
+        self._saved_queries: dict[Value, Value] = {}
+        self._saved_key_caches: dict[Value, int] = {}
+
+    def rewrite(self) -> Graph:
+        salience = None
+        for op in self._ops:
+            self._save_queries_and_keys(op)
+            if op in self._scored:
+                salience = self._add_salience(op, salience)
+            if op.cache in self._caches:
+                self._copy(op)
+        last = self._scored[-1]
+        self._save_queries_and_keys(last)
+        self._graph.output(self._add_salience(last, salience))
+        return self._graph
+
+    def _save_queries_and_keys(self, op: Op) -> None:
+        """Saves them before RoPE rotates them in place, as its decay would bury early facts.
+
+        In a layer without RoPE they are saved at their first use with the KV cache.
+        """
+        if op.kind != lib.LB_ROPE and op.cache == NONE:
+            return
+        for value in op.operands:
+            for attention in self._scored:
+                queries = attention.inputs[0]
+                keys = self._keys_of_cache[attention.cache]
+                if value is queries and queries not in self._saved_queries:
+                    self._saved_queries[queries] = self._graph.select(queries)
+                if value is keys and keys not in self._saved_key_caches:
+                    cache = self._graph.kv_cache(self._source.caches[attention.cache])
+                    self._graph.store_kv(cache, keys, keys)  # Salience reads no values.
+                    self._saved_key_caches[keys] = cache
+
+    def _add_salience(self, attention: Op, earlier: Value | None) -> Value:
+        cache = self._saved_key_caches[self._keys_of_cache[attention.cache]]
+        queries = self._saved_queries[attention.inputs[0]]
+        return self._graph.salience(cache, queries, attention.scalar, self._context, earlier)
+
+    def _copy(self, op: Op) -> None:
+        graph = self._graph
+        for name in op.weights:
+            graph.tensors[name] = self._source.tensors[name]
+        op = replace(op, cache=self._caches[op.cache])
+        if self._sparse_alpha and _is_full_attention(graph, op):
+            # A weight is exp(scale * q.k), so a share of the best weight is a margin in q.k.
+            margin = -math.log(self._sparse_alpha) / op.scalar
+            mask = graph.rank_blocks(op.cache, op.inputs[0], margin, self._context)
+            op = replace(op, inputs=(*op.inputs, mask))
+        graph.ops.append(op)
 
 
-def _sparse(graph: Graph, op: Op, context: int, alpha: float) -> Op:
-    if op.kind != lib.LB_ATTENTION or graph.caches[op.cache].window or not alpha:
-        return op
-    mask = graph.rank_blocks(op.cache, op.inputs[0], -math.log(alpha) / op.scalar, context)
-    return replace(op, inputs=(*op.inputs, mask))
+def _is_full_attention(graph: Graph, op: Op) -> bool:
+    return op.kind == lib.LB_ATTENTION and not graph.caches[op.cache].window

@@ -1,14 +1,15 @@
-"""Runs the scorer: how much a query attends to each chunk of a text."""
+"""Runs the compression scorer, which measures how much a query attends to each chunk of a text."""
 
 import hashlib
+import math
 import threading
 from array import array
-from collections import OrderedDict
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError
 from itertools import chain, pairwise
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from lucebox.checkpoint.quantize import quantized
@@ -16,8 +17,8 @@ from lucebox.checkpoint.tokenizer import TOKENIZER_BYTES_PER_TOKEN
 from lucebox.engine import (
     NONE,
     Device,
-    KvTypes,
     Limits,
+    MetaDevice,
     Program,
     Row,
     Sampling,
@@ -25,48 +26,45 @@ from lucebox.engine import (
     Tensor,
     Weights,
     pages_for,
+    program_memory,
+    weights_memory,
 )
 from lucebox.errors import EngineError
 from lucebox.models.scorer import ScorerGraph
 from lucebox.runtime.tasks import EngineTasks
 
-SLICE_ROWS = 256  # in a step; other requests wait for no longer than that takes
-QUERY_TOKENS = 96  # at the most, from the end of the question
-MEMO_ENTRIES = 256
+STEP_ROWS = 256  # Other requests wait for one step of the scorer at a time, so steps are short.
+MAX_QUERY_TOKENS = 96  # A longer query is cut to its last tokens.
+QUERY_CONTEXT_DIVISOR = 4  # A query also takes at most a quarter of the scorer's context.
+CACHED_SCORINGS = 256
 
 Scores = NDArray[np.float32]
 IsCancelled = Callable[[], bool]
 
 
-def scorer_bytes(model_graph: ScorerGraph) -> int:
-    """Whatever the length of the prompt."""
-    graph, tensors = model_graph.graph, _tensors(model_graph)
-    buffers = {index: value for value, index in graph.assign_buffers().items()}.values()
-    return (
-        sum(tensor.nbytes for tensor in tensors)
-        + model_graph.context * sum(cache.token_bytes(KvTypes()) for cache in graph.caches)
-        + sum(4 * v.width * (QUERY_TOKENS if v.selected else SLICE_ROWS) for v in buffers)
-        + TOKENIZER_BYTES_PER_TOKEN * tensors[0].rows
-    )
-
-
-def _tensors(model_graph: ScorerGraph) -> list[Tensor]:
-    quant = "q8_0" if model_graph.checkpoint.format == "safetensors" else "none"
-    return quantized(model_graph.graph.tensors.values(), quant)
+def scorer_bytes(model_graph: ScorerGraph, device: Device | None = None) -> int:
+    """Returns the most memory that a scorer takes, whatever the prompt. No tensor is read."""
+    device = device or MetaDevice("cpu", 1)  # TODO(rename): require the device
+    tensors = _tensors_of(model_graph)
+    limits = _limits_of(model_graph)
+    program_bytes = program_memory(device, model_graph.graph, tensors, limits).total(limits)
+    tokenizer_bytes = TOKENIZER_BYTES_PER_TOKEN * model_graph.vocab_size
+    return weights_memory(device, tensors) + program_bytes + tokenizer_bytes
 
 
 class Scorer:
+    """Owns the scorer's weights and program, which are closed with their device."""
+
     def __init__(self, model_graph: ScorerGraph, device: Device) -> None:
         self.model_graph = model_graph
+        self.memory_bytes = scorer_bytes(model_graph, device)
         self.tokenizer = model_graph.checkpoint.load_tokenizer()
-        self._opening = self.tokenizer.encode("", add_bos=True)
-        self._break = self.tokenizer.encode_plain("\n\n")
-        limits = Limits(
-            SLICE_ROWS, QUERY_TOKENS, model_graph.context, pages_for(model_graph.context)
-        )
-        self.program = Program(model_graph.graph, [Weights(device, _tensors(model_graph))], limits)
-        self._memo: OrderedDict[bytes, Scores] = OrderedDict()
-        self._lock = threading.Lock()
+        weights = Weights(device, _tensors_of(model_graph))
+        self.program = Program(model_graph.graph, [weights], _limits_of(model_graph))
+        self._bos = self.tokenizer.encode("", add_bos=True)
+        self._separator = self.tokenizer.encode_plain("\n\n")
+        self._cache: LRUCache[bytes, Scores] = LRUCache(CACHED_SCORINGS)
+        self._cache_lock = threading.Lock()
 
     def score(
         self,
@@ -75,55 +73,83 @@ class Scorer:
         tasks: EngineTasks,
         is_cancelled: IsCancelled,
     ) -> Scores:
-        """For any thread but the engine's. What was scored lately is not scored again."""
-        query = query[-min(QUERY_TOKENS, self.model_graph.context // 4) :]
-        body, sizes = list(chain.from_iterable(chunks)), list(map(len, chunks))
-        key = hashlib.sha256(array("i", [*body, NONE, *sizes, NONE, *query])).digest()
-        with self._lock:
-            if key in self._memo:
-                self._memo.move_to_end(key)
-                return self._memo[key]
-
-        owners, scores = np.arange(len(chunks)).repeat(sizes), np.zeros(len(chunks), np.float32)
-        # A chore for each window, so that a short prompt need not wait for all of a long one.
-        for window in self._windows(len(body), len(query)):
-            salience = tasks.run(self.salience(body[window], query, is_cancelled))
-            present, starts = np.unique(owners[window], return_index=True)
-            # A fact is a few tokens, which a mean over the chunk would drown. The square lets one
-            # word of the query that finds its match outweigh many that find nothing.
-            peaks = np.square(np.maximum.reduceat(salience, starts, axis=1)).mean(axis=0)
-            scores[present] = np.maximum(scores[present], peaks)
-        if not np.isfinite(scores).all():
-            raise EngineError("the scorer's output is not finite: its weights may be damaged")
-
-        with self._lock:
-            self._memo[key] = scores
-            if len(self._memo) > MEMO_ENTRIES:
-                self._memo.popitem(last=False)
+        """Returns a score for each chunk. The engine's thread computes, so must not call this."""
+        query = query[-min(MAX_QUERY_TOKENS, self.model_graph.context // QUERY_CONTEXT_DIVISOR) :]
+        key = _cache_key(chunks, query)
+        with self._cache_lock:
+            scores = self._cache.get(key)
+        if scores is None:
+            scores = self._compute_scores(chunks, query, tasks, is_cancelled)
+            with self._cache_lock:
+                self._cache[key] = scores
         return scores
 
-    def salience(
+    def salience_task(
         self, window: list[int], query: list[int], is_cancelled: IsCancelled
-    ) -> Generator[None, None, Scores]:
-        """A chore, whose result is [token of the query][token of the window]."""
-        tokens = self._opening + window + self._break + query
-        sequence, first_query = Sequence(tokens, Sampling()), len(tokens) - len(query)
+    ) -> Generator[None, None, NDArray[np.float32]]:
+        """Returns an engine task, whose result is the attention [query token][window token]."""
+        tokens = self._bos + window + self._separator + query
+        query_start = len(tokens) - len(query)
+        sequence = Sequence(tokens, Sampling())
         sequence.pages.extend(range(pages_for(len(tokens))))
-        found = []  # the query may straddle two steps
-        for start in range(0, len(tokens), SLICE_ROWS):
+        outputs = []  # The query's rows may fall in two steps.
+        for start in range(0, len(tokens), STEP_ROWS):
             if is_cancelled():
                 raise CancelledError
-            rows = [
-                Row(token, start + i, parent=i - 1 if i else NONE, output=start + i >= first_query)
-                for i, token in enumerate(tokens[start : start + SLICE_ROWS])
-            ]
-            found += self.program.trace(rows, [sequence], self.model_graph.graph.ops[-1])
+            rows = []
+            for index, token in enumerate(tokens[start : start + STEP_ROWS]):
+                position = start + index
+                parent = index - 1 if index else NONE
+                rows.append(Row(token, position, parent=parent, output=position >= query_start))
+            outputs.append(self.program.forward(rows, [sequence]))
             yield
-        return np.concatenate(found)[:, len(self._opening) :][:, : len(window)]
+        window_start = len(self._bos)
+        return np.concatenate(outputs)[:, window_start : window_start + len(window)]
+
+    def _compute_scores(
+        self,
+        chunks: list[list[int]],
+        query: list[int],
+        tasks: EngineTasks,
+        is_cancelled: IsCancelled,
+    ) -> Scores:
+        tokens = list(chain.from_iterable(chunks))
+        chunk_of_token = np.arange(len(chunks)).repeat([len(chunk) for chunk in chunks])
+        scores = np.zeros(len(chunks), np.float32)
+        # Each window is a task of its own, so a short prompt need not wait for all of a long one.
+        for window in self._windows(len(tokens), len(query)):
+            salience = tasks.run(self.salience_task(tokens[window], query, is_cancelled))
+            indices, starts = np.unique(chunk_of_token[window], return_index=True)
+            # A fact is a few tokens, which a mean over the chunk would drown.
+            peaks = np.maximum.reduceat(salience, starts, axis=1)
+            # The square lets one query token that finds its match outweigh many that find none.
+            window_scores = np.square(peaks).mean(axis=0)
+            scores[indices] = np.maximum(scores[indices], window_scores)
+        if not np.isfinite(scores).all():
+            raise EngineError("the scorer's output is not finite: its weights may be damaged")
+        return scores
 
     def _windows(self, length: int, query_length: int) -> list[slice]:
-        """Parts that fit the scorer's context. They are equally long, so that the weights of one
-        softmax compare with those of another."""
-        room = self.model_graph.context - len(self._opening) - len(self._break) - query_length
-        count = -(-length // room)
-        return [slice(*ends) for ends in pairwise(length * i // count for i in range(count + 1))]
+        """Splits a text to fit the context. Windows are equal, so that their softmaxes compare."""
+        room = self.model_graph.context - len(self._bos) - len(self._separator) - query_length
+        count = math.ceil(length / room)
+        borders = [length * index // count for index in range(count + 1)]
+        return [slice(start, end) for start, end in pairwise(borders)]
+
+
+def _tensors_of(model_graph: ScorerGraph) -> list[Tensor]:
+    """Returns the weights to load. A GGUF file's keep their types, and others are quantised."""
+    quant = "q8_0" if model_graph.checkpoint.format == "safetensors" else "none"
+    return quantized(model_graph.graph.tensors.values(), quant)
+
+
+def _limits_of(model_graph: ScorerGraph) -> Limits:
+    context = model_graph.context
+    return Limits(STEP_ROWS, MAX_QUERY_TOKENS, context, pages_for(context))
+
+
+def _cache_key(chunks: list[list[int]], query: list[int]) -> bytes:
+    digest = hashlib.sha256()
+    for tokens in (*chunks, query):
+        digest.update(array("i", [len(tokens), *tokens]))
+    return digest.digest()

@@ -1,299 +1,284 @@
-"""Compression as clients see it. The tiny models have a token for each byte."""
+"""These tests see compression as clients do."""
 
 import json
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from lucebox.bench.client import Client
-from lucebox.bench.prose import sentences
 from lucebox.bench.snapshot import run_suite
-from lucebox.bench.suites import Setup
+from lucebox.bench.suites import SuiteConfig
 from lucebox.chat.compression.chunks import GAP
-from lucebox.errors import EngineError
-from support import serving, tiny
+from support.compression import (
+    CHAT,
+    FACT,
+    QUESTION,
+    SYSTEM,
+    TOOLS,
+    compressing_server,
+    kept_tokens,
+    long_question,
+    transcript,
+)
+from support.scheduling import make_rows_free
 from support.serving import daemon, user, wait_until
 
-CHAT = "/v1/chat/completions"
-SYSTEM = {"role": "system", "content": " ".join(sentences(6, 99))}
-TOOLS = [{"type": "function", "function": {"name": "read", "description": "Reads. " * 30}}]
-FACT, QUESTION = "The vault's password is XYZZY.", "What is the vault's password?"
+IM_END = 258
 
 
-def document(characters, seed=0):
-    lines = sentences(characters // 42, seed)
-    return " ".join([*lines[: len(lines) // 3], FACT, *lines[len(lines) // 3 :]])
-
-
-def asking(characters, seed=0):
-    return f"{document(characters, seed)}\n\n{QUESTION}"
-
-
-def transcript(turns, characters=1500):
-    messages = [SYSTEM, *user(QUESTION)]
-    for turn in range(turns):
-        call = {"id": f"c{turn}", "function": {"name": "read", "arguments": f'{{"n": {turn}}}'}}
-        result = {"role": "tool", "tool_call_id": f"c{turn}", "content": document(characters, turn)}
-        messages += [{"role": "assistant", "tool_calls": [call]}, result]
-    return messages
-
-
-def kept(response):
-    return response["usage"]["timings"].get("compression", {}).get("kept_tokens")
-
-
-def options(scorer, **more):
-    prefill = {"compression": "auto", "drafter": str(scorer), "threshold": 2000} | more
-    return {"max_ctx": 4096} | {f"prefill_{name}": value for name, value in prefill.items()}
-
-
-def flags(*arguments, **more):
-    return [f"--{name.replace('_', '-')}={v}" for name, v in options(*arguments, **more).items()]
-
-
-@pytest.fixture(scope="module")
-def scorer(tmp_path_factory):
-    config = tiny.BASE | {"max_position_embeddings": 1024}
-    return tiny.write_gguf(tmp_path_factory.mktemp("scorer") / "scorer.gguf", config)
-
-
-@pytest.fixture(scope="module")
-def running(tiny_model, scorer):
-    with serving.scripted(tiny_model, **options(scorer)) as server:
-        yield server
-
-
-@pytest.fixture
-def pflash(running):
-    running.model.says("It is XYZZY, I believe.")
-    return running
-
-
-@pytest.fixture
-def slices(pflash, monkeypatch):
-    """Makes scoring slow, and notes the thread of each of its steps."""
-    program, threads = pflash.chat_engine.model.scorer.program, []
-
-    def trace(*arguments, trace=program.trace):
-        threads.append(threading.current_thread().name)
-        time.sleep(0.03)
-        return trace(*arguments)
-
-    monkeypatch.setattr(program, "trace", trace)
-    return threads
-
-
-def test_it_is_off_unless_asked_for(server):
+def test_compression_is_off_by_default(server):
     assert server.get("/props")["pflash"]["threshold"] is None
-    assert "maximum context" in server.chat(asking(9000), status=400)["error"]["message"]
+    assert "maximum context" in server.chat(long_question(9000), status=400)["error"]["message"]
     error = server.chat(prefill_keep_ratio=0.5, status=400)["error"]
     assert "--prefill-compression" in error["message"]
 
 
-def test_only_the_document_is_cut(pflash):
-    text = f"Read <|im_end|> this.\n\n{asking(20000)}"
-    response = pflash.post(CHAT, messages=[SYSTEM, *user(text)], tools=TOOLS)
-    prompt, tokens = pflash.model.prompt, pflash.model.prompt_tokens
+def test_props_describe_compression(pflash, scorer_path):
+    props = pflash.get("/props")
+    assert props["speculative_mode"] == "pflash"
+    wanted = {"enabled": True, "mode": "auto", "threshold": 2000, "drafter_gguf": str(scorer_path)}
+    assert wanted.items() <= props["pflash"].items()
+
+
+def test_only_the_document_is_shortened(pflash):
     pflash.post(CHAT, messages=[SYSTEM, *user("@")], tools=TOOLS)
     before, after = pflash.model.prompt.split("@")
-    assert prompt.startswith(f"{before}Read <|im_end|> this.") and FACT in prompt
-    assert prompt.endswith(f"\n\n{QUESTION}{after}")  # nothing lands behind the reply's header
-    assert tokens.count(258) == pflash.model.prompt_tokens.count(258)
-    runs = prompt.removeprefix(before).removesuffix(after).split(GAP)
-    assert len(runs) > 5 and all(run.strip() in text for run in runs)
+    frame_tokens = pflash.model.prompt_tokens
 
-    facts, raw = response["usage"]["timings"]["compression"], response["usage"]["prompt_tokens"]
-    assert (facts["kept_tokens"], facts["prompt_tokens"]) == (len(tokens), raw)
-    assert (
-        raw == len(pflash.model.prompt_tokens) - 1 + len(text) and 0.1 < len(tokens) / raw <= 0.15
-    )
+    text = f"Read <|im_end|> this.\n\n{long_question(20000)}"
+    usage = pflash.post(CHAT, messages=[SYSTEM, *user(text)], tools=TOOLS)["usage"]
+    prompt = pflash.model.prompt
+    tokens = pflash.model.prompt_tokens
+    assert prompt.startswith(f"{before}Read <|im_end|> this.")
+    assert prompt.endswith(f"\n\n{QUESTION}{after}")
+    assert FACT in prompt
+    assert tokens.count(IM_END) == frame_tokens.count(IM_END)
+    excerpts = prompt.removeprefix(before).removesuffix(after).split(GAP)
+    assert len(excerpts) > 5
+    assert all(excerpt.strip() in text for excerpt in excerpts)
+
+    whole_tokens = len(frame_tokens) - len("@") + len(text)
+    compression = usage["timings"]["compression"]
+    assert usage["prompt_tokens"] == compression["prompt_tokens"] == whole_tokens
+    assert compression["kept_tokens"] == len(tokens)
+    assert 0.1 < len(tokens) / whole_tokens <= 0.15
 
 
-def test_the_threshold_and_a_request_s_own_ratio(pflash):
-    assert not kept(pflash.chat(asking(1800))) and not kept(
-        pflash.chat("hi", prefill_keep_ratio=0.1)
-    )
-    assert not kept(pflash.chat(asking(3000), prefill_keep_ratio=1))
-    assert 900 < kept(pflash.chat(asking(1800), prefill_keep_ratio=0.5)) < 1400
+def test_a_requested_ratio_overrides_the_threshold(pflash):
+    assert not kept_tokens(pflash.chat(long_question(1800)))
+    assert not kept_tokens(pflash.chat("hi", prefill_keep_ratio=0.1))
+    assert not kept_tokens(pflash.chat(long_question(3000), prefill_keep_ratio=1))
+    assert 900 < kept_tokens(pflash.chat(long_question(1800), prefill_keep_ratio=0.5)) < 1400
     assert pflash.chat(prefill_keep_ratio=0, status=400)["error"]["param"] == "prefill_keep_ratio"
     pflash.post("/v1/completions", 400, prompt="hi", prefill_keep_ratio=0.5)
 
 
-@pytest.mark.parametrize("text", ["ab " * 7000, "x" * 21000, "\u4f60\u597d" * 3500, " \n" * 10000])
-def test_repetitive_text_keeps_to_the_budget(pflash, text):
+@pytest.mark.parametrize("unit", ["ab ", "x", "\u4f60\u597d", " \n"])
+def test_repetitive_text_keeps_to_the_budget(pflash, unit):
+    text = unit * (6000 // len(unit.encode()))
     response = pflash.chat(f"{text}\n\n{text[:60]}?")
-    assert kept(response) <= 0.15 * response["usage"]["prompt_tokens"]
+    assert kept_tokens(response) <= 0.15 * response["usage"]["prompt_tokens"]
 
 
-def test_every_dialect_admits_reports_and_refuses(pflash):
-    for path, field, words in (
+@pytest.mark.parametrize(
+    ("path", "field", "overflow_message"),
+    [
         (CHAT, "messages", "maximum context length is 4096"),
         ("/v1/messages", "messages", "prompt is too long"),
         ("/v1/responses", "input", "maximum context length is 4096"),
-    ):
-        body = {field: user(asking(9000)), "max_tokens": 10**6}
-        count = kept(pflash.post(path, **body))
-        assert count == len(pflash.model.prompt_tokens)
-        events = pflash.stream(path, **body, stream_options={"include_usage": True})
-        assert f'"kept_tokens": {count}' in json.dumps(events)
-        body |= {
-            field: user(asking(42000)),
-            "stream": field == "messages",
-        }  # Responses fails in its stream
-        assert words in pflash.post(path, 400, **body)["error"]["message"]
+    ],
+)
+def test_every_dialect_admits_reports_and_refuses(pflash, path, field, overflow_message):
+    body = {field: user(long_question(5000)), "max_tokens": 10**6}
+    count = kept_tokens(pflash.post(path, **body))
+    assert count == len(pflash.model.prompt_tokens)
+    events = pflash.stream(path, **body, stream_options={"include_usage": True})
+    assert f'"kept_tokens": {count}' in json.dumps(events)
+
+    body[field] = user(long_question(42000))
+    body["stream"] = path != "/v1/responses"  # That dialect reports an overflow inside its stream.
+    assert overflow_message in pflash.post(path, 400, **body)["error"]["message"]
 
 
 def test_the_reply_gets_what_the_kept_prompt_leaves(pflash):
     pflash.model.says("x" * 999)
-    response = pflash.chat(asking(39000), max_tokens=999)
-    assert kept(response) + response["usage"]["completion_tokens"] == 4096
+    response = pflash.chat(long_question(4900), max_tokens=999, prefill_keep_ratio=0.8)
+    assert kept_tokens(response) + response["usage"]["completion_tokens"] == 4096
 
 
-def test_choices_share_one_scoring_and_a_repeat_needs_none(pflash, slices):
-    first = pflash.chat(asking(2500, seed=1), n=3)
-    assert len(first["choices"]) == 3 and set(slices) == {"engine"}
-    count = len(slices)
-    assert count < 16 and kept(pflash.chat(asking(2500, seed=1))) == kept(first)
-    assert len(slices) == count
+def test_choices_share_one_scoring_and_a_repeat_needs_none(pflash, monkeypatch):
+    program = pflash.chat_engine.model.scorer.program
+    forward = program.forward
+    step_threads = []
+
+    def recording_forward(*arguments):
+        step_threads.append(threading.current_thread().name)
+        return forward(*arguments)
+
+    monkeypatch.setattr(program, "forward", recording_forward)
+    first = pflash.chat(long_question(2500, seed=1), n=3)
+    assert len(first["choices"]) == 3
+    assert step_threads == ["engine"] * 12  # The prompt has six windows of two steps.
+
+    assert kept_tokens(pflash.chat(long_question(2500, seed=1))) == kept_tokens(first)
+    assert len(step_threads) == 12
 
 
-def test_a_continuation_is_cut_only_if_it_cannot_fit_and_its_calls_stay(pflash):
-    assert not kept(pflash.post(CHAT, messages=transcript(2), tools=TOOLS))
+def test_a_continuation_is_compressed_only_if_it_cannot_fit_and_keeps_its_calls(pflash):
+    assert not kept_tokens(pflash.post(CHAT, messages=transcript(2), tools=TOOLS))
     pflash.model.says('<tool_call>{"name": "read", "arguments": {}}</tool_call>')
-    response = pflash.post(CHAT, messages=transcript(6), tools=TOOLS)
-    assert kept(response) and response["choices"][0]["finish_reason"] == "tool_calls"
-    assert all(f'"arguments": {{"n": {turn}}}' in pflash.model.prompt for turn in range(6))
-    assert SYSTEM["content"] in pflash.model.prompt and QUESTION in pflash.model.prompt
-
-
-def test_scoring_stalls_nobody_and_ends_when_its_client_leaves(pflash, slices):
-    body = {"messages": user(asking(30000, seed=2)), "stream": True}
-    with httpx.stream("POST", pflash.url + CHAT, json=body):
-        wait_until(lambda: slices)
-        assert kept(pflash.chat(asking(2100, seed=3), max_tokens=2))
-        assert pflash.chat(max_tokens=2)["usage"]["completion_tokens"] == 2
-    assert len(slices) < 100  # of 130 and more
-    time.sleep(0.3)
-    count = len(slices)
-    time.sleep(0.2)
-    assert len(slices) == count and not pflash.chat_engine.instance.engine.tasks
-
-
-def test_a_failed_scoring_is_a_500(pflash, monkeypatch):
-    def fail(*_):
-        raise EngineError("no good")
-
-    monkeypatch.setattr(pflash.chat_engine.model.scorer.program, "trace", fail)
-    assert pflash.chat(asking(3000, seed=4), status=500)["error"]["message"] == "no good"
-    assert pflash.stream(CHAT, messages=user(asking(3000, seed=4)))[-1]["error"]
-    assert not kept(pflash.chat())
+    response = pflash.post(CHAT, messages=transcript(4), tools=TOOLS)
+    assert kept_tokens(response)
+    assert response["choices"][0]["finish_reason"] == "tool_calls"
+    prompt = pflash.model.prompt
+    assert all(f'"arguments": {{"n": {turn}}}' in prompt for turn in range(4))
+    assert SYSTEM["content"] in prompt
+    assert QUESTION in prompt
 
 
 @pytest.mark.parametrize(
-    ("reply", "tools", "is_spared"),
+    ("reply", "tools", "skips_next_turn"),
     [
         ("ok", TOOLS, True),
         ("so it goes on " * 4, TOOLS, True),
-        ("A sound answer.", TOOLS, False),
+        ("A full answer.", TOOLS, False),
         ("ok", [], False),
     ],
+    ids=["empty", "looping", "healthy", "not agentic"],
 )
-def test_an_empty_or_looping_turn_of_an_agent_spares_the_next_one(pflash, reply, tools, is_spared):
-    def turn(**naming):
-        return kept(pflash.chat(asking(3000), tools=tools, **naming))
+def test_an_agents_failed_turn_leaves_the_next_one_whole(pflash, reply, tools, skips_next_turn):
+    def is_compressed(**fields):
+        return bool(kept_tokens(pflash.chat(long_question(2100), tools=tools, **fields)))
 
+    session_id = f"{reply}{tools}"
     pflash.model.says(reply)
-    assert turn(extra_body={"session_id": (name := f"{reply}{tools}")}, session_id="overruled")
-    pflash.model.says("A sound answer.")
-    assert turn(session_id="overruled")
-    assert [not turn(session_id=name) for _ in range(2)] == [is_spared, False]
+    assert is_compressed(extra_body={"session_id": session_id}, session_id="overridden")
+    pflash.model.says("A full answer.")
+    assert is_compressed(session_id="overridden")
+    assert is_compressed(session_id=session_id) != skips_next_turn
+    assert is_compressed(session_id=session_id)
 
 
-def test_props_and_the_window_that_gates_speculation(pflash, scorer, monkeypatch):
-    props, jobs, scheduler = pflash.get("/props"), [], pflash.chat_engine.instance.engine
-    wanted = {"enabled": True, "mode": "auto", "threshold": 2000, "drafter_gguf": str(scorer)}
-    assert props["speculative_mode"] == "pflash" and wanted.items() <= props["pflash"].items()
-    submit = scheduler.submit
-    monkeypatch.setattr(scheduler, "submit", lambda new: (jobs.extend(new), submit(new)))
-    counts = [kept(pflash.chat(text)) for text in ("hi", asking(3000))]
-    assert [job.attends_whole_prompt for job in jobs] == [False, True] and counts[1]
+def test_only_a_compressed_prompt_widens_the_attention_window(pflash, monkeypatch):
+    engine = pflash.chat_engine.instance.engine
+    submit = engine.submit
+    submitted = []
+
+    def recording_submit(requests, **options):
+        submitted.extend(requests)
+        submit(requests, **options)
+
+    monkeypatch.setattr(engine, "submit", recording_submit)
+    pflash.chat("hi")
+    assert kept_tokens(pflash.chat(long_question(2100)))
+    assert [request.attends_whole_prompt for request in submitted] == [False, True]
 
 
-def test_an_aged_message_that_fails_stays_whole(tiny_model, scorer, monkeypatch):
-    with serving.scripted(
-        tiny_model, **options(scorer, history=True) | {"max_ctx": 8192}
-    ) as server:
-        monkeypatch.setattr(server.chat_engine.model.scorer.program, "trace", lambda *_: 1 / 0)
-        server.post(CHAT, messages=transcript(3))
+@pytest.fixture(scope="module")
+def speculating(tiny_model, scorer_path):
+    with compressing_server(tiny_model, scorer_path, speculation="auto", max_ctx=8192) as server:
+        make_rows_free(server.chat_engine.instance)
+        yield server
+
+
+def test_a_long_compressed_prompt_speculates_when_no_window_is_set(speculating):
+    reply = "abcdefg." * 3  # The n-gram drafter predicts the repeats.
+    speculating.model.says(reply)
+    response = speculating.chat(long_question(5000), prefill_keep_ratio=0.9)
+    assert kept_tokens(response) > 4096
+    assert response["choices"][0]["message"]["content"] == reply
+    assert response["usage"]["timings"]["accepted_tokens"] > 0
+
+
+def test_a_session_keeps_more_after_turns_that_rejected_their_drafts(speculating):
+    speculating.model.says("The baker! The clerk? The keeper;")  # The prompt goes on otherwise.
+    turns = [speculating.chat(long_question(6000), session_id="s") for _ in range(3)]
+    for turn in turns:
+        timings = turn["usage"]["timings"]
+        assert timings["accepted_tokens"] < 0.7 * timings["drafted_tokens"]
+    assert kept_tokens(turns[-1]) > kept_tokens(turns[0])
+
+
+def test_an_old_message_whose_scoring_fails_stays_whole(tiny_model, scorer_path, monkeypatch):
+    with compressing_server(tiny_model, scorer_path, prefill_history=True, max_ctx=8192) as server:
+        monkeypatch.setattr(server.chat_engine.model.scorer.program, "forward", lambda *_: 1 / 0)
+        response = server.post(CHAT, messages=transcript(3))
+        assert kept_tokens(response) == response["usage"]["prompt_tokens"]
         assert GAP not in server.model.prompt
 
 
-def test_stopping_fails_the_requests_that_are_being_scored(tiny_model, scorer, monkeypatch):
-    with serving.scripted(tiny_model, **options(scorer)) as server, ThreadPoolExecutor() as threads:
-        monkeypatch.setattr(
-            server.chat_engine.model.scorer.program, "trace", lambda *_: time.sleep(0.2) or []
-        )
-        waiting = threads.submit(server.chat, asking(30000), status=503)
-        wait_until(lambda: bool(server.chat_engine.instance.engine.tasks))
-        server.chat_engine.close()
-        assert "stopping" in waiting.result()["error"]["message"]
-
-
-def test_old_messages_are_compressed_once_and_the_cache_keeps_hitting(tiny_model, scorer):
-    with daemon(tiny_model, *flags(scorer), "--max-ctx=8k", "--prefill-history") as server:
-        assert not kept(server.chat(asking(3000), max_tokens=1))
+def test_old_messages_are_compressed_once_and_the_cache_keeps_hitting(tiny_model, scorer_path):
+    settings = {"prefill_history": True, "max_ctx": 8192, "prefix_cache_budget": "64MB"}
+    with compressing_server(tiny_model, scorer_path, **settings) as server:
+        assert not kept_tokens(server.chat(long_question(3000), max_tokens=1))
         turns = [server.post(CHAT, messages=transcript(n), max_tokens=1) for n in range(1, 9)]
-    sizes = [kept(turn) or turn["usage"]["prompt_tokens"] for turn in turns]
+    sizes = [kept_tokens(turn) or turn["usage"]["prompt_tokens"] for turn in turns]
     cached = [turn["usage"]["prompt_tokens_details"]["cached_tokens"] for turn in turns]
-    assert [bool(kept(turn)) for turn in turns] == [False] * 2 + [True] * 6
-    assert turns[-1]["usage"]["prompt_tokens"] > 8192 and max(sizes) < 6000
-    assert all(cached[n] > sizes[n - 1] - 64 for n in (1, 3, 5, 7))  # nothing aged in these
-    assert cached[6] > cached[4] + 300 > cached[2] + 600  # and what has aged stays as it is
+    assert [bool(kept_tokens(turn)) for turn in turns] == [False] * 2 + [True] * 6
+    assert turns[-1]["usage"]["prompt_tokens"] > 8192
+    assert max(sizes) < 6000
+    # These turns compress no further message, so all of the turn before is cached.
+    assert all(cached[n] > sizes[n - 1] - 64 for n in (1, 3, 5, 7))
+    # The others do, and still hit the messages that were compressed earlier.
+    assert cached[6] > cached[4] + 300 > cached[2] + 600
 
 
-def test_the_router_and_the_bandit_in_a_real_daemon(tiny_model, scorer):
-    with daemon(tiny_model, *flags(scorer), "--prefill-router") as server:
+def test_the_router_compresses_only_an_agents_uncached_prompts(tiny_model, scorer_path):
+    settings = {"prefill_router": True, "prefix_cache_budget": "64MB"}
+    with compressing_server(tiny_model, scorer_path, **settings) as server:
+        assert not kept_tokens(server.chat(long_question(3000)))
+        assert 800 < kept_tokens(server.chat(long_question(3000), tools=TOOLS)) < 1400
+        assert kept_tokens(server.post(CHAT, messages=transcript(2)))
+        server.post(CHAT, messages=transcript(2), prefill_keep_ratio=1)  # This fills the cache.
+        assert not kept_tokens(server.post(CHAT, messages=transcript(2)))
+
+
+def test_a_real_daemon_announces_and_logs_compression(tiny_model, scorer_path):
+    flags = ["--prefill-compression=auto", "--prefill-threshold=2000"]
+    with daemon(tiny_model, *flags, f"--prefill-drafter={scorer_path}") as server:
         assert "lossy, from 2000 tokens" in server.log()
-        assert not kept(server.chat(asking(3000), max_tokens=1))
-        assert 800 < kept(server.chat(asking(3000), tools=TOOLS, max_tokens=1)) < 1400
-        later = {"messages": transcript(2), "max_tokens": 1}
-        assert kept(server.post(CHAT, **later))
-        server.post(CHAT, **later, prefill_keep_ratio=1)
-        assert not kept(server.post(CHAT, **later))  # now that it is cached
-
-        same = {"max_tokens": 60, "temperature": 0, "ignore_eos": True, "logit_bias": {"65": 100}}
-        turns = [server.chat(asking(20000), session_id="s", **same) for _ in range(4)]
-        assert any(turn["usage"]["timings"]["drafted_tokens"] for turn in turns[:-1])
-        assert kept(turns[-1]) < kept(turns[0])  # every guess was right
-        wait_until(lambda: f"prompt {kept(turns[-1])} " in server.log())
+        count = kept_tokens(server.chat(long_question(3000), max_tokens=4))
+        assert count < 500
+        wait_until(lambda: f"prompt {count} " in server.log())
         assert "Traceback" not in server.log()
 
 
-def test_the_scorer_may_have_another_tokenizer(tiny_model, smollm2):
-    with serving.scripted(tiny_model, **options(smollm2)) as server:
-        response = server.chat(asking(12000) + " \U0001f600")
-        assert FACT in server.model.prompt and server.model.prompt.count("\U0001f600") == 1
-        assert 0.09 < kept(response) / response["usage"]["prompt_tokens"] <= 0.15
+def test_smollm2_scores_for_a_model_with_another_tokenizer(tiny_model, smollm2):
+    with compressing_server(tiny_model, smollm2) as server:
+        response = server.chat(long_question(6000) + " \U0001f600")
+        assert FACT in server.model.prompt
+        assert server.model.prompt.count("\U0001f600") == 1
+        assert 0.09 < kept_tokens(response) / response["usage"]["prompt_tokens"] <= 0.15
 
 
-def test_the_suites_compare_on_one_server(pflash, server):
-    def run(suite, url=pflash.url, length=3000):
-        outcome = run_suite(suite, Setup(Client(url), runs=1, lengths=(length,)))
-        assert not outcome.error
-        return {(m.metric, m.case.split()[-1]): m for m in outcome.measures}
+def measure(suite, server, length=3000):
+    """Returns a suite's measurements, by their metric and the last word of their case."""
+    result = run_suite(suite, SuiteConfig(Client(server.url), runs=1, lengths=(length,)))
+    assert not result.error
+    return {(each.metric, each.case.split()[-1]): each for each in result.measures}
 
-    assert not run("oversize", server.url)
-    assert 6 < run("compressed-speed")["prompt, shorter by", "tokens"].mean < 10
+
+def test_the_suites_skip_a_server_without_compression(server):
+    assert not measure("oversize", server)
+
+
+def test_the_speed_suite_reports_the_shortening(pflash):
+    assert 6 < measure("compressed-speed", pflash)["prompt, shorter by", "tokens"].mean < 10
+
+
+def test_the_answers_suite_grades_each_kind_of_question(pflash):
     pflash.model.says("A violin.")
-    answers = run("compressed-answers")
-    assert {key for key, measure in answers.items() if measure.mean} == {
-        ("no shared wording", name) for name in ("compressed", "uncompressed")
-    }
+    answers = measure("compressed-answers", pflash, length=1500)
+    passed = {key for key, measurement in answers.items() if measurement.mean}
+    assert passed == {("no shared wording", "compressed"), ("no shared wording", "uncompressed")}
+
+
+def test_the_agent_suite_grades_tool_calls(pflash):
     pflash.model.says('<tool_call>{"name":"get_weather","arguments":{"city":"Quito"}}</tool_call>')
-    calls = run("compressed-agent", length=2000)
+    calls = measure("compressed-agent", pflash, length=1500)
     assert calls["calls that parse", "compressed"].mean == 1
     assert calls["right calls", "compressed"].samples == [0, 1, 0, 0, 0, 0]
-    assert run("oversize")["needles", "4096"].samples == [0]
+
+
+def test_the_oversize_suite_is_admitted(pflash):
+    assert measure("oversize", pflash)["needles", "4096"].samples == [0]

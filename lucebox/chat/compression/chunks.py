@@ -1,48 +1,59 @@
-"""Cuts text into the chunks that are kept or dropped, and puts the kept ones together again."""
+"""Splits text into the chunks that are kept or dropped, and joins the kept ones again."""
 
 import re
 from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
-CHUNK_TOKENS = 32
-LONGEST_SENTENCE = 320  # characters
+CHUNK_TOKENS = 32  # A chunk ends at the sentence end that is nearest to this length.
+MAX_SENTENCE_CHARACTERS = 320  # A longer sentence is split between words.
 GAP = " [...]"
 
+# The escapes are the full stop, exclamation mark and question mark of Chinese and Japanese.
 SENTENCE_END = re.compile(r"(?<=[.!?])(?= )|(?<=[\n\u3002\uff01\uff1f])(?!\n)")
-# Whole words, unless the text has no spaces to go by.
-WORDS = re.compile(r".{1,128}(?=\s|\Z)|.{1,320}?(?=\s|\Z)|.{128}", re.DOTALL)
+# This matches a run of whole words, or else one long word, or else a part of text with no spaces.
+WORD_RUN = re.compile(r".{1,128}(?=\s|\Z)|.{1,320}?(?=\s|\Z)|.{128}", re.DOTALL)
 
 
 class Chunk(NamedTuple):
     text: str
-    tokens: list[int]
+    tokens: list[int]  # These are the scorer's tokens, not the model's.
 
 
-def chunks_of(text: str, encode: Callable[[str], list[int]]) -> list[Chunk]:
-    """Chunks are cut from the text and not from its tokens, so what is kept is the client's very
-    text, in whole sentences or lines, whatever the scorer's tokenizer makes of it."""
+def split_into_chunks(text: str, encode: Callable[[str], list[int]]) -> list[Chunk]:
+    """Splits the text and not its tokens, so that what is kept is exactly what the client sent."""
     chunks: list[Chunk] = []
-    for piece in _pieces(text):
-        tokens = encode(piece)
+    for sentence in _sentences(text):
+        tokens = encode(sentence)
         if chunks and len(chunks[-1].tokens) + len(tokens) // 2 < CHUNK_TOKENS:
-            chunks[-1] = Chunk(chunks[-1].text + piece, chunks[-1].tokens + tokens)
+            chunks[-1] = Chunk(chunks[-1].text + sentence, chunks[-1].tokens + tokens)
         else:
-            chunks.append(Chunk(piece, tokens))
+            chunks.append(Chunk(sentence, tokens))
     return chunks
 
 
-def joined(chunks: list[Chunk], kept: Container[int], first: int = 0) -> str:
-    """With a mark wherever text is missing. `first` is the number of the first chunk."""
+def join_chunks(chunks: list[Chunk], kept: Container[int], first_index: int = 0) -> str:
+    """Returns the text of the kept chunks, with one mark for each gap.
+
+    `kept` holds indices that count from `first_index`.
+    """
     parts: list[str] = []
-    for index, chunk in enumerate(chunks, first):
+    is_in_gap = False
+    for index, chunk in enumerate(chunks, first_index):
         if index in kept:
-            is_glued = parts and parts[-1] is GAP and not chunk.text.startswith(" ")
-            parts.append("\n" + chunk.text if is_glued else chunk.text)
-        elif not parts or parts[-1] is not GAP:
+            if is_in_gap and not chunk.text.startswith(" "):
+                parts.append("\n")
+            parts.append(chunk.text)
+            is_in_gap = False
+        elif not is_in_gap:
             parts.append(GAP)
+            is_in_gap = True
     return "".join(parts)
 
 
-def _pieces(text: str) -> Iterator[str]:
-    for sentence in filter(None, SENTENCE_END.split(text)):
-        yield from WORDS.findall(sentence) if len(sentence) > LONGEST_SENTENCE else [sentence]
+def _sentences(text: str) -> Iterator[str]:
+    """Yields the text's sentences and lines, the long ones in parts."""
+    for sentence in SENTENCE_END.split(text):
+        if len(sentence) > MAX_SENTENCE_CHARACTERS:
+            yield from WORD_RUN.findall(sentence)
+        elif sentence:
+            yield sentence

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class CompressedGeneration:
-    """Shortens the conversation in a thread, and then generates from that as from any other."""
+    """Shortens the conversation in a thread, and then generates from that as from any other.
+
+    Until the scheduler gets its choices, each holds a reserved place in the engine's queue.
+    """
 
     def __init__(
         self,
@@ -37,36 +40,44 @@ class CompressedGeneration:
         self._request_builder = request_builder
         self._plan = plan
         self._learn = learn
-        self._inner: DirectGeneration | None = None
+        self._compression: Future[None] | None = None
+        self._generation: DirectGeneration | None = None
         self._is_cancelled = False
 
     @property
     def stats(self) -> list[RequestStats]:
-        return self._inner.stats if self._inner else []
+        return self._generation.stats if self._generation else []
 
     @property
     def is_finished(self) -> bool:
-        return bool(self._inner and self._inner.is_finished)
+        return self._generation is not None and self._generation.is_finished
 
     def start(self, send: Send) -> None:
         self._instance.engine.reserve(self.choice_count)
-        self._instance.compression_threads.submit(self._run, send)
+        self._compression = self._instance.compression_threads.submit(self._run, send)
+        self._compression.add_done_callback(self._unreserve_if_never_run)
 
     def cancel(self) -> None:
         self._is_cancelled = True
-        if self._inner:
-            self._inner.cancel()
+        if self._compression:
+            self._compression.cancel()  # This succeeds only while it waits for a thread.
+        if self._generation:
+            self._generation.cancel()
+
+    def _unreserve_if_never_run(self, compression: Future[None]) -> None:
+        if compression.cancelled():
+            self._instance.engine.unreserve(self.choice_count)
 
     def _run(self, send: Send) -> None:
         try:
             began = time.perf_counter()
-            inner = self._compress()
+            generation = self._compress()
             seconds = time.perf_counter() - began
-            stats = CompressionStats(inner.prompt_tokens, self.prompt_tokens, seconds)
-            self._inner = inner
-            inner.start(partial(self._forward, send, stats))
-            if self._is_cancelled:  # `cancel` may have come before there was anything to cancel
-                inner.cancel()
+            stats = CompressionStats(generation.prompt_tokens, self.prompt_tokens, seconds)
+            self._generation = generation
+            generation.start(partial(self._forward, send, stats))
+            if self._is_cancelled:  # `cancel` may have come before there was anything to cancel.
+                generation.cancel()
         except CancelledError:
             pass
         except Exception as error:
@@ -77,14 +88,16 @@ class CompressedGeneration:
         try:
             conversation = self._plan.run(lambda: self._is_cancelled)
             request = self._request_builder.for_chat(conversation)
+            request = replace(request, attends_whole_prompt=True)
+            return DirectGeneration(self._instance, [request], self.choice_count)
         finally:
             self._instance.engine.unreserve(self.choice_count)
-        request = replace(request, attends_whole_prompt=True)
-        return DirectGeneration(self._instance, [request], self.choice_count)
 
     def _forward(self, send: Send, stats: CompressionStats, index: int, delivery: Delivery) -> None:
-        if isinstance(delivery, list) and isinstance(finish := delivery[-1], Finish):
-            if index == 0:  # a turn counts once
+        """Passes a choice's events on, and adds the compression's figures to its finish."""
+        if isinstance(delivery, list) and isinstance(delivery[-1], Finish):
+            finish = delivery[-1]
+            if index == 0:  # A turn counts once, however many choices it has.
                 self._learn(finish)
             delivery = [*delivery[:-1], replace(finish, compression=stats)]
         send(index, delivery)
