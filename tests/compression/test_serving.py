@@ -190,12 +190,17 @@ def test_a_long_compressed_prompt_speculates_when_no_window_is_set(speculating):
     assert response["usage"]["timings"]["accepted_tokens"] > 0
 
 
-def test_a_session_keeps_more_after_turns_that_rejected_their_drafts(speculating):
-    speculating.model.says("The baker! The clerk? The keeper;")  # The prompt goes on otherwise.
+def test_a_session_keeps_more_after_turns_that_rejected_their_drafts(speculating, monkeypatch):
+    def draft_a_wrong_token(root, *_):
+        root.add_child(ord("?"), speculator.rates.of("wrong", 1.0), "wrong")
+
+    speculator = speculating.chat_engine.instance.scheduler.speculator
+    monkeypatch.setattr(speculator.ngram, "draft", draft_a_wrong_token)
+    speculating.model.says("It is XYZZY.")
     turns = [speculating.chat(long_question(6000), session_id="s") for _ in range(3)]
     for turn in turns:
         timings = turn["usage"]["timings"]
-        assert timings["accepted_tokens"] < 0.7 * timings["drafted_tokens"]
+        assert timings["drafted_tokens"] > timings["accepted_tokens"] == 0
     assert kept_tokens(turns[-1]) > kept_tokens(turns[0])
 
 
