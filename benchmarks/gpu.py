@@ -6,8 +6,8 @@ It needs no download. `make gpu-check` adds the baselines; docs/gpu-check.md has
 """
 
 import argparse
-import gc
 import json
+import math
 import subprocess
 from collections import Counter, defaultdict
 from contextlib import closing
@@ -22,7 +22,7 @@ from lucebox.bench.engine import bytes_read
 from lucebox.bench.ops import kind_of
 from lucebox.engine import Device, Sampling
 from lucebox.engine.native import lib
-from lucebox.engine.program import Launch
+from lucebox.engine.program import KernelLaunch
 from lucebox.loader.model import Model
 from lucebox.loader.placement import open_device
 from lucebox.loader.plan import TooBigError
@@ -30,9 +30,11 @@ from lucebox.settings import Settings
 
 Json = dict[str, Any]
 
-VERIFIED_ROWS = (8, 16, 23, 32)  # 23 is the default tree
+VERIFIED_ROWS = (8, 16, 23, 32)  # The default draft tree has 23 rows.
 PROFILED_DRAFT_ROWS = 16
-PRODUCT_KERNELS = ("deep", "wide")
+MATMUL_KERNELS = ("gemv", "gemm", "deep", "wide")  # TODO(rename): drop "deep" and "wide"
+MASK_WORD_BITS = 32
+EVERY_OTHER_TOKEN = b"\x55\x55\x55\x55"  # This is one word of a token mask.
 SAMPLERS = {
     "greedy": Sampling(),
     "top-k and top-p": Sampling(0.7, top_k=20, top_p=0.95),
@@ -44,19 +46,28 @@ SAMPLERS = {
 }
 
 
-class Sizes(NamedTuple):
+class Workload(NamedTuple):
     depths: tuple[int, ...]
     chunk: int
-    steps: int  # that are timed for each figure of decoding
-    prefills: int
+    decode_steps: int
+    prefill_runs: int
 
 
-FULL = Sizes((512, 32768, 131072), chunk=512, steps=20, prefills=3)
-NARROW = Sizes((128, 320), chunk=128, steps=1, prefills=1)
+class MatmulShape(NamedTuple):
+    """It describes a batch of products of a (rows, columns) and a (columns, outputs) matrix."""
+
+    batch: int
+    rows: int
+    columns: int
+    outputs: int
+
+
+FULL = Workload((512, 32768, 131072), chunk=512, decode_steps=20, prefill_runs=3)
+NARROW = Workload((128, 320), chunk=128, decode_steps=1, prefill_runs=1)
 
 
 def largest_model(config: Config, device: Device, settings: Settings) -> Model:
-    """With as many of the layers as fit on the card."""
+    """Loads a model with as many of the layers as fit on the device."""
     while True:
         try:
             return random_model(config, device, settings)
@@ -66,44 +77,58 @@ def largest_model(config: Config, device: Device, settings: Settings) -> Model:
             config = config | {"num_hidden_layers": config["num_hidden_layers"] - LAYER_PERIOD}
 
 
-def measure(config: Config, device: str, sizes: Sizes, results: Json) -> None:
+def measure(config: Config, device_name: str, workload: Workload, results: Json) -> None:
     """Fills `results` as it goes, so that a late failure keeps the earlier figures."""
-    context = Stopwatch.context_for(max(sizes.depths), sizes.chunk, sizes.steps)
-    settings = Settings(quant="q4_k", max_ctx=context, chunk=sizes.chunk)
-    model = largest_model(config, open_device(device, settings), settings)
-    results["layers"] = model.config.num_hidden_layers
-    results["cache_types"] = [str(kind) for kind in model.plan.limits.kv_types]
-    with closing(Stopwatch(model, settings, sizes.steps)) as watch:
-        for depth in sizes.depths:
-            results["depths"][str(depth)] = _rates(model, watch, depth, sizes)
-        shallow, samplers = sizes.depths[0], results["sampler_step_ms"]
+    context = Stopwatch.context_for(max(workload.depths), workload.chunk, workload.decode_steps)
+    settings = Settings(quant="q4_k", max_ctx=context, chunk=workload.chunk)
+    device = open_device(device_name, settings)
+    with (
+        closing(largest_model(config, device, settings)) as model,
+        closing(Stopwatch(model, settings, workload.decode_steps)) as stopwatch,
+    ):
+        results["layers"] = model.config.num_hidden_layers
+        results["cache_types"] = [str(kv_type) for kv_type in model.plan.limits.kv_types]
+        for depth in workload.depths:
+            results["depths"][str(depth)] = _rates(model, stopwatch, depth, workload)
+
+        first_depth = workload.depths[0]
+        sampler_ms = results["sampler_step_ms"]
         for name, sampling in SAMPLERS.items():
-            samplers[name] = _ms(watch.decode(shallow, sampling))
-        every_other_token = b"\x55" * (4 * -(-model.config.vocab_size // 32))
-        samplers["grammar mask"] = _ms(watch.decode(shallow, mask=every_other_token))
-        for depth in sizes.depths:
-            results["depths"][str(depth)]["steps"] = _profiles(model, watch, depth, sizes.chunk)
+            sampler_ms[name] = _ms(stopwatch.decode(first_depth, sampling))
+        mask = EVERY_OTHER_TOKEN * math.ceil(model.config.vocab_size / MASK_WORD_BITS)
+        sampler_ms["grammar mask"] = _ms(stopwatch.decode(first_depth, mask=mask))
+
+        for depth in workload.depths:
+            profiles = _profiles(model, stopwatch, depth, workload.chunk)
+            results["depths"][str(depth)]["steps"] = profiles
 
 
-def _rates(model: Model, watch: Stopwatch, depth: int, sizes: Sizes) -> Json:
+def _rates(model: Model, stopwatch: Stopwatch, depth: int, workload: Workload) -> Json:
     tensors = {tensor.name: tensor for tensor in model.plan.tensors}
-    read = sum(bytes_read(model, tensors, op, depth) for op in model.program.graph.ops)
-    decode = watch.decode(depth)
-    verify = {rows: watch.verify(depth, rows) for rows in VERIFIED_ROWS}
+    token_bytes = sum(bytes_read(model, tensors, op, depth) for op in model.program.graph.ops)
+    decode_seconds = stopwatch.decode(depth)
+    verify_ms = {}
+    verify_over_decode = {}
+    for rows in VERIFIED_ROWS:
+        seconds = stopwatch.verify(depth, rows)
+        verify_ms[str(rows)] = _ms(seconds)
+        verify_over_decode[str(rows)] = round(seconds / decode_seconds, 2)
+    prefill_seconds = stopwatch.prefill(depth, workload.prefill_runs)
     return {
-        "prefill_tokens_per_s": round(sizes.chunk / watch.prefill(depth, sizes.prefills), 1),
-        "decode_tokens_per_s": round(1 / decode, 2),
-        "decode_gb": read / 1e9,
-        "verify_ms": {str(rows): _ms(seconds) for rows, seconds in verify.items()},
-        "verify_over_decode": {str(rows): round(s / decode, 2) for rows, s in verify.items()},
+        "prefill_tokens_per_s": round(workload.chunk / prefill_seconds, 1),
+        "decode_tokens_per_s": round(1 / decode_seconds, 2),
+        "decode_gb": token_bytes / 1e9,
+        "verify_ms": verify_ms,
+        "verify_over_decode": verify_over_decode,
         "steps": {},
     }
 
 
-def _profiles(model: Model, watch: Stopwatch, depth: int, chunk: int) -> Json:
+def _profiles(model: Model, stopwatch: Stopwatch, depth: int, chunk: int) -> Json:
     def profile(rows: int, drafts: bool = False) -> Json:
-        launches = watch.launches(depth, rows, drafts)
-        return profile_of(model, launches, rows, rows if drafts else 1, depth)
+        launches = stopwatch.launches(depth, rows, drafts)
+        outputs = rows if drafts else 1
+        return profile_of(model, launches, rows, outputs, depth)
 
     return {
         "decode": profile(1),
@@ -112,85 +137,106 @@ def _profiles(model: Model, watch: Stopwatch, depth: int, chunk: int) -> Json:
     }
 
 
-def profile_of(model: Model, launches: list[Launch], rows: int, outputs: int, depth: int) -> Json:
-    """Where a step's time goes, by kernel, and the work that a library would do in its place."""
-    kernels = defaultdict(list)
+def profile_of(
+    model: Model, launches: list[KernelLaunch], rows: int, outputs: int, depth: int
+) -> Json:
+    """Returns a step's time by kernel, and the work that a library would do in its place."""
+    total_seconds = _seconds(launches)
+    by_kernel = defaultdict(list)
     for launch in launches:
-        kernels[f"{kind_of(launch.op)}/{launch.kernel}"].append(launch.seconds)
-    total = sum(launch.seconds for launch in launches)
-    dearest_first = sorted(kernels.items(), key=lambda pair: -sum(pair[1]))
+        by_kernel[f"{kind_of(launch.op)}/{launch.kernel}"].append(launch)
+    kernels = {}
+    for label in sorted(by_kernel, key=lambda label: _seconds(by_kernel[label]), reverse=True):
+        seconds = _seconds(by_kernel[label])
+        kernels[label] = {
+            "launches": len(by_kernel[label]),
+            "ms": _ms(seconds),
+            "share": round(seconds / total_seconds, 3),
+        }
+    matmuls = [launch for launch in launches if launch.kernel in MATMUL_KERNELS]
+    attention = [launch for launch in launches if launch.op.kind == lib.LB_ATTENTION]
     return {
         "launches": len(launches),
-        "ms": _ms(total),
-        "products_ms": _ms(sum(x.seconds for x in launches if x.kernel in PRODUCT_KERNELS)),
-        "attention_ms": _ms(sum(x.seconds for x in launches if x.op.kind == lib.LB_ATTENTION)),
-        "kernels": {
-            kernel: {"launches": len(own), "ms": _ms(sum(own)), "share": round(sum(own) / total, 3)}
-            for kernel, own in dearest_first
-        },
+        "ms": _ms(total_seconds),
+        "products_ms": _ms(_seconds(matmuls)),
+        "attention_ms": _ms(_seconds(attention)),
+        "kernels": kernels,
         "work": {
-            "products": _products(model, rows, outputs),
-            "attention": _attention(model, rows, depth),
+            "products": _matmul_work(model, rows, outputs),
+            "attention": _attention_work(model, rows, depth),
         },
     }
 
 
-def _products(model: Model, rows: int, outputs: int) -> list[Json]:
-    """Each is `count` times a batch of products of (rows, columns) and (columns, outputs)."""
-    graph, config = model.program.graph, model.config
-    found: Counter[tuple[int, ...]] = Counter()
+def _seconds(launches: list[KernelLaunch]) -> float:
+    return sum(launch.seconds for launch in launches)
+
+
+def _matmul_work(model: Model, rows: int, outputs: int) -> list[Json]:
+    """Lists the shapes of a step's matrix products, each with the `count` of its occurrences."""
+    graph = model.program.graph
+    experts = model.config.num_experts
+    experts_per_token = model.config.num_experts_per_tok
+    counts: Counter[MatmulShape] = Counter()
     for op in graph.ops:
         matrices = [graph.tensors[name] for name in op.weights]
         if op.kind == lib.LB_EXPERTS:
-            # Random routing leaves each expert out of all rows with this chance.
-            idle = (1 - config.num_experts_per_tok / config.num_experts) ** rows
-            used = round(config.num_experts * (1 - idle))
-            each = round(rows * config.num_experts_per_tok / used)
-            found.update((used, each, m.columns, m.rows // config.num_experts) for m in matrices)
+            # Under random routing, this is the chance that no row goes to a given expert.
+            idle_chance = (1 - experts_per_token / experts) ** rows
+            active = round(experts * (1 - idle_chance))
+            rows_each = round(rows * experts_per_token / active)
+            for matrix in matrices:
+                counts[MatmulShape(active, rows_each, matrix.columns, matrix.rows // experts)] += 1
         elif op.kind in (lib.LB_MATMUL, lib.LB_GLU):
-            count = outputs if op.inputs[0].selected else rows
-            found.update((1, count, m.columns, m.rows) for m in matrices)
-    keys = "batch", "rows", "columns", "outputs", "count"
-    return [dict(zip(keys, (*shape, count), strict=True)) for shape, count in found.items()]
+            input_rows = outputs if op.inputs[0].selected else rows
+            for matrix in matrices:
+                counts[MatmulShape(1, input_rows, matrix.columns, matrix.rows)] += 1
+    return [shape._asdict() | {"count": count} for shape, count in counts.items()]
 
 
-def _attention(model: Model, rows: int, depth: int) -> Json:
+def _attention_work(model: Model, rows: int, depth: int) -> Json:
     config = model.config
     return {
         "count": len(model.program.graph.caches),
         "heads": config.num_key_value_heads,
         "queries": rows * config.num_attention_heads // config.num_key_value_heads,
-        "keys": depth + -(-rows // 2),  # as many as a row sees on average
+        "keys": depth + math.ceil(rows / 2),  # A row sees this many on average.
         "head_dim": config.head_dim,
     }
 
 
 def add_ceilings(results: Json, program: Path, device: str) -> None:
-    """A kernel that only reads, and a graph of as many empty kernels as a decode step launches."""
-    shallow = next(iter(results["depths"].values()))
-    size, launches = int(shallow["decode_gb"] * 1e9), shallow["steps"]["decode"]["launches"]
-    ceilings = _json_from([str(program), device.removeprefix("cuda:"), str(size), str(launches)])
-    clocks = ceilings["multiprocessors"] * ceilings["clock_mhz"] * 1e6  # of all of them, a second
+    """Times a kernel that only reads, and a graph of as many empty kernels as a decode step has."""
+    first_depth = next(iter(results["depths"].values()))
+    token_bytes = int(first_depth["decode_gb"] * 1e9)
+    launches = first_depth["steps"]["decode"]["launches"]
+    gpu_index = device.removeprefix("cuda:")
+    ceilings = _json_from([str(program), gpu_index, str(token_bytes), str(launches)])
     results["ceilings"] = ceilings
+    sm_clocks_per_s = ceilings["multiprocessors"] * ceilings["clock_mhz"] * 1e6
     for figures in results["depths"].values():
-        rate = figures["decode_gb"] * figures["decode_tokens_per_s"]
-        figures["decode_share_of_read"] = round(rate / ceilings["read_gb_per_s"], 3)
-        figures["decode_bytes_per_sm_clock"] = round(rate * 1e9 / clocks, 2)
+        gb_per_s = figures["decode_gb"] * figures["decode_tokens_per_s"]
+        figures["decode_share_of_read"] = round(gb_per_s / ceilings["read_gb_per_s"], 3)
+        figures["decode_bytes_per_sm_clock"] = round(gb_per_s * 1e9 / sm_clocks_per_s, 2)
 
 
 def add_torch(results: Json, python: str, device: str) -> None:
     """PyTorch runs in its own environment, whose packages may clash with ours."""
-    steps = [step for figures in results["depths"].values() for step in figures["steps"].values()]
+    steps = _profiled_steps(results)
     script = Path(__file__).with_name("torch_baselines.py")
-    answer = _json_from([python, str(script), device], [step["work"] for step in steps])
-    results["torch"] = answer["torch"]
-    for step, baselines in zip(steps, answer["steps"], strict=True):
-        step |= baselines
+    output = _json_from([python, str(script), device], [step["work"] for step in steps])
+    results["torch"] = output["torch"]
+    for step, baselines in zip(steps, output["steps"], strict=True):
+        step.update(baselines)
 
 
-def _json_from(command: list[str], given: object = None) -> Any:
+def _profiled_steps(results: Json) -> list[Json]:
+    return [step for figures in results["depths"].values() for step in figures["steps"].values()]
+
+
+def _json_from(command: list[str], stdin: object = None) -> Any:
     output = subprocess.run(
-        command, input=json.dumps(given), stdout=subprocess.PIPE, text=True, check=True
+        command, input=json.dumps(stdin), stdout=subprocess.PIPE, text=True, check=True
     )
     return json.loads(output.stdout)
 
@@ -201,28 +247,27 @@ def _ms(seconds: float) -> float:
 
 def print_figures(results: Json) -> None:
     for depth, figures in results["depths"].items():
-        share = figures.get("decode_share_of_read")
-        ratios = ", ".join(f"{n} rows {x}x" for n, x in figures["verify_over_decode"].items())
-        print(
-            f"depth {depth:>6}: prefill {figures['prefill_tokens_per_s']:.0f} tokens/s, "
-            f"decode {figures['decode_tokens_per_s']:.1f}"
-            + (f" ({share:.0%} of a plain read)" if share is not None else "")
-            + f", verify {ratios}"
-        )
-    print("ms a step:", ", ".join(f"{n} {ms}" for n, ms in results["sampler_step_ms"].items()))
+        prefill = f"prefill {figures['prefill_tokens_per_s']:.0f} tokens/s"
+        decode = f"decode {figures['decode_tokens_per_s']:.1f}"
+        if "decode_share_of_read" in figures:
+            decode += f" ({figures['decode_share_of_read']:.0%} of a plain read)"
+        ratios = [f"{rows} rows {ratio}x" for rows, ratio in figures["verify_over_decode"].items()]
+        print(f"depth {depth:>6}: {prefill}, {decode}, verify {', '.join(ratios)}")
+    samplers = [f"{name} {ms}" for name, ms in results["sampler_step_ms"].items()]
+    print("ms a step:", ", ".join(samplers))
 
 
-def main(words: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device")
     parser.add_argument("--shape", choices=SHAPES, default="27b")
     parser.add_argument("--layers", type=int, help="by default, all that fit")
     parser.add_argument("--narrow", action="store_true", help="a tiny model, for the emulator")
     parser.add_argument("--ceilings", type=Path, help="the program that `make ceilings` builds")
-    parser.add_argument("--torch", metavar="PYTHON", help="one that has PyTorch")
-    parser.add_argument("--torch-device", help="by default, the same")
-    parser.add_argument("--out", type=Path, help="for all the figures, as JSON")
-    args = parser.parse_args(words)
+    parser.add_argument("--torch", metavar="PYTHON", help="a Python that has PyTorch")
+    parser.add_argument("--torch-device", help="by default, the device that is timed")
+    parser.add_argument("--out", type=Path, help="a JSON file for all the figures")
+    args = parser.parse_args(argv)
     config = narrow(SHAPES[args.shape]) if args.narrow else SHAPES[args.shape]
     if args.layers:
         config = config | {"num_hidden_layers": args.layers}
@@ -230,15 +275,14 @@ def main(words: list[str] | None = None) -> None:
     results: Json = {"layers": 0, "cache_types": [], "depths": {}, "sampler_step_ms": {}}
     try:
         measure(config, args.device, NARROW if args.narrow else FULL, results)
-        gc.collect()  # the baselines need the model's memory
         if args.ceilings:
             add_ceilings(results, args.ceilings, args.device)
         if args.torch:
             add_torch(results, args.torch, args.torch_device or args.device)
-    finally:  # whatever fails, the figures so far are kept
-        for figures in results["depths"].values():
-            for step in figures["steps"].values():
-                del step["work"]
+    finally:
+        # Whatever fails, the figures so far are kept.
+        for step in _profiled_steps(results):
+            del step["work"]
         print(f"{args.shape}, {results['layers']} layers, cached as {results['cache_types']}")
         print_figures(results)
         if args.out:

@@ -1,4 +1,4 @@
-"""Random weights of any size, made as fast as they can be copied, and models loaded with them."""
+"""Makes random weights of any size as fast as they can be copied, and loads models with them."""
 
 import zlib
 from dataclasses import replace
@@ -19,46 +19,61 @@ from lucebox.loader.plan import make_plan
 from lucebox.models import build_graph
 from lucebox.settings import Settings
 
-POOL_BLOCKS = 262_147  # a prime, so that no two rows of a vocabulary are equal
-LOGIT_SPREAD = 3.0  # about a trained model's, which decides how much work a sampler has
-# A block's minimum, as the multiple of its scale that centres its values.
-CENTRES = {WeightType.Q4_K: 7.5, WeightType.Q5_K: 15.5}
+# Every tensor is read from a pool of blocks. Its size is a prime, so no two rows are equal.
+POOL_BLOCKS = 262_147
+SAMPLE_BLOCKS = 1024  # These are enough to estimate the pool's standard deviation.
+# A trained model's logits have about this deviation, which decides how much work a sampler has.
+LOGIT_STD = 3.0
+# A block's values are centred when its minimum is this multiple of its scale.
+CENTRING_MINIMUMS = {WeightType.Q4_K: 7.5, WeightType.Q5_K: 15.5}
+FLOAT_DTYPES = {WeightType.F32: "f4", WeightType.F16: "f2"}
 
 
-def random_tensor(name: str, kind: WeightType, shape: tuple[int, ...], spread: float = 1) -> Tensor:
-    """Its product with unit normal values has the standard deviation `spread`."""
-    pool = _pool(kind, spread / shape[-1] ** 0.5)
-    row_blocks, first = shape[-1] // kind.block, zlib.crc32(name.encode())
+def random_tensor(
+    name: str, weight_type: WeightType, shape: tuple[int, ...], output_std: float = 1
+) -> Tensor:
+    """Returns a tensor whose product with unit normal values has the deviation `output_std`."""
+    columns = shape[-1]
+    pool = _block_pool(weight_type, output_std / columns**0.5)
+    blocks_per_row = columns // weight_type.block
+    first_block = zlib.crc32(name.encode())
 
     def read(rows: range) -> bytes:
-        start, missing = (first + rows.start * row_blocks) % POOL_BLOCKS, len(rows) * row_blocks
+        start = (first_block + rows.start * blocks_per_row) % POOL_BLOCKS
+        remaining = len(rows) * blocks_per_row
         pieces = []
-        while missing:
-            pieces.append(pool[start : start + missing])
-            start, missing = 0, missing - len(pieces[-1])
-        return b"".join(piece.data for piece in pieces)
+        while remaining:
+            piece = pool[start : start + remaining]
+            pieces.append(piece.data)
+            remaining -= len(piece)
+            start = 0
+        return b"".join(pieces)
 
-    return Tensor(name, kind, shape, read)
+    return Tensor(name, weight_type, shape, read)
 
 
 @cache
-def _pool(kind: WeightType, deviation: float) -> NDArray[np.uint8]:
-    """Blocks whose values are centred, with this standard deviation."""
-    dice = np.random.default_rng(0)
-    if kind.block == 1:
-        values = deviation * dice.standard_normal((POOL_BLOCKS, 1))
-        return values.astype({WeightType.F32: "f4", WeightType.F16: "f2"}[kind]).view(np.uint8)
-    blocks = dice.integers(0, 256, (POOL_BLOCKS, kind.block_bytes), np.uint8)
-    _set_scales(blocks, kind, 1)
-    sample = Tensor("sample", kind, (1024, kind.block), lambda _: blocks[:1024].tobytes())
-    _set_scales(blocks, kind, deviation / float(sample.to_array().std()))
+def _block_pool(weight_type: WeightType, std: float) -> NDArray[np.uint8]:
+    """Returns blocks whose values are centred, with this standard deviation."""
+    rng = np.random.default_rng(0)
+    if weight_type.block == 1:
+        values = std * rng.standard_normal((POOL_BLOCKS, 1))
+        return values.astype(FLOAT_DTYPES[weight_type]).view(np.uint8)
+    blocks = rng.integers(0, 256, (POOL_BLOCKS, weight_type.block_bytes), np.uint8)
+    _set_scales(blocks, weight_type, 1)
+    shape = (SAMPLE_BLOCKS, weight_type.block)
+    sample = Tensor("sample", weight_type, shape, lambda _: blocks[:SAMPLE_BLOCKS].tobytes())
+    _set_scales(blocks, weight_type, std / float(sample.to_array().std()))
     return blocks
 
 
-def _set_scales(blocks: NDArray[np.uint8], kind: WeightType, scale: float) -> None:
-    scales = [scale, scale * CENTRES[kind]] if kind in CENTRES else [scale]
+def _set_scales(blocks: NDArray[np.uint8], weight_type: WeightType, scale: float) -> None:
+    scales = [scale]
+    if weight_type in CENTRING_MINIMUMS:
+        scales.append(scale * CENTRING_MINIMUMS[weight_type])
     stored = np.array(scales, np.float16).view(np.uint8)
-    start = kind.block_bytes - len(stored) if kind is WeightType.Q6_K else 0
+    # Q6_K keeps its scale at the end of a block, and the other types at its start.
+    start = weight_type.block_bytes - len(stored) if weight_type is WeightType.Q6_K else 0
     blocks[:, start : start + len(stored)] = stored
 
 
@@ -68,19 +83,27 @@ class _RandomCheckpoint(MetaCheckpoint):
 
 
 def random_model(config: Config, device: Device, settings: Settings) -> Model:
-    """Planned as the daemon would plan it, in the types that `settings.quant` gives."""
+    """Loads a model with the daemon's memory plan, in the types that `settings.quant` gives."""
     model_graph = build_graph(_RandomCheckpoint.of(Path("random"), config))
     plan = make_plan(model_graph, settings, free_memory(device), on_gpu=isinstance(device, Gpu))
-    plan = replace(plan, tensors=list(map(_without_quantising, plan.tensors)))
+    plan = replace(plan, tensors=[_already_quantized(tensor) for tensor in plan.tensors])
     program = Program(model_graph.graph, [Weights(device, plan.tensors)], plan.limits)
-    no_tokenizer = cast(Tokenizer, None)  # the scheduler knows no text
+    no_tokenizer = cast(Tokenizer, None)  # The scheduler deals only in token ids.
     return Model(
-        model_graph.checkpoint, model_graph.config, no_tokenizer, plan, device, program, None, None
+        checkpoint=model_graph.checkpoint,
+        config=model_graph.config,
+        tokenizer=no_tokenizer,
+        plan=plan,
+        device=device,
+        program=program,
+        draft_model=None,
+        draft_weights=None,
     )
 
 
-def _without_quantising(tensor: Tensor) -> Tensor:
+def _already_quantized(tensor: Tensor) -> Tensor:
+    """Makes random blocks of the planned type, since quantising 27B weights takes minutes."""
     if tensor.type.block == 1:
         return tensor
-    spread = LOGIT_SPREAD if tensor.name == "lm_head.weight" else 1
-    return random_tensor(tensor.name, tensor.type, tensor.shape, spread)
+    output_std = LOGIT_STD if tensor.name == "lm_head.weight" else 1
+    return random_tensor(tensor.name, tensor.type, tensor.shape, output_std)

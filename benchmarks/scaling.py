@@ -4,57 +4,68 @@ python benchmarks/scaling.py
 """
 
 import argparse
-import gc
 import json
+from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from random_weights import random_model
 from shapes import SHAPES, Config, four_layers, narrow
 from stopwatch import Stopwatch
 
 from lucebox import machine
-from lucebox.engine import Device
+from lucebox.engine import Cpu
 from lucebox.settings import Settings
 
-CHUNK, STEPS, PREFILLS = 256, 12, 3
+CHUNK = 256
+DECODE_STEPS = 12
+PREFILL_RUNS = 3
+
+
+class Rates(NamedTuple):
+    """Both are in tokens a second."""
+
+    prefill: float
+    decode: float
 
 
 def thread_counts(cores: int) -> list[int]:
-    return sorted({cores, *(1 << power for power in range(cores.bit_length()))})
+    powers_of_two = [1 << power for power in range(cores.bit_length())]
+    return sorted({*powers_of_two, cores})
 
 
-def seconds_with(threads: int, config: Config) -> tuple[float, float]:
-    """Returns the time of a token in a prefill, and that of a decoded one."""
-    context = Stopwatch.context_for(CHUNK, CHUNK, STEPS)
+def measure(threads: int, config: Config) -> Rates:
+    context = Stopwatch.context_for(CHUNK, CHUNK, DECODE_STEPS)
     settings = Settings(quant="q4_k", max_ctx=context, chunk=CHUNK)
-    watch = Stopwatch(random_model(config, Device(threads), settings), settings, STEPS)
-    try:
-        return watch.prefill(CHUNK, PREFILLS) / CHUNK, watch.decode(CHUNK)
-    finally:
-        watch.close()
+    with (
+        closing(random_model(config, Cpu(threads), settings)) as model,
+        closing(Stopwatch(model, settings, DECODE_STEPS)) as stopwatch,
+    ):
+        prefill_seconds = stopwatch.prefill(CHUNK, PREFILL_RUNS)
+        return Rates(CHUNK / prefill_seconds, 1 / stopwatch.decode(CHUNK))
 
 
-def main(words: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--narrow", action="store_true", help="a tiny model, to try the script")
-    parser.add_argument("--out", type=Path, help="for the figures, as JSON")
-    args = parser.parse_args(words)
-    config = (narrow if args.narrow else four_layers)(SHAPES["27b"])
+    parser.add_argument("--out", type=Path, help="a JSON file for the figures")
+    args = parser.parse_args(argv)
+    config = narrow(SHAPES["27b"]) if args.narrow else four_layers(SHAPES["27b"])
 
-    times: dict[int, tuple[float, float]] = {}
+    one_thread = measure(1, config)
     figures = {}
     for threads in thread_counts(machine.usable_cores()):
-        prefill, decode = times[threads] = seconds_with(threads, config)
-        gc.collect()  # its weights and threads
+        rates = one_thread if threads == 1 else measure(threads, config)
         figures[str(threads)] = {
-            "prefill_tokens_per_s": round(1 / prefill, 1),
-            "prefill_speedup": round(times[1][0] / prefill, 2),
-            "decode_tokens_per_s": round(1 / decode, 1),
-            "decode_speedup": round(times[1][1] / decode, 2),
+            "prefill_tokens_per_s": round(rates.prefill, 1),
+            "prefill_speedup": round(rates.prefill / one_thread.prefill, 2),
+            "decode_tokens_per_s": round(rates.decode, 1),
+            "decode_speedup": round(rates.decode / one_thread.decode, 2),
         }
         print(f"{threads:3} threads: {figures[str(threads)]}", flush=True)
     if args.out:
-        args.out.write_text(json.dumps({"kernels": Device(1).kernels, "threads": figures}))
+        with closing(Cpu(1)) as cpu:
+            args.out.write_text(json.dumps({"kernels": cpu.kernels, "threads": figures}))
 
 
 if __name__ == "__main__":

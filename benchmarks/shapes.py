@@ -1,10 +1,10 @@
-"""The shapes of the two models that a GPU is judged by, as transformers' configs."""
+"""The shapes of Qwen3.6-27B and Qwen3.6-35B-A3B, as transformers' configs."""
 
 from typing import Any
 
 Config = dict[str, Any]
 
-_BOTH: Config = {
+_COMMON: Config = {
     "head_dim": 256,
     "vocab_size": 248320,
     "max_position_embeddings": 262144,
@@ -16,7 +16,7 @@ _BOTH: Config = {
 }
 SHAPES: dict[str, Config] = {
     "27b": {
-        **_BOTH,
+        **_COMMON,
         "model_type": "qwen3_5_text",
         "num_hidden_layers": 64,
         "hidden_size": 5120,
@@ -26,7 +26,7 @@ SHAPES: dict[str, Config] = {
         "linear_num_value_heads": 48,
     },
     "35b-a3b": {
-        **_BOTH,
+        **_COMMON,
         "model_type": "qwen3_5_moe_text",
         "num_hidden_layers": 40,
         "hidden_size": 2048,
@@ -39,8 +39,9 @@ SHAPES: dict[str, Config] = {
         "shared_expert_intermediate_size": 512,
     },
 }
-LAYER_PERIOD = 4  # three Gated DeltaNet layers, then one of attention
-SMALL_VOCABULARY = 30208  # so that the head weighs about as much beside four layers as beside all
+LAYER_PERIOD = 4  # Three Gated DeltaNet layers are followed by one of attention.
+# With this many tokens, the LM head is about the same share of four layers as of the whole model.
+SMALL_VOCABULARY = 30208
 
 _NARROW: Config = {
     "num_hidden_layers": LAYER_PERIOD,
@@ -58,10 +59,10 @@ _NARROW: Config = {
 
 
 def four_layers(shape: Config) -> Config:
-    """Every kind of layer at its full width."""
+    """Returns a short model that still has every kind of layer at its full width."""
     return shape | {"num_hidden_layers": LAYER_PERIOD, "vocab_size": SMALL_VOCABULARY}
 
 
 def narrow(shape: Config) -> Config:
-    """The same ops and head sizes, in a model small enough for the emulator."""
+    """Returns a model with the same ops and head sizes that is small enough for the emulator."""
     return {key: _NARROW.get(key, value) for key, value in shape.items()}

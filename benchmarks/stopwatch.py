@@ -6,11 +6,10 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from itertools import pairwise
 
 from lucebox.engine import NONE, PAGE_TOKENS, CacheUnit, Row, SampledToken, Sampling, Sequence
-from lucebox.engine.program import Launch
+from lucebox.engine.program import KernelLaunch
 from lucebox.loader.model import Model
 from lucebox.runtime.cache.manager import KVCacheManager
 from lucebox.runtime.engine_thread import EngineThread
@@ -26,15 +25,17 @@ from lucebox.runtime.speculation.draft_tree import DraftNode
 from lucebox.runtime.speculation.speculator import Speculator
 from lucebox.settings import Settings
 
-WARM_STEPS = 3  # that load kernels and capture graphs
-ACCEPTED = 4  # drafts in each verifying step, which are then committed
-LONGEST_CHAIN = 15  # of drafts, as DFlash drafts it; the others branch off it
-RIGHT, WRONG = 0, 1  # tokens; a bias makes the model always sample the first
+WARM_STEPS = 3  # These load the kernels and capture the CUDA graphs, and are not timed.
+ACCEPTED = 4  # Each verifying step accepts and commits this many draft tokens.
+MAX_CHAIN = 15  # A DFlash block has this many draft tokens. The others branch off that chain.
+ACCEPTED_TOKEN = 0
+REJECTED_TOKEN = 1
 GREEDY = Sampling()
+ALWAYS_ACCEPTED = Sampling(logit_bias={ACCEPTED_TOKEN: 100})
 
 
 class _Clock(TokenController):
-    """A request's controller and sink, which notes when each token comes."""
+    """Serves as a request's controller and sink, and records when each token is sampled."""
 
     def __init__(self, tokens: int, mask: bytes | None) -> None:
         super().__init__(tokens)
@@ -59,7 +60,7 @@ class _Clock(TokenController):
 
 
 class _FixedTrees(Speculator):
-    """Has a tree of `rows` verified in each step, whatever that costs."""
+    """Drafts a tree of `rows` rows for each step, whatever that costs."""
 
     rows = 1
 
@@ -68,22 +69,24 @@ class _FixedTrees(Speculator):
             return
         for request in requests:
             chain = [DraftNode(request.sequence.tokens[-1])]
-            for depth in range(self.reserve_depth(request, min(self.rows - 1, LONGEST_CHAIN))):
-                chain.append(chain[-1].add_child(RIGHT if depth < ACCEPTED else WRONG, 1))
+            chain_length = self.reserve_depth(request, min(self.rows - 1, MAX_CHAIN))
+            for depth in range(chain_length):
+                token = ACCEPTED_TOKEN if depth < ACCEPTED else REJECTED_TOKEN
+                chain.append(chain[-1].add_child(token, 1))
             for branch in range(self.rows - len(chain)):
-                chain[branch % (len(chain) - 1)].add_child(WRONG + 1 + branch, 1)
+                chain[branch % chain_length].add_child(REJECTED_TOKEN + 1 + branch, 1)
             request.draft_tree = chain[0]
             request.drafts_to_verify = list(chain[0].descendants())
 
 
 class Stopwatch:
-    """Each figure is the median of its runs, in seconds. Depths are whole pages."""
+    """Each timing is the median of its runs, in seconds. A depth must be whole pages."""
 
     def __init__(self, model: Model, settings: Settings, steps: int) -> None:
         self._model = model
         self._chunk = settings.chunk
         self._steps = steps
-        # This is no ModelInstance, because the model outlives it.
+        # A ModelInstance would build its own speculator, and would close the model with itself.
         self._kv_cache = KVCacheManager(model.program, model.plan.prefix_budget)
         self._trees = _FixedTrees(model.program, self._kv_cache, settings, model.config.vocab_size)
         scheduler = Scheduler(model.program, self._kv_cache, None, self._trees, settings.chunk)
@@ -94,50 +97,50 @@ class Stopwatch:
 
     @staticmethod
     def context_for(depth: int, chunk: int, steps: int) -> int:
-        """The context that timing at this depth needs."""
+        """Returns the context length that timing at this depth needs."""
         return depth + chunk + (WARM_STEPS + steps) * (ACCEPTED + 1) + PAGE_TOKENS
 
     def close(self) -> None:
         self._engine.close()
 
     def prefill(self, depth: int, runs: int) -> float:
-        """Of one chunk, from its first step to the first token."""
-        runs_stats = [self._resume(depth, self._chunk, 1).stats.result() for _ in range(runs)]
-        return statistics.median(stats.prefill_seconds for stats in runs_stats)
+        """Times one chunk, from its first step to the first token."""
+        all_stats = [self._resume(depth, self._chunk, 1).stats.result() for _ in range(runs)]
+        return statistics.median(stats.prefill_seconds for stats in all_stats)
 
     def decode(self, depth: int, sampling: Sampling = GREEDY, mask: bytes | None = None) -> float:
         clock = self._resume(depth, 1, 1 + WARM_STEPS + self._steps, sampling, mask)
         return _median_gap(clock.times)
 
     def verify(self, depth: int, rows: int) -> float:
-        """Of a step that verifies a tree of this many rows, and commits the right drafts."""
+        """Times a step that verifies a tree of this many rows, and commits the accepted ones."""
         steps = WARM_STEPS + self._steps
-        gain = ACCEPTED + 1
+        tokens_per_step = ACCEPTED + 1
         self._trees.rows = rows
-        clock = self._resume(depth, 1, 1 + steps * gain, replace(GREEDY, logit_bias={RIGHT: 100}))
+        clock = self._resume(depth, 1, 1 + steps * tokens_per_step, ALWAYS_ACCEPTED)
         self._trees.rows = 1
         stats = clock.stats.result()
-        if (stats.drafted_tokens, stats.accepted_tokens) != (steps * (rows - 1), steps * ACCEPTED):
+        if stats.drafted_tokens != steps * (rows - 1) or stats.accepted_tokens != steps * ACCEPTED:
             raise RuntimeError(f"trees of {rows} rows were not verified as planned: {stats}")
-        return _median_gap(clock.times[::gain])
+        return _median_gap(clock.times[::tokens_per_step])
 
-    def launches(self, depth: int, rows: int, drafts: bool = False) -> list[Launch]:
-        """Of one step on a GPU, each timed by the device."""
+    def launches(self, depth: int, rows: int, drafts: bool = False) -> list[KernelLaunch]:
+        """Returns the kernel launches of one step on a GPU, each timed by the device."""
         tokens = self._random_tokens(rows)
-        step = [
-            Row(
-                token, depth + i, 0, i - 1 if i else NONE, drafts or i == rows - 1, drafts and i > 0
-            )
-            for i, token in enumerate(tokens)
-        ]
-        found: list[Launch] = []
+        batch = []
+        for index, token in enumerate(tokens):
+            parent = index - 1 if index else NONE
+            has_output = drafts or index == rows - 1
+            is_draft = drafts and index > 0
+            batch.append(Row(token, depth + index, 0, parent, has_output, is_draft))
+        launches: list[KernelLaunch] = []
 
         def profile(sequence: Sequence) -> None:
-            self._model.program.step(step, [sequence])  # which loads the kernels
-            found.extend(self._model.program.profiled_step(step, [sequence]))
+            self._model.program.step(batch, [sequence])  # This loads the kernels.
+            launches.extend(self._model.program.profiled_step(batch, [sequence]))
 
         self._at_depth(depth, tokens, profile)
-        return found
+        return launches
 
     def _resume(
         self,
@@ -147,10 +150,12 @@ class Stopwatch:
         sampling: Sampling = GREEDY,
         mask: bytes | None = None,
     ) -> _Clock:
+        """Generates `count` tokens after `depth` cached prompt tokens and `new_tokens` others."""
         self._at_depth(depth, [], lambda _: None)
         prompt = self._context[:depth] + self._random_tokens(new_tokens)
         clock = self._generate(prompt, count, sampling, mask)
-        if (cached := clock.stats.result().cached_tokens) != depth:
+        cached = clock.stats.result().cached_tokens
+        if cached != depth:
             raise RuntimeError(f"a prompt resumed at {cached}, and not at {depth}")
         return clock
 
@@ -163,12 +168,12 @@ class Stopwatch:
         return clock
 
     def _at_depth(self, depth: int, extra: list[int], use: Callable[[Sequence], None]) -> None:
-        """Lends `use` a sequence of this depth, which the prefix cache then keeps.
+        """Calls `use` with a sequence of this depth, which the prefix cache then keeps.
 
         Computing 128K tokens would take minutes, so its pages repeat those of the first chunk.
         """
         kv_cache = self._kv_cache
-        computed = self._chunk // PAGE_TOKENS
+        computed_pages = self._chunk // PAGE_TOKENS
 
         def fill() -> None:
             sequence = Sequence(self._context[:depth] + extra, GREEDY)
@@ -177,10 +182,10 @@ class Stopwatch:
                 raise RuntimeError(f"there is no room for a depth of {depth}")
             handle = kv_cache.allocate(sequence, match)
             pages = sequence.pages
-            for index in range(
-                max(computed, match.cached_len // PAGE_TOKENS), depth // PAGE_TOKENS
-            ):
-                self._model.program.copy(CacheUnit.PAGE, pages[index], pages[index % computed])
+            first_empty = max(computed_pages, match.cached_len // PAGE_TOKENS)
+            for index in range(first_empty, depth // PAGE_TOKENS):
+                source = pages[index % computed_pages]
+                self._model.program.copy(CacheUnit.PAGE, pages[index], source)
             use(sequence)
             kv_cache.free(handle, depth, has_state=True)
 

@@ -15,14 +15,15 @@ from typing import Any
 import torch
 
 RUNS = 5
-CYCLED_BYTES = 256 << 20  # several times a GPU's cache, so that operands come from its memory
-MOST_COPIES = 64
-FEWEST_INT8_ROWS = 17  # that PyTorch multiplies as integers
+# Operands are cycled through several times the size of a GPU's L2, so that they come from memory.
+CYCLED_BYTES = 256 << 20
+MAX_COPIES = 64
+MIN_INT8_ROWS = 17  # PyTorch refuses an integer product of fewer rows.
 INT8_ALIGNMENT = 8
 
 DEVICE = torch.device(sys.argv[1])
 IS_TURING = DEVICE.type == "cuda" and torch.cuda.get_device_capability(DEVICE) < (8, 0)
-SIXTEEN_BITS = torch.float16 if IS_TURING else torch.bfloat16  # Turing has no bf16
+HALF_DTYPE = torch.float16 if IS_TURING else torch.bfloat16  # Turing has no bf16.
 
 
 def seconds_each(calls: list[Callable[[], object]]) -> float:
@@ -30,20 +31,21 @@ def seconds_each(calls: list[Callable[[], object]]) -> float:
         for call in calls:
             call()
 
-    run_all()  # which loads the kernels
+    run_all()  # This loads the kernels.
     run: Callable[[], None] = run_all
-    if DEVICE.type == "cuda":  # as a graph, or Python would be timed
+    if DEVICE.type == "cuda":
+        # Without a CUDA graph, Python's own overhead would be timed.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             run_all()
         run = graph.replay
     times = []
     for _ in range(RUNS):
-        began = time.perf_counter()
+        started_at = time.perf_counter()
         run()
         if DEVICE.type == "cuda":
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
+        times.append(time.perf_counter() - started_at)
     return statistics.median(times) / len(calls)
 
 
@@ -54,7 +56,9 @@ def random_operand(dtype: Any, *shape: int) -> Any:
 
 
 def copies(operand: Any) -> list[Any]:
-    count = min(MOST_COPIES, CYCLED_BYTES // operand.nbytes) if DEVICE.type == "cuda" else 0
+    if DEVICE.type != "cuda":
+        return [operand]
+    count = min(MAX_COPIES, CYCLED_BYTES // operand.nbytes)
     return [operand, *(operand.clone() for _ in range(count))]
 
 
@@ -68,39 +72,46 @@ def product_seconds(dtype: Any, batch: int, rows: int, columns: int, outputs: in
     return seconds_each([partial(multiply, inputs[0], matrix[0].T) for matrix in matrices])
 
 
+def can_use_int8(product: dict[str, int]) -> bool:
+    return (
+        product["batch"] == 1
+        and product["rows"] >= MIN_INT8_ROWS
+        and product["outputs"] % INT8_ALIGNMENT == 0
+    )
+
+
 def products_ms(products: list[dict[str, int]], as_int8: bool) -> float:
-    """With `as_int8`, those that PyTorch cannot multiply as integers are timed in 16 bits."""
-    total = 0.0
-    for p in products:
-        fits = p["batch"] == 1 and p["rows"] >= FEWEST_INT8_ROWS
-        fits = fits and p["outputs"] % INT8_ALIGNMENT == 0
-        dtype = torch.int8 if as_int8 and fits else SIXTEEN_BITS
-        shape = p["batch"], p["rows"], p["columns"], p["outputs"]
-        total += p["count"] * product_seconds(dtype, *shape)
-    return round(1000 * total, 3)
+    """With `as_int8`, the products that PyTorch cannot do in integers are timed in 16 bits."""
+    seconds = 0.0
+    for product in products:
+        dtype = torch.int8 if as_int8 and can_use_int8(product) else HALF_DTYPE
+        shape = (product["batch"], product["rows"], product["columns"], product["outputs"])
+        seconds += product["count"] * product_seconds(dtype, *shape)
+    return round(1000 * seconds, 3)
 
 
 def attention_ms(count: int, heads: int, queries: int, keys: int, head_dim: int) -> float:
-    """The heads that share keys are given as more queries, which every fused kernel takes."""
+    """Query heads that share a KV head are given as more queries, which any fused kernel takes."""
     query = random_operand(torch.float16, 1, heads, queries, head_dim)
-    caches = copies(random_operand(torch.float16, 2, 1, heads, keys, head_dim))
+    kv_caches = copies(random_operand(torch.float16, 2, 1, heads, keys, head_dim))
     attend = torch.nn.functional.scaled_dot_product_attention
-    return round(1000 * count * seconds_each([partial(attend, query, *kv) for kv in caches]), 3)
+    seconds = seconds_each([partial(attend, query, *kv_cache) for kv_cache in kv_caches])
+    return round(1000 * count * seconds, 3)
 
 
 def baselines(work: dict[str, Any]) -> dict[str, float]:
     products = work["products"]
-    found = {
+    timings = {
         "torch_16_bit_products_ms": products_ms(products, as_int8=False),
         "torch_attention_ms": attention_ms(**work["attention"]),
     }
-    if not IS_TURING and any(p["rows"] >= FEWEST_INT8_ROWS for p in products):
-        found["torch_int8_products_ms"] = products_ms(products, as_int8=True)
-    return found
+    if not IS_TURING and any(product["rows"] >= MIN_INT8_ROWS for product in products):
+        timings["torch_int8_products_ms"] = products_ms(products, as_int8=True)
+    return timings
 
 
 if __name__ == "__main__":
     if DEVICE.type == "cuda":
         torch.cuda.set_device(DEVICE)
-    steps = list(map(baselines, json.load(sys.stdin)))
+    steps = [baselines(work) for work in json.load(sys.stdin)]
     print(json.dumps({"torch": torch.__version__, "steps": steps}))

@@ -1,6 +1,6 @@
-"""`make gpu-check`: proves the CUDA back end on a card, with no network. See docs/gpu-check.md.
+"""`make gpu-check`: tests and times the CUDA back end with no network. See docs/gpu-check.md.
 
-It starts in the host's own Python with nothing installed. Only card.py and layers.py import
+It starts in the host's own Python with nothing installed. Only host_gpu.py and layers.py import
 lucebox, and they run in the environment that the first stage makes.
 """
 

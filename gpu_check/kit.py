@@ -17,12 +17,13 @@ from gpu_check import KIT, ROOT
 
 VERSION_FILE = KIT / "python-version"
 OWN_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
-# pip takes only the tags that are named. Any Linux since 2018 has glibc 2.28.
+MIN_PYTHON_MINOR = 11
+# pip takes only the platform tags that are named. Any Linux since 2018 has glibc 2.28.
 PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 29)] + ["manylinux2014_x86_64"]
 
 
 def requirements() -> list[str]:
-    """Those to build lucebox, to run it and to test it."""
+    """Lists the packages that are needed to build, run and test lucebox."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     return [
         *project["build-system"]["requires"],
@@ -32,7 +33,7 @@ def requirements() -> list[str]:
 
 
 def python_version() -> str | None:
-    """The Python that the kit was gathered for, if there is a kit."""
+    """Returns the version of Python that the kit is for, or None if there is no kit."""
     return VERSION_FILE.read_text() if VERSION_FILE.exists() else None
 
 
@@ -49,12 +50,13 @@ def gather(python: str) -> None:
     """The kit appears whole, so that a broken download leaves the last one as it was."""
     KIT.parent.mkdir(exist_ok=True)
     with TemporaryDirectory(dir=KIT.parent) as scratch:
-        environment, wheels = Path(scratch, "venv"), Path(scratch, "wheels")
+        environment = Path(scratch, "venv")
+        wheels = Path(scratch, "wheels")
         venv.create(environment, with_pip=True, symlinks=True)
         download = [str(environment / "bin/python"), "-m", "pip", "download", "--quiet"]
         target = ["--only-binary=:all:", f"--python-version={python}", "--implementation=cp"]
         target += [f"--platform={platform}" for platform in PLATFORMS]
-        # pip too, which a host's Python may lack.
+        # The kit includes pip, which a host's Python may lack.
         subprocess.run([*download, *target, "--dest", wheels, "pip", *requirements()], check=True)
         (wheels / VERSION_FILE.name).write_text(python)
         shutil.rmtree(KIT, ignore_errors=True)
@@ -63,16 +65,16 @@ def gather(python: str) -> None:
     print(f"build/kit has {len(sizes)} wheels for Python {python}, {sum(sizes) / 1e6:.1f} MB")
 
 
-def _version(text: str) -> str:
+def _parse_version(text: str) -> str:
     match = re.fullmatch(r"(?:python)?3\.(\d+)(\.\d+)?", text)
-    if not match or int(match[1]) < 11:
+    if not match or int(match[1]) < MIN_PYTHON_MINOR:
         raise argparse.ArgumentTypeError(f"'{text}' is not a version from 3.11 on, such as 3.12")
     return f"3.{match[1]}"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="make gpu-kit")
-    parser.add_argument("PYTHON", nargs="?", default=OWN_VERSION, type=_version)
+    parser.add_argument("PYTHON", nargs="?", default=OWN_VERSION, type=_parse_version)
     try:
         gather(parser.parse_args().PYTHON)
     except subprocess.CalledProcessError:

@@ -1,4 +1,4 @@
-"""The check's results: a table for the terminal, and a JSON file that can be sent to others."""
+"""Presents the results as a table for the terminal, and as a JSON file that can be shared."""
 
 import json
 import os
@@ -19,11 +19,11 @@ SUMMARY_COLUMNS = 150
 
 
 def write_report(path: Path, gpu: str, planned: list[str], outcomes: list[Outcome]) -> None:
-    """It is written after each stage, so that a check that is cut off still leaves one."""
+    """The check calls this after each stage, so that an interrupted run still leaves a report."""
     unfinished = planned[len(outcomes) :]
     report = {
         "format": FORMAT,
-        "ok": not unfinished and not any(outcome.is_wrong for outcome in outcomes),
+        "ok": not unfinished and not any(outcome.is_failure for outcome in outcomes),
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "commit": _commit(),
         "gpu": gpu,
@@ -46,11 +46,11 @@ def table(outcomes: list[Outcome]) -> str:
 
 
 def _without_paths(value: Any) -> Any:
-    """Logs name the checkout and the home folder, and with them the user."""
+    """Shortens the paths of the checkout and of the home folder, which name the user."""
     if isinstance(value, dict):
         return {key: _without_paths(member) for key, member in value.items()}
     if isinstance(value, list):
-        return list(map(_without_paths, value))
+        return [_without_paths(member) for member in value]
     if isinstance(value, str):
         for folder, short in ((ROOT, "."), (Path.home(), "~")):
             if folder != Path(os.sep):
@@ -59,9 +59,9 @@ def _without_paths(value: Any) -> Any:
 
 
 def _commit() -> str | None:
-    """A copy of the working tree may have no history."""
+    """Returns None in a copy of the working tree that has no history."""
     with suppress(OSError, subprocess.CalledProcessError):
-        words = ["git", "describe", "--always", "--dirty"]
-        described = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, check=True)
+        argv = ["git", "describe", "--always", "--dirty"]
+        described = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True, check=True)
         return described.stdout.strip()
     return None

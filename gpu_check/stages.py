@@ -1,4 +1,4 @@
-"""The stages, in the order in which they run."""
+"""Defines the stages, in the order in which they run."""
 
 import json
 import shutil
@@ -10,42 +10,53 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from benchmarks.shapes import SHAPES, four_layers, narrow
+from benchmarks.shapes import SHAPES, Config, four_layers, narrow
 from gpu_check import KIT, ROOT, WORK, kit
-from gpu_check.running import FailedError, Run, SkippedError
-from gpu_check.target import CORES, PYTHON, Build, Target
+from gpu_check.running import FailedError, StageRun, SkippedError
+from gpu_check.target import CORES, PYTHON, Build, Probe, Target
 
-MINUTE = 60
-MOST_TEST_PROCESSES = 4  # each takes a CUDA context, and the daemon's tests several
+MAX_TEST_PROCESSES = 4  # Each takes a CUDA context, and the daemon's tests take several.
 OP_TESTS = tuple(f"tests/engine/test_{name}.py" for name in ("ops", "sampling", "scoring_ops"))
-# One test or more for each kernel. A watched kernel runs up to a hundred times slower.
+# A kernel runs up to a hundred times slower under a sanitizer, so few tests are chosen for each.
 SANITIZED_TESTS = (
-    "(long_rows and (Q4_K or Q6_K or BF16)) or gated or rms_norm or rope or conv or delta_rule"
-    " or (quantised_caches and 256) or routed_experts or logprobs or penalties or own_blocks"
+    "long_rows and (Q4_K or Q6_K or BF16)",
+    "quantised_caches and 256",
+    "test_glu",
+    "mul_act",
+    "rms_norm",
+    "rope",
+    "conv",
+    "delta_rule",
+    "routed_experts",
+    "logprobs",
+    "penalties",
+    "own_blocks",
 )
 
 
 class Options(NamedTuple):
     target: Target
-    layers: int | None  # to time; by default all that fit
+    layers: int | None  # `timings` loads this many layers, or all that fit.
 
 
 class Stage(NamedTuple):
-    work: Callable[[Options, Run], None]
-    minutes: int  # its time limit
-    needs: str | None = None  # the stage that must have passed
+    work: Callable[[Options, StageRun], None]
+    limit_minutes: int
+    needs: str | None = None  # This names the stage that must have passed.
 
 
-def setup(options: Options, run: Run) -> None:
+def setup(options: Options, run: StageRun) -> None:
     """Makes an environment of its own, from the kit if there is one for this Python."""
     has_kit = kit.python_version() == kit.OWN_VERSION
     environment = PYTHON.parent.parent
-    made_by, maker = environment / "made-by", f"{sys.version} {environment}"
-    if not made_by.exists() or made_by.read_text() != maker:
+    # An environment breaks if it is moved, or if its Python changes.
+    stamp_file = environment / "made-by"
+    stamp = f"{sys.version} {environment}"
+    if not stamp_file.exists() or stamp_file.read_text() != stamp:
         shutil.rmtree(WORK / "engine", ignore_errors=True)
         without_pip = ["--without-pip"] if has_kit else []
         run.command(sys.executable, "-m", "venv", "--clear", *without_pip, environment)
-        made_by.write_text(maker)
+        stamp_file.write_text(stamp)
     install: list[str | Path] = [PYTHON, "-m", "pip", "install", "--quiet"]
     if has_kit:
         pip = next(KIT.glob("pip-*.whl")) / "pip"
@@ -56,105 +67,100 @@ def setup(options: Options, run: Run) -> None:
             run.command(*install, "--retries=1", *kit.requirements())
         except FailedError:
             raise FailedError(f"pip failed; {kit.offline_advice()}") from None
-    # Isolation would hide a CMake that lies among the host's own Python packages.
-    project = "--no-deps", "--no-build-isolation", f"--config-settings=build-dir={WORK / 'engine'}"
     if not has_kit and not shutil.which("cmake"):
         run.command(*install, "cmake")
-    run.command(*install, *project, "--editable", ROOT, CMAKE_BUILD_PARALLEL_LEVEL=str(CORES))
-    run.notes.append(f"Python {kit.OWN_VERSION}, {'from the kit' if has_kit else 'with no kit'}")
+    # Isolation would hide a CMake that lies among the host's own Python packages.
+    flags = ["--no-deps", "--no-build-isolation", f"--config-settings=build-dir={WORK / 'engine'}"]
+    run.command(*install, *flags, "--editable", ROOT, CMAKE_BUILD_PARALLEL_LEVEL=str(CORES))
+    source = "from the kit" if has_kit else "with no kit"
+    run.notes.append(f"Python {kit.OWN_VERSION}, {source}")
 
 
-def card(options: Options, run: Run) -> None:
+def describe_gpu(options: Options, run: StageRun) -> None:
     run.results = options.target.describe(run)
     run.notes.append(run.results["card"]["name"])
     if not options.target.is_emulated:
         run.notes.append(f"driver {run.results['driver']}, nvcc {run.results['nvcc']}")
 
 
-def build(options: Options, run: Run) -> None:
+def build_library(options: Options, run: StageRun) -> None:
     options.target.make_library(run)
 
 
-def twins(options: Options, run: Run) -> None:
-    """Holds the emulator's instructions to the card's."""
-    _compare_twins(run, *options.target.probe(run, "twins"))
+def twins(options: Options, run: StageRun) -> None:
+    """Compares each PTX instruction on the GPU with the emulator's version of it."""
+    _compare_twins(run, options.target.probe(run, "twins"))
 
 
-def suites(options: Options, run: Run) -> None:
+def suites(options: Options, run: StageRun) -> None:
     _pytest(run, "tests", options.target.build, "@tests/cuda/suites.txt")
 
 
-def turing(options: Options, run: Run) -> None:
-    library, program = options.target.turing(run)
+def turing(options: Options, run: StageRun) -> None:
+    turing_build = options.target.turing(run)
     with run.part("twins"):
-        _compare_twins(run, program, library.gpu)
-    _pytest(run, "tests", library, *OP_TESTS, "tests/engine/test_same_bits.py", "-k", "not draft")
+        _compare_twins(run, turing_build.twins)
+    files = [*OP_TESTS, "tests/engine/test_same_bits.py"]
+    _pytest(run, "tests", turing_build.build, *files, "-k", "not draft")
 
 
-def sanitizer(options: Options, run: Run) -> None:
-    for name, library, prefix in options.target.sanitizers(run):
-        with run.part(name):
-            _pytest(run, name, library, *OP_TESTS, "-k", SANITIZED_TESTS, prefix=prefix)
+def sanitizer(options: Options, run: StageRun) -> None:
+    selection = " or ".join(f"({expression})" for expression in SANITIZED_TESTS)
+    for tool in options.target.sanitizers(run):
+        with run.part(tool.name):
+            _pytest(run, tool.name, tool.build, *OP_TESTS, "-k", selection, prefix=tool.prefix)
 
 
-def layers(options: Options, run: Run) -> None:
-    """Holds four random layers of each shape to transformers."""
+def layers(options: Options, run: StageRun) -> None:
+    """Compares four random layers of each shape with transformers."""
     if not (find_spec("torch") and find_spec("transformers")):
         raise SkippedError("transformers is not installed")
-    library, cut = options.target.build, narrow if options.target.is_emulated else four_layers
+    target = options.target
     for name, shape in SHAPES.items():
+        config = narrow(shape) if target.is_emulated else four_layers(shape)
         with run.part(name), TemporaryDirectory(dir=WORK) as folder:
-            try:
-                run.command(
-                    sys.executable,
-                    "-m",
-                    "gpu_check.oracle",
-                    json.dumps(cut(shape)),
-                    folder,
-                    CUDA_VISIBLE_DEVICES="",
-                )
-            except FailedError as error:
-                if "Unrecognized model identifier" in error.output:
-                    raise SkippedError("this transformers is too old for Qwen3.5") from None
-                raise
-            words = "-m", "gpu_check.layers", library.device, folder
-            errors = _measure(run, name, library, *words)
-            worst = max(each["median"] for each in errors.values())
+            _save_oracle(run, config, folder)
+            arguments = ["-m", "gpu_check.layers", target.build.device, folder]
+            errors = _measure(run, name, target.build, *arguments)
+            worst = max(error["median"] for error in errors.values())
             run.notes.append(f"{name} within {worst:.1%}")
-    if options.target.is_emulated:
+    if target.is_emulated:
         run.notes.append("narrow models")
 
 
-def timings(options: Options, run: Run) -> None:
+def timings(options: Options, run: StageRun) -> None:
     target = options.target
-    words: list[str | Path] = [target.build.device]
+    arguments: list[str | Path] = ["benchmarks/gpu.py", target.build.device]
     with run.part("ceilings"):
-        words += ["--ceilings", target.probe(run, "ceilings")[0]]
-    words += ["--layers", str(options.layers)] if options.layers else []
-    words += ["--narrow", "--torch-device=cpu"] if target.is_emulated else []
+        arguments += ["--ceilings", target.probe(run, "ceilings").program]
+    if options.layers:
+        arguments += ["--layers", str(options.layers)]
+    if target.is_emulated:
+        arguments += ["--narrow", "--torch-device=cpu"]
     if _has_torch(run, needs_cuda=not target.is_emulated):
-        words += ["--torch", sys.executable]
+        arguments += ["--torch", sys.executable]
     for name in SHAPES:
         with run.part(name):
-            found = _measure(run, name, target.build, "benchmarks/gpu.py", "--shape", name, *words)
+            results = _measure(run, name, target.build, *arguments, "--shape", name)
             if not target.is_emulated:
-                run.notes.append(f"{name} {_headline(next(iter(found['depths'].values())))}")
+                first_depth = next(iter(results["depths"].values()))
+                run.notes.append(f"{name} {_headline(first_depth)}")
     if target.is_emulated:
         run.notes.append("narrow models; an emulator's times mean nothing")
 
 
-def scaling(options: Options, run: Run) -> None:
+def scaling(options: Options, run: StageRun) -> None:
     """Times the CPU engine from one thread to all."""
-    threads = _measure(run, "cpu", None, "benchmarks/scaling.py")["threads"]
-    count, most = list(threads.items())[-1]
-    gains = f"prefill {most['prefill_speedup']}x, decode {most['decode_speedup']}x"
-    run.notes.append(f"{count} threads against 1: {gains}")
+    by_threads = _measure(run, "cpu", None, "benchmarks/scaling.py")["threads"]
+    threads, figures = list(by_threads.items())[-1]
+    speedups = f"prefill {figures['prefill_speedup']}x, decode {figures['decode_speedup']}x"
+    run.notes.append(f"{threads} threads against 1: {speedups}")
 
 
 STAGES = {
     "setup": Stage(setup, 6),
-    "card": Stage(card, 2, needs="setup"),
-    "build": Stage(build, 6, needs="card"),
+    "card": Stage(describe_gpu, 2, needs="setup"),
+    "build": Stage(build_library, 6, needs="card"),
     "twins": Stage(twins, 4, needs="card"),
     "suites": Stage(suites, 8, needs="build"),
     "turing": Stage(turing, 8, needs="build"),
@@ -165,38 +171,59 @@ STAGES = {
 }
 
 
-def _compare_twins(run: Run, program: Path, index: int) -> None:
+def _compare_twins(run: StageRun, probe: Probe) -> None:
     try:
-        agreeing = run.command(program, str(index)).count("agrees")
+        agreeing = run.command(probe.program, str(probe.gpu)).count("agrees")
     except FailedError as error:
         differing = [line.split("  ")[0] for line in error.output.splitlines() if "DIFFERS" in line]
-        raise FailedError(f"{', '.join(differing)} differ") if differing else error from None
+        if differing:
+            raise FailedError(f"{', '.join(differing)} differ") from None
+        raise
     run.notes.append(f"{agreeing} instructions agree")
 
 
-def _pytest(run: Run, name: str, library: Build, *words: str, prefix: tuple[str, ...] = ()) -> None:
-    """The counts and the failed tests go into the results, under `name`."""
-    (verdicts := WORK / "junit.xml").unlink(missing_ok=True)
-    processes = f"--numprocesses={min(CORES, MOST_TEST_PROCESSES)}", "--dist=worksteal"
-    # Line by line, so that the log of a run that hangs names the test.
-    output = "--verbose", "--tb=short", "--capture=sys", f"--junitxml={verdicts}"
-    pytest = [*prefix, str(PYTHON), "-m", "pytest", *processes, *output, "--gpu", library.device]
+def _save_oracle(run: StageRun, config: Config, folder: str) -> None:
+    argv = [sys.executable, "-m", "gpu_check.oracle", json.dumps(config), folder]
     try:
-        run.command(*pytest, *words, LUCEBOX_CUDA_LIBRARY=library.library)
+        run.command(*argv, CUDA_VISIBLE_DEVICES="")
+    except FailedError as error:
+        if "Unrecognized model identifier" in error.output:
+            raise SkippedError("this transformers is too old for Qwen3.5") from None
+        raise
+
+
+def _pytest(
+    run: StageRun, name: str, build: Build, *arguments: str, prefix: tuple[str, ...] = ()
+) -> None:
+    """Runs pytest on the GPU, and puts its counts and failed tests in the results under `name`."""
+    junit = WORK / "junit.xml"
+    junit.unlink(missing_ok=True)
+    argv = [*prefix, str(PYTHON), "-m", "pytest", "--gpu", build.device]
+    argv += [f"--numprocesses={min(CORES, MAX_TEST_PROCESSES)}", "--dist=worksteal"]
+    # With a line for each test, the log of a run that hangs names the test.
+    argv += ["--verbose", "--tb=short", "--capture=sys", f"--junitxml={junit}"]
+    try:
+        run.command(*argv, *arguments, LUCEBOX_CUDA_LIBRARY=build.library)
     except FailedError:
-        if verdicts.exists():
-            run.results[name] = _read_verdicts(verdicts)
+        if junit.exists():
+            run.results[name] = _read_junit(junit)
             if failed := run.results[name]["failed"]:
                 raise FailedError(f"{len(failed)} failed: {', '.join(failed)}") from None
         raise
-    run.results[name] = _read_verdicts(verdicts)
-    if not (passed := run.results[name]["passed"]):
+    run.results[name] = _read_junit(junit)
+    passed = run.results[name]["passed"]
+    if not passed:
         raise FailedError("no test ran")
-    run.notes.append(f"{passed} tests passed" + (f" under {name}" if prefix else ""))
+    note = f"{passed} tests passed"
+    if prefix:
+        note += f" under {name}"
+    run.notes.append(note)
 
 
-def _read_verdicts(junit: Path) -> dict[str, Any]:
-    passed, skipped, failed = 0, 0, {}
+def _read_junit(junit: Path) -> dict[str, Any]:
+    passed = 0
+    skipped = 0
+    failed = {}
     for case in ElementTree.parse(junit).iter("testcase"):
         if faults := [*case.iter("failure"), *case.iter("error")]:
             message = faults[0].get("message", "").partition("\n")[0]
@@ -208,24 +235,25 @@ def _read_verdicts(junit: Path) -> dict[str, Any]:
     return {"passed": passed, "skipped": skipped, "failed": failed}
 
 
-def _measure(run: Run, name: str, library: Build | None, *words: str | Path) -> Any:
+def _measure(run: StageRun, name: str, build: Build | None, *arguments: str | Path) -> Any:
     """Runs a script that writes JSON to `--out`, which is kept even if the script then fails."""
-    (out := WORK / "figures.json").unlink(missing_ok=True)
-    variables = {"LUCEBOX_CUDA_LIBRARY": library.library} if library else {}
+    out = WORK / "figures.json"
+    out.unlink(missing_ok=True)
+    variables = {"LUCEBOX_CUDA_LIBRARY": build.library} if build else {}
     try:
-        run.command(PYTHON, *words, "--out", out, **variables)
+        run.command(PYTHON, *arguments, "--out", out, **variables)
     finally:
         if out.exists():
             run.results[name] = json.loads(out.read_text())
     return run.results[name]
 
 
-def _has_torch(run: Run, needs_cuda: bool) -> bool:
+def _has_torch(run: StageRun, needs_cuda: bool) -> bool:
     if not find_spec("torch"):
         return False
-    question = "import torch; print(torch.cuda.is_available())"
+    script = "import torch; print(torch.cuda.is_available())"
     with run.part("PyTorch"):
-        return run.command(sys.executable, "-c", question).endswith("True\n") or not needs_cuda
+        return run.command(sys.executable, "-c", script).endswith("True\n") or not needs_cuda
     return False
 
 

@@ -1,6 +1,7 @@
-"""The check's own workings, on stages made for the test. The slow suite runs the real ones."""
+"""Tests the GPU check's runner on made-up stages. The slow suite runs the real ones."""
 
 import json
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -18,13 +19,13 @@ from support.serving import wait_until
 
 @pytest.fixture
 def check(tmp_path, monkeypatch):
-    """Returns the exit status and the report."""
+    """Gives a function that runs a table of stages, and returns the exit status and the report."""
     monkeypatch.setattr(runner, "WORK", tmp_path)
     monkeypatch.setattr(runner, "ROOT", tmp_path)
 
-    def run(table, *words):
+    def run(table, *argv):
         monkeypatch.setattr(runner, "STAGES", table)
-        status = runner.main(list(words))
+        status = runner.main(list(argv))
         return status, json.loads((tmp_path / "report.json").read_text())
 
     return run
@@ -34,7 +35,7 @@ def shell(script, **options):
     return Stage(lambda _, run: run.command("bash", "-c", script), 1, **options)
 
 
-def absent(*_):
+def missing_tool(*_):
     raise SkippedError("no such tool")
 
 
@@ -42,7 +43,7 @@ def statuses(report):
     return {stage["name"]: stage["status"] for stage in report["stages"]}
 
 
-def test_it_goes_on_after_each_kind_of_failure(check, tmp_path, capsys):
+def test_the_check_goes_on_after_each_kind_of_failure(check, tmp_path, capsys):
     table = {
         "fails": shell(f"echo trouble in {ROOT}/x.cu and {Path.home()}/y; exit 3"),
         "needs": shell("true", needs="fails"),
@@ -52,15 +53,16 @@ def test_it_goes_on_after_each_kind_of_failure(check, tmp_path, capsys):
         "passes": shell("echo fine"),
     }
     status, report = check(table, "--limit=2")
-    wanted = ["failed", "blocked", "timed out", "failed", "failed", "passed"]
-    assert (status, report["ok"], list(statuses(report).values())) == (1, False, wanted)
+    expected = ["failed", "blocked", "timed out", "failed", "failed", "passed"]
+    assert (status, report["ok"], list(statuses(report).values())) == (1, False, expected)
     assert report["stages"][0]["summary"] == "trouble in ./x.cu and ~/y"
-    assert "signal 11" in report["stages"][3]["summary"] and str(ROOT) not in json.dumps(report)
+    assert "signal 11" in report["stages"][3]["summary"]
+    assert str(ROOT) not in json.dumps(report)
     assert (tmp_path / "passes.log").read_text().endswith("fine\n")
     assert "hangs      timed out" in capsys.readouterr().out
 
     child = int((tmp_path / "child").read_text())
-    with suppress(psutil.NoSuchProcess):  # it may be reaped at any moment
+    with suppress(psutil.NoSuchProcess):  # The child may be reaped at any moment.
         wait_until(lambda: psutil.Process(child).status() == "zombie")
 
 
@@ -69,7 +71,7 @@ def test_named_stages_bring_what_they_need_and_a_skip_is_no_failure(check, capsy
         "first": shell("true"),
         "second": shell("true", needs="first"),
         "other": shell("false"),
-        "third": Stage(absent, 1, needs="second"),
+        "third": Stage(missing_tool, 1, needs="second"),
     }
     status, report = check(table, "--stages=third")
     assert (status, report["ok"], report["format"]) == (0, True, 1)
@@ -79,18 +81,19 @@ def test_named_stages_bring_what_they_need_and_a_skip_is_no_failure(check, capsy
     assert "there is no stage forth: use first,second,other,third" in capsys.readouterr().err
 
 
-def test_the_parts_of_a_stage_fail_apart(check):
+def test_the_parts_of_a_stage_fail_independently(check):
     def work(_, run):
         for name in ("false", "true"):
             with run.part(name):
                 run.command(name)
                 run.results[name] = 1
 
-    (stage,) = check({"parts": Stage(work, 1)})[1]["stages"]
+    _, report = check({"parts": Stage(work, 1)})
+    (stage,) = report["stages"]
     assert (stage["status"], stage["results"]) == ("failed", {"true": 1})
 
 
-def test_a_check_that_is_cut_off_leaves_a_report(check):
+def test_an_interrupted_check_leaves_a_report(check):
     def interrupted(*_):
         raise KeyboardInterrupt
 
@@ -106,9 +109,18 @@ def test_a_kit_for_another_python_is_named_if_pip_finds_nothing(check, tmp_path,
     monkeypatch.setattr(stages, "PYTHON", tmp_path / "venv/bin/python")
     monkeypatch.setattr(kit, "VERSION_FILE", tmp_path / "python-version")
     kit.VERSION_FILE.write_text("3.99")
-    (stage,) = check({"setup": stages.STAGES["setup"]})[1]["stages"]
+    _, report = check({"setup": stages.STAGES["setup"]})
+    (stage,) = report["stages"]
     assert f"is for Python 3.99, and this is 3.{sys.version_info.minor}" in stage["summary"]
 
 
+@pytest.mark.parametrize("expression", stages.SANITIZED_TESTS)
+def test_each_sanitized_selection_names_a_test(expression):
+    """A renamed test would otherwise leave its kernel out of the sanitizer stage unnoticed."""
+    source = "".join((ROOT / file).read_text() for file in stages.OP_TESTS)
+    name = expression.split()[0]
+    assert any(name in test for test in re.findall(r"(?m)^def (test_\w+)", source))
+
+
 def test_no_stage_may_take_more_than_eight_minutes():
-    assert max(stage.minutes for stage in stages.STAGES.values()) <= 8
+    assert max(stage.limit_minutes for stage in stages.STAGES.values()) <= 8

@@ -11,13 +11,14 @@ TOOLS = FOLDER.parent / "tools"
 
 @pytest.fixture(scope="session")
 def gguf_of(tmp_path_factory):
-    """GGUF files that lucebox had no part in making."""
+    """Gives a function that makes a GGUF of SmolLM2 with tools that are independent of lucebox."""
     if not TOOLS.exists() or not shutil.which("llama-quantize"):
         pytest.skip("needs the GGUF converter beside the checkout, and llama-quantize on the PATH")
     folder = tmp_path_factory.mktemp("gguf")
 
     def make(size, quant):
-        source, path = folder / f"{size}-F16.gguf", folder / f"{size}-{quant}.gguf"
+        source = folder / f"{size}-F16.gguf"
+        path = folder / f"{size}-{quant}.gguf"
         if not source.exists():
             repository = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
             subprocess.run(

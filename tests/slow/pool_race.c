@@ -1,39 +1,46 @@
-/* Runs loops of every size through the thread pool, for TSan to watch. */
+/* Runs loops of every size through the thread pool, for ThreadSanitizer to watch. */
 #include <stdlib.h>
 #include <time.h>
 
 #include "cpu/pool.h"
 
-enum { MOST_ITEMS = 300, MOST_THREADS = 6, LOOPS = 2000 };
+enum { MAX_ITEMS = 300, MAX_THREADS = 6, LOOPS = 2000, LOOPS_PER_PAUSE = 10 };
+/* Pauses of up to this length straddle the moment at which idle workers go to sleep. */
+enum { MAX_PAUSE_NS = 2000000 };
+enum { WRONG_VISIT_COUNT = 1, NO_WORKER_HELPED = 2 };
 
-/* Plain memory: only the pool's own ordering keeps these accesses apart. */
+/* Nothing here is atomic, so only the pool's own ordering keeps the accesses apart. */
 typedef struct {
-    int visits[MOST_ITEMS];
-    int by_worker[MOST_THREADS];
+    int visits[MAX_ITEMS];
+    int items_by_worker[MAX_THREADS];
 } tally;
 
 static void visit(void *context, int begin, int end, int worker) {
-    tally *t = context;
-    for (int i = begin; i < end; i++) t->visits[i]++;
-    t->by_worker[worker] += end - begin;
+    tally *counts = context;
+    for (int i = begin; i < end; i++) counts->visits[i]++;
+    counts->items_by_worker[worker] += end - begin;
 }
 
 int main(void) {
-    int helped = 0;
-    for (int threads = 1; threads <= MOST_THREADS; threads++) {
-        pool *p = pool_create(threads);
+    int items_by_helpers = 0;
+    for (int threads = 1; threads <= MAX_THREADS; threads++) {
+        pool *workers = pool_create(threads);
         for (int loop = 0; loop < LOOPS; loop++) {
-            tally t = {0};
-            int count = rand() % MOST_ITEMS;
-            pool_for(p, count, visit, &t);
-            for (int i = 0; i < MOST_ITEMS; i++)
-                if (t.visits[i] != (i < count)) return 1;
-            helped += count - t.by_worker[0];
-            /* Around the time at which workers go to sleep. */
-            if (loop % 10 == 0) nanosleep(&(struct timespec){0, rand() % 2000000}, NULL);
+            tally counts = {0};
+            const int items = rand() % MAX_ITEMS;
+            pool_for(workers, items, visit, &counts);
+            for (int i = 0; i < MAX_ITEMS; i++) {
+                const int expected = i < items ? 1 : 0;
+                if (counts.visits[i] != expected) return WRONG_VISIT_COUNT;
+            }
+            /* Worker 0 is the calling thread. */
+            items_by_helpers += items - counts.items_by_worker[0];
+            if (loop % LOOPS_PER_PAUSE == 0)
+                nanosleep(&(struct timespec){.tv_nsec = rand() % MAX_PAUSE_NS}, NULL);
         }
-        pool_destroy(p);
-        pool_destroy(pool_create(threads)); /* while its workers are still starting */
+        pool_destroy(workers);
+        /* This pool is destroyed while its workers are still starting. */
+        pool_destroy(pool_create(threads));
     }
-    return helped ? 0 : 2;
+    return items_by_helpers ? 0 : NO_WORKER_HELPED;
 }

@@ -1,4 +1,4 @@
-"""Claude Code, Codex and OpenCode, as npm has them today, started by `lucebox launch`."""
+"""Starts the current Claude Code, Codex and OpenCode from npm through `lucebox launch`."""
 
 import json
 import os
@@ -22,7 +22,9 @@ PROGRAMS = {
     "codex": ".bin/codex",
     "opencode": "opencode-linux-x64/bin/opencode",
 }
-CLOSED_NETWORK = ["unshare", "--net", *["--map-root-user"] * bool(os.geteuid())]
+OFFLINE = ["unshare", "--net"]
+if os.geteuid() != 0:
+    OFFLINE.append("--map-root-user")
 
 
 @pytest.fixture(scope="session")
@@ -36,17 +38,19 @@ def programs(pytestconfig):
     return {name: folder / "node_modules" / path for name, path in PROGRAMS.items()}
 
 
-def converse(agent, programs, folder, model, *real):
-    """The two turns, and the generations of the main conversation."""
+def converse(agent, programs, folder, model, *extra_args):
+    """Returns what the agent printed in two turns, each of which must reuse the prefix cache."""
     (folder / "bin").mkdir()
     (folder / "bin" / agent).symlink_to(programs[agent])
     (folder / "bin/node").symlink_to(shutil.which("node"))
-    script = [sys.executable, "-m", "support.agents", agent, model, folder / "report.json", *real]
-    subprocess.run([*CLOSED_NETWORK, *script], cwd=ROOT / "tests", check=True)
+    script = [sys.executable, "-m", "support.agents", agent, model, folder / "report.json", *extra_args]
+    subprocess.run([*OFFLINE, *script], cwd=ROOT / "tests", check=True)
     report = json.loads((folder / "report.json").read_text())
     assert [turn["status"] for turn in report["turns"]] == [0, 0], report["turns"]
-    main = [g for g in report["generations"] if "<tool_call>" in g["text"]]
-    assert len(main) >= 3 and FOLLOW_UP in main[-1]["text"]
+    # An agent's side requests, such as for a title, offer no tools.
+    main = [request for request in report["generations"] if "<tool_call>" in request["text"]]
+    assert len(main) >= 3
+    assert FOLLOW_UP in main[-1]["text"]
     for earlier, later in pairwise(main):
         assert later["cached"] >= earlier["prompt"]
     return [turn["out"] for turn in report["turns"]]

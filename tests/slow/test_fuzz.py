@@ -1,10 +1,11 @@
-"""Long runs of seeded damage to what our own parsers read. FUZZ_SEED picks another run."""
+"""Fuzzes all that our own parsers read, from a fixed seed. FUZZ_SEED chooses another."""
 
 import json
 import os
 import random
 from contextlib import closing, suppress
 from dataclasses import fields, replace
+from itertools import pairwise
 
 import pytest
 
@@ -27,7 +28,9 @@ from support.stepping import chain, load, program_for, sequence_of
 pytestmark = pytest.mark.slow
 
 JUNK = [None, True, 0, 1, -1, 3, 0.5, 1 << 20, 1 << 31, 1 << 63, 1e308, "", "x", [], [0], [[]], {}]
-SCRAPS = [
+# These are small lengths, GGUF's type codes, the digits 0 and 9, and extreme values.
+JUNK_BYTES = [0, 1, 6, 8, 9, 48, 57, 127, 255]
+FRAGMENTS = [
     *"{}[]()<>,:='\"\\\n é",
     *("1e999", "9" * 5000, "\\ud800", "NaN", "None", "null", "1j", "b'x'", "{1}", "(1,)", "..."),
     *("[" * 400, "-" * 3000, "\0", "{1: 2}", "1" + "0" * 400, "<think>", "</think>", "<channel|>"),
@@ -35,58 +38,65 @@ SCRAPS = [
 
 
 @pytest.fixture
-def dice():
+def rng():
     return random.Random(os.getenv("FUZZ_SEED", "0"))
 
 
-def damaged(value, dice):
-    if not value or not isinstance(value, dict | list) or dice.random() < 0.05:
-        return dice.choice(JUNK)
+def damaged(value, rng):
+    """Returns a copy of a JSON value in which one part is replaced with junk, or is missing."""
+    if not value or not isinstance(value, dict | list) or rng.random() < 0.05:
+        return rng.choice(JUNK)
     copy = value.copy()
-    key = dice.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    copy[key] = damaged(value[key], dice)
-    if dice.random() < 0.1:
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    copy[key] = damaged(value[key], rng)
+    if rng.random() < 0.1:
         del copy[key]
     return copy
 
 
 def parsed(form, pieces, cut_short):
+    """Returns the reasoning, the text and the calls. Encoding them proves that they can be sent."""
     parser = OutputParser(form)
     events = [event for piece in pieces for event in parser.feed(piece)]
     events += parser.flush(cut_short=cut_short)
-    texts = ["".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Text)]
-    calls = deduplicate(parser.calls, collapse_bursts=False)
-    return [text.encode() for text in texts], [
-        (call.name.encode(), json.loads(to_json(call.arguments))) for call in calls
+    reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
+    text = "".join(event.text for event in events if isinstance(event, Text))
+    calls = [
+        (call.name.encode(), json.loads(to_json(call.arguments)))
+        for call in deduplicate(parser.calls, collapse_bursts=False)
     ]
+    return reasoning.encode(), text.encode(), calls
 
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
-def test_any_output_parses_to_what_can_be_sent_however_it_is_cut(name, dice):
-    call_format, markers = call_format_named(name), CHANNELS if name == "gemma" else THINK_TAGS
+def test_any_output_parses_the_same_however_it_is_chunked(name, rng):
+    call_format = call_format_named(name)
+    markers = CHANNELS if name == "gemma" else THINK_TAGS
     call = call_format.write(ToolCall("tide", {"port": "Brest", "days": 2, "via": [{"lat": 1.5}]}))
     via = {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"enum": [1, "a"]}]}}
     schema = {"properties": {"port": {"type": "string"}, "days": {"type": "integer"}, "via": via}}
     for _ in range(6000):
-        text = dice.choice(["", markers.opening]) + call * dice.randint(1, 2)
-        for _ in range(dice.randrange(4)):
-            at, scrap = (
-                dice.randrange(len(text) + 1),
-                dice.choice([*SCRAPS, *call_format.markers, call]),
-            )
-            text = text[:at] + scrap + text[at + dice.choice([0, 0, 1, 5]) :]
-        tools = {"tide": Tool("tide", parameters={"type": "object"} | schema)}
-        if isinstance(odd := damaged(schema, dice), dict) and dice.random() < 0.5:
-            tools = {"tide": Tool("tide", parameters=odd)}
+        text = rng.choice(["", markers.opening]) + call * rng.randint(1, 2)
+        for _ in range(rng.randrange(4)):
+            position = rng.randrange(len(text) + 1)
+            fragment = rng.choice([*FRAGMENTS, *call_format.markers, call])
+            overwritten = rng.choice([0, 0, 1, 5])
+            text = text[:position] + fragment + text[position + overwritten :]
+        parameters = {"type": "object"} | schema
+        damaged_schema = damaged(schema, rng)
+        if isinstance(damaged_schema, dict) and rng.random() < 0.5:
+            parameters = damaged_schema
+        tools = {"tide": Tool("tide", parameters=parameters)}
         form = OutputForm((), markers, Phase.UNDECIDED, call_format=call_format, tools=tools)
-        data, cut_short = text.encode(), dice.random() < 0.3
-        cuts = sorted(dice.choices(range(len(data) + 1), k=20))
-        pieces = [data[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+        data = text.encode()
+        cut_short = rng.random() < 0.3
+        cuts = sorted(rng.choices(range(len(data) + 1), k=20))
+        pieces = [data[start:end] for start, end in pairwise([0, *cuts, len(data)])]
         assert parsed(form, pieces, cut_short) == parsed(form, [data], cut_short), text
 
 
-def starts(path):
-    """Whether it gets as far as a step. Any refusal must be one of ours."""
+def can_step(path):
+    """Returns whether the model loads and steps. Any refusal must be a `LuceboxError`."""
     with suppress(LuceboxError):
         instance = ModelInstance(load(path, max_ctx=64, threads=1), load_settings())
         with closing(instance):
@@ -101,51 +111,68 @@ def starts(path):
     [(family, "config.json") for family in ("llama3", "smollm3", *families.FAMILIES)]
     + [("llama", "tokenizer.json"), ("llama", "tokenizer_config.json")],
 )
-def test_a_damaged_json_file_of_a_checkpoint(tmp_path, family, name, dice):
+def test_a_damaged_json_file_of_a_checkpoint(tmp_path, family, name, rng):
     file = families.write(tmp_path, family) / name
-    sound, outcomes = json.loads(file.read_text()), set()
+    original = json.loads(file.read_text())
+    outcomes = set()
     for _ in range(250):
-        file.write_text(json.dumps(damaged(sound, dice)))
-        outcomes.add(starts(tmp_path))
+        file.write_text(json.dumps(damaged(original, rng)))
+        outcomes.add(can_step(tmp_path))
     assert outcomes == {True, False}
 
 
-@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
-def test_a_damaged_header(tmp_path, kind, dice):
-    model = file = tiny.write_gguf(tmp_path / "m.gguf", kind="Q8_0")
-    if kind == "safetensors":
-        file = (model := tiny.write_safetensors(tmp_path / "m")) / "model.safetensors"
-    sound, outcomes = file.read_bytes(), set()
-    header = sound.index(b"blk.1.ffn_down" if kind == "gguf" else b"}}")
+@pytest.mark.parametrize("file_format", ["gguf", "safetensors"])
+def test_a_damaged_header(tmp_path, file_format, rng):
+    if file_format == "gguf":
+        model = tiny.write_gguf(tmp_path / "m.gguf", kind="Q8_0")
+        file = model
+        header_end = b"blk.1.ffn_down"
+    else:
+        model = tiny.write_safetensors(tmp_path / "m")
+        file = model / "model.safetensors"
+        header_end = b"}}"
+    original = file.read_bytes()
+    header_bytes = original.index(header_end)
+    outcomes = set()
     for _ in range(2000):
-        data = bytearray(sound)
-        for _ in range(dice.randint(1, 2)):
-            data[dice.randrange(header)] = dice.choice([0, 1, 6, 8, 9, 48, 57, 127, 255])
+        data = bytearray(original)
+        for _ in range(rng.randint(1, 2)):
+            data[rng.randrange(header_bytes)] = rng.choice(JUNK_BYTES)
         file.write_bytes(data)
-        outcomes.add(starts(model))
+        outcomes.add(can_step(model))
     assert outcomes == {True, False}
+
+
+def mutate(ops, rng):
+    """Swaps two ops, gives one a wrong output, or copies a field from one to another."""
+    index = rng.randrange(len(ops))
+    other = rng.randrange(len(ops))
+    op = ops[index]
+    field = rng.choice(fields(op)).name
+    match rng.randrange(4):
+        case 0:
+            ops[index] = ops[other]
+            ops[other] = op
+        case 1:
+            stray = rng.choice([Value(7), Value(64, True), Value(1 << 16)])
+            ops[index] = replace(op, outputs=(*op.outputs[1:], stray))
+        case _:
+            ops[index] = replace(op, **{field: getattr(ops[other], field)})
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen35moe", "gemma4moe", "laguna"])
-def test_a_program_with_ops_spliced_and_swapped(tmp_path, family, dice):
-    """With LUCEBOX_ENGINE_LIBRARY, a build with sanitizers judges what is accepted."""
+def test_a_program_with_ops_spliced_and_swapped(tmp_path, family, rng):
+    """Set LUCEBOX_ENGINE_LIBRARY to a build with sanitizers to check what validation accepts."""
     graph = build_graph(open_checkpoint(families.write(tmp_path, family))).graph
-    sound, accepted = list(graph.ops), 0
-    odd = [Value(7), Value(64, True), Value(1 << 16)]
-    for _ in range(1500):
-        graph.ops = ops = list(sound)
-        for _ in range(dice.randint(1, 3)):
-            at, other = dice.randrange(len(ops)), dice.randrange(len(ops))
-            field = dice.choice(fields(ops[at])).name
-            match dice.randrange(4):
-                case 0:
-                    ops[at], ops[other] = ops[other], ops[at]
-                case 1:
-                    ops[at] = replace(ops[at], outputs=(*ops[at].outputs[1:], dice.choice(odd)))
-                case _:
-                    ops[at] = replace(ops[at], **{field: getattr(ops[other], field)})
+    original = list(graph.ops)
+    attempts = 1500
+    accepted = 0
+    for _ in range(attempts):
+        graph.ops = list(original)
+        for _ in range(rng.randint(1, 3)):
+            mutate(graph.ops, rng)
         with suppress(EngineError):
             program = program_for(graph, threads=1)
             program.step(chain([1, 2, 3], outputs=[2]), [sequence_of([1, 2, 3])])
             accepted += 1
-    assert 0 < accepted < 1500
+    assert 0 < accepted < attempts

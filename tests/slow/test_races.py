@@ -1,4 +1,4 @@
-"""The thread pool under TSan."""
+"""Runs the thread pool under ThreadSanitizer."""
 
 import subprocess
 

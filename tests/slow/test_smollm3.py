@@ -1,6 +1,7 @@
-"""Real thinking and real tool calls, from the default model."""
+"""Tests thinking and tool calls with a trained model, SmolLM3-3B."""
 
 import json
+from typing import NamedTuple
 
 import pytest
 
@@ -9,43 +10,48 @@ from support.serving import daemon, user
 pytestmark = pytest.mark.slow
 
 
-def function(name, description, **properties):
+class ToolCase(NamedTuple):
+    tool: dict
+    question: str
+    arguments: dict
+    result: str
+    expected_in_answer: str
+
+
+def function(name, description, **parameter_types):
     schema = {
         "type": "object",
-        "properties": {k: {"type": v} for k, v in properties.items()},
-        "required": list(properties),
+        "properties": {key: {"type": json_type} for key, json_type in parameter_types.items()},
+        "required": list(parameter_types),
     }
     return {"name": name, "description": description, "parameters": schema}
 
 
-WEATHER = function("get_weather", "Get the current weather in a city", city="string")
-READ = function("read_file", "Read a file from disk", path="string")
-TIMER = function("set_timer", "Start a countdown timer", minutes="integer")
-PROBES = [
-    (
-        WEATHER,
-        "What is the weather in Brest right now?",
-        {"city": "Brest"},
-        '{"celsius": 17, "sky": "fog"}',
-        "17",
-    ),
-    (
-        READ,
-        "Read the file /etc/motd and tell me what it says.",
-        {"path": "/etc/motd"},
-        "Welcome aboard, sailor",
-        "sailor",
-    ),
-    (
-        TIMER,
-        "Set a timer for 12 minutes.",
-        {"minutes": 12},
-        '{"started": true, "minutes": 12}',
-        "12",
-    ),
-]
-TOOLS = [{"type": "function", "function": probe[0]} for probe in PROBES]
+WEATHER = ToolCase(
+    function("get_weather", "Get the current weather in a city", city="string"),
+    question="What is the weather in Brest right now?",
+    arguments={"city": "Brest"},
+    result='{"celsius": 17, "sky": "fog"}',
+    expected_in_answer="17",
+)
+READ = ToolCase(
+    function("read_file", "Read a file from disk", path="string"),
+    question="Read the file /etc/motd and tell me what it says.",
+    arguments={"path": "/etc/motd"},
+    result="Welcome aboard, sailor",
+    expected_in_answer="sailor",
+)
+TIMER = ToolCase(
+    function("set_timer", "Start a countdown timer", minutes="integer"),
+    question="Set a timer for 12 minutes.",
+    arguments={"minutes": 12},
+    result='{"started": true, "minutes": 12}',
+    expected_in_answer="12",
+)
+CASES = [WEATHER, READ, TIMER]
+TOOLS = [{"type": "function", "function": case.tool} for case in CASES]
 GREEDY = {"model": "m", "extra_body": {"temperature": 0}}
+MAX_TOKENS = 120
 
 
 @pytest.fixture(scope="module")
@@ -60,77 +66,64 @@ def test_a_small_budget_closes_hard_and_still_answers(smol):
         "What is the capital of Australia?", max_tokens=96, thinking=thinking, temperature=0
     )["choices"]
     assert choice["finish_details"]["close_kind"] == "hard"
-    assert choice["message"]["reasoning_content"] and "Canberra" in choice["message"]["content"]
+    assert choice["message"]["reasoning_content"]
+    assert "Canberra" in choice["message"]["content"]
 
 
 @pytest.mark.parametrize("situation", ["alone", "among others", "later in a chat"])
-@pytest.mark.parametrize("probe", PROBES, ids=lambda probe: probe[0]["name"])
-def test_nine_probes(smol, probe, situation):
-    tool, question, arguments, *_ = probe
-    earlier = [*user("Hello!"), {"role": "assistant", "content": "Hello! How can I help?"}]
-    (choice,) = smol.chat(
-        messages=earlier * (situation == "later in a chat") + user(question),
-        tools=[{"type": "function", "function": tool}] if situation == "alone" else TOOLS,
-        temperature=0,
-        max_tokens=120,
-    )["choices"]
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.tool["name"])
+def test_the_right_tool_is_called(smol, case, situation):
+    messages = user(case.question)
+    if situation == "later in a chat":
+        greeting = {"role": "assistant", "content": "Hello! How can I help?"}
+        messages = [*user("Hello!"), greeting, *messages]
+    tools = [{"type": "function", "function": case.tool}] if situation == "alone" else TOOLS
+    response = smol.chat(messages=messages, tools=tools, temperature=0, max_tokens=MAX_TOKENS)
+    (choice,) = response["choices"]
     calls = [call["function"] for call in choice["message"].get("tool_calls", [])]
-    assert [(c["name"], json.loads(c["arguments"])) for c in calls] == [
-        (tool["name"], arguments)
-    ], choice
+    assert [call["name"] for call in calls] == [case.tool["name"]], choice
+    assert json.loads(calls[0]["arguments"]) == case.arguments
 
 
-def test_a_call_its_result_and_the_answer_in_chat(smol):
-    _, question, _, result, wanted = PROBES[0]
-    ask = smol.openai.chat.completions.create
-    call = ask(messages=user(question), tools=TOOLS, **GREEDY).choices[0].message
-    history = [
-        *user(question),
-        call,
-        {"role": "tool", "tool_call_id": call.tool_calls[0].id, "content": result},
-    ]
-    assert (
-        wanted
-        in ask(messages=history, tools=TOOLS, max_tokens=120, **GREEDY).choices[0].message.content
-    )
+def test_a_tool_round_trip_in_chat_completions(smol):
+    case = WEATHER
+    create = smol.openai.chat.completions.create
+    call = create(messages=user(case.question), tools=TOOLS, **GREEDY).choices[0].message
+    result = {"role": "tool", "tool_call_id": call.tool_calls[0].id, "content": case.result}
+    history = [*user(case.question), call, result]
+    answer = create(messages=history, tools=TOOLS, max_tokens=MAX_TOKENS, **GREEDY)
+    assert case.expected_in_answer in answer.choices[0].message.content
 
 
-def test_a_call_its_result_and_the_answer_in_messages(smol):
-    tool, question, arguments, result, wanted = PROBES[1]
-    tools = [
-        {
-            "name": tool["name"],
-            "description": tool["description"],
-            "input_schema": tool["parameters"],
-        }
-    ]
+def test_a_tool_round_trip_in_messages(smol):
+    case = READ
+    tool = {
+        "name": case.tool["name"],
+        "description": case.tool["description"],
+        "input_schema": case.tool["parameters"],
+    }
 
     def ask(messages):
         with smol.anthropic.messages.stream(
-            messages=messages, tools=tools, max_tokens=120, **GREEDY
+            messages=messages, tools=[tool], max_tokens=MAX_TOKENS, **GREEDY
         ) as stream:
             return stream.get_final_message()
 
-    first = ask(user(question))
-    assert (first.stop_reason, first.content[-1].input) == ("tool_use", arguments)
-    block = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": result}
-    assert (
-        wanted
-        in ask([*user(question), {"role": "assistant", "content": first.content}, *user([block])])
-        .content[0]
-        .text
-    )
+    first = ask(user(case.question))
+    assert (first.stop_reason, first.content[-1].input) == ("tool_use", case.arguments)
+    call = {"role": "assistant", "content": first.content}
+    result = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": case.result}
+    answer = ask([*user(case.question), call, *user([result])])
+    assert case.expected_in_answer in answer.content[0].text
 
 
-def test_a_call_its_result_and_the_answer_in_responses(smol):
-    tool, question, arguments, result, wanted = PROBES[2]
-    options = {"tools": [{"type": "function", **tool}], "max_output_tokens": 120, **GREEDY}
-    first = smol.openai.responses.create(input=question, **options)
-    assert json.loads(first.output[-1].arguments) == arguments
-    output = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": result}
-    assert (
-        wanted
-        in smol.openai.responses.create(
-            input=[output], previous_response_id=first.id, **options
-        ).output_text
-    )
+def test_a_tool_round_trip_in_responses(smol):
+    case = TIMER
+    tools = [{"type": "function", **case.tool}]
+    options = {"tools": tools, "max_output_tokens": MAX_TOKENS, **GREEDY}
+    first = smol.openai.responses.create(input=case.question, **options)
+    call = first.output[-1]
+    assert json.loads(call.arguments) == case.arguments
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": case.result}
+    answer = smol.openai.responses.create(input=[result], previous_response_id=first.id, **options)
+    assert case.expected_in_answer in answer.output_text

@@ -1,6 +1,6 @@
-"""Finds the card and builds the back end for it, just as the daemon does. It prints JSON last.
+"""Finds the GPU and builds the back end for it, just as the daemon does. Its last line is JSON.
 
-python -m gpu_check.card describe|build GPU
+python -m gpu_check.host_gpu describe|build GPU
 """
 
 import json
@@ -18,12 +18,12 @@ from lucebox.host.facts import probe
 
 def describe(gpu: str) -> dict[str, Any]:
     facts = probe(Path.cwd())
-    found = facts.model_dump(include={"cpu", "cores", "kernels", "memory", "wsl"})
+    host = facts.model_dump(include={"cpu", "cores", "kernels", "memory", "wsl"})
     if gpu == "emulated":
-        return found | {"card": {"name": "the emulator"}}
+        return host | {"card": {"name": "the emulator"}}
     sm = usable_sm(find_gpus(), int(gpu))
     nvcc = choose_compiler(facts.compilers, sm, Driver(facts.driver, facts.cuda))
-    return found | {
+    return host | {
         "card": facts.gpus[int(gpu)].model_dump(),
         "driver": facts.driver,
         "nvcc": nvcc.version,
