@@ -16,7 +16,9 @@ PEER_SCRIPT = Path(__file__).with_name("peer.py")
 BANDWIDTH_SOURCE = Path(__file__).with_name("read_bandwidth.c")
 
 
-def script_rates(python: str, script: Path | None, model: Path, depth: int, threads: int) -> Samples:
+def script_rates(
+    python: str, script: Path | None, model: Path, depth: int, threads: int
+) -> Samples:
     """Returns the tokens a second that peer.py, or a script of the user's own, prints."""
     argv: list[str | Path] = [python, script or PEER_SCRIPT, model]
     argv += [f"--depth={depth}", f"--threads={threads}"]

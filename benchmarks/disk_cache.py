@@ -185,7 +185,9 @@ def main() -> None:
             prefill = first_token(http, saved)
             wait_until_saved(folder)
         megabytes = sum(path.stat().st_size for path in files_in(folder)) / 1e6
-        print(f"{len(saved)} tokens: {prefill.seconds:.1f} s to compute, {megabytes:.0f} MB on disk")
+        print(
+            f"{len(saved)} tokens: {prefill.seconds:.1f} s to compute, {megabytes:.0f} MB on disk"
+        )
 
         for run in range(args.runs):
             drop_from_page_cache(folder)

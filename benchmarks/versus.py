@@ -155,7 +155,9 @@ BENCHMARKS = {
         on_one_daemon(Daemon.longest_gap),
         Figure("longest gap beside a 4K prefill", "gap", unit=" s"),
     ),
-    "start": serving_benchmark(warm_starts, Figure("warm start to first token", "start", unit=" s")),
+    "start": serving_benchmark(
+        warm_starts, Figure("warm start to first token", "start", unit=" s")
+    ),
     "idle": serving_benchmark(
         on_one_daemon(Daemon.idle_load), Figure("idle load", "load", unit="%")
     ),

@@ -11,7 +11,7 @@ from gpu_check import ROOT, WORK
 from gpu_check.report import table, write_report
 from gpu_check.running import Outcome, run_stage
 from gpu_check.stages import STAGES, Options
-from gpu_check.target import PYTHON, RealGpu, Emulator
+from gpu_check.target import PYTHON, Emulator, RealGpu
 
 # With a cache this large, the driver compiles Turing's PTX once and not in each process.
 PTX_CACHE_BYTES = 1 << 30
@@ -29,7 +29,9 @@ def with_prerequisites(requested: list[str]) -> list[str]:
 
 def stage_environment() -> dict[str, str]:
     """Leaves out the user's settings and the flags of `make`, which would change the check."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(DROPPED_PREFIXES)}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(DROPPED_PREFIXES)
+    }
     environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     # lucebox.sh may have installed a CUDA compiler in .venv.
     for toolkit in ROOT.glob(".venv/lib/*/site-packages/nvidia/cu13/bin/nvcc"):

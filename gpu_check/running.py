@@ -102,7 +102,11 @@ class StageRun:
 
 
 def run_stage(
-    name: str, work: Callable[[StageRun], None], log: Path, limit: float, environment: Mapping[str, str]
+    name: str,
+    work: Callable[[StageRun], None],
+    log: Path,
+    limit: float,
+    environment: Mapping[str, str],
 ) -> Outcome:
     log.write_text("")
     run = StageRun(log, limit, environment)

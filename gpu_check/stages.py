@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 from benchmarks.shapes import SHAPES, Config, four_layers, narrow
 from gpu_check import KIT, ROOT, WORK, kit
-from gpu_check.running import FailedError, StageRun, SkippedError
+from gpu_check.running import FailedError, SkippedError, StageRun
 from gpu_check.target import CORES, PYTHON, Build, Probe, Target
 
 MAX_TEST_PROCESSES = 4  # Each takes a CUDA context, and the daemon's tests take several.

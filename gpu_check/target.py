@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpu_check import ROOT, WORK
-from gpu_check.running import FailedError, StageRun, SkippedError
+from gpu_check.running import FailedError, SkippedError, StageRun
 
 PYTHON = WORK / "venv/bin/python"
 CORES = len(os.sched_getaffinity(0))
@@ -76,7 +76,9 @@ class Target(ABC):
     def _make(self, run: StageRun, folder: str, *arguments: str, **variables: str) -> Path:
         out = (WORK / folder).relative_to(ROOT)  # make cannot take a space in a path.
         makefile = "engine_c/cuda/Makefile"
-        run.command("make", "-s", f"-j{CORES}", "-f", makefile, f"OUT={out}", *arguments, **variables)
+        run.command(
+            "make", "-s", f"-j{CORES}", "-f", makefile, f"OUT={out}", *arguments, **variables
+        )
         return ROOT / out
 
 
@@ -114,7 +116,9 @@ class RealGpu(Target):
 
     def _nvcc(self, run: StageRun, architecture: int | None, *targets: str) -> Path:
         arguments = f"ARCHS={architecture}", f'NVCC="{self._paths["nvcc"]}"', *targets
-        return self._make(run, f"sm_{architecture}", *arguments, LIBRARY_PATH=self._paths["libraries"])
+        return self._make(
+            run, f"sm_{architecture}", *arguments, LIBRARY_PATH=self._paths["libraries"]
+        )
 
 
 class Emulator(Target):

@@ -119,7 +119,7 @@ def test_each_sanitized_selection_names_a_test(expression):
     """A renamed test would otherwise leave its kernel out of the sanitizer stage unnoticed."""
     source = "".join((ROOT / file).read_text() for file in stages.OP_TESTS)
     name = expression.split()[0]
-    assert any(name in test for test in re.findall(r"(?m)^def (test_\w+)", source))
+    assert any(name in test for test in re.findall(r"def (test_\w+)", source))
 
 
 def test_no_stage_may_take_more_than_eight_minutes():

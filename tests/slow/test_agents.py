@@ -43,7 +43,15 @@ def converse(agent, programs, folder, model, *extra_args):
     (folder / "bin").mkdir()
     (folder / "bin" / agent).symlink_to(programs[agent])
     (folder / "bin/node").symlink_to(shutil.which("node"))
-    script = [sys.executable, "-m", "support.agents", agent, model, folder / "report.json", *extra_args]
+    script = [
+        sys.executable,
+        "-m",
+        "support.agents",
+        agent,
+        model,
+        folder / "report.json",
+        *extra_args,
+    ]
     subprocess.run([*OFFLINE, *script], cwd=ROOT / "tests", check=True)
     report = json.loads((folder / "report.json").read_text())
     assert [turn["status"] for turn in report["turns"]] == [0, 0], report["turns"]

@@ -54,7 +54,14 @@ def expected(tiny_model):
 @each_failure
 def test_a_failed_config_write_keeps_the_old_file(host, failure):
     host.write_config("[server]\nport = 1234\n")
-    host.run("config", "set", "port", "7", command=with_file_limit(10, failure), status=EXIT_STATUS[failure])
+    host.run(
+        "config",
+        "set",
+        "port",
+        "7",
+        command=with_file_limit(10, failure),
+        status=EXIT_STATUS[failure],
+    )
     host.run("config", "set", "threads", "1")
     assert host.config.read_text().startswith("[server]\nport = 1234\n")
     assert list(host.config.parent.iterdir()) == [host.config]
@@ -75,7 +82,12 @@ def test_a_failed_download_is_resumed(host, failure, tmp_path, monkeypatch, expe
 
 def test_a_killed_conversion_leaves_no_partial_file(host, tiny_model, expected):
     host.run(
-        "serve", tiny_model, "--port", 0, command=with_file_limit(30_000, "killed"), status=EXIT_STATUS["killed"]
+        "serve",
+        tiny_model,
+        "--port",
+        0,
+        command=with_file_limit(30_000, "killed"),
+        status=EXIT_STATUS["killed"],
     )
     with daemon(tiny_model) as server:
         assert answer(server) == expected
