@@ -1,6 +1,7 @@
 """The devices that run programs, and the weights that are loaded onto them."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -34,21 +35,20 @@ def _file_hash(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-class Device:
-    """The base of `Cpu`, `Gpu` and `MetaDevice`."""
+class Device(ABC):
+    """A device holds weights and runs programs. `Cpu`, `Gpu` and `MetaDevice` open one."""
 
     backend: str  # cpu or cuda
-    name: str  # as the `device` setting spells it
 
-    # TODO(rename): once no caller writes Device(threads) for Cpu(threads), delete __new__ and the
-    # defaults of __init__.
-    def __new__(cls, *_: Any, **__: Any) -> Self:
-        return object.__new__(Cpu if cls is Device else cls)  # type: ignore[return-value]
-
-    def __init__(self, threads: int, kernels: str | None = None, pointer: Any = None) -> None:
+    def __init__(self, threads: int, kernels: str, pointer: Any) -> None:
         self.threads = threads
-        self.kernels = kernels or ""
+        self.kernels = kernels
         self.handle = Handle("device", pointer, lib.lb_device_close)
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The name is spelled as in the `device` setting."""
 
     @property
     def identity(self) -> str:
@@ -66,11 +66,14 @@ class Device:
 
 class Cpu(Device):
     backend = "cpu"
-    name = "cpu"
 
     def __init__(self, threads: int, kernels: str | None = None) -> None:
         kernels = _choose_kernels(kernels)
         super().__init__(threads, kernels, lib.lb_cpu_open(kernels.encode(), threads))
+
+    @property
+    def name(self) -> str:
+        return "cpu"
 
 
 class Gpu(Device):
@@ -82,13 +85,16 @@ class Gpu(Device):
         info = ffi.new("lb_gpu_info *")
         pointer = lib.lb_cuda_open(bytes(library), index, info)
         super().__init__(threads, f"sm_{info.capability}", pointer)
-        self.name = f"cuda:{index}"
         self.index = index
         self.library = library
         self.product: str = ffi.string(info.name).decode(errors="replace")
         self.driver: int = info.driver
         self.free_bytes: int = info.free_bytes  # when it was opened
         self.unified = unified  # its memory is the system's
+
+    @property
+    def name(self) -> str:
+        return f"cuda:{self.index}"
 
     @property
     def identity(self) -> str:
@@ -102,8 +108,6 @@ class MetaDevice(Device):
     `threads` and `kernels`.
     """
 
-    name = "meta"
-
     def __init__(self, backend: str, threads: int = 1, kernels: str | None = None) -> None:
         self.backend = backend
         if backend == Cpu.backend:
@@ -114,6 +118,10 @@ class MetaDevice(Device):
         else:
             raise EngineError(f"there is no back end '{backend}': use cpu or cuda")
         super().__init__(threads, kernels or backend, pointer)
+
+    @property
+    def name(self) -> str:
+        return "meta"
 
     @classmethod
     def like(cls, device: Device) -> Self:

@@ -28,9 +28,6 @@ class KernelLaunch(NamedTuple):
     seconds: float
 
 
-Launch = KernelLaunch  # TODO(rename)
-
-
 class PendingStep:
     """A step that has been submitted. Its program takes no other call until `wait` has ended."""
 

@@ -52,7 +52,7 @@ def test_every_launch_is_timed_and_named(watch):
     assert {launch.op for launch in launches} >= set(watch.model.program.graph.ops[-5:])
     assert all(math.isfinite(launch.seconds) and launch.seconds >= 0 for launch in launches)
     kernels = profile["kernels"]
-    assert kernels["gated_delta_net/delta_rule"]["launches"] == 3
+    assert kernels["delta/delta_rule"]["launches"] == 3
     assert kernels["attention/attend"]["launches"] == 1
     assert sum(kernel["share"] for kernel in kernels.values()) == pytest.approx(1, abs=0.02)
     assert 0 < profile["products_ms"] < profile["ms"] and json.dumps(profile)

@@ -1,5 +1,6 @@
 """A dry run reports the memory that is really reserved, and closing gives it back."""
 
+import gc
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -60,7 +61,10 @@ def test_a_dry_run_equals_what_creation_reserves(tmp_path, family, kernels):
     planned = program_memory(device, graph, unreadable(tensors), replace(limits, pages=1, slots=1))
     planned_weights = weights_memory(device, unreadable(tensors))
 
-    free_before = emulated_free_bytes(device) if IS_EMULATED else None
+    free_before = None
+    if IS_EMULATED:
+        gc.collect()  # or an earlier test's program could be freed in between
+        free_before = emulated_free_bytes(device)
     weights = Weights(device, tensors)
     program = Program(graph, [weights], limits)
     assert (program.memory, weights.nbytes) == (planned, planned_weights)
@@ -84,6 +88,7 @@ def test_the_address_space_grows_by_the_dry_run_and_shrinks_on_close(tiny_model)
     def mapped():
         return psutil.Process().memory_info().vms
 
+    gc.collect()  # or an earlier test's program could be freed in between
     before = mapped()
     program = Program(graph, [weights], limits)
     assert mapped() - before == pytest.approx(planned.total(limits), abs=4 * MEGABYTE)
