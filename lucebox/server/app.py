@@ -1,8 +1,8 @@
-"""The routes."""
+"""Builds the ASGI app: its routes, its middleware and its error handlers."""
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -14,110 +14,117 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from lucebox.chat.engine import ChatEngine
-from lucebox.errors import LuceboxError, RequestError
+from lucebox.errors import LuceboxError
 from lucebox.server.dialects import chat_completions, completions, messages, responses
-from lucebox.server.dialects.writer import openai_error, status_of
-from lucebox.server.holder import ModelHolder, StillLoadingError
-from lucebox.server.http.access_log import AccessLog, entry_of
-from lucebox.server.http.body import B, BodyDrain, prepare
+from lucebox.server.dialects.errors import error_response
+from lucebox.server.holder import ModelHolder
+from lucebox.server.http.access_log import AccessLog
+from lucebox.server.http.body import BodyDrain, BodyT, handle_body
 from lucebox.server.http.guard import Guard
-from lucebox.server.http.streaming import json_response
-from lucebox.server.introspection import catalogue
-from lucebox.server.introspection.metrics import Metrics
+from lucebox.server.http.metrics import RequestMetrics
+from lucebox.server.http.writer import json_response
+from lucebox.server.introspection.health import Hello, health_response
+from lucebox.server.introspection.metrics import metrics_response
+from lucebox.server.introspection.models import codex_catalogue, model_entry, model_list
 from lucebox.server.introspection.openapi import openapi_document
 from lucebox.server.introspection.props import props
-from lucebox.server.page import page
+from lucebox.server.page import page_response
 from lucebox.settings import Settings
 
-RETRY_SECONDS = "5"
+# Starlette raises again what only the handler of `Exception` takes, so that it is logged.
+HANDLED_ERRORS = (HTTPException, ClientDisconnect, LuceboxError, Exception)
 
 
 def create_app(settings: Settings, holder: ModelHolder) -> ASGIApp:
-    def post(path: str, shape: type[B], respond: Callable[[ChatEngine, B], Response]) -> Route:
+    request_metrics = RequestMetrics()
+    app = Starlette(
+        routes=[*_introspection_routes(holder, request_metrics), *_dialect_routes(holder)],
+        middleware=_middleware(settings),
+        exception_handlers=dict.fromkeys(HANDLED_ERRORS, error_response),
+    )
+    return AccessLog(BodyDrain(app), request_metrics)
+
+
+def _middleware(settings: Settings) -> list[Middleware]:
+    guard = Middleware(Guard, settings, error_response)
+    if not settings.allow_origin:
+        return [guard]
+    # CORS comes first, because a browser's preflight request carries no API key.
+    cors = Middleware(
+        CORSMiddleware, settings.allow_origin, allow_methods=["*"], allow_headers=["*"]
+    )
+    return [cors, guard]
+
+
+def _introspection_routes(holder: ModelHolder, request_metrics: RequestMetrics) -> list[Route]:
+    """The routes that do not call `holder.get` also work while the model loads."""
+
+    async def get_page(request: Request) -> Response:
+        return page_response()
+
+    async def get_hello(request: Request) -> Response:
+        return json_response(Hello(message="hello"))
+
+    async def get_health(request: Request) -> Response:
+        return health_response(holder, request)
+
+    async def get_metrics(request: Request) -> Response:
+        chat_engine = await holder.get()
+        return metrics_response(request_metrics, chat_engine.stats)
+
+    async def get_props(request: Request) -> Response:
+        chat_engine = await holder.get()
+        return json_response(props(chat_engine, _endpoint_names(request.app.routes)))
+
+    async def get_openapi(request: Request) -> Response:
+        # The first call takes long enough to stall the streams.
+        return json_response(await asyncio.to_thread(openapi_document))
+
+    async def get_models(request: Request) -> Response:
+        chat_engine = await holder.get()
+        if "client_version" in request.query_params:  # Only Codex sends this.
+            return json_response(codex_catalogue(chat_engine))
+        return json_response(model_list(chat_engine))
+
+    async def get_model(request: Request) -> Response:
+        chat_engine = await holder.get()
+        return json_response(model_entry(chat_engine))
+
+    return [
+        Route("/", get_page),
+        Route("/api/hello", get_hello),
+        Route("/health", get_health),
+        Route("/metrics", get_metrics),
+        Route("/props", get_props),
+        Route("/openapi.json", get_openapi),
+        Route("/v1/models", get_models),
+        Route("/v1/models/{model:path}", get_model),
+    ]
+
+
+def _dialect_routes(holder: ModelHolder) -> list[Route]:
+    def post(
+        path: str, body_type: type[BodyT], handler: Callable[[ChatEngine, BodyT], Response]
+    ) -> Route:
         async def endpoint(request: Request) -> Response:
-            return await prepare(request, shape, partial(respond, await holder.get()))
+            chat_engine = await holder.get()
+            return await handle_body(request, body_type, partial(handler, chat_engine))
 
         return Route(path, endpoint, methods=["POST"])
 
-    def get(path: str, answer: Callable[[ChatEngine, Request], Any]) -> Route:
-        async def endpoint(request: Request) -> Response:
-            return _as_response(answer(await holder.get(), request))
-
-        return Route(path, endpoint, methods=["GET"])
-
-    def get_without_model(path: str, answer: Callable[[Request], Any]) -> Route:
-        async def endpoint(request: Request) -> Response:
-            return _as_response(answer(request))
-
-        return Route(path, endpoint, methods=["GET"])
-
-    def models(chat_engine: ChatEngine, request: Request) -> Any:
-        is_codex = "client_version" in request.query_params
-        return (catalogue.codex_catalogue if is_codex else catalogue.model_list)(chat_engine)
-
-    metrics = Metrics()
-    routes = [
-        get_without_model("/", lambda _: page()),
-        get_without_model("/api/hello", lambda _: {"message": "hello"}),  # Claude Code's probe
-        get_without_model("/health", partial(health, holder)),
-        get("/metrics", lambda chat_engine, _: metrics.response(chat_engine.stats)),
-        get("/props", lambda chat_engine, _: props(chat_engine, endpoints)),
-        get_without_model("/openapi.json", lambda _: openapi_document()),
-        get("/v1/models", models),
-        get("/v1/models/{model:path}", lambda chat_engine, _: catalogue.model_entry(chat_engine)),
+    store = responses.ResponseStore()
+    return [
         post("/v1/completions", completions.CompletionRequest, completions.respond),
         post("/v1/chat/completions", chat_completions.ChatRequest, chat_completions.respond),
         post("/v1/messages", messages.MessagesRequest, messages.respond),
         post("/v1/messages/count_tokens", messages.MessagesRequest, messages.count_tokens),
-        post(
-            "/v1/responses",
-            responses.ResponsesRequest,
-            partial(responses.respond, responses.Store()),
-        ),
+        post("/v1/responses", responses.ResponsesRequest, partial(responses.respond, store)),
     ]
-    endpoints: list[str] = [f"{min(route.methods or ())} {route.path_format}" for route in routes]
-
-    middleware = [Middleware(Guard, settings, error_response)]
-    if origins := settings.allow_origin:
-        cors = Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
-        middleware.insert(0, cors)
-    failures = (HTTPException, ClientDisconnect, LuceboxError, Exception)
-    app = Starlette(
-        routes=routes,
-        middleware=middleware,
-        exception_handlers=dict.fromkeys(failures, error_response),
-    )
-    return AccessLog(BodyDrain(app), metrics)
 
 
-def _as_response(answer: Any) -> Response:
-    return answer if isinstance(answer, Response) else json_response(answer)
-
-
-def health(holder: ModelHolder, request: Request) -> Response:
-    if holder.chat_engine and holder.chat_engine.is_alive:
-        return json_response({"status": "ok"})
-    if not holder.is_loading:
-        return json_response({"status": "failed"}, 503)
-    entry_of(request.scope).error = StillLoadingError(holder.progress)
-    response = json_response({"status": "loading", "progress": holder.progress}, 503)
-    response.headers["retry-after"] = RETRY_SECONDS
-    return response
-
-
-def error_response(request: Request, error: Exception) -> Response:
-    """In the dialect of the route that was called."""
-    path, headers = request.scope["path"], {}
-    if isinstance(error, HTTPException):
-        headers = dict(error.headers or {})
-        error = RequestError(f"{error.detail}: {request.method} {path}", status=error.status_code)
-    elif isinstance(error, ClientDisconnect):
-        error = RequestError("the body was cut off")
-    entry_of(request.scope).error = error
-    is_anthropic = path.startswith("/v1/messages") or "anthropic-version" in request.headers
-    envelope = messages.anthropic_error(error) if is_anthropic else openai_error(error)
-    response = json_response(envelope, status_of(error))
-    response.headers.update(headers)
-    if response.status_code == 503:
-        response.headers["retry-after"] = RETRY_SECONDS
-    return response
+def _endpoint_names(routes: list[Route]) -> list[str]:
+    names = []
+    for route in routes:
+        method = "POST" if route.methods == {"POST"} else "GET"
+        names.append(f"{method} {route.path_format}")
+    return names

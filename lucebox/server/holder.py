@@ -1,21 +1,17 @@
-"""Where the routes find the model, which is still loading when the first requests come."""
+"""The routes find the model in a holder, since it is still loading when the first requests come."""
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from lucebox.chat.engine import ChatEngine
 from lucebox.errors import RequestError
 from lucebox.progress import Progress, Tracker
+from lucebox.server.http.errors import StillLoadingError
 
-HOLD_SECONDS = 2  # so that a request sent right after a warm start is answered, not refused
-LOADING = Progress("preparing", "Loading the model")  # between the tasks that announce themselves
-
-
-class StillLoadingError(RequestError):
-    def __init__(self, progress: Progress) -> None:
-        message = f"the model is not ready yet. {progress}"
-        super().__init__(message, code="model_loading", status=503)
+HOLD_SECONDS = 2  # A request that is sent right after a warm start is answered, and not refused.
+LOADING = Progress("preparing", "Loading the model")  # This shows between the announced tasks.
 
 
 class ModelHolder:
@@ -24,24 +20,25 @@ class ModelHolder:
     def __init__(self, chat_engine: ChatEngine | None = None) -> None:
         self.chat_engine = chat_engine
         self.tracker = Tracker()
-        self._error: Exception | None = None
+        self._load_error: Exception | None = None
         self._load_ended = asyncio.Event()
+        self._closing: Future[None] | None = None
 
     @property
     def is_loading(self) -> bool:
-        return not self.chat_engine and not self._error
+        return not self.chat_engine and not self._load_error
 
     @property
     def progress(self) -> Progress:
         return self.tracker.current or LOADING
 
-    async def load(self, make: Callable[[], ChatEngine]) -> None:
-        """Calls `make` off the event loop. A failure is kept for `raise_if_failed`."""
+    async def load(self, load_engine: Callable[[], ChatEngine]) -> None:
+        """Calls `load_engine` in a thread. A failure is kept for `raise_if_failed`."""
         try:
             with self.tracker.tracking():
-                self.chat_engine = await asyncio.to_thread(make)
+                self.chat_engine = await asyncio.to_thread(load_engine)
         except Exception as error:
-            self._error = error
+            self._load_error = error
         self._load_ended.set()
 
     async def get(self) -> ChatEngine:
@@ -51,18 +48,29 @@ class ModelHolder:
                 await asyncio.wait_for(self._load_ended.wait(), HOLD_SECONDS)
         if self.chat_engine:
             return self.chat_engine
-        if self._error:
+        if self._load_error:
             raise RequestError("the model failed to load: see the server's log", status=503)
         raise StillLoadingError(self.progress)
 
+    def start_closing(self) -> None:
+        """Closes the model once, in a thread, so that the loop can send the 503s that this causes.
+
+        The thread is its own, because the loop's pool may be busy with huge prompts.
+        """
+        if self.chat_engine and not self._closing:
+            thread = ThreadPoolExecutor(1, "closing")
+            self._closing = thread.submit(self.chat_engine.close)
+            thread.shutdown(wait=False)
+
     async def close(self) -> None:
-        """Closes the model in a thread, so that the loop can send the 503s that this causes."""
-        if self.chat_engine:
-            await asyncio.to_thread(self.chat_engine.close)
+        """Waits until the model is closed, and raises if that failed, whoever started it."""
+        self.start_closing()
+        if self._closing:
+            await asyncio.wrap_future(self._closing)
 
     def raise_if_failed(self) -> None:
         """Raises what ended the load, or what ended the engine. Call it after `close`."""
-        if self._error:
-            raise self._error
+        if self._load_error:
+            raise self._load_error
         if self.chat_engine:
             self.chat_engine.stopped.result()

@@ -5,7 +5,7 @@ Each must render so that the next turn's prompt begins with this one's.
 
 import json
 
-from lucebox.server.introspection.catalogue import CODEX_INSTRUCTIONS
+from lucebox.server.introspection.models import CODEX_INSTRUCTIONS
 
 SCHEMA = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",

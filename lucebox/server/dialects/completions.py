@@ -1,41 +1,86 @@
-"""OpenAI's /v1/completions: a bare prompt, with no template."""
+"""OpenAI's /v1/completions continues a bare prompt, with no chat template."""
 
-from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import Field, StrictInt
+from pydantic import Field, NonNegativeInt, StrictInt
 from starlette.responses import Response
+from typing_extensions import TypedDict
 
 from lucebox.chat.conversation import check_length
 from lucebox.chat.engine import ChatEngine
-from lucebox.chat.events import Event, Text
+from lucebox.chat.events import Event, Finish, Text, TokenScore
+from lucebox.chat.generation import Generation
 from lucebox.engine import MAX_TOP
 from lucebox.errors import RequestError
-from lucebox.server.dialects.fields import MAX_CHOICES, Count, Generation
-from lucebox.server.dialects.openai import (
+from lucebox.server.dialects.choices import (
+    FINISH_REASONS,
     ChoiceFields,
+    ChoiceFinishReason,
     ChoicesWriter,
-    StreamOptions,
-    extend_logprobs,
+    CompletionHeader,
+    CompletionUsage,
     token_text,
 )
-from lucebox.server.dialects.writer import Json
+from lucebox.server.dialects.fields import MAX_CHOICES, DecodingFields, TokenCount
 from lucebox.server.http.streaming import GenerationResponse
 
+UTF8_CONTINUATION_BYTES = range(0x80, 0xC0)
 
-class CompletionRequest(Generation, ChoiceFields):
+
+class CompletionRequest(DecodingFields, ChoiceFields):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
-    max_tokens: Count | None = None  # 0 scores an echoed prompt and generates nothing
+    max_tokens: TokenCount | None = None  # With 0, an echoed prompt is only scored.
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP)
     echo: bool = False
     suffix: Literal[""] = ""
-    best_of: Count | None = None
+    best_of: TokenCount | None = None
 
     def prompts(self) -> list[str | list[int]]:
+        """Returns the batch of prompts. A flat list of token ids is one prompt."""
         if isinstance(self.prompt, str):
             return [self.prompt]
-        several = [prompt for prompt in self.prompt if not isinstance(prompt, int)]
-        return several or [[token for token in self.prompt if isinstance(token, int)]]
+        batch = [prompt for prompt in self.prompt if not isinstance(prompt, int)]
+        if batch:
+            return batch
+        return [[token for token in self.prompt if isinstance(token, int)]]
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[NonNegativeInt]
+
+
+class CompletionChoice(TypedDict):
+    index: NonNegativeInt
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: ChoiceFinishReason
+
+
+class Completion(CompletionHeader):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+    usage: CompletionUsage
+
+
+class CompletionChunkChoice(TypedDict):
+    index: NonNegativeInt
+    logprobs: CompletionLogprobs | None
+    finish_reason: ChoiceFinishReason | None
+    text: str
+
+
+class CompletionChunk(CompletionHeader):
+    object: Literal["text_completion"]
+    choices: list[CompletionChunkChoice]
+
+
+class CompletionUsageChunk(CompletionChunk):
+    usage: CompletionUsage
 
 
 def respond(chat_engine: ChatEngine, body: CompletionRequest) -> Response:
@@ -47,50 +92,96 @@ def respond(chat_engine: ChatEngine, body: CompletionRequest) -> Response:
     check_length(sum(map(len, prompts)))
     decoding = body.decoding(logprobs=body.logprobs)
     generation = chat_engine.prepare_completions(prompts, decoding, body.echo, body.n)
-    writer = CompletionWriter(
-        chat_engine.name,
-        generation.prompt_tokens,
-        generation.choice_count,
-        body.stream_options,
-        body.n,
-    )
+    writer = CompletionWriter(chat_engine.name, generation, body)
     return GenerationResponse(generation, writer, body.stream)
+
+
+@dataclass
+class _ChoiceSoFar:
+    text: str = ""
+    logprobs: CompletionLogprobs | None = None
+    text_offset: int = 0  # The next scored token begins at this character.
+
+    def add_scores(self, scores: tuple[TokenScore, ...]) -> CompletionLogprobs:
+        """Adds the scores to the choice's log-probabilities, and returns the new ones alone."""
+        new = _empty_logprobs()
+        for score in scores:
+            new["tokens"].append(token_text(score.data))
+            new["token_logprobs"].append(score.logprob)
+            new["top_logprobs"].append(_top_logprobs(score))
+            new["text_offset"].append(self.text_offset)
+            self.text_offset += _characters_begun(score.data)
+
+        self.logprobs = self.logprobs or _empty_logprobs()
+        self.logprobs["tokens"] += new["tokens"]
+        self.logprobs["token_logprobs"] += new["token_logprobs"]
+        self.logprobs["top_logprobs"] += new["top_logprobs"]
+        self.logprobs["text_offset"] += new["text_offset"]
+        return new
 
 
 class CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl-"
-    whole_object = chunk_object = "text_completion"
 
-    def __init__(
-        self, model: str, prompt_tokens: int, count: int, options: StreamOptions, n: int
-    ) -> None:
-        super().__init__(model, prompt_tokens, count, options, n)
-        self._characters: Counter[int] = Counter()  # scored so far, by choice
+    def __init__(self, model: str, generation: Generation, body: CompletionRequest) -> None:
+        super().__init__(model, generation.prompt_tokens, body)
+        self._choices = [_ChoiceSoFar() for _ in range(generation.choice_count)]
 
-    def empty_choice(self) -> Json:
-        return {"text": ""}
-
-    def add(self, choice: Json, event: Event) -> Json:
-        if not isinstance(event, Text):
-            return {"text": ""}
-        choice["text"] += event.text
-        if not event.scores:
-            return {"text": event.text}
-        offsets: list[object] = []
-        for score in event.scores:
-            offsets.append(self._characters[choice["index"]])
-            # A character belongs to the token that holds its first byte.
-            self._characters[choice["index"]] += sum(byte & 0xC0 != 0x80 for byte in score.data)
-        logprobs: dict[str, list[object]] = {
-            "tokens": [token_text(score.data) for score in event.scores],
-            "token_logprobs": [score.logprob for score in event.scores],
-            "top_logprobs": [
-                None
-                if score.logprob is None
-                else {token_text(s.data): s.logprob for s in (*score.alternatives, score)}
-                for score in event.scores
-            ],
-            "text_offset": offsets,
+    def write(self, choice: int, event: Event) -> Iterator[CompletionChunk]:
+        change: CompletionChunkChoice = {
+            "index": choice,
+            "logprobs": None,
+            "finish_reason": None,
+            "text": "",
         }
-        extend_logprobs(choice, logprobs)
-        return {"text": event.text, "logprobs": logprobs}
+        if isinstance(event, Text):
+            self._choices[choice].text += event.text
+            change["text"] = event.text
+            if event.scores:
+                change["logprobs"] = self._choices[choice].add_scores(event.scores)
+        elif isinstance(event, Finish):
+            self._finishes[choice] = event
+            change["finish_reason"] = FINISH_REASONS[event.reason]
+        yield {**self._header, "object": "text_completion", "choices": [change]}
+
+    def end(self) -> Iterator[CompletionUsageChunk]:
+        if self._streams_usage:
+            yield {
+                **self._header,
+                "object": "text_completion",
+                "choices": [],
+                "usage": self._usage(),
+            }
+
+    def final_response(self) -> Completion:
+        return {
+            **self._header,
+            "object": "text_completion",
+            "choices": [self._final_choice(index) for index in range(len(self._choices))],
+            "usage": self._usage(),
+        }
+
+    def _final_choice(self, index: int) -> CompletionChoice:
+        return {
+            "index": index,
+            "text": self._choices[index].text,
+            "logprobs": self._choices[index].logprobs,
+            "finish_reason": FINISH_REASONS[self._finishes[index].reason],
+        }
+
+
+def _empty_logprobs() -> CompletionLogprobs:
+    return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+
+
+def _top_logprobs(score: TokenScore) -> dict[str, float] | None:
+    """Lists the likeliest tokens and the actual one. An echoed prompt's first token has none."""
+    if score.logprob is None:
+        return None
+    candidates = (*score.alternatives, score)
+    return {token_text(each.data): each.logprob for each in candidates if each.logprob is not None}
+
+
+def _characters_begun(data: bytes) -> int:
+    """Counts each character for the token that holds its first byte."""
+    return len([byte for byte in data if byte not in UTF8_CONTINUATION_BYTES])

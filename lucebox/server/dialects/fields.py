@@ -1,43 +1,60 @@
-"""Request fields that every dialect shares."""
+"""Every dialect shares these request fields. Their names are those on the wire."""
 
+import dataclasses
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from lucebox.chat.conversation import Decoding, Schema, Thinking
+from lucebox.chat.tools.values import read_arguments
 from lucebox.engine import Sampling
 from lucebox.errors import RequestError
 from lucebox.settings import Effort
 
 MAX_CHOICES = 64
 MAX_STOP_STRINGS = 64
+MAX_TOOL_NAME_CHARACTERS = 256
+MAX_JSON_INTEGER = 1 << 53  # Larger integers lose digits in JavaScript.
+MAX_INT32 = (1 << 31) - 1
 
-Count = Annotated[int, Field(ge=0, le=1 << 53)]
-Limit = Annotated[int, Field(ge=1, le=1 << 53)]
-Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
+TokenCount = Annotated[int, Field(ge=0, le=MAX_JSON_INTEGER)]
+TokenLimit = Annotated[int, Field(ge=1, le=MAX_JSON_INTEGER)]
 StopString = Annotated[str, Field(max_length=1024)]
 StopStrings = Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)]
-ToolName = Annotated[str, Field(min_length=1, max_length=256)]
+ToolName = Annotated[str, Field(min_length=1, max_length=MAX_TOOL_NAME_CHARACTERS)]
 
-EFFORTS: dict[str, Effort | None] = {
-    **{"none": None, "minimal": "low", "low": "low", "medium": "medium"},
-    **{"xhigh": "x-high", "x-high": "x-high", "max": "max"},
+TEXT_PART_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(Sampling))
+
+# This maps each vendor's name for an effort to our tier. Any other name counts as "high".
+EFFORT_TIERS: dict[str, Effort | None] = {
+    "none": None,
+    "minimal": "low",
+    "low": "low",
+    "medium": "medium",
+    "xhigh": "x-high",
+    "x-high": "x-high",
+    "max": "max",
 }
 
+T = TypeVar("T")
 
-class Body(BaseModel):
-    """Clients send nulls and fields of their own; both are as good as absent."""
+
+class RequestModel(BaseModel):
+    """Clients send nulls and fields of their own, and both count as absent."""
 
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
 
 
-class Part(Body):
+class ContentPart(RequestModel):
     """A piece of a message's content."""
 
     type: str = "text"
@@ -45,42 +62,56 @@ class Part(Body):
     refusal: str = ""
 
     def as_text(self) -> str:
-        if self.type in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
+        if self.type in TEXT_PART_TYPES:
             return self.text
-        kind = self.type.removeprefix("input_").removesuffix("_url")
-        return self.refusal or f"[{kind} omitted: this model reads only text]"
+        medium = self.type.removeprefix("input_").removesuffix("_url")
+        return self.refusal or f"[{medium} omitted: this model reads only text]"
 
 
-def text_of(content: str | Iterable[Part]) -> str:
+def join_lines(texts: Iterable[str]) -> str:
+    """Joins the texts that are not empty."""
+    return "\n".join(text for text in texts if text)
+
+
+def text_of(content: str | Iterable[ContentPart]) -> str:
     if isinstance(content, str):
         return content
-    return "\n".join(filter(None, (part.as_text() for part in content)))
+    return join_lines(part.as_text() for part in content)
 
 
-class OutputFormat(Body):
+def arguments_of(given: str | dict[str, Any]) -> dict[str, Any]:
+    """Reads a tool call's arguments, which clients send as JSON text or as an object."""
+    return read_arguments(given) if isinstance(given, str) else given
+
+
+class OutputFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: "OutputFormat | None" = None  # Chat nests what the others keep flat
+    json_schema: "OutputFormat | None" = None  # Chat nests here what the others keep flat.
     definition: Schema | None = Field(None, alias="schema")
 
     def reply_schema(self) -> Schema | None:
         if self.type == "text":
             return None
         schema = (self.json_schema or self).definition
-        if schema is None and self.type == "json_schema":
+        if schema is not None:
+            return schema
+        if self.type == "json_schema":
             raise RequestError("a json_schema format needs a schema", "response_format")
-        return {"type": "object"} if schema is None else schema
+        return {"type": "object"}
 
 
-class ExtraBody(Body):
+class ExtraBody(RequestModel):
     session_id: str | int = ""
 
 
-class Generation(Body):
+class DecodingFields(RequestModel):
+    """Every route that generates takes these fields."""
+
     model: str = ""
     stream: bool = False
-    max_tokens: Limit | None = None
-    max_output_tokens: Limit | None = None
-    max_completion_tokens: Limit | None = None
+    max_tokens: TokenLimit | None = None
+    max_output_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
     stop: StopString | StopStrings = []
     ignore_eos: bool = False
     prefill_keep_ratio: float | None = Field(None, gt=0, le=1)
@@ -89,7 +120,7 @@ class Generation(Body):
 
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, le=(1 << 31) - 1)  # -1 and 0 are off
+    top_k: int | None = Field(None, ge=-1, le=MAX_INT32)  # Both -1 and 0 turn it off.
     min_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
@@ -99,72 +130,91 @@ class Generation(Body):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
     seed: int | None = None
 
-    def decoding(self, *, logprobs: int | None = None, stop: Iterable[str] = ()) -> Decoding:
-        sampling = {name: getattr(self, name, None) for name in vars(Sampling())}
-        sampling |= {"logprobs": logprobs, "top_k": self.top_k and max(0, self.top_k)}
-        limits = (self.max_tokens, self.max_output_tokens, self.max_completion_tokens)
-        own_stop = [self.stop] if isinstance(self.stop, str) else self.stop
+    def decoding(self, *, logprobs: int | None = None, extra_stop: Iterable[str] = ()) -> Decoding:
+        """The arguments are the options that the dialects spell differently."""
+        sampling = {name: getattr(self, name, None) for name in SAMPLING_FIELDS}
+        sampling["logprobs"] = logprobs
+        if self.top_k == -1:
+            sampling["top_k"] = 0
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        max_tokens = _first_given(
+            self.max_tokens, self.max_output_tokens, self.max_completion_tokens
+        )
         return Decoding(
-            max_tokens=next((limit for limit in limits if limit is not None), None),
+            max_tokens=max_tokens,
             sampling={name: value for name, value in sampling.items() if value is not None},
-            stop=tuple(filter(None, (*own_stop, *stop))),
+            stop=tuple(string for string in (*stop, *extra_stop) if string),
             ignore_eos=self.ignore_eos,
             keep_ratio=self.prefill_keep_ratio,
             session_id=str(self.extra_body.session_id or self.session_id),
         )
 
 
-class ThinkingField(Body):
+class ThinkingConfig(RequestModel):
     type: str | None = None
-    budget_tokens: Count | None = None
-    max_thinking_tokens: Count | None = None
-    reply_budget: Count | None = None
+    budget_tokens: TokenCount | None = None
+    max_thinking_tokens: TokenCount | None = None
+    reply_budget: TokenCount | None = None
 
 
-class ReasoningField(Body):
+class ReasoningConfig(RequestModel):
     effort: str | None = None
     summary: str | None = None
     enabled: bool = True
 
 
-class OutputConfig(Body):
+class OutputConfig(RequestModel):
     effort: str | None = None
     format: OutputFormat | None = None
 
 
-class TemplateVariables(Body):
+class TemplateVariables(RequestModel):
     model_config = ConfigDict(extra="allow")
 
     enable_thinking: bool | None = None
 
 
-class Dialogue(Generation):
-    """Every dialect takes every dialect's thinking controls."""
+class ConversationFields(DecodingFields):
+    """Every dialect that has messages takes every dialect's thinking controls."""
 
     chat_template_kwargs: TemplateVariables = Field(default_factory=TemplateVariables)
-    thinking: ThinkingField = Field(default_factory=ThinkingField)
-    reasoning: ReasoningField | None = None
+    thinking: ThinkingConfig = Field(default_factory=ThinkingConfig)
+    reasoning: ReasoningConfig | None = None
     reasoning_effort: str | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
-    max_thinking_tokens: Count | None = None
+    max_thinking_tokens: TokenCount | None = None
 
-    def thinking_wish(self) -> Thinking:
-        thinking, reasoning = self.thinking, self.reasoning
-        effort = (reasoning and reasoning.effort) or self.reasoning_effort
-        tier = effort or self.output_config.effort
-        budgets = (thinking.budget_tokens, thinking.max_thinking_tokens, self.max_thinking_tokens)
-        switches = (
-            self.chat_template_kwargs.enable_thinking,
-            thinking.type in ("enabled", "adaptive") if thinking.type else None,
-            effort.lower() != "none" if effort else None,
-            reasoning.enabled if reasoning else None,
+    def requested_thinking(self) -> Thinking:
+        # Anthropic's effort picks a tier, but unlike OpenAI's it does not turn thinking on.
+        effort = self._openai_effort() or self.output_config.effort
+        budget = _first_given(
+            self.thinking.budget_tokens, self.thinking.max_thinking_tokens, self.max_thinking_tokens
         )
         return Thinking(
-            enabled=next((switch for switch in switches if switch is not None), None),
-            effort=EFFORTS.get(tier.lower(), "high") if tier else None,
-            budget=next((budget for budget in budgets if budget is not None), None),
-            reply_budget=thinking.reply_budget,
+            enabled=self._is_thinking_enabled(),
+            effort=EFFORT_TIERS.get(effort.lower(), "high") if effort else None,
+            budget=budget,
+            reply_budget=self.thinking.reply_budget,
         )
 
     def template_variables(self) -> dict[str, Any]:
         return self.chat_template_kwargs.model_extra or {}
+
+    def _openai_effort(self) -> str | None:
+        if self.reasoning and self.reasoning.effort:
+            return self.reasoning.effort
+        return self.reasoning_effort
+
+    def _is_thinking_enabled(self) -> bool | None:
+        """Returns what the first control that is present says, or None if there is none."""
+        if self.chat_template_kwargs.enable_thinking is not None:
+            return self.chat_template_kwargs.enable_thinking
+        if self.thinking.type:
+            return self.thinking.type in ("enabled", "adaptive")
+        if effort := self._openai_effort():
+            return effort.lower() != "none"
+        return self.reasoning.enabled if self.reasoning else None
+
+
+def _first_given(*values: T | None) -> T | None:
+    return next((value for value in values if value is not None), None)

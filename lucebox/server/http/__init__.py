@@ -1,1 +1,1 @@
-"""HTTP plumbing that knows no dialect: access, request bodies, streaming and the access log."""
+"""This plumbing knows no dialect: access checks, request bodies, streaming and the access log."""

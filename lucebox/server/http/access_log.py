@@ -1,4 +1,4 @@
-"""Accounts for each request when it ends: one line in the log, and the metrics."""
+"""Accounts for each request when it ends, with one line in the log and in the metrics."""
 
 import logging
 import time
@@ -8,78 +8,81 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lucebox.chat.generation import Generation
 from lucebox.runtime.request import RequestStats
-from lucebox.server.dialects.writer import message_of
-from lucebox.server.holder import StillLoadingError
-from lucebox.server.introspection.metrics import Metrics
+from lucebox.server.http.errors import StillLoadingError, message_of
+from lucebox.server.http.metrics import RequestMetrics
 
-POLLED = ("/health", "/metrics")  # these routes are logged only when they fail
-CLIENT_LEFT = 499  # nginx's status for a client that left before any status was sent
-MAX_QUOTED = 200  # characters of a path or an error
+POLLED_ROUTES = ("/health", "/metrics")  # These are logged only when they fail.
+CLIENT_CLOSED_REQUEST = 499  # This is nginx's status for a client that left before it got one.
+MAX_QUOTED_CHARACTERS = 200  # A path or an error is cut to this length.
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class LogEntry:
-    """What the handlers record about a request, for its line in the log."""
+    """The handlers record here what the log and the metrics need to know of a request."""
 
-    status: int = CLIENT_LEFT
+    status: int = CLIENT_CLOSED_REQUEST
     generation: Generation | None = None
     error: Exception | None = None
-    first_output: float | None = None  # when it came, by time.monotonic
+    first_output_time: float | None = None  # This is a reading of `time.monotonic`.
 
 
-def entry_of(scope: Scope) -> LogEntry:
+def log_entry_of(scope: Scope) -> LogEntry:
     entry: LogEntry = scope["log_entry"]
     return entry
 
 
 class AccessLog:
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+    """This ASGI middleware must be the outermost, since all the others use its entry."""
+
+    def __init__(self, app: ASGIApp, metrics: RequestMetrics) -> None:
         self._app = app
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry = LogEntry()
         scope["log_entry"] = entry
-        began = time.monotonic()
+        start_time = time.monotonic()
 
-        async def sending(message: Message) -> None:
+        async def send_and_note_status(message: Message) -> None:
             entry.status = message.get("status", entry.status)
             await send(message)
 
         try:
-            await self._app(scope, receive, sending)
+            await self._app(scope, receive, send_and_note_status)
         finally:
             if scope["type"] == "http":
-                self._close(scope, entry, began)
+                self._record(scope, entry, start_time)
 
-    def _close(self, scope: Scope, entry: LogEntry, began: float) -> None:
-        seconds = time.monotonic() - began
-        # Never the path itself, or clients could make up any number of series.
+    def _record(self, scope: Scope, entry: LogEntry, start_time: float) -> None:
+        seconds = time.monotonic() - start_time
+        # The label is never the path itself, or clients could make up any number of series.
         route = scope["route"].path_format if "route" in scope else "other"
         self._metrics.count_request(route, entry.status, seconds)
         if entry.generation:
-            first_output_seconds = entry.first_output - began if entry.first_output else None
-            self._metrics.count_generation(entry.generation.stats, first_output_seconds)
+            self._metrics.count_tokens(entry.generation.stats)
+            if entry.first_output_time:
+                self._metrics.observe_first_output(entry.first_output_time - start_time)
+
         if not _is_poll(scope["method"], route, entry):
-            request = f"{scope['method']} {scope['raw_path'].decode('latin-1')[:MAX_QUOTED]}"
-            line = f"{request} {entry.status} {seconds:.2f}s{_outcome(entry)}"
+            path = scope["raw_path"].decode("latin-1")[:MAX_QUOTED_CHARACTERS]
+            line = f"{scope['method']} {path} {entry.status} {seconds:.2f}s{_outcome(entry)}"
             log.info("%s", line.encode("unicode_escape").decode())
 
 
 def _is_poll(method: str, route: str, entry: LogEntry) -> bool:
-    """Scripts and pages wait for a load by asking any of the GET routes over and over."""
     if isinstance(entry.error, StillLoadingError):
+        # Scripts and pages wait for a load by asking any of the GET routes over and over.
         return method != "POST"
-    return route in POLLED and entry.status == 200
+    return route in POLLED_ROUTES and entry.status == 200
 
 
 def _outcome(entry: LogEntry) -> str:
     generation = entry.generation
     text = _token_counts(generation.stats) if generation else ""
     if entry.error:
-        return f"{text}: {message_of(entry.error)[:MAX_QUOTED]}"
+        return f"{text}: {message_of(entry.error)[:MAX_QUOTED_CHARACTERS]}"
     if generation and not generation.is_finished:
         return f"{text}: cancelled"
     return text
@@ -90,9 +93,10 @@ def _token_counts(choices: list[RequestStats]) -> str:
         return ""
     prompt = sum(stats.prompt_tokens for stats in choices)
     cached = sum(stats.cached_tokens for stats in choices)
-    reply = sum(stats.generated_tokens for stats in choices)
-    text = f", prompt {prompt} ({cached} cached), reply {reply}"
-    if seconds := max(stats.decode_seconds for stats in choices):
-        decoded = reply - len(choices)  # each choice's first token comes from its prefill
-        text += f" at {decoded / seconds:.1f} tokens/s"
+    generated = sum(stats.generated_tokens for stats in choices)
+    text = f", prompt {prompt} ({cached} cached), reply {generated}"
+    decode_seconds = max(stats.decode_seconds for stats in choices)
+    if decode_seconds:
+        decoded = generated - len(choices)  # Each choice's first token comes from its prefill.
+        text += f" at {decoded / decode_seconds:.1f} tokens/s"
     return text

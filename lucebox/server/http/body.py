@@ -7,35 +7,42 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import orjson
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lucebox.errors import RequestError, first_problem
-from lucebox.server.dialects.fields import Body
 
 MAX_BODY_BYTES = 64 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
-STALL_SECONDS = 120  # for a client that neither sends nor reads
+STALL_SECONDS = 120  # A client that neither sends nor reads for this long is dropped.
 
-B = TypeVar("B", bound=Body)
-T = TypeVar("T")
+BodyT = TypeVar("BodyT", bound=BaseModel)
 
 
-async def prepare(request: Request, shape: type[B], work: Callable[[B], T]) -> T:
-    """Parses the body and calls `work` on it, off the event loop: prompts can be huge."""
+async def handle_body(
+    request: Request, body_type: type[BodyT], handler: Callable[[BodyT], Response]
+) -> Response:
+    """Parses the body and calls the handler in a thread, because prompts can be huge."""
     data = await _read(request)
+
+    def parse_and_handle() -> Response:
+        return handler(_validated(body_type, _parsed(data)))
+
     try:
-        return await asyncio.to_thread(lambda: work(_validated(shape, _parsed(data))))
-    except RecursionError:  # JSON inside a string, such as a call's arguments
-        raise _too_deep() from None
+        return await asyncio.to_thread(parse_and_handle)
+    except RecursionError:
+        # The depth check cannot see JSON inside a string, such as a tool call's arguments.
+        raise _too_deep_error() from None
 
 
 async def _read(request: Request) -> bytearray:
-    data, chunks = bytearray(), request.stream()
-    announced = int(request.headers.get("content-length", 0))
-    while max(announced, len(data)) <= MAX_BODY_BYTES:
+    data = bytearray()
+    chunks = request.stream()
+    content_length = int(request.headers.get("content-length", 0))
+    while max(content_length, len(data)) <= MAX_BODY_BYTES:
         try:
             async with asyncio.timeout(STALL_SECONDS):
                 data += await anext(chunks)
@@ -50,46 +57,53 @@ def _parsed(data: bytearray) -> Any:
     try:
         return orjson.loads(data)
     except orjson.JSONDecodeError as error:
-        # JavaScript clients cut strings in the middle of a surrogate pair.
+        # JavaScript clients cut strings in the middle of a surrogate pair, which orjson refuses.
         with suppress(ValueError):
             text = json.dumps(json.loads(data), ensure_ascii=False)
-            return orjson.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+            repaired = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            return orjson.loads(repaired)
         raise RequestError(f"the body is not valid JSON: {error}") from None
 
 
-def _validated(shape: type[B], document: Any) -> B:
+def _validated(body_type: type[BodyT], document: Any) -> BodyT:
     if not isinstance(document, dict):
         raise RequestError("the body must be a JSON object")
-    _check_extent(document)
+    _check_depth_and_size(document)
     try:
-        return shape.model_validate(document)
+        return body_type.model_validate(document)
     except ValidationError as error:
-        field, complaint = first_problem(error)
-        raise RequestError(f"{field}: {complaint}", field) from None
+        problem = first_problem(error)
+        raise RequestError(f"{problem.field}: {problem.message}", problem.field) from None
 
 
-def _check_extent(document: dict[str, Any]) -> None:
-    level: list[Any] = [document]
-    values = 0
+def _check_depth_and_size(document: dict[str, Any]) -> None:
+    """Walks the objects and arrays level by level, so that it needs no recursion itself."""
+    containers: list[Any] = [document]
+    value_count = 0
     for _ in range(MAX_DEPTH):
-        if (values := values + sum(map(len, level))) > MAX_VALUES:
+        value_count += sum(map(len, containers))
+        if value_count > MAX_VALUES:
             raise RequestError(f"the body has more than {MAX_VALUES} values", status=413)
-        level = [
-            member
-            for parent in level
-            for member in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(member, dict | list)
-        ]
-    if level:
-        raise _too_deep()
+        containers = _nested_containers(containers)
+    if containers:
+        raise _too_deep_error()
 
 
-def _too_deep() -> RequestError:
+def _nested_containers(containers: list[Any]) -> list[Any]:
+    nested = []
+    for container in containers:
+        for value in container.values() if isinstance(container, dict) else container:
+            if isinstance(value, dict | list):
+                nested.append(value)
+    return nested
+
+
+def _too_deep_error() -> RequestError:
     return RequestError(f"the body is nested more than {MAX_DEPTH} deep")
 
 
 class BodyDrain:
-    """Throws away the rest of a body that was refused early, once the refusal is out.
+    """This middleware discards the rest of a body that was refused early, once the refusal is out.
 
     Most clients read nothing until they have sent it all, and would hang or be reset.
     """
@@ -98,24 +112,25 @@ class BodyDrain:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_unread = True
+        has_unread_body = True
 
-        async def reading() -> Message:
-            nonlocal is_unread
-            is_unread = False  # for good, if this wait is given up
+        async def receive_and_track() -> Message:
+            nonlocal has_unread_body
+            # If this wait is cancelled the client has stalled, and is not waited for again.
+            has_unread_body = False
             message = await receive()
-            is_unread = message.get("more_body", False)
+            has_unread_body = message.get("more_body", False)
             return message
 
-        async def sending(message: Message) -> None:
+        async def send_and_drain(message: Message) -> None:
             is_last = message["type"] == "http.response.body" and not message.get("more_body")
-            if is_last and is_unread:
+            if is_last and has_unread_body:
                 await send({**message, "more_body": True})
                 with suppress(TimeoutError):
                     async with asyncio.timeout(STALL_SECONDS):
-                        while is_unread:
-                            await reading()
+                        while has_unread_body:
+                            await receive_and_track()
                 message = {"type": "http.response.body"}
             await send(message)
 
-        await self._app(scope, reading, sending)
+        await self._app(scope, receive_and_track, send_and_drain)

@@ -1,7 +1,8 @@
-"""Closes a connection when its client does.
+"""Closes a connection when its client does. Only this module uses private parts of hypercorn.
 
-Hypercorn 0.18 keeps the socket until the idle time-out, and ours is so long that two new
-connections a second would use up the process's file descriptors.
+Hypercorn 0.18 keeps such a socket until the idle timeout. Ours is so long that two new connections
+a second would use up the process's file descriptors. pyproject.toml pins hypercorn's minor version,
+and tests/server/test_connection.py fails if the parts that are used here change.
 """
 
 import hypercorn.asyncio.run
@@ -9,7 +10,7 @@ from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.events import Event, Updated
 
 
-class _Connection(TCPServer):
+class PromptlyClosedConnection(TCPServer):
     _client_has_left = False
 
     async def _read_data(self) -> None:
@@ -18,9 +19,11 @@ class _Connection(TCPServer):
         await self.idle_task.stop()
 
     async def protocol_send(self, event: Event) -> None:
-        if not (self._client_has_left and isinstance(event, Updated)):  # which restarts the wait
-            await super().protocol_send(event)
+        if self._client_has_left and isinstance(event, Updated):
+            return  # This event would start the idle timer again.
+        await super().protocol_send(event)
 
 
-def close_connections_promptly() -> None:
-    vars(hypercorn.asyncio.run)["TCPServer"] = _Connection
+def patch_hypercorn() -> None:
+    """Replaces hypercorn's connection class, for which it has no setting."""
+    vars(hypercorn.asyncio.run)["TCPServer"] = PromptlyClosedConnection

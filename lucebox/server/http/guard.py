@@ -1,4 +1,4 @@
-"""Who may call: the API key, and the checks that keep web pages away from a local server."""
+"""Checks the API key, and keeps web pages away from a local server."""
 
 import secrets
 from collections.abc import Callable
@@ -10,9 +10,12 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lucebox.errors import RequestError
-from lucebox.settings import Process, Settings
+from lucebox.settings import Settings, read_environment
 
-OPEN_PATHS = ("/", "/health")
+PATHS_WITHOUT_KEY = ("/", "/health")
+DOCKER_HOSTNAME = "host.docker.internal"  # Docker Desktop forwards it to the host's loopback.
+
+ErrorHandler = Callable[[Request, Exception], Response]
 
 
 def is_loopback(host: str) -> bool:
@@ -23,11 +26,14 @@ def is_loopback(host: str) -> bool:
 
 
 def is_local(settings: Settings) -> bool:
-    """A container listens on all its addresses, but may be published on loopback only."""
-    return is_loopback(Process().published_on or settings.host)
+    """Tells whether only this machine can reach the server.
+
+    A container listens on all its addresses, but may be published on loopback only.
+    """
+    return is_loopback(read_environment().published_on or settings.host)
 
 
-def _host_of(url: str) -> str:
+def _hostname_of(url: str) -> str:
     try:
         return urlsplit(url).hostname or ""
     except ValueError:
@@ -35,43 +41,55 @@ def _host_of(url: str) -> str:
 
 
 class Guard:
-    def __init__(
-        self, app: ASGIApp, settings: Settings, refuse: Callable[[Request, Exception], Response]
-    ) -> None:
+    """This middleware refuses a request whose Host, Origin or API key is not allowed."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, error_response: ErrorHandler) -> None:
         self._app = app
-        self._refuse = refuse
-        self._key = settings.api_key.get_secret_value().encode() if settings.api_key else None
+        self._error_response = error_response
+        self._api_key = settings.api_key.get_secret_value().encode() if settings.api_key else None
         self._origins = settings.allow_origin
         self._checks_host = is_local(settings) and "*" not in self._origins
-        # Docker Desktop forwards this name to the host's loopback.
-        self._hosts = {"host.docker.internal", *map(_host_of, self._origins)} - {""}
+        self._hostnames = {DOCKER_HOSTNAME, *map(_hostname_of, self._origins)} - {""}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and (problem := self._problem(request := Request(scope))):
-            app = self._refuse(request, problem)
+        if scope["type"] == "http":
+            request = Request(scope)
+            if error := self._refusal(request):
+                app = self._error_response(request, error)
         await app(scope, receive, send)
 
-    def _problem(self, request: Request) -> RequestError | None:
-        host, origin = request.headers.get("host", ""), request.headers.get("origin")
-        # A page can point its own name at 127.0.0.1, but cannot hide that name.
-        name = _host_of(f"//{host}")
-        if self._checks_host and host and not is_loopback(name) and name not in self._hosts:
-            return RequestError(
-                f"the host '{host}' is not this server: see --allow-origin", status=403
-            )
-        is_own = origin in (None, f"http://{host}", f"https://{host}")
-        if not is_own and origin not in self._origins and "*" not in self._origins:
-            return RequestError(
-                f"the origin '{origin}' is not allowed: see --allow-origin", status=403
-            )
-        if self._key is None or request.scope["path"] in OPEN_PATHS:
-            return None
+    def _refusal(self, request: Request) -> RequestError | None:
+        host = request.headers.get("host", "")
+        origin = request.headers.get("origin")
+        if not self._allows_host(host):
+            message = f"the host '{host}' is not this server: see --allow-origin"
+            return RequestError(message, status=403)
+        if not self._allows_origin(origin, host):
+            message = f"the origin '{origin}' is not allowed: see --allow-origin"
+            return RequestError(message, status=403)
+        if not self._is_authorized(request):
+            message = "the API key is missing or wrong"
+            return RequestError(message, code="invalid_api_key", status=401)
+        return None
+
+    def _allows_host(self, host: str) -> bool:
+        """Stops DNS rebinding: a page can point its own name at 127.0.0.1, but cannot hide it."""
+        if not self._checks_host or not host:
+            return True
+        hostname = _hostname_of(f"//{host}")
+        return is_loopback(hostname) or hostname in self._hostnames
+
+    def _allows_origin(self, origin: str | None, host: str) -> bool:
+        is_same_origin = origin in (None, f"http://{host}", f"https://{host}")
+        return is_same_origin or origin in self._origins or "*" in self._origins
+
+    def _is_authorized(self, request: Request) -> bool:
+        if self._api_key is None or request.scope["path"] in PATHS_WITHOUT_KEY:
+            return True
+        keys = [request.headers.get("x-api-key", "")]
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        offered = (
-            token.strip() * (scheme.lower() == "bearer"),
-            request.headers.get("x-api-key", ""),
-        )
-        if any(secrets.compare_digest(key.encode("latin-1"), self._key) for key in offered):
-            return None
-        return RequestError("the API key is missing or wrong", code="invalid_api_key", status=401)
+        if scheme.lower() == "bearer":
+            keys.append(token.strip())
+        # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
+        return any(secrets.compare_digest(key.encode("latin-1"), self._api_key) for key in keys)

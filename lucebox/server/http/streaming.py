@@ -3,19 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
-import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from lucebox.chat.events import Delivery, Finish
 from lucebox.chat.generation import Generation
 from lucebox.errors import LuceboxError
-from lucebox.server.dialects.writer import Json, Writer
-from lucebox.server.http.access_log import LogEntry, entry_of
+from lucebox.server.http.access_log import LogEntry, log_entry_of
+from lucebox.server.http.writer import JsonObject, ResponseWriter, json_response
 
 KEEP_ALIVE_SECONDS = 10.0
 STREAM_HEADERS = [
@@ -27,29 +25,28 @@ STREAM_HEADERS = [
 log = logging.getLogger(__name__)
 
 
-def json_response(content: Any, status: int = 200) -> Response:
-    return Response(orjson.dumps(content), status, media_type="application/json")
-
-
 class GenerationResponse(Response):
-    """A response that generates while it is sent, and cancels that if the client goes."""
+    """This response generates while it is sent, and cancels that if the client disconnects."""
 
-    def __init__(self, generation: Generation, writer: Writer, stream: bool) -> None:
+    def __init__(self, generation: Generation, writer: ResponseWriter, stream: bool) -> None:
         super().__init__()
         self._generation = generation
         self._writer = writer
-        self._stream = stream
-        self._unfinished = generation.choice_count
-        self._inbox: asyncio.Queue[tuple[int, Delivery]] = asyncio.Queue()
+        self._is_streamed = stream
+        self._unfinished_choices = generation.choice_count
+        self._deliveries: asyncio.Queue[tuple[int, Delivery]] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        entry = entry_of(scope)
-        with self._running(entry):
-            if self._stream:
+        entry = log_entry_of(scope)
+        with self._generating(entry):
+            if self._is_streamed:
                 sending = self._send_stream(entry, send)
             else:
-                sending = self._send_whole(scope, receive, send)
-            tasks = asyncio.create_task(sending), asyncio.create_task(_disconnect(receive))
+                sending = self._send_final_response(scope, receive, send)
+            tasks = [
+                asyncio.create_task(sending),
+                asyncio.create_task(_wait_for_disconnect(receive)),
+            ]
             try:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -59,50 +56,55 @@ class GenerationResponse(Response):
                 task.result()
 
     @contextmanager
-    def _running(self, entry: LogEntry) -> Iterator[None]:
+    def _generating(self, entry: LogEntry) -> Iterator[None]:
         loop = asyncio.get_running_loop()
 
-        def post(choice: int, delivery: Delivery) -> None:
-            entry.first_output = entry.first_output or time.monotonic()
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._inbox.put_nowait, (choice, delivery))
+        def deliver(choice: int, delivery: Delivery) -> None:
+            """Runs on another thread, and hands the delivery to the event loop."""
+            if entry.first_output_time is None:
+                entry.first_output_time = time.monotonic()
+            with suppress(RuntimeError):  # The loop has closed, so nobody is listening.
+                loop.call_soon_threadsafe(self._deliveries.put_nowait, (choice, delivery))
 
-        self._generation.start(post)
+        self._generation.start(deliver)
         entry.generation = self._generation
         try:
             yield
         finally:
             self._generation.cancel()
 
-    def _frames(self, choice: int, delivery: Delivery) -> Iterable[Json]:
+    def _frames(self, choice: int, delivery: Delivery) -> Iterator[JsonObject]:
         if isinstance(delivery, Exception):
             raise delivery
         for event in delivery:
             if isinstance(event, Finish):
-                self._unfinished -= 1
+                self._unfinished_choices -= 1
             yield from self._writer.write(choice, event)
-        if not self._unfinished:
+        if not self._unfinished_choices:
             yield from self._writer.end()
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        while self._unfinished:
-            list(self._frames(*await self._inbox.get()))
-        await json_response(self._writer.whole())(scope, receive, send)
+    async def _send_final_response(self, scope: Scope, receive: Receive, send: Send) -> None:
+        while self._unfinished_choices:
+            choice, delivery = await self._deliveries.get()
+            for _ in self._frames(choice, delivery):
+                pass  # Making the frames is what builds the final response.
+        response = json_response(self._writer.final_response())
+        await response(scope, receive, send)
 
     async def _send_stream(self, entry: LogEntry, send: Send) -> None:
-        async def emit(data: bytes) -> None:
+        async def send_data(data: bytes) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": True})
 
         writer = self._writer
-        clock = asyncio.get_running_loop().time
+        loop = asyncio.get_running_loop()
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        await emit(writer.encode(writer.start()) or writer.keep_alive())
-        deadline = clock() + KEEP_ALIVE_SECONDS
-        while self._unfinished:
+        await send_data(writer.encode(writer.start()) or writer.keep_alive())
+        keep_alive_time = loop.time() + KEEP_ALIVE_SECONDS
+        while self._unfinished_choices:
             try:
-                async with asyncio.timeout_at(deadline):
-                    delivery = await self._inbox.get()
-                data = writer.encode(self._frames(*delivery))
+                async with asyncio.timeout_at(keep_alive_time):
+                    choice, delivery = await self._deliveries.get()
+                data = writer.encode(self._frames(choice, delivery))
             except TimeoutError:
                 data = writer.keep_alive()
             except Exception as error:
@@ -110,13 +112,13 @@ class GenerationResponse(Response):
                     log.exception("a stream failed")
                 entry.error = error
                 data = writer.encode(writer.fail(error))
-                self._unfinished = 0
+                self._unfinished_choices = 0
             if data:
-                await emit(data)
-                deadline = clock() + KEEP_ALIVE_SECONDS
+                await send_data(data)
+                keep_alive_time = loop.time() + KEEP_ALIVE_SECONDS
         await send({"type": "http.response.body", "body": writer.trailer})
 
 
-async def _disconnect(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

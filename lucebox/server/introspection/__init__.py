@@ -1,1 +1,1 @@
-"""What the server says about itself: its banner, models, settings, metrics and OpenAPI document."""
+"""The server describes itself here: its banner, health, models, settings, metrics and API."""

@@ -1,85 +1,140 @@
-"""What the daemon says when it is ready: each effective value, and where it came from."""
+"""The daemon prints its banner when it is ready: each effective value, and where it came from."""
 
 from lucebox import __version__
 from lucebox.chat.engine import ChatEngine
-from lucebox.engine import PAGE_TOKENS
-from lucebox.runtime.scorer import scorer_bytes
+from lucebox.chat.envelope import Envelope
+from lucebox.chat.prompt import PromptBuilder
+from lucebox.engine import PAGE_TOKENS, Device
+from lucebox.loader.model import Model
+from lucebox.loader.plan import MemoryPlan
+from lucebox.models.drafters import DraftModel
+from lucebox.runtime.scorer import Scorer, scorer_bytes
+from lucebox.settings import Settings
 
 
 def banner(chat_engine: ChatEngine, url: str) -> str:
-    model, settings, envelope = chat_engine.model, chat_engine.settings, chat_engine.envelope
-    plan, source, origins = model.plan, settings.source, envelope.sources
-    keys, values = plan.limits.kv_types
-    how = "as stored" if plan.quant == "none" else f"quantised to {plan.quant} at load"
-    is_as_placed = settings.placement in ("auto", model.device.name)
-    device_source = source("device") if is_as_placed else f"in place of {settings.placement}"
-    is_cut = settings.max_ctx and model.context < settings.max_ctx
-    context_source = f"in place of {settings.max_ctx}" if is_cut else source("max_ctx")
+    model = chat_engine.model
+    settings = chat_engine.settings
     lines = {
-        "model": f"{chat_engine.name} ({source('model')}), {model.config.model_type}, "
-        f"from {model.checkpoint.path}",
-        "weights": f"{' + '.join(model.weight_types)}, {plan.weight_bytes / 1e9:.2f} GB, "
-        f"{how} ({source('quant')})",
-        "engine": f"{model.device.name} ({device_source}), "
-        f"{model.device.kernels} kernels ({source('kernels')}), "
-        f"{model.device.threads} threads ({source('threads')}), "
-        f"chunk {settings.chunk} ({source('chunk')})",
-        "context": f"{model.context} tokens ({context_source}), "
-        f"{plan.footprint.page / PAGE_TOKENS / 1e3:.0f} kB of KV cache each as "
-        f"{keys} ({source('cache_type_k')}) and {values} ({source('cache_type_v')})",
-        "memory": f"{plan.estimate(1) / 1e9:.2f} GB, and "
-        f"{plan.estimate(model.context) / 1e9:.2f} GB with a full context",
-        "cache": f"{plan.prefix_budget / 1e9:.2f} GB for prefixes ({source('prefix_cache_budget')})"
-        + (f", and on disk in {settings.kv_cache_dir}" if settings.kv_cache_dir else ""),
-        "drafting": f"{_drafting(chat_engine)} "
-        f"({source('draft' if model.draft_model else 'speculation')})",
-        "pflash": f"{_compression(chat_engine)} ({source('prefill_compression')})",
-        "envelope": f"{envelope.source}: "
-        f"max_tokens {envelope.default_max_tokens} ({origins['default_max_tokens']}), "
-        f"thinking {envelope.think_max_tokens} ({origins['think_max_tokens']}), "
-        f"reply reserve {envelope.reply_budget} ({origins['hard_limit_reply_budget']})",
-        "thinking": _thinking(chat_engine),
-        "tools": f"{chat_engine.prompt_builder.tool_format} calls ({source('tool_format')})"
-        + (
-            ""
-            if chat_engine.prompt_builder.knows_tools
-            else "; the template has none, so lucebox lists them"
-        ),
-        "api key": f"required ({source('api_key')})" if settings.api_key else "none",
+        "model": _model(chat_engine.name, model, settings),
+        "weights": _weights(model.weight_types, model.plan, settings),
+        "engine": _engine(model.device, settings),
+        "context": _context(model.context, model.plan, settings),
+        "memory": _memory(model.context, model.plan),
+        "cache": _cache(model.plan, settings),
+        "drafting": _drafting(model.draft_model, settings),
+        "pflash": _compression(model.scorer, settings),
+        "envelope": _envelope(chat_engine.envelope),
+        "thinking": _thinking(chat_engine.prompt_builder, chat_engine.envelope, settings),
+        "tools": _tools(chat_engine.prompt_builder, settings),
+        "api key": _with_source("required", settings, "api_key") if settings.api_key else "none",
     }
     table = "\n".join(f"  {label:9} {text}" for label, text in lines.items())
     return f"lucebox {__version__}\n{table}\nListening on {url}"
 
 
-def _drafting(chat_engine: ChatEngine) -> str:
-    if chat_engine.settings.speculation == "off":
-        return "off"
-    draft_model = chat_engine.model.draft_model
-    return (
-        f"lookup, and {draft_model.kind} from {draft_model.checkpoint.path}"
-        if draft_model
-        else "lookup"
-    )
+def _with_source(text: str, settings: Settings, setting: str) -> str:
+    return f"{text} ({settings.source(setting)})"
 
 
-def _compression(chat_engine: ChatEngine) -> str:
-    if not (scorer := chat_engine.model.scorer):
-        return "off"
-    settings, model_graph = chat_engine.settings, scorer.model_graph
-    when = "always" if settings.prefill_compression == "always" else ""
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB"
+
+
+def _model(name: str, model: Model, settings: Settings) -> str:
+    name = _with_source(name, settings, "model")
+    return f"{name}, {model.config.model_type}, from {model.checkpoint.path}"
+
+
+def _weights(weight_types: list[str], plan: MemoryPlan, settings: Settings) -> str:
+    conversion = "as stored" if plan.quant == "none" else f"quantised to {plan.quant} at load"
+    text = f"{' + '.join(weight_types)}, {_gigabytes(plan.weight_bytes)}, {conversion}"
+    return _with_source(text, settings, "quant")
+
+
+def _engine(device: Device, settings: Settings) -> str:
+    if settings.placement in ("auto", device.name):
+        placement = _with_source(device.name, settings, "device")
+    else:
+        placement = f"{device.name} (in place of {settings.placement})"
+    kernels = _with_source(f"{device.kernels} kernels", settings, "kernels")
+    threads = _with_source(f"{device.threads} threads", settings, "threads")
+    chunk = _with_source(f"chunk {settings.chunk}", settings, "chunk")
+    return f"{placement}, {kernels}, {threads}, {chunk}"
+
+
+def _context(context: int, plan: MemoryPlan, settings: Settings) -> str:
+    if settings.max_ctx and context < settings.max_ctx:
+        length = f"{context} tokens (in place of {settings.max_ctx})"
+    else:
+        length = _with_source(f"{context} tokens", settings, "max_ctx")
+    token_kilobytes = plan.footprint.page / PAGE_TOKENS / 1e3
+    key_type, value_type = plan.limits.kv_types
+    keys = _with_source(str(key_type), settings, "cache_type_k")
+    values = _with_source(str(value_type), settings, "cache_type_v")
+    return f"{length}, {token_kilobytes:.0f} kB of KV cache each as {keys} and {values}"
+
+
+def _memory(context: int, plan: MemoryPlan) -> str:
+    idle = _gigabytes(plan.estimate(1))
+    full = _gigabytes(plan.estimate(context))
+    return f"{idle}, and {full} with a full context"
+
+
+def _cache(plan: MemoryPlan, settings: Settings) -> str:
+    budget = _gigabytes(plan.prefix_budget)
+    text = _with_source(f"{budget} for prefixes", settings, "prefix_cache_budget")
+    if settings.kv_cache_dir:
+        text += f", and on disk in {settings.kv_cache_dir}"
+    return text
+
+
+def _drafting(draft_model: DraftModel | None, settings: Settings) -> str:
+    if draft_model:
+        text = f"lookup, and {draft_model.kind} from {draft_model.checkpoint.path}"
+        return _with_source(text, settings, "draft")
+    text = "off" if settings.speculation == "off" else "lookup"
+    return _with_source(text, settings, "speculation")
+
+
+def _compression(scorer: Scorer | None, settings: Settings) -> str:
+    if not scorer:
+        return _with_source("off", settings, "prefill_compression")
     if settings.prefill_history:
         when = f"old messages from {settings.prefill_history_threshold} tokens"
+    elif settings.prefill_compression == "always":
+        when = "always"
+    else:
+        when = f"from {settings.prefill_threshold} tokens"
+    scorer_graph = scorer.model_graph
+    text = (
+        f"lossy, {when}, keeping {settings.prefill_curve or settings.prefill_keep_ratio}, "
+        f"by {scorer_graph.layers} layers of {scorer_graph.checkpoint.path} "
+        f"in {_gigabytes(scorer_bytes(scorer_graph))} more"
+    )
+    return _with_source(text, settings, "prefill_compression")
+
+
+def _envelope(envelope: Envelope) -> str:
+    sources = envelope.sources
     return (
-        f"lossy, {when or f'from {settings.prefill_threshold} tokens'}, "
-        f"keeping {settings.prefill_curve or settings.prefill_keep_ratio}, by {model_graph.layers} "
-        f"layers of {model_graph.checkpoint.path} in {scorer_bytes(model_graph) / 1e9:.2f} GB more"
+        f"{envelope.source}: "
+        f"max_tokens {envelope.default_max_tokens} ({sources['default_max_tokens']}), "
+        f"thinking {envelope.think_max_tokens} ({sources['think_max_tokens']}), "
+        f"reply reserve {envelope.reply_budget} ({sources['hard_limit_reply_budget']})"
     )
 
 
-def _thinking(chat_engine: ChatEngine) -> str:
-    if not chat_engine.prompt_builder.markers:
+def _thinking(prompt_builder: PromptBuilder, envelope: Envelope, settings: Settings) -> str:
+    if not prompt_builder.markers:
         return "not in this model's template"
-    settings = chat_engine.settings
-    tiers = ", ".join(f"{name} {tokens}" for name, tokens in chat_engine.envelope.tiers.items())
-    default, source = settings.reasoning_default, settings.source("reasoning_default")
-    return f"{default} unless asked ({source}); {tiers}"
+    default = f"{settings.reasoning_default} unless asked"
+    tiers = ", ".join(f"{tier} {tokens}" for tier, tokens in envelope.tiers.items())
+    return f"{_with_source(default, settings, 'reasoning_default')}; {tiers}"
+
+
+def _tools(prompt_builder: PromptBuilder, settings: Settings) -> str:
+    text = _with_source(f"{prompt_builder.tool_format} calls", settings, "tool_format")
+    if not prompt_builder.knows_tools:
+        text += "; the template has none, so lucebox lists them"
+    return text

@@ -1,93 +1,51 @@
-"""The OpenAPI document. Requests are described by the classes that parse them; responses here."""
+"""Derives the OpenAPI document from the classes that parse requests and the types of responses."""
 
 from functools import cache
+from typing import Any
 
-from pydantic.json_schema import models_json_schema
+from pydantic import BaseModel, TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from lucebox import __version__
 from lucebox.server.dialects.chat_completions import ChatRequest
-from lucebox.server.dialects.completions import CompletionRequest
-from lucebox.server.dialects.fields import Body
+from lucebox.server.dialects.chat_completions.response import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    ChatUsageChunk,
+)
+from lucebox.server.dialects.completions import (
+    Completion,
+    CompletionChunk,
+    CompletionRequest,
+    CompletionUsageChunk,
+)
+from lucebox.server.dialects.errors import AnthropicError, OpenAIError
 from lucebox.server.dialects.messages import MessagesRequest
+from lucebox.server.dialects.messages.response import (
+    FinalMessage,
+    MessageStreamEvent,
+    MessageTokensCount,
+)
 from lucebox.server.dialects.responses import ResponsesRequest
-from lucebox.server.dialects.writer import Json
-from lucebox.server.introspection import response_schemas as out
+from lucebox.server.dialects.responses.response import ResponseObject, ResponseStreamEvent
+from lucebox.server.introspection.health import Health, Hello
+from lucebox.server.introspection.models import CodexCatalogue, ModelEntry, ModelList
+from lucebox.server.introspection.props_response import Props
 
-REFERENCE = "#/components/schemas/{model}"
-REQUESTS = (CompletionRequest, ChatRequest, MessagesRequest, ResponsesRequest)
+REQUEST_REF = "#/components/schemas/{model}"
+REQUEST_TYPES = (CompletionRequest, ChatRequest, MessagesRequest, ResponsesRequest)
+JSON = "application/json"
 
-
-def _responses(content: dict[str, Json], error: Json) -> Json:
-    return {
-        "200": {
-            "description": "Success. For a stream, the schema is that of each event.",
-            "content": {kind: {"schema": schema} for kind, schema in content.items()},
-        },
-        "default": {"description": "Failure", "content": {"application/json": {"schema": error}}},
-    }
-
-
-def _event(data: Json) -> Json:
-    """A server-sent event holds its JSON as text."""
-    encoded = out.STRING | {"contentMediaType": "application/json", "contentSchema": data}
-    return out.record(data=out.any_of(encoded, {"const": "[DONE]"}))
-
-
-def _get(summary: str, schema: Json, kind: str = "application/json", **more: object) -> Json:
-    return {
-        "get": {"summary": summary, "responses": _responses({kind: schema}, out.ANY_ERROR), **more}
-    }
-
-
-def _post(summary: str, body: type[Body], whole: Json, event: Json | None, error: Json) -> Json:
-    request = {"application/json": {"schema": {"$ref": REFERENCE.format(model=body.__name__)}}}
-    content = {"application/json": whole} | ({"text/event-stream": _event(event)} if event else {})
-    operation = {"requestBody": {"required": True, "content": request}}
-    return {"post": {"summary": summary, **operation, "responses": _responses(content, error)}}
-
-
-def _parameter(name: str, place: str) -> list[Json]:
-    return [{"name": name, "in": place, "required": place == "path", "schema": out.STRING}]
+Json = dict[str, Any]
 
 
 @cache
 def openapi_document() -> Json:
-    _, requests = models_json_schema([(r, "validation") for r in REQUESTS], ref_template=REFERENCE)
-    openai, anthropic = out.OPENAI_ERROR, out.ANTHROPIC_ERROR
-    paths = {
-        "/": _get("A chat, and the live status", out.STRING, "text/html", security=[]),
-        "/api/hello": _get("Answers Claude Code's probe", out.record(message=out.STRING)),
-        "/health": _get("Whether the engine runs, or how far the load is", out.HEALTH, security=[]),
-        "/metrics": _get("Metrics for Prometheus", out.STRING, "text/plain"),
-        "/props": _get("The effective settings", out.PROPS),
-        "/openapi.json": _get("This document", out.OBJECT),
-        "/v1/models": _get(
-            "The model; with client_version, as Codex's catalogue",
-            out.any_of(out.MODEL_LIST, out.CODEX_CATALOGUE),
-            parameters=_parameter("client_version", "query"),
-        ),
-        "/v1/models/{model}": _get(
-            "The model, whatever name is asked for",
-            out.MODEL,
-            parameters=_parameter("model", "path"),
-        ),
-        "/v1/completions": _post(
-            "OpenAI Completions", CompletionRequest, out.COMPLETION, out.COMPLETION_CHUNK, openai
-        ),
-        "/v1/chat/completions": _post(
-            "OpenAI Chat Completions", ChatRequest, out.CHAT, out.CHAT_CHUNK, openai
-        ),
-        "/v1/messages": _post(
-            "Anthropic Messages", MessagesRequest, out.MESSAGE, out.MESSAGE_EVENT, anthropic
-        ),
-        "/v1/messages/count_tokens": _post(
-            "Counts a prompt", MessagesRequest, out.record(input_tokens=out.COUNT), None, anthropic
-        ),
-        "/v1/responses": _post(
-            "OpenAI Responses", ResponsesRequest, out.RESPONSE, out.RESPONSE_EVENT, openai
-        ),
-    }
-    schemes = {
+    """Builds the document when it is first asked for, so that start-up does not pay for it."""
+    _, request_schemas = models_json_schema(
+        [(request_type, "validation") for request_type in REQUEST_TYPES], ref_template=REQUEST_REF
+    )
+    security_schemes = {
         "bearer": {"type": "http", "scheme": "bearer"},
         "key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
     }
@@ -95,6 +53,146 @@ def openapi_document() -> Json:
         "openapi": "3.1.0",
         "info": {"title": "lucebox", "version": __version__},
         "security": [{}, {"bearer": []}, {"key": []}],
-        "paths": paths,
-        "components": {"schemas": requests["$defs"], "securitySchemes": schemes},
+        "paths": _paths(),
+        "components": {"schemas": request_schemas["$defs"], "securitySchemes": security_schemes},
     }
+
+
+def _paths() -> Json:
+    return {
+        "/": _get("A chat, and the live status", str, "text/html", security=[]),
+        "/api/hello": _get("Answers Claude Code's probe", Hello),
+        "/health": _get("Whether the engine runs, or how far the load is", Health, security=[]),
+        "/metrics": _get("Metrics for Prometheus", str, "text/plain"),
+        "/props": _get("The effective settings", Props),
+        "/openapi.json": _get("This document", Json),
+        "/v1/models": _get(
+            "The model; with client_version, as Codex's catalogue",
+            ModelList | CodexCatalogue,
+            parameters=[_parameter("client_version", "query")],
+        ),
+        "/v1/models/{model}": _get(
+            "The model, whatever name is asked for",
+            ModelEntry,
+            parameters=[_parameter("model", "path")],
+        ),
+        "/v1/completions": _post(
+            "OpenAI Completions",
+            CompletionRequest,
+            Completion,
+            OpenAIError,
+            event_type=CompletionChunk | CompletionUsageChunk | OpenAIError,
+        ),
+        "/v1/chat/completions": _post(
+            "OpenAI Chat Completions",
+            ChatRequest,
+            ChatCompletion,
+            OpenAIError,
+            event_type=ChatCompletionChunk | ChatUsageChunk | OpenAIError,
+        ),
+        "/v1/messages": _post(
+            "Anthropic Messages",
+            MessagesRequest,
+            FinalMessage,
+            AnthropicError,
+            event_type=MessageStreamEvent,
+        ),
+        "/v1/messages/count_tokens": _post(
+            "Counts a prompt", MessagesRequest, MessageTokensCount, AnthropicError
+        ),
+        "/v1/responses": _post(
+            "OpenAI Responses",
+            ResponsesRequest,
+            ResponseObject,
+            OpenAIError,
+            event_type=ResponseStreamEvent,
+        ),
+    }
+
+
+def _get(summary: str, response_type: Any, media_type: str = JSON, **fields: object) -> Json:
+    content = {media_type: {"schema": _schema_of(response_type)}}
+    responses = _responses(content, OpenAIError | AnthropicError | Health)
+    return {"get": {"summary": summary, "responses": responses, **fields}}
+
+
+def _post(
+    summary: str,
+    request_type: type[BaseModel],
+    response_type: Any,
+    error_type: Any,
+    event_type: Any = None,
+) -> Json:
+    request_schema = {"$ref": REQUEST_REF.format(model=request_type.__name__)}
+    content = {JSON: {"schema": _schema_of(response_type)}}
+    if event_type:
+        content["text/event-stream"] = {"schema": _event_schema(event_type)}
+    operation = {
+        "summary": summary,
+        "requestBody": {"required": True, "content": {JSON: {"schema": request_schema}}},
+        "responses": _responses(content, error_type),
+    }
+    return {"post": operation}
+
+
+def _responses(content: Json, error_type: Any) -> Json:
+    return {
+        "200": {
+            "description": "Success. For a stream, the schema is that of each event.",
+            "content": content,
+        },
+        "default": {
+            "description": "Failure",
+            "content": {JSON: {"schema": _schema_of(error_type)}},
+        },
+    }
+
+
+def _parameter(name: str, location: str) -> Json:
+    is_required = location == "path"
+    return {"name": name, "in": location, "required": is_required, "schema": {"type": "string"}}
+
+
+def _event_schema(event_type: Any) -> Json:
+    """Describes a server-sent event, whose data is JSON held as text."""
+    json_text = {
+        "type": "string",
+        "contentMediaType": JSON,
+        "contentSchema": _schema_of(event_type),
+    }
+    return {
+        "type": "object",
+        "properties": {"data": {"anyOf": [json_text, {"const": "[DONE]"}]}},
+        "required": ["data"],
+    }
+
+
+class _ResponseSchemaGenerator(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False  # A title would only repeat the key.
+
+    def typed_dict_schema(self, schema: Any) -> JsonSchemaValue:
+        """Always states `required`, which tells an object with fixed keys from a free map."""
+        return {"required": [], **super().typed_dict_schema(schema)}
+
+
+@cache
+def _schema_of(response_type: Any) -> Json:
+    """Returns a schema that has no references, so that it can be used out of the document."""
+    schema = TypeAdapter(response_type).json_schema(
+        mode="serialization", ref_template="{model}", schema_generator=_ResponseSchemaGenerator
+    )
+    definitions = schema.pop("$defs", {})
+    inlined: Json = _inline_references(schema, definitions)
+    return inlined
+
+
+def _inline_references(node: Any, definitions: Json) -> Any:
+    """Replaces each reference by its definition. No response type contains itself."""
+    if isinstance(node, list):
+        return [_inline_references(item, definitions) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$ref" in node:
+        return _inline_references(definitions[node["$ref"]], definitions)
+    return {key: _inline_references(value, definitions) for key, value in node.items()}

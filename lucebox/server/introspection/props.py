@@ -1,160 +1,218 @@
-"""/props: the effective settings. Benchmarks store it, so a key is present even when it is off."""
+"""/props gives the effective settings. Each section is made from only the parts that it shows."""
+
+from typing import cast
 
 from lucebox import __version__
-from lucebox.chat import token_history
 from lucebox.chat.engine import ChatEngine
-from lucebox.chat.envelope import EFFORTS
-from lucebox.server.dialects.writer import Json
+from lucebox.chat.envelope import EFFORTS, Envelope
+from lucebox.chat.token_history import MAX_BYTES, MAX_ENTRIES, TokenHistory
+from lucebox.engine import Sampling
+from lucebox.loader.model import Model
+from lucebox.runtime.scorer import Scorer
+from lucebox.runtime.stats import DiskCacheStats, KVCacheStats
+from lucebox.server.introspection import props_response as api
+from lucebox.settings import Settings
 
-SCHEMA = 2  # goes up when a field is removed, renamed, retyped or narrowed
 
-
-def props(chat_engine: ChatEngine, endpoints: list[str]) -> Json:
-    model, sampling = chat_engine.model, chat_engine.default_sampling
-    thinks, default = (
-        chat_engine.prompt_builder.markers is not None,
-        chat_engine.settings.reasoning_default,
-    )
-    settings, draft_model, speculates = (
-        chat_engine.settings,
-        model.draft_model,
-        chat_engine.settings.speculation == "auto",
-    )
-    drafting = draft_model.kind if draft_model else "lookup" if speculates else "off"
-    samplers = ("temperature", "top_p", "top_k", "frequency_penalty", "seed")
+def props(chat_engine: ChatEngine, endpoints: list[str]) -> api.Props:
+    model = chat_engine.model
+    settings = chat_engine.settings
+    prompt_builder = chat_engine.prompt_builder
+    sidecar = chat_engine.sidecar
+    stats = chat_engine.stats
+    can_think = prompt_builder.markers is not None
     return {
-        "server": {"name": "lucebox", "version": __version__, "props_schema": SCHEMA},
-        "build_info": f"lucebox v{__version__} props_schema={SCHEMA}",
+        "server": {"name": "lucebox", "version": __version__, "props_schema": api.SCHEMA_VERSION},
+        "build_info": f"lucebox v{__version__} props_schema={api.SCHEMA_VERSION}",
         "model_alias": chat_engine.name,
         "model_path": str(model.checkpoint.path),
-        "model": {
-            "arch": model.config.model_type,
-            "draft_path": str(draft_model.checkpoint.path) if draft_model else None,
-            "tokenizer_id": model.tokenizer.family,
-            "tool_format": chat_engine.prompt_builder.tool_format,
+        "model": _model(model, prompt_builder.tool_format),
+        "model_card": sidecar.document if sidecar else None,
+        "budget_envelope": _envelope(chat_engine.envelope),
+        "default_generation_settings": _defaults(chat_engine.default_sampling, model.context),
+        "sampling": {
+            "capabilities": {
+                "supports_temperature": True,
+                "supports_top_p": True,
+                "supports_top_k": True,
+                "supports_frequency_penalty": True,
+                "supports_seed": True,
+            }
         },
-        "model_card": chat_engine.sidecar and chat_engine.sidecar.document,
-        "budget_envelope": _envelope(chat_engine),
-        "default_generation_settings": {
-            "n_ctx": model.context,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k,
-            "min_p": sampling.min_p,
-            "repeat_penalty": sampling.repetition_penalty,
-            "presence_penalty": sampling.presence_penalty,
-        },
-        "sampling": {"capabilities": {f"supports_{name}": True for name in samplers}},
-        "reasoning": {
-            "supported": thinks,
-            "supported_efforts": EFFORTS if thinks else [],
-            "default": default if thinks and default != "off" else None,
-        },
+        "reasoning": _reasoning(settings, can_think),
         "capabilities": {
-            "reasoning_supported": thinks,
+            "reasoning_supported": can_think,
             "speculative_supported": True,
-            "tools_supported": chat_engine.prompt_builder.knows_tools,
+            "tools_supported": prompt_builder.knows_tools,
         },
-        "runtime": _runtime(chat_engine),
-        "speculative_mode": "pflash" if model.scorer else drafting,
-        "speculative": {
-            "enabled": speculates,
-            "ddtree_budget": settings.ddtree_budget if speculates else None,
-        },
-        "pflash": _compression(chat_engine),
-        **_caches(chat_engine),
+        "runtime": _runtime(model, settings),
+        "speculative_mode": _speculative_mode(model, settings),
+        "speculative": _speculation(settings),
+        "pflash": _compression(model.scorer, settings),
+        "prefix_cache": _prefix_cache(stats.kv_cache),
+        "full_cache": _disk_cache(stats.disk_cache),
+        "tool_replay": _token_history(prompt_builder.token_history),
         "daemon": {"alive": chat_engine.is_alive},
         "api": {"endpoints": endpoints},
     }
 
 
-def _envelope(chat_engine: ChatEngine) -> Json:
-    envelope, card = chat_engine.envelope, chat_engine.envelope.card
+def _model(model: Model, tool_format: str) -> api.ModelProps:
+    draft_model = model.draft_model
+    return {
+        "arch": model.config.model_type,
+        "draft_path": str(draft_model.checkpoint.path) if draft_model else None,
+        "tokenizer_id": model.tokenizer.pre_tokenizer_name,
+        "tool_format": tool_format,
+    }
+
+
+def _envelope(envelope: Envelope) -> api.EnvelopeProps:
+    card = envelope.card
+    preamble_format = card.thinking_preamble_format if card.thinking_preamble else None
     return {
         "model_card_source": envelope.source,
         "default_max_tokens": envelope.default_max_tokens,
         "think_max_tokens": envelope.think_max_tokens,
         "hard_limit_reply_budget": envelope.reply_budget,
-        "effort_tiers": envelope.tiers,
+        "effort_tiers": {
+            "low": envelope.tiers["low"],
+            "medium": envelope.tiers["medium"],
+            "high": envelope.tiers["high"],
+            "x-high": envelope.tiers["x-high"],
+            "max": envelope.tiers["max"],
+        },
         "soft_limit_reply_budget": card.soft_limit_reply_budget,
         "soft_limit_close_rank": card.soft_limit_close_rank,
         "thinking_preamble": card.thinking_preamble,
-        "thinking_preamble_format": card.thinking_preamble_format
-        if card.thinking_preamble
-        else None,
+        "thinking_preamble_format": preamble_format,
     }
 
 
-def _compression(chat_engine: ChatEngine) -> Json:
-    settings, scorer = chat_engine.settings, chat_engine.model.scorer
-    tuning = {
-        "threshold": settings.prefill_threshold,
-        "keep_ratio": settings.prefill_keep_ratio,
-        "drafter_gguf": scorer and str(scorer.model_graph.checkpoint.path),
-        "skip_park": True,  # both models stay loaded
-        "bsa_enabled": settings.prefill_sparse_alpha > 0,
-        "bsa_alpha": settings.prefill_sparse_alpha,
-        "lm_head_fix": False,  # the scorer has no head
-        "curve": settings.prefill_curve,
-        "exit_layers": scorer and scorer.model_graph.layers,
-        "router": settings.prefill_router,
-        "history": settings.prefill_history,
-    }
+def _defaults(sampling: Sampling, context: int) -> api.GenerationDefaults:
     return {
-        "enabled": bool(scorer),
-        "mode": settings.prefill_compression,
-        **(tuning if scorer else dict.fromkeys(tuning)),
-        "draft_residency": settings.draft_residency,
+        "n_ctx": context,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k,
+        "min_p": sampling.min_p,
+        "repeat_penalty": sampling.repetition_penalty,
+        "presence_penalty": sampling.presence_penalty,
     }
 
 
-def _caches(chat_engine: ChatEngine) -> Json:
-    memory, archive, raw = (
-        chat_engine.stats.kv_cache,
-        chat_engine.stats.disk_cache,
-        chat_engine.prompt_builder.token_history,
-    )
+def _reasoning(settings: Settings, can_think: bool) -> api.ReasoningProps:
+    if not can_think:
+        return {"supported": False, "supported_efforts": [], "default": None}
+    default = settings.reasoning_default
     return {
-        "prefix_cache": {
-            "capacity": memory.prefix_capacity,
-            "in_use": memory.prefix_pages,
-            "lifetime_hits": memory.prefix_hits,
-            "budget_bytes": memory.prefix_budget,
-        },
-        "full_cache": {
-            "enabled": bool(archive),
-            "capacity": archive.budget if archive else 0,
-            "in_use": archive.files if archive else 0,
-            "lifetime_hits": archive.hits if archive else 0,
-            "disk_bytes": archive.size if archive else 0,
-            "disk_policy": "full" if archive else "off",
-        },
-        "tool_replay": {
-            "max_entries": token_history.MAX_ENTRIES * (raw is not None),
-            "max_bytes": token_history.MAX_BYTES * (raw is not None),
-            "current_entries": raw.count if raw else 0,
-            "current_bytes": raw.size if raw else 0,
-        },
+        "supported": True,
+        "supported_efforts": list(EFFORTS),
+        "default": None if default == "off" else default,
     }
 
 
-def _runtime(chat_engine: ChatEngine) -> Json:
-    device, settings = chat_engine.model.device, chat_engine.settings
-    draft_device = chat_engine.model.draft_device
-    keys, values = chat_engine.model.plan.limits.kv_types
+def _runtime(model: Model, settings: Settings) -> api.RuntimeProps:
+    device = model.device
+    draft_device = model.draft_device
+    key_type, value_type = model.plan.limits.kv_types
+    is_request_scoped = settings.draft_residency == "request-scoped"
     return {
-        "backend": device.backend,
+        "backend": cast(api.BackendName, device.backend),
         "kernels": device.kernels,
         "threads": device.threads,
-        "weights": chat_engine.model.weight_types[0],
+        "weights": model.weight_types[0],
         "chunk": settings.chunk,
         "fa_window": settings.fa_window if settings.speculation == "auto" else 0,
-        "kv_cache_k": str(keys),
-        "kv_cache_v": str(values),
+        "kv_cache_k": str(key_type),
+        "kv_cache_v": str(value_type),
         "target_device": device.name,
         "draft_device": draft_device.name if draft_device else None,
-        "lazy_draft": bool(chat_engine.model.draft_weights)
-        and settings.draft_residency == "request-scoped",
+        "lazy_draft": model.draft_weights is not None and is_request_scoped,
         "draft_residency": settings.draft_residency,
         "target_sharding": False,
+    }
+
+
+def _speculative_mode(model: Model, settings: Settings) -> api.SpeculativeMode:
+    if model.scorer:
+        return "pflash"
+    if model.draft_model:
+        return cast(api.SpeculativeMode, model.draft_model.kind)
+    return "lookup" if settings.speculation == "auto" else "off"
+
+
+def _speculation(settings: Settings) -> api.SpeculationProps:
+    if settings.speculation == "off":
+        return {"enabled": False, "ddtree_budget": None}
+    return {"enabled": True, "ddtree_budget": settings.ddtree_budget}
+
+
+def _compression(scorer: Scorer | None, settings: Settings) -> api.CompressionProps:
+    if not scorer:
+        return {
+            "enabled": False,
+            "mode": settings.prefill_compression,
+            "threshold": None,
+            "keep_ratio": None,
+            "drafter_gguf": None,
+            "skip_park": None,
+            "bsa_enabled": None,
+            "bsa_alpha": None,
+            "lm_head_fix": None,
+            "curve": None,
+            "exit_layers": None,
+            "router": None,
+            "history": None,
+            "draft_residency": settings.draft_residency,
+        }
+    scorer_graph = scorer.model_graph
+    return {
+        "enabled": True,
+        "mode": settings.prefill_compression,
+        "threshold": settings.prefill_threshold,
+        "keep_ratio": settings.prefill_keep_ratio,
+        "drafter_gguf": str(scorer_graph.checkpoint.path),
+        "skip_park": True,  # The model and the scorer both stay loaded.
+        "bsa_enabled": settings.prefill_sparse_alpha > 0,
+        "bsa_alpha": settings.prefill_sparse_alpha,
+        "lm_head_fix": False,  # The scorer has no head.
+        "curve": settings.prefill_curve,
+        "exit_layers": scorer_graph.layers,
+        "router": settings.prefill_router,
+        "history": settings.prefill_history,
+        "draft_residency": settings.draft_residency,
+    }
+
+
+def _prefix_cache(stats: KVCacheStats) -> api.PrefixCacheProps:
+    return {
+        "capacity": stats.prefix_capacity,
+        "in_use": stats.prefix_pages,
+        "lifetime_hits": stats.prefix_hits,
+        "budget_bytes": stats.prefix_budget,
+    }
+
+
+def _disk_cache(stats: DiskCacheStats | None) -> api.DiskCacheProps:
+    is_enabled = stats is not None
+    stats = stats or DiskCacheStats(budget=0, size=0, files=0, hits=0)
+    return {
+        "enabled": is_enabled,
+        "capacity": stats.budget,
+        "in_use": stats.files,
+        "lifetime_hits": stats.hits,
+        "disk_bytes": stats.size,
+        "disk_policy": "full" if is_enabled else "off",
+    }
+
+
+def _token_history(history: TokenHistory | None) -> api.TokenHistoryProps:
+    if history is None:
+        return {"max_entries": 0, "max_bytes": 0, "current_entries": 0, "current_bytes": 0}
+    return {
+        "max_entries": MAX_ENTRIES,
+        "max_bytes": MAX_BYTES,
+        "current_entries": history.count,
+        "current_bytes": history.size,
     }

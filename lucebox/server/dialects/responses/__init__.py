@@ -1,6 +1,4 @@
-"""OpenAI's /v1/responses."""
-
-from dataclasses import replace
+"""This dialect is OpenAI's /v1/responses."""
 
 from starlette.responses import Response
 
@@ -8,31 +6,30 @@ from lucebox.chat.conversation import Message
 from lucebox.chat.engine import ChatEngine
 from lucebox.errors import ContextOverflowError
 from lucebox.server.dialects.responses.request import ResponsesRequest
-from lucebox.server.dialects.responses.store import Store
+from lucebox.server.dialects.responses.store import ResponseStore
 from lucebox.server.dialects.responses.writer import ResponsesWriter
 from lucebox.server.http.streaming import GenerationResponse
 
-__all__ = ["ResponsesRequest", "Store", "respond"]
+__all__ = ["ResponseStore", "ResponsesRequest", "respond"]
 
 
-def respond(store: Store, chat_engine: ChatEngine, body: ResponsesRequest) -> Response:
-    earlier = store.get(body.previous_response_id) if body.previous_response_id else ()
-    history = (*earlier, *body.messages())
-    # Instructions belong to one request, and are not carried over to the next.
-    opening = (Message("system", body.instructions),) if body.instructions else ()
-    conversation = replace(body.conversation(), messages=(*opening, *history))
+def respond(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRequest) -> Response:
+    previous = store.get(body.previous_response_id) if body.previous_response_id else ()
+    history = (*previous, *body.messages())
+    conversation = body.conversation(history)
 
-    def keep(response_id: str, reply: Message) -> None:
+    def store_reply(response_id: str, reply: Message) -> None:
+        # Instructions belong to one request, so they are not stored for the next.
         if body.store:
             store.put(response_id, (*history, reply))
 
-    writer = ResponsesWriter(chat_engine, body, keep)
+    writer = ResponsesWriter(chat_engine.name, chat_engine.default_sampling, body, store_reply)
     try:
         generation = chat_engine.prepare(conversation)
     except ContextOverflowError as error:
         if not body.stream:
             raise
-        # Codex takes a 400 for a plain bad request; only this makes it compact.
+        # Codex takes a 400 for a plain bad request. Only a failed stream makes it compact.
         frames = writer.encode(writer.start()) + writer.encode(writer.fail(error))
         return Response(frames, media_type="text/event-stream")
     writer.prompt_tokens = generation.prompt_tokens

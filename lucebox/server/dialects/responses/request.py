@@ -6,10 +6,19 @@ from typing import Literal, NamedTuple
 from pydantic import ConfigDict, Field
 
 from lucebox.chat.conversation import Conversation, Message, Schema, Tool, ToolCall, ToolChoice
-from lucebox.chat.tools.values import read_arguments
 from lucebox.errors import RequestError
-from lucebox.server.dialects.fields import Body, Dialogue, OutputFormat, Part, text_of
+from lucebox.server.dialects.fields import (
+    MAX_TOOL_NAME_CHARACTERS,
+    ContentPart,
+    ConversationFields,
+    OutputFormat,
+    RequestModel,
+    arguments_of,
+    join_lines,
+    text_of,
+)
 
+# A custom tool takes free text. The model sees it as a function with this one argument.
 CUSTOM_INPUT = "input"
 CUSTOM_PARAMETERS: Schema = {
     "type": "object",
@@ -20,38 +29,38 @@ CUSTOM_PARAMETERS: Schema = {
 
 
 def flat_name(namespace: str, name: str) -> str:
+    """Returns the name under which the model sees a tool."""
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
-class Item(Body):
+class InputItem(RequestModel):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] = ""
-    summary: list[Part] = []
+    content: str | list[ContentPart] = ""
+    summary: list[ContentPart] = []
     call_id: str = ""
     namespace: str = ""
     name: str = ""
     arguments: str | Schema = ""
     input: str = ""
-    output: str | list[Part] = ""
+    output: str | list[ContentPart] = ""
 
     def as_message(self) -> Message | None:
-        """None for the items of hosted tools, which never ran here."""
+        """Returns None for an item of a hosted tool, which never ran here."""
         name = flat_name(self.namespace, self.name)
         match self.type:
-            case "message" if self.role:
-                role = self.role
-                return Message("system" if role == "developer" else role, text_of(self.content))
             case "message":
-                raise RequestError("a message needs a role", "input")
+                if not self.role:
+                    raise RequestError("a message needs a role", "input")
+                if self.role == "developer":
+                    return Message("system", text_of(self.content))
+                return Message(self.role, text_of(self.content))
             case "reasoning":
-                return Message(
-                    "assistant", reasoning=text_of(self.content) or text_of(self.summary)
-                )
+                reasoning = text_of(self.content) or text_of(self.summary)
+                return Message("assistant", reasoning=reasoning)
             case "function_call":
-                given = self.arguments
-                arguments = read_arguments(given) if isinstance(given, str) else given
-                return Message("assistant", calls=(ToolCall(name, arguments, self.call_id),))
+                call = ToolCall(name, arguments_of(self.arguments), self.call_id)
+                return Message("assistant", calls=(call,))
             case "custom_tool_call":
                 call = ToolCall(name, {CUSTOM_INPUT: self.input}, self.call_id)
                 return Message("assistant", calls=(call,))
@@ -62,54 +71,46 @@ class Item(Body):
         return None
 
 
-def _as_one_turn(parts: list[Message]) -> Message:
-    return Message(
-        "assistant",
-        "\n".join(part.content for part in parts if part.content),
-        "\n".join(part.reasoning for part in parts if part.reasoning),
-        tuple(call for part in parts for call in part.calls),
-    )
-
-
-class InputFormat(Body):
+class CustomToolFormat(RequestModel):
     type: str = "text"
     syntax: str = ""
     definition: str = ""
 
 
-class ResponsesTool(Body):
-    model_config = ConfigDict(extra="allow")  # a response repeats its tools
+class ResponsesTool(RequestModel):
+    model_config = ConfigDict(extra="allow")  # A response repeats its tools as they came.
 
     type: str
-    name: str = Field("", max_length=256)
+    name: str = Field("", max_length=MAX_TOOL_NAME_CHARACTERS)
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = False
-    format: InputFormat | None = None
+    format: CustomToolFormat | None = None
     tools: "list[ResponsesTool]" = []
 
 
-class Offer(NamedTuple):
-    """A tool as the client knows it."""
+class ClientTool(NamedTuple):
+    """A client tool is a function or custom tool, which the client runs itself."""
 
-    namespace: str
-    source: ResponsesTool
+    namespace: str  # This is empty for a tool at the top level.
+    definition: ResponsesTool
 
     def as_tool(self) -> Tool:
-        source, name = self.source, flat_name(self.namespace, self.source.name)
-        if not source.name:
-            raise RequestError(f"a {source.type} tool needs a name", "tools")
-        if source.type == "function":
-            return Tool(name, source.description, source.parameters, source.strict)
-        description = source.description or ""
-        if (form := source.format) and form.definition:
-            description += (
-                f"\n\nThe input must match this {form.syntax} grammar:\n{form.definition}"
-            )
+        definition = self.definition
+        if not definition.name:
+            raise RequestError(f"a {definition.type} tool needs a name", "tools")
+        name = flat_name(self.namespace, definition.name)
+        if definition.type == "function":
+            return Tool(name, definition.description, definition.parameters, definition.strict)
+        description = definition.description or ""
+        grammar = definition.format
+        if grammar and grammar.definition:
+            description += f"\n\nThe input must match this {grammar.syntax} grammar:\n"
+            description += grammar.definition
         return Tool(name, description.strip(), CUSTOM_PARAMETERS)
 
 
-class ResponsesToolChoice(Body):
+class ResponsesToolChoice(RequestModel):
     type: Literal["function", "custom", "allowed_tools"]
     name: str = ""
     namespace: str = ""
@@ -117,13 +118,13 @@ class ResponsesToolChoice(Body):
     tools: "list[ResponsesToolChoice]" = []
 
 
-class TextOptions(Body):
+class TextOptions(RequestModel):
     format: OutputFormat = Field(default_factory=OutputFormat)
 
 
-class ResponsesRequest(Dialogue):
+class ResponsesRequest(ConversationFields):
     instructions: str | None = None
-    input: str | list[Item]
+    input: str | list[InputItem]
     tools: list[ResponsesTool] = []
     tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -133,35 +134,44 @@ class ResponsesRequest(Dialogue):
     metadata: dict[str, str] = {}
     background: Literal[False] = False
 
-    def offers(self) -> dict[str, Offer]:
-        """By the name that the model sees. Hosted tools are left out."""
-        offers = (
-            Offer(tool.name, member) if tool.type == "namespace" else Offer("", member)
-            for tool in self.tools
-            for member in (tool.tools if tool.type == "namespace" else [tool])
-            if member.type in ("function", "custom")
-        )
-        return {flat_name(offer.namespace, offer.source.name): offer for offer in offers}
+    @property
+    def shows_reasoning(self) -> bool:
+        return self.reasoning is not None and self.reasoning.summary not in (None, "none")
+
+    def client_tools(self) -> dict[str, ClientTool]:
+        """Returns the tools by the names that the model sees. Hosted tools are left out."""
+        client_tools = {}
+        for tool in self.tools:
+            is_namespace = tool.type == "namespace"
+            namespace = tool.name if is_namespace else ""
+            members = tool.tools if is_namespace else [tool]
+            for member in members:
+                if member.type in ("function", "custom"):
+                    client_tools[flat_name(namespace, member.name)] = ClientTool(namespace, member)
+        return client_tools
 
     def messages(self) -> list[Message]:
-        """The items of one turn, which are reasoning, text and calls, become one message."""
+        """Returns the input as messages, with one for all the items of an assistant's turn."""
         if isinstance(self.input, str):
             return [Message("user", self.input)]
+        item_messages = filter(None, (item.as_message() for item in self.input))
         messages: list[Message] = []
-        given = filter(None, (item.as_message() for item in self.input))
-        for role, run in groupby(given, lambda message: message.role):
-            parts = list(run)
-            messages += [_as_one_turn(parts)] if role == "assistant" else parts
+        for role, group in groupby(item_messages, lambda message: message.role):
+            if role == "assistant":
+                messages.append(_merge_assistant_messages(list(group)))
+            else:
+                messages.extend(group)
         return messages
 
-    def conversation(self) -> Conversation:
-        """All but the messages, which may begin in the store."""
+    def conversation(self, history: tuple[Message, ...]) -> Conversation:
+        """`history` is the previous response's messages, if any, and then this request's."""
+        instructions = (Message("system", self.instructions),) if self.instructions else ()
         return Conversation(
-            messages=(),
-            tools=tuple(offer.as_tool() for offer in self.offers().values()),
+            messages=(*instructions, *history),
+            tools=tuple(tool.as_tool() for tool in self.client_tools().values()),
             tool_choice=self._tool_choice(),
             reply_schema=self.text.format.reply_schema(),
-            thinking=self.thinking_wish(),
+            thinking=self.requested_thinking(),
             template_variables=self.template_variables(),
             decoding=self.decoding(),
         )
@@ -174,3 +184,12 @@ class ResponsesRequest(Dialogue):
             names = tuple(flat_name(tool.namespace, tool.name) for tool in choice.tools)
             return ToolChoice(choice.mode, names, self.parallel_tool_calls)
         return ToolChoice("required", (flat_name(choice.namespace, choice.name),), parallel=False)
+
+
+def _merge_assistant_messages(messages: list[Message]) -> Message:
+    return Message(
+        "assistant",
+        content=join_lines(message.content for message in messages),
+        reasoning=join_lines(message.reasoning for message in messages),
+        calls=tuple(call for message in messages for call in message.calls),
+    )

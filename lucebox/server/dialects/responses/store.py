@@ -1,7 +1,8 @@
-"""The conversations that `previous_response_id` can go on from. In memory only, and bounded."""
+"""Keeps the conversations that `previous_response_id` can go on from, in memory only."""
 
 import threading
-from collections import OrderedDict
+
+from cachetools import LRUCache
 
 from lucebox.chat.conversation import Message
 from lucebox.errors import RequestError
@@ -9,28 +10,33 @@ from lucebox.errors import RequestError
 MAX_RESPONSES = 1024
 MAX_CHARACTERS = 64 << 20
 
+History = tuple[Message, ...]
 
-class Store:
+
+class ResponseStore:
+    """Request threads read the store, and the event loop writes it."""
+
     def __init__(self) -> None:
-        self._entries: OrderedDict[str, tuple[tuple[Message, ...], int]] = OrderedDict()
-        self._characters = 0
+        self._histories: LRUCache[str, History] = LRUCache(MAX_CHARACTERS, _characters)
         self._lock = threading.Lock()
 
-    def get(self, response_id: str) -> tuple[Message, ...]:
+    def get(self, response_id: str) -> History:
         with self._lock:
-            if response_id not in self._entries:
-                raise RequestError(
-                    f"Previous response with id '{response_id}' not found: send the whole history",
-                    "previous_response_id",
-                    code="previous_response_not_found",
-                )
-            self._entries.move_to_end(response_id)
-            return self._entries[response_id][0]
+            history = self._histories.get(response_id)
+        if history is None:
+            raise RequestError(
+                f"Previous response with id '{response_id}' not found: send the whole history",
+                "previous_response_id",
+                code="previous_response_not_found",
+            )
+        return history
 
-    def put(self, response_id: str, messages: tuple[Message, ...]) -> None:
-        size = sum(message.characters for message in messages)
+    def put(self, response_id: str, history: History) -> None:
         with self._lock:
-            self._entries[response_id] = messages, size
-            self._characters += size
-            while len(self._entries) > MAX_RESPONSES or self._characters > MAX_CHARACTERS:
-                self._characters -= self._entries.popitem(last=False)[1][1]
+            self._histories[response_id] = history
+            while len(self._histories) > MAX_RESPONSES:
+                self._histories.popitem()
+
+
+def _characters(history: History) -> int:
+    return sum(message.characters for message in history)

@@ -1,0 +1,16 @@
+"""This dialect is OpenAI's /v1/chat/completions."""
+
+from starlette.responses import Response
+
+from lucebox.chat.engine import ChatEngine
+from lucebox.server.dialects.chat_completions.request import ChatRequest
+from lucebox.server.dialects.chat_completions.writer import ChatWriter
+from lucebox.server.http.streaming import GenerationResponse
+
+__all__ = ["ChatRequest", "respond"]
+
+
+def respond(chat_engine: ChatEngine, body: ChatRequest) -> Response:
+    generation = chat_engine.prepare(body.conversation(), body.n)
+    writer = ChatWriter(chat_engine.name, generation.prompt_tokens, body)
+    return GenerationResponse(generation, writer, body.stream)

@@ -1,0 +1,90 @@
+"""These types declare a chat completion and the chunks of its stream."""
+
+from typing import Literal, NotRequired
+
+from pydantic import NonNegativeInt
+from typing_extensions import TypedDict
+
+from lucebox.server.dialects.choices import ChoiceFinishReason, CompletionHeader, CompletionUsage
+from lucebox.server.dialects.usage import WithFinishDetails
+
+
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[NonNegativeInt]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[TokenLogprob]
+
+
+class FunctionCall(TypedDict):
+    name: str
+    arguments: str
+
+
+class MessageToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class ReasoningDetail(TypedDict):
+    type: Literal["reasoning.text"]
+    text: str
+
+
+class AssistantMessage(TypedDict):
+    """The reasoning is given under three keys, because clients differ in which they read."""
+
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[MessageToolCall]]
+    reasoning: NotRequired[str]
+    reasoning_details: NotRequired[list[ReasoningDetail]]
+
+
+class ChatChoice(WithFinishDetails):
+    index: NonNegativeInt
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: ChoiceFinishReason
+
+
+class ChatCompletion(CompletionHeader):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    usage: CompletionUsage
+
+
+class DeltaToolCall(MessageToolCall):
+    index: NonNegativeInt
+
+
+class ChatDelta(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str
+    reasoning_content: str
+    tool_calls: list[DeltaToolCall]
+
+
+class ChatChunkChoice(WithFinishDetails):
+    index: NonNegativeInt
+    logprobs: ChatLogprobs | None
+    finish_reason: ChoiceFinishReason | None
+    delta: ChatDelta
+
+
+class ChatCompletionChunk(CompletionHeader):
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChatChunkChoice]
+
+
+class ChatUsageChunk(ChatCompletionChunk):
+    usage: CompletionUsage
