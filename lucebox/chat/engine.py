@@ -96,7 +96,9 @@ class ChatEngine:
         if self._compressor:
             prompt = builder.prompt_tokens(conversation)
             if plan := self._compressor.plan(conversation, prompt):
-                builder.for_chat(plan.outline)  # it has every fault that the result will have
+                builder.for_chat(
+                    plan.shortest_conversation
+                )  # it has every fault that the result will have
                 learn = partial(self._compressor.learn, conversation)
                 return CompressedGeneration(
                     self.instance, builder, plan, learn, len(prompt), choices

@@ -9,6 +9,7 @@ from lucebox.chat.events import Delivery
 from lucebox.chat.output import OutputProcessor
 from lucebox.chat.request import GenerationRequest
 from lucebox.loader.instance import ModelInstance
+from lucebox.runtime.engine_thread import Reservation
 from lucebox.runtime.request import Request, RequestHandle, RequestStats
 
 Send = Callable[[int, Delivery], None]  # takes a choice's index; other threads call it
@@ -55,7 +56,7 @@ class DirectGeneration:
     def is_finished(self) -> bool:
         return all(processor.finish for _, processor in self._submitted)
 
-    def start(self, send: Send) -> None:
+    def start(self, send: Send, reservation: Reservation | None = None) -> None:
         tokenizer = self._instance.model.tokenizer
         requests = []
         for index, choice in enumerate(self._choices):
@@ -72,7 +73,7 @@ class DirectGeneration:
             )
             requests.append(request)
             self._submitted.append((request, processor))
-        self._instance.engine.submit(requests)
+        self._instance.engine.submit(requests, reservation)
 
     def cancel(self) -> None:
         for handle, _ in self._submitted:

@@ -5,6 +5,7 @@ import time
 from array import array
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 from lucebox.errors import EngineError, RequestError
 from lucebox.runtime.request import Request
@@ -14,6 +15,13 @@ from lucebox.runtime.tasks import EngineTasks, stopping_error
 
 MAX_REQUESTS = 512  # running, waiting or reserved
 LAST_SAVES_SECONDS = 10  # that the disk cache may take to catch up, when closing
+
+
+@dataclass(frozen=True, eq=False)
+class Reservation:
+    """Places in the queue, for requests that are still being prepared. They count as waiting."""
+
+    count: int
 
 
 class EngineThread:
@@ -30,7 +38,7 @@ class EngineThread:
         self._require_healthy = require_healthy
         self._lock = threading.Lock()  # guards the next three
         self._arrivals: list[Request] = []
-        self._reserved = 0
+        self._reservations: set[Reservation] = set()
         self._is_closing = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -44,21 +52,26 @@ class EngineThread:
         with self._lock:
             return self._stats()
 
-    def submit(self, requests: list[Request]) -> None:
+    def submit(self, requests: list[Request], reservation: Reservation | None = None) -> None:
+        """Queues the requests, in the places of `reservation` if they have one."""
         with self._lock:
+            if reservation:
+                self._reservations.discard(reservation)
             self._require_room(len(requests))
             self._arrivals += requests
         self._wakeup.set()
 
-    def reserve(self, count: int) -> None:
-        """Counts requests that are still being prepared as waiting, until `unreserve`."""
+    def reserve(self, count: int) -> Reservation:
+        reservation = Reservation(count)
         with self._lock:
             self._require_room(count)
-            self._reserved += count
+            self._reservations.add(reservation)
+        return reservation
 
-    def unreserve(self, count: int) -> None:
+    def release(self, reservation: Reservation) -> None:
+        """Gives up the places, unless they have been used or given up already."""
         with self._lock:
-            self._reserved -= count
+            self._reservations.discard(reservation)
 
     def cached_tokens(self, prompt: "array[int]") -> int:
         """Returns how much of a prompt the prefix cache holds. It waits for the step in flight."""
@@ -73,7 +86,8 @@ class EngineThread:
 
     def _stats(self) -> SchedulerStats:
         stats = self._scheduler.stats
-        return stats._replace(waiting=stats.waiting + len(self._arrivals) + self._reserved)
+        reserved = sum(reservation.count for reservation in self._reservations)
+        return stats._replace(waiting=stats.waiting + len(self._arrivals) + reserved)
 
     def _require_room(self, count: int) -> None:
         if self.stopped.done() and self.stopped.exception():

@@ -164,9 +164,9 @@ def test_only_a_compressed_prompt_widens_the_attention_window(pflash, monkeypatc
     submit = engine.submit
     submitted = []
 
-    def recording_submit(requests, **options):
+    def recording_submit(requests, reservation):
         submitted.extend(requests)
-        submit(requests, **options)
+        submit(requests, reservation)
 
     monkeypatch.setattr(engine, "submit", recording_submit)
     pflash.chat("hi")

@@ -117,12 +117,13 @@ def test_a_sink_can_stop_its_request_and_what_it_computed_stays_right(rig):
 
 def test_requests_that_are_being_prepared_count_against_the_queue(rig):
     on = rig()
-    on.engine.reserve(MAX_REQUESTS)
+    reservation = on.engine.reserve(MAX_REQUESTS)
     assert on.engine.stats.waiting == MAX_REQUESTS
     with pytest.raises(RequestError, match="queued already"):
         on.engine.submit([on.request([1], 1)])
-    on.engine.unreserve(1)
-    assert on.ask([1]).sink.tokens
+    request = on.request([1], 1)
+    on.engine.submit([request], reservation)
+    assert request.sink.done.wait(120) and on.engine.stats.waiting == 0
 
 
 def test_steps_and_engine_tasks_share_the_time_equally(monkeypatch):

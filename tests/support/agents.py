@@ -85,9 +85,9 @@ def watch(chat_engine):
         seen.bodies.append(parse(data))
         return seen.bodies[-1]
 
-    def submitted(requests):
+    def submitted(requests, reservation=None):
         seen.requests += requests
-        submit(requests)
+        submit(requests, reservation)
 
     request_body._parsed = parsed
     engine.submit = submitted

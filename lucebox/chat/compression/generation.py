@@ -13,6 +13,7 @@ from lucebox.chat.generation import DirectGeneration, Send
 from lucebox.chat.request_builder import RequestBuilder
 from lucebox.errors import LuceboxError
 from lucebox.loader.instance import ModelInstance
+from lucebox.runtime.engine_thread import Reservation
 from lucebox.runtime.request import RequestStats
 
 log = logging.getLogger(__name__)
@@ -53,9 +54,10 @@ class CompressedGeneration:
         return self._generation is not None and self._generation.is_finished
 
     def start(self, send: Send) -> None:
-        self._instance.engine.reserve(self.choice_count)
-        self._compression = self._instance.compression_threads.submit(self._run, send)
-        self._compression.add_done_callback(self._unreserve_if_never_run)
+        engine = self._instance.engine
+        reservation = engine.reserve(self.choice_count)
+        self._compression = self._instance.compression_threads.submit(self._run, send, reservation)
+        self._compression.add_done_callback(lambda _: engine.release(reservation))
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -64,40 +66,40 @@ class CompressedGeneration:
         if self._generation:
             self._generation.cancel()
 
-    def _unreserve_if_never_run(self, compression: Future[None]) -> None:
-        if compression.cancelled():
-            self._instance.engine.unreserve(self.choice_count)
-
-    def _run(self, send: Send) -> None:
+    def _run(self, send: Send, reservation: Reservation) -> None:
         try:
             began = time.perf_counter()
             generation = self._compress()
             seconds = time.perf_counter() - began
             stats = CompressionStats(generation.prompt_tokens, self.prompt_tokens, seconds)
             self._generation = generation
-            generation.start(partial(self._forward, send, stats))
+            generation.start(partial(_forward, send, stats, self._learn), reservation)
             if self._is_cancelled:  # `cancel` may have come before there was anything to cancel.
                 generation.cancel()
         except CancelledError:
             pass
         except Exception as error:
             log.error("compression failed: %s", error, exc_info=not isinstance(error, LuceboxError))
+            self._instance.engine.release(reservation)  # before its client can hear and try again
             send(0, error)
 
     def _compress(self) -> DirectGeneration:
-        try:
-            conversation = self._plan.run(lambda: self._is_cancelled)
-            request = self._request_builder.for_chat(conversation)
-            request = replace(request, attends_whole_prompt=True)
-            return DirectGeneration(self._instance, [request], self.choice_count)
-        finally:
-            self._instance.engine.unreserve(self.choice_count)
+        conversation = self._plan.run(lambda: self._is_cancelled)
+        request = replace(self._request_builder.for_chat(conversation), attends_whole_prompt=True)
+        return DirectGeneration(self._instance, [request], self.choice_count)
 
-    def _forward(self, send: Send, stats: CompressionStats, index: int, delivery: Delivery) -> None:
-        """Passes a choice's events on, and adds the compression's figures to its finish."""
-        if isinstance(delivery, list) and isinstance(delivery[-1], Finish):
-            finish = delivery[-1]
-            if index == 0:  # A turn counts once, however many choices it has.
-                self._learn(finish)
-            delivery = [*delivery[:-1], replace(finish, compression=stats)]
-        send(index, delivery)
+
+def _forward(
+    send: Send,
+    stats: CompressionStats,
+    learn: Callable[[Finish], None],
+    index: int,
+    delivery: Delivery,
+) -> None:
+    """Passes a choice's events on, and adds the compression's figures to its finish."""
+    if isinstance(delivery, list) and isinstance(delivery[-1], Finish):
+        finish = delivery[-1]
+        if index == 0:  # A turn counts once, however many choices it has.
+            learn(finish)
+        delivery = [*delivery[:-1], replace(finish, compression=stats)]
+    send(index, delivery)
