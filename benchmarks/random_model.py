@@ -62,7 +62,7 @@ def main() -> None:
     for tensor in quantized(checkpoint_tensors(config), "q4_k"):
         name = convert.gguf_name(family, tensor.name, config["num_hidden_layers"])
         is_router = "gate_inp" in name  # llama.cpp never quantises these.
-        if tensor.type.block > 1 and not is_router:
+        if tensor.type.block_size > 1 and not is_router:
             add_quantized(writer, name, tensor)
         else:
             add_float(writer, name, tensor)

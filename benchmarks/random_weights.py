@@ -35,7 +35,7 @@ def random_tensor(
     """Returns a tensor whose product with unit normal values has the deviation `output_std`."""
     columns = shape[-1]
     pool = _block_pool(weight_type, output_std / columns**0.5)
-    blocks_per_row = columns // weight_type.block
+    blocks_per_row = columns // weight_type.block_size
     first_block = zlib.crc32(name.encode())
 
     def read(rows: range) -> bytes:
@@ -56,12 +56,12 @@ def random_tensor(
 def _block_pool(weight_type: WeightType, std: float) -> NDArray[np.uint8]:
     """Returns blocks whose values are centred, with this standard deviation."""
     rng = np.random.default_rng(0)
-    if weight_type.block == 1:
+    if weight_type.block_size == 1:
         values = std * rng.standard_normal((POOL_BLOCKS, 1))
         return values.astype(FLOAT_DTYPES[weight_type]).view(np.uint8)
     blocks = rng.integers(0, 256, (POOL_BLOCKS, weight_type.block_bytes), np.uint8)
     _set_scales(blocks, weight_type, 1)
-    shape = (SAMPLE_BLOCKS, weight_type.block)
+    shape = (SAMPLE_BLOCKS, weight_type.block_size)
     sample = Tensor("sample", weight_type, shape, lambda _: blocks[:SAMPLE_BLOCKS].tobytes())
     _set_scales(blocks, weight_type, std / float(sample.to_array().std()))
     return blocks
@@ -103,7 +103,7 @@ def random_model(config: Config, device: Device, settings: Settings) -> Model:
 
 def _already_quantized(tensor: Tensor) -> Tensor:
     """Makes random blocks of the planned type, since quantising 27B weights takes minutes."""
-    if tensor.type.block == 1:
+    if tensor.type.block_size == 1:
         return tensor
     output_std = LOGIT_STD if tensor.name == "lm_head.weight" else 1
     return random_tensor(tensor.name, tensor.type, tensor.shape, output_std)
