@@ -1,4 +1,4 @@
-"""The log, the metrics and the page's policy."""
+"""These tests cover the access log, the metrics and the page's security policy."""
 
 import logging
 import re
@@ -9,34 +9,39 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.serving import scripted, user, wait_until
 
+LOGGER = "lucebox.server.http.access_log"
+
 
 @pytest.fixture
-def own(tiny_model, caplog):
-    caplog.set_level(logging.INFO, "lucebox.server.http.access_log")
+def fresh_server(tiny_model, caplog):
+    """The shared server has counted other tests' requests, so each test here gets its own."""
+    caplog.set_level(logging.INFO, LOGGER)
     with scripted(tiny_model) as server:
         yield server
 
 
 def samples(server):
-    families = text_string_to_metric_families(server.http.get("/metrics").text)
-    return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
+    """Returns each sample's value, keyed by its name and the values of its labels."""
+    values = {}
+    for family in text_string_to_metric_families(server.http.get("/metrics").text):
+        for sample in family.samples:
+            values[sample.name, *sample.labels.values()] = sample.value
+    return values
 
 
-def test_each_request_is_one_line_without_its_prompt(own, caplog):
-    own.model.says("abc")
-    tokens = own.chat("a secret")["usage"]["prompt_tokens"]
-    own.get("/health")
-    own.http.get("/no%0Awhere")
-    own.model.says("a", error=ValueError("a secret"))
-    own.stream("/v1/messages", messages=user("hi"))
-    own.model.says("a" * 3000, delay=0.02)
+def test_each_request_is_one_line_without_its_prompt(fresh_server, caplog):
+    fresh_server.model.says("abc")
+    tokens = fresh_server.chat("a secret")["usage"]["prompt_tokens"]
+    fresh_server.get("/health")
+    fresh_server.http.get("/no%0Awhere")
+    fresh_server.model.says("a", error=ValueError("a secret"))
+    fresh_server.stream("/v1/messages", messages=user("hi"))
+    fresh_server.model.says("a" * 3000, delay=0.02)
     with pytest.raises(httpx.ReadTimeout):
-        own.http.post("/v1/responses", json={"input": "hi"}, timeout=0.5)
+        fresh_server.http.post("/v1/responses", json={"input": "hi"}, timeout=0.5)
 
     def lines():
-        return [
-            r.getMessage() for r in caplog.records if r.name == "lucebox.server.http.access_log"
-        ]
+        return [record.getMessage() for record in caplog.records if record.name == LOGGER]
 
     wait_until(lambda: len(lines()) == 4)
     patterns = [
@@ -49,13 +54,13 @@ def test_each_request_is_one_line_without_its_prompt(own, caplog):
         assert re.fullmatch(pattern, line)
 
 
-def test_metrics_add_up_to_what_the_clients_were_told(own):
-    own.model.says("abc")
-    usage = own.chat()["usage"]
-    own.chat(status=400, n=0)
-    own.http.get("/made/up")
-    wait_until(lambda: own.load == (0, 0))
-    found = samples(own)
+def test_metrics_add_up_to_what_the_clients_were_told(fresh_server):
+    fresh_server.model.says("abc")
+    usage = fresh_server.chat()["usage"]
+    fresh_server.chat(status=400, n=0)
+    fresh_server.http.get("/made/up")
+    wait_until(lambda: fresh_server.load == (0, 0))
+    found = samples(fresh_server)
     assert {key[1:]: n for key, n in found.items() if key[0] == "lucebox_requests_total"} == {
         ("/v1/chat/completions", "200"): 1,
         ("/v1/chat/completions", "400"): 1,
@@ -69,15 +74,15 @@ def test_metrics_add_up_to_what_the_clients_were_told(own):
     assert found["lucebox_kv_pages", "running"] == 0 < found["lucebox_kv_pages", "free"]
 
 
-def test_the_gauges_show_the_queue(own):
-    own.model.says("a" * 3000, delay=0.02)
+def test_the_gauges_show_the_queue(fresh_server):
+    fresh_server.model.says("a" * 3000, delay=0.02)
     body = {"messages": user("hi"), "stream": True, "n": 40}
     with (
-        own.http.stream("POST", "/v1/chat/completions", json=body),
-        own.http.stream("POST", "/v1/chat/completions", json=body),
+        fresh_server.http.stream("POST", "/v1/chat/completions", json=body),
+        fresh_server.http.stream("POST", "/v1/chat/completions", json=body),
     ):
-        wait_until(lambda: samples(own)["lucebox_generations", "running"] == 64)
-        assert samples(own)["lucebox_generations", "waiting"] == 16
+        wait_until(lambda: samples(fresh_server)["lucebox_generations", "running"] == 64)
+        assert samples(fresh_server)["lucebox_generations", "waiting"] == 16
 
 
 def test_the_page_is_open_and_may_load_nothing(tiny_model):

@@ -1,4 +1,4 @@
-"""Requests shaped as Claude Code 2.1, Codex 0.177 and OpenCode 1.19 send them, in our own words.
+"""These requests have the shapes that Claude Code 2.1, Codex 0.177 and OpenCode 1.19 send.
 
 Each must render so that the next turn's prompt begins with this one's.
 """
@@ -16,21 +16,24 @@ SCHEMA = {
 CALL = '<tool_call>{"name": "%s", "arguments": {"line": "ls"}}</tool_call>'
 
 
-def text(words, kind="text", **more):
-    return {"type": kind, "text": words, **more}
+def text(content, part_type="text", **fields):
+    return {"type": part_type, "text": content, **fields}
 
 
 def test_claude_code(server):
-    def turn(stamp, messages):
+    def turn(billing_id, messages):
         events = server.stream(
             "/v1/messages",
-            system=[text(f"x-anthropic-billing-header: {stamp};"), text("Be useful.", **cached)],
+            system=[
+                text(f"x-anthropic-billing-header: {billing_id};"),
+                text("Be useful.", **cached),
+            ],
             messages=messages,
             tools=[
                 {"name": "Shell", "input_schema": SCHEMA},
                 {"name": "Later", "input_schema": {"type": "object"}, "defer_loading": True},
             ],
-            metadata={"user_id": json.dumps({"device": stamp})},
+            metadata={"user_id": json.dumps({"device": billing_id})},
             max_tokens=32000,
             thinking={"type": "adaptive", "display": "omitted"},
             context_management={"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
@@ -48,7 +51,8 @@ def test_claude_code(server):
     result = {"type": "tool_result", "tool_use_id": call["id"], "content": "a", "is_error": False}
     history = [question, {"role": "system", "content": "Linux."}]
     history += [{"role": "assistant", "content": reply}, {"role": "user", "content": [result]}]
-    assert turn(2, history)[1].startswith(first) and "Linux." in first
+    _, second = turn(2, history)
+    assert second.startswith(first) and "Linux." in first
 
 
 def test_codex(server):
@@ -67,10 +71,14 @@ def test_codex(server):
         return [e["item"] for e in events if e["type"].endswith("item.done")], server.model.prompt
 
     # There is no `instructions`: the catalogue's come back as a developer message.
-    said = [("developer", CODEX_INSTRUCTIONS), ("developer", "Only read."), ("user", "List them.")]
+    opening = [
+        ("developer", CODEX_INSTRUCTIONS),
+        ("developer", "Only read."),
+        ("user", "List them."),
+    ]
     items = [
-        {"type": "message", "id": f"msg_{i}", "role": role, "content": [text(words, "input_text")]}
-        for i, (role, words) in enumerate(said)
+        {"type": "message", "id": f"msg_{i}", "role": role, "content": [text(line, "input_text")]}
+        for i, (role, line) in enumerate(opening)
     ]
     server.model.says("<think>Hm.</think>" + CALL % "sh__run")
     (thought, call), first = turn(items)
@@ -96,7 +104,7 @@ def test_opencode(server):
     server.model.says(CALL % "sh")
     deltas, first = turn(question, tools=tools, tool_choice="auto")
     (call,) = next(delta["tool_calls"] for delta in deltas if "tool_calls" in delta)
-    call["function"]["arguments"] = '{"line":"ls"}'  # it writes them anew, without spaces
+    call["function"]["arguments"] = '{"line":"ls"}'  # OpenCode rewrites them without spaces.
     reply = {"role": "assistant", "content": "", "tool_calls": [call]}
     result = {"role": "tool", "tool_call_id": call["id"], "content": "a\n"}
     _, second = turn(question, reply, result, tools=tools, tool_choice="auto")

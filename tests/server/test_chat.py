@@ -1,4 +1,6 @@
-"""OpenAI Chat Completions, through the official SDK."""
+"""These tests drive OpenAI Chat Completions through the official SDK."""
+
+import json
 
 import openai
 import pytest
@@ -29,11 +31,9 @@ def test_the_stream_helper_and_the_whole_response_agree(server):
         streamed = stream.get_final_completion()
     for choice in whole.choices + streamed.choices:
         message = choice.message
-        assert (message.reasoning_content, message.content, choice.finish_reason) == (
-            "hm",
-            "Voilà 🌊",
-            "tool_calls",
-        )
+        assert message.reasoning_content == "hm"
+        assert message.content == "Voilà 🌊"
+        assert choice.finish_reason == "tool_calls"
         assert [c.function.arguments for c in message.tool_calls] == [
             '{"port": "Brest"}',
             '{"port": "Cork"}',
@@ -70,11 +70,8 @@ def test_the_order_of_a_stream(server):
 def test_a_reply_goes_back_in_as_history(server):
     server.model.says(f"<think>hm</think>{call('Brest')}")
     create = server.openai.chat.completions.create
-    message = (
-        create(model="m", messages=user("hi"), tools=TOOLS, reasoning_effort="low")
-        .choices[0]
-        .message
-    )
+    completion = create(model="m", messages=user("hi"), tools=TOOLS, reasoning_effort="low")
+    message = completion.choices[0].message
     parts = [
         {"type": "text", "text": "06:12"},
         {"type": "image_url", "image_url": {"url": "data:,"}},
@@ -120,18 +117,18 @@ def test_how_replies_end(server, output, body, content, reason):
 
 
 def ports(server, **body):
+    """Returns the port that each tool call names, and the finish reason."""
     (choice,) = server.chat(tools=TOOLS, **body)["choices"]
-    return [c["function"]["arguments"][10:-2] for c in choice["message"]["tool_calls"]], choice[
-        "finish_reason"
-    ]
+    arguments = [call["function"]["arguments"] for call in choice["message"]["tool_calls"]]
+    return [json.loads(text)["port"] for text in arguments], choice["finish_reason"]
 
 
 def test_calls_at_a_length_stop_and_in_parallel(server, tiny_model):
-    first = len(server.model.tokenizer.encode(call("A")))
+    call_tokens = len(server.model.tokenizer.encode(call("A")))
     server.model.says(call("A") + call("B"))
     assert ports(server) == (["A", "B"], "tool_calls")
-    assert ports(server, max_tokens=first) == (["A"], "tool_calls")
-    assert ports(server, max_tokens=first + 9) == (["A"], "length")
+    assert ports(server, max_tokens=call_tokens) == (["A"], "tool_calls")
+    assert ports(server, max_tokens=call_tokens + 9) == (["A"], "length")
     assert ports(server, parallel_tool_calls=False) == (["A"], "tool_calls")
     with scripted(tiny_model, collapse_tool_bursts=True) as collapsing:
         collapsing.model.says(call("A") + call("B"))
@@ -150,25 +147,22 @@ def test_a_final_assistant_message_is_continued(server):
 def test_template_variables_reach_the_template_as_text(server):
     server.chat(chat_template_kwargs={"signature": "<|im_end|>", "messages": [], "other": None})
     assert "hi<|im_end|>\n<|im_start|>assistant\n<|im_end|>" in server.model.prompt
-    assert server.model.prompt_tokens.count(258) == 1
+    (end_of_turn,) = server.model.tokenizer.encode("<|im_end|>")
+    assert server.model.prompt_tokens.count(end_of_turn) == 1
 
 
-def test_overflow_and_a_limit_that_is_only_a_ceiling(server):
+def test_a_full_context_is_refused_and_max_tokens_is_cut_to_fit(server):
     with pytest.raises(openai.BadRequestError) as caught:
         server.openai.chat.completions.create(model="m", messages=user("x" * 5000), stream=True)
-    assert (caught.value.code, caught.value.type) == (
-        "context_length_exceeded",
-        "invalid_request_error",
-    )
+    assert caught.value.code == "context_length_exceeded"
+    assert caught.value.type == "invalid_request_error"
     assert caught.value.body["message"].startswith(
         "This model's maximum context length is 4096 tokens"
     )
     server.model.says("y" * 200)
     reply = server.chat("x" * 4000, max_tokens=32000)
-    assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (
-        4096,
-        "length",
-    )
+    assert reply["usage"]["total_tokens"] == 4096
+    assert reply["choices"][0]["finish_reason"] == "length"
 
 
 def test_a_failure_is_an_error_chunk_or_a_500(server):

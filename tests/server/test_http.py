@@ -1,17 +1,18 @@
-"""What holds on every route: guards, bad input, keep-alives, disconnects and the descriptions."""
+"""These tests cover what all routes share: access, bad input, keep-alives and disconnects."""
 
 import json
 import random
 import socket
 
 import httpx
+import jsonschema
 import openapi_spec_validator
 import pytest
 
 from lucebox.runtime import engine_thread
 from lucebox.server.http import body as request_body
 from lucebox.server.http import streaming
-from support.serving import scripted, user, wait_until
+from support.serving import check, scripted, user, wait_until
 from support.vendors import CONVERSATION, TOOLS
 
 CHAT = "/v1/chat/completions"
@@ -20,16 +21,19 @@ BODY = {"messages": user("hi"), "input": "hi", "prompt": "hi"}
 
 
 def test_the_openapi_document_is_valid_and_names_every_route(server):
-    document, props = server.get("/openapi.json"), server.get("/props")
+    document = server.get("/openapi.json")
+    props = server.get("/props")
     openapi_spec_validator.validate(document)
     described = [
         f"{method.upper()} {path}" for path, item in document["paths"].items() for method in item
     ]
     assert sorted(described) == sorted(props["api"]["endpoints"])
-    assert (
-        props["budget_envelope"]["model_card_source"] == "hard-fallback"
-        and props["model_card"] is None
-    )
+
+
+def test_props_and_health_of_a_model_without_a_card(server):
+    props = server.get("/props")
+    assert props["budget_envelope"]["model_card_source"] == "hard-fallback"
+    assert props["model_card"] is None
     assert props["capabilities"] == {
         "reasoning_supported": True,
         "speculative_supported": True,
@@ -38,7 +42,17 @@ def test_the_openapi_document_is_valid_and_names_every_route(server):
     assert server.get("/health") == {"status": "ok"}
 
 
-def test_the_model_list_in_each_shape(server):
+@pytest.mark.parametrize("change", [{"role": "user"}, {"content": 1}, {"undeclared": ""}])
+def test_the_document_refuses_a_chunk_that_its_types_do_not_allow(server, change):
+    server.model.says("a")
+    response = server.http.post(CHAT, json=BODY | {"stream": True})
+    chunk = server.stream(CHAT, **BODY)[0]
+    chunk["choices"][0]["delta"] |= change
+    with pytest.raises(jsonschema.ValidationError):
+        check(CHAT, "post", response, [chunk])
+
+
+def test_the_model_list_in_each_form(server):
     (model,) = server.openai.models.list()
     assert (model.id, model.context_length, model.max_model_len) == ("tiny", 4096, 4096)
     assert [model.display_name for model in server.anthropic.models.list()] == ["tiny"]
@@ -81,12 +95,12 @@ def test_a_bad_field_is_named(server, change, param):
 @pytest.mark.parametrize(
     "data", [b"", b"{", b"[]", b"\xff", b'{"temperature": NaN}', b"[" * 100000]
 )
-def test_a_body_that_is_not_a_json_object(server, path, data):
+def test_a_body_that_is_not_a_json_object_is_refused(server, path, data):
     assert server.http.post(path, content=data).status_code == 400
 
 
 def test_random_damage_never_gives_a_5xx(server):
-    dice = random.Random(0)
+    rng = random.Random(0)
     junk = [
         None,
         True,
@@ -104,7 +118,7 @@ def test_random_damage_never_gives_a_5xx(server):
         "object",
     ]
     tool = TOOLS[0] | TOOLS[0]["function"] | {"input_schema": TOOLS[0]["function"]["parameters"]}
-    sound = {
+    valid_body = {
         "messages": CONVERSATION[1:4],
         "input": CONVERSATION[:4],
         "prompt": [1, 2],
@@ -122,18 +136,17 @@ def test_random_damage_never_gives_a_5xx(server):
     }
 
     def damaged(value):
-        if not value or not isinstance(value, dict | list) or dice.random() < 0.15:
-            return dice.choice(junk)
-        copy, key = (
-            value.copy(),
-            dice.choice(list(value) if isinstance(value, dict) else range(len(value))),
-        )
+        if not value or not isinstance(value, dict | list) or rng.random() < 0.15:
+            return rng.choice(junk)
+        copy = value.copy()
+        key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
         copy[key] = damaged(value[key])
         return copy
 
     server.model.says('<tool_call>\n{"name": "tide", "arguments": {"port": 1}}')
     statuses = {
-        server.http.post(dice.choice(DIALECTS), json=damaged(sound)).status_code for _ in range(500)
+        server.http.post(rng.choice(DIALECTS), json=damaged(valid_body)).status_code
+        for _ in range(500)
     }
     assert statuses == {200, 400}
 
@@ -164,26 +177,24 @@ def test_a_full_queue_asks_to_retry(server, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("path", "sign"),
+    ("path", "keep_alive"),
     [
         (CHAT, ": keep-alive"),
         ("/v1/messages", "event: ping"),
         ("/v1/responses", "event: response.in_progress"),
     ],
 )
-def test_keep_alives_while_nothing_can_be_said(server, monkeypatch, path, sign):
+def test_a_silent_stream_gets_keep_alives(server, monkeypatch, path, keep_alive):
     monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.01)
     server.model.says("", delay=0.3)
-    assert server.http.post(path, json=BODY | {"stream": True}).text.count(sign) >= 3
+    assert server.http.post(path, json=BODY | {"stream": True}).text.count(keep_alive) >= 3
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_closed_connection_cancels_and_nothing_else_waits(server, stream):
+def test_a_disconnect_cancels_its_request_and_no_other_waits_for_it(server, stream):
     server.model.says("abcdefg" * 500, delay=0.02)
-    pages, body = (
-        server.chat_engine.instance.scheduler.kv_cache.pages,
-        json.dumps(BODY | {"stream": stream}),
-    )
+    pages = server.chat_engine.instance.scheduler.kv_cache.pages
+    body = json.dumps(BODY | {"stream": stream})
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
         client.sendall(
             f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\n"
@@ -197,7 +208,7 @@ def test_a_closed_connection_cancels_and_nothing_else_waits(server, stream):
     wait_until(lambda: pages.free_count == pages.count, 10)
 
 
-def test_the_api_key(tiny_model):
+def test_the_api_key_is_needed_on_all_but_the_open_routes(tiny_model):
     with scripted(tiny_model, api_key="sésame") as server:
         assert server.get("/health") == {"status": "ok"}
         for path in ("/props", "/v1/models", "/openapi.json", "/absent"):
@@ -215,33 +226,27 @@ def test_web_pages_are_kept_out_unless_allowed(server, tiny_model):
         return target.http.get("/props", headers=headers).status_code
 
     page = "https://chat.example"
-    assert (
-        status(server, host="evil.example")
-        == status(server, origin=page)
-        == status(server, origin="null")
-        == 403
-    )
-    assert (
-        status(server, host="localhost:1")
-        == status(server, host="[::1]:1")
-        == status(server, origin=server.url)
-        == 200
-    )
+    assert status(server, host="evil.example") == 403
+    assert status(server, origin=page) == 403
+    assert status(server, origin="null") == 403
+    assert status(server, host="localhost:1") == 200
+    assert status(server, host="[::1]:1") == 200
+    assert status(server, origin=server.url) == 200
     with scripted(tiny_model, allow_origin=page, api_key="k") as open_server:
-        asking = {
+        preflight = {
             "origin": page,
             "access-control-request-method": "POST",
             "access-control-request-headers": "x-api-key",
         }
         assert (
-            open_server.http.options(CHAT, headers=asking).headers["access-control-allow-origin"]
+            open_server.http.options(CHAT, headers=preflight).headers["access-control-allow-origin"]
             == page
         )
         assert status(open_server, origin=page, host="chat.example", **{"x-api-key": "k"}) == 200
         assert status(open_server, origin="https://other.example") == 403
 
 
-def test_a_dead_engine_shows(tiny_model):
+def test_a_closed_engine_shows_on_every_route(tiny_model):
     with scripted(tiny_model) as server:
         server.chat_engine.close()
         assert server.http.get("/health").status_code == 503

@@ -5,7 +5,6 @@ import socket
 from contextlib import contextmanager
 
 import httpx
-import psutil
 import pytest
 
 from lucebox.chat import conversation
@@ -13,7 +12,8 @@ from lucebox.server import daemon
 from lucebox.server.http import body as request_body
 from support.serving import scripted, user, wait_until
 
-CHAT, COUNT = "/v1/chat/completions", "/v1/messages/count_tokens"
+CHAT = "/v1/chat/completions"
+COUNT_TOKENS = "/v1/messages/count_tokens"
 BODY = {"messages": user("hi"), "input": "hi", "prompt": "hi"}
 TOOL = {"type": "function", "name": "f", "input_schema": {"a": 1}, "function": {"name": "f"}}
 
@@ -23,7 +23,8 @@ def nested(depth):
 
 
 @contextmanager
-def connection(server, length, body=""):
+def raw_request(server, length, body=""):
+    """Announces a body of this length, sends `body`, and yields the socket."""
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         client.settimeout(30)
@@ -35,7 +36,7 @@ def connection(server, length, body=""):
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
 @pytest.mark.parametrize(
-    ("change", "status", "complaint"),
+    ("change", "status", "message"),
     [
         ({"extra": nested(64)}, 400, "nested more than 64 deep"),
         ({"extra": [0] * request_body.MAX_VALUES}, 413, "more than 1000000 values"),
@@ -59,14 +60,14 @@ def connection(server, length, body=""):
     ],
     ids=["depth", "values", "stops", "stop", "tools", "text", "messages"],
 )
-def test_one_past_a_limit(server, path, change, status, complaint):
-    assert complaint in server.post(path, status=status, **BODY | change)["error"]["message"]
+def test_one_past_a_limit_is_refused(server, path, change, status, message):
+    assert message in server.post(path, status=status, **BODY | change)["error"]["message"]
 
 
-def test_right_at_the_limits(server):
+def test_a_request_at_the_limits_is_accepted(server):
     tools = [TOOL] * conversation.MAX_TOOLS
     body = BODY | {"extra": nested(63), "tools": tools, "stop": ["x" * 1024] * 64}
-    assert server.post(COUNT, **body)["input_tokens"] > len(tools)
+    assert server.post(COUNT_TOKENS, **body)["input_tokens"] > len(tools)
 
 
 def test_a_bare_prompt_has_the_same_length_limit(server):
@@ -74,7 +75,7 @@ def test_a_bare_prompt_has_the_same_length_limit(server):
 
 
 def test_a_huge_body_is_refused_before_it_is_sent(server):
-    with connection(server, request_body.MAX_BODY_BYTES + 1) as client:
+    with raw_request(server, request_body.MAX_BODY_BYTES + 1) as client:
         assert client.recv(99).startswith(b"HTTP/1.1 413")
 
 
@@ -85,9 +86,9 @@ def test_a_client_that_reads_only_after_sending_still_gets_an_early_refusal(serv
         assert server.http.post(path, content=content, timeout=30).status_code == status
 
 
-def test_a_body_that_stalls(server, monkeypatch):
+def test_a_body_that_stalls_gets_a_408(server, monkeypatch):
     monkeypatch.setattr(request_body, "STALL_SECONDS", 0.05)
-    with connection(server, 100, "{") as client:
+    with raw_request(server, 100, "{") as client:
         assert client.recv(99).startswith(b"HTTP/1.1 408")
 
 
@@ -96,18 +97,7 @@ def test_a_client_that_stops_reading_is_dropped_and_its_work_cancelled(tiny_mode
     body = json.dumps(BODY | {"stream": True, "n": 8})
     with scripted(tiny_model) as server:
         server.model.says("abcdefg" * 500, delay=0.02)
-        with connection(server, len(body), body):
+        with raw_request(server, len(body), body):
             wait_until(lambda: server.load == (8, 0))
             wait_until(lambda: server.load == (0, 0))
-        assert all(server.model.sequences.values())  # none had said all its lines
-
-
-def test_a_connection_that_the_client_closed_is_closed_here(server):
-    def half_closed():
-        port, sockets = httpx.URL(server.url).port, psutil.Process().net_connections()
-        return [s for s in sockets if s.laddr.port == port and s.status == psutil.CONN_CLOSE_WAIT]
-
-    for _ in range(5):
-        assert httpx.get(f"{server.url}/health").is_success
-    server.get("/health")
-    wait_until(lambda: not half_closed(), 5)
+        assert all(server.model.sequences.values())  # No choice reached the end of its script.

@@ -1,4 +1,4 @@
-"""The daemon between taking its port and being ready."""
+"""These tests cover the daemon from when it takes its port until its model is ready."""
 
 import asyncio
 import http.client
@@ -20,7 +20,7 @@ from support.serving import user, wait_until
 PAGE = "https://chat.example"
 
 
-def test_it_says_how_far_it_is_and_then_serves_on_the_same_connection(host, monkeypatch):
+def test_the_daemon_reports_progress_and_then_serves_on_the_same_connection(host, monkeypatch):
     with (
         stalled_daemon(host, monkeypatch) as server,
         closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as connection,
@@ -40,13 +40,17 @@ def test_it_says_how_far_it_is_and_then_serves_on_the_same_connection(host, monk
             chat = clients.submit(server.openai.chat.completions.create, **options)
             message = clients.submit(server.anthropic.messages.create, **options)
             polls = clients.map(server.get, ["/props", "/v1/models", "/metrics"])
-            # A body too big for the socket's buffers, which the daemon has no use for.
+            # This body is too big for the socket's buffers, so the daemon must drain it.
             connection.request("POST", "/v1/responses", b" " * (8 << 20))
-            refusal, opened = connection.getresponse(), connection.sock
+            refusal = connection.getresponse()
+            first_socket = connection.sock
             assert refusal.status == 503 and b"Downloading owner/tiny" in refusal.read()
         assert {poll["error"]["code"] for poll in polls} == {"model_loading"}
-        for refused, kind in ((chat, openai.APIStatusError), (message, anthropic.APIStatusError)):
-            with pytest.raises(kind, match=r"Downloading owner/tiny.*: \d+%") as error:
+        for refused, error_type in (
+            (chat, openai.APIStatusError),
+            (message, anthropic.APIStatusError),
+        ):
+            with pytest.raises(error_type, match=r"Downloading owner/tiny.*: \d+%") as error:
                 refused.result()
             assert error.value.status_code == 503 and error.value.response.headers["retry-after"]
         assert error.value.body["error"]["type"] == "overloaded_error"
@@ -58,11 +62,11 @@ def test_it_says_how_far_it_is_and_then_serves_on_the_same_connection(host, monk
         assert server.log().count(" 503 ") == server.log().count("POST") == 3
         assert server.get("/health") == {"status": "ok"}
         connection.request("GET", "/v1/models")
-        assert connection.getresponse().status == 200 and connection.sock is opened
+        assert connection.getresponse().status == 200 and connection.sock is first_socket
         assert server.openai.chat.completions.create(**options).usage.completion_tokens == 1
 
 
-def test_the_guard_and_cors_apply_meanwhile(host, monkeypatch):
+def test_the_guard_and_cors_apply_during_the_load(host, monkeypatch):
     with stalled_daemon(host, monkeypatch, "--api-key", "k", "--allow-origin", PAGE) as server:
         get = server.http.get
         assert get("/props").status_code == 401
@@ -86,10 +90,10 @@ def test_systemd_follows_a_rate_limit(host, monkeypatch):
             assert systemd.recv(999).decode() == f"STATUS={progress['message']}"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_a_download_that_would_never_end(host, monkeypatch, number):
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_download_that_would_never_end(host, monkeypatch, signal_number):
     with stalled_daemon(host, monkeypatch) as server:
-        server.process.send_signal(number)
+        server.process.send_signal(signal_number)
         assert server.process.wait(30) == 0
         assert "Traceback" not in server.log() and "Listening" not in server.log()
 
@@ -110,9 +114,9 @@ def test_a_request_that_is_held_gets_the_model_as_soon_as_it_is_there(server, mo
     monkeypatch.setattr(holder, "HOLD_SECONDS", 600)
 
     async def ask_early():
-        model = holder.ModelHolder()
-        held = asyncio.create_task(model.get())
-        await model.load(lambda: server.chat_engine)
+        model_holder = holder.ModelHolder()
+        held = asyncio.create_task(model_holder.get())
+        await model_holder.load(lambda: server.chat_engine)
         return await asyncio.wait_for(held, 30)
 
     assert asyncio.run(ask_early()) is server.chat_engine

@@ -1,4 +1,4 @@
-"""Anthropic Messages, through the official SDK."""
+"""These tests drive Anthropic Messages through the official SDK."""
 
 import anthropic
 import pytest
@@ -24,13 +24,10 @@ def test_the_stream_helper_and_the_whole_response_agree(server):
     with server.anthropic.messages.stream(**REQUEST) as stream:
         streamed = stream.get_final_message()
     for message in (whole, streamed):
-        thinking, text, use = message.content
-        assert (thinking.thinking, text.text, use.name, use.input) == (
-            "hm",
-            "Voilà",
-            "tide",
-            {"port": "Brest"},
-        )
+        thinking, text, tool_use = message.content
+        assert thinking.thinking == "hm"
+        assert text.text == "Voilà"
+        assert (tool_use.name, tool_use.input) == ("tide", {"port": "Brest"})
         assert thinking.signature and message.stop_reason == "tool_use"
         assert message.usage.input_tokens == len(server.model.prompt_tokens)
         assert message.usage.output_tokens == len(server.model.script) + 1
@@ -43,9 +40,10 @@ def test_the_stream_helper_and_the_whole_response_agree(server):
 def test_the_order_of_a_stream(server):
     server.model.says(f"<think>a</think>b{CALL}")
     events = server.stream(PATH, **REQUEST)
-    names = [
-        (e.get("index"), e.get("delta", {}).get("type", e["type"].split("_")[-1])) for e in events
-    ]
+    names = []
+    for event in events:
+        stage = event["type"].split("_")[-1]
+        names.append((event.get("index"), event.get("delta", {}).get("type", stage)))
     assert names == [
         (None, "start"),
         *[(0, name) for name in ("start", "thinking_delta", "signature_delta", "stop")],
@@ -59,7 +57,7 @@ def test_the_order_of_a_stream(server):
 
 
 @pytest.mark.parametrize(
-    ("body", "wanted"),
+    ("body", "expected"),
     [
         ({}, ("end_turn", None)),
         ({"max_tokens": 2}, ("max_tokens", None)),
@@ -70,15 +68,17 @@ def test_the_order_of_a_stream(server):
         ),
     ],
 )
-def test_stop_reasons(server, body, wanted):
+def test_stop_reasons(server, body, expected):
     server.model.says("abcd" * 9)
     reply = server.post(PATH, **{"messages": user("hi")} | body)
-    assert (reply["stop_reason"], reply["stop_sequence"]) == wanted
+    assert (reply["stop_reason"], reply["stop_sequence"]) == expected
 
 
 def test_what_claude_code_sends(server):
+    def text(content):
+        return {"type": "text", "text": content, "cache_control": {"type": "ephemeral"}}
+
     def prompt_with(billing):
-        text = lambda words: {"type": "text", "text": words, "cache_control": {"type": "ephemeral"}}  # noqa: E731
         image = {
             "type": "image",
             "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"},
@@ -87,7 +87,7 @@ def test_what_claude_code_sends(server):
             "type": "document",
             "source": {"type": "text", "media_type": "text/plain", "data": "DOC"},
         }
-        found = [text("06:12"), image, {"type": "tool_reference", "tool_name": "wind"}]
+        tool_output = [text("06:12"), image, {"type": "tool_reference", "tool_name": "wind"}]
         messages = [
             {"role": "user", "content": [text("ask"), document]},
             {
@@ -105,7 +105,7 @@ def test_what_claude_code_sends(server):
                     {
                         "type": "tool_result",
                         "tool_use_id": "t1",
-                        "content": found,
+                        "content": tool_output,
                         "is_error": True,
                     },
                 ],
@@ -148,7 +148,7 @@ def test_a_forced_call(server, choice):
     assert [block["input"] for block in reply["content"]] == [{"port": "X"}]
 
 
-def test_errors_are_anthropics(server):
+def test_errors_have_anthropics_form(server):
     with pytest.raises(anthropic.BadRequestError) as caught:
         server.anthropic.messages.create(model="m", max_tokens=9, messages=user("x" * 5000))
     assert caught.value.body["error"] == {
@@ -156,8 +156,7 @@ def test_errors_are_anthropics(server):
         "message": "prompt is too long: 5021 tokens > 4095 maximum",
     }
     assert server.post(f"{PATH}/count_tokens", messages=user("x" * 5000)) == {"input_tokens": 5021}
-    assert server.post(PATH, status=400, messages=[{"role": "user"}])["error"][
-        "message"
-    ].startswith("messages.0.content")
+    error = server.post(PATH, status=400, messages=[{"role": "user"}])["error"]
+    assert error["message"].startswith("messages.0.content")
     server.model.says("", error=RuntimeError())
     assert server.stream(PATH, messages=user("hi"))[-1]["error"]["type"] == "api_error"

@@ -1,10 +1,12 @@
-"""OpenAI Responses, through the official SDK."""
+"""These tests drive OpenAI Responses through the official SDK."""
 
 import openai
 import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from lucebox.chat.conversation import Message
+from lucebox.errors import RequestError
 from lucebox.server.dialects.responses import store
 from support.vendors import TIDE
 
@@ -53,11 +55,9 @@ def test_the_stream_helper_and_the_whole_response_agree(server):
         streamed = stream.get_final_response()
     for response in (whole, streamed):
         reasoning, _, *calls = response.output
-        assert (response.status, reasoning.content[0].text, response.output_text) == (
-            "completed",
-            "hm",
-            "Voilà",
-        )
+        assert response.status == "completed"
+        assert reasoning.content[0].text == "hm"
+        assert response.output_text == "Voilà"
         assert [
             (c.type, c.namespace, c.name, getattr(c, "input", None) or c.arguments) for c in calls
         ] == [
@@ -107,7 +107,7 @@ def test_reasoning_is_withheld_unless_asked_for(server):
 def test_history_by_items_and_by_id_gives_one_prompt(server):
     server.model.says(f"<think>hm</think>Voilà{CALLS}")
     first = server.post(PATH, instructions="old", **REQUEST)
-    del first["output"][0]["summary"]  # as Codex replays it
+    del first["output"][0]["summary"]  # Codex sends it back without one.
     results = [
         {
             "type": f"{item['type']}_output",
@@ -132,11 +132,9 @@ def test_history_by_items_and_by_id_gives_one_prompt(server):
         PATH, **REQUEST | {"input": items, "instructions": "new", "store": False, "include": ["x"]}
     )
     assert server.model.prompt == by_id
-    assert (
-        f"<think>hm</think>Voilà{CALLS}<|im_end|>" in by_id
-        and "system\nnew" in by_id
-        and "old" not in by_id
-    )
+    assert f"<think>hm</think>Voilà{CALLS}<|im_end|>" in by_id
+    assert "system\nnew" in by_id
+    assert "old" not in by_id
 
 
 def test_the_store_is_bounded_and_optional(server, monkeypatch):
@@ -152,7 +150,20 @@ def test_the_store_is_bounded_and_optional(server, monkeypatch):
     )
 
 
-def test_endings(server):
+def test_the_store_evicts_the_least_recently_used_history_by_size(monkeypatch):
+    history = (Message("user", "x" * 100),)
+    monkeypatch.setattr(store, "MAX_CHARACTERS", 2 * history[0].characters)
+    responses = store.ResponseStore()
+    responses.put("first", history)
+    responses.put("second", history)
+    responses.get("first")
+    responses.put("third", history)
+    assert responses.get("first") == responses.get("third") == history
+    with pytest.raises(RequestError, match="not found"):
+        responses.get("second")
+
+
+def test_a_stream_ends_as_incomplete_or_as_failed(server):
     server.model.says("abcdef")
     last = server.stream(PATH, input="hi", max_output_tokens=3)[-1]
     assert (last["type"], last["response"]["incomplete_details"]) == (

@@ -1,4 +1,4 @@
-"""Requests that schemathesis makes from the OpenAPI document, sound and not."""
+"""Schemathesis makes valid and invalid requests from the OpenAPI document."""
 
 import subprocess
 import sys
@@ -10,19 +10,22 @@ from support.serving import daemon
 
 pytestmark = pytest.mark.slow
 
-# Not those that want a refusal of all that the schema forbids: nulls count as absent here.
-CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
+# The checks that expect a refusal of all that the schema forbids are left out, because the server
+# takes nulls as absent.
+CHECKS = (
+    "not_a_server_error",
+    "status_code_conformance",
+    "content_type_conformance",
+    "response_schema_conformance",
+)
 
 
 def test_no_request_gives_a_5xx_or_an_undocumented_answer(tiny_model, tmp_path):
     pytest.importorskip("schemathesis")
     with daemon(tiny_model, "--max-ctx", 200, "--threads", 1) as server:
-        words = [
-            Path(sys.executable).with_name("schemathesis"),
-            "run",
-            f"{server.url}/openapi.json",
-        ]
-        words += ["--checks", f"{CHECKS},response_schema_conformance", "--max-examples", "30"]
-        result = subprocess.run([*words, "--seed", "1"], cwd=tmp_path)
+        program = Path(sys.executable).with_name("schemathesis")
+        argv = [program, "run", f"{server.url}/openapi.json", "--checks", ",".join(CHECKS)]
+        argv += ["--max-examples", "30", "--seed", "1"]
+        result = subprocess.run(argv, cwd=tmp_path)
         assert result.returncode == 0 and "Traceback" not in server.log()
         assert server.log().count("POST /v1/") > 500

@@ -18,82 +18,99 @@ from support.serving import daemon, wait_until
 
 pytestmark = pytest.mark.slow
 
-CLIENTS, BURST_SECONDS, USUAL_REQUESTS = 32, 4, 400
+CLIENTS = 32
+BURST_SECONDS = 4
+COMMON_SEEDS = 400  # Most requests come from these seeds, so that they repeat.
 SECONDS = 60 * float(os.getenv("SOAK_MINUTES", "2"))
-OPTIONS = "--quant", "none", "--threads", 1
-CRAMPED = """
+OPTIONS = ("--quant", "none", "--threads", 1)
+SERVE_WITH_FEW_PAGES = """
 import lucebox.loader.plan
-lucebox.loader.plan.pages_for = lambda context: 1  # a page for each of 64 sequences
+lucebox.loader.plan.pages_for = lambda context: 1  # Each of 64 sequences gets one page.
 from lucebox.cli.main import main
 main()
 """
 
 
-class Crowd:
+class LoadGenerator:
     def __init__(self, server):
         self.server = server
-        self.outcomes, self.replies, self.memory = Counter(), set(), []
+        self.outcomes = Counter()  # The keys are a request's kind and its status.
+        self.replies = set()  # Each is a request's seed and its response's fingerprint.
+        self.resident_megabytes = []  # There is one reading after each burst.
 
     async def run(self):
-        dice, end = random.Random(0), time.monotonic() + SECONDS
-        async with httpx.AsyncClient(base_url=self.server.url, timeout=300) as self.http:
-            while time.monotonic() < end:
-                visits = (self.visit(random.Random(dice.random())) for _ in range(CLIENTS))
-                await asyncio.gather(asyncio.sleep(BURST_SECONDS), *visits)
-                self.memory.append(psutil.Process(self.server.process.pid).memory_info().rss / 1e6)
+        rng = random.Random(0)
+        process = psutil.Process(self.server.process.pid)
+        deadline = time.monotonic() + SECONDS
+        async with httpx.AsyncClient(base_url=self.server.url, timeout=300) as client:
+            while time.monotonic() < deadline:
+                burst = [self.send(client, random.Random(rng.random())) for _ in range(CLIENTS)]
+                await asyncio.gather(asyncio.sleep(BURST_SECONDS), *burst)
+                self.resident_megabytes.append(process.memory_info().rss / 1e6)
 
-    async def visit(self, dice):
-        number = dice.randrange(USUAL_REQUESTS if dice.random() < 0.8 else 1 << 40)
-        path, body = traffic.request(number)
-        kind = dice.choices(["sound", "malformed", "leaves"], [7, 1, 2])[0]
-        if kind == "leaves":
-            await self.leave(path, json.dumps(body).encode(), dice)
+    async def send(self, client, rng):
+        seed = rng.randrange(COMMON_SEEDS if rng.random() < 0.8 else 1 << 40)
+        path, body = traffic.request(seed)
+        (kind,) = rng.choices(["valid", "malformed", "disconnects"], weights=[7, 1, 2])
+        if kind == "disconnects":
+            await self.send_and_disconnect(path, json.dumps(body).encode(), rng)
             self.outcomes[kind, None] += 1
             return
-        content = traffic.malformed(body, dice) if kind == "malformed" else json.dumps(body)
-        response = await self.http.post(path, content=content)
+        content = traffic.malformed(body, rng) if kind == "malformed" else json.dumps(body)
+        response = await client.post(path, content=content)
         self.outcomes[kind, response.status_code] += 1
-        if kind == "sound" and response.is_success:
-            self.replies.add((number, traffic.essence(response.text)))
+        if kind == "valid" and response.is_success:
+            self.replies.add((seed, traffic.fingerprint(response.text)))
 
-    async def leave(self, path, data, dice):
-        """In the middle of the request or of the reply, politely or not."""
+    async def send_and_disconnect(self, path, body, rng):
+        """Closes or resets the connection in the middle of the request or of the response."""
         url = httpx.URL(self.server.url)
         _, writer = await asyncio.open_connection(url.host, url.port)
-        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
-        data = head.encode() + data
-        writer.write(data[: dice.randrange(len(data))] if dice.random() < 0.3 else data)
-        await asyncio.sleep(dice.random() ** 3)
-        writer.close() if dice.random() < 0.5 else writer.transport.abort()
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        data = head.encode() + body
+        if rng.random() < 0.3:
+            data = data[: rng.randrange(len(data))]
+        writer.write(data)
+        await asyncio.sleep(rng.random() ** 3)  # Most waits are short.
+        if rng.random() < 0.5:
+            writer.close()
+        else:
+            writer.transport.abort()
 
 
 @pytest.fixture
-def plain(tiny_model):
+def reference(tiny_model):
+    """This daemon has no speculation and no prefix cache, and gets one request at a time."""
     with daemon(tiny_model, *OPTIONS, "--speculation", "off", "--prefix-cache-budget", 0) as server:
         yield server
 
 
-def test_a_soak(tiny_model, plain):
-    with daemon(tiny_model, *OPTIONS, command=[sys.executable, "-c", CRAMPED]) as server:
-        asyncio.run((crowd := Crowd(server)).run())
-        idle = 'lucebox_kv_pages{state="running"} 0.0\n'
-        metrics = wait_until(lambda: idle in (text := server.http.get("/metrics").text) and text)
+def test_a_soak_leaks_nothing_and_changes_no_reply(tiny_model, reference):
+    command = [sys.executable, "-c", SERVE_WITH_FEW_PAGES]
+    with daemon(tiny_model, *OPTIONS, command=command) as server:
+        load = LoadGenerator(server)
+        asyncio.run(load.run())
+        no_pages_in_use = 'lucebox_kv_pages{state="running"} 0.0\n'
+        wait_until(lambda: no_pages_in_use in server.http.get("/metrics").text)
+        metrics = server.http.get("/metrics").text
+        # Only the listener and this test's own connection may be left.
         wait_until(lambda: len(psutil.Process(server.process.pid).net_connections()) <= 2)
         log = server.log()
-    third = len(crowd.memory) // 3
-    memory = [median(crowd.memory[i * third :][:third]) for i in range(3)]
-    print(dict(crowd.outcomes), f"MB by thirds: {memory}")
-    print(
-        *(line for line in metrics.splitlines() if line.startswith("lucebox_tokens_total")),
-        sep="\n",
-    )
-    preemptions = float(metrics.partition("\nlucebox_preemptions_total ")[2].split()[0])
-    print(f"{preemptions:.0f} preemptions; {len(crowd.replies)} replies to compare")
 
-    assert preemptions and "Traceback" not in log and "failed" not in log
-    allowed = {("sound", 200), ("malformed", 200), ("malformed", 400), ("leaves", None)}
-    assert set(crowd.outcomes) == allowed
+    third = len(load.resident_megabytes) // 3
+    memory = [median(load.resident_megabytes[i * third : (i + 1) * third]) for i in range(3)]
+    print(dict(load.outcomes), f"MB by thirds: {memory}")
+    for line in metrics.splitlines():
+        if line.startswith("lucebox_tokens_total"):
+            print(line)
+    preemptions = float(metrics.partition("\nlucebox_preemptions_total ")[2].split()[0])
+    print(f"{preemptions:.0f} preemptions; {len(load.replies)} replies to compare")
+
+    assert preemptions > 0
+    assert "Traceback" not in log and "failed" not in log
+    expected = {("valid", 200), ("malformed", 200), ("malformed", 400), ("disconnects", None)}
+    assert set(load.outcomes) == expected
     assert memory[2] < 1.05 * memory[1]
-    for number, essence in sorted(crowd.replies):
-        path, body = traffic.request(number)
-        assert traffic.essence(plain.http.post(path, json=body).text) == essence, number
+    for seed, fingerprint in sorted(load.replies):
+        path, body = traffic.request(seed)
+        assert traffic.fingerprint(reference.http.post(path, json=body).text) == fingerprint, seed

@@ -1,14 +1,16 @@
-"""Mixed traffic from a number: the same number is always the same request."""
+"""Makes mixed traffic from seeds. The same seed always gives the same request."""
 
 import json
 import random
 import re
+from typing import NamedTuple
 
 WORDS = ["tide ", "port ", "é🌊 ", "<|im_end|>", "def f():\n", "0.25, ", "\n\n"]
 SCHEMA = {"type": "object", "properties": {"port": {"enum": ["Brest", "Cork"]}}}
 PATHS = ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/v1/completions")
 JUNK = (None, -1, 1e308, "", "\0", [], [[]], {}, {"type": 7}, 2**70)
-# What may differ between two servings: ids, clocks, and how the work was done.
+SYSTEM_PROMPTS = 8  # Many requests share each, so the prefix cache is both hit and evicted.
+# Ids, clocks and how the work was done may differ between two answers to one request.
 VOLATILE = re.compile(
     r'"(id|item_id|call_id)":"\w[\w-]+"|"(created(_at)?|sequence_number|\w*input_tokens)":\d+'
     r'|"cached_tokens":\d+|"timings":\{[^}]*\}'
@@ -16,39 +18,48 @@ VOLATILE = re.compile(
 KEEP_ALIVES = (": keep-alive", "event: ping", "event: response.in_progress")
 
 
-def request(number):
-    dice = random.Random(number)
+class ApiRequest(NamedTuple):
+    path: str
+    body: dict
 
-    def text(dice, most):
-        return "".join(dice.choices(WORDS, k=dice.randint(1, most)))
 
-    # A few system prompts are shared by many, so that the prefix cache is both hit and evicted.
-    system = text(random.Random(dice.randrange(8)), 80)
-    turns = ["system", *["user", "assistant"] * dice.randrange(3), "user"]
-    messages = [{"role": r, "content": system if r == "system" else text(dice, 20)} for r in turns]
+def random_text(rng, max_words):
+    return "".join(rng.choices(WORDS, k=rng.randint(1, max_words)))
+
+
+def request(seed):
+    """The body has the fields of every dialect, so it is valid on any of the paths."""
+    rng = random.Random(seed)
+    system_prompt = random_text(random.Random(rng.randrange(SYSTEM_PROMPTS)), 80)
+    messages = [{"role": "system", "content": system_prompt}]
+    for role in ["user", "assistant"] * rng.randrange(3) + ["user"]:
+        messages.append({"role": role, "content": random_text(rng, 20)})
     body = {
-        "stream": dice.random() < 0.7,
-        "max_tokens": dice.choice([1, 8, 30, 100]),
-        "temperature": dice.choice([0, 0, 1]),
-        "seed": number,
-        "reasoning_effort": dice.choice(["none", "none", "low"]),
-        "stop": dice.choice([[], ["e"]]),
+        "stream": rng.random() < 0.7,
+        "max_tokens": rng.choice([1, 8, 30, 100]),
+        "temperature": rng.choice([0, 0, 1]),
+        "seed": seed,
+        "reasoning_effort": rng.choice(["none", "none", "low"]),
+        "stop": rng.choice([[], ["e"]]),
         "logprobs": 1,
     }
-    if dice.random() < 0.2:
+    if rng.random() < 0.2:
         tool = {"name": "tide", "parameters": SCHEMA, "input_schema": SCHEMA, "strict": True}
         body["tools"] = [tool | {"type": "function", "function": tool}]
     prompt = "".join(message["content"] for message in messages)
-    return dice.choice(PATHS), body | {"messages": messages, "input": messages, "prompt": prompt}
+    body |= {"messages": messages, "input": messages, "prompt": prompt}
+    return ApiRequest(rng.choice(PATHS), body)
 
 
-def malformed(body, dice):
+def malformed(body, rng):
+    """Returns the body as JSON that is cut short, or that has junk in one field."""
     data = json.dumps(body).encode()
-    if dice.random() < 0.3:
-        return data[: dice.randrange(len(data))]
-    return json.dumps(body | {dice.choice(list(body)): dice.choice(JUNK)}).encode()
+    if rng.random() < 0.3:
+        return data[: rng.randrange(len(data))]
+    return json.dumps(body | {rng.choice(list(body)): rng.choice(JUNK)}).encode()
 
 
-def essence(text):
+def fingerprint(text):
+    """Hashes the part of a response that must be the same whenever its request is sent."""
     frames = (frame for frame in text.split("\n\n") if not frame.startswith(KEEP_ALIVES))
     return hash(VOLATILE.sub("", "".join(frames)))

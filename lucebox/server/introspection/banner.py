@@ -8,7 +8,7 @@ from lucebox.engine import PAGE_TOKENS, Device
 from lucebox.loader.model import Model
 from lucebox.loader.plan import MemoryPlan
 from lucebox.models.drafters import DraftModel
-from lucebox.runtime.scorer import Scorer, scorer_bytes
+from lucebox.runtime.scorer import Scorer
 from lucebox.settings import Settings
 
 
@@ -110,7 +110,7 @@ def _compression(scorer: Scorer | None, settings: Settings) -> str:
     text = (
         f"lossy, {when}, keeping {settings.prefill_curve or settings.prefill_keep_ratio}, "
         f"by {scorer_graph.layers} layers of {scorer_graph.checkpoint.path} "
-        f"in {_gigabytes(scorer_bytes(scorer_graph))} more"
+        f"in {_gigabytes(scorer.memory_bytes)} more"
     )
     return _with_source(text, settings, "prefill_compression")
 

@@ -2,14 +2,15 @@
 // Whatever the model or the server says is set as text, never as markup.
 
 const POLL_MS = 1000;
+const FOLLOW_MARGIN_PX = 40;
 const $ = (id) => document.getElementById(id);
-const whole = (number) => Math.round(number).toLocaleString("en");
+const formatInteger = (number) => Math.round(number).toLocaleString("en");
 
 function element(tag, text, className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
 
-async function call(path, options = {}) {
+async function callApi(path, options = {}) {
   // A header holds bytes, and the server compares them with the key's UTF-8.
   const key = String.fromCharCode(...new TextEncoder().encode(sessionStorage.key ?? ""));
   const response = await fetch(path, { ...options, headers: { "x-api-key": key } });
@@ -25,26 +26,26 @@ $("unlock").onsubmit = (event) => {
 
 // Status
 
-let earlier = null; // the last poll's samples, or null while the server is out of reach
+let lastSamples = null; // This is null until a poll succeeds, and again once one fails.
 const rates = {};
 
-function fill(id, rows) {
+function fillList(id, rows) {
   const cells = ([name, value]) => [element("dt", name), element("dd", value)];
   $(id).replaceChildren(...Object.entries(rows).flatMap(cells));
 }
 
 function showProps({ model_alias, runtime, budget_envelope: envelope, reasoning, ...props }) {
-  fill("model", {
+  fillList("model", {
     Name: model_alias,
     Weights: runtime.weights,
     Engine: `${runtime.target_device}, ${runtime.kernels}`,
-    Context: whole(props.default_generation_settings.n_ctx),
+    Context: formatInteger(props.default_generation_settings.n_ctx),
   });
-  const thinking = { Thinking: whole(envelope.think_max_tokens), "Kept for the reply": whole(envelope.hard_limit_reply_budget) };
-  fill("budget", { Output: whole(envelope.default_max_tokens), ...(reasoning.supported && thinking) });
+  const thinking = { Thinking: formatInteger(envelope.think_max_tokens), "Kept for the reply": formatInteger(envelope.hard_limit_reply_budget) };
+  fillList("budget", { Output: formatInteger(envelope.default_max_tokens), ...(reasoning.supported && thinking) });
 
   const chosen = $("effort").value || reasoning.default || "none";
-  const option = (tier) => new Option(`${tier}, up to ${whole(envelope.effort_tiers[tier])}`, tier, false, tier === chosen);
+  const option = (tier) => new Option(`${tier}, up to ${formatInteger(envelope.effort_tiers[tier])}`, tier, false, tier === chosen);
   $("effort").replaceChildren(new Option("off", "none"), ...reasoning.supported_efforts.map(option));
   $("effort").disabled = !reasoning.supported;
 }
@@ -52,27 +53,28 @@ function showProps({ model_alias, runtime, budget_envelope: envelope, reasoning,
 function showMetrics(text) {
   const samples = [...text.matchAll(/^lucebox_(\w+)\{\w+="(\w+)"\} (\S+)$/gm)];
   const now = Object.fromEntries(samples.map(([, name, label, value]) => [`${name} ${label}`, +value]));
-  const growth = (name) => now[name] - (earlier?.[name] ?? 0);
+  const increase = (name) => now[name] - (lastSamples?.[name] ?? 0);
   for (const phase of ["prefill", "decode"]) {
-    const seconds = growth(`step_seconds_total ${phase}`);
-    if (seconds > 0) rates[phase] = `${(growth(`step_tokens_total ${phase}`) / seconds).toFixed(1)} tokens/s`;
+    const seconds = increase(`step_seconds_total ${phase}`);
+    if (seconds > 0) rates[phase] = `${(increase(`step_tokens_total ${phase}`) / seconds).toFixed(1)} tokens/s`;
   }
   const share = (part, all) => {
     const total = now[`tokens_total ${all}`];
-    return total ? `${whole((100 * now[`tokens_total ${part}`]) / total)}% of ${whole(total)}` : "none yet";
+    return total ? `${formatInteger((100 * now[`tokens_total ${part}`]) / total)}% of ${formatInteger(total)}` : "none yet";
   };
-  fill("live", {
+  fillList("live", {
     Prefill: rates.prefill ?? "none yet",
     Decoding: rates.decode ?? "none yet",
     "Cache hits": share("cached", "prompt"),
     "Drafts accepted": share("accepted", "drafted"),
     Queue: `${now["generations running"]} running, ${now["generations waiting"]} waiting`,
   });
-  earlier = now;
+  lastSamples = now;
 }
 
 function showProgress({ message, done, total }) {
-  if ($("stage").textContent !== message) $("stage").textContent = message; // or it is read out again
+  // A screen reader reads the text out each time that it is set.
+  if ($("stage").textContent !== message) $("stage").textContent = message;
   $("percent").textContent = total ? `${Math.floor((100 * done) / total)}%` : "";
   if (total) $("bar").value = done / total;
   else $("bar").removeAttribute("value");
@@ -80,15 +82,15 @@ function showProgress({ message, done, total }) {
 
 // Brings the status up to date, and returns the server's state.
 async function refresh() {
-  if (!earlier) {
+  if (!lastSamples) {
     const { status, progress } = await (await fetch("health")).json();
     if (status === "loading") {
       showProgress(progress);
       return "loading";
     }
-    showProps(await (await call("props")).json());
+    showProps(await (await callApi("props")).json());
   }
-  if (!earlier || !document.hidden) showMetrics(await (await call("metrics")).text());
+  if (!lastSamples || !document.hidden) showMetrics(await (await callApi("metrics")).text());
   return "ready";
 }
 
@@ -97,7 +99,7 @@ async function poll() {
   try {
     state = await refresh();
   } catch {
-    earlier = null; // it may come back with another model
+    lastSamples = null; // The server may come back with another model.
     state = $("unlock").hidden ? "out of reach" : "locked";
   }
   $("state").textContent = state;
@@ -110,40 +112,46 @@ async function poll() {
 // Chat
 
 let messages = [];
-let running = null; // aborts the reply in progress
+let running = null; // This is the AbortController of the reply in progress.
 
 async function* chunksOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
-    const lines = (rest + read.value).split("\n");
-    rest = lines.pop();
-    yield* lines.filter((line) => line.startsWith("data: {")).map((line) => JSON.parse(line.slice(6)));
+  let unfinishedLine = "";
+  while (true) {
+    const { done, value } = await reader.read();
+    if (done) return;
+    const lines = (unfinishedLine + value).split("\n");
+    unfinishedLine = lines.pop();
+    for (const line of lines) {
+      if (line.startsWith("data: {")) yield JSON.parse(line.slice("data: ".length));
+    }
   }
 }
 
-function keepingTheEndInView(change) {
+// Applies a change to the log, and scrolls along if the reader was at its end.
+function updateAndFollow(change) {
   const log = $("log");
-  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_MARGIN_PX;
   change();
   if (isAtEnd) log.scrollTop = log.scrollHeight;
 }
 
 // Fenced code gets a box of its own, also while its end is still to come.
-function piecesOf(text) {
+function renderAnswer(text) {
   const pieces = text.split(/\n*^ *```[\w+#-]* *$\n*/m);
   return pieces.flatMap((piece, index) => (piece ? [element(index % 2 ? "code" : "span", piece)] : []));
 }
 
-function summary(usage, reason) {
+function usageSummary(usage, reason) {
   const speed = `${usage.completion_tokens} tokens at ${usage.timings.decode_tokens_per_sec} tokens/s`;
   const cache = `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`;
   return `${speed} · ${cache}${reason === "length" ? " · cut at the limit" : ""}`;
 }
 
-async function ask(content) {
+async function sendMessage(content) {
   const view = $("reply").content.firstElementChild.cloneNode(true);
   const [details, thought, answer, footer] = view.querySelectorAll("details, p, footer");
-  const history = messages; // "New chat" may replace it meanwhile
+  const history = messages; // "New chat" may replace the list meanwhile.
   const question = { role: "user", content };
   const reply = { role: "assistant", content: "" };
   $("log").append(element("article", content, "user"), view);
@@ -152,24 +160,27 @@ async function ask(content) {
 
   const body = JSON.stringify({
     messages: [...history, question],
-    reasoning_effort: $("effort").value || null, // the choices may not have come yet
+    reasoning_effort: $("effort").value || null, // The options may not have loaded yet.
     stream: true,
     stream_options: { include_usage: true },
   });
   try {
     let reason;
-    const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
+    const response = await callApi("v1/chat/completions", { method: "POST", body, signal: running.signal });
     for await (const { choices, usage, error } of chunksOf(response)) {
       if (error) throw new Error(error.message);
       const delta = choices[0]?.delta ?? {};
       reason ??= choices[0]?.finish_reason;
-      keepingTheEndInView(() => {
+      updateAndFollow(() => {
         if (delta.reasoning_content && details.hidden) Object.assign(details, { hidden: false, open: true });
         if (delta.content && !reply.content) details.open = false;
         if (delta.reasoning_content) thought.append(delta.reasoning_content);
-        if (delta.content) answer.replaceChildren(...piecesOf((reply.content += delta.content)));
+        if (delta.content) {
+          reply.content += delta.content;
+          answer.replaceChildren(...renderAnswer(reply.content));
+        }
         if (delta.reasoning_content || delta.content) footer.textContent = "";
-        if (usage) footer.textContent = summary(usage, reason);
+        if (usage) footer.textContent = usageSummary(usage, reason);
       });
     }
   } catch (error) {
@@ -184,9 +195,12 @@ $("composer").onsubmit = async (event) => {
   if (running) return running.abort();
   const content = $("text").value.trim();
   if (!content || $("send").disabled) return;
-  [running, $("text").value, $("send").textContent] = [new AbortController(), "", "Stop"];
-  await ask(content);
-  [running, $("send").textContent] = [null, "Send"];
+  running = new AbortController();
+  $("text").value = "";
+  $("send").textContent = "Stop";
+  await sendMessage(content);
+  running = null;
+  $("send").textContent = "Send";
 };
 
 $("text").onkeydown = (event) => {
