@@ -176,7 +176,7 @@ def _load_onto(
 ) -> Model:
     memory = free_memory(device)
     if scorer_graph:
-        memory -= scorer_bytes(scorer_graph)
+        memory -= scorer_bytes(scorer_graph, device)
     # A draft model on another device takes none of this device's memory.
     graph = model_graph.graph
     local_graph = only_pass(graph, TARGET_PASS) if draft_device else graph

@@ -5,12 +5,9 @@ from lucebox.settings.load import config_path, load_settings
 from lucebox.settings.needs import Need, warn_of_ignored
 from lucebox.settings.schema import Effort, Settings, ToolFormat
 
-Process = read_environment  # TODO(rename)
-
 __all__ = [
     "Effort",
     "Need",
-    "Process",
     "Settings",
     "ToolFormat",
     "config_path",

@@ -28,9 +28,6 @@ class RawValue(NamedTuple):
     origin: str
 
 
-Entry = RawValue  # TODO(rename)
-
-
 def setting_named(text: str) -> str:
     """Returns the setting that `max_ctx`, `engine.max_ctx` or `--max-ctx` means."""
     section, _, name = _normalized(text.lstrip("-")).rpartition(".")
