@@ -1,6 +1,6 @@
 SHELL := bash
 BIN := .venv/bin
-C_SOURCES := $(shell find engine_c -type f ! -name Makefile ! -name nvcc.flags)
+C_SOURCES := $(shell find engine_c -type f ! -name Makefile ! -name nvcc.flags) benchmarks/*.c
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 PYTEST = $(BIN)/pytest -q -n $(JOBS) --maxprocesses 4 --dist worksteal
 
@@ -22,7 +22,7 @@ lint: .venv/lint.group
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy benchmarks/{gpu,scaling,torch_baselines}.py
+	$(BIN)/mypy benchmarks/*.py
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck -x lucebox.sh .ci/run docker/*.sh share/host/*.sh
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)

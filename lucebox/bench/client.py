@@ -7,9 +7,6 @@ from typing import Any
 
 from lucebox.bench.connection import Connection, Json, ServerError
 
-# TODO(rename): import Json and ServerError from lucebox.bench.connection, and drop this list.
-__all__ = ["Client", "Json", "ServerError", "StreamedToolCall", "TimedReply"]
-
 
 @dataclass
 class StreamedToolCall:
@@ -34,9 +31,6 @@ class TimedReply:
     ttft: float = 0.0  # the seconds until the first output of any kind
     latency: float = 0.0  # the seconds until the last output
     _started_at: float = field(default_factory=time.perf_counter)
-
-    first_seconds = property(lambda self: self.ttft)  # TODO(rename)
-    calls = property(lambda self: self.tool_calls)  # TODO(rename)
 
     @property
     def decode_rate(self) -> float:

@@ -104,9 +104,6 @@ class EngineBench:
             yield rows
 
 
-Bench = EngineBench  # TODO(rename)
-
-
 def bytes_read(model: Model, tensors: Mapping[str, Tensor], op: Op, depth: int) -> float:
     """Returns the bytes of weights, KV cache and state that an op reads for a token at `depth`."""
     graph = model.program.graph

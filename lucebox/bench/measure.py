@@ -60,9 +60,6 @@ class Measurement(BaseModel):
         return f"{self.format(self.mean)} {self.unit}"
 
 
-Measure = Measurement  # TODO(rename)
-
-
 def _wilson_interval(pass_rate: float, n: int) -> Interval:
     z = NORMAL_QUANTILE
     denominator = 1 + z**2 / n

@@ -26,9 +26,6 @@ def with_unique_prefix(text: str) -> str:
     return f"Log {secrets.choice(LOG_NUMBERS)}. {text}"
 
 
-fresh = with_unique_prefix  # TODO(rename)
-
-
 class Prose:
     """Sizes filler for one server, from the token counts that it reports for two prompts."""
 

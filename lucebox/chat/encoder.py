@@ -32,7 +32,7 @@ class _CachedSegment(NamedTuple):
     cost: int
 
 
-class Encoder:
+class PromptEncoder:
     """An encoder may be used by several threads."""
 
     def __init__(self, tokenizer: Tokenizer, markup: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from lucebox.chat.cards import ModelCard
 from lucebox.chat.conversation import Conversation, Message, ToolCall
-from lucebox.chat.encoder import Encoder
+from lucebox.chat.encoder import PromptEncoder
 from lucebox.chat.template import ChatTemplate
 from lucebox.chat.template_adapter import TemplateAdapter, tool_dict
 from lucebox.chat.thinking import (
@@ -74,14 +74,14 @@ class PromptBuilder:
         }
         self._plain_adapter = adapters[sources.plain]
         self._tools_adapter = adapters[sources.with_tools]
-        self.knows_tools = self._tools_adapter.caps.tools
+        self.template_renders_tools = self._tools_adapter.caps.tools
         self._reserved_variables = {"messages", "tools", "add_generation_prompt"}
         self._reserved_variables.update(tokenizer.named_tokens)
 
         markup = [*distinct_sources, *self.call_format.markers]
         if self.markers:
             markup += [self.markers.opener, self.markers.closer]
-        self.encoder = Encoder(tokenizer, "".join(markup))
+        self.encoder = PromptEncoder(tokenizer, "".join(markup))
 
         self._empty_block = defaults.empty_thinking_block
         if self._empty_block and self._empty_block.needs_thinking_template and not self.markers:

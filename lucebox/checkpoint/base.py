@@ -79,7 +79,7 @@ class FileArray(NamedTuple):
     def tensor(self, name: str, weight_type: WeightType) -> Tensor:
         shape = self.shape
         has_valid_sizes = bool(shape) and all(0 < size <= MAX_DIMENSION_SIZE for size in shape)
-        if not has_valid_sizes or shape[-1] % weight_type.block:
+        if not has_valid_sizes or shape[-1] % weight_type.block_size:
             raise CheckpointError(
                 f"{self.file}: {name} cannot be {weight_type.name} of shape {list(shape)}"
             )
@@ -104,9 +104,6 @@ class FileArray(NamedTuple):
         if len(data) != size or end > self.limit:
             raise truncated_error(self.file)
         return data
-
-
-Stored = FileArray  # TODO(rename)
 
 
 def truncated_error(file: Path) -> CheckpointError:

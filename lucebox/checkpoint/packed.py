@@ -81,7 +81,7 @@ def _join_nvfp4(
 ) -> Tensor | None:
     n_rows = codes.shape[0]
     n_columns = 2 * codes.shape[-1]
-    block = WeightType.NVFP4.block
+    block = WeightType.NVFP4.block_size
     fits = (
         codes.dtype == "U8"
         and codes.shape == (n_rows, n_columns // 2)
@@ -119,7 +119,7 @@ def _join_fp8(name: str, codes: TypedArray, scale: TypedArray) -> Tensor | None:
     if codes.dtype != "F8_E4M3" or len(codes.shape) != 2:
         return None
     n_rows, n_columns = codes.shape
-    if n_columns % WeightType.FP8.block or not _is_row_scale(scale, n_rows):
+    if n_columns % WeightType.FP8.block_size or not _is_row_scale(scale, n_rows):
         return None
 
     def read(rows: range) -> bytes:

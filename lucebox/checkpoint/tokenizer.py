@@ -59,8 +59,6 @@ class Tokenizer:
         end_ids = [self.added_tokens[text] for text in end_texts if text in self.added_tokens]
         self.stop_tokens = frozenset([*stop_tokens, *end_ids])
 
-        self.family = pre_tokenizer_name  # TODO(rename)
-
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
         """Encodes text. With `add_bos`, a model that uses a BOS token gets it first."""
         return _encode(self._tokenizer, text, add_bos)
@@ -72,8 +70,6 @@ class Tokenizer:
     def token_strings(self, count: int) -> list[str | None]:
         """Returns the first `count` entries of the vocabulary, to compare it with another."""
         return [self._tokenizer.id_to_token(token) for token in range(count)]
-
-    spellings = token_strings  # TODO(rename)
 
     def token_bytes(self, token: int) -> bytes:
         """Returns a token's bytes, which may be part of a character.

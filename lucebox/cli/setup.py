@@ -56,7 +56,7 @@ def configure(
     """Choose the settings that fit this machine, and write config.toml."""
     from lucebox.host.configure import write_config
 
-    choices, backup = write_config(load_settings(afresh=True, **flags), overwrite)
+    choices, backup = write_config(load_settings(for_configure=True, **flags), overwrite)
     print_rows(
         (name, setting_text(redacted(name, choice.value)), choice.reason)
         for name, choice in choices.items()

@@ -19,18 +19,18 @@ LIBRARY = "liblucebox_cuda.so"
 MAX_STDERR_CHARACTERS = 2000  # from the end of the compiler's output, which an error quotes
 
 
-def usable_sm(gpus: GpuInventory, index: int) -> int:
+def usable_sm(inventory: GpuInventory, index: int) -> int:
     """Returns a GPU's compute capability, or raises an error that says why it cannot serve."""
-    if index >= len(gpus.cards):
+    if index >= len(inventory.gpus):
         if cuda_visible_devices() is not None:
             raise EngineError(f"there is no GPU {index}: CUDA_VISIBLE_DEVICES may be hiding it")
         raise EngineError(f"there is no GPU {index}: install NVIDIA's driver, or set device to cpu")
-    if not gpus.driver.runs(OLDEST_CUDA):
+    if not inventory.driver.runs(OLDEST_CUDA):
         raise EngineError(
             f"the driver is too old: install {max(OLDEST_DRIVERS.values())} or newer "
             "(Ubuntu: sudo ubuntu-drivers install; WSL: in Windows)"
         )
-    sm = gpus.cards[index].sm or OLDEST_SM  # the oldest's PTX runs on every later GPU
+    sm = inventory.gpus[index].sm or OLDEST_SM  # the oldest's PTX runs on every later GPU
     if sm < OLDEST_SM:
         raise EngineError(
             f"sm_{sm} is older than Turing, the first that is supported: set device to cpu"
@@ -38,15 +38,15 @@ def usable_sm(gpus: GpuInventory, index: int) -> int:
     return sm
 
 
-def library_for(gpus: GpuInventory, index: int, cache: Path) -> Path:
+def library_for(inventory: GpuInventory, index: int, cache: Path) -> Path:
     """Returns the back end's library, which is built once for each compiler and kind of GPU.
 
     LUCEBOX_CUDA_LIBRARY names one that is built already.
     """
     if prebuilt := read_environment().cuda_library:
         return prebuilt
-    sm = usable_sm(gpus, index)
-    nvcc = choose_compiler(find_compilers(), sm, gpus.driver)
+    sm = usable_sm(inventory, index)
+    nvcc = choose_compiler(find_compilers(), sm, inventory.driver)
     sources = bundled("engine/source")
     digest = hashlib.sha256(nvcc.version.encode())
     for file in sorted(path for path in sources.rglob("*") if path.is_file()):

@@ -69,7 +69,7 @@ class Driver(NamedTuple):
 
 
 class GpuInventory(NamedTuple):
-    cards: list[GpuInfo]
+    gpus: list[GpuInfo]
     driver: Driver
 
 

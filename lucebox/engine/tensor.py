@@ -49,8 +49,6 @@ class WeightType(Enum):
         self.block_size: int = block_size[0]  # weights in a block
         self.block_bytes: int = block_bytes[0]
         self.header_bytes: int = header_bytes[0]  # size of the scale before a row's blocks
-        self.block = self.block_size  # TODO(rename)
-        self.header = self.header_bytes  # TODO(rename)
 
     def row_bytes(self, columns: int) -> int:
         return self.header_bytes + columns // self.block_size * self.block_bytes

@@ -9,11 +9,11 @@ from lucebox.errors import EngineError, LuceboxError
 
 
 def wants_cuda_extra() -> bool:
-    gpus = find_gpus()
-    compilers = find_compilers() if gpus.cards else []
-    for index in range(len(gpus.cards)):
+    inventory = find_gpus()
+    compilers = find_compilers() if inventory.gpus else []
+    for index in range(len(inventory.gpus)):
         with suppress(EngineError):  # No compiler would make this GPU usable.
-            if needs_extra(compilers, usable_sm(gpus, index), gpus.driver):
+            if needs_extra(compilers, usable_sm(inventory, index), inventory.driver):
                 return True
     return False
 

@@ -22,7 +22,7 @@ POLL_SECONDS = 0.01
 def fresh_daemon(
     settings: Settings,
     changes: Mapping[str, object],
-    patience: float,  # TODO(rename): timeout
+    timeout: float,
 ) -> Iterator[Client]:
     argv = [sys.executable, "-m", "lucebox", "serve"]
     argv += ["--host=127.0.0.1", "--port=0", "--runtime=native"]
@@ -35,7 +35,7 @@ def fresh_daemon(
             with_parent_death_signal(argv), stderr=log, start_new_session=True
         )
         try:
-            url = _wait_for_url(process, Path(log.name), patience)
+            url = _wait_for_url(process, Path(log.name), timeout)
             yield Client(url, settings.plain("api_key"))
         finally:
             process.kill()

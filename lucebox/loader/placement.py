@@ -58,7 +58,7 @@ def open_device(name: str, settings: Settings) -> Device:
     inventory = find_gpus()
     library = cuda.library_for(inventory, index, settings.cache_dir / "cuda")
     # A prebuilt library may know of a GPU that was not found, as the emulator does.
-    is_unified = index < len(inventory.cards) and inventory.cards[index].unified
+    is_unified = index < len(inventory.gpus) and inventory.gpus[index].unified
     return Gpu(threads, index, library, is_unified)
 
 
@@ -106,6 +106,6 @@ def open_draft_device(model_graph: ModelGraph, settings: Settings, target: Devic
 def _auto_device(settings: Settings) -> str:
     if settings.kernels:  # choosing a CPU kernel set is choosing the CPU
         return "cpu"
-    if gpus := find_gpus().cards:
+    if gpus := find_gpus().gpus:
         return f"cuda:{best_gpu(gpus, machine.available_memory())}"
     return "cuda:0" if read_environment().cuda_library else "cpu"

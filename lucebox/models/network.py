@@ -97,7 +97,7 @@ class Network(ABC, Generic[ConfigT]):
     def split_columns(self, prefix: str, width: int, count: int) -> list[Tensor]:
         """Splits a matrix whose input is `count` concatenated values into one matrix for each."""
         matrix = self.weight(prefix, width, count * width)
-        if width % matrix.type.block:
+        if width % matrix.type.block_size:
             raise self.checkpoint.error(
                 f"{prefix} cannot be split in {count} as {matrix.type.name}"
             )

@@ -158,3 +158,4 @@ class EngineThread:
             self._wakeup.clear()
             if not disk_cache.advance_saves():
                 self._wakeup.wait(deadline - time.monotonic())
+        self._scheduler.publish_stats()

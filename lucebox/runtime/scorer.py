@@ -18,7 +18,6 @@ from lucebox.engine import (
     NONE,
     Device,
     Limits,
-    MetaDevice,
     Program,
     Row,
     Sampling,
@@ -42,9 +41,8 @@ Scores = NDArray[np.float32]
 IsCancelled = Callable[[], bool]
 
 
-def scorer_bytes(model_graph: ScorerGraph, device: Device | None = None) -> int:
+def scorer_bytes(model_graph: ScorerGraph, device: Device) -> int:
     """Returns the most memory that a scorer takes, whatever the prompt. No tensor is read."""
-    device = device or MetaDevice("cpu", 1)  # TODO(rename): require the device
     tensors = _tensors_of(model_graph)
     limits = _limits_of(model_graph)
     program_bytes = program_memory(device, model_graph.graph, tensors, limits).total(limits)

@@ -29,17 +29,17 @@ def config_path() -> Path:
     return read_environment().home / "config.toml"
 
 
-def load_settings(*, afresh: bool = False, **flags: Any) -> Settings:
+def load_settings(*, for_configure: bool = False, **flags: Any) -> Settings:
     """Returns the effective settings. A flag of None was not given.
 
-    `afresh` is for `configure`. It leaves out the keys that the command chooses, and all of a
+    `for_configure` leaves out the keys that `configure` itself chooses, and all of a
     config.toml that cannot be read.
     """
     from_environment = _from_environment()
     from_flags = {
         name: RawValue(value, flag_for(name)) for name, value in flags.items() if value is not None
     }
-    file = None if afresh else ConfigFile(config_path())
+    file = None if for_configure else ConfigFile(config_path())
     from_config = _from_config(file) if file else _kept_by_configure()
 
     requested_model = (from_environment | from_flags).get("model")

@@ -75,7 +75,7 @@ def test_renders_as_transformers_does(name, prompts, thinking):
     assert digest == RENDERINGS[f"{name} {thinking}"]
     _, tool_format = vendors.VENDORS[name]
     assert prompts.prompt_builder.tool_format == tool_format
-    assert prompts.prompt_builder.knows_tools
+    assert prompts.prompt_builder.template_renders_tools
 
 
 def test_nothing_in_an_agents_history_is_lost(prompts):
@@ -212,7 +212,7 @@ def test_a_segment_that_is_larger_than_the_encoders_cache_is_encoded(tiny_model,
 
 def test_a_template_without_tools_is_told_of_them(smollm2):
     prompts = PromptFixture(smollm2)
-    assert not prompts.prompt_builder.knows_tools
+    assert not prompts.prompt_builder.template_renders_tools
     assert_in_order(
         prompts.text(vendors.CONVERSATION),
         "Be brief.",

@@ -51,7 +51,7 @@ def test_nvidia_smi_is_read(host):
 def test_cuda_visible_devices_chooses_and_renumbers(host, monkeypatch, visible, wanted):
     host.has_gpus(RTX_3060, RTX_4090, GTX_1080)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [gpu.sm for gpu in find_gpus().cards] == wanted
+    assert [gpu.sm for gpu in find_gpus().gpus] == wanted
 
 
 def test_all_commands_number_the_gpus_alike(host, monkeypatch, tiny_model):
@@ -107,7 +107,7 @@ def test_stated_facts_win_but_can_be_hidden(host, monkeypatch):
     gpus, driver = find_gpus()
     assert [(gpu.sm, gpu.gigabytes) for gpu in gpus] == [(86, 24)] * 2 and driver.cuda == 12
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    assert len(find_gpus().cards) == 1
+    assert len(find_gpus().gpus) == 1
     monkeypatch.setenv("LUCEBOX_HOST_VRAM_GB", "lots")
     assert "LUCEBOX_HOST_VRAM_GB" in host.refusal("check")
 
@@ -115,9 +115,9 @@ def test_stated_facts_win_but_can_be_hidden(host, monkeypatch):
 def test_a_stated_size_applies_to_the_gpus_that_are_there(host, monkeypatch):
     host.has_gpus(RTX_3060, RTX_4090)
     monkeypatch.setenv("LUCEBOX_HOST_VRAM_GB", "20")
-    assert [(gpu.sm, gpu.room) for gpu in find_gpus().cards] == [(86, 20 * GIB), (89, 20 * GIB)]
+    assert [(gpu.sm, gpu.room) for gpu in find_gpus().gpus] == [(86, 20 * GIB), (89, 20 * GIB)]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    assert [gpu.sm for gpu in find_gpus().cards] == [89]
+    assert [gpu.sm for gpu in find_gpus().gpus] == [89]
 
 
 def test_a_container_is_told_of_its_hosts_gpus(host, monkeypatch):

@@ -32,7 +32,7 @@ def test_a_start_does_not_wait_out_a_long_rate_limit_for_a_drafter(host, tiny_mo
     with hub.hub(host.folder / "hub") as remote:
         monkeypatch.setenv("HF_ENDPOINT", remote.url)
         remote.refusals["listing"] = [(429, {"Retry-After": "300"})]
-        with daemon(tiny_model, patience=200) as server:
+        with daemon(tiny_model, timeout=200) as server:
             assert re.search("owner/drafter is left out.*HTTP 429", server.log())
 
 

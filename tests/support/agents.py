@@ -78,7 +78,7 @@ def watch(chat_engine):
     """The bodies that arrive, and the generations that they start."""
     seen = SimpleNamespace(bodies=[], requests=[])
     engine = chat_engine.instance.engine
-    parse = request_body._parsed
+    parse = request_body._parse_json
     submit = engine.submit
 
     def parsed(data):
@@ -89,7 +89,7 @@ def watch(chat_engine):
         seen.requests += requests
         submit(requests, reservation)
 
-    request_body._parsed = parsed
+    request_body._parse_json = parsed
     engine.submit = submitted
     return seen
 

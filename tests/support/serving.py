@@ -106,7 +106,7 @@ def wait_until(condition, seconds=30):
 
 
 @contextmanager
-def daemon(*arguments, command=COMMAND, patience=600, **popen):
+def daemon(*arguments, command=COMMAND, timeout=600, **popen):
     with tempfile.NamedTemporaryFile() as log:
         argv = [*command, "serve", *map(str, arguments), "--port", "0"]
         process = subprocess.Popen(argv, stderr=log, **popen)
@@ -117,7 +117,7 @@ def daemon(*arguments, command=COMMAND, patience=600, **popen):
             return re.search(r"Listening on (\S+)\n", output())
 
         try:
-            server = Server(wait_until(address, patience)[1])
+            server = Server(wait_until(address, timeout)[1])
             server.process, server.log = process, output
             yield server
         finally:

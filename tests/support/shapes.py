@@ -20,6 +20,3 @@ SMOLLM3 = tiny.BASE | {
 
 def meta_graph(config):
     return build_graph(MetaCheckpoint.of(Path("/model"), config))
-
-
-design_of = meta_graph  # TODO(rename)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from lucebox.bench.suites import agent, code, compression, questions, speed
-from lucebox.bench.suites.base import Measurements, Setup, SuiteConfig
+from lucebox.bench.suites.base import Measurements, SuiteConfig
 
-__all__ = ["SUITES", "Setup", "SuiteConfig"]  # TODO(rename): drop Setup
+__all__ = ["SUITES", "SuiteConfig"]
 
 SUITES: dict[str, Callable[[SuiteConfig], Measurements]] = {
     "frontiers": speed.by_prompt_length,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lucebox.bench.client import Client, TimedReply
 from lucebox.bench.connection import Json, ServerError
 from lucebox.bench.measure import Measurement
-from lucebox.bench.prose import fresh, sentences
+from lucebox.bench.prose import sentences, with_unique_prefix
 from lucebox.bench.suites.base import Measurements, SuiteConfig, pass_rate
 
 SYSTEM = "You are a coding agent. Use the tools to do what the user asks."
@@ -55,9 +55,6 @@ def tool_case(seed: int) -> ToolCase:
     return cases[seed % len(cases)]
 
 
-errand = tool_case  # TODO(rename)
-
-
 def tools(config: SuiteConfig) -> Measurements:
     correct = []
     for seed in range(len(TOOLS) * config.runs):
@@ -90,7 +87,7 @@ class _AgentSession:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._system = fresh(SYSTEM)
+        self._system = with_unique_prefix(SYSTEM)
         self._messages_history: list[Json] = []
         self._chat_history: list[Json] = [{"role": "system", "content": self._system}]
 

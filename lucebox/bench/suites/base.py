@@ -39,13 +39,6 @@ class SuiteConfig:
         return sorted({min(length, longest) for length in self.lengths})
 
 
-Setup = SuiteConfig  # TODO(rename)
-Measures = Measurements  # TODO(rename)
-
-
 def pass_rate(metric: str, case: str, outcomes: list[bool]) -> Measurement:
     samples = [float(outcome) for outcome in outcomes]
     return Measurement(metric=metric, case=case, unit="passed", samples=samples)
-
-
-passed = pass_rate  # TODO(rename)

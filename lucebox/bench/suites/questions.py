@@ -4,7 +4,7 @@ import random
 import re
 from typing import NamedTuple
 
-from lucebox.bench.prose import fresh
+from lucebox.bench.prose import with_unique_prefix
 from lucebox.bench.suites.base import Measurements, SuiteConfig, pass_rate
 
 # Each question has a pattern for its answer.
@@ -62,7 +62,7 @@ def needles(config: SuiteConfig) -> Measurements:
             haystack = config.prose.of_length(length, seed)
             code = random.Random(seed).getrandbits(16)
             haystack.insert(int(depth * len(haystack)), f"The code of the safe is {code}.")
-            prompt = fresh(f"{' '.join(haystack)}\n\nWhat is the code of the safe?")
+            prompt = with_unique_prefix(f"{' '.join(haystack)}\n\nWhat is the code of the safe?")
             reply = config.client.ask(prompt, max_tokens=32)
             found.append(says(reply.text, str(code)))
         yield pass_rate("needles found", f"{length} tokens", found)

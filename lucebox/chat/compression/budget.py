@@ -6,13 +6,13 @@ from typing import NamedTuple
 from lucebox.chat.compression.selection import MAX_OVERSHOOT
 from lucebox.chat.compression.spans import Contents, with_contents
 from lucebox.chat.conversation import Conversation
-from lucebox.chat.encoder import Encoder
+from lucebox.chat.encoder import PromptEncoder
 
 
 class TokenCounter:
     """Counts with the model's tokenizer, which need not be the scorer's."""
 
-    def __init__(self, encoder: Encoder, count_prompt: Callable[[Conversation], int]) -> None:
+    def __init__(self, encoder: PromptEncoder, count_prompt: Callable[[Conversation], int]) -> None:
         self._encoder = encoder
         self.prompt = count_prompt
 

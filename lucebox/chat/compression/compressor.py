@@ -14,7 +14,7 @@ from lucebox.chat.compression.routing import PromptFacts, candidate_routes
 from lucebox.chat.compression.sessions import SessionStore, TurnOutcome
 from lucebox.chat.compression.spans import Contents, with_contents, without_spans
 from lucebox.chat.conversation import Conversation
-from lucebox.chat.encoder import Encoder
+from lucebox.chat.encoder import PromptEncoder
 from lucebox.chat.events import Finish
 from lucebox.chat.loops import ends_in_loop
 from lucebox.errors import RequestError
@@ -37,8 +37,6 @@ class CompressionPlan:
     def shortest_conversation(self) -> Conversation:
         """This keeps nothing of the spans, so it can be validated before any scoring."""
         return without_spans(self.conversation, [plan.group for plan in self.groups])
-
-    outline = shortest_conversation  # TODO(rename)
 
     def run(self, is_cancelled: IsCancelled) -> Conversation:
         """Returns the compressed conversation. It waits while the engine's thread scores."""
@@ -63,7 +61,7 @@ class Compressor:
         scorer: Scorer,
         engine: EngineThread,
         context: int,
-        encoder: Encoder,
+        encoder: PromptEncoder,
         count_prompt: Callable[[Conversation], int],
         settings: Settings,
     ) -> None:

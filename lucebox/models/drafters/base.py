@@ -5,6 +5,7 @@ caches, copies or commits the target's KV cache therefore does the same for the 
 """
 
 from abc import ABC, abstractmethod
+from typing import Literal
 
 from lucebox.checkpoint import Checkpoint
 from lucebox.engine import Value
@@ -13,7 +14,7 @@ PREFIX = "draft."  # In the graph, the tensors of a draft model's own checkpoint
 
 
 class DraftModel(ABC):
-    kind: str
+    kind: Literal["dflash", "mtp", "model"]
     checkpoint: Checkpoint
 
     def after_layer(self, index: int, x: Value) -> None:  # noqa: B027 (the hook is optional)

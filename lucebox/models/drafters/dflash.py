@@ -111,7 +111,6 @@ class DFlash(Network[DFlashConfig], DraftModel):
             self.layer(x, index, f"model.layers.{index}")
         hidden = self.norm(x, "model.norm")
         self.draft_pass = self.graph.sample(self._target.logits(hidden))
-        self.number = self.draft_pass  # TODO(rename)
         self.refuse_unused_tensors()
 
     def layer(self, x: Value, index: int, prefix: str) -> None:

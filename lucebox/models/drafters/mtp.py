@@ -59,8 +59,6 @@ class Mtp(DraftModel):
     def add_passes(self) -> None:
         self.first_pass = self._add_pass(self._target_hidden_state)
         self.next_pass = self._add_pass(self._draft_hidden_state)
-        self.first = self.first_pass  # TODO(rename)
-        self.later = self.next_pass  # TODO(rename)
 
     def _add_pass(self, hidden_state: int) -> int:
         target = self._target

@@ -17,5 +17,4 @@ class SmallModel(DraftModel):
     def add_passes(self) -> None:
         network = self.network
         self.draft_pass = network.graph.sample(network.logits(network.backbone()))
-        self.number = self.draft_pass  # TODO(rename)
         network.refuse_unused_tensors()

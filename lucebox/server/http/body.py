@@ -29,7 +29,7 @@ async def handle_body(
     data = await _read(request)
 
     def parse_and_handle() -> Response:
-        return handler(_validated(body_type, _parsed(data)))
+        return handler(_validated(body_type, _parse_json(data)))
 
     try:
         return await asyncio.to_thread(parse_and_handle)
@@ -53,7 +53,7 @@ async def _read(request: Request) -> bytearray:
     raise RequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", status=413)
 
 
-def _parsed(data: bytearray) -> Any:
+def _parse_json(data: bytearray) -> Any:
     try:
         return orjson.loads(data)
     except orjson.JSONDecodeError as error:

@@ -43,7 +43,7 @@ def props(chat_engine: ChatEngine, endpoints: list[str]) -> api.Props:
         "capabilities": {
             "reasoning_supported": can_think,
             "speculative_supported": True,
-            "tools_supported": prompt_builder.knows_tools,
+            "tools_supported": prompt_builder.template_renders_tools,
         },
         "runtime": _runtime(model, settings),
         "speculative_mode": _speculative_mode(model, settings),
@@ -138,7 +138,7 @@ def _speculative_mode(model: Model, settings: Settings) -> api.SpeculativeMode:
     if model.scorer:
         return "pflash"
     if model.draft_model:
-        return cast(api.SpeculativeMode, model.draft_model.kind)
+        return model.draft_model.kind
     return "lookup" if settings.speculation == "auto" else "off"
 
 
