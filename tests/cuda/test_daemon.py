@@ -1,6 +1,5 @@
 """The product on a GPU, and what it does when that is too small or breaks."""
 
-import gc
 import re
 
 import pytest
@@ -50,8 +49,6 @@ def test_too_little_memory_names_a_context_that_fits(emulator, tiny_model, taken
     with pytest.raises(LuceboxError, match=f"--max-ctx {asked} does not fit") as refusal:
         load(tiny_model, device="auto", max_ctx=asked, cache_type_k="f16", cache_type_v="f16")
     fitting = int(re.search(r"(\d+) does$", str(refusal.value))[1])
-    del refusal  # whose frames hold the GPU's memory
-    gc.collect()
     model = load(tiny_model, max_ctx=fitting, cache_type_k="f16", cache_type_v="f16")
     assert fitting > 50_000 and model.device.backend == "cuda"
 
@@ -121,7 +118,8 @@ def test_drafters_and_caches_change_no_bit(rig, tmp_path, family, kind, options)
 
 
 def test_a_drafter_that_reads_hidden_states_stays_with_them(tmp_path):
-    path, draft = families.write(tmp_path / "target", "qwen35"), drafts.write(tmp_path / "draft")
+    path = families.write(tmp_path / "target", "qwen35")
+    draft = drafts.write(tmp_path / "draft")
     with pytest.raises(LuceboxError, match="leave out --draft-device"):
         load(path, draft=str(draft), draft_device="cpu")
 

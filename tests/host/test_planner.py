@@ -10,7 +10,8 @@ from support import convert
 from support.machines import MACHINES, card
 
 QWEN, SMOLLM3, SMOLLM2 = (known.model for known in CATALOGUE)
-QWEN_WITHOUT_MTP, DFLASH = "unsloth/Qwen3.6-27B-GGUF:Q4_K_M", "z-lab/Qwen3.6-27B-DFlash"
+QWEN_WITHOUT_MTP = "unsloth/Qwen3.6-27B-GGUF:Q4_K_M"
+DFLASH = "z-lab/Qwen3.6-27B-DFlash"
 CACHE_TYPES = ["tq3_0", "q4_0", "q8_0", "f16"]
 
 pytestmark = pytest.mark.usefixtures("host")  # Nothing is downloaded on this host.

@@ -32,7 +32,8 @@ def test_results_do_not_depend_on_company_chunks_batch_size_or_preemption(rig, o
             on.request(tiny.PROMPT[: 5 + 30 * i], 130, score_prompt=i % 3 == 0) for i in range(10)
         ]
 
-    alone, together = rig(**PLAIN), rig(**options)
+    alone = rig(**PLAIN)
+    together = rig(**options)
     wanted = [alone.run(request)[0] for request in requests(alone)]
     assert [len(scores) for scores, _ in wanted[:4]] == [4, 0, 0, 94]
     assert together.run(*requests(together)) == wanted
@@ -40,11 +41,9 @@ def test_results_do_not_depend_on_company_chunks_batch_size_or_preemption(rig, o
 
 def test_a_short_request_passes_a_long_prefill_and_a_long_reply(rig):
     on = rig(chunk=16, **PLAIN)
-    talker, reader, short = (
-        on.request([1], 2000),
-        on.request(tiny.PROMPT * 10, 1),
-        on.request([1, 2, 3], 5),
-    )
+    talker = on.request([1], 2000)
+    reader = on.request(tiny.PROMPT * 10, 1)
+    short = on.request([1, 2, 3], 5)
     on.run(talker, reader, short)
     finished = sorted(
         {talker, reader, short}, key=lambda request: -on.log[::-1].index(request.sink)

@@ -17,13 +17,14 @@ EVERY_FAMILY = ["llama", "smollm3", *families.FAMILIES]
 
 
 def eager(on, ngram=None):
+    """Makes it verify every draft. The n-gram drafter is off, unless a stand-in is given."""
     make_rows_free(on.instance)
     on.scheduler.speculator.ngram.draft = ngram or (lambda *_: None)
     return on
 
 
 def constrained(request):
-    """Masks, forces and soft closes, each depending on the tokens so far."""
+    """Gives the request masks, forced tokens and soft closes that depend on its tokens so far."""
 
     def constraint():
         key = request.controller.generated + request.sequence.tokens[-1]
@@ -50,14 +51,15 @@ def workload(on):
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_any_tree_gives_the_same_bits(rig, tmp_path, family):
-    path, rng = families.write(tmp_path, family), random.Random(0)
+    path = families.write(tmp_path, family)
+    rng = random.Random(0)
     wanted, known = workload(rig(path, **PLAIN))
 
     def draft(root, tokens, depth):
         truths = (
-            j.sequence.tokens[len(tokens) :]
-            for j in known
-            if j.sequence.tokens[: len(tokens)] == tokens
+            request.sequence.tokens[len(tokens) :]
+            for request in known
+            if request.sequence.tokens[: len(tokens)] == tokens
         )
         for truth in truths:
             tip = root
@@ -73,7 +75,7 @@ def test_any_tree_gives_the_same_bits(rig, tmp_path, family):
 
 
 def drafter(kind, family, folder):
-    """The target, and the settings that give it the drafter."""
+    """Writes a target, and returns it with the settings that give it the drafter."""
     path = families.write(folder / "target", family, mtp=kind == "mtp")
     if kind == "dflash":
         return path, {"draft": str(drafts.write(folder / "draft"))}
@@ -96,7 +98,7 @@ def test_every_drafter_gives_the_same_bits_cold_warm_and_from_disk(rig, tmp_path
         assert on.model.draft_model.kind == kind and found == wanted
         assert sum(request.stats.drafted_tokens for request in requests) > 50
         assert (requests[2].stats.cached_tokens >= 192) == is_restored
-        if kind == "model":  # a model that drafts for itself is right, if its memory is
+        if kind == "model":  # a model that drafts for itself is right, if its KV cache is
             assert requests[0].stats.accepted_tokens >= 0.9 * 50 * 6 / 7
 
 
@@ -108,10 +110,12 @@ def fitted(rig, tmp_path):
         if kind == "dflash":
             options["draft"] = str(drafts.write(tmp_path / "draft", tensors=drafts.fitted(kind)))
         on = eager(rig(path, **options))
-        on.paths, learn = [], on.scheduler.speculator.learn
+        on.paths = []
+        learn = on.scheduler.speculator.learn
 
         def record(root, tokens):
-            ranks, node = [], root
+            ranks = []
+            node = root
             for token in tokens[:-1]:
                 ranks.append(list(node.children).index(token))
                 node = node.children[token]
@@ -129,7 +133,8 @@ def fitted_reply(on):
 
 
 def test_a_fitted_dflash_is_accepted_deep_and_on_branches(fitted, rig, tmp_path):
-    tree, chain = fitted("dflash"), fitted("dflash", ddtree=False)
+    tree = fitted("dflash")
+    chain = fitted("dflash", ddtree=False)
     wanted = fitted_reply(rig(tmp_path / "target", **PLAIN))
     assert fitted_reply(tree) == fitted_reply(chain) == wanted
     assert max(map(len, tree.paths)) == 7 and any(map(any, tree.paths))
@@ -137,7 +142,7 @@ def test_a_fitted_dflash_is_accepted_deep_and_on_branches(fitted, rig, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["dflash", "mtp"])
-def test_the_cache_carries_the_drafters_memory(fitted, kind):
+def test_the_cache_carries_the_drafters_kv_cache(fitted, kind):
     on = fitted(kind, draft_residency="request-scoped")
     talk = on.ask(drafts.FITTED_PROMPT, 60, GREEDY).sequence.tokens
     assert max(map(len, on.paths)) >= 3
@@ -212,7 +217,8 @@ def test_a_useless_drafter_falls_out_of_use(rig, tmp_path):
 
 
 def test_costs_are_learned_whatever_the_load():
-    costs, rng = StepCostModel(), random.Random(0)
+    costs = StepCostModel()
+    rng = random.Random(0)
     for step in range(600):
         rows = rng.choice([1, 1, 4, 12])
         costs.learn(
@@ -230,7 +236,7 @@ def looked_up(ngram, tokens):
     return [(node.depth, node.token) for node in root.descendants()]
 
 
-def test_lookup_follows_the_longest_match_and_earlier_replies():
+def test_ngram_drafting_follows_the_longest_match_and_earlier_replies():
     ngram = NgramDrafter(AcceptanceRates())
     assert looked_up(ngram, [1, 2, 3]) == []
     assert looked_up(ngram, [7, 1, 2, 3, 4, 5, 2, 9, 7, 1, 2])[:2] == [(1, 3), (2, 4)]

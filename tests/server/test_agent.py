@@ -26,7 +26,8 @@ def serving(path, **options):
 
 def converse(server, turns=10, **fields):
     """An agent that sends back what it got, less the reasoning. Returns each reply."""
-    messages, replies = user("Plan a voyage. " * 20), []
+    messages = user("Plan a voyage. " * 20)
+    replies = []
     for turn in range(turns):
         reply = server.chat(
             messages=messages,
@@ -88,7 +89,8 @@ def test_ten_turns_give_the_same_bits_and_prefill_only_what_is_new(tmp_path, fam
     for is_restored in (False, True):
         with serving(path, draft=draft, kv_cache_dir=tmp_path / "kv") as server:
             make_rows_free(server.chat_engine.instance)
-            replies, props = converse(server, **THINKING), server.get("/props")
+            replies = converse(server, **THINKING)
+            props = server.get("/props")
         assert essence(replies) == essence(wanted)
         assert_only_what_is_new(replies)
         assert sum(reply["usage"]["timings"]["accepted_tokens"] for reply in replies) > 100
@@ -98,7 +100,9 @@ def test_ten_turns_give_the_same_bits_and_prefill_only_what_is_new(tmp_path, fam
 
 
 def test_a_thinking_conversation_goes_on_after_a_restart(tmp_path):
-    path, messages, usages = families.write(tmp_path, "qwen35"), user("Plan a voyage."), []
+    path = families.write(tmp_path, "qwen35")
+    messages = user("Plan a voyage.")
+    usages = []
     for _ in range(3):
         with serving(path, kv_cache_dir=tmp_path / "kv") as server:
             usages.append(reply := server.chat(messages=messages, max_tokens=40, **THINKING))
@@ -128,7 +132,8 @@ def test_smollm2_prefills_only_what_is_new(smollm2):
 def test_cached_tokens_in_every_dialect(tiny_model):
     with serving(tiny_model) as server:
         usage = server.chat("x" * 200, max_tokens=1, n=3)["usage"]
-        total, text = usage["prompt_tokens"], user("x" * 200)
+        total = usage["prompt_tokens"]
+        text = user("x" * 200)
         assert usage["prompt_tokens_details"]["cached_tokens"] == 0
         assert (
             server.chat("x" * 200, max_tokens=1, n=3)["usage"]["prompt_tokens_details"][

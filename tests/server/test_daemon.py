@@ -121,10 +121,8 @@ def test_an_echoed_prompt_is_scored_as_by_transformers(small):
     reply = small.openai.completions.create(
         model="m", prompt=tiny.PROMPT, echo=True, logprobs=1, max_tokens=0
     )
-    found, wanted = (
-        reply.choices[0].logprobs,
-        log_softmax(np.load(tiny.DATA / "tiny_logits.npz")["llama"]),
-    )
+    found = reply.choices[0].logprobs
+    wanted = log_softmax(np.load(tiny.DATA / "tiny_logits.npz")["llama"])
     assert (len(found.tokens), found.token_logprobs[0], reply.usage.completion_tokens) == (
         300,
         None,

@@ -29,7 +29,8 @@ def progress_of(server):
 def stalled_daemon(host, monkeypatch, *arguments, key="none", refusals=()):
     """Yields a server whose download waits for `server.resume()`, or for `server.spoil()`."""
     tiny.write_safetensors(host.folder / "hub/owner/tiny")
-    resumed, spoilt = threading.Event(), threading.Event()
+    resumed = threading.Event()
+    spoilt = threading.Event()
 
     def send(out, body):
         out.write(body[:SENT_BYTES])
@@ -41,7 +42,8 @@ def stalled_daemon(host, monkeypatch, *arguments, key="none", refusals=()):
         spoilt.set()
         resumed.set()
 
-    log, port = host.folder / "daemon.log", free_port()
+    log = host.folder / "daemon.log"
+    port = free_port()
     with hub(host.folder / "hub") as source, log.open("w") as stderr:
         source.send = send
         source.refusals["file"] += refusals
@@ -51,7 +53,9 @@ def stalled_daemon(host, monkeypatch, *arguments, key="none", refusals=()):
         argv = [*COMMAND, "serve", "owner/tiny", "--port", str(port), *arguments]
         server = Server(f"http://127.0.0.1:{port}", key)
         server.process = subprocess.Popen(argv, stderr=stderr)
-        server.log, server.resume, server.spoil = log.read_text, resumed.set, spoil
+        server.log = log.read_text
+        server.resume = resumed.set
+        server.spoil = spoil
 
         def has_stalled():
             assert server.process.poll() is None, server.log()

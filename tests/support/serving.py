@@ -30,7 +30,7 @@ COMMAND = [sys.executable, "-m", "lucebox"]
 
 
 def closed(schema):
-    """The schema with no room for keys that it does not name."""
+    """Returns the schema with no room for keys that it does not name."""
     if isinstance(schema, list):
         return [closed(item) for item in schema]
     if not isinstance(schema, dict):
@@ -118,7 +118,8 @@ def daemon(*arguments, command=COMMAND, timeout=600, **popen):
 
         try:
             server = Server(wait_until(address, timeout)[1])
-            server.process, server.log = process, output
+            server.process = process
+            server.log = output
             yield server
         finally:
             process.terminate()
@@ -127,7 +128,8 @@ def daemon(*arguments, command=COMMAND, timeout=600, **popen):
 
 @contextmanager
 def in_thread(model, settings):
-    chat_engine, stop = ChatEngine(ModelInstance(model, settings)), threading.Event()
+    chat_engine = ChatEngine(ModelInstance(model, settings))
+    stop = threading.Event()
     listener = listen("127.0.0.1", 0)
     server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
     server.chat_engine = chat_engine

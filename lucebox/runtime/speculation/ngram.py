@@ -25,7 +25,7 @@ EVEN_ODDS_LENGTH = 3  # a match of this length is first taken to be right half o
 Tokens = NDArray[np.int32]
 
 
-class _Match(NamedTuple):
+class _SuffixMatch(NamedTuple):
     """The longest suffix of a sequence that occurs in `text`."""
 
     text: Tokens
@@ -71,7 +71,7 @@ class NgramDrafter:
                 self._grow(child, rests, length + 1, is_own)
 
 
-def _longest_match(text: Tokens, reversed_suffix: "array[int]") -> _Match:
+def _longest_match(text: Tokens, reversed_suffix: "array[int]") -> _SuffixMatch:
     # These are the indices of the suffix's last token. Each round keeps those that match one more.
     lasts = np.flatnonzero(text[:-1] == reversed_suffix[0])
     length = min(1, len(lasts))
@@ -82,4 +82,4 @@ def _longest_match(text: Tokens, reversed_suffix: "array[int]") -> _Match:
             break
         lasts = longer
         length += 1
-    return _Match(text, length, lasts + 1)
+    return _SuffixMatch(text, length, lasts + 1)
