@@ -1,7 +1,7 @@
 """What must be decided between two tokens: the next one's constraint, and whether to go on.
 
-The device waits for this, so it looks at text only as far as the end of the thinking block. All
-other reading of the text is left to output.py, which runs while the device works.
+The device waits for this, so it only searches the text for the markers that bear on the next
+token. Parsing is left to output.py, which runs while the device works.
 """
 
 import codecs
@@ -25,7 +25,8 @@ class _ThinkingWatch:
     """Follows the text until the thinking block is over and the reply has begun."""
 
     def __init__(self, form: OutputForm) -> None:
-        self.parser = ReasoningParser(form.markers or THINK_TAGS, form.phase)
+        self._markers = form.markers or THINK_TAGS
+        self.parser = ReasoningParser(self._markers, form.phase)
         self._form = form
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._reasoning: list[str] = []
@@ -51,8 +52,29 @@ class _ThinkingWatch:
             self._has_answered = self.reasoning_has_call()
             if self._form.constrained:
                 return  # the rest of the closing token is dropped, since no grammar saw it
+        for marker in (self._markers.opener, self._markers.closer):  # stray ones are dropped
+            reply = reply.replace(marker, "")
         if reply.strip():
             self._has_answered = True
+
+
+class _EndingWatch:
+    """Spots the texts after which the output processor may end a request."""
+
+    def __init__(self, request: GenerationRequest) -> None:
+        endings = list(request.form.stop)
+        if request.single_call and (call_format := request.form.call_format):
+            endings += [call_format.closer, call_format.opener]  # either may close a call
+        self.endings = [ending.encode() for ending in endings]
+        self._longest = max(map(len, self.endings), default=0)
+        self._tail = b""
+
+    def feed(self, data: bytes) -> bool:
+        """Returns whether these bytes complete one of the endings."""
+        start = len(self._tail)
+        text = self._tail + data
+        self._tail = text[-self._longest :]
+        return any(text.find(e, max(0, start - len(e) + 1)) >= 0 for e in self.endings)
 
 
 class ReplyController(TokenController):
@@ -63,6 +85,7 @@ class ReplyController(TokenController):
         self._request = request
         self._tokenizer = tokenizer
         self._watch = _ThinkingWatch(request.form)
+        self._ending_watch = _EndingWatch(request)
         self._closer = ThinkingCloser(request.close_plan)
         self._grammar = request.grammar.copy() if request.grammar else None
         self._since_close: list[int] = []
@@ -125,8 +148,12 @@ class ReplyController(TokenController):
 
         if watch.parser.opened and watch.is_replying:
             self._since_close.append(token)
-        if (not watch.is_replying or watch.owes_answer) and self.is_text(self.generated, token):
-            watch.feed(self._tokenizer.token_bytes(token))
+        self.sink_may_stop = False
+        if self.is_text(self.generated, token):
+            if not watch.is_replying or watch.owes_answer:
+                watch.feed(self._tokenizer.token_bytes(token))
+            if self._ending_watch.endings:
+                self.sink_may_stop = self._ending_watch.feed(self._tokenizer.token_bytes(token))
         self.generated += 1
 
         if token in self._request.stop_tokens:

@@ -45,7 +45,7 @@ class ChatEngine:
             self.envelope.card,
             defaults,
             instance.identity,
-            disk_io=instance.disk_io,
+            disk_io=instance.disk_writer,
         )
         self._request_builder = RequestBuilder(
             model, settings, self.prompt_builder, self.envelope, self.default_sampling

@@ -27,8 +27,8 @@ from lucebox.runtime.request import RequestOutput, RequestStats
 class OutputProcessor:
     """The request's sink. It sends events as they become certain.
 
-    It runs a step behind the controller, so a step's tokens may go past a stop string. It drops
-    those, and they count for nothing.
+    It runs up to a step behind the controller. Tokens that have gone past the end of the text are
+    dropped, and count for nothing.
     """
 
     def __init__(

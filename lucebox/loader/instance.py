@@ -30,7 +30,8 @@ class ModelInstance:
             parts.callback(model.close)
             # What the disk cache's files depend on, besides their tokens.
             self.identity = identity_of(model) if settings.kv_cache_dir else ""
-            self.disk_io = parts.enter_context(ThreadPoolExecutor(1, "disk"))
+            self.disk_writer = parts.enter_context(ThreadPoolExecutor(1, "disk writer"))
+            self._disk_reader = parts.enter_context(ThreadPoolExecutor(1, "disk reader"))
             # The server's own threads are not used for this, because every request needs them.
             self.compression_threads = parts.enter_context(
                 ThreadPoolExecutor(COMPRESSION_THREADS, "compression")
@@ -47,7 +48,7 @@ class ModelInstance:
         return cls(load_model(settings), settings)
 
     def close(self) -> None:
-        """Fails the requests in flight with a 503. Any thread may call it, and more than once."""
+        """Fails the requests in flight with a 503. Any thread but its own may call it."""
         with self._closing:
             self._parts.close()
 
@@ -61,7 +62,7 @@ class ModelInstance:
             if not kv_cache.is_enabled:
                 raise LuceboxError("--kv-cache-dir needs a --prefix-cache-budget above 0")
             store = DiskStore(settings.kv_cache_dir, settings.kv_cache_budget, self.identity)
-            disk_cache = DiskCache(kv_cache, store, self.disk_io, wakeup)
+            disk_cache = DiskCache(kv_cache, store, self._disk_reader, self.disk_writer, wakeup)
 
         speculator = None
         if settings.speculation == "auto":

@@ -3,12 +3,13 @@
 from lucebox.engine import PAGE_TOKENS
 from lucebox.runtime.cache.disk_cache import DiskCache, DiskLoad
 from lucebox.runtime.cache.manager import CacheHandle, KVCacheManager
-from lucebox.runtime.cache.radix_tree import RadixNode, common_length
+from lucebox.runtime.cache.radix_tree import RadixNode, common_length, token_count
 from lucebox.runtime.request import NonFiniteLogitsError, Request
 from lucebox.runtime.speculation.speculator import Speculator
 
 MAX_OVERTAKES = 16  # of a request that waits for pages; after that, younger ones wait too
 MAX_REFUSALS = 16  # in a step, so that a long queue does not slow the requests that run
+QUICK_LOOKUP_SECONDS = 0.002  # enough for a miss on disk, which then costs its request no step
 TURN_HEADER_TOKENS = 32  # the longest header that a template puts before a turn's text
 
 
@@ -55,26 +56,19 @@ class Admission:
     def release(self, request: Request) -> None:
         """Takes back its KV cache, and keeps what it computed in the prefix cache."""
         self._stop_loading(request)
-        handle = self._running.pop(request, None)
-        if not handle:
-            return
-        length = request.computed_len if self._is_cached(request) else 0
-        if request.cacheable_len is not None:
-            length = min(length, request.cacheable_len)
-        if length:
-            self._sync_drafter(request)
-        last = self._kv_cache.free(handle, length, has_state=length == request.computed_len)
-
-        # Only logits show that a prefix is free of NaN, and a file would outlive its discovery.
-        is_proven = request.stats.generated_tokens > 0
-        has_drafter_kv = not (self._speculator and self._speculator.has_lost_drafter)
-        if last and self._disk_cache and is_proven and has_drafter_kv:
-            self._disk_cache.save(last)
-        else:
-            self._kv_cache.trim()
+        if handle := self._running.pop(request, None):
+            length = request.computed_len if self._is_cached(request) else 0
+            if request.cacheable_len is not None:
+                length = min(length, request.cacheable_len)
+            if length:
+                self._sync_drafter(request)
+            last = self._kv_cache.free(handle, length, has_state=length == request.computed_len)
+            if last and self._disk_cache:
+                self._disk_cache.save(last, overwrite=request.had_spoilt_prefix)
+        self._trim()
 
     def discard(self, failed: list[Request]) -> None:
-        """Takes back the KV cache of requests that failed, and evicts what they had cached.
+        """Takes back the KV cache of requests that failed, and evicts what no logits vouch for.
 
         One NaN spoils the earlier rows of its step too, because attention hides later positions by
         a weight of zero, and those rows are cached before any logits show it. So a request that
@@ -85,17 +79,20 @@ class Admission:
             self._stop_loading(request)
             if handle := self._running.pop(request, None):
                 self._kv_cache.free(handle, 0, has_state=False)
-                inserted += handle.inserted
+                if not request.stats.generated_tokens:
+                    inserted += handle.inserted
                 if handle.has_shared and isinstance(request.error, NonFiniteLogitsError):
                     request.retry_without_cache()
         for node in inserted:
             self._evict_branch(node)
+        self._trim()
 
     def settle_retries(self) -> None:
         """Evicts the prefix of each request that failed with the cache and has passed without."""
         for request in list(self._running):
             if request.retry_position is not None and request.next_output > request.retry_position:
                 request.retry_position = None
+                request.had_spoilt_prefix = True
                 if nodes := self._kv_cache.tree.match(request.reusable_tokens).nodes:
                     self._evict_branch(nodes[0])
 
@@ -153,9 +150,12 @@ class Admission:
         )
         if not self._kv_cache.has_room(request.sequence, match, promised_pages, len(self._loading)):
             return False
-        if self._disk_cache and tokens:
-            self._loading[request] = self._disk_cache.load(tokens, match)
-            return True
+        if self._disk_cache and match.cached_len < token_count(tokens):
+            load = self._disk_cache.load(tokens, match)
+            if not load.advance(QUICK_LOOKUP_SECONDS):
+                self._loading[request] = load
+                return True
+            load.close()
         return self._allocate(request)
 
     def _allocate(self, request: Request) -> bool:
@@ -201,6 +201,11 @@ class Admission:
                 del self._running[request]
                 self._kv_cache.free(handle, 0, has_state=False)
         self._kv_cache.evict_branch(node)
+
+    def _trim(self) -> None:
+        """A queued save needs its pages, and trims the cache itself when it has ended."""
+        if not (self._disk_cache and self._disk_cache.has_saves):
+            self._kv_cache.trim()
 
     def _stop_loading(self, request: Request) -> None:
         if load := self._loading.pop(request, None):

@@ -55,6 +55,7 @@ class Batch:
         request.computed_len += len(entry.token_rows)
         if request.is_over:  # its sink or its client ended it while the step ran
             return
+        request.drafted_tokens += len(entry.draft_rows)
         first_draft = entry.outputs.stop - len(entry.draft_rows)
         # Drafts were sampled with no forced token, and under the mask of the tree's root.
         draft_constraint = TokenConstraint(mask=request.sequence.mask)
@@ -64,13 +65,14 @@ class Batch:
                 request.append(sampled)
             self._take(request, entry.token_rows[-1], outputs[first_draft - 1])
 
-        accepted_rows = []
+        last_accepted = None
         node = request.draft_tree
         while node and not request.is_over:
             node = node.children.get(request.sequence.tokens[-1])
             if not node or node.row is None:
                 break
-            accepted_rows.append(node.row)
+            last_accepted = node.row
+            request.accepted_tokens += 1
             request.computed_len += 1
             sampled = outputs[first_draft + node.row - entry.draft_rows.start]
             # Only now has the controller seen the tokens that decide this row's constraint.
@@ -79,9 +81,9 @@ class Batch:
                 sampled = self._resample(request, node.row, constraint)
             self._take(request, node.row, sampled)
 
-        if accepted_rows:
-            self._program.commit(self.rows, self.sequences, accepted_rows[-1])
-        request.end_step(len(accepted_rows))
+        if last_accepted is not None:
+            self._program.commit(self.rows, self.sequences, last_accepted)
+        request.end_step()
 
     def _token_rows(self, request: Request, end: int) -> list[Row]:
         tokens = request.sequence.tokens

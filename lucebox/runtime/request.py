@@ -47,6 +47,9 @@ class TokenController:
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens = max_tokens
         self.generated = 0
+        # This is set after a token that may make the sink stop the request. The sink then gets it
+        # at once, because a state slot that had run on past the end could not be cached.
+        self.sink_may_stop = False
 
     def constraint(self) -> TokenConstraint:
         return TokenConstraint()
@@ -66,7 +69,7 @@ class TokenController:
 
 
 class OutputSink(Protocol):
-    """Takes a request's tokens one step late, while the device runs the next step."""
+    """Takes a request's tokens, as a rule while the device runs the next step."""
 
     def write(self, output: RequestOutput) -> bool:
         """Returns whether it wants more. A stop string is found here, for instance."""
@@ -124,10 +127,13 @@ class Request:
         self.cacheable_len: int | None = None  # set once --fa-window has made its KV cache lossy
         self.checkpoint_positions: set[int] = set()  # a step ends there, to keep the state slot
         self.retry_position: int | None = None  # whose logits were not finite at the first try
+        self.had_spoilt_prefix = False  # the second try, without the cache, has passed
         self.times_overtaken = 0  # by younger requests, while it waited for pages
 
         self.draft_tree: DraftNode | None = None
         self.drafts_to_verify: list[DraftNode] = []
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
 
         self.error: Exception | None = None
         self._is_finished = False
@@ -171,6 +177,7 @@ class Request:
     def retry_without_cache(self) -> None:
         self.error = None
         self.retry_position = self.next_output
+        self.stats = self.stats._replace(cached_tokens=0)
         self.drop_drafts()
 
     def resume_at(self, position: int) -> None:
@@ -194,21 +201,12 @@ class Request:
         self.sequence.tokens.append(sampled.token)
         self._is_finished = not self.controller.accept(sampled)
         self._new_tokens.append(sampled)
+        if self.controller.sink_may_stop:
+            self._update_stats()
+            self.deliver_tokens()
 
-    def end_step(self, accepted: int) -> None:
-        """Brings `stats` up to date. `accepted` is the number of drafts that proved right."""
-        if self._new_tokens:
-            now = time.perf_counter()
-            self._first_token_time = self._first_token_time or now
-            self.stats = RequestStats(
-                prompt_tokens=self.stats.prompt_tokens,
-                cached_tokens=self.stats.cached_tokens,
-                generated_tokens=len(self.sequence.tokens) - self.sequence.prompt_length,
-                drafted_tokens=self.stats.drafted_tokens + len(self.drafts_to_verify),
-                accepted_tokens=self.stats.accepted_tokens + accepted,
-                prefill_seconds=self._first_token_time - (self._first_step_time or now),
-                decode_seconds=now - self._first_token_time,
-            )
+    def end_step(self) -> None:
+        self._update_stats()
         self.drop_drafts()
 
     def drop_drafts(self) -> None:
@@ -232,3 +230,18 @@ class Request:
         if self.error and self._is_sink_open:
             self._is_sink_open = False
             self.sink.fail(self.error)
+
+    def _update_stats(self) -> None:
+        if not self._new_tokens:
+            return
+        now = time.perf_counter()
+        self._first_token_time = self._first_token_time or now
+        self.stats = RequestStats(
+            prompt_tokens=self.stats.prompt_tokens,
+            cached_tokens=self.stats.cached_tokens,
+            generated_tokens=len(self.sequence.tokens) - self.sequence.prompt_length,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
+            prefill_seconds=self._first_token_time - (self._first_step_time or now),
+            decode_seconds=now - self._first_token_time,
+        )

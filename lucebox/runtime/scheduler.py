@@ -38,7 +38,7 @@ class Scheduler:
         self._admission = Admission(kv_cache, disk_cache, speculator, program.limits.outputs)
         self._prefill_budget = PrefillBudget(chunk)
         self._requests: list[Request] = []  # running or waiting, oldest first
-        self._undelivered: list[Request] = []  # whose sinks have tokens or an error coming
+        self._undelivered: list[Request] = []  # whose sinks may have tokens coming
         self._prefill = PhaseStats()
         self._decode = PhaseStats()
         self.publish_stats()
@@ -62,7 +62,7 @@ class Scheduler:
         # Not before the whole batch is through: a commit needs every request's pages.
         has_retired = self._retire()
         self.publish_stats()
-        if not batch or not self._admission.running_count:
+        if not batch:
             self.deliver()
         return bool(batch) or has_retired
 
@@ -118,6 +118,7 @@ class Scheduler:
             return 0
         computed = sum(self._advance(batch, entry, outputs) for entry in batch.entries)
         if not batch.is_decode:
+            self.deliver()  # a first token should not wait for a draft model to catch up
             # Only now: caching may swap a request's pages or run a draft model's pass, and a
             # commit or a resample needs the step as it was.
             for entry in batch.entries:
@@ -125,31 +126,23 @@ class Scheduler:
         return computed
 
     def deliver(self) -> None:
-        """Hands each sink what its request has produced."""
-        requests = self._undelivered
-        self._undelivered = []
-        for request in requests:
+        """Hands each sink the tokens that its request has produced."""
+        for request in self._undelivered:
             try:
                 request.deliver_tokens()
             except Exception as error:
-                _log_failure(error)
                 request.fail(error)
-            try:
-                request.deliver_error()
-            except Exception as error:
-                _log_failure(error)
+        self._undelivered.clear()
 
     def abort_all(self, error: Exception) -> None:
         """Fails every request. What they have computed stays in the prefix cache."""
         self.deliver()
-        requests = self._requests
-        self._requests = []
-        for request in requests:
+        for request in self._requests:
             request.fail(error)
-        self._undelivered = requests
-        self.deliver()
-        for request in requests:
+            _deliver_error(request)
+        for request in self._requests:
             self._release(request)
+        self._requests.clear()
         self.publish_stats()
 
     def publish_stats(self) -> None:
@@ -189,18 +182,19 @@ class Scheduler:
     def _retire(self) -> bool:
         """Releases the requests that are over, and returns whether there were any."""
         self._admission.settle_retries()
-        over = [request for request in self._requests if request.is_over]
-        if not over:
+        if not any(request.is_over for request in self._requests):
             return False
-        # The failed go first, so that no other request is cached on top of their pages.
-        self._admission.discard([request for request in over if request.error])
-        for request in over:
-            if not request.is_over:  # it is to be tried again
-                continue
+        self.deliver()
+        # The failed go first, so that no other request is cached on top of their pages. This
+        # clears the error of one that is to be tried again.
+        if failed := [request for request in self._requests if request.error]:
+            self._admission.discard(failed)
+        for error in {request.error for request in self._requests if request.error}:
+            _log_failure(error)
+        for request in [request for request in self._requests if request.is_over]:
             self._requests.remove(request)
             if request.error:
-                _log_failure(request.error)
-                self._undelivered.append(request)
+                _deliver_error(request)
             else:
                 self._release(request)
         return True
@@ -221,6 +215,13 @@ class Scheduler:
             self._prefill = PhaseStats(
                 self._prefill.tokens + tokens, self._prefill.seconds + seconds
             )
+
+
+def _deliver_error(request: Request) -> None:
+    try:
+        request.deliver_error()
+    except Exception as error:
+        _log_failure(error)
 
 
 def _log_failure(error: Exception) -> None:

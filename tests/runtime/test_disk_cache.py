@@ -66,7 +66,8 @@ def test_a_request_that_waits_reads_nothing_meanwhile(restart, rig, path, tmp_pa
 def test_others_go_on_while_a_prefix_is_read(restart, rig, path, tmp_path, monkeypatch):
     wanted = restart().sink.tokens
     on = rig(path, kv_cache_dir=tmp_path / "kv")
-    monkeypatch.setattr(disk_cache, "LOAD_BYTES_PER_STEP", 1)
+    monkeypatch.setattr(disk_cache, "MOST_LOAD_BYTES", 1)
+    monkeypatch.setattr(disk_cache, "LEAST_LOAD_BYTES", 1)
     talker = on.request([1, 2], 3000)
     on.engine.submit([talker])
     wait_until(lambda: talker.sink.tokens)
@@ -140,3 +141,45 @@ def test_a_full_disk_is_only_a_miss(restart, tmp_path, monkeypatch):
         wanted = restart().sink.tokens
     again = restart()
     assert (again.sink.tokens, cached(again)) == (wanted, 0)
+
+
+def test_a_cancelled_prefill_survives_a_restart(restart, rig, path, tmp_path):
+    on = rig(path, kv_cache_dir=tmp_path / "kv")
+    request = on.request(TEXT, 5)
+    on.before_step = lambda _: request.computed_len > 100 and request.cancel()
+    on.engine.submit([request])
+    wait_until(lambda: request.is_over and not request.sequence.pages)
+    on.close()
+    assert cached(restart()) == 192
+
+
+def test_no_request_waits_for_a_write(rig, path, tmp_path, monkeypatch):
+    may_write = threading.Event()
+    monkeypatch.setattr(disk.DiskStore, "write", lambda *_: may_write.wait())
+    on = rig(path, kv_cache_dir=tmp_path / "kv")
+    try:
+        for prompt in (TEXT, TEXT[::-1], TEXT):
+            assert on.ask(prompt).sink.tokens
+    finally:
+        may_write.set()
+
+
+def test_a_load_that_is_cancelled_leaves_the_cache_within_its_budget(
+    restart, rig, path, tmp_path, monkeypatch
+):
+    restart()
+    on = rig(path, kv_cache_dir=tmp_path / "kv", prefix_cache_budget=1000)
+    request = on.request([*TEXT, TURN, 3], 4)
+    read = disk.DiskStore.read
+
+    def cancelling_read(store, name):
+        if len(on.kv_cache.tree.nodes) >= 2:
+            request.cancel()
+        return read(store, name)
+
+    monkeypatch.setattr(disk_cache, "MOST_LOAD_BYTES", 1)
+    monkeypatch.setattr(disk_cache, "LEAST_LOAD_BYTES", 1)
+    monkeypatch.setattr(disk.DiskStore, "read", cancelling_read)
+    on.engine.submit([request])
+    wait_until(lambda: request.is_over and not on.engine.stats.waiting)
+    assert not on.kv_cache.is_over_budget

@@ -119,6 +119,19 @@ def test_what_failed_or_was_scored_is_not_reused(rig, path):
     assert len(scores) == len(TEXT) - 1
 
 
+def test_a_failure_after_the_first_token_costs_the_others_no_prefill(rig, caplog):
+    on = rig(speculation="off")
+    requests = [on.request(TEXT, 20) for _ in range(3)]
+    accept = requests[0].controller.accept
+    requests[0].controller.accept = lambda sampled: (
+        accept(sampled) and 1 / (10 - requests[0].controller.generated)
+    )
+    on.run(*requests)
+    assert [len(request.sink.tokens) for request in requests] == [9, 20, 20]
+    assert on.rows < 1.5 * len(TEXT)
+    assert caplog.text.count("generation failed") == 1
+
+
 class TestWithDamagedWeights:
     """One token's embedding is NaN, which spoils the rows before it in the same step too."""
 
@@ -166,6 +179,22 @@ class TestWithDamagedWeights:
         rows = on.rows
         assert on.ask(self.HEALTHY, 1).sink.tokens == wanted
         assert on.rows == rows + 1  # from good pages, with no second try
+
+    def test_spoilt_pages_on_disk_are_written_anew(self, rig, damaged, wanted, tmp_path):
+        def restart():
+            return rig(damaged, chunk=200, speculation="off", kv_cache_dir=tmp_path / "kv")
+
+        on = restart()
+        doomed = on.request(self.DOOMED, 1)
+        on.before_step = lambda _: doomed.cancel()
+        on.engine.submit([doomed])
+        wait_until(lambda: doomed.is_over and not doomed.sequence.pages)
+        on.close()
+        for cached_tokens in (0, 128):
+            on = restart()
+            request = on.ask(self.HEALTHY, 1)
+            on.close()
+            assert (request.sink.tokens, cached(request)) == (wanted, cached_tokens)
 
     def test_a_failure_spares_the_prefix_that_others_cached(self, on):
         on.ask(self.HEALTHY, 1)

@@ -88,7 +88,7 @@ def test_an_error_in_admission_fails_only_that_request(rig):
 
 def test_tokens_become_text_between_the_submission_of_a_step_and_the_wait_for_it(rig):
     on = rig(**PLAIN)
-    request = on.request([1], 3)
+    request = on.request([1], 4)
     submit = on.model.program.submit
 
     def logged_submit(*arguments):
@@ -99,7 +99,9 @@ def test_tokens_become_text_between_the_submission_of_a_step_and_the_wait_for_it
     on.model.program.submit = logged_submit
     on.run(request)
     text = request.sink
-    assert on.log == ["submit", "wait", "submit", text, "wait", "submit", text, "wait", text]
+    # The first token and the last are delivered at once.
+    first_steps = ["submit", "wait", text, "submit", "wait"]
+    assert on.log == [*first_steps, "submit", text, "wait", "submit", text, "wait", text]
 
 
 def test_a_sink_can_stop_its_request_and_what_it_computed_stays_right(rig):

@@ -146,3 +146,27 @@ def test_cached_tokens_in_every_dialect(tiny_model):
         with server.anthropic.messages.stream(model="m", messages=text, max_tokens=1) as stream:
             found = stream.get_final_message().usage
         assert (found.input_tokens, found.cache_read_input_tokens) == (1, total - 1)
+
+
+@pytest.mark.parametrize("speculation", ["off", "auto"])
+def test_a_recurrent_model_resumes_at_a_stop_string(tmp_path, speculation):
+    options = {"temperature": 1, "seed": 1, "ignore_eos": True, "logit_bias": ASCII}
+    path = families.write(tmp_path, "qwen35")
+    with serving(path, speculation=speculation) as server:
+        whole = server.post("/v1/completions", prompt="Tides", max_tokens=200, **options)
+    with serving(path, speculation=speculation, draft=str(path)) as server:
+        if speculation == "auto":
+            make_rows_free(server.chat_engine.instance)
+        recorded = []
+        submit = server.chat_engine.instance.engine.submit
+        server.chat_engine.instance.engine.submit = lambda requests, _: (
+            recorded.extend(requests) or submit(requests)
+        )
+        stop = whole["choices"][0]["text"][100:104]
+        cut = server.post("/v1/completions", prompt="Tides", max_tokens=200, stop=stop, **options)
+        known = cut["usage"]["total_tokens"]
+        # The next prompt parts from the reply at its last token.
+        prompt = [*recorded[0].sequence.tokens[: known - 1], 200, 201]
+        usage = server.post("/v1/completions", prompt=prompt, max_tokens=1)["usage"]
+    assert cut["choices"][0]["finish_reason"] == "stop"
+    assert usage["prompt_tokens_details"]["cached_tokens"] == known - 1

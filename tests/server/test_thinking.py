@@ -229,13 +229,13 @@ def test_a_stop_after_a_call_in_the_thought_is_final(server, ending):
     assert (found["finish_reason"], found["message"]["content"]) == ("tool_calls", None)
 
 
-def test_what_a_step_accepts_beyond_a_stop_string_counts_for_nothing(server):
+def test_no_draft_is_accepted_beyond_a_stop_string(server):
     server.model.says("<think>abc</think>one two THREE four five six seven")
     reply = server.chat(stop="THREE", **ON)
     assert reply["choices"][0]["message"]["content"] == "one two "
     assert reply["usage"]["completion_tokens"] == 18
     is_speculating = server.chat_engine.settings.speculation == "auto"
-    assert (reply["usage"]["timings"]["accepted_tokens"] > 10) == is_speculating
+    assert (reply["usage"]["timings"]["accepted_tokens"] in range(10, 18)) == is_speculating
 
 
 def test_a_marker_of_several_tokens(carded):
@@ -289,6 +289,8 @@ def test_the_watchdog_acts_only_after_a_forced_close(server):
 
 def test_a_stop_with_nothing_said_is_skipped_for_sixteen_tokens(server):
     server.model.says("<think>a</think>\n<|im_end|>Yes<|im_end|>more")
+    assert choice(server, **ON)["message"]["content"] == "Yes"
+    server.model.says("<think>a</think></think><|im_end|>Yes")
     assert choice(server, **ON)["message"]["content"] == "Yes"
     server.model.says("<think>a</think>" + "\n" * 16 + "<|im_end|>Yes")
     assert choice(server, **ON)["message"]["content"] == ""

@@ -1,15 +1,16 @@
 """Saves the prefix cache to disk, and loads from there what a prompt needs.
 
-The engine's thread only copies between pages and host memory, a little at a time. The I/O thread
-does all that touches a file. So a load or a save is a generator, which the engine's thread resumes
+The engine's thread only copies between pages and host memory, a little at a time. The I/O threads
+do all that touches a file. So a load or a save is a generator, which the engine's thread resumes
 between steps, and which yields the I/O that it is waiting for.
 """
 
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, wait
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,8 +22,13 @@ from lucebox.runtime.cache.radix_tree import TOKEN_ID_BYTES, RadixNode, StateChe
 from lucebox.runtime.stats import DiskCacheStats
 
 MAX_QUEUED_SAVES = 256  # on an engine that is never idle, the oldest are given up
-LOAD_BYTES_PER_STEP = 32 << 20  # copying this much into pages takes some tens of milliseconds
 LOADED_PRIORITY = 0  # the request that a page was loaded for gives it its real priority
+
+# Copying into pages runs at about 1 GB/s, and holds up the next step. Between long steps, a load
+# takes larger pieces, so that it gets about a fifth of the time.
+LEAST_LOAD_BYTES = 32 << 20
+MOST_LOAD_BYTES = 256 << 20
+LOAD_BYTES_PER_SECOND = 200 << 20  # of the step that the last piece waited out
 
 T = TypeVar("T")
 Steps = Generator[Future[Any], None, None]
@@ -41,8 +47,10 @@ class Transfer:
     def is_ready(self) -> bool:
         return self._awaited is None or self._awaited.done()
 
-    def advance(self) -> bool:
-        """Goes on as far as its next I/O without waiting, and returns whether it has ended."""
+    def advance(self, timeout: float = 0) -> bool:
+        """Goes on as far as its next I/O if the last is done, and returns whether it has ended."""
+        if timeout and self._awaited:
+            wait([self._awaited], timeout)
         if not self.is_ready:
             return False
         try:
@@ -76,14 +84,28 @@ class _Saveable(NamedTuple):
     source: RadixNode | StateCheckpoint
 
 
+class _Piece(NamedTuple):
+    contents: list[bytes | None]  # None stands for a file that is gone or damaged
+    read_at: float  # by time.monotonic
+
+
 class DiskCache:
     def __init__(
-        self, kv_cache: KVCacheManager, store: DiskStore, io: Executor, wakeup: threading.Event
+        self,
+        kv_cache: KVCacheManager,
+        store: DiskStore,
+        reader: Executor,
+        writer: Executor,
+        wakeup: threading.Event,
     ) -> None:
-        """`io` has one thread. `wakeup` is set whenever a transfer can go on."""
+        """`wakeup` is set whenever a transfer can go on.
+
+        Reads have a thread of their own, because a write may wait for another daemon's lock.
+        """
         self._kv_cache = kv_cache
         self._store = store
-        self._io = io
+        self._reader = reader
+        self._writer = writer
         self._wakeup = wakeup
         self._saves: deque[Transfer] = deque(maxlen=MAX_QUEUED_SAVES)
         self._hits = 0
@@ -104,9 +126,9 @@ class DiskCache:
         load.advance()
         return load
 
-    def save(self, last: RadixNode) -> None:
-        """Queues the sequence that ends in this node."""
-        self._saves.append(Transfer(self._save(last)))
+    def save(self, last: RadixNode, overwrite: bool = False) -> None:
+        """Queues the sequence that ends in this node. `overwrite` replaces files that are there."""
+        self._saves.append(Transfer(self._save(last, overwrite)))
 
     def advance_saves(self) -> bool:
         """Copies out one page or checkpoint, and returns False if no save was ready to go on."""
@@ -117,25 +139,33 @@ class DiskCache:
             self._kv_cache.trim()  # not before, or the disk would get only what memory keeps
         return True
 
-    def _submit(self, work: Callable[[], T]) -> Future[T]:
-        future = self._io.submit(work)
+    def _submit(self, thread: Executor, work: Callable[[], T]) -> Future[T]:
+        future = thread.submit(work)
         future.add_done_callback(lambda _: self._wakeup.set())
         return future
 
     def _load(self, tokens: bytes, cached_len: int, pinned: list[RadixNode]) -> Steps:
         needs_checkpoint = self._kv_cache.slots is not None
-        finding = self._submit(partial(find_prefix, self._store, tokens, needs_checkpoint))
+        finding = self._submit(
+            self._reader, partial(find_prefix, self._store, tokens, len(pinned), needs_checkpoint)
+        )
         yield finding
         stored = finding.result()
         if stored.length <= cached_len:
             return
 
-        files = deque(stored.files[len(pinned) :])
+        files = deque(stored.files)
+        piece_bytes = LEAST_LOAD_BYTES
         is_hit = False
         while self._skip_cached(files, pinned):
-            reading = self._submit(partial(self._read_some, list(files)))
+            reading = self._submit(
+                self._reader, partial(self._read_piece, list(files), piece_bytes)
+            )
             yield reading
-            for data in reading.result():
+            piece = reading.result()
+            earned_bytes = int((time.monotonic() - piece.read_at) * LOAD_BYTES_PER_SECOND)
+            piece_bytes = min(MOST_LOAD_BYTES, max(LEAST_LOAD_BYTES, earned_bytes))
+            for data in piece.contents:
                 if data is None or not self._place(files.popleft(), data, stored.length, pinned):
                     return
                 if not is_hit:
@@ -155,17 +185,17 @@ class DiskCache:
             pinned.append(node)
         return bool(files)
 
-    def _read_some(self, files: list[CacheFile]) -> list[bytes | None]:
-        """Runs on the I/O thread. None stands for a file that is gone or damaged."""
+    def _read_piece(self, files: list[CacheFile], piece_bytes: int) -> _Piece:
+        """Runs on the reader's thread."""
         contents: list[bytes | None] = []
         size = 0
         for file in files:
             data = self._store.read(file.name)
             contents.append(data)
             size += len(data or b"")
-            if data is None or size >= LOAD_BYTES_PER_STEP:
+            if data is None or size >= piece_bytes:
                 break
-        return contents
+        return _Piece(contents, time.monotonic())
 
     def _place(self, file: CacheFile, data: bytes, length: int, pinned: list[RadixNode]) -> bool:
         """Puts a file's bytes in the tree after `pinned`, and returns False if there is no room."""
@@ -189,20 +219,20 @@ class DiskCache:
         pinned.append(node)
         return True
 
-    def _save(self, last: RadixNode) -> Steps:
+    def _save(self, last: RadixNode, overwrite: bool) -> Steps:
         saveables = self._saveables(last)
         names = [saveable.file.name for saveable in saveables]
-        touching = self._submit(partial(self._touch, names))
+        touching = self._submit(self._writer, partial(self._touch, names))
         yield touching
-        missing = touching.result()
+        missing = set(names) if overwrite else touching.result()
         for file, source in saveables:
             if file.name in missing and (data := self._copy_out(source)) is not None:
                 missing.remove(file.name)
-                writing = self._submit(partial(self._store.write, file.name, data))
+                writing = self._submit(self._writer, partial(self._store.write, file.name, data))
                 yield writing
                 writing.result()
         # The new files must not count as more recent than the pages that lead to them.
-        yield self._submit(partial(self._touch, names))
+        yield self._submit(self._writer, partial(self._touch, names))
 
     def _saveables(self, last: RadixNode) -> list[_Saveable]:
         """Lists the last page first, so that the disk evicts a sequence from its end."""
@@ -229,5 +259,5 @@ class DiskCache:
         return self._kv_cache.read(CacheUnit.PAGE, node.page) if node else None
 
     def _touch(self, names: list[str]) -> set[str]:
-        """Runs on the I/O thread. Marks the files as just used, and returns those it lacks."""
+        """Runs on the writer's thread. Marks the files as used, and returns the missing."""
         return {name for name in names if not self._store.touch(name)}

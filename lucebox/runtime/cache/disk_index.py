@@ -16,7 +16,7 @@ class CacheFile(NamedTuple):
 
 
 class StoredPrefix(NamedTuple):
-    files: list[CacheFile]  # its pages in order, and then its checkpoint if the model has states
+    files: list[CacheFile]  # the missing pages in order, then the checkpoint if there are states
     length: int
 
 
@@ -25,13 +25,18 @@ def cache_file(key: str, tokens: bytes, unit: CacheUnit) -> CacheFile:
     return CacheFile(file_name(key, tokens, unit.name), unit, tokens)
 
 
-def find_prefix(store: DiskStore, tokens: bytes, needs_checkpoint: bool) -> StoredPrefix:
-    """Finds the longest prefix of these tokens that a sequence could resume from."""
+def find_prefix(
+    store: DiskStore, tokens: bytes, first_page: int, needs_checkpoint: bool
+) -> StoredPrefix:
+    """Finds the longest prefix to resume from, given that the pages before `first_page` are had."""
+    key = store.root_key
+    for index in range(first_page):
+        key = link(key, page_at(tokens, index * PAGE_TOKENS))
+
     pages: list[CacheFile] = []
     longest = StoredPrefix([], 0)
-    key = store.root_key
     while True:
-        start = len(pages) * PAGE_TOKENS
+        start = (first_page + len(pages)) * PAGE_TOKENS
         page = store.longest(key, page_at(tokens, start), CacheUnit.PAGE.name)
         if not page:
             return longest

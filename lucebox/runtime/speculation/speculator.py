@@ -67,7 +67,6 @@ class Speculator:
         self.rates = AcceptanceRates()
         self.ngram = NgramDrafter(self.rates)
         self.drafter = drafter_for(draft_model, program, self.rates, settings)
-        self.has_lost_drafter = False
         self._kv_cache = kv_cache
         self._limits = program.limits
         self._vocab_size = vocab_size
@@ -153,7 +152,6 @@ class Speculator:
             exc_info=not isinstance(error, LuceboxError),
         )
         self.drafter = None
-        self.has_lost_drafter = True
         self._lazy_weights = None
 
     def _window_for(self, request: Request) -> int:
