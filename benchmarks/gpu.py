@@ -32,7 +32,7 @@ Json = dict[str, Any]
 
 VERIFIED_ROWS = (8, 16, 23, 32)  # The default draft tree has 23 rows.
 PROFILED_DRAFT_ROWS = 16
-MATMUL_KERNELS = ("gemv", "gemm", "deep", "wide")  # TODO(rename): drop "deep" and "wide"
+MATMUL_KERNELS = ("gemv", "gemm")
 MASK_WORD_BITS = 32
 EVERY_OTHER_TOKEN = b"\x55\x55\x55\x55"  # This is one word of a token mask.
 SAMPLERS = {

@@ -24,7 +24,7 @@ enum { EXPERT_ALIGNMENT = 32 }; /* an expert's matrices start on a whole panel o
  * and its ancestors, which are draft rows. */
 typedef struct {
     int paged;
-    int draft_slot; /* the row's index among the step's draft rows, or LB_NONE for a plain row */
+    int draft_index; /* the row's index among the step's draft rows, or LB_NONE for a plain row */
 } row_place;
 
 /* A step plan is a validated batch. */

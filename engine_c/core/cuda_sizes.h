@@ -217,7 +217,12 @@ static inline cuda_scratch cuda_scratch_for(const lb_program_spec *spec) {
 /* The arena, which carries a step to the device ------------------------------------------------ */
 
 /* These are upper bounds on structs of the back end, to which cuda/step.cu holds them. */
-enum { CUDA_WALK_BYTES = 24, CUDA_STOP_BYTES = 8, CUDA_VIEW_BYTES = 24, CUDA_TASK_BYTES = 20 };
+enum {
+    CUDA_SCAN_BYTES = 24,
+    CUDA_SCAN_ROW_BYTES = 8,
+    CUDA_ROW_RANGE_BYTES = 24,
+    CUDA_TASK_BYTES = 20
+};
 
 enum {
     CUDA_ARENA_PADDING = 128, /* covers the alignment of a few arrays, and a header before them */
@@ -227,7 +232,8 @@ enum {
 static inline size_t cuda_schedule_bytes(const lb_program_spec *spec, const lb_op *op) {
     const size_t ranges = (size_t)(cuda_max_partials(spec) + 2 * spec->max_rows);
     const size_t tasks = ranges * (size_t)(gqa_group(spec, op) / CUDA_TASK_QUERIES + 2);
-    return (size_t)spec->max_rows * CUDA_VIEW_BYTES + tasks * CUDA_TASK_BYTES + CUDA_ARENA_PADDING;
+    return (size_t)spec->max_rows * CUDA_ROW_RANGE_BYTES + tasks * CUDA_TASK_BYTES +
+           CUDA_ARENA_PADDING;
 }
 
 static inline size_t cuda_arena_bytes(const lb_program *program) {
@@ -242,8 +248,8 @@ static inline size_t cuda_arena_bytes(const lb_program *program) {
     /* Each row may be a sequence of its own, with a whole page table. */
     const size_t page_table = sizeof(int) * (size_t)ceil_div(spec->context, LB_PAGE_TOKENS);
     const size_t per_row = sizeof(lb_row) + sizeof(row_place) + input_width * sizeof(float) +
-                           sizeof(lb_sequence) + page_table + CUDA_WALK_BYTES + CUDA_STOP_BYTES +
-                           CUDA_ARENA_PADDING;
+                           sizeof(lb_sequence) + page_table + CUDA_SCAN_BYTES +
+                           CUDA_SCAN_ROW_BYTES + CUDA_ARENA_PADDING;
 
     const size_t bias = sizeof(int) + sizeof(float);
     const size_t usual_biases = bias * (size_t)imin((int)vocabulary, CUDA_USUAL_BIASES);
@@ -251,7 +257,7 @@ static inline size_t cuda_arena_bytes(const lb_program *program) {
     const size_t mask = vocabulary / 8;
     const size_t per_output = history + mask + usual_biases + CUDA_ARENA_PADDING;
 
-    const size_t draft_paths = LB_MAX_DRAFTS * LB_MAX_DRAFTS * CUDA_STOP_BYTES;
+    const size_t draft_paths = LB_MAX_DRAFTS * LB_MAX_DRAFTS * CUDA_SCAN_ROW_BYTES;
     size_t bytes = (size_t)spec->max_rows * per_row + (size_t)spec->max_outputs * per_output +
                    bias * vocabulary + draft_paths;
     for (const lb_op *op = spec->ops; op < spec->ops + spec->op_count; op++)

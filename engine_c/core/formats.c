@@ -1,10 +1,6 @@
 /* Shows the table of weight types to callers of the library. */
 #include "core/formats.h"
 
-/* TODO(rename): lucebox.h will declare this. */
-__attribute__((visibility("default"))) bool
-lb_type_layout(int32_t type, int32_t *block_size, int32_t *block_bytes, int32_t *header_bytes);
-
 bool lb_type_layout(int32_t type, int32_t *block_size, int32_t *block_bytes,
                     int32_t *header_bytes) {
     REQUIRE(in_range(type, LB_TYPE_COUNT), "unknown weight type");

@@ -16,7 +16,7 @@ typedef struct {
 /* This is the place of one position in a KV cache. */
 typedef struct {
     int page, offset;
-} kv_slot;
+} kv_location;
 
 static inline kv_paging paging_for(const lb_program_spec *program, lb_cache_spec cache) {
     const int ring = ring_pages(program, cache.window);
@@ -25,24 +25,24 @@ static inline kv_paging paging_for(const lb_program_spec *program, lb_cache_spec
     return paging;
 }
 
-INLINE kv_slot paged_slot(const kv_paging *c, const lb_sequence *sequence, int position) {
+INLINE kv_location paged_location(const kv_paging *c, const lb_sequence *sequence, int position) {
     const int index = position / LB_PAGE_TOKENS;
     const int page =
         c->window ? sequence->slot * c->ring_pages + index % c->ring_pages : sequence->pages[index];
-    const kv_slot slot = {page, position % LB_PAGE_TOKENS};
-    return slot;
+    const kv_location location = {page, position % LB_PAGE_TOKENS};
+    return location;
 }
 
 /* Returns where `row` finds a position of its past, its own included. */
-INLINE kv_slot slot_seen_by(const kv_paging *c, const step_plan *s, int row, int position) {
-    if (position < s->places[row].paged) return paged_slot(c, sequence_of(s, row), position);
+INLINE kv_location location_seen_by(const kv_paging *c, const step_plan *s, int row, int position) {
+    if (position < s->places[row].paged) return paged_location(c, sequence_of(s, row), position);
     while (s->rows[row].position > position) row = s->rows[row].parent;
-    const kv_slot slot = {c->draft_page, s->places[row].draft_slot};
-    return slot;
+    const kv_location location = {c->draft_page, s->places[row].draft_index};
+    return location;
 }
 
 /* Returns the first position that `row` attends to. */
-INLINE int first_seen(const kv_paging *c, const step_plan *s, int row) {
+INLINE int first_visible_position(const kv_paging *c, const step_plan *s, int row) {
     const int end = s->rows[row].position + 1;
     const int sequence_window = sequence_of(s, row)->window;
     int first = c->first;
@@ -52,7 +52,7 @@ INLINE int first_seen(const kv_paging *c, const step_plan *s, int row) {
 }
 
 /* Returns the last row that `row` attends to: itself, unless attention is non-causal. */
-INLINE int viewer_of(const lb_op *op, const step_plan *s, int row) {
+INLINE int last_visible_row_of(const lb_op *op, const step_plan *s, int row) {
     if (!(op->flags & LB_NON_CAUSAL)) return row;
     while (row + 1 < s->row_count && s->rows[row + 1].sequence == s->rows[row].sequence) row++;
     return row;

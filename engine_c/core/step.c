@@ -262,7 +262,7 @@ bool lb_commit(lb_program *program, const lb_batch *batch, int32_t row) {
         rows[i].parent = i == 0 ? LB_NONE : i - 1;
         rows[i].flags = 0;
         places[i] = (row_place){rows[i].position + 1, LB_NONE};
-        draft_indices[i] = step.places[row].draft_slot;
+        draft_indices[i] = step.places[row].draft_index;
         row = step.rows[row].parent;
     }
     const step_plan path = {.rows = rows,

@@ -146,8 +146,8 @@ static void score_page(const task *t, int page, int count, float *out, size_t st
 }
 
 /* Adds `count` values of a page, from `first` on, to the partial results of `queries` queries. */
-static void add_values(const task *t, kv_slot first, int count, const float *weights, int queries,
-                       float *partials, prefetch_streams *prefetch) {
+static void add_values(const task *t, kv_location first, int count, const float *weights,
+                       int queries, float *partials, prefetch_streams *prefetch) {
     const kv_cache *cache = t->attn->cache;
     for (int panel = 0; panel * cache->panel < cache->head_dim; panel++) {
         const matmul_args args = {
@@ -180,7 +180,7 @@ static prefetch_streams split_streams(const task *t, const kv_layout *layout, in
     prefetch_streams streams = idle_streams(t->space);
     uintptr_t *next = streams.at;
     for (int at = start; at < imin(start + SPLIT_TOKENS, paged_end(t)); at += LB_PAGE_TOKENS) {
-        const int page = paged_slot(&cache->paging, sequence, at).page;
+        const int page = paged_location(&cache->paging, sequence, at).page;
         for (int i = 0; i < per_page; i++)
             *next++ = (uintptr_t)panel_of(cache, layout, page, kv_head, 0) + (size_t)i * spacing;
     }
@@ -207,12 +207,13 @@ typedef struct {
 static kv_range visible_range(const task *t, int query, int start) {
     const op_call *ctx = t->attn->ctx;
     const int row = row_of_query(t, query);
-    const int viewer = viewer_of(ctx->op, ctx->step, row);
+    const int last_visible_row = last_visible_row_of(ctx->op, ctx->step, row);
     kv_range range = {
-        .row = viewer,
-        .first = clamp_to_split(first_seen(&ctx->cache->paging, ctx->step, row) - start),
-        .paged = clamp_to_split(ctx->step->places[viewer].paged - start),
-        .end = clamp_to_split(ctx->step->rows[viewer].position + 1 - start),
+        .row = last_visible_row,
+        .first =
+            clamp_to_split(first_visible_position(&ctx->cache->paging, ctx->step, row) - start),
+        .paged = clamp_to_split(ctx->step->places[last_visible_row].paged - start),
+        .end = clamp_to_split(ctx->step->rows[last_visible_row].position + 1 - start),
     };
     static_assert(SPLIT_TOKENS == 2 * LB_BLOCK_TOKENS, "a block mask must leave a single range");
     if (ctx->in[1].data) {
@@ -223,7 +224,7 @@ static kv_range visible_range(const task *t, int query, int start) {
             range.paged = imin(range.paged, range.end);
         }
     }
-    if (range.first >= range.end) return (kv_range){.row = viewer, .first = SPLIT_TOKENS};
+    if (range.first >= range.end) return (kv_range){.row = last_visible_row, .first = SPLIT_TOKENS};
     return range;
 }
 
@@ -247,13 +248,13 @@ static void attend_queries(const task *t, int start, float *partials) {
         ranges[i] = range;
         first = imin(first, range.first / LB_PAGE_TOKENS * LB_PAGE_TOKENS);
         end = imax(end, range.paged);
-        if (range.end > range.paged) drafts = imax(drafts, step->places[range.row].draft_slot + 1);
+        if (range.end > range.paged) drafts = imax(drafts, step->places[range.row].draft_index + 1);
     }
 
     prefetch_streams prefetch = split_streams(t, &cache->values, t->kv_head, start);
     for (int at = first; at < end; at += LB_PAGE_TOKENS)
-        score_page(t, paged_slot(paging, sequence, start + at).page, imin(LB_PAGE_TOKENS, end - at),
-                   &space->scores[0][at], SCORE_STRIDE, &prefetch);
+        score_page(t, paged_location(paging, sequence, start + at).page,
+                   imin(LB_PAGE_TOKENS, end - at), &space->scores[0][at], SCORE_STRIDE, &prefetch);
     score_page(t, paging->draft_page, drafts, space->drafts[0], LB_PAGE_TOKENS, &prefetch);
 
     memset(partials, 0, (size_t)count * t->attn->partial_size * sizeof(float));
@@ -262,7 +263,8 @@ static void attend_queries(const task *t, int start, float *partials) {
         float *scores = space->scores[i];
         float *partial = partial_at(t->attn, partials, i);
         for (int at = range.paged; at < range.end; at++)
-            scores[at] = space->drafts[i][slot_seen_by(paging, step, range.row, start + at).offset];
+            scores[at] =
+                space->drafts[i][location_seen_by(paging, step, range.row, start + at).offset];
         for (int at = 0; at < imin(range.first, range.end); at++) scores[at] = -INFINITY;
         partial[ROW_MAX] = kernels->max(scores, range.end);
         partial[ROW_SUM] = kernels->exp_sum(scores, scores, range.end, partial[ROW_MAX], 1);
@@ -274,11 +276,11 @@ static void attend_queries(const task *t, int start, float *partials) {
 
     prefetch = next_key_streams(t, start);
     for (int at = first; at < end; at += LB_PAGE_TOKENS)
-        add_values(t, paged_slot(paging, sequence, start + at), imin(LB_PAGE_TOKENS, end - at),
+        add_values(t, paged_location(paging, sequence, start + at), imin(LB_PAGE_TOKENS, end - at),
                    &space->scores[0][at], count, partials, &prefetch);
     for (int i = 0; i < count; i++)
         for (int at = ranges[i].paged; at < ranges[i].end; at++)
-            add_values(t, slot_seen_by(paging, step, ranges[i].row, start + at), 1,
+            add_values(t, location_seen_by(paging, step, ranges[i].row, start + at), 1,
                        &space->drafts[i][at - ranges[i].paged], 1, partial_at(t->attn, partials, i),
                        &prefetch);
 }
@@ -323,9 +325,10 @@ static query_block block_for(const attention *attn, int first, int count) {
     int first_position = MAX_CONTEXT;
     int last_position = 0;
     for (int row = first / attn->gqa_ratio; row * attn->gqa_ratio < first + count; row++) {
-        const int viewer = viewer_of(ctx->op, ctx->step, row);
-        first_position = imin(first_position, first_seen(&ctx->cache->paging, ctx->step, row));
-        last_position = imax(last_position, ctx->step->rows[viewer].position);
+        const int last_visible_row = last_visible_row_of(ctx->op, ctx->step, row);
+        first_position =
+            imin(first_position, first_visible_position(&ctx->cache->paging, ctx->step, row));
+        last_position = imax(last_position, ctx->step->rows[last_visible_row].position);
     }
     const int first_split = first_position / SPLIT_TOKENS;
     return (query_block){first, count, first_split, last_position / SPLIT_TOKENS + 1 - first_split};

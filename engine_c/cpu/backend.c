@@ -76,7 +76,7 @@ static const kernel_set *usable_kernels(int index) {
     if (has_avx2()) sets[count++] = &AVX2_KERNELS;
 #endif
 #ifdef WITH_NEON
-    if (has_dot_products()) sets[count++] = &NEON_KERNELS;
+    if (has_dotprod()) sets[count++] = &NEON_KERNELS;
 #endif
     sets[count++] = &PORTABLE_KERNELS;
     sets[count++] = &REFERENCE_KERNELS;

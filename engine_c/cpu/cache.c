@@ -32,7 +32,7 @@ typedef struct {
     int column, lane;
 } element;
 
-INLINE element element_of(const kv_cache *cache, const kv_layout *layout, kv_slot at, int head,
+INLINE element element_of(const kv_cache *cache, const kv_layout *layout, kv_location at, int head,
                           int dimension) {
     const bool is_key = layout == &cache->keys;
     const int lane = is_key ? at.offset : dimension;
@@ -49,7 +49,7 @@ static half *half_at(const kv_cache *cache, element e) {
     return (half *)e.panel + e.column * cache->panel + e.lane;
 }
 
-INLINE half *scale_at(const kv_cache *cache, const kv_layout *layout, kv_slot at, int head,
+INLINE half *scale_at(const kv_cache *cache, const kv_layout *layout, kv_location at, int head,
                       int dimension) {
     return scales_of(cache, layout, at.page, head) + dimension / BLOCK * LB_PAGE_TOKENS + at.offset;
 }
@@ -82,7 +82,8 @@ static void set_field(bit_field f, uint32_t value) {
     *f.word = (*f.word & ~(f.mask << f.shift)) | (value & f.mask) << f.shift;
 }
 
-void read_head(const kv_cache *cache, const kv_layout *layout, kv_slot at, int head, float *out) {
+void read_head(const kv_cache *cache, const kv_layout *layout, kv_location at, int head,
+               float *out) {
     const int type = layout->type;
     const int bits = KV_BITS[type];
     for (int d = 0; d < cache->head_dim; d++) {
@@ -98,8 +99,8 @@ void read_head(const kv_cache *cache, const kv_layout *layout, kv_slot at, int h
     unrotate_for(type, out, cache->head_dim);
 }
 
-static void write_quantized(const kv_cache *cache, const kv_layout *layout, kv_slot at, int head,
-                            const float *x) {
+static void write_quantized(const kv_cache *cache, const kv_layout *layout, kv_location at,
+                            int head, const float *x) {
     const int type = layout->type;
     const int bits = KV_BITS[type];
     float rotated[MAX_HEAD_DIM];
@@ -117,7 +118,7 @@ static void write_quantized(const kv_cache *cache, const kv_layout *layout, kv_s
     }
 }
 
-static void write_head(const op_call *ctx, const kv_layout *layout, kv_slot at, int head,
+static void write_head(const op_call *ctx, const kv_layout *layout, kv_location at, int head,
                        const float *x) {
     const kv_cache *cache = ctx->cache;
     const int head_dim = cache->head_dim;
@@ -146,7 +147,7 @@ static void store_heads(void *data, int begin, int end, int worker) {
     for (int head = begin; head < end; head++)
         for (int row = 0; row < ctx->rows; row++) {
             const int position = ctx->step->rows[row].position;
-            const kv_slot at = slot_seen_by(&cache->paging, ctx->step, row, position);
+            const kv_location at = location_seen_by(&cache->paging, ctx->step, row, position);
             const int first = head * cache->head_dim;
             write_head(ctx, &cache->keys, at, head, row_of(ctx->in[0], row) + first);
             write_head(ctx, &cache->values, at, head, row_of(ctx->in[1], row) + first);

@@ -30,7 +30,8 @@ typedef struct {
 kv_cache cache_for(const lb_program_spec *spec, int index, int panel);
 
 /* Decodes one head's key or value. */
-void read_head(const kv_cache *cache, const kv_layout *layout, kv_slot at, int head, float *out);
+void read_head(const kv_cache *cache, const kv_layout *layout, kv_location at, int head,
+               float *out);
 
 static inline uint8_t *head_in_page(const kv_cache *cache, int page, int head) {
     return cache->data + ((size_t)page * (size_t)cache->heads + (size_t)head) * cache->head_bytes;

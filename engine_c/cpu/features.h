@@ -27,5 +27,5 @@ static inline bool has_avx512_vnni(void) {
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 
-static inline bool has_dot_products(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+static inline bool has_dotprod(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 #endif

@@ -56,9 +56,9 @@ typedef struct {
     float *after;        /* may be `before` */
     const float *query, *key, *value;
     int size; /* of a key */
-    float decay, rate;
+    float decay, beta;
     float *out; /* [panel] */
-} delta_step;
+} delta_rule_args;
 
 /* Float rows are padded to whole panels, and a kernel may read and write the padding. */
 typedef struct {
@@ -71,7 +71,7 @@ typedef struct {
     void (*rms_norm)(float *out, const float *x, const float *weight, int count, float epsilon);
     void (*activate)(float *x, int count, int activation);
     void (*dequantize_kv[LB_KV_TYPE_COUNT])(const kv_dequantize_args *);
-    void (*delta)(const delta_step *);
+    void (*delta)(const delta_rule_args *);
     void (*to_halves)(half *out, const float *x, int count);
     float (*max)(const float *x, int count);
     /* This sets out = exp((x - row_max) * scale), for x <= row_max, and returns the sum. */

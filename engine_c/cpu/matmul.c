@@ -110,4 +110,4 @@ static scratch_size matmul_scratch(const op_call *ctx) {
 }
 
 const cpu_op MATMUL_OP = {run_matmul, matmul_scratch};
-const cpu_op GATED_OP = {run_glu, matmul_scratch};
+const cpu_op GLU_OP = {run_glu, matmul_scratch};

@@ -39,7 +39,8 @@ static void score_panel(const op_call *ctx, int row, int kv_head, int type, cons
 
 /* Returns the panel of keys that starts at `position`. */
 static const half *key_panel(const op_call *ctx, int row, int kv_head, int position) {
-    const kv_slot at = paged_slot(&ctx->cache->paging, sequence_of(ctx->step, row), position);
+    const kv_location at =
+        paged_location(&ctx->cache->paging, sequence_of(ctx->step, row), position);
     return (const half *)panel_of(ctx->cache, &ctx->cache->keys, at.page, kv_head,
                                   at.offset / ctx->cache->panel);
 }

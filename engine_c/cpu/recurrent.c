@@ -4,7 +4,7 @@
 #include "cpu/panels.h"
 
 static bool is_draft(const step_plan *step, int row) {
-    return row != LB_NONE && step->places[row].draft_slot != LB_NONE;
+    return row != LB_NONE && step->places[row].draft_index != LB_NONE;
 }
 
 /* Causal convolution --------------------------------------------------------------------------- */
@@ -133,19 +133,19 @@ static void advance_panel(const delta_net *net, int task, int row, float *draft_
 
     float *before = state_of(ctx, row) + (size_t)task * floats;
     float *after = before;
-    if (is_draft(step, row)) after = draft_states + (size_t)step->places[row].draft_slot * floats;
+    if (is_draft(step, row)) after = draft_states + (size_t)step->places[row].draft_index * floats;
     const int parent = step->rows[row].parent;
     if (step->rows[row].position == 0) {
         memset(after, 0, floats * sizeof(float));
         before = after;
     } else if (is_draft(step, parent)) {
-        before = draft_states + (size_t)step->places[parent].draft_slot * floats;
+        before = draft_states + (size_t)step->places[parent].draft_index * floats;
     }
 
     const float *prepared = row_of(net->prepared, row);
     const float *gates = prepared + net->prepared.width;
     float out[MAX_PANEL];
-    ctx->kernels->delta(&(delta_step){
+    ctx->kernels->delta(&(delta_rule_args){
         .before = before,
         .after = after,
         .query = prepared + key_head * net->key_dim,
@@ -153,7 +153,7 @@ static void advance_panel(const delta_net *net, int task, int row, float *draft_
         .value = row_of(ctx->in[0], row) + net->prepared.width + column,
         .size = net->key_dim,
         .decay = gates[2 * head],
-        .rate = gates[2 * head + 1],
+        .beta = gates[2 * head + 1],
         .out = out,
     });
     const int lanes = imin(ctx->kernels->panel, net->value_dim - first_lane);
@@ -181,4 +181,4 @@ static scratch_size delta_net_scratch(const op_call *ctx) {
     };
 }
 
-const cpu_op DELTA_OP = {run_delta_net, delta_net_scratch};
+const cpu_op GATED_DELTA_NET_OP = {run_delta_net, delta_net_scratch};

@@ -50,8 +50,8 @@ static double dot(const float *a, const float *b, int count) {
     return sum;
 }
 
-static void delta(const delta_step *d) {
-    const double change = d->rate * (*d->value - d->decay * dot(d->before, d->key, d->size));
+static void delta(const delta_rule_args *d) {
+    const double change = d->beta * (*d->value - d->decay * dot(d->before, d->key, d->size));
     for (int i = 0; i < d->size; i++)
         d->after[i] = (float)((double)d->decay * d->before[i] + d->key[i] * change);
     *d->out = (float)dot(d->after, d->query, d->size);
@@ -119,8 +119,8 @@ static void experts(op_call *c) {
 
 static void attend(const op_call *c, int row, int query_head) {
     const kv_cache *cache = c->cache;
-    const int last_visible_row = viewer_of(c->op, c->step, row);
-    const int first = first_seen(&cache->paging, c->step, row);
+    const int last_visible_row = last_visible_row_of(c->op, c->step, row);
+    const int first = first_visible_position(&cache->paging, c->step, row);
     const int size = cache->head_dim;
     const int count = c->step->rows[last_visible_row].position + 1 - first;
     const int kv_head = query_head / (c->in[0].width / size / cache->heads);
@@ -130,7 +130,7 @@ static void attend(const op_call *c, int row, int query_head) {
     double sums[MAX_HEAD_DIM] = {0};
     for (int i = 0; i < count; i++) {
         read_head(cache, &cache->keys,
-                  slot_seen_by(&cache->paging, c->step, last_visible_row, first + i), kv_head,
+                  location_seen_by(&cache->paging, c->step, last_visible_row, first + i), kv_head,
                   stored);
         scores[i] = (float)(dot(query, stored, size) * c->op->scalar);
         if (is_masked(c, row, query_head, first + i)) scores[i] = -INFINITY;
@@ -138,7 +138,7 @@ static void attend(const op_call *c, int row, int query_head) {
     const float total = exp_sum(scores, scores, count, max(scores, count), 1);
     for (int i = 0; i < count; i++) {
         read_head(cache, &cache->values,
-                  slot_seen_by(&cache->paging, c->step, last_visible_row, first + i), kv_head,
+                  location_seen_by(&cache->paging, c->step, last_visible_row, first + i), kv_head,
                   stored);
         for (int d = 0; d < size; d++) sums[d] += (double)scores[i] / total * stored[d];
     }

@@ -6,7 +6,7 @@ const cpu_op *implementation(const lb_program *program, const lb_op *op) {
         [LB_EMBED] = &EMBED_OP,
         [LB_RMS_NORM] = &RMS_NORM_OP,
         [LB_MATMUL] = &MATMUL_OP,
-        [LB_GLU] = &GATED_OP,
+        [LB_GLU] = &GLU_OP,
         [LB_ROUTE] = &ROUTE_OP,
         [LB_EXPERTS] = &EXPERTS_OP,
         [LB_ADD] = &ADD_OP,
@@ -19,7 +19,7 @@ const cpu_op *implementation(const lb_program *program, const lb_op *op) {
         [LB_STORE_KV] = &STORE_KV_OP,
         [LB_ATTENTION] = &ATTENTION_OP,
         [LB_CONV] = &CONV_OP,
-        [LB_GATED_DELTA_NET] = &DELTA_OP,
+        [LB_GATED_DELTA_NET] = &GATED_DELTA_NET_OP,
         [LB_READ_STATE] = &READ_STATE_OP,
         [LB_SELECT] = &SELECT_OP,
         [LB_SAMPLE] = &SAMPLE_OP,
@@ -74,7 +74,7 @@ static float *saved_inputs_of(const lb_program *program, const lb_op *op, int dr
 /* Keeps the inputs that the op had for each draft row, so that a commit can run it again. */
 static void save_draft_inputs(const lb_program *program, const op_call *call) {
     for (int row = 0; row < call->rows; row++) {
-        const int draft_index = call->step->places[row].draft_slot;
+        const int draft_index = call->step->places[row].draft_index;
         if (draft_index == LB_NONE) continue;
         float *saved = saved_inputs_of(program, call->op, draft_index);
         for (int i = 0; i < LB_OPERANDS && call->in[i].data; i++) {

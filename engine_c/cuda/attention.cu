@@ -19,11 +19,11 @@ constexpr int ROW_MAX = 0, ROW_SUM = 1, OUTPUT = CUDA_PARTIAL_HEADER;
 constexpr float LOG2_E = 1.4426950409f;
 
 struct Attention {
-    Cache cache;
+    KvCache cache;
     step_plan plan;
     const Schedule *schedule;
     Rows queries, mask, out;
-    Rows partials; /* by View::first_partial and query head */
+    Rows partials; /* by RowRange::first_partial and query head */
     int gqa_ratio;
     float scale;
 
@@ -80,16 +80,16 @@ DEVICE float merged_value(float old, float added, float2 factors) {
 /* One task on one KV head. Each four of the first threads also do the softmax of one query. */
 struct TaskWork {
     const Attention &a;
-    const Task task;
+    const AttentionTask task;
     const int head;
     SharedMemory &smem;
 
     int row, query_head, first, end; /* this thread's query, and the positions that it sees */
-    View view;
+    RowRange view;
     OnlineSoftmax softmax;
     float sums[N_TILES][4][4];
 
-    DEVICE TaskWork(const Attention &attention, Task t, int kv_head)
+    DEVICE TaskWork(const Attention &attention, AttentionTask t, int kv_head)
         : a(attention), task(t), head(kv_head), smem(*shared<SharedMemory>()) {
         const int query = task.first_query + imin(thread_query(), task.count - 1);
         row = query / a.gqa_ratio;
@@ -124,8 +124,8 @@ struct TaskWork {
     DEVICE int cell_at(int position) const {
         if (position < task.first || position >= task.end) return LB_NONE;
         return cell_of(task.path == LB_NONE
-                           ? paged_slot(&a.cache.paging, sequence_of(&a.plan, row), position)
-                           : slot_seen_by(&a.cache.paging, &a.plan, task.path, position));
+                           ? paged_location(&a.cache.paging, sequence_of(&a.plan, row), position)
+                           : location_seen_by(&a.cache.paging, &a.plan, task.path, position));
     }
 
     DEVICE bool sees_page(int start) const {
@@ -183,7 +183,7 @@ struct TaskWork {
             x[i] = counts ? smem.scores[thread_query()][key] : -INFINITY;
             row_max = fmaxf(row_max, x[i]);
         }
-        const float rescale = softmax.merge_with({across_lanes<4>(row_max, Max()), 0}).x;
+        const float rescale = softmax.merge_with({warp_reduce<4>(row_max, Max()), 0}).x;
         float row_sum = 0;
         UNROLL
         for (int i = 0; i < KEYS / 8; i++) {
@@ -192,7 +192,7 @@ struct TaskWork {
             smem.weights[thread_query()][4 * i + in_quad()] = pair;
             row_sum += low_half(pair) + high_half(pair);
         }
-        softmax.row_sum += across_lanes<4>(row_sum, Sum());
+        softmax.row_sum += warp_reduce<4>(row_sum, Sum());
         if (in_quad() == 0) smem.rescales[thread_query()] = rescale;
     }
 
@@ -310,7 +310,7 @@ __global__ __launch_bounds__(MAX_CUDA_HEAD_DIM / CHUNK *
 
 /* Each block merges the partial results of one query head of one row. */
 __global__ void merge_splits(const __grid_constant__ Attention a) {
-    const View view = a.schedule->views[block_id()];
+    const RowRange view = a.schedule->views[block_id()];
     const int head = (int)blockIdx.y;
     const int head_dim = a.cache.head_dim;
     const int d = imin(thread_id(), head_dim - 1);
@@ -334,16 +334,16 @@ __global__ void rotate_heads(Rows from, Rows to) {
 } // namespace
 
 void attention(Call &ctx) {
-    const Cache &cache = ctx.cache();
+    const KvCache &cache = ctx.cache();
     const int head_dim = cache.head_dim;
     const int heads = ctx.in[0].width / head_dim;
     const int threads = threads_for_head(cache);
-    const int schedule = ctx.program.sight_of[&ctx.op - ctx.program.spec.ops];
+    const int schedule = ctx.program.schedule_of[&ctx.op - ctx.program.spec.ops];
     const size_t partials = (size_t)cuda_max_partials(&ctx.program.spec) * heads;
     Attention a = {};
     a.cache = cache;
     a.plan = ctx.step.plan;
-    a.schedule = ctx.progress.is_rehearsal ? nullptr : ctx.step.schedules + schedule;
+    a.schedule = ctx.progress.is_dry_run ? nullptr : ctx.step.schedules + schedule;
     a.queries = ctx.in[0];
     a.mask = ctx.in[1];
     a.out = ctx.out[0];

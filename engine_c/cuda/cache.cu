@@ -3,7 +3,7 @@
 
 namespace {
 
-KvLayout append_layout(Cache &cache, int type) {
+KvLayout append_layout(KvCache &cache, int type) {
     const int start = cache.head_bytes;
     const int bytes = cache.padded_dim * KV_BITS[type] / 8;
     cache.head_bytes += LB_PAGE_TOKENS * (int)cuda_kv_bytes(type, cache.head_dim);
@@ -32,12 +32,12 @@ DEVICE uint32_t packed_word(int type, const uint8_t *codes, int index) {
 }
 
 /* Each block stores one head of one row: its key if z is 0, or else its value. */
-__global__ void store_head(Cache cache, step_plan step, Rows keys, Rows values) {
+__global__ void store_head(KvCache cache, step_plan step, Rows keys, Rows values) {
     const int row = block_id();
     const int head = (int)blockIdx.y;
     const int d = thread_id();
     const KvLayout layout = blockIdx.z ? cache.values : cache.keys;
-    const int cell = cell_of(slot_seen_by(&cache.paging, &step, row, step.rows[row].position));
+    const int cell = cell_of(location_seen_by(&cache.paging, &step, row, step.rows[row].position));
     float x = d < cache.head_dim ? (blockIdx.z ? values : keys)[row][head * cache.head_dim + d] : 0;
     if (layout.type == LB_KV_F16) {
         if (d < cache.padded_dim)
@@ -61,9 +61,9 @@ __global__ void store_head(Cache cache, step_plan step, Rows keys, Rows values) 
 
 } // namespace
 
-Cache cache_for(const lb_program_spec &program, lb_cache_spec spec) {
+KvCache cache_for(const lb_program_spec &program, lb_cache_spec spec) {
     require_at_most(spec.head_dim, MAX_CUDA_HEAD_DIM, "a head's size");
-    Cache cache = {};
+    KvCache cache = {};
     cache.paging = paging_for(&program, spec);
     cache.heads = spec.heads;
     cache.head_dim = spec.head_dim;
@@ -74,7 +74,7 @@ Cache cache_for(const lb_program_spec &program, lb_cache_spec spec) {
 }
 
 void store_kv(Call &ctx) {
-    const Cache &cache = ctx.cache();
+    const KvCache &cache = ctx.cache();
     const int threads = threads_for_head(cache);
     const size_t shared_bytes = threads * (sizeof(float) + 1); /* a value and a code for each */
     ctx.launch("store_head", store_head, {dim3(ctx.rows, cache.heads, 2), threads, shared_bytes},

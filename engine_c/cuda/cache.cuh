@@ -25,9 +25,9 @@ struct KvLayout {
 };
 
 /* A cell is one position's place in the whole cache: page * LB_PAGE_TOKENS + offset. */
-DEVICE int cell_of(kv_slot at) { return at.page * LB_PAGE_TOKENS + at.offset; }
+DEVICE int cell_of(kv_location at) { return at.page * LB_PAGE_TOKENS + at.offset; }
 
-struct Cache {
+struct KvCache {
     uint8_t *data;
     kv_paging paging;
     int heads, head_dim, head_bytes;
@@ -48,7 +48,7 @@ struct Cache {
 };
 
 /* Returns a cache's layout. The caller allocates its `data`. */
-Cache cache_for(const lb_program_spec &program, lb_cache_spec spec);
+KvCache cache_for(const lb_program_spec &program, lb_cache_spec spec);
 
 /* Returns the high or the low bytes of four of TQ3_0's levels, as halves. */
 DEVICE uint32_t level_bytes(int first, int shift) {
@@ -113,7 +113,7 @@ template <int TYPE> DEVICE void read_levels(const uint8_t *codes, int vec, uint3
 /* Reads eight dimensions as halves, or zeros for no cell or past the head's end. There is no
  * branch, so that the loads of many calls can be in flight at once. */
 template <int TYPE>
-DEVICE void read_vec8(const Cache &cache, const KvLayout &layout, int cell, int head, int vec,
+DEVICE void read_vec8(const KvCache &cache, const KvLayout &layout, int cell, int head, int vec,
                       uint32_t (&pairs)[4]) {
     const bool exists = cell != LB_NONE && 8 * vec < cache.head_dim;
     if (!exists) {
@@ -161,7 +161,7 @@ DEVICE float unrotated(float x, int size, float *scratch) {
     return hadamard(x, size, scratch) * rotation_factor(thread_id(), size);
 }
 
-inline int threads_for_head(const Cache &cache) { return ceil_div(cache.head_dim, WARP) * WARP; }
+inline int threads_for_head(const KvCache &cache) { return ceil_div(cache.head_dim, WARP) * WARP; }
 
 /* Calls `f` with the type as a constant. */
 template <class F> DEVICE void for_kv_type(int type, F f) {

@@ -17,7 +17,7 @@ struct Timeline {
 
 /* The ops of one step share this state. */
 struct Progress {
-    bool is_rehearsal = false;          /* a dry run, which checks limits and launches nothing */
+    bool is_dry_run = false;            /* a dry run, which checks limits and launches nothing */
     const lb_op *encoded_for = nullptr; /* the op whose input the program's encodings hold */
     Timeline *timeline = nullptr;       /* if the step is profiled */
 };
@@ -38,7 +38,7 @@ struct Call {
     int rows = 0; /* all the step's, or its outputs */
     size_t scratch_used = 0;
 
-    const Cache &cache() const { return program.caches[op.cache]; }
+    const KvCache &cache() const { return program.caches[op.cache]; }
     Rows state() const { return program.states[op.state]; }
     int columns(int weight) const { return op.weights[weight]->shape.columns; }
     const float *vector(int weight) const { return (const float *)op.weights[weight]->data; }
@@ -60,7 +60,7 @@ struct Call {
 
     template <class Kernel, class... Arguments>
     void launch(const char *name, Kernel kernel, Grid grid, const Arguments &...arguments) {
-        if (progress.is_rehearsal) return;
+        if (progress.is_dry_run) return;
         program.gpu.launch(kernel, grid, arguments...);
         if (Timeline *timeline = progress.timeline) {
             timeline->launches.push_back({name, (int32_t)(&op - program.spec.ops), 0});
@@ -77,16 +77,16 @@ struct Call {
 };
 
 /* Returns where to encode the op's output, if the next op multiplies it. */
-Encoded encodings_ahead(Call &c);
+EncodedInput encodings_ahead(Call &c);
 
 /* Returns in[0], encoded in the forms that the op's weights take. */
-Encoded encoded_input(Call &c);
+EncodedInput encoded_input(Call &c);
 
 /* Writes f(gates) * values to `encoded`, and to `out` if that has data. */
-void activate(Call &c, int rows, Rows gates, Rows values, Rows out, Encoded encoded);
+void activate(Call &c, int rows, Rows gates, Rows values, Rows out, EncodedInput encoded);
 
 using Op = void(Call &);
 
-Op embed, rms_norm, matmul, gated, route, experts, add, bias, scale, mul_act, softcap, rope_angles,
-    rope, store_kv, attention, rank_blocks, salience, conv, delta, read_state, select_outputs,
-    sample, read_input, leave_in_buffer;
+Op embed, rms_norm, matmul, glu, route, experts, add, bias, scale, mul_act, softcap, rope_angles,
+    rope, store_kv, attention, rank_blocks, salience, conv, gated_delta_net, read_state,
+    select_outputs, sample, read_input, leave_in_buffer;

@@ -7,7 +7,7 @@ namespace {
 constexpr int ENCODE_WARPS = 4; /* in a block */
 
 /* Each warp encodes one tile of one row. */
-template <class F> __global__ void encode_rows(Encoded to, int rows, int width, F value) {
+template <class F> __global__ void encode_rows(EncodedInput to, int rows, int width, F value) {
     const int index = block_id() * ENCODE_WARPS + warp_id();
     const int row = index / to.tiles;
     if (row < rows)
@@ -15,7 +15,7 @@ template <class F> __global__ void encode_rows(Encoded to, int rows, int width, 
                     [&](int column) { return value(row, column); });
 }
 
-template <class F> void encode(Call &ctx, Encoded to, int rows, int width, F value) {
+template <class F> void encode(Call &ctx, EncodedInput to, int rows, int width, F value) {
     const unsigned blocks = ceil_div(rows * to.tiles, ENCODE_WARPS);
     ctx.launch("encode_rows", encode_rows<F>, {blocks, ENCODE_WARPS * WARP}, to, rows, width,
                value);
@@ -23,14 +23,14 @@ template <class F> void encode(Call &ctx, Encoded to, int rows, int width, F val
 
 /* Each block normalises one group of one row. */
 __global__ __launch_bounds__(1024) void normalize(Rows in, Rows out, const float *weight,
-                                                  float epsilon, Encoded encoded) {
+                                                  float epsilon, EncodedInput encoded) {
     const float *x = in[block_id()];
     float *y = out[block_id()];
     float squares = 0;
     UNROLL_4
     for (int i = thread_id(); i < in.width; i += thread_count())
         squares = fmaf(x[i], x[i], squares);
-    squares = across_block(squares, Sum(), shared<float>());
+    squares = block_reduce(squares, Sum(), shared<float>());
     const float scale = 1 / sqrtf(squares / (float)in.width + epsilon);
     for (int tile = warp_id(); tile * TILE_COLUMNS < in.width; tile += thread_count() / WARP)
         encode_tile(encoded, block_id(), tile, in.width, [&](int i) {
@@ -45,8 +45,8 @@ bool multiplies(const lb_op &op) {
 }
 
 /* Returns the room for the encoded input of `consumer`, and notes that it will be filled. */
-Encoded encodings_for(Call &ctx, const lb_op &consumer) {
-    Encoded e = {{}, ceil_div(ctx.program.buffers[consumer.in[0]].width, TILE_COLUMNS)};
+EncodedInput encodings_for(Call &ctx, const lb_op &consumer) {
+    EncodedInput e = {{}, ceil_div(ctx.program.buffers[consumer.in[0]].width, TILE_COLUMNS)};
     const int weights = consumer.kind == LB_EXPERTS ? 2 : LB_OPERANDS;
     for (int i = 0; i < weights && consumer.weights[i]; i++) {
         const Form form = form_for(consumer.weights[i]->shape.type);
@@ -59,16 +59,16 @@ Encoded encodings_for(Call &ctx, const lb_op &consumer) {
 
 } // namespace
 
-Encoded encodings_ahead(Call &ctx) {
+EncodedInput encodings_ahead(Call &ctx) {
     const lb_op *next = &ctx.op + 1;
     if (next < ctx.step.plan.end_op && multiplies(*next) && next->in[0] == ctx.op.out[0])
         return encodings_for(ctx, *next);
     return {{}, ceil_div(ctx.out[0].width, TILE_COLUMNS)};
 }
 
-Encoded encoded_input(Call &ctx) {
+EncodedInput encoded_input(Call &ctx) {
     const bool is_ready = ctx.progress.encoded_for == &ctx.op;
-    const Encoded encoded = encodings_for(ctx, ctx.op);
+    const EncodedInput encoded = encodings_for(ctx, ctx.op);
     const Rows x = ctx.in[0];
     if (!is_ready)
         encode(ctx, encoded, ctx.rows, x.width,
@@ -76,10 +76,10 @@ Encoded encoded_input(Call &ctx) {
     return encoded;
 }
 
-void activate(Call &ctx, int rows, Rows gate, Rows up, Rows out, Encoded encoded) {
+void activate(Call &ctx, int rows, Rows gate, Rows up, Rows out, EncodedInput encoded) {
     const int f = ctx.op.activation;
     encode(ctx, encoded, rows, gate.width, [=] __device__(int row, int i) {
-        const float y = activated(__ldg(gate[row] + i), f) * __ldg(up[row] + i);
+        const float y = apply_activation(__ldg(gate[row] + i), f) * __ldg(up[row] + i);
         if (out.data) out[row][i] = y;
         return y;
     });
@@ -92,5 +92,5 @@ void rms_norm(Call &ctx) {
     ctx.launch("normalize", normalize,
                {(unsigned)ctx.rows * groups, warps * WARP, warps * sizeof(float)},
                Rows{ctx.in[0].data, width}, Rows{ctx.out[0].data, width}, ctx.vector(0),
-               ctx.op.scalar, groups == 1 ? encodings_ahead(ctx) : Encoded{});
+               ctx.op.scalar, groups == 1 ? encodings_ahead(ctx) : EncodedInput{});
 }

@@ -24,12 +24,13 @@ __global__ void choose_experts(Rows logits, Rows routes, const float *biases, co
     float total = 0;
     float chosen_sum = 0;
     for (int i = lane_id(); i < count; i += WARP) row_max = fmaxf(row_max, x[i]);
-    row_max = across_lanes<WARP>(row_max, Max());
+    row_max = warp_reduce<WARP>(row_max, Max());
     for (int i = lane_id(); i < count; i += WARP) {
-        scores[i] = activation == LB_SOFTMAX ? expf(x[i] - row_max) : activated(x[i], activation);
+        scores[i] =
+            activation == LB_SOFTMAX ? expf(x[i] - row_max) : apply_activation(x[i], activation);
         total += scores[i];
     }
-    total = activation == LB_SOFTMAX ? across_lanes<WARP>(total, Sum()) : 1;
+    total = activation == LB_SOFTMAX ? warp_reduce<WARP>(total, Sum()) : 1;
     for (int i = lane_id(); i < count; i += WARP) {
         scores[i] /= total;
         biased[i] = scores[i] + biases[i];
@@ -37,12 +38,12 @@ __global__ void choose_experts(Rows logits, Rows routes, const float *biases, co
     __syncwarp();
 
     /* Each round finds the best expert that ranks below the last round's. */
-    rank_t last = ~rank_t();
+    sort_key last = ~sort_key();
     for (int k = 0; k < top_k; k++) {
-        rank_t best = 0;
+        sort_key best = 0;
         for (int i = lane_id(); i < count; i += WARP)
-            if (rank_of(biased[i], i) < last) best = Max()(best, rank_of(biased[i], i));
-        last = across_lanes<WARP>(best, Max());
+            if (sort_key_of(biased[i], i) < last) best = Max()(best, sort_key_of(biased[i], i));
+        last = warp_reduce<WARP>(best, Max());
         chosen_sum += scores[index_in(last)];
         if (lane_id() == k % WARP) out[k] = (float)index_in(last);
     }

@@ -67,7 +67,7 @@ MatmulKernel gemm_kernel(int type) {
     return for_type(type, [](auto known) {
         constexpr int TYPE = decltype(known)::value;
         MatmulKernel kernel;
-        kernel.name = "wide"; // TODO(rename): "gemm"
+        kernel.name = "gemm";
         kernel.function = gemm<TYPE>;
         kernel.outputs = WARPS * TILE_ROWS;
         kernel.rows = Stage<TYPE>::ROWS;

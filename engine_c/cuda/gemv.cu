@@ -50,7 +50,7 @@ __global__ __launch_bounds__(WARP *K_SPLITS,
 
 template <int TYPE, int M, int N> MatmulKernel kernel_for(int splits) {
     MatmulKernel kernel;
-    kernel.name = "deep"; // TODO(rename): "gemv"
+    kernel.name = "gemv";
     kernel.function = gemv<TYPE, M, N>;
     kernel.outputs = M * TILE_ROWS;
     kernel.rows = 8 * N;

@@ -21,7 +21,7 @@ __host__ __device__ constexpr int record_bytes(Form form) {
 }
 __host__ __device__ constexpr int scales_at(Form form) { return record_bytes(form) - 64; }
 
-struct Encoded {
+struct EncodedInput {
     uint8_t *forms[FORMS]; /* NULL for a form that no weight takes */
     int tiles;
 
@@ -41,7 +41,7 @@ DEVICE void encode_bytes(uint8_t *record, const float (&x)[8], uint32_t max_magn
         words[i / 4] |= (uint32_t)(code & 255) << i % 4 * 8;
         sum += code;
     }
-    sum = across_lanes<4>(sum, Sum());
+    sum = warp_reduce<4>(sum, Sum());
     const int block = quad_id();
     ((uint2 *)record)[(block / 2 * 4 + in_quad()) * 2 + block % 2] = {words[0], words[1]};
     if (in_quad() == 0)
@@ -59,7 +59,7 @@ DEVICE void encode_halves(uint8_t *record, const float (&x)[8], uint32_t max_mag
 }
 
 /* A whole warp encodes one tile of a row. It calls `value` once for each column below `width`. */
-template <class F> DEVICE void encode_tile(Encoded to, int row, int tile, int width, F value) {
+template <class F> DEVICE void encode_tile(EncodedInput to, int row, int tile, int width, F value) {
     float x[8];
     uint32_t max_magnitude = 0;
     UNROLL
@@ -70,7 +70,7 @@ template <class F> DEVICE void encode_tile(Encoded to, int row, int tile, int wi
         max_magnitude = Max()(max_magnitude, magnitude(x[i]));
     }
     if (to.forms[BYTES])
-        encode_bytes(to.record(BYTES, row, tile), x, across_lanes<4>(max_magnitude, Max()));
+        encode_bytes(to.record(BYTES, row, tile), x, warp_reduce<4>(max_magnitude, Max()));
     if (to.forms[HALVES])
-        encode_halves(to.record(HALVES, row, tile), x, across_lanes<WARP>(max_magnitude, Max()));
+        encode_halves(to.record(HALVES, row, tile), x, warp_reduce<WARP>(max_magnitude, Max()));
 }

@@ -28,7 +28,7 @@ template <class T> T *Program::reserve(lb_program &program, region_size size) {
 }
 
 void Program::reserve_cache(lb_program &program, int index) {
-    Cache cache = cache_for(spec, spec.caches[index]);
+    KvCache cache = cache_for(spec, spec.caches[index]);
     const region_size size = cuda_cache_region(&spec, index);
     const size_t draft_page_bytes = size.working_bytes;
     require_planned((size_t)cache.heads * cache.head_bytes, draft_page_bytes, "a page");
@@ -49,15 +49,15 @@ void Program::reserve_scratch(lb_program &program) {
 void Program::assign_schedule(const lb_op &op) {
     const lb_op *owner = cuda_schedule_owner(&spec, &op);
     if (owner != &op) {
-        sight_of[&op - spec.ops] = sight_of[owner - spec.ops];
+        schedule_of[&op - spec.ops] = schedule_of[owner - spec.ops];
         return;
     }
-    sight_of[&op - spec.ops] = (int)sights.size();
-    sights.push_back({&op, caches[op.cache].paging, gqa_group(&spec, &op)});
+    schedule_of[&op - spec.ops] = (int)schedule_keys.size();
+    schedule_keys.push_back({&op, caches[op.cache].paging, gqa_group(&spec, &op)});
 }
 
 Program::Program(Gpu &device, lb_program &program)
-    : gpu(device), spec(program.spec), saved_inputs(spec.op_count), sight_of(spec.op_count) {
+    : gpu(device), spec(program.spec), saved_inputs(spec.op_count), schedule_of(spec.op_count) {
     require_at_most(spec.max_rows, MAX_GRID_ROWS, "the rows in a step");
     for (int i = 0; i < spec.buffer_count; i++) {
         float *data = reserve<float>(program, cuda_buffer_region(&spec, i));

@@ -55,7 +55,7 @@ void matmul(Call &ctx) {
     matmul_input(ctx, outs);
 }
 
-void gated(Call &ctx) {
+void glu(Call &ctx) {
     const Rows gate = ctx.take_rows(ctx.rows, ctx.out[0].width);
     const Rows up = ctx.take_rows(ctx.rows, gate.width);
     matmul_input(ctx, {gate, up});

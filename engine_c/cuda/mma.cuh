@@ -23,7 +23,7 @@ struct MatmulTarget {
 /* Matrices of one type, times one input. */
 struct MatmulArgs {
     MatmulTarget targets[LB_OPERANDS];
-    Encoded inputs;
+    EncodedInput inputs;
     int rows;
     bool accumulate;
     const RowGroup *groups; /* NULL for a dense matmul, whose rows are cut evenly */

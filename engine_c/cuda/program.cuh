@@ -1,4 +1,4 @@
-/* A program on the GPU: layout.cu lays out its memory, and run.cu walks its ops. */
+/* A program on the GPU: layout.cu lays out its memory, and run.cu scans its ops. */
 #pragma once
 
 #include <map>
@@ -48,9 +48,9 @@ struct Program {
     std::vector<Rows> states; /* a row for each state slot */
     std::vector<Rows>
         saved_inputs; /* by op: the inputs of draft rows, side by side, for a commit */
-    std::vector<Cache> caches;
-    std::vector<Sight> sights;
-    std::vector<int> sight_of; /* by op */
+    std::vector<KvCache> caches;
+    std::vector<ScheduleKey> schedule_keys;
+    std::vector<int> schedule_of; /* by op */
     Scratch scratch, encodings[FORMS];
     Arena arena;
     lb_sampled_token *sampled;

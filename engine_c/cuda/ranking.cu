@@ -7,7 +7,7 @@ namespace {
 constexpr int THREADS = 256;
 
 struct Ranking {
-    Cache cache;
+    KvCache cache;
     step_plan plan;
     Rows queries, out;
     Rows scores; /* for each row and query head */
@@ -16,7 +16,7 @@ struct Ranking {
     DEVICE int heads() const { return queries.width / cache.head_dim; }
     DEVICE int kv_head(int head) const { return head / (heads() / cache.heads); }
     DEVICE int cell(int sequence, int position) const {
-        return cell_of(paged_slot(&cache.paging, plan.sequences + sequence, position));
+        return cell_of(paged_location(&cache.paging, plan.sequences + sequence, position));
     }
 
     /* Copies a query to shared memory, after the room for a reduction. */
@@ -52,22 +52,22 @@ __global__ void softmax_over_keys(const __grid_constant__ Ranking r) {
         x[at] = dot * r.scalar;
         row_max = fmaxf(row_max, x[at]);
     }
-    row_max = across_block(row_max, Max(), shared<float>());
+    row_max = block_reduce(row_max, Max(), shared<float>());
     for (int at = thread_id(); at < count; at += THREADS) {
         x[at] = expf(x[at] - row_max);
         total += x[at];
     }
-    total = across_block(total, Sum(), shared<float>());
+    total = block_reduce(total, Sum(), shared<float>());
     for (int at = thread_id(); at < count; at += THREADS) x[at] /= total;
 }
 
 /* Each thread block takes one block of positions and one KV head. The means lie as
  * [head][dimension][block]. */
-__global__ void mean_keys(const __grid_constant__ Ranking r, Rows means, const Walk *walks,
+__global__ void mean_keys(const __grid_constant__ Ranking r, Rows means, const Scan *scans,
                           int sequence) {
     const int head = (int)blockIdx.y;
     const int d = thread_id();
-    if (block_id() >= competing_blocks(walks[sequence].last_position) || d >= r.cache.head_dim)
+    if (block_id() >= competing_blocks(scans[sequence].last_position) || d >= r.cache.head_dim)
         return;
     float sum = 0;
     UNROLL_4
@@ -95,7 +95,7 @@ __global__ void mask_blocks(const __grid_constant__ Ranking r, Rows means, int s
         out[block] = dot;
         best = fmaxf(best, dot);
     }
-    const float threshold = across_block(best, Max(), shared<float>()) - r.scalar;
+    const float threshold = block_reduce(best, Max(), shared<float>()) - r.scalar;
     const int end = end_of_far_blocks(r.plan.sequences + sequence, row.position);
     for (int block = thread_id(); block < means.width; block += thread_count()) {
         const bool competes = block >= LB_FIRST_BLOCKS && block < end;
@@ -105,7 +105,7 @@ __global__ void mask_blocks(const __grid_constant__ Ranking r, Rows means, int s
     }
 }
 
-size_t query_bytes(const Cache &cache) { return (WARP + cache.padded_dim) * sizeof(float); }
+size_t query_bytes(const KvCache &cache) { return (WARP + cache.padded_dim) * sizeof(float); }
 
 } // namespace
 
@@ -127,7 +127,7 @@ void salience(Call &ctx) {
 }
 
 void rank_blocks(Call &ctx) {
-    const Cache &cache = ctx.cache();
+    const KvCache &cache = ctx.cache();
     const int heads = ctx.in[0].width / cache.head_dim;
     const int blocks = ctx.out[0].width / heads;
     const Ranking r = {cache, ctx.step.plan, ctx.in[0], ctx.out[0], {}, ctx.op.scalar};
@@ -135,7 +135,7 @@ void rank_blocks(Call &ctx) {
     const int threads = imin(THREADS, ceil_div(blocks, WARP) * WARP);
     for (int sequence = 0; sequence < ctx.step.sequence_count; sequence++) {
         ctx.launch("mean_keys", mean_keys, {dim3(blocks, cache.heads), threads_for_head(cache)}, r,
-                   means, ctx.step.walks, sequence);
+                   means, ctx.step.scans, sequence);
         ctx.launch("mask_blocks", mask_blocks, {dim3(ctx.rows, heads), threads, query_bytes(cache)},
                    r, means, sequence);
     }

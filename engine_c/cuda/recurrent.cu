@@ -19,7 +19,7 @@ struct DeltaRule {
     int key_heads, key_dim, padded_keys, value_dim;
     bool tiled_key_heads;
     step_plan plan;
-    const Walk *walks;
+    const Scan *scans;
 };
 
 /* What all the columns of a head need of a row. */
@@ -27,7 +27,7 @@ struct Token {
     float4 query[VECTORS][TEAM], key[VECTORS][TEAM];
     float values[TEAMS];
     float decay, beta;
-    Stop stop;
+    ScanRow scan_row;
 };
 
 /* A lane's part of a column. */
@@ -48,7 +48,7 @@ DEVICE float dot(const Column &x, const float4 (&y)[VECTORS][TEAM]) {
         even = fmaf(a.z, b.z, fmaf(a.x, b.x, even));
         odd = fmaf(a.w, b.w, fmaf(a.y, b.y, odd));
     }
-    return across_lanes<TEAM>(even + odd, Sum());
+    return warp_reduce<TEAM>(even + odd, Sum());
 }
 
 /* Scales a vector to the given length. */
@@ -61,18 +61,19 @@ DEVICE void normalize(const float *from, int size, float length, float4 (&to)[VE
         x[i / 4][i % 4] = d < size ? from[d] : 0;
         squares = fmaf(x[i / 4][i % 4], x[i / 4][i % 4], squares);
     }
-    const float s = length / sqrtf(across_lanes<TEAM>(squares, Sum()) + L2_NORM_EPSILON);
+    const float s = length / sqrtf(warp_reduce<TEAM>(squares, Sum()) + L2_NORM_EPSILON);
     UNROLL
     for (int i = 0; i < VECTORS; i++)
         to[i][in_team()] = {s * x[i][0], s * x[i][1], s * x[i][2], s * x[i][3]};
 }
 
 /* One team prepares one token. */
-DEVICE void prepare(const DeltaRule &d, Stop stop, int head, int first_column, Token &token) {
+DEVICE void prepare(const DeltaRule &d, ScanRow scan_row, int head, int first_column,
+                    Token &token) {
     const int heads = d.a.width;
     const int keys = d.key_heads * d.key_dim;
     const int key_head = d.tiled_key_heads ? head % d.key_heads : head / (heads / d.key_heads);
-    const float *row = d.qkv[stop.row];
+    const float *row = d.qkv[scan_row.row];
     const float *query = row + key_head * d.key_dim;
     normalize(query, d.key_dim, 1 / sqrtf((float)d.key_dim), token.query);
     normalize(query + keys, d.key_dim, 1, token.key);
@@ -80,9 +81,9 @@ DEVICE void prepare(const DeltaRule &d, Stop stop, int head, int first_column, T
         token.values[i] =
             row[2 * keys + head * d.value_dim + imin(first_column + i, d.value_dim - 1)];
     if (in_team()) return;
-    token.decay = expf(d.slopes[head] * softplus(d.a[stop.row][head] + d.biases[head]));
-    token.beta = sigmoid(d.b[stop.row][head]);
-    token.stop = stop;
+    token.decay = expf(d.slopes[head] * softplus(d.a[scan_row.row][head] + d.biases[head]));
+    token.beta = sigmoid(d.b[scan_row.row][head]);
+    token.scan_row = scan_row;
 }
 
 /* Advances a column of the state by one token, and returns its output. */
@@ -102,7 +103,7 @@ DEVICE float advance(Column &s, const Token &t) {
 __global__ __launch_bounds__(TEAMS *TEAM) void delta_rule(const __grid_constant__ DeltaRule d) {
     const int head = (int)blockIdx.y;
     const int column = block_id() * TEAMS + team_id();
-    const Walk walk = d.walks[blockIdx.z];
+    const Scan scan = d.scans[blockIdx.z];
     float4 *stored =
         (float4 *)(d.states[d.plan.sequences[blockIdx.z].slot] +
                    (head * d.value_dim + imin(column, d.value_dim - 1)) * d.padded_keys);
@@ -116,24 +117,24 @@ __global__ __launch_bounds__(TEAMS *TEAM) void delta_rule(const __grid_constant_
         if (owns(i)) committed.at[i] = stored[i * TEAM + in_team()];
 
     Token *tokens = shared<Token>();
-    for (int first = 0; first < walk.length; first += TEAMS) {
-        const int count = imin(TEAMS, walk.length - first);
+    for (int first = 0; first < scan.length; first += TEAMS) {
+        const int count = imin(TEAMS, scan.length - first);
         if (warp_id() * (WARP / TEAM) < count)
-            prepare(d, walk.stops[first + imin(team_id(), count - 1)], head, block_id() * TEAMS,
+            prepare(d, scan.scan_rows[first + imin(team_id(), count - 1)], head, block_id() * TEAMS,
                     tokens[team_id()]);
         __syncthreads();
         for (const Token *token = tokens; token < tokens + count; token++) {
-            const Stop stop = token->stop;
-            if (stop.from_trunk) state = stop.from_nothing ? Column{} : committed;
+            const ScanRow scan_row = token->scan_row;
+            if (scan_row.from_committed) state = scan_row.from_zero ? Column{} : committed;
             const float y = advance(state, *token);
-            if (stop.is_plain) committed = state;
-            if (owns(0) && !in_team()) d.out[stop.row][head * d.value_dim + column] = y;
+            if (scan_row.is_plain) committed = state;
+            if (owns(0) && !in_team()) d.out[scan_row.row][head * d.value_dim + column] = y;
         }
         __syncthreads();
     }
     UNROLL
     for (int i = 0; i < VECTORS; i++)
-        if (owns(i) && walk.plain_end) stored[i * TEAM + in_team()] = committed.at[i];
+        if (owns(i) && scan.plain_end) stored[i * TEAM + in_team()] = committed.at[i];
 }
 
 /* cuda_state_floats reserves room for this padding. */
@@ -141,7 +142,7 @@ int padded_keys(const lb_op &op) { return ceil_div(op.head_dim, 4) * 4; }
 
 } // namespace
 
-void delta(Call &ctx) {
+void gated_delta_net(Call &ctx) {
     require_at_most(ctx.op.head_dim, MAX_KEY_DIM, "the delta rule's key size");
     const int heads = ctx.in[1].width;
     const int value_dim = ctx.out[0].width / heads;
@@ -151,7 +152,7 @@ void delta(Call &ctx) {
                 sizeof(Token[TEAMS])},
                DeltaRule{ctx.in[0], ctx.in[1], ctx.in[2], ctx.out[0], ctx.state(), ctx.vector(0),
                          ctx.vector(1), key_heads, ctx.op.head_dim, padded_keys(ctx.op), value_dim,
-                         (ctx.op.flags & LB_TILED_KEY_HEADS) != 0, ctx.step.plan, ctx.step.walks});
+                         (ctx.op.flags & LB_TILED_KEY_HEADS) != 0, ctx.step.plan, ctx.step.scans});
 }
 
 /* The state is a ring of the last inputs. All rows read it before any writes it. */
@@ -163,7 +164,7 @@ void conv(Call &ctx) {
     const int f = ctx.op.activation;
     const float *taps = ctx.vector(0);
     const step_plan s = ctx.step.plan;
-    const Walk *walks = ctx.step.walks;
+    const Scan *scans = ctx.step.scans;
     ctx.each_value(x.width, [=] __device__(int row, int i) {
         const float *ring = rings[sequence_of(&s, row)->slot] + i;
         const int position = s.rows[row].position;
@@ -174,12 +175,12 @@ void conv(Call &ctx) {
             sum = fmaf(taps[(kept - age) * x.width + i], value, sum);
             if (source != LB_NONE) source = s.rows[source].parent;
         }
-        out[row][i] = activated(sum, f);
+        out[row][i] = apply_activation(sum, f);
     });
     ctx.each_value(x.width, [=] __device__(int row, int i) {
         const lb_row &own_row = s.rows[row];
         if (!(own_row.flags & LB_ROW_DRAFT) &&
-            own_row.position + kept >= walks[own_row.sequence].plain_end)
+            own_row.position + kept >= scans[own_row.sequence].plain_end)
             rings[sequence_of(&s, row)->slot][own_row.position % kept * x.width + i] = x[row][i];
     });
 }

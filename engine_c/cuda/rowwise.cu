@@ -72,7 +72,7 @@ void mul_act(Call &c) {
     const int values_per_gate = out.width / gates.width;
     const int activation = c.op.activation;
     c.each_value(out.width, [=] __device__(int row, int i) {
-        out[row][i] *= activated(gates[row][i / values_per_gate], activation);
+        out[row][i] *= apply_activation(gates[row][i / values_per_gate], activation);
     });
 }
 

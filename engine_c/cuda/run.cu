@@ -11,7 +11,7 @@ Op *implementation(lb_op_kind kind) {
     case LB_EMBED: return embed;
     case LB_RMS_NORM: return rms_norm;
     case LB_MATMUL: return matmul;
-    case LB_GLU: return gated;
+    case LB_GLU: return glu;
     case LB_ROUTE: return route;
     case LB_EXPERTS: return experts;
     case LB_ADD: return add;
@@ -26,7 +26,7 @@ Op *implementation(lb_op_kind kind) {
     case LB_RANK_BLOCKS: return rank_blocks;
     case LB_SALIENCE: return salience;
     case LB_CONV: return conv;
-    case LB_GATED_DELTA_NET: return delta;
+    case LB_GATED_DELTA_NET: return gated_delta_net;
     case LB_READ_STATE: return read_state;
     case LB_SELECT: return select_outputs;
     case LB_SAMPLE: return sample;
@@ -43,7 +43,7 @@ Call call_for(Program &program, const lb_op &op, const Step &step, Progress &pro
     for (int i = 0; i < LB_OPERANDS; i++) {
         if (op.in[i] != LB_NONE) c.in[i] = program.buffers[op.in[i]];
         if (op.out[i] != LB_NONE) c.out[i] = program.buffers[op.out[i]];
-        if (op.weights[i] && !op.weights[i]->data && !progress.is_rehearsal)
+        if (op.weights[i] && !op.weights[i]->data && !progress.is_dry_run)
             throw Refusal("the weights are not loaded");
     }
     return c;
@@ -66,7 +66,7 @@ void save_or_restore_drafts(Call &c) {
         else live = third[row] + in_third;
 
         if (committed) *live = saved[committed[row]][i];
-        else if (places[row].draft_slot != LB_NONE) saved[places[row].draft_slot][i] = *live;
+        else if (places[row].draft_index != LB_NONE) saved[places[row].draft_index][i] = *live;
     });
 }
 
@@ -124,7 +124,7 @@ void Program::dry_run(const pass &p) {
     step.plan.end_op = p.end_op;
     step.sequence_count = spec.max_rows;
     Progress progress;
-    progress.is_rehearsal = true;
+    progress.is_dry_run = true;
     launch_ops(*this, step, progress);
 }
 

@@ -24,21 +24,21 @@ static_assert(RANK_BITS % DIGIT_BITS == 0);
 
 struct SharedMemory {
     mass_t bins[DIGITS], partials[WARP];
-    rank_t top[LB_MAX_TOP];
+    sort_key top[LB_MAX_TOP];
     int digit, count;
 };
 
 /* Returns the rank at which the weights, added from the best rank down, reach `target`; else 0. */
 template <class R, class W>
-DEVICE rank_t radix_select(int count, R rank_at, W weight_of, mass_t target) {
+DEVICE sort_key radix_select(int count, R rank_at, W weight_of, mass_t target) {
     SharedMemory &space = *shared<SharedMemory>();
-    rank_t found = 0;
+    sort_key found = 0;
     KEEP_LOOP
     for (int shift = RANK_BITS - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
         for (int i = thread_id(); i < DIGITS; i += thread_count()) space.bins[i] = 0;
         __syncthreads();
         for (int i = thread_id(); i < count; i += thread_count()) {
-            const rank_t rank = rank_at(i);
+            const sort_key rank = rank_at(i);
             if (rank >> shift >> DIGIT_BITS == found)
                 atomicAdd(space.bins + (rank >> shift) % DIGITS, weight_of(rank));
         }
@@ -49,7 +49,7 @@ DEVICE rank_t radix_select(int count, R rank_at, W weight_of, mass_t target) {
             space.digit = digit;
         }
         __syncthreads();
-        found = found << DIGIT_BITS | (rank_t)space.digit;
+        found = found << DIGIT_BITS | (sort_key)space.digit;
     }
     return found;
 }
@@ -60,27 +60,27 @@ struct Candidates {
     int *tokens; /* scratch */
     int vocabulary, count;
 
-    DEVICE rank_t rank_at(int i) const { return rank_of(logits[tokens[i]], tokens[i]); }
+    DEVICE sort_key rank_at(int i) const { return sort_key_of(logits[tokens[i]], tokens[i]); }
 
     template <class T, class F, class G> DEVICE T over_thread_tokens(F value, G combine) const {
         T all = 0;
         UNROLL_4
         for (int token = thread_id(); token < vocabulary; token += thread_count())
-            all = combine(all, (T)value(rank_of(logits[token], token)));
+            all = combine(all, (T)value(sort_key_of(logits[token], token)));
         return all;
     }
 
     template <class F> DEVICE mass_t sum_over_all(F value) const {
-        return across_block(over_thread_tokens<mass_t>(value, Sum()), Sum(),
+        return block_reduce(over_thread_tokens<mass_t>(value, Sum()), Sum(),
                             shared<SharedMemory>()->partials);
     }
 
-    DEVICE rank_t thread_best() const {
-        return over_thread_tokens<rank_t>([](rank_t rank) { return rank; }, Max());
+    DEVICE sort_key thread_best() const {
+        return over_thread_tokens<sort_key>([](sort_key rank) { return rank; }, Max());
     }
 
-    DEVICE rank_t best() const {
-        return across_block(thread_best(), Max(), shared<SharedMemory>()->partials);
+    DEVICE sort_key best() const {
+        return block_reduce(thread_best(), Max(), shared<SharedMemory>()->partials);
     }
 
     template <class F> DEVICE void gather(F is_wanted) {
@@ -90,7 +90,7 @@ struct Candidates {
         __syncthreads();
         UNROLL_4
         for (int token = thread_id(); token < vocabulary; token += thread_count())
-            if (logits[token] >= -FLT_MAX && is_wanted(rank_of(logits[token], token)))
+            if (logits[token] >= -FLT_MAX && is_wanted(sort_key_of(logits[token], token)))
                 tokens[atomicAdd(&listed, 1)] = token;
         __syncthreads();
         count = listed;
@@ -99,20 +99,20 @@ struct Candidates {
     template <class W> DEVICE mass_t sum(W weight_of) const {
         mass_t own = 0;
         for (int i = thread_id(); i < count; i += thread_count()) own += weight_of(rank_at(i));
-        return across_block(own, Sum(), shared<SharedMemory>()->partials);
+        return block_reduce(own, Sum(), shared<SharedMemory>()->partials);
     }
 
-    template <class W> DEVICE rank_t rank_reaching(W weight_of, mass_t target) const {
+    template <class W> DEVICE sort_key rank_reaching(W weight_of, mass_t target) const {
         return radix_select(count, [&](int i) { return rank_at(i); }, weight_of, target);
     }
 
     /* Gathers the k best and a few more, and returns the k-th's rank. It can be no worse than the
      * k-th of the threads' own best. */
-    DEVICE rank_t gather_best(int k) {
-        const auto one = [](rank_t) { return mass_t(1); };
-        const rank_t own = thread_best();
-        const rank_t bound = radix_select(thread_count(), [&](int) { return own; }, one, k);
-        gather([&](rank_t rank) { return rank >= bound; });
+    DEVICE sort_key gather_best(int k) {
+        const auto one = [](sort_key) { return mass_t(1); };
+        const sort_key own = thread_best();
+        const sort_key bound = radix_select(thread_count(), [&](int) { return own; }, one, k);
+        gather([&](sort_key rank) { return rank >= bound; });
         return rank_reaching(one, k);
     }
 };
@@ -120,7 +120,7 @@ struct Candidates {
 struct Softmax {
     float max_logit, scale;
 
-    DEVICE mass_t operator()(rank_t rank) const {
+    DEVICE mass_t operator()(sort_key rank) const {
         return (mass_t)(expf((value_in(rank) - max_logit) * scale) * UNIT_MASS);
     }
 };
@@ -163,14 +163,14 @@ DEVICE void adjust(const step_plan &s, int row, Candidates &c, float *adjusted) 
 }
 
 DEVICE int choose(Candidates c, const lb_sampler &sampler, int position) {
-    const rank_t best = c.best();
+    const sort_key best = c.best();
     if (!isfinite(value_in(best))) return LB_NONE;
     if (sampler.temperature < MIN_TEMPERATURE) return index_in(best);
 
     const Softmax softmax = {value_in(best), 1 / sampler.temperature};
-    rank_t floor = sampler.top_k ? c.gather_best(sampler.top_k) : 0;
+    sort_key floor = sampler.top_k ? c.gather_best(sampler.top_k) : 0;
     mass_t min_mass = 1;
-    const auto kept = [&](rank_t rank) {
+    const auto kept = [&](sort_key rank) {
         const mass_t mass = softmax(rank);
         return rank >= floor && mass >= min_mass ? mass : 0;
     };
@@ -178,7 +178,7 @@ DEVICE int choose(Candidates c, const lb_sampler &sampler, int position) {
     /* If every token had less than this, together they would not be what top_p leaves out. */
     const float negligible = (1 - sampler.top_p) * (float)total / (2 * (float)c.vocabulary);
     min_mass = Max()(min_mass, (mass_t)fmaxf(sampler.min_p * UNIT_MASS, negligible));
-    if (!sampler.top_k) c.gather([&](rank_t rank) { return kept(rank) != 0; });
+    if (!sampler.top_k) c.gather([&](sort_key rank) { return kept(rank) != 0; });
     if (sampler.top_p < 1)
         floor = Max()(floor, c.rank_reaching(kept, Max()(mass_t(1), (mass_t)ceil(sampler.top_p *
                                                                                  (double)total))));
@@ -198,14 +198,14 @@ DEVICE void report_logprobs(Candidates c, int top, lb_sampled_token &sampled, in
     const float log_mass = logf((float)c.sum_over_all(Softmax{max_logit, 1}) / UNIT_MASS);
     if (thread_id() == 0) sampled.logprob = c.logits[token] - max_logit - log_mass;
     if (!top) return;
-    const rank_t floor = c.gather_best(top);
+    const sort_key floor = c.gather_best(top);
     if (thread_id() == 0) space.count = 0;
     __syncthreads();
     for (int i = thread_id(); i < c.count; i += thread_count())
         if (c.rank_at(i) >= floor) space.top[atomicAdd(&space.count, 1)] = c.rank_at(i);
     __syncthreads();
     if (thread_id() >= space.count) return;
-    const rank_t own = space.top[thread_id()];
+    const sort_key own = space.top[thread_id()];
     int place = 0;
     for (int i = 0; i < space.count; i++)
         if (space.top[i] > own) place++;
@@ -227,7 +227,7 @@ DEVICE void sample_row(const step_plan &s, int row, Candidates raw, float *adjus
     }
     if (own.forced != LB_NONE && token != own.forced && token != LB_NONE) {
         const float forced_logit = raw.logits[own.forced];
-        was_forced = raw.sum_over_all([&](rank_t r) { return value_in(r) > forced_logit; }) <
+        was_forced = raw.sum_over_all([&](sort_key r) { return value_in(r) > forced_logit; }) <
                      (mass_t)own.forced_rank;
         if (was_forced) token = own.forced;
     }

@@ -27,32 +27,32 @@ INLINE int split_start(int split) {
 }
 
 /* What attention ops must have in common to share a schedule. */
-struct Sight {
+struct ScheduleKey {
     const lb_op *op;
     kv_paging paging;
     int group; /* query heads for each KV head */
 };
 
 /* What a row sees, and where its partial results go. */
-struct View {
+struct RowRange {
     int first, shared_end, end; /* From `shared_end` on, the row has tasks of its own. */
     int first_partial, partials;
     int last_merged; /* The splits up to this one are merged into the first partial result. */
 };
 
 /* A task runs once for each KV head. A query's number is row * group + its head in the group. */
-struct Task {
+struct AttentionTask {
     int first_query, count;
     int first, end; /* positions */
     int path;       /* the row whose drafts it gathers, or LB_NONE */
 };
 
 struct Schedule {
-    const View *views; /* by row */
-    const Task *tasks;
+    const RowRange *views; /* by row */
+    const AttentionTask *tasks;
     int task_count;
 };
 
 /* `starts` are the first rows of the sequences, and then the number of rows. */
-Schedule schedule_for(Arena &arena, const lb_program_spec &spec, const Sight &sight,
+Schedule schedule_for(Arena &arena, const lb_program_spec &spec, const ScheduleKey &key,
                       const step_plan &step, const std::vector<int> &starts);

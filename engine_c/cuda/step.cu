@@ -5,37 +5,38 @@
 
 namespace {
 
-static_assert(sizeof(Walk) <= CUDA_WALK_BYTES && sizeof(Stop) <= CUDA_STOP_BYTES);
-static_assert(sizeof(View) <= CUDA_VIEW_BYTES && sizeof(Task) <= CUDA_TASK_BYTES);
+static_assert(sizeof(Scan) <= CUDA_SCAN_BYTES && sizeof(ScanRow) <= CUDA_SCAN_ROW_BYTES);
+static_assert(sizeof(RowRange) <= CUDA_ROW_RANGE_BYTES && sizeof(AttentionTask) <= CUDA_TASK_BYTES);
 
 /* Orders a sequence's rows for a recurrence: the plain rows, then the path to each draft leaf. */
-Walk walk_over(Arena &arena, const step_plan &plan, int first, int end) {
+Scan plan_scan(Arena &arena, const step_plan &plan, int first, int end) {
     const lb_row *rows = plan.rows;
     const auto is_draft = [&](int row) {
-        return row != LB_NONE && plan.places[row].draft_slot != LB_NONE;
+        return row != LB_NONE && plan.places[row].draft_index != LB_NONE;
     };
-    const auto stop_at = [&](int row) {
-        return Stop{row, !is_draft(row), !is_draft(rows[row].parent), rows[row].position == 0};
+    const auto scan_row = [&](int row) {
+        return ScanRow{row, !is_draft(row), !is_draft(rows[row].parent), rows[row].position == 0};
     };
-    std::vector<Stop> stops;
+    std::vector<ScanRow> scan_rows;
     std::vector<bool> has_child(end - first);
-    Walk walk = {};
+    Scan scan = {};
     for (int row = first; row < end; row++) {
         if (rows[row].parent != LB_NONE) has_child[rows[row].parent - first] = true;
-        walk.last_position = imax(walk.last_position, rows[row].position);
+        scan.last_position = imax(scan.last_position, rows[row].position);
         if (is_draft(row)) continue;
-        stops.push_back(stop_at(row));
-        walk.plain_end = rows[row].position + 1;
+        scan_rows.push_back(scan_row(row));
+        scan.plain_end = rows[row].position + 1;
     }
     for (int leaf = first; leaf < end; leaf++) {
         if (has_child[leaf - first]) continue;
-        const size_t start = stops.size();
-        for (int row = leaf; is_draft(row); row = rows[row].parent) stops.push_back(stop_at(row));
-        std::reverse(stops.begin() + start, stops.end());
+        const size_t start = scan_rows.size();
+        for (int row = leaf; is_draft(row); row = rows[row].parent)
+            scan_rows.push_back(scan_row(row));
+        std::reverse(scan_rows.begin() + start, scan_rows.end());
     }
-    walk.length = (int)stops.size();
-    walk.stops = arena.put(stops.data(), walk.length);
-    return walk;
+    scan.length = (int)scan_rows.size();
+    scan.scan_rows = arena.put(scan_rows.data(), scan.length);
+    return scan;
 }
 
 /* Returns the sequence with its arrays on the device, as far as its rows can read them.
@@ -73,8 +74,8 @@ Step upload_step(Program &program, const step_plan &plan, const int *draft_indic
     /* The arrays whose sizes follow from the step's shape come first, and so never move. */
     const auto rows = arena.take<lb_row>(plan.row_count);
     const auto sequences = arena.take<lb_sequence>(sequence_count);
-    const auto walks = arena.take<Walk>(sequence_count);
-    const auto schedules = arena.take<Schedule>(program.sights.size());
+    const auto scans = arena.take<Scan>(sequence_count);
+    const auto schedules = arena.take<Schedule>(program.schedule_keys.size());
     const auto inputs = arena.take<const float *>(1);
     Step step = {};
     step.plan = plan;
@@ -84,7 +85,7 @@ Step upload_step(Program &program, const step_plan &plan, const int *draft_indic
     step.plan.outputs = arena.put(plan.outputs, plan.output_count);
     step.plan.inputs = nullptr;
     step.plan.sampled = program.sampled;
-    step.walks = walks.device;
+    step.scans = scans.device;
     step.schedules = schedules.device;
     step.draft_indices = arena.put(draft_indices, plan.row_count);
     step.inputs = inputs.device;
@@ -100,16 +101,17 @@ Step upload_step(Program &program, const step_plan &plan, const int *draft_indic
             rows.host[row] = plan.rows[row];
             rows.host[row].sequence = i;
             if (plan.rows[row].flags & LB_ROW_OUTPUT) has_output = true;
-            if (plan.places[row].draft_slot != LB_NONE) step.has_drafts = true;
+            if (plan.places[row].draft_index != LB_NONE) step.has_drafts = true;
         }
-        walks.host[i] = walk_over(arena, plan, starts[i], starts[i + 1]);
+        scans.host[i] = plan_scan(arena, plan, starts[i], starts[i + 1]);
         sequences.host[i] =
-            upload_sequence(arena, *sequence_of(&plan, starts[i]), walks.host[i].last_position,
+            upload_sequence(arena, *sequence_of(&plan, starts[i]), scans.host[i].last_position,
                             has_output ? vocabulary : 0);
     }
     if (!draft_indices) /* a commit does not attend */
-        for (size_t i = 0; i < program.sights.size(); i++)
-            schedules.host[i] = schedule_for(arena, program.spec, program.sights[i], plan, starts);
+        for (size_t i = 0; i < program.schedule_keys.size(); i++)
+            schedules.host[i] =
+                schedule_for(arena, program.spec, program.schedule_keys[i], plan, starts);
     arena.send(program.gpu);
     return step;
 }

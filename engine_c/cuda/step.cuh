@@ -59,17 +59,17 @@ class Arena {
     size_t used = 0;
 };
 
-/* A state on chip has no room for a tree, so a recurrence walks from the last plain row to each
+/* A state on chip has no room for a tree, so a recurrence runs from the last plain row to each
  * leaf in turn. */
-struct Stop {
+struct ScanRow {
     int row;
     bool is_plain;
-    bool from_trunk;   /* its parent is no draft row, so it starts from the last plain state */
-    bool from_nothing; /* it is at position 0, so it starts from zeros */
+    bool from_committed; /* its parent is no draft row, so it starts from the last plain state */
+    bool from_zero;      /* it is at position 0, so it starts from zeros */
 };
 
-struct Walk {
-    const Stop *stops;
+struct Scan {
+    const ScanRow *scan_rows;
     int length;
     int plain_end; /* the position after the sequence's last plain row, or 0 */
     int last_position;
@@ -79,7 +79,7 @@ struct Schedule;
 
 struct Step {
     step_plan plan;             /* its arrays are the device's, and all its sequences have rows */
-    const Walk *walks;          /* by sequence */
+    const Scan *scans;          /* by sequence */
     const Schedule *schedules;  /* by kind of attention */
     const int *draft_indices;   /* by row, in a commit; else null */
     const float *const *inputs; /* where the address of the input vectors lies */

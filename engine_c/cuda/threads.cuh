@@ -36,7 +36,7 @@ struct Max {
 };
 
 /* Reduces over each LANES neighbouring lanes, which all get the result. */
-template <int LANES, class T, class F> DEVICE T across_lanes(T x, F combine) {
+template <int LANES, class T, class F> DEVICE T warp_reduce(T x, F combine) {
     UNROLL
     for (int distance = 1; distance < LANES; distance *= 2)
         x = combine(x, __shfl_xor_sync(~0u, x, distance));
@@ -44,8 +44,8 @@ template <int LANES, class T, class F> DEVICE T across_lanes(T x, F combine) {
 }
 
 /* Reduces over the block. `scratch` is shared memory with room for a value from each warp. */
-template <class T, class F> DEVICE T across_block(T x, F combine, T *scratch) {
-    x = across_lanes<WARP>(x, combine);
+template <class T, class F> DEVICE T block_reduce(T x, F combine, T *scratch) {
+    x = warp_reduce<WARP>(x, combine);
     if (lane_id() == 0) scratch[warp_id()] = x;
     __syncthreads();
     x = scratch[0];
@@ -68,20 +68,20 @@ DEVICE uint32_t magnitude(float x) { return bits_of_float(x) & 0x7fffffff; }
 
 /* A rank is a sort key of a value and its index. Of equal values the lower index ranks higher, so
  * no two ranks are equal. */
-using rank_t = unsigned long long;
+using sort_key = unsigned long long;
 constexpr int INDEX_BITS = 22;
 static_assert(MAX_WIDTH == 1 << INDEX_BITS);
 
-DEVICE rank_t rank_of(float value, int index) {
+DEVICE sort_key sort_key_of(float value, int index) {
     /* A NaN ranks with infinity, and adding zero turns -0 into 0. */
     const uint32_t bits = bits_of_float(value != value ? INFINITY : value + 0.0f);
     const uint32_t ordered = bits >> 31 ? ~bits : bits | 1u << 31;
-    return (rank_t)ordered << INDEX_BITS | (rank_t)(MAX_WIDTH - 1 - index);
+    return (sort_key)ordered << INDEX_BITS | (sort_key)(MAX_WIDTH - 1 - index);
 }
 
-DEVICE int index_in(rank_t rank) { return MAX_WIDTH - 1 - (int)(rank % MAX_WIDTH); }
+DEVICE int index_in(sort_key rank) { return MAX_WIDTH - 1 - (int)(rank % MAX_WIDTH); }
 
-DEVICE float value_in(rank_t rank) {
+DEVICE float value_in(sort_key rank) {
     const uint32_t bits = (uint32_t)(rank >> INDEX_BITS);
     return float_from_bits(bits >> 31 ? bits & 0x7fffffff : ~bits);
 }
@@ -89,7 +89,7 @@ DEVICE float value_in(rank_t rank) {
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 /* The tanh form of GELU is x * sigmoid(2 sqrt(2 / pi) * (x + 0.044715 x^3)). */
-DEVICE float activated(float x, int activation) {
+DEVICE float apply_activation(float x, int activation) {
     switch ((lb_activation)activation) {
     case LB_SILU: return x * sigmoid(x);
     case LB_GELU: return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));

@@ -72,7 +72,7 @@ __global__ void repack(Matrix to, int first_row, GgufRow row, size_t row_bytes) 
     if (row.layout.low_bits == 16) /* The weights become halves. */
         for (int i = thread_id(); i < row.columns; i += thread_count())
             max_magnitude = Max()(max_magnitude, magnitude(row.weight(i)));
-    const HalfScale scale(across_block(max_magnitude, Max(), shared<uint32_t>()));
+    const HalfScale scale(block_reduce(max_magnitude, Max(), shared<uint32_t>()));
 
     const int index = first_row + block_id();
     const int strip = index / TILE_ROWS;

@@ -5,22 +5,32 @@ from bisect import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lucebox.engine.native import checked, ffi, lib
 
-# TODO(rename): lucebox.h will declare this.
-ffi.cdef("bool lb_type_layout(int32_t, int32_t *, int32_t *, int32_t *);", override=True)
-
 # A slice of this size is repacked while it is still in the L2 cache of the core that read it.
 SLICE_BYTES = 1 << 20
 # A slice is whole panels of the CPU's layout, so that threads share no cache lines.
 SLICE_ROWS = 32
+
+
+class _BlockLayout(NamedTuple):
+    block_size: int  # weights in a block
+    block_bytes: int
+    header_bytes: int  # size of the scale before a row's blocks
+
+
+@cache
+def _block_layout(code: int) -> _BlockLayout:
+    fields = [ffi.new("int32_t *") for _ in _BlockLayout._fields]
+    checked(lib.lb_type_layout(code, *fields))
+    return _BlockLayout(*(field[0] for field in fields))
 
 
 class WeightType(Enum):
@@ -43,12 +53,19 @@ class WeightType(Enum):
     IQ4_XS = lib.LB_IQ4_XS
 
     def __init__(self, code: int) -> None:
-        block_size, block_bytes, header_bytes = (ffi.new("int32_t *") for _ in range(3))
-        checked(lib.lb_type_layout(code, block_size, block_bytes, header_bytes))
         self.code = code
-        self.block_size: int = block_size[0]  # weights in a block
-        self.block_bytes: int = block_bytes[0]
-        self.header_bytes: int = header_bytes[0]  # size of the scale before a row's blocks
+
+    @property
+    def block_size(self) -> int:
+        return _block_layout(self.code).block_size
+
+    @property
+    def block_bytes(self) -> int:
+        return _block_layout(self.code).block_bytes
+
+    @property
+    def header_bytes(self) -> int:
+        return _block_layout(self.code).header_bytes
 
     def row_bytes(self, columns: int) -> int:
         return self.header_bytes + columns // self.block_size * self.block_bytes

@@ -11,7 +11,6 @@ from lucebox.checkpoint.quantize import through_cache
 from lucebox.console import warn
 from lucebox.engine import Device, Gpu, Graph, KvTypes, Limits, Program, Tensor, Weights
 from lucebox.engine.selfcheck import self_check
-from lucebox.engine.split import only_pass
 from lucebox.errors import CheckpointError, EngineError, OutOfMemoryError
 from lucebox.loader.drafter_fallback import (
     is_drafter_required,
@@ -179,7 +178,7 @@ def _load_onto(
         memory -= scorer_bytes(scorer_graph, device)
     # A draft model on another device takes none of this device's memory.
     graph = model_graph.graph
-    local_graph = only_pass(graph, TARGET_PASS) if draft_device else graph
+    local_graph = graph.subgraph([TARGET_PASS]) if draft_device else graph
     on_gpu = isinstance(device, Gpu)
     plan = make_plan(model_graph._replace(graph=local_graph), settings, memory, on_gpu=on_gpu)
     plan = replace(plan, draft_tensors=draft_tensors(model_graph, settings))
@@ -189,7 +188,7 @@ def _load_onto(
     kv_types = plan.limits.kv_types
     _self_check(device, local_graph, plan.tensors + plan.draft_tensors, kv_types, settings)
     if draft_device:
-        draft_graph = only_pass(graph, DRAFT_PASS)
+        draft_graph = graph.subgraph([DRAFT_PASS])
         _self_check(draft_device, draft_graph, plan.draft_tensors, kv_types, settings)
 
     scorer = None

@@ -1,6 +1,7 @@
 """The product on a GPU, and what it does when that is too small or breaks."""
 
 import re
+import shutil
 
 import pytest
 
@@ -115,6 +116,16 @@ def test_drafters_and_caches_change_no_bit(rig, tmp_path, family, kind, options)
         assert found == wanted and requests[0].stats.drafted_tokens
         assert (requests[0].stats.cached_tokens >= 64) == is_restored
         assert on.model.draft_device.name == options.get("draft_device", on.model.device.name)
+
+
+def test_the_target_still_runs_once_its_dflash_files_are_gone(rig, tmp_path):
+    path = families.write(tmp_path / "target", "qwen35")
+    draft = drafts.write(tmp_path / "draft")
+    on = rig(path, draft=str(draft), draft_residency="request-scoped", ddtree_budget=2)
+    wanted = on.ask(tiny.PROMPT[:9], 2).sink.tokens
+    wait_until(lambda: not on.model.draft_weights.is_loaded)
+    shutil.rmtree(draft)
+    assert on.ask(tiny.PROMPT[:9], 2).sink.tokens == wanted
 
 
 def test_a_drafter_that_reads_hidden_states_stays_with_them(tmp_path):

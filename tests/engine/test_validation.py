@@ -1,7 +1,10 @@
 """The engine refuses what it cannot run safely, and stays usable."""
 
 import gc
+import os
 import random
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -149,3 +152,9 @@ def test_bad_passes_resamples_and_copies(graph):
         program.copy(CacheUnit.PAGE, 40, 0)
     with pytest.raises(EngineError, match="bytes, not 3"):
         program.write(CacheUnit.PAGE, 0, b"abc")
+
+
+def test_importing_the_engine_does_not_load_its_library(tmp_path):
+    environment = os.environ | {"LUCEBOX_ENGINE_LIBRARY": str(tmp_path / "missing.so")}
+    result = subprocess.run([sys.executable, "-c", "import lucebox.engine"], env=environment)
+    assert result.returncode == 0

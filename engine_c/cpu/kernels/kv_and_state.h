@@ -48,9 +48,9 @@ INLINE void dequantize_kv(int type, const kv_dequantize_args *args) {
     }
 }
 
-static void delta(const delta_step *step) {
+static void delta(const delta_rule_args *step) {
     enum { CHAINS = 4 }; /* Independent sums hide the latency of each. */
-    const delta_step d = *step;
+    const delta_rule_args d = *step;
     vf predicted[CHAINS][VECTORS] = {0}; /* the state times the key */
     vf outputs[CHAINS][VECTORS] = {0};
     vf update[VECTORS];
@@ -64,7 +64,7 @@ static void delta(const delta_step *step) {
         predicted[chain][v] = vf_fma(vf_load(d.before + i * PANEL + v * LANES), vf_splat(d.key[i]),
                                      predicted[chain][v]);
     }
-    EACH_VECTOR update[v] = (vf_load(d.value + v * LANES) - TOTAL(predicted) * d.decay) * d.rate;
+    EACH_VECTOR update[v] = (vf_load(d.value + v * LANES) - TOTAL(predicted) * d.decay) * d.beta;
     EACH_KEY_DIM EACH_VECTOR {
         const int i = first + chain;
         const int at = i * PANEL + v * LANES;

@@ -2,12 +2,13 @@
 
 import logging
 import time
+from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
 from lucebox.engine import MAX_DRAFTS, Program, Weights
-from lucebox.errors import LuceboxError
-from lucebox.models.drafters import DraftModel
+from lucebox.errors import EngineError, LuceboxError
+from lucebox.models.drafters import DFlash, DraftModel
 from lucebox.runtime.cache.manager import KVCacheManager
 from lucebox.runtime.request import Request
 from lucebox.runtime.speculation.costs import StepCostModel
@@ -71,6 +72,8 @@ class Speculator:
         self._limits = program.limits
         self._vocab_size = vocab_size
         self._lazy_weights = lazy_weights
+        # DFlash's keys and values are computed in the target's pass, which needs weights to run.
+        self._target_reads_weights = isinstance(draft_model, DFlash)
         self._budget = settings.ddtree_budget
         self._window = settings.fa_window
         self._pass_cost = 0.0  # of the draft model
@@ -78,12 +81,14 @@ class Speculator:
         self._steps_to_rest = 0
 
     def load_weights(self) -> None:
-        if not self._lazy_weights:
-            return
         try:
-            self._lazy_weights.load()
+            if self._lazy_weights and self.drafter:
+                self._lazy_weights.load()
         except Exception as error:
             self._drop_drafter(error)
+        if self._lazy_weights and not self.drafter and self._target_reads_weights:
+            with suppress(EngineError):  # the step then fails, and the next one tries again
+                self._lazy_weights.load_zeros()
 
     def unload_weights(self) -> None:
         if self._lazy_weights and self._lazy_weights.is_loaded:
@@ -152,7 +157,6 @@ class Speculator:
             exc_info=not isinstance(error, LuceboxError),
         )
         self.drafter = None
-        self._lazy_weights = None
 
     def _window_for(self, request: Request) -> int:
         """Returns the positions that a verifying step may attend to, or 0 for all."""
