@@ -52,6 +52,7 @@ def test_too_little_memory_names_a_context_that_fits(emulator, tiny_model, taken
     fitting = int(re.search(r"(\d+) does$", str(refusal.value))[1])
     model = load(tiny_model, max_ctx=fitting, cache_type_k="f16", cache_type_v="f16")
     assert fitting > 50_000 and model.device.backend == "cuda"
+    model.close()
 
 
 def test_only_auto_leaves_a_gpu_that_is_too_small(emulator, tiny_model, capsys):
