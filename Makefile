@@ -36,12 +36,15 @@ format: .venv/lint.group
 # Python is not built with ASan, so its runtime is preloaded, and Python's own leaks are ignored.
 WITH_ASAN = ASAN_OPTIONS=detect_leaks=0:hard_rss_limit_mb=6000 \
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)"
-MODEL_SUITES := tests/checkpoint/test_{logits,families,packed}.py
+SANITIZED := tests/{engine,runtime} tests/loader/test_{closing,plan}.py \
+	tests/checkpoint/test_{logits,families,packed}.py
+# Each drafter runs on two families, which between them have recurrent states, windows and experts.
+UNSANITIZED := smollm2 or daemon or (test_every_drafter and not (qwen35moe or gemma4moe))
 
 sanitize: .venv/test.group .venv/lint.group
 	$(call build,sanitize,-DLUCEBOX_SANITIZE=ON -DCMAKE_C_FLAGS=-O1)
 	$(WITH_ASAN) LUCEBOX_ENGINE_LIBRARY=$(CURDIR)/build/sanitize/liblucebox_engine.so \
-		$(PYTEST) --capture=sys tests/{engine,runtime,loader} $(MODEL_SUITES) -k 'not smollm2 and not daemon'
+		$(PYTEST) --capture=sys $(SANITIZED) -k 'not ($(UNSANITIZED))'
 
 CUDA = $(MAKE) -s -j $(JOBS) -f engine_c/cuda/Makefile
 EMULATED = $(WITH_ASAN) LUCEBOX_CUDA_LIBRARY=$(CURDIR)/build/emulated/liblucebox_emulated.so \
