@@ -64,7 +64,7 @@ static inline region_size cuda_cache_region(const lb_program_spec *spec, int ind
     const lb_cache_spec cache = spec->caches[index];
     const size_t head = cuda_kv_bytes(cache.key_type, cache.head_dim) +
                         cuda_kv_bytes(cache.value_type, cache.head_dim);
-    return cache_region(spec, cache.window, LB_PAGE_TOKENS * (size_t)cache.heads * head);
+    return cache_region(spec, cache.window, LB_PAGE_TOKENS * (size_t)cache.n_kv_heads * head);
 }
 
 /* The gated delta net pads its key dimension to whole vectors of four floats. */
@@ -114,7 +114,7 @@ static inline int cuda_max_partials(const lb_program_spec *spec) {
 /* Returns the query heads for each KV head. */
 static inline int gqa_group(const lb_program_spec *spec, const lb_op *op) {
     const lb_cache_spec cache = spec->caches[op->cache];
-    return buffer_width(spec, op->in[0]) / (cache.heads * cache.head_dim);
+    return buffer_width(spec, op->in[0]) / (cache.n_kv_heads * cache.head_dim);
 }
 
 /* Returns the first attention op of the program that can share its schedule with `op`. */
@@ -181,7 +181,7 @@ static inline size_t cuda_op_scratch(const lb_program_spec *spec, const lb_op *o
     }
     case LB_RANK_BLOCKS: { /* a mean key for each block */
         const lb_cache_spec cache = spec->caches[op->cache];
-        return cuda_floats((size_t)(cache.heads * cache.head_dim),
+        return cuda_floats((size_t)(cache.n_kv_heads * cache.head_dim),
                            ceil_div(spec->context, LB_BLOCK_TOKENS));
     }
     case LB_SAMPLE: { /* adjusted logits, and a list of tokens that is as large */

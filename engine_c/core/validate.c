@@ -167,7 +167,7 @@ static bool check_delta_net(const checker *c, const lb_op *op, lb_buffer_spec in
 /* Checks an op that multiplies queries by the keys of a KV cache. */
 static bool check_queries(const checker *c, const lb_op *op, lb_buffer_spec in) {
     const lb_cache_spec cache = c->spec->caches[op->cache];
-    const int kv_width = cache.heads * cache.head_dim;
+    const int kv_width = cache.n_kv_heads * cache.head_dim;
     const int context = c->spec->context;
     REQUIRE(c->cache_written[op->cache], "cache %d is never written", op->cache);
     REQUIRE(in.width % kv_width == 0, "%d queries cannot share %d keys", in.width, kv_width);
@@ -209,7 +209,7 @@ static bool check_matmuls(const checker *c, const lb_op *op, lb_buffer_spec in) 
 
 static bool check_store_kv(const checker *c, const lb_op *op) {
     const lb_cache_spec cache = c->spec->caches[op->cache];
-    const int width = cache.heads * cache.head_dim;
+    const int width = cache.n_kv_heads * cache.head_dim;
     return check_buffer(c, op->in[0], width, false) && check_buffer(c, op->in[1], width, false);
 }
 
@@ -327,7 +327,7 @@ static bool check_cache(lb_cache_spec cache) {
     REQUIRE(in_range(cache.window, MAX_CONTEXT + 1) && in_range(cache.first, MAX_CONTEXT),
             "a cache cannot have a window of %d from %d", cache.window, cache.first);
     return check_size("a head's size", cache.head_dim, MAX_HEAD_DIM) &&
-           check_size("the number of heads", cache.heads, MAX_WIDTH / MAX_HEAD_DIM);
+           check_size("the number of KV heads", cache.n_kv_heads, MAX_WIDTH / MAX_HEAD_DIM);
 }
 
 static bool check_sizes(const lb_program_spec *spec) {

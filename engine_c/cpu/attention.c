@@ -71,7 +71,7 @@ static float *partial_at(const attention *attn, float *partials, int query) {
 
 static task task_for(const attention *attn, int index, int worker) {
     workspace *space = scratch_of(attn->ctx, worker);
-    const int kv_heads = attn->cache->heads;
+    const int kv_heads = attn->cache->n_kv_heads;
     return (task){
         .attn = attn,
         .block = attn->blocks[index / kv_heads],
@@ -192,7 +192,7 @@ static prefetch_streams next_key_streams(const task *t, int start) {
     const kv_cache *cache = t->attn->cache;
     if (start + SPLIT_TOKENS < paged_end(t))
         return split_streams(t, &cache->keys, t->kv_head, start + SPLIT_TOKENS);
-    return split_streams(t, &cache->keys, (t->kv_head + 1) % cache->heads, 0);
+    return split_streams(t, &cache->keys, (t->kv_head + 1) % cache->n_kv_heads, 0);
 }
 
 static int clamp_to_split(int offset) { return imax(0, imin(offset, SPLIT_TOKENS)); }
@@ -380,7 +380,7 @@ static attention attention_for(const op_call *ctx) {
     return (attention){
         .ctx = ctx,
         .cache = cache,
-        .gqa_ratio = ctx->in[0].width / (cache->heads * cache->head_dim),
+        .gqa_ratio = ctx->in[0].width / (cache->n_kv_heads * cache->head_dim),
         .partial_size = (size_t)(OUTPUT + cache->padded_dim),
     };
 }
@@ -413,7 +413,7 @@ static int list_blocks(attention *attn) {
 static void run_attention(op_call *ctx) {
     attention attn = attention_for(ctx);
     attn.blocks = (query_block *)ctx->shared_scratch;
-    const int tasks = list_blocks(&attn) * ctx->cache->heads;
+    const int tasks = list_blocks(&attn) * ctx->cache->n_kv_heads;
     if (ctx->rows <= MAX_SPLIT_KV_ROWS && attn.max_splits > 1) {
         attn.split_partials = (float *)(ctx->shared_scratch + block_list_bytes(&attn));
         pool_for(ctx->pool, tasks * attn.max_splits, attend_splits, &attn);
@@ -425,7 +425,7 @@ static scratch_size attention_scratch(const op_call *ctx) {
     const attention attn = attention_for(ctx);
     const size_t partial_bytes = attn.partial_size * sizeof(float);
     const int rows = imin(ctx->rows, MAX_SPLIT_KV_ROWS);
-    const size_t queries = (size_t)(rows * attn.gqa_ratio * ctx->cache->heads);
+    const size_t queries = (size_t)(rows * attn.gqa_ratio * ctx->cache->n_kv_heads);
     const size_t splits = (size_t)ceil_div(ctx->spec->context, SPLIT_TOKENS);
     return (scratch_size){
         .shared = block_list_bytes(&attn) + queries * splits * partial_bytes,

@@ -15,7 +15,7 @@ static kv_layout append_layout(kv_cache *cache, int type, int columns, int lanes
 kv_cache cache_for(const lb_program_spec *program, int index, int panel) {
     const lb_cache_spec spec = program->caches[index];
     kv_cache cache = {
-        .heads = spec.heads,
+        .n_kv_heads = spec.n_kv_heads,
         .head_dim = spec.head_dim,
         .panel = panel,
         .paging = paging_for(program, spec),
@@ -154,6 +154,8 @@ static void store_heads(void *data, int begin, int end, int worker) {
         }
 }
 
-static void store_kv(op_call *ctx) { pool_for(ctx->pool, ctx->cache->heads, store_heads, ctx); }
+static void store_kv(op_call *ctx) {
+    pool_for(ctx->pool, ctx->cache->n_kv_heads, store_heads, ctx);
+}
 
 const cpu_op STORE_KV_OP = {store_kv, NULL};

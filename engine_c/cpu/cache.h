@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
     uint8_t *data;
     kv_paging paging;
-    int heads, head_dim;
+    int n_kv_heads, head_dim;
     int panel;      /* lanes in a panel */
     int padded_dim; /* head_dim, rounded up to whole panels */
     kv_layout keys, values;
@@ -34,7 +34,8 @@ void read_head(const kv_cache *cache, const kv_layout *layout, kv_location at, i
                float *out);
 
 static inline uint8_t *head_in_page(const kv_cache *cache, int page, int head) {
-    return cache->data + ((size_t)page * (size_t)cache->heads + (size_t)head) * cache->head_bytes;
+    return cache->data +
+           ((size_t)page * (size_t)cache->n_kv_heads + (size_t)head) * cache->head_bytes;
 }
 
 static inline uint8_t *panel_of(const kv_cache *cache, const kv_layout *layout, int page, int head,

@@ -42,7 +42,7 @@ static bool reserve_cache(lb_program *program, int index) {
     cpu_program *state = program->state;
     kv_cache *cache = &state->caches[index];
     *cache = cache_for(&program->spec, index, cpu_of(program->device)->kernels->panel);
-    const size_t page_bytes = (size_t)cache->heads * cache->head_bytes;
+    const size_t page_bytes = (size_t)cache->n_kv_heads * cache->head_bytes;
     cache->data = reserve(program, cache_region(&program->spec, cache->paging.window, page_bytes));
     return cache->data != NULL;
 }

@@ -5,7 +5,7 @@
 #include "cpu/panels.h"
 
 static int gqa_ratio(const op_call *ctx) {
-    return ctx->in[0].width / (ctx->cache->heads * ctx->cache->head_dim);
+    return ctx->in[0].width / (ctx->cache->n_kv_heads * ctx->cache->head_dim);
 }
 
 /* Multiplies a row's queries that share a KV head by one panel of keys, which are F16 or F32. */
@@ -61,7 +61,7 @@ static void salience_rows(void *data, int begin, int end, int worker) {
         float *out = row_of(ctx->out[0], output);
         if (!(ctx->op->flags & LB_ACCUMULATE))
             memset(out, 0, (size_t)ctx->out[0].width * sizeof *out);
-        for (int kv_head = 0; kv_head < ctx->cache->heads; kv_head++) {
+        for (int kv_head = 0; kv_head < ctx->cache->n_kv_heads; kv_head++) {
             for (int at = 0; at < count; at += ctx->cache->panel)
                 score_panel(ctx, output, kv_head, LB_F16, key_panel(ctx, row, kv_head, at),
                             scores + at, stride);
@@ -112,8 +112,8 @@ static void compute_mean_keys(void *data, int begin, int end, int worker) {
     const int head_dim = ctx->cache->head_dim;
     float *restrict sums = scratch_of(ctx, worker);
     for (int index = begin; index < end; index++) {
-        const int block = index / ctx->cache->heads;
-        const int kv_head = index % ctx->cache->heads;
+        const int block = index / ctx->cache->n_kv_heads;
+        const int kv_head = index % ctx->cache->n_kv_heads;
         memset(sums, 0, (size_t)(head_dim * panel) * sizeof(float));
         for (int at = 0; at < LB_BLOCK_TOKENS; at += panel) {
             const half *keys =
@@ -137,7 +137,7 @@ static void mask_row(const op_call *ctx, int row, float *scores) {
     const int count = competing_blocks(position);
     const size_t stride = padded_blocks(ctx);
     float *out = row_of(ctx->out[0], row);
-    for (int kv_head = 0; kv_head < ctx->cache->heads; kv_head++) {
+    for (int kv_head = 0; kv_head < ctx->cache->n_kv_heads; kv_head++) {
         for (int block = 0; block < count; block += ctx->cache->panel)
             score_panel(ctx, row, kv_head, LB_F32, mean_key(ctx, kv_head, block), scores + block,
                         stride);
@@ -165,7 +165,8 @@ static void rank_blocks(op_call *ctx) {
         for (; end < ctx->rows && rows[end].sequence == rows[first].sequence; end++)
             blocks = imax(blocks, competing_blocks(rows[end].position));
         sequence_rows sequence = {ctx, first};
-        if (blocks) pool_for(ctx->pool, blocks * ctx->cache->heads, compute_mean_keys, &sequence);
+        if (blocks)
+            pool_for(ctx->pool, blocks * ctx->cache->n_kv_heads, compute_mean_keys, &sequence);
         pool_for(ctx->pool, end - first, mask_rows, &sequence);
     }
 }
@@ -174,7 +175,7 @@ static scratch_size ranking_scratch(const op_call *ctx) {
     const size_t head_dim = (size_t)ctx->cache->head_dim;
     const size_t blocks = padded_blocks(ctx);
     return (scratch_size){
-        .shared = (size_t)ctx->cache->heads * blocks * head_dim * sizeof(float),
+        .shared = (size_t)ctx->cache->n_kv_heads * blocks * head_dim * sizeof(float),
         .per_worker = ((size_t)gqa_ratio(ctx) * blocks + head_dim * MAX_PANEL) * sizeof(float),
     };
 }

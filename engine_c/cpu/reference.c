@@ -123,7 +123,7 @@ static void attend(const op_call *c, int row, int query_head) {
     const int first = first_visible_position(&cache->paging, c->step, row);
     const int size = cache->head_dim;
     const int count = c->step->rows[last_visible_row].position + 1 - first;
-    const int kv_head = query_head / (c->in[0].width / size / cache->heads);
+    const int kv_head = query_head / (c->in[0].width / size / cache->n_kv_heads);
     const float *query = row_of(c->in[0], row) + query_head * size;
     float *scores = (float *)c->shared_scratch;
     float stored[MAX_HEAD_DIM];

@@ -29,7 +29,7 @@ struct Attention {
 
     DEVICE int chunks() const { return ceil_div(cache.head_dim, CHUNK); }
     DEVICE float *partial(int index, int head) const {
-        return partials[index * cache.heads * gqa_ratio + head];
+        return partials[index * cache.n_kv_heads * gqa_ratio + head];
     }
 };
 
@@ -131,7 +131,7 @@ struct TaskWork {
     DEVICE bool sees_page(int start) const {
         if (start >= end || start + KEYS <= first) return false;
         const int block = start / LB_BLOCK_TOKENS;
-        const int blocks = a.mask.width / (a.cache.heads * a.gqa_ratio);
+        const int blocks = a.mask.width / (a.cache.n_kv_heads * a.gqa_ratio);
         return !a.mask.data || block >= a.plan.rows[row].position / LB_BLOCK_TOKENS ||
                a.mask[row][query_head * blocks + block] != 0;
     }
@@ -303,9 +303,9 @@ struct TaskWork {
 
 __global__ __launch_bounds__(MAX_CUDA_HEAD_DIM / CHUNK *
                              WARP) void attend(const __grid_constant__ Attention a) {
-    const int heads = a.cache.heads;
-    for (int i = block_id(); i < a.schedule->task_count * heads; i += (int)gridDim.x)
-        TaskWork(a, a.schedule->tasks[i / heads], i % heads).run();
+    const int kv_heads = a.cache.n_kv_heads;
+    for (int i = block_id(); i < a.schedule->task_count * kv_heads; i += (int)gridDim.x)
+        TaskWork(a, a.schedule->tasks[i / kv_heads], i % kv_heads).run();
 }
 
 /* Each block merges the partial results of one query head of one row. */
@@ -348,7 +348,7 @@ void attention(Call &ctx) {
     a.mask = ctx.in[1];
     a.out = ctx.out[0];
     a.partials = ctx.take_rows(partials, OUTPUT + cache.padded_dim);
-    a.gqa_ratio = heads / cache.heads;
+    a.gqa_ratio = heads / cache.n_kv_heads;
     a.scale = ctx.op.scalar * LOG2_E;
     if (cache.keys.type != LB_KV_F16) {
         a.queries = ctx.take_rows(ctx.rows, ctx.in[0].width);

@@ -65,7 +65,7 @@ KvCache cache_for(const lb_program_spec &program, lb_cache_spec spec) {
     require_at_most(spec.head_dim, MAX_CUDA_HEAD_DIM, "a head's size");
     KvCache cache = {};
     cache.paging = paging_for(&program, spec);
-    cache.heads = spec.heads;
+    cache.n_kv_heads = spec.n_kv_heads;
     cache.head_dim = spec.head_dim;
     cache.padded_dim = cuda_padded_head_dim(spec.head_dim);
     cache.keys = append_layout(cache, spec.key_type);
@@ -77,6 +77,7 @@ void store_kv(Call &ctx) {
     const KvCache &cache = ctx.cache();
     const int threads = threads_for_head(cache);
     const size_t shared_bytes = threads * (sizeof(float) + 1); /* a value and a code for each */
-    ctx.launch("store_head", store_head, {dim3(ctx.rows, cache.heads, 2), threads, shared_bytes},
-               cache, ctx.step.plan, ctx.in[0], ctx.in[1]);
+    ctx.launch("store_head", store_head,
+               {dim3(ctx.rows, cache.n_kv_heads, 2), threads, shared_bytes}, cache, ctx.step.plan,
+               ctx.in[0], ctx.in[1]);
 }

@@ -30,12 +30,12 @@ DEVICE int cell_of(kv_location at) { return at.page * LB_PAGE_TOKENS + at.offset
 struct KvCache {
     uint8_t *data;
     kv_paging paging;
-    int heads, head_dim, head_bytes;
+    int n_kv_heads, head_dim, head_bytes;
     int padded_dim; /* head_dim, rounded up to whole vectors */
     KvLayout keys, values;
 
     DEVICE uint8_t *head_at(int cell, int head) const {
-        return data + ((size_t)((unsigned)cell / LB_PAGE_TOKENS) * heads + head) * head_bytes;
+        return data + ((size_t)((unsigned)cell / LB_PAGE_TOKENS) * n_kv_heads + head) * head_bytes;
     }
     DEVICE uint8_t *codes(const KvLayout &layout, int cell, int head) const {
         return head_at(cell, head) + layout.codes_at +

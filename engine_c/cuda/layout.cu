@@ -31,7 +31,7 @@ void Program::reserve_cache(lb_program &program, int index) {
     KvCache cache = cache_for(spec, spec.caches[index]);
     const region_size size = cuda_cache_region(&spec, index);
     const size_t draft_page_bytes = size.working_bytes;
-    require_planned((size_t)cache.heads * cache.head_bytes, draft_page_bytes, "a page");
+    require_planned((size_t)cache.n_kv_heads * cache.head_bytes, draft_page_bytes, "a page");
     cache.data = reserve<uint8_t>(program, size);
     caches.push_back(cache);
 }

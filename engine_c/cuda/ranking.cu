@@ -14,7 +14,7 @@ struct Ranking {
     float scalar;
 
     DEVICE int heads() const { return queries.width / cache.head_dim; }
-    DEVICE int kv_head(int head) const { return head / (heads() / cache.heads); }
+    DEVICE int kv_head(int head) const { return head / (heads() / cache.n_kv_heads); }
     DEVICE int cell(int sequence, int position) const {
         return cell_of(paged_location(&cache.paging, plan.sequences + sequence, position));
     }
@@ -131,11 +131,12 @@ void rank_blocks(Call &ctx) {
     const int heads = ctx.in[0].width / cache.head_dim;
     const int blocks = ctx.out[0].width / heads;
     const Ranking r = {cache, ctx.step.plan, ctx.in[0], ctx.out[0], {}, ctx.op.scalar};
-    const Rows means = ctx.take_rows((size_t)cache.heads * cache.head_dim, blocks);
+    const Rows means = ctx.take_rows((size_t)cache.n_kv_heads * cache.head_dim, blocks);
     const int threads = imin(THREADS, ceil_div(blocks, WARP) * WARP);
     for (int sequence = 0; sequence < ctx.step.sequence_count; sequence++) {
-        ctx.launch("mean_keys", mean_keys, {dim3(blocks, cache.heads), threads_for_head(cache)}, r,
-                   means, ctx.step.scans, sequence);
+        ctx.launch("mean_keys", mean_keys,
+                   {dim3(blocks, cache.n_kv_heads), threads_for_head(cache)}, r, means,
+                   ctx.step.scans, sequence);
         ctx.launch("mask_blocks", mask_blocks, {dim3(ctx.rows, heads), threads, query_bytes(cache)},
                    r, means, sequence);
     }

@@ -209,7 +209,7 @@ typedef struct {
 typedef enum { LB_KV_F16, LB_KV_Q8_0, LB_KV_Q4_0, LB_KV_TQ3_0, LB_KV_TYPE_COUNT } lb_kv_type;
 
 typedef struct {
-    int32_t heads, head_dim;
+    int32_t n_kv_heads, head_dim;
     int32_t window; /* if above 0, a sliding window, which lies in state slots and not in pages */
     int32_t first;  /* no row sees the positions before this */
     int32_t key_type, value_type;

@@ -11,7 +11,16 @@ from lucebox.engine.batch import (
     Sequence,
     pages_for,
 )
-from lucebox.engine.device import Cpu, Device, Gpu, MetaDevice, Weights, kernel_sets, weights_memory
+from lucebox.engine.device import (
+    BackendName,
+    Cpu,
+    Device,
+    Gpu,
+    MetaDevice,
+    Weights,
+    kernel_sets,
+    weights_memory,
+)
 from lucebox.engine.graph import Graph
 from lucebox.engine.memory import CacheUnit, Limits, ProgramMemory
 from lucebox.engine.native import DeviceFailedError
@@ -25,6 +34,7 @@ __all__ = [
     "NONE",
     "PAGE_TOKENS",
     "Activation",
+    "BackendName",
     "CacheUnit",
     "Cpu",
     "Device",

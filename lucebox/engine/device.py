@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from lucebox.engine.native import Handle, checked, ffi, lib, library_path
 from lucebox.engine.tensor import Tensor
@@ -14,6 +14,8 @@ from lucebox.errors import EngineError
 from lucebox.progress import Advance, task
 
 MAX_READERS = 8  # more threads only queue for the disk and the GIL
+
+BackendName = Literal["cpu", "cuda"]
 
 
 def kernel_sets() -> list[str]:
@@ -38,7 +40,7 @@ def _file_hash(path: Path) -> str:
 class Device(ABC):
     """A device holds weights and runs programs. `Cpu`, `Gpu` and `MetaDevice` open one."""
 
-    backend: str  # cpu or cuda
+    backend: BackendName
 
     def __init__(self, threads: int, kernels: str, pointer: Any) -> None:
         self.threads = threads
@@ -108,7 +110,7 @@ class MetaDevice(Device):
     `threads` and `kernels`.
     """
 
-    def __init__(self, backend: str, threads: int = 1, kernels: str | None = None) -> None:
+    def __init__(self, backend: BackendName, threads: int = 1, kernels: str | None = None) -> None:
         self.backend = backend
         if backend == Cpu.backend:
             kernels = _choose_kernels(kernels)

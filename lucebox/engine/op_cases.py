@@ -111,9 +111,9 @@ def _experts_case(op: Op, matrices: list[Tensor]) -> OpCase:
 def _attention_case(op: Op, cache: KvCacheSpec) -> OpCase:
     """This serves every op that reads a KV cache. One KV head is kept, with its query heads."""
     case = _CaseBuilder(CONTEXT if op.kind == lib.LB_RANK_BLOCKS else ATTENTION_ROWS)
-    width = op.inputs[0].width // cache.heads
+    width = op.inputs[0].width // cache.n_kv_heads
     mask_width = width // cache.head_dim * CONTEXT_BLOCKS
-    op = replace(op, cache=case.graph.kv_cache(cache._replace(heads=1)))
+    op = replace(op, cache=case.graph.kv_cache(cache._replace(n_kv_heads=1)))
     case.graph.store_kv(op.cache, case.random(cache.head_dim), case.random(cache.head_dim))
     if op.kind == lib.LB_RANK_BLOCKS:
         return case.finish(op, [case.random(width)], [case.random(mask_width)], [])

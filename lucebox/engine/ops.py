@@ -47,13 +47,13 @@ class Value:
 class KvCacheSpec(NamedTuple):
     """The shape of one layer's KV cache."""
 
-    heads: int  # KV heads
+    n_kv_heads: int
     head_dim: int
     window: int = 0  # if above 0, a sliding window, which lies in state slots and not in pages
     first: int = 0  # no row sees the positions before this one
 
     def token_bytes(self, types: KvTypes) -> int:
-        return int(self.heads * self.head_dim * (types.keys.bits + types.values.bits) / 8)
+        return int(self.n_kv_heads * self.head_dim * (types.keys.bits + types.values.bits) / 8)
 
 
 class StateSpec(NamedTuple):

@@ -1,7 +1,5 @@
 """/props gives the effective settings. Each section is made from only the parts that it shows."""
 
-from typing import cast
-
 from lucebox import __version__
 from lucebox.chat.engine import ChatEngine
 from lucebox.chat.envelope import EFFORTS, Envelope
@@ -118,7 +116,7 @@ def _runtime(model: Model, settings: Settings) -> api.RuntimeProps:
     key_type, value_type = model.plan.limits.kv_types
     is_request_scoped = settings.draft_residency == "request-scoped"
     return {
-        "backend": cast(api.BackendName, device.backend),
+        "backend": device.backend,
         "kernels": device.kernels,
         "threads": device.threads,
         "weights": model.weight_types[0],

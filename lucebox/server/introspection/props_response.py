@@ -5,11 +5,11 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt
 from typing_extensions import TypedDict
 
+from lucebox.engine import BackendName
 from lucebox.settings import Effort
 
 SCHEMA_VERSION = 2  # This goes up when a key is removed, renamed, retyped or narrowed.
 
-BackendName = Literal["cpu", "cuda"]
 DraftResidency = Literal["auto", "persistent", "request-scoped"]
 SpeculativeMode = Literal["off", "pflash", "dflash", "mtp", "model", "lookup"]
 
