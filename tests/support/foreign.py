@@ -48,7 +48,7 @@ def simde_build(folder):
     sources = *engine.glob("core/*.c"), *engine.glob("cpu/*.c"), engine / "cpu/kernels/portable.c"
     includes = (f"-I{path}" for path in (engine, engine / "include", ROOT / "tests/support/simde"))
     flags = "-O2 -shared -fPIC -mavx2 -mfma -mf16c -ffp-contract=off -flax-vector-conversions"
-    defines = "-DWITH_NEON", "-Dhas_dot_products()=true"
+    defines = "-DWITH_NEON", "-Dhas_dotprod()=true"
     run(
         "cc", *flags.split(), *defines, *includes, *sources, folder / "neon.c", "-lm", "-o", library
     )
