@@ -45,6 +45,7 @@ class Tool:
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = False
+    streamed: bool = False  # Its arguments are sent while the model writes them.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""What a generation yields, in this order: reasoning, text, calls, and one finish."""
+"""What a generation yields, in this order: reasoning, text, calls, and one finish.
+
+Where calls are streamed, each comes as it is written, so text may also follow one.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -29,8 +32,23 @@ class Text:
 
 @dataclass(frozen=True)
 class CallEvent:
+    """A call is complete."""
+
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # a JSON object, which starts with all that its deltas have said
+
+
+@dataclass(frozen=True)
+class CallDelta:
+    """A streamed call has begun, or has grown. No other kind of event comes until it ends."""
+
+    name: str
+    arguments: str  # the next piece of the JSON
+
+
+@dataclass(frozen=True)
+class CallAbandoned:
+    """A streamed call ends with its JSON unfinished, because it was cut off or makes no sense."""
 
 
 @dataclass(frozen=True)
@@ -56,5 +74,5 @@ class Finish:
         return len(self.token_ids)
 
 
-Event = Reasoning | Text | CallEvent | Finish
+Event = Reasoning | Text | CallDelta | CallEvent | CallAbandoned | Finish
 Delivery = list[Event] | Exception  # what a choice hands its client at one time

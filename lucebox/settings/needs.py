@@ -88,6 +88,7 @@ NEEDS: dict[str, tuple[Need, ...]] = {
     "reasoning_effort_max": (Need.THINKING, Need.THINKING_LIMIT),
     "tool_format": (Need.CHAT_TEMPLATE,),
     "collapse_tool_bursts": (Need.CHAT_TEMPLATE,),
+    "stream_tool_calls": (Need.CHAT_TEMPLATE,),
     "image": (Need.DOCKER,),
     "variant": (Need.DOCKER,),
     "container": (Need.DOCKER,),

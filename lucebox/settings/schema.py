@@ -220,6 +220,7 @@ class Settings(BaseModel):
         "auto", "The format in which the model writes tool calls."
     )
     collapse_tool_bursts: bool = _tools(False, "Of a run of calls to one tool, keep the last.")
+    stream_tool_calls: bool = _tools(False, "Stream a call's arguments as they are written.")
 
     # share/host reads these too, and models, host and port, with the same defaults.
     runtime: Annotated[Literal["native", "docker"], AnyCase] = _service(

@@ -1,7 +1,7 @@
 """Every dialect shares these request fields. Their names are those on the wire."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
@@ -129,6 +129,10 @@ class DecodingFields(RequestModel):
     )
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
     seed: int | None = None
+
+    def warnings(self) -> Iterator[str]:
+        """Yields a sentence for each part of the request that is accepted but not served."""
+        yield from ()
 
     def decoding(self, *, logprobs: int | None = None, extra_stop: Iterable[str] = ()) -> Decoding:
         """The arguments are the options that the dialects spell differently."""
