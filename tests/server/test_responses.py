@@ -180,3 +180,16 @@ def test_a_stream_ends_as_incomplete_or_as_failed(server):
 
     server.model.says("", error=RuntimeError())
     assert server.stream(PATH, input="hi")[-1]["type"] == "response.failed"
+
+
+def test_references_give_the_prompt_that_the_items_give(server):
+    server.model.says(f"<think>hm</think>Voilà{CALLS}")
+    question = {"id": "msg_mine", "role": "user", "content": "hi"}
+    items = [question, *server.post(PATH, **REQUEST | {"input": [question]})["output"]]
+    server.post(PATH, input=items)
+    by_items = server.model.prompt
+    for form in ({"type": "item_reference"}, {}):
+        server.post(PATH, input=[form | {"id": item["id"]} for item in items])
+        assert server.model.prompt == by_items
+        error = server.post(PATH, status=400, input=[form | {"id": "msg_gone"}])["error"]
+        assert "'msg_gone' not found" in error["message"]

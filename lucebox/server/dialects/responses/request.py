@@ -1,5 +1,6 @@
 """Reads a Responses request. Custom and namespaced tools become plain functions for the model."""
 
+from collections.abc import Callable
 from itertools import groupby
 from typing import Literal, NamedTuple
 
@@ -35,6 +36,7 @@ def flat_name(namespace: str, name: str) -> str:
 
 class InputItem(RequestModel):
     type: str = "message"
+    id: str = ""
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[ContentPart] = ""
     summary: list[ContentPart] = []
@@ -44,6 +46,10 @@ class InputItem(RequestModel):
     arguments: str | Schema = ""
     input: str = ""
     output: str | list[ContentPart] = ""
+
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or self.model_fields_set == {"id"}
 
     def as_message(self) -> Message | None:
         """Returns None for an item of a hosted tool, which never ran here."""
@@ -66,8 +72,6 @@ class InputItem(RequestModel):
                 return Message("assistant", calls=(call,))
             case "function_call_output" | "custom_tool_call_output":
                 return Message("tool", text_of(self.output), call_id=self.call_id)
-            case "item_reference":
-                raise RequestError("item_reference is not supported: send the item itself", "input")
         return None
 
 
@@ -150,11 +154,17 @@ class ResponsesRequest(ConversationFields):
                     client_tools[flat_name(namespace, member.name)] = ClientTool(namespace, member)
         return client_tools
 
-    def messages(self) -> list[Message]:
+    def messages(self, stored_item: Callable[[str], Message]) -> list[Message]:
         """Returns the input as messages, with one for all the items of an assistant's turn."""
         if isinstance(self.input, str):
             return [Message("user", self.input)]
-        item_messages = filter(None, (item.as_message() for item in self.input))
+        item_messages = filter(
+            None,
+            (
+                stored_item(item.id) if item.is_reference else item.as_message()
+                for item in self.input
+            ),
+        )
         messages: list[Message] = []
         for role, group in groupby(item_messages, lambda message: message.role):
             if role == "assistant":

@@ -18,7 +18,19 @@ class ResponseStore:
 
     def __init__(self) -> None:
         self._histories: LRUCache[str, History] = LRUCache(MAX_CHARACTERS, _characters)
+        self._items: LRUCache[str, History] = LRUCache(MAX_CHARACTERS, _characters)
         self._lock = threading.Lock()
+
+    def item(self, item_id: str) -> Message:
+        with self._lock:
+            history = self._items.get(item_id)
+        if history is None:
+            raise RequestError(f"Item with id '{item_id}' not found: send the item itself", "input")
+        return history[0]
+
+    def put_item(self, item_id: str, message: Message) -> None:
+        with self._lock:
+            self._items[item_id] = (message,)
 
     def get(self, response_id: str) -> History:
         with self._lock:
