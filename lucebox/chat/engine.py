@@ -1,5 +1,6 @@
 """A model instance with its card, template and budgets: all that the server needs of a model."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Self
@@ -86,6 +87,10 @@ class ChatEngine:
 
     def close(self) -> None:
         self.instance.close()
+
+    def prompt_tokens(self, conversation: Conversation) -> Sequence[int]:
+        """Returns the prompt that `prepare` would build, before any compression."""
+        return self._request_builder.prompt_tokens(conversation)
 
     def count_tokens(self, conversation: Conversation) -> int:
         return self._request_builder.count_tokens(conversation)

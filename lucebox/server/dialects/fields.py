@@ -64,8 +64,15 @@ class ContentPart(RequestModel):
     def as_text(self) -> str:
         if self.type in TEXT_PART_TYPES:
             return self.text
-        medium = self.type.removeprefix("input_").removesuffix("_url")
-        return self.refusal or f"[{medium} omitted: this model reads only text]"
+        return self.refusal or f"[{self._medium} omitted: this model reads only text]"
+
+    def warnings(self) -> Iterator[str]:
+        if self.type not in TEXT_PART_TYPES and not self.refusal:
+            yield f"{self._medium} content is replaced by a placeholder: the model reads only text"
+
+    @property
+    def _medium(self) -> str:
+        return self.type.removeprefix("input_").removesuffix("_url")
 
 
 def join_lines(texts: Iterable[str]) -> str:
@@ -77,6 +84,13 @@ def text_of(content: str | Iterable[ContentPart]) -> str:
     if isinstance(content, str):
         return content
     return join_lines(part.as_text() for part in content)
+
+
+def content_warnings(content: str | Iterable[ContentPart]) -> Iterator[str]:
+    """Yields a warning for each part that `text_of` replaces by a placeholder."""
+    if not isinstance(content, str):
+        for part in content:
+            yield from part.warnings()
 
 
 def arguments_of(given: str | dict[str, Any]) -> dict[str, Any]:

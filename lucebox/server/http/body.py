@@ -2,17 +2,19 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import orjson
 from pydantic import BaseModel, ValidationError
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lucebox.errors import RequestError, first_problem
+from lucebox.server.http.warnings import report_warnings
 
 MAX_BODY_BYTES = 64 << 20
 MAX_DEPTH = 64
@@ -22,6 +24,12 @@ STALL_SECONDS = 120  # A client that neither sends nor reads for this long is dr
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
 
+@runtime_checkable
+class WithWarnings(Protocol):
+    def warnings(self) -> Iterator[str]:
+        """Yields a sentence for each part of the request that is accepted but not served."""
+
+
 async def handle_body(
     request: Request, body_type: type[BodyT], handler: Callable[[BodyT], Response]
 ) -> Response:
@@ -29,7 +37,11 @@ async def handle_body(
     data = await _read(request)
 
     def parse_and_handle() -> Response:
-        return handler(_validated(body_type, _parse_json(data)))
+        body = _validated(body_type, _parse_json(data), request.headers)
+        response = handler(body)
+        if isinstance(body, WithWarnings):
+            report_warnings(body.warnings(), response)
+        return response
 
     try:
         return await asyncio.to_thread(parse_and_handle)
@@ -65,12 +77,13 @@ def _parse_json(data: bytearray) -> Any:
         raise RequestError(f"the body is not valid JSON: {error}") from None
 
 
-def _validated(body_type: type[BodyT], document: Any) -> BodyT:
+def _validated(body_type: type[BodyT], document: Any, headers: Headers) -> BodyT:
+    """The headers are the context of validation, for the bodies whose meaning they change."""
     if not isinstance(document, dict):
         raise RequestError("the body must be a JSON object")
     _check_depth_and_size(document)
     try:
-        return body_type.model_validate(document)
+        return body_type.model_validate(document, context=headers)
     except ValidationError as error:
         problem = first_problem(error)
         raise RequestError(f"{problem.field}: {problem.message}", problem.field) from None

@@ -30,6 +30,7 @@ class GenerationResponse(Response):
 
     def __init__(self, generation: Generation, writer: ResponseWriter, stream: bool) -> None:
         super().__init__()
+        del self.headers["content-length"]  # The others are sent with either form of the response.
         self._generation = generation
         self._writer = writer
         self._is_streamed = stream
@@ -89,6 +90,7 @@ class GenerationResponse(Response):
             for _ in self._frames(choice, delivery):
                 pass  # Making the frames is what builds the final response.
         response = json_response(self._writer.final_response())
+        response.headers.update(self.headers)
         await response(scope, receive, send)
 
     async def _send_stream(self, entry: LogEntry, send: Send) -> None:
@@ -97,7 +99,8 @@ class GenerationResponse(Response):
 
         writer = self._writer
         loop = asyncio.get_running_loop()
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        headers = STREAM_HEADERS + self.raw_headers
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send_data(writer.encode(writer.start()) or writer.keep_alive())
         keep_alive_time = loop.time() + KEEP_ALIVE_SECONDS
         while self._unfinished_choices:
