@@ -1,15 +1,18 @@
 """Builds grammars in llguidance's dialect of Lark."""
 
+import itertools
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lucebox.chat.conversation import Schema
+from lucebox.chat.schema import map_schemas
 
 ANY_TEXT = "/(?s:.*)/"
 EMPTY = '""'
+PARAMETER_BITS = 64  # A parametric rule has one parameter of this size.
 # The separators are fixed because, with free whitespace, a model can pad until its tokens run out.
 JSON_OPTIONS = {
     "whitespace_flexible": False,
@@ -25,14 +28,12 @@ COMBINING_KEYWORDS = {"allOf", "oneOf"}
 REFERENCE_KEYWORDS = {"$ref", "$defs", "definitions"}
 STRUCTURE_KEYWORDS = {"type", "properties", "required", "items", "enum", "const", "anyOf"}
 
-KEYWORDS_WITH_NAMED_SCHEMAS = {"properties", "$defs", "definitions", "patternProperties"}
-KEYWORDS_WITH_DATA = {"enum", "const", "default", "examples", "required"}
-
 log = logging.getLogger(__name__)
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    # DEL is the one character that JSON leaves as it is, and that Lark's strings may not hold.
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 class Member(NamedTuple):
@@ -42,27 +43,88 @@ class Member(NamedTuple):
     required: bool
 
 
+class OtherMembers(NamedTuple):
+    """This is the grammar of a key that the schema does not list, and of its value."""
+
+    expression: str
+    after_required: bool  # Such a key may come only once all required members are there.
+
+
 class LarkBuilder:
     """Each method returns an expression, and defines the rules that the expression needs."""
 
     def __init__(self) -> None:
-        self._rule_names: dict[tuple[str, str], str] = {}
+        self._definitions: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._numbers = itertools.count()
 
-    def define(self, body: str, *, options: str = "", name: str | None = None) -> str:
+    def new_name(self) -> str:
+        """Returns a name for `define_as`, with which a rule can refer to itself."""
+        return f"r{next(self._numbers)}"
+
+    def define_as(self, name: str, body: str) -> None:
+        self._definitions.append(f"{name}: {body}")
+
+    def define(self, body: str, *, options: str = "") -> str:
         """Returns the name of a rule with this body. Equal rules are defined once."""
-        return self._rule_names.setdefault((options, body), name or f"r{len(self._rule_names)}")
+        if (options, body) not in self._names:
+            self._names[options, body] = name = self.new_name()
+            self.define_as(name + options, body)
+        return self._names[options, body]
+
+    def terminal(self, body: str) -> str:
+        """Matches `body` as one lexeme, in which `&` and `~` may be used."""
+        name = self.new_name().upper()
+        self.define_as(name, body)
+        return name
+
+    def lazy(self, body: str) -> str:
+        """Matches `body` as one lexeme, which ends as soon as it can."""
+        return self.define(body, options="[lazy]")
 
     def any_of(self, alternatives: Iterable[str]) -> str:
         return self.define(" | ".join(dict.fromkeys(alternatives)))
 
     def text_through(self, end: str) -> str:
         """Matches any text, up to and including the first `end`."""
-        return self.define(f"{ANY_TEXT} {literal(end)}", options="[lazy]")
+        return self.lazy(f"{ANY_TEXT} {literal(end)}")
 
     def json(self, schema: Schema) -> str:
+        """Matches JSON whose objects have their properties in the schema's order."""
         return self.define(f"%json {_enforceable(json.dumps(schema))}")
 
-    def members(self, members: Sequence[Member], separator: str = "") -> str:
+    def members_in_any_order(
+        self, members: Sequence[Member], separator: str, others: OtherMembers | None = None
+    ) -> str:
+        """Matches one or more members, with all that are required among them.
+
+        The rules' parameter has a bit for each member, which is set once that is written. Optional
+        members for which no bit is left may repeat. All required ones must get a bit.
+        """
+        members = sorted(members, key=lambda member: not member.required)
+        n_required = sum(member.required for member in members)
+        if_complete = f"%if is_ones([0:{n_required}])" if n_required else ""
+        one = self.new_name()
+        rest = self.new_name()
+
+        choices = [
+            f"{member.expression} {rest}::set_bit({bit}) %if bit_clear({bit})"
+            for bit, member in enumerate(members[:PARAMETER_BITS])
+        ]
+        choices += [f"{member.expression} {rest}::_" for member in members[PARAMETER_BITS:]]
+        if others:
+            condition = if_complete if others.after_required else ""
+            choices.append(f"{others.expression} {rest}::_ {condition}")
+        self.define_as(f"{one}::_", " | ".join(choices))
+
+        # A separator that no member can follow would be a dead end.
+        can_run_out = not others and len(members) <= PARAMETER_BITS
+        if_any_left = f"%if not(is_ones([0:{len(members)}]))" if can_run_out else ""
+        comma = literal(separator) if separator else ""
+        self.define_as(f"{rest}::_", f"{EMPTY} {if_complete} | {comma} {one}::_ {if_any_left}")
+        return self.define(f"{one}::0x0")
+
+    def members_in_order(self, members: Sequence[Member], separator: str) -> str:
         """Matches the members in order, of which those that are not required may be left out."""
         comma = literal(separator) if separator else ""
         # The rules are built from the last member back. One is for the members from here on when
@@ -79,8 +141,7 @@ class LarkBuilder:
         return leading
 
     def grammar(self, start: str) -> str:
-        rules = [f"{name}{options}: {body}" for (options, body), name in self._rule_names.items()]
-        return "\n".join([f"start: {start}", *rules])
+        return "\n".join([f"start: {start}", *self._definitions])
 
 
 @lru_cache(maxsize=1024)
@@ -112,18 +173,8 @@ def _relaxations(schema: Schema) -> Iterator[Schema]:
         yield _filter_keywords(schema, kept.__contains__)
 
 
-def _filter_keywords(schema: Any, is_kept: Callable[[str], bool]) -> Any:
-    if isinstance(schema, list):
-        return [_filter_keywords(item, is_kept) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    kept = {}
-    for keyword, value in schema.items():
-        if not is_kept(keyword):
-            continue
-        if keyword in KEYWORDS_WITH_NAMED_SCHEMAS and isinstance(value, dict):
-            value = {name: _filter_keywords(member, is_kept) for name, member in value.items()}
-        elif keyword not in KEYWORDS_WITH_DATA:
-            value = _filter_keywords(value, is_kept)
-        kept[keyword] = value
-    return kept
+def _filter_keywords(schema: Schema, is_kept: Callable[[str], bool]) -> Schema:
+    filtered: Schema = map_schemas(
+        schema, lambda part: {keyword: part[keyword] for keyword in part if is_kept(keyword)}
+    )
+    return filtered

@@ -4,12 +4,14 @@ What cannot be understood constrains nothing, and never raises an error.
 """
 
 from collections import deque
+from collections.abc import Callable
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
 from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
 
 from lucebox.chat.conversation import Schema
 
@@ -20,6 +22,10 @@ MAX_BRANCHES = 256
 
 UNION_KEYWORDS = ("anyOf", "oneOf")
 DEFINITION_KEYWORDS = ("$defs", "definitions")
+KEYWORDS_WITH_NAMED_SCHEMAS = {"properties", "patternProperties", *DEFINITION_KEYWORDS}
+KEYWORDS_WITH_DATA = {"enum", "const", "default", "examples", "required"}
+ANNOTATIONS = ("title", "description", "default", "examples")  # These constrain nothing.
+FORBIDDEN: Schema = {"not": {}}  # This is the schema `false`, written as an object.
 JSON_TYPES = {
     str: "string",
     bool: "boolean",
@@ -37,19 +43,39 @@ class SchemaProperty(NamedTuple):
     required: bool
 
 
+class _Expansion(NamedTuple):
+    branches: list["SchemaNode"]
+    is_complete: bool
+
+
 class SchemaNode:
     """A node is one part of a schema, with its `$ref` and its `allOf` merged into it."""
 
     def __init__(self, schema: object, root: Schema | None = None) -> None:
-        own = schema if isinstance(schema, dict) else {}
+        own = _as_object(schema)
         self._root = own if root is None else root
         self.schema = _flatten(own, self._root)
 
-    @cached_property
+    @property
+    def is_forbidden(self) -> bool:
+        """Whether no value is allowed. Other methods ignore this, and read the other keywords."""
+        return self.schema.get("not") == {}
+
+    @property
     def branches(self) -> list["SchemaNode"]:
         """The branches are a union's alternatives, or else the node itself. None is a union."""
+        return self._expansion.branches
+
+    @property
+    def has_all_branches(self) -> bool:
+        """Whether `branches` is complete. That of a very wide or deep union is not."""
+        return self._expansion.is_complete
+
+    @cached_property
+    def _expansion(self) -> _Expansion:
         branches = []
         level = [self]
+        is_complete = True
         for _ in range(MAX_UNION_DEPTH):
             next_level: list[SchemaNode] = []
             for node in level:
@@ -58,7 +84,16 @@ class SchemaNode:
                 else:
                     branches.append(node)
             level = next_level
-        return branches or [SchemaNode(_without(self.schema, *UNION_KEYWORDS), self._root)]
+            if len(level) == MAX_BRANCHES:
+                is_complete = False
+        possible = [branch for branch in branches if not branch.is_forbidden] or branches
+        if not possible:
+            possible = [self.child(_without(self.schema, *UNION_KEYWORDS))]
+        return _Expansion(possible, is_complete and not level)
+
+    def child(self, schema: object) -> "SchemaNode":
+        """Returns the node of a schema whose references point into the same root."""
+        return SchemaNode(schema, self._root)
 
     def object_branches(self) -> list["SchemaNode"]:
         """Returns the branches that allow an object. If none does, one without properties."""
@@ -91,73 +126,125 @@ class SchemaNode:
         return _as_list(self.schema.get("enum"))
 
     def properties(self) -> list[SchemaProperty]:
-        required = _as_list(self.schema.get("required"))
+        required = set(self.required_names())
         return [
-            SchemaProperty(name, SchemaNode(schema, self._root), name in required)
+            SchemaProperty(name, self.child(schema), name in required)
             for name, schema in _properties(self.schema).items()
         ]
+
+    def required_names(self) -> list[str]:
+        """Returns the names in `required`, which need not be among the properties."""
+        return _names(self.schema.get("required"))
 
     def property_named(self, name: str) -> "SchemaNode":
         """Returns a property's schema, from the first branch that declares it."""
         for branch in self.branches:
             properties = _properties(branch.schema)
             if name in properties:
-                return SchemaNode(properties[name], self._root)
+                return self.child(properties[name])
+        return self.additional_properties()
+
+    def additional_properties(self) -> "SchemaNode":
         return self._subschema("additionalProperties")
 
     def items(self) -> "SchemaNode":
         return self._subschema("items")
 
+    def constraints(self) -> Schema:
+        """Returns the node's own keywords without its annotations."""
+        return _without(self.schema, *ANNOTATIONS)
+
     def standalone(self) -> Schema:
-        """Returns this part as a schema of its own, with the definitions that it may refer to."""
-        definitions = {key: self._root[key] for key in DEFINITION_KEYWORDS if key in self._root}
-        return definitions | self.schema
+        """Returns this part's constraints as a schema, with all that they refer to in `$defs`."""
+        numbers: dict[str, int] = {}
+        targets: list[object] = []
+
+        def relink(part: Schema) -> Schema:
+            part = _without(part, "$id", "$anchor", *DEFINITION_KEYWORDS, *ANNOTATIONS)
+            reference = part.pop("$ref", None)
+            target = _resolve(reference, self._root)
+            if not isinstance(target, dict | bool):
+                return part
+            if reference not in numbers:
+                numbers[reference] = len(targets)
+                targets.append(target)
+            return part | {"$ref": f"#/$defs/{numbers[reference]}"}
+
+        schema: Schema = map_schemas(self.schema, relink)
+        for number, target in enumerate(targets):  # The list grows as references are found.
+            schema.setdefault("$defs", {})[str(number)] = map_schemas(target, relink)
+        return schema
 
     def _subschema(self, keyword: str) -> "SchemaNode":
         for branch in self.branches:
             if keyword in branch.schema:
-                return SchemaNode(branch.schema[keyword], self._root)
+                return self.child(branch.schema[keyword])
         return SchemaNode({})
 
     def _alternatives(self, keyword: str, limit: int) -> list["SchemaNode"]:
         """Returns a union's members, each merged with the keywords that stand beside the union."""
         shared = _without(self.schema, keyword)
         members = islice(self.schema[keyword], limit)
-        return [SchemaNode({"allOf": [shared, member]}, self._root) for member in members]
+        return [self.child({"allOf": [shared, member]}) for member in members]
+
+
+def map_schemas(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """Returns a copy in which `change` was applied to the schema, and then to each one in it."""
+    if isinstance(schema, list):
+        return [map_schemas(item, change) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    changed = {}
+    for keyword, value in change(schema).items():
+        if keyword in KEYWORDS_WITH_NAMED_SCHEMAS and isinstance(value, dict):
+            value = {name: map_schemas(member, change) for name, member in value.items()}
+        elif keyword not in KEYWORDS_WITH_DATA:
+            value = map_schemas(value, change)
+        changed[keyword] = value
+    return changed
 
 
 def _flatten(schema: Schema, root: Schema) -> Schema:
     """Merges a schema with all that its `$ref` and its `allOf` lead to."""
     if "$ref" not in schema and "allOf" not in schema:
         return schema
-    merged: Schema = {}
-    visited: set[int] = set()
-    pending: deque[object] = deque([schema])
-    while pending and len(visited) < MAX_MERGED_SCHEMAS:
+    parts: dict[int, Schema] = {}
+    pending = deque([schema])
+    while pending and len(parts) < MAX_MERGED_SCHEMAS:
         part = pending.popleft()
-        if not isinstance(part, dict) or id(part) in visited:
-            continue
-        visited.add(id(part))
-        pending.append(_resolve(part.get("$ref"), root))
-        pending.extend(_as_list(part.get("allOf")))
+        if part and id(part) not in parts:
+            parts[id(part)] = part
+            linked = [_resolve(part.get("$ref"), root), *_as_list(part.get("allOf"))]
+            pending.extend(map(_as_object, linked))
+
+    merged: Schema = {}
+    for part in parts.values():
         for keyword, value in _without(part, "$ref", "allOf").items():
             _merge_keyword(merged, keyword, value)
+    for part in parts.values():
+        if "additionalProperties" in part and "patternProperties" not in part:
+            # To each part, the properties that only other parts declare are additional ones.
+            foreign = [name for name in _properties(merged) if name not in _properties(part)]
+            limits = dict.fromkeys(foreign, part["additionalProperties"])
+            _merge_keyword(merged, "properties", limits)
     return merged
 
 
 def _resolve(reference: object, root: Schema) -> object:
-    """Returns what a JSON pointer into `root` refers to. No other document is ever retrieved."""
+    """Returns what a reference into `root` leads to. No other document is ever retrieved."""
     if not isinstance(reference, str):
         return None
-    resolver = Registry[Any]().resolver_with_root(Resource.opaque(root))
+    # A JSON pointer needs no search for anchors and ids, which an odd schema can break.
+    is_pointer = reference.startswith("#/")
+    resource = Resource.opaque(root) if is_pointer else DRAFT202012.create_resource(root)
     try:
-        return resolver.lookup(reference).contents
-    except (Unresolvable, TypeError, ValueError):  # A pointer may lead through any kind of value.
+        return Registry[Any]().resolver_with_root(resource).lookup(reference).contents
+    except (Unresolvable, AttributeError, TypeError, ValueError):  # Any value may be in the way.
         return None
 
 
 def _merge_keyword(merged: Schema, keyword: str, value: Any) -> None:
-    """Narrows `merged` by one keyword. Where no type or value suits both, the earlier one holds."""
+    """Narrows `merged` by one keyword. Where no value suits both, the earlier keyword stays."""
     earlier = merged.setdefault(keyword, value)
     if earlier is value or earlier == value:
         return
@@ -169,13 +256,21 @@ def _merge_keyword(merged: Schema, keyword: str, value: Any) -> None:
                 properties[name] = {"allOf": [properties[name], schema]} if is_shared else schema
             merged[keyword] = properties
         case "required":
-            names = [name for name in _as_list(earlier) + _as_list(value) if isinstance(name, str)]
-            merged[keyword] = list(dict.fromkeys(names))
+            merged[keyword] = _names(_as_list(earlier) + _as_list(value))
         case "type":
-            merged[keyword] = sorted(_common_types(earlier, value)) or earlier
+            common_types = sorted(_common_types(earlier, value))
+            merged[keyword] = common_types or earlier
+            if not common_types and _type_names(earlier) and _type_names(value):
+                merged |= FORBIDDEN
         case "enum":
-            common = [item for item in _as_list(earlier) if item in _as_list(value)]
-            merged[keyword] = common or earlier
+            common_values = [item for item in _as_list(earlier) if item in _as_list(value)]
+            merged[keyword] = common_values or earlier
+            if not common_values:
+                merged |= FORBIDDEN
+        case "minItems" | "minProperties" if type(earlier) is type(value) is int:
+            merged[keyword] = max(earlier, value)
+        case "maxItems" if type(earlier) is type(value) is int:
+            merged[keyword] = min(earlier, value)
         case "items" | "additionalProperties":
             merged[keyword] = {"allOf": [earlier, value]}
         case _:
@@ -208,6 +303,16 @@ def _union_keyword(schema: Schema) -> str | None:
 def _properties(schema: Schema) -> dict[str, Any]:
     properties = schema.get("properties")
     return properties if isinstance(properties, dict) else {}
+
+
+def _names(listed: object) -> list[str]:
+    return list(dict.fromkeys(name for name in _as_list(listed) if isinstance(name, str)))
+
+
+def _as_object(schema: object) -> Schema:
+    if schema is False:
+        return FORBIDDEN
+    return schema if isinstance(schema, dict) else {}
 
 
 def _as_list(value: object) -> list[Any]:

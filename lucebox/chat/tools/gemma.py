@@ -5,15 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.lark import LarkBuilder, Member, literal
-from lucebox.chat.schema import SchemaNode
+from lucebox.chat.lark import LarkBuilder, literal
+from lucebox.chat.tools.argument_grammars import GemmaGrammar
 from lucebox.chat.tools.call_format import NAME_PATTERN, ToolCallFormat, Tools
 from lucebox.chat.tools.values import DECODER, read_value, to_json, typed_call
 
 QUOTE = '<|"|>'  # Nothing is escaped between two of these.
-MAX_GRAMMAR_DEPTH = 6  # A value that is nested deeper is not constrained.
-ANY_KEY = r'/[\w.-]+/ ":"'
-ANY_VALUE_RULE = "anything"
 
 
 class GemmaCallFormat(ToolCallFormat):
@@ -37,9 +34,7 @@ class GemmaCallFormat(ToolCallFormat):
         return f"{self.opener}call:{call.name}{_write_value(call.arguments)}{self.closer}"
 
     def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
-        values = _ValueGrammar(lark)
-        branches = SchemaNode(tool.parameters).object_branches()
-        arguments = lark.any_of(values.for_object(branch, depth=0) for branch in branches)
+        arguments = GemmaGrammar(lark, QUOTE, _write_value).arguments(tool)
         return f"{literal(f'call:{tool.name}')} {arguments} {literal(self.closer)}"
 
 
@@ -128,67 +123,3 @@ def _write_value(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ",".join(map(_write_value, value)) + "]"
     return to_json(value)
-
-
-class _ValueGrammar:
-    """Translates the parts of one tool's schema into Lark expressions."""
-
-    def __init__(self, lark: LarkBuilder) -> None:
-        self._lark = lark
-        # Without this memo, a recursive schema would take time exponential in the depth.
-        self._expressions: dict[tuple[str, int], str] = {}
-
-    def for_object(self, node: SchemaNode, depth: int) -> str:
-        members = []
-        # The template sorts keys, so that is the order that the model knows.
-        for prop in sorted(node.properties(), key=lambda prop: prop.name.lower()):
-            key = literal(f"{prop.name}:")
-            members.append(Member(f"{key} {self._for_value(prop.node, depth + 1)}", prop.required))
-        return f'"{{" {self._lark.members(members, ",")} "}}"'
-
-    def _for_value(self, node: SchemaNode, depth: int) -> str:
-        key = (repr(node.schema), depth)
-        if key not in self._expressions:
-            if depth > MAX_GRAMMAR_DEPTH or not node.types():
-                self._expressions[key] = self._for_anything()
-            else:
-                self._expressions[key] = self._for_branches(node, depth)
-        return self._expressions[key]
-
-    def _for_branches(self, node: SchemaNode, depth: int) -> str:
-        alternatives = []
-        for branch in node.branches:
-            if values := branch.enum_values():
-                alternatives += [literal(_write_value(value)) for value in values]
-            else:
-                type_names = sorted(branch.types())
-                alternatives += [self._for_type(name, branch, depth) for name in type_names]
-        return self._lark.any_of(alternatives)
-
-    def _for_type(self, type_name: str, node: SchemaNode, depth: int) -> str:
-        match type_name:
-            case "string":
-                return self._for_string()
-            case "array":
-                return _comma_separated("[", self._for_value(node.items(), depth + 1), "]")
-            case "object" if node.properties():
-                return self.for_object(node, depth)
-            case "object":
-                return _comma_separated("{", f"{ANY_KEY} {self._for_anything()}", "}")
-        return self._lark.json(node.standalone() | {"type": type_name})
-
-    def _for_string(self) -> str:
-        return f"{literal(QUOTE)} {self._lark.text_through(QUOTE)}"
-
-    def _for_anything(self) -> str:
-        alternatives = (
-            self._for_string(),
-            self._lark.json({"type": ["number", "boolean", "null"]}),
-            _comma_separated("[", ANY_VALUE_RULE, "]"),
-            _comma_separated("{", f"{ANY_KEY} {ANY_VALUE_RULE}", "}"),
-        )
-        return self._lark.define(" | ".join(alternatives), name=ANY_VALUE_RULE)
-
-
-def _comma_separated(opener: str, item: str, closer: str) -> str:
-    return f'"{opener}" ({item} ("," {item})*)? "{closer}"'

@@ -7,6 +7,7 @@ from typing import Any
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.lark import LarkBuilder, literal
 from lucebox.chat.markers import starts_with
+from lucebox.chat.tools.argument_grammars import JsonGrammar
 from lucebox.chat.tools.call_format import NAME_PATTERN, ToolCallFormat, Tools
 from lucebox.chat.tools.values import DECODER, read_value, to_json, typed_call
 
@@ -35,7 +36,7 @@ class JsonCallFormat(ToolCallFormat):
     def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
         head = literal(f'\n{{"name": {to_json(tool.name)}, "arguments": ')
         tail = literal(f"}}\n{self.closer}")
-        return f"{head} {_arguments_grammar(tool, lark)} {tail}"
+        return f"{head} {JsonGrammar(lark).arguments(tool)} {tail}"
 
 
 class LlamaCallFormat(ToolCallFormat):
@@ -70,7 +71,7 @@ class LlamaCallFormat(ToolCallFormat):
 
     def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
         head = f'{{"name": {to_json(tool.name)}, "parameters": '.removeprefix(self.trigger)
-        return f"{literal(head)} {_arguments_grammar(tool, lark)} {literal('}')}"
+        return f"{literal(head)} {JsonGrammar(lark).arguments(tool)} {literal('}')}"
 
 
 def _read_leading_value(text: str) -> Any:
@@ -90,8 +91,3 @@ def _to_call(value: Any, tools: Tools) -> ToolCall:
     if not isinstance(arguments, dict):
         raise ValueError("arguments must be an object")
     return typed_call(value["name"], arguments, tools)
-
-
-def _arguments_grammar(tool: Tool, lark: LarkBuilder) -> str:
-    parameters = tool.parameters or {"additionalProperties": False}
-    return lark.json({"type": "object"} | parameters)

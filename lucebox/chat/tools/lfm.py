@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.lark import LarkBuilder, Member, literal
-from lucebox.chat.schema import SchemaNode
+from lucebox.chat.lark import LarkBuilder, literal
+from lucebox.chat.tools.argument_grammars import KeywordGrammar
 from lucebox.chat.tools.call_format import NAME_PATTERN, ToolCallFormat, Tools
 from lucebox.chat.tools.values import read_value, typed_call
 
@@ -48,19 +48,10 @@ class LfmCallFormat(ToolCallFormat):
         return f"{self.opener}[{call.name}({arguments})]{self.closer}"
 
     def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
-        branches = SchemaNode(tool.parameters).object_branches()
-        arguments = lark.any_of(_arguments_grammar(branch, lark) for branch in branches)
+        arguments = KeywordGrammar(lark).arguments(tool)
         head = literal(f"[{tool.name}(")
         tail = literal(f")]{self.closer}")
         return f"{head} {arguments} {tail}"
-
-
-def _arguments_grammar(node: SchemaNode, lark: LarkBuilder) -> str:
-    members = []
-    for prop in node.properties():
-        key = literal(f"{prop.name}=")
-        members.append(Member(f"{key} {lark.json(prop.node.standalone())}", prop.required))
-    return lark.members(members, ", ")
 
 
 def _end_of_value(body: str, position: int) -> int:

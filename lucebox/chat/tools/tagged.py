@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.lark import LarkBuilder, Member, literal
+from lucebox.chat.lark import LarkBuilder, literal
 from lucebox.chat.markers import starts_with
-from lucebox.chat.schema import SchemaNode
+from lucebox.chat.tools.argument_grammars import TaggedGrammar
 from lucebox.chat.tools.call_format import NAME_PATTERN, ToolCallFormat, Tools
 from lucebox.chat.tools.values import to_unquoted, typed_call
 
@@ -37,29 +37,8 @@ class _ArgumentTags:
         )
 
     def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
-        branches = SchemaNode(tool.parameters).object_branches()
-        return lark.any_of(self._object_grammar(branch, lark) for branch in branches)
-
-    def _object_grammar(self, node: SchemaNode, lark: LarkBuilder) -> str:
-        members = []
-        for prop in node.properties():
-            key = literal(self.before_key + prop.name + self.before_value)
-            members.append(Member(f"{key} {self._value_grammar(prop.node, lark)}", prop.required))
-        return lark.members(members)
-
-    def _value_grammar(self, node: SchemaNode, lark: LarkBuilder) -> str:
-        end = literal(self.after_value)
-        if node.allows_any_string():
-            return lark.text_through(self.after_value)  # This covers all other branches too.
-        if not any(branch.enum_values() for branch in node.branches):
-            return f"{lark.json(node.standalone())} {end}"
-        alternatives = []
-        for branch in node.branches:
-            if values := branch.enum_values():
-                alternatives += [literal(to_unquoted(value) + self.after_value) for value in values]
-            else:
-                alternatives.append(f"{lark.json(branch.standalone())} {end}")
-        return lark.any_of(alternatives)
+        grammar = TaggedGrammar(lark, self.before_key, self.before_value, self.after_value)
+        return grammar.arguments(tool)
 
 
 class XmlCallFormat(ToolCallFormat):

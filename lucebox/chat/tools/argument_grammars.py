@@ -1,0 +1,329 @@
+"""Translates a tool's schema into the grammar of its arguments, which may come in any order.
+
+llguidance's `%json` fixes the order of properties, so objects and the arrays around them are built
+here, and `%json` is left with the values in them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from lucebox.chat.conversation import Tool
+from lucebox.chat.lark import EMPTY, PARAMETER_BITS, LarkBuilder, Member, OtherMembers, literal
+from lucebox.chat.schema import JSON_TYPES, SchemaNode, SchemaProperty
+from lucebox.chat.tools.values import to_json, to_unquoted
+
+# Beyond these limits a value is left to `%json`, or is free where the format is not JSON.
+MAX_DEPTH = 24
+MAX_VALUES = 2048  # This counts the different schemas in one tool.
+MAX_ITEM_COUNT = 10_000
+
+# llguidance gives up when about 2,000 keys could come next. Wider unions keep the schema's order.
+MAX_KEY_CHOICES = 1024
+
+PLAIN_NAME = r"/[\w.-]+/"
+JSON_NAME = r'/([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*/'
+SCALAR_PATTERNS = {
+    "integer": "/-?(0|[1-9][0-9]*)/",
+    "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
+    "boolean": "/true|false/",
+    "null": '"null"',
+}
+
+
+class ArgumentGrammar(ABC):
+    """A grammar serves one tool. Subclasses say how keys and values are written."""
+
+    before_key = ""
+    after_key = ""
+    separator = ""
+    name_pattern = PLAIN_NAME  # This matches the names that a schema does not list.
+    is_open_by_default = False  # Such names are allowed even if the schema does not say so.
+
+    def __init__(self, lark: LarkBuilder) -> None:
+        self._lark = lark
+
+    def arguments(self, tool: Tool) -> str:
+        """Returns the expression for all arguments of a call."""
+        branches = SchemaNode(tool.parameters).object_branches()
+        in_order = _is_too_wide(branches)
+        return self._lark.any_of(self._object(branch, in_order) for branch in branches)
+
+    @abstractmethod
+    def _after_key(self, name: str, node: SchemaNode) -> str:
+        """Returns the expression for what follows a key. `name` is empty for an unlisted one."""
+
+    def _object(self, node: SchemaNode, in_order: bool) -> str:
+        members = [
+            Member(f"{self._key(prop.name)} {self._after_key(prop.name, prop.node)}", prop.required)
+            for prop in self._listed(node)
+            if prop.required or not prop.node.is_forbidden
+        ]
+        n_required = sum(member.required for member in members)
+        others = self._other_members(node)
+        if not members and not others:
+            return EMPTY
+        if members and (in_order or n_required > PARAMETER_BITS):
+            return self._lark.members_in_order(members, self.separator)
+        some = self._lark.members_in_any_order(members, self.separator, others)
+        return some if n_required or node.schema.get("minProperties") else f"{some}?"
+
+    def _listed(self, node: SchemaNode) -> list[SchemaProperty]:
+        """Returns an object's properties, with those that only `required` names."""
+        listed = {prop.name: prop for prop in node.properties()}
+        for name in node.required_names():
+            if name not in listed:
+                listed[name] = SchemaProperty(name, node.additional_properties(), required=True)
+        return list(listed.values())
+
+    def _other_members(self, node: SchemaNode) -> OtherMembers | None:
+        is_stated = "additionalProperties" in node.schema
+        value = node.additional_properties()
+        if value.is_forbidden or not (is_stated or self.is_open_by_default):
+            return None
+        key = self._any_key()
+        if listed := " | ".join(self._key(prop.name) for prop in self._listed(node)):
+            key = f"({key}) & ~({listed})"
+        # Unless the schema invites other keys, one that comes early is a required key misspelt.
+        expression = f"{self._lark.terminal(key)} {self._after_key('', value)}"
+        return OtherMembers(expression, after_required=not is_stated)
+
+    def _key(self, name: str) -> str:
+        return literal(self.before_key + name + self.after_key)
+
+    def _any_key(self) -> str:
+        return f"{literal(self.before_key)} {self.name_pattern} {literal(self.after_key)}"
+
+
+class _NestedGrammar(ArgumentGrammar):
+    """In these formats the arguments are an object in braces, like any object in a value."""
+
+    def __init__(self, lark: LarkBuilder) -> None:
+        super().__init__(lark)
+        self._rules: dict[str, str] = {}
+        self._depth = 0
+
+    def value(self, node: SchemaNode) -> str:
+        """Returns the name of the rule for a value. A recursive schema gives a recursive rule."""
+        key = repr(node.constraints())
+        if key in self._rules:
+            return self._rules[key]
+        if self._depth >= MAX_DEPTH or len(self._rules) >= MAX_VALUES:
+            return self._beyond_limits(node)
+        self._rules[key] = name = self._lark.new_name()
+        self._depth += 1
+        self._lark.define_as(name, " | ".join(dict.fromkeys(self._alternatives(node))))
+        self._depth -= 1
+        return name
+
+    @abstractmethod
+    def _alternatives(self, node: SchemaNode) -> list[str]: ...
+
+    @abstractmethod
+    def _beyond_limits(self, node: SchemaNode) -> str: ...
+
+    def _object(self, node: SchemaNode, in_order: bool) -> str:
+        return f'"{{" {super()._object(node, in_order)} "}}"'
+
+    def _array(self, items: SchemaNode, least: int = 0, most: int | None = None) -> str:
+        item = self.value(items)
+        repeats = f"{max(least - 1, 0)},{most - 1 if most else ''}"
+        more = "" if most == 1 else f"({literal(self.separator)} {item}){{{repeats}}}"
+        return f'"[" {item} {more} "]"' if least else f'"[" ({item} {more})? "]"'
+
+
+class JsonGrammar(_NestedGrammar):
+    """{"port": "Brest", "days": 2}
+
+    The lexemes are those of `%json`, so that a union can have branches of either kind.
+    """
+
+    before_key = '"'
+    after_key = '"'
+    separator = ", "
+    name_pattern = JSON_NAME
+    is_open_by_default = True
+
+    def arguments(self, tool: Tool) -> str:
+        root = SchemaNode(tool.parameters or {"additionalProperties": False})
+        return self.value(root.child(root.schema | {"type": "object"}))
+
+    def _key(self, name: str) -> str:
+        return literal(to_json(name))
+
+    def _after_key(self, name: str, node: SchemaNode) -> str:
+        return f'": " {self.value(node)}'
+
+    def _beyond_limits(self, node: SchemaNode) -> str:
+        return self._lark.json(node.standalone())
+
+    def _alternatives(self, node: SchemaNode) -> list[str]:
+        if not node.has_all_branches or not any(map(_types_built_here, node.branches)):
+            return [self._lark.json(node.standalone())]
+        in_order = _is_too_wide(node.branches)
+        alternatives = []
+        for branch in node.branches:
+            built = _types_built_here(branch)
+            if "object" in built:
+                alternatives.append(self._object(branch, in_order))
+            if "array" in built:
+                least = branch.schema.get("minItems", 0)
+                most = branch.schema.get("maxItems")
+                alternatives.append(self._array(branch.items(), least, most))
+            if other_types := sorted((branch.types() or set(JSON_TYPES.values())) - built):
+                alternatives.append(self._lark.json(branch.standalone() | {"type": other_types}))
+        return alternatives
+
+
+class GemmaGrammar(_NestedGrammar):
+    """{days:2,port:<|"|>Brest<|"|>}"""
+
+    after_key = ":"
+    separator = ","
+
+    def __init__(self, lark: LarkBuilder, quote: str, write_value: Callable[[Any], str]) -> None:
+        super().__init__(lark)
+        self._quote = quote
+        self._write_value = write_value
+        self._anything = ""
+
+    def _listed(self, node: SchemaNode) -> list[SchemaProperty]:
+        """The template sorts keys, so where an order must be fixed, the model knows that one."""
+        return sorted(super()._listed(node), key=lambda prop: prop.name.lower())
+
+    def _after_key(self, name: str, node: SchemaNode) -> str:
+        return self.value(node)
+
+    def _beyond_limits(self, node: SchemaNode) -> str:
+        return self._any_value()
+
+    def _alternatives(self, node: SchemaNode) -> list[str]:
+        if not node.types():
+            return [self._any_value()]
+        in_order = _is_too_wide(node.branches)
+        alternatives: list[str] = []
+        for branch in node.branches:
+            if values := branch.enum_values():
+                alternatives += map(self._constant, values)
+            else:
+                alternatives += [
+                    self._typed(name, branch, in_order) for name in sorted(branch.types())
+                ]
+        return alternatives
+
+    def _typed(self, type_name: str, node: SchemaNode, in_order: bool) -> str:
+        match type_name:
+            case "string":
+                return self._any_string()
+            case "array":
+                return self._array(SchemaNode({}) if "prefixItems" in node.schema else node.items())
+            case "object" if node.properties():
+                return self._object(node, in_order)
+            case "object":
+                return self._object(
+                    node.child({"additionalProperties": {}} | node.schema), in_order
+                )
+        return self._lark.json(node.standalone() | {"type": type_name})
+
+    def _constant(self, value: Any) -> str:
+        if not isinstance(value, str):
+            return literal(self._write_value(value))
+        # These are the lexemes of any string, which another branch of a union may allow here.
+        return f"{literal(self._quote)} {self._lark.lazy(literal(value + self._quote))}"
+
+    def _any_string(self) -> str:
+        return f"{literal(self._quote)} {self._lark.text_through(self._quote)}"
+
+    def _any_value(self) -> str:
+        if not self._anything:
+            self._anything = value = self._lark.new_name()
+            member = f"{self._lark.terminal(self._any_key())} {value}"
+            alternatives = (
+                self._any_string(),
+                self._lark.json({"type": ["number", "boolean", "null"]}),
+                f'"[" ({value} ("," {value})*)? "]"',
+                f'"{{" ({member} ("," {member})*)? "}}"',
+            )
+            self._lark.define_as(value, " | ".join(alternatives))
+        return self._anything
+
+
+class KeywordGrammar(ArgumentGrammar):
+    """port="Brest", days=2"""
+
+    after_key = "="
+    separator = ", "
+
+    def __init__(self, lark: LarkBuilder) -> None:
+        super().__init__(lark)
+        self._json = JsonGrammar(lark)
+
+    def _after_key(self, name: str, node: SchemaNode) -> str:
+        return self._json.value(node)
+
+
+class TaggedGrammar(ArgumentGrammar):
+    """<parameter=port>Brest</parameter>, where any value but a string is JSON."""
+
+    def __init__(self, lark: LarkBuilder, before_key: str, after_key: str, end: str) -> None:
+        super().__init__(lark)
+        self.before_key = before_key
+        self.after_key = after_key
+        self._end = end
+        self._json = JsonGrammar(lark)
+        self._text_keys: set[str] = set()  # Some branch of the arguments takes any text for these.
+
+    def arguments(self, tool: Tool) -> str:
+        for branch in SchemaNode(tool.parameters).object_branches():
+            self._text_keys |= {p.name for p in branch.properties() if p.node.allows_any_string()}
+        return super().arguments(tool)
+
+    def _after_key(self, name: str, node: SchemaNode) -> str:
+        if node.allows_any_string() or (node.allows("string") and not node.has_all_branches):
+            return self._lark.text_through(self._end)  # This covers all other branches too.
+        # While a value could be any text, the lexer reads on to the end tag. Another branch's
+        # value is then seen only if it too is one lazy lexeme that ends there.
+        end = literal(self._end)
+        alternatives = []
+        for branch in node.branches if node.has_all_branches else [node]:
+            if values := branch.enum_values():
+                texts = " | ".join(literal(to_unquoted(value)) for value in values)
+                alternatives.append(self._lark.lazy(f"({texts}) {end}"))
+            elif name in self._text_keys and (pattern := _scalar_pattern(branch)):
+                alternatives.append(self._lark.lazy(f"({pattern}) {end}"))
+            else:
+                alternatives.append(f"{self._json.value(branch)} {end}")
+        return self._lark.any_of(alternatives)
+
+
+def _is_too_wide(branches: list[SchemaNode]) -> bool:
+    return sum(len(branch.properties()) for branch in branches) > MAX_KEY_CHOICES
+
+
+def _types_built_here(branch: SchemaNode) -> set[str]:
+    """Returns which of "object" and "array" a branch describes, and needs no `%json` to enforce."""
+    schema = branch.schema
+    types: set[str] = set()
+    if branch.enum_values():
+        return types
+
+    has_members = branch.properties() or branch.required_names() or "additionalProperties" in schema
+    has_plain_keys = "patternProperties" not in schema and "maxProperties" not in schema
+    if has_members and has_plain_keys and schema.get("minProperties", 0) in (0, 1):
+        types.add("object")
+
+    least = schema.get("minItems", 0)
+    most = schema.get("maxItems", MAX_ITEM_COUNT)
+    has_plain_count = type(least) is type(most) is int and 0 <= least <= most <= MAX_ITEM_COUNT
+    has_plain_items = isinstance(schema.get("items"), dict) and "prefixItems" not in schema
+    if has_plain_count and most > 0 and has_plain_items:
+        types.add("array")
+    return set(filter(branch.allows, types))
+
+
+def _scalar_pattern(branch: SchemaNode) -> str:
+    """Returns the pattern of a schema that only names scalar types, and otherwise nothing."""
+    types = branch.types()
+    if branch.constraints().keys() != {"type"} or not types <= SCALAR_PATTERNS.keys():
+        return ""
+    return " | ".join(SCALAR_PATTERNS[name] for name in sorted(types))
