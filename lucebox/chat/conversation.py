@@ -12,6 +12,7 @@ MAX_MESSAGES = 16384  # Each tool call counts as one more.
 MAX_CHARACTERS = 8_000_000  # Tokenising takes about 200 bytes of memory for each character.
 
 Schema = dict[str, Any]
+Notation = Literal["json", "regex", "choice", "grammar"]  # The last is GBNF or Lark.
 
 
 def check_length(characters: int) -> None:
@@ -66,13 +67,24 @@ class Thinking:
 
 
 @dataclass(frozen=True)
+class ClientGrammar:
+    """A reply's text must match this grammar."""
+
+    field: str  # An error names this field of the request.
+    notation: Notation
+    text: str  # A schema, or a list of choices, is given as JSON.
+
+
+@dataclass(frozen=True)
 class Decoding:
     """These options say how to generate, for a conversation or for a plain prompt."""
 
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # With 0, the prompt is only computed and cached.
     sampling: Mapping[str, Any] = field(default_factory=dict)  # Keys are fields of Sampling.
     stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
+    grammar: ClientGrammar | None = None
     keep_ratio: float | None = None  # Compression keeps this share of the prompt, if it is set.
     session_id: str = ""  # Compression learns from turn to turn under this id.
 
@@ -87,6 +99,10 @@ class Conversation:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # A final assistant message is the start of the reply.
     decoding: Decoding = field(default_factory=Decoding)
+
+    @property
+    def has_reply_format(self) -> bool:
+        return self.reply_schema is not None or self.decoding.grammar is not None
 
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:

@@ -1,5 +1,6 @@
 """Constrained output: the grammar that a request implies, and token masks from llguidance."""
 
+import json
 import math
 import threading
 from collections.abc import Iterable
@@ -7,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lucebox.chat.conversation import Conversation, Tool
+from lucebox.chat.client_grammar import as_lark
+from lucebox.chat.conversation import ClientGrammar, Conversation, Schema, Tool
 from lucebox.chat.lark import ANY_TEXT, LarkBuilder, literal
 from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.checkpoint import Tokenizer
@@ -37,7 +39,7 @@ def callable_tools(conversation: Conversation) -> list[Tool]:
 
 def needs_grammar(conversation: Conversation, tools: list[Tool]) -> bool:
     """Returns whether the reply is constrained, given the tools that may be called."""
-    if conversation.reply_schema is not None:
+    if conversation.has_reply_format:
         return True
     choice = conversation.tool_choice
     if tools and (choice.mode == "required" or choice.names is not None):
@@ -48,7 +50,12 @@ def needs_grammar(conversation: Conversation, tools: list[Tool]) -> bool:
 def grammar_for(conversation: Conversation, tools: list[Tool], call_format: ToolCallFormat) -> str:
     lark = LarkBuilder()
     reply_schema = conversation.reply_schema
+    client_grammar = conversation.decoding.grammar
+    if client_grammar:
+        check_against_format(client_grammar, reply_schema)
     if not tools:
+        if client_grammar:
+            return as_lark(client_grammar)
         return lark.grammar(lark.json(reply_schema or {}))
 
     call = lark.any_of(call_format.grammar(tool, lark) for tool in tools)
@@ -57,10 +64,29 @@ def grammar_for(conversation: Conversation, tools: list[Tool], call_format: Tool
         after_trigger += f" ({literal(call_format.separator + call_format.trigger)} {call})*"
     only_calls = f"{literal(call_format.trigger)} {after_trigger}"
     if conversation.tool_choice.mode == "required":
+        if client_grammar:
+            message = f"{client_grammar.field} conflicts with a tool_choice that requires a call"
+            raise RequestError(message, client_grammar.field)
         return lark.grammar(only_calls)
+    if client_grammar:
+        reply = lark.define(f"%lark {{\n{as_lark(client_grammar)}\n}}")
+        return lark.grammar(f"{reply} | {only_calls}")
     if reply_schema is not None:
         return lark.grammar(f"{lark.json(reply_schema)} | {only_calls}")
     return lark.grammar(f"{ANY_TEXT} | {lark.text_through(call_format.trigger)} {after_trigger}")
+
+
+def check_against_format(grammar: ClientGrammar, reply_schema: Schema | None) -> None:
+    """A client's schema may repeat the response format's, or narrow a request for any object."""
+    if reply_schema is None:
+        return
+    if grammar.notation == "json" and reply_schema in (
+        {"type": "object"},
+        json.loads(grammar.text),
+    ):
+        return
+    message = f"{grammar.field} conflicts with the response format: send only one"
+    raise RequestError(message, grammar.field)
 
 
 def mask_without(tokens: Iterable[int], vocab_size: int) -> bytes:
@@ -109,16 +135,23 @@ class GrammarCompiler:
         self._indexed: LLTokenizer | None = None
         self._lock = threading.Lock()
 
-    def compile(self, grammar: str) -> GrammarMatcher:
+    def compile(self, grammar: str, field: str | None = None) -> GrammarMatcher:
+        """`field` names the part of the request that holds the grammar, if the client wrote it."""
         import llguidance
 
         with self._lock:
             if self._indexed is None:
                 self._indexed = self._adapter.index()
         matcher = llguidance.LLMatcher(self._indexed, grammar, log_level=0)
+        if field and not matcher.is_error():
+            matcher.compute_bitmask()  # Only this shows that a grammar has no way to begin.
         if matcher.is_error():
             reason = matcher.get_error().splitlines()[0]
-            raise RequestError(f"the output format cannot be enforced: {reason}")
+            if reason.startswith("NoExtension"):
+                reason = "no text matches it"
+            raise RequestError(
+                f"{field or 'the output format'} cannot be enforced: {reason}", field
+            )
         return GrammarMatcher(matcher)
 
 

@@ -21,6 +21,7 @@ class GenerationRequest:
     hidden_tokens: frozenset[int]  # these are never shown as text
     turn_tokens: frozenset[int]  # these open and close a conversation's turns
     no_stop_mask: bytes  # allows all but the model's stop tokens
+    client_stop_tokens: frozenset[int] = frozenset()  # these stop tokens also end a thought
     mask: bytes | None = None  # holds for the whole generation
     grammar: GrammarMatcher | None = None
     thinking: bool = False

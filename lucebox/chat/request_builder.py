@@ -3,15 +3,17 @@
 import logging
 import secrets
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from lucebox.chat.client_grammar import as_lark
 from lucebox.chat.conversation import Conversation, Decoding
 from lucebox.chat.envelope import Budget, Envelope
 from lucebox.chat.grammars import (
     GrammarCompiler,
+    GrammarMatcher,
     callable_tools,
     grammar_for,
     mask_without,
@@ -107,14 +109,16 @@ class RequestBuilder:
             parsed_tokens |= self._call_tokens
         forbids_calls = bool(conversation.tools) and not tools and not grammar
         may_think = is_thinking_on or conversation.thinking.enabled is None
+        decoding = conversation.decoding
+        max_tokens = 0 if decoding.max_tokens == 0 else budget.total
         return replace(
-            self._request(prompt.tokens, conversation.decoding, budget.total),
+            self._request(prompt.tokens, decoding, max_tokens),
             form=form,
             hidden_tokens=self._hidden_tokens - parsed_tokens,
             mask=self._no_call_mask if forbids_calls else None,
-            grammar=self._grammars.compile(grammar) if grammar else None,
+            grammar=self._compile(grammar, decoding) if grammar else None,
             thinking=is_thinking_on,
-            close_plan=self._thinking.close_plan(budget, may_think),
+            close_plan=self._thinking.close_plan(budget, may_think) if max_tokens else None,
             single_call=not conversation.tool_choice.parallel,
             collapse_bursts=self._settings.collapse_tool_bursts,
             remember=partial(self._prompt_builder.remember, prompt),
@@ -125,21 +129,34 @@ class RequestBuilder:
     ) -> GenerationRequest:
         tokens = self._tokenizer.encode(prompt, add_bos=True) if isinstance(prompt, str) else prompt
         max_tokens = self._envelope.total(decoding.max_tokens, self._context - len(tokens))
-        return replace(self._request(tokens, decoding, max_tokens), echo=echo)
+        request = replace(self._request(tokens, decoding, max_tokens), echo=echo)
+        if not decoding.grammar:
+            return request
+        return replace(
+            request,
+            form=replace(request.form, constrained=True),
+            hidden_tokens=self._hidden_tokens - self._call_tokens,  # a grammar takes them for text
+            grammar=self._compile(as_lark(decoding.grammar), decoding),
+        )
+
+    def _compile(self, grammar: str, decoding: Decoding) -> GrammarMatcher:
+        return self._grammars.compile(grammar, decoding.grammar.field if decoding.grammar else None)
 
     def _budgeted_prompt(self, conversation: Conversation, has_grammar: bool) -> _BudgetedPrompt:
         """Renders the prompt with thinking on if that is wanted and leaves room to think."""
         if not conversation.messages:
             raise RequestError("the conversation has no messages", "messages")
-        if conversation.reply_schema is not None or conversation.tool_choice.mode == "required":
+        if conversation.has_reply_format or conversation.tool_choice.mode == "required":
             conversation = replace(conversation, continues=False)  # its grammar starts afresh
         requested = self._thinking.resolve(conversation)
         longest = self._context - self._context // REPLY_SHARE
         build = partial(self._prompt_builder.build, conversation, room=longest)
+        # A request for no tokens warms the cache, so it needs the prompt of one that has room.
+        max_tokens = conversation.decoding.max_tokens or None
 
         def budget_after(prompt: Prompt) -> Budget:
             room = max(0, self._context - len(prompt.tokens))
-            total = self._envelope.total(conversation.decoding.max_tokens, room)
+            total = self._envelope.total(max_tokens, room)
             return self._envelope.budget(requested, total)
 
         if requested.enabled:
@@ -167,18 +184,25 @@ class RequestBuilder:
             raise ContextOverflowError(len(prompt), self._context)
         overrides = {"seed": secrets.randbits(SEED_BITS), **decoding.sampling}
         sampling = replace(self._default_sampling, **overrides)
-        for name, tokens in (("prompt", prompt), ("logit_bias", sampling.logit_bias)):
+        token_ids: dict[str, Collection[int]] = {
+            "prompt": prompt,
+            "logit_bias": sampling.logit_bias,
+            "stop_token_ids": decoding.stop_token_ids,
+        }
+        for name, tokens in token_ids.items():
             if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
                 raise RequestError(f"{name}: token ids must be 0 to {self._vocab_size - 1}", name)
 
         reaches_context = len(prompt) + max_tokens >= self._context
+        end_tokens = frozenset() if decoding.ignore_eos else self._tokenizer.stop_tokens
         return GenerationRequest(
             prompt=prompt,
             sampling=sampling,
             max_tokens=max_tokens,
             fills_context=reaches_context and max_tokens != decoding.max_tokens,
             form=OutputForm(stop=decoding.stop),
-            stop_tokens=frozenset() if decoding.ignore_eos else self._tokenizer.stop_tokens,
+            stop_tokens=end_tokens | decoding.stop_token_ids,
+            client_stop_tokens=decoding.stop_token_ids,
             hidden_tokens=self._hidden_tokens,
             turn_tokens=self._turn_tokens,
             no_stop_mask=self._no_stop_mask,

@@ -167,7 +167,11 @@ class Admission:
         request.resume_at(match.cached_len)
         if self._kv_cache.slots and self._is_cached(request):
             # The next turn will part from it at the reply's header.
-            request.checkpoint_positions = {_turn_start(request, sequence.prompt_length - 1)}
+            reply_start = _turn_start(request, sequence.prompt_length - 1)
+            request.checkpoint_positions = {reply_start}
+            if not request.controller.max_tokens:
+                # It only warms the cache, so its last message may be a mere placeholder.
+                request.checkpoint_positions.add(_last_message_start(request, reply_start))
             # Where it parts from an earlier prompt, a third is likely to part too.
             if match.matched_len > match.cached_len + PAGE_TOKENS:
                 request.checkpoint_positions.add(_turn_start(request, match.matched_len))
@@ -230,3 +234,11 @@ def _turn_start(request: Request, position: int) -> int:
         if tokens[candidate - 1] in request.turn_tokens:
             return candidate
     return position
+
+
+def _last_message_start(request: Request, reply_start: int) -> int:
+    """Returns the position after the turn token that opens the message before the reply."""
+    tokens = request.sequence.tokens
+    boundaries = (p for p in range(reply_start - 1, 0, -1) if tokens[p - 1] in request.turn_tokens)
+    next(boundaries, None)  # This token closes the message.
+    return next(boundaries, reply_start)

@@ -77,7 +77,7 @@ def test_the_model_list_in_each_form(server):
         ({"messages": [{"role": "user", "content": [{"text": 5}]}]}, "messages.0.content.0.text"),
         ({"temperature": -1}, "temperature"),
         ({"top_p": "much"}, "top_p"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"n": 1000}, "n"),
         ({"stop": [1]}, "stop.0"),
         ({"logit_bias": {"300": 1}}, "logit_bias"),

@@ -1,5 +1,6 @@
 """OpenAI's /v1/completions continues a bare prompt, with no chat template."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -8,10 +9,11 @@ from pydantic import Field, NonNegativeInt, StrictInt
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from lucebox.chat.conversation import check_length
+from lucebox.chat.conversation import ClientGrammar, check_length
 from lucebox.chat.engine import ChatEngine
 from lucebox.chat.events import Event, Finish, Text, TokenScore
 from lucebox.chat.generation import Generation
+from lucebox.chat.grammars import check_against_format
 from lucebox.engine import MAX_TOP
 from lucebox.errors import RequestError
 from lucebox.server.dialects.choices import (
@@ -23,7 +25,7 @@ from lucebox.server.dialects.choices import (
     CompletionUsage,
     token_text,
 )
-from lucebox.server.dialects.fields import MAX_CHOICES, DecodingFields, TokenCount
+from lucebox.server.dialects.fields import MAX_CHOICES, DecodingFields, OutputFormat, TokenCount
 from lucebox.server.http.streaming import GenerationResponse
 
 UTF8_CONTINUATION_BYTES = range(0x80, 0xC0)
@@ -31,11 +33,21 @@ UTF8_CONTINUATION_BYTES = range(0x80, 0xC0)
 
 class CompletionRequest(DecodingFields, ChoiceFields):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
-    max_tokens: TokenCount | None = None  # With 0, an echoed prompt is only scored.
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP)
     echo: bool = False
     suffix: Literal[""] = ""
     best_of: TokenCount | None = None
+    response_format: OutputFormat = Field(default_factory=OutputFormat)
+
+    def client_grammar(self) -> ClientGrammar | None:
+        """llama.cpp and vLLM take Chat's `response_format` here too."""
+        schema = self.response_format.reply_schema()
+        if grammar := super().client_grammar():
+            check_against_format(grammar, schema)
+            return grammar
+        if schema is None:
+            return None
+        return ClientGrammar("response_format", "json", json.dumps(schema))
 
     def prompts(self) -> list[str | list[int]]:
         """Returns the batch of prompts. A flat list of token ids is one prompt."""

@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from lucebox.chat.conversation import Decoding, Schema, Thinking
 from lucebox.chat.tools.values import read_arguments
 from lucebox.engine import Sampling
 from lucebox.errors import RequestError
+from lucebox.server.dialects import ignored
+from lucebox.server.dialects.ignored import ignored_fields
+from lucebox.server.dialects.structured_outputs import GrammarFields
 from lucebox.settings import Effort
 
 MAX_CHOICES = 64
@@ -18,8 +21,15 @@ MAX_TOOL_NAME_CHARACTERS = 256
 MAX_JSON_INTEGER = 1 << 53  # Larger integers lose digits in JavaScript.
 MAX_INT32 = (1 << 31) - 1
 
+
+def _none_if_negative(limit: int) -> int | None:
+    """To llama.cpp, -1 means no limit and -2 the end of the context."""
+    return limit if limit >= 0 else None
+
+
 TokenCount = Annotated[int, Field(ge=0, le=MAX_JSON_INTEGER)]
-TokenLimit = Annotated[int, Field(ge=1, le=MAX_JSON_INTEGER)]
+TokenLimit = Annotated[int, Field(ge=-1, le=MAX_JSON_INTEGER), AfterValidator(_none_if_negative)]
+PredictLimit = Annotated[int, Field(ge=-2, le=MAX_JSON_INTEGER), AfterValidator(_none_if_negative)]
 StopString = Annotated[str, Field(max_length=1024)]
 StopStrings = Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)]
 ToolName = Annotated[str, Field(min_length=1, max_length=MAX_TOOL_NAME_CHARACTERS)]
@@ -52,6 +62,12 @@ class RequestModel(BaseModel):
         if not isinstance(data, dict):
             return data
         return {key: value for key, value in data.items() if value is not None}
+
+
+class OpenRequestModel(RequestModel):
+    """This model keeps the fields that it does not declare, in `model_extra`."""
+
+    model_config = ConfigDict(extra="allow")
 
 
 class ContentPart(RequestModel):
@@ -118,7 +134,7 @@ class ExtraBody(RequestModel):
     session_id: str | int = ""
 
 
-class DecodingFields(RequestModel):
+class DecodingFields(OpenRequestModel, GrammarFields):
     """Every route that generates takes these fields."""
 
     model: str = ""
@@ -126,7 +142,9 @@ class DecodingFields(RequestModel):
     max_tokens: TokenLimit | None = None
     max_output_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
+    n_predict: PredictLimit | None = None
     stop: StopString | StopStrings = []
+    stop_token_ids: list[int] = []
     ignore_eos: bool = False
     prefill_keep_ratio: float | None = Field(None, gt=0, le=1)
     session_id: str | int = ""
@@ -146,7 +164,12 @@ class DecodingFields(RequestModel):
 
     def warnings(self) -> Iterator[str]:
         """Yields a sentence for each part of the request that is accepted but not served."""
-        yield from ()
+        yield from ignored_fields(self, ignored.ON_EVERY_ROUTE)
+        yield from ignored_fields(
+            self.structured_outputs, ignored.IN_STRUCTURED_OUTPUTS, "structured_outputs."
+        )
+        if self.repetition_penalty not in (None, 1):
+            yield from ignored_fields(self, ignored.PENALTY_WINDOWS)
 
     def decoding(self, *, logprobs: int | None = None, extra_stop: Iterable[str] = ()) -> Decoding:
         """The arguments are the options that the dialects spell differently."""
@@ -156,13 +179,15 @@ class DecodingFields(RequestModel):
             sampling["top_k"] = 0
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         max_tokens = _first_given(
-            self.max_tokens, self.max_output_tokens, self.max_completion_tokens
+            self.max_tokens, self.max_output_tokens, self.max_completion_tokens, self.n_predict
         )
         return Decoding(
             max_tokens=max_tokens,
             sampling={name: value for name, value in sampling.items() if value is not None},
             stop=tuple(string for string in (*stop, *extra_stop) if string),
+            stop_token_ids=frozenset(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
+            grammar=self.client_grammar(),
             keep_ratio=self.prefill_keep_ratio,
             session_id=str(self.extra_body.session_id or self.session_id),
         )
@@ -175,20 +200,18 @@ class ThinkingConfig(RequestModel):
     reply_budget: TokenCount | None = None
 
 
-class ReasoningConfig(RequestModel):
+class ReasoningConfig(OpenRequestModel):
     effort: str | None = None
     summary: str | None = None
     enabled: bool = True
 
 
-class OutputConfig(RequestModel):
+class OutputConfig(OpenRequestModel):
     effort: str | None = None
     format: OutputFormat | None = None
 
 
-class TemplateVariables(RequestModel):
-    model_config = ConfigDict(extra="allow")
-
+class TemplateVariables(OpenRequestModel):
     enable_thinking: bool | None = None
 
 
@@ -201,6 +224,15 @@ class ConversationFields(DecodingFields):
     reasoning_effort: str | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     max_thinking_tokens: TokenCount | None = None
+
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        yield from ignored_fields(self, ignored.THINKING_OPTIONS)
+        yield from ignored_fields(self.output_config, ignored.IN_OUTPUT_CONFIG, "output_config.")
+        if self.reasoning:
+            yield from ignored_fields(self.reasoning, ignored.IN_REASONING, "reasoning.")
+        if self.thinking.type not in (None, "enabled", "adaptive", "disabled"):
+            yield f"thinking.type '{self.thinking.type}' is not supported, and counts as disabled"
 
     def requested_thinking(self) -> Thinking:
         # Anthropic's effort picks a tier, but unlike OpenAI's it does not turn thinking on.

@@ -11,6 +11,7 @@ __all__ = ["ChatRequest", "respond"]
 
 
 def respond(chat_engine: ChatEngine, body: ChatRequest) -> Response:
-    generation = chat_engine.prepare(body.conversation(), body.n)
+    conversation = body.conversation(chat_engine.settings.stream_tool_calls)
+    generation = chat_engine.prepare(conversation, body.n)
     writer = ChatWriter(chat_engine.name, generation.prompt_tokens, body)
     return GenerationResponse(generation, writer, body.stream)

@@ -1,76 +1,23 @@
 """Reads a Chat Completions request into a conversation."""
 
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
-from lucebox.chat.conversation import Conversation, Message, Schema, Tool, ToolCall, ToolChoice
+from lucebox.chat.conversation import Conversation, ToolChoice
 from lucebox.engine import MAX_TOP
 from lucebox.errors import RequestError
-from lucebox.server.dialects.choices import ChoiceFields
-from lucebox.server.dialects.fields import (
-    ContentPart,
-    ConversationFields,
-    OutputFormat,
-    RequestModel,
-    ToolName,
-    arguments_of,
-    text_of,
+from lucebox.server.dialects import ignored
+from lucebox.server.dialects.chat_completions.history import ChatMessage, read_history
+from lucebox.server.dialects.chat_completions.tools import (
+    AllowedToolsChoice,
+    ChatTool,
+    FunctionDefinition,
 )
-
-
-class CalledFunction(RequestModel):
-    name: str = ""
-    arguments: str | dict[str, Any] = ""
-
-
-class ChatToolCall(RequestModel):
-    id: str = ""
-    function: CalledFunction
-
-    def as_call(self) -> ToolCall:
-        return ToolCall(self.function.name, arguments_of(self.function.arguments), self.id)
-
-
-class ChatMessage(RequestModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] = ""
-    reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[ChatToolCall] = []
-    tool_call_id: str = ""
-
-    def as_message(self) -> Message:
-        content = text_of(self.content)
-        if self.role == "assistant":
-            calls = tuple(call.as_call() for call in self.tool_calls)
-            return Message("assistant", content, self.reasoning, calls)
-        if self.role == "developer":
-            return Message("system", content, call_id=self.tool_call_id)
-        return Message(self.role, content, call_id=self.tool_call_id)
-
-
-class FunctionDefinition(RequestModel):
-    name: ToolName
-    description: str | None = None
-    parameters: Schema | None = None
-    strict: bool = False
-
-    def as_tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters, self.strict)
-
-
-class ChatTool(RequestModel):
-    type: Literal["function"] = "function"
-    function: FunctionDefinition
-
-
-class AllowedTools(RequestModel):
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[ChatTool]
-
-
-class AllowedToolsChoice(RequestModel):
-    allowed_tools: AllowedTools
+from lucebox.server.dialects.choices import ChoiceFields
+from lucebox.server.dialects.fields import ConversationFields, OutputFormat
+from lucebox.server.dialects.ignored import ignored_fields
 
 
 class ChatRequest(ConversationFields, ChoiceFields):
@@ -78,32 +25,56 @@ class ChatRequest(ConversationFields, ChoiceFields):
     tools: list[ChatTool] = []
     tool_choice: Literal["auto", "none", "required"] | ChatTool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
+    functions: list[FunctionDefinition] = []
+    function_call: Literal["auto", "none"] | FunctionDefinition = "auto"
     response_format: OutputFormat = Field(default_factory=OutputFormat)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP)
-    functions: list[Any] = []
+    continue_final_message: bool = True
 
-    def conversation(self) -> Conversation:
-        if self.functions:
-            raise RequestError("functions is obsolete: send tools", "functions")
+    @property
+    def is_legacy(self) -> bool:
+        """A client that sends only `functions` reads one `function_call`, and no `tool_calls`."""
+        return bool(self.functions) and not self.tools
+
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        yield from ignored_fields(self, ignored.IN_CHAT)
+        is_continued = self.continue_final_message and self.messages[-1].role == "assistant"
+        yield from ignored_fields(self, {"add_generation_prompt": (not is_continued,)})
+        for tool in self.tools:
+            if tool.custom and tool.custom.format.grammar.definition:
+                yield f"the grammar of the tool '{tool.custom.name}' is shown, but not enforced"
+        for message in self.messages:
+            yield from message.warnings()
+
+    def conversation(self, streams_calls: bool = False) -> Conversation:
+        """`streams_calls` is the server's setting, which holds for a streamed request."""
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        # A legacy call has no index, so a call that is given up could not be told from the next.
+        streamed = streams_calls and self.stream and not self.is_legacy
+        definitions = [*(tool.definition for tool in self.tools), *self.functions]
         return Conversation(
-            messages=tuple(message.as_message() for message in self.messages),
-            tools=tuple(tool.function.as_tool() for tool in self.tools),
+            messages=tuple(read_history(self.messages)),
+            tools=tuple(definition.as_tool(streamed) for definition in definitions),
             tool_choice=self._tool_choice(),
             reply_schema=self.response_format.reply_schema(),
             thinking=self.requested_thinking(),
             template_variables=self.template_variables(),
-            continues=True,
+            continues=self.continue_final_message,
             decoding=self.decoding(logprobs=self.top_logprobs if self.logprobs else None),
         )
 
     def _tool_choice(self) -> ToolChoice:
-        choice = self.tool_choice
-        if isinstance(choice, ChatTool):
-            return ToolChoice("required", (choice.function.name,), parallel=False)
-        if isinstance(choice, AllowedToolsChoice):
-            names = tuple(tool.function.name for tool in choice.allowed_tools.tools)
-            return ToolChoice(choice.allowed_tools.mode, names, self.parallel_tool_calls)
-        return ToolChoice(choice, None, self.parallel_tool_calls)
+        choice = self.function_call if self.tool_choice == "auto" else self.tool_choice
+        parallel = self.parallel_tool_calls and not self.is_legacy
+        match choice:
+            case FunctionDefinition():
+                return ToolChoice("required", (choice.name,), parallel=False)
+            case ChatTool():
+                return ToolChoice("required", (choice.definition.name,), parallel=False)
+            case AllowedToolsChoice():
+                names = tuple(tool.definition.name for tool in choice.allowed_tools.tools)
+                return ToolChoice(choice.allowed_tools.mode, names, parallel)
+        return ToolChoice(choice, None, parallel)

@@ -8,6 +8,8 @@ from typing_extensions import TypedDict
 from lucebox.server.dialects.choices import ChoiceFinishReason, CompletionHeader, CompletionUsage
 from lucebox.server.dialects.usage import WithFinishDetails
 
+ChatFinishReason = Literal[ChoiceFinishReason, "function_call"]
+
 
 class TopLogprob(TypedDict):
     token: str
@@ -28,10 +30,21 @@ class FunctionCall(TypedDict):
     arguments: str
 
 
-class MessageToolCall(TypedDict):
+class FunctionToolCall(TypedDict):
     id: str
     type: Literal["function"]
     function: FunctionCall
+
+
+class CustomCall(TypedDict):
+    name: str
+    input: str
+
+
+class CustomToolCall(TypedDict):
+    id: str
+    type: Literal["custom"]
+    custom: CustomCall
 
 
 class ReasoningDetail(TypedDict):
@@ -45,7 +58,8 @@ class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: NotRequired[str]
-    tool_calls: NotRequired[list[MessageToolCall]]
+    tool_calls: NotRequired[list[FunctionToolCall | CustomToolCall]]
+    function_call: NotRequired[FunctionCall]
     reasoning: NotRequired[str]
     reasoning_details: NotRequired[list[ReasoningDetail]]
 
@@ -54,7 +68,7 @@ class ChatChoice(WithFinishDetails):
     index: NonNegativeInt
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: ChoiceFinishReason
+    finish_reason: ChatFinishReason
 
 
 class ChatCompletion(CompletionHeader):
@@ -63,7 +77,20 @@ class ChatCompletion(CompletionHeader):
     usage: CompletionUsage
 
 
-class DeltaToolCall(MessageToolCall):
+class FunctionCallStart(FunctionToolCall):
+    index: NonNegativeInt
+
+
+class MoreArguments(TypedDict):
+    arguments: str
+
+
+class FunctionCallContinuation(TypedDict):
+    index: NonNegativeInt
+    function: MoreArguments
+
+
+class IndexedCustomCall(CustomToolCall):
     index: NonNegativeInt
 
 
@@ -71,13 +98,14 @@ class ChatDelta(TypedDict, total=False):
     role: Literal["assistant"]
     content: str
     reasoning_content: str
-    tool_calls: list[DeltaToolCall]
+    tool_calls: list[FunctionCallStart | FunctionCallContinuation | IndexedCustomCall]
+    function_call: FunctionCall
 
 
 class ChatChunkChoice(WithFinishDetails):
     index: NonNegativeInt
     logprobs: ChatLogprobs | None
-    finish_reason: ChoiceFinishReason | None
+    finish_reason: ChatFinishReason | None
     delta: ChatDelta
 
 

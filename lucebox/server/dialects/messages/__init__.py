@@ -13,7 +13,7 @@ __all__ = ["MessagesRequest", "count_tokens", "respond"]
 
 
 def respond(chat_engine: ChatEngine, body: MessagesRequest) -> Response:
-    generation = chat_engine.prepare(body.conversation())
+    generation = chat_engine.prepare(body.conversation(chat_engine.settings.stream_tool_calls))
     writer = MessagesWriter(chat_engine.name, generation.prompt_tokens)
     return GenerationResponse(generation, writer, body.stream)
 

@@ -5,7 +5,16 @@ from collections.abc import Iterator
 
 import orjson
 
-from lucebox.chat.events import CallEvent, Event, Finish, FinishReason, Reasoning, Text
+from lucebox.chat.events import (
+    CallAbandoned,
+    CallDelta,
+    CallEvent,
+    Event,
+    Finish,
+    FinishReason,
+    Reasoning,
+    Text,
+)
 from lucebox.server.dialects.errors import AnthropicError, anthropic_error
 from lucebox.server.dialects.ids import new_id
 from lucebox.server.dialects.messages.response import (
@@ -39,7 +48,7 @@ STOP_REASONS: dict[FinishReason, StopReason] = {
 
 
 class MessagesWriter(ResponseWriter):
-    """The last block stays open until another begins or the generation finishes."""
+    """A call's block stops with the call, and any other when the next begins or all is over."""
 
     names_events = True
 
@@ -52,6 +61,8 @@ class MessagesWriter(ResponseWriter):
         }
         self._prompt_tokens = prompt_tokens
         self._blocks: list[OutputBlock] = []
+        self._open_block: OutputBlock | None = None
+        self._sent_arguments = ""  # These belong to the open block, if that is a call.
         self._finish: Finish | None = None
 
     def start(self) -> Iterator[MessageStartEvent]:
@@ -75,8 +86,12 @@ class MessagesWriter(ResponseWriter):
                 return self._write_thinking(text)
             case Text(text):
                 return self._write_text(text)
+            case CallDelta(name, piece):
+                return self._write_arguments(name, piece)
             case CallEvent():
                 return self._write_call(event)
+            case CallAbandoned():
+                return self._stop_block()
             case Finish():
                 return self._write_finish(event)
 
@@ -98,7 +113,7 @@ class MessagesWriter(ResponseWriter):
         return self.encode([ping])
 
     def _write_thinking(self, text: str) -> Iterator[MessageStreamEvent]:
-        block = self._blocks[-1] if self._blocks else None
+        block = self._open_block
         if block is None or block["type"] != "thinking":
             block = ThinkingBlock(type="thinking", thinking="", signature="")
             yield from self._start_block(block)
@@ -106,18 +121,28 @@ class MessagesWriter(ResponseWriter):
         yield self._delta_event({"type": "thinking_delta", "thinking": text})
 
     def _write_text(self, text: str) -> Iterator[MessageStreamEvent]:
-        block = self._blocks[-1] if self._blocks else None
+        block = self._open_block
         if block is None or block["type"] != "text":
             block = TextBlock(type="text", text="")
             yield from self._start_block(block)
         block["text"] += text
         yield self._delta_event({"type": "text_delta", "text": text})
 
+    def _write_arguments(self, name: str, piece: str) -> Iterator[MessageStreamEvent]:
+        if self._open_block is None or self._open_block["type"] != "tool_use":
+            block = ToolUseBlock(type="tool_use", id=new_id("toolu_"), name=name, input={})
+            yield from self._start_block(block)
+        if piece:
+            self._sent_arguments += piece
+            yield self._delta_event({"type": "input_json_delta", "partial_json": piece})
+
     def _write_call(self, call: CallEvent) -> Iterator[MessageStreamEvent]:
-        block = ToolUseBlock(type="tool_use", id=new_id("toolu_"), name=call.name, input={})
-        yield from self._start_block(block)
+        unsent = call.arguments.removeprefix(self._sent_arguments)
+        yield from self._write_arguments(call.name, unsent)
+        block = self._blocks[-1]
+        assert block["type"] == "tool_use"
         block["input"] = orjson.Fragment(call.arguments)
-        yield self._delta_event({"type": "input_json_delta", "partial_json": call.arguments})
+        yield from self._stop_block()
 
     def _write_finish(self, finish: Finish) -> Iterator[MessageStreamEvent]:
         self._finish = finish
@@ -135,11 +160,14 @@ class MessagesWriter(ResponseWriter):
         yield from self._stop_block()
         yield {"type": "content_block_start", "index": len(self._blocks), "content_block": block}
         self._blocks.append(block)
+        self._open_block = block
 
     def _stop_block(self) -> Iterator[MessageStreamEvent]:
-        if not self._blocks:
+        block = self._open_block
+        if block is None:
             return
-        block = self._blocks[-1]
+        self._open_block = None
+        self._sent_arguments = ""
         if block["type"] == "thinking":
             # Clients send a block back only if it has a signature. Ours are never verified.
             block["signature"] = hashlib.sha256(block["thinking"].encode()).hexdigest()

@@ -1,0 +1,116 @@
+"""Reads the messages of a Chat Completions request."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, Self
+
+from pydantic import AliasChoices, Field, model_validator
+
+from lucebox.chat.conversation import Message, ToolCall
+from lucebox.chat.thinking import THINK_TAGS
+from lucebox.server.dialects.custom_tools import custom_call
+from lucebox.server.dialects.fields import (
+    ContentPart,
+    RequestModel,
+    arguments_of,
+    content_warnings,
+    text_of,
+)
+
+
+class CalledFunction(RequestModel):
+    name: str = ""
+    arguments: str | dict[str, Any] = ""
+
+    def as_call(self, call_id: str) -> ToolCall:
+        return ToolCall(self.name, arguments_of(self.arguments), call_id)
+
+
+class CalledCustomTool(RequestModel):
+    name: str = ""
+    input: str = ""
+
+    def as_call(self, call_id: str) -> ToolCall:
+        return custom_call(self.name, self.input, call_id)
+
+
+class ChatToolCall(RequestModel):
+    id: str = ""
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
+
+    @model_validator(mode="after")
+    def _check_target(self) -> Self:
+        if not self.function and not self.custom:
+            raise ValueError("a tool call needs the key 'function' or 'custom'")
+        return self
+
+    def as_call(self) -> ToolCall:
+        called = self.custom or self.function
+        assert called
+        return called.as_call(self.id)
+
+
+class ChatMessage(RequestModel):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    name: str = ""
+    content: str | list[ContentPart] = ""
+    refusal: str = ""
+    audio: Any = None
+    reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[ChatToolCall] = []
+    function_call: CalledFunction | None = None
+    tool_call_id: str = ""
+
+    def warnings(self) -> Iterator[str]:
+        yield from content_warnings(self.content)
+        if self.audio:
+            yield "a message's audio is left out: the model reads only text"
+
+    def as_message(self, index: int, last_calls: tuple[ToolCall, ...]) -> Message:
+        """`index` is the message's place in the history. A result answers one of `last_calls`."""
+        text = text_of(self.content) or self.refusal
+        match self.role:
+            case "assistant":
+                return Message("assistant", self._named(text), self.reasoning, self._calls(index))
+            case "tool" | "function":
+                return self._as_result(text, last_calls)
+            case "user":
+                return Message("user", self._named(text))
+            case "system" | "developer":
+                return Message("system", self._named(text))
+
+    def _calls(self, index: int) -> tuple[ToolCall, ...]:
+        if not self.tool_calls and self.function_call and self.function_call.name:
+            # A legacy call has no id, and some templates insist on nine letters and digits.
+            return (self.function_call.as_call(f"call{index:05}"),)
+        return tuple(call.as_call() for call in self.tool_calls)
+
+    def _as_result(self, text: str, calls: tuple[ToolCall, ...]) -> Message:
+        """A result's name is that of its tool, which is news only if its call is missing."""
+        call_id = self.tool_call_id
+        if self.role == "function":
+            call_id = next((call.id for call in calls if call.name == self.name), call_id)
+        return Message("tool", text if calls else self._named(text), call_id=call_id)
+
+    def _named(self, text: str) -> str:
+        """Puts the speaker's name before the text, since hardly any template has a place for it."""
+        if not self.name:
+            return text
+        thought = ""
+        if text.startswith(THINK_TAGS.opener):  # Inline reasoning counts only at the very start.
+            reasoning, closer, text = text.partition(THINK_TAGS.closer)
+            thought = reasoning + closer
+            text = text.lstrip("\n")
+        label = f"{self.name}: "
+        if not text or text.startswith(label):  # A model soon writes the label itself.
+            return thought + text
+        return thought + label + text
+
+
+def read_history(messages: Iterable[ChatMessage]) -> Iterator[Message]:
+    last_calls: tuple[ToolCall, ...] = ()
+    for index, given in enumerate(messages):
+        message = given.as_message(index, last_calls)
+        if message.role == "assistant":
+            last_calls = message.calls
+        yield message

@@ -1,0 +1,70 @@
+"""Reads the tools of a Chat Completions request, and the choice among them."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from lucebox.chat.conversation import Schema, Tool
+from lucebox.server.dialects.custom_tools import custom_tool
+from lucebox.server.dialects.fields import RequestModel, ToolName
+
+
+class FunctionDefinition(RequestModel):
+    name: ToolName
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool = False
+
+    def as_tool(self, streamed: bool = False) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict, streamed)
+
+
+class InputGrammar(RequestModel):
+    syntax: str = ""
+    definition: str = ""
+
+
+class InputFormat(RequestModel):
+    grammar: InputGrammar = Field(default_factory=InputGrammar)
+
+
+class CustomDefinition(RequestModel):
+    name: ToolName
+    description: str | None = None
+    format: InputFormat = Field(default_factory=InputFormat)
+
+    def as_tool(self, streamed: bool = False) -> Tool:
+        """A custom tool is never streamed: its input is known only from the whole arguments."""
+        grammar = self.format.grammar
+        return custom_tool(self.name, self.description, grammar.syntax, grammar.definition)
+
+
+class ChatTool(RequestModel):
+    """This defines a tool in `tools`, and names one in `tool_choice`."""
+
+    type: Literal["function", "custom"] = "function"
+    function: FunctionDefinition | None = None
+    custom: CustomDefinition | None = None
+
+    @model_validator(mode="after")
+    def _check_definition(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"a {self.type} tool needs the key '{self.type}'")
+        if self.function and self.custom:
+            raise ValueError("a tool cannot have both 'function' and 'custom'")
+        return self
+
+    @property
+    def definition(self) -> FunctionDefinition | CustomDefinition:
+        definition = self.function or self.custom
+        assert definition
+        return definition
+
+
+class AllowedTools(RequestModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ChatTool]
+
+
+class AllowedToolsChoice(RequestModel):
+    allowed_tools: AllowedTools

@@ -1,0 +1,73 @@
+"""Reads the tools of a Messages request, and the choice among them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from lucebox.chat.conversation import Schema, Tool, ToolChoice
+from lucebox.chat.tools.values import to_json
+from lucebox.server.dialects.fields import MAX_TOOL_NAME_CHARACTERS, RequestModel, join_lines
+from lucebox.server.dialects.messages.client_tools import client_tool
+
+
+class MessagesTool(RequestModel):
+    type: str = "custom"
+    name: str = Field("", max_length=MAX_TOOL_NAME_CHARACTERS)  # A toolset has none.
+    description: str | None = None
+    input_schema: Schema | None = None
+    input_examples: list[Any] = []
+    strict: bool = False
+    eager_input_streaming: bool | None = None
+
+    @model_validator(mode="after")
+    def _check_name(self) -> Self:
+        if self._defines_itself and not self.name:
+            raise ValueError("a tool needs a name")
+        return self
+
+    def as_tool(self, may_stream: bool, streams_by_default: bool) -> Tool | None:
+        """Returns None for a tool that cannot be served, such as one that Anthropic would run."""
+        tool = Tool(self.name, parameters=self.input_schema)
+        if not self._defines_itself:
+            known = client_tool(self.type)
+            if known is None:
+                return None
+            tool = replace(known, name=self.name or known.name)
+
+        description = self.description or tool.description
+        if self.input_examples:
+            examples = [f"Example input: {to_json(example)}" for example in self.input_examples]
+            description = join_lines([description or "", *examples])
+        is_eager = self.eager_input_streaming
+        if is_eager is None:
+            is_eager = streams_by_default
+        streamed = may_stream and is_eager
+        return replace(tool, description=description, strict=self.strict, streamed=streamed)
+
+    def warnings(self) -> Iterator[str]:
+        if self._defines_itself or client_tool(self.type):
+            return
+        reason = "this server does not provide it"
+        if self.type.startswith(("computer_", "browser_")):
+            reason = "the model cannot see screenshots"
+        yield f"the tool of type '{self.type}' is left out: {reason}"
+
+    @property
+    def _defines_itself(self) -> bool:
+        return self.type == "custom" or bool(self.input_schema)
+
+
+class MessagesToolChoice(RequestModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def as_choice(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice("required", (self.name,), parallel=False)
+        parallel = not self.disable_parallel_tool_use
+        if self.type == "any":
+            return ToolChoice("required", None, parallel)
+        return ToolChoice(self.type, None, parallel)
