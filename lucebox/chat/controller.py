@@ -109,7 +109,7 @@ class ReplyController(TokenController):
         if self._grammar:
             # A reply that is owed in a certain form cannot be skipped by stopping mid-thought.
             masks.append(self._grammar.mask() if self._grammar_applies else request.no_stop_mask)
-        if self._watch.owes_answer and len(self._since_close) < BLANK_REPLY_GRACE:
+        elif self._watch.owes_answer and len(self._since_close) < BLANK_REPLY_GRACE:
             masks.append(request.no_stop_mask)
         return forcing._replace(mask=reduce(intersect_masks, masks)) if masks else forcing
 
@@ -120,6 +120,8 @@ class ReplyController(TokenController):
 
     def overrule(self, sampled: SampledToken) -> TokenConstraint | None:
         """A stop in mid-thought closes the block instead, unless the thought has made a call."""
+        if sampled.token in self._request.client_stop_tokens:
+            return None
         if sampled.token not in self._request.stop_tokens or not self._watch.parser.is_thinking:
             return None
         if self._watch.reasoning_has_call() or not self._closer.close_now():
