@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from lucebox.chat.cards import ModelCard
 from lucebox.chat.conversation import Conversation, Message, ToolCall
 from lucebox.chat.encoder import PromptEncoder
-from lucebox.chat.template import ChatTemplate
-from lucebox.chat.template_adapter import TemplateAdapter, tool_dict
+from lucebox.chat.format_detection import choose_call_format
+from lucebox.chat.template import ChatTemplate, tool_dict
+from lucebox.chat.template_adapter import TemplateAdapter
 from lucebox.chat.thinking import (
     TAIL_CHARACTERS,
     Phase,
@@ -19,8 +20,9 @@ from lucebox.chat.thinking import (
     markers_for,
 )
 from lucebox.chat.token_history import MAX_BYTES, ConversationHash, TokenHistory, TurnBoundary
-from lucebox.chat.tools import call_format_named, detect_call_format
+from lucebox.chat.tools import call_format_named
 from lucebox.checkpoint import Tokenizer
+from lucebox.console import warn
 from lucebox.errors import LuceboxError, RequestError
 from lucebox.models import ChatDefaults
 from lucebox.runtime.cache.disk_store import DiskStore
@@ -61,19 +63,24 @@ class PromptBuilder:
         """`identity` names the model on disk, where `disk_io` writes the token history."""
         sources = _template_sources(tokenizer, settings)
         self.has_template = bool(sources.plain)
-        self.tool_format: str = settings.tool_format
-        if self.tool_format == "auto":
-            self.tool_format = detect_call_format(sources.with_tools)
-        self.call_format = call_format_named(self.tool_format)
         self.markers: ThinkingMarkers | None = markers_for(sources.plain, card.thinking_marker)
 
         distinct_sources = list(dict.fromkeys(sources))
-        adapters = {
-            source: TemplateAdapter(ChatTemplate(source, tokenizer.named_tokens), self.call_format)
-            for source in distinct_sources
+        templates = {
+            source: ChatTemplate(source, tokenizer.named_tokens) for source in distinct_sources
         }
-        self._plain_adapter = adapters[sources.plain]
-        self._tools_adapter = adapters[sources.with_tools]
+        plain_template = templates[sources.plain]
+        tools_template = templates[sources.with_tools]
+
+        choice = choose_call_format(tools_template, tokenizer.added_tokens, settings.tool_format)
+        if not choice.is_readable:
+            warn(choice.warning())
+        self.tool_format = choice.name
+        self.tool_calls_readable = choice.is_readable
+        self.call_format = call_format_named(choice.name)
+
+        self._plain_adapter = TemplateAdapter(plain_template, self.call_format, with_tools=False)
+        self._tools_adapter = TemplateAdapter(tools_template, self.call_format, with_tools=True)
         self.template_renders_tools = self._tools_adapter.caps.tools
         self._reserved_variables = {"messages", "tools", "add_generation_prompt"}
         self._reserved_variables.update(tokenizer.named_tokens)

@@ -11,7 +11,11 @@ from jinja2.nodes import Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from lucebox.chat.conversation import Message, Tool, ToolCall
 from lucebox.errors import CheckpointError, RequestError
+
+NULLABLE_KEYWORDS = ("default", "const")  # In these keywords of a schema, null is a value.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates differ in the name.
 
 
 class _GenerationTag(Extension):
@@ -60,3 +64,40 @@ class ChatTemplate:
             return self._template.render(context)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(f"the model's chat template refused: {error}", "messages") from None
+
+
+def tool_dict(tool: Tool) -> dict[str, Any]:
+    """Returns a tool as templates expect it, without the nulls that they would print as None."""
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": _without_nulls(function)}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {}
+    for key, member in value.items():
+        if key in NULLABLE_KEYWORDS:
+            kept[key] = member
+        elif member is not None:
+            kept[key] = _without_nulls(member)
+    return kept
+
+
+def message_dict(message: Message) -> dict[str, Any]:
+    """Returns a message without its empty keys, since templates test whether a key is present."""
+    fields: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.reasoning:
+        fields |= dict.fromkeys(REASONING_KEYS, message.reasoning)
+    if message.calls:
+        fields["tool_calls"] = [_call_dict(call) for call in message.calls]
+    if message.role == "tool":
+        fields["tool_call_id"] = message.call_id
+    return fields
+
+
+def _call_dict(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

@@ -6,7 +6,6 @@ from lucebox.chat.tools.json_calls import JsonCallFormat, LlamaCallFormat
 from lucebox.chat.tools.lfm import LfmCallFormat
 from lucebox.chat.tools.tagged import LagunaCallFormat, XmlCallFormat
 
-# The order matters to detection: `laguna` and `xml` templates also contain the opener of `json`.
 CALL_FORMATS: dict[str, ToolCallFormat] = {
     "gemma": GemmaCallFormat(),
     "lfm": LfmCallFormat(),
@@ -16,14 +15,6 @@ CALL_FORMATS: dict[str, ToolCallFormat] = {
     "llama": LlamaCallFormat(),
 }
 DEFAULT_CALL_FORMAT = "json"
-
-
-def detect_call_format(template_source: str) -> str:
-    """Returns the name of the format that a chat template writes its calls in."""
-    for name, call_format in CALL_FORMATS.items():
-        if any(hint in template_source for hint in call_format.template_hints):
-            return name
-    return DEFAULT_CALL_FORMAT
 
 
 def call_format_named(name: str) -> ToolCallFormat:

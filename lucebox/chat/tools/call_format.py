@@ -16,7 +16,6 @@ class ToolCallFormat(ABC):
 
     opener: str
     closer: str
-    template_hints: tuple[str, ...]  # A chat template that has one of these uses this format.
     body_starts: tuple[str, ...]  # Any other text after the opener is prose about calls.
     other_markers: tuple[str, ...] = ()
     separator = "\n"  # This stands between two calls.

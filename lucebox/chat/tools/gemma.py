@@ -18,7 +18,6 @@ class GemmaCallFormat(ToolCallFormat):
 
     opener = "<|tool_call>"
     closer = "<tool_call|>"
-    template_hints = ("<|tool_call>",)
     body_starts = ("call:",)
     other_markers = (QUOTE,)
     separator = ""

@@ -17,7 +17,6 @@ class JsonCallFormat(ToolCallFormat):
 
     opener = "<tool_call>"
     closer = "</tool_call>"
-    template_hints = ("<tool_call>",)
     body_starts = ("{", "[")
 
     def starts_call_without_opener(self, text: str, tools: Tools) -> bool | None:
@@ -44,7 +43,6 @@ class LlamaCallFormat(ToolCallFormat):
 
     opener = "<|python_tag|>"
     closer = "</function>"
-    template_hints = ("<|python_tag|>", "ipython")
     body_starts = ("{", "<function=")
     parallel = False
 

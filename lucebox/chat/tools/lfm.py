@@ -23,7 +23,6 @@ class LfmCallFormat(ToolCallFormat):
 
     opener = "<|tool_call_start|>"
     closer = "<|tool_call_end|>"
-    template_hints = ("<|tool_call_start|>", "<|tool_list_start|>")
     body_starts = ("[",)
     separator = ""
 

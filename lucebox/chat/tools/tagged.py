@@ -46,7 +46,6 @@ class XmlCallFormat(ToolCallFormat):
 
     opener = "<tool_call>"
     closer = "</tool_call>"
-    template_hints = ("<parameter=",)
     body_starts = ("<function=",)
 
     # A value may hold its own closing tag: only one that another tag follows is its end.
@@ -80,7 +79,6 @@ class LagunaCallFormat(ToolCallFormat):
 
     opener = "<tool_call>"
     closer = "</tool_call>"
-    template_hints = ("<arg_key>",)
     other_markers = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
     needs_closer = True
 

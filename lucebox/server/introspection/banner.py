@@ -135,6 +135,8 @@ def _thinking(prompt_builder: PromptBuilder, envelope: Envelope, settings: Setti
 
 def _tools(prompt_builder: PromptBuilder, settings: Settings) -> str:
     text = _with_source(f"{prompt_builder.tool_format} calls", settings, "tool_format")
-    if not prompt_builder.template_renders_tools:
+    if not prompt_builder.tool_calls_readable:
+        text += ", which do not match the template: calls may arrive as text"
+    elif not prompt_builder.template_renders_tools:
         text += "; the template has none, so lucebox lists them"
     return text

@@ -3,6 +3,7 @@
 from lucebox import __version__
 from lucebox.chat.engine import ChatEngine
 from lucebox.chat.envelope import EFFORTS, Envelope
+from lucebox.chat.prompt import PromptBuilder
 from lucebox.chat.token_history import MAX_BYTES, MAX_ENTRIES, TokenHistory
 from lucebox.engine import Sampling
 from lucebox.loader.model import Model
@@ -24,7 +25,7 @@ def props(chat_engine: ChatEngine, endpoints: list[str]) -> api.Props:
         "build_info": f"lucebox v{__version__} props_schema={api.SCHEMA_VERSION}",
         "model_alias": chat_engine.name,
         "model_path": str(model.checkpoint.path),
-        "model": _model(model, prompt_builder.tool_format),
+        "model": _model(model, prompt_builder),
         "model_card": sidecar.document if sidecar else None,
         "budget_envelope": _envelope(chat_engine.envelope),
         "default_generation_settings": _defaults(chat_engine.default_sampling, model.context),
@@ -55,13 +56,14 @@ def props(chat_engine: ChatEngine, endpoints: list[str]) -> api.Props:
     }
 
 
-def _model(model: Model, tool_format: str) -> api.ModelProps:
+def _model(model: Model, prompt_builder: PromptBuilder) -> api.ModelProps:
     draft_model = model.draft_model
     return {
         "arch": model.config.model_type,
         "draft_path": str(draft_model.checkpoint.path) if draft_model else None,
         "tokenizer_id": model.tokenizer.pre_tokenizer_name,
-        "tool_format": tool_format,
+        "tool_format": prompt_builder.tool_format,
+        "tool_calls_readable": prompt_builder.tool_calls_readable,
     }
 
 

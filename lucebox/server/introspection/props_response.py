@@ -21,10 +21,13 @@ class ServerProps(TypedDict):
 
 
 class ModelProps(TypedDict):
+    """`tool_calls_readable` is false if `tool_format` does not match the chat template."""
+
     arch: str
     draft_path: str | None
     tokenizer_id: str | None
     tool_format: str
+    tool_calls_readable: bool
 
 
 EffortTiers = TypedDict(
