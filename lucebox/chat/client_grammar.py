@@ -37,7 +37,7 @@ def _translate(grammar: ClientGrammar) -> str:
             return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(text)))
         case "regex":
             _check_size(text, rules=1)
-            return f"start: /{regex_to_lark(text)}/"
+            return f"start: /{regex_to_lark(text, use_ascii='d')}/"  # Nobody means other digits.
         case "json":
             _check_size(text, rules=text.count('"$ref"'))
             _check_schema(text)

@@ -99,7 +99,8 @@ class RequestBuilder:
             stop=conversation.decoding.stop,
             markers=self._prompt_builder.markers,
             phase=phase,
-            follows_thinking=prompt.follows_thinking,
+            # Newlines that a client's grammar asks for are part of the reply.
+            follows_thinking=prompt.follows_thinking and not conversation.decoding.grammar,
             call_format=call_format if tools else None,
             tools={tool.name: tool for tool in tools},
             constrained=has_grammar,
