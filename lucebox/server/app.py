@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 
 from lucebox.chat.engine import ChatEngine
 from lucebox.errors import LuceboxError
-from lucebox.server.dialects import chat_completions, completions, messages, responses
+from lucebox.server.dialects import chat_completions, completions, messages, responses, tokenization
 from lucebox.server.dialects.errors import error_response
 from lucebox.server.holder import ModelHolder
 from lucebox.server.http.access_log import AccessLog
@@ -37,8 +37,13 @@ HANDLED_ERRORS = (HTTPException, ClientDisconnect, LuceboxError, Exception)
 
 def create_app(settings: Settings, holder: ModelHolder) -> ASGIApp:
     request_metrics = RequestMetrics()
+    routes = [
+        *_introspection_routes(holder, request_metrics),
+        *_dialect_routes(holder),
+        *_responses_routes(holder),
+    ]
     app = Starlette(
-        routes=[*_introspection_routes(holder, request_metrics), *_dialect_routes(holder)],
+        routes=[*routes, *_without_version(routes)],
         middleware=_middleware(settings),
         exception_handlers=dict.fromkeys(HANDLED_ERRORS, error_response),
     )
@@ -103,28 +108,72 @@ def _introspection_routes(holder: ModelHolder, request_metrics: RequestMetrics) 
 
 
 def _dialect_routes(holder: ModelHolder) -> list[Route]:
-    def post(
-        path: str, body_type: type[BodyT], handler: Callable[[ChatEngine, BodyT], Response]
-    ) -> Route:
-        async def endpoint(request: Request) -> Response:
-            chat_engine = await holder.get()
-            return await handle_body(request, body_type, partial(handler, chat_engine))
-
-        return Route(path, endpoint, methods=["POST"])
-
-    store = responses.ResponseStore()
+    post = partial(_post_route, holder)
     return [
         post("/v1/completions", completions.CompletionRequest, completions.respond),
         post("/v1/chat/completions", chat_completions.ChatRequest, chat_completions.respond),
         post("/v1/messages", messages.MessagesRequest, messages.respond),
         post("/v1/messages/count_tokens", messages.MessagesRequest, messages.count_tokens),
-        post("/v1/responses", responses.ResponsesRequest, partial(responses.respond, store)),
+        post("/tokenize", tokenization.TokenizeRequest, tokenization.tokenize),
+        post("/detokenize", tokenization.DetokenizeRequest, tokenization.detokenize),
+        post("/apply-template", tokenization.TemplateRequest, tokenization.apply_template),
+    ]
+
+
+def _responses_routes(holder: ModelHolder) -> list[Route]:
+    store = responses.ResponseStore()
+
+    def post(path: str, handler: Callable[..., Response]) -> Route:
+        return _post_route(holder, path, responses.ResponsesRequest, partial(handler, store))
+
+    def stored(method: str, path: str, handler: Callable[..., Response]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            await holder.get()
+            return await asyncio.to_thread(handler, store, request)
+
+        return Route(path, endpoint, methods=[method])
+
+    return [
+        post("/v1/responses", responses.respond),
+        post("/v1/responses/compact", responses.compact),
+        post("/v1/responses/input_tokens", responses.count_tokens),
+        stored("GET", "/v1/responses/{id}", responses.retrieve),
+        stored("DELETE", "/v1/responses/{id}", responses.delete),
+        stored("GET", "/v1/responses/{id}/input_items", responses.list_input_items),
+    ]
+
+
+def _post_route(
+    holder: ModelHolder,
+    path: str,
+    body_type: type[BodyT],
+    handler: Callable[[ChatEngine, BodyT], Response],
+) -> Route:
+    async def endpoint(request: Request) -> Response:
+        chat_engine = await holder.get()
+        return await handle_body(request, body_type, partial(handler, chat_engine))
+
+    return Route(path, endpoint, methods=["POST"])
+
+
+def _without_version(routes: list[Route]) -> list[Route]:
+    """Clients differ in whether they add /v1 to a base URL, so each route answers without it."""
+    return [
+        Route(
+            route.path.removeprefix("/v1"),
+            route.endpoint,
+            methods=route.methods,
+            include_in_schema=False,
+        )
+        for route in routes
+        if route.path.startswith("/v1/")
     ]
 
 
 def _endpoint_names(routes: list[Route]) -> list[str]:
-    names = []
-    for route in routes:
-        method = "POST" if route.methods == {"POST"} else "GET"
-        names.append(f"{method} {route.path_format}")
-    return names
+    return [
+        f"{method} {route.path_format}"
+        for route in routes
+        for method in route.methods or ()
+        if route.include_in_schema and method != "HEAD"
+    ]

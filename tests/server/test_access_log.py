@@ -59,11 +59,13 @@ def test_metrics_add_up_to_what_the_clients_were_told(fresh_server):
     usage = fresh_server.chat()["usage"]
     fresh_server.chat(status=400, n=0)
     fresh_server.http.get("/made/up")
+    fresh_server.http.get("/responses/made-up")
     wait_until(lambda: fresh_server.load == (0, 0))
     found = samples(fresh_server)
     assert {key[1:]: n for key, n in found.items() if key[0] == "lucebox_requests_total"} == {
         ("/v1/chat/completions", "200"): 1,
         ("/v1/chat/completions", "400"): 1,
+        ("/responses/{id}", "404"): 1,
         ("other", "404"): 1,
     }
     assert found["lucebox_tokens_total", "prompt"] == usage["prompt_tokens"]

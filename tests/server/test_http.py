@@ -168,6 +168,20 @@ def test_unknown_routes_and_methods(server):
     assert server.http.get(CHAT).status_code == 405
 
 
+def test_each_route_also_answers_without_v1(server):
+    server.model.says("ok")
+    stored = server.post("/v1/responses", input="hi")["id"]
+    for endpoint in server.get("/props")["api"]["endpoints"]:
+        method, path = endpoint.format(id=stored, model="a/b").split()
+        if path.startswith("/v1/") and method != "DELETE":
+            for body in (BODY, {"temperature": -1}):
+                usual = server.http.request(method, path, json=body)
+                short = server.http.request(method, path.removeprefix("/v1"), json=body)
+                assert short.status_code == usual.status_code, endpoint
+                assert short.json().keys() == usual.json().keys(), endpoint
+    assert server.http.delete(f"/responses/{stored}").json()["deleted"]
+
+
 def test_a_full_queue_asks_to_retry(server, monkeypatch):
     monkeypatch.setattr(engine_thread, "MAX_REQUESTS", 0)
     for stream in (False, True):
@@ -211,9 +225,11 @@ def test_a_disconnect_cancels_its_request_and_no_other_waits_for_it(server, stre
 def test_the_api_key_is_needed_on_all_but_the_open_routes(tiny_model):
     with scripted(tiny_model, api_key="sésame") as server:
         assert server.get("/health") == {"status": "ok"}
-        for path in ("/props", "/v1/models", "/openapi.json", "/absent"):
+        for path in ("/props", "/v1/models", "/models", "/responses/a", "/openapi.json", "/absent"):
             assert server.http.get(path, headers={"authorization": "Bearer no"}).status_code == 401
         assert server.post("/v1/messages", status=401)["error"]["type"] == "authentication_error"
+        assert server.http.post("/messages").json()["error"]["type"] == "authentication_error"
+        server.post("/tokenize", status=401)
         for headers in (
             {"authorization": "bearer sésame".encode()},
             {"x-api-key": "sésame".encode()},

@@ -5,12 +5,13 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from lucebox.chat.conversation import Message
-from lucebox.errors import RequestError
-from lucebox.server.dialects.responses import store
+from lucebox.loader.model import load_model
+from lucebox.settings import load_settings
+from support.serving import in_thread
 from support.vendors import TIDE
 
 PATH = "/v1/responses"
+LOGPROBS = "message.output_text.logprobs"
 TOOLS = [
     {"type": "function", "strict": False, **TIDE},
     {
@@ -137,32 +138,6 @@ def test_history_by_items_and_by_id_gives_one_prompt(server):
     assert "old" not in by_id
 
 
-def test_the_store_is_bounded_and_optional(server, monkeypatch):
-    monkeypatch.setattr(store, "MAX_RESPONSES", 2)
-    server.model.says("ok")
-    oldest, _, newest = (server.post(PATH, input="hi")["id"] for _ in range(3))
-    unstored = server.post(PATH, input="hi", store=False)["id"]
-    for gone in (oldest, unstored):
-        error = server.post(PATH, status=400, input="hi", previous_response_id=gone)["error"]
-        assert error["code"] == "previous_response_not_found"
-    assert (
-        server.post(PATH, input="hi", previous_response_id=newest)["previous_response_id"] == newest
-    )
-
-
-def test_the_store_evicts_the_least_recently_used_history_by_size(monkeypatch):
-    history = (Message("user", "x" * 100),)
-    monkeypatch.setattr(store, "MAX_CHARACTERS", 2 * history[0].characters)
-    responses = store.ResponseStore()
-    responses.put("first", history)
-    responses.put("second", history)
-    responses.get("first")
-    responses.put("third", history)
-    assert responses.get("first") == responses.get("third") == history
-    with pytest.raises(RequestError, match="not found"):
-        responses.get("second")
-
-
 def test_a_stream_ends_as_incomplete_or_as_failed(server):
     server.model.says("abcdef")
     last = server.stream(PATH, input="hi", max_output_tokens=3)[-1]
@@ -182,14 +157,49 @@ def test_a_stream_ends_as_incomplete_or_as_failed(server):
     assert server.stream(PATH, input="hi")[-1]["type"] == "response.failed"
 
 
-def test_references_give_the_prompt_that_the_items_give(server):
+def test_a_bad_field_of_an_item_is_named(server):
+    for item, param in [
+        ({"role": "robot"}, "input.0.role"),
+        ({"role": "user", "content": [{"text": 5}]}, "input.0.content.0.text"),
+        ({"type": "shell_call", "action": "ls"}, "input.0.action"),
+        ({"type": 7}, "input.0.type"),
+        ("hi", "input.0"),
+    ]:
+        assert server.post(PATH, status=400, input=[item])["error"]["param"] == param
+    assert server.post(PATH, status=400, instructions="x")["error"]["param"] == "input"
+
+
+def test_logprobs_are_chats_both_whole_and_streamed(tiny_model):
+    settings = load_settings(model=str(tiny_model), quant="none", threads=1)
+    with in_thread(load_model(settings), settings) as server:
+        options = {"model": "m", "top_logprobs": 3}
+        chat = server.chat(**options, logprobs=True, max_tokens=12)["choices"][0]
+        options |= {"input": "hi", "max_output_tokens": 12}
+        whole = server.openai.responses.create(**options, include=[LOGPROBS])
+        events = server.stream(PATH, **options)
+    expected = chat["logprobs"]["content"]
+    assert len(expected) == 12 and len(expected[0]["top_logprobs"]) == 3
+    assert whole.output[0].content[0].to_dict()["logprobs"] == expected
+    assert whole.output_text == chat["message"]["content"] and whole.top_logprobs == 3
+    deltas = [event for event in events if event["type"].endswith("text.delta")]
+    (done,) = (event for event in events if event["type"].endswith("text.done"))
+    assert [score for delta in deltas for score in delta["logprobs"]] == expected
+    assert done["logprobs"] == expected
+    for event in events:
+        TypeAdapter(ResponseStreamEvent).validate_python(event)
+
+
+def test_logprobs_leave_out_reasoning_and_calls(server):
     server.model.says(f"<think>hm</think>Voilà{CALLS}")
-    question = {"id": "msg_mine", "role": "user", "content": "hi"}
-    items = [question, *server.post(PATH, **REQUEST | {"input": [question]})["output"]]
-    server.post(PATH, input=items)
-    by_items = server.model.prompt
-    for form in ({"type": "item_reference"}, {}):
-        server.post(PATH, input=[form | {"id": item["id"]} for item in items])
-        assert server.model.prompt == by_items
-        error = server.post(PATH, status=400, input=[form | {"id": "msg_gone"}])["error"]
-        assert "'msg_gone' not found" in error["message"]
+    _, message, *_ = server.post(PATH, **REQUEST, include=[LOGPROBS])["output"]
+    scores = message["content"][0]["logprobs"]
+    assert bytes(byte for score in scores for byte in score["bytes"]).decode() == "Voilà"
+    server.model.says(CALLS)
+    output = server.post(PATH, input="hi", tools=TOOLS, include=[LOGPROBS])["output"]
+    assert "message" not in [item["type"] for item in output]
+
+
+def test_prewarm_generates_nothing(server):
+    server.model.says("abc")
+    response = server.post(PATH, input="hi", prompt_cache_options={"prewarm": True})
+    assert response["output"] == [] and response["usage"]["output_tokens"] == 0

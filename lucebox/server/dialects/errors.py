@@ -85,7 +85,8 @@ def error_response(request: Request, error: Exception) -> Response:
     status = status_of(error)
     if status == 503:
         headers.update(RETRY_HEADERS)
-    is_anthropic = path.startswith("/v1/messages") or "anthropic-version" in request.headers
+    is_messages_route = path.removeprefix("/v1").startswith("/messages")
+    is_anthropic = is_messages_route or "anthropic-version" in request.headers
     content = anthropic_error(error) if is_anthropic else openai_error(error)
     response = json_response(content, status)
     response.headers.update(headers)

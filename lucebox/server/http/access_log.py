@@ -74,7 +74,7 @@ class AccessLog:
 def _is_poll(method: str, route: str, entry: LogEntry) -> bool:
     if isinstance(entry.error, StillLoadingError):
         # Scripts and pages wait for a load by asking any of the GET routes over and over.
-        return method != "POST"
+        return method in ("GET", "HEAD")
     return route in POLLED_ROUTES and entry.status == 200
 
 

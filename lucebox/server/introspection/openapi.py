@@ -27,14 +27,39 @@ from lucebox.server.dialects.messages.response import (
     MessageTokensCount,
 )
 from lucebox.server.dialects.responses import ResponsesRequest
-from lucebox.server.dialects.responses.response import ResponseObject, ResponseStreamEvent
+from lucebox.server.dialects.responses.response import (
+    CompactedResponse,
+    DeletedResponse,
+    InputTokenCount,
+    ItemList,
+    ResponseObject,
+    ResponseStreamEvent,
+)
+from lucebox.server.dialects.responses.retrieval import PageQuery
+from lucebox.server.dialects.tokenization import (
+    AppliedTemplate,
+    Detokenized,
+    DetokenizeRequest,
+    TemplateRequest,
+    Tokenized,
+    TokenizeRequest,
+)
 from lucebox.server.introspection.health import Health, Hello
 from lucebox.server.introspection.models import CodexCatalogue, ModelEntry, ModelList
 from lucebox.server.introspection.props_response import Props
 
 REQUEST_REF = "#/components/schemas/{model}"
-REQUEST_TYPES = (CompletionRequest, ChatRequest, MessagesRequest, ResponsesRequest)
+REQUEST_TYPES = (
+    CompletionRequest,
+    ChatRequest,
+    MessagesRequest,
+    ResponsesRequest,
+    TokenizeRequest,
+    DetokenizeRequest,
+    TemplateRequest,
+)
 JSON = "application/json"
+DESCRIPTION = "Each route under /v1 also answers without that prefix."
 
 Json = dict[str, Any]
 
@@ -51,7 +76,7 @@ def openapi_document() -> Json:
     }
     return {
         "openapi": "3.1.0",
-        "info": {"title": "lucebox", "version": __version__},
+        "info": {"title": "lucebox", "version": __version__, "description": DESCRIPTION},
         "security": [{}, {"bearer": []}, {"key": []}],
         "paths": _paths(),
         "components": {"schemas": request_schemas["$defs"], "securitySchemes": security_schemes},
@@ -59,6 +84,7 @@ def openapi_document() -> Json:
 
 
 def _paths() -> Json:
+    response_id = _parameter("id", "path")
     return {
         "/": _get("A chat, and the live status", str, "text/html", security=[]),
         "/api/hello": _get("Answers Claude Code's probe", Hello),
@@ -107,6 +133,28 @@ def _paths() -> Json:
             OpenAIError,
             event_type=ResponseStreamEvent,
         ),
+        "/v1/responses/compact": _post(
+            "Summarises a history", ResponsesRequest, CompactedResponse, OpenAIError
+        ),
+        "/v1/responses/input_tokens": _post(
+            "Counts a prompt", ResponsesRequest, InputTokenCount, OpenAIError
+        ),
+        "/v1/responses/{id}": {
+            **_get("A stored response", ResponseObject, parameters=[response_id]),
+            **_delete("Forgets a stored response", DeletedResponse, parameters=[response_id]),
+        },
+        "/v1/responses/{id}/input_items": _get(
+            "The items that a stored response was made from",
+            ItemList,
+            parameters=[response_id, *_query_parameters(PageQuery)],
+        ),
+        "/tokenize": _post(
+            "Text or messages to token ids", TokenizeRequest, Tokenized, OpenAIError
+        ),
+        "/detokenize": _post("Token ids to text", DetokenizeRequest, Detokenized, OpenAIError),
+        "/apply-template": _post(
+            "The prompt of a Chat request", TemplateRequest, AppliedTemplate, OpenAIError
+        ),
     }
 
 
@@ -114,6 +162,11 @@ def _get(summary: str, response_type: Any, media_type: str = JSON, **fields: obj
     content = {media_type: {"schema": _schema_of(response_type)}}
     responses = _responses(content, OpenAIError | AnthropicError | Health)
     return {"get": {"summary": summary, "responses": responses, **fields}}
+
+
+def _delete(summary: str, response_type: Any, **fields: object) -> Json:
+    responses = _responses({JSON: {"schema": _schema_of(response_type)}}, OpenAIError)
+    return {"delete": {"summary": summary, "responses": responses, **fields}}
 
 
 def _post(
@@ -151,6 +204,11 @@ def _responses(content: Json, error_type: Any) -> Json:
 def _parameter(name: str, location: str) -> Json:
     is_required = location == "path"
     return {"name": name, "in": location, "required": is_required, "schema": {"type": "string"}}
+
+
+def _query_parameters(query_type: type[BaseModel]) -> list[Json]:
+    schemas = query_type.model_json_schema()["properties"]
+    return [_parameter(name, "query") | {"schema": schema} for name, schema in schemas.items()]
 
 
 def _event_schema(event_type: Any) -> Json:

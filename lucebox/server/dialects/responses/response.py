@@ -5,17 +5,18 @@ from typing import Any, Literal, NotRequired
 from pydantic import NonNegativeInt
 from typing_extensions import TypedDict
 
+from lucebox.server.dialects.logprobs import TokenLogprob
 from lucebox.server.dialects.usage import Timings, WithFinishDetails
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
-AlwaysEmpty = list[dict[str, Any]]  # OpenAI's SDK requires these lists, and nothing fills them.
+AnyItem = dict[str, Any]  # An input item has the fields that its client gave it.
 
 
 class OutputText(TypedDict):
     type: Literal["output_text"]
     text: str
-    annotations: AlwaysEmpty
-    logprobs: AlwaysEmpty
+    annotations: list[dict[str, Any]]  # OpenAI's SDK requires this, and nothing fills it.
+    logprobs: list[TokenLogprob]
 
 
 class ReasoningText(TypedDict):
@@ -44,27 +45,84 @@ class ReasoningItem(TypedDict):
     status: ItemStatus
 
 
-class CallTarget(TypedDict):
+class CompactionItem(TypedDict):
+    id: str
+    type: Literal["compaction"]
+    encrypted_content: str
+
+
+class CallHeader(TypedDict):
+    id: str
     call_id: str
+    status: ItemStatus
+
+
+class CallTarget(TypedDict):
     name: str
     namespace: NotRequired[str]
 
 
-class FunctionCallItem(CallTarget):
-    id: str
+class FunctionCallItem(CallHeader, CallTarget):
     type: Literal["function_call"]
     arguments: str
-    status: ItemStatus
 
 
-class CustomToolCallItem(CallTarget):
-    id: str
+class CustomToolCallItem(CallHeader, CallTarget):
     type: Literal["custom_tool_call"]
     input: str
-    status: ItemStatus
 
 
-OutputItem = MessageItem | ReasoningItem | FunctionCallItem | CustomToolCallItem
+class PatchOperation(TypedDict):
+    type: Literal["create_file", "update_file", "delete_file"]
+    path: str
+    diff: NotRequired[str]
+
+
+class ApplyPatchCallItem(CallHeader):
+    type: Literal["apply_patch_call"]
+    operation: PatchOperation
+
+
+class ShellCommands(TypedDict):
+    commands: list[str]
+    timeout_ms: NotRequired[NonNegativeInt]
+    max_output_length: NotRequired[NonNegativeInt]
+
+
+class ShellCallItem(CallHeader):
+    type: Literal["shell_call"]
+    action: ShellCommands
+
+
+class LocalShellCommand(TypedDict):
+    type: Literal["exec"]
+    command: list[str]
+    env: dict[str, str]
+    working_directory: NotRequired[str]
+    timeout_ms: NotRequired[NonNegativeInt]
+    user: NotRequired[str]
+
+
+class LocalShellCallItem(CallHeader):
+    type: Literal["local_shell_call"]
+    action: LocalShellCommand
+
+
+class ToolSearchCallItem(CallHeader):
+    type: Literal["tool_search_call"]
+    execution: Literal["client"]
+    arguments: dict[str, Any]
+
+
+SpecialCallItem = (
+    CustomToolCallItem
+    | ApplyPatchCallItem
+    | ShellCallItem
+    | LocalShellCallItem
+    | ToolSearchCallItem
+)
+ItemWithStatus = MessageItem | ReasoningItem | FunctionCallItem | SpecialCallItem
+OutputItem = ItemWithStatus | CompactionItem
 
 
 class InputTokensDetails(TypedDict):
@@ -114,6 +172,35 @@ class ResponseObject(WithFinishDetails):
     top_p: float
     tools: list[dict[str, Any]]
     tool_choice: str | dict[str, Any]
+    top_logprobs: NonNegativeInt
+    truncation: Literal["auto", "disabled"]
+
+
+class CompactedResponse(TypedDict):
+    id: str
+    object: Literal["response.compaction"]
+    created_at: NonNegativeInt
+    output: list[AnyItem]
+    usage: ResponseUsage | None
+
+
+class DeletedResponse(TypedDict):
+    id: str
+    object: Literal["response"]
+    deleted: Literal[True]
+
+
+class ItemList(TypedDict):
+    object: Literal["list"]
+    data: list[AnyItem]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class InputTokenCount(TypedDict):
+    object: Literal["response.input_tokens"]
+    input_tokens: NonNegativeInt
 
 
 StatusEventType = Literal[
@@ -160,13 +247,13 @@ class PartEvent(PartPosition):
 class OutputTextDeltaEvent(PartPosition):
     type: Literal["response.output_text.delta"]
     delta: str
-    logprobs: AlwaysEmpty
+    logprobs: list[TokenLogprob]
 
 
 class OutputTextDoneEvent(PartPosition):
     type: Literal["response.output_text.done"]
     text: str
-    logprobs: AlwaysEmpty
+    logprobs: list[TokenLogprob]
 
 
 class ReasoningTextDeltaEvent(PartPosition):
@@ -196,6 +283,22 @@ class CustomToolCallDoneEvent(ItemPosition):
     input: str
 
 
+class CommandPosition(TypedDict):
+    sequence_number: NonNegativeInt
+    output_index: NonNegativeInt
+    command_index: NonNegativeInt
+
+
+class CommandEvent(CommandPosition):
+    type: Literal["response.shell_call_command.added", "response.shell_call_command.done"]
+    command: str
+
+
+class CommandDeltaEvent(CommandPosition):
+    type: Literal["response.shell_call_command.delta"]
+    delta: str
+
+
 ResponseStreamEvent = (
     StatusEvent
     | ItemEvent
@@ -207,4 +310,6 @@ ResponseStreamEvent = (
     | CallDeltaEvent
     | FunctionCallDoneEvent
     | CustomToolCallDoneEvent
+    | CommandEvent
+    | CommandDeltaEvent
 )

@@ -1,22 +1,33 @@
 """Writes a generation's events as a response's output items."""
 
-import json
 import time
 from collections.abc import Callable, Iterator
 from itertools import count
-from typing import Any
 
-from lucebox.chat.conversation import Message, ToolCall
-from lucebox.chat.events import CallEvent, Event, Finish, Reasoning, Text
+from lucebox.chat.events import (
+    CallAbandoned,
+    CallDelta,
+    CallEvent,
+    Event,
+    Finish,
+    Reasoning,
+    Text,
+    TokenScore,
+)
 from lucebox.engine import Sampling
 from lucebox.server.dialects.errors import openai_error
 from lucebox.server.dialects.ids import new_id
+from lucebox.server.dialects.logprobs import token_logprob
 from lucebox.server.dialects.responses import response as api
-from lucebox.server.dialects.responses.request import CUSTOM_INPUT, ResponsesRequest
+from lucebox.server.dialects.responses.calls import function_call_item, special_call_item
+from lucebox.server.dialects.responses.request import ResponsesRequest
+from lucebox.server.dialects.responses.tools import ClientTools
 from lucebox.server.dialects.usage import finish_details, timings
-from lucebox.server.http.writer import ResponseWriter
+from lucebox.server.http.writer import JsonObject, ResponseWriter
 
 Frames = Iterator[api.ResponseStreamEvent]
+# This gets the response, and its output with any withheld reasoning, before the last event is sent.
+OnFinish = Callable[[api.ResponseObject, list[api.OutputItem]], None]
 
 
 class ResponsesWriter(ResponseWriter):
@@ -26,23 +37,22 @@ class ResponsesWriter(ResponseWriter):
 
     def __init__(
         self,
-        model: str,
-        default_sampling: Sampling,
-        body: ResponsesRequest,
-        on_reply: Callable[[str, Message], None],
+        response: api.ResponseObject,
+        on_finish: OnFinish | None,
+        tools: ClientTools,
+        shows_reasoning: bool,
     ) -> None:
-        """`on_reply` gets the response's id and the whole reply, before the last event is sent."""
         self.prompt_tokens = 0  # The caller sets this once the prompt is built.
-        self._on_reply = on_reply
-        self._client_tools = body.client_tools()
-        self._shows_reasoning = body.shows_reasoning
+        self._response = response
+        self._on_finish = on_finish
+        self._tools = tools
+        self._shows_reasoning = shows_reasoning
         self._sequence_numbers = count()
-        self._response = _new_response(model, default_sampling, body)
-        self._items = self._response["output"]
+        self._items = response["output"]
         self._open_item: api.MessageItem | api.ReasoningItem | None = None
-        self._reasoning = ""
-        self._content = ""
-        self._calls: list[ToolCall] = []
+        self._open_call: api.FunctionCallItem | None = None
+        self._withheld_reasoning = ""
+        self._unsent_scores: list[TokenScore] = []
 
     def start(self) -> Frames:
         yield self._status_event("response.created")
@@ -52,10 +62,14 @@ class ResponsesWriter(ResponseWriter):
         match event:
             case Reasoning(text):
                 return self._write_reasoning(text)
-            case Text(text):
-                return self._write_text(text)
+            case Text(text, scores):
+                return self._write_text(text, scores)
+            case CallDelta(name, arguments):
+                return self._write_arguments(name, arguments)
             case CallEvent():
                 return self._write_call(event)
+            case CallAbandoned():
+                return self._abandon_call()
             case Finish():
                 return self._write_finish(event)
 
@@ -68,7 +82,7 @@ class ResponsesWriter(ResponseWriter):
         }
         yield self._status_event("response.failed")
 
-    def final_response(self) -> api.ResponseObject:
+    def final_response(self) -> JsonObject:
         return self._response
 
     def keep_alive(self) -> bytes:
@@ -78,22 +92,24 @@ class ResponsesWriter(ResponseWriter):
         return self.encode([event])
 
     def _write_reasoning(self, text: str) -> Frames:
-        self._reasoning += text
+        self._unsent_scores.clear()
         if not self._shows_reasoning:
+            self._withheld_reasoning += text
             return
         item = self._open_item
         if item is None or item["type"] != "reasoning":
-            item = api.ReasoningItem(
-                id=new_id("rs_"), type="reasoning", summary=[], content=[], status="in_progress"
-            )
+            item = _reasoning_item()
             part = api.ReasoningText(type="reasoning_text", text="")
             yield from self._open(item, part)
             item["content"].append(part)
         item["content"][0]["text"] += text
         yield {"type": "response.reasoning_text.delta", **self._part_position(), "delta": text}
 
-    def _write_text(self, text: str) -> Frames:
-        self._content += text
+    def _write_text(self, text: str, scores: tuple[TokenScore, ...]) -> Frames:
+        # A token whose text is held back may turn out to be part of a call, so its score waits too.
+        self._unsent_scores += scores
+        if not text:
+            return
         item = self._open_item
         if item is None or item["type"] != "message":
             item = api.MessageItem(
@@ -106,12 +122,18 @@ class ResponsesWriter(ResponseWriter):
             part = api.OutputText(type="output_text", text="", annotations=[], logprobs=[])
             yield from self._open(item, part)
             item["content"].append(part)
-        item["content"][0]["text"] += text
-        yield {
+        yield self._extend_text(item["content"][0], text)
+
+    def _extend_text(self, part: api.OutputText, text: str) -> api.OutputTextDeltaEvent:
+        logprobs = [token_logprob(score) for score in self._unsent_scores]
+        self._unsent_scores.clear()
+        part["text"] += text
+        part["logprobs"] += logprobs
+        return {
             "type": "response.output_text.delta",
             **self._part_position(),
             "delta": text,
-            "logprobs": [],
+            "logprobs": logprobs,
         }
 
     def _open(
@@ -133,60 +155,93 @@ class ResponsesWriter(ResponseWriter):
                 "type": "response.output_text.done",
                 **self._part_position(),
                 "text": text,
-                "logprobs": [],
+                "logprobs": item["content"][0]["logprobs"],
             }
         else:
             yield {"type": "response.reasoning_text.done", **self._part_position(), "text": text}
             item["summary"] = [{"type": "summary_text", "text": text}]
         yield self._part_event("response.content_part.done", item["content"][0])
-        yield self._finish_item(status)
+        yield self._finish_item(item, status)
 
     def _write_call(self, call: CallEvent) -> Frames:
+        tool = self._tools.get(call.name)
+        item = special_call_item(tool, call.arguments) if tool else None
+        if item is None:
+            yield from self._finish_function_call(call)
+            return
+        self._unsent_scores.clear()
         yield from self._close("completed")
-        arguments = json.loads(call.arguments)
-        target: api.CallTarget = {"call_id": new_id("call_"), "name": call.name}
-        self._calls.append(ToolCall(call.name, arguments, target["call_id"]))
-
-        tool = self._client_tools.get(call.name)
-        if tool and tool.namespace:
-            target["name"] = tool.definition.name
-            target["namespace"] = tool.namespace
-        if tool and tool.definition.type == "custom":
-            yield from self._write_custom_tool_call(target, _custom_input(arguments))
+        if item["type"] == "custom_tool_call":
+            yield from self._write_custom_input(item)
+        elif item["type"] == "shell_call":
+            yield from self._write_commands(item)
         else:
-            yield from self._write_function_call(target, call.arguments)
-        yield self._finish_item("completed")
+            yield self._add_item(item)
+        yield self._finish_item(item, "completed")
 
-    def _write_function_call(self, target: api.CallTarget, arguments: str) -> Frames:
-        item: api.FunctionCallItem = {
-            "id": new_id("fc_"),
-            "type": "function_call",
-            **target,
-            "arguments": "",
-            "status": "in_progress",
-        }
-        yield self._add_item(item)
-        item["arguments"] = arguments
-        yield {
-            "type": "response.function_call_arguments.delta",
-            **self._item_position(),
-            "delta": arguments,
-        }
+    def _write_arguments(self, name: str, arguments: str) -> Frames:
+        """Opens a function call unless one is open, and adds to its arguments."""
+        self._unsent_scores.clear()
+        if self._open_call is None:
+            yield from self._close("completed")
+            self._open_call = function_call_item(self._tools.get(name), name)
+            yield self._add_item(self._open_call)
+        if arguments:
+            self._open_call["arguments"] += arguments
+            yield {
+                "type": "response.function_call_arguments.delta",
+                **self._item_position(),
+                "delta": arguments,
+            }
+
+    def _finish_function_call(self, call: CallEvent) -> Frames:
+        sent = self._open_call["arguments"] if self._open_call else ""
+        yield from self._write_arguments(call.name, call.arguments.removeprefix(sent))
+        item = self._take_open_call()
         yield {
             "type": "response.function_call_arguments.done",
             **self._item_position(),
-            "name": target["name"],
-            "arguments": arguments,
+            "name": item["name"],
+            "arguments": item["arguments"],
         }
+        yield self._finish_item(item, "completed")
 
-    def _write_custom_tool_call(self, target: api.CallTarget, text: str) -> Frames:
-        item: api.CustomToolCallItem = {
-            "id": new_id("ctc_"),
-            "type": "custom_tool_call",
-            **target,
-            "input": "",
-            "status": "in_progress",
-        }
+    def _abandon_call(self) -> Frames:
+        """Sends no `arguments.done`, on which a client might run the call."""
+        self._unsent_scores.clear()
+        yield self._finish_item(self._take_open_call(), "incomplete")
+
+    def _take_open_call(self) -> api.FunctionCallItem:
+        item = self._open_call
+        assert item is not None
+        self._open_call = None
+        return item
+
+    def _write_commands(self, item: api.ShellCallItem) -> Frames:
+        commands = item["action"]["commands"]
+        item["action"]["commands"] = []  # A client adds to the item as the events come.
+        yield self._add_item(item)
+        item["action"]["commands"] = commands
+        for index, command in enumerate(commands):
+            yield {
+                "type": "response.shell_call_command.added",
+                **self._command_position(index),
+                "command": "",
+            }
+            yield {
+                "type": "response.shell_call_command.delta",
+                **self._command_position(index),
+                "delta": command,
+            }
+            yield {
+                "type": "response.shell_call_command.done",
+                **self._command_position(index),
+                "command": command,
+            }
+
+    def _write_custom_input(self, item: api.CustomToolCallItem) -> Frames:
+        text = item["input"]
+        item["input"] = ""
         yield self._add_item(item)
         item["input"] = text
         yield {
@@ -197,13 +252,15 @@ class ResponsesWriter(ResponseWriter):
         yield {
             "type": "response.custom_tool_call_input.done",
             **self._item_position(),
-            "name": target["name"],
+            "name": item["name"],
             "input": text,
         }
 
     def _write_finish(self, finish: Finish) -> Frames:
         is_cut_off = finish.reason in ("length", "context")
         status: api.ItemStatus = "incomplete" if is_cut_off else "completed"
+        if self._unsent_scores and self._open_item and self._open_item["type"] == "message":
+            yield self._extend_text(self._open_item["content"][0], "")
         yield from self._close(status)
         self._response = {
             **self._response,
@@ -212,9 +269,17 @@ class ResponsesWriter(ResponseWriter):
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
             "usage": self._usage(finish),
         }
-        reply = Message("assistant", self._content, self._reasoning, tuple(self._calls))
-        self._on_reply(self._response["id"], reply)
+        if self._on_finish:
+            self._on_finish(self._response, self._whole_reply())
         yield self._status_event("response.incomplete" if is_cut_off else "response.completed")
+
+    def _whole_reply(self) -> list[api.OutputItem]:
+        if not self._withheld_reasoning:
+            return self._items
+        reasoning = _reasoning_item()
+        reasoning["content"].append({"type": "reasoning_text", "text": self._withheld_reasoning})
+        reasoning["status"] = "completed"
+        return [reasoning, *self._items]
 
     def _usage(self, finish: Finish) -> api.ResponseUsage:
         return {
@@ -233,8 +298,8 @@ class ResponsesWriter(ResponseWriter):
         self._items.append(item)
         return self._item_event("response.output_item.added")
 
-    def _finish_item(self, status: api.ItemStatus) -> api.ItemEvent:
-        self._items[-1]["status"] = status
+    def _finish_item(self, item: api.ItemWithStatus, status: api.ItemStatus) -> api.ItemEvent:
+        item["status"] = status
         return self._item_event("response.output_item.done")
 
     def _status_event(self, event_type: api.StatusEventType) -> api.StatusEvent:
@@ -268,8 +333,15 @@ class ResponsesWriter(ResponseWriter):
     def _part_position(self) -> api.PartPosition:
         return {**self._item_position(), "content_index": 0}
 
+    def _command_position(self, index: int) -> api.CommandPosition:
+        return {
+            "sequence_number": next(self._sequence_numbers),
+            "output_index": len(self._items) - 1,
+            "command_index": index,
+        }
 
-def _new_response(model: str, defaults: Sampling, body: ResponsesRequest) -> api.ResponseObject:
+
+def new_response(model: str, defaults: Sampling, body: ResponsesRequest) -> api.ResponseObject:
     as_sent = body.model_dump(include={"tools", "tool_choice"}, exclude_unset=True)
     return {
         "id": new_id("resp_"),
@@ -291,11 +363,12 @@ def _new_response(model: str, defaults: Sampling, body: ResponsesRequest) -> api
         "top_p": defaults.top_p if body.top_p is None else body.top_p,
         "tools": as_sent.get("tools", []),
         "tool_choice": as_sent.get("tool_choice", "auto"),
+        "top_logprobs": body.top_logprobs,
+        "truncation": body.truncation,
     }
 
 
-def _custom_input(arguments: dict[str, Any]) -> str:
-    """Returns a custom tool's only argument, to which models sometimes give another name."""
-    first_value = next(iter(arguments.values()), "")
-    value = arguments.get(CUSTOM_INPUT, first_value)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _reasoning_item() -> api.ReasoningItem:
+    return api.ReasoningItem(
+        id=new_id("rs_"), type="reasoning", summary=[], content=[], status="in_progress"
+    )

@@ -1,0 +1,103 @@
+"""Serves the routes that take a Responses request."""
+
+import orjson
+from starlette.responses import Response
+
+from lucebox.chat.conversation import Conversation
+from lucebox.chat.engine import ChatEngine
+from lucebox.errors import ContextOverflowError, RequestError
+from lucebox.server.dialects.responses import response as api
+from lucebox.server.dialects.responses.compaction import (
+    CompactionWriter,
+    CompactRouteWriter,
+    retained_items,
+    summary_conversation,
+)
+from lucebox.server.dialects.responses.history import read_item
+from lucebox.server.dialects.responses.items import Item
+from lucebox.server.dialects.responses.request import ResponsesRequest
+from lucebox.server.dialects.responses.store import ResponseStore, StoredResponse, stored_items
+from lucebox.server.dialects.responses.truncation import truncate
+from lucebox.server.dialects.responses.writer import OnFinish, ResponsesWriter, new_response
+from lucebox.server.http.streaming import GenerationResponse
+from lucebox.server.http.writer import json_response
+
+
+def respond(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRequest) -> Response:
+    history = store.history(body.previous_response_id, body.input_items())
+    streams_calls = body.stream and chat_engine.settings.stream_tool_calls
+    conversation = body.conversation(history, streams_calls)
+    response = new_response(chat_engine.name, chat_engine.default_sampling, body)
+    writer: ResponsesWriter
+    if body.triggers_compaction:
+        conversation = summary_conversation(conversation)
+        writer = CompactionWriter(response, _saver(store, body, history, retained_items(history)))
+    else:
+        tools = body.client_tools(history)
+        writer = ResponsesWriter(
+            response, _saver(store, body, history), tools, body.shows_reasoning
+        )
+    return _generate(chat_engine, body, conversation, writer)
+
+
+def compact(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRequest) -> Response:
+    if body.stream:
+        message = "this route cannot stream: end the input of /v1/responses with compaction_trigger"
+        raise RequestError(message, "stream")
+    history = store.history(body.previous_response_id, body.input_items())
+    conversation = summary_conversation(body.conversation(history))
+    retained = retained_items(history)
+    response = new_response(chat_engine.name, chat_engine.default_sampling, body)
+    writer = CompactRouteWriter(response, _saver(store, body, history, retained), retained)
+    return _generate(chat_engine, body, conversation, writer)
+
+
+def count_tokens(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRequest) -> Response:
+    conversation = body.conversation(store.history(body.previous_response_id, body.input_items()))
+    if body.truncation == "auto":
+        conversation = truncate(chat_engine, conversation)
+    count = chat_engine.count_tokens(conversation)
+    return json_response(api.InputTokenCount(object="response.input_tokens", input_tokens=count))
+
+
+def _generate(
+    chat_engine: ChatEngine,
+    body: ResponsesRequest,
+    conversation: Conversation,
+    writer: ResponsesWriter,
+) -> Response:
+    if body.truncation == "auto":
+        conversation = truncate(chat_engine, conversation)
+    try:
+        generation = chat_engine.prepare(conversation)
+    except ContextOverflowError as error:
+        if not body.stream:
+            raise
+        # Codex takes a 400 for a plain bad request. Only a failed stream makes it compact.
+        frames = writer.encode(writer.start()) + writer.encode(writer.fail(error))
+        return Response(frames, media_type="text/event-stream")
+    writer.prompt_tokens = generation.prompt_tokens
+    return GenerationResponse(generation, writer, body.stream)
+
+
+def _saver(
+    store: ResponseStore,
+    body: ResponsesRequest,
+    history: list[Item],
+    retained: list[Item] | None = None,
+) -> OnFinish | None:
+    """After a compaction, only `retained` and the reply go on to the next response.
+
+    The input is encoded now, since the event loop calls the result. Instructions belong to one
+    request, so they are not stored for the next.
+    """
+    if not body.store:
+        return None
+    input_items = stored_items(history)
+    carried_over = input_items if retained is None else stored_items(retained)
+
+    def save(response: api.ResponseObject, reply: list[api.OutputItem]) -> None:
+        next_history = carried_over + stored_items(map(read_item, reply))
+        store.put(response["id"], StoredResponse(orjson.dumps(response), input_items, next_history))
+
+    return save
