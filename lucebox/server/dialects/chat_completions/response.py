@@ -6,19 +6,10 @@ from pydantic import NonNegativeInt
 from typing_extensions import TypedDict
 
 from lucebox.server.dialects.choices import ChoiceFinishReason, CompletionHeader, CompletionUsage
+from lucebox.server.dialects.logprobs import TokenLogprob
 from lucebox.server.dialects.usage import WithFinishDetails
 
 ChatFinishReason = Literal[ChoiceFinishReason, "function_call"]
-
-
-class TopLogprob(TypedDict):
-    token: str
-    logprob: float
-    bytes: list[NonNegativeInt]
-
-
-class TokenLogprob(TopLogprob):
-    top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(TypedDict):

@@ -12,7 +12,6 @@ from lucebox.chat.events import (
     Finish,
     Reasoning,
     Text,
-    TokenScore,
 )
 from lucebox.server.dialects.chat_completions.request import ChatRequest
 from lucebox.server.dialects.chat_completions.response import (
@@ -27,12 +26,11 @@ from lucebox.server.dialects.chat_completions.response import (
     CustomToolCall,
     FunctionCall,
     FunctionToolCall,
-    TokenLogprob,
-    TopLogprob,
 )
-from lucebox.server.dialects.choices import FINISH_REASONS, ChoicesWriter, token_text
+from lucebox.server.dialects.choices import FINISH_REASONS, ChoicesWriter
 from lucebox.server.dialects.custom_tools import custom_input
 from lucebox.server.dialects.ids import new_id
+from lucebox.server.dialects.logprobs import TokenLogprob, token_logprob
 from lucebox.server.dialects.usage import finish_details
 
 
@@ -110,7 +108,7 @@ class ChatWriter(ChoicesWriter):
                 message.content += text
                 change = _chunk_choice(choice, {"content": text})
                 if scores:
-                    logprobs = [_token_logprob(score) for score in scores]
+                    logprobs = [token_logprob(score) for score in scores]
                     message.logprobs += logprobs
                     change["logprobs"] = {"content": logprobs}
             case CallDelta(name, piece):
@@ -168,13 +166,3 @@ class ChatWriter(ChoicesWriter):
 
 def _chunk_choice(index: int, delta: ChatDelta) -> ChatChunkChoice:
     return {"index": index, "logprobs": None, "finish_reason": None, "delta": delta}
-
-
-def _token_logprob(score: TokenScore) -> TokenLogprob:
-    alternatives = [_top_logprob(alternative) for alternative in score.alternatives]
-    return {**_top_logprob(score), "top_logprobs": alternatives}
-
-
-def _top_logprob(score: TokenScore) -> TopLogprob:
-    assert score.logprob is not None  # Only an echoed prompt has a token without one.
-    return {"token": token_text(score.data), "logprob": score.logprob, "bytes": list(score.data)}
