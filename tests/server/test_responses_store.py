@@ -32,6 +32,7 @@ def test_references_give_the_prompt_that_the_items_give(server, form):
 
 
 def test_an_id_that_a_client_uses_again_means_its_latest_item(server):
+    server.model.says("ok")
     for text in ("first", "second"):
         server.post(PATH, input=[{"id": "mine", "role": "user", "content": text}])
     server.post(PATH, input=[{"id": "mine"}])
@@ -39,6 +40,7 @@ def test_an_id_that_a_client_uses_again_means_its_latest_item(server):
 
 
 def test_references_cannot_multiply_an_item_without_bound(server):
+    server.model.says("ok")
     server.post(PATH, input=[*user("hi"), {"type": "other", "id": "big", "x": "x" * (1 << 20)}])
     server.post(PATH, status=413, input=[{"id": "big"}] * 65)
 
@@ -101,6 +103,7 @@ def test_input_items_are_listed_in_pages_and_without_media(server):
 
 
 def test_the_store_keeps_a_number_of_responses(server, monkeypatch):
+    server.model.says("ok")
     monkeypatch.setattr(store, "MAX_RESPONSES", 2)
     oldest, _, newest = (server.post(PATH, input="hi")["id"] for _ in range(3))
     server.post(PATH, status=400, previous_response_id=oldest)

@@ -155,6 +155,7 @@ def test_a_shells_commands_are_streamed(server):
 
 
 def test_a_shells_skills_are_described(server):
+    server.model.says("ok")
     skill = {"name": "tides", "description": "TIDE_TABLES", "path": "/skills/tides"}
     shell = {"type": "shell", "environment": {"type": "local", "skills": [skill]}}
     assert server.post(PATH, input="hi", tools=[shell])["tools"] == [shell]
@@ -215,6 +216,7 @@ def test_the_writer_streams_calls_and_abandons_them():
 
 
 def test_an_abandoned_call_is_in_the_history_only_if_it_was_answered(server):
+    server.model.says("ok")
     cut = {"type": "function_call", "name": "tide", "call_id": "c", "status": "incomplete"}
     server.post(PATH, input=[*user("hi"), cut])
     assert "tide" not in server.model.prompt

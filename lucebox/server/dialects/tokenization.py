@@ -1,6 +1,6 @@
 """Serves /tokenize, /detokenize and /apply-template, in both llama.cpp's and vLLM's forms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pydantic import AliasChoices, Field, NonNegativeInt, StrictInt
 from starlette.responses import Response
@@ -39,6 +39,10 @@ class TokenizeRequest(TemplateRequest):
     parse_special: bool = True
     with_pieces: bool = False
     return_token_strs: bool = False
+
+    def warnings(self) -> Iterator[str]:
+        if self.messages:
+            yield from super().warnings()
 
     def tokens(self, chat_engine: ChatEngine) -> list[int]:
         texts = [text for text in (self.content, self.prompt) if text is not None]
