@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lucebox.chat.cards import ModelCard
-from lucebox.chat.conversation import Conversation, Message, ToolCall
+from lucebox.chat.conversation import Conversation, Message, Tool, ToolCall
 from lucebox.chat.encoder import PromptEncoder
 from lucebox.chat.format_detection import choose_call_format
 from lucebox.chat.template import ChatTemplate, tool_dict
@@ -120,13 +120,13 @@ class PromptBuilder:
         reply_start = ""
         if continues_reply(conversation):
             reply_start = self.encoder.escape_special_tokens(messages.pop().content)
-        tools = [tool_dict(tool) for tool in conversation.tools]
         variables = self._template_variables(conversation, thinking)
 
         first_new = _index_after_last_reply(messages)
         history_tokens = None
         conversation_hash = None
         if self.token_history:
+            tools = [tool_dict(tool) for tool in conversation.tools]
             answered = ConversationHash.start(tools, variables).extended(messages[:first_new])
             if first_new:
                 history_tokens = self.token_history.get(answered)
@@ -136,7 +136,7 @@ class PromptBuilder:
         messages = [self._escape_message(message) for message in messages]
         if history_tokens:
             messages[first_new:] = map(self._turn_boundary.mark, messages[first_new:])
-        text = self._render(messages, tools, variables)
+        text = self._render(messages, conversation.tools, variables)
 
         if history_tokens and (new_text := self._turn_boundary.text_after_reply(text)):
             prompt = self._finish(
@@ -176,13 +176,15 @@ class PromptBuilder:
     def _render(
         self,
         escaped_messages: list[Message],
-        tools: list[dict[str, Any]],
+        tools: Sequence[Tool],
         variables: dict[str, Any],
     ) -> str:
         escape = self.encoder.escape_special_tokens
         escaped_variables = {name: escape(value) for name, value in variables.items()}
-        adapter = self._tools_adapter if tools else self._plain_adapter
-        return adapter.render(escaped_messages, escape(tools), escaped_variables)
+        if not tools:
+            return self._plain_adapter.render(escaped_messages, [], escaped_variables)
+        escaped_tools = escape(self._tools_adapter.fit_tools(tools))
+        return self._tools_adapter.render(escaped_messages, escaped_tools, escaped_variables)
 
     def _finish(
         self,

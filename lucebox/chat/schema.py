@@ -22,8 +22,16 @@ MAX_BRANCHES = 256
 
 UNION_KEYWORDS = ("anyOf", "oneOf")
 DEFINITION_KEYWORDS = ("$defs", "definitions")
-KEYWORDS_WITH_NAMED_SCHEMAS = {"properties", "patternProperties", *DEFINITION_KEYWORDS}
-KEYWORDS_WITH_DATA = {"enum", "const", "default", "examples", "required"}
+KEYWORDS_WITH_NAMED_SCHEMAS = {
+    *DEFINITION_KEYWORDS,
+    *("properties", "patternProperties", "dependentSchemas"),
+}
+KEYWORDS_WITH_SCHEMAS = {  # Each of these holds a schema, or a list of them.
+    *UNION_KEYWORDS,
+    *("allOf", "not", "if", "then", "else"),
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+}
 ANNOTATIONS = ("title", "description", "default", "examples")  # These constrain nothing.
 FORBIDDEN: Schema = {"not": {}}  # This is the schema `false`, written as an object.
 JSON_TYPES = {
@@ -88,7 +96,7 @@ class SchemaNode:
                 is_complete = False
         possible = [branch for branch in branches if not branch.is_forbidden] or branches
         if not possible:
-            possible = [self.child(_without(self.schema, *UNION_KEYWORDS))]
+            possible = [self.child(without(self.schema, *UNION_KEYWORDS))]
         return _Expansion(possible, is_complete and not level)
 
     def child(self, schema: object) -> "SchemaNode":
@@ -152,7 +160,7 @@ class SchemaNode:
 
     def constraints(self) -> Schema:
         """Returns the node's own keywords without its annotations."""
-        return _without(self.schema, *ANNOTATIONS)
+        return without(self.schema, *ANNOTATIONS)
 
     def standalone(self) -> Schema:
         """Returns this part's constraints as a schema, with all that they refer to in `$defs`."""
@@ -160,7 +168,7 @@ class SchemaNode:
         targets: list[object] = []
 
         def relink(part: Schema) -> Schema:
-            part = _without(part, "$id", "$anchor", *DEFINITION_KEYWORDS, *ANNOTATIONS)
+            part = without(part, "$id", "$anchor", *DEFINITION_KEYWORDS, *ANNOTATIONS)
             reference = part.pop("$ref", None)
             target = _resolve(reference, self._root)
             if not isinstance(target, dict | bool):
@@ -183,25 +191,33 @@ class SchemaNode:
 
     def _alternatives(self, keyword: str, limit: int) -> list["SchemaNode"]:
         """Returns a union's members, each merged with the keywords that stand beside the union."""
-        shared = _without(self.schema, keyword)
+        shared = without(self.schema, keyword)
         members = islice(self.schema[keyword], limit)
         return [self.child({"allOf": [shared, member]}) for member in members]
 
 
+def map_subschemas(schema: Schema, change: Callable[[Any, str, str], Any]) -> Schema:
+    """Returns a copy in which each schema directly below is `change(it, keyword, name or "")`."""
+    changed = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in KEYWORDS_WITH_NAMED_SCHEMAS and isinstance(value, dict):
+            changed[keyword] = {name: change(part, keyword, name) for name, part in value.items()}
+        elif keyword in KEYWORDS_WITH_SCHEMAS and isinstance(value, list):
+            changed[keyword] = [change(part, keyword, "") for part in value]
+        elif keyword in KEYWORDS_WITH_SCHEMAS:
+            changed[keyword] = change(value, keyword, "")
+    return changed
+
+
 def map_schemas(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     """Returns a copy in which `change` was applied to the schema, and then to each one in it."""
-    if isinstance(schema, list):
-        return [map_schemas(item, change) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    changed = {}
-    for keyword, value in change(schema).items():
-        if keyword in KEYWORDS_WITH_NAMED_SCHEMAS and isinstance(value, dict):
-            value = {name: map_schemas(member, change) for name, member in value.items()}
-        elif keyword not in KEYWORDS_WITH_DATA:
-            value = map_schemas(value, change)
-        changed[keyword] = value
-    return changed
+    return map_subschemas(change(schema), lambda part, *_: map_schemas(part, change))
+
+
+def without(schema: Schema, *keywords: str) -> Schema:
+    return {keyword: value for keyword, value in schema.items() if keyword not in keywords}
 
 
 def _flatten(schema: Schema, root: Schema) -> Schema:
@@ -219,7 +235,7 @@ def _flatten(schema: Schema, root: Schema) -> Schema:
 
     merged: Schema = {}
     for part in parts.values():
-        for keyword, value in _without(part, "$ref", "allOf").items():
+        for keyword, value in without(part, "$ref", "allOf").items():
             _merge_keyword(merged, keyword, value)
     for part in parts.values():
         if "additionalProperties" in part and "patternProperties" not in part:
@@ -273,6 +289,10 @@ def _merge_keyword(merged: Schema, keyword: str, value: Any) -> None:
             merged[keyword] = min(earlier, value)
         case "items" | "additionalProperties":
             merged[keyword] = {"allOf": [earlier, value]}
+        case "description" if isinstance(earlier, str) and isinstance(value, str):
+            merged[keyword] = f"{earlier} {value}"
+        case _ if keyword in ANNOTATIONS:
+            pass
         case _:
             # The grammar still enforces these, and a second union is expanded after the first.
             merged.setdefault("allOf", []).append({keyword: value})
@@ -317,7 +337,3 @@ def _as_object(schema: object) -> Schema:
 
 def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
-
-
-def _without(schema: Schema, *keywords: str) -> Schema:
-    return {keyword: value for keyword, value in schema.items() if keyword not in keywords}

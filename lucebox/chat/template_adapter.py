@@ -1,14 +1,16 @@
 """Renders any conversation through a chat template, whatever the template can express itself."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from lucebox.chat.conversation import Message, ToolCall
+from lucebox.chat.conversation import Message, Tool, ToolCall
 from lucebox.chat.history import fit_history
-from lucebox.chat.template import ChatTemplate, message_dict
+from lucebox.chat.template import ChatTemplate, message_dict, tool_dict
 from lucebox.chat.template_caps import TWO_CALLS, USER, TemplateCaps, Trial, probe_caps
+from lucebox.chat.tool_adapter import ToolAdapter
 from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.chat.tools.values import to_json
 from lucebox.errors import RequestError
@@ -17,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class TemplateAdapter:
-    """An adapter serves conversations either with tools or without, since templates tell apart."""
+    """An adapter is for conversations with tools or without, as a template's rules may differ."""
 
     def __init__(
         self, template: ChatTemplate, call_format: ToolCallFormat, *, with_tools: bool
@@ -26,6 +28,7 @@ class TemplateAdapter:
         self._call_format = call_format
         trial = Trial(template, with_tools=with_tools)
         self.caps = probe_caps(trial)
+        self._tool_adapter = ToolAdapter(template) if self.caps.tools else None
         # A reply's text can be put back only where an opener shows the place of each call.
         n_openers = (
             trial.render(USER, TWO_CALLS).partition(USER.content)[2].count(call_format.opener)
@@ -34,7 +37,17 @@ class TemplateAdapter:
             TWO_CALLS.calls
         )
 
+    def fit_tools(self, tools: Iterable[Tool]) -> list[dict[str, Any]]:
+        """Returns the tools for `render`, in a form of which the template shows everything."""
+        return list(map(self._tool_adapter.fit if self._tool_adapter else tool_dict, tools))
+
     def render(
+        self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
+    ) -> str:
+        prompt = self._render_or_retry(messages, tools, variables)
+        return self._tool_adapter.restore_names(prompt) if self._tool_adapter else prompt
+
+    def _render_or_retry(
         self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
     ) -> str:
         try:

@@ -57,6 +57,11 @@ LLAMA = Vocabulary(
     added=[],
 )
 LAGUNA = Vocabulary(["〈|EOS|〉", "<assistant>", "</assistant>"], tiny.ADDED)
+GLM = Vocabulary(["[gMASK]", "<|system|>", "<|user|>", "<|assistant|>"], tiny.ADDED)
+HARMONY = Vocabulary(["<|start|>", "<|message|>", "<|end|>", "<|channel|>", "<|call|>"], [])
+MISTRAL = Vocabulary(["<s>", "[INST]", "</s>", "[/INST]", "[TOOL_CALLS]", "[ARGS]"], [])
+GRANITE = Vocabulary(["<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|>"], tiny.ADDED)
+DEEPSEEK = Vocabulary(["<s>", "<\uff5cUser\uff5c>", "</s>"], tiny.ADDED)
 
 # Each template is listed with its vocabulary and the tool call format that it implies.
 VENDORS = {
@@ -70,6 +75,17 @@ VENDORS = {
     "lfm2": (LFM, "lfm"),
     "lfm2.5": (LFM, "lfm"),
     "laguna-xs.2": (LAGUNA, "laguna"),
+}
+
+# These are all of the templates. A format of None means that none can read the template's calls.
+ALL = VENDORS | {
+    "glm-4.7-flash": (GLM, "laguna"),
+    "lfm2.5-instruct": (LFM, "lfm"),
+    "gpt-oss": (HARMONY, None),
+    "devstral-small": (MISTRAL, None),
+    "ministral-3": (MISTRAL, None),
+    "granite-3.3": (GRANITE, None),
+    "r1-distill-qwen": (DEEPSEEK, None),
 }
 
 TIDE = {
@@ -108,7 +124,7 @@ def template(name):
 
 def write_model(folder, name):
     """Writes a tiny model with a vendor's template and control tokens."""
-    (special, added), _ = VENDORS[name]
+    (special, added), _ = ALL[name]
     tokenizer = tiny.byte_tokenizer(special, added)
     tiny.write_safetensors(folder, tokenizer=tokenizer, template=template(name))
     (folder / "special_tokens_map.json").write_text(f'{{"bos_token": "{special[0]}"}}')
