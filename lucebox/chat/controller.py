@@ -4,7 +4,6 @@ The device waits for this, so it only searches the text for the markers that bea
 token. Parsing is left to output.py, which runs while the device works.
 """
 
-import codecs
 from functools import reduce
 
 from lucebox.chat.events import CloseKind, FinishReason
@@ -24,11 +23,11 @@ BLANK_REPLY_GRACE = 16  # tokens after thinking in which the model may not stop 
 class _ThinkingWatch:
     """Follows the text until the thinking block is over and the reply has begun."""
 
-    def __init__(self, form: OutputForm) -> None:
+    def __init__(self, form: OutputForm, tokenizer: Tokenizer) -> None:
         self._markers = form.markers or THINK_TAGS
         self.parser = ReasoningParser(self._markers, form.phase)
         self._form = form
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._detokenizer = form.detokenizer(tokenizer.added_tokens)
         self._reasoning: list[str] = []
         self._has_answered = False
 
@@ -46,7 +45,7 @@ class _ThinkingWatch:
 
     def feed(self, data: bytes) -> None:
         was_thinking = self.parser.is_thinking
-        reasoning, reply = self.parser.feed(self._decoder.decode(data))
+        reasoning, reply = self.parser.feed(self._detokenizer.feed(data))
         self._reasoning.append(reasoning)
         if was_thinking and self.is_replying:
             self._has_answered = self.reasoning_has_call()
@@ -84,7 +83,7 @@ class ReplyController(TokenController):
         self.is_degenerate = False
         self._request = request
         self._tokenizer = tokenizer
-        self._watch = _ThinkingWatch(request.form)
+        self._watch = _ThinkingWatch(request.form, tokenizer)
         self._ending_watch = _EndingWatch(request)
         self._closer = ThinkingCloser(request.close_plan)
         self._grammar = request.grammar.copy() if request.grammar else None

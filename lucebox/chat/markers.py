@@ -32,14 +32,6 @@ class MarkerFinder:
         self._held = text[cut:]
         return Partition(text[:cut], None, "")
 
-    def remove(self, text: str) -> str:
-        """Feeds all of the text, and returns it without the markers."""
-        kept = ""
-        while text:
-            before, _, text = self.feed(text)
-            kept += before
-        return kept
-
     def flush(self) -> str:
         held = self._held
         self._held = ""

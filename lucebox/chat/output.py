@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from lucebox.chat.controller import ReplyController
-from lucebox.chat.conversation import Message, ToolCall
+from lucebox.chat.conversation import Message
 from lucebox.chat.events import (
-    CallEvent,
     Delivery,
     Event,
     Finish,
@@ -17,8 +16,6 @@ from lucebox.chat.events import (
 from lucebox.chat.parser import OutputParser
 from lucebox.chat.request import GenerationRequest
 from lucebox.chat.thinking import Phase
-from lucebox.chat.tools.scanner import deduplicate
-from lucebox.chat.tools.values import to_json
 from lucebox.checkpoint import Tokenizer
 from lucebox.engine import SampledToken
 from lucebox.runtime.request import RequestOutput, RequestStats
@@ -43,9 +40,15 @@ class OutputProcessor:
         self._controller = controller
         self._tokenizer = tokenizer
         self._send = send
-        self._parser = OutputParser(request.form)
+        self._parser = OutputParser(
+            request.form,
+            tokenizer.added_tokens,
+            single_call=request.single_call,
+            collapse_bursts=request.collapse_bursts,
+        )
         self._tokens: list[int] = []
         self._sent: list[Event] = []
+        self._unsent_scores: list[TokenScore] = []
         self._thinking_tokens = 0
 
     def write(self, output: RequestOutput) -> bool:
@@ -55,10 +58,10 @@ class OutputProcessor:
             events.append(self._echo(output.prompt_scores))
         for sampled in output.tokens[: request.max_tokens]:
             events += self._read(sampled)
-            if self._text_has_ended:
+            if self._parser.has_ended:
                 break
 
-        if self._text_has_ended or output.is_last:
+        if self._parser.has_ended or output.is_last:
             events += self._end(events, output.stats)
         else:
             self._sent += events
@@ -68,11 +71,6 @@ class OutputProcessor:
 
     def fail(self, error: Exception) -> None:
         self._send(error)
-
-    @property
-    def _text_has_ended(self) -> bool:
-        parser = self._parser
-        return bool(parser.stop_string) or (self._request.single_call and parser.reply_has_call)
 
     def _read(self, sampled: SampledToken) -> list[Event]:
         reasoning_parser = self._parser.reasoning_parser
@@ -87,27 +85,36 @@ class OutputProcessor:
             return events
         if self._request.sampling.logprobs is None or sampled.token in self._request.stop_tokens:
             return events
-        text = "".join(event.text for event in events if isinstance(event, Text))
-        return [Text(text, (self._score(sampled),))]
+        self._unsent_scores.append(self._score(sampled))
+        return self._with_scores(events) if self._parser.is_between_events else events
+
+    def _with_scores(self, events: list[Event]) -> list[Event]:
+        """Adds the scores to the last event if that is text, and else sends them with no text."""
+        scores = tuple(self._unsent_scores)
+        self._unsent_scores.clear()
+        if events and isinstance(events[-1], Text):
+            return [*events[:-1], Text(events[-1].text, scores)]
+        return [*events, Text("", scores)]
 
     def _end(self, unsent: list[Event], stats: RequestStats) -> list[Event]:
         """Returns the last events: the text that was held back, the calls and the finish."""
         request = self._request
         parser = self._parser
         reason: FinishReason = "stop"
-        if not self._text_has_ended:
+        if not self._parser.has_ended:
             reason = self._controller.finish_reason or "stop"
         is_degenerate = reason == "length" and self._controller.is_degenerate
 
         held_back = parser.flush(cut_short=reason in ("length", "context"))
-        calls = deduplicate(parser.calls, collapse_bursts=request.collapse_bursts)
-        if request.single_call:
-            calls = calls[:1]
-        if calls and not parser.call_was_cut:
+        if self._unsent_scores:
+            held_back = self._with_scores(held_back)
+        if parser.call_is_unfinished and reason != "context":
+            reason = "length"  # This is how every client knows not to run the last call.
+        elif parser.outbox.calls and not parser.call_is_unfinished:
             reason = "calls"
         elif parser.stop_string:
             reason = "stop_string"
-        self._remember([*self._sent, *unsent, *held_back], calls)
+        self._remember([*self._sent, *unsent, *held_back])
 
         has_thought = request.thinking or parser.reasoning_parser.opened
         self.finish = Finish(
@@ -119,21 +126,20 @@ class OutputProcessor:
             close_kind=self._controller.close_kind if has_thought else None,
             degenerate=is_degenerate,
         )
-        call_events = [CallEvent(call.name, to_json(call.arguments)) for call in calls]
-        return [*held_back, *call_events, self.finish]
+        return [*held_back, self.finish]
 
-    def _remember(self, events: list[Event], calls: list[ToolCall]) -> None:
+    def _remember(self, events: list[Event]) -> None:
         """Files the reply's ids in the token history, if they say no more than the client saw."""
         request = self._request
         parser = self._parser
-        if not request.remember or not self._tokens or len(calls) != len(parser.calls):
+        if not request.remember or not self._tokens or parser.outbox.dropped_call:
             return
-        if parser.stop_string or parser.call_was_cut or parser.reasoning_parser.is_thinking:
+        if parser.stop_string or parser.call_is_unfinished or parser.reasoning_parser.is_thinking:
             return
         text = "".join(event.text for event in events if isinstance(event, Text))
         reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
         tokens = self._tokens[:-1] if self._tokens[-1] in request.stop_tokens else self._tokens
-        request.remember(Message("assistant", text, reasoning, tuple(calls)), tokens)
+        request.remember(Message("assistant", text, reasoning, tuple(parser.outbox.calls)), tokens)
 
     def _echo(self, prompt_scores: list[SampledToken]) -> Event:
         pieces = [self._tokenizer.token_bytes(token) for token in self._request.prompt]

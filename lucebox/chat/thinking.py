@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from lucebox.chat.markers import MarkerFinder, starts_with
+from lucebox.chat.quotation import Quotation
 
 TAIL_CHARACTERS = 200  # only this much of a long prompt is copied to see how it ends
 
@@ -19,6 +20,18 @@ class ThinkingMarkers:
     def opening(self) -> str:
         """The text that opens a block, as a model would write it."""
         return self.opener + (self.label or "\n")
+
+    def without_label(self, text: str) -> str | None:
+        """Takes the label off the text after an opener. Returns None if it is too early to tell."""
+        if not self.label:
+            return text
+        word = self.label.rstrip()
+        match starts_with(text, self.label, word + self.closer):  # An empty block has no newline.
+            case None:
+                return None
+            case True:
+                return text.removeprefix(word).removeprefix(self.label.removeprefix(word))
+        return text
 
     def phase_after(self, prompt: str) -> "Phase":
         """Returns the phase that a prompt ends in. Some templates open the block themselves."""
@@ -46,7 +59,7 @@ def markers_for(template: str, card_marker: str | None) -> ThinkingMarkers | Non
 
 class Phase(Enum):
     UNDECIDED = auto()  # nothing but blanks so far: the model may yet open a block
-    LABEL = auto()  # after the opener, where the markers' label may follow
+    OPENING = auto()  # after the opener, where its label or the opener again may follow
     THINKING = auto()
     REPLY = auto()
 
@@ -60,8 +73,8 @@ class ReasoningParser:
     """Divides generated text into reasoning and reply. Only the very start can open a block."""
 
     def __init__(self, markers: ThinkingMarkers, phase: Phase) -> None:
-        self.phase = phase
         self.opened = phase is Phase.THINKING
+        self.phase = Phase.OPENING if self.opened else phase
         self._markers = markers
         self._closer = MarkerFinder([markers.closer])
         self._held = ""  # text that may yet turn out to be the opener or its label
@@ -76,14 +89,12 @@ class ReasoningParser:
         if self.phase is Phase.UNDECIDED:
             match starts_with(text.lstrip(), self._markers.opener):
                 case True:
-                    text = text.lstrip().removeprefix(self._markers.opener)
-                    self.phase = Phase.LABEL
+                    self.phase = Phase.OPENING
                     self.opened = True
                 case False:
                     self.phase = Phase.REPLY
-        if self.phase is Phase.LABEL and starts_with(text, self._markers.label) is not None:
-            text = text.removeprefix(self._markers.label)
-            self.phase = Phase.THINKING
+        if self.phase is Phase.OPENING:
+            text = self._read_opening(text)
 
         if self.phase is Phase.REPLY:
             return SplitText(reply=text)
@@ -97,5 +108,54 @@ class ReasoningParser:
 
     def flush(self) -> SplitText:
         """Returns the text that was held back in case it began a marker."""
-        reply = self._held if self.phase is Phase.UNDECIDED else ""
-        return SplitText(self._closer.flush(), reply)
+        if self.phase is Phase.UNDECIDED:
+            return SplitText(reply=self._held)
+        return SplitText(reasoning=self._closer.flush())
+
+    def _read_opening(self, text: str) -> str:
+        """Returns the text without its openers, and without the label once that is decided."""
+        opener = self._markers.opener
+        while text.lstrip().startswith(opener):
+            text = text.lstrip().removeprefix(opener)
+        if starts_with(text.lstrip(), opener) is None:
+            return text
+        unlabelled = self._markers.without_label(text)
+        if unlabelled is None:
+            return text
+        self.phase = Phase.THINKING
+        return unlabelled
+
+
+class StrayMarkerFilter:
+    """Drops thinking markers from a reply, except where it quotes them."""
+
+    def __init__(self, markers: ThinkingMarkers) -> None:
+        self._markers = markers
+        self._finder = MarkerFinder([markers.opener, markers.closer])
+        self._quotation = Quotation()
+        self._after_opener: str | None = None  # This text may yet turn out to be the label.
+
+    def feed(self, text: str) -> str:
+        kept = ""
+        while text:
+            if self._after_opener is not None:
+                self._after_opener += text
+                unlabelled = self._markers.without_label(self._after_opener)
+                if unlabelled is None:
+                    break
+                self._after_opener = None
+                text = unlabelled
+            before, marker, text = self._finder.feed(text)
+            self._quotation.feed(before)
+            kept += before
+            if marker and self._quotation.is_open:
+                self._quotation.feed(marker)
+                kept += marker
+            elif marker == self._markers.opener:
+                self._after_opener = ""
+        return kept
+
+    def flush(self) -> str:
+        held = self._after_opener or self._finder.flush()
+        self._after_opener = None
+        return held

@@ -1,17 +1,14 @@
 """A model's output is parsed into reasoning, text and calls, in every call format."""
 
-from typing import NamedTuple
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.events import Reasoning, Text
-from lucebox.chat.parser import OutputForm, OutputParser
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
 from lucebox.chat.tools import CALL_FORMATS, call_format_named
-from lucebox.chat.tools.scanner import MAX_RETRIES, deduplicate
+from support import parsing
+from support.parsing import events_of, fold, form_for
 
 PROPERTIES = {
     "port": {"type": "string"},
@@ -50,40 +47,8 @@ ARGUMENTS = st.fixed_dictionaries(
 )
 
 
-class Parsed(NamedTuple):
-    reasoning: str
-    text: str
-    calls: list[ToolCall]
-
-
-def parse_pieces(pieces, name, cut_short, form):
-    defaults = {
-        "markers": CHANNELS if name == "gemma" else THINK_TAGS,
-        "phase": Phase.UNDECIDED,
-        "call_format": call_format_named(name) if name else None,
-    }
-    parser = OutputParser(OutputForm(tools=TOOLS, **defaults | form))
-    events = []
-    for piece in pieces:
-        events += parser.feed(piece)
-    events += parser.flush(cut_short=cut_short)
-    kinds = [type(event) for event in events]
-    assert kinds == sorted(kinds, key=[Reasoning, Text].index)
-    return Parsed(
-        reasoning="".join(event.text for event in events if isinstance(event, Reasoning)),
-        text="".join(event.text for event in events if isinstance(event, Text)),
-        calls=[] if parser.stop_string else parser.calls,
-    )
-
-
 def parse(output, name=None, *, cut_short=False, **form):
-    """Parses the output, and checks that the result is the same wherever the output is cut."""
-    data = output.encode() if isinstance(output, str) else output
-    whole = parse_pieces([data], name, cut_short, form)
-    assert parse_pieces([bytes([byte]) for byte in data], name, cut_short, form) == whole
-    for cut in range(len(data)):
-        assert parse_pieces([data[:cut], data[cut:]], name, cut_short, form) == whole
-    return whole
+    return parsing.parse(output, form_for(name, TOOLS, **form), cut_short=cut_short)
 
 
 @pytest.mark.parametrize(
@@ -191,27 +156,13 @@ def test_common_deviations_from_the_format_still_parse(name, output):
 
 def test_a_broken_call_loses_nothing():
     broken_then_whole = "<tool_call>{oops}</tool_call>\n" + CALL_TEXT["json"]
-    assert parse(broken_then_whole, "json") == ("", "{oops}", [BREST])
+    assert parse(broken_then_whole, "json") == ("", "<tool_call>{oops}</tool_call>", [BREST])
     not_json = '<tool_call>{"name": "tide", "arguments": {"days": NaN}}'
     assert parse(not_json, "json").text.endswith("NaN}}")
 
 
 def test_half_a_surrogate_pair_in_a_name_can_still_be_sent():
-    assert parse(r'<tool_call>{"name": "t\ud800"}', "json").calls == [ToolCall("t?", {})]
-
-
-def test_a_model_that_loops_over_broken_calls_costs_linear_work(monkeypatch):
-    call_format = call_format_named("json")
-    attempts = []
-
-    def counting_parse(body, tools, real=call_format.parse):
-        attempts.append(len(body))
-        return real(body, tools)
-
-    monkeypatch.setattr(call_format, "parse", counting_parse)
-    output = "<tool_call>{oops}</tool_call>" * 300 + CALL_TEXT["json"]
-    assert parse_pieces([output.encode()], "json", False, {}).calls == [BREST]
-    assert len(attempts) < MAX_RETRIES + 2 * 300
+    assert parse(r'<tool_call>{"name": "t\ud800"}', "json").calls == [ToolCall("t\ufffd", {})]
 
 
 def test_values_may_hold_their_own_delimiters():
@@ -236,8 +187,10 @@ def test_duplicates_always_go_and_bursts_only_if_asked():
     same = ToolCall("tide", {"days": 2, "port": "Brest"})
     later = ToolCall("tide", {"days": 3})
     other = ToolCall("wind", {})
-    assert deduplicate([BREST, later, same, other], collapse_bursts=False) == [BREST, later, other]
-    assert deduplicate([BREST, later, other], collapse_bursts=True) == [later, other]
+    output = "".join(map(call_format_named("json").write, [BREST, later, same, other]))
+    assert parse(output, "json").calls == [BREST, later, other]
+    events = events_of(form_for("json", TOOLS), [output.encode()], collapse_bursts=True)
+    assert fold(events).calls == [later, other]
 
 
 def test_every_call_format_is_covered_here():

@@ -1,14 +1,14 @@
 """The interface that every tool-call format implements."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.lark import LarkBuilder
-from lucebox.chat.markers import starts_with
+from lucebox.chat.tools.cursor import Cursor
+from lucebox.chat.tools.partial_call import PartialCall, Tools
 
-Tools = Mapping[str, Tool]
-NAME_PATTERN = r"[\w.:/-]+"
+NAME = re.compile(r"[\w.:/-]*")
 
 
 class ToolCallFormat(ABC):
@@ -16,11 +16,13 @@ class ToolCallFormat(ABC):
 
     opener: str
     closer: str
-    body_starts: tuple[str, ...]  # Any other text after the opener is prose about calls.
     other_markers: tuple[str, ...] = ()
     separator = "\n"  # This stands between two calls.
     parallel = True  # A reply may make several calls.
-    needs_closer = False  # Only the closer shows that a call is complete.
+    body_closers: tuple[str, ...] = ()  # These close parts of a body, and may stray after a call.
+    tags: tuple[str, ...] = ()  # If arguments have tags, these are the first and the last of one.
+    omits_opener = False  # A reply that starts with a body is the usual form of a call.
+    body_is_markup = False  # Nobody writes a body as an answer, as one might write JSON.
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -31,17 +33,17 @@ class ToolCallFormat(ABC):
         """The trigger is the text with which a constrained call starts."""
         return self.opener
 
-    def starts_body(self, text: str) -> bool | None:
-        """Returns whether text after the opener begins a call, or None if it is too early."""
-        return starts_with(text, *self.body_starts)
-
-    def starts_call_without_opener(self, text: str, tools: Tools) -> bool | None:
-        """Returns whether the start of a reply is a call's body, or None if it is too early."""
-        return False
+    @abstractmethod
+    def body_starts(self, tools: Tools) -> tuple[str, ...]:
+        """Returns the texts with which a call that has lost its opener may begin."""
 
     @abstractmethod
-    def parse(self, body: str, tools: Tools) -> list[ToolCall]:
-        """Returns the calls at the start of `body`, or raises ValueError if one is incomplete."""
+    def starts_body(self, cursor: Cursor, tools: Tools) -> bool:
+        """Returns whether a body comes next. Any other text after an opener is prose about calls."""
+
+    @abstractmethod
+    def read_body(self, cursor: Cursor, call: PartialCall) -> None:
+        """Reads one call's name and arguments, or raises MalformedError."""
 
     @abstractmethod
     def write(self, call: ToolCall) -> str:

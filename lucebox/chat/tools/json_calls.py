@@ -1,15 +1,19 @@
 """Call formats that write a JSON object: ChatML's, and Llama 3's."""
 
-import re
-from contextlib import suppress
 from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.lark import LarkBuilder, literal
-from lucebox.chat.markers import starts_with
 from lucebox.chat.tools.argument_grammars import JsonGrammar
-from lucebox.chat.tools.call_format import NAME_PATTERN, ToolCallFormat, Tools
-from lucebox.chat.tools.values import DECODER, read_value, to_json, typed_call
+from lucebox.chat.tools.call_format import NAME, ToolCallFormat
+from lucebox.chat.tools.cursor import Cursor, MalformedError
+from lucebox.chat.tools.literals import LiteralReader, read_value
+from lucebox.chat.tools.partial_call import PartialCall, Tools
+from lucebox.chat.tools.values import to_json
+
+FUNCTION = "<function="
+ARGUMENT_KEYS = ("arguments", "parameters")
+ENVELOPE_KEYS = ("type", "id")  # OpenAI's form of a call has these too.
 
 
 class JsonCallFormat(ToolCallFormat):
@@ -17,16 +21,15 @@ class JsonCallFormat(ToolCallFormat):
 
     opener = "<tool_call>"
     closer = "</tool_call>"
-    body_starts = ("{", "[")
 
-    def starts_call_without_opener(self, text: str, tools: Tools) -> bool | None:
-        """SmolLM3 often leaves the opener out, above all when its thinking was cut short."""
-        return starts_with(text, *(f'{{"name": "{name}", "arguments":' for name in tools))
+    def body_starts(self, tools: Tools) -> tuple[str, ...]:
+        return "{", "["
 
-    def parse(self, body: str, tools: Tools) -> list[ToolCall]:
-        value = _read_leading_value(body)
-        items = value if isinstance(value, list) else [value]
-        return [_to_call(item, tools) for item in items]
+    def starts_body(self, cursor: Cursor, tools: Tools) -> bool:
+        return bool(cursor.sees("{"))
+
+    def read_body(self, cursor: Cursor, call: PartialCall) -> None:
+        _CallObjectReader(cursor, call, self.closer).read()
 
     def write(self, call: ToolCall) -> str:
         body = to_json({"name": call.name, "arguments": call.arguments})
@@ -43,26 +46,27 @@ class LlamaCallFormat(ToolCallFormat):
 
     opener = "<|python_tag|>"
     closer = "</function>"
-    body_starts = ("{", "<function=")
     parallel = False
+    omits_opener = True
 
     @property
     def trigger(self) -> str:
         return '{"name": "'
 
-    def starts_call_without_opener(self, text: str, tools: Tools) -> bool | None:
-        return self.starts_body(text)
+    def body_starts(self, tools: Tools) -> tuple[str, ...]:
+        return "{", "[", FUNCTION
 
-    def parse(self, body: str, tools: Tools) -> list[ToolCall]:
-        if function := re.match(rf"<function=({NAME_PATTERN})>\s*", body):
-            arguments = _read_leading_value(body[function.end() :])
-            return [_to_call({"name": function[1], "parameters": arguments}, tools)]
-        value = _read_leading_value(body)
-        call = _to_call(value, tools)
-        has_arguments = "parameters" in value or "arguments" in value
-        if call.name not in tools or not has_arguments:
-            raise ValueError("this JSON is an answer, not a call")
-        return [call]
+    def starts_body(self, cursor: Cursor, tools: Tools) -> bool:
+        return bool(cursor.sees("{", FUNCTION))
+
+    def read_body(self, cursor: Cursor, call: PartialCall) -> None:
+        reader = _CallObjectReader(cursor, call, self.closer)
+        if not cursor.skip(FUNCTION):
+            reader.read()
+            return
+        call.set_name(cursor.take_word(NAME))
+        cursor.expect(">")
+        reader.read_arguments()
 
     def write(self, call: ToolCall) -> str:
         return to_json({"name": call.name, "parameters": call.arguments})
@@ -72,20 +76,63 @@ class LlamaCallFormat(ToolCallFormat):
         return f"{literal(head)} {JsonGrammar(lark).arguments(tool)} {literal('}')}"
 
 
-def _read_leading_value(text: str) -> Any:
-    """Parses the JSON at the start of the text, or else all of the text as a Python value."""
-    with suppress(ValueError):
-        value, _ = DECODER.raw_decode(text)
-        return value
-    return read_value(text)
+class _CallObjectReader:
+    """Reads the object that holds a call's name and its arguments."""
+
+    def __init__(self, cursor: Cursor, call: PartialCall, closer: str) -> None:
+        self._cursor = cursor
+        self._call = call
+        self._reader = LiteralReader(cursor, closer)
+        self._has_arguments = False
+        self._other_members: dict[str, Any] = {}
+
+    def read(self) -> None:
+        call = self._call
+        while self._cursor.sees("{{"):  # Some templates show calls with their braces doubled.
+            self._cursor.accept("{")
+        self._read_members()
+        # Arguments stand beside the name if their own braces are missing, or closed too early.
+        declared = call.declared_keys()
+        for key, value in self._other_members.items():
+            if key in declared:
+                call.add(key, value)
+            elif not self._has_arguments:
+                raise MalformedError(f"{key} is no part of a call")
+        if not self._has_arguments and (self._reader.supplied_bracket or not call.has_opener):
+            raise MalformedError("a call needs arguments")
+        call.check_supplied_brackets(self._reader)
+
+    def read_arguments(self) -> None:
+        self._has_arguments = True
+        if self._cursor.sees("{"):
+            for key in self._reader.read_keys():
+                self._call.read_argument(key, self._reader)
+            self._call.check_supplied_brackets(self._reader)
+            return
+        for key, value in _as_object(self._reader.read_value()).items():
+            self._call.add(key, value)
+
+    def _read_members(self) -> None:
+        call = self._call
+        for key in self._reader.read_keys():
+            if key == "name" and not call.name:
+                call.set_name(self._reader.read_value())
+            elif key in ARGUMENT_KEYS:
+                self.read_arguments()
+            elif key == "function" and not call.name:
+                self._read_members()
+            elif key in ENVELOPE_KEYS and key not in call.declared_keys():
+                self._reader.read_value()
+            elif call.has_opener:
+                self._other_members[key] = self._reader.read_value()
+            else:
+                raise MalformedError("this JSON is an answer, not a call")
 
 
-def _to_call(value: Any, tools: Tools) -> ToolCall:
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        raise ValueError("a call needs a name")
-    arguments = value.get("arguments") or value.get("parameters") or {}
-    if isinstance(arguments, str):
+def _as_object(arguments: Any) -> dict[str, Any]:
+    """Models also write arguments as a string of JSON, and the lack of any as null."""
+    if isinstance(arguments, str) and arguments:
         arguments = read_value(arguments)
-    if not isinstance(arguments, dict):
-        raise ValueError("arguments must be an object")
-    return typed_call(value["name"], arguments, tools)
+    if arguments and not isinstance(arguments, dict):
+        raise MalformedError("arguments must be an object")
+    return arguments or {}

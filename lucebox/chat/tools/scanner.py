@@ -1,162 +1,176 @@
-"""Takes the tool calls out of a stream of text, in any call format."""
+"""Divides a stream of text into prose and tool calls, in any call format."""
 
-from contextlib import suppress
-from enum import Enum, auto
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from lucebox.chat.conversation import ToolCall
-from lucebox.chat.markers import MarkerFinder, Trimmer
-from lucebox.chat.tools.call_format import ToolCallFormat, Tools
-from lucebox.chat.tools.values import to_json
+from lucebox.chat.detokenizer import spelled, unescape
+from lucebox.chat.markers import MarkerFinder
+from lucebox.chat.quotation import Quotation
+from lucebox.chat.tools.call_format import ToolCallFormat
+from lucebox.chat.tools.cursor import BLANKS, Cursor, Ending, IncompleteError, MalformedError
+from lucebox.chat.tools.markup import MarkupReader, Place
+from lucebox.chat.tools.partial_call import PartialCall, Tools
 
-# Each attempt to parse a call reads all of it again, and a model that loops can cause millions.
-MAX_RETRIES = 1000
+# Each attempt reads a call from its start. To keep the work linear, the next waits for a marker,
+# or until the call has grown by this share of its length.
+RETRY_GROWTH = 1 / 8
+STREAMING_RETRY_GROWTH = 1 / 128
 
 
-class _State(Enum):
-    TEXT = auto()
-    MAYBE_CALL = auto()  # An opener or the stream's start came, and too little after it to tell.
-    CALL = auto()
+@dataclass(frozen=True)
+class Markup:
+    """This text was calls, or a stray marker beside one."""
+
+    text: str
+    calls: tuple[ToolCall, ...] = ()
+    is_cut: bool = False  # A length limit ended the text inside a call.
+
+
+Piece = str | Markup | PartialCall
 
 
 class CallScanner:
-    """Text passes through as it comes. A call is held until it is complete, then collected."""
+    """Prose passes through as it comes. What may be a call is held until that is decided.
+
+    The prose and the markup that it returns add up to the text that it was fed. Between them, it
+    reports the progress of a call that is sure to be meant.
+    """
 
     def __init__(self, call_format: ToolCallFormat, tools: Tools) -> None:
+        self.calls: list[ToolCall] = []
         self._format = call_format
         self._tools = tools
-        self._opener_finder = MarkerFinder([call_format.opener])
-        # Some models close a call with a second opener, or open it twice.
-        self._end_finder = MarkerFinder([call_format.closer, call_format.opener])
-        self._trimmer = Trimmer(start=False, end=True)  # Whitespace around a call is dropped.
-        self._state = _State.MAYBE_CALL  # A reply may start with the body of a call.
-        self._has_opener = False
-        self._body = ""
-        self._is_after_call = False  # Only whitespace has come since the last call.
-        self._retries = 0
-        self.calls: list[ToolCall] = []
-        self.was_cut = False  # A length limit ended the text inside a call.
+        self._openers = (call_format.opener, spelled(call_format.opener))
+        self._closers = (call_format.closer, spelled(call_format.closer))
+        starts = call_format.body_starts(tools)
+        self._finder = MarkerFinder([*self._openers, *self._closers, *starts, *call_format.tags])
+        is_streamed = any(tool.streamed for tool in tools.values())
+        self._retry_growth = STREAMING_RETRY_GROWTH if is_streamed else RETRY_GROWTH
 
-    def feed(self, text: str) -> str:
-        """Returns the text that is now known to be no part of a call."""
-        output = ""
-        while text:
-            match self._state:
-                case _State.TEXT:
-                    prose, text = self._scan_text(text)
-                case _State.MAYBE_CALL:
-                    prose, text = self._scan_start(text)
-                case _State.CALL:
-                    prose, text = self._scan_call(text)
-            output += self._emit(prose)
-        return output
+        self._quotation = Quotation()
+        self._place = Place.REPLY_START
+        self._follows_letter = False
+        self._held = ""
+        self._next_attempt = 0  # The held text is read again once it is this long.
+        # These close the calls that are broken or only shown. A call inside one is part of a value.
+        self._awaited_closers: list[str] = []
 
-    def flush(self, *, cut_short: bool) -> str:
-        """Ends the stream. A broken call comes back as text, unless a length limit broke it."""
-        output = ""
-        may_lack_closer = not (cut_short and self._format.needs_closer)
-        while self._state is not _State.TEXT:
-            body = self._body + self._end_finder.flush()
-            was_call = self._state is _State.CALL
-            had_opener = self._has_opener
-            self._return_to_text()
-            if was_call and may_lack_closer and self._try_parse(body):
-                break
-            # The call may have gone wrong long ago, with good text or calls after it.
-            broken, end, rest = self._end_finder.feed(body)
-            broken += self._end_finder.flush()
-            if cut_short and had_opener and end != self._format.closer:
-                self.was_cut = bool(body.strip())
-                break
-            output += self._emit(broken)
-            if end == self._format.opener:
-                self._open_call()
-            output += self.feed(rest)
-        output += self._emit(self._opener_finder.flush())
-        if self._is_after_call or self.was_cut:
-            return output
-        return output + self._trimmer.flush()
+    def feed(self, text: str) -> list[Piece]:
+        markers = (self._format.opener, self._format.closer)
+        has_marker = any(marker in self._held[1 - len(marker) :] + text for marker in markers)
+        self._held += text
+        if len(self._held) < self._next_attempt and not has_marker:
+            return []
+        return list(self._scan(Ending.OPEN))
 
-    def _scan_text(self, text: str) -> tuple[str, str]:
-        """Looks for an opener. Each `_scan` method returns prose, and the text still to scan."""
-        prose, opener, rest = self._opener_finder.feed(text)
-        if opener:
-            self._open_call()
-        return prose, rest
+    def flush(self, *, cut_short: bool) -> list[Piece]:
+        """Ends the stream. A broken call comes back as prose, unless a length limit broke it."""
+        pieces = list(self._scan(Ending.CUT if cut_short else Ending.STOPPED))
+        return [*pieces, *self._take_prose(len(self._held))]
 
-    def _scan_start(self, text: str) -> tuple[str, str]:
-        """Decides whether a call begins here."""
-        self._body += text
-        body = self._body
-        start = body.lstrip()
+    def _scan(self, ending: Ending) -> Iterator[Piece]:
+        self._next_attempt = 0
+        try:
+            while self._held:
+                if self._place not in (Place.LINE_START, Place.MID_LINE):
+                    yield from self._scan_call(Cursor(self._held, ending))
+                    continue
+                prose, marker, _ = self._finder.feed(self._held)
+                self._finder.flush()
+                yield from self._take_prose(len(prose))
+                if not marker:
+                    return
+                yield from self._scan_marker(marker, Cursor(self._held, ending))
+        except IncompleteError:
+            self._next_attempt = int(len(self._held) * (1 + self._retry_growth))
+
+    def _scan_marker(self, marker: str, cursor: Cursor) -> Iterator[Piece]:
+        """Decides about a marker in prose, which is at the start of the held text."""
+        is_spelled = marker != unescape(marker)
+        if self._awaited_closers or self._quotation.is_open or is_spelled:
+            yield from self._pass_shown_marker(marker, cursor.lookahead())
+        elif marker in self._format.tags:
+            if marker == self._format.tags[0] and self._quotation.at_line_start:
+                self._awaited_closers.append(self._format.tags[1])  # Its call has lost its start.
+            yield from self._take_prose(len(marker))
+        elif self._follows_letter and marker[0].isalnum():
+            yield from self._take_prose(1)  # This is only the end of another word.
+        else:
+            yield from self._scan_call(cursor, marker)
+
+    def _scan_call(self, cursor: Cursor, marker: str = "") -> Iterator[Piece]:
+        """At the start of a reply and after a call, a call needs no marker to be tried."""
+        strays = (self._format.closer, *self._format.body_closers, ";")
+        if self._place is Place.AFTER_CALL and cursor.accept(*strays):
+            yield self._take_markup(cursor.position)
+            return
+        reader = MarkupReader(cursor, self._format, self._tools, self._place)
+        try:
+            calls, is_open = reader.read()
+        except IncompleteError:
+            if cursor.ending is Ending.CUT and (reader.has_opener or reader.is_in_call):
+                yield Markup(self._take(len(self._held)), is_cut=reader.body_start is not None)
+            elif reader.is_in_call:
+                yield reader.call
+            raise
+        except MalformedError:
+            yield from self._give_up(reader, cursor, marker)
+            return
+        if calls:
+            self.calls += calls
+            yield self._take_markup(cursor.position, calls)
+            self._place = Place.IN_CALL if is_open else Place.AFTER_CALL
+        else:
+            yield from self._take_prose(cursor.position)
+
+    def _give_up(self, reader: MarkupReader, cursor: Cursor, marker: str) -> Iterator[Piece]:
+        """Lets go of the start of text that is no call. The rest of it is scanned as prose."""
         opener = self._format.opener
-        if start.startswith(opener):
-            self._open_call()
-            return "", start.removeprefix(opener)
-        if self._has_opener:
-            is_call = self._format.starts_body(start)
+        closer = self._format.closer
+        ahead = cursor.lookahead()
+        has_body = reader.body_start is not None
+        if reader.is_in_call and ahead.sees(opener):
+            yield from self._take_prose(cursor.position)  # The model starts the call again.
+        elif reader.is_in_call:
+            self._awaited_closers.append(closer)
+            yield from self._take_prose(reader.body_start or 0)
+        elif reader.has_opener and has_body and ahead.seek(opener, closer) == closer:
+            yield from self._take_prose(ahead.position + len(closer))
+        elif reader.has_opener and not has_body and self._place is Place.AFTER_CALL:
+            yield self._take_markup(self._held.index(opener) + len(opener))  # It meant a closer.
         else:
-            is_call = self._format.starts_call_without_opener(start, self._tools)
-        if is_call:
-            self._state = _State.CALL
-            self._body = ""
-            return "", body
-        if is_call is None or opener.startswith(start):
-            return "", ""
-        # An opener right after a call was meant as its closer. Any other is part of the prose.
-        prose = opener if self._has_opener and not self._is_after_call else ""
-        self._return_to_text()
-        return prose, body
+            yield from self._take_prose(len(marker))
 
-    def _scan_call(self, text: str) -> tuple[str, str]:
-        """Collects a call's body up to its end. A call that is given up becomes prose."""
-        before, end, rest = self._end_finder.feed(text)
-        self._body += before
-        if not end:
-            return "", rest
-        broken = "" if self._try_parse(self._body) else self._body
-        if broken and self._retries < MAX_RETRIES:
-            self._retries += 1
-            self._body += end  # The marker may stand inside a value.
-            return "", rest
-        if end == self._format.opener:
-            self._open_call()
-        else:
-            self._return_to_text()
-        return broken, rest
+    def _pass_shown_marker(self, marker: str, cursor: Cursor) -> Iterator[str]:
+        awaited = self._awaited_closers
+        if awaited and (marker in self._closers or unescape(marker) == awaited[-1]):
+            awaited.pop()
+        if marker in self._openers:
+            cursor.skip(*self._openers, "[")
+            cursor.take(BLANKS)
+            if self._format.starts_body(cursor, self._tools):
+                yield from self._take_prose(cursor.position)
+                # A quotation may end with the opener's line, but the example does not.
+                if awaited or not self._quotation.is_open:
+                    awaited.append(self._format.closer)
+                return
+        yield from self._take_prose(len(marker))
 
-    def _try_parse(self, body: str) -> bool:
-        with suppress(ValueError, RecursionError):
-            if calls := self._format.parse(body.lstrip(), self._tools):
-                self.calls += calls
-                self._is_after_call = True
-                return True
-        return False
+    def _take_prose(self, length: int) -> Iterator[str]:
+        prose = self._take(length)
+        self._quotation.feed(prose)
+        self._place = Place.LINE_START if self._quotation.at_line_start else Place.MID_LINE
+        if prose:
+            self._follows_letter = prose[-1].isalnum() or prose[-1] == "_"
+            yield prose
 
-    def _open_call(self) -> None:
-        self._state = _State.MAYBE_CALL
-        self._has_opener = True
-        self._body = ""
+    def _take_markup(self, length: int, calls: Iterable[ToolCall] = ()) -> Markup:
+        self._quotation.feed("\n")
+        self._follows_letter = False
+        return Markup(self._take(length), tuple(calls))
 
-    def _return_to_text(self) -> None:
-        self._state = _State.TEXT
-        self._has_opener = False
-        self._body = ""
-
-    def _emit(self, prose: str) -> str:
-        if self._is_after_call:
-            prose = prose.lstrip()
-            self._is_after_call = not prose
-        return self._trimmer.feed(prose)
-
-
-def deduplicate(calls: list[ToolCall], *, collapse_bursts: bool) -> list[ToolCall]:
-    """Drops exact duplicates and, if asked, all but the last of a run of calls to one tool."""
-    unique: dict[tuple[str, str], ToolCall] = {}
-    for call in calls:
-        unique.setdefault((call.name, to_json(sorted(call.arguments.items()))), call)
-    kept: list[ToolCall] = []
-    for call in unique.values():
-        if collapse_bursts and kept and kept[-1].name == call.name:
-            kept.pop()
-        kept.append(call)
-    return kept
+    def _take(self, length: int) -> str:
+        taken = self._held[:length]
+        self._held = self._held[length:]
+        return taken

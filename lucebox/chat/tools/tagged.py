@@ -6,10 +6,18 @@ from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.lark import LarkBuilder, literal
-from lucebox.chat.markers import starts_with
 from lucebox.chat.tools.argument_grammars import TaggedGrammar
-from lucebox.chat.tools.call_format import NAME_PATTERN, ToolCallFormat, Tools
-from lucebox.chat.tools.values import to_unquoted, typed_call
+from lucebox.chat.tools.call_format import NAME, ToolCallFormat
+from lucebox.chat.tools.cursor import Cursor, starts_with_piece
+from lucebox.chat.tools.partial_call import PartialCall, Tools
+from lucebox.chat.tools.tag_reader import TagReader
+from lucebox.chat.tools.values import to_unquoted
+
+OPENER = "<tool_call>"
+CLOSER = "</tool_call>"
+FUNCTION = "<function="
+FUNCTION_CLOSER = "</function>"
+IN_TAG = re.compile(r"[^<>\n]*")
 
 
 @dataclass(frozen=True)
@@ -19,16 +27,6 @@ class _ArgumentTags:
     before_key: str
     before_value: str
     after_value: str
-    pattern: re.Pattern[str]  # This captures a key and a value, and is lenient about whitespace.
-
-    def read(self, text: str) -> tuple[dict[str, str], str]:
-        """Returns the arguments at the start of the text, and the text after them."""
-        arguments = {}
-        position = 0
-        while match := self.pattern.match(text, position):
-            arguments[match[1].strip()] = match[2]
-            position = match.end()
-        return arguments, text[position:].lstrip()
 
     def write(self, arguments: dict[str, Any]) -> str:
         return "".join(
@@ -44,25 +42,25 @@ class _ArgumentTags:
 class XmlCallFormat(ToolCallFormat):
     """<tool_call><function=tide><parameter=days>2</parameter></function></tool_call>"""
 
-    opener = "<tool_call>"
-    closer = "</tool_call>"
-    body_starts = ("<function=",)
+    opener = OPENER
+    closer = CLOSER
+    tags = ("<parameter=", "</parameter>")
+    body_closers = ("</parameter>", FUNCTION_CLOSER)
+    body_is_markup = True
 
-    # A value may hold its own closing tag: only one that another tag follows is its end.
-    ARGUMENT = re.compile(
-        r"\s*<parameter=([^>\n]*)>\n?(.*?)\n?</parameter>(?=\s*(<parameter=|</function>))", re.S
-    )
-    TAGS = _ArgumentTags("<parameter=", ">\n", "\n</parameter>\n", ARGUMENT)
+    TAGS = _ArgumentTags("<parameter=", ">\n", "\n</parameter>\n")
 
-    def parse(self, body: str, tools: Tools) -> list[ToolCall]:
-        calls = []
-        while function := re.match(r"\s*<function=([^>\n]+)>", body):
-            arguments, body = self.TAGS.read(body[function.end() :])
-            if not body.startswith("</function>"):
-                raise ValueError("the function is not closed")
-            calls.append(typed_call(function[1].strip(), arguments, tools, unquoted=True))
-            body = body.removeprefix("</function>")
-        return calls
+    def body_starts(self, tools: Tools) -> tuple[str, ...]:
+        return (FUNCTION,)
+
+    def starts_body(self, cursor: Cursor, tools: Tools) -> bool:
+        return bool(cursor.sees(FUNCTION))
+
+    def read_body(self, cursor: Cursor, call: PartialCall) -> None:
+        while cursor.skip(FUNCTION):
+            call.set_name(cursor.take(IN_TAG).strip())
+            cursor.expect(">")
+        _XmlReader(cursor, call).read_arguments()
 
     def write(self, call: ToolCall) -> str:
         arguments = self.TAGS.write(call.arguments)
@@ -77,38 +75,28 @@ class XmlCallFormat(ToolCallFormat):
 class LagunaCallFormat(ToolCallFormat):
     """<tool_call>tide <arg_key>days</arg_key> <arg_value>2</arg_value></tool_call>"""
 
-    opener = "<tool_call>"
-    closer = "</tool_call>"
+    opener = OPENER
+    closer = CLOSER
     other_markers = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
-    needs_closer = True
+    tags = ("<arg_key>", "</arg_value>")
+    body_closers = ("</arg_value>",)
+    body_is_markup = True
 
-    ARGUMENT = re.compile(
-        r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(<arg_key>|$))", re.S
-    )
-    ARGUMENT_BEFORE_JUNK = re.compile(
-        r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*)</arg_value>", re.S
-    )
-    TAGS = _ArgumentTags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", ARGUMENT)
+    TAGS = _ArgumentTags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n")
 
-    def starts_body(self, text: str) -> bool | None:
-        if not text:
-            return None
-        name = re.match(rf"{NAME_PATTERN}\s*", text)
-        if not name:
-            return False
-        return starts_with(text[name.end() :], "<arg_key>", self.closer)
+    def body_starts(self, tools: Tools) -> tuple[str, ...]:
+        return tuple(f"{name}{gap}<arg_key>" for name in tools for gap in ("", "\n"))
 
-    def parse(self, body: str, tools: Tools) -> list[ToolCall]:
-        name = re.match(NAME_PATTERN, body)
-        if not name:
-            raise ValueError("a call needs a name")
-        arguments, rest = self.TAGS.read(body[name.end() :])
-        if last := self.ARGUMENT_BEFORE_JUNK.match(rest):
-            arguments[last[1].strip()] = last[2]
-            rest = rest[last.end() :].lstrip()
-        if rest.startswith("<arg_"):
-            raise ValueError("an argument is not closed")
-        return [typed_call(name[0], arguments, tools, unquoted=True)]
+    def starts_body(self, cursor: Cursor, tools: Tools) -> bool:
+        ahead = cursor.fork()
+        name = ahead.take_word(NAME)
+        if name in tools and (ahead.peek("\n") or ahead.sees(CLOSER)):
+            return True
+        return bool(name and ahead.sees("<arg_key>"))
+
+    def read_body(self, cursor: Cursor, call: PartialCall) -> None:
+        call.set_name(cursor.take_word(NAME))
+        _LagunaReader(cursor, call).read_arguments()
 
     def write(self, call: ToolCall) -> str:
         return f"{self.opener}{call.name}\n{self.TAGS.write(call.arguments)}{self.closer}"
@@ -116,3 +104,42 @@ class LagunaCallFormat(ToolCallFormat):
     def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
         head = literal(f"{tool.name}\n")
         return f"{head} {self.TAGS.grammar(tool, lark)} {literal(self.closer)}"
+
+
+class _XmlReader(TagReader):
+    key_opener = "<parameter="
+    value_closer = "</parameter>"
+    call_openers = (OPENER, FUNCTION)
+    call_closers = (FUNCTION_CLOSER, CLOSER)
+    pads_values = True
+
+    def _read_key(self, cursor: Cursor) -> str:
+        if not cursor.skip(self.key_opener):
+            return ""
+        key = cursor.take(IN_TAG).strip()
+        return key if cursor.accept_here(">") else ""
+
+
+class _LagunaReader(TagReader):
+    key_opener = "<arg_key>"
+    value_closer = "</arg_value>"
+    call_openers = (OPENER,)
+    call_closers = (CLOSER,)
+    pads_values = False
+
+    def _read_key(self, cursor: Cursor) -> str:
+        """Any one of the three tags before a value may be missing."""
+        has_opener = cursor.skip(self.key_opener)
+        key = cursor.take_word(IN_TAG).strip()
+        has_closer = cursor.skip("</arg_key>")
+        if cursor.accept("<arg_value>"):
+            while cursor.accept_here("<arg_value>", "\n<arg_value>"):
+                pass
+            return key if has_opener or has_closer else ""
+        if not has_opener or not has_closer:
+            return ""
+        cursor.accept_here("\n")
+        value = cursor.fork()
+        value.seek(self.value_closer, CLOSER)
+        is_cut = starts_with_piece(value.between(cursor.position, value.position), "<arg_value>")
+        return "" if is_cut else key

@@ -1,31 +1,17 @@
-"""Reads a call's arguments leniently, and gives them the types that the tool's schema asks for."""
+"""Gives a call's arguments the types that the tool's schema asks for."""
 
-import ast
 import json
-import math
-import warnings
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.schema import JSON_TYPES, SchemaNode
+from lucebox.chat.tools.literals import DECODER, read_value
 
-# Python's parser warns of such things as an invalid escape. Warning filters are process-wide, so
-# one is set here, once, and it covers only source that is parsed under this name.
-PYTHON_SOURCE_NAME = "<lucebox tool arguments>"
-warnings.filterwarnings("ignore", module=PYTHON_SOURCE_NAME)
-
-
-def _finite_float(text: str) -> float:
-    number = float(text)
-    if not math.isfinite(number):
-        raise ValueError(f"{text} is not a JSON number")
-    return number
-
-
-# The decoder is not strict, because models put raw newlines in strings.
-DECODER = json.JSONDecoder(strict=False, parse_float=_finite_float, parse_constant=_finite_float)
+LONGEST_CONSTANT = len("false")
+LITERAL_START = re.compile(r"[\[{(+.0-9-]")
 
 
 def to_json(value: Any) -> str:
@@ -36,17 +22,6 @@ def to_json(value: Any) -> str:
 def to_unquoted(value: Any) -> str:
     """Returns a string as it is, and any other value as JSON."""
     return value if isinstance(value, str) else to_json(value)
-
-
-def read_value(text: str) -> Any:
-    """Parses JSON or its Python spelling, and raises ValueError for anything else."""
-    try:
-        with suppress(ValueError):
-            return DECODER.decode(text)
-        expression = ast.parse(text.strip(), PYTHON_SOURCE_NAME, "eval")
-        return json.loads(to_json(ast.literal_eval(expression)))
-    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
-        raise ValueError(error) from None
 
 
 def read_arguments(text: str) -> dict[str, Any]:
@@ -67,11 +42,27 @@ def typed_call(
     """
     node = SchemaNode(tools[name].parameters if name in tools else None)
     if unquoted:
-        node = _matching_branch(arguments, node, _text_matches)
+        node = _matching_branch(arguments, node, reads_as)
         typed = {key: _from_text(text, node.property_named(key)) for key, text in arguments.items()}
     else:
         typed = _coerce_object(arguments, node)
-    return ToolCall(_without_surrogates(name), typed)
+    return ToolCall(name, typed)
+
+
+def reads_as(text: str, node: SchemaNode) -> bool:
+    """Returns whether unquoted text is a value that the schema allows."""
+    return _value_matches(_from_text(text, node), node)
+
+
+def stays_a_string(start: str, node: SchemaNode, *, unquoted: bool) -> bool:
+    """Returns whether `typed_call` leaves as it is every string that begins like this."""
+    types = node.types()
+    if types == {"string"} or (not unquoted and node.allows("string")):
+        return True
+    visible = start.strip()
+    if len(visible) <= LONGEST_CONSTANT:
+        return False
+    return types == {"string", "null"} or not LITERAL_START.match(visible)
 
 
 def _without_surrogates(text: str) -> str:
@@ -83,15 +74,24 @@ def _from_text(text: str, node: SchemaNode) -> Any:
     types = node.types()
     if "string" in types and (types <= {"string", "null"} or _allows_string(text, node)):
         is_null = "null" in types and text in ("null", "None")
-        return None if is_null else text
+        return None if is_null else _container_or_text(text, node)
     try:
         value = read_value(text) if types else DECODER.decode(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
     if isinstance(value, str):
         return text
     value = _coerce(value, node)
     return value if value is None or _has_allowed_type(value, node) else text
+
+
+def _container_or_text(text: str, node: SchemaNode) -> Any:
+    """Where a union allows a string and also a list or an object, the text's form decides."""
+    containers = {"[": "array", "{": "object"}
+    if containers.get(text.lstrip()[:1]) in node.types():
+        with suppress(ValueError):
+            return _coerce(read_value(text), node)
+    return text
 
 
 def _coerce(value: Any, node: SchemaNode) -> Any:
@@ -144,10 +144,6 @@ def _matching_branch(
 def _value_matches(value: Any, node: SchemaNode) -> bool:
     enum_values = node.enum_values()
     return value in enum_values if enum_values else _has_allowed_type(value, node)
-
-
-def _text_matches(text: str, node: SchemaNode) -> bool:
-    return _value_matches(_from_text(text, node), node)
 
 
 def _allows_string(text: str, node: SchemaNode) -> bool:

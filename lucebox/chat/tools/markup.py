@@ -1,0 +1,166 @@
+"""Reads the markers around calls' bodies, and decides whether the model meant a call."""
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+
+from lucebox.chat.conversation import ToolCall
+from lucebox.chat.detokenizer import spelled
+from lucebox.chat.tools.call_format import ToolCallFormat
+from lucebox.chat.tools.cursor import Cursor, Ending, IncompleteError, MalformedError
+from lucebox.chat.tools.partial_call import PartialCall, Tools
+
+FENCE = re.compile(r"`+|~+|")
+LANGUAGE = re.compile(r"[\w+-]*")
+SPACES = re.compile(r"[ \t\r]*")
+PUNCTUATION = ",;)]}"  # Separators, and brackets that are closed too often.
+JUNK = re.compile(r"""[^"'=:<>]*""")  # With one of these, it may be what is left of an argument.
+MORE_ARGUMENTS = re.compile(r"""\s*(["']|[\w.-]+[=:]\S)""")
+
+
+class Place(Enum):
+    """This is what comes before the text that may be a call."""
+
+    REPLY_START = auto()
+    AFTER_CALL = auto()
+    IN_CALL = auto()  # The last body had an opener, and no closer has come yet.
+    LINE_START = auto()
+    MID_LINE = auto()
+
+
+class _Tail(Enum):
+    """This is what comes after a body."""
+
+    CLOSER = auto()
+    END = auto()  # The reply ends, or an opener comes.
+    BODY = auto()
+    PROSE = auto()
+
+
+class Reading(NamedTuple):
+    calls: list[ToolCall]  # This is empty if the text is an example, or no call at all.
+    is_open: bool = False  # Another body follows under the same opener.
+
+
+class MarkupReader:
+    """A reader makes one attempt. After an error, its fields show how far it came."""
+
+    def __init__(
+        self, cursor: Cursor, call_format: ToolCallFormat, tools: Tools, place: Place
+    ) -> None:
+        self.call = PartialCall(tools, has_opener=False)
+        self.has_opener = place is Place.IN_CALL
+        self.body_start: int | None = None
+        self._cursor = cursor
+        self._format = call_format
+        self._tools = tools
+        self._place = place
+        self._stands_apart = place in (Place.REPLY_START, Place.AFTER_CALL)
+        self._is_meant = False
+
+    @property
+    def is_in_call(self) -> bool:
+        """The text is a call or else a broken one, whatever follows it."""
+        return self._is_meant and self.call.is_under_way
+
+    def read(self) -> Reading:
+        """Moves the cursor past the text that it has judged, or else raises."""
+        cursor = self._cursor
+        call_format = self._format
+        if self._place is Place.REPLY_START and cursor.sees("`", "~"):
+            return self._read_fenced_reply()
+        while marker := cursor.accept(call_format.opener, call_format.closer):
+            self.has_opener |= marker == call_format.opener
+        self._move_to_body()
+        self._is_meant = self.has_opener or (call_format.omits_opener and self._stands_apart)
+        return self._read_meant_call() if self._is_meant else self._read_calls_without_opener()
+
+    def _read_meant_call(self) -> Reading:
+        call = self._read_body()
+        body_end = self._cursor.position
+        tail = self._read_tail()
+        if tail is _Tail.PROSE:
+            self._pass_junk(body_end)
+        return Reading([call], is_open=self.has_opener and tail is _Tail.BODY)
+
+    def _read_calls_without_opener(self) -> Reading:
+        """A body alone is as likely an example, so the text around it has to decide."""
+        calls, tail = self._read_bodies()
+        cursor = self._cursor
+        if tail is _Tail.CLOSER:
+            after = cursor.lookahead()
+            after.take(SPACES)
+            ends_line = after.peek("\n", self._format.opener) or after.at_end()
+            return Reading(calls if ends_line or self._place is not Place.MID_LINE else [])
+        is_block = self._place is Place.LINE_START and self._format.body_is_markup
+        return Reading(calls if tail is _Tail.END and (self._stands_apart or is_block) else [])
+
+    def _read_fenced_reply(self) -> Reading:
+        """Calls in code blocks count only if the reply is nothing else."""
+        cursor = self._cursor
+        calls: list[ToolCall] = []
+        while not calls or not cursor.at_end():
+            fence = cursor.take_word(FENCE)
+            if not fence:
+                raise MalformedError("the reply goes on in prose")
+            language = cursor.fork()
+            if language.take(LANGUAGE) not in self._tools and language.peek(*"\n\r {<["):
+                cursor.position = language.position
+            while not cursor.accept(fence) and not cursor.at_end():
+                cursor.skip(self._format.opener)
+                self._move_to_body()
+                calls += self._read_bodies()[0]
+            if not calls:
+                raise MalformedError("the code block is empty")
+        return Reading(calls)
+
+    def _move_to_body(self) -> None:
+        self._cursor.accept("[")
+        if not self._format.starts_body(self._cursor, self._tools):
+            raise MalformedError("no body follows")
+        self.body_start = self._cursor.position
+
+    def _read_bodies(self) -> tuple[list[ToolCall], _Tail]:
+        calls = []
+        tail = _Tail.BODY
+        while tail is _Tail.BODY:
+            calls.append(self._read_body())
+            tail = self._read_tail()
+        return calls, tail
+
+    def _read_body(self) -> ToolCall:
+        self.call = PartialCall(self._tools, has_opener=self.has_opener)
+        self._format.read_body(self._cursor, self.call)
+        return self.call.complete()
+
+    def _read_tail(self) -> _Tail:
+        cursor = self._cursor
+        try:
+            cursor.skip(*PUNCTUATION, *self._format.body_closers)
+            if cursor.accept(self._format.closer):
+                return _Tail.CLOSER
+            if cursor.sees(self._format.opener) or cursor.at_end():
+                return _Tail.END
+            return _Tail.BODY if self._format.starts_body(cursor, self._tools) else _Tail.PROSE
+        except IncompleteError:
+            if cursor.ending is not Ending.CUT:
+                raise
+            cursor.position = len(cursor.text)  # A complete call survives the limit.
+            return _Tail.END
+
+    def _pass_junk(self, body_end: int) -> None:
+        """Text between a body and its closer is dropped. Without a closer, it is prose."""
+        cursor = self._cursor
+        ahead = cursor.lookahead()
+        closers = (self._format.closer, spelled(self._format.closer))
+        marker = ahead.seek(self._format.opener, *closers)
+        rest = ahead.between(cursor.position, ahead.position)
+        is_cut_closer = self._format.closer.startswith(rest.strip())
+        if marker in closers and (is_cut_closer or JUNK.fullmatch(rest)):
+            cursor.position = ahead.position + len(marker)
+        elif is_cut_closer:
+            cursor.position = ahead.position
+        elif marker in closers or (
+            "," in cursor.text[body_end : cursor.position] and MORE_ARGUMENTS.match(rest)
+        ):
+            raise MalformedError("more of the call follows its end")

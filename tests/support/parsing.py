@@ -1,0 +1,77 @@
+"""Runs the output parser on text, without a model or a server."""
+
+import json
+from dataclasses import replace
+from typing import NamedTuple
+
+from lucebox.chat.conversation import ToolCall
+from lucebox.chat.events import CallAbandoned, CallDelta, CallEvent, Reasoning, Text
+from lucebox.chat.parser import OutputForm, OutputParser
+from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
+from lucebox.chat.tools import call_format_named
+
+
+class Parsed(NamedTuple):
+    reasoning: str
+    text: str
+    calls: list[ToolCall]
+
+
+def form_for(name, tools, **form):
+    defaults = {
+        "markers": CHANNELS if name == "gemma" else THINK_TAGS,
+        "phase": Phase.UNDECIDED,
+        "call_format": call_format_named(name) if name else None,
+    }
+    return OutputForm(tools=tools, **defaults | form)
+
+
+def streamed(form):
+    tools = {name: replace(tool, streamed=True) for name, tool in form.tools.items()}
+    return replace(form, tools=tools)
+
+
+def events_of(form, pieces, cut_short=False, **options):
+    parser = OutputParser(form, **options)
+    events = [event for piece in pieces for event in parser.feed(piece)]
+    return events + parser.flush(cut_short=cut_short)
+
+
+def fold(events):
+    """Also checks the events' order, and that a call says all that its deltas said."""
+    assert not any(isinstance(event, Reasoning) for event in events[_reply_start(events) :])
+    calls = []
+    sent = ""
+    for event in events:
+        if isinstance(event, CallDelta):
+            sent += event.arguments
+            continue
+        assert not sent or isinstance(event, CallEvent | CallAbandoned)
+        if isinstance(event, CallEvent):
+            assert event.arguments.startswith(sent)
+            calls.append(ToolCall(event.name, json.loads(event.arguments.encode())))
+        sent = ""
+    assert not sent
+    return Parsed(_joined(events, Reasoning), _joined(events, Text), calls)
+
+
+def parse(output, form, *, cut_short=False, every_cut=False):
+    """Parses the output, and checks that neither its pieces nor streaming change the calls."""
+    data = output.encode() if isinstance(output, str) else output
+    whole = fold(events_of(form, [data], cut_short))
+    single_bytes = [bytes([byte]) for byte in data]
+    assert fold(events_of(form, single_bytes, cut_short)) == whole
+    if form.tools:
+        assert fold(events_of(streamed(form), single_bytes, cut_short)) == whole
+    for cut in range(len(data)) if every_cut else ():
+        assert fold(events_of(form, [data[:cut], data[cut:]], cut_short)) == whole
+    return whole
+
+
+def _reply_start(events):
+    kinds = [isinstance(event, Reasoning) for event in events]
+    return [*kinds, False].index(False)
+
+
+def _joined(events, kind):
+    return b"".join(event.text.encode() for event in events if isinstance(event, kind)).decode()
