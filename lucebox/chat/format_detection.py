@@ -104,9 +104,13 @@ def _reads(call_format: ToolCallFormat, reply: str) -> bool:
     has_markers = call_format.write(TRIAL_CALL).startswith(call_format.opener)
     if has_markers and not (body.startswith(call_format.opener) and closer):
         return False
+    tools = {TRIAL_TOOL.name: TRIAL_TOOL}
+    if not body.startswith((call_format.opener, *call_format.body_starts(tools))):
+        return False
     text = body + closer if closer else body[: body.rfind("}") + 1]
-    scanner = CallScanner(call_format, {TRIAL_TOOL.name: TRIAL_TOOL})
-    prose = scanner.feed(text) + scanner.flush(cut_short=False)
+    scanner = CallScanner(call_format, tools)
+    pieces = scanner.feed(text) + scanner.flush(cut_short=False)
+    prose = "".join(piece for piece in pieces if isinstance(piece, str))
     calls = [(call.name, call.arguments) for call in scanner.calls]
     return calls == [(TRIAL_CALL.name, TRIAL_CALL.arguments)] and not prose.strip()
 

@@ -177,7 +177,7 @@ class OutputParser:
 
     @property
     def is_between_events(self) -> bool:
-        """Text may be sent now: no call is being streamed, and no reasoning may be still to come."""
+        """Text may be sent now: no call is being streamed, and no reasoning is held back."""
         return not self.outbox.has_open_call and not self._thought.ends_in_calls
 
     def feed(self, token: bytes) -> list[Event]:

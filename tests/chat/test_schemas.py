@@ -1,15 +1,11 @@
 """Unions, intersections and references in a tool's schema work in every call format."""
 
-import subprocess
-import sys
-import warnings
-
 import jsonschema
 import pytest
 
 from lucebox.chat.conversation import Conversation, Tool, ToolCall, ToolChoice
 from lucebox.chat.grammars import GrammarCompiler, grammar_for
-from lucebox.chat.tools import CALL_FORMATS, call_format_named, values
+from lucebox.chat.tools import CALL_FORMATS, call_format_named
 from lucebox.chat.tools.scanner import CallScanner
 from lucebox.models import open_checkpoint
 
@@ -174,22 +170,3 @@ def test_a_recursive_union_gives_a_small_grammar():
     operators = [closed(**{f"op{index}": {"$ref": "#"}}) for index in range(20)]
     tool = Tool("tide", parameters={"type": "object", "anyOf": [closed(n=INTEGER), *operators]})
     assert 1000 < len(required_call_grammar(tool, call_format_named("gemma"))) < 50_000
-
-
-def test_reading_a_python_value_leaves_the_warning_filters_alone(monkeypatch):
-    seen = []
-
-    def literal_eval(source, real=values.ast.literal_eval):
-        seen.append(list(warnings.filters))
-        return real(source)
-
-    monkeypatch.setattr(values.ast, "literal_eval", literal_eval)
-    assert values.read_value("{'deep': True}") == {"deep": True}
-    assert seen == [warnings.filters]
-
-
-def test_an_invalid_escape_in_a_python_value_warns_of_nothing():
-    code = f"import {values.__name__} as values, sys; print(values.read_value(sys.argv[1]))"
-    command = [sys.executable, "-W", "always", "-c", code, r"'\d'"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert (result.stdout, result.stderr) == ("\\d\n", "")

@@ -11,18 +11,16 @@ import pytest
 
 from lucebox.chat.conversation import Conversation, Message, Tool, ToolCall
 from lucebox.chat.engine import ChatEngine
-from lucebox.chat.events import Reasoning, Text
-from lucebox.chat.parser import OutputForm, OutputParser
+from lucebox.chat.parser import OutputForm
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
 from lucebox.chat.tools import CALL_FORMATS, call_format_named
-from lucebox.chat.tools.scanner import deduplicate
-from lucebox.chat.tools.values import to_json
 from lucebox.engine import Value
 from lucebox.errors import EngineError, LuceboxError
 from lucebox.loader.instance import ModelInstance
 from lucebox.models import build_graph, open_checkpoint
 from lucebox.settings import load_settings
 from support import families, tiny
+from support.parsing import events_of, fold, streamed
 from support.stepping import chain, load, program_for, sequence_of
 
 pytestmark = pytest.mark.slow
@@ -54,20 +52,6 @@ def damaged(value, rng):
     return copy
 
 
-def parsed(form, pieces, cut_short):
-    """Returns the reasoning, the text and the calls. Encoding them proves that they can be sent."""
-    parser = OutputParser(form)
-    events = [event for piece in pieces for event in parser.feed(piece)]
-    events += parser.flush(cut_short=cut_short)
-    reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
-    text = "".join(event.text for event in events if isinstance(event, Text))
-    calls = [
-        (call.name.encode(), json.loads(to_json(call.arguments)))
-        for call in deduplicate(parser.calls, collapse_bursts=False)
-    ]
-    return reasoning.encode(), text.encode(), calls
-
-
 @pytest.mark.parametrize("name", CALL_FORMATS)
 def test_any_output_parses_the_same_however_it_is_chunked(name, rng):
     call_format = call_format_named(name)
@@ -92,7 +76,9 @@ def test_any_output_parses_the_same_however_it_is_chunked(name, rng):
         cut_short = rng.random() < 0.3
         cuts = sorted(rng.choices(range(len(data) + 1), k=20))
         pieces = [data[start:end] for start, end in pairwise([0, *cuts, len(data)])]
-        assert parsed(form, pieces, cut_short) == parsed(form, [data], cut_short), text
+        whole = fold(events_of(form, [data], cut_short))
+        assert fold(events_of(form, pieces, cut_short)) == whole, text
+        assert fold(events_of(streamed(form), pieces, cut_short)).calls == whole.calls, text
 
 
 def can_step(path):

@@ -39,7 +39,7 @@ class ToolCallFormat(ABC):
 
     @abstractmethod
     def starts_body(self, cursor: Cursor, tools: Tools) -> bool:
-        """Returns whether a body comes next. Any other text after an opener is prose about calls."""
+        """Returns whether a body comes next. Other text after an opener is prose about calls."""
 
     @abstractmethod
     def read_body(self, cursor: Cursor, call: PartialCall) -> None:

@@ -27,7 +27,7 @@ class Ending(Enum):
 
 @dataclass
 class Cursor:
-    """Any method that needs text beyond the end raises IncompleteError, unless the model stopped."""
+    """A method that needs text beyond the end raises IncompleteError, unless the model stopped."""
 
     text: str
     ending: Ending

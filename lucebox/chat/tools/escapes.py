@@ -1,7 +1,7 @@
 """Decodes the escapes in a quoted string. One that is invalid stays as it was written.
 
 A model that writes an invalid escape was not escaping its backslashes. So where a string has one,
-`\\b` and `\\f` are taken for parts of a pattern, and a Windows path that has one keeps all of its own.
+`\\b` and `\\f` are taken for parts of a pattern, and a Windows path with one is left as it is.
 """
 
 import re

@@ -87,9 +87,9 @@ class TagReader(ABC):
         """One stray tag may come before a key, and a key may come twice."""
         ahead = self._cursor.fork()
         self._skip_repeated_closers(ahead)
-        if ahead.accept(*self.call_closers, self.call_openers[0]):
-            if not ahead.lookahead().sees(self.key_opener):
-                return ""
+        stray = ahead.accept(*self.call_closers, self.call_openers[0])
+        if stray and not ahead.lookahead().sees(self.key_opener):
+            return ""
         key = self._read_key(ahead)
         while key:
             self._cursor.position = ahead.position
@@ -194,7 +194,7 @@ class TagReader(ABC):
         return _End(scan.position, has_closer=False, is_ambiguous=is_ambiguous)
 
     def _has_spare_closer(self, after: Cursor) -> bool:
-        """Returns whether the call seems to end a second time, so that its first end is a mention."""
+        """Returns whether the call seems to end again, so that its first end is a mention."""
         ahead = after.lookahead(LOOKAHEAD_CHARACTERS)
         ahead.skip(self.value_closer, *self.call_closers)
         if ahead.sees(self.key_opener, *self.call_openers):
