@@ -22,6 +22,7 @@ from lucebox.server.http.access_log import AccessLog
 from lucebox.server.http.body import BodyDrain, BodyT, handle_body
 from lucebox.server.http.guard import Guard
 from lucebox.server.http.metrics import RequestMetrics
+from lucebox.server.http.warnings import WARNING_HEADER
 from lucebox.server.http.writer import json_response
 from lucebox.server.introspection.health import Hello, health_response
 from lucebox.server.introspection.metrics import metrics_response
@@ -56,7 +57,11 @@ def _middleware(settings: Settings) -> list[Middleware]:
         return [guard]
     # CORS comes first, because a browser's preflight request carries no API key.
     cors = Middleware(
-        CORSMiddleware, settings.allow_origin, allow_methods=["*"], allow_headers=["*"]
+        CORSMiddleware,
+        settings.allow_origin,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=[WARNING_HEADER],
     )
     return [cors, guard]
 

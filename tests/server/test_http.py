@@ -260,6 +260,8 @@ def test_web_pages_are_kept_out_unless_allowed(server, tiny_model):
         )
         assert status(open_server, origin=page, host="chat.example", **{"x-api-key": "k"}) == 200
         assert status(open_server, origin="https://other.example") == 403
+        headers = open_server.http.get("/health", headers={"origin": page}).headers
+        assert headers["access-control-expose-headers"] == "lucebox-warning"
 
 
 def test_a_closed_engine_shows_on_every_route(tiny_model):

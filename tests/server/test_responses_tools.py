@@ -10,7 +10,7 @@ from lucebox.chat.events import CallAbandoned, CallDelta, CallEvent, Text
 from lucebox.engine import Sampling
 from lucebox.server.dialects.responses import ResponsesRequest
 from lucebox.server.dialects.responses.writer import ResponsesWriter, new_response
-from support.serving import user
+from support.serving import scripted, user
 
 PATH = "/v1/responses"
 BUILTINS = [
@@ -213,6 +213,26 @@ def test_the_writer_streams_calls_and_abandons_them():
     done = [event["item"] for event in events if event["type"].endswith("item.done")]
     assert [item["status"] for item in done] == ["completed", "completed", "incomplete"]
     assert done == response["output"] and done[2]["namespace"] == "sea"
+
+
+def test_a_server_that_streams_calls(tiny_model):
+    text = call("sea__tide", {"port": "Brest"}) + "And" + call("shell", {"commands": ["ls"]})
+    request = {"model": "m", "input": "hi", "tools": [SEA, *BUILTINS]}
+    with scripted(tiny_model, stream_tool_calls=True) as server:
+        server.model.says(text)
+        with server.openai.responses.stream(**request, top_logprobs=1) as stream:
+            deltas = [event.delta for event in stream if event.type.endswith("arguments.delta")]
+            tide, message, shell = stream.get_final_response().output
+        assert len(deltas) > 1 and "".join(deltas) == tide.arguments == '{"port": "Brest"}'
+        assert [score.token for score in message.content[0].logprobs] == list("And")
+        assert shell.action.commands == ["ls"]
+
+        events = server.stream(PATH, **request, max_output_tokens=48)
+        response = events[-1]["response"]
+        assert [item["status"] for item in response["output"]] == ["incomplete"]
+        assert not any(event["type"].endswith("arguments.done") for event in events)
+        server.post(PATH, input="again", previous_response_id=response["id"])
+        assert "sea__tide" not in server.model.prompt
 
 
 def test_an_abandoned_call_is_in_the_history_only_if_it_was_answered(server):

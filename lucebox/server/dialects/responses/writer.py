@@ -106,6 +106,8 @@ class ResponsesWriter(ResponseWriter):
         yield {"type": "response.reasoning_text.delta", **self._part_position(), "delta": text}
 
     def _write_text(self, text: str, scores: tuple[TokenScore, ...]) -> Frames:
+        if not text and self._items and "call_id" in self._items[-1]:
+            return  # The scores of a streamed call come after its end.
         # A token whose text is held back may turn out to be part of a call, so its score waits too.
         self._unsent_scores += scores
         if not text:
