@@ -7,7 +7,16 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from lucebox.chat.template import ChatTemplate, message_dict
-from lucebox.chat.template_caps import CALL, REPLY, RESULT, TRIAL_CALL, TRIAL_TOOL, USER, Trial
+from lucebox.chat.template_caps import (
+    CALL,
+    REPLY,
+    RESULT,
+    TOOL_DESCRIPTION,
+    TRIAL_CALL,
+    TRIAL_TOOL,
+    USER,
+    Trial,
+)
 from lucebox.chat.tools import CALL_FORMATS, DEFAULT_CALL_FORMAT
 from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.chat.tools.scanner import CallScanner
@@ -58,7 +67,7 @@ def choose_call_format(
     written = _written_call(trial)
     if written:
         readable_by = _formats_that_read(written)
-    elif "PROBE_TOOL" in tool_prompt:
+    elif TOOL_DESCRIPTION in tool_prompt:
         readable_by = _formats_named_in(tool_prompt)[:1] or _formats_with_own_tokens(added_tokens)
     else:  # The template knows no tools, so lucebox itself tells the model the format.
         readable_by = [DEFAULT_CALL_FORMAT, *sorted(CALL_FORMATS.keys() - {DEFAULT_CALL_FORMAT})]

@@ -7,6 +7,7 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from lucebox.chat.conversation import Message, ToolCall
@@ -28,7 +29,7 @@ def fit_history(
     fitted = _fit_roles(fitted, caps)
     fitted = _with_user_turn(fitted, caps)
     if not caps.repeated_roles:
-        fitted = list(_alternating(fitted))
+        fitted = list(_alternating(fitted, caps))
     if not caps.empty_reply:
         fitted = [BLANK_REPLY if _is_empty_reply(message) else message for message in fitted]
     if not caps.any_call_id:
@@ -105,7 +106,10 @@ def _split_replies(messages: list[Message], caps: TemplateCaps) -> Iterator[Mess
 
 def _fit_roles(messages: list[Message], caps: TemplateCaps) -> list[Message]:
     fitted: list[Message] = []
-    for message in _merge_runs(messages, lambda index, last: index == 0 and last.role == "system"):
+    opening = list(takewhile(lambda message: message.role == "system", messages))
+    if opening:
+        messages = [_merged(opening), *messages[len(opening) :]]
+    for message in messages:
         supports_system = caps.late_system if fitted else caps.system
         if message.role == "system" and not supports_system:
             message = Message("user", message.content)
@@ -125,14 +129,15 @@ def _with_user_turn(messages: list[Message], caps: TemplateCaps) -> list[Message
     return messages
 
 
-def _alternating(messages: list[Message]) -> Iterator[Message]:
+def _alternating(messages: list[Message], caps: TemplateCaps) -> Iterator[Message]:
     """Makes the user and the assistant take turns. Calls and their results end no turn."""
 
-    def can_grow(_: int, last: Message) -> bool:
-        return last.role in ("user", "assistant") and not last.calls
+    def can_join(last: Message, message: Message) -> bool:
+        would_lose_text = bool(message.calls) and caps.text_with_calls == "lost"
+        return last.role in ("user", "assistant") and not last.calls and not would_lose_text
 
     expected = "user"
-    for message in _merge_runs(messages, can_grow):
+    for message in _merge_runs(messages, can_join):
         if message.role in ("user", "assistant") and not message.calls:
             if message.role != expected:
                 yield BLANK_USER if expected == "user" else BLANK_REPLY
@@ -155,11 +160,13 @@ def _short_id(call_id: str) -> str:
     return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:CALL_ID_LENGTH]
 
 
-def _merge_runs(messages: list[Message], can_grow: Callable[[int, Message], bool]) -> list[Message]:
-    """Joins adjacent messages of one role, while `can_grow` accepts a run's index and its end."""
+def _merge_runs(
+    messages: list[Message], can_join: Callable[[Message, Message], bool]
+) -> list[Message]:
+    """Joins adjacent messages of one role, where `can_join` accepts the two."""
     runs: list[list[Message]] = []
     for message in messages:
-        if runs and runs[-1][-1].role == message.role and can_grow(len(runs) - 1, runs[-1][-1]):
+        if runs and runs[-1][-1].role == message.role and can_join(runs[-1][-1], message):
             runs[-1].append(message)
         else:
             runs.append([message])

@@ -161,7 +161,7 @@ class _NullSplit(NamedTuple):
 
 
 def _split_null(original: Any) -> _NullSplit:
-    """Takes null out of what a schema allows, and dissolves a union that is left with one member."""
+    """Takes null out of what a schema allows, and dissolves a union of one member."""
     schema = dict(SchemaNode(original).schema)
     is_nullable = schema.pop("nullable", False) is True
     for keyword, null in (("type", "null"), ("enum", None), ("anyOf", NULL), ("oneOf", NULL)):

@@ -30,12 +30,9 @@ class TemplateAdapter:
         self.caps = probe_caps(trial)
         self._tool_adapter = ToolAdapter(template) if self.caps.tools else None
         # A reply's text can be put back only where an opener shows the place of each call.
-        n_openers = (
-            trial.render(USER, TWO_CALLS).partition(USER.content)[2].count(call_format.opener)
-        )
-        self._moves_text = self.caps.text_with_calls == "after" and n_openers == len(
-            TWO_CALLS.calls
-        )
+        _, _, two_calls = trial.render(USER, TWO_CALLS).partition(USER.content)
+        opens_each_call = two_calls.count(call_format.opener) == len(TWO_CALLS.calls)
+        self._moves_text = self.caps.text_with_calls == "after" and opens_each_call
 
     def fit_tools(self, tools: Iterable[Tool]) -> list[dict[str, Any]]:
         """Returns the tools for `render`, in a form of which the template shows everything."""

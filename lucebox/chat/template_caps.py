@@ -17,7 +17,8 @@ TRIAL_PARAMETERS = {
     },
     "required": ["port"],
 }
-TRIAL_TOOL = Tool("tide", "PROBE_TOOL", TRIAL_PARAMETERS)
+TOOL_DESCRIPTION = "PROBE_TOOL"
+TRIAL_TOOL = Tool("tide", TOOL_DESCRIPTION, TRIAL_PARAMETERS)
 TRIAL_CALL = ToolCall("tide", {"port": "PROBE_CALL", "days": 2}, "1" * CALL_ID_LENGTH)
 SECOND_CALL = ToolCall("tide", {"port": "PROBE_OTHER"}, "2" * CALL_ID_LENGTH)
 
@@ -91,18 +92,20 @@ def probe_caps(trial: Trial) -> TemplateCaps:
     # A template that ignores calls gets them as text, and so do its trials.
     results = trial.keeps(USER, CALL if calls else REPLY, RESULT)
     tool_turn = [CALL, RESULT] if calls and results else []
-    opening = [SYSTEM] if trial.keeps(SYSTEM, USER, *tool_turn or [REPLY]) else []
+    both_results = [RESULT, SECOND_RESULT] if results else []
+    # Some templates show the system message only while a user message is the last.
+    opening = [SYSTEM] if trial.keeps(SYSTEM, USER, *tool_turn, REPLY) else []
     reply_first = trial.keeps(*opening, *tool_turn, REPLY, USER)
-    ends_without_user = trial.keeps(*opening, *tool_turn, REPLY)
+    system_only = not opening or trial.keeps(SYSTEM)
+    replies_only = trial.keeps(*opening, *tool_turn, REPLY)
     with_reminder = [*opening, USER, REPLY, LATE_SYSTEM, LATE_USER]
-    other_id = replace(CALL, calls=(replace(TRIAL_CALL, id="call_1"),))
     return TemplateCaps(
         system=bool(opening),
         late_system=(
             trial.keeps(*with_reminder)
             and trial.has_in_order(REPLY.content, LATE_SYSTEM.content, *with_reminder)
         ),
-        no_user=trial.keeps(*opening or [USER]) and (ends_without_user or not reply_first),
+        no_user=system_only and (replies_only or not reply_first),
         reply_first=reply_first,
         empty_reply=trial.keeps(USER, Message("assistant"), LATE_USER),
         repeated_roles=(
@@ -110,15 +113,19 @@ def probe_caps(trial: Trial) -> TemplateCaps:
             and trial.keeps(USER, REPLY, LATE_REPLY)
             and trial.keeps(USER, *tool_turn, LATE_USER)
         ),
-        tools="PROBE_TOOL" in trial.render(USER),
+        tools=TOOL_DESCRIPTION in trial.render(USER),
         calls=calls,
-        parallel_calls=trial.keeps(USER, TWO_CALLS, *[RESULT, SECOND_RESULT] if results else []),
-        any_call_id=not calls
-        or bool(trial.render(USER, other_id, replace(RESULT, call_id="call_1"))),
+        parallel_calls=trial.keeps(USER, TWO_CALLS, *both_results),
+        any_call_id=not calls or _takes_id(trial, "call_1"),
         results=results,
         unmatched_results=not tool_turn or trial.keeps(USER, CALL, SECOND_RESULT),
         text_with_calls=_text_placement(trial),
     )
+
+
+def _takes_id(trial: Trial, call_id: str) -> bool:
+    call = replace(CALL, calls=(replace(TRIAL_CALL, id=call_id),))
+    return bool(trial.render(USER, call, replace(RESULT, call_id=call_id)))
 
 
 def _text_placement(trial: Trial) -> TextPlacement:

@@ -31,9 +31,13 @@ def outcome(prompter, capsys):
 
 
 @pytest.mark.parametrize("name", vendors.ALL)
-def test_each_vendors_format_is_found_or_reported(name, tmp_path, capsys):
+def test_each_vendors_format_is_found_or_reported(name):
     _, expected = vendors.ALL[name]
-    assert outcome(prompts.Prompter(vendors.write_model(tmp_path, name)), capsys) == expected
+    builder = prompts.of_vendor(name).builder
+    assert (builder.tool_format, builder.tool_calls_readable) == (
+        expected or "json",
+        bool(expected),
+    )
 
 
 @pytest.mark.parametrize(

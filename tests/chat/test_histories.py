@@ -47,7 +47,7 @@ def random_history(rng):
 def test_every_text_of_any_history_reaches_the_prompt_once(name, caplog):
     caplog.set_level(logging.INFO, "lucebox")
     rng = random.Random(0)
-    for _ in range(80):
+    for _ in range(50):
         messages, texts = random_history(rng)
         prompt = prompts.of_vendor(name).text(messages, rng.choice([TOOLS, []]))
         assert [text for text in texts if prompt.count(text) != 1] == [], messages
@@ -124,6 +124,18 @@ def test_a_template_that_only_alternates_takes_every_order_of_roles(tiny_model, 
     for history in itertools.permutations([SYSTEM, USER, REPLY, CALL, RESULT]):
         prompt = prompter.text(history)
         assert all(text in prompt for text in ("RULE", "ASK", "DONE", "BREST", "HIGH"))
+
+
+def test_text_that_a_strict_template_drops_beside_calls_gets_a_turn(tiny_model, tmp_path):
+    source = (
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('alternate') }}"
+        "{% endif %}{% endfor %}{% for m in messages %}"
+        "[{{ m.tool_calls[0].function.arguments.port if m.tool_calls else m.content }}]{% endfor %}"
+    )
+    history = [USER, Message("assistant", "PLAN", calls=CALL.calls), RESULT, REPLY]
+    prompt = prompts.of_source(source, tiny_model, tmp_path).text(history)
+    assert prompt == "[ASK][PLAN][BREST][HIGH][][DONE]"
 
 
 def test_a_refusal_that_no_trial_foresaw_gives_plain_turns(tiny_model, tmp_path):

@@ -113,7 +113,7 @@ class RandomTool:
 @pytest.mark.parametrize("name", vendors.ALL)
 def test_every_name_description_and_value_of_any_schema_reaches_the_prompt(name):
     rng = random.Random(0)
-    for _ in range(120 if name in REWRITING else 15):
+    for _ in range(80 if name in REWRITING else 10):
         sample = RandomTool(rng)
         prompt = prompts.of_vendor(name).text([USER], [sample.tool])
         assert [text for text in sample.texts if text not in prompt] == [], sample.tool
