@@ -9,10 +9,12 @@ from lucebox.settings import Effort, load_settings
 
 commands = typer.Typer()
 
+Agent = Literal["claude", "codex", "opencode", "aider", "pi", "hermes", "openclaw", "qwen-code"]
+
 
 @commands.command(context_settings={"ignore_unknown_options": True})
 def launch(
-    agent: Annotated[Literal["claude", "codex", "opencode"], typer.Argument(help="Which agent.")],
+    agent: Annotated[Agent, typer.Argument(help="Which agent.")],
     args: Annotated[
         list[str] | None, typer.Argument(help="Extra arguments for the agent. Put them after --.")
     ] = None,
@@ -25,6 +27,7 @@ def launch(
     from lucebox.clients.connect import connect
 
     command = agent_command(agent, connect(load_settings(), url, api_key), args or [])
+    command.write_files()
     if print_only:
         print(command.as_shell())
     else:

@@ -1,12 +1,10 @@
-"""Tests `launch`, `chat`, help and completion, as a user runs them. The agents are stubs."""
+"""Tests `chat`, help and completion, as a user runs them."""
 
-import json
 import os
 import pty
 import signal
 import socket
 import subprocess
-import tomllib
 
 import pytest
 import typer
@@ -14,52 +12,8 @@ import typer
 from lucebox.cli.main import app
 from support.serving import COMMAND, wait_until
 
-PRINT_ARGV_AND_ENVIRONMENT = 'printf "%s\\0" "$@" --- ; env -0'
 
-
-def launched(host, server, agent, *args):
-    """Returns the arguments and the variables that the agent got."""
-    host.has(agent, PRINT_ARGV_AND_ENVIRONMENT)
-    output = host.run("launch", agent, "--url", server.url, *args).stdout
-    given, _, variables = output.partition("---\0")
-    assignments = [line.split("=", 1) for line in variables.split("\0") if line]
-    return given.split("\0")[:-1], dict(assignments)
-
-
-def test_claude_gets_the_model_for_every_role_and_not_the_users_key(host, server, monkeypatch):
-    monkeypatch.setenv("ANTHROPIC_API_KEY", "the user's own")
-    argv, variables = launched(host, server, "claude", "--api-key", "k", "--", "--print", "hi")
-    assert argv == ["--print", "hi"]
-    assert variables["ANTHROPIC_BASE_URL"] == server.url
-    assert (variables["ANTHROPIC_AUTH_TOKEN"], variables["ANTHROPIC_API_KEY"]) == ("k", "")
-    assert variables["ANTHROPIC_MODEL"] == variables["ANTHROPIC_DEFAULT_HAIKU_MODEL"] == "tiny"
-    assert variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "4096"
-
-
-def test_codex_gets_toml_and_keeps_the_key_out_of_the_process_list(host, server):
-    argv, variables = launched(host, server, "codex", "--api-key", "sesame", "exec", "--json")
-    config = tomllib.loads("\n".join(argv[1:-2:2]))
-    provider = config["model_providers"][config["model_provider"]]
-    assert (config["model"], config["model_context_window"]) == ("tiny", 4096)
-    assert provider["base_url"] == f"{server.url}/v1" and argv[-2:] == ["exec", "--json"]
-    assert variables[provider["env_key"]] == "sesame" and "sesame" not in str(argv)
-
-
-def test_what_is_printed_runs_in_a_shell(host, server):
-    host.has("opencode", 'echo "$OPENCODE_CONFIG_CONTENT"')
-    printed = host.run("launch", "opencode", "--print", "--url", server.url)
-    assert not host.calls and "little for an agent" in printed.stderr
-    config = json.loads(subprocess.check_output(["bash", "-c", printed.stdout]))
-    assert config["model"] == config["small_model"] == "lucebox/tiny"
-    limit = config["provider"]["lucebox"]["models"]["tiny"]["limit"]
-    assert limit == {"context": 4096, "output": 1024}
-
-
-def test_a_missing_agent_or_server_is_explained(host, server, monkeypatch):
-    monkeypatch.setenv("PATH", str(host.folder))
-    assert "npm install -g @openai/codex" in host.refusal(
-        "launch", "codex", "--url", server.url, lines=2
-    )
+def test_a_missing_server_is_explained(host, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("LUCEBOX_PORT", str(closed.getsockname()[1]))

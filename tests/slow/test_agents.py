@@ -1,74 +1,115 @@
-"""Starts the current Claude Code, Codex and OpenCode from npm through `lucebox launch`."""
+"""Starts real coding agents, from their makers' packages, through `lucebox launch`."""
 
 import json
-import os
-import platform
-import shutil
-import subprocess
-import sys
 from itertools import pairwise
 
 import pytest
 
 from lucebox.checkpoint.locate import locate
-from support.agents import AGENTS, FOLLOW_UP, SECRET
-from support.host import ROOT
+from support.agents import AGENTS, EDIT, FOLLOW_UP, SECRET
+from support.outside import from_npm, from_pypi, node_bin, run_offline
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("agent", AGENTS)]
+pytestmark = pytest.mark.slow
 
-PACKAGES = ("@anthropic-ai/claude-code", "@openai/codex", "opencode-ai")
-PROGRAMS = {
-    "claude": "@anthropic-ai/claude-code-linux-x64/claude",
-    "codex": ".bin/codex",
-    "opencode": "opencode-linux-x64/bin/opencode",
+# Each agent's installer, its package, and where that puts its program.
+PACKAGES = {
+    "claude": (
+        from_npm,
+        "@anthropic-ai/claude-code@2.1.358",
+        "@anthropic-ai/claude-code-linux-x64/claude",
+    ),
+    "codex": (from_npm, "@openai/codex@0.177.3", ".bin/codex"),
+    "opencode": (from_npm, "opencode-ai@1.19.5", "opencode-linux-x64/bin/opencode"),
+    "aider": (from_pypi, "aider-chat==0.86.2", "aider"),
+    "pi": (from_npm, "@earendil-works/pi-coding-agent@1.11.0", ".bin/pi"),
+    "hermes": (from_pypi, "hermes-agent==0.19.0", "hermes"),
+    "openclaw": (from_npm, "openclaw@2026.9.6", ".bin/openclaw"),
+    "qwen-code": (from_npm, "@qwen-code/qwen-code@0.24.4", ".bin/qwen"),
 }
-OFFLINE = ["unshare", "--net"]
-if os.geteuid() != 0:
-    OFFLINE.append("--map-root-user")
+# These put a status or the date near the end of a prompt, and leave it out of the history.
+TRANSIENT_TOKENS = {"openclaw": 300, "qwen-code": 1000}
+# These print notices of their own beside the answer.
+TALKATIVE = ("hermes", "openclaw")
+
+# What a user of another provider would have in their home. `launch` must outrank it, and keep it.
+ELSEWHERE = "http://127.0.0.1:1/v1"
+OWN_SETTINGS = {
+    "aider": {
+        ".aider.conf.yml": json.dumps({"model": "openai/theirs", "openai-api-key": "theirs"}),
+        ".env": f"OPENAI_BASE_URL={ELSEWHERE}\nOPENAI_API_KEY=theirs\n",
+    },
+    "pi": {
+        ".pi/agent/settings.json": json.dumps({"defaultProvider": "openai", "defaultModel": "o3"})
+    },
+    "hermes": {
+        ".hermes/config.yaml": json.dumps({"model": {"provider": "custom", "base_url": ELSEWHERE}})
+    },
+    "openclaw": {
+        ".openclaw/openclaw.json": json.dumps({"agents": {"defaults": {"model": "openai/o3"}}})
+    },
+    "qwen-code": {
+        ".qwen/settings.json": json.dumps(
+            {
+                "$version": 4,
+                "model": {"name": "theirs"},
+                "memory": {"enableManagedAutoMemory": False},  # Its side requests offer tools.
+                "modelProviders": {"openai": [{"id": "tiny", "baseUrl": ELSEWHERE}]},
+            }
+        )
+    },
+}
 
 
-@pytest.fixture(scope="session")
-def programs(pytestconfig):
-    if not all(map(shutil.which, ("npm", "unshare", "ip"))) or platform.machine() != "x86_64":
-        pytest.skip("needs npm, unshare and ip, on x86-64")
-    folder = pytestconfig.cache.mkdir("agents")
-    # Their install scripts would run them, outside the namespace.
-    install = ["npm", "install", "--prefix", folder, "--ignore-scripts", "--no-audit", *PACKAGES]
-    subprocess.run(install, check=True)
-    return {name: folder / "node_modules" / path for name, path in PROGRAMS.items()}
-
-
-def converse(agent, programs, folder, model, *extra_args):
-    """Returns what the agent printed in two turns, each of which must reuse the prefix cache."""
+def converse(agent, folder, model, *extra_args):
+    """Returns the report of two turns, which must succeed and leave the user's settings alone."""
+    install, package, path = PACKAGES[agent]
+    program = install(package) / path
     (folder / "bin").mkdir()
-    (folder / "bin" / agent).symlink_to(programs[agent])
-    (folder / "bin/node").symlink_to(shutil.which("node"))
-    script = [
-        sys.executable,
-        "-m",
-        "support.agents",
-        agent,
-        model,
-        folder / "report.json",
-        *extra_args,
-    ]
-    subprocess.run([*OFFLINE, *script], cwd=ROOT / "tests", check=True)
-    report = json.loads((folder / "report.json").read_text())
+    (folder / "bin" / program.name).symlink_to(program)
+    if install is from_npm:
+        (folder / "bin/node").symlink_to(node_bin() / "node")
+    own = {folder / "home" / name: text for name, text in OWN_SETTINGS.get(agent, {}).items()}
+    for file, text in own.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    report = run_offline("support.agents", folder, agent, model, *extra_args)
     assert [turn["status"] for turn in report["turns"]] == [0, 0], report["turns"]
+    assert {file: file.read_text() for file in own} == own
+    return report
+
+
+def assert_history_is_cached(agent, report):
     # An agent's side requests, such as for a title, offer no tools.
     main = [request for request in report["generations"] if "<tool_call>" in request["text"]]
     assert len(main) >= 3
     assert FOLLOW_UP in main[-1]["text"]
     for earlier, later in pairwise(main):
-        assert later["cached"] >= earlier["prompt"]
-    return [turn["out"] for turn in report["turns"]]
+        assert later["cached"] >= earlier["prompt"] - TRANSIENT_TOKENS.get(agent, 0)
 
 
-def test_with_a_scripted_model(agent, programs, tmp_path, tiny_model):
-    answers = converse(agent, programs, tmp_path, tiny_model)
-    assert answers == [f"It is {SECRET}.\n", f"{SECRET.upper()}\n"]
+@pytest.mark.parametrize("agent", [name for name, agent in AGENTS.items() if agent.tool])
+def test_with_a_scripted_model(agent, tmp_path, tiny_model):
+    report = converse(agent, tmp_path, tiny_model)
+    for turn, answer in zip(report["turns"], [f"It is {SECRET}.", SECRET.upper()], strict=True):
+        assert answer in turn["out"].splitlines()
+        assert agent in TALKATIVE or turn["out"] == f"{answer}\n"
+    assert {body["model"] for body in report["bodies"]} == {"tiny"}
+    assert_history_is_cached(agent, report)
 
 
-def test_with_smollm3(agent, programs, tmp_path, models):
+def test_aider_edits_a_file_with_a_scripted_model(tmp_path, tiny_model):
+    report = converse("aider", tmp_path, tiny_model)
+    assert (tmp_path / "home/project/note.txt").read_text() == f"The password was {SECRET}.\n"
+    assert SECRET.upper() in report["turns"][1]["out"]
+    assert {body["model"] for body in report["bodies"]} == {"tiny"}
+    first, second = report["generations"]
+    assert f"The password is {SECRET}." in first["text"]
+    assert EDIT in second["text"]
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex", "opencode"])
+def test_with_smollm3(agent, tmp_path, models):
     model = locate("HuggingFaceTB/SmolLM3-3B", models).path
-    assert SECRET in converse(agent, programs, tmp_path, model, "real")[0]
+    report = converse(agent, tmp_path, model, "real")
+    assert SECRET in report["turns"][0]["out"]
+    assert_history_is_cached(agent, report)

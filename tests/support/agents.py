@@ -2,59 +2,65 @@
 
 It runs as a script, inside a network namespace that has only loopback:
 
-    agents.py AGENT MODEL REPORT [real]
+    agents.py FOLDER AGENT MODEL [real]
+
+FOLDER has the agent in `bin` and the user's files in `home`, and gets `report.json`.
 """
 
 import json
-import socket
 import subprocess
 import sys
-import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from typing import NamedTuple
 
 from lucebox.loader.model import load_model
-from lucebox.server.http import body as request_body
 from lucebox.settings import load_settings
-from support.scripted import ScriptedProgram
+from support.acting import API_KEY, Actor, Recorder
+from support.outside import bring_up_loopback
 from support.serving import COMMAND, in_thread
 
 SECRET = "marmalade"
 TASK = "Use a tool to read the file {}, then tell me the password in it."
 FOLLOW_UP = "Now spell that password in capitals."
 BRIEF = "You are a coding agent. Use your tools."
-# The arguments for a first and a second turn, and the call that prints the file.
+EDIT = f"note.txt\n```\nThe password was {SECRET}.\n```"  # in aider's format for a whole file
+
+
+class Agent(NamedTuple):
+    first_turn: list[str]  # the arguments before the user's text
+    second_turn: list[str]
+    tool: str | None = None  # It reads the note. aider has no tools.
+    parameter: str = "command"
+    argument: str = "cat {}"
+
+
+CODEX = ["exec", "--skip-git-repo-check"]
+AIDER = ["note.txt", "--no-git", "--no-pretty", "--no-show-release-notes"]
+HERMES = ["chat", "--quiet"]
+OPENCLAW = ["agent", "--local", "--agent", "main", "--message"]
 AGENTS = {
-    "claude": (["-p"], ["--continue", "-p"], ("Bash", "command")),
-    "codex": (
-        ["exec", "--skip-git-repo-check"],
-        ["exec", "--skip-git-repo-check", "resume", "--last"],
-        ("exec_command", "cmd"),
-    ),
-    "opencode": (["run"], ["run", "--continue"], ("bash", "command")),
+    "claude": Agent(["-p"], ["--continue", "-p"], "Bash"),
+    "codex": Agent(CODEX, [*CODEX, "resume", "--last"], "exec_command", "cmd"),
+    "opencode": Agent(["run"], ["run", "--continue"], "bash"),
+    "aider": Agent([*AIDER, "--message"], [*AIDER, "--restore-chat-history", "--message"]),
+    "pi": Agent(["-p"], ["--continue", "-p"], "bash"),
+    "hermes": Agent([*HERMES, "--query"], [*HERMES, "--continue", "--query"], "terminal"),
+    "openclaw": Agent(OPENCLAW, OPENCLAW, "exec"),
+    "qwen-code": Agent([], ["--continue"], "read_file", "file_path", "{}"),
 }
 
 
-class Actor(ScriptedProgram):
-    """Chooses its lines from the prompt, as an agent sends side requests when it likes."""
-
-    def __init__(self, model, tool, parameter):
-        super().__init__(model)
-        self.tool = tool
-        self.call = json.dumps({"name": tool, "arguments": {parameter: "cat note.txt"}})
-
-    def script_for(self, sequence):
-        prompt = b"".join(map(self.tokenizer.token_bytes, sequence.tokens)).decode()
-        thought = "" if prompt.endswith("</think>") else "<think>Let me see.</think>"
-        return self.tokenizer.encode(thought + self.line_for(prompt))
-
-    def line_for(self, prompt):
-        if f'"name": "{self.tool}"' not in prompt:
-            return "A note"
-        if SECRET not in prompt:
-            return f"<tool_call>{self.call}</tool_call>"
-        return SECRET.upper() if FOLLOW_UP in prompt else f"It is {SECRET}."
+def line_for(agent, note, prompt):
+    if not agent.tool:
+        return SECRET.upper() if FOLLOW_UP in prompt else EDIT
+    if f'"name": "{agent.tool}"' not in prompt:
+        return "A note"
+    if SECRET not in prompt:
+        call = {"name": agent.tool, "arguments": {agent.parameter: agent.argument.format(note)}}
+        return f"<tool_call>{json.dumps(call)}</tool_call>"
+    return SECRET.upper() if FOLLOW_UP in prompt else f"It is {SECRET}."
 
 
 def slimmed(agent, home):
@@ -74,35 +80,16 @@ def slimmed(agent, home):
     return []
 
 
-def watch(chat_engine):
-    """The bodies that arrive, and the generations that they start."""
-    seen = SimpleNamespace(bodies=[], requests=[])
-    engine = chat_engine.instance.engine
-    parse = request_body._parse_json
-    submit = engine.submit
-
-    def parsed(data):
-        seen.bodies.append(parse(data))
-        return seen.bodies[-1]
-
-    def submitted(requests, reservation=None):
-        seen.requests += requests
-        submit(requests, reservation)
-
-    request_body._parse_json = parsed
-    engine.submit = submitted
-    return seen
-
-
-def converse(agent, url, home, extra):
-    (project := home / "project").mkdir()
-    (note := project / "note.txt").write_text(f"The password is {SECRET}.\n")
-    bin_folder = Path(sys.argv[3]).parent / "bin"
-    for arguments, text in zip(AGENTS[agent], (TASK.format(note), FOLLOW_UP), strict=False):
+def converse(agent, url, folder, note, extra):
+    launch = [*COMMAND, "launch", agent, "--url", url, "--api-key", API_KEY, "--", *extra]
+    for arguments in (
+        [*AGENTS[agent].first_turn, TASK.format(note)],
+        [*AGENTS[agent].second_turn, FOLLOW_UP],
+    ):
         result = subprocess.run(
-            [*COMMAND, "launch", agent, "--url", url, "--", *extra, *arguments, text],
-            env={"HOME": str(home), "PATH": f"{bin_folder}:/usr/bin:/bin"},
-            cwd=project,
+            [*launch, *arguments],
+            env={"HOME": str(folder / "home"), "PATH": f"{folder / 'bin'}:/usr/bin:/bin"},
+            cwd=note.parent,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -111,34 +98,27 @@ def converse(agent, url, home, extra):
         yield {"status": result.returncode, "out": result.stdout, "errors": result.stderr}
 
 
-def main(agent, path, report, real=None):
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "not in a closed namespace"
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+def main(folder, agent, path, real=None):
+    bring_up_loopback()
+    note = folder / "home/project/note.txt"
+    note.parent.mkdir(parents=True)
+    note.write_text(f"The password is {SECRET}.\n")
     options = (
         {"think_max_tokens": 128}
         if real
         else {"quant": "none", "speculation": "off", "max_ctx": 400_000}
     )
-    settings = load_settings(model=path, **options)
+    settings = load_settings(model=path, api_key=API_KEY, **options)
     model = load_model(settings)
     if not real:
-        model = replace(model, program=Actor(model, *AGENTS[agent][2]))
-    with in_thread(model, settings) as server, tempfile.TemporaryDirectory() as home:
-        seen = watch(server.chat_engine)
-        extra = slimmed(agent, Path(home)) if real else []
-        turns = list(converse(agent, server.url, Path(home), extra))
-    text = model.tokenizer.token_bytes
-    generations = [
-        {
-            "text": b"".join(map(text, request.sequence.tokens)).decode(errors="replace"),
-            "prompt": request.sequence.prompt_length,
-            "cached": request.stats.cached_tokens,
-        }
-        for request in seen.requests
-    ]
-    found = {"turns": turns, "bodies": seen.bodies, "generations": generations}
-    Path(report).write_text(json.dumps(found, indent=1))
+        model = replace(model, program=Actor(model, partial(line_for, AGENTS[agent], note)))
+    with in_thread(model, settings) as server:
+        recorder = Recorder(server.chat_engine, model.tokenizer)
+        extra = slimmed(agent, folder / "home") if real else []
+        turns = list(converse(agent, server.url, folder, note, extra))
+    report = {"turns": turns} | recorder.report()
+    (folder / "report.json").write_text(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(Path(sys.argv[1]), *sys.argv[2:])
