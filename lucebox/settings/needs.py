@@ -23,6 +23,7 @@ class Need(Enum):
     HISTORY_COMPRESSION = "has no effect without --prefill-history"
     NO_HISTORY_COMPRESSION = "has no effect beside --prefill-history"
     NO_CURVE = "has no effect beside --prefill-curve"
+    NO_COLLAPSING = "has no effect beside --collapse-tool-bursts"
     DOCKER = "has no effect without --runtime docker"
 
     # The loader decides these.
@@ -88,7 +89,7 @@ NEEDS: dict[str, tuple[Need, ...]] = {
     "reasoning_effort_max": (Need.THINKING, Need.THINKING_LIMIT),
     "tool_format": (Need.CHAT_TEMPLATE,),
     "collapse_tool_bursts": (Need.CHAT_TEMPLATE,),
-    "stream_tool_calls": (Need.CHAT_TEMPLATE,),
+    "stream_tool_calls": (Need.NO_COLLAPSING, Need.CHAT_TEMPLATE),
     "image": (Need.DOCKER,),
     "variant": (Need.DOCKER,),
     "container": (Need.DOCKER,),
@@ -106,6 +107,7 @@ def facts_of_settings(settings: Settings) -> dict[Need, bool]:
         Need.HISTORY_COMPRESSION: settings.prefill_history,
         Need.NO_HISTORY_COMPRESSION: not settings.prefill_history,
         Need.NO_CURVE: settings.prefill_curve is None,
+        Need.NO_COLLAPSING: not settings.collapse_tool_bursts,
         Need.DOCKER: settings.runtime == "docker" or read_environment().in_image,
     }
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import NamedTuple
 
-from lucebox.chat.conversation import ToolCall
+from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.events import CallAbandoned, CallDelta, CallEvent, Reasoning, Text
 from lucebox.chat.parser import OutputForm, OutputParser
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
@@ -55,7 +55,7 @@ def fold(events):
     return Parsed(_joined(events, Reasoning), _joined(events, Text), calls)
 
 
-def parse(output, form, *, cut_short=False, every_cut=False):
+def parse(output, form, *, cut_short=False):
     """Parses the output, and checks that neither its pieces nor streaming change the calls."""
     data = output.encode() if isinstance(output, str) else output
     whole = fold(events_of(form, [data], cut_short))
@@ -63,8 +63,8 @@ def parse(output, form, *, cut_short=False, every_cut=False):
     assert fold(events_of(form, single_bytes, cut_short)) == whole
     if form.tools:
         assert fold(events_of(streamed(form), single_bytes, cut_short)) == whole
-    for cut in range(len(data)) if every_cut else ():
-        assert fold(events_of(form, [data[:cut], data[cut:]], cut_short)) == whole
+    middle = len(data) // 2
+    assert fold(events_of(form, [data[:middle], data[middle:]], cut_short)) == whole
     return whole
 
 
@@ -75,3 +75,28 @@ def _reply_start(events):
 
 def _joined(events, kind):
     return b"".join(event.text.encode() for event in events if isinstance(event, kind)).decode()
+
+
+def _tool(name, **properties):
+    return Tool(name, parameters={"type": "object", "properties": properties})
+
+
+STRING = {"type": "string"}
+AGENT_TOOLS = {
+    "write": _tool("write", path=STRING, text=STRING, mode={"type": "integer"}),
+    "run": _tool(
+        "run",
+        cmd=STRING,
+        quiet={"type": "boolean"},
+        env={"type": "object"},
+        args={"type": "array", "items": STRING},
+    ),
+}
+
+
+def run(cmd, **arguments):
+    return ToolCall("run", {"cmd": cmd, **arguments})
+
+
+def write(path, text, **arguments):
+    return ToolCall("write", {"path": path, "text": text, **arguments})

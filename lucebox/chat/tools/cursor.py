@@ -1,12 +1,15 @@
 """Reads text that may still be growing, and decides nothing that more text could change."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cache
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
 
 from lucebox.chat.detokenizer import unescape
 
+LONGEST_RUN = 16  # A model that repeats a marker more often than this is in a loop.
 BLANKS = re.compile(r"\s*")
 WHOLE_TAG = re.compile(r"</?\w[^<>\n]*(?<! )>")
 
@@ -34,13 +37,14 @@ class Cursor:
     position: int = 0
 
     def fork(self) -> "Cursor":
-        return replace(self)
+        return Cursor(self.text, self.ending, self.position)
 
     def lookahead(self, limit: int | None = None) -> "Cursor":
         """Returns a fork that takes a cut for the end, and sees at most `limit` characters."""
         if limit is not None and len(self.text) >= self.position + limit:
             return Cursor(self.text[: self.position + limit], Ending.STOPPED, self.position)
-        return replace(self, ending=Ending.STOPPED) if self.ending is Ending.CUT else self.fork()
+        ending = Ending.STOPPED if self.ending is Ending.CUT else self.ending
+        return Cursor(self.text, ending, self.position)
 
     def between(self, start: int, end: int) -> str:
         return unescape(self.text[start:end])
@@ -78,8 +82,8 @@ class Cursor:
             raise MalformedError(f"{literal} is missing")
 
     def skip(self, *literals: str) -> set[str]:
-        """Passes any run of the literals, and returns those that were in it."""
-        return set(iter(lambda: self.accept(*literals), ""))
+        """Passes a run of the literals, and returns those that were in it."""
+        return set(islice(iter(lambda: self.accept(*literals), ""), LONGEST_RUN))
 
     def take(self, run: re.Pattern[str]) -> str:
         """Passes a run of characters, which may be empty."""
@@ -96,13 +100,16 @@ class Cursor:
 
     def seek(self, *literals: str) -> str:
         """Moves to the next of the literals and returns it, or else moves to the end."""
-        if match := _any_of(literals).search(self.text, self.position):
+        search = _search_for(literals)
+        if match := search.pattern.search(self.text, self.position):
             self.position = match.start()
             return match[0]
-        self.position = max(self.position, len(self.text) - max(map(len, literals)))
-        while self.position < len(self.text):
-            self.peek(*literals)  # This raises where the text ends in the start of one.
+        self.position = max(self.position, len(self.text) - search.longest)
+        while self.position < len(self.text) and self.ending is not Ending.STOPPED:
+            if self.text[self.position :] in search.starts:
+                raise IncompleteError
             self.position += 1
+        self.position = len(self.text)
         self._need_more()
         return ""
 
@@ -117,9 +124,19 @@ class Cursor:
             raise IncompleteError
 
 
-@cache
-def _any_of(literals: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, literals)))
+class _Search(NamedTuple):
+    pattern: re.Pattern[str]
+    starts: frozenset[str]  # Text that ends in one of these may yet have a match there.
+    longest: int
+
+
+@lru_cache(maxsize=16)
+def _search_for(literals: tuple[str, ...]) -> _Search:
+    return _Search(
+        re.compile("|".join(map(re.escape, literals))),
+        frozenset(literal[:end] for literal in literals for end in range(1, len(literal))),
+        max(map(len, literals)),
+    )
 
 
 def starts_with_piece(value: str, marker: str) -> bool:

@@ -69,8 +69,7 @@ class MarkupReader:
         call_format = self._format
         if self._place is Place.REPLY_START and cursor.sees("`", "~"):
             return self._read_fenced_reply()
-        while marker := cursor.accept(call_format.opener, call_format.closer):
-            self.has_opener |= marker == call_format.opener
+        self.has_opener |= call_format.opener in cursor.skip(call_format.opener, call_format.closer)
         self._move_to_body()
         self._is_meant = self.has_opener or (call_format.omits_opener and self._stands_apart)
         return self._read_meant_call() if self._is_meant else self._read_calls_without_opener()
@@ -141,7 +140,12 @@ class MarkupReader:
                 return _Tail.CLOSER
             if cursor.sees(self._format.opener) or cursor.at_end():
                 return _Tail.END
-            return _Tail.BODY if self._format.starts_body(cursor, self._tools) else _Tail.PROSE
+            ahead = cursor.fork()
+            ahead.accept("[")
+            if not self._format.starts_body(ahead, self._tools):
+                return _Tail.PROSE
+            cursor.position = ahead.position
+            return _Tail.BODY
         except IncompleteError:
             if cursor.ending is not Ending.CUT:
                 raise

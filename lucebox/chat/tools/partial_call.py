@@ -33,9 +33,14 @@ class PartialCall:
         return SchemaNode(tool.parameters if tool else None)
 
     @property
+    def has_arguments(self) -> bool:
+        """An argument has at least begun."""
+        return bool(self.arguments or self._open_key)
+
+    @property
     def is_under_way(self) -> bool:
         """Without an opener, a tool's name alone could still begin an answer about that tool."""
-        return bool(self.name and (self.has_opener or self.arguments or self._open_key))
+        return bool(self.name) and (self.has_opener or self.has_arguments)
 
     def set_name(self, name: object) -> None:
         """Only an opener shows that a call is meant, if there is no tool of that name."""
@@ -62,6 +67,7 @@ class PartialCall:
         add_member(self.arguments, key, value)
 
     def read_argument(self, key: str, reader: LiteralReader) -> None:
+        self.set_open_string(key, "")
         depth = reader.depth
         try:
             self.add(key, reader.read_value())
@@ -71,7 +77,7 @@ class PartialCall:
             raise
 
     def set_open_string(self, key: str, start: str) -> None:
-        """Notes that the text ends inside this argument, whose value begins with `start`."""
+        """Notes the argument that is being read, and how its value begins if it is a string."""
         self._open_key = key
         self._open_string = start
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from lucebox.chat.conversation import ToolCall
 from lucebox.chat.detokenizer import spelled, unescape
-from lucebox.chat.markers import MarkerFinder
 from lucebox.chat.quotation import Quotation
 from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.chat.tools.cursor import BLANKS, Cursor, Ending, IncompleteError, MalformedError
 from lucebox.chat.tools.markup import MarkupReader, Place
 from lucebox.chat.tools.partial_call import PartialCall, Tools
 
-# Each attempt reads a call from its start. To keep the work linear, the next waits for a marker,
-# or until the call has grown by this share of its length.
+# Each attempt reads a call from its start. To keep the work linear, the next waits until the call
+# has grown by a share of its length. Only the first few markers in it bring an attempt forward.
+MAX_EARLY_ATTEMPTS = 8
 RETRY_GROWTH = 1 / 8
 STREAMING_RETRY_GROWTH = 1 / 128
 
@@ -44,7 +44,7 @@ class CallScanner:
         self._openers = (call_format.opener, spelled(call_format.opener))
         self._closers = (call_format.closer, spelled(call_format.closer))
         starts = call_format.body_starts(tools)
-        self._finder = MarkerFinder([*self._openers, *self._closers, *starts, *call_format.tags])
+        self._markers = (*self._openers, *self._closers, *starts, *call_format.tags)
         is_streamed = any(tool.streamed for tool in tools.values())
         self._retry_growth = STREAMING_RETRY_GROWTH if is_streamed else RETRY_GROWTH
 
@@ -53,6 +53,7 @@ class CallScanner:
         self._follows_letter = False
         self._held = ""
         self._next_attempt = 0  # The held text is read again once it is this long.
+        self._early_attempts = 0
         # These close the calls that are broken or only shown. A call inside one is part of a value.
         self._awaited_closers: list[str] = []
 
@@ -60,8 +61,10 @@ class CallScanner:
         markers = (self._format.opener, self._format.closer)
         has_marker = any(marker in self._held[1 - len(marker) :] + text for marker in markers)
         self._held += text
-        if len(self._held) < self._next_attempt and not has_marker:
-            return []
+        if len(self._held) < self._next_attempt:
+            if not has_marker or self._early_attempts == MAX_EARLY_ATTEMPTS:
+                return []
+            self._early_attempts += 1
         return list(self._scan(Ending.OPEN))
 
     def flush(self, *, cut_short: bool) -> list[Piece]:
@@ -73,17 +76,23 @@ class CallScanner:
         self._next_attempt = 0
         try:
             while self._held:
-                if self._place not in (Place.LINE_START, Place.MID_LINE):
-                    yield from self._scan_call(Cursor(self._held, ending))
-                    continue
-                prose, marker, _ = self._finder.feed(self._held)
-                self._finder.flush()
-                yield from self._take_prose(len(prose))
-                if not marker:
-                    return
-                yield from self._scan_marker(marker, Cursor(self._held, ending))
+                cursor = Cursor(self._held, ending)
+                if self._place in (Place.LINE_START, Place.MID_LINE):
+                    yield from self._scan_prose(cursor)
+                else:
+                    yield from self._scan_call(cursor)
         except IncompleteError:
             self._next_attempt = int(len(self._held) * (1 + self._retry_growth))
+
+    def _scan_prose(self, cursor: Cursor) -> Iterator[Piece]:
+        try:
+            marker = cursor.seek(*self._markers)
+        except IncompleteError:
+            yield from self._take_prose(cursor.position)
+            raise
+        yield from self._take_prose(cursor.position)
+        if marker:
+            yield from self._scan_marker(marker, Cursor(self._held, cursor.ending))
 
     def _scan_marker(self, marker: str, cursor: Cursor) -> Iterator[Piece]:
         """Decides about a marker in prose, which is at the start of the held text."""
@@ -130,7 +139,7 @@ class CallScanner:
         closer = self._format.closer
         ahead = cursor.lookahead()
         has_body = reader.body_start is not None
-        if reader.is_in_call and ahead.sees(opener):
+        if reader.is_in_call and not reader.call.has_arguments and ahead.sees(opener):
             yield from self._take_prose(cursor.position)  # The model starts the call again.
         elif reader.is_in_call:
             self._awaited_closers.append(closer)
@@ -173,4 +182,6 @@ class CallScanner:
     def _take(self, length: int) -> str:
         taken = self._held[:length]
         self._held = self._held[length:]
+        if taken:
+            self._early_attempts = 0
         return taken

@@ -100,6 +100,7 @@ class TagReader(ABC):
     def _read_value(self, key: str) -> str:
         cursor = self._cursor
         self._key = key
+        self._call.set_open_string(key, "")
         self._is_padded = self.pads_values and bool(cursor.accept_here("\n"))
         self._start = cursor.position
         end = self._find_end(cursor.fork())
