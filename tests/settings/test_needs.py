@@ -72,6 +72,12 @@ def test_the_manual_lists_each_setting_that_has_needs():
             AUTO | {"prefill_history": True},
             "without --prefill-history",
         ),
+        (
+            {"stream_tool_calls": True},
+            {"collapse_tool_bursts": True},
+            {},
+            "beside --collapse-tool-bursts",
+        ),
         ({"image": "mine"}, {}, {"runtime": "docker"}, "without --runtime docker"),
     ],
 )
