@@ -7,7 +7,7 @@ token. Parsing is left to output.py, which runs while the device works.
 from functools import reduce
 
 from lucebox.chat.events import CloseKind, FinishReason
-from lucebox.chat.grammars import intersect_masks
+from lucebox.chat.grammar.grammars import intersect_masks
 from lucebox.chat.loops import ends_in_loop
 from lucebox.chat.parser import OutputForm, reasoning_has_call
 from lucebox.chat.request import GenerationRequest

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from lucebox.chat.cards import ModelCard
 from lucebox.chat.conversation import Conversation, Message, Tool, ToolCall
 from lucebox.chat.encoder import PromptEncoder
-from lucebox.chat.format_detection import choose_call_format
-from lucebox.chat.template import ChatTemplate, tool_dict
-from lucebox.chat.template_adapter import TemplateAdapter
+from lucebox.chat.templates.format_detection import choose_call_format
+from lucebox.chat.templates.template import ChatTemplate, tool_dict
+from lucebox.chat.templates.template_adapter import TemplateAdapter
 from lucebox.chat.thinking import (
     TAIL_CHARACTERS,
     Phase,

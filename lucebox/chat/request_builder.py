@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from lucebox.chat.client_grammar import as_lark
 from lucebox.chat.conversation import Conversation, Decoding
 from lucebox.chat.envelope import Budget, Envelope
-from lucebox.chat.grammars import (
+from lucebox.chat.grammar.client_grammar import as_lark
+from lucebox.chat.grammar.grammars import (
     GrammarCompiler,
     GrammarMatcher,
     callable_tools,

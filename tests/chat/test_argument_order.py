@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from lucebox.chat.conversation import Conversation, Tool, ToolChoice
-from lucebox.chat.grammars import GrammarCompiler, grammar_for
+from lucebox.chat.grammar.grammars import GrammarCompiler, grammar_for
 from lucebox.chat.tools import CALL_FORMATS
 from lucebox.models import open_checkpoint
 

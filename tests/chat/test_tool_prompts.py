@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from lucebox.chat.conversation import Message, Tool
-from lucebox.chat.template import ChatTemplate, tool_dict
+from lucebox.chat.templates.template import ChatTemplate, tool_dict
 from support import prompts, vendors
 
 USER = Message("user", "ASK")

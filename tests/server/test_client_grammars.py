@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lucebox.chat.gbnf import gbnf_to_lark
-from lucebox.chat.grammars import GrammarCompiler
+from lucebox.chat.grammar.gbnf import gbnf_to_lark
+from lucebox.chat.grammar.grammars import GrammarCompiler
 from lucebox.models import open_checkpoint
 from lucebox.settings import Settings
 from support.serving import in_thread, user

@@ -9,7 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from lucebox.chat.conversation import Tool
-from lucebox.chat.lark import EMPTY, PARAMETER_BITS, LarkBuilder, Member, OtherMembers, literal
+from lucebox.chat.grammar.lark import (
+    EMPTY,
+    PARAMETER_BITS,
+    LarkBuilder,
+    Member,
+    OtherMembers,
+    literal,
+)
 from lucebox.chat.schema import JSON_TYPES, SchemaNode, SchemaProperty
 from lucebox.chat.tools.values import to_json, to_unquoted
 

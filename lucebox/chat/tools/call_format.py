@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 
 from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.lark import LarkBuilder
+from lucebox.chat.grammar.lark import LarkBuilder
 from lucebox.chat.tools.cursor import Cursor
 from lucebox.chat.tools.partial_call import PartialCall, Tools
 

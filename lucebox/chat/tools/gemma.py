@@ -6,7 +6,7 @@ from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.detokenizer import ESCAPE
-from lucebox.chat.lark import LarkBuilder, literal
+from lucebox.chat.grammar.lark import LarkBuilder, literal
 from lucebox.chat.tools.argument_grammars import GemmaGrammar
 from lucebox.chat.tools.call_format import NAME, ToolCallFormat
 from lucebox.chat.tools.cursor import (

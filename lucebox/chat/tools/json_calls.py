@@ -3,7 +3,7 @@
 from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.lark import LarkBuilder, literal
+from lucebox.chat.grammar.lark import LarkBuilder, literal
 from lucebox.chat.tools.argument_grammars import JsonGrammar
 from lucebox.chat.tools.call_format import NAME, ToolCallFormat
 from lucebox.chat.tools.cursor import Cursor, MalformedError

@@ -1,7 +1,7 @@
 """LFM's call format is a Python list of function calls with keyword arguments."""
 
 from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.lark import LarkBuilder, literal
+from lucebox.chat.grammar.lark import LarkBuilder, literal
 from lucebox.chat.tools.argument_grammars import KeywordGrammar
 from lucebox.chat.tools.call_format import NAME, ToolCallFormat
 from lucebox.chat.tools.cursor import Cursor, MalformedError

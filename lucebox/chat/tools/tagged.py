@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.lark import LarkBuilder, literal
+from lucebox.chat.grammar.lark import LarkBuilder, literal
 from lucebox.chat.tools.argument_grammars import TaggedGrammar
 from lucebox.chat.tools.call_format import NAME, ToolCallFormat
 from lucebox.chat.tools.cursor import Cursor, starts_with_piece

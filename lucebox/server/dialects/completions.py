@@ -13,7 +13,7 @@ from lucebox.chat.conversation import ClientGrammar, check_length
 from lucebox.chat.engine import ChatEngine
 from lucebox.chat.events import Event, Finish, Text, TokenScore
 from lucebox.chat.generation import Generation
-from lucebox.chat.grammars import check_against_format
+from lucebox.chat.grammar.grammars import check_against_format
 from lucebox.engine import MAX_TOP
 from lucebox.errors import RequestError
 from lucebox.server.dialects.choices import (

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lucebox.chat.client_grammar import as_lark
 from lucebox.chat.conversation import ClientGrammar, Conversation, Schema, Tool
-from lucebox.chat.lark import ANY_TEXT, LarkBuilder, literal
+from lucebox.chat.grammar.client_grammar import as_lark
+from lucebox.chat.grammar.lark import ANY_TEXT, LarkBuilder, literal
 from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.checkpoint import Tokenizer
 from lucebox.errors import EngineError, RequestError

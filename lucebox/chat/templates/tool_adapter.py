@@ -17,9 +17,14 @@ from cachetools import LRUCache, cached
 from lucebox.chat.conversation import Schema, Tool
 from lucebox.chat.encoder import secret_digits
 from lucebox.chat.schema import map_subschemas
-from lucebox.chat.schema_rewrite import Rewritten, SchemaRewriter, TooLargeError, inline_references
-from lucebox.chat.template import ChatTemplate, message_dict, tool_dict
-from lucebox.chat.template_caps import USER
+from lucebox.chat.templates.schema_rewrite import (
+    Rewritten,
+    SchemaRewriter,
+    TooLargeError,
+    inline_references,
+)
+from lucebox.chat.templates.template import ChatTemplate, message_dict, tool_dict
+from lucebox.chat.templates.template_caps import USER
 from lucebox.errors import RequestError
 
 CACHE_CHARACTERS = 4_000_000

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from lucebox.chat.conversation import Message, Tool, ToolCall
-from lucebox.chat.template import ChatTemplate, message_dict, tool_dict
+from lucebox.chat.templates.template import ChatTemplate, message_dict, tool_dict
 from lucebox.errors import RequestError
 
 CALL_ID_LENGTH = 9  # Mistral's templates take only ids of this many letters and digits.

@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from lucebox.chat.conversation import Message, ToolCall
-from lucebox.chat.template_caps import CALL_ID_LENGTH, TemplateCaps
+from lucebox.chat.templates.template_caps import CALL_ID_LENGTH, TemplateCaps
 from lucebox.chat.tools.call_format import ToolCallFormat
 
 # These stand in for turns that a template insists on. They put no words in anyone's mouth.

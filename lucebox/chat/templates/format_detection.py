@@ -6,8 +6,8 @@ import re
 from collections.abc import Container
 from typing import NamedTuple
 
-from lucebox.chat.template import ChatTemplate, message_dict
-from lucebox.chat.template_caps import (
+from lucebox.chat.templates.template import ChatTemplate, message_dict
+from lucebox.chat.templates.template_caps import (
     CALL,
     REPLY,
     RESULT,

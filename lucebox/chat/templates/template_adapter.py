@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from lucebox.chat.conversation import Message, Tool, ToolCall
-from lucebox.chat.history import fit_history
-from lucebox.chat.template import ChatTemplate, message_dict, tool_dict
-from lucebox.chat.template_caps import TWO_CALLS, USER, TemplateCaps, Trial, probe_caps
-from lucebox.chat.tool_adapter import ToolAdapter
+from lucebox.chat.templates.history import fit_history
+from lucebox.chat.templates.template import ChatTemplate, message_dict, tool_dict
+from lucebox.chat.templates.template_caps import TWO_CALLS, USER, TemplateCaps, Trial, probe_caps
+from lucebox.chat.templates.tool_adapter import ToolAdapter
 from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.chat.tools.values import to_json
 from lucebox.errors import RequestError

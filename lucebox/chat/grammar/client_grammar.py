@@ -4,8 +4,8 @@ import json
 import re
 
 from lucebox.chat.conversation import ClientGrammar, Schema
-from lucebox.chat.gbnf import gbnf_to_lark
-from lucebox.chat.lark import JSON_OPTIONS, LarkBuilder
+from lucebox.chat.grammar.gbnf import gbnf_to_lark
+from lucebox.chat.grammar.lark import JSON_OPTIONS, LarkBuilder
 from lucebox.errors import RequestError
 
 MAX_CHARACTERS = 1 << 18

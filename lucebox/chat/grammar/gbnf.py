@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
-from lucebox.chat.lark import EMPTY
+from lucebox.chat.grammar.lark import EMPTY
 
 ROOT = "root"
 TOKEN = re.compile(

@@ -1,0 +1,11 @@
+"""A checkpoint's Jinja chat template, and the fitting of conversations to what it can express.
+
+At start-up:
+    template          compiles the template, and renders it
+    template_caps     learns from trial conversations what it can express
+    format_detection  chooses the call format that reads its calls back
+
+For each request, `template_adapter` prepares what the template gets:
+    history           fits the messages
+    tool_adapter      checks that each tool shows whole, and else has `schema_rewrite` rewrite it
+"""
