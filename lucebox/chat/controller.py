@@ -9,10 +9,11 @@ from functools import reduce
 from lucebox.chat.events import CloseKind, FinishReason
 from lucebox.chat.grammar.grammars import intersect_masks
 from lucebox.chat.loops import ends_in_loop
-from lucebox.chat.parser import OutputForm, reasoning_has_call
+from lucebox.chat.output_form import OutputForm
 from lucebox.chat.request import GenerationRequest
 from lucebox.chat.thinking import THINK_TAGS, Phase, ReasoningParser
 from lucebox.chat.thinking_closer import ThinkingCloser
+from lucebox.chat.thought import reasoning_has_call
 from lucebox.checkpoint import Tokenizer
 from lucebox.engine import SampledToken
 from lucebox.runtime.request import TokenConstraint, TokenController

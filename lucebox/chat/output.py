@@ -86,7 +86,7 @@ class OutputProcessor:
         if self._request.sampling.logprobs is None or sampled.token in self._request.stop_tokens:
             return events
         self._unsent_scores.append(self._score(sampled))
-        return self._with_scores(events) if self._parser.is_between_events else events
+        return self._with_scores(events) if self._parser.can_send_text else events
 
     def _with_scores(self, events: list[Event]) -> list[Event]:
         """Adds the scores to the last event if that is text, and else sends them with no text."""
@@ -132,9 +132,7 @@ class OutputProcessor:
         """Files the reply's ids in the token history, if they say no more than the client saw."""
         request = self._request
         parser = self._parser
-        if not request.remember or not self._tokens or parser.outbox.dropped_call:
-            return
-        if parser.stop_string or parser.call_is_unfinished or parser.reasoning_parser.is_thinking:
+        if not request.remember or not self._tokens or not parser.shows_all:
             return
         text = "".join(event.text for event in events if isinstance(event, Text))
         reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))

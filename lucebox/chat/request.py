@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from lucebox.chat.conversation import Message
 from lucebox.chat.grammar.grammars import GrammarMatcher
-from lucebox.chat.parser import OutputForm
+from lucebox.chat.output_form import OutputForm
 from lucebox.chat.thinking_closer import ClosePlan
 from lucebox.engine import Sampling
 

@@ -19,7 +19,7 @@ from lucebox.chat.grammar.grammars import (
     mask_without,
     needs_grammar,
 )
-from lucebox.chat.parser import OutputForm
+from lucebox.chat.output_form import OutputForm
 from lucebox.chat.prompt import Prompt, PromptBuilder
 from lucebox.chat.request import GenerationRequest
 from lucebox.chat.thinking import Phase

@@ -5,7 +5,6 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from lucebox.chat.markers import MarkerFinder, starts_with
-from lucebox.chat.quotation import Quotation
 
 TAIL_CHARACTERS = 200  # only this much of a long prompt is copied to see how it ends
 
@@ -124,38 +123,3 @@ class ReasoningParser:
             return text
         self.phase = Phase.THINKING
         return unlabelled
-
-
-class StrayMarkerFilter:
-    """Drops thinking markers from a reply, except where it quotes them."""
-
-    def __init__(self, markers: ThinkingMarkers) -> None:
-        self._markers = markers
-        self._finder = MarkerFinder([markers.opener, markers.closer])
-        self._quotation = Quotation()
-        self._after_opener: str | None = None  # This text may yet turn out to be the label.
-
-    def feed(self, text: str) -> str:
-        kept = ""
-        while text:
-            if self._after_opener is not None:
-                self._after_opener += text
-                unlabelled = self._markers.without_label(self._after_opener)
-                if unlabelled is None:
-                    break
-                self._after_opener = None
-                text = unlabelled
-            before, marker, text = self._finder.feed(text)
-            self._quotation.feed(before)
-            kept += before
-            if marker and self._quotation.is_open:
-                self._quotation.feed(marker)
-                kept += marker
-            elif marker == self._markers.opener:
-                self._after_opener = ""
-        return kept
-
-    def flush(self) -> str:
-        held = self._after_opener or self._finder.flush()
-        self._after_opener = None
-        return held

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lucebox.chat.conversation import Tool, ToolCall
+from lucebox.chat.parser import OutputParser
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
 from lucebox.chat.tools import CALL_FORMATS, call_format_named
 from support import parsing
@@ -195,3 +196,17 @@ def test_duplicates_always_go_and_bursts_only_if_asked():
 
 def test_every_call_format_is_covered_here():
     assert set(CALL_TEXT) == set(CALL_FORMATS)
+
+
+@pytest.mark.parametrize("name", FORMATS_WITH_OPENER)
+def test_a_single_call_ends_the_reply_and_what_went_past_it_is_noted(name):
+    for output in (CALL_TEXT[name], CALL_TEXT[name] * 2):
+        parser = OutputParser(form_for(name, TOOLS), single_call=True)
+        read = b""
+        for byte in output.encode():
+            if not parser.has_ended:
+                parser.feed(bytes([byte]))
+                read += bytes([byte])
+        assert fold(parser.flush(cut_short=False)) == ("", "", [BREST])
+        assert len(read) <= len(CALL_TEXT[name] + call_format_named(name).opener)
+        assert parser.shows_all == (read.decode() == CALL_TEXT[name])

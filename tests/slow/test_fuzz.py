@@ -11,7 +11,7 @@ import pytest
 
 from lucebox.chat.conversation import Conversation, Message, Tool, ToolCall
 from lucebox.chat.engine import ChatEngine
-from lucebox.chat.parser import OutputForm
+from lucebox.chat.output_form import OutputForm
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
 from lucebox.chat.tools import CALL_FORMATS, call_format_named
 from lucebox.engine import Value

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.events import CallAbandoned, CallDelta, CallEvent, Reasoning, Text
-from lucebox.chat.parser import OutputForm, OutputParser
+from lucebox.chat.output_form import OutputForm
+from lucebox.chat.parser import OutputParser
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
 from lucebox.chat.tools import call_format_named
 

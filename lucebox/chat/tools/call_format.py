@@ -20,7 +20,7 @@ class ToolCallFormat(ABC):
     separator = "\n"  # This stands between two calls.
     parallel = True  # A reply may make several calls.
     body_closers: tuple[str, ...] = ()  # These close parts of a body, and may stray after a call.
-    tags: tuple[str, ...] = ()  # If arguments have tags, these are the first and the last of one.
+    argument_tags: tuple[str, ...] = ()  # An argument starts and ends with these, if it has tags.
     omits_opener = False  # A reply that starts with a body is the usual form of a call.
     body_is_markup = False  # Nobody writes a body as an answer, as one might write JSON.
 

@@ -44,7 +44,7 @@ class CallScanner:
         self._openers = (call_format.opener, spelled(call_format.opener))
         self._closers = (call_format.closer, spelled(call_format.closer))
         starts = call_format.body_starts(tools)
-        self._markers = (*self._openers, *self._closers, *starts, *call_format.tags)
+        self._markers = (*self._openers, *self._closers, *starts, *call_format.argument_tags)
         is_streamed = any(tool.streamed for tool in tools.values())
         self._retry_growth = STREAMING_RETRY_GROWTH if is_streamed else RETRY_GROWTH
 
@@ -99,9 +99,10 @@ class CallScanner:
         is_spelled = marker != unescape(marker)
         if self._awaited_closers or self._quotation.is_open or is_spelled:
             yield from self._pass_shown_marker(marker, cursor.lookahead())
-        elif marker in self._format.tags:
-            if marker == self._format.tags[0] and self._quotation.at_line_start:
-                self._awaited_closers.append(self._format.tags[1])  # Its call has lost its start.
+        elif marker in self._format.argument_tags:
+            first_tag, last_tag = self._format.argument_tags
+            if marker == first_tag and self._quotation.at_line_start:
+                self._awaited_closers.append(last_tag)  # Its call has lost its start.
             yield from self._take_prose(len(marker))
         elif self._follows_letter and marker[0].isalnum():
             yield from self._take_prose(1)  # This is only the end of another word.

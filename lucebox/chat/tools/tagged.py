@@ -11,6 +11,7 @@ from lucebox.chat.tools.call_format import NAME, ToolCallFormat
 from lucebox.chat.tools.cursor import Cursor, starts_with_piece
 from lucebox.chat.tools.partial_call import PartialCall, Tools
 from lucebox.chat.tools.tag_reader import TagReader
+from lucebox.chat.tools.tag_syntax import TagSyntax
 from lucebox.chat.tools.values import to_unquoted
 
 OPENER = "<tool_call>"
@@ -21,8 +22,8 @@ IN_TAG = re.compile(r"[^<>\n]*")
 
 
 @dataclass(frozen=True)
-class _ArgumentTags:
-    """These are the tags around one argument of a call."""
+class _ArgumentLayout:
+    """This is the text around one argument of a well-formed call."""
 
     before_key: str
     before_value: str
@@ -44,11 +45,11 @@ class XmlCallFormat(ToolCallFormat):
 
     opener = OPENER
     closer = CLOSER
-    tags = ("<parameter=", "</parameter>")
+    argument_tags = ("<parameter=", "</parameter>")
     body_closers = ("</parameter>", FUNCTION_CLOSER)
     body_is_markup = True
 
-    TAGS = _ArgumentTags("<parameter=", ">\n", "\n</parameter>\n")
+    LAYOUT = _ArgumentLayout("<parameter=", ">\n", "\n</parameter>\n")
 
     def body_starts(self, tools: Tools) -> tuple[str, ...]:
         return (FUNCTION,)
@@ -60,16 +61,16 @@ class XmlCallFormat(ToolCallFormat):
         while cursor.skip(FUNCTION):
             call.set_name(cursor.take(IN_TAG).strip())
             cursor.expect(">")
-        _XmlReader(cursor, call).read_arguments()
+        TagReader(cursor, _XmlSyntax(), call).read_arguments()
 
     def write(self, call: ToolCall) -> str:
-        arguments = self.TAGS.write(call.arguments)
+        arguments = self.LAYOUT.write(call.arguments)
         return f"{self.opener}\n<function={call.name}>\n{arguments}</function>\n{self.closer}"
 
     def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
         head = literal(f"\n<function={tool.name}>\n")
         tail = literal(f"</function>\n{self.closer}")
-        return f"{head} {self.TAGS.grammar(tool, lark)} {tail}"
+        return f"{head} {self.LAYOUT.grammar(tool, lark)} {tail}"
 
 
 class LagunaCallFormat(ToolCallFormat):
@@ -78,11 +79,11 @@ class LagunaCallFormat(ToolCallFormat):
     opener = OPENER
     closer = CLOSER
     other_markers = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
-    tags = ("<arg_key>", "</arg_value>")
+    argument_tags = ("<arg_key>", "</arg_value>")
     body_closers = ("</arg_value>",)
     body_is_markup = True
 
-    TAGS = _ArgumentTags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n")
+    LAYOUT = _ArgumentLayout("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n")
 
     def body_starts(self, tools: Tools) -> tuple[str, ...]:
         return tuple(f"{name}{gap}<arg_key>" for name in tools for gap in ("", "\n"))
@@ -96,38 +97,38 @@ class LagunaCallFormat(ToolCallFormat):
 
     def read_body(self, cursor: Cursor, call: PartialCall) -> None:
         call.set_name(cursor.take_word(NAME))
-        _LagunaReader(cursor, call).read_arguments()
+        TagReader(cursor, _LagunaSyntax(), call).read_arguments()
 
     def write(self, call: ToolCall) -> str:
-        return f"{self.opener}{call.name}\n{self.TAGS.write(call.arguments)}{self.closer}"
+        return f"{self.opener}{call.name}\n{self.LAYOUT.write(call.arguments)}{self.closer}"
 
     def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
         head = literal(f"{tool.name}\n")
-        return f"{head} {self.TAGS.grammar(tool, lark)} {literal(self.closer)}"
+        return f"{head} {self.LAYOUT.grammar(tool, lark)} {literal(self.closer)}"
 
 
-class _XmlReader(TagReader):
+class _XmlSyntax(TagSyntax):
     key_opener = "<parameter="
     value_closer = "</parameter>"
     call_openers = (OPENER, FUNCTION)
     call_closers = (FUNCTION_CLOSER, CLOSER)
     pads_values = True
 
-    def _read_key(self, cursor: Cursor) -> str:
+    def read_key(self, cursor: Cursor) -> str:
         if not cursor.skip(self.key_opener):
             return ""
         key = cursor.take(IN_TAG).strip()
         return key if cursor.accept_here(">") else ""
 
 
-class _LagunaReader(TagReader):
+class _LagunaSyntax(TagSyntax):
     key_opener = "<arg_key>"
     value_closer = "</arg_value>"
     call_openers = (OPENER,)
     call_closers = (CLOSER,)
     pads_values = False
 
-    def _read_key(self, cursor: Cursor) -> str:
+    def read_key(self, cursor: Cursor) -> str:
         """Any one of the three tags before a value may be missing."""
         has_opener = cursor.skip(self.key_opener)
         key = cursor.take_word(IN_TAG).strip()

@@ -1,0 +1,86 @@
+"""Cleans the text of a reply that is no part of a call, and ends it at a stop string."""
+
+from lucebox.chat.detokenizer import unescape
+from lucebox.chat.markers import MarkerFinder, Trimmer
+from lucebox.chat.output_form import OutputForm
+from lucebox.chat.quotation import Quotation
+from lucebox.chat.thinking import ThinkingMarkers
+
+
+class Prose:
+    """Each method returns the text that can now be sent."""
+
+    def __init__(self, form: OutputForm) -> None:
+        self.stop_string: str | None = None
+        self.follows_thinking = form.follows_thinking
+        self._is_after_call = False
+        self._blanks = Trimmer(start=False, end=form.call_format is not None)
+        markers = None if form.constrained else form.markers
+        self._stray_markers = _StrayMarkerFilter(markers) if markers else None
+        is_verbatim = form.constrained and not form.call_format
+        self._start = Trimmer("\n", start=not is_verbatim, end=False)
+        self._stop_strings = MarkerFinder(form.stop)
+
+    def feed(self, text: str) -> str:
+        if self._is_after_call:
+            text = text.lstrip()
+            self._is_after_call = not text
+        return self._clean(self._blanks.feed(text), is_last=False)
+
+    def release(self) -> str:
+        """Returns what was held back in case it began a marker or a stop string."""
+        return self._clean("", is_last=True)
+
+    def note_call(self) -> None:
+        """The blanks after a call are dropped, and so are those before it if no text follows."""
+        self._is_after_call = True
+
+    def flush(self) -> str:
+        return self._clean("" if self._is_after_call else self._blanks.flush(), is_last=True)
+
+    def _clean(self, text: str, *, is_last: bool) -> str:
+        if self.stop_string:
+            return ""
+        if self._stray_markers:
+            text = self._stray_markers.feed(text)
+            if is_last:
+                text += self._stray_markers.flush()
+        if self.follows_thinking:
+            text = self._start.feed(text)
+        text, self.stop_string, _ = self._stop_strings.feed(unescape(text))
+        return text + self._stop_strings.flush() if is_last else text
+
+
+class _StrayMarkerFilter:
+    """Drops thinking markers from a reply, except where it quotes them."""
+
+    def __init__(self, markers: ThinkingMarkers) -> None:
+        self._markers = markers
+        self._finder = MarkerFinder([markers.opener, markers.closer])
+        self._quotation = Quotation()
+        self._after_opener: str | None = None  # This text may yet turn out to be the label.
+
+    def feed(self, text: str) -> str:
+        kept = ""
+        while text:
+            if self._after_opener is not None:
+                self._after_opener += text
+                unlabelled = self._markers.without_label(self._after_opener)
+                if unlabelled is None:
+                    break
+                self._after_opener = None
+                text = unlabelled
+            before, marker, text = self._finder.feed(text)
+            self._quotation.feed(before)
+            kept += before
+            if marker and self._quotation.is_open:
+                self._quotation.feed(marker)
+                kept += marker
+            elif marker == self._markers.opener:
+                self._after_opener = ""
+        return kept
+
+    def flush(self) -> str:
+        held = self._after_opener or self._finder.flush()
+        self._after_opener = None
+        return held

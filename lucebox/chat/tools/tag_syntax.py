@@ -1,0 +1,52 @@
+"""The tags of a call format whose values are unquoted text."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from enum import Enum, auto
+
+from lucebox.chat.tools.cursor import Cursor
+
+
+class Next(Enum):
+    """This is what follows a value's closer."""
+
+    KEY = auto()
+    CALL_END = auto()
+    REPLY_END = auto()
+    TEXT = auto()
+
+
+class TagSyntax(ABC):
+    key_opener: str
+    value_closer: str
+    call_openers: tuple[str, ...]  # The outermost comes first.
+    call_closers: tuple[str, ...]
+    pads_values: bool  # A newline on either side of a value is no part of it.
+
+    @abstractmethod
+    def read_key(self, cursor: Cursor) -> str:
+        """Passes a key's tags and returns the key, or else returns the empty string."""
+
+    def skip_value_closers(self, cursor: Cursor) -> None:
+        """A blank line ends the run, since it may be an empty value that has lost its key."""
+        while cursor.accept_here(self.value_closer, "\n" + self.value_closer):
+            pass
+
+    def next_at(self, cursor: Cursor) -> Next:
+        if cursor.sees(*self.call_closers, *self.call_openers):
+            return Next.CALL_END
+        if cursor.at_end():
+            return Next.REPLY_END
+        return Next.KEY if self.read_key(cursor.fork()) else Next.TEXT
+
+    def walk(self, cursor: Cursor) -> Iterator[tuple[str, int]]:
+        """Moves to each tag in turn. Yields it, and how many arguments are open before it."""
+        tags = (self.key_opener, self.value_closer, *self.call_openers, *self.call_closers)
+        depth = 0
+        while tag := cursor.seek(*tags):
+            yield tag, depth
+            if tag == self.key_opener and self.read_key(cursor.fork()):
+                depth += 1
+            elif tag == self.value_closer:
+                depth = max(0, depth - 1)
+            cursor.position += len(tag)
