@@ -128,13 +128,12 @@ def _pi_provider(endpoint: Endpoint) -> dict[str, object]:
     return {
         "api": "openai-completions",
         "baseUrl": endpoint.openai_url,
-        "apiKey": KEY_REFERENCE,
         "models": [model],
     }
 
 
 def _pi(endpoint: Endpoint, folder: Path) -> AgentCommand:
-    provider = _as_json(_pi_provider(endpoint))
+    provider = _as_json(_pi_provider(endpoint) | {"apiKey": KEY_REFERENCE})
     extension = f'export default (pi) => pi.registerProvider("lucebox", {provider});'
     path = folder / "provider.js"
     argv = ["pi", "--extension", str(path), "--model", f"lucebox/{endpoint.model}"]
@@ -164,6 +163,7 @@ def _hermes(endpoint: Endpoint, folder: Path) -> AgentCommand:
     variables = {
         KEY_VARIABLE: endpoint.api_key,
         "HERMES_HOME": str(folder),
+        "CUSTOM_BASE_URL": endpoint.openai_url,  # The user's own value would outrank the file.
         "HERMES_API_TIMEOUT": str(TIMEOUT_SECONDS),
         "HERMES_STREAM_STALE_TIMEOUT": str(TIMEOUT_SECONDS),
     }
@@ -173,22 +173,31 @@ def _hermes(endpoint: Endpoint, folder: Path) -> AgentCommand:
 
 def _openclaw(endpoint: Endpoint, folder: Path) -> AgentCommand:
     """OpenClaw gets a state folder of its own, as the user's gateway holds a lock on theirs."""
-    provider = _pi_provider(endpoint) | {"timeoutSeconds": TIMEOUT_SECONDS}
+    provider = _pi_provider(endpoint) | {
+        # OpenClaw would copy the value of a KEY_REFERENCE to a file.
+        "apiKey": {"source": "env", "provider": "default", "id": KEY_VARIABLE},
+        "timeoutSeconds": TIMEOUT_SECONDS,
+    }
     defaults = {
         "model": {"primary": f"lucebox/{endpoint.model}"},
         "workspace": str(folder / "workspace"),
     }
     config = {
         "agents": {"defaults": defaults},
-        "models": {"providers": {"lucebox": provider}, "catalogRefresh": {"enabled": False}},
+        "models": {
+            "mode": "replace",  # A merge would keep the address from an earlier launch.
+            "providers": {"lucebox": provider},
+            "catalogRefresh": {"enabled": False},
+        },
         "memory": {"search": {"provider": "none"}},  # By default, OpenAI embeds the user's notes.
+        "update": {"checkOnStart": False},
     }
     path = folder / "openclaw.json"
     variables = {
         KEY_VARIABLE: endpoint.api_key,
         "OPENCLAW_STATE_DIR": str(folder),
         "OPENCLAW_CONFIG_PATH": str(path),
-        "OPENCLAW_NO_AUTO_UPDATE": "1",
+        "OPENCLAW_OFFLINE": "1",
     }
     files = {path: _as_json(config)}
     install = "npm install -g openclaw"

@@ -79,9 +79,8 @@ def expanded(reference, variables):
     return variables[reference.removeprefix("${").removesuffix("}")]
 
 
-def assert_describes(provider, server, variables):
+def assert_describes(provider, server):
     assert provider["baseUrl"] == f"{server.url}/v1"
-    assert expanded(provider["apiKey"], variables) == KEY
     [model] = provider["models"]
     assert (model["id"], model["contextWindow"], model["maxTokens"]) == (MODEL, CONTEXT, 16384)
 
@@ -92,8 +91,8 @@ def test_pi_gets_an_extension_that_registers_the_server(host, roomy):
     assert flags["--model"] == f"lucebox/{MODEL}"
     _, _, arguments = Path(flags["--extension"]).read_text().partition("registerProvider(")
     name, provider = json.loads(f"[{arguments.removesuffix(');')}]")
-    assert name == "lucebox"
-    assert_describes(provider, roomy, variables)
+    assert name == "lucebox" and expanded(provider["apiKey"], variables) == KEY
+    assert_describes(provider, roomy)
 
 
 def test_hermes_gets_a_home_of_its_own(host, roomy, monkeypatch):
@@ -102,7 +101,8 @@ def test_hermes_gets_a_home_of_its_own(host, roomy, monkeypatch):
     assert not (host.folder / "theirs").exists()
     model = yaml.safe_load(Path(variables["HERMES_HOME"], "config.yaml").read_text())["model"]
     assert (model["default"], model["context_length"]) == (MODEL, CONTEXT)
-    assert model["base_url"] == f"{roomy.url}/v1" and expanded(model["api_key"], variables) == KEY
+    assert model["base_url"] == variables["CUSTOM_BASE_URL"] == f"{roomy.url}/v1"
+    assert expanded(model["api_key"], variables) == KEY
 
 
 def test_hermes_is_not_started_with_a_context_that_it_refuses(host, server):
@@ -118,7 +118,9 @@ def test_openclaw_gets_a_state_folder_of_its_own_and_opens_its_chat(host, roomy)
     config = json.loads(path.read_text())
     assert config["agents"]["defaults"]["model"] == {"primary": f"lucebox/{MODEL}"}
     assert config["memory"]["search"]["provider"] == "none"
-    assert_describes(config["models"]["providers"]["lucebox"], roomy, variables)
+    provider = config["models"]["providers"]["lucebox"]
+    assert variables[provider["apiKey"]["id"]] == KEY
+    assert_describes(provider, roomy)
     assert launched(host, roomy, "openclaw", "agent", "--local")[0] == ["agent", "--local"]
 
 
