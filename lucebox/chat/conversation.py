@@ -12,6 +12,7 @@ MAX_MESSAGES = 16384  # Each tool call counts as one more.
 MAX_CHARACTERS = 8_000_000  # Tokenising takes about 200 bytes of memory for each character.
 
 Schema = dict[str, Any]
+ANY_OBJECT: Schema = {"type": "object"}
 Notation = Literal["json", "regex", "choice", "grammar"]  # The last is GBNF or Lark.
 
 

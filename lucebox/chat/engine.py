@@ -101,12 +101,11 @@ class ChatEngine:
         if self._compressor:
             prompt = builder.prompt_tokens(conversation)
             if plan := self._compressor.plan(conversation, prompt):
-                builder.for_chat(
-                    plan.shortest_conversation
-                )  # it has every fault that the result will have
+                # The shortest form has every fault that the result will have.
+                warnings = builder.for_chat(plan.shortest_conversation).warnings
                 learn = partial(self._compressor.learn, conversation)
                 return CompressedGeneration(
-                    self.instance, builder, plan, learn, len(prompt), choices
+                    self.instance, builder, plan, learn, len(prompt), choices, warnings
                 )
         elif _asks_for_compression(conversation.decoding):
             message = "prefill_keep_ratio needs a server with --prefill-compression"

@@ -1,6 +1,6 @@
 """The server's handle on what one API request generates: start it, watch it, cancel it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -18,6 +18,7 @@ Send = Callable[[int, Delivery], None]  # takes a choice's index; other threads 
 class Generation(Protocol):
     prompt_tokens: int
     choice_count: int
+    warnings: Sequence[str]  # Each names a part of the request that is not served.
 
     @property
     def stats(self) -> list[RequestStats]:
@@ -44,6 +45,7 @@ class DirectGeneration:
         self._submitted: list[tuple[RequestHandle, OutputProcessor]] = []
         self.prompt_tokens = sum(len(request.prompt) for request in prompts)
         self.choice_count = len(self._choices)
+        self.warnings: Sequence[str] = [text for request in prompts for text in request.warnings]
 
     @property
     def stats(self) -> list[RequestStats]:

@@ -31,6 +31,7 @@ class GenerationRequest:
     echo: bool = False
     attends_whole_prompt: bool = False  # --fa-window must hide none of it
     remember: Callable[[Message, list[int]], None] | None = None  # files it in the token history
+    warnings: tuple[str, ...] = ()  # each names a part of the request that is not served
 
     def choices(self, count: int) -> list["GenerationRequest"]:
         """Choice i is what a lone request with the seed plus i would get."""

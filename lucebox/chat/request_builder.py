@@ -15,10 +15,13 @@ from lucebox.chat.grammar.grammars import (
     GrammarCompiler,
     GrammarMatcher,
     callable_tools,
+    conflict_warning,
     grammar_for,
     mask_without,
     needs_grammar,
+    relaxation_warnings,
 )
+from lucebox.chat.grammar.lark import Grammar
 from lucebox.chat.output_form import OutputForm
 from lucebox.chat.prompt import Prompt, PromptBuilder
 from lucebox.chat.request import GenerationRequest
@@ -87,6 +90,16 @@ class RequestBuilder:
         return len(self.prompt_tokens(conversation))
 
     def for_chat(self, conversation: Conversation) -> GenerationRequest:
+        conflict = conflict_warning(
+            conversation.decoding.grammar,
+            conversation.reply_schema,
+            requires_call=conversation.tool_choice.mode == "required",
+        )
+        if conflict:
+            decoding = replace(conversation.decoding, grammar=None)
+            request = self.for_chat(replace(conversation, decoding=decoding))
+            return replace(request, warnings=(conflict, *request.warnings))
+
         call_format = self._prompt_builder.call_format
         tools = callable_tools(conversation)
         has_grammar = needs_grammar(conversation, tools)
@@ -112,8 +125,9 @@ class RequestBuilder:
         may_think = is_thinking_on or conversation.thinking.enabled is None
         decoding = conversation.decoding
         max_tokens = 0 if decoding.max_tokens == 0 else budget.total
+        request = self._request(prompt.tokens, decoding, max_tokens)
         return replace(
-            self._request(prompt.tokens, decoding, max_tokens),
+            request,
             form=form,
             hidden_tokens=self._hidden_tokens - parsed_tokens,
             mask=self._no_call_mask if forbids_calls else None,
@@ -123,6 +137,7 @@ class RequestBuilder:
             single_call=not conversation.tool_choice.parallel,
             collapse_bursts=self._settings.collapse_tool_bursts,
             remember=partial(self._prompt_builder.remember, prompt),
+            warnings=(*request.warnings, *relaxation_warnings(grammar)),
         )
 
     def for_completion(
@@ -133,15 +148,18 @@ class RequestBuilder:
         request = replace(self._request(tokens, decoding, max_tokens), echo=echo)
         if not decoding.grammar:
             return request
+        grammar = as_lark(decoding.grammar)
         return replace(
             request,
             form=replace(request.form, constrained=True),
             hidden_tokens=self._hidden_tokens - self._call_tokens,  # a grammar takes them for text
-            grammar=self._compile(as_lark(decoding.grammar), decoding),
+            grammar=self._compile(grammar, decoding),
+            warnings=(*request.warnings, *relaxation_warnings(grammar)),
         )
 
-    def _compile(self, grammar: str, decoding: Decoding) -> GrammarMatcher:
-        return self._grammars.compile(grammar, decoding.grammar.field if decoding.grammar else None)
+    def _compile(self, grammar: Grammar, decoding: Decoding) -> GrammarMatcher:
+        field = decoding.grammar.field if decoding.grammar else None
+        return self._grammars.compile(grammar.text, field)
 
     def _budgeted_prompt(self, conversation: Conversation, has_grammar: bool) -> _BudgetedPrompt:
         """Renders the prompt with thinking on if that is wanted and leaves room to think."""
@@ -188,11 +206,14 @@ class RequestBuilder:
         token_ids: dict[str, Collection[int]] = {
             "prompt": prompt,
             "logit_bias": sampling.logit_bias,
-            "stop_token_ids": decoding.stop_token_ids,
         }
         for name, tokens in token_ids.items():
             if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
                 raise RequestError(f"{name}: token ids must be 0 to {self._vocab_size - 1}", name)
+
+        warnings = []
+        if any(not 0 <= token < self._vocab_size for token in decoding.stop_token_ids):
+            warnings.append("stop_token_ids has ids that this model lacks, which are ignored")
 
         reaches_context = len(prompt) + max_tokens >= self._context
         end_tokens = frozenset() if decoding.ignore_eos else self._tokenizer.stop_tokens
@@ -207,6 +228,7 @@ class RequestBuilder:
             hidden_tokens=self._hidden_tokens,
             turn_tokens=self._turn_tokens,
             no_stop_mask=self._no_stop_mask,
+            warnings=tuple(warnings),
         )
 
     def _ids(self, *markers: str) -> frozenset[int]:

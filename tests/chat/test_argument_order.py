@@ -86,7 +86,7 @@ def acceptor(tiny_model):
 def call_grammar(name, schema):
     tool = Tool("f", parameters=schema)
     conversation = Conversation((), (tool,), ToolChoice("required"))
-    return grammar_for(conversation, [tool], CALL_FORMATS[name])
+    return grammar_for(conversation, [tool], CALL_FORMATS[name]).text
 
 
 @pytest.fixture(params=CALL_FORMATS)
@@ -256,6 +256,6 @@ def test_references_that_multiply_give_a_small_grammar(admitter, name):
 
 def test_a_response_format_keeps_the_order_of_its_schema(acceptor):
     conversation = Conversation((), reply_schema=POINT)
-    accepts = acceptor(grammar_for(conversation, [], CALL_FORMATS["json"]))
+    accepts = acceptor(grammar_for(conversation, [], CALL_FORMATS["json"]).text)
     assert accepts('{"x": 1, "y": 2}')
     assert not accepts('{"y": 2, "x": 1}')

@@ -147,3 +147,16 @@ def test_a_refusal_that_no_trial_foresaw_gives_plain_turns(tiny_model, tmp_path)
     prompt = prompts.of_source(source, tiny_model, tmp_path).text([USER, call, RESULT])
     written = '<tool_call>\n{"name": "wind", "arguments": {}}\n</tool_call>'
     assert prompt == f"[ASK][{written}][Tool result:\nHIGH]"
+
+
+def test_a_refusal_that_quotes_the_prompt_stays_out_of_the_log(tiny_model, tmp_path, caplog):
+    source = (
+        "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
+        "{{ call.function.arguments.port or raise_exception(messages[0].content) }}"
+        "{% endfor %}{% endfor %}"
+    )
+    call = Message("assistant", calls=(ToolCall("wind", {}, "call_1"),))
+    with caplog.at_level(logging.INFO):
+        prompts.of_source(source, tiny_model, tmp_path).text([USER, call, RESULT])
+    assert "plain turns" in caplog.text
+    assert USER.content not in caplog.text

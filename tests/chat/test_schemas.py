@@ -6,7 +6,7 @@ import pytest
 from lucebox.chat.conversation import Conversation, Tool, ToolCall, ToolChoice
 from lucebox.chat.grammar.grammars import GrammarCompiler, grammar_for
 from lucebox.chat.tools import CALL_FORMATS, call_format_named
-from lucebox.chat.tools.scanner import CallScanner
+from lucebox.chat.tools.scanner import CallScanner, calls_in
 from lucebox.models import open_checkpoint
 
 VOCAB_SIZE = 300
@@ -102,7 +102,7 @@ def compiler(tokenizer):
 
 def required_call_grammar(tool, call_format):
     conversation = Conversation((), (tool,), ToolChoice("required"))
-    return grammar_for(conversation, [tool], call_format)
+    return grammar_for(conversation, [tool], call_format).text
 
 
 def accepts(start, tokenizer, text):
@@ -116,9 +116,7 @@ def accepts(start, tokenizer, text):
 
 def parse_calls(text, tool, call_format):
     scanner = CallScanner(call_format, {tool.name: tool})
-    scanner.feed(text)
-    scanner.flush(cut_short=False)
-    return scanner.calls
+    return calls_in(scanner.feed(text) + scanner.flush(cut_short=False))
 
 
 @pytest.mark.parametrize("name", CALL_FORMATS)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.serving import user
-from support.vendors import TIDE, TOOLS
+from support.vendors import CALL, TIDE, TOOLS
 
 PATH = "/v1/chat/completions"
 GRAMMAR = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "SELECT .+"}}
@@ -106,3 +106,12 @@ def test_names_and_refusals_reach_the_model(server):
             "assistant\ng",
         )
     ]
+
+
+def test_a_name_without_text_is_shown_when_the_speaker_changes(server):
+    messages = [{"role": "user", "name": 7, "content": "hi"}]
+    for name in ("Ann", "Ann", "Bo"):
+        messages.append({"role": "assistant", "name": name, "tool_calls": [CALL]})
+        messages.append({"role": "tool", "tool_call_id": CALL["id"], "content": "06:12"})
+    server.chat(messages=messages, tools=TOOLS)
+    assert [server.model.prompt.count(label) for label in ("7: hi", "Ann:", "Bo:")] == [1, 1, 1]

@@ -58,6 +58,7 @@ def texts(server, **fields):
         ({"structured_outputs": {"grammar": GBNF}}, "[a-z]{2,5}s"),
         ({"json_schema": SCHEMA, "grammar": ""}, SEA),
         ({"guided_json": json.dumps(SCHEMA), "json_schema": SCHEMA}, SEA),
+        ({"json_schema": {"name": "sea", "strict": True, "schema": SCHEMA}}, SEA),
         ({"structured_outputs": {"json": SCHEMA, "regex": None}}, SEA),
         ({"guided_json": SCHEMA, "response_format": {"type": "json_object"}}, SEA),
         ({"structured_outputs": {"json_object": True}}, r"(?s)\{.*"),
@@ -110,12 +111,9 @@ def test_beside_tools_a_reply_is_a_call_or_follows_the_grammar(server, fields):
         ({"guided_grammar": "start: missing"}, "missing"),
         ({"guided_regex": "(a"}, "invalid regex"),
         ({"guided_regex": "a?" * 9000}, "2048 groups and repetitions"),
-        ({"guided_choice": []}, "at least 1"),
+        ({"guided_regex": "(?<=a)b"}, "look-around"),
         ({"guided_json": "{"}, "unexpected end"),
         ({"json_schema": {"type": "tide"}}, "tide"),
-        ({"guided_regex": "a", "grammar": GBNF}, "conflicts with grammar"),
-        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "response format"),
-        ({"guided_json": SCHEMA, "tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
     ],
 )
 def test_a_fault_names_its_field(server, fields, cause):
@@ -123,6 +121,24 @@ def test_a_fault_names_its_field(server, fields, cause):
     error = server.chat(status=400, **fields)["error"]
     assert error["param"] == field
     assert error["message"].startswith(field) and cause in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "expected"),
+    [
+        ("/v1/chat/completions", {"grammar": 'root ::= "ebb"'}, '"ebb"'),
+        ("/v1/chat/completions", {"response_format": {"type": "json_object"}}, '"{}"'),
+        ("/v1/completions", {"response_format": {"type": "json_object"}}, '"{}"'),
+        ("/v1/chat/completions", {"tools": TOOLS, "tool_choice": "required"}, '"tool_calls"'),
+    ],
+)
+def test_the_loser_of_a_conflict_draws_a_warning(server, path, fields, expected):
+    call = '<tool_call>\n{"name": "tide", "arguments": {"port": "X"}}\n</tool_call>'
+    server.model.says(call if "tools" in fields else "ebb{}")
+    body = {"messages": user("hi"), "prompt": "hi", "regex": "e"} | fields
+    response = server.http.post(path, json=body)
+    assert expected in response.text
+    assert response.headers["lucebox-warning"].startswith("regex is ignored, since")
 
 
 @pytest.fixture(scope="module")

@@ -34,6 +34,7 @@ def feed_events(server, monkeypatch):
         return SimpleNamespace(
             prompt_tokens=1,
             choice_count=1,
+            warnings=[],
             stats=[],
             is_finished=True,
             start=lambda send: send(0, EVENTS),

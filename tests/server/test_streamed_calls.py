@@ -105,3 +105,24 @@ def test_the_setting_streams_in_responses(streaming_server):
     assert len(pieces) > 50
     assert "".join(pieces) == item["arguments"]
     assert json.loads(item["arguments"]) == NOTE.arguments
+
+
+def test_text_around_a_streamed_call_comes_back_as_it_was_written(tiny_model):
+    reply = f"<think>Hm.</think>Listing.\n{written(run('ls'))}\nWait."
+    tools = [{"type": "function", **function} for function in FUNCTIONS]
+    with scripted(tiny_model, stream_tool_calls=True, raw_frontier=True) as server:
+        server.model.says(reply)
+        response = server.stream("/v1/responses", input="hi", tools=tools)[-1]["response"]
+        _, call, _ = response["output"]
+        result = {"type": "function_call_output", "call_id": call["call_id"], "output": "a"}
+        server.post("/v1/responses", input=[*user("hi"), *response["output"], result], tools=tools)
+        assert reply in server.model.prompt  # Only the token history has the thought.
+
+        reply = reply.replace("Wait", "Hold on")
+        server.model.says(reply)
+        _, message = stream_message(server)
+        blocks = [block for block in message.content if block.type != "thinking"]
+        result = {"type": "tool_result", "tool_use_id": blocks[1].id, "content": "a"}
+        said = {"role": "assistant", "content": blocks}
+        stream_message(server, messages=[*user("hi"), said, *user([result])])
+        assert reply in server.model.prompt

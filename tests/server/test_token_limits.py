@@ -104,9 +104,8 @@ def test_a_stop_token_ends_the_reply_and_is_left_out(server, path):
     for fields in ({}, {"ignore_eos": True}, {"guided_regex": "[a-d]+"}):
         reply = server.post(path, **body_for(path), stop_token_ids=stop, **fields)
         assert outcome(path, reply) == ("ab", False)
-    for token in (-1, 1 << 40):
-        error = server.post(path, status=400, **body_for(path), stop_token_ids=[token])["error"]
-        assert error["message"].startswith("stop_token_ids: token ids must be 0 to")
+    of_another_model = server.post(path, **body_for(path), stop_token_ids=[-1, 1 << 40, *stop])
+    assert outcome(path, of_another_model) == ("ab", False)
 
 
 @pytest.mark.parametrize("stop", ["c", "<|im_end|>"])

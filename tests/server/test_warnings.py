@@ -5,7 +5,8 @@ import logging
 import pytest
 
 from lucebox.server.http import warnings
-from support.serving import user
+from support.serving import scripted, user
+from support.vendors import TOOLS
 
 CHAT = "/v1/chat/completions"
 MESSAGES = "/v1/messages"
@@ -45,6 +46,10 @@ def test_a_sampler_that_we_lack_warns_unless_it_is_neutral(server, path, stream)
         (CHAT, {"structured_outputs": {"structural_tag": "{}"}}, "outputs.structural_tag"),
         (CHAT, {"messages": user([{"type": "input_audio"}])}, "audio content is replaced"),
         (CHAT, {"messages": [*user("a"), {"role": "assistant", "audio": {"id": "a"}}]}, "audio"),
+        (CHAT, {"json_schema": {}}, "an empty JSON schema"),
+        (CHAT, {"stop_token_ids": [128009]}, "ids that this model lacks"),
+        (CHAT, {"tools": TOOLS, "function_call": "none"}, "function_call is ignored"),
+        (MESSAGES, {"context_management": [{"type": "compaction"}]}, "'compaction'"),
         (MESSAGES, {"n": 2}, "n is not supported"),
         (MESSAGES, {"messages": user([{"type": "tool_result", "content": [IMAGE]}])}, "image"),
         (MESSAGES, {"messages": user([IMAGE | {"type": "document"}])}, "document content"),
@@ -70,6 +75,40 @@ def test_what_is_served_draws_no_warning(server):
     )
     assert not warning(server, CHAT, n=2, logprobs=True, modalities=["text"])
     assert not warning(server, "/v1/completions", echo=True, n=2, best_of=2, logprobs=1)
+
+
+def object_of(value):
+    return {"type": "object", "properties": {"a": value}, "additionalProperties": False}
+
+
+@pytest.mark.parametrize(
+    ("value", "keywords"),
+    [
+        ({"type": "string", "pattern": "(?=SECRET)"}, "pattern"),
+        ({"type": "string", "format": "SECRET"}, "format"),
+        ({"type": "array", "items": {}, "uniqueItems": True}, "uniqueItems"),
+        ({"type": "string", "pattern": "a+", "title": "A", "default": "a"}, None),
+    ],
+)
+def test_a_relaxed_schema_warns_every_time(server, caplog, value, keywords):
+    schema = object_of(value)
+    expected = keywords and f"a schema is enforced without these keywords: {keywords}"
+    reply_format = {"type": "json_schema", "schema": schema}
+    tool = {"name": "f", "input_schema": schema, "strict": True}
+    with caplog.at_level(logging.INFO):
+        assert warning(server, CHAT, response_format=reply_format) == expected
+        assert warning(server, CHAT, response_format=reply_format, stream=True) == expected
+        assert warning(server, "/v1/completions", json_schema=schema) == expected
+        assert warning(server, MESSAGES, tools=[tool]) == expected
+    assert "SECRET" not in caplog.text
+
+
+@pytest.mark.parametrize("tool_format", ["xml", "gemma"])
+def test_a_format_with_raw_strings_warns_of_their_limits(tiny_model, tool_format):
+    schema = object_of({"type": "string", "maxLength": 3})
+    with scripted(tiny_model, tool_format=tool_format) as server:
+        tools = [{"name": "f", "input_schema": schema, "strict": True}]
+        assert warning(server, MESSAGES, tools=tools).endswith("keywords: maxLength")
 
 
 def test_the_header_is_safe_and_short_whatever_the_names(server):

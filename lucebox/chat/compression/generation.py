@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import replace
 from functools import partial
@@ -33,10 +33,12 @@ class CompressedGeneration:
         learn: Callable[[Finish], None],
         prompt_tokens: int,
         choice_count: int,
+        warnings: Sequence[str],
     ) -> None:
         """`learn` is told how the first choice ended. `prompt_tokens` counts the whole prompt."""
         self.prompt_tokens = prompt_tokens
         self.choice_count = choice_count
+        self.warnings = warnings
         self._instance = instance
         self._request_builder = request_builder
         self._plan = plan

@@ -5,7 +5,8 @@ import re
 
 from lucebox.chat.conversation import ClientGrammar, Schema
 from lucebox.chat.grammar.gbnf import gbnf_to_lark
-from lucebox.chat.grammar.lark import JSON_OPTIONS, LarkBuilder
+from lucebox.chat.grammar.lark import Grammar, LarkBuilder
+from lucebox.chat.grammar.relaxation import JSON_OPTIONS
 from lucebox.errors import RequestError
 
 MAX_CHARACTERS = 1 << 18
@@ -17,7 +18,7 @@ OPERATORS = "(?*+{"
 LARK_START = re.compile(r"^[ \t]*(%llguidance|start[ \t]*:(?!:=))", re.MULTILINE)
 
 
-def as_lark(grammar: ClientGrammar) -> str:
+def as_lark(grammar: ClientGrammar) -> Grammar:
     """Returns a whole Lark grammar, or raises an error that names the client's field."""
     try:
         if len(grammar.text) > MAX_CHARACTERS:
@@ -27,17 +28,19 @@ def as_lark(grammar: ClientGrammar) -> str:
         raise RequestError(f"{grammar.field}: {error}", grammar.field) from None
 
 
-def _translate(grammar: ClientGrammar) -> str:
+def _translate(grammar: ClientGrammar) -> Grammar:
     from llguidance import regex_to_lark
 
     text = grammar.text
     match grammar.notation:
         case "choice":
             # As one terminal, any number of choices cost the parser a single item.
-            return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(text)))
+            choices = " | ".join(map(json.dumps, json.loads(text)))
+            return Grammar(f"start: CHOICE\nCHOICE: {choices}")
         case "regex":
             _check_size(text, rules=1)
-            return f"start: /{regex_to_lark(text, use_ascii='d')}/"  # Nobody means other digits.
+            regex = regex_to_lark(text, use_ascii="d")  # Nobody means other digits.
+            return Grammar(f"start: /{regex}/")
         case "json":
             _check_size(text, rules=text.count('"$ref"'))
             _check_schema(text)
@@ -45,10 +48,10 @@ def _translate(grammar: ClientGrammar) -> str:
             return lark.grammar(lark.json(json.loads(text)))
         case "grammar" if LARK_START.search(text):
             _check_size(text, rules=text.count(":"))
-            return text
+            return Grammar(text)
         case _:
             _check_size(text, rules=text.count("::="))
-            return gbnf_to_lark(text)
+            return Grammar(gbnf_to_lark(text))
 
 
 def _check_size(text: str, rules: int) -> None:

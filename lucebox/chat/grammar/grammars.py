@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lucebox.chat.conversation import ClientGrammar, Conversation, Schema, Tool
+from lucebox.chat.conversation import ANY_OBJECT, ClientGrammar, Conversation, Schema, Tool
 from lucebox.chat.grammar.client_grammar import as_lark
-from lucebox.chat.grammar.lark import ANY_TEXT, LarkBuilder, literal
+from lucebox.chat.grammar.lark import ANY_TEXT, Grammar, LarkBuilder, literal
 from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.checkpoint import Tokenizer
 from lucebox.errors import EngineError, RequestError
@@ -47,12 +47,12 @@ def needs_grammar(conversation: Conversation, tools: list[Tool]) -> bool:
     return any(tool.strict for tool in tools)
 
 
-def grammar_for(conversation: Conversation, tools: list[Tool], call_format: ToolCallFormat) -> str:
+def grammar_for(
+    conversation: Conversation, tools: list[Tool], call_format: ToolCallFormat
+) -> Grammar:
     lark = LarkBuilder()
     reply_schema = conversation.reply_schema
     client_grammar = conversation.decoding.grammar
-    if client_grammar:
-        check_against_format(client_grammar, reply_schema)
     if not tools:
         if client_grammar:
             return as_lark(client_grammar)
@@ -64,29 +64,36 @@ def grammar_for(conversation: Conversation, tools: list[Tool], call_format: Tool
         after_trigger += f" ({literal(call_format.separator + call_format.trigger)} {call})*"
     only_calls = f"{literal(call_format.trigger)} {after_trigger}"
     if conversation.tool_choice.mode == "required":
-        if client_grammar:
-            message = f"{client_grammar.field} conflicts with a tool_choice that requires a call"
-            raise RequestError(message, client_grammar.field)
         return lark.grammar(only_calls)
     if client_grammar:
-        reply = lark.define(f"%lark {{\n{as_lark(client_grammar)}\n}}")
-        return lark.grammar(f"{reply} | {only_calls}")
+        return lark.grammar(f"{lark.nested(as_lark(client_grammar))} | {only_calls}")
     if reply_schema is not None:
         return lark.grammar(f"{lark.json(reply_schema)} | {only_calls}")
     return lark.grammar(f"{ANY_TEXT} | {lark.text_through(call_format.trigger)} {after_trigger}")
 
 
-def check_against_format(grammar: ClientGrammar, reply_schema: Schema | None) -> None:
-    """A client's schema may repeat the response format's, or narrow a request for any object."""
+def conflict_warning(
+    grammar: ClientGrammar | None, reply_schema: Schema | None, *, requires_call: bool = False
+) -> str | None:
+    """Returns a warning if a client's grammar must yield to the dialect's own fields.
+
+    A client's schema may repeat the response format's, or narrow a request for any object.
+    """
+    if grammar is None:
+        return None
+    if requires_call:
+        return f"{grammar.field} is ignored, since tool_choice requires a call"
     if reply_schema is None:
-        return
-    if grammar.notation == "json" and reply_schema in (
-        {"type": "object"},
-        json.loads(grammar.text),
-    ):
-        return
-    message = f"{grammar.field} conflicts with the response format: send only one"
-    raise RequestError(message, grammar.field)
+        return None
+    if grammar.notation == "json" and reply_schema in (ANY_OBJECT, json.loads(grammar.text)):
+        return None
+    return f"{grammar.field} is ignored, since it differs from the response format"
+
+
+def relaxation_warnings(grammar: Grammar | None) -> list[str]:
+    if not grammar or not grammar.unenforced:
+        return []
+    return [f"a schema is enforced without these keywords: {', '.join(sorted(grammar.unenforced))}"]
 
 
 def mask_without(tokens: Iterable[int], vocab_size: int) -> bytes:
@@ -146,13 +153,21 @@ class GrammarCompiler:
         if field and not matcher.is_error():
             matcher.compute_bitmask()  # Only this shows that a grammar has no way to begin.
         if matcher.is_error():
-            reason = matcher.get_error().splitlines()[0]
-            if reason.startswith("NoExtension"):
-                reason = "no text matches it"
+            reason = _reason(matcher.get_error())
             raise RequestError(
                 f"{field or 'the output format'} cannot be enforced: {reason}", field
             )
         return GrammarMatcher(matcher)
+
+
+def _reason(error: str) -> str:
+    """Returns the cause that one of llguidance's errors gives, without its excerpts."""
+    first, *others = error.splitlines()
+    if first.startswith("NoExtension"):
+        return "no text matches it"
+    # A faulty regular expression is quoted first, and its fault comes on a later line.
+    faults = [line.removeprefix("error: ") for line in others if line.startswith("error: ")]
+    return f"invalid regex: {faults[0]}" if faults else first
 
 
 class _TokenizerAdapter:

@@ -2,38 +2,25 @@
 
 import itertools
 import json
-import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lucebox.chat.conversation import Schema
-from lucebox.chat.schema import map_schemas
+from lucebox.chat.grammar.relaxation import relax
 
 ANY_TEXT = "/(?s:.*)/"
 EMPTY = '""'
 PARAMETER_BITS = 64  # A parametric rule has one parameter of this size.
-# The separators are fixed because, with free whitespace, a model can pad until its tokens run out.
-JSON_OPTIONS = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "coerce_one_of": True,
-    "lenient": True,
-}
-
-# A schema that llguidance cannot enforce loses its keywords by these groups, in this order.
-PATTERN_KEYWORDS = {"pattern", "patternProperties", "format"}
-COMBINING_KEYWORDS = {"allOf", "oneOf"}
-REFERENCE_KEYWORDS = {"$ref", "$defs", "definitions"}
-STRUCTURE_KEYWORDS = {"type", "properties", "required", "items", "enum", "const", "anyOf"}
-
-log = logging.getLogger(__name__)
 
 
 def literal(text: str) -> str:
     # DEL is the one character that JSON leaves as it is, and that Lark's strings may not hold.
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+class Grammar(NamedTuple):
+    text: str
+    unenforced: frozenset[str] = frozenset()  # It leaves out these keywords of its schemas.
 
 
 class Member(NamedTuple):
@@ -57,6 +44,7 @@ class LarkBuilder:
         self._definitions: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._numbers = itertools.count()
+        self._unenforced: set[str] = set()
 
     def new_name(self) -> str:
         """Returns a name for `define_as`, with which a rule can refer to itself."""
@@ -91,7 +79,18 @@ class LarkBuilder:
 
     def json(self, schema: Schema) -> str:
         """Matches JSON whose objects have their properties in the schema's order."""
-        return self.define(f"%json {_enforceable(json.dumps(schema))}")
+        relaxed = relax(schema)
+        self._unenforced |= relaxed.unenforced
+        return self.define(f"%json {relaxed.json}")
+
+    def nested(self, grammar: Grammar) -> str:
+        """Matches what a whole grammar does, whose rules keep their own names."""
+        self._unenforced |= grammar.unenforced
+        return self.define(f"%lark {{\n{grammar.text}\n}}")
+
+    def note_unenforced(self, schema: Schema, keywords: set[str]) -> None:
+        """Records that the expression for `schema` leaves out those of `keywords` that it has."""
+        self._unenforced |= schema.keys() & keywords
 
     def members_in_any_order(
         self, members: Sequence[Member], separator: str, others: OtherMembers | None = None
@@ -140,41 +139,6 @@ class LarkBuilder:
                 following = self.define(f"({comma} {member.expression})? {following}")
         return leading
 
-    def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._definitions])
-
-
-@lru_cache(maxsize=1024)
-def _enforceable(schema_json: str) -> str:
-    """Returns as much of a schema as llguidance can enforce."""
-    from llguidance import LLMatcher
-
-    for attempt, schema in enumerate(_relaxations(json.loads(schema_json))):
-        candidate = json.dumps(schema | {"x-guidance": JSON_OPTIONS})
-        problem = LLMatcher.validate_grammar(f"start: %json {candidate}")
-        if not problem:
-            return candidate
-        if attempt == 0:
-            log.info("a schema is relaxed: %.200s", problem.splitlines()[0])
-    return json.dumps({"x-guidance": JSON_OPTIONS})
-
-
-def _relaxations(schema: Schema) -> Iterator[Schema]:
-    """Yields the schema, and then ever looser forms of it."""
-    yield schema
-    yield _filter_keywords(schema, lambda keyword: keyword not in PATTERN_KEYWORDS)
-    closed_structure = STRUCTURE_KEYWORDS | REFERENCE_KEYWORDS | {"additionalProperties"}
-    for kept in (
-        closed_structure | COMBINING_KEYWORDS,
-        closed_structure,
-        STRUCTURE_KEYWORDS,
-        {"type", "required"},
-    ):
-        yield _filter_keywords(schema, kept.__contains__)
-
-
-def _filter_keywords(schema: Schema, is_kept: Callable[[str], bool]) -> Schema:
-    filtered: Schema = map_schemas(
-        schema, lambda part: {keyword: part[keyword] for keyword in part if is_kept(keyword)}
-    )
-    return filtered
+    def grammar(self, start: str) -> Grammar:
+        text = "\n".join([f"start: {start}", *self._definitions])
+        return Grammar(text, frozenset(self._unenforced))

@@ -49,12 +49,13 @@ class TemplateAdapter:
     ) -> str:
         try:
             return self._render_fitted(messages, tools, variables, self.caps)
-        except RequestError as refusal:
+        except RequestError:
             # No trial foresees every rule of a template, but nearly all accept plain turns.
             with suppress(RequestError):
                 plainest = TemplateCaps(system=self.caps.system, tools=self.caps.tools)
                 prompt = self._render_fitted(messages, tools, variables, plainest)
-                log.info("a history is rendered as plain turns: %.200s", refusal)
+                # The template's own message may quote the prompt, which is never logged.
+                log.info("the chat template refused a history, so it is rendered as plain turns")
                 return prompt
             raise
 

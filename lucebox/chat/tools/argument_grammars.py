@@ -17,6 +17,7 @@ from lucebox.chat.grammar.lark import (
     OtherMembers,
     literal,
 )
+from lucebox.chat.grammar.relaxation import ARRAY_LIMITS, CONDITIONS, OBJECT_LIMITS, STRING_LIMITS
 from lucebox.chat.schema import JSON_TYPES, SchemaNode, SchemaProperty
 from lucebox.chat.tools.values import to_json, to_unquoted
 
@@ -61,6 +62,10 @@ class ArgumentGrammar(ABC):
         """Returns the expression for what follows a key. `name` is empty for an unlisted one."""
 
     def _object(self, node: SchemaNode, in_order: bool) -> str:
+        limits = OBJECT_LIMITS | CONDITIONS
+        if node.schema.get("minProperties") in (0, 1):
+            limits.remove("minProperties")
+        self._lark.note_unenforced(node.schema, limits)
         members = [
             Member(f"{self._key(prop.name)} {self._after_key(prop.name, prop.node)}", prop.required)
             for prop in self._listed(node)
@@ -174,6 +179,7 @@ class JsonGrammar(_NestedGrammar):
             if "object" in built:
                 alternatives.append(self._object(branch, in_order))
             if "array" in built:
+                self._lark.note_unenforced(branch.schema, ARRAY_LIMITS - {"minItems", "maxItems"})
                 least = branch.schema.get("minItems", 0)
                 most = branch.schema.get("maxItems")
                 alternatives.append(self._array(branch.items(), least, most))
@@ -221,8 +227,10 @@ class GemmaGrammar(_NestedGrammar):
     def _typed(self, type_name: str, node: SchemaNode, in_order: bool) -> str:
         match type_name:
             case "string":
+                self._lark.note_unenforced(node.schema, STRING_LIMITS)
                 return self._any_string()
             case "array":
+                self._lark.note_unenforced(node.schema, ARRAY_LIMITS)
                 return self._array(SchemaNode({}) if "prefixItems" in node.schema else node.items())
             case "object" if node.properties():
                 return self._object(node, in_order)
@@ -287,6 +295,8 @@ class TaggedGrammar(ArgumentGrammar):
 
     def _after_key(self, name: str, node: SchemaNode) -> str:
         if node.allows_any_string() or (node.allows("string") and not node.has_all_branches):
+            for branch in node.branches:
+                self._lark.note_unenforced(branch.schema, STRING_LIMITS)
             return self._lark.text_through(self._end)  # This covers all other branches too.
         # While a value could be any text, the lexer reads on to the end tag. Another branch's
         # value is then seen only if it too is one lazy lexeme that ends there.

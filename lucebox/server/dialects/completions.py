@@ -13,7 +13,7 @@ from lucebox.chat.conversation import ClientGrammar, check_length
 from lucebox.chat.engine import ChatEngine
 from lucebox.chat.events import Event, Finish, Text, TokenScore
 from lucebox.chat.generation import Generation
-from lucebox.chat.grammar.grammars import check_against_format
+from lucebox.chat.grammar.grammars import conflict_warning
 from lucebox.engine import MAX_TOP
 from lucebox.errors import RequestError
 from lucebox.server.dialects.choices import (
@@ -26,6 +26,7 @@ from lucebox.server.dialects.choices import (
     token_text,
 )
 from lucebox.server.dialects.fields import MAX_CHOICES, DecodingFields, OutputFormat, TokenCount
+from lucebox.server.dialects.leniency import OrBlank
 from lucebox.server.http.streaming import GenerationResponse
 
 UTF8_CONTINUATION_BYTES = range(0x80, 0xC0)
@@ -37,17 +38,21 @@ class CompletionRequest(DecodingFields, ChoiceFields):
     echo: bool = False
     suffix: Literal[""] = ""
     best_of: TokenCount | None = None
-    response_format: OutputFormat = Field(default_factory=OutputFormat)
+    response_format: OrBlank[OutputFormat] = Field(default_factory=OutputFormat)
 
     def client_grammar(self) -> ClientGrammar | None:
         """llama.cpp and vLLM take Chat's `response_format` here too."""
         schema = self.response_format.reply_schema()
-        if grammar := super().client_grammar():
-            check_against_format(grammar, schema)
+        grammar = super().client_grammar()
+        if schema is None or (grammar and not conflict_warning(grammar, schema)):
             return grammar
-        if schema is None:
-            return None
         return ClientGrammar("response_format", "json", json.dumps(schema))
+
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        schema = self.response_format.reply_schema()
+        if conflict := conflict_warning(super().client_grammar(), schema):
+            yield conflict
 
     def prompts(self) -> list[str | list[int]]:
         """Returns the batch of prompts. A flat list of token ids is one prompt."""

@@ -22,6 +22,10 @@ def custom_tool(name: str, description: str | None, syntax: str = "", grammar: s
     return Tool(name, description.strip(), CUSTOM_PARAMETERS)
 
 
+def grammar_warning(name: str) -> str:
+    return f"the grammar of the tool '{name}' is shown, but not enforced"
+
+
 def custom_call(name: str, text: str, call_id: str) -> ToolCall:
     return ToolCall(name, {CUSTOM_INPUT: text}, call_id)
 

@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
-from lucebox.chat.conversation import Decoding, Schema, Thinking
+from lucebox.chat.conversation import ANY_OBJECT, Decoding, Schema, Thinking
 from lucebox.chat.tools.values import read_arguments
 from lucebox.engine import Sampling
 from lucebox.errors import RequestError
 from lucebox.server.dialects import ignored
 from lucebox.server.dialects.ignored import ignored_fields
+from lucebox.server.dialects.leniency import OrBlank
 from lucebox.server.dialects.structured_outputs import GrammarFields
 from lucebox.settings import Effort
 
@@ -127,7 +128,7 @@ class OutputFormat(RequestModel):
             return schema
         if self.type == "json_schema":
             raise RequestError("a json_schema format needs a schema", "response_format")
-        return {"type": "object"}
+        return ANY_OBJECT
 
 
 class ExtraBody(RequestModel):
@@ -142,9 +143,9 @@ class DecodingFields(OpenRequestModel, GrammarFields):
     max_tokens: TokenLimit | None = None
     max_output_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
-    n_predict: PredictLimit | None = None
+    n_predict: OrBlank[PredictLimit | None] = None
     stop: StopString | StopStrings = []
-    stop_token_ids: list[int] = []
+    stop_token_ids: OrBlank[list[int]] = []
     ignore_eos: bool = False
     prefill_keep_ratio: float | None = Field(None, gt=0, le=1)
     session_id: str | int = ""
@@ -165,9 +166,7 @@ class DecodingFields(OpenRequestModel, GrammarFields):
     def warnings(self) -> Iterator[str]:
         """Yields a sentence for each part of the request that is accepted but not served."""
         yield from ignored_fields(self, ignored.ON_EVERY_ROUTE)
-        yield from ignored_fields(
-            self.structured_outputs, ignored.IN_STRUCTURED_OUTPUTS, "structured_outputs."
-        )
+        yield from self.grammar_warnings()
         if self.repetition_penalty not in (None, 1):
             yield from ignored_fields(self, ignored.PENALTY_WINDOWS)
 

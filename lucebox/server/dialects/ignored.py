@@ -96,6 +96,13 @@ IN_CHAT: NeutralValues = {
     "verbosity": ("medium",),
     "web_search_options": (),
 }
+IN_RESPONSES: NeutralValues = {
+    "context_management": ([],),
+    "conversation": ("",),
+    "max_tool_calls": (),
+    "moderation": (),
+    "prompt": (),
+}
 IN_MESSAGES: NeutralValues = {
     "compaction": (),
     "container": (),

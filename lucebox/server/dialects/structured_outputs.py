@@ -7,55 +7,67 @@ from typing import Annotated, Any
 import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from lucebox.chat.conversation import ClientGrammar, Notation, Schema
-from lucebox.errors import RequestError
+from lucebox.chat.conversation import ANY_OBJECT, ClientGrammar, Notation, Schema
+from lucebox.server.dialects.ignored import IN_STRUCTURED_OUTPUTS, ignored_fields
+from lucebox.server.dialects.leniency import OrBlank
+
+WRAPPER_KEYS = {"name", "description", "strict", "schema"}
 
 
-def _parse_if_text(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    return orjson.loads(value) if value else None
+def _bare_schema(value: Any) -> Any:
+    """A schema may come as its text, or wrapped as it is in Chat's `response_format`."""
+    if isinstance(value, str):
+        value = orjson.loads(value)
+    is_wrapped = isinstance(value, dict) and "schema" in value and value.keys() <= WRAPPER_KEYS
+    return value["schema"] if is_wrapped else value
 
 
-SchemaOrItsText = Annotated[Schema | None, BeforeValidator(_parse_if_text)]
-Choices = Annotated[list[str], Field(min_length=1)]
+SchemaOrItsText = OrBlank[Annotated[Schema | None, BeforeValidator(_bare_schema)]]
+Text = OrBlank[str | None]
+Choices = OrBlank[list[str] | None]
 
 
 class StructuredOutputs(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True)
 
     json_schema: SchemaOrItsText = Field(None, alias="json")
-    json_object: bool | None = None
-    regex: str | None = None
-    choice: Choices | None = None
-    grammar: str | None = None
+    json_object: OrBlank[bool | None] = None
+    regex: Text = None
+    choice: Choices = None
+    grammar: Text = None
 
 
 class GrammarFields(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
-    grammar: str | None = None
-    ebnf: str | None = None
-    regex: str | None = None
+    grammar: Text = None
+    ebnf: Text = None
+    regex: Text = None
     json_schema: SchemaOrItsText = None
     guided_json: SchemaOrItsText = None
-    guided_regex: str | None = None
-    guided_choice: Choices | None = None
-    guided_grammar: str | None = None
-    structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
+    guided_regex: Text = None
+    guided_choice: Choices = None
+    guided_grammar: Text = None
+    structured_outputs: OrBlank[StructuredOutputs] = Field(default_factory=StructuredOutputs)
 
     def client_grammar(self) -> ClientGrammar | None:
         """A client that is written for several servers may send one grammar under each name."""
+        return next(self._grammars(), None)
+
+    def grammar_warnings(self) -> Iterator[str]:
+        nested = self.structured_outputs
+        yield from ignored_fields(nested, IN_STRUCTURED_OUTPUTS, "structured_outputs.")
+        if {} in (self.json_schema, self.guided_json, nested.json_schema):
+            # To llama.cpp this means any JSON, but some front ends send it with every request.
+            yield "an empty JSON schema is ignored: give it a type to ask for JSON"
         grammars = list(self._grammars())
         for other in grammars[1:]:
             if (other.notation, other.text) != (grammars[0].notation, grammars[0].text):
-                message = f"{other.field} conflicts with {grammars[0].field}: send only one"
-                raise RequestError(message, other.field)
-        return grammars[0] if grammars else None
+                yield f"{other.field} is ignored, since it differs from {grammars[0].field}"
 
     def _grammars(self) -> Iterator[ClientGrammar]:
         nested = self.structured_outputs
-        any_object = {"type": "object"} if nested.json_object else None
+        any_object = ANY_OBJECT if nested.json_object else None
         definitions: dict[Notation, dict[str, object]] = {
             "grammar": {
                 "grammar": self.grammar,
@@ -81,6 +93,6 @@ class GrammarFields(BaseModel):
         }
         for notation, by_field in definitions.items():
             for field, definition in by_field.items():
-                if definition not in (None, ""):  # Front ends send their empty text boxes too.
+                if definition:
                     text = definition if isinstance(definition, str) else json.dumps(definition)
                     yield ClientGrammar(field, notation, text)

@@ -39,8 +39,7 @@ async def handle_body(
     def parse_and_handle() -> Response:
         body = _validated(body_type, _parse_json(data), request.headers)
         response = handler(body)
-        if isinstance(body, WithWarnings):
-            report_warnings(body.warnings(), response)
+        report_warnings([*_warnings_of(body), *_warnings_of(response)], response)
         return response
 
     try:
@@ -48,6 +47,11 @@ async def handle_body(
     except RecursionError:
         # The depth check cannot see JSON inside a string, such as a tool call's arguments.
         raise _too_deep_error() from None
+
+
+def _warnings_of(source: object) -> Iterator[str]:
+    if isinstance(source, WithWarnings):
+        yield from source.warnings()
 
 
 async def _read(request: Request) -> bytearray:

@@ -37,6 +37,9 @@ class GenerationResponse(Response):
         self._unfinished_choices = generation.choice_count
         self._deliveries: asyncio.Queue[tuple[int, Delivery]] = asyncio.Queue()
 
+    def warnings(self) -> Iterator[str]:
+        yield from self._generation.warnings
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry = log_entry_of(scope)
         with self._generating(entry):

@@ -1,7 +1,8 @@
 """Reads the messages of a Chat Completions request."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, Self
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
@@ -15,6 +16,7 @@ from lucebox.server.dialects.fields import (
     content_warnings,
     text_of,
 )
+from lucebox.server.dialects.leniency import OrForeign
 
 
 class CalledFunction(RequestModel):
@@ -36,7 +38,7 @@ class CalledCustomTool(RequestModel):
 class ChatToolCall(RequestModel):
     id: str = ""
     function: CalledFunction | None = None
-    custom: CalledCustomTool | None = None
+    custom: OrForeign[CalledCustomTool | None] = None
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:
@@ -45,20 +47,22 @@ class ChatToolCall(RequestModel):
         return self
 
     def as_call(self) -> ToolCall:
-        called = self.custom or self.function
+        # Some SDKs send both keys, with empty strings in the one that does not apply.
+        is_custom = self.custom and self.custom.name
+        called = self.custom if is_custom else self.function or self.custom
         assert called
         return called.as_call(self.id)
 
 
 class ChatMessage(RequestModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    name: str = ""
+    name: OrForeign[Annotated[str, Field(coerce_numbers_to_str=True)]] = ""
     content: str | list[ContentPart] = ""
-    refusal: str = ""
+    refusal: OrForeign[str] = ""
     audio: Any = None
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[ChatToolCall] = []
-    function_call: CalledFunction | None = None
+    function_call: OrForeign[CalledFunction | None] = None
     tool_call_id: str = ""
 
     def warnings(self) -> Iterator[str]:
@@ -109,8 +113,13 @@ class ChatMessage(RequestModel):
 
 def read_history(messages: Iterable[ChatMessage]) -> Iterator[Message]:
     last_calls: tuple[ToolCall, ...] = ()
+    last_speaker = ""
     for index, given in enumerate(messages):
         message = given.as_message(index, last_calls)
         if message.role == "assistant":
+            # A name alone is worth a text only where it is news, or the model would copy the habit.
+            if not message.content and given.name not in ("", last_speaker):
+                message = replace(message, content=f"{given.name}:")
             last_calls = message.calls
+            last_speaker = given.name
         yield message

@@ -16,8 +16,10 @@ from lucebox.server.dialects.chat_completions.tools import (
     FunctionDefinition,
 )
 from lucebox.server.dialects.choices import ChoiceFields
+from lucebox.server.dialects.custom_tools import grammar_warning
 from lucebox.server.dialects.fields import ConversationFields, OutputFormat
 from lucebox.server.dialects.ignored import ignored_fields
+from lucebox.server.dialects.leniency import OrBlank
 
 
 class ChatRequest(ConversationFields, ChoiceFields):
@@ -26,11 +28,11 @@ class ChatRequest(ConversationFields, ChoiceFields):
     tool_choice: Literal["auto", "none", "required"] | ChatTool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     functions: list[FunctionDefinition] = []
-    function_call: Literal["auto", "none"] | FunctionDefinition = "auto"
+    function_call: OrBlank[Literal["auto", "none", "required"] | FunctionDefinition] = "auto"
     response_format: OutputFormat = Field(default_factory=OutputFormat)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP)
-    continue_final_message: bool = True
+    continue_final_message: OrBlank[bool] = True
 
     @property
     def is_legacy(self) -> bool:
@@ -42,9 +44,11 @@ class ChatRequest(ConversationFields, ChoiceFields):
         yield from ignored_fields(self, ignored.IN_CHAT)
         is_continued = self.continue_final_message and self.messages[-1].role == "assistant"
         yield from ignored_fields(self, {"add_generation_prompt": (not is_continued,)})
+        if self.tools and not self.functions and self.function_call != "auto":
+            yield "function_call is ignored without functions: send tool_choice"
         for tool in self.tools:
             if tool.custom and tool.custom.format.grammar.definition:
-                yield f"the grammar of the tool '{tool.custom.name}' is shown, but not enforced"
+                yield grammar_warning(tool.custom.name)
         for message in self.messages:
             yield from message.warnings()
 
@@ -67,7 +71,8 @@ class ChatRequest(ConversationFields, ChoiceFields):
         )
 
     def _tool_choice(self) -> ToolChoice:
-        choice = self.function_call if self.tool_choice == "auto" else self.tool_choice
+        uses_function_call = self.functions and self.tool_choice == "auto"
+        choice = self.function_call if uses_function_call else self.tool_choice
         parallel = self.parallel_tool_calls and not self.is_legacy
         match choice:
             case FunctionDefinition():

@@ -1,6 +1,6 @@
 """Reads the tools of a Chat Completions request, and the choice among them."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -46,12 +46,18 @@ class ChatTool(RequestModel):
     function: FunctionDefinition | None = None
     custom: CustomDefinition | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_other_kind(cls, data: Any) -> Any:
+        """Some SDKs send both keys, with empty strings in the one that does not apply."""
+        if not isinstance(data, dict):
+            return data
+        return data | {"function" if data.get("type") == "custom" else "custom": None}
+
     @model_validator(mode="after")
     def _check_definition(self) -> Self:
         if getattr(self, self.type) is None:
             raise ValueError(f"a {self.type} tool needs the key '{self.type}'")
-        if self.function and self.custom:
-            raise ValueError("a tool cannot have both 'function' and 'custom'")
         return self
 
     @property

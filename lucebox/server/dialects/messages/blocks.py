@@ -14,6 +14,7 @@ from lucebox.server.dialects.fields import (
     join_lines,
     text_of,
 )
+from lucebox.server.dialects.leniency import OrForeign
 from lucebox.server.dialects.messages.tools import MessagesTool
 
 TYPES_WITHOUT_TEXT = ("thinking", "redacted_thinking", "compaction", "fallback", "mcp_tool_listing")
@@ -47,8 +48,8 @@ class ContentBlock(ContentPart):
     data: str = ""
     is_error: bool = False
     status: Any = None
-    tool: ChangedTool | None = None
-    tool_changes: "list[ContentBlock]" = Field(default_factory=list)
+    tool: OrForeign[ChangedTool | None] = None
+    tool_changes: "OrForeign[list[ContentBlock]]" = Field(default_factory=list)
 
     @property
     def is_call(self) -> bool:
@@ -59,9 +60,10 @@ class ContentBlock(ContentPart):
     def is_result(self) -> bool:
         return self.type.endswith("tool_result")
 
-    def as_call(self) -> ToolCall:
-        arguments = self.input if isinstance(self.input, dict) else {}
-        return ToolCall(self.name, arguments, self.id)
+    def as_reply(self) -> Message:
+        """Returns the block as one piece of an assistant's turn."""
+        calls = (self._as_call(),) if self.is_call else ()
+        return Message("assistant", self.as_text(), self.thinking, calls)
 
     def as_result(self) -> Message:
         text = self.inner_text()
@@ -97,6 +99,10 @@ class ContentBlock(ContentPart):
     @property
     def _is_report(self) -> bool:
         return self.type.endswith(REPORT_SUFFIXES) and not self.is_result
+
+    def _as_call(self) -> ToolCall:
+        arguments = self.input if isinstance(self.input, dict) else {}
+        return ToolCall(self.name, arguments, self.id)
 
     def _readable_text(self) -> str | None:
         """Returns None for plain text and for media, which are the same in every dialect."""

@@ -7,9 +7,11 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from lucebox.chat.conversation import Message
-from lucebox.server.dialects.fields import RequestModel, content_warnings, join_lines, text_of
+from lucebox.server.dialects.fields import RequestModel, content_warnings, text_of
+from lucebox.server.dialects.leniency import OrForeign
 from lucebox.server.dialects.messages.blocks import ContentBlock
 from lucebox.server.dialects.messages.tools import MessagesTool
+from lucebox.server.dialects.replies import merge_reply
 
 SUMMARY_HEADING = "This summary replaces the earlier part of the conversation:"
 
@@ -17,8 +19,8 @@ SUMMARY_HEADING = "This summary replaces the earlier part of the conversation:"
 class InputMessage(RequestModel):
     role: Literal["system", "user", "assistant"]
     content: str | list[ContentBlock]
-    clear_at: str = "never"
-    output_config: dict[str, Any] = {}
+    clear_at: OrForeign[str] = "never"
+    output_config: OrForeign[dict[str, Any]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -53,13 +55,10 @@ class InputMessage(RequestModel):
 def _replies_and_results(blocks: list[ContentBlock]) -> Iterator[Message]:
     """A turn in which Anthropic ran tools holds their results, between the model's own words."""
     for is_result, group in groupby(blocks, lambda block: block.is_result):
-        run = list(group)
         if is_result:
-            yield from (block.as_result() for block in run)
+            yield from (block.as_result() for block in group)
         else:
-            reasoning = join_lines(block.thinking for block in run)
-            calls = tuple(block.as_call() for block in run if block.is_call)
-            yield Message("assistant", text_of(run), reasoning, calls)
+            yield merge_reply([block.as_reply() for block in group])
 
 
 class History:

@@ -17,9 +17,10 @@ from lucebox.server.dialects.fields import (
     join_lines,
 )
 from lucebox.server.dialects.ignored import ignored_fields
+from lucebox.server.dialects.leniency import OrBlank
 from lucebox.server.dialects.messages.blocks import ContentBlock
 from lucebox.server.dialects.messages.history import History, InputMessage
-from lucebox.server.dialects.messages.tools import MessagesTool, MessagesToolChoice
+from lucebox.server.dialects.messages.tools import MessagesTool, MessagesToolChoice, offered_tools
 
 # Claude Code begins its system prompt with this line. It differs from request to request, so it
 # would make every lookup in the prefix cache miss.
@@ -39,6 +40,12 @@ class ContextEdit(RequestModel):
 class ContextManagement(RequestModel):
     edits: list[ContextEdit] = []
 
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_bare_list(cls, data: Any) -> Any:
+        """Gateways pass OpenAI's form of this field on, which is only the list."""
+        return {"edits": data} if isinstance(data, list) else data
+
 
 class MessagesRequest(ConversationFields):
     system: str | list[ContentBlock] = ""
@@ -47,7 +54,7 @@ class MessagesRequest(ConversationFields):
     tools: list[MessagesTool] = []
     tool_choice: MessagesToolChoice = Field(default_factory=MessagesToolChoice)
     output_format: OutputFormat | None = None  # This is the older place of output_config.format.
-    context_management: ContextManagement = Field(default_factory=ContextManagement)
+    context_management: OrBlank[ContextManagement] = Field(default_factory=ContextManagement)
     _has_streaming_beta: bool = False
 
     @model_validator(mode="after")
@@ -66,8 +73,7 @@ class MessagesRequest(ConversationFields):
         history = History(self.messages)
         for edit in self.context_management.edits:
             yield from edit.warnings()
-        for tool in history.tools(self.tools):
-            yield from tool.warnings()
+        yield from offered_tools(history.tools(self.tools)).warnings
         yield from history.warnings()
 
     def conversation(self, streams_calls: bool = False) -> Conversation:
@@ -77,9 +83,8 @@ class MessagesRequest(ConversationFields):
         if system_prompt := self._system_prompt():
             messages.insert(0, Message("system", system_prompt))
         streams_by_default = streams_calls or self._has_streaming_beta
-        tools = [
-            tool.as_tool(self.stream, streams_by_default) for tool in history.tools(self.tools)
-        ]
+        offered = offered_tools(history.tools(self.tools)).tools
+        tools = [tool.as_tool(self.stream, streams_by_default) for tool in offered]
         output_format = self.output_config.format or self.output_format
         return Conversation(
             messages=tuple(messages),

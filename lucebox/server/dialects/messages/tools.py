@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from lucebox.chat.conversation import Schema, Tool, ToolChoice
 from lucebox.chat.tools.values import to_json
 from lucebox.server.dialects.fields import MAX_TOOL_NAME_CHARACTERS, RequestModel, join_lines
+from lucebox.server.dialects.leniency import OrBlank
 from lucebox.server.dialects.messages.client_tools import client_tool
 
 
@@ -17,20 +18,20 @@ class MessagesTool(RequestModel):
     name: str = Field("", max_length=MAX_TOOL_NAME_CHARACTERS)  # A toolset has none.
     description: str | None = None
     input_schema: Schema | None = None
-    input_examples: list[Any] = []
+    input_examples: OrBlank[list[Any]] = []
     strict: bool = False
-    eager_input_streaming: bool | None = None
+    eager_input_streaming: OrBlank[bool | None] = None
 
     @model_validator(mode="after")
     def _check_name(self) -> Self:
-        if self._defines_itself and not self.name:
+        if self.defines_itself and not self.name:
             raise ValueError("a tool needs a name")
         return self
 
     def as_tool(self, may_stream: bool, streams_by_default: bool) -> Tool | None:
         """Returns None for a tool that cannot be served, such as one that Anthropic would run."""
-        tool = Tool(self.name, parameters=self.input_schema)
-        if not self._defines_itself:
+        tool = Tool(self.name, self.description, self.input_schema)
+        if not self.defines_itself:
             known = client_tool(self.type)
             if known is None:
                 return None
@@ -47,7 +48,7 @@ class MessagesTool(RequestModel):
         return replace(tool, description=description, strict=self.strict, streamed=streamed)
 
     def warnings(self) -> Iterator[str]:
-        if self._defines_itself or client_tool(self.type):
+        if self.defines_itself or client_tool(self.type):
             return
         reason = "this server does not provide it"
         if self.type.startswith(("computer_", "browser_")):
@@ -55,8 +56,26 @@ class MessagesTool(RequestModel):
         yield f"the tool of type '{self.type}' is left out: {reason}"
 
     @property
-    def _defines_itself(self) -> bool:
+    def defines_itself(self) -> bool:
         return self.type == "custom" or bool(self.input_schema)
+
+
+class Offer(NamedTuple):
+    tools: list[MessagesTool]
+    warnings: list[str]
+
+
+def offered_tools(tools: list[MessagesTool]) -> Offer:
+    """A built-in tool yields to one of the same name that the client defines itself."""
+    own_names = {tool.name for tool in tools if tool.defines_itself}
+    offer = Offer([], [])
+    for tool in tools:
+        if tool.defines_itself or tool.name not in own_names:
+            offer.tools.append(tool)
+            offer.warnings.extend(tool.warnings())
+        else:
+            offer.warnings.append(f"the {tool.type} tool is left out: another tool has its name")
+    return offer
 
 
 class MessagesToolChoice(RequestModel):

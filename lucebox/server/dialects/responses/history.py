@@ -7,7 +7,7 @@ from typing import Annotated, Any, Union
 from pydantic import PlainValidator
 
 from lucebox.chat.conversation import Message
-from lucebox.server.dialects.fields import join_lines
+from lucebox.server.dialects.replies import merge_reply
 from lucebox.server.dialects.responses import hosted_items, items, tool_items
 from lucebox.server.dialects.responses.items import Item
 from lucebox.server.dialects.responses.tools import ResponsesTool
@@ -72,7 +72,7 @@ def messages_of(history: Sequence[Item]) -> list[Message]:
     messages: list[Message] = []
     for role, group in groupby(pieces, lambda message: message.role):
         if role == "assistant":
-            messages.append(_merge_assistant_messages(list(group)))
+            messages.append(merge_reply(list(group)))
         else:
             messages.extend(group)
     return messages
@@ -90,12 +90,3 @@ def _without_abandoned_calls(history: Sequence[Item]) -> Iterable[Item]:
         is_unanswered = isinstance(item, tool_items.FunctionCall) and item.call_id not in answered
         if not (is_unanswered and item.status == "incomplete"):
             yield item
-
-
-def _merge_assistant_messages(messages: list[Message]) -> Message:
-    return Message(
-        "assistant",
-        content=join_lines(message.content for message in messages),
-        reasoning=join_lines(message.reasoning for message in messages),
-        calls=tuple(call for message in messages for call in message.calls),
-    )

@@ -14,6 +14,7 @@ from lucebox.server.dialects.fields import (
     join_lines,
     text_of,
 )
+from lucebox.server.dialects.leniency import OrForeign
 
 CIPHERTEXT_PREFIX = "gAAAA"  # OpenAI encrypts with Fernet, whose tokens all start so.
 SUMMARY_PREFIX = "lucebox-summary:"  # This marks our own compaction items, which are plain text.
@@ -56,8 +57,8 @@ class Item(OpenRequestModel):
     """Each kind of input item has a subclass. Its undeclared fields are kept, to be listed."""
 
     type: str = "message"
-    id: str = ""
-    status: str = "completed"
+    id: OrForeign[str] = ""
+    status: OrForeign[str] = "completed"
 
     def messages(self) -> list[Message]:
         return []
@@ -105,8 +106,8 @@ class MessageItem(Item):
 class AgentMessage(Item):
     """Codex's agents send each other tasks and results in these."""
 
-    author: str = "another agent"
-    recipient: str = "you"
+    author: OrForeign[str] = "another agent"
+    recipient: OrForeign[str] = "you"
     content: Content = ""
 
     def messages(self) -> list[Message]:
@@ -127,7 +128,7 @@ class TimeReminder(Item):
 class ReasoningItem(Item):
     content: Content = ""
     summary: list[Part] = []
-    encrypted_content: str = Field("", exclude=True)
+    encrypted_content: OrForeign[str] = Field("", exclude=True)
 
     def messages(self) -> list[Message]:
         return [Message("assistant", reasoning=self._text)]

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from lucebox.chat.conversation import Conversation, Decoding, Message, ToolChoice
 from lucebox.engine import MAX_TOP
 from lucebox.errors import RequestError
+from lucebox.server.dialects import ignored
 from lucebox.server.dialects.fields import ConversationFields, OutputFormat, RequestModel
-from lucebox.server.dialects.ignored import NeutralValues, ignored_fields
+from lucebox.server.dialects.ignored import ignored_fields
+from lucebox.server.dialects.leniency import OrBlank
 from lucebox.server.dialects.responses.history import InputItem, added_tools, messages_of
 from lucebox.server.dialects.responses.items import Item, MessageItem
 from lucebox.server.dialects.responses.tools import (
@@ -22,13 +24,6 @@ from lucebox.server.dialects.responses.tools import (
 )
 
 INCLUDE_LOGPROBS = "message.output_text.logprobs"
-IGNORED_FIELDS: NeutralValues = {
-    "context_management": ([],),
-    "conversation": ("",),
-    "max_tool_calls": (),
-    "moderation": (),
-    "prompt": (),
-}
 
 
 class TextOptions(RequestModel):
@@ -46,14 +41,14 @@ class ResponsesRequest(ConversationFields):
     tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = Field(default_factory=TextOptions)
-    truncation: Literal["auto", "disabled"] = "disabled"
-    include: list[str] = []
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP)
+    truncation: OrBlank[Literal["auto", "disabled"]] = "disabled"
+    include: OrBlank[list[str]] = []
+    top_logprobs: OrBlank[Annotated[int, Field(ge=0, le=MAX_TOP)]] = 0
     previous_response_id: str | None = None
     store: bool = True
     metadata: dict[str, str] = {}
     background: Literal[False] = False
-    prompt_cache_options: PromptCacheOptions = Field(default_factory=PromptCacheOptions)
+    prompt_cache_options: OrBlank[PromptCacheOptions] = Field(default_factory=PromptCacheOptions)
 
     @property
     def shows_reasoning(self) -> bool:
@@ -66,7 +61,7 @@ class ResponsesRequest(ConversationFields):
 
     def warnings(self) -> Iterator[str]:
         yield from super().warnings()
-        yield from ignored_fields(self, IGNORED_FIELDS)
+        yield from ignored_fields(self, ignored.IN_RESPONSES)
         yield from tool_warnings(self.tools)
         for item in self.input_items():
             yield from item.warnings()

@@ -14,6 +14,7 @@ from lucebox.server.dialects.fields import (
     join_lines,
     text_of,
 )
+from lucebox.server.dialects.leniency import OrBlank
 from lucebox.server.dialects.responses.items import Content, Item, Part
 from lucebox.server.dialects.responses.tools import (
     ResponsesTool,
@@ -69,7 +70,7 @@ class CustomToolCall(CallItem):
 
 
 class ApplyPatchCall(CallItem):
-    operation: dict[str, Any] = {}
+    operation: OrBlank[dict[str, Any]] = {}
 
     def call(self) -> ToolCall:
         arguments = {
@@ -83,7 +84,7 @@ class ApplyPatchCall(CallItem):
 class ShellCall(CallItem):
     """Both shells have such calls."""
 
-    action: dict[str, Any] = {}
+    action: OrBlank[dict[str, Any]] = {}
 
     def call(self) -> ToolCall:
         # The model should see what it wrote, without what was filled in around it.
@@ -148,7 +149,7 @@ class ShellOutput(ResultItem):
 class AdditionalTools(Item):
     """These tools join the request's own, here and in the responses that go on from here."""
 
-    tools: list[ResponsesTool] = []
+    tools: OrBlank[list[ResponsesTool]] = []
 
     def warnings(self) -> Iterator[str]:
         return tool_warnings(self.tools)

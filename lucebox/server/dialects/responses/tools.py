@@ -8,13 +8,14 @@ from pydantic import Field
 
 from lucebox.chat.conversation import Schema, Tool, ToolChoice
 from lucebox.errors import RequestError
-from lucebox.server.dialects.custom_tools import custom_tool
+from lucebox.server.dialects.custom_tools import custom_tool, grammar_warning
 from lucebox.server.dialects.fields import (
     MAX_TOOL_NAME_CHARACTERS,
     OpenRequestModel,
     RequestModel,
     join_lines,
 )
+from lucebox.server.dialects.leniency import OrForeign
 from lucebox.server.dialects.responses.builtin_tools import BUILTIN_TOOLS
 
 NAMED_TOOL_TYPES = ("function", "custom")
@@ -56,8 +57,8 @@ class ResponsesTool(OpenRequestModel):
     parameters: Schema | None = None
     strict: bool = False
     format: CustomToolFormat = Field(default_factory=CustomToolFormat)
-    environment: ShellEnvironment | str = ""  # A computer tool names its system here.
-    execution: str = "server"
+    environment: OrForeign[ShellEnvironment | str] = ""  # A computer tool names its system here.
+    execution: OrForeign[str] = "server"
     tools: "list[ResponsesTool]" = []
 
     @property
@@ -88,7 +89,9 @@ class ClientTool(NamedTuple):
 
     def as_tool(self, streams_calls: bool) -> Tool:
         definition = self.definition
-        description = join_lines([self.preface, definition.description or ""]) or None
+        description = definition.description
+        if self.preface:
+            description = join_lines([self.preface, description or ""])
         if builtin := BUILTIN_TOOLS.get(definition.type):
             description = description or builtin.description or ""
             if isinstance(definition.environment, ShellEnvironment):
@@ -139,7 +142,7 @@ def tool_warnings(tools: list[ResponsesTool]) -> Iterator[str]:
         elif member.type in BUILTIN_TOOLS and shown[member.type].definition.type != member.type:
             yield f"the built-in {member.type} tool is left out: another tool has its name"
         elif member.format.definition:
-            yield f"the grammar of the tool '{member.name}' is shown, but not enforced"
+            yield grammar_warning(member.name)
 
 
 class ResponsesToolChoice(RequestModel):
