@@ -14,7 +14,7 @@ import pytest
 
 from support.host import ROOT
 
-# Outside the checkout, as they take 3 GB. They are kept between runs.
+# Outside the checkout, as they take 3.5 GB. They are kept between runs.
 FOLDER = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "lucebox-tests")
 NODE_MAJOR = 24
 NODE_MINOR = 16  # OpenClaw needs this, and refuses Node.js 25.
