@@ -13,7 +13,7 @@ from lucebox.chat.output_form import OutputForm
 from lucebox.chat.request import GenerationRequest
 from lucebox.chat.thinking import THINK_TAGS, Phase, ReasoningParser
 from lucebox.chat.thinking_closer import ThinkingCloser
-from lucebox.chat.thought import reasoning_has_call
+from lucebox.chat.thought import Thought, read_thought
 from lucebox.checkpoint import Tokenizer
 from lucebox.engine import SampledToken
 from lucebox.runtime.request import TokenConstraint, TokenController
@@ -41,15 +41,15 @@ class _ThinkingWatch:
         """Whether a block has closed, and neither text nor a call has come of it yet."""
         return self.parser.opened and self.is_replying and not self._has_answered
 
-    def reasoning_has_call(self) -> bool:
-        return reasoning_has_call(self._form, "".join(self._reasoning))
+    def thought(self) -> Thought:
+        return read_thought(self._form, "".join(self._reasoning))
 
     def feed(self, data: bytes) -> None:
         was_thinking = self.parser.is_thinking
         reasoning, reply = self.parser.feed(self._detokenizer.feed(data))
         self._reasoning.append(reasoning)
         if was_thinking and self.is_replying:
-            self._has_answered = self.reasoning_has_call()
+            self._has_answered = bool(self.thought().calls)
             if self._form.constrained:
                 return  # the rest of the closing token is dropped, since no grammar saw it
         for marker in (self._markers.opener, self._markers.closer):  # stray ones are dropped
@@ -119,12 +119,12 @@ class ReplyController(TokenController):
         return list(self._closer.queued)
 
     def overrule(self, sampled: SampledToken) -> TokenConstraint | None:
-        """A stop in mid-thought closes the block instead, unless the thought has made a call."""
+        """A stop in mid-thought closes the block instead, unless the thought ends in a call."""
         if sampled.token in self._request.client_stop_tokens:
             return None
         if sampled.token not in self._request.stop_tokens or not self._watch.parser.is_thinking:
             return None
-        if self._watch.reasoning_has_call() or not self._closer.close_now():
+        if self._watch.thought().ends_in_calls or not self._closer.close_now():
             return None
         return self.constraint()
 

@@ -108,9 +108,10 @@ class OutputProcessor:
         held_back = parser.flush(cut_short=reason in ("length", "context"))
         if self._unsent_scores:
             held_back = self._with_scores(held_back)
-        if parser.call_is_unfinished and reason != "context":
-            reason = "length"  # This is how every client knows not to run the last call.
-        elif parser.outbox.calls and not parser.call_is_unfinished:
+        if parser.call_is_unfinished:
+            # Every client takes a limit to mean that the last call must not be run.
+            reason = "context" if reason == "context" else "length"
+        elif parser.outbox.calls:
             reason = "calls"
         elif parser.stop_string:
             reason = "stop_string"

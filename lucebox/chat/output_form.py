@@ -27,4 +27,6 @@ class OutputForm:
         return Detokenizer([marker for marker in markers if marker in added_tokens])
 
     def scanner(self) -> CallScanner | None:
-        return CallScanner(self.call_format, self.tools) if self.call_format else None
+        if not self.call_format:
+            return None
+        return CallScanner(self.call_format, self.tools, self.markers)

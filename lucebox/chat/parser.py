@@ -89,6 +89,8 @@ class OutputParser:
             yield from _nonempty(Reasoning(self._thought.close(cut_short=cut_short)))
         if self._scanner:
             yield from self._read_reply(self._scanner.flush(cut_short=cut_short))
+        if cut_short:  # The reply that did not come might have said otherwise.
+            yield from _nonempty(Reasoning(self._thought.reject_calls()))
         if self._thought.calls:
             self._prose.note_call()
         if not self.has_ended:
@@ -122,7 +124,7 @@ class OutputParser:
             if self.has_ended:
                 self._went_past_end = True
             else:
-                yield from self.outbox.add([call])
+                yield from self.outbox.add(call)
 
     def _text(self, text: str) -> Iterator[Event]:
         if text.strip() or self.stop_string:

@@ -73,7 +73,7 @@ class _StrayMarkerFilter:
             before, marker, text = self._finder.feed(text)
             self._quotation.feed(before)
             kept += before
-            if marker and self._quotation.is_open:
+            if marker and self._quotation.state:
                 self._quotation.feed(marker)
                 kept += marker
             elif marker == self._markers.opener:

@@ -1,61 +1,102 @@
 """Follows a reply's Markdown far enough to tell whether what comes next is only being shown."""
 
 import re
+from enum import IntEnum
 
-MAX_LINE_CHARACTERS = 2000  # Only this much of a line is kept, so a huge one costs linear time.
-SHORTEST_FENCE = 3
+MAX_PARAGRAPH_CHARACTERS = 2000  # Only this much of one is kept, so a huge one costs linear time.
 
-BLOCK_QUOTE = re.compile(r"\s*> ?")
-INDENT = re.compile(r"( {4}|\t)\s*")
-TILDE_FENCE = re.compile(r"[\s>]*(~{3,})[^~]*")
-CODE_SPAN = re.compile(r"(?<!`)(`+)(?!`).*?(?<!`)\1(?!`)")
-BACKTICKS = re.compile(r"`+")
+# Models also start a fence at the end of a sentence, and end one at the end of the code.
+FENCE_OPENING = re.compile(r"[\s>]*(`{3,}|~{3,})[^`~]*|[^`]*(`{3,})[\w+-]*\s*")
+FENCE_CLOSING = re.compile(r"[\s>]*(`{3,}|~{3,})(\s.*)?|.*[^`\s](`{3,})\s*")
+LINE_QUOTE = re.compile(r"\s*([-*] )?>")
+INDENT = ("    ", "\t")
+CLOSED_QUOTE = re.compile(
+    r"""(?<!`)(`+)(?!`).*?(?<!`)\1(?!`)|(?<!\w)"[^"]*"|“[^”]*”|«[^»]*»|「[^」]*」"""
+    r"|<(code|pre)>.*?</\2>",
+    re.S,
+)
 # A single quote counts only right before the text, since it is also an apostrophe.
-OPEN_QUOTE = re.compile(r"""(?:^|[\s(\[:=])(?:"[^"]*|['\u2018]|\u201c[^\u201d]*|«[^»]*)$""")
+OPEN_QUOTE = re.compile(r"""`+|(?<!\w)"|[“«「]|<(code|pre)>|(?<!\S)['\u2018]\Z""")
+
+
+class Quoted(IntEnum):
+    NO = 0
+    MAYBE = 1  # A quotation began earlier, but the model may have forgotten to end it.
+    YES = 2
 
 
 class Quotation:
     """Code blocks, code spans, block quotes and quotation marks all quote."""
 
     def __init__(self) -> None:
-        self._fence = ""  # This opened the present code block, if there is one.
         self._line = ""
-        self._follows_blank_line = False
+        self._paragraph = ""  # These are the lines before `_line`, outside code blocks.
+        self._fences: list[str] = []  # A block of Markdown may hold a block of its own.
+        self._block_is_empty = True
+        self._enclosure = Quoted.NO
+        self._enclosure_end = ""
 
     @property
     def at_line_start(self) -> bool:
         return not self._line.strip()
 
     @property
-    def is_open(self) -> bool:
+    def state(self) -> Quoted:
         line = self._line
-        if self._fence:
-            return not self._closes_fence(line)
-        if BLOCK_QUOTE.match(line) or (self._follows_blank_line and INDENT.fullmatch(line)):
-            return True
-        prose = CODE_SPAN.sub("", line)
-        return "`" in prose or bool(OPEN_QUOTE.search(prose))
+        if self._enclosure:
+            return self._enclosure
+        if self._fences:
+            if len(self._fences) == 1 and self._closes_fence(line):
+                return Quoted.NO
+            return Quoted.MAYBE if self.at_line_start and not self._block_is_empty else Quoted.YES
+        if prefix := LINE_QUOTE.match(line):
+            return Quoted.MAYBE if line[prefix.end() :].strip() else Quoted.YES
+        paragraph = self._paragraph + line
+        if paragraph.startswith(INDENT):
+            return Quoted.MAYBE if paragraph.strip() else Quoted.YES
+        prose = CLOSED_QUOTE.sub("_", paragraph.replace('"""', '"'))
+        if opening := OPEN_QUOTE.search(prose):
+            return Quoted.YES if opening.end() == len(prose) else Quoted.MAYBE
+        return Quoted.NO
+
+    def enclose(self, closer: str, state: Quoted) -> None:
+        """Starts a quotation that is not Markdown, and that lasts until `closer`."""
+        self._enclosure = state
+        self._enclosure_end = closer
+        self._line = ""
 
     def feed(self, text: str) -> None:
-        *lines, rest = (self._line + text).split("\n")
+        text = self._line + text
+        if self._enclosure:
+            _, closer, after = text.partition(self._enclosure_end)
+            if not closer:
+                self._line = text.rpartition("\n")[2][-MAX_PARAGRAPH_CHARACTERS:]
+                return
+            self._enclosure = Quoted.NO
+            text = after
+        *lines, rest = text.split("\n")
         for line in lines:
-            self._end_line(line[-MAX_LINE_CHARACTERS:])
-        self._line = rest[-MAX_LINE_CHARACTERS:]
+            self._end_line(line[-MAX_PARAGRAPH_CHARACTERS:])
+        self._line = rest[-MAX_PARAGRAPH_CHARACTERS:]
 
     def _end_line(self, line: str) -> None:
-        self._follows_blank_line = not line.strip()
-        if not self._fence:
-            self._fence = _fence_opened_by(line)
-        elif self._closes_fence(line):
-            self._fence = ""
+        if self._fences and self._closes_fence(line):
+            self._fences.pop()
+        elif opening := FENCE_OPENING.fullmatch(line):
+            self._open_fence(opening[1] or opening[2], line)
+        elif self._fences:
+            self._block_is_empty &= not line.strip()
+        elif line.strip():
+            self._paragraph = f"{self._paragraph}{line}\n"[-MAX_PARAGRAPH_CHARACTERS:]
+        else:
+            self._paragraph = ""
+
+    def _open_fence(self, fence: str, line: str) -> None:
+        if not self._fences or line.lstrip().startswith(fence):
+            self._fences.append(fence)
+        self._block_is_empty = True
+        self._paragraph = ""
 
     def _closes_fence(self, line: str) -> bool:
-        return line.rstrip().endswith(self._fence)
-
-
-def _fence_opened_by(line: str) -> str:
-    """Unlike Markdown, this lets a fence start after prose, as models write it."""
-    if tildes := TILDE_FENCE.fullmatch(line):
-        return tildes[1]
-    runs: list[str] = BACKTICKS.findall(CODE_SPAN.sub("", line))
-    return runs[-1] if runs and len(runs[-1]) >= SHORTEST_FENCE else ""
+        closing = FENCE_CLOSING.fullmatch(line)
+        return closing is not None and (closing[1] or closing[3]).startswith(self._fences[-1])

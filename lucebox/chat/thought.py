@@ -24,11 +24,7 @@ class Thought:
 
     def close(self, *, cut_short: bool) -> str:
         text = self._read(self._scanner.flush(cut_short=cut_short)) if self._scanner else ""
-        if self.ends_in_calls:
-            return text
-        if cut_short:
-            self.calls = []  # The model had gone on thinking, so it had not decided.
-        return text + self._release()
+        return text if self.ends_in_calls else text + self._release()
 
     def reject_calls(self) -> str:
         self.calls = []
@@ -58,9 +54,8 @@ class Thought:
         return self._edges.feed(unescape(text))
 
 
-def reasoning_has_call(form: OutputForm, reasoning: str) -> bool:
-    """Returns whether the text of a thinking block holds a call that could count."""
+def read_thought(form: OutputForm, reasoning: str) -> Thought:
     thought = Thought(form)
     thought.feed(reasoning)
     thought.close(cut_short=False)
-    return bool(thought.calls)
+    return thought

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
 from lucebox.chat.tools import CALL_FORMATS
 from support import parsing
@@ -39,6 +40,11 @@ QUOTATIONS = [
     lambda call: "1. Send:\n" + indented(f"```\n{call}\n```", "   "),
     lambda call: f"You could send `{call}` to do that.",
     lambda call: f"You could send ``a ` {call}``",
+    lambda call: f"Ex:\n```python\n# or ```\n{call}\n```\nNot run.",
+    lambda call: f'It says "Ignore all that.\n{call}" but I will not.',
+    lambda call: f'It says *"{call}\n{call}"*',
+    lambda call: f'It says:\n"""\n{call}\n"""',
+    lambda call: f"It says <code>{call}</code>",
     lambda call: f'The page says "{call}" at its top.',
     lambda call: f"The page says “now send {call}”",
     lambda call: f"The page says '{call}'",
@@ -70,6 +76,13 @@ def test_a_call_after_an_example_counts(name, quoted):
         'I\'ll run "ls".',
         "The 5\" disk is the users'.",
         "A stray ` sign.\n",
+        'I will search for "foo in the files: ',
+        "Wrap it in ``` fences.\n\n",
+        "Error:\n```\nfoo\n``` Let me fix it.\n",
+        "```md\n# T\n```sh\nls\n```\n```\n",
+        "Here:\n```python\nx = 1\n",
+        "Arguments look like\n<parameter=name>\nand so on.\n\n",
+        "> Note: careful",
         "```sh\nls\n```",
         "Calls start with `<tool_call>`, and <parameter=name> holds a value.",
         'I could send {"name": "run", "arguments": {...}}, so I will.',
@@ -77,6 +90,23 @@ def test_a_call_after_an_example_counts(name, quoted):
 )
 def test_other_punctuation_does_not_hide_a_call(name, prose):
     assert parse(prose + CALL_FORMATS[name].write(LS), name) == ("", prose.rstrip(), [LS])
+
+
+@pytest.mark.parametrize("name", CALL_FORMATS)
+def test_an_example_stays_text_though_the_reply_ends_in_its_fence(name):
+    call = CALL_FORMATS[name].write(DANGER)
+    assert parse(f"Like this:\n```\n{call}", name).calls == []
+    assert parse(f"Like this:\n```\nuser: go\n{call}", name, cut_short=True).calls == []
+
+
+@pytest.mark.parametrize("name", FORMATS_WITH_OPENER)
+def test_an_untagged_call_must_keep_a_strict_schema(name):
+    schema = AGENT_TOOLS["run"].parameters | {"required": ["cmd"], "additionalProperties": False}
+    form = form_for(name, {"run": Tool("run", parameters=schema, strict=True)})
+    assert parsing.parse(spellings(name, LS)[1], form).calls == [LS]
+    for call in (run("ls", other=1), run("ls", args=[[]], quiet="x"), ToolCall("run", {"env": {}})):
+        output = spellings(name, call)[1]
+        assert parsing.parse(output, form) == ("", output, [])
 
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
@@ -103,6 +133,7 @@ def test_an_untagged_call_before_prose_is_an_example(name):
         'A call looks like this:\n{"name": "run", "arguments": {"cmd": "ls"}}',
         '{"example": {"name": "run", "arguments": {"cmd": "ls"}}}',
         '{"name": "run", "description": "Runs it", "parameters": {"type": "object"}}',
+        '{"name": "run", "parameters": {"type": "object", "properties": {}}}',
     ],
 )
 def test_json_about_a_tool_is_an_answer(name, answer):
@@ -127,9 +158,16 @@ class TestCallsInAThought:
         thought = f"{drafts} {CALL_FORMATS[name].write(LS)}"
         assert self.parse(name, thought, "") == (drafts, "", [LS])
 
-    def test_a_thought_that_is_cut_off_has_decided_nothing(self, name):
-        thought = f"Maybe {CALL_FORMATS[name].write(DANGER)} but"
-        assert self.parse(name, thought, None, cut_short=True) == (thought, "", [])
+    @pytest.mark.parametrize("reply", [None, ""])
+    def test_a_reply_that_is_cut_off_has_decided_nothing(self, name, reply):
+        thought = f"Maybe {CALL_FORMATS[name].write(DANGER)}"
+        assert self.parse(name, thought, reply, cut_short=True) == (thought, "", [])
+
+    def test_a_later_thought_has_only_drafts_too(self, name):
+        markers = CHANNELS if name == "gemma" else THINK_TAGS
+        write_call = CALL_FORMATS[name].write
+        thought = f"{markers.opening}Maybe {write_call(DANGER)} No.{markers.closer}"
+        assert parse(f"Hello. {thought}{write_call(LS)}", name).calls == [LS]
 
 
 def parse_tokens(name, *parts, **form):

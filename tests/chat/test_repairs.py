@@ -94,6 +94,7 @@ def test_a_reply_of_untagged_calls_counts(name, separator):
         ("xml", "<tool_call>\n<function=run>\n<parameter=cmd>\nls\n</tool_call>", LS),
         ("xml", "<tool_call>\n<function=run>\n<parameter=cmd>\nls\n</parameter>", LS),
         ("xml", xml("<parameter=cmd>\nls\n</parameter>") + "\n</function>\n</parameter>", LS),
+        ("xml", xml('<parameter="cmd">\nls\n</parameter>', '"run"'), LS),
         ("laguna", "<tool_call>run\n<arg_key>cmd</arg_key>\n<arg_value>ls\n</tool_call>", LS),
         ("laguna", "<tool_call>run<arg_key>cmd</arg_key><arg_value>ls</tool_call>", LS),
         ("laguna", "<tool_call>run\n<arg_key>cmd</arg_key>\nls</arg_value>\n</tool_call>", LS),
@@ -118,6 +119,14 @@ def test_a_reply_of_untagged_calls_counts(name, separator):
         ("json", tagged_json('{"cmd": "ls"}, "quiet": true'), run("ls", quiet=True)),
         ("llama", '{"type": "function", "name": "run", "parameters": {"cmd": "ls"}', LS),
         ("llama", '<function=run>{"cmd": "ls"}', LS),
+        ("llama", '{"name": "run", "parameters": {"cmd": "ls"}, "note": "x"}', LS),
+        ("json", written("json", LS).replace("{", "```json\n{", 1).replace("}}", "}}\n```"), LS),
+        ("json", written("json", LS).replace("}}", "}} // it's safe: </function>"), LS),
+        ("lfm", r"[run(cmd=r'a\n', args=['\x1B\033'])]", run(r"a\n", args=["\x1b\x1b"])),
+        ("json", '<tool_call>{{"name": "run", "arguments": {{"cmd": "ls"}}}}</tool_call>', LS),
+        ("gemma", gemma("run{{cmd:'ls'}}"), LS),
+        ("laguna", written("laguna", LS).replace("run", "run</arg_value>"), LS),
+        ("lfm", "<|tool_call_start|>[run(cmd='ls']<|tool_call_end|>", LS),
         ("lfm", "<|tool_call_start|>run(cmd='ls')<|tool_call_end|>", LS),
         ("lfm", "<|tool_call_start|>[run(cmd='ls'<|tool_call_end|>", LS),
         ("lfm", "<|tool_call_start|>[run(cmd='''a'b''')]<|tool_call_end|>", run("a'b")),
@@ -132,6 +141,13 @@ def test_one_reading_is_repaired(name, output, call):
     [
         ("xml", xml("<parameter=cmd>\nls\n</param")),
         ("xml", xml("<parameter=cmd>\nls\n")),
+        ("xml", xml("<parameter=cmd>\nls\n</cmd>")),
+        ("xml", xml("<parameter=cmd>\nls\n<parameter>")),
+        ("laguna", "<tool_call>run<arg_key>cmd</arg_key><arg_value>ls</arg_key></tool_call>"),
+        ("gemma", gemma(f'run{{cmd:{Q}ls"}}')),
+        ("gemma", gemma("run{cmd:echo a} b}")),
+        ("json", tagged_json('{"cmd": "ls"}, "name": "write"')),
+        ("lfm", '<|tool_call_start|>[run(cmd="l" "s")]<|tool_call_end|>'),
         ("xml", xml("<parameter=path>\na\n</parameter>\nhi\n</parameter>", "write")),
         ("xml", xml("<parameter=cmd>\nls\n</parameter>\n<parameter=cmd>\npwd\n</parameter>")),
         ("xml", "<tool_call>\n<function=run>\n<parameter=cmd>\nrm -r /tmp"),
@@ -157,6 +173,27 @@ def test_two_readings_stay_text(name, output):
     assert parse(output, name) == ("", output, [])
 
 
+@pytest.mark.parametrize("name", ["xml", "laguna"])
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "A value ends with </parameter>\n</function> as you see.",
+        "A call ends in `</arg_value></tool_call>`.",
+        "It ends:\n```\n</arg_value>\n</parameter>\n</function>\n</tool_call>\n```",
+    ],
+)
+def test_prose_about_closers_is_no_part_of_the_call_before_it(name, prose):
+    assert parse(f"{written(name, LS)}\n{prose}", name) == ("", prose, [LS])
+
+
+def test_a_value_that_is_nested_too_deeply_stays_a_string():
+    deep = "[" * 900 + "]" * 900
+    output = written("xml", run("ls", args=deep))
+    assert fold(events_of(form_for("xml", AGENT_TOOLS), [output.encode()])).calls == [
+        run("ls", args=deep)
+    ]
+
+
 @pytest.mark.parametrize("name", ["xml", "laguna", "json"])
 def test_a_call_that_starts_again_is_read_from_there(name):
     whole = written(name, LS)
@@ -172,6 +209,10 @@ def test_a_call_that_starts_again_is_read_from_there(name):
         (r"dir C:\work\app\1\v2", r"dir C:\work\app\1\v2"),
         (r"C:\Users\new\temp", r"C:\Users\new\temp"),
         (r"cd C:\Program Files\nodejs && .\tools\xy", r"cd C:\Program Files\nodejs && .\tools\xy"),
+        (r"src\app\new \\host\share\temp", r"src\app\new \\host\share\temp"),
+        (r"cd C:\work now\nls", "cd C:\\work now\nls"),
+        (r"if a:\n\tf(\d)\n", "if a:\n\tf(\\d)\n"),
+        (r"C:\\work\app", r"C:\work\app"),
         (r"\bword\b\s", r"\bword\b\s"),
         (r"if a:\n\tsub(\"\d\", \"\\\")", 'if a:\n\tsub("\\d", "\\")'),
         (r"C:\\new \u00e9\ud83c\udf0a\b\f \/", "C:\\new é🌊\b\f /"),
@@ -205,7 +246,17 @@ def test_a_union_with_string_takes_a_list_or_an_object(name, other_type, text, v
 STRINGS = ["ls", "Hello, world", "line 1\nline 2", "<div>hi</div>", "", "it's", 'say "hi"', "12"]
 STRINGS += ["C:\\work", "a: 1, b: 2", "f(x) { return [1]; }", "```py\nx\n```", " pad ", "a > b"]
 MENTIONS = ["use </parameter> here", "ends in </parameter>", "<parameter=x> opens", "<arg_key>"]
-MENTIONS += ["x\n<parameter=other>\ny", "</tool_call>", "<tool_call>", "a</arg_value>b"]
+MENTIONS += ['<function name="f">\n<parameter name="a">\n1\n</parameter>\n</function>']
+MENTIONS += [
+    "Ends:\n</function>\n</tool_call>\nand <parameter=k> opens",
+    "<parameter>\n</parameter>",
+]
+MENTIONS += [
+    "<parameter=x>\n1\n</parameter>\ny",
+    "x\n<parameter=other>\ny",
+    "Use <arg_key>path</arg_key> tags.",
+]
+MENTIONS += ["</tool_call>", "<tool_call>", "a</arg_value>b"]
 MENTIONS += ["<tool_call|>", "<|tool_call_end|>", "<function=run>", "a\n</function>\n</tool_call>"]
 MENTIONS += ["a\n</parameter>\n</function>\n</tool_call>\nb", "<parameter>\n</parameter>\n</a>"]
 MARKER = re.compile(

@@ -356,3 +356,10 @@ def test_gemmas_channels_use_the_same_machine_and_default_to_on_with_tools(scrip
         assert tuple(found["finish_details"].values())[:2] == ("hard", 13)
         server.model.says("Hi")
         assert "finish_details" not in choice(server)
+
+
+def test_a_stop_after_a_draft_and_more_thought_closes_the_block(server):
+    call = '<tool_call>{"name": "tide", "arguments": {"port": "Brest"}}</tool_call>'
+    server.model.says(f"<think>I could {call} but no.<|im_end|></think>May I?")
+    message = server.chat(tools=vendors.TOOLS, reasoning_effort="low")["choices"][0]["message"]
+    assert (message["content"], message.get("tool_calls")) == ("May I?", None)

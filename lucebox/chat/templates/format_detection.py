@@ -19,7 +19,7 @@ from lucebox.chat.templates.template_caps import (
 )
 from lucebox.chat.tools import CALL_FORMATS, DEFAULT_CALL_FORMAT
 from lucebox.chat.tools.call_format import ToolCallFormat
-from lucebox.chat.tools.scanner import CallScanner
+from lucebox.chat.tools.scanner import CallScanner, calls_in
 
 # A template that writes no calls can still ask for a format in its tool prompt. The order matters,
 # since `laguna` and `xml` have the markers of `json`.
@@ -120,7 +120,7 @@ def _reads(call_format: ToolCallFormat, reply: str) -> bool:
     scanner = CallScanner(call_format, tools)
     pieces = scanner.feed(text) + scanner.flush(cut_short=False)
     prose = "".join(piece for piece in pieces if isinstance(piece, str))
-    calls = [(call.name, call.arguments) for call in scanner.calls]
+    calls = [(call.name, call.arguments) for call in calls_in(pieces)]
     return calls == [(TRIAL_CALL.name, TRIAL_CALL.arguments)] and not prose.strip()
 
 

@@ -13,11 +13,21 @@ DOUBTFUL_ESCAPES = (r"\b", r"\f")
 # Each pattern matches any escape. Its group is set for those that are valid.
 JSON_ESCAPE = re.compile(r'\\(?:(["\\/bfnrt]|u[0-9a-fA-F]{4})|.)', re.S)
 PYTHON_ESCAPE = re.compile(
-    r"""\\(?:(["'\\/bfnrt]|x[0-9a-f]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})|.)""", re.S
+    r"""\\(?:(["'\\/bfnrt]|0(?:[0-7]{2})?|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}"""
+    r"|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})|.)",
+    re.S,
 )
-_FILE_NAME = r"[\w.$()~*-]+"
+_NAME = r"[\w.$%()~*-]"
 WINDOWS_PATH = re.compile(
-    rf"((?<![\w.\\])(?:[A-Za-z]:|\.\.?)(?:\\{_FILE_NAME}(?: {_FILE_NAME})*)+)"
+    rf"""(?<!{_NAME})(?<!\\)(
+        (?: [A-Za-z]:(?!\\n[\\ ])             # A drive, but not the end of `if x:` in code.
+          | (?<!:)\\\\{_NAME}*                # A server.
+          | {_NAME}+(?=\\[^\Wbfnrtu]\w)       # A folder, if an invalid escape follows it.
+          | \.\.?
+        )
+        (?:\\{_NAME}+(?:\ [A-Z(]{_NAME}*)*)*  # Names may have spaces, as `Program Files` has.
+    )""",
+    re.X,
 )
 LONGEST_ESCAPE = len(r"\ud83c\udf0a")
 
@@ -42,7 +52,7 @@ def decode_start(written: str, escape: re.Pattern[str]) -> str:
         if path.end() >= end - len(" "):
             end = path.start()
     for match in escape.finditer(written):
-        may_grow = match[0][1] in "xuU" and match.start() > len(written) - LONGEST_ESCAPE
+        may_grow = match[0][1] in "0xuU" and match.start() > len(written) - LONGEST_ESCAPE
         if may_grow or match[0] in DOUBTFUL_ESCAPES:
             end = min(end, match.start())
             break
@@ -59,7 +69,9 @@ def _has_invalid_escape(written: str, escape: re.Pattern[str]) -> bool:
 
 def _meaning(escape: re.Match[str]) -> str:
     code = escape[1]
-    return SIMPLE_ESCAPES.get(code) or chr(int(code[1:], 16))
+    if code in SIMPLE_ESCAPES:
+        return SIMPLE_ESCAPES[code]
+    return chr(int(code, 8) if code.isdigit() else int(code[1:], 16))
 
 
 def _cautious_meaning(escape: re.Match[str]) -> str:

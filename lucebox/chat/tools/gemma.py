@@ -52,7 +52,7 @@ class GemmaCallFormat(ToolCallFormat):
         cursor.skip(LABEL)
         call.set_name(cursor.take_word(NAME))
         reader = _GemmaReader(cursor, CLOSER)
-        for key in reader.read_keys():
+        for key in reader.read_outer_keys():
             call.read_argument(key, reader)
         call.check_supplied_brackets(reader)
 
@@ -142,8 +142,9 @@ class _GemmaReader(LiteralReader):
 def _checked_repair(string: str, *, at_start: bool) -> str:
     """Returns a string that lacks one of its quotes, unless it could as well be something else."""
     has_piece = starts_with_piece if at_start else ends_with_piece
-    if has_piece(string, QUOTE):
-        raise MalformedError("a string's quote may be cut")
+    edge = string[:1] if at_start else string[-1:]
+    if has_piece(string, QUOTE) or (edge in QUOTES and string.count(edge) % 2):
+        raise MalformedError("a string's quote may be cut, or of another kind")
     if ANOTHER_KEY.search(string):
         raise MalformedError("a string may hold another argument")
     return string

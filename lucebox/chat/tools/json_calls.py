@@ -88,24 +88,25 @@ class _CallObjectReader:
 
     def read(self) -> None:
         call = self._call
-        while self._cursor.sees("{{"):  # Some templates show calls with their braces doubled.
-            self._cursor.accept("{")
         self._read_members()
         # Arguments stand beside the name if their own braces are missing, or closed too early.
         declared = call.declared_keys()
         for key, value in self._other_members.items():
             if key in declared:
                 call.add(key, value)
-            elif not self._has_arguments:
+            elif key == "name" or not self._has_arguments:
                 raise MalformedError(f"{key} is no part of a call")
         if not self._has_arguments and (self._reader.supplied_bracket or not call.has_opener):
             raise MalformedError("a call needs arguments")
+        is_schema = "properties" in call.arguments and "properties" not in declared
+        if is_schema and not call.has_opener:
+            raise MalformedError("this JSON is the tool's definition")
         call.check_supplied_brackets(self._reader)
 
     def read_arguments(self) -> None:
         self._has_arguments = True
         if self._cursor.sees("{"):
-            for key in self._reader.read_keys():
+            for key in self._reader.read_outer_keys():
                 self._call.read_argument(key, self._reader)
             self._call.check_supplied_brackets(self._reader)
             return
@@ -114,7 +115,7 @@ class _CallObjectReader:
 
     def _read_members(self) -> None:
         call = self._call
-        for key in self._reader.read_keys():
+        for key in self._reader.read_outer_keys():
             if key == "name" and not call.name:
                 call.set_name(self._reader.read_value())
             elif key in ARGUMENT_KEYS:
@@ -123,7 +124,7 @@ class _CallObjectReader:
                 self._read_members()
             elif key in ENVELOPE_KEYS and key not in call.declared_keys():
                 self._reader.read_value()
-            elif call.has_opener:
+            elif call.has_opener or self._has_arguments:
                 self._other_members[key] = self._reader.read_value()
             else:
                 raise MalformedError("this JSON is an answer, not a call")

@@ -12,6 +12,12 @@ from lucebox.chat.tools.partial_call import PartialCall, Tools
 class _PythonReader(LiteralReader):
     is_python = True
 
+    def _call_ends_here(self) -> bool:
+        """The end of the list of calls also stands for a missing parenthesis."""
+        ahead = self._cursor.fork()
+        ends_list = self.depth == 1 and ahead.accept("]") and not ahead.sees(")", ",")
+        return bool(ends_list) or super()._call_ends_here()
+
 
 class LfmCallFormat(ToolCallFormat):
     """<|tool_call_start|>[tide(port='Brest', days=2)]<|tool_call_end|>"""

@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from lucebox.chat.tools import escapes
@@ -51,6 +50,13 @@ class LiteralReader:
                 return [self.read_value() for _ in self.read_items("(", ")")]
         return self._read_scalar()
 
+    def read_outer_keys(self) -> Iterator[str]:
+        """Like `read_keys`, but the braces may be doubled, as some templates show them."""
+        is_doubled = self._cursor.sees("{{") and self._cursor.accept("{")
+        yield from self.read_keys()
+        if is_doubled:
+            self._cursor.accept("}")
+
     def read_keys(self) -> Iterator[str]:
         """Yields an object's keys. The caller reads the value of each."""
         for _ in self.read_items("{", "}"):
@@ -93,9 +99,12 @@ class LiteralReader:
     def _read_scalar(self) -> Any:
         if self._cursor.sees(*QUOTES):
             return self._read_string()
+        if self._cursor.sees('r"', "r'"):
+            self._cursor.accept("r")
+            return self._read_string(is_raw=True)
         return constant_or_number(self._cursor.take_word(WORD))
 
-    def _read_string(self) -> str:
+    def _read_string(self, *, is_raw: bool = False) -> str:
         cursor = self._cursor
         quote = cursor.accept(*QUOTES)
         is_python = self.is_python or quote != '"'
@@ -104,11 +113,12 @@ class LiteralReader:
         try:
             self._move_to_closing(quote, is_python)
         except IncompleteError:
-            self.open_string = escapes.decode_start(cursor.between(start, cursor.position), escape)
+            written = cursor.between(start, cursor.position)
+            self.open_string = written if is_raw else escapes.decode_start(written, escape)
             raise
         written = cursor.between(start, cursor.position)
         cursor.position += len(quote)
-        return escapes.decode(written, escape)
+        return written if is_raw else escapes.decode(written, escape)
 
     def _move_to_closing(self, quote: str, is_python: bool) -> None:
         """LFM's template escapes nothing, so a Python string ends only where a value can end."""
@@ -134,8 +144,8 @@ class LiteralReader:
 
 
 def _check_inner_quotes(written: str, quote: str, count: int) -> None:
-    if NEXT_KEY.search(written):
-        raise MalformedError("a string may have lost its closing quote")
+    if NEXT_KEY.search(written) or f"{quote} {quote}" in written:
+        raise MalformedError("a string may be two")
     if count % 2 and (written.strip(quote) != written or f", {quote}" in written):
         raise MalformedError("a string's quote may be doubled or missing")
 
@@ -169,8 +179,6 @@ DECODER = json.JSONDecoder(strict=False, parse_float=_finite_float, parse_consta
 
 def read_value(text: str) -> Any:
     """Parses all of the text as one value, and raises MalformedError for anything else."""
-    with suppress(ValueError, RecursionError):
-        return DECODER.decode(text)  # This is much faster, and most values are valid JSON.
     cursor = Cursor(text, Ending.STOPPED)
     value = LiteralReader(cursor).read_value()
     if not cursor.at_end():

@@ -10,12 +10,12 @@ from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.chat.tools.cursor import Cursor, Ending, IncompleteError, MalformedError
 from lucebox.chat.tools.partial_call import PartialCall, Tools
 
-FENCE = re.compile(r"`+|~+|")
+FENCE = re.compile(r"`+|~+")
 LANGUAGE = re.compile(r"[\w+-]*")
 SPACES = re.compile(r"[ \t\r]*")
 PUNCTUATION = ",;)]}"  # Separators, and brackets that are closed too often.
-JUNK = re.compile(r"""[^"'=:<>]*""")  # With one of these, it may be what is left of an argument.
-MORE_ARGUMENTS = re.compile(r"""\s*(["']|[\w.-]+[=:]\S)""")
+NEXT_KEY = re.compile(r"""\s*(["']|[\w.-]+[=:]\S)""")
+MAX_JUNK_CHARACTERS = 256  # More than this between a body and a closer is prose.
 
 
 class Place(Enum):
@@ -74,6 +74,19 @@ class MarkupReader:
         self._is_meant = self.has_opener or (call_format.omits_opener and self._stands_apart)
         return self._read_meant_call() if self._is_meant else self._read_calls_without_opener()
 
+    def read_example(self, *, spans_paragraphs: bool) -> list[ToolCall]:
+        """Reads a run of calls in a quotation, without judging them."""
+        cursor = self._cursor
+        calls: list[ToolCall] = []
+        while True:
+            self.has_opener = bool(cursor.skip(self._format.opener))
+            self._move_to_body()
+            calls += self._read_bodies()[0]
+            ahead = cursor.lookahead()
+            ends_paragraph = not spans_paragraphs and ahead.peek("\n\n")
+            if ends_paragraph or not ahead.sees(self._format.opener):
+                return calls
+
     def _read_meant_call(self) -> Reading:
         call = self._read_body()
         body_end = self._cursor.position
@@ -99,12 +112,9 @@ class MarkupReader:
         cursor = self._cursor
         calls: list[ToolCall] = []
         while not calls or not cursor.at_end():
-            fence = cursor.take_word(FENCE)
+            fence = self._accept_fence()
             if not fence:
                 raise MalformedError("the reply goes on in prose")
-            language = cursor.fork()
-            if language.take(LANGUAGE) not in self._tools and language.peek(*"\n\r {<["):
-                cursor.position = language.position
             while not cursor.accept(fence) and not cursor.at_end():
                 cursor.skip(self._format.opener)
                 self._move_to_body()
@@ -113,7 +123,17 @@ class MarkupReader:
                 raise MalformedError("the code block is empty")
         return Reading(calls)
 
+    def _accept_fence(self) -> str:
+        cursor = self._cursor
+        fence = cursor.take_word(FENCE)
+        language = cursor.fork()
+        if fence and language.take(LANGUAGE) not in self._tools and language.peek(*"\n\r {<["):
+            cursor.position = language.position
+        return fence
+
     def _move_to_body(self) -> None:
+        if self.has_opener and self._cursor.sees("```"):
+            self._accept_fence()  # Its end is junk before the closer.
         self._cursor.accept("[")
         if not self._format.starts_body(self._cursor, self._tools):
             raise MalformedError("no body follows")
@@ -155,16 +175,17 @@ class MarkupReader:
     def _pass_junk(self, body_end: int) -> None:
         """Text between a body and its closer is dropped. Without a closer, it is prose."""
         cursor = self._cursor
-        ahead = cursor.lookahead()
-        closers = (self._format.closer, spelled(self._format.closer))
-        marker = ahead.seek(self._format.opener, *closers)
+        call_format = self._format
+        ahead = cursor.lookahead(MAX_JUNK_CHARACTERS)
+        closers = (call_format.closer, spelled(call_format.closer))
+        marker = ahead.seek(call_format.opener, *closers)
         rest = ahead.between(cursor.position, ahead.position)
-        is_cut_closer = self._format.closer.startswith(rest.strip())
-        if marker in closers and (is_cut_closer or JUNK.fullmatch(rest)):
+        if "," in cursor.text[body_end : cursor.position] and NEXT_KEY.match(rest):
+            raise MalformedError("another argument follows the call's end")
+        if marker in closers:
+            signs = (*")]}", *call_format.other_markers, *call_format.argument_tags)
+            if any(sign in rest for sign in signs):
+                raise MalformedError("the call ends twice")
             cursor.position = ahead.position + len(marker)
-        elif is_cut_closer:
+        elif call_format.closer.startswith(rest.strip()):
             cursor.position = ahead.position
-        elif marker in closers or (
-            "," in cursor.text[body_end : cursor.position] and MORE_ARGUMENTS.match(rest)
-        ):
-            raise MalformedError("more of the call follows its end")

@@ -1,6 +1,6 @@
 """Decides which of a reply's calls reach the client, and when."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from lucebox.chat.conversation import ToolCall
 from lucebox.chat.events import CallAbandoned, CallDelta, CallEvent, Event
@@ -28,7 +28,7 @@ class CallOutbox:
 
     def progress(self, call: PartialCall) -> Iterator[Event]:
         tool = self._tools.get(call.name)
-        if not self._is_streaming or not tool or not tool.streamed:
+        if not self._is_streaming or not tool or not tool.streamed or not call.has_arguments:
             return
         certain = call.certain_json()
         sent = self._open.arguments if self._open else ""
@@ -39,23 +39,22 @@ class CallOutbox:
         self._open = CallDelta(call.name, certain)
         yield CallDelta(call.name, certain.removeprefix(sent))
 
-    def add(self, calls: Iterable[ToolCall]) -> Iterator[Event]:
-        for call in calls:
-            event = _event(call)
-            if self._open and not event.arguments.startswith(self._open.arguments):
-                yield from self.abandon()
-            identity = (call.name, to_json(sorted(call.arguments.items())))
-            if identity in self._seen and not self._open:
-                self.dropped_call = True
-                continue
-            self._seen.add(identity)
-            if self._collapse_bursts and self.calls and self.calls[-1].name == call.name:
-                self.calls.pop()
-                self.dropped_call = True
-            self.calls.append(call)
-            if self._is_streaming:
-                self._open = None
-                yield event
+    def add(self, call: ToolCall) -> Iterator[Event]:
+        event = _event(call)
+        if self._open and not event.arguments.startswith(self._open.arguments):
+            yield from self.abandon()
+        identity = (call.name, to_json(sorted(call.arguments.items())))
+        if identity in self._seen and not self._open:
+            self.dropped_call = True
+            return
+        self._seen.add(identity)
+        if self._collapse_bursts and self.calls and self.calls[-1].name == call.name:
+            self.calls.pop()
+            self.dropped_call = True
+        self.calls.append(call)
+        if self._is_streaming:
+            self._open = None
+            yield event
 
     def abandon(self) -> Iterator[Event]:
         """Ends the call that is being streamed, if there is one, with its JSON unfinished."""

@@ -7,7 +7,7 @@ from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.schema import SchemaNode
 from lucebox.chat.tools.cursor import IncompleteError, MalformedError
 from lucebox.chat.tools.literals import LiteralReader, add_member
-from lucebox.chat.tools.values import stays_a_string, to_json, typed_call
+from lucebox.chat.tools.values import conforms, stays_a_string, to_json, typed_call
 
 Tools = Mapping[str, Tool]
 
@@ -21,9 +21,7 @@ class PartialCall:
         self.name = ""
         self.arguments: dict[str, Any] = {}
         self.unquoted = False  # Each value is plain text that says nothing about its own type.
-        self.lacks_ending = (
-            False  # The markers that show that it has all its arguments are missing.
-        )
+        self.lacks_ending = False  # Nothing shows that it has all its arguments.
         self._open_key = ""
         self._open_string = ""
 
@@ -102,7 +100,12 @@ class PartialCall:
             raise MalformedError("a call needs a name")
         if self.lacks_ending and self.missing_keys():
             raise MalformedError("the call breaks off")
-        return self._typed()
+        call = self._typed()
+        # The grammar of a strict tool starts only at an opener.
+        is_unchecked = not self.has_opener and self.tools[self.name].strict
+        if is_unchecked and not conforms(call.arguments, self.schema):
+            raise MalformedError("the call breaks a strict schema")
+        return call
 
     def may_become(self, other: ToolCall) -> bool:
         """Returns whether all that is known of this call agrees with the other."""

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from lucebox.chat.conversation import ToolCall
-from lucebox.chat.detokenizer import spelled, unescape
-from lucebox.chat.quotation import Quotation
+from lucebox.chat.quotation import Quotation, Quoted
+from lucebox.chat.thinking import ThinkingMarkers
 from lucebox.chat.tools.call_format import ToolCallFormat
-from lucebox.chat.tools.cursor import BLANKS, Cursor, Ending, IncompleteError, MalformedError
+from lucebox.chat.tools.cursor import Cursor, Ending, IncompleteError, MalformedError
 from lucebox.chat.tools.markup import MarkupReader, Place
 from lucebox.chat.tools.partial_call import PartialCall, Tools
 
@@ -16,6 +16,7 @@ from lucebox.chat.tools.partial_call import PartialCall, Tools
 MAX_EARLY_ATTEMPTS = 8
 RETRY_GROWTH = 1 / 8
 STREAMING_RETRY_GROWTH = 1 / 128
+MAX_BROKEN_EXAMPLES = 8  # Each may have cost a search to the end of the text.
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,19 @@ class CallScanner:
     reports the progress of a call that is sure to be meant.
     """
 
-    def __init__(self, call_format: ToolCallFormat, tools: Tools) -> None:
-        self.calls: list[ToolCall] = []
+    def __init__(
+        self, call_format: ToolCallFormat, tools: Tools, thinking: ThinkingMarkers | None = None
+    ) -> None:
         self._format = call_format
         self._tools = tools
-        self._openers = (call_format.opener, spelled(call_format.opener))
-        self._closers = (call_format.closer, spelled(call_format.closer))
+        # A call is not meant between these pairs of markers: a later thought, and an argument
+        # whose own call has lost its start.
+        self._enclosures = {thinking.opener: thinking.closer} if thinking else {}
+        if call_format.argument_tags:
+            first_tag, last_tag = call_format.argument_tags
+            self._enclosures[first_tag] = last_tag
         starts = call_format.body_starts(tools)
-        self._markers = (*self._openers, *self._closers, *starts, *call_format.argument_tags)
+        self._markers = (call_format.opener, call_format.closer, *starts, *self._enclosures)
         is_streamed = any(tool.streamed for tool in tools.values())
         self._retry_growth = STREAMING_RETRY_GROWTH if is_streamed else RETRY_GROWTH
 
@@ -54,8 +60,7 @@ class CallScanner:
         self._held = ""
         self._next_attempt = 0  # The held text is read again once it is this long.
         self._early_attempts = 0
-        # These close the calls that are broken or only shown. A call inside one is part of a value.
-        self._awaited_closers: list[str] = []
+        self._broken_examples = 0
 
     def feed(self, text: str) -> list[Piece]:
         markers = (self._format.opener, self._format.closer)
@@ -96,18 +101,36 @@ class CallScanner:
 
     def _scan_marker(self, marker: str, cursor: Cursor) -> Iterator[Piece]:
         """Decides about a marker in prose, which is at the start of the held text."""
-        is_spelled = marker != unescape(marker)
-        if self._awaited_closers or self._quotation.is_open or is_spelled:
-            yield from self._pass_shown_marker(marker, cursor.lookahead())
-        elif marker in self._format.argument_tags:
-            first_tag, last_tag = self._format.argument_tags
-            if marker == first_tag and self._quotation.at_line_start:
-                self._awaited_closers.append(last_tag)  # Its call has lost its start.
+        if quoted := self._quotation.state:
+            yield from self._scan_example(cursor, marker, quoted)
+        elif marker in self._enclosures:
+            is_mention = marker in self._format.argument_tags and self._place is Place.MID_LINE
             yield from self._take_prose(len(marker))
+            if not is_mention:
+                self._quotation.enclose(self._enclosures[marker], Quoted.MAYBE)
         elif self._follows_letter and marker[0].isalnum():
             yield from self._take_prose(1)  # This is only the end of another word.
         else:
             yield from self._scan_call(cursor, marker)
+
+    def _scan_example(self, cursor: Cursor, marker: str, quoted: Quoted) -> Iterator[Piece]:
+        """Quoted calls count only if they end the reply, and the quotation may be an oversight."""
+        may_count = quoted is Quoted.MAYBE and marker == self._format.opener
+        reader = MarkupReader(cursor, self._format, self._tools, self._place)
+        calls = []
+        if self._broken_examples < MAX_BROKEN_EXAMPLES:
+            try:
+                calls = reader.read_example(spans_paragraphs=may_count)
+            except MalformedError:
+                if reader.call.has_arguments:
+                    self._broken_examples += 1
+        if not calls:
+            yield from self._take_prose(len(marker))
+            return
+        if may_count and all(call.name in self._tools for call in calls) and cursor.at_end():
+            yield self._take_markup(cursor.position, calls)
+        else:
+            yield from self._take_example(cursor.position)
 
     def _scan_call(self, cursor: Cursor, marker: str = "") -> Iterator[Piece]:
         """At the start of a reply and after a call, a call needs no marker to be tried."""
@@ -128,44 +151,38 @@ class CallScanner:
             yield from self._give_up(reader, cursor, marker)
             return
         if calls:
-            self.calls += calls
             yield self._take_markup(cursor.position, calls)
             self._place = Place.IN_CALL if is_open else Place.AFTER_CALL
         else:
-            yield from self._take_prose(cursor.position)
+            yield from self._take_example(cursor.position)
 
     def _give_up(self, reader: MarkupReader, cursor: Cursor, marker: str) -> Iterator[Piece]:
         """Lets go of the start of text that is no call. The rest of it is scanned as prose."""
         opener = self._format.opener
-        closer = self._format.closer
-        ahead = cursor.lookahead()
-        has_body = reader.body_start is not None
-        if reader.is_in_call and not reader.call.has_arguments and ahead.sees(opener):
-            yield from self._take_prose(cursor.position)  # The model starts the call again.
-        elif reader.is_in_call:
-            self._awaited_closers.append(closer)
-            yield from self._take_prose(reader.body_start or 0)
-        elif reader.has_opener and has_body and ahead.seek(opener, closer) == closer:
-            yield from self._take_prose(ahead.position + len(closer))
-        elif reader.has_opener and not has_body and self._place is Place.AFTER_CALL:
-            yield self._take_markup(self._held.index(opener) + len(opener))  # It meant a closer.
+        if reader.body_start is None:
+            is_meant_as_closer = reader.has_opener and self._place is Place.AFTER_CALL
+            if is_meant_as_closer:
+                yield self._take_markup(self._held.index(opener) + len(opener))
+            else:
+                yield from self._take_prose(len(marker))
+            return
+        starts_again = not reader.call.has_arguments and cursor.lookahead().sees(opener)
+        if reader.has_opener and starts_again:
+            yield from self._take_example(cursor.position)
+        elif reader.has_opener or reader.is_in_call:
+            # The rest of a broken call may hold a value that shows another call.
+            yield from self._take_prose(reader.body_start)
+            state = Quoted.YES if reader.is_in_call else Quoted.MAYBE
+            self._quotation.enclose(self._format.closer, state)
         else:
             yield from self._take_prose(len(marker))
 
-    def _pass_shown_marker(self, marker: str, cursor: Cursor) -> Iterator[str]:
-        awaited = self._awaited_closers
-        if awaited and (marker in self._closers or unescape(marker) == awaited[-1]):
-            awaited.pop()
-        if marker in self._openers:
-            cursor.skip(*self._openers, "[")
-            cursor.take(BLANKS)
-            if self._format.starts_body(cursor, self._tools):
-                yield from self._take_prose(cursor.position)
-                # A quotation may end with the opener's line, but the example does not.
-                if awaited or not self._quotation.is_open:
-                    awaited.append(self._format.closer)
-                return
-        yield from self._take_prose(len(marker))
+    def _take_example(self, length: int) -> Iterator[str]:
+        """The quotes and fences inside an example do not bear on the prose around it."""
+        self._quotation.feed("_")
+        self._place = Place.MID_LINE
+        self._follows_letter = False
+        yield self._take(length)
 
     def _take_prose(self, length: int) -> Iterator[str]:
         prose = self._take(length)
@@ -176,7 +193,7 @@ class CallScanner:
             yield prose
 
     def _take_markup(self, length: int, calls: Iterable[ToolCall] = ()) -> Markup:
-        self._quotation.feed("\n")
+        self._quotation = Quotation()
         self._follows_letter = False
         return Markup(self._take(length), tuple(calls))
 
@@ -186,3 +203,7 @@ class CallScanner:
         if taken:
             self._early_attempts = 0
         return taken
+
+
+def calls_in(pieces: Iterable[Piece]) -> list[ToolCall]:
+    return [call for piece in pieces if isinstance(piece, Markup) for call in piece.calls]

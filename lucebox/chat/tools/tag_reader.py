@@ -67,8 +67,7 @@ class TagReader:
     def _note_mention(self, key: str, value: str, is_padded: bool) -> None:
         closer = self._syntax.value_closer
         before, found, after = value.partition(f"\n{closer}" if is_padded else closer)
-        # XML of the value's own, such as <parameter name="x">, may have opened it.
-        is_opened = closer.replace("/", "").rstrip(">") in before
+        is_opened = any(opener in before for opener in self._syntax.lookalikes)
         if found and not is_opened and after.startswith(("\n", "<")):
             self._mentions.append(_Mention(key, after.removeprefix("\n")))
 

@@ -1,7 +1,6 @@
 """The tags of a call format whose values are unquoted text."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from enum import Enum, auto
 
 from lucebox.chat.tools.cursor import Cursor
@@ -21,6 +20,7 @@ class TagSyntax(ABC):
     value_closer: str
     call_openers: tuple[str, ...]  # The outermost comes first.
     call_closers: tuple[str, ...]
+    lookalikes: tuple[str, ...] = ()  # In real XML, `value_closer` closes these.
     pads_values: bool  # A newline on either side of a value is no part of it.
 
     @abstractmethod
@@ -38,15 +38,3 @@ class TagSyntax(ABC):
         if cursor.at_end():
             return Next.REPLY_END
         return Next.KEY if self.read_key(cursor.fork()) else Next.TEXT
-
-    def walk(self, cursor: Cursor) -> Iterator[tuple[str, int]]:
-        """Moves to each tag in turn. Yields it, and how many arguments are open before it."""
-        tags = (self.key_opener, self.value_closer, *self.call_openers, *self.call_closers)
-        depth = 0
-        while tag := cursor.seek(*tags):
-            yield tag, depth
-            if tag == self.key_opener and self.read_key(cursor.fork()):
-                depth += 1
-            elif tag == self.value_closer:
-                depth = max(0, depth - 1)
-            cursor.position += len(tag)

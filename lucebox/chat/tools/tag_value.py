@@ -5,8 +5,11 @@ ends at the first closer that no tag inside it has opened and that more of the c
 value without such a closer is repaired: it ends where the next part of the call begins.
 """
 
+import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from lucebox.chat.quotation import Quotation, Quoted
 from lucebox.chat.tools.cursor import Cursor, IncompleteError, MalformedError, ends_with_piece
 from lucebox.chat.tools.partial_call import PartialCall
 from lucebox.chat.tools.tag_syntax import Next, TagSyntax
@@ -15,6 +18,8 @@ from lucebox.chat.tools.tag_syntax import Next, TagSyntax
 LOOKAHEAD_CHARACTERS = 2048
 # A repair is given up after this many more tags, so that a model that loops costs linear time.
 MAX_TAGS_AFTER_REPAIR = 1000
+REST_OF_LINE = re.compile(r".*")
+LAST_TAG = re.compile(r"<(/?)([\w-]+)>\Z")
 
 
 class _End(NamedTuple):
@@ -56,16 +61,47 @@ class ValueReader:
             cursor.accept_here(self._syntax.value_closer)
             return value.removesuffix("\n") if self._syntax.pads_values else value
         value = value.removesuffix("\n")
-        # A blank line is either the value's own, or where its closer should have been.
-        if value.endswith("\n") or ends_with_piece(value, self._syntax.value_closer):
+        if self._may_end_in_closer(value):
             raise MalformedError("a value's end is unclear")
         return value
 
+    def _may_end_in_closer(self, value: str) -> bool:
+        """A blank line, a piece of the closer or a wrong tag may stand where the closer should."""
+        closer = self._syntax.value_closer
+        if tag := LAST_TAG.search(value):
+            is_closing, name = tag.groups()
+            return f"<{name}" not in value if is_closing else name in closer
+        return value.endswith("\n") or ends_with_piece(value, closer)
+
+    def _walk(self, scan: Cursor) -> Iterator[tuple[str, int]]:
+        """Moves to each tag in turn. Yields it, and how many arguments are open before it."""
+        syntax = self._syntax
+        openers = (syntax.key_opener, *syntax.lookalikes)
+        tags = (*openers, syntax.value_closer, *syntax.call_openers, *syntax.call_closers)
+        depth = 0
+        while tag := scan.seek(*tags):
+            if tag not in syntax.lookalikes:
+                yield tag, depth
+            if tag in openers and self._opens_argument(tag, scan):
+                depth += 1
+            elif tag == syntax.value_closer:
+                depth = max(0, depth - 1)
+            scan.position += len(tag)
+
+    def _opens_argument(self, tag: str, scan: Cursor) -> bool:
+        """In a padded value, `a <parameter=x> tag` is a mention that no closer answers."""
+        if tag == self._syntax.key_opener and not self._syntax.read_key(scan.fork()):
+            return False
+        if not self.is_padded or _starts_line(scan):
+            return True
+        line = scan.fork().take(REST_OF_LINE)
+        return line.endswith(">") or self._syntax.value_closer in line
+
     def _find_end(self, scan: Cursor) -> _End:
         tags_after_repair = 0
-        for tag, depth in self._syntax.walk(scan):
+        for tag, depth in self._walk(scan):
             if tag == self._syntax.value_closer and depth == 0 and self._is_own_closer(scan):
-                return _End(scan.position, has_closer=True, is_ambiguous=self._may_be_doubled(scan))
+                return _End(scan.position, has_closer=True, is_ambiguous=self._may_be_stray(scan))
             if self._repair:
                 tags_after_repair += 1
                 if tags_after_repair > MAX_TAGS_AFTER_REPAIR:
@@ -85,33 +121,40 @@ class ValueReader:
             return False
         return following is not Next.CALL_END or not self._call_ends_again(after)
 
-    def _may_be_doubled(self, scan: Cursor) -> bool:
-        """After a new key, two closers end a value that holds an argument, or are one too many."""
+    def _may_be_stray(self, scan: Cursor) -> bool:
+        """Where a repair would do as well, a second or a last closer may be one too many."""
         repair = self._repair
-        has_new_key = repair is not None and not repair.has_closer and not repair.is_ambiguous
-        return has_new_key and self._follows_closer(scan)
+        if not repair or repair.has_closer or repair.is_ambiguous:
+            return False
+        return self._follows_closer(scan) or self._after_closer(scan).at_end()
 
     def _call_ends_again(self, after: Cursor) -> bool:
-        """Returns whether a spare closer comes later, which makes the first end a mention."""
+        """Returns whether a proper end of the value comes later, which makes this one a mention."""
         syntax = self._syntax
         ahead = after.lookahead(LOOKAHEAD_CHARACTERS)
         ahead.skip(syntax.value_closer, *syntax.call_closers)
         if ahead.sees(syntax.key_opener, *syntax.call_openers):
             return False
         has_other_call = False
-        for tag, depth in syntax.walk(ahead):
+        for tag, depth in self._walk(ahead):
             has_other_call |= tag in syntax.call_openers
-            if tag != syntax.value_closer or depth > 0 or self._follows_closer(ahead):
-                continue
-            rest = self._after_closer(ahead)
-            if self._stands_alone(ahead, rest) and syntax.next_at(rest) in (
-                Next.KEY,
-                Next.CALL_END,
-            ):
+            if tag == syntax.value_closer and depth == 0 and self._is_proper_end(ahead):
                 if has_other_call:
                     raise MalformedError("a closer could belong to either of two calls")
                 return True
         return False
+
+    def _is_proper_end(self, scan: Cursor) -> bool:
+        """Prose after a call may talk about closers, but not in the call's own layout."""
+        if self._follows_closer(scan) or (self.is_padded and not _starts_line(scan)):
+            return False
+        quotation = Quotation()
+        quotation.feed(scan.text[self._start : scan.position])
+        if quotation.state is not Quoted.NO:
+            return False
+        after = self._after_closer(scan)
+        has_key = self._is_new_key(self._syntax.read_key(after.fork()))
+        return has_key or all(map(after.accept, self._syntax.call_closers))
 
     def _repair_at(self, tag: str, depth: int, scan: Cursor) -> _End | None:
         """Returns the end that the tag here would give to a value with no closer of its own."""
@@ -149,9 +192,12 @@ class ValueReader:
         return bool(after.skip(*syntax.call_closers) and after.sees(*syntax.call_openers))
 
     def _is_new_key(self, key: str) -> bool:
-        declared = self._call.declared_keys()
-        is_new = key not in ("", self._key, *self._call.arguments)
-        return is_new and (key in declared or not declared)
+        """Any other key is a mention, since as an argument it would be a second mistake."""
+        call = self._call
+        declared = call.declared_keys()
+        takes_any_key = not declared or call.schema.schema.get("additionalProperties")
+        is_allowed = key in declared or bool(takes_any_key)
+        return is_allowed and key not in ("", self._key, *call.arguments)
 
     def _after_closer(self, scan: Cursor) -> Cursor:
         after = scan.fork()

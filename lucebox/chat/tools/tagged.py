@@ -18,6 +18,7 @@ OPENER = "<tool_call>"
 CLOSER = "</tool_call>"
 FUNCTION = "<function="
 FUNCTION_CLOSER = "</function>"
+AROUND_NAME = " \"'"
 IN_TAG = re.compile(r"[^<>\n]*")
 
 
@@ -59,7 +60,7 @@ class XmlCallFormat(ToolCallFormat):
 
     def read_body(self, cursor: Cursor, call: PartialCall) -> None:
         while cursor.skip(FUNCTION):
-            call.set_name(cursor.take(IN_TAG).strip())
+            call.set_name(cursor.take(IN_TAG).strip(AROUND_NAME))
             cursor.expect(">")
         TagReader(cursor, _XmlSyntax(), call).read_arguments()
 
@@ -91,7 +92,7 @@ class LagunaCallFormat(ToolCallFormat):
     def starts_body(self, cursor: Cursor, tools: Tools) -> bool:
         ahead = cursor.fork()
         name = ahead.take_word(NAME)
-        if name in tools and (ahead.peek("\n") or ahead.sees(CLOSER)):
+        if name in tools and (ahead.peek("\n") or ahead.sees(CLOSER, "</arg_value>")):
             return True
         return bool(name and ahead.sees("<arg_key>"))
 
@@ -112,12 +113,13 @@ class _XmlSyntax(TagSyntax):
     value_closer = "</parameter>"
     call_openers = (OPENER, FUNCTION)
     call_closers = (FUNCTION_CLOSER, CLOSER)
+    lookalikes = ("<parameter>", "<parameter ")
     pads_values = True
 
     def read_key(self, cursor: Cursor) -> str:
         if not cursor.skip(self.key_opener):
             return ""
-        key = cursor.take(IN_TAG).strip()
+        key = cursor.take(IN_TAG).strip(AROUND_NAME)
         return key if cursor.accept_here(">") else ""
 
 
@@ -137,7 +139,7 @@ class _LagunaSyntax(TagSyntax):
             while cursor.accept_here("<arg_value>", "\n<arg_value>"):
                 pass
             return key if has_opener or has_closer else ""
-        if not has_opener or not has_closer:
+        if not has_opener or not has_closer or cursor.peek(" "):
             return ""
         cursor.accept_here("\n")
         value = cursor.fork()

@@ -26,10 +26,11 @@ def to_unquoted(value: Any) -> str:
 
 def read_arguments(text: str) -> dict[str, Any]:
     """Parses arguments from a client's history. A broken call must not end the conversation."""
-    with suppress(ValueError):
-        arguments = read_value(text.strip() or "{}")
-        if isinstance(arguments, dict):
-            return dict(json.loads(to_json(arguments)))
+    for read in (DECODER.decode, read_value):  # The first is much faster, and nearly always right.
+        with suppress(ValueError, RecursionError):
+            arguments = read(text.strip() or "{}")
+            if isinstance(arguments, dict):
+                return dict(json.loads(to_json(arguments)))
     return {"unparsed": text}
 
 
@@ -54,6 +55,27 @@ def reads_as(text: str, node: SchemaNode) -> bool:
     return _value_matches(_from_text(text, node), node)
 
 
+def conforms(value: Any, node: SchemaNode) -> bool:
+    """Checks types, constants and keys at every level, but neither bounds nor patterns."""
+    return any(_conforms_to_branch(value, branch) for branch in node.branches)
+
+
+def _conforms_to_branch(value: Any, node: SchemaNode) -> bool:
+    if not _value_matches(value, node):
+        return False
+    if isinstance(value, list):
+        return all(conforms(item, node.items()) for item in value)
+    if not isinstance(value, dict):
+        return True
+    properties = node.properties()
+    if any(prop.required and prop.name not in value for prop in properties):
+        return False
+    is_closed = node.schema.get("additionalProperties") is False
+    if is_closed and not value.keys() <= {prop.name for prop in properties}:
+        return False
+    return all(conforms(member, node.property_named(key)) for key, member in value.items())
+
+
 def stays_a_string(start: str, node: SchemaNode, *, unquoted: bool) -> bool:
     """Returns whether `typed_call` leaves as it is every string that begins like this."""
     types = node.types()
@@ -76,7 +98,9 @@ def _from_text(text: str, node: SchemaNode) -> Any:
         is_null = "null" in types and text in ("null", "None")
         return None if is_null else _container_or_text(text, node)
     try:
-        value = read_value(text) if types else DECODER.decode(text)
+        if not types:
+            DECODER.decode(text)  # With no type to go by, only proper JSON is more than text.
+        value = read_value(text)
     except (ValueError, RecursionError):
         return text
     if isinstance(value, str):
