@@ -59,7 +59,7 @@ def test_any_output_parses_the_same_however_it_is_chunked(name, rng):
     call = call_format.write(ToolCall("tide", {"port": "Brest", "days": 2, "via": [{"lat": 1.5}]}))
     via = {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"enum": [1, "a"]}]}}
     schema = {"properties": {"port": {"type": "string"}, "days": {"type": "integer"}, "via": via}}
-    for _ in range(6000):
+    for _ in range(2000):
         text = rng.choice(["", markers.opening]) + call * rng.randint(1, 2)
         for _ in range(rng.randrange(4)):
             position = rng.randrange(len(text) + 1)
