@@ -4,7 +4,6 @@ An agent gets variables and flags. What those cannot set goes in a file in a fol
 """
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,7 +20,6 @@ RECOMMENDED_CONTEXT = 32768  # An agent's instructions and tools take up to half
 HERMES_MIN_CONTEXT = 64_000  # Hermes refuses to start with less.
 KEY_VARIABLE = "LUCEBOX_CLIENT_KEY"  # Files and flags name it, so that they never hold the key.
 KEY_REFERENCE = "${" + KEY_VARIABLE + "}"
-QWEN_SYSTEM_SETTINGS = "/etc/qwen-code/settings.json"
 
 
 def _claude(endpoint: Endpoint, folder: Path) -> AgentCommand:
@@ -206,7 +204,7 @@ def _openclaw(endpoint: Endpoint, folder: Path) -> AgentCommand:
 
 def _qwen_code(endpoint: Endpoint, folder: Path) -> AgentCommand:
     """Only the system's settings file outranks the user's, so ours stands in for it."""
-    system_settings = Path(os.getenv("QWEN_CODE_SYSTEM_SETTINGS_PATH") or QWEN_SYSTEM_SETTINGS)
+    system_settings = read_environment().qwen_system_settings
     path = folder / "settings.json"
     if system_settings != path and system_settings.exists():
         raise LuceboxError(

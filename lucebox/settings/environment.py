@@ -97,6 +97,9 @@ class Environment(BaseSettings):
     engine_library: Path | None = None  # such as a build with sanitizers
     cuda_library: Path | None = None  # used in place of the one that is built on demand
     cuda_home: Path = Field(Path("/usr/local/cuda"), validation_alias="CUDA_HOME")
+    qwen_system_settings: Path = Field(
+        Path("/etc/qwen-code/settings.json"), validation_alias="QWEN_CODE_SYSTEM_SETTINGS_PATH"
+    )
     launcher: Path | None = None  # lucebox.sh, if that was what the user ran
     in_image: bool = False  # set by the Dockerfile
     published_on: str | None = None  # the host's address that a container's port is mapped to

@@ -127,3 +127,23 @@ def test_a_tool_round_trip_in_responses(smol):
     result = {"type": "function_call_output", "call_id": call.call_id, "output": case.result}
     answer = smol.openai.responses.create(input=[result], previous_response_id=first.id, **options)
     assert case.expected_in_answer in answer.output_text
+
+
+def test_a_written_file_is_streamed_and_equals_the_whole_call(smol):
+    tool = function("write_file", "Write a file to disk", path="string", text="string")
+    question = "Use the tool to write hello.py, with a Python function that prints 1 to 5."
+
+    def ask(is_eager):
+        tools = [{"name": tool["name"], "input_schema": tool["parameters"]}]
+        tools[0] |= {"description": tool["description"], "eager_input_streaming": is_eager}
+        with smol.anthropic.messages.stream(
+            messages=user(question), tools=tools, max_tokens=MAX_TOKENS, **GREEDY
+        ) as stream:
+            pieces = [event.partial_json for event in stream if event.type == "input_json"]
+            return pieces, stream.get_final_message()
+
+    (whole,), _ = ask(is_eager=False)
+    pieces, message = ask(is_eager=True)
+    assert (message.stop_reason, message.content[-1].input["path"]) == ("tool_use", "hello.py")
+    assert "".join(pieces) == whole
+    assert len(pieces) > 10
