@@ -86,7 +86,7 @@ path_setting() {
 takes_value() {
     case $1 in
     -- | --help | --json | --ops | --overwrite | --no-*) return 1 ;;
-    --ddtree | --raw-frontier | --collapse-tool-bursts) return 1 ;;
+    --ddtree | --raw-frontier | --collapse-tool-bursts | --stream-tool-calls) return 1 ;;
     --prefill-cascade | --prefill-router | --prefill-history) return 1 ;;
     esac
 }

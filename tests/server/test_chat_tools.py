@@ -87,10 +87,10 @@ def test_names_and_refusals_reach_the_model(server):
     server.chat(
         messages=[
             {"role": "system", "name": "rules", "content": "a"},
-            {"role": "user", "name": "Ann", "content": "b"},
-            {"role": "assistant", "name": "Bo", "content": "<think>c</think>\nd"},
+            {"role": "user", "name": "planner", "content": "b"},
+            {"role": "assistant", "name": "critic", "content": "<think>c</think>\nd"},
             {"role": "function", "name": "tide", "content": "e"},
-            {"role": "assistant", "name": "Bo", "content": "Bo: f"},
+            {"role": "assistant", "name": "critic", "content": "critic: f"},
             {"role": "assistant", "refusal": "g"},
         ],
         continue_final_message=False,
@@ -100,7 +100,7 @@ def test_names_and_refusals_reach_the_model(server):
         for turn in (
             "system\nrules: a",
             "user\nAnn: b",
-            "assistant\n<think>c</think>Bo: d",
+            "assistant\n<think>c</think>critic: d",
             "user\nTool result:\ntide: e",
             "assistant\nBo: f",
             "assistant\ng",
@@ -110,8 +110,12 @@ def test_names_and_refusals_reach_the_model(server):
 
 def test_a_name_without_text_is_shown_when_the_speaker_changes(server):
     messages = [{"role": "user", "name": 7, "content": "hi"}]
-    for name in ("Ann", "Ann", "Bo"):
+    for name in ("planner", "planner", "critic"):
         messages.append({"role": "assistant", "name": name, "tool_calls": [CALL]})
         messages.append({"role": "tool", "tool_call_id": CALL["id"], "content": "06:12"})
     server.chat(messages=messages, tools=TOOLS)
-    assert [server.model.prompt.count(label) for label in ("7: hi", "Ann:", "Bo:")] == [1, 1, 1]
+    assert [server.model.prompt.count(label) for label in ("7: hi", "planner:", "critic:")] == [
+        1,
+        1,
+        1,
+    ]
