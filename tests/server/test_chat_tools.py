@@ -99,10 +99,10 @@ def test_names_and_refusals_reach_the_model(server):
         f"{turn}<|im_end|>\n"
         for turn in (
             "system\nrules: a",
-            "user\nAnn: b",
+            "user\nplanner: b",
             "assistant\n<think>c</think>critic: d",
             "user\nTool result:\ntide: e",
-            "assistant\nBo: f",
+            "assistant\ncritic: f",
             "assistant\ng",
         )
     ]
