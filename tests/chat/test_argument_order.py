@@ -11,6 +11,7 @@ from lucebox.chat.conversation import Conversation, Tool, ToolChoice
 from lucebox.chat.grammar.grammars import GrammarCompiler, grammar_for
 from lucebox.chat.tools import CALL_FORMATS
 from lucebox.models import open_checkpoint
+from support.grammars import grammar_accepts
 
 VOCAB_SIZE = 300
 STRING = {"type": "string"}
@@ -71,12 +72,7 @@ def acceptor(tiny_model):
         start = compiler.compile(grammar)
 
         def accepts(text):
-            matcher = start.copy()
-            for token in (*tokenizer.encode(text), min(tokenizer.stop_tokens)):
-                if not int.from_bytes(matcher.mask(), "little") >> token & 1:
-                    return False
-                matcher.accept_token(token)
-            return True
+            return grammar_accepts(start, tokenizer, text)
 
         return accepts
 

@@ -12,6 +12,7 @@ from lucebox.chat.tools import CALL_FORMATS, call_format_named
 from lucebox.models import open_checkpoint
 from lucebox.settings import Settings
 from support import serving, vendors
+from support.grammars import grammar_accepts
 from support.stepping import load
 
 VOCAB_SIZE = 300
@@ -118,12 +119,7 @@ def test_strict_tools_leave_prose_free_and_hold_calls_to_the_schema(tiny_model, 
     start = GrammarCompiler(tokenizer, VOCAB_SIZE, tokenizer.special_tokens).compile(grammar)
 
     def accepts(text):
-        matcher = start.copy()
-        for token in (*tokenizer.encode(text), min(tokenizer.stop_tokens)):
-            if not int.from_bytes(matcher.mask(), "little") >> token & 1:
-                return False
-            matcher.accept_token(token)
-        return True
+        return grammar_accepts(start, tokenizer, text)
 
     def written(**arguments):
         text = call_format.write(ToolCall("tide", arguments))

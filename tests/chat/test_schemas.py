@@ -8,6 +8,7 @@ from lucebox.chat.grammar.grammars import GrammarCompiler, grammar_for
 from lucebox.chat.tools import CALL_FORMATS, call_format_named
 from lucebox.chat.tools.scanner import CallScanner, calls_in
 from lucebox.models import open_checkpoint
+from support.grammars import grammar_accepts
 
 VOCAB_SIZE = 300
 STRING = {"type": "string"}
@@ -105,15 +106,6 @@ def required_call_grammar(tool, call_format):
     return grammar_for(conversation, [tool], call_format).text
 
 
-def accepts(start, tokenizer, text):
-    matcher = start.copy()
-    for token in (*tokenizer.encode(text), min(tokenizer.stop_tokens)):
-        if not int.from_bytes(matcher.mask(), "little") >> token & 1:
-            return False
-        matcher.accept_token(token)
-    return True
-
-
 def parse_calls(text, tool, call_format):
     scanner = CallScanner(call_format, {tool.name: tool})
     return calls_in(scanner.feed(text) + scanner.flush(cut_short=False))
@@ -131,7 +123,7 @@ def test_a_required_call_follows_the_schema(compiler, tokenizer, name, case):
         assert is_valid == (arguments in valid)
         call = ToolCall("tide", arguments)
         text = call_format.write(call).replace("'", '"')  # Constrained LFM calls use JSON's quotes.
-        assert accepts(start, tokenizer, text) == is_valid, text
+        assert grammar_accepts(start, tokenizer, text) == is_valid, text
         if is_valid:
             assert parse_calls(text, tool, call_format) == [call]
 
@@ -151,7 +143,7 @@ def test_a_schema_that_leads_nowhere_constrains_nothing(compiler, tokenizer, nam
     tool = Tool("tide", parameters=closed(days=odd))
     call = ToolCall("tide", {"days": 2})
     start = compiler.compile(required_call_grammar(tool, call_format))
-    assert accepts(start, tokenizer, call_format.write(call))
+    assert grammar_accepts(start, tokenizer, call_format.write(call))
     assert parse_calls(call_format.write(call), tool, call_format) == [call]
 
 

@@ -12,6 +12,7 @@ from lucebox.chat.grammar.gbnf import gbnf_to_lark
 from lucebox.chat.grammar.grammars import GrammarCompiler
 from lucebox.models import open_checkpoint
 from lucebox.settings import Settings
+from support.grammars import grammar_accepts
 from support.serving import in_thread, user
 from support.stepping import load
 from support.vendors import TOOLS
@@ -147,12 +148,7 @@ def accepts(tiny_model):
     compiler = GrammarCompiler(tokenizer, 300, tokenizer.special_tokens)
 
     def accepts(gbnf, text):
-        matcher = compiler.compile(gbnf_to_lark(gbnf))
-        for token in (*tokenizer.encode(text), min(tokenizer.stop_tokens)):
-            if not int.from_bytes(matcher.mask(), "little") >> token & 1:
-                return False
-            matcher.accept_token(token)
-        return True
+        return grammar_accepts(compiler.compile(gbnf_to_lark(gbnf)), tokenizer, text)
 
     return accepts
 
