@@ -1,0 +1,117 @@
+"""Shares the CPU among the threads that prepare requests, and stops those that nobody waits for.
+
+A thread cannot be preempted or killed, so work whose length a client chooses calls `cooperate`
+every few milliseconds. On any other thread that does nothing.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TypeVar
+
+from lucebox.errors import RequestError
+
+FREE_SECONDS = 0.01  # Work that takes less CPU time than this never waits for other work.
+SLICE_SECONDS = 0.01
+MAX_CPU_SECONDS = 60
+
+T = TypeVar("T")
+
+
+class _Interrupted(BaseException):
+    """This is no `Exception`, so that it passes every handler between `cooperate` and `Job.run`."""
+
+
+class Lane:
+    """One long job runs at a time: the one that has had the least of the lane."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._running: Job | None = None
+        self._waiting: list[Job] = []
+
+    def enter(self, job: "Job") -> None:
+        """Waits for the job's next slice, or until it is cancelled."""
+        with self._changed:
+            self._waiting.append(job)
+            self.leave(job)
+            self._changed.wait_for(lambda: job.is_cancelled or self._is_next(job))
+            self._waiting.remove(job)
+            if not job.is_cancelled:
+                self._running = job
+
+    def leave(self, job: "Job") -> None:
+        with self._changed:
+            if self._running is job:
+                self._running = None
+            self._changed.notify_all()
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _is_next(self, job: "Job") -> bool:
+        return not self._running and job is min(self._waiting, key=lambda job: job.cpu_seconds)
+
+
+class Job:
+    """The preparation of one request, on one thread."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.is_cancelled = False
+        self.cpu_seconds = 0.0
+        self._lane = lane
+        self._cpu_start = 0.0
+        self._slice_end = 0.0
+
+    def run(self, work: Callable[[], T]) -> T:
+        self._cpu_start = time.thread_time()
+        self._slice_end = time.monotonic() + FREE_SECONDS
+        token = _current_job.set(self)
+        try:
+            return work()
+        except _Interrupted as interruption:
+            raise RequestError(str(interruption), status=413) from None
+        finally:
+            _current_job.reset(token)
+            self._lane.leave(self)
+
+    def cancel(self) -> None:
+        """Any thread may call this."""
+        self.is_cancelled = True
+        self._lane.wake()
+
+    def cooperate(self) -> None:
+        if time.monotonic() >= self._slice_end:
+            self.cpu_seconds = time.thread_time() - self._cpu_start
+            if self.cpu_seconds > MAX_CPU_SECONDS:
+                raise _Interrupted(f"the request takes over {MAX_CPU_SECONDS} s of CPU to prepare")
+            if self.cpu_seconds > FREE_SECONDS:
+                self._lane.enter(self)
+            self._slice_end = time.monotonic() + SLICE_SECONDS
+        self._raise_if_cancelled()
+
+    def stand_aside(self) -> None:
+        self._lane.leave(self)
+        self._slice_end = 0.0
+        self._raise_if_cancelled()
+
+    def _raise_if_cancelled(self) -> None:
+        if self.is_cancelled:
+            raise _Interrupted("the request was cancelled")
+
+
+_current_job: ContextVar[Job | None] = ContextVar("job", default=None)
+
+
+def cooperate() -> None:
+    """May wait while other requests are prepared, so hold no lock. Raises if the job must stop."""
+    if job := _current_job.get():
+        job.cooperate()
+
+
+def stand_aside() -> None:
+    """Call this before each wait for another thread or process. Raises if the job must stop."""
+    if job := _current_job.get():
+        job.stand_aside()
