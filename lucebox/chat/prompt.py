@@ -4,13 +4,14 @@ from array import array
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from lucebox.chat.cards import ModelCard
 from lucebox.chat.conversation import Conversation, Message, Tool, ToolCall
 from lucebox.chat.encoder import PromptEncoder
 from lucebox.chat.templates.format_detection import choose_call_format
-from lucebox.chat.templates.template import ChatTemplate, tool_dict
+from lucebox.chat.templates.loading import load_templates
+from lucebox.chat.templates.template import tool_dict
 from lucebox.chat.templates.template_adapter import TemplateAdapter
 from lucebox.chat.thinking import (
     TAIL_CHARACTERS,
@@ -23,7 +24,7 @@ from lucebox.chat.token_history import MAX_BYTES, ConversationHash, TokenHistory
 from lucebox.chat.tools import call_format_named
 from lucebox.checkpoint import Tokenizer
 from lucebox.console import warn
-from lucebox.errors import LuceboxError, RequestError
+from lucebox.errors import RequestError
 from lucebox.models import ChatDefaults
 from lucebox.runtime.cache.disk_store import DiskStore
 from lucebox.settings import Settings
@@ -42,11 +43,6 @@ class Prompt:
     follows_thinking: bool  # The prompt ends in a closed block, so newlines precede the reply.
 
 
-class _TemplateSources(NamedTuple):
-    plain: str
-    with_tools: str
-
-
 class PromptBuilder:
     """A builder may be used by several threads."""
 
@@ -61,16 +57,14 @@ class PromptBuilder:
         disk_io: Executor | None = None,
     ) -> None:
         """`identity` names the model on disk, where `disk_io` writes the token history."""
-        sources = _template_sources(tokenizer, settings)
-        self.has_template = bool(sources.plain)
-        self.markers: ThinkingMarkers | None = markers_for(sources.plain, card.thinking_marker)
-
-        distinct_sources = list(dict.fromkeys(sources))
-        templates = {
-            source: ChatTemplate(source, tokenizer.named_tokens) for source in distinct_sources
-        }
-        plain_template = templates[sources.plain]
-        tools_template = templates[sources.with_tools]
+        plain_template, tools_template, self._chat_error = load_templates(
+            tokenizer, settings.chat_template_file
+        )
+        self.has_template = not self._chat_error
+        self.markers: ThinkingMarkers | None = markers_for(
+            plain_template.source, card.thinking_marker
+        )
+        distinct_sources = list(dict.fromkeys([plain_template.source, tools_template.source]))
 
         choice = choose_call_format(tools_template, tokenizer.added_tokens, settings.tool_format)
         if not choice.is_readable:
@@ -112,10 +106,8 @@ class PromptBuilder:
         The token history keeps old reasoning and so makes a prompt longer. It is used only if the
         prompt then has at most `room` tokens.
         """
-        if not self.has_template:
-            raise RequestError(
-                "this model has no chat template: use /v1/completions, or --chat-template-file"
-            )
+        if self._chat_error:
+            raise RequestError(self._chat_error)
         messages = [self._split_inline_reasoning(message) for message in conversation.messages]
         reply_start = ""
         if continues_reply(conversation):
@@ -264,17 +256,3 @@ def _index_after_last_reply(messages: Sequence[Message]) -> int:
 
 def _ends_with(text: str, ending: str) -> bool:
     return text[-TAIL_CHARACTERS:].rstrip().endswith(ending)
-
-
-def _template_sources(tokenizer: Tokenizer, settings: Settings) -> _TemplateSources:
-    path = settings.chat_template_file
-    if not path:
-        plain = tokenizer.templates.get("default", "")
-        return _TemplateSources(plain, tokenizer.templates.get("tool_use", plain))
-    try:
-        source = path.read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise LuceboxError(f"cannot read the chat template: {error}") from None
-    if not source.strip():
-        raise LuceboxError(f"the chat template {path} is empty")
-    return _TemplateSources(source, source)

@@ -256,7 +256,8 @@ def test_templates_are_sandboxed_and_their_faults_named(tmp_path, tiny_model):
 @pytest.mark.parametrize("ending", [" \n", "\n<think>\n\n</think>\n\n"])
 @pytest.mark.parametrize(("architecture", "blocks"), [("qwen35", 1), ("qwen3moe", 0), ("llama", 0)])
 def test_qwen_gets_one_closed_block_when_not_thinking(tmp_path, ending, architecture, blocks):
-    path = tiny.write_safetensors(tmp_path, template=f"<|im_start|>assistant{{{{ {ending!r} }}}}")
+    template = f"{{{{ messages[0].content }}}}<|im_start|>assistant{{{{ {ending!r} }}}}"
+    path = tiny.write_safetensors(tmp_path, template=template)
     text = PromptFixture(path, architecture).text(user("hi"), [])
     expected = 1 if "think" in ending else blocks
     assert text.count("<think>\n\n</think>\n\n") == expected

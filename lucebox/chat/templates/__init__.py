@@ -1,7 +1,8 @@
 """A checkpoint's Jinja chat template, and the fitting of conversations to what it can express.
 
 At start-up:
-    template          compiles the template, and renders it
+    loading           reads the template, and refuses one that can serve no conversation
+    template          compiles it, and renders it in the `sandbox`, within the bounds of a `meter`
     template_caps     learns from trial conversations what it can express
     format_detection  chooses the call format that reads its calls back
 

@@ -1,21 +1,41 @@
 """Runs a checkpoint's Jinja chat template in a sandbox, as transformers does."""
 
 import json
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Scope
+from jinja2.nodes import Const, Scope
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lucebox.chat.conversation import Message, Tool, ToolCall
-from lucebox.errors import CheckpointError, RequestError
+from lucebox.chat.templates.meter import TemplateLimitError
+from lucebox.chat.templates.sandbox import MeteredEnvironment, render_metered
+from lucebox.errors import LuceboxError, RequestError
 
 NULLABLE_KEYWORDS = ("default", "const")  # In these keywords of a schema, null is a value.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates differ in the name.
+
+MAX_REASON_CHARACTERS = 1000
+QUOTED = re.compile(r"""(?<!\w)b?(['"])((?:\\.|(?!\1).)*)\1?""", re.DOTALL)
+TYPE_NAME = re.compile(r"(str|int|float|bool|list|tuple|dict|None|NoneType|Undefined)( object)?")
+
+
+class UnusableTemplateError(LuceboxError):
+    """The message goes on from the template's name, as in "is empty"."""
+
+
+class TemplateRefusalError(RequestError):
+    def __init__(self, reason: str, *, is_recursion: bool = False) -> None:
+        super().__init__(f"the model's chat template refused: {reason}", "messages")
+        self.is_recursion = is_recursion
+
+
+class _RaisedByTemplateError(Exception):
+    pass
 
 
 class _GenerationTag(Extension):
@@ -35,23 +55,29 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    raise _RaisedByTemplateError(message)
 
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        environment = MeteredEnvironment(
+            {"tojson": _to_json},
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_GenerationTag, loopcontrols],
         )
-        environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        self.source = source
         try:
-            self._template = environment.from_string(source, dict(named_tokens))
+            tree = environment.parse(source)
+            self._literals = {str(node.value) for node in tree.find_all(Const)} - {""}
+            self._template = environment.metered_template(tree, dict(named_tokens))
         except jinja2.TemplateSyntaxError as error:
-            raise CheckpointError(
-                f"the chat template, line {error.lineno}: {error.message}"
-            ) from None
+            fault = f"is not valid Jinja at line {error.lineno}: {error.message}"
+            raise UnusableTemplateError(fault) from None
+        except (RecursionError, SyntaxError, ValueError) as error:  # These are Python's own limits.
+            raise UnusableTemplateError(f"cannot be compiled: {error}") from None
 
     def render(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], variables: dict[str, Any]
@@ -61,9 +87,32 @@ class ChatTemplate:
         if tools:
             context["tools"] = tools
         try:
-            return self._template.render(context)
+            return render_metered(self._template, context)
+        except TemplateLimitError:
+            raise
+        except RecursionError:
+            raise TemplateRefusalError("it calls itself too deeply", is_recursion=True) from None
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise RequestError(f"the model's chat template refused: {error}", "messages") from None
+            raise TemplateRefusalError(self._reason(error)) from None
+
+    def _reason(self, error: Exception) -> str:
+        """Returns an error's message without what it quotes of the prompt, since it is logged."""
+        message = str(error)[:MAX_REASON_CHARACTERS]
+        if isinstance(error, _RaisedByTemplateError):
+            return self._literal_start(message)
+
+        def hide(quoted: re.Match[str]) -> str:
+            is_known = quoted[2] in self.source or TYPE_NAME.fullmatch(quoted[2])
+            return quoted[0] if is_known else "..."
+
+        return QUOTED.sub(hide, message)
+
+    def _literal_start(self, message: str) -> str:
+        """Returns as much of a message as is made of the template's own literals."""
+        rest = message
+        while literal := max(filter(rest.startswith, self._literals), key=len, default=""):
+            rest = rest.removeprefix(literal)
+        return message.removesuffix(rest) + "..." if rest else message
 
 
 def tool_dict(tool: Tool) -> dict[str, Any]:

@@ -8,12 +8,16 @@ from typing import Any
 
 from lucebox.chat.conversation import Message, Tool, ToolCall
 from lucebox.chat.templates.history import fit_history
-from lucebox.chat.templates.template import ChatTemplate, message_dict, tool_dict
+from lucebox.chat.templates.template import (
+    ChatTemplate,
+    TemplateRefusalError,
+    message_dict,
+    tool_dict,
+)
 from lucebox.chat.templates.template_caps import TWO_CALLS, USER, TemplateCaps, Trial, probe_caps
 from lucebox.chat.templates.tool_adapter import ToolAdapter
 from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.chat.tools.values import to_json
-from lucebox.errors import RequestError
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +53,11 @@ class TemplateAdapter:
     ) -> str:
         try:
             return self._render_fitted(messages, tools, variables, self.caps)
-        except RequestError:
+        except TemplateRefusalError:
             # No trial foresees every rule of a template, but nearly all accept plain turns.
-            with suppress(RequestError):
+            with suppress(TemplateRefusalError):
                 plainest = TemplateCaps(system=self.caps.system, tools=self.caps.tools)
                 prompt = self._render_fitted(messages, tools, variables, plainest)
-                # The template's own message may quote the prompt, which is never logged.
                 log.info("the chat template refused a history, so it is rendered as plain turns")
                 return prompt
             raise
