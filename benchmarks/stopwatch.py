@@ -5,6 +5,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
+from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import pairwise
 
@@ -64,7 +65,7 @@ class _FixedTrees(Speculator):
 
     rows = 1
 
-    def draft(self, requests: list[Request]) -> None:
+    def draft(self, requests: list[Request], may_draft: Callable[[Request], bool]) -> None:
         if self.rows == 1:
             return
         for request in requests:

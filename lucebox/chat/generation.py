@@ -10,7 +10,7 @@ from lucebox.chat.output import OutputProcessor
 from lucebox.chat.request import GenerationRequest
 from lucebox.loader.instance import ModelInstance
 from lucebox.runtime.engine_thread import Reservation
-from lucebox.runtime.request import Request, RequestHandle, RequestStats
+from lucebox.runtime.request import Request, RequestGroup, RequestHandle, RequestStats
 
 Send = Callable[[int, Delivery], None]  # takes a choice's index; other threads call it
 
@@ -60,6 +60,7 @@ class DirectGeneration:
 
     def start(self, send: Send, reservation: Reservation | None = None) -> None:
         tokenizer = self._instance.model.tokenizer
+        group = RequestGroup()
         requests = []
         for index, choice in enumerate(self._choices):
             controller = ReplyController(choice, tokenizer)
@@ -69,6 +70,7 @@ class DirectGeneration:
                 choice.sampling,
                 controller,
                 processor,
+                group=group,
                 score_prompt=choice.echo and choice.sampling.logprobs is not None,
                 attends_whole_prompt=choice.attends_whole_prompt,
                 turn_tokens=choice.turn_tokens,

@@ -1,5 +1,7 @@
 """Which requests run: gives them KV cache, resumes them from a cached prefix, and preempts them."""
 
+from collections.abc import Callable
+
 from lucebox.engine import PAGE_TOKENS
 from lucebox.runtime.cache.disk_cache import DiskCache, DiskLoad
 from lucebox.runtime.cache.manager import CacheHandle, KVCacheManager
@@ -35,12 +37,12 @@ class Admission:
     def running_count(self) -> int:
         return len(self._running)
 
-    def admit(self, requests: list[Request]) -> list[Request]:
-        """Returns those that run in the next step. Both lists have the oldest first."""
+    def admit(self, requests: list[Request], may_start: Callable[[Request], bool]) -> list[Request]:
+        """Returns those that have their KV cache. Both lists go by rank, and then by age."""
         self._extend_or_preempt([request for request in requests if request in self._running])
         if not all(request in self._running for request in requests):
             self._advance_loads([request for request in requests if request in self._loading])
-            self._admit_waiting(requests)
+            self._admit_waiting(list(filter(may_start, requests)))
         return [request for request in requests if request in self._running and not request.error]
 
     def cache_prefix(self, request: Request) -> None:
@@ -97,7 +99,7 @@ class Admission:
                     self._evict_branch(nodes[0])
 
     def _extend_or_preempt(self, running: list[Request]) -> None:
-        """Gives each running request a place for its newest token, at the youngest one's cost."""
+        """Gives each running request a place for its newest token, at the last one's cost."""
         for request in running:
             sequence = request.sequence
             while request in self._running:
@@ -106,9 +108,20 @@ class Admission:
                 if self._loading:
                     self._stop_loading(next(reversed(self._loading)))
                 else:
-                    # It goes on later, from what the prefix cache still has, to the same bits.
-                    self.release(next(r for r in reversed(running) if r in self._running))
-                    self.preemptions += 1
+                    self._preempt(next(r for r in reversed(running) if r in self._running))
+
+    def _preempt(self, request: Request) -> None:
+        """It goes on later, from what the prefix cache still has, to the same bits."""
+        self.release(request)
+        self.preemptions += 1
+
+    def _make_way_for(self, request: Request) -> bool:
+        """Preempts a request whose group has more running than this one's, if there is one."""
+        last = max((*self._running, *self._loading), key=lambda other: other.rank, default=request)
+        if last.rank <= request.rank:
+            return False
+        self._preempt(last)
+        return True
 
     def _advance_loads(self, loading: list[Request]) -> None:
         for request in loading:
@@ -124,7 +137,8 @@ class Admission:
         for request in requests:
             if request in self._running or request in self._loading or request.error:
                 continue
-            if len(self._running) + len(self._loading) >= self._max_running:
+            is_full = len(self._running) + len(self._loading) >= self._max_running
+            if is_full and not self._make_way_for(request):
                 return
             if len(refused) == MAX_REFUSALS:
                 return
@@ -133,7 +147,7 @@ class Admission:
             try:
                 if self._follows_another(request):
                     continue
-                if self._start(request):
+                if self._start(request) or (self._make_way_for(request) and self._start(request)):
                     for older in refused:
                         older.times_overtaken += 1
                 else:

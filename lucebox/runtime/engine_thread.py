@@ -57,14 +57,14 @@ class EngineThread:
         with self._lock:
             if reservation:
                 self._reservations.discard(reservation)
-            self._require_room(len(requests))
+            self._require_room(len(requests), is_reserved=reservation is not None)
             self._arrivals += requests
         self._wakeup.set()
 
     def reserve(self, count: int) -> Reservation:
         reservation = Reservation(count)
         with self._lock:
-            self._require_room(count)
+            self._require_room(count, is_reserved=False)
             self._reservations.add(reservation)
         return reservation
 
@@ -89,14 +89,16 @@ class EngineThread:
         reserved = sum(reservation.count for reservation in self._reservations)
         return stats._replace(waiting=stats.waiting + len(self._arrivals) + reserved)
 
-    def _require_room(self, count: int) -> None:
+    def _require_room(self, count: int, *, is_reserved: bool) -> None:
         if self.stopped.done() and self.stopped.exception():
             raise EngineError("the engine has stopped")
         if self._is_closing:
             raise stopping_error()
         stats = self._stats()
         queued = stats.running + stats.waiting
-        if queued + count > MAX_REQUESTS:
+        # A group leaves as many places as it takes, so that a few groups cannot fill the queue.
+        spare = count if count > 1 and queued and not is_reserved else 0
+        if queued + count + spare > MAX_REQUESTS:
             raise RequestError(f"{queued} generations are queued already", status=503)
 
     def _run(self) -> None:

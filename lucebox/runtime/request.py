@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from lucebox.engine import NONE, SampledToken, Sampling, Sequence
@@ -91,6 +92,14 @@ class NonFiniteLogitsError(EngineError):
         super().__init__("the model's logits are not finite: its weights may be damaged")
 
 
+@dataclass(eq=False)
+class RequestGroup:
+    """The choices of one API request, which share what a single client is due."""
+
+    host_seconds: float = 0.0  # that their controllers and sinks have taken in this step
+    host_debt: float = 0.0  # the seconds that they took beyond their share, and sit out
+
+
 class Request:
     """Belongs to the engine's thread once it is submitted.
 
@@ -105,6 +114,7 @@ class Request:
         controller: TokenController,
         sink: OutputSink,
         *,
+        group: RequestGroup | None = None,
         score_prompt: bool = False,
         attends_whole_prompt: bool = False,
         turn_tokens: frozenset[int] = frozenset(),
@@ -114,6 +124,8 @@ class Request:
         self.sequence = Sequence(prompt, sampling)
         self.controller = controller
         self.sink = sink
+        self.group = group or RequestGroup()
+        self.rank = 0  # the number of unfinished requests before it in its group
         self.attends_whole_prompt = attends_whole_prompt
         self.turn_tokens = turn_tokens
         self.stats = RequestStats(self.sequence.prompt_length)  # replaced whole, for other threads

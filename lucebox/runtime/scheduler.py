@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from lucebox.engine import Program, SampledToken
 from lucebox.errors import LuceboxError
@@ -9,6 +11,7 @@ from lucebox.runtime.admission import Admission
 from lucebox.runtime.batch import Batch, BatchEntry
 from lucebox.runtime.cache.disk_cache import DiskCache
 from lucebox.runtime.cache.manager import KVCacheManager
+from lucebox.runtime.fair_share import FairShare
 from lucebox.runtime.prefill_budget import PrefillBudget
 from lucebox.runtime.request import Request
 from lucebox.runtime.speculation.speculator import Speculator
@@ -36,6 +39,7 @@ class Scheduler:
         self.speculator = speculator
         self._program = program
         self._admission = Admission(kv_cache, disk_cache, speculator, program.limits.outputs)
+        self._fair_share = FairShare(program.limits.outputs)
         self._prefill_budget = PrefillBudget(chunk)
         self._requests: list[Request] = []  # running or waiting, oldest first
         self._undelivered: list[Request] = []  # whose sinks may have tokens coming
@@ -58,7 +62,10 @@ class Scheduler:
         if batch:
             outputs = self.run(batch)
             computed = self.update(batch, outputs)
-            self._count(batch, computed, time.perf_counter() - began)
+            seconds = time.perf_counter() - began
+            self._count(batch, computed, seconds)
+            stepped = [entry.request for entry in batch.entries]
+            self._fair_share.learn(stepped, seconds, batch.is_decode)
         # Not before the whole batch is through: a commit needs every request's pages.
         has_retired = self._retire()
         self.publish_stats()
@@ -68,29 +75,28 @@ class Scheduler:
 
     def schedule(self) -> Batch | None:
         """Admits the requests that fit, and chooses the rows of the next step."""
-        live = [request for request in self._requests if not request.is_over]
+        fair_share = self._fair_share
+        live = fair_share.in_order([request for request in self._requests if not request.is_over])
         was_running = self._admission.running_count
-        running = self._admission.admit(live)
+        running = self._admission.admit(live, fair_share.may_start)
         if len(running) != was_running:
             self.publish_stats()
         if not running:
             return None
 
-        shares = self._prefill_budget.divide(running)
+        shares = self._prefill_budget.divide(fair_share.select(running))
         batch = Batch(self._program, is_decode=all(request.is_decoding for request in shares))
         if self.speculator:
             self.speculator.load_weights()
             # Beside a prefill, a draft would only take the place of a row that is sure to count.
             if batch.is_decode:
-                self.speculator.draft(list(shares))
+                self.speculator.draft(list(shares), fair_share.may_draft)
 
         for index, (request, share) in enumerate(shares.items()):
             later_requests = len(shares) - index - 1  # each is sure of one output row
             spare_outputs = self._program.limits.outputs - batch.output_count - later_requests
-            try:
+            with _work_for(request):
                 batch.add(request, share, max(1, spare_outputs))
-            except Exception as error:
-                request.fail(error)
         return batch if batch.entries else None
 
     def run(self, batch: Batch) -> list[SampledToken] | None:
@@ -128,10 +134,8 @@ class Scheduler:
     def deliver(self) -> None:
         """Hands each sink the tokens that its request has produced."""
         for request in self._undelivered:
-            try:
+            with _work_for(request):
                 request.deliver_tokens()
-            except Exception as error:
-                request.fail(error)
         self._undelivered.clear()
 
     def abort_all(self, error: Exception) -> None:
@@ -163,12 +167,10 @@ class Scheduler:
         known_tokens = len(request.sequence.tokens)
         computed_before = request.computed_len
         self._undelivered.append(request)
-        try:
+        with _work_for(request):
             batch.apply(entry, outputs)
             if self.speculator and draft_tree:
                 self.speculator.learn(draft_tree, request.sequence.tokens[known_tokens:].tolist())
-        except Exception as error:
-            request.fail(error)
         return request.computed_len - computed_before
 
     def _cache_prefix(self, request: Request) -> None:
@@ -215,6 +217,17 @@ class Scheduler:
             self._prefill = PhaseStats(
                 self._prefill.tokens + tokens, self._prefill.seconds + seconds
             )
+
+
+@contextmanager
+def _work_for(request: Request) -> Iterator[None]:
+    """Charges the time to the request's group, and fails only this request on an error."""
+    began = time.perf_counter()
+    try:
+        yield
+    except Exception as error:
+        request.fail(error)
+    request.group.host_seconds += time.perf_counter() - began
 
 
 def _deliver_error(request: Request) -> None:

@@ -13,7 +13,7 @@ import pytest
 from lucebox.engine import PAGE_TOKENS
 from lucebox.errors import EngineError, RequestError
 from lucebox.runtime.cache import disk_cache
-from lucebox.runtime.request import TokenConstraint
+from lucebox.runtime.request import RequestGroup, TokenConstraint
 from support import drafts, families
 from support.scheduling import GREEDY, PLAIN, SEEDED, TURN, Rig, make_rows_free
 
@@ -166,7 +166,9 @@ def serve(on, cases, rng, closes_early):
                 request.cancel()
 
     on.before_step = cancel_some
+    groups = [RequestGroup(), RequestGroup()]
     for request in requests:
+        request.group = rng.choice([request.group, *groups])
         on.engine.submit([request])
         time.sleep(rng.choice([0, 0, 0, 0.003]))
     if not closes_early:

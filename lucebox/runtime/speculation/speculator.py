@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
@@ -101,14 +102,14 @@ class Speculator:
         except Exception as error:
             self._drop_drafter(error)
 
-    def draft(self, requests: list[Request]) -> None:
-        """Gives each request, which must be decoding, a draft tree and the drafts to verify."""
+    def draft(self, requests: list[Request], may_draft: Callable[[Request], bool]) -> None:
+        """Gives the requests of a step, which must be decoding, draft trees to verify."""
         if self._steps_to_rest:
             self._steps_to_rest -= 1
             return
         began = time.perf_counter()
         roots: DraftTrees = {}
-        for request in requests:
+        for request in filter(may_draft, requests):
             try:
                 if root := self._draft_without_weights(request):
                     roots[request] = root
