@@ -11,74 +11,104 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, NoReturn
 
-from hypercorn.asyncio import serve as run_hypercorn
-from hypercorn.config import Config
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Scope
 
 from lucebox.chat.engine import ChatEngine
 from lucebox.console import console, warn
 from lucebox.errors import LuceboxError
 from lucebox.loader.volume import from_volume
+from lucebox.runtime.tasks import stopping_error
 from lucebox.server.app import create_app
+from lucebox.server.dialects.errors import error_response
 from lucebox.server.holder import LOADING, ModelHolder
+from lucebox.server.http.access_log import log_entry_of
 from lucebox.server.http.body import STALL_SECONDS
-from lucebox.server.http.connection import patch_hypercorn
 from lucebox.server.http.guard import is_local
+from lucebox.server.http.server import HttpServer, raise_file_limit
 from lucebox.server.introspection.banner import banner
 from lucebox.server.notify import notify
 from lucebox.settings import Settings, read_environment
 
 DRAIN_SECONDS = 30  # The service unit and `docker stop` allow 45.
-LAST_RESPONSE_SECONDS = 5  # After the drain, the requests that were failed get this long to say so.
-IDLE_CONNECTION_SECONDS = 620  # Clients give theirs up sooner, so they never reuse a closed one.
+LAST_RESPONSE_SECONDS = 0.5  # Once the model is closed, clients get this long to read their 503s.
+SECOND_INTERRUPT_SECONDS = 1  # A double press of Ctrl-C still leaves time for the 503s.
 LONG_LOAD_SECONDS = 3  # A shorter load says nothing before the banner.
 STATUS_INTERVAL_SECONDS = 1  # systemd is told of the load's progress this often.
 UNWIND_SECONDS = 1  # An interrupted load gets this long to delete what it began.
-LISTEN_BACKLOG = 1024
+LISTEN_BACKLOG = 4096
 
 
 def run(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("lucebox").setLevel(logging.INFO)
+    raise_file_limit()
     # This comes first, so that a taken port is reported before a long download.
     listener = listen(settings.host, settings.port)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{listener.getsockname()[1]}"
+    asyncio.run(_serve_and_exit(settings, listener, url))
+
+
+async def _serve_and_exit(settings: Settings, listener: socket.socket, url: str) -> NoReturn:
     holder = ModelHolder()
-    shutdown_trigger = partial(_load_and_wait_for_stop, settings, holder, url)
-    asyncio.run(serve(settings, holder, listener, shutdown_trigger))
+    stopping = _stop_on_signals(holder)
+    await serve(
+        settings, holder, listener, partial(_load_and_wait, settings, holder, url, stopping)
+    )
     holder.raise_if_failed()  # The exit status of a failure makes the service restart.
+    _exit()
 
 
-async def _load_and_wait_for_stop(settings: Settings, holder: ModelHolder, url: str) -> None:
-    """Loads the model, and returns when it is time to stop.
+def _stop_on_signals(holder: ModelHolder) -> asyncio.Event:
+    """SIGTERM lets the requests in flight end, and SIGINT fails them at once.
 
-    SIGTERM lets the requests in flight end. SIGINT, or a failed device, fails them at once.
+    A second SIGINT also gives up on the engine's step and on the disk cache's last writes.
     """
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
 
-    def stop(drain_seconds: float) -> None:
-        loop.call_later(drain_seconds, holder.start_closing)
+    def interrupt() -> None:
+        loop.add_signal_handler(signal.SIGINT, loop.call_later, SECOND_INTERRUPT_SECONDS, _exit)
+        holder.start_closing()
         stopping.set()
 
-    loop.add_signal_handler(signal.SIGTERM, stop, DRAIN_SECONDS)
-    loop.add_signal_handler(signal.SIGINT, stop, 0)
+    loop.add_signal_handler(signal.SIGTERM, stopping.set)
+    loop.add_signal_handler(signal.SIGINT, interrupt)
+    return stopping
+
+
+def _exit() -> NoReturn:
+    """An ordinary exit would wait for threads that may be stuck in a socket or in native code."""
+    console.show_cursor()  # A progress bar may have hidden it.
+    os._exit(0)
+
+
+async def _load_and_wait(
+    settings: Settings, holder: ModelHolder, url: str, stopping: asyncio.Event
+) -> None:
+    """Loads the model, and returns when a signal or a failure makes it time to stop."""
     stopped = asyncio.create_task(stopping.wait())
     loading = asyncio.create_task(holder.load(partial(_load, settings)))
     reporting = asyncio.create_task(_report_progress(holder, url))
     await asyncio.wait([loading, stopped], return_when=asyncio.FIRST_COMPLETED)
     reporting.cancel()
-    if not loading.done():
-        await _exit_during_load(holder, loading)
     chat_engine = holder.chat_engine
-    if not chat_engine:
+    if stopping.is_set() or not chat_engine:
+        notify("STOPPING=1")
+        holder.start_closing()
+        await asyncio.wait([loading], timeout=UNWIND_SECONDS)
         return
 
+    loop = asyncio.get_running_loop()
     chat_engine.stopped.add_done_callback(partial(_set_if_failed, loop, stopping))
     console.print(banner(chat_engine, url))
     notify("READY=1", f"STATUS=Serving {chat_engine.name} on {url}")
     await stopped
     notify("STOPPING=1", "STATUS=Finishing the requests in flight")
+    if not chat_engine.is_alive:
+        holder.start_closing()
 
 
 def _load(settings: Settings) -> ChatEngine:
@@ -110,16 +140,6 @@ async def _report_progress(holder: ModelHolder, url: str) -> None:
         await asyncio.sleep(STATUS_INTERVAL_SECONDS)
 
 
-async def _exit_during_load(holder: ModelHolder, loading: asyncio.Task[None]) -> NoReturn:
-    """Ends the process in the middle of a load, which gets a moment to delete what it began."""
-    notify("STOPPING=1")
-    holder.tracker.cancel()
-    await asyncio.wait([loading], timeout=UNWIND_SECONDS)
-    console.show_cursor()  # A progress bar may have hidden it.
-    # An ordinary exit would wait for a thread that may be stuck in a socket or in the engine.
-    os._exit(0)
-
-
 def _set_if_failed(
     loop: asyncio.AbstractEventLoop, event: asyncio.Event, stopped: Future[None]
 ) -> None:
@@ -137,7 +157,7 @@ def listen(host: str, port: int) -> socket.socket:
         # The kernel drops a client that has stopped reading, which cancels its work.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
         listener.bind((host, port))
-        listener.listen()
+        listener.listen(LISTEN_BACKLOG)
     except (OSError, TypeError) as error:  # A host name that cannot be encoded is a TypeError.
         listener.close()
         reason = error.strerror if isinstance(error, OSError) else error
@@ -154,15 +174,33 @@ async def serve(
     shutdown_trigger: Callable[[], Awaitable[Any]],
 ) -> None:
     """Serves until `shutdown_trigger` returns, and then until the requests in flight have ended."""
-    patch_hypercorn()
-    config = Config()
-    config.bind = [f"fd://{listener.detach()}"]
-    config.errorlog = logging.getLogger("hypercorn")
-    config.keep_alive_timeout = IDLE_CONNECTION_SECONDS
-    config.graceful_timeout = DRAIN_SECONDS + LAST_RESPONSE_SECONDS
-    config.backlog = LISTEN_BACKLOG
-    app: Any = create_app(settings, holder)
+    server = HttpServer(create_app(settings, holder), listener)
     try:
-        await run_hypercorn(app, config, shutdown_trigger=shutdown_trigger, mode="asgi")
+        await shutdown_trigger()
     finally:
-        await holder.close()
+        await server.close()
+        await _wait_for_any(DRAIN_SECONDS, server.wait_closed(), holder.closing_began.wait())
+        server.interrupt(_stopping_response)
+        try:
+            await holder.close()
+        finally:
+            await _wait_for_any(LAST_RESPONSE_SECONDS, server.wait_closed())
+            server.drop_connections()
+            await _wait_for_any(LAST_RESPONSE_SECONDS, server.wait_closed())
+
+
+async def _wait_for_any(timeout: float, *waits: Awaitable[Any]) -> None:
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+
+
+def _stopping_response(scope: Scope) -> Response | None:
+    """Returns the 503 for a request that has not reached the engine, which fails the others."""
+    entry = log_entry_of(scope)
+    if entry.generation:
+        return None
+    response = error_response(Request(scope), stopping_error())
+    entry.status = response.status_code
+    return response

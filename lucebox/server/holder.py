@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from lucebox.chat.engine import ChatEngine
 from lucebox.errors import RequestError
-from lucebox.progress import Progress, Tracker
+from lucebox.progress import Cancelled, Progress, Tracker
 from lucebox.server.http.errors import StillLoadingError
 
 HOLD_SECONDS = 2  # A request that is sent right after a warm start is answered, and not refused.
@@ -20,6 +20,7 @@ class ModelHolder:
     def __init__(self, chat_engine: ChatEngine | None = None) -> None:
         self.chat_engine = chat_engine
         self.tracker = Tracker()
+        self.closing_began = asyncio.Event()
         self._load_error: Exception | None = None
         self._load_ended = asyncio.Event()
         self._closing: Future[None] | None = None
@@ -37,8 +38,11 @@ class ModelHolder:
         try:
             with self.tracker.tracking():
                 self.chat_engine = await asyncio.to_thread(load_engine)
+        except Cancelled:
+            pass
         except Exception as error:
-            self._load_error = error
+            if not self.closing_began.is_set():  # Ctrl-C also ends a compiler that the load runs.
+                self._load_error = error
         self._load_ended.set()
 
     async def get(self) -> ChatEngine:
@@ -55,8 +59,11 @@ class ModelHolder:
     def start_closing(self) -> None:
         """Closes the model once, in a thread, so that the loop can send the 503s that this causes.
 
-        The thread is its own, because the loop's pool may be busy with huge prompts.
+        The thread is its own, because the loop's pool may be busy with huge prompts. A load
+        in progress is cancelled.
         """
+        self.closing_began.set()
+        self.tracker.cancel()
         if self.chat_engine and not self._closing:
             thread = ThreadPoolExecutor(1, "closing")
             self._closing = thread.submit(self.chat_engine.close)
