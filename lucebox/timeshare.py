@@ -1,4 +1,4 @@
-"""Shares the CPU among the threads that prepare requests, and stops those that nobody waits for.
+"""Shares CPU and memory among the threads that prepare requests, and stops abandoned work.
 
 A thread cannot be preempted or killed, so work whose length a client chooses calls `cooperate`
 every few milliseconds. On any other thread that does nothing.
@@ -15,6 +15,8 @@ from lucebox.errors import RequestError
 FREE_SECONDS = 0.01  # Work that takes less CPU time than this never waits for other work.
 SLICE_SECONDS = 0.01
 MAX_CPU_SECONDS = 60
+FREE_BYTES = 8 << 20  # Only one job at a time may claim more.
+MAX_CLAIMED_BYTES = 160 << 20
 
 T = TypeVar("T")
 
@@ -30,6 +32,7 @@ class Lane:
         self._changed = threading.Condition()
         self._running: Job | None = None
         self._waiting: list[Job] = []
+        self._memory_holder: Job | None = None
 
     def enter(self, job: "Job") -> None:
         """Waits for the job's next slice, or until it is cancelled."""
@@ -47,6 +50,19 @@ class Lane:
                 self._running = None
             self._changed.notify_all()
 
+    def hold_memory(self, job: "Job") -> None:
+        """Waits until no other job holds much memory, or until this one is cancelled."""
+        with self._changed:
+            self._changed.wait_for(lambda: job.is_cancelled or not self._memory_holder)
+            if not job.is_cancelled:
+                self._memory_holder = job
+
+    def finish(self, job: "Job") -> None:
+        with self._changed:
+            if self._memory_holder is job:
+                self._memory_holder = None
+            self.leave(job)
+
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
@@ -58,24 +74,27 @@ class Lane:
 class Job:
     """The preparation of one request, on one thread."""
 
-    def __init__(self, lane: Lane) -> None:
+    def __init__(self, lane: Lane, *, is_long: bool = False) -> None:
+        """A job that is not known to be long starts beside the lane, and joins it if it lasts."""
         self.is_cancelled = False
         self.cpu_seconds = 0.0
         self._lane = lane
+        self._is_long = is_long
+        self._claimed_bytes = 0
         self._cpu_start = 0.0
         self._slice_end = 0.0
 
     def run(self, work: Callable[[], T]) -> T:
         self._cpu_start = time.thread_time()
-        self._slice_end = time.monotonic() + FREE_SECONDS
         token = _current_job.set(self)
         try:
+            self.cooperate()
             return work()
         except _Interrupted as interruption:
             raise RequestError(str(interruption), status=413) from None
         finally:
             _current_job.reset(token)
-            self._lane.leave(self)
+            self._lane.finish(self)
 
     def cancel(self) -> None:
         """Any thread may call this."""
@@ -87,7 +106,7 @@ class Job:
             self.cpu_seconds = time.thread_time() - self._cpu_start
             if self.cpu_seconds > MAX_CPU_SECONDS:
                 raise _Interrupted(f"the request takes over {MAX_CPU_SECONDS} s of CPU to prepare")
-            if self.cpu_seconds > FREE_SECONDS:
+            if self._is_long or self.cpu_seconds > FREE_SECONDS:
                 self._lane.enter(self)
             self._slice_end = time.monotonic() + SLICE_SECONDS
         self._raise_if_cancelled()
@@ -96,6 +115,15 @@ class Job:
         self._lane.leave(self)
         self._slice_end = 0.0
         self._raise_if_cancelled()
+
+    def claim_memory(self, size: int) -> None:
+        self._claimed_bytes += size
+        if self._claimed_bytes > MAX_CLAIMED_BYTES:
+            raise _Interrupted(f"the request unpacks to more than {MAX_CLAIMED_BYTES >> 20} MiB")
+        if self._claimed_bytes > FREE_BYTES >= self._claimed_bytes - size:
+            self.stand_aside()
+            self._lane.hold_memory(self)
+        self.cooperate()
 
     def _raise_if_cancelled(self) -> None:
         if self.is_cancelled:
@@ -109,6 +137,12 @@ def cooperate() -> None:
     """May wait while other requests are prepared, so hold no lock. Raises if the job must stop."""
     if job := _current_job.get():
         job.cooperate()
+
+
+def claim_memory(size: int) -> None:
+    """Call this before unpacking what the body's size does not show. It may wait, or raise."""
+    if job := _current_job.get():
+        job.claim_memory(size)
 
 
 def stand_aside() -> None:

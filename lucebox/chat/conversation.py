@@ -1,24 +1,34 @@
 """These types describe what a client asks for, whichever API dialect it used."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lucebox.errors import RequestError
 from lucebox.settings import Effort
+from lucebox.timeshare import cooperate
 
 MAX_TOOLS = 1024
 MAX_MESSAGES = 16384  # Each tool call counts as one more.
-MAX_CHARACTERS = 8_000_000  # Tokenising takes about 200 bytes of memory for each character.
+MAX_CHARACTERS = 8_000_000
 
 Schema = dict[str, Any]
 ANY_OBJECT: Schema = {"type": "object"}
 Notation = Literal["json", "regex", "choice", "grammar"]  # The last is GBNF or Lark.
 
 
+def too_long_error() -> RequestError:
+    return RequestError(f"the prompt has more than {MAX_CHARACTERS} characters", status=413)
+
+
 def check_length(characters: int) -> None:
     if characters > MAX_CHARACTERS:
-        raise RequestError(f"the prompt has more than {MAX_CHARACTERS} characters", status=413)
+        raise too_long_error()
+
+
+def check_message_count(count: int) -> None:
+    if count > MAX_MESSAGES:
+        raise RequestError(f"there are more than {MAX_MESSAGES} messages and calls", status=413)
 
 
 @dataclass(frozen=True)
@@ -35,10 +45,6 @@ class Message:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # A tool message names the call that it answers.
-
-    @property
-    def characters(self) -> int:
-        return len(self.content) + len(self.reasoning) + len(self.call_id) + len(str(self.calls))
 
 
 @dataclass(frozen=True)
@@ -108,7 +114,14 @@ class Conversation:
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:
             raise RequestError(f"tools: a request can have at most {MAX_TOOLS}", "tools")
-        if sum(1 + len(message.calls) for message in self.messages) > MAX_MESSAGES:
-            raise RequestError(f"there are more than {MAX_MESSAGES} messages and calls", status=413)
-        other_text = str((self.tools, self.reply_schema, self.template_variables))
-        check_length(sum(message.characters for message in self.messages) + len(other_text))
+        check_message_count(sum(1 + len(message.calls) for message in self.messages))
+        check_length(sum(map(len, self.texts())))
+
+    def texts(self) -> Iterator[str]:
+        """Yields all of the client's text, with what is not a string as Python would print it."""
+        for message in self.messages:
+            cooperate()
+            yield from (message.content, message.reasoning, message.call_id, str(message.calls))
+        for part in (*self.tools, self.reply_schema, self.template_variables):
+            cooperate()
+            yield str(part)

@@ -6,17 +6,21 @@ character that could begin a control token. The control tokens that remain are t
 
 import re
 import secrets
+import sys
 import threading
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
 from lucebox.checkpoint import Tokenizer
+from lucebox.checkpoint.tokenizer import NO_LIMIT, take_tokens
+from lucebox.timeshare import cooperate
 
-CACHE_CHARACTERS = 4_000_000
-ENTRY_OVERHEAD = 100  # Each cached segment counts as this many more characters.
+CACHE_BYTES = 16 << 20
+ENTRY_OVERHEAD_BYTES = 300  # The cache's own objects for one segment take about this much.
 SECRET_DIGITS = 30
 NEVER_MATCHES = "(?!)"
 
@@ -29,7 +33,7 @@ def secret_digits() -> str:
 
 class _CachedSegment(NamedTuple):
     tokens: "array[int]"
-    cost: int
+    size: int
 
 
 class PromptEncoder:
@@ -49,12 +53,13 @@ class PromptEncoder:
         self._control = re.compile(f"(?:{any_control})(?!{self._secret})")
         # An agent resends its whole history each turn, so all but the last segments are known.
         self._cache: LRUCache[str, _CachedSegment] = LRUCache(
-            CACHE_CHARACTERS, getsizeof=lambda segment: segment.cost
+            CACHE_BYTES, getsizeof=lambda segment: segment.size
         )
         self._lock = threading.Lock()
 
     def escape_special_tokens(self, value: Any) -> Any:
         """Returns a string, or a JSON value, in which `encode` will find no control token."""
+        cooperate()
         escape = self.escape_special_tokens
         if isinstance(value, str):
             for character in self._first_characters:
@@ -66,41 +71,51 @@ class PromptEncoder:
             return [escape(item) for item in value]
         return value
 
-    def encode(self, prompt: str) -> "array[int]":
-        """Tokenises a prompt by segments. A segment is a control token and the text after it."""
-        starts = [match.start() for match in self._control.finditer(prompt)]
-        tokens = array("i")
-        for start, end in zip([0, *starts], [*starts, len(prompt)], strict=True):
-            if start < end:
-                tokens += self._encode_cached(prompt[start:end])
-        return tokens
+    def count_escapes(self, texts: Iterable[str]) -> int:
+        """Returns how often `escape_special_tokens` would insert the secret."""
+        return sum(text.count(first) for text in texts for first in self._first_characters)
 
-    def _encode_cached(self, segment: str) -> "array[int]":
+    def encode(self, prompt: str, limit: int = NO_LIMIT) -> "array[int]":
+        """Returns the prompt's tokens, or only their start once that is longer than `limit`."""
+        return take_tokens((self._encode_cached(s, limit) for s in self._segments(prompt)), limit)
+
+    def _segments(self, prompt: str) -> Iterator[str]:
+        """A segment is a control token and the text after it."""
+        starts = (match.start() for match in self._control.finditer(prompt))
+        for start, end in pairwise(chain([0], starts, [len(prompt)])):
+            cooperate()
+            if start < end:
+                yield prompt[start:end]
+
+    def _encode_cached(self, segment: str, limit: int) -> "array[int]":
         with self._lock:
             cached = self._cache.get(segment)
         if cached is not None:
             return cached.tokens
-        tokens = array("i", self._encode_segment(segment))
-        cost = len(segment) + ENTRY_OVERHEAD
-        if cost <= self._cache.maxsize:
+        tokens = take_tokens(self._encode_segment(segment), limit)
+        size = sys.getsizeof(segment) + sys.getsizeof(tokens) + ENTRY_OVERHEAD_BYTES
+        if len(tokens) <= limit and size <= self._cache.maxsize:
             with self._lock:
-                self._cache[segment] = _CachedSegment(tokens, cost)
+                self._cache[segment] = _CachedSegment(tokens, size)
         return tokens
 
-    def _encode_segment(self, segment: str) -> list[int]:
+    def _encode_segment(self, segment: str) -> Iterator[list[int]]:
         match = self._control.match(segment)
         control = match[0] if match else ""
-        text = segment[len(control) :].replace(self._secret, "")
-        if self._control.search(text):
-            return self._tokenizer.encode(control) + self._tokenizer.encode_plain(text)
-        # The two are tokenised together, since a control token can strip the spaces after it.
-        return self._tokenizer.encode(control + text)
+        text = segment.replace(self._secret, "")
+        if self._control.search(text, len(control)):
+            yield self._tokenizer.encode(control)
+            yield from self._tokenizer.encode_lazily(text[len(control) :], plain=True)
+        else:
+            # The two are tokenised together, since a control token can strip the spaces after it.
+            yield from self._tokenizer.encode_lazily(text)
 
 
 def _any_token_pattern(tokens: Iterable[str], lstrip_tokens: Collection[str]) -> str:
     """Returns a regular expression for the tokens, each with the spaces before it that it takes."""
     alternatives = []
     for text in sorted(tokens, key=len, reverse=True):
-        spaces = r"\s*" if text in lstrip_tokens else ""
+        # Without the look behind, each space of a long run would start a search to its end.
+        spaces = r"(?:(?<!\s)\s+)?" if text in lstrip_tokens else ""
         alternatives.append(spaces + re.escape(text))
     return "|".join(alternatives) or NEVER_MATCHES

@@ -1,15 +1,19 @@
 """Turns text into token ids, and token ids into bytes."""
 
 import re
-from collections.abc import Iterable, Mapping
-from functools import cache
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, cached_property, partial
+from itertools import chain
 from pathlib import Path
 
 import tokenizers
 
+from lucebox.checkpoint.windows import encode_in_windows
 from lucebox.errors import CheckpointError
 
 TOKENIZER_BYTES_PER_TOKEN = 900  # A loaded tokenizer takes this much memory per vocabulary entry.
+NO_LIMIT = 1 << 30  # No text has this many tokens.
 
 # Vocabularies in SentencePiece's style write a space as this character, and a raw byte as <0xNN>.
 METASPACE = "\u2581"
@@ -61,11 +65,31 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
         """Encodes text. With `add_bos`, a model that uses a BOS token gets it first."""
-        return _encode(self._tokenizer, text, add_bos)
+        return list(chain.from_iterable(self.encode_lazily(text, add_bos=add_bos)))
 
     def encode_plain(self, text: str) -> list[int]:
         """Encodes text as ordinary tokens, even where it looks like a special token."""
-        return _encode(self._plain, text, add_bos=False)
+        return list(chain.from_iterable(self.encode_lazily(text, plain=True)))
+
+    def encode_lazily(
+        self, text: str, *, add_bos: bool = False, plain: bool = False
+    ) -> Iterator[list[int]]:
+        """Yields the tokens in pieces, so that the caller can stop once it has seen too many."""
+        before, after = self._frame if add_bos else ([], [])
+        yield before
+        yield from encode_in_windows(
+            partial(_encode, self._plain if plain else self._tokenizer), text
+        )
+        yield after
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the model wants before and after a text."""
+        encoding = self._tokenizer.encode("a")
+        own = [index for index, text in enumerate(encoding.sequence_ids) if text is not None]
+        if not own:
+            return encoding.ids, []
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
     def token_strings(self, count: int) -> list[str | None]:
         """Returns the first `count` entries of the vocabulary, to compare it with another."""
@@ -87,9 +111,19 @@ class Tokenizer:
         return text.replace(METASPACE, " ").encode()
 
 
-def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_bos: bool) -> list[int]:
+def take_tokens(pieces: Iterable[Iterable[int]], limit: int) -> "array[int]":
+    """Joins the pieces, but stops after the one that passes the limit."""
+    tokens = array("i")
+    for piece in pieces:
+        tokens.extend(piece)
+        if len(tokens) > limit:
+            break
+    return tokens
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
     # Unlike `encode`, this call releases the GIL and computes no offsets.
-    (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_bos)
+    (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=False)
     ids: list[int] = encoding.ids
     return ids
 

@@ -19,7 +19,7 @@ from lucebox.server.dialects import chat_completions, completions, messages, res
 from lucebox.server.dialects.errors import error_response
 from lucebox.server.holder import ModelHolder
 from lucebox.server.http.access_log import AccessLog
-from lucebox.server.http.body import BodyDrain, BodyT, handle_body
+from lucebox.server.http.body import BodyDrain, BodyHandler, BodyT
 from lucebox.server.http.guard import Guard
 from lucebox.server.http.metrics import RequestMetrics
 from lucebox.server.http.warnings import WARNING_HEADER
@@ -38,10 +38,11 @@ HANDLED_ERRORS = (HTTPException, ClientDisconnect, LuceboxError, Exception)
 
 def create_app(settings: Settings, holder: ModelHolder) -> ASGIApp:
     request_metrics = RequestMetrics()
+    bodies = BodyHandler()
     routes = [
         *_introspection_routes(holder, request_metrics),
-        *_dialect_routes(holder),
-        *_responses_routes(holder),
+        *_dialect_routes(holder, bodies),
+        *_responses_routes(holder, bodies),
     ]
     app = Starlette(
         routes=[*routes, *_without_version(routes)],
@@ -112,8 +113,8 @@ def _introspection_routes(holder: ModelHolder, request_metrics: RequestMetrics) 
     ]
 
 
-def _dialect_routes(holder: ModelHolder) -> list[Route]:
-    post = partial(_post_route, holder)
+def _dialect_routes(holder: ModelHolder, bodies: BodyHandler) -> list[Route]:
+    post = partial(_post_route, holder, bodies)
     return [
         post("/v1/completions", completions.CompletionRequest, completions.respond),
         post("/v1/chat/completions", chat_completions.ChatRequest, chat_completions.respond),
@@ -125,11 +126,13 @@ def _dialect_routes(holder: ModelHolder) -> list[Route]:
     ]
 
 
-def _responses_routes(holder: ModelHolder) -> list[Route]:
+def _responses_routes(holder: ModelHolder, bodies: BodyHandler) -> list[Route]:
     store = responses.ResponseStore()
 
     def post(path: str, handler: Callable[..., Response]) -> Route:
-        return _post_route(holder, path, responses.ResponsesRequest, partial(handler, store))
+        return _post_route(
+            holder, bodies, path, responses.ResponsesRequest, partial(handler, store)
+        )
 
     def stored(method: str, path: str, handler: Callable[..., Response]) -> Route:
         async def endpoint(request: Request) -> Response:
@@ -150,13 +153,14 @@ def _responses_routes(holder: ModelHolder) -> list[Route]:
 
 def _post_route(
     holder: ModelHolder,
+    bodies: BodyHandler,
     path: str,
     body_type: type[BodyT],
     handler: Callable[[ChatEngine, BodyT], Response],
 ) -> Route:
     async def endpoint(request: Request) -> Response:
         chat_engine = await holder.get()
-        return await handle_body(request, body_type, partial(handler, chat_engine))
+        return await bodies.handle(request, body_type, partial(handler, chat_engine))
 
     return Route(path, endpoint, methods=["POST"])
 

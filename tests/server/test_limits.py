@@ -1,16 +1,14 @@
 """Each stated limit refuses clearly, and a slow client holds nothing for ever."""
 
 import json
-import socket
-from contextlib import contextmanager
 
-import httpx
 import pytest
 
 from lucebox.chat import conversation
 from lucebox.server import daemon
 from lucebox.server.http import body as request_body
-from support.serving import scripted, user, wait_until
+from lucebox.server.http import json_body
+from support.serving import raw_request, scripted, user, wait_until
 
 CHAT = "/v1/chat/completions"
 COUNT_TOKENS = "/v1/messages/count_tokens"
@@ -22,24 +20,13 @@ def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
 
-@contextmanager
-def raw_request(server, length, body=""):
-    """Announces a body of this length, sends `body`, and yields the socket."""
-    with socket.socket() as client:
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        client.settimeout(30)
-        client.connect(("127.0.0.1", httpx.URL(server.url).port))
-        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
-        client.sendall((head + body).encode())
-        yield client
-
-
 @pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
 @pytest.mark.parametrize(
     ("change", "status", "message"),
     [
         ({"extra": nested(64)}, 400, "nested more than 64 deep"),
-        ({"extra": [0] * request_body.MAX_VALUES}, 413, "more than 1000000 values"),
+        ({"extra": [0] * json_body.MAX_VALUES}, 413, "more than 1000000 values"),
+        ({"extra": [[]] * json_body.MAX_CONTAINERS_AND_KEYS}, 413, "300000 objects, arrays and"),
         ({"stop": ["x"] * 65}, 400, "at most 64 items"),
         ({"stop": "x" * 1025}, 400, "at most 1024 characters"),
         (
@@ -58,7 +45,7 @@ def raw_request(server, length, body=""):
             "more than 16384 messages",
         ),
     ],
-    ids=["depth", "values", "stops", "stop", "tools", "text", "messages"],
+    ids=["depth", "values", "containers", "stops", "stop", "tools", "text", "messages"],
 )
 def test_one_past_a_limit_is_refused(server, path, change, status, message):
     assert message in server.post(path, status=status, **BODY | change)["error"]["message"]

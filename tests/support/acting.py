@@ -28,7 +28,7 @@ class Recorder:
         self.bodies = []
         self.requests = []
         engine = chat_engine.instance.engine
-        parse = request_body._parse_json
+        parse = request_body.parse_json
         submit = engine.submit
 
         def parsed(data):
@@ -39,7 +39,7 @@ class Recorder:
             self.requests += requests
             submit(requests, reservation)
 
-        request_body._parse_json = parsed
+        request_body.parse_json = parsed
         engine.submit = submitted
 
     def report(self):

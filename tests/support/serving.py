@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,7 @@ from lucebox.settings import load_settings
 from support.scripted import ScriptedProgram
 
 COMMAND = [sys.executable, "-m", "lucebox"]
+CHAT = "/v1/chat/completions"
 
 
 def closed(schema):
@@ -90,11 +92,23 @@ class Server:
         return stats.running, stats.waiting
 
     def chat(self, text="hi", **body):
-        return self.post("/v1/chat/completions", **{"messages": user(text)} | body)
+        return self.post(CHAT, **{"messages": user(text)} | body)
 
 
 def user(text):
     return [{"role": "user", "content": text}]
+
+
+@contextmanager
+def raw_request(server, length, body=""):
+    """Announces a body of this length, sends `body`, and yields the socket."""
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.settimeout(30)
+        client.connect(("127.0.0.1", httpx.URL(server.url).port))
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
+        client.sendall((head + body).encode())
+        yield client
 
 
 def wait_until(condition, seconds=30):

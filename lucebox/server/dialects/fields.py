@@ -4,9 +4,25 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    field_validator,
+    model_validator,
+)
 
-from lucebox.chat.conversation import ANY_OBJECT, Decoding, Schema, Thinking
+from lucebox.chat.conversation import (
+    ANY_OBJECT,
+    Decoding,
+    Schema,
+    Thinking,
+    check_length,
+    check_message_count,
+)
 from lucebox.chat.tools.values import read_arguments
 from lucebox.engine import Sampling
 from lucebox.errors import RequestError
@@ -15,12 +31,14 @@ from lucebox.server.dialects.ignored import ignored_fields
 from lucebox.server.dialects.leniency import OrBlank
 from lucebox.server.dialects.structured_outputs import GrammarFields
 from lucebox.settings import Effort
+from lucebox.timeshare import claim_memory, cooperate
 
 MAX_CHOICES = 64
 MAX_STOP_STRINGS = 64
 MAX_TOOL_NAME_CHARACTERS = 256
 MAX_JSON_INTEGER = 1 << 53  # Larger integers lose digits in JavaScript.
 MAX_INT32 = (1 << 31) - 1
+PARSED_VALUE_BYTES = 100  # Python takes about this much for one value of JSON.
 
 
 def _none_if_negative(limit: int) -> int | None:
@@ -52,16 +70,34 @@ EFFORT_TIERS: dict[str, Effort | None] = {
 T = TypeVar("T")
 
 
+def _stop_at_first_error(schema: Any) -> None:
+    """Otherwise pydantic makes an error for each of a million items, and holds the GIL meanwhile."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = list(schema.values())
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _stop_at_first_error(part)
+
+
 class RequestModel(BaseModel):
     """Clients send nulls and fields of their own, and both count as absent."""
 
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        schema = handler(source)
+        _stop_at_first_error(handler.resolve_ref_schema(schema))
+        return schema
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        cooperate()
         return {key: value for key, value in data.items() if value is not None}
 
 
@@ -112,7 +148,11 @@ def content_warnings(content: str | Iterable[ContentPart]) -> Iterator[str]:
 
 def arguments_of(given: str | dict[str, Any]) -> dict[str, Any]:
     """Reads a tool call's arguments, which clients send as JSON text or as an object."""
-    return read_arguments(given) if isinstance(given, str) else given
+    if not isinstance(given, str):
+        return given
+    check_length(len(given))
+    claim_memory(len(given) + PARSED_VALUE_BYTES * sum(map(given.count, "{[,")))
+    return read_arguments(given)
 
 
 class OutputFormat(RequestModel):
@@ -223,6 +263,13 @@ class ConversationFields(DecodingFields):
     reasoning_effort: str | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     max_thinking_tokens: TokenCount | None = None
+
+    @field_validator("messages", mode="before", check_fields=False)
+    @classmethod
+    def _count_before_validating(cls, messages: Any) -> Any:
+        if isinstance(messages, list):
+            check_message_count(len(messages))
+        return messages
 
     def warnings(self) -> Iterator[str]:
         yield from super().warnings()

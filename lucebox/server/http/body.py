@@ -1,24 +1,24 @@
-"""Reads a request's body, within limits that are far above what agents send."""
+"""Admits a request's body. Each check comes before the dearer work that it can save."""
 
 import asyncio
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
-import orjson
 from pydantic import BaseModel, ValidationError
 from starlette.datastructures import Headers
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lucebox.errors import RequestError, first_problem
+from lucebox.server.http.body_budget import BodyBudget
+from lucebox.server.http.content_encoding import decoded
+from lucebox.server.http.json_body import parse_json, too_deep_error
+from lucebox.server.http.preparation import Preparer
 from lucebox.server.http.warnings import report_warnings
 
 MAX_BODY_BYTES = 64 << 20
-MAX_DEPTH = 64
-MAX_VALUES = 1_000_000
 STALL_SECONDS = 120  # A client that neither sends nor reads for this long is dropped.
 
 BodyT = TypeVar("BodyT", bound=BaseModel)
@@ -30,62 +30,80 @@ class WithWarnings(Protocol):
         """Yields a sentence for each part of the request that is accepted but not served."""
 
 
-async def handle_body(
-    request: Request, body_type: type[BodyT], handler: Callable[[BodyT], Response]
-) -> Response:
-    """Parses the body and calls the handler in a thread, because prompts can be huge."""
-    data = await _read(request)
+class BodyHandler:
+    """All routes share one, and with it the memory and the CPU for preparing requests."""
 
-    def parse_and_handle() -> Response:
-        body = _validated(body_type, _parse_json(data), request.headers)
-        response = handler(body)
-        report_warnings([*_warnings_of(body), *_warnings_of(response)], response)
-        return response
+    def __init__(self) -> None:
+        self._budget = BodyBudget()
+        self._preparer = Preparer()
 
-    try:
-        return await asyncio.to_thread(parse_and_handle)
-    except RecursionError:
-        # The depth check cannot see JSON inside a string, such as a tool call's arguments.
-        raise _too_deep_error() from None
+    async def handle(
+        self, request: Request, body_type: type[BodyT], handler: Callable[[BodyT], Response]
+    ) -> Response:
+        data = bytearray()
+
+        def prepare() -> Response:
+            try:
+                body = _validated(body_type, parse_json(data), request.headers)
+                data.clear()
+                response = handler(body)
+            except RecursionError:
+                # The depth check cannot see JSON inside a string, such as a call's arguments.
+                raise too_deep_error() from None
+            report_warnings([*_warnings_of(body), *_warnings_of(response)], response)
+            return response
+
+        with self._budget.account() as account:
+            try:
+                await self._read(request, data, account)
+                return await self._preparer.run(prepare, len(data), request.receive)
+            except (RequestError, ClientDisconnect):
+                data.clear()  # The error keeps this frame until the collector runs.
+                raise
+
+    async def _read(self, request: Request, data: bytearray, account: object) -> None:
+        _check_size(int(request.headers.get("content-length", 0)))
+        async for chunk in decoded(_upload(request), request.headers.get("content-encoding", "")):
+            size = len(data) + len(chunk)
+            _check_size(size)
+            if not self._budget.try_to_grow(account, size):
+                await self._wait_for_room(request, account, size)
+            data += chunk
+
+    async def _wait_for_room(self, request: Request, account: object, size: int) -> None:
+        # To pause an HTTP/2 stream is to pause its connection, which may carry what it waits for.
+        patience = 0 if request.scope["http_version"] == "2" else STALL_SECONDS
+        try:
+            await asyncio.wait_for(self._budget.grow(account, size), patience)
+        except TimeoutError:
+            raise RequestError("too many large bodies are being read", status=503) from None
 
 
-def _warnings_of(source: object) -> Iterator[str]:
-    if isinstance(source, WithWarnings):
-        yield from source.warnings()
-
-
-async def _read(request: Request) -> bytearray:
-    data = bytearray()
+async def _upload(request: Request) -> AsyncIterator[bytes]:
     chunks = request.stream()
-    content_length = int(request.headers.get("content-length", 0))
-    while max(content_length, len(data)) <= MAX_BODY_BYTES:
+    size = 0
+    while True:
         try:
             async with asyncio.timeout(STALL_SECONDS):
-                data += await anext(chunks)
+                chunk = await anext(chunks)
         except StopAsyncIteration:
-            return data
+            return
         except TimeoutError:
             raise RequestError(f"the body stalled for {STALL_SECONDS} s", status=408) from None
-    raise RequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", status=413)
+        size += len(chunk)
+        _check_size(size)
+        yield chunk
 
 
-def _parse_json(data: bytearray) -> Any:
-    try:
-        return orjson.loads(data)
-    except orjson.JSONDecodeError as error:
-        # JavaScript clients cut strings in the middle of a surrogate pair, which orjson refuses.
-        with suppress(ValueError):
-            text = json.dumps(json.loads(data), ensure_ascii=False)
-            repaired = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            return orjson.loads(repaired)
-        raise RequestError(f"the body is not valid JSON: {error}") from None
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", status=413)
 
 
 def _validated(body_type: type[BodyT], document: Any, headers: Headers) -> BodyT:
     """The headers are the context of validation, for the bodies whose meaning they change."""
     if not isinstance(document, dict):
         raise RequestError("the body must be a JSON object")
-    _check_depth_and_size(document)
     try:
         return body_type.model_validate(document, context=headers)
     except ValidationError as error:
@@ -93,30 +111,9 @@ def _validated(body_type: type[BodyT], document: Any, headers: Headers) -> BodyT
         raise RequestError(f"{problem.field}: {problem.message}", problem.field) from None
 
 
-def _check_depth_and_size(document: dict[str, Any]) -> None:
-    """Walks the objects and arrays level by level, so that it needs no recursion itself."""
-    containers: list[Any] = [document]
-    value_count = 0
-    for _ in range(MAX_DEPTH):
-        value_count += sum(map(len, containers))
-        if value_count > MAX_VALUES:
-            raise RequestError(f"the body has more than {MAX_VALUES} values", status=413)
-        containers = _nested_containers(containers)
-    if containers:
-        raise _too_deep_error()
-
-
-def _nested_containers(containers: list[Any]) -> list[Any]:
-    nested = []
-    for container in containers:
-        for value in container.values() if isinstance(container, dict) else container:
-            if isinstance(value, dict | list):
-                nested.append(value)
-    return nested
-
-
-def _too_deep_error() -> RequestError:
-    return RequestError(f"the body is nested more than {MAX_DEPTH} deep")
+def _warnings_of(source: object) -> Iterator[str]:
+    if isinstance(source, WithWarnings):
+        yield from source.warnings()
 
 
 class BodyDrain:

@@ -13,6 +13,7 @@ from lucebox.chat.events import Delivery, Finish
 from lucebox.chat.generation import Generation
 from lucebox.errors import LuceboxError
 from lucebox.server.http.access_log import LogEntry, log_entry_of
+from lucebox.server.http.preparation import wait_for_disconnect
 from lucebox.server.http.writer import JsonObject, ResponseWriter, json_response
 
 KEEP_ALIVE_SECONDS = 10.0
@@ -49,7 +50,7 @@ class GenerationResponse(Response):
                 sending = self._send_final_response(scope, receive, send)
             tasks = [
                 asyncio.create_task(sending),
-                asyncio.create_task(_wait_for_disconnect(receive)),
+                asyncio.create_task(wait_for_disconnect(receive)),
             ]
             try:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -123,8 +124,3 @@ class GenerationResponse(Response):
                 await send_data(data)
                 keep_alive_time = loop.time() + KEEP_ALIVE_SECONDS
         await send({"type": "http.response.body", "body": writer.trailer})
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -12,6 +12,7 @@ from lucebox.errors import RequestError
 from lucebox.server.dialects.ids import new_id
 from lucebox.server.dialects.responses.history import read_item
 from lucebox.server.dialects.responses.items import Item, ItemReference
+from lucebox.timeshare import claim_memory, cooperate
 
 MAX_RESPONSES = 1024
 MAX_BYTES = 64 << 20
@@ -23,6 +24,7 @@ class StoredItem(NamedTuple):
     json: bytes
 
     def read(self) -> Item:
+        claim_memory(len(self.json) + ITEM_OVERHEAD_BYTES)
         return read_item(orjson.loads(self.json))
 
 
@@ -40,6 +42,7 @@ def stored_items(items: Iterable[Item]) -> tuple[StoredItem, ...]:
     """Gives each item an id of its own, which a list needs in order to be paged."""
     by_id: dict[str, StoredItem] = {}
     for item in items:
+        cooperate()
         item_id = item.id if item.id and item.id not in by_id else new_id("item_")
         by_id[item_id] = StoredItem(item_id, orjson.dumps(item.as_json() | {"id": item_id}))
     return tuple(by_id.values())
@@ -108,6 +111,7 @@ class ResponseStore:
         for response in reversed(responses):
             if not missing:
                 break
+            cooperate()
             for item in chain(response.history, response.input_items):
                 if item.id in missing:
                     missing.remove(item.id)

@@ -1,0 +1,59 @@
+"""Runs the work that turns a body into a response, within the threads and the CPU that all share."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+from typing import TypeVar
+
+from starlette.types import Receive
+
+from lucebox.errors import RequestError
+from lucebox.server.http.access_log import CLIENT_CLOSED_REQUEST
+from lucebox.timeshare import Job, Lane
+
+MAX_THREADS = 64
+MAX_LARGE_JOBS = MAX_THREADS // 2  # The other threads are always there for small bodies.
+LARGE_BODY_BYTES = 64 << 10
+
+T = TypeVar("T")
+
+
+class Preparer:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(MAX_THREADS, "request")
+        self._large_jobs = asyncio.Semaphore(MAX_LARGE_JOBS)
+        self._lane = Lane()
+
+    async def run(self, work: Callable[[], T], body_bytes: int, receive: Receive) -> T:
+        """Returns what `work` does in a thread, and stops it if the client leaves."""
+        is_large = body_bytes > LARGE_BODY_BYTES
+        job = Job(self._lane, is_long=is_large)
+        disconnect = asyncio.create_task(wait_for_disconnect(receive))
+        disconnect.add_done_callback(lambda _: job.cancel())
+        try:
+            async with self._large_jobs if is_large else nullcontext():
+                loop = asyncio.get_running_loop()
+                outcome = await loop.run_in_executor(self._threads, partial(_outcome_of, job, work))
+            if disconnect.done():
+                raise RequestError("the client left", status=CLIENT_CLOSED_REQUEST)
+        finally:
+            disconnect.cancel()
+        if isinstance(outcome, RequestError):
+            raise outcome
+        return outcome
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _outcome_of(job: Job, work: Callable[[], T]) -> T | RequestError:
+    """Returns a refusal without its frames, which would keep the whole request in memory."""
+    try:
+        return job.run(work)
+    except RequestError as refusal:
+        refusal.__context__ = None
+        return refusal.with_traceback(None)
