@@ -71,7 +71,7 @@ T = TypeVar("T")
 
 
 def _stop_at_first_error(schema: Any) -> None:
-    """Otherwise pydantic makes an error for each of a million items, and holds the GIL meanwhile."""
+    """Otherwise pydantic holds the GIL while it makes an error for each of a million items."""
     if isinstance(schema, dict):
         if schema.get("type") in ("list", "dict"):
             schema["fail_fast"] = True

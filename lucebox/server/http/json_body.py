@@ -7,7 +7,6 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
-from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -104,7 +103,7 @@ class _Scan:
             self._end_string()
         # The parts now take turns at being outside and inside a string.
         self._is_in_string = len(parts) % 2 == 0
-        self._extend_string(b"".join(filterfalse(_is_ascii, parts[1:-1:2])))
+        self._extend_string(b"".join([part for part in parts[1:-1:2] if not _is_ascii(part)]))
         self._end_string()
         if self._is_in_string:
             self._extend_string(parts[-1])

@@ -1,4 +1,4 @@
-"""Runs the work that turns a body into a response, within the threads and the CPU that all share."""
+"""Runs the work that turns a body into a response, in the threads that all requests share."""
 
 import asyncio
 from collections.abc import Callable
