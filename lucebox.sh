@@ -9,6 +9,11 @@ log=$venv/setup.log
 # shellcheck source=share/host/settings.sh
 source "$root/share/host/settings.sh"
 
+# Without this, bash goes on after a child that handles Ctrl-C. A subshell needs its own call.
+exit_on_interrupt() {
+    trap 'exit 130' INT
+}
+
 # The install is editable, so only the checkout's path and the inputs of the build can outdate it.
 fingerprint() (
     cd "$root"
@@ -44,6 +49,7 @@ install_project() {
 
 set_up() {
     local python compiler=${CC:-cc} built_from
+    exit_on_interrupt
     python=$(find_python)
     command -v "${compiler%% *}" >/dev/null ||
         die "the C compiler '$compiler' was not found; install one (Debian, Ubuntu: sudo apt install build-essential)"
@@ -80,16 +86,27 @@ may_need_nvcc() {
 
 # A failure is no reason to stop: the command says what the GPU lacks, and the CPU can serve.
 install_cuda_extra() {
-    [[ $("$venv/bin/python" -P -m lucebox.host.extra) == cuda ]] || return 0
+    exit_on_interrupt
+    [[ $("$venv/bin/python" -P -m lucebox.host.extra 2>/dev/null) == cuda ]] || return 0
     lock_venv
     echo "lucebox: installing NVIDIA's compiler for your GPU (300 MB, once)" >&2
     install_project "[cuda]" || echo "lucebox: warning: that failed; see $log" >&2
 }
 
+# Python prints a traceback for a Ctrl-C while it starts, so that stays pending until lucebox can
+# handle it. An old `env` cannot block signals, and any `env` takes a path with = for a variable.
+exec_lucebox() {
+    if [[ $venv != *=* ]] && env --block-signal=INT true 2>/dev/null; then
+        exec env --block-signal=INT "$venv/bin/lucebox" "$@"
+    fi
+    exec "$venv/bin/lucebox" "$@"
+}
+
+exit_on_interrupt
 if [[ " $* " =~ \ --runtime[=\ ]([a-z]+)\  ]]; then export LUCEBOX_RUNTIME=${BASH_REMATCH[1]}; fi
 if [[ $(lowercase_setting runtime native) == docker ]]; then
     exec bash "$root/share/host/main.sh" "$root/lucebox.sh" -- "$@"
 fi
 is_current || (set_up)
 if may_have_gpu && may_need_nvcc "$@"; then (install_cuda_extra); fi
-LUCEBOX_LAUNCHER=$root/lucebox.sh exec "$venv/bin/lucebox" "$@"
+LUCEBOX_LAUNCHER=$root/lucebox.sh exec_lucebox "$@"
