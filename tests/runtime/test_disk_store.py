@@ -159,3 +159,53 @@ def test_threads_of_two_daemons_keep_the_count_right(tmp_path):
     for store in stores:
         store.longest(KEY, b"", "page")
         assert store.size == len(stored_in(tmp_path)) * FILE_BYTES <= store.budget
+
+
+def test_the_budget_covers_the_token_history_and_the_journals(tmp_path):
+    budget = 4 << 20
+    daemons = [
+        (DiskStore(tmp_path, budget, model), DiskStore.for_history(tmp_path, budget, model))
+        for model in ("one", "two")
+    ]
+    for number in range(200):
+        pages, history = daemons[number % 2]
+        pages.write(name_of(number), bytes(30_000))
+        history.write(file_name(KEY, b"%04d" % number, "ids"), bytes(3000))
+        for _ in range(10):
+            pages.touch(name_of(number))
+    used = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+    assert 0.9 * budget < used <= budget
+
+
+def test_a_file_is_counted_though_its_daemon_was_killed_while_writing_it(tmp_path, monkeypatch):
+    killed = open_store(tmp_path)
+    survivor = open_store(tmp_path)
+    survivor.write(name_of(0), DATA)
+
+    def die(descriptor, mode):
+        os.write(descriptor, DATA)
+        os.close(descriptor)
+        raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(os, "fdopen", die)
+        killed.write(name_of(1), DATA)
+    for number in range(2, 6):
+        survivor.write(name_of(number), DATA)
+    assert stored_in(tmp_path) == set(map(name_of, range(2, 6)))
+
+
+def test_a_lock_that_is_never_given_up_costs_one_wait_and_some_writes(tmp_path, monkeypatch):
+    store = open_store(tmp_path)
+    store.write(name_of(0), DATA)
+    with ThreadPoolExecutor() as pool, (tmp_path / disk_journal.FILE_NAME).open() as journal:
+        fcntl.flock(journal, fcntl.LOCK_EX)
+        monkeypatch.setattr(disk_journal, "LOCK_SECONDS", 0.01)
+        newcomer = pool.submit(open_store, tmp_path).result(TIMEOUT)
+        pool.submit(store.write, name_of(1), DATA).result(TIMEOUT)
+        monkeypatch.setattr(disk_journal, "LOCK_SECONDS", 2 * TIMEOUT)
+        pool.submit(store.write, name_of(2), DATA).result(TIMEOUT)
+        assert store.touch(name_of(0)) and newcomer.read(name_of(0)) == DATA
+    store.write(name_of(3), DATA)
+    assert stored_in(tmp_path) == {name_of(0), name_of(3)}
+    assert newcomer.read(name_of(3)) == DATA

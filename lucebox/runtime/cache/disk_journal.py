@@ -9,6 +9,7 @@ import fcntl
 import os
 import re
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,8 @@ from typing import NamedTuple
 
 FILE_NAME = "lucebox-journal"
 MAX_BYTES = 1 << 20  # A longer journal starts over, and the other daemons then scan the folder.
+LOCK_SECONDS = 2  # A daemon that holds the lock for longer may be suspended, and never let go.
+LOCK_RETRY_SECONDS = 0.002
 GENERATION_BYTES = 16  # The journal begins with a random number, which is new at each start-over.
 
 # Each line brings its own newline in front, so that a torn line cannot spoil the next one.
@@ -30,26 +33,46 @@ class Change(NamedTuple):
 class DiskJournal:
     """One thread at a time may use a journal, and only inside `locked`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, max_bytes: int) -> None:
         self._path = folder / FILE_NAME
+        self._max_bytes = min(max_bytes, MAX_BYTES)
+        self._has_timed_out = False
         self._descriptor: int | None = None
         self._generation = b""
         self._offset = 0  # The changes before this byte have been seen.
 
     @contextmanager
-    def locked(self, *, wait: bool) -> Iterator[None]:
-        """Keeps other daemons out. If the lock is not obtained, the other methods do nothing."""
+    def locked(self, *, wait: bool) -> Iterator[bool]:
+        """Keeps other daemons out, and yields False if one of them has the lock.
+
+        Without the lock, or without a journal, the other methods do nothing.
+        """
         flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
+        may_change = True
         with ExitStack() as stack:
             with suppress(OSError):
                 descriptor = os.open(self._path, flags, 0o600)
                 stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self._descriptor = descriptor
+                may_change = self._lock(descriptor, wait)
+                if may_change:
+                    self._descriptor = descriptor
             try:
-                yield
+                yield may_change
             finally:
                 self._descriptor = None
+
+    def _lock(self, descriptor: int, wait: bool) -> bool:
+        """After a timeout, no call waits until one has found the lock free: many may be queued."""
+        deadline = time.monotonic() + LOCK_SECONDS
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._has_timed_out = False
+                return True
+            if not wait or self._has_timed_out:
+                return False
+            time.sleep(LOCK_RETRY_SECONDS)
+            self._has_timed_out = time.monotonic() > deadline
 
     def read_new(self) -> list[Change] | None:
         """Returns the other daemons' changes since the last call, or None if some were lost."""
@@ -76,10 +99,11 @@ class DiskJournal:
         if self._descriptor is None:
             return
         size = "removed" if change.size is None else change.size
+        line = f"\n{change.name} {size};".encode()
         with suppress(OSError):
-            if not self._generation or self._offset > MAX_BYTES:
+            if not self._generation or self._offset + len(line) > self._max_bytes:
                 self._start_over(self._descriptor)
-            self._offset += os.write(self._descriptor, f"\n{change.name} {size};".encode())
+            self._offset += os.write(self._descriptor, line)
 
     def _start_over(self, descriptor: int) -> None:
         os.ftruncate(descriptor, 0)

@@ -13,10 +13,13 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Self
 
 from lucebox.errors import LuceboxError
+from lucebox.runtime.cache.disk_budget import BLOCK_BYTES, history_share, journal_share
 from lucebox.runtime.cache.disk_journal import Change, DiskJournal
 
+HISTORY_FOLDER = "frontier"  # The token history lies in this folder of the disk cache.
 MAGIC = b"lucebox kv 1\n"
 CHECKSUM_BYTES = 4
 HEADER_BYTES = len(MAGIC) + CHECKSUM_BYTES
@@ -39,26 +42,41 @@ class DiskStore:
     """Several threads may use a store, and several daemons its folder.
 
     Changes to the folder happen one at a time, under a lock that all daemons share. Lookups and
-    reads do not wait for that lock. `size` and `count` do no I/O, and so show another daemon's
-    changes only after the next call of a method.
+    reads do not wait for that lock, and a change that cannot get it soon is left out. `size` and
+    `count` do no I/O, and so show another daemon's changes only after the next call of a method.
     """
 
-    def __init__(self, folder: Path, budget: int, identity: str) -> None:
-        """`identity` must cover everything that a file's data depends on, except its tokens."""
+    def __init__(
+        self, folder: Path, budget: int, identity: str, *, has_history: bool = True
+    ) -> None:
+        """`identity` must cover everything that a file's data depends on, except its tokens.
+
+        The budget also covers the journal and, with `has_history`, the token history's folder.
+        """
         self.root_key = link(identity, b"")
         self.budget = budget
+        self._room = budget - journal_share(budget)  # for this store's own files
+        if has_history:
+            self._room -= history_share(budget)
         self._folder = folder
-        self._journal = DiskJournal(folder)
+        self._journal = DiskJournal(folder, journal_share(budget) or BLOCK_BYTES)
         self._change_lock = threading.Lock()
         self._has_warned = False
         try:
             _make_private_folder(folder)
-            with self._journal.locked(wait=True):
+            with self._journal.locked(wait=True) as may_change:
                 self._journal.read_new()  # The scan covers all that has happened so far.
                 self._index = _scan(folder)
-                self._make_room(0)
+                if may_change:
+                    self._make_room(0)
         except OSError as error:
             raise LuceboxError(f"cannot use {folder} as a KV cache: {error.strerror}") from None
+
+    @classmethod
+    def for_history(cls, cache_folder: Path, cache_budget: int, identity: str) -> Self:
+        """Returns the store of the token history, which has a share of the cache's budget."""
+        folder = cache_folder / HISTORY_FOLDER
+        return cls(folder, history_share(cache_budget), identity, has_history=False)
 
     @property
     def size(self) -> int:
@@ -85,16 +103,17 @@ class DiskStore:
             return None
         data = _read_checked(self._folder / name, size)
         if data is None:
-            with self._changing():
-                self._remove(name)
+            with self._changing() as may_change:
+                if may_change:
+                    self._remove(name)
         return data
 
     def touch(self, name: str) -> bool:
         """Marks a file as the most recently used, and returns whether it exists."""
-        with self._changing():
+        with self._changing() as may_change:
             size = self._index.size_of(name)
-            if size is None:
-                return False
+            if size is None or not may_change:
+                return size is not None
             try:
                 os.utime(self._folder / name)
             except OSError:
@@ -106,28 +125,33 @@ class DiskStore:
     def write(self, name: str, data: bytes | bytearray) -> None:
         """Writes a file in place. No rename is needed, since a torn file fails its checksum."""
         size = HEADER_BYTES + len(data)
-        if size > self.budget:
+        if size > self._room:
             return
         header = _header(name, data)
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
-        with self._changing():
+        with self._changing() as may_change:
+            if not may_change:
+                return
             self._remove(name)
             self._make_room(size)
+            # This comes first, so that the others count the file if this daemon is killed midway.
+            self._journal.append(Change(name, size))
             try:
                 with os.fdopen(os.open(self._folder / name, flags, 0o600), "wb") as file:
                     file.writelines((header, data))
             except OSError as error:
                 self._remove(name)
+                self._journal.append(Change(name, None))
                 self._warn_once(error)
             else:
-                self._record(Change(name, size))
+                self._index.apply(Change(name, size))
 
     @contextmanager
-    def _changing(self) -> Iterator[None]:
-        """Excludes other threads and daemons from changes, and brings the index up to date."""
-        with self._change_lock, self._journal.locked(wait=True):
+    def _changing(self) -> Iterator[bool]:
+        """Excludes other threads and daemons from changes, and yields whether that succeeded."""
+        with self._change_lock, self._journal.locked(wait=True) as may_change:
             self._catch_up()
-            yield
+            yield may_change
 
     def _catch_up_without_waiting(self) -> None:
         if not self._change_lock.acquire(blocking=False):
@@ -159,7 +183,7 @@ class DiskStore:
             self._record(Change(name, None))
 
     def _make_room(self, size: int) -> None:
-        while self.size + size > self.budget:
+        while self.size + size > self._room:
             self._remove(self._index.least_recently_used())
 
     def _warn_once(self, error: OSError) -> None:
