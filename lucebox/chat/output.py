@@ -13,6 +13,7 @@ from lucebox.chat.events import (
     Text,
     TokenScore,
 )
+from lucebox.chat.hidden_text import has_hidden_text
 from lucebox.chat.parser import OutputParser
 from lucebox.chat.request import GenerationRequest
 from lucebox.chat.thinking import Phase
@@ -138,7 +139,14 @@ class OutputProcessor:
         text = "".join(event.text for event in events if isinstance(event, Text))
         reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
         tokens = self._tokens[:-1] if self._tokens[-1] in request.stop_tokens else self._tokens
-        request.remember(Message("assistant", text, reasoning, tuple(parser.outbox.calls)), tokens)
+        pieces = [self._tokenizer.token_bytes(token) for token in tokens]
+        # An id that only pads the vocabulary has no bytes.
+        if not all(pieces) or not (request.hidden_tokens | request.stop_tokens).isdisjoint(tokens):
+            return
+        reply = Message("assistant", text, reasoning, tuple(parser.outbox.calls))
+        has_block = parser.reasoning_parser.opened
+        if not has_hidden_text(b"".join(pieces), reply, request.form, has_block=has_block):
+            request.remember(reply, tokens)
 
     def _echo(self, prompt_scores: list[SampledToken]) -> Event:
         pieces = [self._tokenizer.token_bytes(token) for token in self._request.prompt]

@@ -18,11 +18,16 @@ from cachetools import LRUCache
 
 from lucebox.chat.conversation import Message
 from lucebox.chat.encoder import secret_digits
+from lucebox.chat.templates.history import first_indices
 from lucebox.checkpoint import Tokenizer
 from lucebox.runtime.cache.disk_store import DiskStore, file_name
+from lucebox.timeshare import cooperate
 
 MAX_ENTRIES = 50_000
 MAX_BYTES = 64 << 20
+MAX_UNWRITTEN_BYTES = 16 << 20  # While the disk is this far behind, entries stay in memory only.
+# Files of the first version may hold tokens that no client was shown, so they are never found.
+FILE_VERSION = b"2"
 MAX_HEADER_CHARACTERS = 400  # A template puts no more between a turn's end and the next content.
 NO_CALL = -1  # This stands for the index of the call when a message answers none.
 
@@ -44,32 +49,29 @@ class ConversationHash(NamedTuple):
         return cls(_digest(json.dumps(context)))
 
     def extended(self, messages: Iterable[Message]) -> "ConversationHash":
-        result = self
+        digest = self.digest
+        reasoning_digests = list(self.reasoning_digests)
+        call_ids = self.last_call_ids
+        index_of_call = first_indices(call_ids)
         for message in messages:
+            cooperate()
             if message.role == "assistant":
-                result = result._with_reply(message)
+                digest = _digest(digest + _reply_text(message))
+                reasoning = message.reasoning.strip()
+                reasoning_digests.append(_digest(reasoning) if reasoning else "")
+                call_ids = tuple(call.id for call in message.calls)
+                index_of_call = first_indices(call_ids)
             else:
-                result = result._with_input(message)
-        return result
+                # Clients may give calls other ids, so a result is tied to its call by position.
+                call_index = index_of_call.get(message.call_id, NO_CALL)
+                digest = _digest(f"{digest}{message.role}{call_index} {message.content}")
+        return ConversationHash(digest, tuple(reasoning_digests), call_ids)
 
-    def _with_input(self, message: Message) -> "ConversationHash":
-        # Clients may give calls other ids, so a result is tied to its call by position.
-        call_index = NO_CALL
-        if message.call_id in self.last_call_ids:
-            call_index = self.last_call_ids.index(message.call_id)
-        digest = _digest(f"{self.digest}{message.role}{call_index} {message.content}")
-        return self._replace(digest=digest)
 
-    def _with_reply(self, reply: Message) -> "ConversationHash":
-        # Clients trim a reply and reorder the keys of its calls.
-        calls = json.dumps([(call.name, call.arguments) for call in reply.calls], sort_keys=True)
-        reasoning = reply.reasoning.strip()
-        reasoning_digest = _digest(reasoning) if reasoning else ""
-        return ConversationHash(
-            _digest(self.digest + calls + reply.content.strip()),
-            (*self.reasoning_digests, reasoning_digest),
-            tuple(call.id for call in reply.calls),
-        )
+def _reply_text(reply: Message) -> str:
+    """Clients trim a reply and reorder the keys of its calls."""
+    calls = json.dumps([(call.name, call.arguments) for call in reply.calls], sort_keys=True)
+    return calls + reply.content.strip()
 
 
 class TurnBoundary:
@@ -115,6 +117,7 @@ class TokenHistory:
         self._disk = disk
         self._disk_io = disk_io
         self._entries: LRUCache[str, bytes] = LRUCache(MAX_BYTES, getsizeof=len)
+        self._unwritten_bytes = 0
         self._lock = threading.Lock()  # The engine's thread takes this, so it never covers I/O.
 
     @property
@@ -143,13 +146,18 @@ class TokenHistory:
         entry = ",".join(conversation.reasoning_digests).encode() + b"\n" + tokens.tobytes()
         with self._lock:
             self._insert(conversation.digest, entry)
-        if not self._disk:
-            return
-        name = _file_name(self._disk, conversation.digest)
+            if not self._disk or self._unwritten_bytes > MAX_UNWRITTEN_BYTES:
+                return
+            self._unwritten_bytes += len(entry)
         if self._disk_io:
-            self._disk_io.submit(self._disk.write, name, entry)
+            self._disk_io.submit(self._write, self._disk, conversation.digest, entry)
         else:
-            self._disk.write(name, entry)
+            self._write(self._disk, conversation.digest, entry)
+
+    def _write(self, disk: DiskStore, digest: str, entry: bytes) -> None:
+        with self._lock:
+            self._unwritten_bytes -= len(entry)
+        disk.write(_file_name(disk, digest), entry)
 
     def _load(self, digest: str) -> bytes | None:
         if not self._disk:
@@ -168,4 +176,4 @@ class TokenHistory:
 
 
 def _file_name(disk: DiskStore, digest: str) -> str:
-    return file_name(disk.root_key, digest.encode(), "ids")
+    return file_name(disk.root_key, FILE_VERSION + digest.encode(), "ids")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from lucebox.chat import token_history
 from lucebox.chat.conversation import Message, ToolCall
 from lucebox.chat.token_history import ConversationHash, TokenHistory
-from lucebox.runtime.cache.disk_store import DiskStore
+from lucebox.runtime.cache.disk_store import DiskStore, file_name
 
 TOKENS = array("i", [1, 2, 3])
 TIMEOUT = 60  # Only a deadlock waits this long.
@@ -41,6 +41,27 @@ def test_the_least_recently_used_entry_goes_at_either_limit(monkeypatch):
     history.put(hash_of("fills it"), TOKENS * 8)
     history.put(hash_of("does not fit"), TOKENS * 9)
     assert (history.count, history.size) == (1, 1 + 8 * 12)
+
+
+def test_a_file_that_may_hold_hidden_tokens_is_a_miss(tmp_path):
+    disk = DiskStore(tmp_path, 1000, "model")
+    first_version = file_name(disk.root_key, hash_of("a").digest.encode(), "ids")
+    disk.write(first_version, b"\n" + TOKENS.tobytes())
+    assert TokenHistory(disk).get(hash_of("a")) is None
+
+
+def test_entries_do_not_pile_up_behind_a_slow_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(token_history, "MAX_UNWRITTEN_BYTES", 20)
+    disk = DiskStore(tmp_path, 1000, "model")
+    may_write = threading.Event()
+    with ThreadPoolExecutor(1) as disk_io:
+        disk_io.submit(may_write.wait, TIMEOUT)
+        history = TokenHistory(disk, disk_io)
+        for reply in "abcd":
+            history.put(hash_of(reply), TOKENS)
+        may_write.set()
+        disk_io.submit(history.put, hash_of("e"), TOKENS).result(TIMEOUT)
+    assert (history.count, disk.count) == (5, 3)
 
 
 def test_a_slow_disk_read_does_not_hold_up_a_put(tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ from support.serving import daemon, in_thread, user
 PORT = {"type": "object", "properties": {"port": {"enum": ["Brest", "Oslo"]}}, "required": ["port"]}
 TOOLS = [{"function": {"name": "tide", "parameters": PORT | {"additionalProperties": False}}}]
 ASCII = {str(token): -100 for token in range(128, 256)}  # a random model's text must survive JSON
+# A reply is not remembered if it has control tokens, stray thinking markers or padding ids.
+ONLY_SHOWN = ASCII | {str(token): -100 for token in (256, 257, 259, 260, *range(263, 320))}
 
 
 @contextmanager
@@ -72,7 +74,7 @@ def assert_only_what_is_new(replies):
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= known - 1
 
 
-THINKING = {"thinking": {"type": "enabled", "budget_tokens": 8}, "logit_bias": ASCII}
+THINKING = {"thinking": {"type": "enabled", "budget_tokens": 8}, "logit_bias": ONLY_SHOWN}
 
 
 @pytest.mark.parametrize(

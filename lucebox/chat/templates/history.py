@@ -13,6 +13,7 @@ from typing import NamedTuple
 from lucebox.chat.conversation import Message, ToolCall
 from lucebox.chat.templates.template_caps import CALL_ID_LENGTH, TemplateCaps
 from lucebox.chat.tools.call_format import ToolCallFormat
+from lucebox.timeshare import cooperate
 
 # These stand in for turns that a template insists on. They put no words in anyone's mouth.
 BLANK_USER = Message("user")
@@ -48,6 +49,7 @@ def _results_after_calls(messages: Iterable[Message], caps: TemplateCaps) -> lis
     open_turn: _Turn | None = None  # This is the last reply, if it made calls.
     open_ids: set[str] = set()
     for message in messages:
+        cooperate()
         if message.role != "tool":
             turns.append(_Turn(message, []))
         elif open_turn and (caps.unmatched_results or message.call_id in open_ids):
@@ -60,16 +62,23 @@ def _results_after_calls(messages: Iterable[Message], caps: TemplateCaps) -> lis
 
     ordered = []
     for turn in turns:
+        cooperate()
         ordered.append(turn.message)
         ordered += _in_call_order(turn.results, turn.message.calls)
     return ordered
 
 
 def _in_call_order(results: list[Message], calls: tuple[ToolCall, ...]) -> list[Message]:
-    index_of_call: dict[str, int] = {}
-    for index, call in enumerate(calls):
-        index_of_call.setdefault(call.id, index)
+    index_of_call = first_indices(call.id for call in calls)
     return sorted(results, key=lambda result: index_of_call.get(result.call_id, len(calls)))
+
+
+def first_indices(call_ids: Iterable[str]) -> dict[str, int]:
+    """Returns the index at which each id first occurs, since clients may repeat one."""
+    indices: dict[str, int] = {}
+    for index, call_id in enumerate(call_ids):
+        indices.setdefault(call_id, index)
+    return indices
 
 
 def _result_as_text(result: Message) -> Message:
@@ -79,7 +88,11 @@ def _result_as_text(result: Message) -> Message:
 def _calls_as_text(message: Message, call_format: ToolCallFormat) -> Message:
     if not message.calls:
         return message
-    calls = call_format.separator.join(map(call_format.write, message.calls))
+    written = []
+    for call in message.calls:
+        cooperate()
+        written.append(call_format.write(call))
+    calls = call_format.separator.join(written)
     return replace(message, content=_join_nonempty("\n", [message.content, calls]), calls=())
 
 
@@ -87,6 +100,7 @@ def _split_replies(messages: list[Message], caps: TemplateCaps) -> Iterator[Mess
     """Gives a reply's text, and each of its calls, a turn of its own where that is needed."""
     remaining = deque(messages)
     while remaining:
+        cooperate()
         message = remaining.popleft()
         if message.calls and message.content and caps.text_with_calls == "lost":
             yield Message("assistant", message.content)
@@ -96,6 +110,7 @@ def _split_replies(messages: list[Message], caps: TemplateCaps) -> Iterator[Mess
             continue
         ids = {call.id for call in message.calls}
         for call in message.calls:
+            cooperate()
             yield replace(message, calls=(call,))
             message = Message("assistant")
             # A result that names none of the calls is paired with one by its position.
@@ -110,6 +125,7 @@ def _fit_roles(messages: list[Message], caps: TemplateCaps) -> list[Message]:
     if opening:
         messages = [_merged(opening), *messages[len(opening) :]]
     for message in messages:
+        cooperate()
         supports_system = caps.late_system if fitted else caps.system
         if message.role == "system" and not supports_system:
             message = Message("user", message.content)
@@ -155,6 +171,7 @@ def _with_short_ids(message: Message) -> Message:
 
 
 def _short_id(call_id: str) -> str:
+    cooperate()
     if len(call_id) == CALL_ID_LENGTH and call_id.isalnum():
         return call_id
     return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:CALL_ID_LENGTH]
@@ -174,6 +191,7 @@ def _merge_runs(
 
 
 def _merged(run: list[Message]) -> Message:
+    cooperate()
     return replace(
         run[-1],
         content=_join_nonempty("\n\n", [message.content for message in run]),

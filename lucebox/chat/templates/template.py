@@ -15,6 +15,7 @@ from lucebox.chat.conversation import Message, Tool, ToolCall
 from lucebox.chat.templates.meter import TemplateLimitError
 from lucebox.chat.templates.sandbox import MeteredEnvironment, render_metered
 from lucebox.errors import LuceboxError, RequestError
+from lucebox.timeshare import cooperate
 
 NULLABLE_KEYWORDS = ("default", "const")  # In these keywords of a schema, null is a value.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates differ in the name.
@@ -126,6 +127,7 @@ def _without_nulls(value: Any) -> Any:
         return [_without_nulls(item) for item in value]
     if not isinstance(value, dict):
         return value
+    cooperate()
     kept = {}
     for key, member in value.items():
         if key in NULLABLE_KEYWORDS:
@@ -137,6 +139,7 @@ def _without_nulls(value: Any) -> Any:
 
 def message_dict(message: Message) -> dict[str, Any]:
     """Returns a message without its empty keys, since templates test whether a key is present."""
+    cooperate()
     fields: dict[str, Any] = {"role": message.role, "content": message.content}
     if message.reasoning:
         fields |= dict.fromkeys(REASONING_KEYS, message.reasoning)
