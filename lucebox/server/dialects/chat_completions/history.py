@@ -1,6 +1,6 @@
 """Reads the messages of a Chat Completions request."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -17,6 +17,7 @@ from lucebox.server.dialects.fields import (
     text_of,
 )
 from lucebox.server.dialects.leniency import OrForeign
+from lucebox.timeshare import cooperate
 
 
 class CalledFunction(RequestModel):
@@ -47,6 +48,7 @@ class ChatToolCall(RequestModel):
         return self
 
     def as_call(self) -> ToolCall:
+        cooperate()
         # Some SDKs send both keys, with empty strings in the one that does not apply.
         is_custom = self.custom and self.custom.name
         called = self.custom if is_custom else self.function or self.custom
@@ -66,18 +68,19 @@ class ChatMessage(RequestModel):
     tool_call_id: str = ""
 
     def warnings(self) -> Iterator[str]:
+        cooperate()
         yield from content_warnings(self.content)
         if self.audio:
             yield "a message's audio is left out: the model reads only text"
 
-    def as_message(self, index: int, last_calls: tuple[ToolCall, ...]) -> Message:
-        """`index` is the message's place in the history. A result answers one of `last_calls`."""
+    def as_message(self, index: int, call_ids: Mapping[str, str]) -> Message:
+        """`index` is its place in the history. `call_ids` has the last reply's calls by name."""
         text = text_of(self.content) or self.refusal
         match self.role:
             case "assistant":
                 return Message("assistant", self._named(text), self.reasoning, self._calls(index))
             case "tool" | "function":
-                return self._as_result(text, last_calls)
+                return self._as_result(text, call_ids)
             case "user":
                 return Message("user", self._named(text))
             case "system" | "developer":
@@ -89,12 +92,12 @@ class ChatMessage(RequestModel):
             return (self.function_call.as_call(f"call{index:05}"),)
         return tuple(call.as_call() for call in self.tool_calls)
 
-    def _as_result(self, text: str, calls: tuple[ToolCall, ...]) -> Message:
+    def _as_result(self, text: str, call_ids: Mapping[str, str]) -> Message:
         """A result's name is that of its tool, which is news only if its call is missing."""
         call_id = self.tool_call_id
         if self.role == "function":
-            call_id = next((call.id for call in calls if call.name == self.name), call_id)
-        return Message("tool", text if calls else self._named(text), call_id=call_id)
+            call_id = call_ids.get(self.name, call_id)
+        return Message("tool", text if call_ids else self._named(text), call_id=call_id)
 
     def _named(self, text: str) -> str:
         """Puts the speaker's name before the text, since hardly any template has a place for it."""
@@ -112,14 +115,16 @@ class ChatMessage(RequestModel):
 
 
 def read_history(messages: Iterable[ChatMessage]) -> Iterator[Message]:
-    last_calls: tuple[ToolCall, ...] = ()
+    call_ids: dict[str, str] = {}
     last_speaker = ""
     for index, given in enumerate(messages):
-        message = given.as_message(index, last_calls)
+        cooperate()
+        message = given.as_message(index, call_ids)
         if message.role == "assistant":
             # A name alone is worth a text only where it is news, or the model would copy the habit.
             if not message.content and given.name not in ("", last_speaker):
                 message = replace(message, content=f"{given.name}:")
-            last_calls = message.calls
+            # Of several calls to one tool, a result that has only its name answers the first.
+            call_ids = {call.name: call.id for call in reversed(message.calls)}
             last_speaker = given.name
         yield message

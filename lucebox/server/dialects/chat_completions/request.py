@@ -14,10 +14,12 @@ from lucebox.server.dialects.chat_completions.tools import (
     AllowedToolsChoice,
     ChatTool,
     FunctionDefinition,
+    definitions_of,
 )
 from lucebox.server.dialects.choices import ChoiceFields
 from lucebox.server.dialects.custom_tools import grammar_warning
 from lucebox.server.dialects.fields import ConversationFields, OutputFormat
+from lucebox.server.dialects.hosted_tools import left_out_warning, uncallable_error
 from lucebox.server.dialects.ignored import ignored_fields
 from lucebox.server.dialects.leniency import OrBlank
 
@@ -37,7 +39,7 @@ class ChatRequest(ConversationFields, ChoiceFields):
     @property
     def is_legacy(self) -> bool:
         """A client that sends only `functions` reads one `function_call`, and no `tool_calls`."""
-        return bool(self.functions) and not self.tools
+        return bool(self.functions) and not definitions_of(self.tools)
 
     def warnings(self) -> Iterator[str]:
         yield from super().warnings()
@@ -47,7 +49,9 @@ class ChatRequest(ConversationFields, ChoiceFields):
         if self.tools and not self.functions and self.function_call != "auto":
             yield "function_call is ignored without functions: send tool_choice"
         for tool in self.tools:
-            if tool.custom and tool.custom.format.grammar.definition:
+            if not tool.is_served:
+                yield left_out_warning(tool.type)
+            elif tool.custom and tool.custom.format.grammar.definition:
                 yield grammar_warning(tool.custom.name)
         for message in self.messages:
             yield from message.warnings()
@@ -58,7 +62,7 @@ class ChatRequest(ConversationFields, ChoiceFields):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         # A legacy call has no index, so a call that is given up could not be told from the next.
         streamed = streams_calls and self.stream and not self.is_legacy
-        definitions = [*(tool.definition for tool in self.tools), *self.functions]
+        definitions = [*definitions_of(self.tools), *self.functions]
         return Conversation(
             messages=tuple(read_history(self.messages)),
             tools=tuple(definition.as_tool(streamed) for definition in definitions),
@@ -74,12 +78,20 @@ class ChatRequest(ConversationFields, ChoiceFields):
         uses_function_call = self.functions and self.tool_choice == "auto"
         choice = self.function_call if uses_function_call else self.tool_choice
         parallel = self.parallel_tool_calls and not self.is_legacy
+        if (
+            choice == "required"
+            and self.tools
+            and not (definitions_of(self.tools) or self.functions)
+        ):
+            raise uncallable_error(self.tools[0].type)
         match choice:
             case FunctionDefinition():
                 return ToolChoice("required", (choice.name,), parallel=False)
+            case ChatTool(is_served=False):
+                raise uncallable_error(choice.type)
             case ChatTool():
                 return ToolChoice("required", (choice.definition.name,), parallel=False)
             case AllowedToolsChoice():
-                names = tuple(tool.definition.name for tool in choice.allowed_tools.tools)
+                names = tuple(tool.name for tool in definitions_of(choice.allowed_tools.tools))
                 return ToolChoice(choice.allowed_tools.mode, names, parallel)
         return ToolChoice(choice, None, parallel)

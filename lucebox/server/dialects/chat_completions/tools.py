@@ -8,6 +8,8 @@ from lucebox.chat.conversation import Schema, Tool
 from lucebox.server.dialects.custom_tools import custom_tool
 from lucebox.server.dialects.fields import RequestModel, ToolName
 
+SERVED_TYPES = ("function", "custom")
+
 
 class FunctionDefinition(RequestModel):
     name: ToolName
@@ -42,7 +44,7 @@ class CustomDefinition(RequestModel):
 class ChatTool(RequestModel):
     """This defines a tool in `tools`, and names one in `tool_choice`."""
 
-    type: Literal["function", "custom"] = "function"
+    type: str = Field("function", min_length=1)
     function: FunctionDefinition | None = None
     custom: CustomDefinition | None = None
 
@@ -52,19 +54,30 @@ class ChatTool(RequestModel):
         """Some SDKs send both keys, with empty strings in the one that does not apply."""
         if not isinstance(data, dict):
             return data
-        return data | {"function" if data.get("type") == "custom" else "custom": None}
+        kind = data.get("type") or "function"
+        return data | {other: None for other in SERVED_TYPES if other != kind}
 
     @model_validator(mode="after")
     def _check_definition(self) -> Self:
-        if getattr(self, self.type) is None:
+        if self.type == "allowed_tools":  # In `tool_choice`, this is the union's other member.
+            raise ValueError("allowed_tools needs the key 'allowed_tools', and is only a choice")
+        if self.is_served and getattr(self, self.type) is None:
             raise ValueError(f"a {self.type} tool needs the key '{self.type}'")
         return self
+
+    @property
+    def is_served(self) -> bool:
+        return self.type in SERVED_TYPES
 
     @property
     def definition(self) -> FunctionDefinition | CustomDefinition:
         definition = self.function or self.custom
         assert definition
         return definition
+
+
+def definitions_of(tools: list[ChatTool]) -> list[FunctionDefinition | CustomDefinition]:
+    return [tool.definition for tool in tools if tool.is_served]
 
 
 class AllowedTools(RequestModel):

@@ -16,6 +16,7 @@ from lucebox.server.dialects.fields import (
 )
 from lucebox.server.dialects.leniency import OrForeign
 from lucebox.server.dialects.messages.tools import MessagesTool
+from lucebox.timeshare import cooperate
 
 TYPES_WITHOUT_TEXT = ("thinking", "redacted_thinking", "compaction", "fallback", "mcp_tool_listing")
 # A report is a record of what a tool found or did. Each kind has keys of its own.
@@ -106,6 +107,7 @@ class ContentBlock(ContentPart):
 
     def _readable_text(self) -> str | None:
         """Returns None for plain text and for media, which are the same in every dialect."""
+        cooperate()
         if self.type in TYPES_WITHOUT_TEXT or self.is_call or self.is_result:
             return ""
         if self._is_report:

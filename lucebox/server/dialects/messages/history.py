@@ -12,6 +12,7 @@ from lucebox.server.dialects.leniency import OrForeign
 from lucebox.server.dialects.messages.blocks import ContentBlock
 from lucebox.server.dialects.messages.tools import MessagesTool
 from lucebox.server.dialects.replies import merge_reply
+from lucebox.timeshare import cooperate
 
 SUMMARY_HEADING = "This summary replaces the earlier part of the conversation:"
 
@@ -68,6 +69,7 @@ class History:
         self._compaction: ContentBlock | None = None
         self._messages: list[InputMessage] = []
         for message in messages:
+            cooperate()
             self._add(message)
 
     def messages(self) -> Iterator[Message]:
@@ -76,6 +78,7 @@ class History:
         roles = [message.role for message in self._messages]
         last_user = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
         for index, message in enumerate(self._messages):
+            cooperate()
             if message.clear_at != "next_user_message" or index >= last_user:
                 yield from message.as_messages()
 
@@ -97,6 +100,7 @@ class History:
 
     def warnings(self) -> Iterator[str]:
         for message in self._messages:
+            cooperate()
             yield from message.warnings()
 
     def _add(self, message: InputMessage) -> None:

@@ -89,7 +89,7 @@ class MessagesRequest(ConversationFields):
         return Conversation(
             messages=tuple(messages),
             tools=tuple(tool for tool in tools if tool),
-            tool_choice=self.tool_choice.as_choice(),
+            tool_choice=self.tool_choice.as_choice(offered),
             reply_schema=output_format.reply_schema() if output_format else None,
             thinking=self.requested_thinking(),
             template_variables=self.template_variables(),

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from lucebox.chat.conversation import Schema, Tool, ToolChoice
 from lucebox.chat.tools.values import to_json
 from lucebox.server.dialects.fields import MAX_TOOL_NAME_CHARACTERS, RequestModel, join_lines
+from lucebox.server.dialects.hosted_tools import left_out_warning, read_tool, uncallable_error
 from lucebox.server.dialects.leniency import OrBlank
 from lucebox.server.dialects.messages.client_tools import client_tool
 
@@ -27,6 +28,14 @@ class MessagesTool(RequestModel):
         if self.defines_itself and not self.name:
             raise ValueError("a tool needs a name")
         return self
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _allow_any_hosted_tool(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        def is_known(kind: str) -> bool:
+            return kind == "custom" or bool(client_tool(kind) or data.get("input_schema"))
+
+        return read_tool(data, validate, is_known)
 
     def as_tool(self, may_stream: bool, streams_by_default: bool) -> Tool | None:
         """Returns None for a tool that cannot be served, such as one that Anthropic would run."""
@@ -48,12 +57,16 @@ class MessagesTool(RequestModel):
         return replace(tool, description=description, strict=self.strict, streamed=streamed)
 
     def warnings(self) -> Iterator[str]:
-        if self.defines_itself or client_tool(self.type):
+        if self.is_served:
             return
-        reason = "this server does not provide it"
         if self.type.startswith(("computer_", "browser_")):
-            reason = "the model cannot see screenshots"
-        yield f"the tool of type '{self.type}' is left out: {reason}"
+            yield left_out_warning(self.type, "the model cannot see screenshots")
+        else:
+            yield left_out_warning(self.type)
+
+    @property
+    def is_served(self) -> bool:
+        return self.defines_itself or client_tool(self.type) is not None
 
     @property
     def defines_itself(self) -> bool:
@@ -83,7 +96,14 @@ class MessagesToolChoice(RequestModel):
     name: str = ""
     disable_parallel_tool_use: bool = False
 
-    def as_choice(self) -> ToolChoice:
+    def as_choice(self, offered: list[MessagesTool]) -> ToolChoice:
+        required = [
+            tool
+            for tool in offered
+            if self.type == "any" or (self.type == "tool" and tool.name == self.name)
+        ]
+        if required and not any(tool.is_served for tool in required):
+            raise uncallable_error(required[0].type)
         if self.type == "tool":
             return ToolChoice("required", (self.name,), parallel=False)
         parallel = not self.disable_parallel_tool_use

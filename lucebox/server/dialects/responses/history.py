@@ -11,6 +11,7 @@ from lucebox.server.dialects.replies import merge_reply
 from lucebox.server.dialects.responses import hosted_items, items, tool_items
 from lucebox.server.dialects.responses.items import Item
 from lucebox.server.dialects.responses.tools import ResponsesTool
+from lucebox.timeshare import cooperate
 
 ITEM_TYPES: dict[str, type[Item]] = {
     "item_reference": items.ItemReference,
@@ -49,6 +50,7 @@ ITEM_TYPES: dict[str, type[Item]] = {
 
 
 def read_item(fields: Any) -> Item:
+    cooperate()
     return _class_of(fields).model_validate(fields)
 
 
@@ -71,6 +73,7 @@ def messages_of(history: Sequence[Item]) -> list[Message]:
     pieces = [message for item in _without_abandoned_calls(history) for message in item.messages()]
     messages: list[Message] = []
     for role, group in groupby(pieces, lambda message: message.role):
+        cooperate()
         if role == "assistant":
             messages.append(merge_reply(list(group)))
         else:
@@ -87,6 +90,7 @@ def _without_abandoned_calls(history: Sequence[Item]) -> Iterable[Item]:
     """Leaves out a call that was never finished, unless the client has answered it even so."""
     answered = {item.call_id for item in history if isinstance(item, tool_items.ResultItem)}
     for item in history:
+        cooperate()
         is_unanswered = isinstance(item, tool_items.FunctionCall) and item.call_id not in answered
         if not (is_unanswered and item.status == "incomplete"):
             yield item

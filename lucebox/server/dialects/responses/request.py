@@ -11,6 +11,7 @@ from lucebox.engine import MAX_TOP
 from lucebox.errors import RequestError
 from lucebox.server.dialects import ignored
 from lucebox.server.dialects.fields import ConversationFields, OutputFormat, RequestModel
+from lucebox.server.dialects.hosted_tools import uncallable_error
 from lucebox.server.dialects.ignored import ignored_fields
 from lucebox.server.dialects.leniency import OrBlank
 from lucebox.server.dialects.responses.history import InputItem, added_tools, messages_of
@@ -22,6 +23,7 @@ from lucebox.server.dialects.responses.tools import (
     client_tools,
     tool_warnings,
 )
+from lucebox.timeshare import cooperate
 
 INCLUDE_LOGPROBS = "message.output_text.logprobs"
 
@@ -64,6 +66,7 @@ class ResponsesRequest(ConversationFields):
         yield from ignored_fields(self, ignored.IN_RESPONSES)
         yield from tool_warnings(self.tools)
         for item in self.input_items():
+            cooperate()
             yield from item.warnings()
 
     def input_items(self) -> list[Item]:
@@ -98,6 +101,8 @@ class ResponsesRequest(ConversationFields):
         return replace(decoding, max_tokens=0) if self.prompt_cache_options.prewarm else decoding
 
     def _tool_choice(self, tools: ClientTools) -> ToolChoice:
+        if self.tool_choice == "required" and self.tools and not tools:
+            raise uncallable_error(self.tools[0].type)
         if isinstance(self.tool_choice, str):
             return ToolChoice(self.tool_choice, None, self.parallel_tool_calls)
         return self.tool_choice.as_choice(tools, self.parallel_tool_calls)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from lucebox.chat.conversation import Schema, Tool, ToolChoice
 from lucebox.errors import RequestError
@@ -15,10 +15,13 @@ from lucebox.server.dialects.fields import (
     RequestModel,
     join_lines,
 )
+from lucebox.server.dialects.hosted_tools import read_tool, uncallable_error
 from lucebox.server.dialects.leniency import OrForeign
 from lucebox.server.dialects.responses.builtin_tools import BUILTIN_TOOLS
+from lucebox.timeshare import cooperate
 
 NAMED_TOOL_TYPES = ("function", "custom")
+KNOWN_TOOL_TYPES = (*NAMED_TOOL_TYPES, *BUILTIN_TOOLS, "namespace")
 
 
 def flat_name(namespace: str, name: str) -> str:
@@ -60,6 +63,11 @@ class ResponsesTool(OpenRequestModel):
     environment: OrForeign[ShellEnvironment | str] = ""  # A computer tool names its system here.
     execution: OrForeign[str] = "server"
     tools: "list[ResponsesTool]" = []
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _allow_any_hosted_tool(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        return read_tool(data, validate, lambda kind: kind in KNOWN_TOOL_TYPES)
 
     @property
     def members(self) -> "list[ResponsesTool]":
@@ -158,11 +166,11 @@ class ResponsesToolChoice(RequestModel):
             return ToolChoice(self.mode, tuple(dict.fromkeys(names)), parallel)
         if chosen := self._names(tools):
             return ToolChoice("required", tuple(chosen), parallel=False)
-        message = f"tool_choice requires a {self.type} tool, which cannot be called here"
-        raise RequestError(message, "tool_choice")
+        raise uncallable_error(self.type)
 
     def _names(self, tools: ClientTools) -> list[str]:
         """Returns the names that the model sees. A hosted tool has none."""
+        cooperate()
         if self.type in NAMED_TOOL_TYPES:
             return [flat_name(self.namespace, self.name)]
         if self.type == "namespace":
