@@ -1,6 +1,7 @@
 """A model card is a JSON file with a model's token budgets and sampling defaults."""
 
 import re
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from datetime import date
@@ -8,16 +9,39 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
 
 from lucebox.console import warn
 from lucebox.errors import LuceboxError
 from lucebox.files import bundled
 from lucebox.settings import Effort
+from lucebox.settings.values import expand_kilo
 
 BUNDLED = "share/model_cards"
 REQUIRED_FIELDS = ("name", "source", "verified_at", "max_tokens")
+LARGEST_EXACT_FLOAT = 2**53
 
+
+def _read_number(value: object) -> object:
+    """Takes "4096", "4k" and 4096.0 for 4096. Anything else is left for its field to refuse."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = float(str(expand_kilo(value)))
+    if isinstance(value, float) and value.is_integer() and abs(value) <= LARGEST_EXACT_FLOAT:
+        return int(value)
+    return value
+
+
+TokenCount = Annotated[NonNegativeInt, BeforeValidator(_read_number)]
 NonEmptyString = Annotated[str, Field(min_length=1)]
 
 
@@ -32,6 +56,8 @@ class CardSampling(_StrictModel):
     min_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+
+    _read_numbers = field_validator("*", mode="before")(_read_number)
 
 
 class ModelCard(_StrictModel):
@@ -53,9 +79,18 @@ class ModelCard(_StrictModel):
     thinking_preamble: str | None = None
     thinking_preamble_format: Literal["comment", "directive", "none"] = "directive"
     sampling: CardSampling = CardSampling()
-    reasoning_effort_tiers: dict[Effort, NonNegativeInt] = {}
+    reasoning_effort_tiers: dict[Effort, TokenCount] = {}
     download_urls: dict[str, str] = {}
     notes: str | None = None
+
+    _read_numbers = field_validator(
+        "max_tokens",
+        "complex_problem_max_tokens",
+        "hard_limit_reply_budget",
+        "soft_limit_reply_budget",
+        "soft_limit_close_rank",
+        mode="before",
+    )(_read_number)
 
 
 @dataclass(frozen=True)

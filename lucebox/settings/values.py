@@ -12,11 +12,17 @@ KILO_NUMBER = re.compile(r"\s*(\d+) ?k\s*", re.IGNORECASE)
 CURVE_POINT = re.compile(r"(?P<tokens>\d{1,10}k?):(?P<ratio>\d*\.?\d+)", re.IGNORECASE)
 
 
-def _expand_kilo(value: object) -> object:
+def expand_kilo(value: object) -> object:
     if isinstance(value, bool):  # pydantic would take true for 1
         raise ValueError("Input should be a whole number")
     if isinstance(value, str) and (match := KILO_NUMBER.fullmatch(value)):
         return int(match[1]) * 1024
+    return value
+
+
+def _refuse_switch(value: object) -> object:
+    if isinstance(value, bool):  # pydantic would take true for 1
+        raise ValueError("Input should be a number")
     return value
 
 
@@ -46,7 +52,7 @@ def curve_points(text: str) -> dict[int, float]:
     for part in parts:
         match = CURVE_POINT.fullmatch(part)
         if match and 0 < float(match["ratio"]) <= 1:
-            tokens = int(str(_expand_kilo(match["tokens"])))
+            tokens = int(str(expand_kilo(match["tokens"])))
             points[tokens] = float(match["ratio"])
     if not parts or len(points) < len(parts):
         raise ValueError(
@@ -61,10 +67,12 @@ def _check_curve(text: str) -> str:
 
 
 AnyCase = BeforeValidator(_lower_case)
+NoSwitch = BeforeValidator(_refuse_switch)
 CommaList = Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)]
 Curve = Annotated[str, AfterValidator(_check_curve)]
-HumanBytes = Annotated[ByteSize, BeforeValidator(_lower_case)]  # such as 2GB or 512MiB
-HumanInt = Annotated[int, BeforeValidator(_expand_kilo)]  # 32k is 32768
+HumanBytes = Annotated[ByteSize, AnyCase, NoSwitch]  # such as 2GB or 512MiB
+HumanFloat = Annotated[float, NoSwitch]
+HumanInt = Annotated[int, BeforeValidator(expand_kilo)]  # 32k is 32768
 UserPath = Annotated[Path, AfterValidator(_expand_path)]
 
 

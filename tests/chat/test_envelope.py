@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from lucebox.chat.cards import BUNDLED, ModelCard, find_card, normalize_name
+from lucebox.chat.cards import BUNDLED, CardSampling, ModelCard, find_card, normalize_name
 from lucebox.chat.conversation import Thinking
 from lucebox.chat.envelope import resolve
 from lucebox.errors import LuceboxError
@@ -139,6 +139,31 @@ def test_a_bad_card_warns_and_its_valid_fields_apply(tmp_path, capfd):
     for field in ("hard_limit_reply_budget", "typo", "sampling.top_p", "tiers.huge"):
         assert f"{field} is ignored" in warnings
     assert "lacks source" in warnings
+
+
+@pytest.mark.parametrize("number", ["4096", 4096.0, "4096.0", " 4096 ", "4k", "4.096e3"])
+def test_a_cards_numbers_are_read_in_any_spelling(tmp_path, capfd, number):
+    def card_with(count, share):
+        properties = ModelCard.model_json_schema()["properties"]
+        document = {name: count for name in properties if "'integer'" in str(properties[name])}
+        document["reasoning_effort_tiers"] = {"low": count}
+        document["sampling"] = dict.fromkeys(CardSampling.model_fields, share) | {"top_k": count}
+        (tmp_path / "mine.json").write_text(json.dumps(MINIMAL_CARD | document))
+        return find_card("Mine", tmp_path).card
+
+    card = card_with(number, "0.5")
+    assert card.model_dump_json() == card_with(4096, 0.5).model_dump_json()
+    assert (card.max_tokens, card.sampling.top_k, card.sampling.top_p) == (4096, 4096, 0.5)
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("value", [True, 4096.5, "4,096", "lots", "", "nan", "inf", "9" * 30])
+def test_a_cards_value_that_is_no_such_number_is_reported(tmp_path, capfd, value):
+    fields = {"max_tokens": value, "sampling": {"top_p": value}}
+    (tmp_path / "mine.json").write_text(json.dumps(MINIMAL_CARD | fields))
+    card = find_card("Mine", tmp_path).card
+    assert (card.max_tokens, card.sampling.top_p) == (None, None)
+    assert "max_tokens is ignored" in capfd.readouterr().err
 
 
 def test_a_broken_card_is_skipped(tmp_path, capfd):

@@ -71,6 +71,30 @@ def test_an_error_names_its_line(host, old, new, message):
         load_settings()
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("chunk", '"4096.0"', 4096),
+        ("prefill_keep_ratio", '"0.5"', 0.5),
+        ("kv_cache_budget", '"4096"', 4096),
+        ("kv_cache_budget", "2e9", 2_000_000_000),
+        ("raw_frontier", '"False"', False),
+        ("raw_frontier", "0", False),
+        ("stream_tool_calls", '"yes"', True),
+    ],
+)
+def test_numbers_and_switches_are_read_in_any_spelling(host, name, text, expected):
+    host.write_config(f"{name} = {text}")
+    assert getattr(load_settings(), name) == expected
+
+
+@pytest.mark.parametrize("name", ["prefix_cache_budget", "prefill_keep_ratio"])
+def test_true_is_not_taken_for_1(host, name):
+    host.write_config(f"{name} = true")
+    with pytest.raises(LuceboxError, match=f"{name}: Input should be a number"):
+        load_settings()
+
+
 def test_another_encoding_is_named(host):
     host.write_config(PLAIN.encode("utf-16"))
     assert "line 1: save the file as UTF-8" in host.refusal("config", "show")
