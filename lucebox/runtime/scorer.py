@@ -35,7 +35,8 @@ from lucebox.runtime.tasks import EngineTasks
 STEP_ROWS = 256  # Other requests wait for one step of the scorer at a time, so steps are short.
 MAX_QUERY_TOKENS = 96  # A longer query is cut to its last tokens.
 QUERY_CONTEXT_DIVISOR = 4  # A query also takes at most a quarter of the scorer's context.
-CACHED_SCORINGS = 256
+CACHE_BYTES = 8 << 20
+ENTRY_OVERHEAD_BYTES = 512  # Python's objects for one cached scoring take less than this.
 
 Scores = NDArray[np.float32]
 IsCancelled = Callable[[], bool]
@@ -61,7 +62,7 @@ class Scorer:
         self.program = Program(model_graph.graph, [weights], _limits_of(model_graph))
         self._bos = self.tokenizer.encode("", add_bos=True)
         self._separator = self.tokenizer.encode_plain("\n\n")
-        self._cache: LRUCache[bytes, Scores] = LRUCache(CACHED_SCORINGS)
+        self._cache: LRUCache[bytes, Scores] = LRUCache(CACHE_BYTES, getsizeof=_entry_bytes)
         self._cache_lock = threading.Lock()
 
     def score(
@@ -78,8 +79,9 @@ class Scorer:
             scores = self._cache.get(key)
         if scores is None:
             scores = self._compute_scores(chunks, query, tasks, is_cancelled)
-            with self._cache_lock:
-                self._cache[key] = scores
+            if _entry_bytes(scores) <= self._cache.maxsize:
+                with self._cache_lock:
+                    self._cache[key] = scores
         return scores
 
     def salience_task(
@@ -144,6 +146,10 @@ def _tensors_of(model_graph: ScorerGraph) -> list[Tensor]:
 def _limits_of(model_graph: ScorerGraph) -> Limits:
     context = model_graph.context
     return Limits(STEP_ROWS, MAX_QUERY_TOKENS, context, pages_for(context))
+
+
+def _entry_bytes(scores: Scores) -> int:
+    return scores.nbytes + ENTRY_OVERHEAD_BYTES
 
 
 def _cache_key(chunks: list[list[int]], query: list[int]) -> bytes:

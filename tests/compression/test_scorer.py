@@ -192,6 +192,16 @@ def test_scores_are_cached_by_the_chunks_and_the_query(deep):
         assert tasks.count == task_count
 
 
+def test_the_cache_is_bounded_in_bytes(deep, monkeypatch):
+    monkeypatch.setattr("lucebox.runtime.scorer.CACHE_BYTES", 700)
+    scorer = Scorer(graph_of(deep), Cpu(1))
+    tasks = InlineTasks()
+    few, many = [[1], [2]], [[1]] * 100
+    for chunks, task_count in [(few, 1), (many, 2), (many, 3), (few, 3)]:
+        scorer.score(chunks, QUERY, tasks, never_cancelled)
+        assert tasks.count == task_count
+
+
 def test_only_the_first_layers_are_loaded_and_in_their_stored_types(tmp_path):
     path = tiny.write_gguf(tmp_path / "a.gguf", DEEP, kind="Q8_0")
     graph = graph_of(path, prefill_exit_layers=2).graph
