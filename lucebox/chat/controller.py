@@ -7,7 +7,7 @@ token. Parsing is left to output.py, which runs while the device works.
 from functools import reduce
 
 from lucebox.chat.events import CloseKind, FinishReason
-from lucebox.chat.grammar.grammars import intersect_masks
+from lucebox.chat.grammar.matcher import intersect_masks
 from lucebox.chat.loops import ends_in_loop
 from lucebox.chat.output_form import OutputForm
 from lucebox.chat.request import GenerationRequest
@@ -158,7 +158,9 @@ class ReplyController(TokenController):
                 self.sink_may_stop = self._ending_watch.feed(self._tokenizer.token_bytes(token))
         self.generated += 1
 
-        if token in self._request.stop_tokens:
+        if self._grammar and self._grammar.has_failed:
+            self.finish_reason = "length"  # every client takes this to mean an unfinished reply
+        elif token in self._request.stop_tokens:
             self.finish_reason = "stop"
         elif self.close_kind != "natural" and ends_in_loop(self._since_close):
             # A model that was cut off in mid-thought sometimes repeats itself until the limit.

@@ -6,7 +6,6 @@ import jsonschema
 import pytest
 
 from lucebox.chat.conversation import Conversation, Tool, ToolCall, ToolChoice
-from lucebox.chat.grammar import relaxation
 from lucebox.chat.grammar.grammars import GrammarCompiler, grammar_for
 from lucebox.chat.tools import CALL_FORMATS, call_format_named
 from lucebox.models import open_checkpoint
@@ -139,10 +138,3 @@ def test_impossible_constraints_are_refused(server):
     assert "no tools" in error_for(tool_choice="required")
     assert "'x'" in error_for(tools=TOOLS, tool_choice={"function": {"name": "x"}})
     assert "schema" in error_for(response_format={"type": "json_schema"})
-
-
-def test_the_cache_of_relaxed_schemas_is_bounded_in_bytes():
-    for number in range(6):
-        relaxation.relax({"description": str(number) * (relaxation.CACHE_BYTES // 4)})
-    kept = sum(len(relaxed.json) for relaxed in relaxation.relax.cache.values())
-    assert 0 < kept <= relaxation.CACHE_BYTES

@@ -1,5 +1,6 @@
 """Other servers' grammar fields hold a model with random weights to what they say."""
 
+import functools
 import json
 import re
 
@@ -109,6 +110,8 @@ def test_beside_tools_a_reply_is_a_call_or_follows_the_grammar(server, fields):
         ({"grammar": 'root ::= ("a"'}, "expected ')'"),
         ({"grammar": 'root ::= root "a"'}, "no text matches it"),
         ({"grammar": "".join(f"a{n} ::= a{n + 1}\n" for n in range(9000))}, "512 rules"),
+        ({"grammar": "root ::= " + "(" * 900 + ")" * 900}, "nested more than 64 deep"),
+        ({"guided_json": '{"not":' * 900 + "{}" + "}" * 900}, "nested more than 64 deep"),
         ({"guided_grammar": "start: missing"}, "missing"),
         ({"guided_regex": "(a"}, "invalid regex"),
         ({"guided_regex": "a?" * 9000}, "2048 groups and repetitions"),
@@ -147,8 +150,12 @@ def accepts(tiny_model):
     tokenizer = open_checkpoint(tiny_model).load_tokenizer()
     compiler = GrammarCompiler(tokenizer, 300, tokenizer.special_tokens)
 
+    @functools.lru_cache(2)
+    def compiled(gbnf):
+        return compiler.compile(gbnf_to_lark(gbnf))
+
     def accepts(gbnf, text):
-        return grammar_accepts(compiler.compile(gbnf_to_lark(gbnf)), tokenizer, text)
+        return grammar_accepts(compiled(gbnf), tokenizer, text)
 
     return accepts
 

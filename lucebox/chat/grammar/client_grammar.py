@@ -3,14 +3,15 @@
 import json
 import re
 
-from lucebox.chat.conversation import ClientGrammar, Schema
+from lucebox.chat.conversation import ClientGrammar
 from lucebox.chat.grammar.gbnf import gbnf_to_lark
 from lucebox.chat.grammar.lark import Grammar, LarkBuilder
-from lucebox.chat.grammar.relaxation import JSON_OPTIONS
+from lucebox.chat.grammar.relaxation import fault_in
+from lucebox.chat.grammar.trials import Trials
 from lucebox.errors import RequestError
 
 MAX_CHARACTERS = 1 << 18
-# llguidance recurses through rules and operators, and a few thousand in a chain overflow its stack.
+# Unlike a schema, a grammar cannot be relaxed, so one that is likely to fail is refused early.
 MAX_RULES = 512
 MAX_OPERATORS = 2048
 OPERATORS = "(?*+{"
@@ -29,8 +30,7 @@ def as_lark(grammar: ClientGrammar) -> Grammar:
 
 
 def _translate(grammar: ClientGrammar) -> Grammar:
-    from llguidance import regex_to_lark
-
+    trials = Trials()
     text = grammar.text
     match grammar.notation:
         case "choice":
@@ -39,13 +39,15 @@ def _translate(grammar: ClientGrammar) -> Grammar:
             return Grammar(f"start: CHOICE\nCHOICE: {choices}")
         case "regex":
             _check_size(text, rules=1)
-            regex = regex_to_lark(text, use_ascii="d")  # Nobody means other digits.
+            regex = trials.session.run("regex_to_lark", text)
             return Grammar(f"start: /{regex}/")
         case "json":
-            _check_size(text, rules=text.count('"$ref"'))
-            _check_schema(text)
-            lark = LarkBuilder()
-            return lark.grammar(lark.json(json.loads(text)))
+            schema = json.loads(text)
+            # A faulty schema would otherwise be relaxed until it constrains nothing.
+            if fault := fault_in(schema, trials):
+                raise ValueError(fault)
+            lark = LarkBuilder(trials)
+            return lark.grammar(lark.json(schema))
         case "grammar" if LARK_START.search(text):
             _check_size(text, rules=text.count(":"))
             return Grammar(text)
@@ -59,21 +61,3 @@ def _check_size(text: str, rules: int) -> None:
         raise ValueError(f"it has more than {MAX_RULES} rules")
     if sum(map(text.count, OPERATORS)) > MAX_OPERATORS:
         raise ValueError(f"it has more than {MAX_OPERATORS} groups and repetitions")
-
-
-def _check_schema(text: str) -> None:
-    """Refuses a faulty schema, which would otherwise be relaxed until it constrains nothing.
-
-    Patterns are not checked, because a valid one may look ahead, which llguidance cannot.
-    """
-    from llguidance import LLMatcher
-
-    schema = json.loads(text, object_hook=_without_pattern) | {"x-guidance": JSON_OPTIONS}
-    if problem := LLMatcher.validate_grammar(f"start: %json {json.dumps(schema)}"):
-        raise ValueError(problem.splitlines()[0])
-
-
-def _without_pattern(schema: Schema) -> Schema:
-    if isinstance(schema.get("pattern"), str):
-        del schema["pattern"]
-    return schema

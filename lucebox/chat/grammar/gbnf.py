@@ -14,8 +14,10 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from lucebox.chat.grammar.lark import EMPTY
+from lucebox.timeshare import cooperate
 
 ROOT = "root"
+MAX_NESTING = 64
 TOKEN = re.compile(
     r"""(?P<space> \s+ | \#[^\r\n]* )
       | (?P<rule> [\w-]+ ) \s* ::=
@@ -46,6 +48,7 @@ def gbnf_to_lark(source: str) -> str:
 class _Translator:
     def __init__(self, source: str) -> None:
         self._source = source
+        self._nesting = 0
         self._tokens = deque(self._scan())
         references = self._references()
         # In Lark a terminal's name is in upper case, and a rule's in lower case.
@@ -64,6 +67,7 @@ class _Translator:
 
     def _scan(self) -> Iterator[_Token]:
         for match in TOKEN.finditer(self._source):
+            cooperate()
             kind = str(match.lastgroup)
             token = _Token(match[kind] if kind == "symbol" else kind, match[kind], match.start())
             if kind == "unknown":
@@ -94,6 +98,7 @@ class _Translator:
     def _sequence(self) -> str:
         items = []
         while self._tokens[0].kind not in ("|", ")", "rule", "end"):
+            cooperate()
             item = self._item(self._tokens.popleft())
             while self._tokens[0].kind == "repetition":
                 repetition = "".join(self._tokens.popleft().text.split())
@@ -111,14 +116,21 @@ class _Translator:
             case ".":
                 return "/(?s:.)/"
             case "(":
-                group = self._alternatives()
-                self._take(")", "')'")
-                return f"({group})"
+                return self._group(token)
             case "reference" if token.text in self._names:
                 return self._names[token.text]
             case "reference":
                 raise self._error(token, f"there is no rule named '{token.text}'")
         raise self._error(token, f"unexpected '{token.text}'")
+
+    def _group(self, opening: _Token) -> str:
+        if self._nesting == MAX_NESTING:
+            raise self._error(opening, f"groups are nested more than {MAX_NESTING} deep")
+        self._nesting += 1
+        group = self._alternatives()
+        self._nesting -= 1
+        self._take(")", "')'")
+        return f"({group})"
 
     def _take(self, kind: str, expected: str) -> _Token:
         if self._tokens[0].kind != kind:

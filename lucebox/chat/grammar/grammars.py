@@ -1,24 +1,32 @@
-"""Constrained output: the grammar that a request implies, and token masks from llguidance."""
+"""Constrained output: the grammar that a request implies."""
 
 import json
-import math
-import threading
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-import numpy as np
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 
 from lucebox.chat.conversation import ANY_OBJECT, ClientGrammar, Conversation, Schema, Tool
 from lucebox.chat.grammar.client_grammar import as_lark
-from lucebox.chat.grammar.lark import ANY_TEXT, Grammar, LarkBuilder, literal
+from lucebox.chat.grammar.lark import (
+    ANY_TEXT,
+    PARAMETER_BITS,
+    Grammar,
+    GrammarTooLargeError,
+    LarkBuilder,
+    literal,
+)
+from lucebox.chat.grammar.matcher import GrammarCompiler as GrammarCompiler
+from lucebox.chat.grammar.matcher import GrammarMatcher as GrammarMatcher
+from lucebox.chat.grammar.matcher import mask_without as mask_without
+from lucebox.chat.grammar.protocol import Outcome
+from lucebox.chat.grammar.relaxation import CONSTRAINTS
+from lucebox.chat.grammar.trials import Trials
+from lucebox.chat.schema import SchemaNode
 from lucebox.chat.tools.call_format import ToolCallFormat
-from lucebox.checkpoint import Tokenizer
-from lucebox.errors import EngineError, RequestError
+from lucebox.errors import RequestError
+from lucebox.timeshare import cooperate
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
-MASK_WORD_BITS = 32  # A token mask has one bit for each token, in whole words.
+OPENING_GROWTH = 4  # Each attempt gives up the schemas of this many times more tools.
 
 
 def callable_tools(conversation: Conversation) -> list[Tool]:
@@ -50,26 +58,67 @@ def needs_grammar(conversation: Conversation, tools: list[Tool]) -> bool:
 def grammar_for(
     conversation: Conversation, tools: list[Tool], call_format: ToolCallFormat
 ) -> Grammar:
-    lark = LarkBuilder()
-    reply_schema = conversation.reply_schema
+    trials = Trials()
     client_grammar = conversation.decoding.grammar
     if not tools:
         if client_grammar:
             return as_lark(client_grammar)
-        return lark.grammar(lark.json(reply_schema or {}))
+        lark = LarkBuilder(trials)
+        return lark.grammar(lark.json(conversation.reply_schema or {}))
 
-    call = lark.any_of(call_format.grammar(tool, lark) for tool in tools)
+    for opened in _tools_to_open(tools):
+        lark = LarkBuilder(trials)
+        with suppress(GrammarTooLargeError):
+            call = lark.any_of(
+                call_format.grammar(_opened(tool, lark) if index in opened else tool, lark)
+                for index, tool in enumerate(tools)
+            )
+            # A dead end in one corner of one call is no reason to give up a whole schema.
+            if trials.verdict(lark.grammar(call).text).outcome in (
+                Outcome.PASSED,
+                Outcome.DEAD_END,
+            ):
+                return lark.grammar(_reply_with_calls(conversation, call, call_format, lark))
+    raise RequestError("tools cannot be enforced: their grammar is too large", "tools")
+
+
+def _tools_to_open(tools: list[Tool]) -> Iterator[set[int]]:
+    """Yields the indices of no tool, of the largest, and so on until it is all of them."""
+    yield set()
+
+    def size(index: int) -> int:
+        cooperate()
+        return len(repr(tools[index].parameters))
+
+    largest_first = sorted(range(len(tools)), key=size, reverse=True)
+    count = 1
+    while count < len(tools):
+        yield set(largest_first[:count])
+        count *= OPENING_GROWTH
+    yield set(largest_first)
+
+
+def _opened(tool: Tool, lark: LarkBuilder) -> Tool:
+    """Returns a tool that takes any arguments, as long as the required ones are among them."""
+    lark.note_unenforced_within(tool.parameters or {}, CONSTRAINTS)
+    required = SchemaNode.root(tool.parameters).required_names()[:PARAMETER_BITS]
+    return replace(tool, parameters={"required": required, "additionalProperties": True})
+
+
+def _reply_with_calls(
+    conversation: Conversation, call: str, call_format: ToolCallFormat, lark: LarkBuilder
+) -> str:
     after_trigger = call
     if conversation.tool_choice.parallel and call_format.parallel:
         after_trigger += f" ({literal(call_format.separator + call_format.trigger)} {call})*"
     only_calls = f"{literal(call_format.trigger)} {after_trigger}"
     if conversation.tool_choice.mode == "required":
-        return lark.grammar(only_calls)
-    if client_grammar:
-        return lark.grammar(f"{lark.nested(as_lark(client_grammar))} | {only_calls}")
-    if reply_schema is not None:
-        return lark.grammar(f"{lark.json(reply_schema)} | {only_calls}")
-    return lark.grammar(f"{ANY_TEXT} | {lark.text_through(call_format.trigger)} {after_trigger}")
+        return only_calls
+    if client_grammar := conversation.decoding.grammar:
+        return f"{lark.nested(as_lark(client_grammar))} | {only_calls}"
+    if conversation.reply_schema is not None:
+        return f"{lark.json(conversation.reply_schema)} | {only_calls}"
+    return f"{ANY_TEXT} | {lark.text_through(call_format.trigger)} {after_trigger}"
 
 
 def conflict_warning(
@@ -94,113 +143,3 @@ def relaxation_warnings(grammar: Grammar | None) -> list[str]:
     if not grammar or not grammar.unenforced:
         return []
     return [f"a schema is enforced without these keywords: {', '.join(sorted(grammar.unenforced))}"]
-
-
-def mask_without(tokens: Iterable[int], vocab_size: int) -> bytes:
-    """Returns the token mask that allows all but these tokens."""
-    allowed = np.ones(math.ceil(vocab_size / MASK_WORD_BITS) * MASK_WORD_BITS, bool)
-    allowed[[token for token in tokens if 0 <= token < vocab_size]] = False
-    return np.packbits(allowed, bitorder="little").tobytes()
-
-
-def intersect_masks(first: bytes, second: bytes) -> bytes:
-    size = min(len(first), len(second))  # llguidance adds a spare bit, and so sometimes a word.
-    return (np.frombuffer(first, np.uint8, size) & np.frombuffer(second, np.uint8, size)).tobytes()
-
-
-class GrammarMatcher:
-    """A matcher tracks one generation's progress through a grammar."""
-
-    def __init__(self, matcher: "LLMatcher") -> None:
-        self._matcher = matcher
-
-    def copy(self) -> "GrammarMatcher":
-        return GrammarMatcher(self._matcher.deep_copy())
-
-    def mask(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise EngineError(f"the grammar failed: {self._matcher.get_error().splitlines()[0]}")
-        return mask
-
-    def forced_tokens(self) -> list[int]:
-        """Returns the next tokens that the grammar leaves no choice about, for jump-forward."""
-        return self._matcher.compute_ff_tokens()
-
-    def accept_token(self, token: int) -> None:
-        self._matcher.consume_token(token)
-
-
-class GrammarCompiler:
-    """Compiles grammars for one vocabulary, which is indexed when it is first needed."""
-
-    def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, hidden_tokens: frozenset[int]
-    ) -> None:
-        """No text in a grammar matches `hidden_tokens`, which the client would never see."""
-        self._adapter = _TokenizerAdapter(tokenizer, vocab_size, hidden_tokens)
-        self._indexed: LLTokenizer | None = None
-        self._lock = threading.Lock()
-
-    def compile(self, grammar: str, field: str | None = None) -> GrammarMatcher:
-        """`field` names the part of the request that holds the grammar, if the client wrote it."""
-        import llguidance
-
-        with self._lock:
-            if self._indexed is None:
-                self._indexed = self._adapter.index()
-        matcher = llguidance.LLMatcher(self._indexed, grammar, log_level=0)
-        if field and not matcher.is_error():
-            matcher.compute_bitmask()  # Only this shows that a grammar has no way to begin.
-        if matcher.is_error():
-            reason = _reason(matcher.get_error())
-            raise RequestError(
-                f"{field or 'the output format'} cannot be enforced: {reason}", field
-            )
-        return GrammarMatcher(matcher)
-
-
-def _reason(error: str) -> str:
-    """Returns the cause that one of llguidance's errors gives, without its excerpts."""
-    first, *others = error.splitlines()
-    if first.startswith("NoExtension"):
-        return "no text matches it"
-    # A faulty regular expression is quoted first, and its fault comes on a later line.
-    faults = [line.removeprefix("error: ") for line in others if line.startswith("error: ")]
-    return f"invalid regex: {faults[0]}" if faults else first
-
-
-class _TokenizerAdapter:
-    """Presents a tokenizer as llguidance expects it. To a grammar, call markers are plain text."""
-
-    bos_token_id = None
-
-    def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, hidden_tokens: frozenset[int]
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self._hidden_tokens = hidden_tokens
-
-    def index(self) -> "LLTokenizer":
-        import llguidance
-
-        stop_tokens = self._in_vocabulary(self._tokenizer.stop_tokens)
-        if not stop_tokens:
-            raise RequestError("constrained output needs a model that has an end token")
-        self.eos_token_id = stop_tokens[0]
-        self.special_token_ids = self._in_vocabulary({*self._hidden_tokens, *stop_tokens})
-        self.tokens = [self._tokenizer.token_bytes(token) for token in range(self._vocab_size)]
-        indexed = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=stop_tokens)
-        del self.tokens
-        return indexed
-
-    def __call__(self, data: bytes) -> list[int]:
-        text = data.decode()
-        tokens = self._tokenizer.encode(text)
-        if self._hidden_tokens.isdisjoint(tokens):
-            return tokens
-        return self._tokenizer.encode_plain(text)
-
-    def _in_vocabulary(self, tokens: Iterable[int]) -> list[int]:
-        return sorted(token for token in tokens if 0 <= token < self._vocab_size)

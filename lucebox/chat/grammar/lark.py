@@ -3,10 +3,21 @@
 import itertools
 import json
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
 from lucebox.chat.conversation import Schema
-from lucebox.chat.grammar.relaxation import relax
+from lucebox.chat.grammar.protocol import DIGITS_COMMENT
+from lucebox.chat.grammar.relaxation import keywords_in, relax
+from lucebox.chat.grammar.trials import Trials
+from lucebox.chat.schema import schemas_in
+from lucebox.chat.schema_document import as_list
+from lucebox.timeshare import cooperate
+
+MAX_GRAMMAR_CHARACTERS = 8 << 20  # A rule counts each time that it is asked for.
+DEFAULT_DIGITS = 20  # This is enough for 64 bits.
+MAX_DIGITS = 400  # This is enough for any double that is written without an exponent.
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 ANY_TEXT = "/(?s:.*)/"
 EMPTY = '""'
@@ -18,9 +29,14 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
+class GrammarTooLargeError(Exception):
+    """A schema's references and unions have multiplied its grammar beyond the limit."""
+
+
 class Grammar(NamedTuple):
     text: str
     unenforced: frozenset[str] = frozenset()  # It leaves out these keywords of its schemas.
+    digits: int = 0  # Its JSON numbers have no more digits than this, if it has any.
 
 
 class Member(NamedTuple):
@@ -40,7 +56,10 @@ class OtherMembers(NamedTuple):
 class LarkBuilder:
     """Each method returns an expression, and defines the rules that the expression needs."""
 
-    def __init__(self) -> None:
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+        self._characters = 0
+        self._digits = DEFAULT_DIGITS
         self._definitions: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._numbers = itertools.count()
@@ -51,11 +70,14 @@ class LarkBuilder:
         return f"r{next(self._numbers)}"
 
     def define_as(self, name: str, body: str) -> None:
+        self._count(body)
         self._definitions.append(f"{name}: {body}")
 
     def define(self, body: str, *, options: str = "") -> str:
         """Returns the name of a rule with this body. Equal rules are defined once."""
-        if (options, body) not in self._names:
+        if (options, body) in self._names:
+            self._count(body)
+        else:
             self._names[options, body] = name = self.new_name()
             self.define_as(name + options, body)
         return self._names[options, body]
@@ -79,18 +101,35 @@ class LarkBuilder:
 
     def json(self, schema: Schema) -> str:
         """Matches JSON whose objects have their properties in the schema's order."""
-        relaxed = relax(schema)
+        relaxed = relax(schema, self._trials)
+        for part in schemas_in(schema):
+            self.allow_numbers_of(part)
         self._unenforced |= relaxed.unenforced
         return self.define(f"%json {relaxed.json}")
 
     def nested(self, grammar: Grammar) -> str:
         """Matches what a whole grammar does, whose rules keep their own names."""
         self._unenforced |= grammar.unenforced
+        self._digits = max(self._digits, grammar.digits)
         return self.define(f"%lark {{\n{grammar.text}\n}}")
 
     def note_unenforced(self, schema: Schema, keywords: set[str]) -> None:
         """Records that the expression for `schema` leaves out those of `keywords` that it has."""
         self._unenforced |= schema.keys() & keywords
+
+    def note_unenforced_within(self, schema: Schema, keywords: set[str]) -> None:
+        """Does the same for the schema and each one in it."""
+        self._unenforced |= keywords_in(schema) & keywords
+
+    def allow_numbers_of(self, schema: Schema) -> None:
+        """Raises the limit on a number's digits to what the schema's bounds and constants need."""
+        constants = [schema.get("const"), *as_list(schema.get("enum"))]
+        # A bound that is a double usually just gives the range of doubles.
+        bounds = [schema[name] for name in BOUNDS if isinstance(schema.get(name), int)]
+        for number in (*constants, *bounds):
+            if isinstance(number, int | float):
+                cooperate()
+                self._digits = max(self._digits, min(_digits_in(number), MAX_DIGITS))
 
     def members_in_any_order(
         self, members: Sequence[Member], separator: str, others: OtherMembers | None = None
@@ -140,5 +179,16 @@ class LarkBuilder:
         return leading
 
     def grammar(self, start: str) -> Grammar:
-        text = "\n".join([f"start: {start}", *self._definitions])
-        return Grammar(text, frozenset(self._unenforced))
+        text = "\n".join([f"{DIGITS_COMMENT}{self._digits}", f"start: {start}", *self._definitions])
+        return Grammar(text, frozenset(self._unenforced), self._digits)
+
+    def _count(self, body: str) -> None:
+        cooperate()
+        self._characters += len(body)
+        if self._characters > MAX_GRAMMAR_CHARACTERS:
+            raise GrammarTooLargeError
+
+
+def _digits_in(number: float) -> int:
+    """Returns the length of the longer part of a number that is written without an exponent."""
+    return max(map(len, f"{Decimal(repr(abs(number))):f}".split(".")))

@@ -4,16 +4,12 @@ Those are one `type`, `description`, an `enum` of strings, `items`, `properties`
 Whatever else a schema says is written into a description, as JSON.
 """
 
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
 from lucebox.chat.conversation import Schema
-from lucebox.chat.schema import (
-    DEFINITION_KEYWORDS,
-    UNION_KEYWORDS,
-    SchemaNode,
-    map_subschemas,
-    without,
-)
+from lucebox.chat.schema import UNION_KEYWORDS, SchemaNode, map_subschemas
+from lucebox.chat.schema_document import DEFINITION_KEYWORDS, without
 from lucebox.chat.tools.values import to_json
 
 # References can multiply a schema's size, so inlining them gives up at these limits.
@@ -35,14 +31,14 @@ def inline_references(parameters: Schema) -> Schema:
     Where a schema contains itself, a description names the place where it was given.
     """
     room = MAX_GROWTH * len(repr(parameters)) + FREE_CHARACTERS
-    enclosing: dict[str, str] = {}  # This gives the path of each schema that is being inlined.
+    enclosing: dict[Hashable, str] = {}  # This gives the path of each schema being inlined.
 
     def inline(node: SchemaNode, path: str) -> Schema:
         nonlocal room
         schema = without(node.schema, *DEFINITION_KEYWORDS)
-        key = repr(without(node.constraints(), *DEFINITION_KEYWORDS))
+        key = node.key
         room -= len(repr(map_subschemas(schema, lambda *_: "")))  # Its parts count themselves.
-        if room < 0 or len(enclosing) > MAX_DEPTH:
+        if room < 0 or len(enclosing) > MAX_DEPTH or node.is_simplified:
             raise TooLargeError
         if key in enclosing:
             note = f"Has the same schema as {enclosing[key] or 'the parameters'}."
@@ -58,7 +54,7 @@ def inline_references(parameters: Schema) -> Schema:
         del enclosing[key]
         return inlined
 
-    return inline(SchemaNode(parameters), "")
+    return inline(SchemaNode.root(parameters), "")
 
 
 def _path_below(path: str, keyword: str, name: str) -> str:
@@ -94,13 +90,13 @@ class SchemaRewriter:
     def described(self, description: str, parameters: Schema, *, outline: bool) -> Rewritten:
         """Writes all of the schema into the description. An outline has names and types only."""
         properties = self._outline(parameters) if outline else {}
-        required = SchemaNode(parameters).required_names() if outline else []
+        required = SchemaNode.root(parameters).required_names() if outline else []
         schema = {"type": "object", "properties": properties, "required": self._aliased(required)}
         return Rewritten(_sentences(description, _note(parameters)), schema)
 
     def _value(self, original: Any, nested: bool) -> Schema:
         schema, is_nullable = _split_null(original)
-        node = SchemaNode(schema)
+        node = SchemaNode.root(schema)
         rest = _helpful(schema)
         description = _take_description(rest)
         basic: Schema = {"type": _type_name(node)}
@@ -129,7 +125,7 @@ class SchemaRewriter:
 
     def _take_members(self, schema: Schema, nested: bool) -> Schema:
         """Removes `properties` and `required` from a schema, and returns them rewritten."""
-        node = SchemaNode(schema)
+        node = SchemaNode.root(schema)
         properties = {
             # Some templates need a description, if only an empty one.
             self._alias(prop.name): {"description": ""} | self._value(prop.node.schema, nested)
@@ -143,7 +139,7 @@ class SchemaRewriter:
     def _outline(self, parameters: Schema) -> Schema:
         """Returns the properties of all of the parameters' branches, with their types only."""
         types: dict[str, set[str]] = {}
-        for branch in SchemaNode(parameters).object_branches():
+        for branch in SchemaNode.root(parameters).object_branches():
             for prop in branch.properties():
                 types.setdefault(self._alias(prop.name), set()).add(_type_name(prop.node))
         return {name: {"description": "", "type": _one_of(found)} for name, found in types.items()}
@@ -160,9 +156,9 @@ class _NullSplit(NamedTuple):
     is_nullable: bool
 
 
-def _split_null(original: Any) -> _NullSplit:
+def _split_null(original: Any, depth: int = 0) -> _NullSplit:
     """Takes null out of what a schema allows, and dissolves a union of one member."""
-    schema = dict(SchemaNode(original).schema)
+    schema = dict(SchemaNode.root(original).schema)
     is_nullable = schema.pop("nullable", False) is True
     for keyword, null in (("type", "null"), ("enum", None), ("anyOf", NULL), ("oneOf", NULL)):
         options = schema.get(keyword)
@@ -173,8 +169,8 @@ def _split_null(original: Any) -> _NullSplit:
         (schema["type"],) = schema["type"]
 
     for keyword in UNION_KEYWORDS:
-        if member := _as_one_schema(schema.get(keyword)):
-            merged = _split_null({"allOf": [without(schema, keyword), member]})
+        if depth < MAX_DEPTH and (member := _as_one_schema(schema.get(keyword))):
+            merged = _split_null({"allOf": [without(schema, keyword), member]}, depth + 1)
             return _NullSplit(merged.schema, is_nullable or merged.is_nullable)
     return _NullSplit(schema, is_nullable)
 
@@ -185,7 +181,7 @@ def _as_one_schema(members: Any) -> Any:
         return None
     if len(members) == 1:
         return members[0]
-    nodes = [SchemaNode(member) for member in members]
+    nodes = [SchemaNode.root(member) for member in members]
     if all(
         node.enum_values() and node.schema.keys() <= {"type", "enum", "const"} for node in nodes
     ):
@@ -202,12 +198,12 @@ def _type_name(node: SchemaNode) -> str:
     return _one_of(types - {"null"} or types)
 
 
-def _one_of(type_names: set[str]) -> str:
+def _one_of(type_names: Collection[str]) -> str:
     return min(type_names) if len(type_names) == 1 else "any"
 
 
 def _bare_type(schema: Schema) -> Schema:
-    return {"type": _type_name(SchemaNode(schema))}
+    return {"type": _type_name(SchemaNode.root(schema))}
 
 
 def _helpful(schema: Schema) -> Schema:

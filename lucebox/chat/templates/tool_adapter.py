@@ -26,8 +26,10 @@ from lucebox.chat.templates.schema_rewrite import (
 from lucebox.chat.templates.template import ChatTemplate, message_dict, tool_dict
 from lucebox.chat.templates.template_caps import USER
 from lucebox.errors import RequestError
+from lucebox.timeshare import cooperate
 
-CACHE_CHARACTERS = 4_000_000
+CACHE_BYTES = 4 << 20
+ENTRY_OVERHEAD_BYTES = 400  # An entry's key and Python's objects take about this much.
 FIRST_MARK = 9_731_000_000  # Digits pass through JSON, repr and case filters unchanged.
 MARK = re.compile(r"(?=(9731\d{6}))")  # This finds a mark even right after other digits.
 
@@ -71,11 +73,14 @@ class ToolAdapter:
         aliases = {name: name + self._suffix for name in self._hidden_names}
         self._rewriter = SchemaRewriter(aliases, shows_nullable=self._shows_nullable())
         # An agent sends the same tools in every turn.
-        cache: LRUCache[bytes, str] = LRUCache(CACHE_CHARACTERS, getsizeof=len)
+        cache: LRUCache[bytes, str] = LRUCache(
+            CACHE_BYTES, getsizeof=lambda text: len(text) + ENTRY_OVERHEAD_BYTES
+        )
         self._fitted_json = cached(cache, key=_digest, lock=threading.Lock())(self._fit_as_json)
 
     def fit(self, tool: Tool) -> dict[str, Any]:
         """Returns the tool as the template is given it."""
+        cooperate()
         if self._shows_any_tool:
             return tool_dict(tool)
         return dict(json.loads(self._fitted_json(tool)))
@@ -156,6 +161,7 @@ class _Marker:
         """With `needs_mark`, the schema gets a description, which shows whether it is shown."""
         if not isinstance(schema, dict):
             return schema
+        cooperate()
 
         def mark_part(part: Any, keyword: str, name: str) -> Any:
             if keyword == "properties":

@@ -5,8 +5,10 @@ here, and `%json` is left with the values in them.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from lucebox.chat.conversation import Tool
 from lucebox.chat.grammar.lark import (
@@ -17,17 +19,27 @@ from lucebox.chat.grammar.lark import (
     OtherMembers,
     literal,
 )
-from lucebox.chat.grammar.relaxation import ARRAY_LIMITS, CONDITIONS, OBJECT_LIMITS, STRING_LIMITS
-from lucebox.chat.schema import JSON_TYPES, SchemaNode, SchemaProperty
+from lucebox.chat.grammar.relaxation import (
+    ARRAY_LIMITS,
+    CONDITIONS,
+    CONSTRAINTS,
+    OBJECT_LIMITS,
+    STRING_LIMITS,
+    is_inexact,
+)
+from lucebox.chat.schema import UNION_KEYWORDS, SchemaNode, SchemaProperty
+from lucebox.chat.schema_document import ANYTHING, JSON_TYPES, LINK_KEYWORDS
 from lucebox.chat.tools.values import to_json, to_unquoted
 
 # Beyond these limits a value is left to `%json`, or is free where the format is not JSON.
 MAX_DEPTH = 24
-MAX_VALUES = 2048  # This counts the different schemas in one tool.
+MAX_VALUES = 4096  # This counts the different schemas in one tool.
 MAX_ITEM_COUNT = 10_000
 
-# llguidance gives up when about 2,000 keys could come next. Wider unions keep the schema's order.
+# A mask is slow when thousands of keys could come next, so wider unions keep the schema's order.
 MAX_KEY_CHOICES = 1024
+
+MULTIPLYING_KEYWORDS = {*LINK_KEYWORDS, *UNION_KEYWORDS}
 
 PLAIN_NAME = r"/[\w.-]+/"
 JSON_NAME = r'/([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*/'
@@ -53,7 +65,14 @@ class ArgumentGrammar(ABC):
 
     def arguments(self, tool: Tool) -> str:
         """Returns the expression for all arguments of a call."""
-        branches = SchemaNode(tool.parameters).object_branches()
+        root = SchemaNode.root(tool.parameters)
+        expression = self._arguments(root)
+        if root.is_simplified:
+            self._lark.note_unenforced_within(tool.parameters or {}, MULTIPLYING_KEYWORDS)
+        return expression
+
+    def _arguments(self, root: SchemaNode) -> str:
+        branches = root.object_branches()
         in_order = _is_too_wide(branches)
         return self._lark.any_of(self._object(branch, in_order) for branch in branches)
 
@@ -107,26 +126,40 @@ class ArgumentGrammar(ABC):
         return f"{literal(self.before_key)} {self.name_pattern} {literal(self.after_key)}"
 
 
+class _PendingRule(NamedTuple):
+    name: str
+    node: SchemaNode
+    depth: int
+
+
 class _NestedGrammar(ArgumentGrammar):
     """In these formats the arguments are an object in braces, like any object in a value."""
 
     def __init__(self, lark: LarkBuilder) -> None:
         super().__init__(lark)
-        self._rules: dict[str, str] = {}
+        self._rules: dict[Hashable, str] = {}
+        self._pending: deque[_PendingRule] = deque()
         self._depth = 0
 
     def value(self, node: SchemaNode) -> str:
         """Returns the name of the rule for a value. A recursive schema gives a recursive rule."""
-        key = repr(node.constraints())
-        if key in self._rules:
-            return self._rules[key]
-        if self._depth >= MAX_DEPTH or len(self._rules) >= MAX_VALUES:
-            return self._beyond_limits(node)
-        self._rules[key] = name = self._lark.new_name()
-        self._depth += 1
-        self._lark.define_as(name, " | ".join(dict.fromkeys(self._alternatives(node))))
-        self._depth -= 1
-        return name
+        key = node.key
+        if key not in self._rules:
+            if self._depth >= MAX_DEPTH or len(self._rules) >= MAX_VALUES:
+                self._rules[key] = self._beyond_limits(node)
+            else:
+                self._rules[key] = self._lark.new_name()
+                self._pending.append(_PendingRule(self._rules[key], node, self._depth + 1))
+                if not self._depth:
+                    self._define_pending()
+        return self._rules[key]
+
+    def _define_pending(self) -> None:
+        """Goes breadth first, so that a long detour to a definition does not make it deep."""
+        while self._pending:
+            name, node, self._depth = self._pending.popleft()
+            self._lark.define_as(name, " | ".join(dict.fromkeys(self._alternatives(node))))
+        self._depth = 0
 
     @abstractmethod
     def _alternatives(self, node: SchemaNode) -> list[str]: ...
@@ -157,7 +190,10 @@ class JsonGrammar(_NestedGrammar):
     is_open_by_default = True
 
     def arguments(self, tool: Tool) -> str:
-        root = SchemaNode(tool.parameters or {"additionalProperties": False})
+        parameters = tool.parameters or {"additionalProperties": False}
+        return super().arguments(replace(tool, parameters=parameters))
+
+    def _arguments(self, root: SchemaNode) -> str:
         return self.value(root.child(root.schema | {"type": "object"}))
 
     def _key(self, name: str) -> str:
@@ -170,6 +206,9 @@ class JsonGrammar(_NestedGrammar):
         return self._lark.json(node.standalone())
 
     def _alternatives(self, node: SchemaNode) -> list[str]:
+        if any(map(is_inexact, node.enum_values())):
+            self._lark.allow_numbers_of(node.schema)
+            return [literal(to_json(value)) for value in node.enum_values()]
         if not node.has_all_branches or not any(map(_types_built_here, node.branches)):
             return [self._lark.json(node.standalone())]
         in_order = _is_too_wide(node.branches)
@@ -183,7 +222,7 @@ class JsonGrammar(_NestedGrammar):
                 least = branch.schema.get("minItems", 0)
                 most = branch.schema.get("maxItems")
                 alternatives.append(self._array(branch.items(), least, most))
-            if other_types := sorted((branch.types() or set(JSON_TYPES.values())) - built):
+            if other_types := sorted(set(branch.types() or JSON_TYPES.values()) - built):
                 alternatives.append(self._lark.json(branch.standalone() | {"type": other_types}))
         return alternatives
 
@@ -208,6 +247,7 @@ class GemmaGrammar(_NestedGrammar):
         return self.value(node)
 
     def _beyond_limits(self, node: SchemaNode) -> str:
+        self._lark.note_unenforced(node.schema, CONSTRAINTS)
         return self._any_value()
 
     def _alternatives(self, node: SchemaNode) -> list[str]:
@@ -217,7 +257,8 @@ class GemmaGrammar(_NestedGrammar):
         alternatives: list[str] = []
         for branch in node.branches:
             if values := branch.enum_values():
-                alternatives += map(self._constant, values)
+                self._lark.allow_numbers_of(branch.schema)
+                alternatives.append(self._lark.any_of(map(self._constant, values)))
             else:
                 alternatives += [
                     self._typed(name, branch, in_order) for name in sorted(branch.types())
@@ -231,8 +272,10 @@ class GemmaGrammar(_NestedGrammar):
                 return self._any_string()
             case "array":
                 self._lark.note_unenforced(node.schema, ARRAY_LIMITS)
-                return self._array(SchemaNode({}) if "prefixItems" in node.schema else node.items())
-            case "object" if node.properties():
+                return self._array(
+                    node.child(ANYTHING) if "prefixItems" in node.schema else node.items()
+                )
+            case "object" if node.property_names():
                 return self._object(node, in_order)
             case "object":
                 return self._object(
@@ -288,10 +331,10 @@ class TaggedGrammar(ArgumentGrammar):
         self._json = JsonGrammar(lark)
         self._text_keys: set[str] = set()  # Some branch of the arguments takes any text for these.
 
-    def arguments(self, tool: Tool) -> str:
-        for branch in SchemaNode(tool.parameters).object_branches():
+    def _arguments(self, root: SchemaNode) -> str:
+        for branch in root.object_branches():
             self._text_keys |= {p.name for p in branch.properties() if p.node.allows_any_string()}
-        return super().arguments(tool)
+        return super()._arguments(root)
 
     def _after_key(self, name: str, node: SchemaNode) -> str:
         if node.allows_any_string() or (node.allows("string") and not node.has_all_branches):
@@ -304,6 +347,7 @@ class TaggedGrammar(ArgumentGrammar):
         alternatives = []
         for branch in node.branches if node.has_all_branches else [node]:
             if values := branch.enum_values():
+                self._lark.allow_numbers_of(branch.schema)
                 texts = " | ".join(literal(to_unquoted(value)) for value in values)
                 alternatives.append(self._lark.lazy(f"({texts}) {end}"))
             elif name in self._text_keys and (pattern := _scalar_pattern(branch)):
@@ -314,7 +358,8 @@ class TaggedGrammar(ArgumentGrammar):
 
 
 def _is_too_wide(branches: list[SchemaNode]) -> bool:
-    return sum(len(branch.properties()) for branch in branches) > MAX_KEY_CHOICES
+    n_keys = sum(len(branch.property_names()) for branch in branches)
+    return len(branches) > 1 and n_keys > MAX_KEY_CHOICES
 
 
 def _types_built_here(branch: SchemaNode) -> set[str]:
@@ -324,7 +369,8 @@ def _types_built_here(branch: SchemaNode) -> set[str]:
     if branch.enum_values():
         return types
 
-    has_members = branch.properties() or branch.required_names() or "additionalProperties" in schema
+    has_names = branch.property_names() or branch.required_names()
+    has_members = has_names or "additionalProperties" in schema
     has_plain_keys = "patternProperties" not in schema and "maxProperties" not in schema
     if has_members and has_plain_keys and schema.get("minProperties", 0) in (0, 1):
         types.add("object")

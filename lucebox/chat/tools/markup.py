@@ -8,7 +8,7 @@ from lucebox.chat.conversation import ToolCall
 from lucebox.chat.detokenizer import spelled
 from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.chat.tools.cursor import Cursor, Ending, IncompleteError, MalformedError
-from lucebox.chat.tools.partial_call import PartialCall, Tools
+from lucebox.chat.tools.partial_call import OfferedTools, PartialCall
 
 FENCE = re.compile(r"`+|~+")
 LANGUAGE = re.compile(r"[\w+-]*")
@@ -46,7 +46,7 @@ class MarkupReader:
     """A reader makes one attempt. After an error, its fields show how far it came."""
 
     def __init__(
-        self, cursor: Cursor, call_format: ToolCallFormat, tools: Tools, place: Place
+        self, cursor: Cursor, call_format: ToolCallFormat, tools: OfferedTools, place: Place
     ) -> None:
         self.call = PartialCall(tools, has_opener=False)
         self.has_opener = place is Place.IN_CALL

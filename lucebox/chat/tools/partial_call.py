@@ -1,6 +1,6 @@
 """A call while it is being read."""
 
-from collections.abc import Mapping
+from collections.abc import KeysView, Mapping
 from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
@@ -11,11 +11,34 @@ from lucebox.chat.tools.values import conforms, stays_a_string, to_json, typed_c
 
 Tools = Mapping[str, Tool]
 
+PARSING_FUEL = 50_000  # Calls are parsed on the engine's thread, for which all requests wait.
+
+
+class OfferedTools(dict[str, Tool]):
+    """A call is read again and again as it grows, so this keeps what is known of its schema."""
+
+    def __init__(self, tools: Tools) -> None:
+        super().__init__(tools)
+        self._schemas: dict[str, SchemaNode] = {}
+        self._declared_keys: dict[str, KeysView[str]] = {}
+
+    def schema(self, name: str) -> SchemaNode:
+        if name not in self:
+            return SchemaNode.root(None)
+        if name not in self._schemas:
+            self._schemas[name] = SchemaNode.root(self[name].parameters, PARSING_FUEL)
+        return self._schemas[name]
+
+    def declared_keys(self, name: str) -> KeysView[str]:
+        if name not in self._declared_keys:
+            self._declared_keys[name] = _declared_keys(self.schema(name))
+        return self._declared_keys[name]
+
 
 class PartialCall:
     """A format's reader fills this in as it goes, so what it has read outlives an error."""
 
-    def __init__(self, tools: Tools, *, has_opener: bool) -> None:
+    def __init__(self, tools: OfferedTools, *, has_opener: bool) -> None:
         self.tools = tools
         self.has_opener = has_opener
         self.name = ""
@@ -27,8 +50,7 @@ class PartialCall:
 
     @property
     def schema(self) -> SchemaNode:
-        tool = self.tools.get(self.name)
-        return SchemaNode(tool.parameters if tool else None)
+        return self.tools.schema(self.name)
 
     @property
     def has_arguments(self) -> bool:
@@ -50,15 +72,12 @@ class PartialCall:
             raise MalformedError("no such tool is offered")
         self.name = name
 
-    def declared_keys(self) -> list[str]:
-        return list(_declared_keys(self.schema))
+    def declared_keys(self) -> KeysView[str]:
+        return self.tools.declared_keys(self.name)
 
     def missing_keys(self) -> set[str]:
         """Returns the keys that are absent, and that every branch of the schema requires."""
-        required = [
-            {prop.name for prop in branch.properties() if prop.required}
-            for branch in self.schema.object_branches()
-        ]
+        required = [set(branch.required_properties()) for branch in self.schema.object_branches()]
         return set.intersection(*required) - self.arguments.keys()
 
     def add(self, key: str, value: Any) -> None:
@@ -90,7 +109,7 @@ class PartialCall:
             key, inner = list(outer.items())[-1]
             later_keys = set(list(inner)[1:]) if isinstance(inner, dict) else set()
             declared = _declared_keys(node)
-            if later_keys and (not declared or later_keys & (declared.keys() - outer.keys())):
+            if later_keys and (not declared or later_keys & (declared - outer.keys())):
                 raise MalformedError("a missing bracket could stand in two places")
             outer = inner
             node = node.property_named(key)
@@ -131,8 +150,9 @@ class PartialCall:
         return to_json(arguments).removesuffix("}")
 
     def _typed(self) -> ToolCall:
-        return typed_call(self.name, self.arguments, self.tools, unquoted=self.unquoted)
+        return typed_call(self.name, self.arguments, self.schema, unquoted=self.unquoted)
 
 
-def _declared_keys(node: SchemaNode) -> dict[str, None]:
-    return {prop.name: None for branch in node.object_branches() for prop in branch.properties()}
+def _declared_keys(node: SchemaNode) -> KeysView[str]:
+    names = (name for branch in node.object_branches() for name in branch.property_names())
+    return dict.fromkeys(names).keys()

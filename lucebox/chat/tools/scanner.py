@@ -9,7 +9,7 @@ from lucebox.chat.thinking import ThinkingMarkers
 from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.chat.tools.cursor import Cursor, Ending, IncompleteError, MalformedError
 from lucebox.chat.tools.markup import MarkupReader, Place
-from lucebox.chat.tools.partial_call import PartialCall, Tools
+from lucebox.chat.tools.partial_call import OfferedTools, PartialCall, Tools
 
 # Each attempt reads a call from its start. To keep the work linear, the next waits until the call
 # has grown by a share of its length. Only the first few markers in it bring an attempt forward.
@@ -42,7 +42,7 @@ class CallScanner:
         self, call_format: ToolCallFormat, tools: Tools, thinking: ThinkingMarkers | None = None
     ) -> None:
         self._format = call_format
-        self._tools = tools
+        self._tools = OfferedTools(tools)
         # A call is not meant between these pairs of markers: a later thought, and an argument
         # whose own call has lost its start.
         self._enclosures = {thinking.opener: thinking.closer} if thinking else {}

@@ -73,22 +73,26 @@ class TagReader:
 
     def _check_for_lost_keys(self) -> None:
         """A value that mentions a closer looks just like two values, if the second lost its key."""
-        absent = [key for key in self._call.declared_keys() if key not in self._call.arguments]
+        if not self._mentions:
+            return
+        declared = self._call.declared_keys()
+        successors = dict(pairwise(declared))
+        missing = self._call.missing_keys()
+        absent = [key for key in declared if key not in self._call.arguments]
         for mention, key in product(self._mentions, absent):
-            if self._could_be_value_of(key, mention):
+            is_expected = successors.get(mention.key) == key or key in missing
+            if self._could_be_value_of(key, mention, is_expected):
                 raise MalformedError(f"{key} may have lost its tag")
 
-    def _could_be_value_of(self, key: str, mention: _Mention) -> bool:
-        call = self._call
+    def _could_be_value_of(self, key: str, mention: _Mention, is_expected: bool) -> bool:
         opener = self._syntax.key_opener
         line, _, _ = mention.text_after.partition("\n")
         tag = f"{opener}{key}>"
         has_piece = any(piece in line for piece in (opener, f"{key}>", f"{key}<"))
         if has_piece or tag.startswith(line) or tag.endswith(line):
             return True  # This is what is left of its tag.
-        node = call.schema.property_named(key)
+        node = self._call.schema.property_named(key)
         if not reads_as(mention.text_after, node):
             return False
         # Any text is a string, so for a string it takes more: its turn, or that it is required.
-        is_successor = (mention.key, key) in pairwise(call.declared_keys())
-        return not node.allows_any_string() or is_successor or key in call.missing_keys()
+        return is_expected or not node.allows_any_string()

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.schema import JSON_TYPES, SchemaNode
+from lucebox.chat.conversation import ToolCall
+from lucebox.chat.schema import SchemaNode
+from lucebox.chat.schema_document import JSON_TYPES
 from lucebox.chat.tools.literals import DECODER, read_value
 
 LONGEST_CONSTANT = len("false")
@@ -35,13 +36,12 @@ def read_arguments(text: str) -> dict[str, Any]:
 
 
 def typed_call(
-    name: str, arguments: Mapping[str, Any], tools: Mapping[str, Tool], *, unquoted: bool = False
+    name: str, arguments: Mapping[str, Any], node: SchemaNode, *, unquoted: bool = False
 ) -> ToolCall:
     """Returns a call whose arguments have their schema's types, as far as that is possible.
 
     With `unquoted`, each value is plain text that says nothing about its own type.
     """
-    node = SchemaNode(tools[name].parameters if name in tools else None)
     if unquoted:
         node = _matching_branch(arguments, node, reads_as)
         typed = {key: _from_text(text, node.property_named(key)) for key, text in arguments.items()}
@@ -57,23 +57,31 @@ def reads_as(text: str, node: SchemaNode) -> bool:
 
 def conforms(value: Any, node: SchemaNode) -> bool:
     """Checks types, constants and keys at every level, but neither bounds nor patterns."""
-    return any(_conforms_to_branch(value, branch) for branch in node.branches)
+    # Each branch of a recursive union leads to the same pairs again, at every level of the value.
+    known: dict[tuple[int, int], bool] = {}
 
+    def to_node(value: Any, node: SchemaNode) -> bool:
+        pair = id(value), id(node.schema)
+        if pair not in known:
+            known[pair] = any(to_branch(value, branch) for branch in node.branches)
+        return known[pair]
 
-def _conforms_to_branch(value: Any, node: SchemaNode) -> bool:
-    if not _value_matches(value, node):
-        return False
-    if isinstance(value, list):
-        return all(conforms(item, node.items()) for item in value)
-    if not isinstance(value, dict):
-        return True
-    properties = node.properties()
-    if any(prop.required and prop.name not in value for prop in properties):
-        return False
-    is_closed = node.schema.get("additionalProperties") is False
-    if is_closed and not value.keys() <= {prop.name for prop in properties}:
-        return False
-    return all(conforms(member, node.property_named(key)) for key, member in value.items())
+    def to_branch(value: Any, node: SchemaNode) -> bool:
+        if not _value_matches(value, node):
+            return False
+        if isinstance(value, list):
+            items = node.items()
+            return all(to_node(item, items) for item in value)
+        if not isinstance(value, dict):
+            return True
+        if any(name not in value for name in node.required_properties()):
+            return False
+        is_closed = node.schema.get("additionalProperties") is False
+        if is_closed and not value.keys() <= node.property_names():
+            return False
+        return all(to_node(member, node.property_named(key)) for key, member in value.items())
+
+    return to_node(value, node)
 
 
 def stays_a_string(start: str, node: SchemaNode, *, unquoted: bool) -> bool:
@@ -156,11 +164,10 @@ def _matching_branch(
     if len(node.branches) == 1:
         return node
     for branch in node.object_branches():
-        properties = branch.properties()
-        declared = {prop.name: prop.node for prop in properties}
-        required = {prop.name for prop in properties if prop.required}
-        has_keys = required <= members.keys() <= declared.keys()
-        if has_keys and all(matches(value, declared[key]) for key, value in members.items()):
+        has_required = all(name in members for name in branch.required_properties())
+        if not has_required or not members.keys() <= branch.property_names():
+            continue
+        if all(matches(value, branch.property_named(key)) for key, value in members.items()):
             return branch
     return node
 

@@ -2,24 +2,43 @@
 
 import json
 from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, Any
 
 import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from lucebox.chat.conversation import ANY_OBJECT, ClientGrammar, Notation, Schema
+from lucebox.chat.grammar.relaxation import MAX_SCHEMA_CHARACTERS
 from lucebox.server.dialects.ignored import IN_STRUCTURED_OUTPUTS, ignored_fields
 from lucebox.server.dialects.leniency import OrBlank
+from lucebox.timeshare import cooperate
 
+MAX_DEPTH = 64
 WRAPPER_KEYS = {"name", "description", "strict", "schema"}
 
 
 def _bare_schema(value: Any) -> Any:
     """A schema may come as its text, or wrapped as it is in Chat's `response_format`."""
     if isinstance(value, str):
+        if len(value) > MAX_SCHEMA_CHARACTERS:
+            raise ValueError(f"it has more than {MAX_SCHEMA_CHARACTERS} characters")
         value = orjson.loads(value)
+        _check_depth(value)
     is_wrapped = isinstance(value, dict) and "schema" in value and value.keys() <= WRAPPER_KEYS
     return value["schema"] if is_wrapped else value
+
+
+def _check_depth(value: Any) -> None:
+    """The check of the body cannot see JSON inside a string."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        cooperate()
+        members = [each.values() for each in level if isinstance(each, dict)]
+        items = [each for each in level if isinstance(each, list)]
+        level = list(chain(*members, *items))
+    if level:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 
 SchemaOrItsText = OrBlank[Annotated[Schema | None, BeforeValidator(_bare_schema)]]
