@@ -11,7 +11,6 @@ from lucebox.settings.values import (
     CommaList,
     Curve,
     HumanBytes,
-    HumanFloat,
     HumanInt,
     UserPath,
     curve_points,
@@ -67,7 +66,7 @@ class Settings(BaseModel):
         "The folder for weights that were quantised at load.",
     )
 
-    rope_attention_factor: HumanFloat | None = _model(
+    rope_attention_factor: float | None = _model(
         None, "Overrides YaRN's scale of cosines and sines.", gt=0, le=100
     )
 
@@ -139,7 +138,7 @@ class Settings(BaseModel):
     prefill_threshold: HumanInt = _compression(
         32000, "Prompt tokens from which auto compresses.", ge=1, le=1 << 30
     )
-    prefill_keep_ratio: HumanFloat = _compression(0.1, "The share of a prompt to keep.", gt=0, le=1)
+    prefill_keep_ratio: float = _compression(0.1, "The share of a prompt to keep.", gt=0, le=1)
     prefill_curve: Curve | None = _compression(
         None, "The share to keep by prompt length, such as 10000:0.5,40000:0.2."
     )
@@ -152,7 +151,7 @@ class Settings(BaseModel):
         ge=1,
         le=1024,
     )
-    prefill_sparse_alpha: HumanFloat = _compression(
+    prefill_sparse_alpha: float = _compression(
         0.7,
         "The scorer's attention skips blocks below this share of the best; 0 skips none.",
         ge=0,

@@ -20,12 +20,6 @@ def expand_kilo(value: object) -> object:
     return value
 
 
-def _refuse_switch(value: object) -> object:
-    if isinstance(value, bool):  # pydantic would take true for 1
-        raise ValueError("Input should be a number")
-    return value
-
-
 def _lower_case(value: object) -> object:
     if value is False:  # people write `speculation = false` in config.toml
         return "off"
@@ -67,11 +61,9 @@ def _check_curve(text: str) -> str:
 
 
 AnyCase = BeforeValidator(_lower_case)
-NoSwitch = BeforeValidator(_refuse_switch)
 CommaList = Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)]
 Curve = Annotated[str, AfterValidator(_check_curve)]
-HumanBytes = Annotated[ByteSize, AnyCase, NoSwitch]  # such as 2GB or 512MiB
-HumanFloat = Annotated[float, NoSwitch]
+HumanBytes = Annotated[ByteSize, AnyCase]  # such as 2GB or 512MiB
 HumanInt = Annotated[int, BeforeValidator(expand_kilo)]  # 32k is 32768
 UserPath = Annotated[Path, AfterValidator(_expand_path)]
 

@@ -88,13 +88,6 @@ def test_numbers_and_switches_are_read_in_any_spelling(host, name, text, expecte
     assert getattr(load_settings(), name) == expected
 
 
-@pytest.mark.parametrize("name", ["prefix_cache_budget", "prefill_keep_ratio"])
-def test_true_is_not_taken_for_1(host, name):
-    host.write_config(f"{name} = true")
-    with pytest.raises(LuceboxError, match=f"{name}: Input should be a number"):
-        load_settings()
-
-
 def test_another_encoding_is_named(host):
     host.write_config(PLAIN.encode("utf-16"))
     assert "line 1: save the file as UTF-8" in host.refusal("config", "show")
