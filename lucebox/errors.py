@@ -34,11 +34,12 @@ class RequestError(LuceboxError):
 
 
 class ContextOverflowError(RequestError):
-    def __init__(self, prompt_tokens: int, context: int) -> None:
+    def __init__(self, prompt_tokens: int, context: int, *, is_whole_count: bool = True) -> None:
         message = f"a prompt of {prompt_tokens} tokens fills the context of {context}"
         super().__init__(message, code="context_length_exceeded")
         self.prompt_tokens = prompt_tokens
         self.context = context
+        self.is_whole_count = is_whole_count
 
 
 class ValidationProblem(NamedTuple):

@@ -88,9 +88,12 @@ class ChatEngine:
     def close(self) -> None:
         self.instance.close()
 
-    def prompt_tokens(self, conversation: Conversation) -> Sequence[int]:
-        """Returns the prompt that `prepare` would build, before any compression."""
-        return self._request_builder.prompt_tokens(conversation)
+    def prompt_tokens(self, conversation: Conversation, limit: int) -> Sequence[int]:
+        """Returns the uncompressed prompt that `prepare` would build, if it is within `limit`.
+
+        Otherwise it stops early, and returns more than `limit` tokens.
+        """
+        return self._request_builder.prompt_tokens(conversation, limit)
 
     def count_tokens(self, conversation: Conversation) -> int:
         return self._request_builder.count_tokens(conversation)

@@ -23,14 +23,15 @@ from lucebox.chat.thinking import (
 from lucebox.chat.token_history import MAX_BYTES, ConversationHash, TokenHistory, TurnBoundary
 from lucebox.chat.tools import call_format_named
 from lucebox.checkpoint import Tokenizer
+from lucebox.checkpoint.tokenizer import NO_LIMIT
 from lucebox.console import warn
 from lucebox.errors import RequestError
 from lucebox.models import ChatDefaults
 from lucebox.runtime.cache.disk_store import DiskStore
 from lucebox.settings import Settings
+from lucebox.timeshare import cooperate
 
 HISTORY_FOLDER = "frontier"  # The token history lies in this folder of the disk cache.
-UNLIMITED_ROOM = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -99,12 +100,17 @@ class PromptBuilder:
             self.token_history = TokenHistory(disk, disk_io)
 
     def build(
-        self, conversation: Conversation, *, thinking: bool, room: int = UNLIMITED_ROOM
+        self,
+        conversation: Conversation,
+        *,
+        thinking: bool,
+        room: int = NO_LIMIT,
+        limit: int = NO_LIMIT,
     ) -> Prompt:
         """Returns the conversation's prompt.
 
         The token history keeps old reasoning and so makes a prompt longer. It is used only if the
-        prompt then has at most `room` tokens.
+        prompt then has at most `room` tokens. A prompt of more than `limit` tokens may be cut.
         """
         if self._chat_error:
             raise RequestError(self._chat_error)
@@ -130,14 +136,15 @@ class PromptBuilder:
             messages[first_new:] = map(self._turn_boundary.mark, messages[first_new:])
         text = self._render(messages, conversation.tools, variables)
 
+        def finish(known_tokens: "array[int]", text: str) -> Prompt:
+            text, phase = self._with_ending(text, reply_start, thinking)
+            return self._encode(known_tokens, text, conversation_hash, phase, limit)
+
         if history_tokens and (new_text := self._turn_boundary.text_after_reply(text)):
-            prompt = self._finish(
-                history_tokens, new_text, conversation_hash, reply_start, thinking
-            )
-            if len(prompt.tokens) <= room:
+            prompt = finish(history_tokens, new_text)
+            if len(prompt.tokens) <= min(room, limit):
                 return prompt
-        text = self._turn_boundary.unmark(text)
-        return self._finish(array("i"), text, conversation_hash, reply_start, thinking)
+        return finish(array("i"), self._turn_boundary.unmark(text))
 
     def open_thinking_block(self, prompt: Prompt, preamble: str = "") -> Prompt:
         """Returns the prompt with its thinking block open, and `preamble` at the block's start."""
@@ -178,14 +185,7 @@ class PromptBuilder:
         escaped_tools = escape(self._tools_adapter.fit_tools(tools))
         return self._tools_adapter.render(escaped_messages, escaped_tools, escaped_variables)
 
-    def _finish(
-        self,
-        history_tokens: "array[int]",
-        text: str,
-        conversation_hash: ConversationHash | None,
-        reply_start: str,
-        thinking: bool,
-    ) -> Prompt:
+    def _with_ending(self, text: str, reply_start: str, thinking: bool) -> tuple[str, Phase]:
         """Makes the rendered text's end agree with `thinking`, and adds the start of the reply."""
         if self._empty_block and not thinking and _ends_with(text, self._empty_block.header):
             text = text.rstrip() + self._empty_block.text
@@ -197,7 +197,7 @@ class PromptBuilder:
                 phase = Phase.UNDECIDED
         if reply_start:
             phase = Phase.REPLY
-        return self._encode(history_tokens, text + reply_start, conversation_hash, phase)
+        return text + reply_start, phase
 
     def _encode(
         self,
@@ -205,9 +205,10 @@ class PromptBuilder:
         text: str,
         conversation_hash: ConversationHash | None,
         phase: Phase,
+        limit: int = NO_LIMIT,
     ) -> Prompt:
         return Prompt(
-            tokens=history_tokens + self.encoder.encode(text),
+            tokens=history_tokens + self.encoder.encode(text, limit),
             history_tokens=history_tokens,
             text=text,
             conversation_hash=conversation_hash,
@@ -219,6 +220,7 @@ class PromptBuilder:
         """Some clients send reasoning back in the content, where escaping would hide it."""
         if message.role != "assistant" or not self.markers:
             return message
+        cooperate()
         parser = ReasoningParser(self.markers, Phase.UNDECIDED)
         inline_reasoning, content = parser.feed(message.content)
         if not parser.opened or parser.is_thinking:

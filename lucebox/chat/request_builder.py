@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from lucebox.chat.conversation import Conversation, Decoding
@@ -27,6 +28,7 @@ from lucebox.chat.prompt import Prompt, PromptBuilder
 from lucebox.chat.request import GenerationRequest
 from lucebox.chat.thinking import Phase
 from lucebox.chat.thinking_policy import ThinkingPolicy
+from lucebox.checkpoint.tokenizer import NO_LIMIT, take_tokens
 from lucebox.engine import Sampling
 from lucebox.errors import ContextOverflowError, RequestError
 from lucebox.loader.model import Model
@@ -34,6 +36,12 @@ from lucebox.models import family_of
 from lucebox.settings import Settings
 
 REPLY_SHARE = 8  # old reasoning may not push a prompt into the last eighth of the context
+# Claude Code drops as many tokens as a refusal says are too many, so a near miss is counted whole.
+CONTEXTS_COUNTED = 2
+LEAST_TOKENS_COUNTED = 16384
+# Each escape makes the text 30 characters longer.
+FEW_ESCAPES = 50_000
+MAX_ESCAPES = 500_000
 SEED_BITS = 63  # so that adding a choice's number cannot overflow
 
 log = logging.getLogger(__name__)
@@ -61,6 +69,7 @@ class RequestBuilder:
         call_format = prompt_builder.call_format
         self._tokenizer = tokenizer
         self._context = model.context
+        self._most_counted = max(CONTEXTS_COUNTED * model.context, LEAST_TOKENS_COUNTED)
         self._vocab_size = model.config.vocab_size
         self._settings = settings
         self._prompt_builder = prompt_builder
@@ -82,9 +91,12 @@ class RequestBuilder:
             tokenizer, self._vocab_size, self._hidden_tokens - self._call_tokens
         )
 
-    def prompt_tokens(self, conversation: Conversation) -> "array[int]":
+    def prompt_tokens(self, conversation: Conversation, limit: int = NO_LIMIT) -> "array[int]":
+        """For a prompt of more than `limit` tokens, the result is only sure to be longer too."""
         has_grammar = needs_grammar(conversation, callable_tools(conversation))
-        return self._budgeted_prompt(conversation, has_grammar).prompt.tokens
+        if tokens := self._check_before_escaping(conversation, limit):
+            return tokens
+        return self._budgeted_prompt(conversation, has_grammar, limit).prompt.tokens
 
     def count_tokens(self, conversation: Conversation) -> int:
         return len(self.prompt_tokens(conversation))
@@ -103,8 +115,15 @@ class RequestBuilder:
         call_format = self._prompt_builder.call_format
         tools = callable_tools(conversation)
         has_grammar = needs_grammar(conversation, tools)
+        if tokens := self._check_before_escaping(conversation, self._most_counted):
+            raise self._overflow_error(tokens)
+        prompt, budget, is_thinking_on = self._budgeted_prompt(
+            conversation, has_grammar, self._most_counted
+        )
+        decoding = conversation.decoding
+        max_tokens = 0 if decoding.max_tokens == 0 else budget.total
+        request = self._request(prompt.tokens, decoding, max_tokens)
         grammar = grammar_for(conversation, tools, call_format) if has_grammar else None
-        prompt, budget, is_thinking_on = self._budgeted_prompt(conversation, has_grammar)
 
         # A grammar applies from the first token unless a thinking block is known to be open.
         phase = Phase.REPLY if grammar and prompt.phase is Phase.UNDECIDED else prompt.phase
@@ -123,9 +142,6 @@ class RequestBuilder:
             parsed_tokens |= self._call_tokens
         forbids_calls = bool(conversation.tools) and not tools and not grammar
         may_think = is_thinking_on or conversation.thinking.enabled is None
-        decoding = conversation.decoding
-        max_tokens = 0 if decoding.max_tokens == 0 else budget.total
-        request = self._request(prompt.tokens, decoding, max_tokens)
         return replace(
             request,
             form=form,
@@ -143,7 +159,12 @@ class RequestBuilder:
     def for_completion(
         self, prompt: str | list[int], decoding: Decoding, echo: bool
     ) -> GenerationRequest:
-        tokens = self._tokenizer.encode(prompt, add_bos=True) if isinstance(prompt, str) else prompt
+        tokens: Sequence[int]
+        if isinstance(prompt, str):
+            pieces = self._tokenizer.encode_lazily(prompt, add_bos=True)
+            tokens = take_tokens(pieces, self._most_counted)
+        else:
+            tokens = prompt
         max_tokens = self._envelope.total(decoding.max_tokens, self._context - len(tokens))
         request = replace(self._request(tokens, decoding, max_tokens), echo=echo)
         if not decoding.grammar:
@@ -161,7 +182,27 @@ class RequestBuilder:
         field = decoding.grammar.field if decoding.grammar else None
         return self._grammars.compile(grammar.text, field)
 
-    def _budgeted_prompt(self, conversation: Conversation, has_grammar: bool) -> _BudgetedPrompt:
+    def _check_before_escaping(self, conversation: Conversation, limit: int) -> "array[int] | None":
+        """Returns tokens of the messages if they pass `limit`, and escaping them would be dear."""
+        escapes = self._prompt_builder.encoder.count_escapes(conversation.texts())
+        if escapes > FEW_ESCAPES and limit < NO_LIMIT:
+            contents = (message.content.strip() for message in conversation.messages)
+            encode = partial(self._tokenizer.encode_lazily, plain=True)
+            tokens = take_tokens(chain.from_iterable(map(encode, contents)), limit)
+            if len(tokens) > limit:
+                return tokens
+        if escapes > MAX_ESCAPES:
+            message = f"the prompt has over {MAX_ESCAPES} characters that may begin a control token"
+            raise RequestError(message, status=413)
+        return None
+
+    def _overflow_error(self, tokens: Sequence[int]) -> ContextOverflowError:
+        is_whole_count = len(tokens) <= self._most_counted
+        return ContextOverflowError(len(tokens), self._context, is_whole_count=is_whole_count)
+
+    def _budgeted_prompt(
+        self, conversation: Conversation, has_grammar: bool, limit: int
+    ) -> _BudgetedPrompt:
         """Renders the prompt with thinking on if that is wanted and leaves room to think."""
         if not conversation.messages:
             raise RequestError("the conversation has no messages", "messages")
@@ -169,7 +210,7 @@ class RequestBuilder:
             conversation = replace(conversation, continues=False)  # its grammar starts afresh
         requested = self._thinking.resolve(conversation)
         longest = self._context - self._context // REPLY_SHARE
-        build = partial(self._prompt_builder.build, conversation, room=longest)
+        build = partial(self._prompt_builder.build, conversation, room=longest, limit=limit)
         # A request for no tokens warms the cache, so it needs the prompt of one that has room.
         max_tokens = conversation.decoding.max_tokens or None
 
@@ -181,6 +222,8 @@ class RequestBuilder:
         if requested.enabled:
             prompt = build(thinking=True)
             budget = budget_after(prompt)
+            if len(prompt.tokens) > limit:
+                return _BudgetedPrompt(prompt, budget, is_thinking_on=False)
             preamble = self._thinking.preamble(budget)
             if preamble or has_grammar:  # a grammar must know where the reply starts
                 prompt = self._prompt_builder.open_thinking_block(prompt, preamble)
@@ -200,7 +243,7 @@ class RequestBuilder:
         if not prompt:
             raise RequestError("the prompt is empty", "prompt")
         if len(prompt) >= self._context:
-            raise ContextOverflowError(len(prompt), self._context)
+            raise self._overflow_error(prompt)
         overrides = {"seed": secrets.randbits(SEED_BITS), **decoding.sampling}
         sampling = replace(self._default_sampling, **overrides)
         token_ids: dict[str, Collection[int]] = {

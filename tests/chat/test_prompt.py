@@ -206,7 +206,7 @@ def test_a_real_tokenizer_gives_the_ids_of_the_whole_text(smollm2):
 
 
 def test_a_segment_that_is_larger_than_the_encoders_cache_is_encoded(tiny_model, monkeypatch):
-    monkeypatch.setattr(encoder, "CACHE_CHARACTERS", 300)
+    monkeypatch.setattr(encoder, "CACHE_BYTES", 300)
     assert "long " * 99 in PromptFixture(tiny_model).text(user("long " * 100))
 
 

@@ -1,4 +1,7 @@
-"""32 clients come in bursts to a daemon that has too few pages. SOAK_MINUTES says for how long."""
+"""32 clients come in bursts to a daemon that has too few pages. SOAK_MINUTES says for how long.
+
+A heavy client joins each burst.
+"""
 
 import asyncio
 import json
@@ -7,11 +10,13 @@ import random
 import sys
 import time
 from collections import Counter
+from itertools import cycle
 from statistics import median
 
 import httpx
 import psutil
 import pytest
+from heavy_clients import REFUSED, SERVED
 
 from support import traffic
 from support.serving import daemon, wait_until
@@ -21,7 +26,8 @@ pytestmark = pytest.mark.slow
 CLIENTS = 32
 BURST_SECONDS = 4
 COMMON_SEEDS = 400  # Most requests come from these seeds, so that they repeat.
-SECONDS = 60 * float(os.getenv("SOAK_MINUTES", "2"))
+SECONDS = 60 * float(os.getenv("SOAK_MINUTES", "4"))  # Each third has every heavy client.
+HEAVY_CLIENTS = REFUSED | SERVED
 OPTIONS = ("--quant", "none", "--threads", 1)
 SERVE_WITH_FEW_PAGES = """
 import lucebox.loader.plan
@@ -42,9 +48,11 @@ class LoadGenerator:
         rng = random.Random(0)
         process = psutil.Process(self.server.process.pid)
         deadline = time.monotonic() + SECONDS
+        heavy_clients = cycle(HEAVY_CLIENTS)
         async with httpx.AsyncClient(base_url=self.server.url, timeout=300) as client:
             while time.monotonic() < deadline:
                 burst = [self.send(client, random.Random(rng.random())) for _ in range(CLIENTS)]
+                burst.append(self.send_heavy(next(heavy_clients)))
                 await asyncio.gather(asyncio.sleep(BURST_SECONDS), *burst)
                 self.resident_megabytes.append(process.memory_info().rss / 1e6)
 
@@ -61,6 +69,12 @@ class LoadGenerator:
         self.outcomes[kind, response.status_code] += 1
         if kind == "valid" and response.is_success:
             self.replies.add((seed, traffic.fingerprint(response.text)))
+
+    async def send_heavy(self, name):
+        url = httpx.URL(self.server.url)
+        heavy = HEAVY_CLIENTS[name]
+        copies = [asyncio.to_thread(heavy.send, (url.host, url.port)) for _ in range(heavy.copies)]
+        assert set(await asyncio.gather(*copies)) == {heavy.status}, name
 
     async def send_and_disconnect(self, path, body, rng):
         """Closes or resets the connection in the middle of the request or of the response."""

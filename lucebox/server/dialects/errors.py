@@ -12,6 +12,7 @@ from lucebox.server.http.access_log import log_entry_of
 from lucebox.server.http.errors import RETRY_HEADERS, message_of, status_of
 from lucebox.server.http.writer import json_response
 
+PARTIAL_COUNT = "Counting stopped there."
 ANTHROPIC_ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -59,6 +60,8 @@ def openai_error(error: Exception) -> OpenAIError:
             f"This model's maximum context length is {error.context} tokens. However, your "
             f"messages resulted in {error.prompt_tokens} tokens, which leaves no room for a reply."
         )
+        if not error.is_whole_count:
+            detail["message"] += f" {PARTIAL_COUNT}"
     return {"error": detail}
 
 
@@ -67,6 +70,8 @@ def anthropic_error(error: Exception) -> AnthropicError:
     if isinstance(error, ContextOverflowError):
         # Only this wording makes Claude Code compact its history.
         message = f"prompt is too long: {error.prompt_tokens} tokens > {error.context - 1} maximum"
+        if not error.is_whole_count:
+            message += f". {PARTIAL_COUNT}"
     error_type = ANTHROPIC_ERROR_TYPES.get(status_of(error), "invalid_request_error")
     return {"type": "error", "error": {"type": error_type, "message": message}}
 

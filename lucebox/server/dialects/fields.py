@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -70,15 +71,21 @@ EFFORT_TIERS: dict[str, Effort | None] = {
 T = TypeVar("T")
 
 
-def _stop_at_first_error(schema: Any) -> None:
+def _stop_at_first_error(schema: Any, handler: GetCoreSchemaHandler, seen: set[int]) -> None:
     """Otherwise pydantic holds the GIL while it makes an error for each of a million items."""
+    if not isinstance(schema, dict | list | tuple) or id(schema) in seen:
+        return
+    seen.add(id(schema))
+    parts = list(schema)
     if isinstance(schema, dict):
+        parts = list(schema.values())
         if schema.get("type") in ("list", "dict"):
             schema["fail_fast"] = True
-        schema = list(schema.values())
-    if isinstance(schema, list | tuple):
-        for part in schema:
-            _stop_at_first_error(part)
+        elif schema.get("type") == "definition-ref":
+            with suppress(LookupError):  # A model that holds itself is not yet defined.
+                parts.append(handler.resolve_ref_schema(schema))
+    for part in parts:
+        _stop_at_first_error(part, handler, seen)
 
 
 class RequestModel(BaseModel):
@@ -89,7 +96,7 @@ class RequestModel(BaseModel):
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
         schema = handler(source)
-        _stop_at_first_error(handler.resolve_ref_schema(schema))
+        _stop_at_first_error(schema, handler, set())
         return schema
 
     @model_validator(mode="before")

@@ -9,11 +9,15 @@ from typing_extensions import TypedDict
 from lucebox.chat.conversation import check_length
 from lucebox.chat.engine import ChatEngine
 from lucebox.checkpoint import Tokenizer
+from lucebox.checkpoint.tokenizer import take_tokens
 from lucebox.errors import RequestError
 from lucebox.server.dialects.chat_completions import ChatRequest
 from lucebox.server.dialects.chat_completions.history import ChatMessage
 from lucebox.server.dialects.fields import RequestModel
 from lucebox.server.http.writer import json_response
+from lucebox.timeshare import cooperate
+
+MAX_TOKENS = 1 << 21  # The response is written in one go, which holds up the other requests.
 
 
 class TemplateRequest(ChatRequest):
@@ -26,7 +30,7 @@ class TemplateRequest(ChatRequest):
         if not self.add_generation_prompt and not continues:
             message = "add_generation_prompt cannot be false: a prompt always leads into a reply"
             raise RequestError(message, "add_generation_prompt")
-        return chat_engine.prompt_tokens(self.conversation())
+        return _within_limit(chat_engine.prompt_tokens(self.conversation(), MAX_TOKENS))
 
 
 class TokenizeRequest(TemplateRequest):
@@ -51,14 +55,12 @@ class TokenizeRequest(TemplateRequest):
             raise RequestError("send exactly one of content, prompt and messages", "content")
 
         tokenizer = chat_engine.model.tokenizer
-        bos = tokenizer.encode("", add_bos=True) if self._adds_bos else []
         if self.messages:
-            return [*bos, *self.prompt_tokens(chat_engine)]
+            return [*tokenizer.encode("", add_bos=self._adds_bos), *self.prompt_tokens(chat_engine)]
         (text,) = texts
         check_length(len(text))
-        if self.parse_special:
-            return tokenizer.encode(text, add_bos=self._adds_bos)
-        return bos + tokenizer.encode_plain(text)
+        pieces = tokenizer.encode_lazily(text, add_bos=self._adds_bos, plain=not self.parse_special)
+        return list(_within_limit(take_tokens(pieces, MAX_TOKENS)))
 
     @property
     def _adds_bos(self) -> bool:
@@ -120,15 +122,29 @@ def apply_template(chat_engine: ChatEngine, body: TemplateRequest) -> Response:
     return json_response(AppliedTemplate(prompt=text))
 
 
+def _within_limit(tokens: Sequence[int]) -> Sequence[int]:
+    if len(tokens) > MAX_TOKENS:
+        raise RequestError(f"the text has more than {MAX_TOKENS} tokens", status=413)
+    return tokens
+
+
+def _spellings(tokenizer: Tokenizer, tokens: Sequence[int]) -> dict[int, bytes]:
+    spellings = {}
+    for token in set(tokens):
+        cooperate()
+        spellings[token] = tokenizer.token_bytes(token)
+    return spellings
+
+
 def _text_of(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
-    spellings = {token: tokenizer.token_bytes(token) for token in set(tokens)}
+    spellings = _spellings(tokenizer, tokens)
+    check_length(sum(len(spellings[token]) for token in tokens))
     return b"".join(spellings[token] for token in tokens).decode(errors="replace")
 
 
 def _pieces(tokenizer: Tokenizer, tokens: list[int]) -> list[TokenPiece]:
     pieces: dict[int, TokenPiece] = {}
-    for token in set(tokens):
-        data = tokenizer.token_bytes(token)
+    for token, data in _spellings(tokenizer, tokens).items():
         try:
             pieces[token] = {"id": token, "piece": data.decode()}
         except UnicodeDecodeError:

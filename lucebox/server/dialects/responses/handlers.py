@@ -1,6 +1,5 @@
 """Serves the routes that take a Responses request."""
 
-import orjson
 from starlette.responses import Response
 
 from lucebox.chat.conversation import Conversation
@@ -16,7 +15,12 @@ from lucebox.server.dialects.responses.compaction import (
 from lucebox.server.dialects.responses.history import read_item
 from lucebox.server.dialects.responses.items import Item
 from lucebox.server.dialects.responses.request import ResponsesRequest
-from lucebox.server.dialects.responses.store import ResponseStore, StoredResponse, stored_items
+from lucebox.server.dialects.responses.store import (
+    ResponseStore,
+    StoredResponse,
+    stored_items,
+    stored_json,
+)
 from lucebox.server.dialects.responses.truncation import truncate
 from lucebox.server.dialects.responses.writer import OnFinish, ResponsesWriter, new_response
 from lucebox.server.http.streaming import GenerationResponse
@@ -98,6 +102,6 @@ def _saver(
 
     def save(response: api.ResponseObject, reply: list[api.OutputItem]) -> None:
         next_history = carried_over + stored_items(map(read_item, reply))
-        store.put(response["id"], StoredResponse(orjson.dumps(response), input_items, next_history))
+        store.put(response["id"], StoredResponse(stored_json(response), input_items, next_history))
 
     return save

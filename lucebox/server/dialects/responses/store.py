@@ -23,8 +23,12 @@ class StoredItem(NamedTuple):
     id: str
     json: bytes
 
+    @property
+    def size(self) -> int:
+        return len(self.id) + len(self.json) + ITEM_OVERHEAD_BYTES
+
     def read(self) -> Item:
-        claim_memory(len(self.json) + ITEM_OVERHEAD_BYTES)
+        claim_memory(self.size)
         return read_item(orjson.loads(self.json))
 
 
@@ -34,8 +38,12 @@ class StoredResponse(NamedTuple):
     history: tuple[StoredItem, ...]  # A response that goes on from this one starts with these.
 
     def size(self) -> int:
-        items = {*self.input_items, *self.history}
-        return len(self.json) + sum(len(item.json) + ITEM_OVERHEAD_BYTES for item in items)
+        return len(self.json) + sum(item.size for item in {*self.input_items, *self.history})
+
+
+def stored_json(value: object) -> bytes:
+    """Copies orjson's result, which may keep a buffer of ten times its length."""
+    return bytes(memoryview(orjson.dumps(value)))
 
 
 def stored_items(items: Iterable[Item]) -> tuple[StoredItem, ...]:
@@ -44,7 +52,7 @@ def stored_items(items: Iterable[Item]) -> tuple[StoredItem, ...]:
     for item in items:
         cooperate()
         item_id = item.id if item.id and item.id not in by_id else new_id("item_")
-        by_id[item_id] = StoredItem(item_id, orjson.dumps(item.as_json() | {"id": item_id}))
+        by_id[item_id] = StoredItem(item_id, stored_json(item.as_json() | {"id": item_id}))
     return tuple(by_id.values())
 
 

@@ -13,6 +13,7 @@ from lucebox.chat.request_builder import REPLY_SHARE
 # next requests are then cut at the same place, and find their prompt in the prefix cache.
 STRIDES_IN_ROOM = 4
 MARKUP_TOKENS = 8  # A template puts about this many around a message.
+MAX_MEASURED_CHARACTERS = 1 << 20  # A longer message is a stride by itself.
 
 
 def truncate(chat_engine: ChatEngine, conversation: Conversation) -> Conversation:
@@ -21,12 +22,16 @@ def truncate(chat_engine: ChatEngine, conversation: Conversation) -> Conversatio
     context = chat_engine.model.context
     reply_room = min(conversation.decoding.max_tokens or context, context // REPLY_SHARE)
     limit = context - reply_room
-    if chat_engine.count_tokens(conversation) <= limit:
+
+    def fits(candidate: Conversation) -> bool:
+        return len(chat_engine.prompt_tokens(candidate, context)) <= limit
+
+    if fits(conversation):
         return conversation
 
     messages = conversation.messages
     system_only = replace(conversation, messages=(*_opening(messages), Message("user")))
-    stride = (limit - chat_engine.count_tokens(system_only)) // STRIDES_IN_ROOM
+    stride = (limit - len(chat_engine.prompt_tokens(system_only, context))) // STRIDES_IN_ROOM
     cuts = _spaced_cuts(chat_engine, messages, stride)
     if not cuts:
         return conversation
@@ -34,10 +39,8 @@ def truncate(chat_engine: ChatEngine, conversation: Conversation) -> Conversatio
     def cut_at(cut: int) -> Conversation:
         return replace(conversation, messages=_kept_messages(messages, cut))
 
-    def fits(cut: int) -> bool:
-        return chat_engine.count_tokens(cut_at(cut)) <= limit
-
-    return cut_at(cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)])
+    first_that_fits = bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: fits(cut_at(cut)))
+    return cut_at(cuts[first_that_fits])
 
 
 def _opening(messages: Sequence[Message]) -> Iterable[Message]:
@@ -57,7 +60,8 @@ def _spaced_cuts(chat_engine: ChatEngine, messages: Sequence[Message], stride: i
             tokens = 0
         if message.role != "system":
             text = message.content + "".join(str(call.arguments) for call in message.calls)
-            tokens += MARKUP_TOKENS + len(encoder.encode(encoder.escape_special_tokens(text)))
+            escaped = encoder.escape_special_tokens(text[:MAX_MEASURED_CHARACTERS])
+            tokens += MARKUP_TOKENS + len(encoder.encode(escaped, stride))
     return sorted(cuts)
 
 
