@@ -73,13 +73,11 @@ def grammar_for(
                 call_format.grammar(_opened(tool, lark) if index in opened else tool, lark)
                 for index, tool in enumerate(tools)
             )
+            verdict = trials.verdict(lark.grammar(call).text)
             # A dead end in one corner of one call is no reason to give up a whole schema.
-            if trials.verdict(lark.grammar(call).text).outcome in (
-                Outcome.PASSED,
-                Outcome.DEAD_END,
-            ):
+            if verdict.outcome in (Outcome.PASSED, Outcome.DEAD_END):
                 return lark.grammar(_reply_with_calls(conversation, call, call_format, lark))
-    raise RequestError("tools cannot be enforced: their grammar is too large", "tools")
+    raise RequestError("tools cannot be enforced, even without their schemas", "tools")
 
 
 def _tools_to_open(tools: list[Tool]) -> Iterator[set[int]]:

@@ -48,11 +48,10 @@ def _mask_of(tokens: Iterable[int], size: int) -> bytes:
 class _CompiledGrammar:
     """A worker holds one grammar, and the state of each of its matchers under a number."""
 
-    def __init__(self, worker: Worker, end_mask: bytes) -> None:
+    def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.numbers = itertools.count()
-        self.released: deque[int] = deque()  # Any thread may add to this, in a finalizer.
-        self._end_mask = end_mask
+        self.released: deque[int] = deque()  # Any thread may add to this.
         self._lock = threading.Lock()
 
     def advance(self, number: int, tokens: list[int]) -> NextTokens:
@@ -61,30 +60,58 @@ class _CompiledGrammar:
             call = Call("advance", (number, tokens, released), MASK_BUDGET)
             try:
                 next_tokens: NextTokens = self.worker.call(call).value
-                failure = next_tokens.failure
             except WorkerDiedError:
-                failure = "its process has died"
-        if not failure:
+                return NextTokens(b"", [], "its process has died")
             return next_tokens
-        log.warning("a reply is cut short, since its grammar failed: %s", failure)
-        return NextTokens(self._end_mask, [], failure)
+
+
+class _Lease:
+    """One request's use of a grammar, whose worker exits when the last lease has ended."""
+
+    def __init__(self, grammar: _CompiledGrammar, end_mask: bytes) -> None:
+        self._grammar: _CompiledGrammar | None = grammar
+        self._all_numbers = grammar.numbers
+        self._numbers: list[int] = []
+        self._ending = NextTokens(end_mask, [], "the reply is over")
+        self._release = weakref.finalize(self, grammar.released.extend, self._numbers)
+
+    def new_number(self) -> int:
+        number = next(self._all_numbers)
+        self._numbers.append(number)
+        return number
+
+    def advance(self, number: int, tokens: list[int]) -> NextTokens:
+        if not (grammar := self._grammar):
+            return self._ending
+        next_tokens = grammar.advance(number, tokens)
+        if not next_tokens.failure:
+            return next_tokens
+        log.warning("a reply is cut short, since its grammar failed: %s", next_tokens.failure)
+        return self._ending
+
+    def end(self) -> None:
+        self._grammar = None
+        self._release()
 
 
 class GrammarMatcher:
     """A matcher tracks one generation's progress through a grammar."""
 
-    def __init__(self, grammar: _CompiledGrammar, tokens: Iterable[int] = ()) -> None:
+    def __init__(self, lease: _Lease, tokens: Iterable[int] = ()) -> None:
         self.has_failed = False  # From then on its mask allows only the end tokens.
-        self._grammar = grammar
-        self._number = next(grammar.numbers)
+        self._lease = lease
+        self._number = lease.new_number()
         self._tokens = list(tokens)
         self._sent = 0
         self._next: NextTokens | None = None
-        weakref.finalize(self, grammar.released.append, self._number)
 
     def copy(self) -> "GrammarMatcher":
         """Returns at once: the worker hears of a matcher only when that needs a mask."""
-        return GrammarMatcher(self._grammar, self._tokens)
+        return GrammarMatcher(self._lease, self._tokens)
+
+    def close(self) -> None:
+        """Frees it and its copies ahead of the garbage collector. Any thread may call this."""
+        self._lease.end()
 
     def mask(self) -> bytes:
         return self._next_tokens().mask
@@ -106,7 +133,7 @@ class GrammarMatcher:
 
     def _next_tokens(self) -> NextTokens:
         if self._next is None:
-            self._next = self._grammar.advance(self._number, self._tokens[self._sent :])
+            self._next = self._lease.advance(self._number, self._tokens[self._sent :])
             self._sent = len(self._tokens)
             self.has_failed = bool(self._next.failure)
         return self._next
@@ -133,9 +160,9 @@ class GrammarCompiler:
         key = digest(grammar)
         compiled = self._in_use.get(key)
         if not compiled or not compiled.worker.is_ready:
-            compiled = _CompiledGrammar(self._worker_with(grammar, field), self._end_mask)
+            compiled = _CompiledGrammar(self._worker_with(grammar, field))
             self._in_use[key] = compiled
-        return GrammarMatcher(compiled)
+        return GrammarMatcher(_Lease(compiled, self._end_mask))
 
     def _worker_with(self, grammar: str, field: str | None) -> Worker:
         session = Session(self._server)

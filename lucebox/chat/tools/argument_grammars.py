@@ -6,7 +6,7 @@ here, and `%json` is left with the values in them.
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ from lucebox.chat.grammar.relaxation import (
     is_inexact,
 )
 from lucebox.chat.schema import UNION_KEYWORDS, SchemaNode, SchemaProperty
-from lucebox.chat.schema_document import ANYTHING, JSON_TYPES, LINK_KEYWORDS
+from lucebox.chat.schema_document import ANYTHING, JSON_TYPES, LINK_KEYWORDS, without
 from lucebox.chat.tools.values import to_json, to_unquoted
 
 # Beyond these limits a value is left to `%json`, or is free where the format is not JSON.
@@ -40,6 +40,7 @@ MAX_ITEM_COUNT = 10_000
 MAX_KEY_CHOICES = 1024
 
 MULTIPLYING_KEYWORDS = {*LINK_KEYWORDS, *UNION_KEYWORDS}
+PART_KEYWORDS = {"object": ("properties", "additionalProperties"), "array": ("items",)}
 
 PLAIN_NAME = r"/[\w.-]+/"
 JSON_NAME = r'/([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*/'
@@ -223,7 +224,8 @@ class JsonGrammar(_NestedGrammar):
                 most = branch.schema.get("maxItems")
                 alternatives.append(self._array(branch.items(), least, most))
             if other_types := sorted(set(branch.types() or JSON_TYPES.values()) - built):
-                alternatives.append(self._lark.json(branch.standalone() | {"type": other_types}))
+                rest = _without_parts(branch, built).standalone()
+                alternatives.append(self._lark.json(rest | {"type": other_types}))
         return alternatives
 
 
@@ -281,7 +283,8 @@ class GemmaGrammar(_NestedGrammar):
                 return self._object(
                     node.child({"additionalProperties": {}} | node.schema), in_order
                 )
-        return self._lark.json(node.standalone() | {"type": type_name})
+        scalar = _without_parts(node, PART_KEYWORDS).standalone()
+        return self._lark.json(scalar | {"type": type_name})
 
     def _constant(self, value: Any) -> str:
         if not isinstance(value, str):
@@ -382,6 +385,12 @@ def _types_built_here(branch: SchemaNode) -> set[str]:
     if has_plain_count and most > 0 and has_plain_items:
         types.add("array")
     return set(filter(branch.allows, types))
+
+
+def _without_parts(node: SchemaNode, types: Iterable[str]) -> SchemaNode:
+    """Leaves out what is inside values of these types, which can be most of the whole schema."""
+    keywords = [keyword for name in types for keyword in PART_KEYWORDS[name]]
+    return node.child(without(node.schema, *keywords))
 
 
 def _scalar_pattern(branch: SchemaNode) -> str:

@@ -50,12 +50,12 @@ class Service:
 
     def advance(self, number: int, tokens: list[int], released: list[int]) -> NextTokens:
         """Gives a matcher its new tokens. A number that is new starts from the beginning."""
-        for other in released:
-            self._progress.pop(other, None)
         if number not in self._progress:
             limit = DigitLimit(self._index.number_tokens, self._digits) if self._digits else None
             self._progress[number] = _Progress(self._start.deep_copy(), limit)
         matcher, digit_limit = self._progress[number]
+        for other in released:
+            self._progress.pop(other, None)
 
         for token in tokens:
             matcher.consume_token(token)
