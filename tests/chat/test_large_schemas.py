@@ -8,9 +8,10 @@ import jsonschema
 import psutil
 import pytest
 
-from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.grammar import sandbox
+from lucebox.chat.conversation import ClientGrammar, Conversation, Decoding, Tool, ToolCall
+from lucebox.chat.grammar import grammars, sandbox
 from lucebox.chat.grammar.grammars import GrammarCompiler
+from lucebox.chat.grammar.lark import Grammar
 from lucebox.chat.grammar.relaxation import relax
 from lucebox.chat.grammar.trials import Trials
 from lucebox.chat.schema import SchemaNode
@@ -97,6 +98,15 @@ def test_a_known_schema_needs_no_worker(monkeypatch):
     first = relax(chain(3), Trials())
     monkeypatch.delattr(sandbox.ForkServer, "fork")
     assert relax(chain(3) | {"description": "Another"}, Trials()) == first
+
+
+def test_the_cache_of_grammars_is_bounded_in_bytes(monkeypatch):
+    monkeypatch.setattr(grammars, "as_lark", lambda grammar: Grammar(grammar.text * (1 << 20)))
+    for emoji in "🌊🌧🌬🌪🌈":
+        decoding = Decoding(grammar=ClientGrammar("grammar", "grammar", emoji))
+        grammars.grammar_for(Conversation((), decoding=decoding), [], CALL_FORMATS["json"])
+    kept = sum(len(grammar.text.encode()) for grammar in grammars.grammar_for.cache.values())
+    assert 0 < kept <= grammars.CACHE_BYTES
 
 
 def test_a_grammar_that_overruns_its_memory_is_refused(compiler, tokenizer, monkeypatch):

@@ -115,6 +115,7 @@ def test_beside_tools_a_reply_is_a_call_or_follows_the_grammar(server, fields):
         ({"guided_grammar": "start: missing"}, "missing"),
         ({"guided_regex": "(a"}, "invalid regex"),
         ({"guided_regex": "a?" * 9000}, "2048 groups and repetitions"),
+        ({"guided_regex": r"(\w{1,20}\s?){1,50}"}, "too ambiguous"),
         ({"guided_regex": "(?<=a)b"}, "look-around"),
         ({"guided_json": "{"}, "unexpected end"),
         ({"json_schema": {"type": "tide"}}, "tide"),

@@ -6,6 +6,7 @@ import re
 from lucebox.chat.conversation import ClientGrammar
 from lucebox.chat.grammar.gbnf import gbnf_to_lark
 from lucebox.chat.grammar.lark import Grammar, LarkBuilder
+from lucebox.chat.grammar.protocol import Outcome
 from lucebox.chat.grammar.relaxation import fault_in
 from lucebox.chat.grammar.trials import Trials
 from lucebox.errors import RequestError
@@ -24,13 +25,17 @@ def as_lark(grammar: ClientGrammar) -> Grammar:
     try:
         if len(grammar.text) > MAX_CHARACTERS:
             raise ValueError(f"it has more than {MAX_CHARACTERS} characters")
-        return _translate(grammar)
+        trials = Trials()
+        lark = _translate(grammar, trials)
+        # Other faults are left to the compiler, whose vocabulary has the model's special tokens.
+        if grammar.notation != "json" and trials.verdict(lark.text).outcome is Outcome.TOO_COMPLEX:
+            raise ValueError("it is too ambiguous or too large: its trial exceeds the work limits")
+        return lark
     except ValueError as error:
         raise RequestError(f"{grammar.field}: {error}", grammar.field) from None
 
 
-def _translate(grammar: ClientGrammar) -> Grammar:
-    trials = Trials()
+def _translate(grammar: ClientGrammar, trials: Trials) -> Grammar:
     text = grammar.text
     match grammar.notation:
         case "choice":

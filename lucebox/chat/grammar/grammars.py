@@ -1,9 +1,14 @@
 """Constrained output: the grammar that a request implies."""
 
+import hashlib
 import json
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+
+from cachetools import LRUCache, cached
 
 from lucebox.chat.conversation import ANY_OBJECT, ClientGrammar, Conversation, Schema, Tool
 from lucebox.chat.grammar.client_grammar import as_lark
@@ -26,6 +31,8 @@ from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.errors import RequestError
 from lucebox.timeshare import cooperate
 
+CACHE_BYTES = 16 << 20
+ENTRY_OVERHEAD_BYTES = 2000  # An entry's key and its set of keywords take less than this.
 OPENING_GROWTH = 4  # Each attempt gives up the schemas of this many times more tools.
 
 
@@ -55,6 +62,21 @@ def needs_grammar(conversation: Conversation, tools: list[Tool]) -> bool:
     return any(tool.strict for tool in tools)
 
 
+def _cache_key(conversation: Conversation, tools: list[Tool], call_format: ToolCallFormat) -> bytes:
+    reply_format = conversation.reply_schema, conversation.decoding.grammar
+    key = hashlib.sha256()
+    for part in (type(call_format), conversation.tool_choice, reply_format, *tools):
+        cooperate()
+        key.update(repr(part).encode())
+    return key.digest()
+
+
+# An agent sends the same tools in every turn.
+@cached(
+    LRUCache(CACHE_BYTES, lambda grammar: sys.getsizeof(grammar.text) + ENTRY_OVERHEAD_BYTES),
+    key=_cache_key,
+    lock=threading.Lock(),
+)
 def grammar_for(
     conversation: Conversation, tools: list[Tool], call_format: ToolCallFormat
 ) -> Grammar:

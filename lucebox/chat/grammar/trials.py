@@ -8,8 +8,7 @@ from cachetools import LRUCache, cached
 from lucebox.chat.grammar.protocol import Outcome, Verdict
 from lucebox.chat.grammar.sandbox import ForkServer, Session, WorkerDiedError
 
-# An agent sends the same tools in every turn. A key is a hash and a reason is cut short, so an
-# entry takes less than a kilobyte.
+# A key is a hash and a reason is cut short, so an entry takes about a kilobyte at most.
 MAX_VERDICTS = 8192
 
 # Trials use a made-up vocabulary, so that a schema is relaxed in the same way for every model.

@@ -34,6 +34,7 @@ class Index:
             step_max_items=items,
             max_items_in_row=row_items,
             initial_lexer_fuel=10_000_000,
+            max_lexer_states=1_000_000,  # A string with `maxLength` takes five for a character.
             max_grammar_size=2_000_000,
             verbose_errors=False,
         )
