@@ -255,7 +255,7 @@ def test_idle_connections_make_way_and_busy_ones_stay(served, clients, caplog, k
     busy = clients(connect(served.url, get("/pause")))
     uploading = clients(connect(served.url, post("/pause", bytes(100_000), 100_001)))
     wait_until(lambda: served.app.running == 2)
-    wait_until(lambda: all(each.idle_since is None for each in list(served.connections)))
+    wait_until(lambda: any(each.is_paused for each in list(served.connections)))
     idle = [clients(connect(served.url, IDLE_CLIENTS[kind])) for _ in range(8)]
     assert b"done" in read_until(clients(connect(served.url, get("/"))), b"done")
     read_until(idle[0])
@@ -265,6 +265,13 @@ def test_idle_connections_make_way_and_busy_ones_stay(served, clients, caplog, k
     uploading.sendall(b"!")
     served.resume()
     assert b"0 " in read_until(busy, b"done") and b"100001 " in read_until(uploading, b"done")
+
+
+@pytest.mark.usefixtures("four_connections")
+def test_paused_uploads_cannot_take_all_connections(served, clients):
+    for _ in range(6):
+        clients(connect(served.url, post("/pause", bytes(50_000), 1 << 20)))
+    assert b"done" in read_until(clients(connect(served.url, get("/"))), b"done")
 
 
 @pytest.mark.usefixtures("four_connections")

@@ -26,7 +26,7 @@ from lucebox.server.http.http2 import Http2
 
 IDLE_SECONDS = 620  # Clients give their connections up sooner, so they never reuse a closed one.
 READ_BYTES = 64 << 10
-READS_AHEAD = 2  # The end of the input is seen even while this many reads, less one, wait.
+READS_AHEAD = 2  # With one, a pipelined request would hide that its client has left.
 
 log = logging.getLogger(__name__)
 
@@ -72,23 +72,27 @@ class Connection(asyncio.BufferedProtocol):
 
     @property
     def idle_since(self) -> float | None:
-        """Since when the server has only waited for the client, or None if the client is waiting.
+        """Since when nothing has happened, or None if a request is being answered.
 
         Half a header or a ping does not count as activity, but a piece of a body does.
         """
         if not self._reading or not self._transport or self._transport.is_closing():
             return None
-        if self._transport.get_write_buffer_size() or not self._received.empty():
+        if self._transport.get_write_buffer_size():
             return None
-        if not all(exchange.waits_for_client for exchange in self._exchanges):
+        if any(exchange.is_uploaded for exchange in self._exchanges):
             return None
         return max([self._idle_since, *(exchange.last_heard for exchange in self._exchanges)])
 
+    @property
+    def is_paused(self) -> bool:
+        return any(exchange.is_paused for exchange in self._exchanges)
+
     def has_input(self) -> bool:
-        """Returns whether the kernel holds bytes that the loop has not come to yet."""
+        """Returns whether bytes have arrived that the loop has not come to yet."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
-        return bool(poll.poll(0))
+        return not self._received.empty() or bool(poll.poll(0))
 
     async def finish(self) -> None:
         """Takes no more requests, and closes once those in flight have ended."""

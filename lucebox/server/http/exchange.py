@@ -20,11 +20,11 @@ class Exchange:
 
     def __init__(self, app: ASGIApp, scope: Scope, send: SendOrEnd) -> None:
         self.last_heard = time.monotonic()  # when the upload last moved
+        self.is_uploaded = False
         self.on_read: Callable[[], None] | None = None
         self._scope = scope
         self._send_to_client = send
         self._unread = bytearray()
-        self._is_uploaded = False
         self._is_read = False
         self._is_answered = False  # The response has begun.
         self._has_client_left = False
@@ -36,9 +36,9 @@ class Exchange:
         self.task = asyncio.create_task(self._run(app if scope["type"] == "http" else _no_upgrade))
 
     @property
-    def waits_for_client(self) -> bool:
-        """Whether the upload is unfinished, and the app is not the one that holds it up."""
-        return not self._is_uploaded and self._has_room.is_set()
+    def is_paused(self) -> bool:
+        """Whether the upload waits for the app to read."""
+        return not self._has_room.is_set()
 
     async def __call__(self, message: Message) -> None:
         """Takes a piece of the body, or the news that the stream has closed."""
@@ -47,8 +47,8 @@ class Exchange:
         elif not self._is_disconnected:
             self.last_heard = time.monotonic()
             self._unread += message["body"]
-            self._is_uploaded = not message["more_body"]
-            if len(self._unread) >= MAX_UNREAD_BYTES and not self._is_uploaded:
+            self.is_uploaded = not message["more_body"]
+            if len(self._unread) >= MAX_UNREAD_BYTES and not self.is_uploaded:
                 self._has_room.clear()
             self._changed.set()
 
@@ -62,7 +62,7 @@ class Exchange:
 
     def disconnect(self) -> None:
         self._is_disconnected = True
-        if not self._is_uploaded:
+        if not self.is_uploaded:
             self._unread.clear()
         self._has_room.set()
         self._changed.set()
@@ -70,7 +70,7 @@ class Exchange:
     def interrupt(self, refusal: Refusal) -> None:
         """Cancels the app and sends the refusal in its place, unless a response has begun."""
         if self._is_answered:
-            if not self._is_uploaded:
+            if not self.is_uploaded:
                 self.disconnect()  # The app is only waiting to discard the rest of the body.
         elif self._scope["type"] == "http":
             self._refusal = refusal(self._scope)
@@ -99,7 +99,7 @@ class Exchange:
 
         body = bytes(self._unread)
         self._unread.clear()
-        self._is_read = self._is_uploaded
+        self._is_read = self.is_uploaded
         self.last_heard = time.monotonic()
         self._has_room.set()
         if self.on_read and not self._is_read:
@@ -107,7 +107,7 @@ class Exchange:
         return {"type": "http.request", "body": body, "more_body": not self._is_read}
 
     def _has_body_to_read(self) -> bool:
-        return bool(self._unread) or (self._is_uploaded and not self._is_read)
+        return bool(self._unread) or (self.is_uploaded and not self._is_read)
 
     async def _send(self, message: Message) -> None:
         self._is_answered = True

@@ -17,7 +17,7 @@ from lucebox.server.http.exchange import Refusal
 MAX_CONNECTIONS = 4096
 WANTED_FILE_LIMIT = 65536
 RESERVED_FILES = 128  # for the model, the disk cache, downloads and child processes
-LEAST_IDLE_SECONDS = 0.25  # A connection gets this long to send its request, or its next piece.
+LEAST_IDLE_SECONDS = 0.1  # A connection gets this long to send its request, or its next piece.
 RETRY_SECONDS = 0.05  # While all connections are busy, one to drop is looked for this often.
 CONNECTIONS_PER_DROP = 64  # One in so many goes at a time, since finding them takes a look at all.
 OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
@@ -130,6 +130,11 @@ class HttpServer:
             for connection in self._connections
             if (since := connection.idle_since) is not None and since <= latest
         }
+        # A paused upload waits for the server, so it goes only if its kind crowds out the others.
+        paused = {connection for connection in idle_since if connection.is_paused}
+        if len(paused) <= len(self._connections) // 2:
+            for connection in paused:
+                del idle_since[connection]
         count = 1 + len(self._connections) // CONNECTIONS_PER_DROP
         oldest = heapq.nsmallest(count, idle_since, key=idle_since.__getitem__)
-        return [connection for connection in oldest if not connection.has_input()]
+        return [each for each in oldest if each in paused or not each.has_input()]
