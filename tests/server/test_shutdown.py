@@ -10,9 +10,8 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from lucebox.chat.prompt import HISTORY_FOLDER
 from lucebox.loader.model import load_model
-from lucebox.runtime.cache.disk_store import DiskStore
+from lucebox.runtime.cache.disk_store import HISTORY_FOLDER, DiskStore
 from lucebox.server.app import create_app
 from lucebox.server.holder import ModelHolder
 from lucebox.settings import load_settings
