@@ -5,7 +5,6 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
-from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import pairwise
 

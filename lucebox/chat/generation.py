@@ -82,3 +82,6 @@ class DirectGeneration:
     def cancel(self) -> None:
         for handle, _ in self._submitted:
             handle.cancel()
+        for choice in self._choices:
+            if choice.grammar:
+                choice.grammar.close()

@@ -20,7 +20,7 @@ from lucebox.chat.thinking import (
     ThinkingMarkers,
     markers_for,
 )
-from lucebox.chat.token_history import MAX_BYTES, ConversationHash, TokenHistory, TurnBoundary
+from lucebox.chat.token_history import ConversationHash, TokenHistory, TurnBoundary
 from lucebox.chat.tools import call_format_named
 from lucebox.checkpoint import Tokenizer
 from lucebox.checkpoint.tokenizer import NO_LIMIT
@@ -30,8 +30,6 @@ from lucebox.models import ChatDefaults
 from lucebox.runtime.cache.disk_store import DiskStore
 from lucebox.settings import Settings
 from lucebox.timeshare import cooperate
-
-HISTORY_FOLDER = "frontier"  # The token history lies in this folder of the disk cache.
 
 
 @dataclass(frozen=True)
@@ -95,8 +93,9 @@ class PromptBuilder:
             disk = None
             if settings.kv_cache_dir:
                 history_identity = repr((identity, *distinct_sources, self.tool_format))
-                folder = settings.kv_cache_dir / HISTORY_FOLDER
-                disk = DiskStore(folder, MAX_BYTES, history_identity)
+                disk = DiskStore.for_history(
+                    settings.kv_cache_dir, settings.kv_cache_budget, history_identity
+                )
             self.token_history = TokenHistory(disk, disk_io)
 
     def build(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from lucebox.chat.conversation import Message
-from lucebox.chat.grammar.grammars import GrammarMatcher
+from lucebox.chat.grammar.matcher import GrammarMatcher
 from lucebox.chat.output_form import OutputForm
 from lucebox.chat.thinking_closer import ClosePlan
 from lucebox.engine import Sampling

@@ -13,16 +13,14 @@ from lucebox.chat.conversation import Conversation, Decoding
 from lucebox.chat.envelope import Budget, Envelope
 from lucebox.chat.grammar.client_grammar import as_lark
 from lucebox.chat.grammar.grammars import (
-    GrammarCompiler,
-    GrammarMatcher,
     callable_tools,
     conflict_warning,
     grammar_for,
-    mask_without,
     needs_grammar,
     relaxation_warnings,
 )
 from lucebox.chat.grammar.lark import Grammar
+from lucebox.chat.grammar.matcher import GrammarCompiler, GrammarMatcher, mask_without
 from lucebox.chat.output_form import OutputForm
 from lucebox.chat.prompt import Prompt, PromptBuilder
 from lucebox.chat.request import GenerationRequest

@@ -6,7 +6,8 @@ import jsonschema
 import pytest
 
 from lucebox.chat.conversation import Conversation, Tool, ToolCall, ToolChoice
-from lucebox.chat.grammar.grammars import GrammarCompiler, grammar_for
+from lucebox.chat.grammar.grammars import grammar_for
+from lucebox.chat.grammar.matcher import GrammarCompiler
 from lucebox.chat.tools import CALL_FORMATS, call_format_named
 from lucebox.models import open_checkpoint
 from lucebox.settings import Settings

@@ -10,8 +10,8 @@ import pytest
 
 from lucebox.chat.conversation import ClientGrammar, Conversation, Decoding, Tool, ToolCall
 from lucebox.chat.grammar import grammars, sandbox
-from lucebox.chat.grammar.grammars import GrammarCompiler
 from lucebox.chat.grammar.lark import Grammar
+from lucebox.chat.grammar.matcher import GrammarCompiler
 from lucebox.chat.grammar.relaxation import relax
 from lucebox.chat.grammar.trials import Trials
 from lucebox.chat.schema import SchemaNode

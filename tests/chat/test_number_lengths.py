@@ -12,7 +12,8 @@ from lucebox.chat.conversation import (
     ToolCall,
     ToolChoice,
 )
-from lucebox.chat.grammar.grammars import GrammarCompiler, grammar_for
+from lucebox.chat.grammar.grammars import grammar_for
+from lucebox.chat.grammar.matcher import GrammarCompiler
 from lucebox.chat.tools import CALL_FORMATS
 from lucebox.models import open_checkpoint
 from support.grammars import grammar_accepts

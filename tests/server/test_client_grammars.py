@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lucebox.chat.grammar.gbnf import gbnf_to_lark
-from lucebox.chat.grammar.grammars import GrammarCompiler
+from lucebox.chat.grammar.matcher import GrammarCompiler
 from lucebox.models import open_checkpoint
 from lucebox.settings import Settings
 from support.grammars import grammar_accepts

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from lucebox.chat.conversation import Conversation, Tool, ToolChoice
-from lucebox.chat.grammar.grammars import GrammarCompiler, grammar_for
+from lucebox.chat.grammar.grammars import grammar_for
+from lucebox.chat.grammar.matcher import GrammarCompiler
 from lucebox.chat.schema import map_schemas
 from lucebox.chat.schema_document import without
 from lucebox.chat.tools import CALL_FORMATS

@@ -20,9 +20,6 @@ from lucebox.chat.grammar.lark import (
     LarkBuilder,
     literal,
 )
-from lucebox.chat.grammar.matcher import GrammarCompiler as GrammarCompiler
-from lucebox.chat.grammar.matcher import GrammarMatcher as GrammarMatcher
-from lucebox.chat.grammar.matcher import mask_without as mask_without
 from lucebox.chat.grammar.protocol import Outcome
 from lucebox.chat.grammar.relaxation import CONSTRAINTS
 from lucebox.chat.grammar.trials import Trials

@@ -67,14 +67,12 @@ class BodyHandler:
             size = len(data) + len(chunk)
             _check_size(size)
             if not self._budget.try_to_grow(account, size):
-                await self._wait_for_room(request, account, size)
+                await self._wait_for_room(account, size)
             data += chunk
 
-    async def _wait_for_room(self, request: Request, account: object, size: int) -> None:
-        # To pause an HTTP/2 stream is to pause its connection, which may carry what it waits for.
-        patience = 0 if request.scope["http_version"] == "2" else STALL_SECONDS
+    async def _wait_for_room(self, account: object, size: int) -> None:
         try:
-            await asyncio.wait_for(self._budget.grow(account, size), patience)
+            await asyncio.wait_for(self._budget.grow(account, size), STALL_SECONDS)
         except TimeoutError:
             raise RequestError("too many large bodies are being read", status=503) from None
 

@@ -63,13 +63,14 @@ class GenerationResponse(Response):
     @contextmanager
     def _generating(self, entry: LogEntry) -> Iterator[None]:
         loop = asyncio.get_running_loop()
+        deliveries = self._deliveries  # With `self` in the closure, a cycle would keep the writer.
 
         def deliver(choice: int, delivery: Delivery) -> None:
             """Runs on another thread, and hands the delivery to the event loop."""
             if entry.first_output_time is None:
                 entry.first_output_time = time.monotonic()
             with suppress(RuntimeError):  # The loop has closed, so nobody is listening.
-                loop.call_soon_threadsafe(self._deliveries.put_nowait, (choice, delivery))
+                loop.call_soon_threadsafe(deliveries.put_nowait, (choice, delivery))
 
         self._generation.start(deliver)
         entry.generation = self._generation
