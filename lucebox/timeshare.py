@@ -14,6 +14,7 @@ from lucebox.errors import RequestError
 
 FREE_SECONDS = 0.01  # Work that takes less CPU time than this never waits for other work.
 SLICE_SECONDS = 0.01
+QUIET_SECONDS = 0.03  # This is the longest pause before a slice, so no job starves.
 MAX_CPU_SECONDS = 60
 FREE_BYTES = 8 << 20  # Only one job at a time may claim more.
 MAX_CLAIMED_BYTES = 160 << 20
@@ -33,6 +34,13 @@ class Lane:
         self._running: Job | None = None
         self._waiting: list[Job] = []
         self._memory_holder: Job | None = None
+        self._newcomer: Job | None = None
+        self._quiet_until = 0.0
+
+    def make_way_for(self, job: "Job") -> None:
+        """Slows the long jobs for a moment, so that a short request has the cores to itself."""
+        self._newcomer = job
+        self._quiet_until = time.monotonic() + QUIET_SECONDS
 
     def enter(self, job: "Job") -> None:
         """Waits for the job's next slice, or until it is cancelled."""
@@ -41,8 +49,11 @@ class Lane:
             self.leave(job)
             self._changed.wait_for(lambda: job.is_cancelled or self._is_next(job))
             self._waiting.remove(job)
-            if not job.is_cancelled:
-                self._running = job
+            if job.is_cancelled:
+                return
+            self._running = job
+        if job is not self._newcomer and (pause := self._quiet_until - time.monotonic()) > 0:
+            time.sleep(pause)
 
     def leave(self, job: "Job") -> None:
         with self._changed:

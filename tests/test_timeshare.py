@@ -24,7 +24,9 @@ def work(monkeypatch):
         clock.seconds = now() + seconds
         cooperate()
 
-    monkeypatch.setattr(timeshare, "time", SimpleNamespace(monotonic=now, thread_time=now))
+    work.pauses = []
+    fake_time = SimpleNamespace(monotonic=now, thread_time=now, sleep=work.pauses.append)
+    monkeypatch.setattr(timeshare, "time", fake_time)
     return work
 
 
@@ -87,6 +89,16 @@ def test_a_job_that_waits_for_something_else_leaves_the_lane(start, work):
     _, waiter = start(lambda: stand_aside() or done.wait(30))
     start(done.set)
     assert waiter.result(30)
+
+
+def test_a_long_job_pauses_for_a_short_request_but_not_for_itself(work):
+    lane = Lane()
+    short = Job(lane)
+    lane.make_way_for(short)
+    short.run(lambda: work(0.02))
+    assert work.pauses == []
+    Job(lane, is_long=True).run(lambda: work(1))
+    assert work.pauses == [pytest.approx(timeshare.QUIET_SECONDS - 0.02)]
 
 
 def test_no_handler_keeps_a_job_from_its_cpu_limit(start, work):

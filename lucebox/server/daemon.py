@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
@@ -38,11 +39,15 @@ LONG_LOAD_SECONDS = 3  # A shorter load says nothing before the banner.
 STATUS_INTERVAL_SECONDS = 1  # systemd is told of the load's progress this often.
 UNWIND_SECONDS = 1  # An interrupted load gets this long to delete what it began.
 LISTEN_BACKLOG = 4096
+# The loop and the engine give up the GIL dozens of times for one request, and each time wait this
+# long for a thread that prepares another. Python's own figure is 5 ms.
+GIL_SLICE_SECONDS = 0.0002
 
 
 def run(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("lucebox").setLevel(logging.INFO)
+    sys.setswitchinterval(GIL_SLICE_SECONDS)
     raise_file_limit()
     # This comes first, so that a taken port is reported before a long download.
     listener = listen(settings.host, settings.port)

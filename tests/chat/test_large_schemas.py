@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+import tracemalloc
 
 import jsonschema
 import psutil
@@ -166,6 +167,20 @@ def test_calls_to_a_hard_tool_are_parsed(case):
     call = ToolCall("f", {"a": 1})
     pieces = [piece for character in call_format.write(call) for piece in scanner.feed(character)]
     assert calls_in(pieces + scanner.flush(cut_short=False)) == [call]
+
+
+def test_a_search_for_a_thousand_long_tool_names_takes_little_memory():
+    call_format = CALL_FORMATS["laguna"]
+    names = [f"{number:x}".ljust(256, "n") for number in range(1024)]
+    call = ToolCall(names[-1], {"a": "b"})
+    text = call_format.write(call).removeprefix(call_format.opener)
+    tracemalloc.start()
+    scanner = CallScanner(call_format, {name: Tool(name) for name in names})
+    pieces = [piece for character in text for piece in scanner.feed(character)]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert calls_in(pieces + scanner.flush(cut_short=False)) == [call]
+    assert peak < 3e6
 
 
 def test_a_deep_value_is_checked_against_a_recursive_union():

@@ -1,15 +1,16 @@
 """Reads text that may still be growing, and decides nothing that more text could change."""
 
 import re
+from bisect import bisect_right
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from itertools import islice
-from typing import NamedTuple
 
 from lucebox.chat.detokenizer import unescape
 
 LONGEST_RUN = 16  # A model that repeats a marker more often than this is in a loop.
+HEAD_CHARACTERS = 4
 BLANKS = re.compile(r"\s*")
 WHOLE_TAG = re.compile(r"</?\w[^<>\n]*(?<! )>")
 
@@ -101,12 +102,12 @@ class Cursor:
     def seek(self, *literals: str) -> str:
         """Moves to the next of the literals and returns it, or else moves to the end."""
         search = _search_for(literals)
-        if match := search.pattern.search(self.text, self.position):
-            self.position = match.start()
-            return match[0]
+        if found := search.find(self.text, self.position):
+            self.position, literal = found
+            return literal
         self.position = max(self.position, len(self.text) - search.longest)
         while self.position < len(self.text) and self.ending is not Ending.STOPPED:
-            if self.text[self.position :] in search.starts:
+            if search.is_start(self.text[self.position :]):
                 raise IncompleteError
             self.position += 1
         self.position = len(self.text)
@@ -124,19 +125,31 @@ class Cursor:
             raise IncompleteError
 
 
-class _Search(NamedTuple):
-    pattern: re.Pattern[str]
-    starts: frozenset[str]  # Text that ends in one of these may yet have a match there.
-    longest: int
+class _Search:
+    """The literals may hold a thousand tool names, so the pattern has only their heads."""
+
+    def __init__(self, literals: tuple[str, ...]) -> None:
+        self.longest = max(map(len, literals))
+        self._literals = literals
+        self._sorted = sorted(literals)
+        heads = dict.fromkeys(literal[:HEAD_CHARACTERS] for literal in literals)
+        self._heads = re.compile("|".join(map(re.escape, heads)))
+
+    def find(self, text: str, position: int) -> tuple[int, str] | None:
+        while head := self._heads.search(text, position):
+            start = head.start()
+            if text.startswith(self._literals, start):
+                return start, next(each for each in self._literals if text.startswith(each, start))
+            position = start + 1
+        return None
+
+    def is_start(self, text: str) -> bool:
+        """Returns whether a longer literal begins with the text."""
+        index = bisect_right(self._sorted, text)
+        return index < len(self._sorted) and self._sorted[index].startswith(text)
 
 
-@lru_cache(maxsize=16)
-def _search_for(literals: tuple[str, ...]) -> _Search:
-    return _Search(
-        re.compile("|".join(map(re.escape, literals))),
-        frozenset(literal[:end] for literal in literals for end in range(1, len(literal))),
-        max(map(len, literals)),
-    )
+_search_for = lru_cache(maxsize=16)(_Search)  # The limits on tools keep an entry under 3 MB.
 
 
 def starts_with_piece(value: str, marker: str) -> bool:

@@ -52,10 +52,14 @@ class Connection(asyncio.BufferedProtocol):
         self._has_client_left = False
         self._may_write = asyncio.Event()
         self._may_write.set()
+        self._silence_ended = asyncio.Event()
         self._lost = asyncio.Event()
 
     async def run(self) -> None:
         """Serves until the socket is closed and the app has returned from every request."""
+        if not await self._client_speaks():
+            self._socket.close()
+            return
         transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
             lambda: self, self._socket
         )
@@ -70,12 +74,27 @@ class Connection(asyncio.BufferedProtocol):
         await self._lost.wait()
         self._protocol = None  # A cycle would keep its buffers until a collection.
 
+    async def _client_speaks(self) -> bool:
+        """Waits for the first byte. Until then a connection is cheap, even in a flood of them."""
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._socket.fileno(), self._silence_ended.set)
+        self._become_idle()
+        await self._silence_ended.wait()
+        loop.remove_reader(self._socket.fileno())
+        self._stop_idle_timer()
+        try:
+            return bool(self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        except OSError:  # It was reset, or the wait was ended from our side.
+            return False
+
     @property
     def idle_since(self) -> float | None:
         """Since when nothing has happened, or None if a request is being answered.
 
         Half a header or a ping does not count as activity, but a piece of a body does.
         """
+        if not self._silence_ended.is_set():
+            return self._idle_since
         if not self._reading or not self._transport or self._transport.is_closing():
             return None
         if self._transport.get_write_buffer_size():
@@ -113,6 +132,7 @@ class Connection(asyncio.BufferedProtocol):
             exchange.task.cancel()
 
     def _close(self) -> None:
+        self._silence_ended.set()
         if self._transport and not self._transport.is_closing():
             if isinstance(self._protocol, Http2):
                 self._protocol.go_away()

@@ -30,6 +30,8 @@ class Preparer:
         """Returns what `work` does in a thread, and stops it if the client leaves."""
         is_large = body_bytes > LARGE_BODY_BYTES
         job = Job(self._lane, is_long=is_large)
+        if not is_large:
+            self._lane.make_way_for(job)
         disconnect = asyncio.create_task(wait_for_disconnect(receive))
         disconnect.add_done_callback(lambda _: job.cancel())
         try:
