@@ -8,6 +8,7 @@ from collections import Counter, deque
 from lucebox.runtime.request import Request, RequestGroup
 
 MAX_SLOWDOWN = 2.0  # of a step, by the requests that are not the first of their group
+PART_BESIDE_OTHERS = 0.2  # of those requests run beside a client that has only one
 MAX_GROWTH = 1.5  # of the width in one step
 PROBE_INTERVAL = 32  # One step in this many takes a single request of each group, to time that.
 PROBES_KEPT = 2  # The quickest counts, since one may have met a stall.
@@ -34,12 +35,12 @@ class FairShare:
 
     def may_start(self, request: Request) -> bool:
         # One that never decodes is held back by the prefill budget alone.
-        return request.rank < int(self._width) or request.controller.max_tokens <= 1
+        return request.rank < self._allowed_width or request.controller.max_tokens <= 1
 
     def select(self, running: list[Request]) -> list[Request]:
         """Returns the requests that take part in the next step."""
         has_prompt = any(request.uncomputed_len > 1 for request in running)
-        width = 1 if has_prompt or self._is_probing else int(self._width)
+        width = 1 if has_prompt or self._is_probing else self._allowed_width
         # A prefill is never paused, since others may be waiting for its pages.
         selected = [r for r in running if r.rank < width or not r.is_decoding] or running[:1]
         solvent = [request for request in selected if request.group.host_debt <= MAX_HOST_DEBT]
@@ -48,7 +49,7 @@ class FairShare:
     def may_draft(self, request: Request) -> bool:
         """While some of its group wait, a draft would take the place of a row that is certain."""
         size = self._sizes[request.group]
-        return size == 1 or (size <= self._width and not self._is_probing)
+        return size == 1 or (size <= self._allowed_width and not self._is_probing)
 
     def learn(self, stepped: list[Request], seconds: float, is_decode: bool) -> None:
         """Takes note of a step's whole time, with the work on the host around it."""
@@ -59,6 +60,12 @@ class FairShare:
         elif is_decode:
             self._adjust_width(1 + max(request.rank for request in stepped), seconds)
             self._steps += 1
+
+    @property
+    def _allowed_width(self) -> int:
+        """A wide step would also crowd out the drafts that the other client has when alone."""
+        part = PART_BESIDE_OTHERS if 1 in self._sizes.values() else 1
+        return int(1 + part * (self._width - 1))
 
     @property
     def _is_probing(self) -> bool:

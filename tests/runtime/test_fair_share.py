@@ -54,6 +54,18 @@ def test_a_group_is_as_wide_as_doubles_the_time_of_a_step(clocked, row_cost, lea
     assert least <= widths[50] <= widths[-1] <= most
 
 
+def test_a_group_narrows_beside_a_single_request_and_widens_after_it(clocked):
+    on = clocked(0.1, **PLAIN)
+    on.engine.submit(choices(on, 64, 4000))
+    wait_until(lambda: len(on.steps) > 100)
+    single = on.request([7], 20)
+    on.run(single)
+    end = len(on.steps)
+    wait_until(lambda: len(on.steps) > end + 5)
+    assert max(len(step) for step in on.steps if single in step) == 3 + 1
+    assert max(map(len, on.steps[end : end + 5])) >= 11
+
+
 @pytest.mark.parametrize("limits", [{"outputs": 8}, {"pages": 8}], ids=str)
 def test_a_newcomer_takes_the_place_of_a_further_choice(clocked, limits):
     on = clocked(0, limits=limits, **PLAIN)
