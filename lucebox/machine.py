@@ -1,6 +1,8 @@
 """Finds the cores and memory that this process may use within its affinity, cgroups and ulimits."""
 
+import ctypes
 import os
+import platform
 import resource
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +13,7 @@ ROOT = Path("/")
 # Each thread maps a stack (8 MiB) and a malloc arena (64 MiB), and touches little of either.
 THREAD_MAPPING_BYTES = 72 << 20
 SERVICE_THREADS = 7  # the server's own, beside the engine's one for each core
+M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -52,6 +55,12 @@ def address_limit() -> int | None:
     """Returns the bytes that `ulimit -v` lets this process map, whether it uses them or not."""
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     return None if limit == resource.RLIM_INFINITY else limit
+
+
+def share_malloc_arena() -> None:
+    """glibc gives threads arenas of their own, and each keeps the most that a request needed."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -31,9 +31,8 @@ def _exit_with_success(number: int, frame: FrameType | None) -> None:
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    if _is_importing(
-        frame
-    ):  # Libraries turn an exception in their import into another, or lose it.
+    # Libraries turn an exception in their import into another, or lose it.
+    if _is_importing(frame):
         os._exit(INTERRUPTED_STATUS)
     raise KeyboardInterrupt
 

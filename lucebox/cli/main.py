@@ -16,12 +16,3 @@ def main() -> None:
             stop_handling_interrupts()
     except KeyboardInterrupt:
         raise SystemExit(INTERRUPTED_STATUS) from None
-
-
-def __getattr__(name: str) -> object:
-    """Gives the commands as `app`, and imports them only then."""
-    if name != "app":
-        raise AttributeError(name)
-    from lucebox.cli.app import app
-
-    return app

@@ -12,6 +12,7 @@ from lucebox.runtime.request import Request
 from lucebox.runtime.scheduler import Scheduler
 from lucebox.runtime.stats import SchedulerStats
 from lucebox.runtime.tasks import EngineTasks, stopping_error
+from lucebox.timeshare import stand_aside
 
 MAX_REQUESTS = 512  # running, waiting or reserved
 LAST_SAVES_SECONDS = 10  # that the disk cache may take to catch up, when closing
@@ -75,6 +76,7 @@ class EngineThread:
 
     def cached_tokens(self, prompt: "array[int]") -> int:
         """Returns how much of a prompt the prefix cache holds. It waits for the step in flight."""
+        stand_aside()
         return self.tasks.call(lambda: self._scheduler.kv_cache.match(prompt.tobytes()).cached_len)
 
     def close(self) -> None:

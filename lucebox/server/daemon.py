@@ -20,6 +20,7 @@ from lucebox.chat.engine import ChatEngine
 from lucebox.console import console, warn
 from lucebox.errors import LuceboxError
 from lucebox.loader.volume import from_volume
+from lucebox.machine import share_malloc_arena
 from lucebox.runtime.tasks import stopping_error
 from lucebox.server.app import create_app
 from lucebox.server.dialects.errors import error_response
@@ -49,6 +50,7 @@ def run(settings: Settings) -> None:
     logging.getLogger("lucebox").setLevel(logging.INFO)
     sys.setswitchinterval(GIL_SLICE_SECONDS)
     raise_file_limit()
+    share_malloc_arena()
     # This comes first, so that a taken port is reported before a long download.
     listener = listen(settings.host, settings.port)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host

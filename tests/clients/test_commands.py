@@ -9,7 +9,7 @@ import subprocess
 import pytest
 import typer
 
-from lucebox.cli.main import app
+from lucebox.cli.app import app
 from support.serving import COMMAND, wait_until
 
 

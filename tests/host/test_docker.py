@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from lucebox.cli.main import app
+from lucebox.cli.app import app
 from lucebox.loader.fetch import DRAFT_FOLDER, SCORER_FOLDER
 from lucebox.settings import Settings, load_settings
 from lucebox.settings.environment import ALIASES

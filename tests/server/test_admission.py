@@ -4,11 +4,13 @@ import gzip
 import json
 import threading
 import zlib
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
 
 import pytest
 
 from lucebox.chat import request_builder
+from lucebox.chat.grammar import sandbox
 from lucebox.checkpoint import tokenizer
 from lucebox.errors import RequestError
 from lucebox.server.dialects import (
@@ -20,7 +22,7 @@ from lucebox.server.dialects import (
     tokenization,
 )
 from lucebox.server.http import body, body_budget, preparation
-from lucebox.timeshare import cooperate
+from lucebox.timeshare import cooperate, stand_aside
 from support.serving import raw_request, user, wait_until
 
 CHAT = "/v1/chat/completions"
@@ -123,7 +125,7 @@ def test_work_stops_when_its_client_leaves(server, endless):
 
 
 def test_large_bodies_leave_threads_for_small_ones(server, endless):
-    count = preparation.MAX_THREADS + 1
+    count = preparation.MAX_LARGE_JOBS + 9
     large = {"messages": user("endless"), "padding": "x" * preparation.LARGE_BODY_BYTES}
     with ThreadPoolExecutor(count) as clients:
         replies = [clients.submit(server.http.post, COUNT_TOKENS, json=large) for _ in range(count)]
@@ -146,6 +148,44 @@ def test_oversized_bodies_are_read_in_turn_and_smaller_ones_pass(server, endless
         assert len(endless.threads) == 1
         endless.set()
     assert len({reply.result()["input_tokens"] for reply in replies}) == 1
+
+
+def test_any_number_of_paused_uploads_leaves_room_for_an_agents_turn():
+    budget = body_budget.BodyBudget()
+    with ExitStack() as stack:
+        for _ in range(20):
+            upload = stack.enter_context(budget.account(20 << 20))
+            for size in range(0, 20 << 20, 1 << 15):
+                budget.try_to_grow(upload, size)
+        assert not budget.try_to_grow(upload, 1 << 20)
+        assert budget.try_to_grow(stack.enter_context(budget.account(4 << 20)), 4 << 20)
+
+
+def test_slow_schemas_leave_threads_for_other_requests(server, monkeypatch):
+    release = threading.Event()
+    calling = set()
+    call = sandbox.Worker.call
+
+    def call_slowly(worker, message):
+        while not release.is_set():
+            calling.add(worker)
+            stand_aside()
+            release.wait()
+        return call(worker, message)
+
+    monkeypatch.setattr(sandbox.Worker, "call", call_slowly)
+    count = sandbox.MAX_CALLERS + 1
+    bodies = [{"messages": user("hi"), "regex": f"slow{number}"} for number in range(count)]
+    with ThreadPoolExecutor(count) as clients:
+        replies = [clients.submit(server.http.post, CHAT, json=each) for each in bodies]
+        try:
+            refusal = next(as_completed(replies, timeout=30)).result()
+            server.chat()
+            assert len(calling) == sandbox.MAX_QUICK_CALLS
+        finally:
+            release.set()
+    assert refusal.status_code == 503 and "too many schemas" in refusal.text
+    assert sandbox.MAX_CALLERS + preparation.MAX_LARGE_JOBS < preparation.MAX_THREADS
 
 
 @pytest.mark.parametrize(

@@ -71,3 +71,11 @@ def test_text_is_measured_in_characters_and_base64_is_not(monkeypatch, as_ascii,
     assert parse(2000)
     with pytest.raises(RequestError, match="characters"):
         parse(2100)
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 500])
+def test_base64_with_escaped_signs_is_no_text(monkeypatch, chunk):
+    monkeypatch.setattr(json_body, "MAX_CHARACTERS", 10)
+    monkeypatch.setattr(json_body, "CHUNK_BYTES", chunk)
+    data = b'["%b"]' % (rb"AA\u002B\u003d\/" * 100)
+    assert parse_json(bytearray(data)) == ["AA+=/" * 100]

@@ -8,6 +8,7 @@ from lucebox.chat.grammar.gbnf import gbnf_to_lark
 from lucebox.chat.grammar.lark import Grammar, LarkBuilder
 from lucebox.chat.grammar.protocol import Outcome
 from lucebox.chat.grammar.relaxation import fault_in
+from lucebox.chat.grammar.sandbox import WorkerDiedError
 from lucebox.chat.grammar.trials import Trials
 from lucebox.errors import RequestError
 
@@ -31,7 +32,7 @@ def as_lark(grammar: ClientGrammar) -> Grammar:
         if grammar.notation != "json" and trials.verdict(lark.text).outcome is Outcome.TOO_COMPLEX:
             raise ValueError("it is too ambiguous or too large: its trial exceeds the work limits")
         return lark
-    except ValueError as error:
+    except (ValueError, WorkerDiedError) as error:
         raise RequestError(f"{grammar.field}: {error}", grammar.field) from None
 
 

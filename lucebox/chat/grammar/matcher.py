@@ -60,8 +60,8 @@ class _CompiledGrammar:
             call = Call("advance", (number, tokens, released), MASK_BUDGET)
             try:
                 next_tokens: NextTokens = self.worker.call(call).value
-            except WorkerDiedError:
-                return NextTokens(b"", [], "its process has died")
+            except WorkerDiedError as error:
+                return NextTokens(b"", [], str(error))
             return next_tokens
 
 

@@ -12,27 +12,34 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from lucebox.chat.grammar.protocol import Budget, Call, Channel, Encode, Result, Vocabulary
 from lucebox.errors import EngineError, RequestError
 from lucebox.timeshare import stand_aside
 
-# Nearly every grammar compiles within the quick budget, and so waits for no other.
+# Nearly every grammar compiles within the quick budget, and so waits for no slow one.
 QUICK = Budget(cpu_seconds=0.3, memory_bytes=384 << 20)
 FULL = Budget(cpu_seconds=5, memory_bytes=768 << 20, niceness=10)
+MAX_QUICK_CALLS = 4
 MAX_FULL_CALLS = 3
+MAX_CALLERS = 80  # These include the ones that wait, each of which keeps a thread.
 MAX_SESSION_SECONDS = 60
 POLL_MILLISECONDS = 20
 
 Encoder = Callable[[str], list[int]]
 
+_quick_calls = threading.Semaphore(MAX_QUICK_CALLS)
 _full_calls = threading.Semaphore(MAX_FULL_CALLS)
+_callers = threading.Semaphore(MAX_CALLERS)
 
 
 class WorkerDiedError(Exception):
     """A worker has crashed, or has overrun its budget."""
+
+    def __str__(self) -> str:
+        return "its process has died"
 
 
 class Worker:
@@ -104,7 +111,7 @@ class ForkServer:
                 return Worker(process.fork(), self._encode)
             return Worker(self._running(dead=process).fork(), self._encode)
         except (WorkerDiedError, OSError) as error:
-            cause = str(error) or "it exited at once"
+            cause = error if isinstance(error, OSError) else "it exited at once"
             raise EngineError(f"the process for grammars cannot be started: {cause}") from None
 
     def _running(self, dead: "_ServerProcess | None" = None) -> "_ServerProcess":
@@ -162,13 +169,12 @@ class Session:
         if self._cpu_seconds > MAX_SESSION_SECONDS:
             raise RequestError(f"the schemas take over {MAX_SESSION_SECONDS} s of CPU to compile")
         if self._cpu_seconds < QUICK.cpu_seconds:
-            with suppress(WorkerDiedError):
+            with suppress(WorkerDiedError), _turn_among(_quick_calls):
                 return self._run(Call(method, arguments, QUICK))
-        with _turn_for_full_call():
+        with _turn_among(_full_calls):
             return self._run(Call(method, arguments, FULL))
 
     def _run(self, call: Call) -> Any:
-        stand_aside()
         try:
             result = self.worker.call(call)
         except WorkerDiedError:
@@ -180,11 +186,13 @@ class Session:
 
 
 @contextmanager
-def _turn_for_full_call() -> Iterator[None]:
+def _turn_among(calls: threading.Semaphore) -> Iterator[None]:
     stand_aside()
-    while not _full_calls.acquire(timeout=POLL_MILLISECONDS / 1000):
-        stand_aside()
-    try:
+    if not _callers.acquire(blocking=False):
+        raise RequestError("too many schemas are being compiled", status=503)
+    with ExitStack() as held:
+        held.callback(_callers.release)
+        while not calls.acquire(timeout=POLL_MILLISECONDS / 1000):
+            stand_aside()
+        held.callback(calls.release)
         yield
-    finally:
-        _full_calls.release()

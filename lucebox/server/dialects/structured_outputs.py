@@ -12,9 +12,9 @@ from lucebox.chat.conversation import ANY_OBJECT, ClientGrammar, Notation, Schem
 from lucebox.chat.grammar.relaxation import MAX_SCHEMA_CHARACTERS
 from lucebox.server.dialects.ignored import IN_STRUCTURED_OUTPUTS, ignored_fields
 from lucebox.server.dialects.leniency import OrBlank
+from lucebox.server.http.json_body import MAX_DEPTH
 from lucebox.timeshare import cooperate
 
-MAX_DEPTH = 64
 WRAPPER_KEYS = {"name", "description", "strict", "schema"}
 
 

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lucebox.errors import RequestError, first_problem
-from lucebox.server.http.body_budget import BodyBudget
+from lucebox.server.http.body_budget import Account, BodyBudget
 from lucebox.server.http.content_encoding import decoded
 from lucebox.server.http.json_body import parse_json, too_deep_error
 from lucebox.server.http.preparation import Preparer
@@ -53,7 +53,7 @@ class BodyHandler:
             report_warnings([*_warnings_of(body), *_warnings_of(response)], response)
             return response
 
-        with self._budget.account() as account:
+        with self._budget.account(int(request.headers.get("content-length", 0))) as account:
             try:
                 await self._read(request, data, account)
                 return await self._preparer.run(prepare, len(data), request.receive)
@@ -61,8 +61,8 @@ class BodyHandler:
                 data.clear()  # The error keeps this frame until the collector runs.
                 raise
 
-    async def _read(self, request: Request, data: bytearray, account: object) -> None:
-        _check_size(int(request.headers.get("content-length", 0)))
+    async def _read(self, request: Request, data: bytearray, account: Account) -> None:
+        _check_size(account.declared_bytes)
         async for chunk in decoded(_upload(request), request.headers.get("content-encoding", "")):
             size = len(data) + len(chunk)
             _check_size(size)
@@ -70,7 +70,7 @@ class BodyHandler:
                 await self._wait_for_room(account, size)
             data += chunk
 
-    async def _wait_for_room(self, account: object, size: int) -> None:
+    async def _wait_for_room(self, account: Account, size: int) -> None:
         try:
             await asyncio.wait_for(self._budget.grow(account, size), STALL_SECONDS)
         except TimeoutError:

@@ -3,51 +3,60 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 SHARED_BYTES = 24 << 20
 FREE_BYTES = 64 << 10  # A body of this size never waits.
 
 
+@dataclass
+class Account:
+    declared_bytes: int  # This is 0 without a Content-Length.
+    shared_bytes: int = 0
+
+
 class BodyBudget:
-    """A body may grow while it leaves as much free as it holds, so smaller ones always fit.
+    """A body may grow while it leaves room for another of its size, so that smaller ones fit.
 
     One body at a time may go beyond that. Otherwise large ones would wait for each other for ever.
     """
 
     def __init__(self) -> None:
-        self._sizes: dict[object, int] = {}
         self._shared_bytes = 0
-        self._oversized: object | None = None
+        self._oversized: Account | None = None
         self._released = asyncio.Event()
 
     @contextmanager
-    def account(self) -> Iterator[object]:
-        """Yields the key of a new body, whose bytes are given back at the end."""
-        body = object()
+    def account(self, declared_bytes: int) -> Iterator[Account]:
+        """Opens one for a new body, whose bytes are given back at the end."""
+        account = Account(declared_bytes)
         try:
-            yield body
+            yield account
         finally:
-            self._shared_bytes -= self._sizes.pop(body, 0)
-            if self._oversized is body:
+            self._set_share(account, 0)
+            if self._oversized is account:
                 self._oversized = None
             self._released.set()
 
-    def try_to_grow(self, body: object, size: int) -> bool:
-        if size <= FREE_BYTES or body is self._oversized:
+    def try_to_grow(self, account: Account, size: int) -> bool:
+        if size <= FREE_BYTES or account is self._oversized:
             return True
-        others = self._shared_bytes - self._sizes.get(body, 0)
-        if others + 2 * size <= SHARED_BYTES:
-            self._sizes[body] = size
-            self._shared_bytes = others + size
+        others = self._shared_bytes - account.shared_bytes
+        room_to_leave = max(size, min(account.declared_bytes, SHARED_BYTES // 2))
+        if others + size + room_to_leave <= SHARED_BYTES:
+            self._set_share(account, size)
         elif self._oversized is None:
-            self._oversized = body
-            self._sizes.pop(body, None)
-            self._shared_bytes = others
+            self._oversized = account
+            self._set_share(account, 0)
         else:
             return False
         return True
 
-    async def grow(self, body: object, size: int) -> None:
-        while not self.try_to_grow(body, size):
+    async def grow(self, account: Account, size: int) -> None:
+        while not self.try_to_grow(account, size):
             self._released.clear()
             await self._released.wait()
+
+    def _set_share(self, account: Account, size: int) -> None:
+        self._shared_bytes += size - account.shared_bytes
+        account.shared_bytes = size

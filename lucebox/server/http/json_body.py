@@ -24,6 +24,9 @@ CHUNK_BYTES = 1 << 17
 WHITE_SPACE = b" \t\r\n"
 CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 UNICODE_ESCAPE_LENGTH = len(rb"\u0000")
+# Some libraries escape the + and = of base64. Without this part, one digit stands for each.
+ASCII_ESCAPE_START = re.compile(rb"\\u00[0-7]")
+CUT_ESCAPE = re.compile(rb"(?:\\(?:u0{0,2})?)?\Z")
 NESTING = np.zeros(256, np.int8)  # This is how each byte changes the depth.
 NESTING[list(b"[{")] = 1
 NESTING[list(b"]}")] = -1
@@ -95,7 +98,7 @@ class _Scan:
         return self._is_in_string or self._depth > 0
 
     def feed(self, chunk: bytes) -> None:
-        parts = self._without_escaped_quotes(chunk).split(b'"')
+        parts = self._without_ascii_escapes(chunk).split(b'"')
         if self._is_in_string:
             self._extend_string(parts.pop(0))
             if not parts:
@@ -110,11 +113,11 @@ class _Scan:
             parts.append(b"")
         self._count_structure(b'"'.join(parts[::2]).translate(None, WHITE_SPACE))
 
-    def _without_escaped_quotes(self, chunk: bytes) -> bytes:
+    def _without_ascii_escapes(self, chunk: bytes) -> bytes:
         chunk = (self._unread + chunk).replace(b"\\\\", b"_")
-        cut = chunk.rfind(b"\\", -len(rb"\u")) if b"\\" in chunk[-2:] else len(chunk)
+        cut = next(CUT_ESCAPE.finditer(chunk, len(chunk) - UNICODE_ESCAPE_LENGTH)).start()
         self._unread = chunk[cut:]
-        chunk = chunk[:cut].replace(b'\\"', b"_")
+        chunk = ASCII_ESCAPE_START.sub(b"", chunk[:cut].replace(b'\\"', b"_"))
         self.has_surrogates |= rb"\ud" in chunk or rb"\uD" in chunk
         return chunk
 

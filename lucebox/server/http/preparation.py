@@ -9,12 +9,13 @@ from typing import TypeVar
 
 from starlette.types import Receive
 
+from lucebox.chat.grammar.sandbox import MAX_CALLERS
 from lucebox.errors import RequestError
 from lucebox.server.http.access_log import CLIENT_CLOSED_REQUEST
 from lucebox.timeshare import Job, Lane
 
-MAX_THREADS = 64
-MAX_LARGE_JOBS = MAX_THREADS // 2  # The other threads are always there for small bodies.
+MAX_LARGE_JOBS = 32
+MAX_THREADS = MAX_LARGE_JOBS + MAX_CALLERS + 32  # The last are always there for short requests.
 LARGE_BODY_BYTES = 64 << 10
 
 T = TypeVar("T")
