@@ -114,6 +114,12 @@ REFUSED = {
     "twelve 1 MB pastes that leave": HeavyClient(leaves(paste, LEAVE_AFTER_SECONDS), None, 12),
     "900,000 invalid messages": HeavyClient(posts(cache(lambda: repeated(b"{}", 900_000))), 413),
     "900,000 invalid parts": HeavyClient(posts(cache(lambda: chat([1] * 900_000))), 400),
+    "six bodies of 290,000 empty blocks": HeavyClient(
+        posts(cache(lambda: chat([{}] * 290_000)), "/v1/messages"), 413, copies=6
+    ),
+    "7.8M characters that have no token": HeavyClient(
+        posts(cache(lambda: chat("\x04" * 7_800_000 + text(PROSE, 100_000)))), 400
+    ),
     "60 MB of {}": HeavyClient(posts(cache(lambda: repeated(b"{}", 20_000_000))), 413),
     "7 MB of {} in a call's arguments": HeavyClient(
         posts(cache(lambda: call_with_arguments(repeated(b"{}", 2_400_000).decode()))), 413

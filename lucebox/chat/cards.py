@@ -19,6 +19,7 @@ from pydantic import (
     ValidationError,
     field_validator,
 )
+from pydantic_core import from_json
 
 from lucebox.console import warn
 from lucebox.errors import LuceboxError
@@ -130,7 +131,9 @@ def find_card(model_name: str, user_folder: Path | None) -> Sidecar | None:
 def read_card(path: Path, origin: str) -> Sidecar | None:
     """Reads a card. A bad one never stops the server: what is wrong is reported and left out."""
     try:
-        document = orjson.loads(path.read_text("utf-8-sig"))
+        text = path.read_text("utf-8-sig")
+        document = orjson.loads(text)
+        from_json(text)  # Validation takes less nesting than orjson does.
         if not isinstance(document, dict):
             raise ValueError("it must hold a JSON object")
     except (OSError, ValueError) as error:

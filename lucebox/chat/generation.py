@@ -1,6 +1,7 @@
 """The server's handle on what one API request generates: start it, watch it, cancel it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -8,9 +9,12 @@ from lucebox.chat.controller import ReplyController
 from lucebox.chat.events import Delivery
 from lucebox.chat.output import OutputProcessor
 from lucebox.chat.request import GenerationRequest
+from lucebox.errors import RequestError
 from lucebox.loader.instance import ModelInstance
 from lucebox.runtime.engine_thread import Reservation
 from lucebox.runtime.request import Request, RequestGroup, RequestHandle, RequestStats
+
+MAX_LOGPROBS = 1 << 22  # Each takes about 300 bytes until the response has ended.
 
 Send = Callable[[int, Delivery], None]  # takes a choice's index; other threads call it
 
@@ -41,6 +45,7 @@ class DirectGeneration:
         self, instance: ModelInstance, prompts: list[GenerationRequest], choices_each: int
     ) -> None:
         self._instance = instance
+        prompts = [_within_logprobs(prompt, len(prompts) * choices_each) for prompt in prompts]
         self._choices = [choice for prompt in prompts for choice in prompt.choices(choices_each)]
         self._submitted: list[tuple[RequestHandle, OutputProcessor]] = []
         self.prompt_tokens = sum(len(request.prompt) for request in prompts)
@@ -85,3 +90,15 @@ class DirectGeneration:
         for choice in self._choices:
             if choice.grammar:
                 choice.grammar.close()
+
+
+def _within_logprobs(request: GenerationRequest, choices: int) -> GenerationRequest:
+    """Limits a choice's tokens to its share of the log-probabilities."""
+    if request.sampling.logprobs is None:
+        return request
+    share = MAX_LOGPROBS // (choices * (request.sampling.logprobs + 1))
+    room = share - len(request.prompt) if request.echo else share
+    if room < min(1, request.max_tokens):
+        message = f"the echo has over {MAX_LOGPROBS} log-probabilities: lower n or logprobs"
+        raise RequestError(message, "logprobs")
+    return replace(request, max_tokens=min(request.max_tokens, room))

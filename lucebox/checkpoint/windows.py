@@ -15,6 +15,7 @@ from typing import NamedTuple
 from lucebox.timeshare import cooperate
 
 WINDOW_CHARACTERS = 1 << 15
+MAX_WINDOW_CHARACTERS = 1 << 18
 OVERLAP_CHARACTERS = 1024
 MAX_SHIFTS = 256  # A run of one character agrees only when the shift is a whole number of tokens.
 UNSURE_SHARE = 4  # The first quarter of the overlap's tokens may be changed by the cut before them.
@@ -42,8 +43,12 @@ def encode_in_windows(encode: Encode, text: str) -> Iterator[list[int]]:
             start = seam.next_start
             skipped = seam.tokens_before
             size = WINDOW_CHARACTERS
-        else:
+        elif size < MAX_WINDOW_CHARACTERS:
             size *= 2
+        else:  # Only a long run of characters that the vocabulary lacks has no seam.
+            yield tokens[skipped:]
+            start = end
+            skipped = 0
     yield encode(text[start:])[skipped:]
 
 

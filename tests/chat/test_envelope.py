@@ -166,8 +166,9 @@ def test_a_cards_value_that_is_no_such_number_is_reported(tmp_path, capfd, value
     assert "max_tokens is ignored" in capfd.readouterr().err
 
 
-def test_a_broken_card_is_skipped(tmp_path, capfd):
-    (tmp_path / "smollm2.json").write_text("{")
+@pytest.mark.parametrize("text", ["{", '{"a":' * 220 + "1" + "}" * 220], ids=["cut", "deep"])
+def test_a_broken_card_is_skipped(tmp_path, capfd, text):
+    (tmp_path / "smollm2.json").write_text(text)
     assert (
         envelope_for("SmolLM2", model_cards_dir=tmp_path).source == "share/model_cards/smollm2.json"
     )

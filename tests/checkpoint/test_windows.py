@@ -69,3 +69,18 @@ def test_a_run_of_one_character_is_cut_too(encode, monkeypatch, unit):
     pieces = list(encode_in_windows(encode, unit * 20_000))
     assert len(pieces) > 2
     assert [token for piece in pieces for token in piece] == encode(unit * 20_000)
+
+
+def test_a_run_without_tokens_is_read_in_bounded_windows(smollm2):
+    path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
+    tokenizer = tokenizers.Tokenizer.from_file(path)
+    lengths = []
+
+    def encode(text):
+        lengths.append(len(text))
+        return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    text = "One" + "\x04" * 900_000 + " word" * 100
+    tokens = [token for piece in encode_in_windows(encode, text) for token in piece]
+    assert max(lengths) == windows.MAX_WINDOW_CHARACTERS + 1
+    assert tokens == encode(text)

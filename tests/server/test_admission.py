@@ -9,7 +9,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from lucebox.chat import request_builder
+from lucebox import timeshare
+from lucebox.chat import generation, request_builder
 from lucebox.chat.grammar import sandbox
 from lucebox.checkpoint import tokenizer
 from lucebox.errors import RequestError
@@ -125,7 +126,7 @@ def test_work_stops_when_its_client_leaves(server, endless):
 
 
 def test_large_bodies_leave_threads_for_small_ones(server, endless):
-    count = preparation.MAX_LARGE_JOBS + 9
+    count = preparation.MAX_THREADS + 1
     large = {"messages": user("endless"), "padding": "x" * preparation.LARGE_BODY_BYTES}
     with ThreadPoolExecutor(count) as clients:
         replies = [clients.submit(server.http.post, COUNT_TOKENS, json=large) for _ in range(count)]
@@ -161,31 +162,61 @@ def test_any_number_of_paused_uploads_leaves_room_for_an_agents_turn():
         assert budget.try_to_grow(stack.enter_context(budget.account(4 << 20)), 4 << 20)
 
 
-def test_slow_schemas_leave_threads_for_other_requests(server, monkeypatch):
-    release = threading.Event()
-    calling = set()
-    call = sandbox.Worker.call
+def test_a_stalled_upload_makes_way_for_a_body_that_needs_its_room(server, monkeypatch):
+    monkeypatch.setattr(body_budget, "SHARED_BYTES", 1 << 20)
+    monkeypatch.setattr(body_budget, "CONTENDED_STALL_SECONDS", 0.3)
+    with raw_request(server, 30 << 20, " " * (20 << 20)) as stalled:
+        server.chat(padding="x" * (2 << 20))
+        assert b" 408 " in stalled.recv(100)
 
-    def call_slowly(worker, message):
-        while not release.is_set():
-            calling.add(worker)
+
+def test_slow_schemas_leave_places_for_other_requests(server, monkeypatch):
+    release = threading.Event()
+
+    def call_slowly(worker, call):
+        while call.budget == sandbox.FULL and not release.wait(0.01):
             stand_aside()
-            release.wait()
-        return call(worker, message)
+        raise sandbox.WorkerDiedError
 
     monkeypatch.setattr(sandbox.Worker, "call", call_slowly)
-    count = sandbox.MAX_CALLERS + 1
-    bodies = [{"messages": user("hi"), "regex": f"slow{number}"} for number in range(count)]
+    padding = "x" * preparation.LARGE_BODY_BYTES
+    slow = {"messages": user("hi"), "regex": "slow", "padding": padding}
+    count = preparation.MAX_LARGE_JOBS + 1
     with ThreadPoolExecutor(count) as clients:
-        replies = [clients.submit(server.http.post, CHAT, json=each) for each in bodies]
+        replies = [clients.submit(server.http.post, CHAT, json=slow) for _ in range(count)]
         try:
             refusal = next(as_completed(replies, timeout=30)).result()
-            server.chat()
-            assert len(calling) == sandbox.MAX_QUICK_CALLS
+            server.chat(padding=padding)
         finally:
             release.set()
-    assert refusal.status_code == 503 and "too many schemas" in refusal.text
-    assert sandbox.MAX_CALLERS + preparation.MAX_LARGE_JOBS < preparation.MAX_THREADS
+    assert refusal.status_code == 503 and "too many slow schemas" in refusal.text
+    assert {reply.result().status_code for reply in replies} == {400, 503}
+
+
+def test_a_burst_of_quick_schemas_is_served(server):
+    with ThreadPoolExecutor(64) as clients:
+        list(clients.map(lambda n: server.chat(regex=f"burst{n}", max_tokens=1), range(64)))
+
+
+def test_empty_blocks_are_weighed_as_they_are_validated(server, monkeypatch):
+    monkeypatch.setattr(timeshare, "MAX_CLAIMED_BYTES", 1 << 20)
+    server.post(COUNT_TOKENS, messages=user([{}] * 1000))
+    error = server.post(COUNT_TOKENS, messages=user([{}] * 1500), status=413)
+    assert "unpacks to more than" in error["error"]["message"]
+
+
+def test_log_probabilities_are_shared_among_the_choices(server, monkeypatch):
+    monkeypatch.setattr(generation, "MAX_LOGPROBS", 2 * 3 * 10)
+    fields = {"n": 2, "logprobs": 2, "echo": True, "max_tokens": 50, "ignore_eos": True}
+    for choice in server.post("/v1/completions", prompt=[5] * 6, **fields)["choices"]:
+        assert (len(choice["logprobs"]["tokens"]), choice["finish_reason"]) == (10, "length")
+    error = server.post("/v1/completions", prompt=[5] * 10, status=400, **fields)
+    assert error["error"]["param"] == "logprobs"
+
+
+def test_responses_refuses_to_echo_a_huge_part_of_the_request(server):
+    error = server.post("/v1/responses", input="hi", metadata={"a": "x" * (8 << 20)}, status=413)
+    assert "tools and metadata" in error["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -239,10 +270,11 @@ def post_encoded(server, encoding, content):
     [
         ("gzip", gzip.compress(HELLO + b" " * 1_000_000)),
         ("GZIP", gzip.compress(HELLO[:9]) + gzip.compress(HELLO[9:])),
+        ("gzip, identity", gzip.compress(HELLO)),
         ("deflate", zlib.compress(HELLO)),
         ("utf-8", HELLO),
     ],
-    ids=["gzip", "members", "deflate", "no encoding"],
+    ids=["gzip", "members", "list", "deflate", "no encoding"],
 )
 def test_a_compressed_body_is_read(server, encoding, content):
     assert post_encoded(server, encoding, content).status_code == 200

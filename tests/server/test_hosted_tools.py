@@ -41,6 +41,14 @@ def test_it_is_left_out_with_a_warning(server, path, tool):
         assert server.model.prompt == expected
 
 
+def test_a_tool_in_geminis_form_is_left_out_of_chat(server):
+    assert (
+        "googleSearch"
+        in post(server, CHAT, tools=[{"googleSearch": {}}]).headers["lucebox-warning"]
+    )
+    assert post(server, CHAT, tools=[{"function": {}}]).status_code == 400
+
+
 @pytest.mark.parametrize("path", OWN_TOOLS)
 @pytest.mark.parametrize("tool", [{"type": 5}, {"type": ["a"]}, {"type": "custom", "name": {}}, 1])
 def test_a_malformed_tool_is_still_refused(server, path, tool):

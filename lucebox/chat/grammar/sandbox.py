@@ -24,15 +24,11 @@ QUICK = Budget(cpu_seconds=0.3, memory_bytes=384 << 20)
 FULL = Budget(cpu_seconds=5, memory_bytes=768 << 20, niceness=10)
 MAX_QUICK_CALLS = 4
 MAX_FULL_CALLS = 3
-MAX_CALLERS = 80  # These include the ones that wait, each of which keeps a thread.
+MAX_JAMMED_CALLERS = 32
 MAX_SESSION_SECONDS = 60
 POLL_MILLISECONDS = 20
 
 Encoder = Callable[[str], list[int]]
-
-_quick_calls = threading.Semaphore(MAX_QUICK_CALLS)
-_full_calls = threading.Semaphore(MAX_FULL_CALLS)
-_callers = threading.Semaphore(MAX_CALLERS)
 
 
 class WorkerDiedError(Exception):
@@ -169,9 +165,9 @@ class Session:
         if self._cpu_seconds > MAX_SESSION_SECONDS:
             raise RequestError(f"the schemas take over {MAX_SESSION_SECONDS} s of CPU to compile")
         if self._cpu_seconds < QUICK.cpu_seconds:
-            with suppress(WorkerDiedError), _turn_among(_quick_calls):
+            with suppress(WorkerDiedError), _quick_turns.take():
                 return self._run(Call(method, arguments, QUICK))
-        with _turn_among(_full_calls):
+        with _full_turns.take():
             return self._run(Call(method, arguments, FULL))
 
     def _run(self, call: Call) -> Any:
@@ -185,14 +181,32 @@ class Session:
         return result.value
 
 
-@contextmanager
-def _turn_among(calls: threading.Semaphore) -> Iterator[None]:
-    stand_aside()
-    if not _callers.acquire(blocking=False):
-        raise RequestError("too many schemas are being compiled", status=503)
-    with ExitStack() as held:
-        held.callback(_callers.release)
-        while not calls.acquire(timeout=POLL_MILLISECONDS / 1000):
-            stand_aside()
-        held.callback(calls.release)
-        yield
+class _Turns:
+    """Lets so many calls run at a time. A caller that waits keeps its request's thread."""
+
+    def __init__(self, count: int) -> None:
+        self.callers: set[int] = set()  # These threads have a turn, or wait for one.
+        self._free = threading.Semaphore(count)
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        stand_aside()
+        with ExitStack() as held:
+            self.callers.add(threading.get_ident())
+            held.callback(self.callers.remove, threading.get_ident())
+            while not self._free.acquire(timeout=POLL_MILLISECONDS / 1000):
+                stand_aside()
+                _refuse_if_jammed()
+            held.callback(self._free.release)
+            yield
+
+
+_quick_turns = _Turns(MAX_QUICK_CALLS)
+_full_turns = _Turns(MAX_FULL_CALLS)
+
+
+def _refuse_if_jammed() -> None:
+    """A queue of quick calls alone may be of any length, since it soon clears."""
+    slow = len(_full_turns.callers)
+    if slow > MAX_FULL_CALLS and slow + len(_quick_turns.callers) > MAX_JAMMED_CALLERS:
+        raise RequestError("too many slow schemas are being compiled", status=503)

@@ -106,6 +106,8 @@ def _checked(source: str, named_tokens: Mapping[str, str]) -> ChatTemplate:
                 raise UnusableTemplateError("calls itself without end") from None
             refusal = refusal or error
 
+    if refusal and template.reads_files:
+        raise UnusableTemplateError("includes another file: it must hold all of its own text")
     if refusal:  # It may want something that only a request gives, such as a variable.
         warn(f"in a trial, {refusal}")
         return template

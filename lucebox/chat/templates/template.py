@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Const, Scope
+from jinja2.nodes import Const, Extends, FromImport, Import, Include, Scope
 from jinja2.parser import Parser
 
 from lucebox.chat.conversation import Message, Tool, ToolCall
@@ -73,6 +73,8 @@ class ChatTemplate:
         try:
             tree = environment.parse(source)
             self._literals = {str(node.value) for node in tree.find_all(Const)} - {""}
+            "".join(self._literals).encode()  # No tokenizer takes a literal such as "\ud83d".
+            self.reads_files = any(tree.find_all((Extends, FromImport, Import, Include)))
             self._template = environment.metered_template(tree, dict(named_tokens))
         except jinja2.TemplateSyntaxError as error:
             fault = f"is not valid Jinja at line {error.lineno}: {error.message}"

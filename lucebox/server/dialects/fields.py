@@ -32,7 +32,7 @@ from lucebox.server.dialects.ignored import ignored_fields
 from lucebox.server.dialects.leniency import OrBlank
 from lucebox.server.dialects.structured_outputs import GrammarFields
 from lucebox.settings import Effort
-from lucebox.timeshare import claim_memory, cooperate
+from lucebox.timeshare import claim_memory
 
 MAX_CHOICES = 64
 MAX_STOP_STRINGS = 64
@@ -40,6 +40,7 @@ MAX_TOOL_NAME_CHARACTERS = 256
 MAX_JSON_INTEGER = 1 << 53  # Larger integers lose digits in JavaScript.
 MAX_INT32 = (1 << 31) - 1
 PARSED_VALUE_BYTES = 100  # Python takes about this much for one value of JSON.
+MODEL_BYTES = 800  # And it takes about this much for one validated object, even an empty one.
 
 
 def _none_if_negative(limit: int) -> int | None:
@@ -104,7 +105,7 @@ class RequestModel(BaseModel):
     def _drop_nulls(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        cooperate()
+        claim_memory(MODEL_BYTES)
         return {key: value for key, value in data.items() if value is not None}
 
 

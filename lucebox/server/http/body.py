@@ -63,7 +63,8 @@ class BodyHandler:
 
     async def _read(self, request: Request, data: bytearray, account: Account) -> None:
         _check_size(account.declared_bytes)
-        async for chunk in decoded(_upload(request), request.headers.get("content-encoding", "")):
+        encodings = request.headers.get("content-encoding", "")
+        async for chunk in decoded(self._upload(request, account), encodings):
             size = len(data) + len(chunk)
             _check_size(size)
             if not self._budget.try_to_grow(account, size):
@@ -76,21 +77,20 @@ class BodyHandler:
         except TimeoutError:
             raise RequestError("too many large bodies are being read", status=503) from None
 
-
-async def _upload(request: Request) -> AsyncIterator[bytes]:
-    chunks = request.stream()
-    size = 0
-    while True:
-        try:
-            async with asyncio.timeout(STALL_SECONDS):
-                chunk = await anext(chunks)
-        except StopAsyncIteration:
-            return
-        except TimeoutError:
-            raise RequestError(f"the body stalled for {STALL_SECONDS} s", status=408) from None
-        size += len(chunk)
-        _check_size(size)
-        yield chunk
+    async def _upload(self, request: Request, account: Account) -> AsyncIterator[bytes]:
+        chunks = request.stream()
+        size = 0
+        while True:
+            try:
+                async with self._budget.stall_timeout(account, STALL_SECONDS):
+                    chunk = await anext(chunks)
+            except StopAsyncIteration:
+                return
+            except TimeoutError:
+                raise RequestError(f"the body stalled after {size} bytes", status=408) from None
+            size += len(chunk)
+            _check_size(size)
+            yield chunk
 
 
 def _check_size(size: int) -> None:

@@ -1,12 +1,13 @@
 """Bounds the memory of the bodies that are being read or prepared, by pausing their uploads."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 SHARED_BYTES = 24 << 20
 FREE_BYTES = 64 << 10  # A body of this size never waits.
+CONTENDED_STALL_SECONDS = 2
 
 
 @dataclass
@@ -24,6 +25,7 @@ class BodyBudget:
     def __init__(self) -> None:
         self._shared_bytes = 0
         self._oversized: Account | None = None
+        self._waiting_count = 0
         self._released = asyncio.Event()
 
     @contextmanager
@@ -53,9 +55,36 @@ class BodyBudget:
         return True
 
     async def grow(self, account: Account, size: int) -> None:
-        while not self.try_to_grow(account, size):
-            self._released.clear()
-            await self._released.wait()
+        self._waiting_count += 1
+        try:
+            while not self.try_to_grow(account, size):
+                self._released.clear()
+                await self._released.wait()
+        finally:
+            self._waiting_count -= 1
+
+    @asynccontextmanager
+    async def stall_timeout(self, account: Account, seconds: float) -> AsyncIterator[None]:
+        """Limits a wait for the client, and ends it early if others need the room that it holds."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            if not self._is_in_the_way(account):
+                timer = loop.call_later(CONTENDED_STALL_SECONDS, check)
+            elif not timeout.expired():
+                timeout.reschedule(loop.time())
+
+        async with asyncio.timeout(seconds) as timeout:
+            timer = loop.call_later(CONTENDED_STALL_SECONDS, check)
+            try:
+                yield
+            finally:
+                timer.cancel()
+
+    def _is_in_the_way(self, account: Account) -> bool:
+        return self._waiting_count > 0 and (account.shared_bytes > 0 or account is self._oversized)
 
     def _set_share(self, account: Account, size: int) -> None:
         self._shared_bytes += size - account.shared_bytes

@@ -6,19 +6,22 @@ from collections.abc import AsyncIterator
 
 from lucebox.errors import RequestError
 
+COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd", "compress", "lz4", "snappy")
 PIECE_BYTES = 1 << 17
 GZIP_OR_ZLIB = zlib.MAX_WBITS | 32  # zlib tells the two apart by their headers.
 
 
 def decoded(chunks: AsyncIterator[bytes], content_encoding: str) -> AsyncIterator[bytes]:
-    match encoding := content_encoding.strip().lower():
-        case "gzip" | "x-gzip" | "deflate":
-            return _inflated(chunks, encoding)
-        case "br" | "zstd" | "compress":
-            message = f"a body in {encoding} cannot be read: send it plain, or in gzip"
-            raise RequestError(message, status=415)
-        case _:  # Some clients put a character set here.
+    """Other names than those of compressions are passed over: some clients give a character set."""
+    names = map(str.strip, content_encoding.lower().split(","))
+    match [name for name in names if name in COMPRESSIONS]:
+        case []:
             return chunks
+        case ["gzip" | "x-gzip" | "deflate" as encoding]:
+            return _inflated(chunks, encoding)
+        case encodings:
+            message = f"a body in {', '.join(encodings)} cannot be read: send it plain, or in gzip"
+            raise RequestError(message, status=415)
 
 
 async def _inflated(chunks: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:

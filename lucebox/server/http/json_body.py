@@ -14,11 +14,12 @@ import orjson
 
 from lucebox.chat.conversation import MAX_CHARACTERS, too_long_error
 from lucebox.errors import RequestError
-from lucebox.timeshare import cooperate
+from lucebox.timeshare import claim_memory, cooperate
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 MAX_CONTAINERS_AND_KEYS = 300_000  # These cost several times as much as other values.
+CONTAINER_BYTES = 64
 CHUNK_BYTES = 1 << 17
 
 WHITE_SPACE = b" \t\r\n"
@@ -48,6 +49,7 @@ def parse_json(data: bytearray) -> Any:
         scan.feed(chunk)
     if scan.is_cut_off:
         raise RequestError("the body is not valid JSON: a string, array or object is left open")
+    claim_memory(scan.containers_and_keys * CONTAINER_BYTES)
     if scan.has_surrogates:
         _replace_lone_surrogates(data)
     try:
@@ -83,8 +85,8 @@ class _Scan:
 
     def __init__(self) -> None:
         self.has_surrogates = False
+        self.containers_and_keys = 0
         self._values = 0
-        self._containers_and_keys = 0
         self._depth = 0
         self._last_byte = b""  # of those outside strings
         self._unread = b""  # An escape that the last chunk cut waits here.
@@ -146,7 +148,7 @@ class _Scan:
         self._last_byte = structure[-1:]
         empty = joined.count(b"[]") + joined.count(b"{}")
         self._values += sum(map(joined[:-1].count, b",[{")) - empty
-        self._containers_and_keys += sum(map(structure.count, b"[{:"))
+        self.containers_and_keys += sum(map(structure.count, b"[{:"))
         depths = self._depth + NESTING[np.frombuffer(structure, np.uint8)].cumsum()
         self._depth = int(depths[-1])
 
@@ -154,6 +156,6 @@ class _Scan:
             raise too_deep_error()
         if self._values > MAX_VALUES:
             raise RequestError(f"the body has more than {MAX_VALUES} values", status=413)
-        if self._containers_and_keys > MAX_CONTAINERS_AND_KEYS:
+        if self.containers_and_keys > MAX_CONTAINERS_AND_KEYS:
             message = f"the body has more than {MAX_CONTAINERS_AND_KEYS} objects, arrays and keys"
             raise RequestError(message, status=413)

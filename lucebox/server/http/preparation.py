@@ -9,13 +9,14 @@ from typing import TypeVar
 
 from starlette.types import Receive
 
-from lucebox.chat.grammar.sandbox import MAX_CALLERS
+from lucebox.chat.grammar.sandbox import MAX_JAMMED_CALLERS
 from lucebox.errors import RequestError
 from lucebox.server.http.access_log import CLIENT_CLOSED_REQUEST
 from lucebox.timeshare import Job, Lane
 
-MAX_LARGE_JOBS = 32
-MAX_THREADS = MAX_LARGE_JOBS + MAX_CALLERS + 32  # The last are always there for short requests.
+# Neither large bodies nor jobs that wait for a slow schema can take all places.
+MAX_LARGE_JOBS = MAX_JAMMED_CALLERS + 8
+MAX_THREADS = MAX_LARGE_JOBS + MAX_JAMMED_CALLERS + 24
 LARGE_BODY_BYTES = 64 << 10
 
 T = TypeVar("T")

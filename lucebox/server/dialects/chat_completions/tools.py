@@ -54,6 +54,8 @@ class ChatTool(RequestModel):
         """Some SDKs send both keys, with empty strings in the one that does not apply."""
         if not isinstance(data, dict):
             return data
+        if list(data.values()) == [{}] and data.keys().isdisjoint(cls.model_fields):
+            return {"type": next(iter(data))}  # Gemini's tools are like {"googleSearch": {}}.
         kind = data.get("type") or "function"
         return data | {other: None for other in SERVED_TYPES if other != kind}
 

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import count
 
+import orjson
+
 from lucebox.chat.events import (
     CallAbandoned,
     CallDelta,
@@ -15,6 +17,7 @@ from lucebox.chat.events import (
     TokenScore,
 )
 from lucebox.engine import Sampling
+from lucebox.errors import RequestError
 from lucebox.server.dialects.errors import openai_error
 from lucebox.server.dialects.ids import new_id
 from lucebox.server.dialects.logprobs import token_logprob
@@ -24,6 +27,8 @@ from lucebox.server.dialects.responses.request import ResponsesRequest
 from lucebox.server.dialects.responses.tools import ClientTools
 from lucebox.server.dialects.usage import finish_details, timings
 from lucebox.server.http.writer import JsonObject, ResponseWriter
+
+MAX_ECHOED_BYTES = 8 << 20  # A stream repeats these parts of its request in every status event.
 
 Frames = Iterator[api.ResponseStreamEvent]
 # This gets the response, and its output with any withheld reasoning, before the last event is sent.
@@ -345,6 +350,9 @@ class ResponsesWriter(ResponseWriter):
 
 def new_response(model: str, defaults: Sampling, body: ResponsesRequest) -> api.ResponseObject:
     as_sent = body.model_dump(include={"tools", "tool_choice"}, exclude_unset=True)
+    if len(orjson.dumps([as_sent, body.metadata])) > MAX_ECHOED_BYTES:
+        message = f"tools and metadata are larger than {MAX_ECHOED_BYTES >> 20} MiB together"
+        raise RequestError(message, status=413)
     return {
         "id": new_id("resp_"),
         "object": "response",
