@@ -4,6 +4,7 @@ A thread cannot be preempted or killed, so work whose length a client chooses ca
 every few milliseconds. On any other thread that does nothing.
 """
 
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -67,11 +68,13 @@ class Lane:
             self._changed.wait_for(lambda: job.is_cancelled or not self._memory_holder)
             if not job.is_cancelled:
                 self._memory_holder = job
+                gc.disable()  # Each pass over so many objects would hold the GIL for 0.3 s.
 
     def finish(self, job: "Job") -> None:
         with self._changed:
             if self._memory_holder is job:
                 self._memory_holder = None
+                gc.enable()
             self.leave(job)
 
     def wake(self) -> None:

@@ -87,7 +87,7 @@ def test_a_runaway_is_stopped_before_it_takes_much_memory(source, cause, monkeyp
         ("<|user|>{{ prompt }}<|assistant|>", "never shows the user's message"),
         ("{% for m in messages %}{{ m.role }}{{ m.text }}{% endfor %}", "never shows"),
         ("{% include 'chatml.jinja' %}", "includes another file"),
-        (SHOW + r"{{ '\ud83d' if tools }}", "surrogates not allowed"),
+        (SHOW + r"{{ '\ud83d' if tools }}", "cannot be compiled.*surrogates"),
         ("{{ .Prompt }}", "is not valid Jinja at line 1"),
         ("{{ " + "(" * 2000 + "1" + ")" * 2000 + " }}", "cannot be compiled"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}" + SHOW, "calls itself without end"),

@@ -116,14 +116,11 @@ def test_a_thinking_conversation_goes_on_after_a_restart(tmp_path):
 def test_without_the_token_history_a_reply_does_not_depend_on_the_servers_past(tmp_path):
     path = families.write(tmp_path, "qwen35")
     with serving(path, raw_frontier=False) as server:
-        replies = converse(server, 3, **THINKING)
+        first, second = converse(server, 2, **THINKING)
         assert not server.get("/props")["tool_replay"]["max_entries"]
-    cached = replies[2]["usage"]["prompt_tokens_details"]["cached_tokens"]
-    assert (
-        replies[1]["usage"]["prompt_tokens"] - 32
-        < cached
-        < replies[1]["usage"]["prompt_tokens"] + 9
-    )
+    assert first["choices"][0]["message"]["reasoning_content"]  # The second turn lacks this.
+    cached = second["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert -32 < cached - first["usage"]["prompt_tokens"] < 9
 
 
 def test_smollm2_prefills_only_what_is_new(smollm2):
