@@ -7,11 +7,12 @@ import asyncio
 import json
 import os
 import random
+import re
 import sys
 import time
 from collections import Counter
 from itertools import cycle
-from statistics import median
+from statistics import quantiles
 
 import httpx
 import psutil
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.slow
 CLIENTS = 32
 BURST_SECONDS = 4
 COMMON_SEEDS = 400  # Most requests come from these seeds, so that they repeat.
-SECONDS = 60 * float(os.getenv("SOAK_MINUTES", "4"))  # Each third has every heavy client.
+SECONDS = 60 * float(os.getenv("SOAK_MINUTES", "5"))  # Each third has every heavy client.
 HEAVY_CLIENTS = REFUSED | SERVED
 OPTIONS = ("--quant", "none", "--threads", 1)
 SERVE_WITH_FEW_PAGES = """
@@ -34,6 +35,23 @@ import lucebox.loader.plan
 lucebox.loader.plan.pages_for = lambda context: 1  # Each of 64 sequences gets one page.
 from lucebox.cli.main import main
 main()
+"""
+# Resident memory also has what malloc keeps after a heavy client, which would hide a small leak.
+LOG_HEAP_IN_USE = """
+import ctypes, os, sys, threading, time
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+def log_heap():
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    while True:
+        *_, mapped, _, _, in_use, _, _ = mallinfo().counts
+        os.write(2, b"heap %d\\n" % (mapped + in_use + 64 * sys.getallocatedblocks()))
+        time.sleep(1)
+
+threading.Thread(target=log_heap, daemon=True).start()
 """
 
 
@@ -92,6 +110,12 @@ class LoadGenerator:
             writer.transport.abort()
 
 
+def by_thirds(readings):
+    """Returns each third's lower quartile, which is what remains between heavy clients."""
+    third = len(readings) // 3
+    return [quantiles(readings[i * third : (i + 1) * third])[0] for i in range(3)]
+
+
 @pytest.fixture
 def reference(tiny_model):
     """This daemon has no speculation and no prefix cache, and gets one request at a time."""
@@ -100,7 +124,7 @@ def reference(tiny_model):
 
 
 def test_a_soak_leaks_nothing_and_changes_no_reply(tiny_model, reference):
-    command = [sys.executable, "-c", SERVE_WITH_FEW_PAGES]
+    command = [sys.executable, "-c", LOG_HEAP_IN_USE + SERVE_WITH_FEW_PAGES]
     with daemon(tiny_model, *OPTIONS, command=command) as server:
         load = LoadGenerator(server)
         asyncio.run(load.run())
@@ -111,9 +135,9 @@ def test_a_soak_leaks_nothing_and_changes_no_reply(tiny_model, reference):
         wait_until(lambda: len(psutil.Process(server.process.pid).net_connections()) <= 2)
         log = server.log()
 
-    third = len(load.resident_megabytes) // 3
-    memory = [median(load.resident_megabytes[i * third : (i + 1) * third]) for i in range(3)]
-    print(dict(load.outcomes), f"MB by thirds: {memory}")
+    resident = by_thirds(load.resident_megabytes)
+    heap = by_thirds([int(size) / 1e6 for size in re.findall(r"heap (\d+)", log)])
+    print(dict(load.outcomes), f"MB by thirds: resident {resident}, heap {heap}")
     for line in metrics.splitlines():
         if line.startswith("lucebox_tokens_total"):
             print(line)
@@ -124,7 +148,7 @@ def test_a_soak_leaks_nothing_and_changes_no_reply(tiny_model, reference):
     assert "Traceback" not in log and "failed" not in log
     expected = {("valid", 200), ("malformed", 200), ("malformed", 400), ("disconnects", None)}
     assert set(load.outcomes) == expected
-    assert memory[2] < 1.05 * memory[1]
+    assert heap[2] < 1.05 * heap[1] and resident[2] < 1.5 * resident[1]
     for seed, fingerprint in sorted(load.replies):
         path, body = traffic.request(seed)
         assert traffic.fingerprint(reference.http.post(path, json=body).text) == fingerprint, seed
