@@ -17,7 +17,7 @@ from lucebox.server.http.exchange import Refusal
 MAX_CONNECTIONS = 4096
 WANTED_FILE_LIMIT = 65536
 RESERVED_FILES = 128  # for the model, the disk cache, downloads and child processes
-LEAST_IDLE_SECONDS = 0.1  # A connection gets this long to send its request, or its next piece.
+LEAST_IDLE_SECONDS = 0.05  # A connection gets this long to send its request, or its next piece.
 RETRY_SECONDS = 0.05  # While all connections are busy, one to drop is looked for this often.
 CONNECTIONS_PER_DROP = 8  # One in so many goes at a time, since finding them takes a look at all.
 OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
