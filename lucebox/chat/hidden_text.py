@@ -10,7 +10,6 @@ from collections import Counter
 
 from lucebox.chat.conversation import Message, ToolCall
 from lucebox.chat.output_form import OutputForm
-from lucebox.chat.thinking import Phase
 
 # A reply may lose this many blanks and punctuation marks, and this many more for each call.
 REPLY_SLACK = 8
@@ -34,8 +33,8 @@ def has_hidden_text(generated: bytes, reply: Message, form: OutputForm, *, has_b
 
     shown = [reply.reasoning.strip(), reply.content.strip()]  # The history's hash strips them too.
     if has_block and form.markers:
-        opener = "" if form.phase is Phase.THINKING else form.markers.opener
-        shown += [opener, form.markers.label, form.markers.closer]
+        # Some models write the opener even if the prompt has it.
+        shown += [form.markers.opener, form.markers.label, form.markers.closer]
     if call_format := form.call_format:
         for written in map(call_format.write, reply.calls):
             shown += [call_format.opener, written.removeprefix(call_format.opener)]

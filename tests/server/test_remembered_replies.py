@@ -7,6 +7,8 @@ import pytest
 
 from lucebox.chat.conversation import Message, ToolCall
 from lucebox.chat.hidden_text import has_hidden_text
+from lucebox.chat.output_form import OutputForm
+from lucebox.chat.thinking import THINK_TAGS, Phase
 from lucebox.chat.tools import CALL_FORMATS
 from support import parsing
 from support.serving import scripted, user
@@ -103,6 +105,14 @@ def test_a_clients_stop_token_is_left_out(server):
     reply = server.chat("stop", stop_token_ids=[ord("!")])["choices"][0]["message"]
     server.chat(messages=[*user("stop"), reply, *user("more")])
     assert "Hi<|im_end|>" in server.model.prompt
+
+
+@pytest.mark.parametrize(("openers", "is_hidden"), [(0, False), (1, False), (2, True)])
+def test_the_prompts_opener_may_be_repeated_once(openers, is_hidden):
+    form = OutputForm((), THINK_TAGS, Phase.THINKING)
+    generated = b"<think>" * openers + b"Hm.</think>Hi"
+    reply = Message("assistant", "Hi", "Hm.")
+    assert has_hidden_text(generated, reply, form, has_block=True) == is_hidden
 
 
 @pytest.mark.parametrize("name", CALL_FORMATS)

@@ -100,6 +100,8 @@ def can_step(path):
 def test_a_damaged_json_file_of_a_checkpoint(tmp_path, family, name, rng):
     file = families.write(tmp_path, family) / name
     original = json.loads(file.read_text())
+    if name == "tokenizer_config.json":  # It has only the template, which survives no damage.
+        original["eos_token"] = {"content": "<|im_end|>"}
     outcomes = set()
     for _ in range(250):
         file.write_text(json.dumps(damaged(original, rng)))
