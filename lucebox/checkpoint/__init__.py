@@ -7,10 +7,11 @@ no model family: `lucebox.models.open_checkpoint` passes in the conventions of a
 from pathlib import Path
 
 from lucebox.checkpoint.base import Checkpoint, architecture_of
-from lucebox.checkpoint.conventions import Conventions, Layout, TokenizerRules
+from lucebox.checkpoint.conventions import Conventions, Layout
 from lucebox.checkpoint.gguf import open_gguf
 from lucebox.checkpoint.safetensors import open_safetensors
 from lucebox.checkpoint.tokenizer import Tokenizer
+from lucebox.checkpoint.tokenizer_rules import TokenizerRules
 from lucebox.errors import CheckpointError
 
 __all__ = [

@@ -22,6 +22,8 @@ class Checkpoint:
     format: Literal["safetensors", "gguf"]
     files: tuple[Path, ...]  # These are the files that hold tensors.
     config: Mapping[str, Any]
+    # This is generation_config.json, or GGUF's `general.sampling.*` without that prefix.
+    generation_config: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
     # This maps a tensor's name to its unsupported type. Only a tensor that is used is an error.
     unsupported: Mapping[str, str]

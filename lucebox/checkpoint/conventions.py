@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lucebox.checkpoint.pre_tokenizers import PreTokenizer
+from lucebox.checkpoint.tokenizer_rules import TokenizerRules
 
 
 @dataclass(frozen=True)
@@ -26,25 +26,6 @@ class Layout:
     gguf_mtp_names: Mapping[str, str] = field(default_factory=dict)  # These are in the last block.
     # The keys are regular expressions, which are applied in order.
     safetensors_renames: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class TokenizerRules:
-    """What a family's files leave unsaid about its tokenizer."""
-
-    # These end a turn, though a checkpoint often declares only one of them.
-    end_tokens: tuple[str, ...] = ()
-    # The keys are values of `tokenizer.ggml.pre`.
-    gguf_pre_tokenizers: Mapping[str, PreTokenizer] = field(default_factory=dict)
-    # Each value of `tokenizer.ggml.model` maps to metadata that overrides the file's own.
-    gguf_models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-
-    def __or__(self, other: "TokenizerRules") -> "TokenizerRules":
-        return TokenizerRules(
-            end_tokens=self.end_tokens + other.end_tokens,
-            gguf_pre_tokenizers={**self.gguf_pre_tokenizers, **other.gguf_pre_tokenizers},
-            gguf_models={**self.gguf_models, **other.gguf_models},
-        )
 
 
 @dataclass(frozen=True)

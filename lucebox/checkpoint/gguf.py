@@ -8,7 +8,7 @@ from pathlib import Path
 from lucebox.checkpoint.base import MTP_PREFIX, Checkpoint, FileArray
 from lucebox.checkpoint.conventions import Conventions
 from lucebox.checkpoint.gguf_file import read_gguf
-from lucebox.checkpoint.gguf_names import TensorNames, translate_config
+from lucebox.checkpoint.gguf_names import TensorNames, keys_under, translate_config
 from lucebox.checkpoint.gguf_tokenizer import tokenizer_from_gguf
 from lucebox.engine import Tensor, WeightType
 from lucebox.errors import CheckpointError
@@ -81,6 +81,7 @@ def open_gguf(path: Path, conventions: Conventions, mtp: bool) -> Checkpoint:
         format="gguf",
         files=tuple(file.path for file in files),
         config=config,
+        generation_config=keys_under("general.sampling.", metadata),
         tensors=tensors,
         unsupported=unsupported,
         load_tokenizer=partial(tokenizer_from_gguf, path, metadata, conventions.tokenizer),

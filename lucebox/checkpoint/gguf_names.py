@@ -81,8 +81,7 @@ def translate_config(
     architecture: str, metadata: Mapping[str, Any], layout: Layout
 ) -> dict[str, Any]:
     """Returns the config.json that a file's metadata stands for."""
-    prefix = f"{architecture}."
-    keys = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
+    keys = keys_under(f"{architecture}.", metadata)
     config = {
         "model_type": architecture,
         "rope_parameters": _translate_keys(keys, ROPE_KEYS),
@@ -106,6 +105,11 @@ def translate_config(
     if layout.derive_gguf_config:
         config |= layout.derive_gguf_config(keys)
     return config
+
+
+def keys_under(prefix: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the entries whose keys start with `prefix`, which is taken off."""
+    return {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
 
 
 def _translate_keys(keys: Mapping[str, Any], table: Mapping[str, str]) -> dict[str, Any]:

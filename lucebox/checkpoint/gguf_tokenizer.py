@@ -6,9 +6,9 @@ from typing import Any
 import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from lucebox.checkpoint.conventions import TokenizerRules
 from lucebox.checkpoint.pre_tokenizers import GPT2_SPLIT, PreTokenizer
 from lucebox.checkpoint.tokenizer import Tokenizer
+from lucebox.checkpoint.tokenizer_rules import TokenizerRules
 from lucebox.errors import CheckpointError, first_problem
 
 # Tokens of these two types are matched whole, before any splitting.

@@ -23,6 +23,7 @@ class MetaCheckpoint(Checkpoint):
             format="safetensors",
             files=(),
             config=config,
+            generation_config={},
             tensors={},
             unsupported={f"{MTP_PREFIX}fc.weight": "unknown"} if mtp else {},
             load_tokenizer=_not_downloaded,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,7 +46,7 @@ class PackedFormat(NamedTuple):
     join: Callable[..., Tensor | None]
 
 
-def assemble(arrays: Mapping[str, TypedArray]) -> AssembledTensors:
+def assemble(arrays: Mapping[str, TypedArray], config: Mapping[str, Any]) -> AssembledTensors:
     """Makes one tensor of each packed matrix's arrays, and one of each float array."""
     remaining = {name: a for name, a in arrays.items() if not name.endswith(IGNORED_SUFFIXES)}
     modules = [name.rpartition(".")[0] for name in remaining if name.endswith(".weight_scale")]

@@ -13,11 +13,11 @@ from pydantic import (
 )
 
 from lucebox.checkpoint import Checkpoint
+from lucebox.checkpoint.quant_config import refuse_unsupported_quantization
 from lucebox.errors import first_problem
 
 MAX_SIZE = 1 << 24  # No real model comes near this, so a larger number means a damaged config.
 MAX_HEAD_DIM = 1024
-QUANT_METHODS = (None, "modelopt", "compressed-tensors")  # Each tensor's layout is checked too.
 
 PositiveSize = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 NonNegativeSize = Annotated[int, Field(ge=0, le=MAX_SIZE)]
@@ -101,11 +101,7 @@ class DecoderConfig(BaseModel):
     @classmethod
     def read(cls, checkpoint: Checkpoint, fixed: dict[str, object]) -> Self:
         """Validates a checkpoint's config. Each key in `fixed` must be absent or have its value."""
-        match checkpoint.config.get("quantization_config"):
-            case {"quant_method": method} if method not in QUANT_METHODS:
-                raise checkpoint.error(f"quantisation by {method!r:.80} is not supported")
-            case {"transform_config": transform} if transform:
-                raise checkpoint.error("quantisation with a transform_config is not supported")
+        refuse_unsupported_quantization(checkpoint)
         for key, supported in fixed.items():
             value = checkpoint.config.get(key)
             if value not in (None, supported):

@@ -1,0 +1,53 @@
+"""Loads the tokenizer from a folder in the layout that transformers saves."""
+
+from pathlib import Path
+from typing import Any
+
+from lucebox.checkpoint.json_files import read_json, read_text
+from lucebox.checkpoint.tokenizer import Tokenizer
+from lucebox.checkpoint.tokenizer_rules import TokenizerRules
+from lucebox.errors import CheckpointError
+
+
+def tokenizer_from_folder(folder: Path, config: dict[str, Any], rules: TokenizerRules) -> Tokenizer:
+    tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
+    generation_config = read_json(folder / "generation_config.json", optional=True)
+    special_tokens = read_json(folder / "special_tokens_map.json", optional=True)
+    path = folder / "tokenizer.json"
+    try:
+        definition = path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    return Tokenizer(
+        path,
+        definition,
+        templates=_chat_templates(folder, tokenizer_config.get("chat_template")),
+        named_tokens=_named_tokens(special_tokens | tokenizer_config),
+        stop_tokens=_eos_token_ids(config) + _eos_token_ids(generation_config),
+        end_tokens=rules.end_tokens,
+    )
+
+
+def _named_tokens(tokenizer_config: dict[str, Any]) -> dict[str, str]:
+    named_tokens = {}
+    for key, value in tokenizer_config.items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if key.endswith("_token") and isinstance(text, str):
+            named_tokens[key] = text
+    return named_tokens
+
+
+def _eos_token_ids(config: dict[str, Any]) -> list[int]:
+    value = config.get("eos_token_id")
+    tokens = value if isinstance(value, list) else [value]
+    return [token for token in tokens if isinstance(token, int)]
+
+
+def _chat_templates(folder: Path, configured: object) -> dict[str, str]:
+    path = folder / "chat_template.jinja"
+    if path.exists():
+        return {"default": read_text(path)}
+    if isinstance(configured, list):
+        entries = [entry for entry in configured if isinstance(entry, dict)]
+        return {str(entry.get("name")): str(entry.get("template")) for entry in entries}
+    return {"default": configured} if isinstance(configured, str) else {}
