@@ -38,6 +38,8 @@ ROPE_KEYS = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.beta_fast": "beta_fast",  # Ollama spells these two without `yarn_`.
+    "rope.scaling.beta_slow": "beta_slow",
 }
 SLIDING_ROPE_KEYS = {
     "rope.freq_base_swa": "rope_theta",
@@ -86,6 +88,8 @@ def translate_config(
         "model_type": architecture,
         "rope_parameters": _translate_keys(keys, ROPE_KEYS),
         "sliding_rope": _translate_keys(keys, SLIDING_ROPE_KEYS) or None,
+        "mask_token_id": metadata.get("tokenizer.ggml.mask_token_id"),
+        **layout.gguf_implied_config,
         **_translate_keys(keys, {**CONFIG_KEYS, **layout.gguf_config_keys}),
     }
     pattern = keys.get("attention.sliding_window_pattern")

@@ -7,7 +7,7 @@ from typing import Any
 
 from lucebox.checkpoint import Checkpoint, Conventions, Layout, architecture_of
 from lucebox.engine import Graph
-from lucebox.models import gemma4, laguna, llama, qwen, qwen35, smollm3
+from lucebox.models import gemma4, granite, laguna, llama, qwen, qwen35, smollm3
 from lucebox.models.drafters import dflash
 from lucebox.models.family import Family
 from lucebox.models.network import Network
@@ -20,6 +20,7 @@ FAMILIES = (
     qwen35.QWEN35,
     gemma4.GEMMA4,
     laguna.LAGUNA,
+    granite.GRANITE,
 )
 ARCHITECTURES = {name: family for family in FAMILIES for name in family.architectures}
 

@@ -83,7 +83,7 @@ class DecoderConfig(BaseModel):
     num_experts: NonNegativeSize = Field(
         0, validation_alias=AliasChoices("num_experts", "num_local_experts")
     )
-    num_experts_per_tok: PositiveSize = Field(
+    num_experts_per_tok: NonNegativeSize = Field(
         1, validation_alias=AliasChoices("num_experts_per_tok", "top_k_experts")
     )
     moe_intermediate_size: NonNegativeSize = 0
@@ -140,8 +140,8 @@ class DecoderConfig(BaseModel):
             is_per_layer = name == "layer_types" or name.endswith("_heads_per_layer")
             if is_per_layer and 0 < len(value) < self.num_hidden_layers:
                 raise ValueError(f"{name} has fewer entries than there are layers")
-        if 0 < self.num_experts < self.num_experts_per_tok:
-            raise ValueError("num_experts_per_tok is more than num_experts")
+        if self.num_experts and not 0 < self.num_experts_per_tok <= self.num_experts:
+            raise ValueError("num_experts_per_tok must be from 1 to num_experts")
         if self.head_dim % 2 or not 0 < self.head_dim <= MAX_HEAD_DIM:
             raise ValueError(
                 f"head_dim must be even and at most {MAX_HEAD_DIM}, not {self.head_dim}"

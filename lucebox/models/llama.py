@@ -1,7 +1,6 @@
 """Llama 2 and 3, and SmolLM2."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from lucebox.checkpoint import Layout, TokenizerRules
 from lucebox.checkpoint.pre_tokenizers import GPT2_SPLIT, PreTokenizer, gpt4_split
@@ -13,7 +12,8 @@ from lucebox.models.network import Network
 
 
 class LlamaConfig(DecoderConfig):
-    qk_rows_permuted: bool = False  # Permuted rows need interleaved RoPE.
+    # llama.cpp's converter permutes the rows of Q and K, which then need interleaved RoPE.
+    qk_rows_permuted: bool = False
 
 
 LlamaConfigT = TypeVar("LlamaConfigT", bound=LlamaConfig)
@@ -37,7 +37,7 @@ class LlamaLike(Network[LlamaConfigT]):
         self.add_linear(x, h, f"{prefix}.self_attn.o_proj")
 
         h = self.norm(x, f"{prefix}.post_attention_layernorm")
-        blocks.mlp(self, h, f"{prefix}.mlp", self.config.intermediate_size, residual=x)
+        self.feed_forward(h, f"{prefix}.mlp", residual=x)
 
     def attention(self, x: Value, index: int, prefix: str) -> Value:
         config = self.config
@@ -50,16 +50,17 @@ class LlamaLike(Network[LlamaConfigT]):
             rope = self.rope(config.rope_parameters, head_dim, interleaved=config.qk_rows_permuted)
             q = rope(q)
             k = rope(k)
-        return blocks.attention(self, q, k, v, head_dim)
+        return self.attend(q, k, v, index)
+
+    def attend(self, q: Value, k: Value, v: Value, index: int) -> Value:
+        return blocks.attention(self, q, k, v, self.config.head_dim)
+
+    def feed_forward(self, x: Value, prefix: str, residual: Value) -> None:
+        blocks.mlp(self, x, prefix, self.config.intermediate_size, residual=residual)
 
 
 class Llama(LlamaLike[LlamaConfig]):
     config_type = LlamaConfig
-
-
-def _derive_gguf_config(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """llama.cpp's converter permutes the rows of Q and K, and no key records that."""
-    return {"qk_rows_permuted": True}
 
 
 LLAMA3_PRE_TOKENIZER = PreTokenizer(gpt4_split(max_digits=3), ignore_merges=True, add_bos=True)
@@ -67,7 +68,7 @@ LLAMA3_PRE_TOKENIZER = PreTokenizer(gpt4_split(max_digits=3), ignore_merges=True
 LLAMA = Family(
     architectures=("llama",),
     network=Llama,
-    layout=Layout(derive_gguf_config=_derive_gguf_config),
+    layout=Layout(gguf_implied_config={"qk_rows_permuted": True}),
     tokenizer=TokenizerRules(
         end_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
         gguf_pre_tokenizers={

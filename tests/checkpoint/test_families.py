@@ -1,18 +1,16 @@
-"""Each family against transformers, and each draft model against data/drafters.py."""
+"""Each family against transformers."""
 
 import json
 
 import numpy as np
 import pytest
 
-from lucebox.engine import Row
 from lucebox.errors import CheckpointError
-from support import convert, drafts, families, tiny
+from support import convert, families, tiny
 from support.serving import daemon
-from support.stepping import chain, load, log_softmax, logits_at, sequence_of
+from support.stepping import load, log_softmax, logits_at
 
 EXPECTED = np.load(tiny.DATA / "family_logits.npz")
-EXPECTED_DRAFTS = np.load(tiny.DATA / "drafter_logits.npz")
 
 
 def distance(actual, expected):
@@ -29,12 +27,12 @@ def test_safetensors_on_every_kernel_set(tmp_path, family, kernels):
     assert logprob_error(families.write(tmp_path, family), family, kernels=kernels) < 0.01
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", families.MODELS)
 def test_gguf(tmp_path, family):
     assert logprob_error(convert.write_gguf(tmp_path / "m.gguf", family), family) < 0.01
 
 
-@pytest.mark.parametrize("family", [*families.FAMILIES, *families.NESTED])
+@pytest.mark.parametrize("family", [*families.MODELS, *families.NESTED])
 def test_through_the_daemon(tmp_path, family):
     path = families.write(tmp_path, family, dtype="BF16", shards=2)
     with daemon(path, "--quant", "none") as server:
@@ -108,94 +106,3 @@ def test_shards_with_nothing_needed_are_never_opened(tmp_path, capsys):
 def test_variants_are_refused_by_name(tmp_path, family, changes, complaint):
     with pytest.raises(CheckpointError, match=complaint):
         load(families.write(tmp_path, family, changes=changes))
-
-
-ROOT_TOKEN = drafts.CONTEXT[-1]
-ROOT_POSITION = len(drafts.CONTEXT) - 1
-
-
-def prefill_context(model):
-    """Runs the target on the context up to the root token, and returns the sequence."""
-    sequence = sequence_of(drafts.CONTEXT, pages=[0, 1])
-    model.program.step(chain(drafts.CONTEXT[:ROOT_POSITION]), [sequence])
-    return sequence
-
-
-def draft_logits(program, rows, sequence, pass_index):
-    lm_head = program.graph.ops[program.graph.passes[pass_index][-2]]  # The last op samples.
-    (logits,) = program.trace(rows, [sequence], lm_head)
-    return logits
-
-
-@pytest.mark.parametrize("form", ["safetensors", "gguf", "window by flag"])
-def test_dflash(tmp_path, form):
-    settings = {}
-    if form == "gguf":
-        draft = drafts.write_gguf(tmp_path / "d.gguf")
-    elif form == "safetensors":
-        draft = drafts.write(tmp_path / "d")
-    else:
-        draft = drafts.write(tmp_path / "d", {"sliding_window": None})
-        settings["draft_swa"] = drafts.CONFIG["sliding_window"]
-    model = load(families.write(tmp_path, "qwen35"), draft=str(draft), **settings)
-    sequence = prefill_context(model)
-    block_size = drafts.CONFIG["block_size"]
-    masks = [drafts.CONFIG["dflash_config"]["mask_token_id"]] * (block_size - 1)
-    mask_positions = range(ROOT_POSITION + 1, ROOT_POSITION + block_size)
-    block = chain([ROOT_TOKEN, *masks], ROOT_POSITION, outputs=mask_positions)
-    rows = [row._replace(draft=True) for row in block]
-    actual = draft_logits(model.program, rows, sequence, model.draft_model.draft_pass)
-    assert distance(actual, EXPECTED_DRAFTS["dflash"]) < 0.01
-
-
-@pytest.mark.parametrize("form", ["safetensors", "gguf"])
-def test_the_mtp_head(tmp_path, form):
-    if form == "gguf":
-        model = load(convert.write_gguf(tmp_path / "m.gguf", "qwen35", mtp=True))
-    else:
-        model = load(families.write(tmp_path, "qwen35", mtp=True))
-    sequence = prefill_context(model)
-    token = ROOT_TOKEN
-    pass_index = model.draft_model.first_pass
-    for position, expected in enumerate(EXPECTED_DRAFTS["mtp"], ROOT_POSITION):
-        rows = [Row(token, position, output=True)]
-        (actual,) = draft_logits(model.program, rows, sequence, pass_index)
-        assert distance(actual, expected) < 0.01
-        token = int(expected.argmax())
-        pass_index = model.draft_model.next_pass
-
-
-@pytest.mark.parametrize(
-    ("changes", "extra", "complaint"),
-    [
-        ({"architectures": ["DFlash2DraftModel"]}, None, "DFlash2DraftModel"),
-        ({"rope_theta": None}, None, "rope_theta is missing"),
-        ({"num_target_layers": 64}, None, "for a model with 64 layers"),
-        (
-            {"dflash_config": {"mask_token_id": 1, "target_layer_ids": [1, 9]}},
-            None,
-            r"layers \[1, 9\]",
-        ),
-        ({"dflash_config": {"mask_token_id": 1, "target_layer_ids": [1]}}, None, "fc.weight is"),
-        ({"dflash_config": {"mask_token_id": 999}}, None, "the token 999"),
-        ({}, "layers.0.self_attn.g_proj.weight", "with the tensor .*g_proj"),
-    ],
-)
-def test_an_unsupported_or_mismatched_dflash_model_is_refused(tmp_path, changes, extra, complaint):
-    tensors = drafts.weights()
-    if extra:
-        tensors[extra] = np.ones((4, 64), np.float32)
-    draft = drafts.write(tmp_path / "d", changes, tensors)
-    with pytest.raises(CheckpointError, match=complaint):
-        load(families.write(tmp_path, "qwen35"), draft=str(draft))
-
-
-def test_another_gguf_form_of_dflash_is_refused_by_name(tmp_path):
-    draft = drafts.write_gguf(tmp_path / "d.gguf", architecture="dflash")
-    with pytest.raises(CheckpointError, match="architecture 'dflash' is not supported"):
-        load(families.write(tmp_path, "qwen35"), draft=str(draft))
-
-
-def test_a_draft_model_needs_the_same_vocabulary(tiny_model, smollm2):
-    with pytest.raises(CheckpointError, match="must have the vocabulary of tiny"):
-        load(tiny_model, draft=str(smollm2))

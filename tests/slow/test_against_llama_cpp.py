@@ -51,7 +51,7 @@ def test_kl_divergence_and_tokens(gguf_of, size, quant):
     assert ours <= 1.1 * theirs
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", families.MODELS)
 def test_each_family_from_the_same_file(tmp_path, family):
     import llama_cpp
 

@@ -58,13 +58,20 @@ LAGUNA = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
     },
 }
-# Qwen2's heads must together be as wide as the hidden state.
-QWEN2_HEADS = {"head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+# In some families the heads must together be as wide as the hidden state.
+TWO_HEADS = {"head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+GRANITE = TWO_HEADS | {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 1.5,
+    "rms_norm_eps": 0.01,  # This is large enough to show whether it follows the multipliers.
+}
 
 # Each row has a model type of transformers and the arguments of its config. A new family adds one.
 FAMILIES = {
-    "qwen2": ("qwen2", QWEN2_HEADS),
-    "qwen2moe": ("qwen2_moe", QWEN2_HEADS | EXPERTS_WITH_SHARED),
+    "qwen2": ("qwen2", TWO_HEADS),
+    "qwen2moe": ("qwen2_moe", TWO_HEADS | EXPERTS_WITH_SHARED),
     "qwen3": ("qwen3", {"rope_parameters": YARN | {"rope_theta": 1e4}}),
     "qwen3moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     "qwen35": ("qwen3_5_text", HYBRID),
@@ -72,7 +79,13 @@ FAMILIES = {
     "gemma4": ("gemma4_text", GEMMA),
     "gemma4moe": ("gemma4_text", GEMMA | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}),
     "laguna": ("laguna", LAGUNA | EXPERTS_WITH_SHARED),
+    "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 6, "tie_word_embeddings": True}),
 }
+# These run no op that a row above does not, so only their logits are tested.
+VARIANTS = {
+    "granite": ("granite", GRANITE),
+}
+MODELS = FAMILIES | VARIANTS
 # These are the same text models inside their multimodal checkpoints.
 NESTED = {f"{name}-nested": name for name in ("qwen35", "qwen35moe", "gemma4", "gemma4moe")}
 
