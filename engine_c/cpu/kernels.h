@@ -17,13 +17,11 @@ typedef struct {
 
 typedef struct {
     int8_t codes[SUPER_BLOCK];
-    union {
-        int16_t sums_of_16[16];
-        int16_t neg_zero_sums[16][2]; /* what avx2_dots.h uses instead */
-    };
+    int16_t sums_of_16[16];
     int16_t sums_of_32[8];
     float scale;
-    char padding[12]; /* to a multiple of 32 bytes */
+    char padding[12];             /* to a multiple of 32 bytes */
+    int16_t neg_zero_sums[16][2]; /* for avx2_dots.h alone */
 } input_super_block;
 
 /* One panel of weights times any number of input rows. */
