@@ -14,6 +14,7 @@ enum {
     MAX_ITEMS = 1 << 16, /* tensors, ops, buffers, KV caches or states */
     MAX_HEAD_DIM = 1024,
     MAX_ACTIVE_EXPERTS = 1024, /* for one row */
+    MAX_TOP_K = 256,
     MAX_PASSES = 8,
     MAX_TAPS = 8, /* of a convolution */
 };
@@ -126,6 +127,38 @@ INLINE bool has_penalties(const lb_sampler *sampler) {
 INLINE int expert_at(const float *route, int index, int experts) {
     const bool is_valid = route[index] >= 0 && route[index] < (float)experts;
     return is_valid ? (int)route[index] : 0;
+}
+
+/* Returns one of an output row's predecessors in LB_PAIR_SCORES. `candidates` is in[0], whose rows
+ * are `stride` floats apart. A token that is out of range stands for the first. */
+INLINE int predecessor_at(const step_plan *step, int output, const float *candidates, size_t stride,
+                          int index, int vocabulary) {
+    const int row = step->outputs[output];
+    const int parent = step->rows[row].parent;
+    if (output > 0 && step->outputs[output - 1] == parent)
+        return expert_at(candidates + (size_t)(output - 1) * stride, index, vocabulary);
+    const int token = step->rows[parent == LB_NONE ? row : parent].token;
+    return token < vocabulary ? token : 0;
+}
+
+/* The weights of LB_GLU and LB_EXPERTS, in the op's order. */
+enum { GATE, UP, DOWN, EXPERT_BIASES };
+
+/* Returns the biases of the rows of GATE, UP or DOWN, or NULL if the op has none. */
+static inline const float *expert_biases(const lb_op *op, int weight) {
+    const lb_tensor *biases = op->weights[EXPERT_BIASES];
+    if (!biases || !biases->data) return NULL;
+    return (const float *)biases->data + weight * op->weights[GATE]->shape.rows;
+}
+
+/* These are the two factors of LB_CLAMPED, before the activation. They keep a NaN. */
+INLINE float clamped_gate(float gate, float limit) { return gate > limit ? limit : gate; }
+INLINE float clamped_up(float up, float limit) {
+    return (up < -limit ? -limit : clamped_gate(up, limit)) + 1;
+}
+
+INLINE float position_factor(int position, int period, float beta) {
+    return 1 + beta * logf((float)(1 + position / period));
 }
 
 /* Says whether the op writes to pages or state slots, which draft rows must not do. */

@@ -62,8 +62,8 @@ static inline size_t cuda_kv_bytes(int type, int head_dim) {
 
 static inline region_size cuda_cache_region(const lb_program_spec *spec, int index) {
     const lb_cache_spec cache = spec->caches[index];
-    const size_t head = cuda_kv_bytes(cache.key_type, cache.head_dim) +
-                        cuda_kv_bytes(cache.value_type, cache.head_dim);
+    size_t head = cuda_kv_bytes(cache.key_type, cache.head_dim);
+    if (!cache.latent_dim) head += cuda_kv_bytes(cache.value_type, cache.head_dim);
     return cache_region(spec, cache.window, LB_PAGE_TOKENS * (size_t)cache.n_kv_heads * head);
 }
 
@@ -146,16 +146,26 @@ static inline size_t cuda_encoded_bytes(size_t rows, const lb_shape *matrix) {
     return rows * (size_t)ceil_div(matrix->columns, CUDA_TILE_COLUMNS) * record;
 }
 
+/* Returns the bytes of the sorted token-expert pairs, and of their groups. */
+static inline size_t cuda_pair_sort_scratch(size_t pairs) {
+    const size_t group = 3 * sizeof(int); /* expert, first and count */
+    return cuda_aligned(pairs * sizeof(int)) + cuda_aligned(pairs * group);
+}
+
+static inline size_t cuda_head_matmul_scratch(const lb_program_spec *spec, const lb_op *op) {
+    const lb_shape *stack = &op->weights[0]->shape;
+    const size_t heads = (size_t)max_rows_of(spec, op) * (size_t)(stack->rows / op->head_dim);
+    return cuda_pair_sort_scratch(heads) + cuda_aligned(cuda_encoded_bytes(heads, stack));
+}
+
 static inline size_t cuda_experts_scratch(const lb_program_spec *spec, const lb_op *op) {
     const lb_shape *down = &op->weights[2]->shape;
     const size_t active_experts = (size_t)(buffer_width(spec, op->in[1]) / 2);
     const size_t pairs = (size_t)max_rows_of(spec, op) * active_experts; /* token-expert pairs */
-    const size_t sorted_pairs = cuda_aligned(pairs * sizeof(int));
-    const size_t batches = cuda_aligned(pairs * 3 * sizeof(int)); /* expert, first and count */
     const size_t gate_and_up = 2 * cuda_floats(pairs, down->columns);
     const size_t down_inputs = cuda_aligned(cuda_encoded_bytes(pairs, down));
     const size_t results = cuda_floats(pairs, buffer_width(spec, op->out[0]));
-    return sorted_pairs + batches + gate_and_up + down_inputs + results;
+    return cuda_pair_sort_scratch(pairs) + gate_and_up + down_inputs + results;
 }
 
 static inline size_t cuda_attention_scratch(const lb_program_spec *spec, const lb_op *op) {
@@ -174,6 +184,12 @@ static inline size_t cuda_op_scratch(const lb_program_spec *spec, const lb_op *o
     switch (op->kind) {
     case LB_GLU: return 2 * cuda_floats((size_t)rows, buffer_width(spec, op->out[0]));
     case LB_EXPERTS: return cuda_experts_scratch(spec, op);
+    case LB_HEAD_MATMUL: return cuda_head_matmul_scratch(spec, op);
+    case LB_PAIR_SCORES: { /* the predecessors and the candidates, and their rows of the tables */
+        const size_t tokens = (size_t)rows * (size_t)(buffer_width(spec, op->in[0]) / 2);
+        return 2 * (cuda_aligned(tokens * sizeof(int)) +
+                    cuda_floats(tokens, buffer_width(spec, op->in[1])));
+    }
     case LB_ATTENTION: return cuda_attention_scratch(spec, op);
     case LB_SALIENCE: { /* a score for each row, head and position */
         const int heads = buffer_width(spec, op->in[0]) / spec->caches[op->cache].head_dim;

@@ -112,6 +112,18 @@ INLINE half kv_quantize(int type, const float x[BLOCK], uint8_t codes[BLOCK]) {
 /* A head is transformed in runs of the largest power of two that divides its size. */
 INLINE int hadamard_size(int head_dim) { return head_dim & -head_dim; }
 
+INLINE int value_dim_of(lb_cache_spec cache) {
+    return cache.latent_dim ? cache.latent_dim : cache.head_dim;
+}
+
+/* Returns the dimensions of a value that attention adds up. A rotation can only be undone in whole
+ * runs, so a quantised latent cache may need more than the value's own. */
+INLINE int summed_dim_of(lb_cache_spec cache) {
+    if (cache.value_type == LB_KV_F16) return value_dim_of(cache);
+    const int run = hadamard_size(cache.head_dim);
+    return ceil_div(value_dim_of(cache), run) * run;
+}
+
 /* Returns the sign and the normalisation of dimension `i`. The signs come from a fixed hash, so
  * that no regular head is rotated onto a single value. */
 INLINE float rotation_factor(int i, int head_dim) {

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "core/backend.h"
+#include "core/kv_formats.h"
 
 enum { KV_BLOCK_DIM = 32 }; /* values that share a scale in a quantised KV cache */
 
@@ -25,17 +26,27 @@ static const signature SIGNATURES[LB_OP_COUNT] = {
                   .flags = LB_NORMALIZE,
                   .vector_weights = true,
                   .activates = true},
-    [LB_EXPERTS] =
-        {.inputs = 2, .outputs = 1, .weights = 3, .flags = LB_ACCUMULATE, .activates = true},
+    [LB_EXPERTS] = {.inputs = 2,
+                    .outputs = 1,
+                    .weights = 3,
+                    .flags = LB_ACCUMULATE | LB_CLAMPED,
+                    .activates = true},
+    [LB_HEAD_MATMUL] = {.inputs = 1, .outputs = 1, .weights = 1},
+    [LB_TOP_K] = {.inputs = 1, .outputs = 1},
+    [LB_PAIR_SCORES] = {.inputs = 2, .outputs = 1, .weights = 2},
+    [LB_SLICE] = {.inputs = 1, .outputs = 1},
+    [LB_CONCAT] = {.inputs = 2, .outputs = 1},
     [LB_ADD] = {.inputs = 1, .outputs = 1, .in_place = true},
     [LB_BIAS] = {.outputs = 1, .weights = 1, .vector_weights = true, .in_place = true},
     [LB_SCALE] = {.outputs = 1, .weights = 1, .vector_weights = true, .in_place = true},
     [LB_MUL_ACT] = {.inputs = 1, .outputs = 1, .in_place = true, .activates = true},
     [LB_SOFTCAP] = {.outputs = 1, .in_place = true},
+    [LB_POSITION_SCALE] = {.outputs = 1, .in_place = true},
     [LB_ROPE_ANGLES] = {.outputs = 1, .weights = 1, .vector_weights = true},
     [LB_ROPE] = {.inputs = 1, .outputs = 1, .flags = LB_INTERLEAVED, .in_place = true},
-    [LB_STORE_KV] = {.inputs = 2, .cache = true},
-    [LB_ATTENTION] = {.inputs = 1, .outputs = 1, .flags = LB_NON_CAUSAL, .cache = true},
+    [LB_STORE_KV] = {.inputs = 1, .cache = true},
+    [LB_ATTENTION] =
+        {.inputs = 1, .outputs = 1, .flags = LB_NON_CAUSAL, .vector_weights = true, .cache = true},
     [LB_RANK_BLOCKS] = {.inputs = 1, .outputs = 1, .cache = true},
     [LB_SALIENCE] = {.inputs = 1, .outputs = 1, .flags = LB_ACCUMULATE, .cache = true},
     [LB_CONV] = {.inputs = 1,
@@ -44,6 +55,7 @@ static const signature SIGNATURES[LB_OP_COUNT] = {
                  .vector_weights = true,
                  .state = true,
                  .activates = true},
+    [LB_DYNAMIC_CONV] = {.inputs = 2, .outputs = 1, .weights = 1, .vector_weights = true},
     [LB_GATED_DELTA_NET] = {.inputs = 3,
                             .outputs = 1,
                             .weights = 2,
@@ -72,7 +84,8 @@ static signature signature_of(const lb_op *op) {
         while (s.weights < LB_OPERANDS && op->weights[s.weights]) s.weights++;
         s.outputs = s.weights;
     }
-    if (op->kind == LB_ATTENTION && op->in[1] != LB_NONE) s.inputs++;
+    if ((op->kind == LB_ATTENTION || op->kind == LB_STORE_KV) && op->in[1] != LB_NONE) s.inputs++;
+    if ((op->kind == LB_ATTENTION || op->kind == LB_EXPERTS) && op->weights[s.weights]) s.weights++;
     if (op->flags & (LB_ACCUMULATE | LB_OVERLAY)) s.in_place = true;
     return s;
 }
@@ -103,8 +116,10 @@ static bool check_operands(const checker *c, const lb_op *op) {
         REQUIRE(i < wanted.outputs ? in_range(out, buffers) : out == LB_NONE, "bad output %d", i);
         REQUIRE((i < wanted.weights) == (weight != NULL), "takes %d weights", wanted.weights);
         REQUIRE(!weight || weight->device == c->device, "weight %d is on another device", i);
-        REQUIRE(!weight || weight->shape.is_vector == wanted.vector_weights,
-                "weight %d must be a %s", i, wanted.vector_weights ? "vector" : "matrix");
+        const bool is_vector =
+            wanted.vector_weights || (op->kind == LB_EXPERTS && i == EXPERT_BIASES);
+        REQUIRE(!weight || weight->shape.is_vector == is_vector, "weight %d must be a %s", i,
+                is_vector ? "vector" : "matrix");
         REQUIRE(in == LB_NONE || c->buffer_written[in], "input %d is never written", i);
         if (out == LB_NONE) continue;
         REQUIRE(!wanted.in_place || c->buffer_written[out],
@@ -145,9 +160,61 @@ static bool check_experts(const checker *c, const lb_op *op, lb_buffer_spec in) 
             "its matrices and route are not of the same experts");
     REQUIRE(inner % EXPERT_ALIGNMENT == 0 && down.rows / count % EXPERT_ALIGNMENT == 0,
             "an expert's sides must be multiples of %d", EXPERT_ALIGNMENT);
+    const lb_tensor *biases = op->weights[EXPERT_BIASES];
+    const int rows = gate.rows + up.rows + down.rows;
+    REQUIRE(!biases || biases->shape.columns == rows, "it takes %d biases, not %d", rows,
+            biases->shape.columns);
+    REQUIRE(!(op->flags & LB_CLAMPED) || op->scalar > 0, "its limit must be above 0");
     return check_buffer(c, op->in[0], gate.columns, in.selected) &&
            check_buffer(c, op->in[1], route, in.selected) &&
            check_buffer(c, op->out[0], down.rows / count, in.selected);
+}
+
+/* Checks that a buffer's row is whole heads of the op's `head_dim`. */
+static bool check_heads(const lb_op *op, int width) {
+    REQUIRE(op->head_dim > 0 && width % op->head_dim == 0, "%d values are not heads of %d", width,
+            op->head_dim);
+    return true;
+}
+
+static bool check_head_matmul(const checker *c, const lb_op *op, lb_buffer_spec in) {
+    const lb_shape stack = op->weights[0]->shape;
+    if (!check_heads(op, stack.rows)) return false;
+    REQUIRE(op->head_dim % EXPERT_ALIGNMENT == 0,
+            "a matrix's rows must be a multiple of %d, not %d", EXPERT_ALIGNMENT, op->head_dim);
+    const int heads = stack.rows / op->head_dim;
+    REQUIRE(heads <= MAX_ACTIVE_EXPERTS, "it takes at most %d heads", MAX_ACTIVE_EXPERTS);
+    return check_buffer(c, op->in[0], heads * stack.columns, in.selected) &&
+           check_buffer(c, op->out[0], stack.rows, in.selected);
+}
+
+static bool check_pair_scores(const checker *c, const lb_op *op, lb_buffer_spec in) {
+    const lb_shape predecessors = op->weights[0]->shape;
+    const lb_shape successors = op->weights[1]->shape;
+    const int k = in.width / 2;
+    REQUIRE(predecessors.rows == successors.rows && predecessors.columns == successors.columns,
+            "its two tables have different shapes");
+    REQUIRE(k <= MAX_TOP_K, "it takes at most %d candidates", MAX_TOP_K);
+    return check_buffer(c, op->in[0], 2 * k, true) &&
+           check_buffer(c, op->in[1], successors.columns, true) &&
+           check_buffer(c, op->out[0], k + k * k, true);
+}
+
+static bool check_slice(const checker *c, const lb_op *op, lb_buffer_spec in, lb_buffer_spec out) {
+    if (!check_heads(op, in.width)) return false;
+    const int heads = in.width / op->head_dim;
+    const int width = out.width / heads;
+    REQUIRE(in_range(op->offset, op->head_dim - width + 1), "cannot take %d values from %d of %d",
+            width, op->offset, op->head_dim);
+    return check_buffer(c, op->out[0], heads * width, in.selected);
+}
+
+static bool check_concat(const checker *c, const lb_op *op, lb_buffer_spec in, lb_buffer_spec out) {
+    if (!check_heads(op, out.width)) return false;
+    const int heads = out.width / op->head_dim;
+    REQUIRE(in.width % heads == 0, "%d values are not %d heads", in.width, heads);
+    return check_buffer(c, op->in[0], in.width, out.selected) &&
+           check_buffer(c, op->in[1], out.width - in.width, out.selected);
 }
 
 static bool check_delta_net(const checker *c, const lb_op *op, lb_buffer_spec in) {
@@ -182,9 +249,13 @@ static bool check_queries(const checker *c, const lb_op *op, lb_buffer_spec in) 
     const int heads = in.width / cache.head_dim;
     const int blocks = ceil_div(context, LB_BLOCK_TOKENS);
     REQUIRE(mask == LB_NONE || heads <= MAX_WIDTH / blocks, "its mask would be too wide");
+    const lb_tensor *sinks = op->weights[0];
+    REQUIRE(!sinks || sinks->shape.columns == heads, "it takes %d sinks, not %d", heads,
+            sinks->shape.columns);
     return check_buffer(c, op->in[0], in.width, false) &&
            (mask == LB_NONE || check_buffer(c, mask, heads * blocks, false)) &&
-           (op->kind != LB_ATTENTION || check_buffer(c, op->out[0], in.width, false));
+           (op->kind != LB_ATTENTION ||
+            check_buffer(c, op->out[0], heads * value_dim_of(cache), false));
 }
 
 static bool check_conv(const checker *c, const lb_op *op, lb_buffer_spec in) {
@@ -194,6 +265,18 @@ static bool check_conv(const checker *c, const lb_op *op, lb_buffer_spec in) {
             MAX_TAPS);
     return check_buffer(c, op->in[0], in.width, false) &&
            check_buffer(c, op->out[0], in.width, false) && check_state(c, op, taps - 1, in.width);
+}
+
+static bool check_dynamic_conv(const checker *c, const lb_op *op, lb_buffer_spec in) {
+    const int columns = op->weights[0]->shape.columns;
+    const int taps = columns / in.width;
+    REQUIRE(columns % in.width == 0 && taps <= MAX_TAPS, "it takes 1 to %d taps", MAX_TAPS);
+    const int groups = width_of(c, op->in[1]) / taps;
+    REQUIRE(groups > 0 && in.width % groups == 0, "%d channels are not %d groups", in.width,
+            groups);
+    return check_buffer(c, op->in[0], in.width, false) &&
+           check_buffer(c, op->in[1], taps * groups, false) &&
+           check_buffer(c, op->out[0], in.width, false);
 }
 
 static bool check_matmuls(const checker *c, const lb_op *op, lb_buffer_spec in) {
@@ -210,7 +293,11 @@ static bool check_matmuls(const checker *c, const lb_op *op, lb_buffer_spec in) 
 static bool check_store_kv(const checker *c, const lb_op *op) {
     const lb_cache_spec cache = c->spec->caches[op->cache];
     const int width = cache.n_kv_heads * cache.head_dim;
-    return check_buffer(c, op->in[0], width, false) && check_buffer(c, op->in[1], width, false);
+    const bool has_values = op->in[1] != LB_NONE;
+    REQUIRE(has_values == !cache.latent_dim, "cache %d takes %s", op->cache,
+            cache.latent_dim ? "keys alone" : "keys and values");
+    return check_buffer(c, op->in[0], width, false) &&
+           (!has_values || check_buffer(c, op->in[1], width, false));
 }
 
 static lb_buffer_spec buffer_or_empty(const checker *c, int buffer) {
@@ -224,7 +311,12 @@ static bool check_shapes(const checker *c, const lb_op *op) {
 
     switch ((lb_op_kind)op->kind) {
     case LB_EMBED: return check_buffer(c, op->out[0], columns, false);
-    case LB_ROPE_ANGLES: return check_buffer(c, op->out[0], 2 * columns, false);
+    case LB_POSITION_SCALE:
+        REQUIRE(op->period > 0, "its period must be above 0");
+        return check_buffer(c, op->out[0], out.width, false);
+    case LB_ROPE_ANGLES:
+        REQUIRE(in_range(op->offset, MAX_CONTEXT), "positions cannot be offset by %d", op->offset);
+        return check_buffer(c, op->out[0], 2 * columns, false);
     case LB_RMS_NORM:
         REQUIRE(in.width % columns == 0, "%d values are not groups of %d", in.width, columns);
         return check_buffer(c, op->out[0], in.width, in.selected);
@@ -234,6 +326,14 @@ static bool check_shapes(const checker *c, const lb_op *op) {
                 "cannot route to %d of %d", out.width / 2, columns);
         return check_buffer(c, op->in[0], columns, out.selected);
     case LB_EXPERTS: return check_experts(c, op, in);
+    case LB_HEAD_MATMUL: return check_head_matmul(c, op, in);
+    case LB_TOP_K:
+        REQUIRE(out.width % 2 == 0 && out.width / 2 <= imin(in.width, MAX_TOP_K),
+                "cannot take the best %d of %d", out.width / 2, in.width);
+        return check_buffer(c, op->out[0], out.width, in.selected);
+    case LB_PAIR_SCORES: return check_pair_scores(c, op, in);
+    case LB_SLICE: return check_slice(c, op, in, out);
+    case LB_CONCAT: return check_concat(c, op, in, out);
     case LB_ADD: return check_buffer(c, op->out[0], in.width, in.selected);
     case LB_BIAS: return check_buffer(c, op->out[0], columns, out.selected);
     case LB_SCALE: REQUIRE(columns == 1, "it takes one value, not %d", columns); return true;
@@ -242,6 +342,7 @@ static bool check_shapes(const checker *c, const lb_op *op) {
         return check_buffer(c, op->out[0], out.width, in.selected);
     case LB_SOFTCAP: REQUIRE(op->scalar > 0, "its cap must be above 0"); return true;
     case LB_CONV: return check_conv(c, op, in);
+    case LB_DYNAMIC_CONV: return check_dynamic_conv(c, op, in);
     case LB_GATED_DELTA_NET: return check_delta_net(c, op, in);
     case LB_READ_STATE:
         return check_buffer(c, op->out[0], out.width, false) && check_state(c, op, 1, out.width);
@@ -326,6 +427,12 @@ static bool check_cache(lb_cache_spec cache) {
             "a quantised cache needs heads that are a multiple of 32 wide, not %d", cache.head_dim);
     REQUIRE(in_range(cache.window, MAX_CONTEXT + 1) && in_range(cache.first, MAX_CONTEXT),
             "a cache cannot have a window of %d from %d", cache.window, cache.first);
+    REQUIRE(cache.latent_dim >= 0 && cache.latent_dim <= imax(0, cache.head_dim) &&
+                cache.latent_dim % KV_BLOCK_DIM == 0,
+            "a latent must be a multiple of 32 wide and fit a head of %d, not %d", cache.head_dim,
+            cache.latent_dim);
+    REQUIRE(!cache.latent_dim || cache.key_type == cache.value_type,
+            "a latent cache has only one type");
     return check_size("a head's size", cache.head_dim, MAX_HEAD_DIM) &&
            check_size("the number of KV heads", cache.n_kv_heads, MAX_WIDTH / MAX_HEAD_DIM);
 }

@@ -40,7 +40,8 @@ typedef struct {
     /* A row holds scores by offset in the draft page, and later softmax weights by depth. */
     float drafts[BLOCK_QUERIES][LB_PAGE_TOKENS];
     float dequantized[MAX_HEAD_DIM * MAX_PANEL]; /* one panel of a quantised cache */
-    float arrays[];                              /* a task's queries, partials and merged */
+    int transposed_page; /* the page of a latent cache that the task's `values` hold, or LB_NONE */
+    _Alignas(CACHE_LINE_BYTES) float arrays[]; /* a task's queries, partials, merged and values */
 } workspace;
 
 /* One query block's work on one KV head. Each array has a partial result's room for each query. */
@@ -50,6 +51,7 @@ typedef struct {
     int kv_head;
     workspace *space;
     float *queries, *partials, *merged;
+    half *values; /* one page of a latent cache, as panels of F16 values */
 } task;
 
 static int row_of_query(const task *t, int query) {
@@ -60,9 +62,8 @@ static int head_of_query(const task *t, int query) {
     return t->kv_head * t->attn->gqa_ratio + (t->block.first + query) % t->attn->gqa_ratio;
 }
 
-static float *query_in(const task *t, cpu_buffer buffer, int query) {
-    const int head = head_of_query(t, query);
-    return row_of(buffer, row_of_query(t, query)) + head * t->attn->cache->head_dim;
+static float *head_in(const task *t, cpu_buffer buffer, int head_dim, int query) {
+    return row_of(buffer, row_of_query(t, query)) + head_of_query(t, query) * head_dim;
 }
 
 static float *partial_at(const attention *attn, float *partials, int query) {
@@ -80,6 +81,7 @@ static task task_for(const attention *attn, int index, int worker) {
         .queries = space->arrays,
         .partials = partial_at(attn, space->arrays, BLOCK_QUERIES),
         .merged = partial_at(attn, space->arrays, 2 * BLOCK_QUERIES),
+        .values = (half *)partial_at(attn, space->arrays, 3 * BLOCK_QUERIES),
     };
 }
 
@@ -87,7 +89,7 @@ static task task_for(const attention *attn, int index, int worker) {
 static void gather_queries(const task *t) {
     const op_call *ctx = t->attn->ctx;
     for (int i = 0; i < t->block.count; i++) {
-        const float *from = query_in(t, ctx->in[0], i);
+        const float *from = head_in(t, ctx->in[0], ctx->cache->head_dim, i);
         float *to = partial_at(t->attn, t->queries, i);
         const float scale = ctx->op->scalar;
         for (int d = 0; d < ctx->cache->head_dim; d++) to[d] = from[d] * scale;
@@ -95,14 +97,31 @@ static void gather_queries(const task *t) {
     }
 }
 
+/* Decodes `count` columns of one quantised panel, from `first` on, into the workspace. */
+static void dequantize_panel(const task *t, const kv_layout *layout, int page, int panel, int first,
+                             int count) {
+    const kv_cache *cache = t->attn->cache;
+    const bool is_values = layout == &cache->values;
+    const int first_lane = panel * cache->panel;
+    const int first_scale = is_values ? first_lane / BLOCK * LB_PAGE_TOKENS : first_lane;
+    t->attn->ctx->kernels->dequantize_kv[layout->type](&(kv_dequantize_args){
+        .codes = (const uint32_t *)panel_of(cache, layout, page, t->kv_head, panel),
+        .scales = scales_of(cache, layout, page, t->kv_head) + first_scale,
+        .scales_by_column = is_values,
+        .first = first,
+        .count = count,
+        .out = t->space->dequantized,
+    });
+}
+
 /* Runs `args` on one panel of a page's keys or values, from `first_column` on. */
 static void matmul_kv_panel(const task *t, const kv_layout *layout, int page, int panel,
                             int first_column, matmul_args args) {
     const kv_cache *cache = t->attn->cache;
     const kernel_set *kernels = t->attn->ctx->kernels;
-    const uint8_t *stored = panel_of(cache, layout, page, t->kv_head, panel);
     if (layout->type == LB_KV_F16) {
-        args.weights = (const half *)stored + first_column * cache->panel;
+        const half *stored = (const half *)panel_of(cache, layout, page, t->kv_head, panel);
+        args.weights = stored + first_column * cache->panel;
         kernels->matmul[LB_F16](&args);
         return;
     }
@@ -110,17 +129,7 @@ static void matmul_kv_panel(const task *t, const kv_layout *layout, int page, in
         const size_t stream = at / CACHE_LINE_BYTES % (size_t)kernels->streams;
         prefetch_burst(&args.prefetch->at[stream], CACHE_LINE_BYTES);
     }
-    const bool is_values = layout == &cache->values;
-    const int first_lane = panel * cache->panel;
-    const int first_scale = is_values ? first_lane / BLOCK * LB_PAGE_TOKENS : first_lane;
-    kernels->dequantize_kv[layout->type](&(kv_dequantize_args){
-        .codes = (const uint32_t *)stored,
-        .scales = scales_of(cache, layout, page, t->kv_head) + first_scale,
-        .scales_by_column = is_values,
-        .first = first_column,
-        .count = args.columns,
-        .out = t->space->dequantized,
-    });
+    dequantize_panel(t, layout, page, panel, first_column, args.columns);
     args.weights = t->space->dequantized;
     prefetch_streams idle = idle_streams(args.weights);
     args.prefetch = &idle;
@@ -145,12 +154,34 @@ static void score_page(const task *t, int page, int count, float *out, size_t st
     }
 }
 
+/* Fills the task's `values` from a page of a latent cache, unless they hold that page already. */
+static void transpose_page(const task *t, int page) {
+    if (t->space->transposed_page == page) return;
+    t->space->transposed_page = page;
+    const kv_cache *cache = t->attn->cache;
+    const int lanes = cache->panel;
+    for (int panel = 0; panel * lanes < LB_PAGE_TOKENS; panel++) {
+        const half *keys = (const half *)panel_of(cache, &cache->keys, page, t->kv_head, panel);
+        for (int d = 0; d < cache->summed_dim; d += lanes) {
+            const half *square = keys + d * lanes;
+            half decoded[MAX_PANEL * MAX_PANEL];
+            if (cache->keys.type != LB_KV_F16) {
+                dequantize_panel(t, &cache->keys, page, panel, d, lanes);
+                t->attn->ctx->kernels->to_halves(decoded, t->space->dequantized, lanes * lanes);
+                square = decoded;
+            }
+            transpose_square(t->values + d * LB_PAGE_TOKENS + panel * lanes * lanes, square, lanes);
+        }
+    }
+}
+
 /* Adds `count` values of a page, from `first` on, to the partial results of `queries` queries. */
 static void add_values(const task *t, kv_location first, int count, const float *weights,
                        int queries, float *partials, prefetch_streams *prefetch) {
     const kv_cache *cache = t->attn->cache;
-    for (int panel = 0; panel * cache->panel < cache->head_dim; panel++) {
-        const matmul_args args = {
+    if (cache->is_latent) transpose_page(t, first.page);
+    for (int panel = 0; panel * cache->panel < cache->summed_dim; panel++) {
+        matmul_args args = {
             .columns = count,
             .inputs = weights,
             .input_bytes = SCORE_STRIDE * sizeof(float),
@@ -160,7 +191,12 @@ static void add_values(const task *t, kv_location first, int count, const float 
             .accumulate = true,
             .prefetch = prefetch,
         };
-        matmul_kv_panel(t, &cache->values, first.page, panel, first.offset, args);
+        if (cache->is_latent) {
+            args.weights = t->values + (panel * LB_PAGE_TOKENS + first.offset) * cache->panel;
+            t->attn->ctx->kernels->matmul[LB_F16](&args);
+        } else {
+            matmul_kv_panel(t, &cache->values, first.page, panel, first.offset, args);
+        }
     }
 }
 
@@ -237,6 +273,7 @@ static void attend_queries(const task *t, int start, float *partials) {
     const lb_sequence *sequence = sequence_of(step, row_of_query(t, 0));
     const int count = t->block.count;
     workspace *space = t->space;
+    space->transposed_page = LB_NONE;
 
     /* The queries go together over every page and draft that any of them sees. */
     kv_range ranges[BLOCK_QUERIES];
@@ -315,7 +352,7 @@ static void merge_split(const task *t, float *partials) {
         const float split_scale = expf(split[ROW_MAX] - row_max);
         merged[ROW_MAX] = row_max;
         merged[ROW_SUM] = merged[ROW_SUM] * merged_scale + split[ROW_SUM] * split_scale;
-        for (int d = OUTPUT; d < OUTPUT + t->attn->cache->head_dim; d++)
+        for (int d = OUTPUT; d < OUTPUT + t->attn->cache->summed_dim; d++)
             merged[d] = merged[d] * merged_scale + split[d] * split_scale;
     }
 }
@@ -353,6 +390,20 @@ static void attend_splits(void *data, int begin, int end, int worker) {
     }
 }
 
+static void write_result(const task *t, int query) {
+    const op_call *ctx = t->attn->ctx;
+    const kv_cache *cache = ctx->cache;
+    float *merged = partial_at(t->attn, t->merged, query);
+    float total = merged[ROW_SUM];
+    if (ctx->op->weights[0]) total += expf(sink_of(ctx, head_of_query(t, query)) - merged[ROW_MAX]);
+    const float scale = 1 / total;
+    float *sums = merged + OUTPUT;
+    for (int d = 0; d < cache->summed_dim; d++) sums[d] *= scale;
+    unrotate_for(cache->values.type, sums, cache->head_dim);
+    memcpy(head_in(t, ctx->out[0], cache->value_dim, query), sums,
+           (size_t)cache->value_dim * sizeof(float));
+}
+
 /* Each index is a whole task. Its splits are computed here, unless attend_splits has done that. */
 static void attend_tasks(void *data, int begin, int end, int worker) {
     const attention *attn = data;
@@ -365,13 +416,7 @@ static void attend_tasks(void *data, int begin, int end, int worker) {
             if (!attn->split_partials) attend_split(&t, start, t.partials);
             merge_split(&t, attn->split_partials ? partials_of_split(&t, split) : t.partials);
         }
-        for (int i = 0; i < t.block.count; i++) {
-            const float *merged = partial_at(attn, t.merged, i);
-            const float scale = 1 / merged[ROW_SUM];
-            float *out = query_in(&t, attn->ctx->out[0], i);
-            for (int d = 0; d < attn->cache->head_dim; d++) out[d] = merged[OUTPUT + d] * scale;
-            unrotate_for(attn->cache->values.type, out, attn->cache->head_dim);
-        }
+        for (int i = 0; i < t.block.count; i++) write_result(&t, i);
     }
 }
 
@@ -427,9 +472,11 @@ static scratch_size attention_scratch(const op_call *ctx) {
     const int rows = imin(ctx->rows, MAX_SPLIT_KV_ROWS);
     const size_t queries = (size_t)(rows * attn.gqa_ratio * ctx->cache->n_kv_heads);
     const size_t splits = (size_t)ceil_div(ctx->spec->context, SPLIT_TOKENS);
+    const size_t transposed = ctx->cache->is_latent ? (size_t)ctx->cache->summed_dim : 0;
     return (scratch_size){
         .shared = block_list_bytes(&attn) + queries * splits * partial_bytes,
-        .per_worker = sizeof(workspace) + 3 * BLOCK_QUERIES * partial_bytes,
+        .per_worker = sizeof(workspace) + 3 * BLOCK_QUERIES * partial_bytes +
+                      transposed * LB_PAGE_TOKENS * sizeof(half),
     };
 }
 

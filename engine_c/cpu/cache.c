@@ -20,9 +20,13 @@ kv_cache cache_for(const lb_program_spec *program, int index, int panel) {
         .panel = panel,
         .paging = paging_for(program, spec),
         .padded_dim = ceil_div(spec.head_dim, panel) * panel,
+        .value_dim = value_dim_of(spec),
+        .summed_dim = summed_dim_of(spec),
+        .is_latent = spec.latent_dim > 0,
     };
     cache.keys = append_layout(&cache, spec.key_type, cache.head_dim, LB_PAGE_TOKENS);
-    cache.values = append_layout(&cache, spec.value_type, LB_PAGE_TOKENS, cache.padded_dim);
+    if (cache.is_latent) cache.values = cache.keys;
+    else cache.values = append_layout(&cache, spec.value_type, LB_PAGE_TOKENS, cache.padded_dim);
     return cache;
 }
 
@@ -99,6 +103,33 @@ void read_head(const kv_cache *cache, const kv_layout *layout, kv_location at, i
     unrotate_for(type, out, cache->head_dim);
 }
 
+enum { TILE = 8 }; /* halves in the smallest vector of any CPU */
+
+typedef half tile_row __attribute__((vector_size(TILE * sizeof(half))));
+
+/* Interleaves a tile's upper rows with its lower ones. Three such shuffles transpose it. */
+INLINE void shuffle_tile(tile_row *out, const tile_row *x) {
+    for (int i = 0; i < TILE / 2; i++) {
+        const tile_row a = x[i];
+        const tile_row b = x[i + TILE / 2];
+        out[2 * i] = (tile_row){a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+        out[2 * i + 1] = (tile_row){a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+    }
+}
+
+void transpose_square(half *restrict out, const half *restrict x, int size) {
+    for (int row = 0; row < size; row += TILE)
+        for (int column = 0; column < size; column += TILE) {
+            tile_row a[TILE], b[TILE];
+            for (int i = 0; i < TILE; i++) memcpy(&a[i], x + (row + i) * size + column, sizeof *a);
+            shuffle_tile(b, a);
+            shuffle_tile(a, b);
+            shuffle_tile(b, a);
+            for (int i = 0; i < TILE; i++)
+                memcpy(out + (column + i) * size + row, &b[i], sizeof *b);
+        }
+}
+
 static void write_quantized(const kv_cache *cache, const kv_layout *layout, kv_location at,
                             int head, const float *x) {
     const int type = layout->type;
@@ -150,6 +181,7 @@ static void store_heads(void *data, int begin, int end, int worker) {
             const kv_location at = location_seen_by(&cache->paging, ctx->step, row, position);
             const int first = head * cache->head_dim;
             write_head(ctx, &cache->keys, at, head, row_of(ctx->in[0], row) + first);
+            if (cache->is_latent) continue;
             write_head(ctx, &cache->values, at, head, row_of(ctx->in[1], row) + first);
         }
 }

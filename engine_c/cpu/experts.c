@@ -193,6 +193,7 @@ static void project_down(void *data, int begin, int end, int worker) {
             args.out = scratch_of(ctx, worker);
             matmul_panel(ctx->kernels, w, args,
                          prefetch_share(ctx->kernels, w, next, end - begin, panel - begin));
+            add_panel_biases(ctx, DOWN, group->expert * panels + panel, group->count, args.out);
             for (int i = 0; i < group->count; i++) {
                 const token_expert_pair pair = m->pairs[group->first + i];
                 float *restrict out = row_of(ctx->out[0], pair.row) + panel * width;

@@ -93,8 +93,15 @@ static inline void matmul_panel(const kernel_set *kernels, const lb_tensor *w, m
     kernels->matmul[w->shape.type](&args);
 }
 
-/* The weights of LB_GLU and LB_EXPERTS, in the op's order. */
-enum { GATE, UP, DOWN };
+/* Adds the biases of one panel of an op's weight, if it has any, to that panel's results. */
+static inline void add_panel_biases(const op_call *ctx, int weight, int panel, int rows,
+                                    float *restrict results) {
+    const float *biases = expert_biases(ctx->op, weight);
+    if (!biases) return;
+    const int width = ctx->kernels->panel;
+    for (int row = 0; row < rows; row++)
+        for (int i = 0; i < width; i++) results[row * width + i] += biases[panel * width + i];
+}
 
 static inline size_t glu_scratch_bytes(size_t rows) { return rows * 2 * MAX_PANEL * sizeof(float); }
 
@@ -109,6 +116,12 @@ static inline void glu_panel(const op_call *ctx, int worker, int panel, int next
         matmul_args args = panel_args(ctx->kernels, w, panel, x[i], rows);
         args.out = i == GATE ? gate : up;
         matmul_panel(ctx->kernels, w, args, prefetch_for(ctx->kernels, w, next));
+        add_panel_biases(ctx, i, panel, rows, args.out);
+    }
+    if (ctx->op->flags & LB_CLAMPED) {
+        const float limit = ctx->op->scalar;
+        for (int i = 0; i < rows * width; i++) gate[i] = clamped_gate(gate[i], limit);
+        for (int i = 0; i < rows * width; i++) up[i] = clamped_up(up[i], limit);
     }
     ctx->kernels->activate(gate, rows * width, ctx->op->activation);
     for (int row = 0; row < rows; row++) {

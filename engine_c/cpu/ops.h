@@ -36,12 +36,13 @@ typedef struct {
     scratch_size (*scratch)(const op_call *); /* NULL if it needs none */
 } cpu_op;
 
-extern const cpu_op EMBED_OP, RMS_NORM_OP, MATMUL_OP, GLU_OP, ROUTE_OP, EXPERTS_OP, ADD_OP, BIAS_OP,
-    SCALE_OP, MUL_ACT_OP, SOFTCAP_OP, ROPE_ANGLES_OP, ROPE_OP, STORE_KV_OP, ATTENTION_OP,
-    RANK_BLOCKS_OP, SALIENCE_OP, CONV_OP, GATED_DELTA_NET_OP, READ_STATE_OP, SELECT_OP, SAMPLE_OP,
-    INPUT_OP, OUTPUT_OP;
+extern const cpu_op EMBED_OP, RMS_NORM_OP, MATMUL_OP, GLU_OP, ROUTE_OP, EXPERTS_OP, HEAD_MATMUL_OP,
+    TOP_K_OP, PAIR_SCORES_OP, SLICE_OP, CONCAT_OP, ADD_OP, BIAS_OP, SCALE_OP, MUL_ACT_OP,
+    SOFTCAP_OP, POSITION_SCALE_OP, ROPE_ANGLES_OP, ROPE_OP, STORE_KV_OP, ATTENTION_OP,
+    RANK_BLOCKS_OP, SALIENCE_OP, CONV_OP, DYNAMIC_CONV_OP, GATED_DELTA_NET_OP, READ_STATE_OP,
+    SELECT_OP, SAMPLE_OP, INPUT_OP, OUTPUT_OP;
 extern const cpu_op REFERENCE_MATMUL_OP, REFERENCE_GLU_OP, REFERENCE_EXPERTS_OP,
-    REFERENCE_ATTENTION_OP;
+    REFERENCE_HEAD_MATMUL_OP, REFERENCE_ATTENTION_OP;
 
 static inline float *row_of(cpu_buffer buffer, int row) {
     return buffer.data + (size_t)row * buffer.stride;
@@ -59,6 +60,10 @@ static inline bool is_masked(const op_call *call, int row, int head, int positio
     const int own_block = call->step->rows[row].position / LB_BLOCK_TOKENS;
     const int blocks = ceil_div(call->spec->context, LB_BLOCK_TOKENS);
     return block < own_block && row_of(mask, row)[head * blocks + block] == 0;
+}
+
+static inline float sink_of(const op_call *call, int head) {
+    return ((const float *)call->op->weights[0]->data)[head];
 }
 
 static inline void *scratch_of(const op_call *call, int worker) {

@@ -33,6 +33,7 @@ static double activated(double x, int activation) {
     switch (activation) {
     case LB_SILU: return x / (1 + exp(-x));
     case LB_GELU: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case LB_QUICK_GELU: return x / (1 + exp(-1.702 * x));
     case LB_SIGMOID: return 1 / (1 + exp(-x));
     case LB_TANH: return tanh(x);
     case LB_SOFTPLUS: return fmax(x, 0) + log1p(exp(-fabs(x)));
@@ -79,15 +80,22 @@ static void matmul(op_call *c) {
         }
 }
 
-/* Returns the dot product of x and the row `index` of one of the op's weights. */
+/* Returns the dot product of x and the row `index` of one of the op's weights, plus its bias. */
 static double dot_row(const op_call *c, int weight, int index, const float *x) {
     float *weights = (float *)c->shared_scratch;
     read_row(c->op->weights[weight], 1, index, weights);
-    return dot(weights, x, c->op->weights[weight]->shape.columns);
+    const float *biases = expert_biases(c->op, weight);
+    return dot(weights, x, c->op->weights[weight]->shape.columns) + (biases ? biases[index] : 0);
 }
 
 static float glu_unit(const op_call *c, int index, const float *x) {
-    return (float)(activated(dot_row(c, 0, index, x), c->op->activation) * dot_row(c, 1, index, x));
+    double gate = dot_row(c, GATE, index, x);
+    double up = dot_row(c, UP, index, x);
+    if (c->op->flags & LB_CLAMPED) {
+        gate = clamped_gate((float)gate, c->op->scalar);
+        up = clamped_up((float)up, c->op->scalar);
+    }
+    return (float)(activated(gate, c->op->activation) * up);
 }
 
 static void glu(op_call *c) {
@@ -117,6 +125,15 @@ static void experts(op_call *c) {
     }
 }
 
+static void head_matmul(op_call *c) {
+    const int columns = c->op->weights[0]->shape.columns;
+    for (int row = 0; row < c->rows; row++)
+        for (int i = 0; i < c->out[0].width; i++) {
+            const float *x = row_of(c->in[0], row) + i / c->op->head_dim * columns;
+            row_of(c->out[0], row)[i] = (float)dot_row(c, 0, i, x);
+        }
+}
+
 static void attend(const op_call *c, int row, int query_head) {
     const kv_cache *cache = c->cache;
     const int last_visible_row = last_visible_row_of(c->op, c->step, row);
@@ -135,14 +152,18 @@ static void attend(const op_call *c, int row, int query_head) {
         scores[i] = (float)(dot(query, stored, size) * c->op->scalar);
         if (is_masked(c, row, query_head, first + i)) scores[i] = -INFINITY;
     }
-    const float total = exp_sum(scores, scores, count, max(scores, count), 1);
+    const float largest = max(scores, count);
+    double total = exp_sum(scores, scores, count, largest, 1);
+    if (c->op->weights[0]) total += exp((double)sink_of(c, query_head) - largest);
+    const kv_layout *values = cache->is_latent ? &cache->keys : &cache->values;
     for (int i = 0; i < count; i++) {
-        read_head(cache, &cache->values,
+        read_head(cache, values,
                   location_seen_by(&cache->paging, c->step, last_visible_row, first + i), kv_head,
                   stored);
         for (int d = 0; d < size; d++) sums[d] += (double)scores[i] / total * stored[d];
     }
-    for (int d = 0; d < size; d++) row_of(c->out[0], row)[query_head * size + d] = (float)sums[d];
+    float *out = row_of(c->out[0], row) + query_head * cache->value_dim;
+    for (int d = 0; d < cache->value_dim; d++) out[d] = (float)sums[d];
 }
 
 static void attention(op_call *c) {
@@ -163,4 +184,5 @@ static scratch_size score_scratch(const op_call *c) {
 const cpu_op REFERENCE_MATMUL_OP = {matmul, weight_row_scratch};
 const cpu_op REFERENCE_GLU_OP = {glu, weight_row_scratch};
 const cpu_op REFERENCE_EXPERTS_OP = {experts, weight_row_scratch};
+const cpu_op REFERENCE_HEAD_MATMUL_OP = {head_matmul, weight_row_scratch};
 const cpu_op REFERENCE_ATTENTION_OP = {attention, score_scratch};

@@ -1,4 +1,4 @@
-/* The ops that treat each row alone. They are plain enough to be their own reference. */
+/* The ops that compute each row by itself. They are plain enough to be their own reference. */
 #include "cpu/ops.h"
 #include "cpu/panels.h"
 
@@ -76,6 +76,113 @@ static void softcap(const op_call *c, int row) {
 }
 ROW_OP(SOFTCAP_OP, softcap);
 
+static void position_scale(const op_call *c, int row) {
+    const float factor = position_factor(c->step->rows[row].position, c->op->period, c->op->scalar);
+    multiply_by(row_of(c->out[0], row), factor, c->out[0].width);
+}
+ROW_OP(POSITION_SCALE_OP, position_scale);
+
+/* Few values enter the list once it is full, so inserting them in order is cheap. */
+static void top_k(const op_call *c, int row) {
+    const int k = c->out[0].width / 2;
+    const float *x = row_of(c->in[0], row);
+    float *indices = row_of(c->out[0], row);
+    float *values = indices + k;
+    for (int i = 0; i < c->in[0].width; i++) {
+        const float value = isnan(x[i]) ? INFINITY : x[i];
+        if (i >= k && value <= values[k - 1]) continue;
+        int rank = imin(i, k - 1);
+        for (; rank > 0 && value > values[rank - 1]; rank--) {
+            indices[rank] = indices[rank - 1];
+            values[rank] = values[rank - 1];
+        }
+        indices[rank] = (float)i;
+        values[rank] = value;
+    }
+}
+ROW_OP(TOP_K_OP, top_k);
+
+static void score_pairs(void *data, int begin, int end, int worker) {
+    const op_call *c = data;
+    const int k = c->in[0].width / 2;
+    const int rank = c->in[1].width;
+    const int vocabulary = c->op->weights[0]->shape.rows;
+    float *predecessor = scratch_of(c, worker);
+    const cpu_buffer successors = {predecessor + rank, (size_t)rank, rank};
+    for (int row = begin; row < end; row++) {
+        const float *candidates = row_of(c->in[0], row);
+        const float *gates = row_of(c->in[1], row);
+        float *out = row_of(c->out[0], row);
+        for (int j = 0; j < k; j++) {
+            *out++ = candidates[j];
+            read_row(c->op->weights[1], c->kernels->panel, expert_at(candidates, j, vocabulary),
+                     row_of(successors, j));
+        }
+        for (int i = 0; i < k; i++) {
+            const int token =
+                predecessor_at(c->step, row, c->in[0].data, c->in[0].stride, i, vocabulary);
+            read_row(c->op->weights[0], c->kernels->panel, token, predecessor);
+            for (int j = 0; j < k; j++) {
+                const float *successor = row_of(successors, j);
+                float sum = 0;
+                for (int d = 0; d < rank; d++) sum += predecessor[d] * gates[d] * successor[d];
+                *out++ = candidates[k + j] + sum;
+            }
+        }
+    }
+}
+
+static void run_pair_scores(op_call *c) { pool_for(c->pool, c->rows, score_pairs, c); }
+
+static scratch_size pair_scores_scratch(const op_call *c) {
+    const size_t rows = 1 + (size_t)c->in[0].width / 2;
+    return (scratch_size){.per_worker = rows * (size_t)c->in[1].width * sizeof(float)};
+}
+
+const cpu_op PAIR_SCORES_OP = {run_pair_scores, pair_scores_scratch};
+
+static void slice(const op_call *c, int row) {
+    const int heads = c->in[0].width / c->op->head_dim;
+    const int width = c->out[0].width / heads;
+    const float *x = row_of(c->in[0], row) + c->op->offset;
+    for (int head = 0; head < heads; head++)
+        memcpy(row_of(c->out[0], row) + head * width, x + head * c->op->head_dim,
+               (size_t)width * sizeof(float));
+}
+ROW_OP(SLICE_OP, slice);
+
+static void concat(const op_call *c, int row) {
+    const int heads = c->out[0].width / c->op->head_dim;
+    float *out = row_of(c->out[0], row);
+    for (int head = 0; head < heads; head++)
+        for (int i = 0; i < 2; i++) {
+            const int width = c->in[i].width / heads;
+            memcpy(out, row_of(c->in[i], row) + head * width, (size_t)width * sizeof(float));
+            out += width;
+        }
+}
+ROW_OP(CONCAT_OP, concat);
+
+static void dynamic_conv(const op_call *c, int row) {
+    const int width = c->in[0].width;
+    const int taps = c->op->weights[0]->shape.columns / width;
+    const int groups = c->in[1].width / taps;
+    const int group_size = width / groups;
+    float *restrict out = row_of(c->out[0], row);
+    memset(out, 0, (size_t)width * sizeof(float));
+    int source = row;
+    for (int age = 0; age < taps && source != LB_NONE; age++) {
+        const float *x = row_of(c->in[0], source);
+        const float *base = (const float *)c->op->weights[0]->data + age * width;
+        const float *own = row_of(c->in[1], row) + age * groups;
+        for (int group = 0; group < groups; group++)
+            for (int i = group * group_size; i < (group + 1) * group_size; i++)
+                out[i] += (base[i] + own[group]) * x[i];
+        source = c->step->rows[source].parent;
+    }
+}
+ROW_OP(DYNAMIC_CONV_OP, dynamic_conv);
+
 static void read_state(const op_call *c, int row) {
     memcpy(row_of(c->out[0], row), state_of(c, row), (size_t)c->out[0].width * sizeof(float));
 }
@@ -87,7 +194,7 @@ static void rope_angles(const op_call *c, int row) {
     float *out = row_of(c->out[0], row);
     for (int i = 0; i < count; i++) {
         /* The angle is in single precision, as it was when the models were trained. */
-        const float angle = (float)c->step->rows[row].position * frequencies[i];
+        const float angle = (float)(c->step->rows[row].position + c->op->offset) * frequencies[i];
         out[i] = c->op->scalar * cosf(angle);
         out[count + i] = c->op->scalar * sinf(angle);
     }

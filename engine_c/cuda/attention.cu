@@ -23,11 +23,13 @@ struct Attention {
     step_plan plan;
     const Schedule *schedule;
     Rows queries, mask, out;
-    Rows partials; /* by RowRange::first_partial and query head */
+    Rows partials;      /* by RowRange::first_partial and query head */
+    const float *sinks; /* by query head, or null */
     int gqa_ratio;
     float scale;
 
-    DEVICE int chunks() const { return ceil_div(cache.head_dim, CHUNK); }
+    DEVICE int key_chunks() const { return ceil_div(cache.head_dim, CHUNK); }
+    DEVICE int chunks() const { return ceil_div(cache.summed_dim, CHUNK); }
     DEVICE float *partial(int index, int head) const {
         return partials[index * cache.n_kv_heads * gqa_ratio + head];
     }
@@ -50,6 +52,9 @@ struct alignas(16) SharedMemory {
     /* The queries follow this struct, as halves, in rows of this many 16-byte vectors. */
     __host__ __device__ static int query_vectors(int head_dim) {
         return ceil_div(head_dim, CHUNK) * 8 + 4;
+    }
+    static size_t bytes(int head_dim) {
+        return sizeof(SharedMemory) + CUDA_TASK_QUERIES * query_vectors(head_dim) * sizeof(uint4);
     }
     DEVICE uint4 *queries() { return (uint4 *)(this + 1); }
 };
@@ -115,7 +120,7 @@ struct TaskWork {
             const int query = task.first_query + imin(i, task.count - 1);
             const float *x = a.queries[query / a.gqa_ratio] +
                              (head * a.gqa_ratio + query % a.gqa_ratio) * head_dim;
-            for (int d = 2 * lane_id(); d < a.chunks() * CHUNK; d += 2 * WARP)
+            for (int d = 2 * lane_id(); d < a.key_chunks() * CHUNK; d += 2 * WARP)
                 ((uint32_t *)smem.queries())[i * stride + d / 2] =
                     pack_halves(d < head_dim ? x[d] : 0, d + 1 < head_dim ? x[d + 1] : 0);
         }
@@ -143,7 +148,7 @@ struct TaskWork {
         if (in_quad() < 2) cells[key + 8 * in_quad()] = in_quad() ? own_cells[1] : own_cells[0];
         float dots[N_TILES][4] = {};
         KEEP_LOOP
-        for (int base = 0; base < 2 * a.chunks(); base += 4) {
+        for (int base = 0; base < 2 * a.key_chunks(); base += 4) {
             uint32_t k[4][2][4];
             UNROLL
             for (int i = 0; i < 8; i++)
@@ -156,7 +161,7 @@ struct TaskWork {
                 UNROLL
                 for (int i = 0; i < 4; i++) {
                     /* Past the last chunk the keys are zeros, and any finite query will do. */
-                    const uint4 q = query[4 * imin(base + i, 2 * a.chunks() - 1)];
+                    const uint4 q = query[4 * imin(base + i, 2 * a.key_chunks() - 1)];
                     const uint32_t b[] = {q.x, q.y, q.z, q.w};
                     UNROLL
                     for (int j = 0; j < 4; j += 2) {
@@ -268,7 +273,7 @@ struct TaskWork {
             const int odd = i / 2 % 2;
             const int j = i % 2 * 2;
             const auto merge = smem.merges[8 * n + 2 * in_quad() + odd];
-            if (!owns_n_tile(n) || !merge.partial || d >= a.cache.head_dim) continue;
+            if (!owns_n_tile(n) || !merge.partial || d >= a.cache.summed_dim) continue;
             float4 &to = *(float4 *)(merge.partial + OUTPUT + d + 2 * j);
             const float4 old = merge.old == 0 ? float4{} : to;
             const float2 f = {merge.old, merge.added};
@@ -309,11 +314,12 @@ __global__ __launch_bounds__(MAX_CUDA_HEAD_DIM / CHUNK *
 }
 
 /* Each block merges the partial results of one query head of one row. */
-__global__ void merge_splits(const __grid_constant__ Attention a) {
+__global__
+__launch_bounds__(MAX_CUDA_LATENT_HEAD_DIM) void merge_splits(const __grid_constant__ Attention a) {
     const RowRange view = a.schedule->views[block_id()];
     const int head = (int)blockIdx.y;
     const int head_dim = a.cache.head_dim;
-    const int d = imin(thread_id(), head_dim - 1);
+    const int d = imin(thread_id(), a.cache.summed_dim - 1);
     OnlineSoftmax softmax;
     float sum = 0;
     UNROLL_4
@@ -321,9 +327,10 @@ __global__ void merge_splits(const __grid_constant__ Attention a) {
         const float *p = a.partial(index, head);
         sum = merged_value(sum, p[OUTPUT + d], softmax.merge_with({p[ROW_MAX], p[ROW_SUM]}));
     }
+    if (a.sinks) sum *= softmax.merge_with({a.sinks[head] * LOG2_E, 1}).x;
     float y = sum / softmax.row_sum;
     if (a.cache.values.type != LB_KV_F16) y = unrotated(y, head_dim, shared<float>());
-    if (thread_id() < head_dim) a.out[block_id()][head * head_dim + d] = y;
+    if (thread_id() < a.cache.value_dim) a.out[block_id()][head * a.cache.value_dim + d] = y;
 }
 
 __global__ void rotate_heads(Rows from, Rows to) {
@@ -348,6 +355,7 @@ void attention(Call &ctx) {
     a.mask = ctx.in[1];
     a.out = ctx.out[0];
     a.partials = ctx.take_rows(partials, OUTPUT + cache.padded_dim);
+    a.sinks = ctx.op.weights[0] ? ctx.vector(0) : nullptr;
     a.gqa_ratio = heads / cache.n_kv_heads;
     a.scale = ctx.op.scalar * LOG2_E;
     if (cache.keys.type != LB_KV_F16) {
@@ -356,12 +364,14 @@ void attention(Call &ctx) {
                    {(unsigned)ctx.rows * heads, threads, threads * sizeof(float)},
                    Rows{ctx.in[0].data, head_dim}, Rows{a.queries.data, head_dim});
     }
-    const size_t queries =
-        CUDA_TASK_QUERIES * SharedMemory::query_vectors(head_dim) * sizeof(uint4);
+    /* A kernel must ask for more than 48 kB of shared memory. The dry run does so, at load. */
+    if (ctx.progress.is_dry_run && head_dim > MAX_CUDA_HEAD_DIM)
+        must(cudaFuncSetAttribute(attend, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  (int)SharedMemory::bytes(MAX_CUDA_LATENT_HEAD_DIM)));
     ctx.launch("attend", attend,
                {(unsigned)(BLOCKS_PER_SM * ctx.program.gpu.multiprocessors),
-                imax(SCORE_WARPS, ceil_div(head_dim, CHUNK)) * WARP,
-                sizeof(SharedMemory) + queries},
+                imax(SCORE_WARPS, ceil_div(cache.summed_dim, CHUNK)) * WARP,
+                SharedMemory::bytes(head_dim)},
                a);
     ctx.launch("merge_splits", merge_splits,
                {dim3(ctx.rows, heads), threads, threads * sizeof(float)}, a);

@@ -32,7 +32,9 @@ DEVICE uint32_t packed_word(int type, const uint8_t *codes, int index) {
 }
 
 /* Each block stores one head of one row: its key if z is 0, or else its value. */
-__global__ void store_head(KvCache cache, step_plan step, Rows keys, Rows values) {
+__global__ __launch_bounds__(MAX_CUDA_LATENT_HEAD_DIM) void store_head(KvCache cache,
+                                                                       step_plan step, Rows keys,
+                                                                       Rows values) {
     const int row = block_id();
     const int head = (int)blockIdx.y;
     const int d = thread_id();
@@ -62,14 +64,18 @@ __global__ void store_head(KvCache cache, step_plan step, Rows keys, Rows values
 } // namespace
 
 KvCache cache_for(const lb_program_spec &program, lb_cache_spec spec) {
-    require_at_most(spec.head_dim, MAX_CUDA_HEAD_DIM, "a head's size");
+    require_at_most(spec.head_dim, spec.latent_dim ? MAX_CUDA_LATENT_HEAD_DIM : MAX_CUDA_HEAD_DIM,
+                    "a head's size");
+    require_at_most(summed_dim_of(spec), MAX_CUDA_HEAD_DIM, "a latent's size");
     KvCache cache = {};
     cache.paging = paging_for(&program, spec);
     cache.n_kv_heads = spec.n_kv_heads;
     cache.head_dim = spec.head_dim;
     cache.padded_dim = cuda_padded_head_dim(spec.head_dim);
+    cache.value_dim = value_dim_of(spec);
+    cache.summed_dim = summed_dim_of(spec);
     cache.keys = append_layout(cache, spec.key_type);
-    cache.values = append_layout(cache, spec.value_type);
+    cache.values = spec.latent_dim ? cache.keys : append_layout(cache, spec.value_type);
     return cache;
 }
 
@@ -77,7 +83,8 @@ void store_kv(Call &ctx) {
     const KvCache &cache = ctx.cache();
     const int threads = threads_for_head(cache);
     const size_t shared_bytes = threads * (sizeof(float) + 1); /* a value and a code for each */
+    const int operands = ctx.op.in[1] == LB_NONE ? 1 : 2;
     ctx.launch("store_head", store_head,
-               {dim3(ctx.rows, cache.n_kv_heads, 2), threads, shared_bytes}, cache, ctx.step.plan,
-               ctx.in[0], ctx.in[1]);
+               {dim3(ctx.rows, cache.n_kv_heads, operands), threads, shared_bytes}, cache,
+               ctx.step.plan, ctx.in[0], ctx.in[1]);
 }

@@ -1,6 +1,6 @@
 /* How keys and values lie on the device. A page holds each head's keys, then its values. Either is
  * the codes of its 64 positions, a position at a time, and then their scales. A thread reads a
- * vector of eight dimensions at once.
+ * vector of eight dimensions at once. A latent cache holds only keys, which are its values too.
  *
  * F16 and Q8_0 are in plain order. A word of Q4_0 has the even dimensions in its low half and the
  * odd in its high. TQ3_0 packs 32 dimensions in three words: the low bits of word i's nibbles are
@@ -17,6 +17,7 @@ extern "C" {
 }
 
 constexpr int MAX_CUDA_HEAD_DIM = 512;
+constexpr int MAX_CUDA_LATENT_HEAD_DIM = 576; /* Its queries fit the shared memory of every GPU. */
 
 /* Where the keys, or the values, lie within one head's part of a page. */
 struct KvLayout {
@@ -31,7 +32,8 @@ struct KvCache {
     uint8_t *data;
     kv_paging paging;
     int n_kv_heads, head_dim, head_bytes;
-    int padded_dim; /* head_dim, rounded up to whole vectors */
+    int padded_dim;            /* head_dim, rounded up to whole vectors */
+    int value_dim, summed_dim; /* see kv_formats.h */
     KvLayout keys, values;
 
     DEVICE uint8_t *head_at(int cell, int head) const {

@@ -22,7 +22,8 @@ struct Progress {
     Timeline *timeline = nullptr;       /* if the step is profiled */
 };
 
-constexpr int VALUE_THREADS = 256; /* the most in a block of for_values */
+constexpr int MAX_GRID_ROWS = 65535; /* CUDA's limit on a grid's second dimension */
+constexpr int VALUE_THREADS = 256;   /* the most in a block of for_values */
 
 template <class F> __global__ void for_values(int width, F f) {
     const int column = block_id() * thread_count() + thread_id();
@@ -82,11 +83,15 @@ EncodedInput encodings_ahead(Call &c);
 /* Returns in[0], encoded in the forms that the op's weights take. */
 EncodedInput encoded_input(Call &c);
 
+/* Encodes the first `rows` rows of `x`. */
+void encode_values(Call &c, EncodedInput to, int rows, Rows x);
+
 /* Writes f(gates) * values to `encoded`, and to `out` if that has data. */
 void activate(Call &c, int rows, Rows gates, Rows values, Rows out, EncodedInput encoded);
 
 using Op = void(Call &);
 
-Op embed, rms_norm, matmul, glu, route, experts, add, bias, scale, mul_act, softcap, rope_angles,
-    rope, store_kv, attention, rank_blocks, salience, conv, gated_delta_net, read_state,
-    select_outputs, sample, read_input, leave_in_buffer;
+Op embed, rms_norm, matmul, glu, route, experts, head_matmul, top_k, pair_scores, slice, concat,
+    add, bias, scale, mul_act, softcap, position_scale, rope_angles, rope, store_kv, attention,
+    rank_blocks, salience, conv, dynamic_conv, gated_delta_net, read_state, select_outputs, sample,
+    read_input, leave_in_buffer;

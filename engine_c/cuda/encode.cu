@@ -66,13 +66,14 @@ EncodedInput encodings_ahead(Call &ctx) {
     return {{}, ceil_div(ctx.out[0].width, TILE_COLUMNS)};
 }
 
+void encode_values(Call &ctx, EncodedInput to, int rows, Rows x) {
+    encode(ctx, to, rows, x.width, [=] __device__(int row, int i) { return x[row][i]; });
+}
+
 EncodedInput encoded_input(Call &ctx) {
     const bool is_ready = ctx.progress.encoded_for == &ctx.op;
     const EncodedInput encoded = encodings_for(ctx, ctx.op);
-    const Rows x = ctx.in[0];
-    if (!is_ready)
-        encode(ctx, encoded, ctx.rows, x.width,
-               [=] __device__(int row, int i) { return x[row][i]; });
+    if (!is_ready) encode_values(ctx, encoded, ctx.rows, ctx.in[0]);
     return encoded;
 }
 

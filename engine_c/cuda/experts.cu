@@ -1,6 +1,6 @@
 /* Mixtures of experts. Token-expert pairs are sorted by expert, so that each expert's weights are
  * read once a step. A pair's result does not depend on its place in a group, and a row adds up its
- * own pairs in the order of its route. */
+ * own pairs in the order of its route. LB_HEAD_MATMUL treats each head as an expert. */
 #include "cuda/matmul.cuh"
 
 namespace {
@@ -55,7 +55,7 @@ __global__ void choose_experts(Rows logits, Rows routes, const float *biases, co
 }
 
 struct PairSort {
-    Rows routes;
+    Rows routes; /* If there is no data, each row has every expert, in order. */
     int experts, pair_count;
     int max_rows;    /* in a group */
     int group_count; /* the most that can be needed */
@@ -63,6 +63,7 @@ struct PairSort {
     RowGroup *groups;
 
     DEVICE int expert_of(int pair) const {
+        if (!routes.data) return pair % experts;
         const int top_k = routes.width / 2;
         return expert_at(routes[pair / top_k], pair % top_k, experts);
     }
@@ -95,6 +96,57 @@ __global__ void sort_pairs(PairSort sort) {
         sort.groups[i] = {};
 }
 
+/* Returns a grouping by expert, which sorts the pairs when a kernel first asks for it. */
+RowGrouping by_expert(Call &ctx, Rows routes, int count, int pairs) {
+    require_at_most(count, MAX_EXPERTS, "the number of experts");
+    PairSort sort = {routes, count, pairs, 0, 0, ctx.take<int>(pairs), ctx.take<RowGroup>(pairs)};
+    const auto assign = [&ctx, sort](MatmulArgs &args, int max_rows) mutable {
+        if (max_rows != sort.max_rows) {
+            sort.max_rows = max_rows;
+            sort.group_count = imin(sort.pair_count, sort.experts + sort.pair_count / max_rows);
+            ctx.launch("sort_pairs", sort_pairs,
+                       {1, SORT_THREADS, sizeof(int) * (sort.experts + 2)}, sort);
+        }
+        args.groups = sort.groups;
+        args.group_count = sort.group_count;
+        args.pairs = sort.pairs;
+    };
+    /* Routing is uneven, so most pairs belong to experts that have about three times the mean. */
+    return {imin(ctx.rows, 3 * pairs / count), assign};
+}
+
+/* Returns room for `rows` inputs of one of the op's weights. */
+EncodedInput take_inputs(Call &ctx, int weight, int rows) {
+    const Form form = form_for(ctx.op.weights[weight]->shape.type);
+    EncodedInput inputs = {{}, ceil_div(ctx.columns(weight), TILE_COLUMNS)};
+    inputs.forms[form] = ctx.take<uint8_t>((size_t)rows * inputs.tiles * record_bytes(form));
+    return inputs;
+}
+
+void bias_and_clamp(Call &ctx, int count, Rows gate, Rows up) {
+    const Rows routes = ctx.in[1];
+    const int top_k = routes.width / 2;
+    const float *gate_biases = expert_biases(&ctx.op, GATE);
+    const float *up_biases = expert_biases(&ctx.op, UP);
+    const bool clamps = ctx.op.flags & LB_CLAMPED;
+    const float limit = ctx.op.scalar;
+    if (!gate_biases && !clamps) return;
+    ctx.each_value(top_k * gate.width, [=] __device__(int row, int i) {
+        float &g = gate[row * top_k][i];
+        float &u = up[row * top_k][i];
+        if (gate_biases) {
+            const int at =
+                expert_at(routes[row], i / gate.width, count) * gate.width + i % gate.width;
+            g += gate_biases[at];
+            u += up_biases[at];
+        }
+        if (clamps) {
+            g = clamped_gate(g, limit);
+            u = clamped_up(u, limit);
+        }
+    });
+}
+
 } // namespace
 
 void route(Call &ctx) {
@@ -112,21 +164,7 @@ void experts(Call &ctx) {
     const int top_k = routes.width / 2;
     const int pairs = ctx.rows * top_k;
     const int count = ctx.op.weights[0]->shape.rows / intermediate_size;
-    require_at_most(count, MAX_EXPERTS, "the number of experts");
-    PairSort sort = {routes, count, pairs, 0, 0, ctx.take<int>(pairs), ctx.take<RowGroup>(pairs)};
-    const auto by_expert = [&](MatmulArgs &args, int max_rows) {
-        if (max_rows != sort.max_rows) {
-            sort.max_rows = max_rows;
-            sort.group_count = imin(pairs, count + pairs / max_rows);
-            ctx.launch("sort_pairs", sort_pairs, {1, SORT_THREADS, sizeof(int) * (count + 2)},
-                       sort);
-        }
-        args.groups = sort.groups;
-        args.group_count = sort.group_count;
-        args.pairs = sort.pairs;
-    };
-    /* Routing is uneven, so most pairs belong to experts that have about three times the mean. */
-    const RowGrouping grouping = {imin(ctx.rows, 3 * pairs / count), by_expert};
+    const RowGrouping grouping = by_expert(ctx, routes, count, pairs);
 
     const Rows gate = ctx.take_rows(pairs, intermediate_size);
     const Rows up = ctx.take_rows(pairs, intermediate_size);
@@ -134,22 +172,37 @@ void experts(Call &ctx) {
     args.inputs = encoded_input(ctx);
     args.pairs_per_input = top_k;
     launch_matmuls(ctx, args, grouping, 0, {gate, up});
+    bias_and_clamp(ctx, count, gate, up);
 
-    const Form form = form_for(ctx.op.weights[2]->shape.type);
-    args.inputs = {{}, ceil_div(intermediate_size, TILE_COLUMNS)};
-    args.inputs.forms[form] =
-        ctx.take<uint8_t>((size_t)pairs * args.inputs.tiles * record_bytes(form));
+    args.inputs = take_inputs(ctx, DOWN, pairs);
     args.pairs_per_input = 1;
     activate(ctx, pairs, gate, up, {}, args.inputs);
     const Rows results = ctx.take_rows(pairs, out.width);
     launch_matmuls(ctx, args, grouping, 2, {results});
 
     const bool accumulate = ctx.op.flags & LB_ACCUMULATE;
+    const float *biases = expert_biases(&ctx.op, DOWN);
     ctx.each_value(out.width, [=] __device__(int row, int i) {
         float sum = accumulate ? out[row][i] : 0;
         UNROLL_4
-        for (int k = 0; k < top_k; k++)
-            sum = fmaf(routes[row][top_k + k], results[row * top_k + k][i], sum);
+        for (int k = 0; k < top_k; k++) {
+            float result = results[row * top_k + k][i];
+            if (biases) result += biases[expert_at(routes[row], k, count) * out.width + i];
+            sum = fmaf(routes[row][top_k + k], result, sum);
+        }
         out[row][i] = sum;
     });
+}
+
+void head_matmul(Call &ctx) {
+    const Rows x = {ctx.in[0].data, ctx.columns(0)};
+    const Rows out = {ctx.out[0].data, ctx.op.head_dim};
+    const int heads = ctx.out[0].width / out.width;
+    const int pairs = ctx.rows * heads;
+    const RowGrouping grouping = by_expert(ctx, {}, heads, pairs);
+    MatmulArgs args = {};
+    args.inputs = take_inputs(ctx, 0, pairs);
+    args.pairs_per_input = 1;
+    encode_values(ctx, args.inputs, pairs, x);
+    launch_matmuls(ctx, args, grouping, 0, {out});
 }

@@ -5,7 +5,6 @@
 namespace {
 
 constexpr size_t SPARE_BYTES = 64 << 20;  /* for the driver, which loads kernels when first used */
-constexpr int MAX_GRID_ROWS = 65535;      /* CUDA's limit on a grid's second dimension */
 constexpr int MAX_STATE_FLOATS = 1 << 28; /* kernels index a state with an int, after padding */
 
 /* Plans for a GPU trust core/cuda_sizes.h, so it must not drift from what the kernels use. */

@@ -1,12 +1,18 @@
-/* The ops that treat each row alone. */
+/* The ops that compute each row by itself. */
 #include "cuda/call.cuh"
 
 namespace {
 
+/* Tokens that lie a number of ints apart. */
+struct Tokens {
+    const int *first;
+    int stride;
+};
+
 /* Each warp takes one row and one tile. It decodes the tile as a matmul does, and the quad that
  * holds the token's row of the table writes it out. */
-template <int TYPE> __global__ void read_rows(Matrix table, const lb_row *rows, Rows out) {
-    const int token = rows[blockIdx.y].token;
+template <int TYPE> __global__ void read_rows(Matrix table, Tokens tokens, Rows out) {
+    const int token = tokens.first[blockIdx.y * tokens.stride];
     const int side = token / 8 % 2; /* a quad holds two rows of a tile, eight apart */
     if (quad_id() != token % 8) return;
     Tile<TYPE> tile;
@@ -38,14 +44,43 @@ template <int TYPE> __global__ void read_rows(Matrix table, const lb_row *rows, 
     }
 }
 
+void look_up(Call &c, int weight, Tokens tokens, int count, Rows out) {
+    const Matrix table(*c.op.weights[weight]);
+    const auto kernel = for_type(c.op.weights[weight]->shape.type,
+                                 [](auto known) { return &read_rows<decltype(known)::value>; });
+    c.launch("read_rows", kernel, {dim3(table.tiles, count), WARP}, table, tokens, out);
+}
+
+constexpr int TOP_K_THREADS = 1024; /* the most in a block */
+
+/* Each block takes one row. A thread holds the best of its values that is not yet taken, so each
+ * round has only its winner look through them again. */
+__global__ __launch_bounds__(TOP_K_THREADS) void take_largest(Rows in, Rows out) {
+    const float *x = in[block_id()];
+    const auto best_below = [&](sort_key limit) {
+        sort_key best = 0;
+        UNROLL_4
+        for (int i = thread_id(); i < in.width; i += thread_count()) {
+            const sort_key key = sort_key_of(x[i], i);
+            if (key < limit) best = Max()(best, key);
+        }
+        return best;
+    };
+    const int k = out.width / 2;
+    sort_key own = best_below(~sort_key());
+    for (int rank = 0; rank < k; rank++) {
+        if (block_reduce(own, Max(), shared<sort_key>()) != own) continue;
+        out[block_id()][rank] = (float)index_in(own);
+        out[block_id()][k + rank] = value_in(own);
+        own = best_below(own);
+    }
+}
+
 } // namespace
 
 void embed(Call &c) {
-    const Matrix table(*c.op.weights[0]);
-    const auto kernel = for_type(c.op.weights[0]->shape.type,
-                                 [](auto known) { return &read_rows<decltype(known)::value>; });
-    c.launch("read_rows", kernel, {dim3(table.tiles, c.rows), WARP}, table, c.step.plan.rows,
-             c.out[0]);
+    static_assert(offsetof(lb_row, token) == 0);
+    look_up(c, 0, {(const int *)c.step.plan.rows, sizeof(lb_row) / sizeof(int)}, c.rows, c.out[0]);
 }
 
 void add(Call &c) {
@@ -83,6 +118,99 @@ void softcap(Call &c) {
                  [=] __device__(int row, int i) { out[row][i] = cap * tanhf(out[row][i] / cap); });
 }
 
+void position_scale(Call &c) {
+    const Rows out = c.out[0];
+    const lb_row *rows = c.step.plan.rows;
+    const int period = c.op.period;
+    const float beta = c.op.scalar;
+    c.each_value(out.width, [=] __device__(int row, int i) {
+        out[row][i] *= position_factor(rows[row].position, period, beta);
+    });
+}
+
+void top_k(Call &c) {
+    const int warps = ceil_div(imin(c.in[0].width, TOP_K_THREADS), WARP);
+    c.launch("take_largest", take_largest,
+             {(unsigned)c.rows, warps * WARP, warps * sizeof(sort_key)}, c.in[0], c.out[0]);
+}
+
+void pair_scores(Call &c) {
+    const Rows candidates = c.in[0];
+    const Rows gates = c.in[1];
+    const Rows out = c.out[0];
+    const step_plan s = c.step.plan;
+    const int k = candidates.width / 2;
+    const int count = c.rows * k;
+    const int vocabulary = c.op.weights[0]->shape.rows;
+    require_at_most(count, MAX_GRID_ROWS, "the candidates in a step");
+    int *earlier_tokens = c.take<int>(count);
+    int *own_tokens = c.take<int>(count);
+    c.each_value(k, [=] __device__(int row, int i) {
+        earlier_tokens[row * k + i] =
+            predecessor_at(&s, row, candidates.data, candidates.width, i, vocabulary);
+        own_tokens[row * k + i] = expert_at(candidates[row], i, vocabulary);
+        out[row][i] = candidates[row][i];
+    });
+
+    const Rows predecessors = c.take_rows(count, gates.width);
+    const Rows successors = c.take_rows(count, gates.width);
+    look_up(c, 0, {earlier_tokens, 1}, count, predecessors);
+    look_up(c, 1, {own_tokens, 1}, count, successors);
+    c.each_value(k * k, [=] __device__(int row, int pair) {
+        const float *predecessor = predecessors[row * k + pair / k];
+        const float *successor = successors[row * k + pair % k];
+        float sum = 0;
+        UNROLL_4
+        for (int d = 0; d < gates.width; d++) sum += predecessor[d] * gates[row][d] * successor[d];
+        out[row][k + pair] = candidates[row][k + pair % k] + sum;
+    });
+}
+
+void slice(Call &c) {
+    const Rows x = c.in[0];
+    const Rows out = c.out[0];
+    const int head_dim = c.op.head_dim;
+    const int offset = c.op.offset;
+    const int width = out.width / (x.width / head_dim);
+    c.each_value(out.width, [=] __device__(int row, int i) {
+        out[row][i] = x[row][i / width * head_dim + offset + i % width];
+    });
+}
+
+void concat(Call &c) {
+    const Rows first = c.in[0];
+    const Rows second = c.in[1];
+    const Rows out = c.out[0];
+    const int head_dim = c.op.head_dim;
+    const int first_dim = first.width / (out.width / head_dim);
+    c.each_value(out.width, [=] __device__(int row, int i) {
+        const int head = i / head_dim;
+        const int d = i % head_dim;
+        if (d < first_dim) out[row][i] = first[row][head * first_dim + d];
+        else out[row][i] = second[row][head * (head_dim - first_dim) + d - first_dim];
+    });
+}
+
+void dynamic_conv(Call &c) {
+    const Rows x = c.in[0];
+    const Rows own = c.in[1];
+    const Rows out = c.out[0];
+    const float *base = c.vector(0);
+    const lb_row *rows = c.step.plan.rows;
+    const int taps = c.columns(0) / x.width;
+    const int groups = own.width / taps;
+    c.each_value(out.width, [=] __device__(int row, int i) {
+        const int group = i / (x.width / groups);
+        float sum = 0;
+        int source = row;
+        for (int age = 0; age < taps && source != LB_NONE; age++) {
+            sum += (base[age * x.width + i] + own[row][age * groups + group]) * x[source][i];
+            source = rows[source].parent;
+        }
+        out[row][i] = sum;
+    });
+}
+
 void read_state(Call &c) {
     const Rows state = c.state();
     const Rows out = c.out[0];
@@ -96,10 +224,11 @@ void rope_angles(Call &c) {
     const Rows out = c.out[0];
     const float *frequencies = c.vector(0);
     const float amplitude = c.op.scalar;
+    const int offset = c.op.offset;
     const lb_row *rows = c.step.plan.rows;
     c.each_value(out.width / 2, [=] __device__(int row, int i) {
         /* The angle is in single precision, as it was when the models were trained. */
-        const float angle = (float)rows[row].position * frequencies[i];
+        const float angle = (float)(rows[row].position + offset) * frequencies[i];
         out[row][i] = amplitude * cosf(angle);
         out[row][out.width / 2 + i] = amplitude * sinf(angle);
     });

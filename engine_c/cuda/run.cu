@@ -14,11 +14,17 @@ Op *implementation(lb_op_kind kind) {
     case LB_GLU: return glu;
     case LB_ROUTE: return route;
     case LB_EXPERTS: return experts;
+    case LB_HEAD_MATMUL: return head_matmul;
+    case LB_TOP_K: return top_k;
+    case LB_PAIR_SCORES: return pair_scores;
+    case LB_SLICE: return slice;
+    case LB_CONCAT: return concat;
     case LB_ADD: return add;
     case LB_BIAS: return bias;
     case LB_SCALE: return scale;
     case LB_MUL_ACT: return mul_act;
     case LB_SOFTCAP: return softcap;
+    case LB_POSITION_SCALE: return position_scale;
     case LB_ROPE_ANGLES: return rope_angles;
     case LB_ROPE: return rope;
     case LB_STORE_KV: return store_kv;
@@ -26,6 +32,7 @@ Op *implementation(lb_op_kind kind) {
     case LB_RANK_BLOCKS: return rank_blocks;
     case LB_SALIENCE: return salience;
     case LB_CONV: return conv;
+    case LB_DYNAMIC_CONV: return dynamic_conv;
     case LB_GATED_DELTA_NET: return gated_delta_net;
     case LB_READ_STATE: return read_state;
     case LB_SELECT: return select_outputs;

@@ -129,18 +129,36 @@ typedef enum {
     LB_MATMUL,   /* out[i] = wi in[0] for each weight given */
     LB_GLU,      /* out[0] = f(w0 in[0]) * (w1 in[0]) */
     LB_ROUTE,    /* out[0] = the experts with the best f(in[0]) + w0, then their f(in[0]) * w1 */
-    LB_EXPERTS,  /* out[0] = the sum by the route in[1] of w2 (f(w0 in[0]) * (w1 in[0])), where each
-                  * weight is the experts' matrices, one below the other */
-    LB_ADD,      /* out[0] += in[0] */
-    LB_BIAS,     /* out[0] += w0 */
-    LB_SCALE,    /* out[0] *= w0, a single value */
-    LB_MUL_ACT,  /* out[0] *= f(in[0]); a narrower in[0] has one value for each part of out[0] */
-    LB_SOFTCAP,  /* out[0] = scalar * tanh(out[0] / scalar) */
-    LB_ROPE_ANGLES, /* out[0] = scalar * the cosines, then the sines, of position * w0 */
+    /* out[0] = the sum by the route in[1] of w2 (f(w0 in[0]) * (w1 in[0])), where each weight is
+     * the experts' matrices, one below the other. If there is a vector w3, it holds a bias for each
+     * row of w0, then of w1, then of w2. */
+    LB_EXPERTS,
+    /* w0 is matrices of `head_dim` rows, one below the other. Each head of out[0] is its own matrix
+     * times its own head of in[0]. */
+    LB_HEAD_MATMUL,
+    /* out[0] = the indices of the largest values of in[0], best first, and then those values. Of
+     * equal values the first is the better, and NaN counts as infinity. */
+    LB_TOP_K,
+    /* in[0] is the k candidate tokens of each output row, from LB_TOP_K. out[0] = those tokens, and
+     * then for each predecessor p and each candidate c:
+     *     c's value + the sum of (p's row of w0) * in[1] * (c's row of w1)
+     * The k predecessors are the parent's candidates if it is the previous output row. Otherwise
+     * all are the parent's token, or the row's own if it has no parent. */
+    LB_PAIR_SCORES,
+    LB_SLICE,  /* each head of out[0] = that of in[0], which is `head_dim` wide, from `offset` on */
+    LB_CONCAT, /* each head of out[0], which is `head_dim` wide, = that of in[0], then of in[1] */
+    LB_ADD,    /* out[0] += in[0] */
+    LB_BIAS,   /* out[0] += w0 */
+    LB_SCALE,  /* out[0] *= w0, a single value */
+    LB_MUL_ACT, /* out[0] *= f(in[0]); a narrower in[0] has one value for each part of out[0] */
+    LB_SOFTCAP, /* out[0] = scalar * tanh(out[0] / scalar) */
+    LB_POSITION_SCALE, /* out[0] *= 1 + scalar * log(1 + floor(position / period)) */
+    LB_ROPE_ANGLES, /* out[0] = scalar * the cosines, then the sines, of (position + offset) * w0 */
     LB_ROPE,        /* rotates each head of out[0] in place by the angles in[0] */
-    LB_STORE_KV,    /* writes the keys in[0] and values in[1] to the cache */
+    LB_STORE_KV,    /* writes the keys in[0] and, unless the cache is latent, the values in[1] */
     /* out[0] = softmax(scalar * in[0] K) V over the row's past. If there is a mask in[1], each head
-     * skips the blocks that have a 0 there, except the row's own. */
+     * skips the blocks that have a 0 there, except the row's own. If there is a w0, it holds each
+     * head's sink: one more logit in the softmax, which has no value. */
     LB_ATTENTION,
     /* out[0] = a mask, as [head of in[0]][block of the context]. It has a 1 for the blocks that a
      * row always sees, and for those whose mean key's product with the head is within `scalar` of
@@ -151,6 +169,9 @@ typedef enum {
     LB_SALIENCE,
     /* out[0] = f(the sum of w0's taps times in[0] at the last positions), oldest first */
     LB_CONV,
+    /* out[0] = the sum of (w0 + in[1]) times in[0] at the row and its ancestors in the step, newest
+     * first. w0 is [tap][channel], and in[1] is [tap][group of neighbouring channels]. */
+    LB_DYNAMIC_CONV,
     /* in[0] is all q, then all k, then all v, and q and k are normalised. For each head of v:
      *     S *= exp(w0 * softplus(in[1] + w1))
      *     S += k (sigmoid(in[2]) * (v - S'k))'
@@ -167,7 +188,8 @@ typedef enum {
 typedef enum {
     LB_IDENTITY,
     LB_SILU,
-    LB_GELU, /* the tanh form */
+    LB_GELU,       /* the tanh form */
+    LB_QUICK_GELU, /* x sigmoid(1.702 x) */
     LB_SIGMOID,
     LB_TANH,
     LB_SOFTPLUS,
@@ -188,7 +210,9 @@ enum {
     LB_NON_CAUSAL = 16,
     /* LB_INPUT updates out[0] in place, and leaves alone the rows that name no vector. So vectors
      * can stand in for the embeddings of some tokens. */
-    LB_OVERLAY = 32
+    LB_OVERLAY = 32,
+    /* LB_EXPERTS computes f(min(gate, scalar)) * (clamp(up, -scalar, scalar) + 1). */
+    LB_CLAMPED = 64
 };
 
 typedef struct {
@@ -196,7 +220,7 @@ typedef struct {
     int32_t kind, flags, activation;
     int32_t in[LB_OPERANDS], out[LB_OPERANDS]; /* buffers, or LB_NONE */
     const lb_tensor *weights[LB_OPERANDS];
-    int32_t cache, state, head_dim;
+    int32_t cache, state, head_dim, offset, period;
     float scalar;
 } lb_op;
 
@@ -212,6 +236,9 @@ typedef struct {
     int32_t n_kv_heads, head_dim;
     int32_t window; /* if above 0, a sliding window, which lies in state slots and not in pages */
     int32_t first;  /* no row sees the positions before this */
+    /* If above 0, the cache is latent: it stores only keys, and this many of a key's first
+     * dimensions serve as its value. The two types must then be the same. */
+    int32_t latent_dim;
     int32_t key_type, value_type;
 } lb_cache_spec;
 

@@ -10,6 +10,8 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+import numpy as np
+
 from lucebox.engine.native import lib
 from lucebox.engine.ops import Activation, KvCacheSpec, Op, StateSpec, Value
 from lucebox.engine.tensor import Tensor, WeightType
@@ -70,13 +72,59 @@ class Graph:
         return self._new(lib.LB_ROUTE, 2 * used, [logits], weights, activation=f, flags=flags)
 
     def experts(
-        self, x: Value, route: Value, matrices: list[Tensor], f: Activation, residual: Value | None
+        self,
+        x: Value,
+        route: Value,
+        matrices: list[Tensor],
+        f: Activation,
+        residual: Value | None,
+        biases: Sequence[Tensor] = (),
+        limit: float = 0.0,
     ) -> Value:
-        """`matrices` are the gate, up and down stacks. A `residual` is added to, and returned."""
+        """`matrices` are the gate, up and down stacks. A `residual` is added to, and returned.
+
+        `biases` has a tensor for each stack, with a value for each of its rows. With a `limit`, an
+        expert computes f(min(gate, limit)) * (clamp(up, -limit, limit) + 1).
+        """
         out = residual or Value(x.width)
         flags = lib.LB_ACCUMULATE if residual else 0
-        self._add(lib.LB_EXPERTS, [x, route], [out], matrices, activation=f, flags=flags)
+        if limit:
+            flags |= lib.LB_CLAMPED
+        weights = [*matrices, _joined_vector(biases)] if biases else matrices
+        self._add(
+            lib.LB_EXPERTS, [x, route], [out], weights, activation=f, flags=flags, scalar=limit
+        )
         return out
+
+    def head_matmul(self, x: Value, stack: Tensor, n_heads: int) -> Value:
+        """Multiplies each head of `x` by its own matrix. They lie one below the other."""
+        rows = stack.rows // n_heads
+        return self._new(lib.LB_HEAD_MATMUL, stack.rows, [x], [stack], head_dim=rows)
+
+    def top_k(self, x: Value, k: int) -> Value:
+        """Returns the indices of the `k` largest values, best first, followed by those values."""
+        return self._new(lib.LB_TOP_K, 2 * k, [x])
+
+    def pair_scores(
+        self, candidates: Value, gates: Value, predecessors: Tensor, successors: Tensor
+    ) -> Value:
+        """Returns the k tokens of a `top_k`, then their scores after each of k predecessors.
+
+        It computes output rows only, so no op that needs all rows may follow it.
+        """
+        k = candidates.width // 2
+        tables = [predecessors, successors]
+        return self._new(lib.LB_PAIR_SCORES, k + k * k, [candidates, gates], tables)
+
+    def slice(self, x: Value, start: int, width: int, n_heads: int = 1) -> Value:
+        """Returns `width` values of each head of `x`, from `start` on."""
+        head_dim = x.width // n_heads
+        return self._new(lib.LB_SLICE, n_heads * width, [x], head_dim=head_dim, offset=start)
+
+    def concat(self, first: Value, second: Value, n_heads: int = 1) -> Value:
+        """Returns each head of `first` followed by that of `second`."""
+        width = first.width + second.width
+        return self._new(lib.LB_CONCAT, width, [first, second], head_dim=width // n_heads)
 
     def add(self, total: Value, x: Value) -> None:
         self._add(lib.LB_ADD, [x], [total])
@@ -93,10 +141,14 @@ class Graph:
     def softcap(self, x: Value, cap: float) -> None:
         self._add(lib.LB_SOFTCAP, [], [x], scalar=cap)
 
-    def rope_angles(self, frequencies: Tensor, scale: float = 1.0) -> Value:
-        return self._new(
-            lib.LB_ROPE_ANGLES, 2 * frequencies.columns, [], [frequencies], scalar=scale
-        )
+    def scale_by_position(self, x: Value, beta: float, period: int) -> None:
+        """Multiplies `x` by 1 + beta * log(1 + position // period)."""
+        self._add(lib.LB_POSITION_SCALE, [], [x], scalar=beta, period=period)
+
+    def rope_angles(self, frequencies: Tensor, scale: float = 1.0, offset: int = 0) -> Value:
+        """Returns the angles of each row's position plus `offset`."""
+        width = 2 * frequencies.columns
+        return self._new(lib.LB_ROPE_ANGLES, width, [], [frequencies], scalar=scale, offset=offset)
 
     def rope(self, x: Value, angles: Value, head_dim: int, interleaved: bool = False) -> None:
         flags = lib.LB_INTERLEAVED if interleaved else 0
@@ -106,8 +158,9 @@ class Graph:
         self.caches.append(cache)
         return len(self.caches) - 1
 
-    def store_kv(self, cache: int, keys: Value, values: Value) -> None:
-        self._add(lib.LB_STORE_KV, [keys, values], [], cache=cache)
+    def store_kv(self, cache: int, keys: Value, values: Value | None = None) -> None:
+        """A latent cache takes no values."""
+        self._add(lib.LB_STORE_KV, [keys, values] if values else [keys], [], cache=cache)
 
     def attention(
         self,
@@ -116,11 +169,16 @@ class Graph:
         scale: float,
         non_causal: bool = False,
         mask: Value | None = None,
+        sinks: Tensor | None = None,
     ) -> Value:
+        """Any earlier op may have filled the cache, even one of an earlier pass."""
+        shape = self.caches[cache]
+        width = queries.width // shape.head_dim * shape.value_dim
+        weights = [sinks] if sinks else []
         flags = lib.LB_NON_CAUSAL if non_causal else 0
         inputs = [queries, mask] if mask else [queries]
         return self._new(
-            lib.LB_ATTENTION, queries.width, inputs, cache=cache, scalar=scale, flags=flags
+            lib.LB_ATTENTION, width, inputs, weights, cache=cache, scalar=scale, flags=flags
         )
 
     def rank_blocks(self, cache: int, queries: Value, margin: float, context: int) -> Value:
@@ -156,6 +214,10 @@ class Graph:
 
     def conv(self, state: int, x: Value, taps: Tensor, f: Activation) -> Value:
         return self._new(lib.LB_CONV, x.width, [x], [taps], state=state, activation=f)
+
+    def dynamic_conv(self, x: Value, taps: Value, base: Tensor) -> Value:
+        """Convolves each row with its ancestors in the step, by `base` plus its own `taps`."""
+        return self._new(lib.LB_DYNAMIC_CONV, x.width, [x, taps], [base])
 
     def read_state(self, state: int) -> Value:
         return self._new(lib.LB_READ_STATE, self.states[state].columns, [], state=state)
@@ -286,3 +348,13 @@ class Graph:
         # An op with no weights is named after the graph's newest tensor.
         name = names[0] if names else f"after {next(reversed(self.tensors), 'the start')}"
         self.ops.append(Op(name, kind, tuple(inputs), tuple(outputs), names, **options))
+
+
+def _joined_vector(parts: Sequence[Tensor]) -> Tensor:
+    """Returns one vector of all the parts' values, which are read only when it is."""
+
+    def read(_: range) -> bytes:
+        return np.concatenate([part.to_array().ravel() for part in parts]).tobytes()
+
+    size = sum(part.rows * part.columns for part in parts)
+    return Tensor(" and ".join(part.name for part in parts), WeightType.F32, (size,), read)

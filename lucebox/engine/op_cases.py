@@ -25,6 +25,8 @@ MAX_MATRIX_ROWS = 144
 MAX_EXPERTS = 3
 EXPERT_OUTPUTS = 32
 MAX_LOGITS = 20_000
+MAX_CANDIDATE_TOKEN = 16  # keeps the tokens as small as the scores that share their norm
+PERIOD = 8  # short enough for a position's scale to change within the rows
 
 
 class OpCase(NamedTuple):
@@ -49,8 +51,14 @@ def case_for(graph: Graph, op: Op, tensors: dict[str, Tensor]) -> OpCase:
         return _matmul_case(op, weights)
     if op.kind == lib.LB_EXPERTS:
         return _experts_case(op, weights)
+    if op.kind == lib.LB_HEAD_MATMUL:
+        return _head_matmul_case(op, weights[0])
+    if op.kind == lib.LB_PAIR_SCORES:
+        return _pair_scores_case(op, weights)
     if op.cache != NONE:
-        return _attention_case(op, graph.caches[op.cache])
+        return _attention_case(op, graph.caches[op.cache], weights)
+    if op.kind == lib.LB_POSITION_SCALE:
+        op = replace(op, period=PERIOD)
     return _full_size_case(graph, op, weights)
 
 
@@ -91,9 +99,9 @@ def _matmul_case(op: Op, matrices: list[Tensor]) -> OpCase:
     return case.finish(op, [x], outputs, matrices)
 
 
-def _experts_case(op: Op, matrices: list[Tensor]) -> OpCase:
+def _experts_case(op: Op, weights: list[Tensor]) -> OpCase:
     case = _CaseBuilder()
-    gate, up, down = matrices
+    gate, up, down, *biases = weights
     inner = down.columns
     experts = min(MAX_EXPERTS, gate.rows // inner)
     matrices = [
@@ -101,20 +109,40 @@ def _experts_case(op: Op, matrices: list[Tensor]) -> OpCase:
         _first_rows(up, experts * inner),
         _first_rows(down, experts * EXPERT_OUTPUTS),
     ]
+    rows = sum(matrix.rows for matrix in matrices)
+    biases = [_first_values(vector, rows) for vector in biases]
     # Each row goes to one expert, and the experts take turns.
     chosen = np.arange(case.rows) % experts
     route = case.constant(np.stack([chosen, case.rng.uniform(0.5, 1, case.rows)], axis=1))
     x = case.random(op.inputs[0].width)
-    return case.finish(op, [x, route], [case.random(EXPERT_OUTPUTS)], matrices)
+    return case.finish(op, [x, route], [case.random(EXPERT_OUTPUTS)], matrices + biases)
 
 
-def _attention_case(op: Op, cache: KvCacheSpec) -> OpCase:
+def _head_matmul_case(op: Op, stack: Tensor) -> OpCase:
+    case = _CaseBuilder()
+    stack = _first_rows(stack, MAX_EXPERTS * op.head_dim)
+    x = case.random(stack.rows // op.head_dim * stack.columns)
+    return case.finish(op, [x], [case.random(stack.rows)], [stack])
+
+
+def _pair_scores_case(op: Op, tables: list[Tensor]) -> OpCase:
+    case = _CaseBuilder()
+    tables = [_first_rows(table, MAX_CANDIDATE_TOKEN) for table in tables]
+    tokens = case.rng.integers(0, tables[0].rows, (case.rows, op.inputs[0].width // 2))
+    candidates = case.constant(np.hstack([tokens, case.rng.standard_normal(tokens.shape)]))
+    inputs = [case.graph.select(candidates), case.random(op.inputs[1].width, selected=True)]
+    return case.finish(op, inputs, [case.random(op.outputs[0].width, selected=True)], tables)
+
+
+def _attention_case(op: Op, cache: KvCacheSpec, sinks: list[Tensor]) -> OpCase:
     """This serves every op that reads a KV cache. One KV head is kept, with its query heads."""
     case = _CaseBuilder(CONTEXT if op.kind == lib.LB_RANK_BLOCKS else ATTENTION_ROWS)
     width = op.inputs[0].width // cache.n_kv_heads
-    mask_width = width // cache.head_dim * CONTEXT_BLOCKS
+    n_heads = width // cache.head_dim
+    mask_width = n_heads * CONTEXT_BLOCKS
     op = replace(op, cache=case.graph.kv_cache(cache._replace(n_kv_heads=1)))
-    case.graph.store_kv(op.cache, case.random(cache.head_dim), case.random(cache.head_dim))
+    keys = case.random(cache.head_dim)
+    case.graph.store_kv(op.cache, keys, None if cache.latent_dim else case.random(cache.head_dim))
     if op.kind == lib.LB_RANK_BLOCKS:
         return case.finish(op, [case.random(width)], [case.random(mask_width)], [])
 
@@ -124,7 +152,9 @@ def _attention_case(op: Op, cache: KvCacheSpec) -> OpCase:
         queries = case.random(width, selected=True)
         return case.finish(op, [queries], [case.random(CONTEXT, selected=True)], [])
     masks = [case.constant(case.rng.integers(0, 2, (case.rows, mask_width))) for _ in op.inputs[1:]]
-    return case.finish(op, [case.random(width), *masks], [case.random(width)], [])
+    inputs = [case.random(width), *masks]
+    sinks = [_first_values(vector, n_heads) for vector in sinks]
+    return case.finish(op, inputs, [case.random(n_heads * cache.value_dim)], sinks)
 
 
 def _full_size_case(graph: Graph, op: Op, weights: list[Tensor]) -> OpCase:
@@ -138,7 +168,7 @@ def _full_size_case(graph: Graph, op: Op, weights: list[Tensor]) -> OpCase:
         case.graph.conv(op.state, case.random(width), taps, Activation.IDENTITY)
 
     def operand(value: Value, selected: bool) -> Value:
-        if op.kind in (lib.LB_SOFTCAP, lib.LB_SCALE, lib.LB_SAMPLE):
+        if op.kind in (lib.LB_SOFTCAP, lib.LB_SCALE, lib.LB_TOP_K, lib.LB_SAMPLE):
             return case.random(min(value.width, MAX_LOGITS), selected)
         return case.random(value.width, selected)
 
@@ -149,3 +179,7 @@ def _full_size_case(graph: Graph, op: Op, weights: list[Tensor]) -> OpCase:
 
 def _first_rows(matrix: Tensor, rows: int) -> Tensor:
     return replace(matrix, shape=(min(rows, matrix.rows), matrix.columns))
+
+
+def _first_values(vector: Tensor, count: int) -> Tensor:
+    return Tensor.from_array(vector.name, vector.to_array()[:count])

@@ -11,6 +11,7 @@ class Activation(IntEnum):
     IDENTITY = lib.LB_IDENTITY
     SILU = lib.LB_SILU
     GELU = lib.LB_GELU
+    QUICK_GELU = lib.LB_QUICK_GELU
     SIGMOID = lib.LB_SIGMOID
     TANH = lib.LB_TANH
     SOFTPLUS = lib.LB_SOFTPLUS
@@ -51,9 +52,15 @@ class KvCacheSpec(NamedTuple):
     head_dim: int
     window: int = 0  # if above 0, a sliding window, which lies in state slots and not in pages
     first: int = 0  # no row sees the positions before this one
+    latent_dim: int = 0  # if above 0, only keys are stored, and their first part is the value
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     def token_bytes(self, types: KvTypes) -> int:
-        return int(self.n_kv_heads * self.head_dim * (types.keys.bits + types.values.bits) / 8)
+        bits = types.keys.bits if self.latent_dim else types.keys.bits + types.values.bits
+        return int(self.n_kv_heads * self.head_dim * bits / 8)
 
 
 class StateSpec(NamedTuple):
@@ -77,6 +84,8 @@ class Op:
     cache: int = lib.LB_NONE
     state: int = lib.LB_NONE
     head_dim: int = 0
+    offset: int = 0
+    period: int = 0
     scalar: float = 0.0
 
     @property
@@ -91,4 +100,10 @@ class Op:
     @property
     def needs_all_rows(self) -> bool:
         """This is true of the ops that cannot be computed for the output rows alone."""
-        return self.uses_cache or self.kind in (lib.LB_EMBED, lib.LB_INPUT, lib.LB_ROPE_ANGLES)
+        return self.uses_cache or self.kind in (
+            lib.LB_EMBED,
+            lib.LB_INPUT,
+            lib.LB_POSITION_SCALE,
+            lib.LB_ROPE_ANGLES,
+            lib.LB_DYNAMIC_CONV,
+        )

@@ -111,10 +111,15 @@ def _check_case(gpu: Gpu, case: OpCase, types: KvTypes) -> str | None:
 
 
 def _is_batch_invariant(op: Op) -> bool:
-    """The exceptions are defined by the step's last row, or by what came before the step."""
+    """The exceptions are defined by the step's first or last row, or by what came before it."""
     if op.flags & lib.LB_NON_CAUSAL:
         return False
-    return op.kind not in (lib.LB_SALIENCE, lib.LB_READ_STATE)
+    return op.kind not in (
+        lib.LB_SALIENCE,
+        lib.LB_READ_STATE,
+        lib.LB_DYNAMIC_CONV,
+        lib.LB_PAIR_SCORES,
+    )
 
 
 @contextmanager

@@ -50,7 +50,10 @@ class Stage:
         values = {index: value for value, index in self.buffers.items()}
         buffers = [(values[i].width, values[i].selected) for i in range(len(values))]
         key_type, value_type = limits.kv_types
-        caches = [(*cache, key_type.code, value_type.code) for cache in graph.caches]
+        caches = [
+            (*cache, key_type.code, (key_type if cache.latent_dim else value_type).code)
+            for cache in graph.caches
+        ]
         return {
             "passes": ffi.new("lb_pass_spec[]", passes),
             "ops": ffi.new("lb_op[]", ops),
@@ -84,6 +87,8 @@ class Stage:
             "cache": op.cache,
             "state": op.state,
             "head_dim": op.head_dim,
+            "offset": op.offset,
+            "period": op.period,
             "scalar": op.scalar,
         }
 

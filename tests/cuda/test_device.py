@@ -6,6 +6,7 @@ import pytest
 from lucebox.engine import DeviceFailedError, Graph, KvTypes, Row, Tensor, Weights
 from lucebox.engine.selfcheck import self_check
 from lucebox.errors import OutOfMemoryError
+from support.ops import graph_of_rare_ops
 from support.stepping import device_for, program_for, sequence_of
 
 TABLE = Tensor.from_array("table", np.eye(32))
@@ -40,5 +41,12 @@ def test_the_self_check_covers_passes_of_vectors(gpu, tmp_path):
     graph.overlay_input(x)
     graph.sample(x)
     self_check(device_for(gpu), graph, [TABLE], KvTypes(), tmp_path)
+    (verdict,) = tmp_path.glob("check-*.json")
+    assert verdict.read_text() == '{"format": 1, "problem": ""}'
+
+
+def test_the_self_check_covers_the_rare_ops(gpu, tmp_path):
+    graph = graph_of_rare_ops()
+    self_check(device_for(gpu), graph, graph.tensors.values(), KvTypes(), tmp_path)
     (verdict,) = tmp_path.glob("check-*.json")
     assert verdict.read_text() == '{"format": 1, "problem": ""}'

@@ -1,58 +1,21 @@
 """Every op on every kernel set, against numpy in double precision."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from lucebox.engine import Activation, Graph, KvCacheSpec, KvType, KvTypes, Tensor, WeightType
+from support.ops import MATMUL_ERROR, assert_matmul, exact_inputs, given, normal, run
 from support.stepping import (
-    LIMITS,
     attention_tolerance,
-    chain,
     is_gpu,
-    program_for,
     random_matrix,
-    sequence_of,
 )
-
-MATMUL_ERROR = 4e-6  # relative to the sum of the terms' magnitudes
-
-
-def run(graph, kernels, count, types=KvTypes(), **options):  # noqa: B008
-    """Returns the last op's outputs for the tokens 0, 1, 2 and so on."""
-    tokens = list(range(count))
-    program = program_for(graph, kernels, limits=replace(LIMITS, kv_types=types))
-    return program.trace(chain(tokens), [sequence_of(tokens, **options)], graph.ops[-1])
-
-
-def given(graph, values, name="input"):
-    """Returns a value of the graph whose row for token i is values[i]."""
-    return graph.embed(Tensor.from_array(name, values))
 
 
 def attend(graph, q, k, v, head_dim, scale, window=0):
     cache = graph.kv_cache(KvCacheSpec(k.width // head_dim, head_dim, window))
     graph.store_kv(cache, k, v)
     graph.attention(cache, q, scale)
-
-
-def normal(*shape, seed=0):
-    return np.random.RandomState(seed).standard_normal(shape).astype(np.float32)
-
-
-def exact_inputs(rows, columns):
-    """Returns values that 8-bit quantisation keeps exact, so a matmul can be checked tightly."""
-    rng = np.random.RandomState(rows)
-    codes = rng.randint(-127, 128, (rows, columns))
-    codes[:, ::32] = 127
-    codes[0] = -127  # This row gives the largest sums that a kernel can meet.
-    return codes * 2.0 ** rng.randint(-9, -5, (rows, 1))
-
-
-def assert_matmul(actual, x, weights, before=0):
-    bound = MATMUL_ERROR * (np.abs(x) @ np.abs(weights).T + np.abs(before))
-    assert (np.abs(actual - (before + x @ weights.T)) <= bound).all()
 
 
 @pytest.mark.parametrize("kind", WeightType, ids=lambda kind: kind.name)
@@ -238,6 +201,7 @@ def test_quantised_caches(kernels, kind, loss, head_dim):
 FUNCTIONS = {
     Activation.SILU: lambda x: x / (1 + np.exp(-x)),
     Activation.GELU: lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    Activation.QUICK_GELU: lambda x: x / (1 + np.exp(-1.702 * x)),
     Activation.SIGMOID: lambda x: 1 / (1 + np.exp(-x)),
     Activation.TANH: np.tanh,
     Activation.SOFTPLUS: lambda x: np.logaddexp(0, x),
@@ -350,3 +314,79 @@ def test_the_delta_rule(kernels, tiled_key_heads, key_dim, value_dim):
         state += k[:, :, None] * change[:, None]
         expected.append(np.einsum("hk,hkv->hv", q, state).ravel() / key_dim**0.5)
     np.testing.assert_allclose(run(graph, kernels, 30)[0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["F32", "BF16", "Q8_0", "Q5_1", "Q4_K"])
+def test_head_matmul(kernels, kind):
+    kind = WeightType[kind]
+    columns = max(192, kind.block_size)
+    stack, weights = random_matrix("stack", kind, 3 * 96, columns)
+    x = exact_inputs(70, 3 * columns)
+    graph = Graph()
+    graph.head_matmul(given(graph, x), stack, 3)
+    (whole,) = run(graph, kernels, 70)
+    for parts in zip(np.hsplit(whole, 3), np.hsplit(x, 3), np.vsplit(weights, 3), strict=True):
+        assert_matmul(*parts)
+    for rows in (1, 9):
+        assert (run(graph, kernels, rows)[0] == whole[:rows]).all()
+
+
+@pytest.mark.parametrize(("has_biases", "limit"), [(True, 1.5), (True, 0), (False, 1.5)])
+def test_experts_with_biases_and_a_limit(kernels, has_biases, limit):
+    count = 4
+    rows = 70
+    shapes = (count, 64, 96), (count, 64, 96), (count, 96, 64)
+    matrices = [normal(*shape, seed=i) / 6 for i, shape in enumerate(shapes)]
+    biases = [normal(*shape[:2], seed=3 + i) for i, shape in enumerate(shapes)]
+    x = normal(rows, 96)
+    chosen = normal(rows, count, seed=6).argsort(1)[:, :2]
+    shares = normal(rows, 2, seed=7)
+    graph = Graph()
+    route = given(graph, np.hstack([chosen, shares]), "route")
+    stacks = [Tensor.from_array(f"matrix {i}", matrix) for i, matrix in enumerate(matrices)]
+    vectors = [Tensor.from_array(f"biases {i}", b) for i, b in enumerate(biases) if has_biases]
+    graph.experts(given(graph, x), route, stacks, Activation.QUICK_GELU, None, vectors, limit)
+
+    def project(index, inputs):
+        product = inputs @ matrices[index].swapaxes(1, 2)
+        return product + biases[index][:, None] if has_biases else product
+
+    gate = project(0, x.astype(float))
+    up = project(1, x.astype(float))
+    if limit:
+        gate = np.minimum(gate, limit)
+        up = np.clip(up, -limit, limit) + 1
+    outputs = project(2, FUNCTIONS[Activation.QUICK_GELU](gate) * up)
+    expected = np.einsum("rk,rkw->rw", shares, outputs[chosen, np.arange(rows)[:, None]])
+    (actual,) = run(graph, kernels, rows)
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+    assert (run(graph, kernels, 3)[0] == actual[:3]).all()
+
+
+@pytest.mark.parametrize("heads", [1, 3])
+def test_slice_and_concat(kernels, heads):
+    x = np.arange(9 * heads * 300).reshape(9, heads, 300)
+    y = -np.arange(9 * heads * 5).reshape(9, heads, 5)
+    graph = Graph()
+    part = graph.slice(given(graph, x.reshape(9, -1)), 7, 293, heads)
+    graph.concat(part, given(graph, y.reshape(9, -1), "other"), heads)
+    assert (run(graph, kernels, 9)[0] == np.dstack([x[..., 7:], y]).reshape(9, -1)).all()
+
+
+def test_scale_by_position(kernels):
+    x = exact_inputs(30, 50)
+    graph = Graph()
+    graph.scale_by_position(given(graph, x), 0.3, 7)
+    expected = x * (1 + 0.3 * np.log1p(np.arange(30) // 7))[:, None]
+    (actual,) = run(graph, kernels, 30)
+    np.testing.assert_allclose(actual, expected, rtol=1e-6)
+    assert (actual[:7] == x[:7]).all()
+
+
+def test_offset_angles_are_those_of_a_later_position(kernels):
+    def angles(offset):
+        graph = Graph()
+        graph.rope_angles(Tensor.from_array("frequencies", 0.5 ** np.arange(7)), offset=offset)
+        return run(graph, kernels, 9)[0]
+
+    assert (angles(2)[:-2] == angles(0)[2:]).all()

@@ -15,6 +15,7 @@ from lucebox.engine import (
     CacheUnit,
     Cpu,
     Graph,
+    Program,
     Row,
     Sampling,
     Tensor,
@@ -26,6 +27,7 @@ from lucebox.engine.native import lib
 from lucebox.errors import EngineError
 from lucebox.models import build_graph, open_checkpoint
 from support import families
+from support.ops import graph_of_rare_ops
 from support.stepping import LIMITS, chain, program_for, sequence_of
 
 
@@ -87,21 +89,65 @@ def test_a_bad_op_is_named():
         program_for(graph)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen35moe", "gemma4moe"])
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [
+        ("SLICE", {"offset": 17}, "cannot take 16 values from 17 of 32"),
+        ("SLICE", {"offset": -1}, "cannot take 16 values from -1"),
+        ("SLICE", {"head_dim": 0}, "64 values are not heads of 0"),
+        ("CONCAT", {"head_dim": 32}, "64 values are not 3 heads"),
+        ("POSITION_SCALE", {"period": 0}, "its period must be above 0"),
+        ("ROPE_ANGLES", {"offset": -1}, "cannot be offset by -1"),
+        ("HEAD_MATMUL", {"head_dim": 16}, "a multiple of 32, not 16"),
+        ("HEAD_MATMUL", {"head_dim": 64}, "is 64 wide, not 32"),
+        ("ATTENTION", {"weights": ("base",)}, "it takes 2 sinks, not 128"),
+        ("ATTENTION", {"weights": ("stack",)}, "weight 0 must be a vector"),
+        ("DYNAMIC_CONV", {"weights": ("sinks",)}, "it takes 1 to 8 taps"),
+        ("EXPERTS", {"weights": ("gate", "up", "down", "base")}, "it takes 512 biases, not 128"),
+        ("EXPERTS", {"scalar": -1}, "its limit must be above 0"),
+        ("TOP_K", {"outputs": (Value(10, True),)}, "cannot take the best 5 of 4"),
+        ("PAIR_SCORES", {"weights": ("table", "successors")}, "tables have different shapes"),
+    ],
+)
+def test_bad_operands_of_the_rare_ops(kind, change, message):
+    graph = graph_of_rare_ops()
+    index = [op.kind for op in graph.ops].index(getattr(lib, f"LB_{kind}"))
+    graph.ops[index] = replace(graph.ops[index], **change)
+    with pytest.raises(EngineError, match=message):
+        program_for(graph)
+
+
+@pytest.mark.parametrize(
+    ("latent_dim", "message"),
+    [(0, "takes keys and values"), (64, "fit a head of 48, not 64"), (16, "a multiple of 32")],
+)
+def test_bad_latent_caches(latent_dim, message):
+    graph = graph_of_rare_ops()
+    graph.caches[0] = graph.caches[0]._replace(latent_dim=latent_dim)
+    with pytest.raises(EngineError, match=message):
+        program_for(graph)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen35moe", "gemma4moe", None])
 def test_a_damaged_program_is_refused_or_runs_safely(tmp_path, family):
     """The sanitizers judge what is accepted."""
-    graph = build_graph(open_checkpoint(families.write(tmp_path, family))).graph
+    graph = graph_of_rare_ops()
+    run = Program.forward
+    if family:
+        graph = build_graph(open_checkpoint(families.write(tmp_path, family))).graph
+        run = Program.step
     rng = random.Random(0)
     ops = list(graph.ops)
     refused = 0
     values = [value for op in ops for value in op.outputs] + [Value(7), Value(64, True)]
     changes = {
         "kind": lambda: rng.randrange(-1, lib.LB_OP_COUNT + 1),
-        "flags": lambda: 1 << rng.randrange(6),
-        "activation": lambda: rng.randrange(-1, 8),
+        "flags": lambda: 1 << rng.randrange(7),
+        "activation": lambda: rng.randrange(-1, 9),
         "state": lambda: rng.randrange(-2, 8),
         "cache": lambda: rng.randrange(-2, 4),
         "head_dim": lambda: rng.choice([-16, 0, 2, 16, 32, 1 << 30]),
+        "offset": lambda: rng.choice([-1, 1, 16, (1 << 31) - 1]),
         "inputs": lambda: tuple(rng.sample(values, rng.randrange(3))),
         "outputs": lambda: tuple(rng.sample(values, rng.randrange(3))),
         "weights": lambda: tuple(rng.sample(sorted(graph.tensors), rng.randrange(4))),
@@ -115,7 +161,7 @@ def test_a_damaged_program_is_refused_or_runs_safely(tmp_path, family):
             *ops[index + 1 :],
         ]
         try:
-            program_for(graph).step(chain([1, 2, 3], outputs=[2]), [sequence_of([1, 2, 3])])
+            run(program_for(graph), chain([1, 2, 3], outputs=[2]), [sequence_of([1, 2, 3])])
         except EngineError:
             refused += 1
     assert 150 < refused < 300

@@ -60,6 +60,7 @@ static void activate(float *x, int count, int activation) {
         switch ((lb_activation)activation) {
         case LB_SILU: v = times_sigmoid(v, v); break;
         case LB_GELU: v = times_sigmoid(v, 1.5957691f * (v + 0.044715f * v * v * v)); break;
+        case LB_QUICK_GELU: v = times_sigmoid(v, 1.702f * v); break;
         case LB_SIGMOID: v = times_sigmoid(vf_splat(1), v); break;
         case LB_TANH: v = times_sigmoid(vf_splat(2), 2 * v) - 1; break;
         case LB_SOFTPLUS: /* Models apply this to only a few values a row. */

@@ -92,6 +92,7 @@ enum { cudaStreamNonBlocking, cudaStreamCaptureModeThreadLocal };
 enum { cudaEventDefault, cudaEventDisableTiming };
 enum { cudaEventRecordDefault, cudaEventRecordExternal };
 enum cudaDeviceAttr { cudaDevAttrClockRate };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 
 using cudaStream_t = struct Stream *;
 using cudaEvent_t = struct Event *;
@@ -145,13 +146,19 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t);
 namespace emulator {
 
 int capability(); /* of the GPU whose kernel is running */
-cudaError_t launch(const cudaLaunchConfig_t &, std::function<void()> kernel);
+cudaError_t allow_shared_bytes(const void *function, int bytes);
+cudaError_t launch(const cudaLaunchConfig_t &, const void *function, std::function<void()> kernel);
 
 } // namespace emulator
+
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel *kernel, cudaFuncAttribute, int value) {
+    return emulator::allow_shared_bytes((const void *)kernel, value);
+}
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Parameters...),
                                Arguments &&...arguments) {
     static_assert((sizeof(Parameters) + ...) <= 4096, "a kernel's parameters are limited");
-    return emulator::launch(*config, [=] { kernel(arguments...); });
+    return emulator::launch(*config, (const void *)kernel, [=] { kernel(arguments...); });
 }

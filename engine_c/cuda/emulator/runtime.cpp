@@ -49,7 +49,8 @@ constexpr int PINNED = -1; /* stands for the device of pinned host memory */
 constexpr size_t POISONED_BYTES = 512;
 constexpr unsigned MAX_GRID_X = (1u << 31) - 1;
 constexpr unsigned MAX_GRID_YZ = 65535;
-constexpr size_t MAX_SHARED_BYTES = 48 << 10;
+constexpr int DEFAULT_SHARED_BYTES = 48 << 10;
+constexpr int MAX_SHARED_BYTES = 64 << 10; /* that a kernel may ask for on a Turing */
 
 struct Allocation {
     size_t bytes;
@@ -58,6 +59,7 @@ struct Allocation {
 
 /* These are never destroyed, since Python may free handles while the process exits. */
 auto &allocations = *new std::map<char *, Allocation>;
+auto &shared_limits = *new std::map<std::pair<int, const void *>, int>; /* by device and kernel */
 auto &mutex = *new std::recursive_mutex;
 thread_local int current; /* the device of this thread's calls */
 int running;              /* the device whose work is being done */
@@ -141,12 +143,22 @@ cudaError_t allocate(void **memory, size_t bytes, int device) {
 
 int emulator::capability() { return CAPABILITIES[running]; }
 
-cudaError_t emulator::launch(const cudaLaunchConfig_t &c, Work kernel) {
+cudaError_t emulator::allow_shared_bytes(const void *function, int bytes) {
+    const Lock lock(mutex);
+    if (bytes > MAX_SHARED_BYTES) die("a kernel asks for more shared memory than a GPU has");
+    shared_limits[{current, function}] = bytes;
+    return cudaSuccess;
+}
+
+cudaError_t emulator::launch(const cudaLaunchConfig_t &c, const void *function, Work kernel) {
+    const Lock lock(mutex);
+    const size_t shared_limit =
+        shared_limits.try_emplace({current, function}, DEFAULT_SHARED_BYTES).first->second;
     const auto fits = [](unsigned size, unsigned limit) { return size >= 1 && size <= limit; };
     const bool grid_fits = fits(c.gridDim.x, MAX_GRID_X) && fits(c.gridDim.y, MAX_GRID_YZ) &&
                            fits(c.gridDim.z, MAX_GRID_YZ);
     const bool block_fits = fits(c.blockDim.x, MAX_THREADS) && c.blockDim.x % LANES == 0;
-    if (!grid_fits || !block_fits || c.dynamicSmemBytes > MAX_SHARED_BYTES)
+    if (!grid_fits || !block_fits || c.dynamicSmemBytes > shared_limit)
         die("a launch is outside a GPU's limits");
     return enqueue(c.stream, [=] { run_grid(c.gridDim, c.blockDim, c.dynamicSmemBytes, kernel); });
 }
