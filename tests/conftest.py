@@ -38,6 +38,7 @@ def _own_home(tmp_path_factory, models, pytestconfig):
         else:
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
             patch.delenv("LUCEBOX_CUDA_LIBRARY", raising=False)
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         patch.delenv("NOTIFY_SOCKET", raising=False)
         Host(tmp_path_factory.mktemp("host"), patch)
         yield
@@ -88,7 +89,7 @@ def rig(tiny_model):
 @pytest.fixture(scope="session")
 def smollm2(models):
     try:
-        return locate("HuggingFaceTB/SmolLM2-135M-Instruct", models).path
+        return locate("HuggingFaceTB/SmolLM2-135M-Instruct", models).fetch()
     except CheckpointError as error:
         if os.getenv("CI"):
             raise

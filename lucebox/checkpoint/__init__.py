@@ -4,20 +4,25 @@ Names follow transformers, so that a model's code is the same for both formats. 
 no model family: `lucebox.models.open_checkpoint` passes in the conventions of all of them.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
+from lucebox.checkpoint import ollama
 from lucebox.checkpoint.base import Checkpoint, architecture_of
 from lucebox.checkpoint.conventions import Conventions, Layout
 from lucebox.checkpoint.gguf import open_gguf
 from lucebox.checkpoint.safetensors import open_safetensors
+from lucebox.checkpoint.storage import DISK, Storage
 from lucebox.checkpoint.tokenizer import Tokenizer
 from lucebox.checkpoint.tokenizer_rules import TokenizerRules
 from lucebox.errors import CheckpointError
 
 __all__ = [
+    "DISK",
     "Checkpoint",
     "Conventions",
     "Layout",
+    "Storage",
     "Tokenizer",
     "TokenizerRules",
     "architecture_of",
@@ -26,12 +31,16 @@ __all__ = [
 
 
 def read_checkpoint(
-    path: Path, name: str | None, conventions: Conventions, *, mtp: bool
+    path: Path, name: str | None, storage: Storage, conventions: Conventions, *, mtp: bool
 ) -> Checkpoint:
-    """Reads the headers of a safetensors folder or a GGUF file, and none of the weights."""
+    """Reads the headers of safetensors or of a GGUF file, and none of the weights."""
     try:
-        if path.is_dir():
-            return open_safetensors(path, name or path.name, conventions, mtp)
-        return open_gguf(path, conventions, mtp)
+        if storage.is_folder(path) or path.suffix == ".safetensors":
+            return open_safetensors(path, name, storage, conventions, mtp)
+        checkpoint = open_gguf(path, name, storage, conventions, mtp)
     except OSError as error:
         raise CheckpointError(f"cannot read {error.filename or path}: {error.strerror}") from None
+    if pulled := ollama.find_by_blob(path, name):
+        sampling = {**checkpoint.generation_config, **pulled.sampling()}
+        return replace(checkpoint, name=pulled.name, generation_config=sampling)
+    return checkpoint

@@ -1,11 +1,11 @@
 """The form that every checkpoint format is read into."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from lucebox.checkpoint.storage import DISK, Storage
 from lucebox.checkpoint.tokenizer import Tokenizer
 from lucebox.engine import Tensor, WeightType
 from lucebox.errors import CheckpointError
@@ -13,6 +13,10 @@ from lucebox.errors import CheckpointError
 MTP_PREFIX = "mtp."  # The tensors of a multi-token prediction head start with this.
 MAX_DIMENSION_SIZE = 1 << 22  # A larger size can only come from a damaged header.
 READ_AHEAD_BYTES = 8 << 20
+
+
+class WeightTypeError(CheckpointError):
+    """A tensor has a type that cannot be read. Another quantisation of the model may do."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Checkpoint:
     # This maps a tensor's name to its unsupported type. Only a tensor that is used is an error.
     unsupported: Mapping[str, str]
     load_tokenizer: Callable[[], Tokenizer]
+    supported_types: tuple[str, ...] = ()  # These are the types that are read from this format.
 
     @property
     def architecture(self) -> str:
@@ -36,9 +41,9 @@ class Checkpoint:
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Returns a tensor, after checking that it has the shape that the config implies."""
         if name in self.unsupported:
-            supported = ", ".join(weight_type.name for weight_type in WeightType)
-            raise self.error(
-                f"{name} has the type {self.unsupported[name]}; supported: {supported}"
+            raise WeightTypeError(
+                f"{self.path}: {name} has the type {self.unsupported[name]}; "
+                f"supported: {', '.join(self.supported_types)}"
             )
         if name not in self.tensors:
             raise self.error(f"the tensor {name} is missing")
@@ -77,6 +82,7 @@ class FileArray(NamedTuple):
     start: int
     limit: int  # The array must end at or before this offset.
     shape: tuple[int, ...]
+    storage: Storage = DISK
 
     def tensor(self, name: str, weight_type: WeightType) -> Tensor:
         shape = self.shape
@@ -97,10 +103,7 @@ class FileArray(NamedTuple):
         end = offset + size
         read_ahead = min(READ_AHEAD_BYTES, self.limit - end)
         try:
-            with self.file.open("rb", buffering=0) as source:
-                if read_ahead > 0 and hasattr(os, "posix_fadvise"):
-                    os.posix_fadvise(source.fileno(), end, read_ahead, os.POSIX_FADV_WILLNEED)
-                data = os.pread(source.fileno(), size, offset)
+            data = self.storage.read(self.file, offset, size, read_ahead)
         except OSError as error:
             raise CheckpointError(f"cannot read {self.file}: {error.strerror}") from None
         if len(data) != size or end > self.limit:

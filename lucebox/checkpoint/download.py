@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import huggingface_hub as hub
 from huggingface_hub import constants
 
-from lucebox.checkpoint.retry import Retries, UnreachableError, status_of, summarize
+from lucebox.checkpoint.retry import HubError, Retries, UnreachableError, status_of, summarize
 from lucebox.errors import CheckpointError
 from lucebox.files import locked
 from lucebox.progress import Advance, task
@@ -78,6 +78,49 @@ def _get(url: str) -> Any:
         url, headers=_authorization(), timeout=READ_TIMEOUT_SECONDS, follow_redirects=True
     )
     return response.raise_for_status()
+
+
+def read_range(repository: str, name: str, wanted: range) -> bytes:
+    """Reads a part of a file. The range must lie within the file."""
+
+    def read() -> bytes:
+        data = bytearray()
+        with _open(repository, name, wanted.start, wanted.stop) as chunks:
+            for chunk in chunks:
+                data += chunk
+                if len(data) >= len(wanted):
+                    return bytes(data[: len(wanted)])
+        raise ShortBodyError("the server sent too little")
+
+    with _as_checkpoint_error(repository):
+        return Retries(repository).call(read)
+
+
+@contextmanager
+def _open(
+    repository: str, name: str, start: int, stop: int | None = None
+) -> Iterator[Iterator[bytes]]:
+    """Yields a file's bytes from `start` on. A mirror may send more than those before `stop`."""
+    # The hub's CDN refuses to send a very large file without a range, so even 0 gets one.
+    last = "" if stop is None else stop - 1
+    headers = {"range": f"bytes={start}-{last}", "accept-encoding": "identity"}
+    with hub.get_session().stream(
+        "GET",
+        hub.hf_hub_url(repository, name),
+        headers=headers | _authorization(),
+        timeout=READ_TIMEOUT_SECONDS,
+        follow_redirects=True,
+    ) as response:
+        response.raise_for_status()
+        # A mirror that ignores the range sends the file from its beginning.
+        to_skip = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else start
+        yield _skipping(response.iter_bytes(), to_skip)
+
+
+def _skipping(chunks: Iterator[bytes], to_skip: int) -> Iterator[bytes]:
+    for chunk in chunks:
+        yield chunk[to_skip:]
+        to_skip = max(0, to_skip - len(chunk))
 
 
 def download(repository: str, files: list[RemoteFile], folder: Path) -> None:
@@ -149,29 +192,15 @@ class FileDownload:
             raise ShortBodyError("the server sent too little")
 
     def _append(self, advance: Advance) -> None:
-        url = hub.hf_hub_url(self._repository, self._file.name)
-        # The hub's CDN refuses to send a very large file without a range, so even 0 gets one.
-        headers = {"range": f"bytes={self._received}-", "accept-encoding": "identity"}
-        request = hub.get_session().stream(
-            "GET",
-            url,
-            headers=headers | _authorization(),
-            timeout=READ_TIMEOUT_SECONDS,
-            follow_redirects=True,
-        )
-        with request as response, self._partial.open("ab") as out:
-            response.raise_for_status()
-            # A mirror that ignores the range sends the bytes that are here already once more.
-            to_skip = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else self._received
-            for chunk in response.iter_bytes():
-                new = chunk[to_skip:]
-                to_skip = max(0, to_skip - len(chunk))
-                out.write(new)
-                self._digest.update(new)
-                self._received += len(new)
+        request = _open(self._repository, self._file.name, self._received)
+        with request as chunks, self._partial.open("ab") as out:
+            for chunk in chunks:
+                out.write(chunk)
+                self._digest.update(chunk)
+                self._received += len(chunk)
                 if self._received > self._file.size:
                     return
-                advance(len(new))
+                advance(len(chunk))
 
 
 def _authorization() -> dict[str, str]:
@@ -187,7 +216,7 @@ def _as_checkpoint_error(repository: str) -> Iterator[None]:
         raise
     except Exception as error:  # The hub's client and its HTTP library share no base class.
         reason = _explain(repository, error)
-        raise CheckpointError(f"cannot download {repository}: {reason}") from None
+        raise HubError(f"cannot download {repository}: {reason}") from None
 
 
 def _explain(repository: str, error: Exception) -> str:

@@ -1,19 +1,19 @@
 """Opens GGUF checkpoints, translating their names into those of transformers."""
 
-import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from lucebox.checkpoint.base import MTP_PREFIX, Checkpoint, FileArray
 from lucebox.checkpoint.conventions import Conventions
+from lucebox.checkpoint.file_names import split_parts
 from lucebox.checkpoint.gguf_file import read_gguf
 from lucebox.checkpoint.gguf_names import TensorNames, keys_under, translate_config
 from lucebox.checkpoint.gguf_tokenizer import tokenizer_from_gguf
+from lucebox.checkpoint.model_name import gguf_name
+from lucebox.checkpoint.storage import Storage
 from lucebox.engine import Tensor, WeightType
 from lucebox.errors import CheckpointError
-
-SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 TYPE_NAMES = {
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1",
@@ -24,19 +24,26 @@ TYPE_NAMES = {
 }  # fmt: skip
 # The engine's types of these names have a scale for each row, which GGUF's do not.
 SAFETENSORS_ONLY_TYPES = ("NVFP4",)
+SUPPORTED_TYPES = tuple(
+    name
+    for name in TYPE_NAMES.values()
+    if name in WeightType.__members__ and name not in SAFETENSORS_ONLY_TYPES
+)
+
+# Ollama keeps the towers for images and sound, and their projectors, in the model's own file.
+TOWER_PREFIXES = ("v.", "mm.", "a.", "model.vision_tower.")
+# The keys are values of `general.type` or `general.architecture`.
+NOT_MODELS = {
+    "clip": "a projector for images",
+    "imatrix": "an imatrix",
+    "adapter": "a LoRA adapter",
+}
 
 
-def split_parts(name: str) -> list[str]:
-    """Returns the names of all the files of a checkpoint, given the name of any one."""
-    match = SPLIT_NAME.fullmatch(name)
-    if not match:
-        return [name]
-    stem, count = match.groups()
-    return [f"{stem}-{part:05}-of-{count}.gguf" for part in range(1, max(1, int(count)) + 1)]
-
-
-def open_gguf(path: Path, conventions: Conventions, mtp: bool) -> Checkpoint:
-    files = [read_gguf(path.with_name(name)) for name in split_parts(path.name)]
+def open_gguf(
+    path: Path, repository: str | None, storage: Storage, conventions: Conventions, mtp: bool
+) -> Checkpoint:
+    files = [read_gguf(path.with_name(name), storage) for name in split_parts(path.name)]
     path = files[0].path
     metadata = files[0].metadata
     n_parts = metadata.get("split.count") or 1
@@ -45,6 +52,8 @@ def open_gguf(path: Path, conventions: Conventions, mtp: bool) -> Checkpoint:
             f"{path} is one of {n_parts} parts: keep them together, named *-00001-of-0000N.gguf"
         )
     architecture = str(metadata.get("general.architecture"))
+    if kind := NOT_MODELS.get(str(metadata.get("general.type")), NOT_MODELS.get(architecture)):
+        raise CheckpointError(f"{path} is {kind}, not a model")
     layout = conventions.layout_for({"model_type": architecture})
     if layout.gguf_architectures and architecture not in layout.gguf_architectures:
         known = ", ".join(layout.gguf_architectures)
@@ -58,15 +67,23 @@ def open_gguf(path: Path, conventions: Conventions, mtp: bool) -> Checkpoint:
     unsupported: dict[str, str] = {}
     for file in files:
         for info in file.tensors:
-            name = names.translate(info.name)
-            if name.startswith(MTP_PREFIX) and not mtp:
+            is_ollama_head = info.name.startswith(MTP_PREFIX)
+            name = (
+                _ollama_head_name(info.name, names)
+                if is_ollama_head
+                else names.translate(info.name)
+            )
+            if info.name.startswith(TOWER_PREFIXES) or (name.startswith(MTP_PREFIX) and not mtp):
                 continue
             type_name = TYPE_NAMES.get(info.type_id, f"number {info.type_id}")
             if type_name in SAFETENSORS_ONLY_TYPES:
                 unsupported[name] = f"{type_name} (read only from safetensors)"
             elif type_name in WeightType.__members__:
-                array = FileArray(file.path, info.offset, file.size, info.shape)
+                array = FileArray(file.path, info.offset, file.size, info.shape, storage)
                 tensors[name] = replace(array.tensor(name, WeightType[type_name]), keep_type=True)
+                if is_ollama_head and "norm" in name:
+                    # Ollama adds Qwen's offset of 1 to the norms of the model, but not of its head.
+                    tensors[name] = tensors[name].mapped(lambda weight: 1 + weight)
             else:
                 unsupported[name] = type_name
 
@@ -77,7 +94,7 @@ def open_gguf(path: Path, conventions: Conventions, mtp: bool) -> Checkpoint:
     config["tie_word_embeddings"] = "lm_head.weight" not in tensors | unsupported
     return Checkpoint(
         path=path,
-        name=str(metadata.get("general.name") or path.stem),
+        name=gguf_name(metadata.get("general.name"), path, repository),
         format="gguf",
         files=tuple(file.path for file in files),
         config=config,
@@ -85,4 +102,13 @@ def open_gguf(path: Path, conventions: Conventions, mtp: bool) -> Checkpoint:
         tensors=tensors,
         unsupported=unsupported,
         load_tokenizer=partial(tokenizer_from_gguf, path, metadata, conventions.tokenizer),
+        supported_types=SUPPORTED_TYPES,
     )
+
+
+def _ollama_head_name(name: str, names: TensorNames) -> str:
+    """Ollama keeps an MTP head under transformers' prefix, with GGUF's names within its layer."""
+    in_layer = name.removeprefix(f"{MTP_PREFIX}layers.0.")
+    if in_layer == name:
+        return name
+    return MTP_PREFIX + names.translate(f"blk.0.{in_layer}").removeprefix("model.")

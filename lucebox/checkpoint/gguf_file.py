@@ -3,19 +3,24 @@
 The `gguf` package's reader takes seconds over a vocabulary, and trusts the lengths that it reads.
 """
 
-import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lucebox.checkpoint.base import truncated_error
+from lucebox.checkpoint.storage import Storage
 from lucebox.errors import CheckpointError
 
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
 MAX_DIMENSIONS = 4
+MAX_HEADER_BYTES = 256 << 20  # A real header, with the largest vocabulary, has about 16 MB.
+# A header does not state its length. On the hub each read is a request, so the reads grow fast.
+FIRST_READ_BYTES = 64 << 10
+READ_GROWTH = 7
+MAX_READ_BYTES = 4 << 20
 
 STRING_TYPE = 8
 ARRAY_TYPE = 9
@@ -41,24 +46,24 @@ class GgufFile:
     tensors: list[GgufTensorInfo]
 
 
-def read_gguf(path: Path) -> GgufFile:
-    with path.open("rb") as file:
-        if file.read(len(MAGIC)) != MAGIC:
-            raise CheckpointError(f"{path} is not a GGUF file or a folder of safetensors")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            try:
-                return _HeaderReader(path, data).read_header()
-            except (struct.error, OverflowError, KeyError, ValueError):
-                raise truncated_error(path) from None
+def read_gguf(path: Path, storage: Storage) -> GgufFile:
+    try:
+        return _HeaderReader(path, storage).read_header()
+    except (struct.error, OverflowError, KeyError, ValueError):
+        raise truncated_error(path) from None
 
 
 class _HeaderReader:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, storage: Storage) -> None:
         self._path = path
-        self._data = data
+        self._storage = storage
+        self._size = storage.size(path)
+        self._data = storage.read(path, 0, FIRST_READ_BYTES)
         self._offset = len(MAGIC)
 
     def read_header(self) -> GgufFile:
+        if not self._data.startswith(MAGIC):
+            raise CheckpointError(f"{self._path} is not a GGUF file or a folder of safetensors")
         version, n_tensors, n_keys = self._unpack("IQQ")
         if version not in VERSIONS:
             raise CheckpointError(f"{self._path}: GGUF version {version} is not supported")
@@ -74,7 +79,7 @@ class _HeaderReader:
         padding = -self._offset % alignment
         data_start = self._offset + padding
         tensors = [info._replace(offset=data_start + info.offset) for info in tensors]
-        return GgufFile(self._path, len(self._data), metadata, tensors)
+        return GgufFile(self._path, self._size, metadata, tensors)
 
     def _read_tensor_info(self) -> GgufTensorInfo:
         name = self._read_string()
@@ -107,14 +112,26 @@ class _HeaderReader:
         strings = []
         for _ in range(count):
             start = offset + length_bytes
+            if start > len(data):
+                data = self._read_up_to(start)
             offset = start + unpack_length(data, offset)[0]
+            if offset > len(data):
+                data = self._read_up_to(offset)
             strings.append(data[start:offset].decode(errors="replace"))
-        if offset > len(data):
-            raise ValueError("a string runs past the end of the file")
         self._offset = offset
         return strings
 
     def _unpack(self, codes: str) -> tuple[Any, ...]:
-        values = struct.unpack_from(f"<{codes}", self._data, self._offset)
+        start = self._offset
         self._offset += struct.calcsize(f"<{codes}")
-        return values
+        return struct.unpack_from(f"<{codes}", self._read_up_to(self._offset), start)
+
+    def _read_up_to(self, end: int) -> bytes:
+        """Returns the start of the file, of which at least `end` bytes are then in memory."""
+        n_read = len(self._data)
+        if n_read < end <= min(self._size, MAX_HEADER_BYTES):
+            size = max(end - n_read, min(READ_GROWTH * n_read, MAX_READ_BYTES))
+            self._data += self._storage.read(self._path, n_read, size)
+        if end > len(self._data):
+            raise ValueError("the header runs past the end of the file")
+        return self._data

@@ -1,119 +1,190 @@
-"""Turns what the user typed into files on disk, downloading them if need be."""
+"""Turns what the user typed into a checkpoint's place: on the disk, or else on the hub."""
 
 import re
-from collections.abc import Iterable
 from contextlib import suppress
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
-from lucebox.checkpoint.gguf import split_parts
-from lucebox.checkpoint.safetensors import shard_paths
+from lucebox.checkpoint import ollama
+from lucebox.checkpoint.file_names import (
+    LISTING_FILE,
+    choose_gguf,
+    gguf_candidates,
+    gguf_checkpoints,
+    shortest_tag,
+    split_parts,
+)
+from lucebox.checkpoint.shards import (
+    CONFIG_FILE,
+    has_weights,
+    is_head_file,
+    is_lone_head,
+    shard_paths,
+)
+from lucebox.checkpoint.storage import DISK, Storage
 from lucebox.errors import CheckpointError
 
 REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-DEFAULT_QUANT = "Q4_K_M"
-# Files are downloaded in this order. Weights come last, so a folder with all of them is complete.
-SAFETENSORS_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-    "mtp*.safetensors",
-    "model*.safetensors",
-)
+REPOSITORY_FILE = re.compile(rf"({REPOSITORY_ID.pattern})/(.+\.(?:gguf|safetensors))")
 
 
 class Location(NamedTuple):
-    path: Path  # The path is a safetensors folder or a GGUF file.
-    name: str | None = None  # A download is named here, since its path may be a hash.
+    path: Path  # The path is a safetensors folder, a GGUF file, or the file of an MTP head.
+    name: str | None = None  # This is the repository's or Ollama's name; the path may be a hash.
+    storage: Storage = DISK
+
+    @property
+    def is_remote(self) -> bool:
+        return self.storage is not DISK
+
+    def size(self) -> int:
+        """Returns the bytes of those of the checkpoint's files that exist."""
+        with suppress(CheckpointError):
+            files = filter(self.storage.exists, files_of(self.path, self.storage))
+            return sum(map(self.storage.size, files))
+        return 0
+
+    def fetch(self) -> Path:
+        """Returns the path on the disk, after a download if need be."""
+        return self.storage.fetch(self.path)
 
 
-def locate(model: str, models: Path) -> Location:
-    """Finds a model, and downloads it into the folder `models` if need be.
+class _Source(NamedTuple):
+    """A folder or a repository, which may hold several checkpoints."""
 
-    `model` is a file, a folder or a Hugging Face id, and the last two may end in `:QUANT`.
-    A relative path is also tried in `models`.
+    label: str
+    folder: Path
+    name: str | None = None
+    storage: Storage = DISK
+
+    def choose(self, tag: str | None, for_draft: bool) -> Location:
+        names = self.storage.names(self.folder)
+        if tag and tag.endswith(".safetensors") and tag in names:
+            path = _checkpoint_of(self.folder / tag)
+        elif not tag and _is_safetensors(names):
+            path = self.folder
+        else:
+            path = self.folder / choose_gguf(names, tag, self.label, for_draft=for_draft)
+        return Location(path, self.name, self.storage)
+
+    def variants(self, for_draft: bool) -> dict[str, Location]:
+        names = self.storage.names(self.folder)
+        paths = {self.label: self.folder} if has_weights(names) else {}
+        for name in gguf_candidates(names, for_draft=for_draft):
+            tag = shortest_tag(name, names, for_draft=for_draft)
+            paths[f"{self.label}:{tag}"] = self.folder / name
+        return {label: Location(path, self.name, self.storage) for label, path in paths.items()}
+
+
+def locate(model: str, models: Path, *, for_draft: bool = False) -> Location:
+    """Finds a checkpoint. The hub is asked only if it is not on the disk, and only for a listing.
+
+    `model` is a file, a folder, a Hugging Face id or an Ollama name. A folder or an id may end in
+    `:QUANT`. A relative path is also tried in `models`, where downloads go.
     """
     try:
-        return _locate(model, models)
+        return _locate(model, models, for_draft)
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"cannot open {model}: {error}") from None
 
 
-def _locate(model: str, models: Path) -> Location:
-    source = model
-    quant = None
-    if ":" in model and not Path(model).expanduser().exists():
-        source, _, quant = model.rpartition(":")
-    is_hub_id = REPOSITORY_ID.fullmatch(source) and not source.endswith((".gguf", ".safetensors"))
+def _locate(model: str, models: Path, for_draft: bool) -> Location:
+    source, tag = _split_tag(model)
     path = Path(source).expanduser().absolute()
-    if not path.exists() and not is_hub_id:
+    is_on_hub = not path.exists() and _is_repository_id(source)
+    if not path.exists() and not is_on_hub:
         path = models / source
+        # The name of a file that is not all here yet says where to get it.
+        file = REPOSITORY_FILE.fullmatch(model)
+        if file and not _is_complete(path) and not Path(model.partition("/")[0]).exists():
+            source, tag = file.groups()
+            is_on_hub = True
+
+    if is_on_hub:
+        if local := downloaded(source, tag, models, for_draft=for_draft):
+            return Location(local, source.partition("/")[2])
+    elif path.is_dir():
+        return _Source(source, path.resolve()).choose(tag, for_draft)
+    elif path.exists() and not tag:
+        checkpoint = _checkpoint_of(path)
+        return Location(path if checkpoint == path else checkpoint.resolve())
+
+    if pulled := ollama.find_by_name(model):
+        return Location(pulled.weights(), pulled.name)
+    if is_on_hub:
+        return _repository(source, models).choose(tag, for_draft)
+    raise CheckpointError(
+        f"{model} is not a file, a folder or a Hugging Face id (owner/name), "
+        "and Ollama has not pulled it"
+    )
+
+
+def variants(model: str, models: Path) -> dict[str, Location]:
+    """Returns every model of a folder or a repository, by what the user would type for it.
+
+    The result is empty if `model` names one checkpoint.
+    """
+    path = Path(model).expanduser()
     if path.is_dir():
-        return Location(_find_in_folder(path.resolve(), quant, source))
-    if path.exists() and not quant:
-        stands_for_folder = path.suffix == ".safetensors" or path.name == "config.json"
-        return Location(path.parent.resolve() if stands_for_folder else path)
-    if not is_hub_id:
-        raise CheckpointError(f"{model} is not a file, a folder or a Hugging Face id (owner/name)")
-    path = downloaded(source, quant, models) or _download(source, quant, models)
-    return Location(path, source.partition("/")[2])
+        return _Source(model, path.resolve()).variants(for_draft=False)
+    if _is_repository_id(model) and not path.exists() and not ollama.find_by_name(model):
+        return _repository(model, models).variants(for_draft=False)
+    return {}
 
 
-def _find_in_folder(folder: Path, quant: str | None, label: str) -> Path:
-    paths = [*folder.glob("*"), *folder.glob("*/*")]
-    names = [str(path.relative_to(folder)) for path in paths]
-    if not quant and _is_safetensors(names):
-        return folder
-    return folder / _choose_gguf(names, quant, label)
+def alternatives(location: Location, *, for_draft: bool = False) -> dict[str, Location]:
+    """Returns the other checkpoints of a remote one's repository, as `variants` does."""
+    root = Path(*location.path.parts[:2])
+    found = _Source(str(root), root, location.name, location.storage).variants(for_draft)
+    return {label: other for label, other in found.items() if other != location}
+
+
+def _split_tag(model: str) -> tuple[str, str | None]:
+    if ":" not in model or Path(model).expanduser().exists():
+        return model, None
+    source, _, tag = model.rpartition(":")
+    return source, tag
+
+
+def _is_repository_id(text: str) -> bool:
+    return bool(REPOSITORY_ID.fullmatch(text)) and not text.endswith((".gguf", ".safetensors"))
+
+
+def _repository(repository: str, models: Path) -> _Source:
+    # This module is slow to import, and most starts need no download.
+    from lucebox.checkpoint.repository import Repository
+
+    storage = Repository(repository, models)
+    return _Source(repository, storage.root, storage.root.name, storage)
+
+
+def _checkpoint_of(file: Path) -> Path:
+    """A config or a shard stands for its folder, but an MTP head is a checkpoint of its own."""
+    is_part = file.suffix == ".safetensors" or file.name == CONFIG_FILE
+    return file.parent if is_part and not is_head_file(file.name) else file
 
 
 def _is_safetensors(names: list[str]) -> bool:
     has_gguf = any(name.endswith(".gguf") for name in names)
-    has_weights = any(fnmatch(name, "model*.safetensors") for name in names)
-    return has_weights or ("config.json" in names and not has_gguf)
-
-
-def _gguf_models(names: Iterable[str]) -> list[str]:
-    """Returns the first file of each GGUF model among `names`, without vision projectors."""
-    files = (name for name in names if name.endswith(".gguf") and "mmproj" not in name.lower())
-    return sorted({split_parts(name)[0] for name in files})
-
-
-def _choose_gguf(names: Iterable[str], quant: str | None, label: str) -> str:
-    """Returns the first file of the checkpoint that `quant` names."""
-    models = _gguf_models(names)
-    if not models:
-        raise CheckpointError(f"{label} holds no {'GGUF file' if quant else 'model'}")
-    if len(models) == 1 and not quant:
-        return models[0]
-    tag = re.escape(quant or DEFAULT_QUANT)
-    pattern = re.compile(rf"(^|[-._/]){tag}(-\d+-of-\d+)?(\.gguf)?$", re.IGNORECASE)
-    # The shortest name wins, so that Q4_K_M is not taken to mean UD-Q4_K_M.
-    if matches := sorted(filter(pattern.search, models), key=len):
-        return matches[0]
-    problem = f"has no {quant} file" if quant else "holds several models, so add :QUANT"
-    raise CheckpointError(f"{label} {problem}; it has {', '.join(models)}")
+    if is_lone_head(names):
+        return not has_gguf
+    return has_weights(names) or (CONFIG_FILE in names and not has_gguf)
 
 
 def installed(models: Path) -> list[str]:
     """Lists the complete checkpoints in the models folder, each as `locate` takes it."""
-    names = [str(path.relative_to(models)) for path in sorted(models.rglob("*"))]
-    weight_files = [Path(name) for name in names if fnmatch(Path(name).name, "model*.safetensors")]
-    folders = {str(path.parent) for path in weight_files}
-    candidates = sorted({*folders, *_gguf_models(names)})
+    paths = [path.relative_to(models) for path in models.rglob("*")]
+    folders = {str(path.parent) for path in paths if path.suffix == ".safetensors"}
+    candidates = sorted({*folders, *gguf_checkpoints(map(str, paths))})
     return [name for name in candidates if not name.startswith(".") and _is_complete(models / name)]
 
 
-def files_of(path: Path) -> list[Path]:
+def files_of(path: Path, storage: Storage = DISK) -> list[Path]:
     """Returns the files that a checkpoint must have. A draft model may have no tokenizer."""
-    if not path.is_dir():
+    if not storage.is_folder(path):
         return [path.with_name(name) for name in split_parts(path.name)]
-    return [*shard_paths(path), path / "config.json"]
+    config = [] if is_lone_head(storage.names(path)) else [path / CONFIG_FILE]
+    return shard_paths(path, storage) + config
 
 
 def _is_complete(path: Path) -> bool:
@@ -122,11 +193,34 @@ def _is_complete(path: Path) -> bool:
     return False
 
 
-def downloaded(repository: str, quant: str | None, models: Path) -> Path | None:
+def downloaded(
+    repository: str, tag: str | None, models: Path, *, for_draft: bool = False
+) -> Path | None:
     """Finds a complete download in `models` or in the hub's own cache, without the network."""
+    for folder in filter(None, [models / repository, _hub_snapshot(repository)]):
+        with suppress(OSError, CheckpointError):
+            path = _choose_downloaded(_Source(repository, folder), tag, for_draft)
+            if _is_complete(path):
+                return path
+    return None
+
+
+def _choose_downloaded(source: _Source, tag: str | None, for_draft: bool) -> Path:
+    """A tag chooses among all of the repository's files, so a near match that is here never wins.
+
+    With no tag, whatever is here will do.
+    """
+    listing = source.folder / LISTING_FILE
+    listed = listing.read_text(errors="replace").splitlines() if listing.exists() else []
+    here = DISK.names(source.folder)
+    if tag and not tag.endswith(".safetensors"):
+        return source.folder / choose_gguf(here + listed, tag, source.label, for_draft=for_draft)
+    return source.choose(tag, for_draft).path
+
+
+def _hub_snapshot(repository: str) -> Path | None:
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    folders = [models / repository]
     with suppress(OSError):
         root = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
         snapshot = root / "snapshots" / (root / "refs/main").read_text().strip()
@@ -134,28 +228,5 @@ def downloaded(repository: str, quant: str | None, models: Path) -> Path | None:
         tokenizer_files = ("tokenizer.json", "tokenizer_config.json")
         has_tokenizer = all((snapshot / name).exists() for name in tokenizer_files)
         if has_tokenizer or not any(snapshot.glob("*.safetensors")):
-            folders.append(snapshot)
-    for folder in folders:
-        with suppress(OSError, CheckpointError):
-            path = _find_in_folder(folder, quant, repository)
-            if _is_complete(path):
-                return path
+            return snapshot
     return None
-
-
-def _download(repository: str, quant: str | None, models: Path) -> Path:
-    # This module is slow to import, and most starts need no download.
-    from lucebox.checkpoint.download import download, list_files
-
-    files = list_files(repository)
-    folder = models / repository
-    if not quant and _is_safetensors(list(files)):
-        names = [name for pattern in SAFETENSORS_FILES for name in files if fnmatch(name, pattern)]
-        path = folder
-    else:
-        names = split_parts(_choose_gguf(files, quant, repository))
-        path = folder / names[0]
-    if missing := [name for name in names if name not in files]:
-        raise CheckpointError(f"{repository} lacks the part {missing[0]}")
-    download(repository, [files[name] for name in names], folder)
-    return path

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from lucebox.checkpoint.base import MTP_PREFIX, Checkpoint
+from lucebox.checkpoint.safetensors import text_config
+from lucebox.checkpoint.storage import DISK, Storage
 from lucebox.engine import Tensor, WeightType
 from lucebox.errors import CheckpointError
 
@@ -28,6 +30,10 @@ class MetaCheckpoint(Checkpoint):
             unsupported={f"{MTP_PREFIX}fc.weight": "unknown"} if mtp else {},
             load_tokenizer=_not_downloaded,
         )
+
+    @classmethod
+    def read(cls, config_file: Path, storage: Storage = DISK) -> Self:
+        return cls.of(config_file, text_config(storage.read_json(config_file)))
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return Tensor(name, WeightType.BF16, shape, _not_downloaded)

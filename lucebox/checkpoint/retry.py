@@ -36,6 +36,10 @@ def waiting_at_most(seconds: int) -> Iterator[None]:
         _max_rate_limit_wait.reset(token)
 
 
+class HubError(CheckpointError):
+    """The hub did not deliver a file, which says nothing about the file itself."""
+
+
 class UnreachableError(Exception):
     """The hub has not answered once."""
 
@@ -104,7 +108,7 @@ class Retries:
         self._rate_limit_seconds += seconds
         if self._rate_limit_seconds > _max_rate_limit_wait.get():
             when = f"in {math.ceil(retry_after / 60)} min" if retry_after else "later"
-            raise CheckpointError(
+            raise HubError(
                 f"cannot download {self._repository}: the hub is limiting requests (HTTP 429). "
                 f"Try again {when}, or set HF_TOKEN for a higher limit"
             )

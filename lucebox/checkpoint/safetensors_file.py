@@ -12,6 +12,7 @@ import orjson
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter
 
 from lucebox.checkpoint.base import truncated_error
+from lucebox.checkpoint.storage import Storage
 from lucebox.engine import Tensor
 from lucebox.errors import CheckpointError
 
@@ -33,19 +34,18 @@ class SafetensorsFile:
     tensors: dict[str, SafetensorsTensorInfo]
 
 
-def read_safetensors(path: Path) -> SafetensorsFile:
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(LENGTH_BYTES), "little")
-        if length > MAX_HEADER_BYTES:
-            raise CheckpointError(f"{path} is not a safetensors file")
-        try:
-            header = orjson.loads(file.read(length))
-            if isinstance(header, dict):
-                header.pop("__metadata__", None)
-            tensors = TypeAdapter(dict[str, SafetensorsTensorInfo]).validate_python(header)
-        except ValueError:
-            raise truncated_error(path) from None
-    return SafetensorsFile(path, path.stat().st_size, LENGTH_BYTES + length, tensors)
+def read_safetensors(path: Path, storage: Storage) -> SafetensorsFile:
+    length = int.from_bytes(storage.read(path, 0, LENGTH_BYTES), "little")
+    if length > MAX_HEADER_BYTES:
+        raise CheckpointError(f"{path} is not a safetensors file")
+    try:
+        header = orjson.loads(storage.read(path, LENGTH_BYTES, length))
+        if isinstance(header, dict):
+            header.pop("__metadata__", None)
+        tensors = TypeAdapter(dict[str, SafetensorsTensorInfo]).validate_python(header)
+    except ValueError:
+        raise truncated_error(path) from None
+    return SafetensorsFile(path, storage.size(path), LENGTH_BYTES + length, tensors)
 
 
 def header_for_bytes(tensors: Iterable[Tensor], metadata: Mapping[str, str]) -> bytes:

@@ -8,9 +8,11 @@ import typer
 from lucebox.cli.flags import AsJson, setting_flags
 from lucebox.cli.output import print_rows, redacted, setting_text
 from lucebox.console import warn
+from lucebox.errors import LuceboxError
 from lucebox.settings import config_path, load_settings
 from lucebox.settings.config_file import setting_named
-from lucebox.settings.schema import SECTIONS
+from lucebox.settings.load import MODEL_SPECIFIC
+from lucebox.settings.schema import SECTIONS, flag_for
 
 commands = typer.Typer()
 config = typer.Typer(no_args_is_help=True, help="Show or change the settings in config.toml.")
@@ -27,14 +29,25 @@ SettingName = Annotated[
 
 
 @commands.command()
-@setting_flags("runtime", "device")
+@setting_flags(
+    *("model", "runtime", "device", "draft", "quant", "cache_type_k", "cache_type_v"),
+    *("max_ctx", "models"),
+)
 def check(*, as_json: AsJson = False, **flags: Any) -> None:
-    """Say what this machine has, and how to mend what it lacks."""
-    from lucebox.host.check import check_host
+    """Say what this machine has and lacks; or whether MODEL is supported, and what would fit."""
+    from lucebox.host.check import CheckReport, check_host
     from lucebox.host.facts import probe
+    from lucebox.host.model_check import ModelReport, check_model
 
-    settings = load_settings(**flags)
-    report = check_host(probe(settings.models), settings)
+    report: CheckReport | ModelReport
+    if model := flags["model"]:
+        settings = load_settings(for_configure=True, **flags)
+        report = check_model(model, probe(settings.models), settings)
+    else:
+        if given := [name for name in MODEL_SPECIFIC if flags.get(name)]:
+            raise LuceboxError(f"{flag_for(given[0])} needs a MODEL to check")
+        settings = load_settings(**flags)
+        report = check_host(probe(settings.models), settings)
     if as_json:
         print(json.dumps(report.as_json()))
     else:

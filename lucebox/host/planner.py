@@ -1,6 +1,7 @@
 """Chooses settings for a machine by computing what fits, and gives the reason for each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from lucebox.checkpoint.meta import MetaCheckpoint
@@ -11,6 +12,7 @@ from lucebox.errors import LuceboxError
 from lucebox.host.catalogue import CATALOGUE, KnownModel, catalogue_for, find_known_model
 from lucebox.host.check import gpu_problem, requested_gpu
 from lucebox.host.facts import Facts
+from lucebox.loader.fetch import Checkpoints
 from lucebox.loader.graphs import graph_for
 from lucebox.loader.placement import best_gpu, free_gpu_memory
 from lucebox.loader.plan import USEFUL_CONTEXT, MemoryPlan, TooBigError, make_plan
@@ -36,6 +38,7 @@ class Choice(NamedTuple):
 
 
 Choices = dict[str, Choice]  # by the setting's name
+GraphReader = Callable[[str], ModelGraph]  # This takes a model's name, and reads its headers.
 
 
 class DeviceBudget(NamedTuple):
@@ -60,9 +63,10 @@ def choose(facts: Facts, requested: Settings) -> Choices:
     """Keeps the settings that the user gave, and chooses the others around them."""
     errors: list[TooBigError] = []
     smallest_model = CATALOGUE[-1].model
+    read_graph = cache(partial(_read_graph, requested))
     chosen = None
-    for budget in _device_budgets(facts, requested):
-        fit = _best_fit(budget, requested, errors)
+    for budget in device_budgets(facts, requested):
+        fit = _best_fit(budget, requested, read_graph, errors)
         if not fit:
             continue
         if requested.model or fit["model"].value != smallest_model:
@@ -76,11 +80,17 @@ def choose(facts: Facts, requested: Settings) -> Choices:
     return chosen | _requested_choices(requested)
 
 
+def _read_graph(requested: Settings, model: str) -> ModelGraph:
+    checkpoints = Checkpoints(requested.model_copy(update={"model": model}), is_urgent=True)
+    checkpoints.judge(must_fit=bool(requested.model))
+    return graph_for(checkpoints.settings, checkpoints.model)
+
+
 def _best_fit(
-    budget: DeviceBudget, requested: Settings, errors: list[TooBigError]
+    budget: DeviceBudget, requested: Settings, read_graph: GraphReader, errors: list[TooBigError]
 ) -> Choices | None:
     """Takes the first candidate that fits, and adds to `errors` why earlier ones do not."""
-    for candidate in _candidates(requested, budget):
+    for candidate in _candidates(requested, budget, read_graph):
         model_graph = candidate.model_graph
         memory = budget.memory - candidate.unplanned_bytes
         try:
@@ -105,7 +115,7 @@ def _best_fit(
     return None
 
 
-def _device_budgets(facts: Facts, requested: Settings) -> Iterator[DeviceBudget]:
+def device_budgets(facts: Facts, requested: Settings) -> Iterator[DeviceBudget]:
     """Yields the devices to try, in order. The CPU is no fallback for a GPU that the user named."""
     index = requested_gpu(requested)
     if index is not None:
@@ -155,13 +165,15 @@ def _gpu_memory(facts: Facts, index: int) -> int:
     return free - CUDA_RESERVE
 
 
-def _candidates(requested: Settings, budget: DeviceBudget) -> Iterator[Candidate]:
+def _candidates(
+    requested: Settings, budget: DeviceBudget, read_graph: GraphReader
+) -> Iterator[Candidate]:
     if requested.model:
         model = Choice(requested.model, "")
         if known := find_known_model(requested.model):
-            yield from _draft_variants(known, model, requested, budget, min_context=0)
+            yield from _draft_variants(known, model, requested, budget, read_graph, min_context=0)
         else:
-            yield Candidate(model, graph_for(requested), requested)
+            yield Candidate(model, read_graph(requested.model), requested)
         return
 
     catalogue = catalogue_for(requested.draft)
@@ -173,17 +185,22 @@ def _candidates(requested: Settings, budget: DeviceBudget) -> Iterator[Candidate
     next_contexts = [known.config["max_position_embeddings"] for known in catalogue[1:]]
     for known, min_context in zip(catalogue, [*next_contexts, 0], strict=True):
         model = Choice(known.model, reason)
-        yield from _draft_variants(known, model, requested, budget, min_context)
+        yield from _draft_variants(known, model, requested, budget, read_graph, min_context)
 
 
 def _draft_variants(
-    known: KnownModel, model: Choice, requested: Settings, budget: DeviceBudget, min_context: int
+    known: KnownModel,
+    model: Choice,
+    requested: Settings,
+    budget: DeviceBudget,
+    read_graph: GraphReader,
+    min_context: int,
 ) -> Iterator[Candidate]:
     """Yields the model with its draft model, and then without."""
     if requested.draft not in (None, "none", known.draft):
-        # The shapes of an unknown draft model take a download.
+        # Only its header tells the shapes of an unknown draft model.
         settings = requested.model_copy(update={"model": known.model})
-        yield Candidate(model, graph_for(settings), settings, min_context)
+        yield Candidate(model, read_graph(known.model), settings, min_context)
         return
     may_draft = requested.draft != "none" and requested.speculation == "auto"
 

@@ -19,7 +19,7 @@ from lucebox.host.gates import GATES_BY_LEVEL, LONG_CONTEXT_GATE
 from lucebox.host.knobs import KNOBS, Knob, SweepContext
 from lucebox.host.trial import fresh_daemon
 from lucebox.host.workloads import time_workload
-from lucebox.loader.fetch import fetch_model, fetch_scorer, prefetch_draft
+from lucebox.loader.fetch import fetch
 from lucebox.server.daemon import listen
 from lucebox.settings import Settings, config_path
 from lucebox.settings.config_file import ConfigFile, autotune_record
@@ -70,10 +70,8 @@ def run_profile(settings: Settings, level: int, minutes: float) -> Changes:
     except LuceboxError as error:
         raise LuceboxError(f"{error}. A running server would spoil the timing: stop it") from None
     # Downloads come first, so that they do not use up the time budget.
-    fetch_model(settings)
-    prefetch_draft(settings)
-    if settings.prefill_drafter and level > 1:
-        fetch_scorer(settings)
+    compression = "auto" if settings.prefill_drafter and level > 1 else "off"
+    fetch(settings.model_copy(update={"prefill_compression": compression}))
 
     profiler = Profiler(settings, level, budget_seconds=60 * minutes)
     report = profiler.run()

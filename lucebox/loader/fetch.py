@@ -1,46 +1,85 @@
-"""Finds the checkpoints that the settings name, and downloads those that are not here yet."""
+"""Downloads the checkpoints that the settings name, once all of them have been judged."""
 
-from lucebox import machine
-from lucebox.checkpoint.locate import Location, locate
-from lucebox.errors import CheckpointError, LuceboxError
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lucebox.checkpoint.locate import Location
+from lucebox.checkpoint.retry import MAX_RATE_LIMIT_SECONDS, waiting_at_most
+from lucebox.errors import CheckpointError
 from lucebox.loader.drafter_fallback import (
-    is_drafter_disabled,
     is_drafter_required,
     warn_of_dropped_drafter,
+    with_next_drafter,
 )
-from lucebox.loader.plan import default_model
+from lucebox.loader.find import find_draft, find_model, find_scorer
+from lucebox.loader.graphs import DRAFT_TIMEOUT_SECONDS
+from lucebox.loader.judge import judge_draft, judge_model, judge_scorer
 from lucebox.settings import Settings
 
-# These lie within the models folder.
-DRAFT_FOLDER = "draft"
-SCORER_FOLDER = "scorer"
+
+class Checkpoints:
+    """The model, the draft model and the scorer of some settings, wherever each of them is.
+
+    A draft model that fails is left out with a warning, unless a flag asked for it. `settings`
+    then no longer name it. With `is_urgent`, such a model is not worth a long wait for the hub.
+    """
+
+    def __init__(self, settings: Settings, *, is_urgent: bool = False) -> None:
+        self.settings = settings
+        self._is_urgent = is_urgent
+        self.model = find_model(settings)
+        self._scorer = find_scorer(settings) if settings.prefill_compression != "off" else None
+        self._draft: Location | None = None
+        with self._drafter_may_fail():
+            self._draft = find_draft(settings)
+
+    @property
+    def are_downloaded(self) -> bool:
+        return not any(each.is_remote for each in (self.model, self._scorer, self._draft) if each)
+
+    def judge(self, *, must_fit: bool = False) -> None:
+        """`must_fit` also spares the download of a model that this machine could not hold."""
+        judge_model(self.model, self.settings, must_fit=must_fit and self.model.is_remote)
+        if self._scorer:
+            judge_scorer(self._scorer, self.settings)
+        if self._draft:
+            with self._drafter_may_fail():
+                judge_draft(self._draft, self.model, self.settings)
+
+    def download(self) -> list[Path]:
+        paths = [each.fetch() for each in (self.model, self._scorer) if each]
+        if self._draft:
+            with self._drafter_may_fail():
+                paths.append(self._draft.fetch())
+        return paths
+
+    @contextmanager
+    def _drafter_may_fail(self) -> Iterator[None]:
+        if is_drafter_required(self.settings):
+            yield
+            return
+        seconds = DRAFT_TIMEOUT_SECONDS if self._is_urgent else MAX_RATE_LIMIT_SECONDS
+        try:
+            with waiting_at_most(seconds):
+                yield
+        except CheckpointError as error:
+            warn_of_dropped_drafter(self.settings, str(error))
+            self.settings = with_next_drafter(self.settings)
+            self._draft = None
 
 
-def fetch_model(settings: Settings) -> Location:
-    return locate(settings.model or default_model(machine.available_memory()), settings.models)
+def fetch(settings: Settings) -> list[Path]:
+    """Returns the paths of the checkpoints, whether or not they would fit on this machine."""
+    checkpoints = Checkpoints(settings)
+    checkpoints.judge()
+    return checkpoints.download()
 
 
-def fetch_draft(settings: Settings) -> Location | None:
-    """Returns None if the settings name no draft model."""
-    if is_drafter_disabled(settings) or not settings.draft:
-        return None
-    return locate(settings.draft, settings.models / DRAFT_FOLDER)
-
-
-def prefetch_draft(settings: Settings) -> Location | None:
-    """Fetches the draft model ahead of a start, and only warns if an optional one is missing."""
-    try:
-        return fetch_draft(settings)
-    except CheckpointError as error:
-        if is_drafter_required(settings):
-            raise
-        warn_of_dropped_drafter(settings, str(error))
-        return None
-
-
-def fetch_scorer(settings: Settings) -> Location:
-    if not settings.prefill_drafter:
-        raise LuceboxError(
-            "--prefill-compression needs a --prefill-drafter: a small model to score prompts with"
-        )
-    return locate(settings.prefill_drafter, settings.models / SCORER_FOLDER)
+def fetch_for_load(settings: Settings) -> Settings:
+    """Returns the settings to load. What is on the disk is left for the load itself to judge."""
+    checkpoints = Checkpoints(settings, is_urgent=True)
+    if not checkpoints.are_downloaded:
+        checkpoints.judge(must_fit=True)
+        checkpoints.download()
+    return checkpoints.settings

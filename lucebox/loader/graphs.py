@@ -12,7 +12,7 @@ from lucebox.loader.drafter_fallback import (
     warn_of_dropped_drafter,
     with_next_drafter,
 )
-from lucebox.loader.fetch import fetch_draft, fetch_model, fetch_scorer
+from lucebox.loader.find import find_draft, find_model, find_scorer
 from lucebox.models import ModelGraph, build_graph, open_checkpoint
 from lucebox.models.drafters import SmallModel
 from lucebox.models.scorer import ScorerGraph, build_scorer_graph
@@ -22,15 +22,15 @@ DRAFT_TIMEOUT_SECONDS = 30  # for the hub's rate limit; the next start tries aga
 MAX_VOCABULARY_MISMATCH_PERCENT = 1
 
 
-def graph_for(settings: Settings) -> ModelGraph:
+def graph_for(settings: Settings, location: Location | None = None) -> ModelGraph:
     """Returns the model's graph, with the first drafter that can be opened."""
-    location = fetch_model(settings)
+    location = location or find_model(settings)
     try:
         return graph_at(location, settings)
     except CheckpointError as error:
         if is_drafter_required(settings) or is_drafter_disabled(settings):
             raise
-        model_graph = graph_for(with_next_drafter(settings))
+        model_graph = graph_for(with_next_drafter(settings), location)
         # Only now that the model has opened without it is the drafter known to be at fault.
         warn_of_dropped_drafter(settings, str(error))
         return model_graph
@@ -54,7 +54,7 @@ def scorer_graph_for(settings: Settings) -> ScorerGraph | None:
     if settings.prefill_compression == "off":
         return None
     return build_scorer_graph(
-        open_checkpoint(*fetch_scorer(settings)),
+        open_checkpoint(*find_scorer(settings)),
         settings.prefill_exit_layers,
         settings.prefill_score_layers,
         settings.prefill_sparse_alpha,
@@ -63,10 +63,10 @@ def scorer_graph_for(settings: Settings) -> ScorerGraph | None:
 
 def _open_draft(settings: Settings) -> Checkpoint | None:
     if is_drafter_required(settings):
-        location = fetch_draft(settings)
+        location = find_draft(settings)
     else:
         with waiting_at_most(DRAFT_TIMEOUT_SECONDS):
-            location = fetch_draft(settings)
+            location = find_draft(settings)
     return open_checkpoint(*location) if location else None
 
 

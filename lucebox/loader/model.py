@@ -17,6 +17,7 @@ from lucebox.loader.drafter_fallback import (
     warn_of_dropped_drafter,
     with_next_drafter,
 )
+from lucebox.loader.fetch import fetch_for_load
 from lucebox.loader.graphs import graph_for, scorer_graph_for
 from lucebox.loader.needs import facts_of_model, facts_of_scorer
 from lucebox.loader.placement import (
@@ -101,9 +102,10 @@ def load_model(settings: Settings) -> Model:
 
     A load that fails or is cancelled has freed all that it took by the time it raises.
     """
-    model_graph = graph_for(settings)
-    scorer_graph = scorer_graph_for(settings)
-    load = partial(_load_or_drop_drafter, model_graph, scorer_graph, settings)
+    fetched = fetch_for_load(settings)
+    model_graph = graph_for(fetched)
+    scorer_graph = scorer_graph_for(fetched)
+    load = partial(_load_or_drop_drafter, model_graph, scorer_graph, fetched)
     model = on_best_device(settings, load)
     if settings.max_ctx and model.context < settings.max_ctx:
         warn(

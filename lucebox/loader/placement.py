@@ -8,7 +8,7 @@ from lucebox.console import warn
 from lucebox.engine import Cpu, Device, Gpu, cuda
 from lucebox.engine.gpus import GIB, OLDEST_SM, GpuInfo, find_gpus
 from lucebox.errors import CheckpointError, EngineError, LuceboxError
-from lucebox.loader.plan import ContextTooBigError, TooBigError
+from lucebox.loader.plan import ContextTooBigError, TooBigError, make_plan
 from lucebox.models import ModelGraph
 from lucebox.models.drafters import SmallModel
 from lucebox.settings import Settings, read_environment
@@ -68,7 +68,6 @@ def on_best_device(settings: Settings, load: Callable[[str], T]) -> T:
     The CPU stands in for a GPU that `auto` or `configure` chose, but not for one the user named.
     """
     name = settings.placement
-    may_fall_back = name == "auto" or (settings.is_fitted("device") and not settings.target_device)
     if name == "auto":
         name = _auto_device(settings)
     if name == "cpu":
@@ -78,11 +77,48 @@ def on_best_device(settings: Settings, load: Callable[[str], T]) -> T:
     except (EngineError, TooBigError) as error:
         problem = f"cannot use {name}: {error}"
         # A shorter context is a better remedy than a tenth of the speed.
-        if not may_fall_back or isinstance(error, ContextTooBigError):
+        if not _may_fall_back(settings) or isinstance(error, ContextTooBigError):
             raise LuceboxError(problem) from None
     warn(problem)
     warn("RUNNING ON THE CPU INSTEAD, which is far slower")
     return load("cpu")
+
+
+def require_room(model_graph: ModelGraph, settings: Settings) -> None:
+    """Refuses a model that no device could hold. It opens none, so it errs on the side of yes."""
+    errors = []
+    for name, memory in _expected_memory(settings).items():
+        try:
+            make_plan(model_graph, settings, memory, on_gpu=name != "cpu")
+        except TooBigError as error:
+            errors.append(error)
+        else:
+            return
+    if errors:
+        raise errors[0]
+
+
+def most_memory(settings: Settings) -> int | None:
+    """Returns the free bytes of the largest device that the model may run on, if that is known."""
+    return max(_expected_memory(settings).values(), default=None)
+
+
+def _expected_memory(settings: Settings) -> dict[str, int]:
+    """Returns the free bytes of each device that a load may try, or nothing if one is unknown."""
+    name = _auto_device(settings) if settings.placement == "auto" else settings.placement
+    system_memory = machine.available_memory()
+    if name == "cpu":
+        return {"cpu": system_memory}
+    gpus = {f"cuda:{index}": gpu for index, gpu in enumerate(find_gpus().gpus)}
+    if name not in gpus or not (gpus[name].memory or gpus[name].unified):
+        return {}
+    fallback = {"cpu": system_memory} if _may_fall_back(settings) else {}
+    return {name: free_gpu_memory(gpus[name], system_memory), **fallback}
+
+
+def _may_fall_back(settings: Settings) -> bool:
+    is_fitted = settings.is_fitted("device") and not settings.target_device
+    return settings.placement == "auto" or is_fitted
 
 
 def open_draft_device(model_graph: ModelGraph, settings: Settings, target: Device) -> Device | None:

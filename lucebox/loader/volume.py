@@ -1,9 +1,10 @@
 """A container serves what is in its models volume, and never chooses a download by itself."""
 
+from lucebox.checkpoint.file_names import drafter_kind
 from lucebox.checkpoint.locate import installed
 from lucebox.console import warn
 from lucebox.errors import CheckpointError, LuceboxError
-from lucebox.loader.fetch import DRAFT_FOLDER, SCORER_FOLDER, fetch_model
+from lucebox.loader.find import DRAFT_FOLDER, SCORER_FOLDER, find_model
 from lucebox.loader.graphs import graph_at
 from lucebox.settings import Settings
 
@@ -20,6 +21,7 @@ def from_volume(settings: Settings) -> Settings:
 def _only_model(settings: Settings) -> str:
     other_folders = (f"{DRAFT_FOLDER}/", f"{SCORER_FOLDER}/")
     names = [name for name in installed(settings.models) if not name.startswith(other_folders)]
+    names = [name for name in names if not drafter_kind(name)]
     if len(names) != 1:
         found = ", ".join(names) or "none"
         raise LuceboxError(f"name a model, or set LUCEBOX_MODEL: {settings.models} holds {found}")
@@ -29,7 +31,7 @@ def _only_model(settings: Settings) -> str:
 def _first_matching_draft(settings: Settings) -> str | None:
     for name in installed(settings.models / DRAFT_FOLDER):
         try:
-            graph_at(fetch_model(settings), settings.model_copy(update={"draft": name}))
+            graph_at(find_model(settings), settings.model_copy(update={"draft": name}))
         except CheckpointError as error:
             warn(f"the drafter {name} is left out: {error}")
         else:

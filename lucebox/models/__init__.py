@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lucebox.checkpoint import Checkpoint, read_checkpoint
+from lucebox.checkpoint import DISK, Checkpoint, Storage, read_checkpoint
 from lucebox.engine import Graph
 from lucebox.models.architectures import ARCHITECTURES, CONVENTIONS, family_of, network_for
 from lucebox.models.config import DecoderConfig
@@ -31,12 +31,14 @@ class ModelGraph(NamedTuple):
     draft_model: DraftModel | None
 
 
-def open_checkpoint(path: Path, name: str | None = None, *, mtp: bool = False) -> Checkpoint:
+def open_checkpoint(
+    path: Path, name: str | None = None, storage: Storage = DISK, *, mtp: bool = False
+) -> Checkpoint:
     """Opens a safetensors folder or a GGUF file. Only headers are read.
 
     Without `mtp`, a multi-token prediction head is treated as if it were not there.
     """
-    return read_checkpoint(path, name, CONVENTIONS, mtp=mtp)
+    return read_checkpoint(path, name, storage, CONVENTIONS, mtp=mtp)
 
 
 def build_graph(

@@ -94,6 +94,7 @@ LAGUNA = Family(
     layout=Layout(
         gguf_layer_names={
             "attn_gate": "self_attn.g_proj",
+            "attn_g": "self_attn.g_proj",  # This is Ollama's name.
             "exp_probs_b.bias": "mlp.experts.e_score_correction_bias",
         },
         # These names differ between versions of transformers.

@@ -100,6 +100,7 @@ class Environment(BaseSettings):
     qwen_system_settings: Path = Field(
         Path("/etc/qwen-code/settings.json"), validation_alias="QWEN_CODE_SYSTEM_SETTINGS_PATH"
     )
+    ollama_models: UserPath = Field(Path("~/.ollama/models"), validation_alias="OLLAMA_MODELS")
     launcher: Path | None = None  # lucebox.sh, if that was what the user ran
     in_image: bool = False  # set by the Dockerfile
     published_on: str | None = None  # the host's address that a container's port is mapped to

@@ -52,7 +52,7 @@ class Settings(BaseModel):
 
     model: str | None = _model(
         None,
-        "A Hugging Face id, id:QUANT for a GGUF repository, a folder or a file. "
+        "A Hugging Face id, id:QUANT for a GGUF repository, a folder, a file or an Ollama name. "
         "By default SmolLM3-3B, or SmolLM2-360M-Instruct when memory is short.",
         min_length=1,
     )

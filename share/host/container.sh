@@ -38,6 +38,12 @@ mount_environment() {
     # The links in a repository stay within the cache, but a whole repository may be a link.
     mount_as HF_HUB_CACHE "$(hub_cache)" 1
     mount_as HF_TOKEN_PATH "$(hub_token_file)"
+    if [[ -n ${OLLAMA_MODELS:-} ]]; then
+        mount_as OLLAMA_MODELS "$(absolute_from_cwd "$OLLAMA_MODELS")" 2
+    else
+        mount_path "$HOME/.ollama/models" ro 2
+        mount_path /usr/share/ollama/.ollama/models ro 2
+    fi
     # The HTTP client reads the folder only when there is no file.
     if [[ -n ${SSL_CERT_FILE:-} ]]; then
         mount_as SSL_CERT_FILE "$(absolute_from_cwd "$SSL_CERT_FILE")"
@@ -62,6 +68,10 @@ mount_checkpoint() {
         mount_path "$path" ro 2
     elif [[ -f $path && ($path == *.safetensors || $path == */config.json) ]]; then
         mount_path "$(dirname "$path")" ro 2
+    elif [[ $path == */blobs/sha256-* ]]; then
+        # Ollama's manifest names the model, and points to another blob for its parameters.
+        mount_path "$(dirname "$path")" ro 1
+        mount_path "${path%/blobs/*}/manifests" ro
     elif [[ $path =~ ^(.*)-[0-9]{5}-of-([0-9]{5})\.gguf$ ]]; then
         for part in "${BASH_REMATCH[1]}"-?????-of-"${BASH_REMATCH[2]}".gguf; do
             mount_path "$part" ro

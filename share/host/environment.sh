@@ -63,7 +63,7 @@ service_value() {
     HF_HOME | HF_HUB_CACHE | HUGGINGFACE_HUB_CACHE | HF_TOKEN_PATH | XDG_CACHE_HOME)
         [[ -n $value ]] && hub_path "$value"
         ;;
-    XDG_DATA_HOME | CUDA_HOME | LUCEBOX_CUDA_LIBRARY | LUCEBOX_ENGINE_LIBRARY | \
+    XDG_DATA_HOME | OLLAMA_MODELS | CUDA_HOME | LUCEBOX_CUDA_LIBRARY | LUCEBOX_ENGINE_LIBRARY | \
         SSL_CERT_FILE | REQUESTS_CA_BUNDLE | CURL_CA_BUNDLE | DOCKER_CONFIG | DOCKER_CERT_PATH)
         [[ -n $value ]] && absolute_from_cwd "$value"
         ;;

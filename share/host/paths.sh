@@ -114,7 +114,7 @@ read_argv() {
             add_value "${name//-/_}" "$4"
         fi
         ;;
-    *:serve:* | *:configure:* | *:download-models:* | *:models:* | *:bench:*)
+    *:serve:* | *:check:* | *:configure:* | *:download-models:* | *:models:* | *:bench:*)
         argv=("$1")
         read_flags "${@:2}"
         ;;

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 from lucebox.cli.app import app
-from lucebox.loader.fetch import DRAFT_FOLDER, SCORER_FOLDER
+from lucebox.loader.find import DRAFT_FOLDER, SCORER_FOLDER
 from lucebox.settings import Settings, load_settings
 from lucebox.settings.environment import ALIASES
 from lucebox.settings.load import is_path
@@ -31,7 +31,10 @@ SUBFOLDERS = {"draft": DRAFT_FOLDER, "prefill_drafter": SCORER_FOLDER}
 def user(host, monkeypatch):
     """Returns the user's home, which is the current folder too. It has no hub login or proxy."""
     for name in list(os.environ):
-        if name.startswith(("HF_", "HUGGING", "SSL_", "XDG_CACHE")) or "proxy" in name.lower():
+        if (
+            name.startswith(("HF_", "HUGGING", "SSL_", "XDG_CACHE", "OLLAMA_"))
+            or "proxy" in name.lower()
+        ):
             monkeypatch.delenv(name)
     folder = host.folder / "the user"
     folder.mkdir()

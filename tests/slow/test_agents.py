@@ -109,7 +109,7 @@ def test_aider_edits_a_file_with_a_scripted_model(tmp_path, tiny_model):
 
 @pytest.mark.parametrize("agent", ["claude", "codex", "opencode"])
 def test_with_smollm3(agent, tmp_path, models):
-    model = locate("HuggingFaceTB/SmolLM3-3B", models).path
+    model = locate("HuggingFaceTB/SmolLM3-3B", models).fetch()
     report = converse(agent, tmp_path, model, "real")
     assert SECRET in report["turns"][0]["out"]
     assert_history_is_cached(agent, report)

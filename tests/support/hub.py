@@ -7,8 +7,8 @@ A test steers it through the attributes of the server that `hub` yields:
 - `refusals["listing"]` and `refusals["file"]` hold a `(status, headers)` for each of the next such
   requests. The status None drops the connection, and the entry None lets a request through.
 - `send(out, body)` writes a file's body. It gets all of it at once, so it suits small files only.
-- `downloads` has the name and the offset of each file that was sent, and `requests` the headers of
-  every request.
+- `downloads` has the name and the offset of each download, `reads` the name and the range of each
+  bounded read, which `send` does not see, and `requests` the headers of every request.
 """
 
 import hashlib
@@ -28,6 +28,15 @@ def read_from(path, start):
         file.seek(start)
         while chunk := file.read(CHUNK_BYTES):
             yield chunk
+
+
+def first_bytes(chunks, count):
+    data = bytearray()
+    for chunk in chunks:
+        data += chunk
+        if len(data) >= count:
+            break
+    return data[:count]
 
 
 def sha256_of(path):
@@ -53,13 +62,15 @@ class Hub(ThreadingHTTPServer):
         self.page_size = 1000
         self.supports_ranges = True
         self.downloads = []
+        self.reads = []
         self.requests = []
 
     def listing(self, repository):
         folder = self.root / repository
         entries = [
             listing_entry(str(path.relative_to(folder)), path.stat().st_size, sha256_of(path))
-            for path in sorted(folder.rglob("*.*"))
+            for path in sorted(folder.rglob("*"))
+            if path.is_file()
         ]
         for name, (size, sha256, _) in self.generated.items():
             if name.startswith(f"{repository}/"):
@@ -120,7 +131,15 @@ class Handler(BaseHTTPRequestHandler):
             self.send_head(404)
             return
         size, chunks = file
-        range_header = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
+        range_header = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if range_header and range_header[2] and self.server.supports_ranges:
+            wanted = range(int(range_header[1]), min(int(range_header[2]) + 1, size))
+            self.server.reads.append((name, wanted))
+            self.send_head(
+                206, len(wanted), {"Content-Range": f"bytes {wanted[0]}-{wanted[-1]}/{size}"}
+            )
+            self.wfile.write(first_bytes(chunks(wanted.start), len(wanted)))
+            return
         start = 0
         status = 200
         headers = {}

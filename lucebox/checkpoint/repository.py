@@ -1,0 +1,83 @@
+"""A repository on the hub as storage, so that a model can be judged before its download."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from lucebox.checkpoint.download import RemoteFile, download, list_files, read_range
+from lucebox.checkpoint.file_names import LISTING_FILE, split_parts
+from lucebox.checkpoint.shards import SMALL_FILES, shard_paths
+from lucebox.checkpoint.storage import Storage
+from lucebox.errors import CheckpointError
+from lucebox.files import atomic_write
+
+MAX_SMALL_FILE_BYTES = 256 << 20  # Such a file is held in memory.
+CACHED_READS = 32  # A model is opened again for each drafter that is tried.
+
+
+class Repository(Storage):
+    """Its paths start with its id, as in `owner/name/config.json`. It downloads into `models`."""
+
+    def __init__(self, repository: str, models: Path) -> None:
+        self.root = Path(repository)
+        self._id = repository
+        self._folder = models / repository
+        self._files = {self.root / name: file for name, file in list_files(repository).items()}
+        self._read_range = lru_cache(CACHED_READS)(partial(read_range, repository))
+
+    def is_folder(self, path: Path) -> bool:
+        return path == self.root
+
+    def exists(self, path: Path) -> bool:
+        return path in self._files
+
+    def names(self, folder: Path) -> list[str]:
+        return [str(path.relative_to(folder)) for path in self._files if folder in path.parents]
+
+    def size(self, path: Path) -> int:
+        return self._file(path).size
+
+    def read(self, path: Path, offset: int, size: int, read_ahead: int = 0) -> bytes:
+        file = self._file(path)
+        wanted = range(offset, min(offset + size, file.size))
+        return self._read_range(file.name, wanted) if wanted else b""
+
+    @contextmanager
+    def local_copy(self, folder: Path, names: Iterable[str]) -> Iterator[Path]:
+        with TemporaryDirectory(prefix="lucebox-") as copy:
+            for path in filter(self.exists, (folder / name for name in names)):
+                if self.size(path) > MAX_SMALL_FILE_BYTES:
+                    raise CheckpointError(f"{path} is too large to be what its name says")
+                Path(copy, path.name).write_bytes(self.read(path, 0, self.size(path)))
+            try:
+                yield Path(copy)
+            except CheckpointError as error:
+                raise CheckpointError(str(error).replace(copy, str(folder))) from None
+
+    def fetch(self, path: Path) -> Path:
+        paths = self._paths_of(path)
+        if missing := [part for part in paths if not self.exists(part)]:
+            raise CheckpointError(f"{self._id} lacks the part {missing[0].name}")
+        download(self._id, [self._files[part] for part in paths], self._folder)
+        # Without the listing, a later start would only take the nearest file that is here.
+        with suppress(OSError), atomic_write(self._folder / LISTING_FILE) as listing:
+            listing.write("\n".join(self.names(self.root)).encode())
+        return self._folder / path.relative_to(self.root)
+
+    def _paths_of(self, path: Path) -> list[Path]:
+        """The files that a checkpoint cannot open without come last, so they show it complete."""
+        if path.suffix == ".gguf":
+            return [path.with_name(name) for name in split_parts(path.name)]
+        required = shard_paths(path, self)
+        head = [shard for shard in shard_paths(path, self, mtp=True) if shard not in required]
+        small = [self.root / name for name in SMALL_FILES]
+        return [*filter(self.exists, small + head), *required]
+
+    def _file(self, path: Path) -> RemoteFile:
+        if path not in self._files:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+        return self._files[path]

@@ -1,0 +1,106 @@
+"""Finds the files of a safetensors checkpoint, and the tensors that a text model needs of them."""
+
+import re
+from pathlib import Path, PurePath
+
+from lucebox.checkpoint.base import MTP_PREFIX
+from lucebox.checkpoint.file_names import words_of
+from lucebox.checkpoint.storage import DISK, Storage
+from lucebox.errors import CheckpointError
+
+CONFIG_FILE = "config.json"
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+SMALL_FILES = (CONFIG_FILE, *TOKENIZER_FILES, INDEX_FILE)
+
+# The towers for images and sound may lie at the top, under the model, or under its text part.
+TOWER = re.compile(
+    r"(model\.)?(language_model\.)?(model\.)?"
+    r"(visual|vision_|audio_|embed_vision|embed_audio|multi_modal)"
+)
+# These are never a model's one file: Mistral's own format, a LoRA, and a shard without its index.
+NOT_A_SINGLE_FILE = re.compile(r"^(consolidated|adapter|\.)|-\d+-of-\d+\.")
+
+
+def is_needed(tensor: str, mtp: bool) -> bool:
+    return not TOWER.match(tensor) and (mtp or not tensor.startswith(MTP_PREFIX))
+
+
+def is_head_file(name: str) -> bool:
+    """Tells whether a file is named as an MTP head is, such as model_mtp.safetensors."""
+    return name.endswith(".safetensors") and "mtp" in words_of(name)
+
+
+def has_weights(names: list[str]) -> bool:
+    """Tells whether a folder with these files has weights that could be a whole checkpoint's."""
+    has_config = CONFIG_FILE in names
+    return any(has_config or name.startswith("model") for name in _weight_files(names))
+
+
+def is_lone_head(names: list[str]) -> bool:
+    """Tells whether a folder's only weights are an MTP head, which needs no config."""
+    files = _weight_files(names)
+    return bool(files) and INDEX_FILE not in names and all(map(is_head_file, files))
+
+
+def shard_paths(path: Path, storage: Storage = DISK, mtp: bool = False) -> list[Path]:
+    """Returns a checkpoint's weight files, leaving out those that hold no needed tensor.
+
+    `path` is a folder, or the file of an MTP head.
+    """
+    if not storage.is_folder(path):
+        return [path]
+    names = storage.names(path)
+    files = _weight_files(names)
+    if is_lone_head(names):
+        return [path / name for name in files]
+
+    weight_map = _weight_map(path, storage) if INDEX_FILE in names else {}
+    # A tool that merges shards into one file often leaves their index behind.
+    if SINGLE_FILE in files and SINGLE_FILE not in weight_map.values():
+        weight_map = {}
+    shards = {shard for tensor, shard in weight_map.items() if is_needed(tensor, mtp)}
+    shards = shards or {_single_file(path, files)}
+    if mtp and not any(tensor.startswith(MTP_PREFIX) for tensor in weight_map):
+        shards.update(filter(is_head_file, files))
+    return [path / shard for shard in sorted(shards)]
+
+
+def _weight_files(names: list[str]) -> list[str]:
+    return sorted(name for name in names if name.endswith(".safetensors") and "/" not in name)
+
+
+def _single_file(folder: Path, files: list[str]) -> str:
+    """AutoGPTQ, for one, gives a model's only file a name of its own."""
+    if SINGLE_FILE in files:
+        return SINGLE_FILE
+    match [name for name in files if not NOT_A_SINGLE_FILE.search(name) and not is_head_file(name)]:
+        case [name]:
+            return name
+    if files:
+        raise CheckpointError(f"{folder} has no {SINGLE_FILE}, and no {INDEX_FILE} for {files[0]}")
+    raise CheckpointError(f"{folder} has no {SINGLE_FILE} (pickled weights are never read)")
+
+
+def _weight_map(folder: Path, storage: Storage) -> dict[str, str]:
+    index = folder / INDEX_FILE
+    weight_map = storage.read_json(index).get("weight_map")
+    if isinstance(weight_map, dict):
+        shards = weight_map.values()
+        if all(isinstance(shard, str) for shard in shards) and all(map(_is_inside, set(shards))):
+            return weight_map
+    raise CheckpointError(f"{index} must map tensors to files in its own folder")
+
+
+def _is_inside(name: str) -> bool:
+    path = PurePath(name)
+    return name.isprintable() and bool(path.name) and not path.root and ".." not in path.parts

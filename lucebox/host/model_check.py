@@ -1,0 +1,196 @@
+"""Says whether a model is supported and what would fit on this machine, without its weights."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from lucebox.checkpoint import DISK
+from lucebox.checkpoint.locate import Location, downloaded, variants
+from lucebox.checkpoint.meta import MetaCheckpoint
+from lucebox.checkpoint.retry import HubError
+from lucebox.checkpoint.shards import CONFIG_FILE, has_weights
+from lucebox.console import warn
+from lucebox.errors import CheckpointError, LuceboxError
+from lucebox.host.facts import Facts
+from lucebox.host.planner import DeviceBudget, device_budgets
+from lucebox.loader.find import find_model
+from lucebox.loader.graphs import graph_for
+from lucebox.loader.judge import judge_model, plain_graph
+from lucebox.loader.plan import MemoryPlan, TooBigError, make_plan
+from lucebox.models import ModelGraph, build_graph
+from lucebox.progress import task
+from lucebox.settings import Settings
+
+JUDGING_THREADS = 4  # They mostly wait for the hub.
+FOUR_BITS = re.compile(r"fp4|bits': 4\b|4bit': True", re.IGNORECASE)
+
+
+class Fit(NamedTuple):
+    """The field names are keys of `lucebox check MODEL --json`."""
+
+    device: str
+    quant: str
+    weight_bytes: int
+    context: int
+    cache_type_k: str
+    cache_type_v: str
+    drafter: str | None
+
+    def __str__(self) -> str:
+        stored = "" if self.quant == "none" else f" as {self.quant}"
+        cache = "/".join(dict.fromkeys([self.cache_type_k, self.cache_type_v]))
+        parts = [
+            f"on {self.device}",
+            f"{self.weight_bytes / 1e9:.1f} GB of weights{stored}",
+            f"a context of {self.context} in {cache}",
+        ]
+        if self.drafter:
+            parts.append(f"drafting by {self.drafter}")
+        return ", ".join(parts)
+
+
+class Verdict(NamedTuple):
+    """The field names are keys of `lucebox check MODEL --json`."""
+
+    model: str
+    status: Literal["fits", "too big", "refused"]
+    file_bytes: int | None  # A bare config has no file, and its plan is an estimate.
+    architecture: str | None = None
+    fit: Fit | None = None
+    problem: str | None = None
+
+    def row(self) -> list[str]:
+        size = "estimate" if self.file_bytes is None else f"{self.file_bytes / 1e9:5.1f} GB"
+        text = f"{self.architecture} {self.fit}" if self.fit else str(self.problem)
+        if self.status == "too big":
+            text = f"{self.architecture} is supported, but {text}"
+        return [self.status, self.model, size, text]
+
+
+class ModelReport(NamedTuple):
+    verdicts: list[Verdict]
+
+    @property
+    def is_ok(self) -> bool:
+        return any(verdict.fit for verdict in self.verdicts)
+
+    def as_json(self) -> dict[str, Any]:
+        models = [
+            verdict._asdict() | {"fit": verdict.fit._asdict() if verdict.fit else None}
+            for verdict in self.verdicts
+        ]
+        return {"ok": self.is_ok, "models": models}
+
+    def rows(self) -> Iterator[list[str]]:
+        return (verdict.row() for verdict in self.verdicts)
+
+
+def check_model(model: str, facts: Facts, settings: Settings) -> ModelReport:
+    """A repository or a folder with no `:QUANT` gets a verdict for each model in it."""
+    budgets = list(device_budgets(facts, settings))
+    if config_file := _bare_config(model):
+        return ModelReport([_check_config(config_file, budgets, settings)])
+    locations = _variants(model, settings) or {model: find_model(settings)}
+    check = partial(_check_location, budgets, settings, len(locations) == 1)
+    verdicts = []
+    with ExitStack() as stack:
+        threads = ThreadPoolExecutor(JUDGING_THREADS)
+        stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+        message = f"Reading the headers of {len(locations)} models"
+        advance = stack.enter_context(
+            task("judging", message, len(locations), quiet=len(locations) == 1)
+        )
+        for verdict in threads.map(check, locations, locations.values()):
+            verdicts.append(verdict)
+            advance(1)
+    return ModelReport(sorted(verdicts, key=lambda verdict: verdict.file_bytes or 0))
+
+
+def _bare_config(model: str) -> Path | None:
+    """Returns the config that `model` names, unless its weights lie beside it."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if any(name.endswith(".gguf") for name in DISK.names(path)):
+            return None
+        path /= CONFIG_FILE
+    if path.suffix != ".json" or not path.is_file():
+        return None
+    return None if path.name == CONFIG_FILE and has_weights(DISK.names(path.parent)) else path
+
+
+def _variants(model: str, settings: Settings) -> dict[str, Location]:
+    try:
+        return variants(model, settings.models)
+    except HubError as error:
+        if not downloaded(model, None, settings.models):
+            raise
+        warn(f"only what is downloaded is checked: {error}")
+        return {}
+
+
+def _check_config(path: Path, budgets: list[DeviceBudget], settings: Settings) -> Verdict:
+    try:
+        model_graph = build_graph(MetaCheckpoint.read(path))
+    except CheckpointError as error:
+        return Verdict(str(path), "refused", None, problem=str(error))
+    # Weights that are stored quantised are planned as the `--quant` that is nearest in size.
+    if stored := model_graph.checkpoint.config.get("quantization_config"):
+        nearest = "q4_k" if FOUR_BITS.search(str(stored)) else "q8_0"
+        settings = settings.model_copy(update={"quant": nearest})
+    return _place(str(path), None, model_graph, budgets, settings)
+
+
+def _check_location(
+    budgets: list[DeviceBudget], settings: Settings, is_alone: bool, label: str, location: Location
+) -> Verdict:
+    try:
+        # In a table of a whole repository, a refusal need not point to another row.
+        if is_alone:
+            judge_model(location, settings)
+        else:
+            plain_graph(location, settings)
+        model_graph = graph_for(settings, location)
+    except HubError:
+        raise
+    except CheckpointError as error:
+        return Verdict(label, "refused", location.size(), problem=str(error))
+    return _place(label, location.size(), model_graph, budgets, settings)
+
+
+def _place(
+    label: str,
+    file_bytes: int | None,
+    model_graph: ModelGraph,
+    budgets: list[DeviceBudget],
+    settings: Settings,
+) -> Verdict:
+    """Takes the first device on which the loader's own plan succeeds."""
+    architecture = model_graph.checkpoint.architecture
+    problem = ""
+    for budget in budgets:
+        try:
+            plan = make_plan(model_graph, settings, budget.memory, on_gpu=budget.on_gpu)
+        except TooBigError as error:
+            problem = str(error)
+        except LuceboxError as error:  # A flag does not suit this file.
+            return Verdict(label, "refused", file_bytes, architecture, problem=str(error))
+        else:
+            return Verdict(label, "fits", file_bytes, architecture, _fit(budget, plan, model_graph))
+    return Verdict(label, "too big", file_bytes, architecture, problem=problem)
+
+
+def _fit(budget: DeviceBudget, plan: MemoryPlan, model_graph: ModelGraph) -> Fit:
+    key_type, value_type = plan.limits.kv_types
+    return Fit(
+        device=budget.device.value,
+        quant=plan.quant,
+        weight_bytes=plan.weight_bytes,
+        context=plan.limits.context,
+        cache_type_k=str(key_type),
+        cache_type_v=str(value_type),
+        drafter=model_graph.draft_model.kind if model_graph.draft_model else None,
+    )

@@ -1,0 +1,31 @@
+"""Finds the checkpoints that the settings name, on the disk or on the hub. It downloads nothing."""
+
+from lucebox import machine
+from lucebox.checkpoint.locate import Location, locate
+from lucebox.errors import LuceboxError
+from lucebox.loader.drafter_fallback import is_drafter_disabled
+from lucebox.loader.plan import default_model
+from lucebox.settings import Settings
+
+# These lie within the models folder.
+DRAFT_FOLDER = "draft"
+SCORER_FOLDER = "scorer"
+
+
+def find_model(settings: Settings) -> Location:
+    return locate(settings.model or default_model(machine.available_memory()), settings.models)
+
+
+def find_draft(settings: Settings) -> Location | None:
+    """Returns None if the settings name no draft model."""
+    if is_drafter_disabled(settings) or not settings.draft:
+        return None
+    return locate(settings.draft, settings.models / DRAFT_FOLDER, for_draft=True)
+
+
+def find_scorer(settings: Settings) -> Location:
+    if not settings.prefill_drafter:
+        raise LuceboxError(
+            "--prefill-compression needs a --prefill-drafter: a small model to score prompts with"
+        )
+    return locate(settings.prefill_drafter, settings.models / SCORER_FOLDER)
