@@ -37,7 +37,7 @@ from lucebox.loader.plan import (
 )
 from lucebox.models import ModelGraph
 from lucebox.models.config import DecoderConfig
-from lucebox.models.drafters import DraftModel, Mtp
+from lucebox.models.drafters import DraftModel
 from lucebox.models.scorer import ScorerGraph
 from lucebox.runtime.scorer import Scorer, scorer_bytes
 from lucebox.settings import Settings
@@ -59,7 +59,7 @@ class Model:
     device: Device
     program: Program
     draft_model: DraftModel | None
-    draft_weights: Weights | None  # None for an MTP head, which is among the model's weights
+    draft_weights: Weights | None  # None for the model's own MTP head, which is among its weights
     scorer: Scorer | None = None
 
     @property
@@ -139,7 +139,7 @@ def _load_or_drop_drafter(
         return _load(model_graph, scorer_graph, settings, device, min_context=USEFUL_CONTEXT)
     except (CheckpointError, EngineError, TooBigError) as error:
         problem = str(error)
-    if isinstance(model_graph.draft_model, Mtp):
+    if model_graph.draft_model.checkpoint is model_graph.checkpoint:
         # The settings may still name a draft model that could not be opened.
         settings = settings.model_copy(update={"draft": None})
     fallback = with_next_drafter(settings)

@@ -7,7 +7,9 @@ from lucebox.checkpoint import DISK, Checkpoint, Storage, read_checkpoint
 from lucebox.engine import Graph
 from lucebox.models.architectures import ARCHITECTURES, CONVENTIONS, family_of, network_for
 from lucebox.models.config import DecoderConfig
-from lucebox.models.drafters import PREFIX, DFlash, DraftModel, SmallModel, is_dflash
+from lucebox.models.drafters import PREFIX, DraftModel, SmallModel
+from lucebox.models.drafters.mtp import has_layers
+from lucebox.models.drafters.registry import drafter_kind_of
 from lucebox.models.family import ChatDefaults, Family
 from lucebox.models.network import Network
 
@@ -36,9 +38,13 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Opens a safetensors folder or a GGUF file. Only headers are read.
 
-    Without `mtp`, a multi-token prediction head is treated as if it were not there.
+    Without `mtp`, a multi-token prediction head is treated as if it were not there, unless it has
+    the checkpoint to itself.
     """
-    return read_checkpoint(path, name, storage, CONVENTIONS, mtp=mtp)
+    checkpoint = read_checkpoint(path, name, storage, CONVENTIONS, mtp=mtp)
+    if mtp or has_layers(checkpoint):
+        return checkpoint
+    return read_checkpoint(path, name, storage, CONVENTIONS, mtp=True)
 
 
 def build_graph(
@@ -48,6 +54,11 @@ def build_graph(
 
     Without `draft`, a checkpoint that was opened with its MTP head drafts with that head.
     """
+    if kind := drafter_kind_of(checkpoint):
+        raise checkpoint.error(
+            f"this is {kind.description} and cannot run alone: "
+            "give it as --draft, beside the model that it was made for"
+        )
     network = network_for(checkpoint)
     draft_model = _draft_model_for(network, draft, draft_window)
     if draft_model:
@@ -65,9 +76,9 @@ def build_graph(
 def _draft_model_for(
     target: Network[Any], draft: Checkpoint | None, window: int | None
 ) -> DraftModel | None:
-    if draft and is_dflash(draft.config):
-        return DFlash(target, draft, window)
+    if draft and (kind := drafter_kind_of(draft)):
+        return kind.build(target, draft, window)
     if draft:
-        return SmallModel(network_for(draft, target.graph, PREFIX))
+        return SmallModel(target, network_for(draft, target.graph, PREFIX))
     mtp_head = family_of(target.checkpoint).mtp_head
     return mtp_head(target) if mtp_head else None

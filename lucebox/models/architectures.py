@@ -8,7 +8,7 @@ from typing import Any
 from lucebox.checkpoint import Checkpoint, Conventions, Layout, architecture_of
 from lucebox.engine import Graph
 from lucebox.models import gemma4, granite, laguna, llama, qwen, qwen35, smollm3
-from lucebox.models.drafters import dflash
+from lucebox.models.drafters.registry import drafter_layout
 from lucebox.models.family import Family
 from lucebox.models.network import Network
 
@@ -42,8 +42,8 @@ def network_for(
 
 def _layout_for(config: Mapping[str, Any]) -> Layout:
     """Returns a checkpoint's layout. An unknown architecture opens, and `family_of` refuses it."""
-    if dflash.is_dflash(config):
-        return dflash.LAYOUT
+    if layout := drafter_layout(config):
+        return layout
     family = ARCHITECTURES.get(architecture_of(config))
     return family.layout if family else Layout()
 

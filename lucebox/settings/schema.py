@@ -109,8 +109,9 @@ class Settings(BaseModel):
     )
     draft: str | None = _speculation(
         None,
-        "The draft model: a smaller model, a DFlash (block diffusion) drafter, or none. "
-        "By default, the model's own multi-token prediction (MTP) head.",
+        "The draft model: a smaller model, a DFlash (block diffusion) drafter, a multi-token "
+        "prediction (MTP) head such as Gemma's assistant, or none. By default, the model's own "
+        "MTP head.",
         min_length=1,
     )
     ddtree: bool = _speculation(

@@ -98,13 +98,12 @@ def conversation(on):
         ("gemma4", "model", {}),
         ("llama", "model", {"draft_device": "cpu"}),
         ("qwen35", "dflash", {"draft_residency": "request-scoped"}),
-        ("qwen35moe", "mtp", {}),
+        ("qwen35moe", "own head", {}),
     ],
 )
 def test_drafters_and_caches_change_no_bit(rig, tmp_path, family, kind, options):
-    path = families.write(tmp_path / "target", family, mtp=kind == "mtp")
-    draft = drafts.write(tmp_path / "draft") if kind == "dflash" else path
-    options = options | {"ddtree_budget": 5} | ({} if kind == "mtp" else {"draft": str(draft)})
+    path, settings = drafts.write_pair(tmp_path, kind, family)
+    options = options | settings | {"ddtree_budget": 5}
     wanted, _ = conversation(rig(path, **PLAIN))
     for is_restored in (False, True):
         on = rig(path, **options, kv_cache_dir=tmp_path / "kv")

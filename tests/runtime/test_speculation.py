@@ -10,17 +10,10 @@ from lucebox.runtime.speculation.costs import StepCostModel
 from lucebox.runtime.speculation.draft_tree import AcceptanceRates, DraftNode
 from lucebox.runtime.speculation.ngram import NgramDrafter
 from support import drafts, families, tiny
-from support.scheduling import GREEDY, PLAIN, SEEDED, fix_acceptance, make_rows_free
+from support.scheduling import GREEDY, PLAIN, SEEDED, eager, fix_acceptance
 from support.serving import wait_until
 
 EVERY_FAMILY = ["llama", "smollm3", *families.FAMILIES]
-
-
-def eager(on, ngram=None):
-    """Makes it verify every draft. The n-gram drafter is off, unless a stand-in is given."""
-    make_rows_free(on.instance)
-    on.scheduler.speculator.ngram.draft = ngram or (lambda *_: None)
-    return on
 
 
 def constrained(request):
@@ -74,88 +67,24 @@ def test_any_tree_gives_the_same_bits(rig, tmp_path, family):
     )
 
 
-def drafter(kind, family, folder):
-    """Writes a target, and returns it with the settings that give it the drafter."""
-    path = families.write(folder / "target", family, mtp=kind == "mtp")
-    if kind == "dflash":
-        return path, {"draft": str(drafts.write(folder / "draft"))}
-    return path, {"draft": str(path)} if kind == "model" else {}
-
-
 @pytest.mark.parametrize(
     ("kind", "family"),
     [(kind, family) for kind in ("model", "dflash") for family in EVERY_FAMILY]
-    + [("mtp", "qwen35"), ("mtp", "qwen35moe")],
+    + [("own head", "qwen35"), ("own head", "qwen35moe"), ("mtp file", "qwen35moe")],
 )
 def test_every_drafter_gives_the_same_bits_cold_warm_and_from_disk(rig, tmp_path, kind, family):
-    path, settings = drafter(kind, family, tmp_path)
+    path, settings = drafts.write_pair(tmp_path, kind, family)
     wanted, _ = workload(rig(path, **PLAIN))
     for is_restored in (False, True):
         on = eager(rig(path, **settings, kv_cache_dir=tmp_path / "kv"))
         fix_acceptance(on.instance, 0.7)
         found, requests = workload(on)
         on.close()
-        assert on.model.draft_model.kind == kind and found == wanted
+        assert on.model.draft_model and found == wanted
         assert sum(request.stats.drafted_tokens for request in requests) > 50
         assert (requests[2].stats.cached_tokens >= 192) == is_restored
         if kind == "model":  # a model that drafts for itself is right, if its KV cache is
             assert requests[0].stats.accepted_tokens >= 0.9 * 50 * 6 / 7
-
-
-@pytest.fixture
-def fitted(rig, tmp_path):
-    def start(kind, **options):
-        tensors = families.weights("qwen35") | drafts.fitted("mtp")
-        path = families.write(tmp_path / "target", "qwen35", tensors=tensors)
-        if kind == "dflash":
-            options["draft"] = str(drafts.write(tmp_path / "draft", tensors=drafts.fitted(kind)))
-        on = eager(rig(path, **options))
-        on.paths = []
-        learn = on.scheduler.speculator.learn
-
-        def record(root, tokens):
-            ranks = []
-            node = root
-            for token in tokens[:-1]:
-                ranks.append(list(node.children).index(token))
-                node = node.children[token]
-            on.paths.append(ranks)
-            learn(root, tokens)
-
-        on.scheduler.speculator.learn = record
-        return on
-
-    return start
-
-
-def fitted_reply(on):
-    return on.ask(drafts.FITTED_PROMPT, drafts.FITTED_TOKENS, GREEDY).sink.tokens
-
-
-def test_a_fitted_dflash_is_accepted_deep_and_on_branches(fitted, rig, tmp_path):
-    tree = fitted("dflash")
-    chain = fitted("dflash", ddtree=False)
-    wanted = fitted_reply(rig(tmp_path / "target", **PLAIN))
-    assert fitted_reply(tree) == fitted_reply(chain) == wanted
-    assert max(map(len, tree.paths)) == 7 and any(map(any, tree.paths))
-    assert not any(map(any, chain.paths)) and len(tree.paths) < len(chain.paths) < 45
-
-
-@pytest.mark.parametrize("kind", ["dflash", "mtp"])
-def test_the_cache_carries_the_drafters_kv_cache(fitted, kind):
-    on = fitted(kind, draft_residency="request-scoped")
-    talk = on.ask(drafts.FITTED_PROMPT, 60, GREEDY).sequence.tokens
-    assert max(map(len, on.paths)) >= 3
-    if kind == "dflash":
-        wait_until(lambda: not on.model.draft_weights.is_loaded)
-    stats = on.ask(talk, 50, GREEDY).stats
-    assert stats.cached_tokens == 79 and stats.accepted_tokens > 25
-
-
-def test_the_budget_and_the_context_bound_a_draft(fitted):
-    on = fitted("dflash", ddtree_budget=3, max_ctx=100)
-    request = on.ask(drafts.FITTED_PROMPT, 80, GREEDY)
-    assert max(map(len, on.paths)) == 3 and request.stats.drafted_tokens <= 3 * len(on.paths)
 
 
 def test_a_window_is_lossy_and_stays_out_of_the_cache(rig, tiny_model):
@@ -188,11 +117,11 @@ def test_only_a_window_that_a_whole_prompt_would_widen_too_far_stops_speculation
     assert bool(request.stats.drafted_tokens) == speculates
 
 
-@pytest.mark.parametrize("kind", ["model", "dflash"])
+@pytest.mark.parametrize("kind", ["model", "dflash", "mtp"])
 def test_a_drafter_whose_file_is_gone_is_dropped_and_fails_no_request(rig, tmp_path, kind, caplog):
     path = families.write(tmp_path / "target", "qwen35")
     draft = tmp_path / "draft"
-    drafts.write(draft) if kind == "dflash" else families.write(draft, "qwen35")
+    families.write(draft, "qwen35") if kind == "model" else drafts.write(draft, kind=kind)
     wanted = rig(path, **PLAIN).ask(tiny.PROMPT, 20).sink.tokens
     on = eager(rig(path, draft=str(draft), draft_residency="request-scoped"))
     wait_until(lambda: not on.model.draft_weights.is_loaded)

@@ -23,6 +23,13 @@ def make_rows_free(instance):
     costs.of = lambda rows: 1
 
 
+def eager(on, ngram=None):
+    """Makes a rig verify every draft. The n-gram drafter is off, unless a stand-in is given."""
+    make_rows_free(on.instance)
+    on.scheduler.speculator.ngram.draft = ngram or (lambda *_: None)
+    return on
+
+
 def fix_acceptance(instance, rate):
     rates = instance.scheduler.speculator.rates
     rates.of = lambda *_: rate

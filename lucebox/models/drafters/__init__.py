@@ -1,8 +1,8 @@
 """Draft models: networks that propose a target model's next tokens, for speculative decoding."""
 
 from lucebox.models.drafters.base import PREFIX, DraftModel
-from lucebox.models.drafters.dflash import DFlash, is_dflash
+from lucebox.models.drafters.dflash import DFlash
 from lucebox.models.drafters.mtp import Mtp
 from lucebox.models.drafters.small import SmallModel
 
-__all__ = ["PREFIX", "DFlash", "DraftModel", "Mtp", "SmallModel", "is_dflash"]
+__all__ = ["PREFIX", "DFlash", "DraftModel", "Mtp", "SmallModel"]

@@ -4,67 +4,23 @@ Their keys and values for the context come from the target's hidden states, and 
 target's embeddings and LM head.
 """
 
-from collections.abc import Mapping
-from typing import Any, Self
+import math
+from typing import Any
 
-from pydantic import Field, model_validator
-
-from lucebox.checkpoint import Checkpoint, Layout, architecture_of
-from lucebox.engine import MAX_DRAFTS, KvCacheSpec, Value
+from lucebox.checkpoint import Checkpoint
+from lucebox.engine import KvCacheSpec, Tensor, Value
 from lucebox.models import blocks
-from lucebox.models.config import DecoderConfig, NonNegativeSize, PositiveSize
-from lucebox.models.drafters.base import PREFIX, DraftModel
-from lucebox.models.network import Network
-
-LAYOUT = Layout(
-    # Other architectures with "dflash" in their names have other keys and tensor names.
-    gguf_architectures=("qwen35-dflash-draft", "dflash-draft"),
-    gguf_config_keys={
-        "dflash.block_size": "block_size",
-        "dflash.mask_token_id": "mask_token_id",
-        "dflash.target_layer_ids": "target_layer_ids",
-    },
-    gguf_global_names={
-        "dflash.fc": "model.fc",
-        "dflash_fc": "model.fc",
-        "dflash.hidden_norm": "model.hidden_norm",
-        "dflash_hidden_norm": "model.hidden_norm",
-    },
-    safetensors_renames={r"^(?=(fc|hidden_norm)\.)": "model."},
+from lucebox.models.drafters.base import (
+    HIDDEN_SIZE,
+    LAYER_COUNT,
+    PREFIX,
+    VOCABULARY_SIZE,
+    DraftModel,
 )
+from lucebox.models.drafters.dflash_config import DFlashConfig
+from lucebox.models.network import EMBEDDING, LM_HEAD, Network
 
-
-def is_dflash(config: Mapping[str, Any]) -> bool:
-    """Tells whether a config is DFlash's. In config.json only `architectures` says so."""
-    return "dflash" in f"{architecture_of(config)} {config.get('architectures')}".lower()
-
-
-class DFlashConfig(DecoderConfig):
-    vocab_size: NonNegativeSize = 0  # The target's vocabulary is used.
-    block_size: int = Field(ge=2, le=MAX_DRAFTS)
-    mask_token_id: NonNegativeSize
-    target_layer_ids: tuple[NonNegativeSize, ...] = ()
-    num_target_layers: PositiveSize | None = None
-    sliding_window: NonNegativeSize = 0
-    is_causal: bool = True  # This applies to sliding layers. Full layers see the whole block.
-
-    def is_sliding(self, index: int) -> bool:
-        if self.sliding_window and self.layer_types:
-            return self.layer_types[index] == "sliding_attention"
-        return index < self.num_hidden_layers - 1
-
-    @model_validator(mode="before")
-    @classmethod
-    def _flatten(cls, config: dict[str, Any]) -> dict[str, Any]:
-        nested = config.get("dflash_config")
-        return config | nested if isinstance(nested, dict) else config
-
-    @model_validator(mode="after")
-    def _require_rope_theta(self) -> Self:
-        """With a default that is wrong, the model would run and its drafts would be rejected."""
-        if "rope_theta" not in self.rope_parameters.model_fields_set:
-            raise ValueError("rope_theta is missing")
-        return self
+VOCABULARY_PADDING = 0.01  # Two sizes of one vocabulary differ by at most this share.
 
 
 class DFlash(Network[DFlashConfig], DraftModel):
@@ -77,8 +33,8 @@ class DFlash(Network[DFlashConfig], DraftModel):
         """`window` applies to all layers but the last, if the checkpoint names no window."""
         super().__init__(checkpoint, target.graph, PREFIX)
         config = self.config
-        self._target = target
-        self._target_layers = self._find_target_layers()
+        self.target = target
+        self._target_layers = config.target_layers or self._default_target_layers()
         self._check_target()
         self._fc_parts = self.split_columns(
             "model.fc", config.hidden_size, len(self._target_layers)
@@ -106,29 +62,59 @@ class DFlash(Network[DFlashConfig], DraftModel):
                 self._store_kv(context, cache, f"model.layers.{layer}.self_attn")
 
     def add_passes(self) -> None:
-        x = self._target.embed()
-        for index in range(self.config.num_hidden_layers):
-            self.layer(x, index, f"model.layers.{index}")
-        hidden = self.norm(x, "model.norm")
-        self.draft_pass = self.graph.sample(self._target.logits(hidden))
+        self.draft_pass = self._end_pass(self.backbone())
         self.refuse_unused_tensors()
+
+    def embed(self, prefix: str = EMBEDDING) -> Value:
+        """Unless the drafter has a scale or a table of its own, it embeds as its target does."""
+        scale = self.config.input_embedding_scale
+        if not scale and not self.checkpoint.has(f"{prefix}.weight"):
+            return self.target.embed()
+        x = self.graph.embed(self._vocabulary_matrix(prefix, prefix))
+        if scale:
+            self.graph.scale(x, self.constant(scale))
+        return x
 
     def layer(self, x: Value, index: int, prefix: str) -> None:
         h = self.norm(x, f"{prefix}.input_layernorm")
-        h = self.attention(h, self._caches[index], f"{prefix}.self_attn")
+        h = self.attention(h, index, f"{prefix}.self_attn")
         self.add_linear(x, h, f"{prefix}.self_attn.o_proj")
 
         h = self.norm(x, f"{prefix}.post_attention_layernorm")
         blocks.mlp(self, h, f"{prefix}.mlp", self.config.intermediate_size, residual=x)
 
-    def attention(self, x: Value, cache: int, prefix: str) -> Value:
+    def attention(self, x: Value, index: int, prefix: str) -> Value:
         config = self.config
+        cache = self._caches[index]
         self._store_kv(x, cache, prefix)
         q = self.linear(x, f"{prefix}.q_proj", config.num_attention_heads * config.head_dim)
         rope = self.rope(config.rope_parameters, config.head_dim)
         q = rope(self.norm(q, f"{prefix}.q_norm", config.head_dim))
-        is_causal = config.is_causal and self.graph.caches[cache].window > 0
+        is_causal = config.is_causal
+        if is_causal is None:
+            is_causal = self.graph.caches[cache].window > 0
         return self.graph.attention(cache, q, config.head_dim**-0.5, non_causal=not is_causal)
+
+    def logits(self, x: Value, prefix: str | None = None) -> Value:
+        """The scale and the cap are the drafter's own, whatever the target does to its logits."""
+        config = self.config
+        target_head = EMBEDDING if self.target.config.tie_word_embeddings else LM_HEAD
+        (logits,) = self.graph.matmul(x, self._vocabulary_matrix(prefix or LM_HEAD, target_head))
+        if config.output_multiplier:
+            self.graph.scale(logits, self.constant(config.output_multiplier))
+        if config.final_logit_softcapping:
+            self.graph.softcap(logits, config.final_logit_softcapping)
+        return logits
+
+    def _end_pass(self, hidden: Value) -> int:
+        return self.graph.sample(self.logits(hidden))
+
+    def _vocabulary_matrix(self, own_prefix: str, target_prefix: str) -> Tensor:
+        """Returns the drafter's own embedding or LM head, or else the target's."""
+        shape = (self.target.config.vocab_size, self.config.hidden_size)
+        if self.checkpoint.has(f"{own_prefix}.weight"):
+            return self.weight(own_prefix, *shape)
+        return self.target.weight(target_prefix, *shape)
 
     def _store_kv(self, x: Value, cache: int, prefix: str) -> None:
         shape = self.config.attention_shape(0)
@@ -137,15 +123,13 @@ class DFlash(Network[DFlashConfig], DraftModel):
         k = rope(self.norm(k, f"{prefix}.k_norm", shape.head_dim))
         self.graph.store_kv(cache, k, v)
 
-    def _find_target_layers(self) -> tuple[int, ...]:
-        """Returns the target's layers whose outputs this model reads.
+    def _default_target_layers(self) -> tuple[int, ...]:
+        """Returns the target's layers whose outputs are read, for a config that lists none.
 
-        If the config lists none, the width of `fc` gives their number, and they are spread evenly
-        from the target's second layer to its third from last.
+        The width of `fc` gives their number, and they are spread evenly from the target's second
+        layer to its third from last.
         """
-        if self.config.target_layer_ids:
-            return self.config.target_layer_ids
-        n_layers = self._target.config.num_hidden_layers
+        n_layers = self.target.config.num_hidden_layers
         fc = self.checkpoint.tensors.get("model.fc.weight")
         count = fc.columns // self.config.hidden_size if fc else 0
         if count <= 1:
@@ -156,15 +140,16 @@ class DFlash(Network[DFlashConfig], DraftModel):
 
     def _check_target(self) -> None:
         config = self.config
-        target = self._target.config
-        if config.hidden_size != target.hidden_size:
-            requirement = f"a hidden size of {config.hidden_size}"
-        elif config.num_target_layers not in (None, target.num_hidden_layers):
-            requirement = f"{config.num_target_layers} layers"
-        elif not all(0 <= layer < target.num_hidden_layers for layer in self._target_layers):
-            requirement = f"the layers {list(self._target_layers)}"
-        elif config.mask_token_id >= target.vocab_size:
-            requirement = f"the token {config.mask_token_id}"
-        else:
-            return
-        raise self.checkpoint.error(f"this drafter is for a model with {requirement}")
+        target = self.target.config
+        n_layers = target.num_hidden_layers
+        self.require_same(HIDDEN_SIZE, config.hidden_size, target.hidden_size)
+        self.require_same(LAYER_COUNT, config.num_target_layers or n_layers, n_layers)
+        if not all(0 <= layer < n_layers for layer in self._target_layers):
+            layers = f"the layers {list(self._target_layers)}"
+            raise self.misfit(layers, LAYER_COUNT.format(n_layers))
+        vocab_size = config.vocab_size or target.vocab_size
+        if not math.isclose(vocab_size, target.vocab_size, rel_tol=VOCABULARY_PADDING):
+            self.require_same(VOCABULARY_SIZE, vocab_size, target.vocab_size)
+        if config.mask_token_id >= target.vocab_size:
+            token = f"the token {config.mask_token_id}"
+            raise self.misfit(token, VOCABULARY_SIZE.format(target.vocab_size))

@@ -10,8 +10,9 @@ class SmallModel(DraftModel):
     kind = "model"
     draft_pass: int
 
-    def __init__(self, network: Network[Any]) -> None:
+    def __init__(self, target: Network[Any], network: Network[Any]) -> None:
         self.checkpoint = network.checkpoint
+        self.target = target
         self.network = network
 
     def add_passes(self) -> None:

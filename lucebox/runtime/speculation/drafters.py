@@ -1,16 +1,15 @@
 """The drafters with weights. Each runs its draft model's passes, and adds to requests' trees."""
 
-import heapq
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import count
-from typing import NamedTuple
 
 from lucebox.engine import MAX_DRAFTS, NONE, Program, Row, SampledToken, Sampling, Sequence
 from lucebox.models.drafters import DFlash, DraftModel, Mtp, SmallModel
 from lucebox.runtime.request import Request
+from lucebox.runtime.speculation.ddtree import Block, DDTree, IndependentBlock
 from lucebox.runtime.speculation.draft_tree import AcceptanceRates, DraftNode
 from lucebox.settings import Settings
 
@@ -143,8 +142,6 @@ class SmallModelDrafter(Drafter):
 
 
 class MtpDrafter(Drafter):
-    """It writes ahead in the request's own pages, which the target's pass then overwrites."""
-
     def __init__(self, program: Program, rates: AcceptanceRates, model: Mtp) -> None:
         super().__init__(program, rates)
         self._model = model
@@ -153,23 +150,13 @@ class MtpDrafter(Drafter):
         views = [_view_like_target(request) for request in roots]
         tips = list(roots.values())
         for depth in count():
-            rows = [
-                Row(tips[index].token, request.computed_len + depth, index, output=True)
-                for index, request in enumerate(roots)
-            ]
+            rows = []
+            for index, request in enumerate(roots):
+                position = self._model.row_position(request.computed_len, depth)
+                rows.append(Row(tips[index].token, position, index, output=True))
             pass_index = self._model.next_pass if depth else self._model.first_pass
             tips = self._extend(tips, self._run(rows, views, pass_index))
             yield tips
-
-
-class _Branch(NamedTuple):
-    """A child that DDTree may add. In a heap, the likeliest path comes first."""
-
-    negated_logprob: float  # of the path to the child
-    tie_breaker: int
-    parent: DraftNode
-    parent_logprob: float  # of the path to the parent
-    rank: int  # of the child's token at its position
 
 
 class DFlashDrafter(Drafter):
@@ -191,54 +178,29 @@ class DFlashDrafter(Drafter):
         for start in range(0, len(requests), group_size):
             group = requests[start : start + group_size]
             for request, block in zip(group, self._draft_blocks(group), strict=True):
-                tips.append(self._build_tree(roots[request], block))
+                tree = DDTree(block, self._add_draft)
+                tips.append(tree.add_chain(roots[request], self._budget))
+                if self._branches:
+                    tree.add_branches(self._budget - tips[-1].depth)
         yield tips
 
-    def _draft_blocks(self, requests: list[Request]) -> list[list[SampledToken]]:
+    def _draft_blocks(self, requests: list[Request]) -> list[Block]:
         size = self.tokens_per_pass
-        masks = [self._model.config.mask_token_id] * size
+        views = [_view(request, Sampling(logprobs=BRANCH_RANKS)) for request in requests]
+        outputs = self._run(self._block_rows(requests), views, self._model.draft_pass)
+        return [
+            IndependentBlock(outputs[start : start + size])
+            for start in range(0, len(outputs), size)
+        ]
+
+    def _block_rows(self, requests: list[Request]) -> list[Row]:
+        """Returns each request's root and masks, of which only the masks have outputs."""
+        masks = [self._model.config.mask_token_id] * self.tokens_per_pass
         rows: list[Row] = []
         for index, request in enumerate(requests):
             block = [request.sequence.tokens[-1], *masks]
             _append_chain(rows, index, request.computed_len, [], block)
-        rows = [row._replace(output=row.parent != NONE) for row in rows]
-        views = [_view(request, Sampling(logprobs=BRANCH_RANKS)) for request in requests]
-        outputs = self._run(rows, views, self._model.draft_pass)
-        return [outputs[start : start + size] for start in range(0, len(outputs), size)]
-
-    def _build_tree(self, root: DraftNode, block: list[SampledToken]) -> DraftNode:
-        """Adds the chain of top choices, and returns its tip.
-
-        With DDTree, the rest of the budget goes to the likeliest paths that leave that chain.
-        """
-        candidates: list[_Branch] = []
-        tie_breaker = count()
-
-        def offer(parent: DraftNode, parent_logprob: float, rank: int) -> None:
-            if parent.depth < len(block) and rank < len(block[parent.depth].top):
-                _, logprob = block[parent.depth].top[rank]
-                negated = -parent_logprob - logprob
-                branch = _Branch(negated, next(tie_breaker), parent, parent_logprob, rank)
-                heapq.heappush(candidates, branch)
-
-        tip = root
-        tip_logprob = 0.0
-        for sampled in block[: self._budget]:
-            offer(tip, tip_logprob, rank=1)
-            tip = self._add_draft(tip, sampled.token, sampled.logprob)
-            tip_logprob += sampled.logprob
-        if not self._branches:
-            return tip
-
-        for _ in range(self._budget - tip.depth):
-            if not candidates:
-                break
-            branch = heapq.heappop(candidates)
-            token, logprob = block[branch.parent.depth].top[branch.rank]
-            child = self._add_draft(branch.parent, token, logprob, is_top=branch.rank == 0)
-            offer(branch.parent, branch.parent_logprob, branch.rank + 1)
-            offer(child, -branch.negated_logprob, rank=0)
-        return tip
+        return [row._replace(output=row.parent != NONE) for row in rows]
 
 
 def drafter_for(

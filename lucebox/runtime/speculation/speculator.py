@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lucebox.engine import MAX_DRAFTS, Program, Weights
 from lucebox.errors import EngineError, LuceboxError
-from lucebox.models.drafters import DFlash, DraftModel
+from lucebox.models.drafters import PREFIX, DraftModel
 from lucebox.runtime.cache.manager import KVCacheManager
 from lucebox.runtime.request import Request
 from lucebox.runtime.speculation.costs import StepCostModel
@@ -73,8 +73,9 @@ class Speculator:
         self._limits = program.limits
         self._vocab_size = vocab_size
         self._lazy_weights = lazy_weights
-        # DFlash's keys and values are computed in the target's pass, which needs weights to run.
-        self._target_reads_weights = isinstance(draft_model, DFlash)
+        # Some drafters' keys and values are computed in the target's pass, which needs weights.
+        target_tensors = program.graph.subgraph([0]).tensors
+        self._target_reads_weights = any(name.startswith(PREFIX) for name in target_tensors)
         self._budget = settings.ddtree_budget
         self._window = settings.fa_window
         self._pass_cost = 0.0  # of the draft model

@@ -1,0 +1,209 @@
+"""Each drafter, in each form that is published, against the references of data/drafters.py."""
+
+import numpy as np
+import pytest
+
+from lucebox.engine import Row
+from lucebox.errors import CheckpointError
+from support import convert, drafts, families, tiny
+from support.stepping import chain, load, log_softmax, sequence_of
+
+EXPECTED = np.load(tiny.DATA / "drafter_logits.npz")
+ROOT_TOKEN = drafts.CONTEXT[-1]
+ROOT_POSITION = len(drafts.CONTEXT) - 1
+TOLERANCE = 0.01
+
+
+def distance(actual, expected):
+    return np.abs(log_softmax(actual) - log_softmax(expected)).max()
+
+
+def prefill_context(model):
+    """Runs the target on the context up to the root token, and returns the sequence."""
+    sequence = sequence_of(drafts.CONTEXT, pages=[0, 1])
+    model.program.step(chain(drafts.CONTEXT[:ROOT_POSITION]), [sequence])
+    return sequence
+
+
+def draft_logits(program, rows, sequence, pass_index):
+    """Runs a pass up to the last op whose output is as wide as the vocabulary."""
+    ops = [program.graph.ops[index] for index in program.graph.passes[pass_index]]
+    *_, last = (op for op in ops if op.outputs and op.outputs[0].width == drafts.VOCABULARY)
+    (logits,) = program.trace(rows, [sequence], last)
+    return logits
+
+
+def block_rows():
+    block_size = drafts.DFLASH["block_size"]
+    masks = [drafts.DFLASH["dflash_config"]["mask_token_id"]] * (block_size - 1)
+    mask_positions = range(ROOT_POSITION + 1, ROOT_POSITION + block_size)
+    block = chain([ROOT_TOKEN, *masks], ROOT_POSITION, outputs=mask_positions)
+    return [row._replace(draft=True) for row in block]
+
+
+def block_logits(model):
+    sequence = prefill_context(model)
+    return draft_logits(model.program, block_rows(), sequence, model.draft_model.draft_pass)
+
+
+def chain_logits(model, kind):
+    """Returns an MTP head's logits along the reference's own chain of drafts."""
+    sequence = prefill_context(model)
+    head = model.draft_model
+    tokens = [ROOT_TOKEN, *EXPECTED[kind].argmax(-1)[:-1].tolist()]
+    logits = []
+    for depth, token in enumerate(tokens):
+        rows = [Row(token, head.row_position(ROOT_POSITION, depth), output=True)]
+        pass_index = head.next_pass if depth else head.first_pass
+        logits.append(draft_logits(model.program, rows, sequence, pass_index))
+    return np.concatenate(logits)
+
+
+def with_dflash(folder, kind, form):
+    if form == "safetensors":
+        draft = drafts.write(folder / "draft", kind=kind)
+    else:
+        draft = drafts.write_dflash_gguf(folder / "draft.gguf", kind, architecture=form)
+    return load(drafts.write_target(folder / "target", kind), draft=str(draft))
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [
+        *(
+            (kind, form)
+            for kind in list(drafts.DFLASHES)[:-1]
+            for form in ("safetensors", "dflash")
+        ),
+        ("dflash", "qwen35-dflash-draft"),
+        ("dflash", "dflash-draft"),
+        ("dflash-gemma", "gemma4-dflash-draft"),
+    ],
+)
+def test_dflash(tmp_path, kind, form):
+    assert distance(block_logits(with_dflash(tmp_path, kind, form)), EXPECTED[kind]) < TOLERANCE
+
+
+def test_dflash_with_its_window_from_a_flag(tmp_path):
+    draft = drafts.write(tmp_path / "draft", {"sliding_window": None})
+    model = load(families.write(tmp_path, "qwen35"), draft=str(draft), draft_swa=30)
+    assert distance(block_logits(model), EXPECTED["dflash"]) < TOLERANCE
+
+
+@pytest.mark.parametrize("form", ["safetensors", "gguf"])
+def test_the_mtp_head(tmp_path, form):
+    if form == "gguf":
+        model = load(convert.write_gguf(tmp_path / "m.gguf", "qwen35", mtp=True))
+    else:
+        model = load(families.write(tmp_path, "qwen35", mtp=True))
+    assert distance(chain_logits(model, "mtp"), EXPECTED["mtp"]) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["qwen35", "qwen35moe"])
+@pytest.mark.parametrize("has_embedding", [True, False])
+def test_an_mtp_file_drafts_as_the_head_inside_does(tmp_path, family, has_embedding):
+    inside = load(convert.write_gguf(tmp_path / "whole.gguf", family, mtp=True))
+    head = drafts.write_mtp_gguf(tmp_path / "mtp-m.gguf", family, has_embedding=has_embedding)
+    apart = load(convert.write_gguf(tmp_path / "m.gguf", family), draft=str(head))
+    assert np.array_equal(chain_logits(apart, "mtp"), chain_logits(inside, "mtp"))
+    assert not any("embed_tokens" in tensor.name for tensor in apart.plan.draft_tensors)
+
+
+def test_an_mtp_file_may_have_an_embedding_and_an_lm_head_that_are_not_the_models(tmp_path):
+    tensors = families.weights("qwen35")
+    embedding = tensors["model.embed_tokens.weight"]
+    own = {
+        "mtp.embed_tokens.weight": embedding[:, ::-1].copy(),
+        "mtp.lm_head.weight": -tensors["lm_head.weight"],
+    }
+    # The head's own weights undo the reversal, so only the logits' sign changes.
+    weights = drafts.weights("mtp")
+    weights["mtp.pre_fc_norm_embedding.weight"][:] = weights["mtp.pre_fc_norm_embedding.weight"][
+        ::-1
+    ]
+    weights["mtp.fc.weight"][:, :64] = weights["mtp.fc.weight"][:, 63::-1]
+    head = drafts.write(tmp_path / "head", tensors=weights | own, kind="mtp")
+    model = load(families.write(tmp_path / "target", "qwen35"), draft=str(head))
+    assert distance(-chain_logits(model, "mtp"), EXPECTED["mtp"]) < TOLERANCE
+
+
+@pytest.mark.parametrize("target_form", ["safetensors", "gguf"])
+@pytest.mark.parametrize("head_form", ["folder", "gguf"])
+def test_an_mtp_file_need_not_have_its_models_format(tmp_path, target_form, head_form):
+    if target_form == "gguf":
+        target = convert.write_gguf(tmp_path / "m.gguf", "qwen35")
+    else:
+        target = families.write(tmp_path / "target", "qwen35")
+    if head_form == "gguf":
+        head = drafts.write_mtp_gguf(tmp_path / "mtp-m.gguf")
+    else:
+        head = drafts.write(tmp_path / "head", kind="mtp")
+    model = load(target, draft=str(head))
+    assert distance(chain_logits(model, "mtp"), EXPECTED["mtp"]) < TOLERANCE
+
+
+def nested(**changes):
+    return {"dflash_config": drafts.DFLASH["dflash_config"] | changes}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "complaint"),
+    [
+        ("dflash", {"architectures": ["Qwen3DSparkModel"]}, "Qwen3DSparkModel"),
+        ("dflash", {"rope_theta": None}, "rope_theta is missing"),
+        ("dflash", {"rope_is_neox_style": False}, "rope_is_neox_style"),
+        ("dflash", nested(attention_value_scale=0.5), "attention_value_scale"),
+        ("dflash", {"hidden_size": 128}, "a hidden size of 128, but m has a hidden size of 64"),
+        ("dflash", {"num_target_layers": 64}, "with 64 layers, but m has 4 layers"),
+        ("dflash", {"vocab_size": 400}, "vocabulary of 400 tokens, but m has a vocabulary of 320"),
+        ("dflash", nested(target_layer_ids=[1, 9]), r"layers \[1, 9\], but m has 4 layers"),
+        ("dflash", nested(target_layer_ids=[1]), "fc.weight is"),
+        ("dflash", nested(mask_token_id=999), "the token 999"),
+        ("mtp", {"hidden_size": 128}, "a hidden size of 128, but m has a hidden size of 64"),
+        ("mtp", {"num_hidden_layers": 3}, "with 3 layers, but m has 4 layers"),
+        ("mtp", {"vocab_size": 400}, "vocabulary of 400 tokens, but m has a vocabulary of 320"),
+        ("mtp", {"model_type": "qwen3_5_moe"}, "is for a qwen35moe model, but m is qwen35"),
+    ],
+)
+def test_a_drafter_that_does_not_fit_or_is_a_variant_is_refused(tmp_path, kind, changes, complaint):
+    draft = drafts.write(tmp_path / "draft", changes, kind=kind)
+    with pytest.raises(CheckpointError, match=complaint):
+        load(families.write(tmp_path / "m", "qwen35"), draft=str(draft))
+
+
+def test_a_drafter_with_a_tensor_that_nothing_reads_is_refused(tmp_path):
+    tensors = drafts.weights() | {"markov_w1.weight": np.ones((4, 64), np.float32)}
+    draft = drafts.write(tmp_path / "draft", tensors=tensors)
+    with pytest.raises(CheckpointError, match=r"with the tensor markov_w1\.weight"):
+        load(families.write(tmp_path, "qwen35"), draft=str(draft))
+
+
+def test_an_unknown_gguf_form_of_dflash_is_refused_by_name(tmp_path):
+    draft = drafts.write_dflash_gguf(tmp_path / "d.gguf", architecture="other-dflash")
+    with pytest.raises(CheckpointError, match="architecture 'other-dflash' is not supported"):
+        load(families.write(tmp_path, "qwen35"), draft=str(draft))
+
+
+def test_a_head_is_refused_by_a_family_that_has_none(tmp_path, tiny_model):
+    with pytest.raises(CheckpointError, match="tiny is a llama model, which takes no such MTP"):
+        load(tiny_model, draft=str(drafts.write(tmp_path, kind="mtp")))
+
+
+@pytest.mark.parametrize("speculation", ["auto", "off"])
+@pytest.mark.parametrize(
+    ("write", "description"),
+    [
+        (drafts.write, "a DFlash drafter"),
+        (drafts.write_dflash_gguf, "a DFlash drafter"),
+        (drafts.write_mtp_gguf, "an MTP head"),
+        (lambda path: drafts.write(path, kind="mtp"), "an MTP head"),
+    ],
+)
+def test_a_drafter_given_as_the_model_says_what_it_is(tmp_path, write, description, speculation):
+    with pytest.raises(CheckpointError, match=f"this is {description} and cannot .* as --draft"):
+        load(write(tmp_path / "drafter"), speculation=speculation)
+
+
+def test_a_draft_model_needs_the_same_vocabulary(tiny_model, smollm2):
+    with pytest.raises(CheckpointError, match="must have the vocabulary of tiny"):
+        load(tiny_model, draft=str(smollm2))

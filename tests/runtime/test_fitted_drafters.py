@@ -1,0 +1,91 @@
+"""Drafters that were fitted to one reply, so that their drafts are really accepted."""
+
+import pytest
+
+from support import drafts
+from support.scheduling import GREEDY, PLAIN, eager
+from support.serving import wait_until
+
+KINDS = ["dflash", "mtp"]
+
+
+def write_fitted(folder, kind):
+    """Returns a target, and a fitted drafter in a checkpoint of its own."""
+    target = drafts.write_target(folder / "target", kind)
+    return target, str(drafts.write(folder / "draft", tensors=drafts.fitted(kind), kind=kind))
+
+
+@pytest.fixture
+def fitted(rig, tmp_path):
+    """The rig's `paths` have, for each step, the rank of each accepted draft among its siblings."""
+
+    def start(kind, **options):
+        target, draft = write_fitted(tmp_path, kind)
+        on = eager(rig(target, draft=draft, **options))
+        on.paths = []
+        learn = on.scheduler.speculator.learn
+
+        def record(root, tokens):
+            ranks = []
+            node = root
+            for token in tokens[:-1]:
+                ranks.append(list(node.children).index(token))
+                node = node.children[token]
+            on.paths.append(ranks)
+            learn(root, tokens)
+
+        on.scheduler.speculator.learn = record
+        return on
+
+    return start
+
+
+def fitted_reply(on):
+    return on.ask(drafts.FITTED_PROMPT, drafts.FITTED_TOKENS, GREEDY).sink.tokens
+
+
+@pytest.mark.parametrize("kind", ["dflash"])
+def test_a_block_is_accepted_deep_and_on_branches(fitted, rig, tmp_path, kind):
+    tree = fitted(kind)
+    chain = fitted(kind, ddtree=False)
+    wanted = fitted_reply(rig(tmp_path / "target", **PLAIN))
+    assert fitted_reply(tree) == fitted_reply(chain) == wanted
+    assert max(map(len, tree.paths)) == 7 and any(map(any, tree.paths))
+    assert not any(map(any, chain.paths)) and len(tree.paths) < len(chain.paths) < 45
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_prefix_cache_carries_what_a_drafter_needs(fitted, kind):
+    on = fitted(kind, draft_residency="request-scoped")
+    talk = on.ask(drafts.FITTED_PROMPT, 60, GREEDY).sequence.tokens
+    assert max(map(len, on.paths)) >= 3
+    wait_until(lambda: not on.model.draft_weights.is_loaded)
+    stats = on.ask(talk, 50, GREEDY).stats
+    assert stats.cached_tokens == 79 and stats.accepted_tokens > 25
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_disk_cache_carries_what_a_drafter_needs(rig, tmp_path, kind):
+    target, draft = write_fitted(tmp_path, kind)
+    settings = {"draft": draft, "kv_cache_dir": tmp_path / "kv"}
+    first = rig(target, **settings)
+    talk = first.ask(drafts.FITTED_PROMPT, 60, GREEDY).sequence.tokens
+    first.close()
+    stats = eager(rig(target, **settings)).ask(talk, 50, GREEDY).stats
+    assert stats.cached_tokens >= 64 and stats.accepted_tokens > 25
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_preempted_requests_keep_their_bits_and_their_drafts(fitted, rig, tmp_path, kind):
+    on = fitted(kind, limits={"pages": 5}, prefix_cache_budget=0)
+    wanted = fitted_reply(rig(tmp_path / "target", **PLAIN))
+    requests = [on.request(drafts.FITTED_PROMPT, drafts.FITTED_TOKENS, GREEDY) for _ in range(4)]
+    assert [tokens for _, tokens in on.run(*requests)] == [wanted] * 4
+    assert on.engine.stats.preemptions
+    assert all(request.stats.accepted_tokens > 40 for request in requests)
+
+
+def test_the_budget_and_the_context_bound_a_draft(fitted):
+    on = fitted("dflash", ddtree_budget=3, max_ctx=100)
+    request = on.ask(drafts.FITTED_PROMPT, 80, GREEDY)
+    assert max(map(len, on.paths)) == 3 and request.stats.drafted_tokens <= 3 * len(on.paths)
