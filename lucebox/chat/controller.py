@@ -6,6 +6,7 @@ token. Parsing is left to output.py, which runs while the device works.
 
 from functools import reduce
 
+from lucebox.chat.bans import BanWatch
 from lucebox.chat.events import CloseKind, FinishReason
 from lucebox.chat.grammar.matcher import intersect_masks
 from lucebox.chat.loops import ends_in_loop
@@ -52,7 +53,8 @@ class _ThinkingWatch:
             self._has_answered = bool(self.thought().calls)
             if self._form.constrained:
                 return  # the rest of the closing token is dropped, since no grammar saw it
-        for marker in (self._markers.opener, self._markers.closer):  # stray ones are dropped
+        markers = self._markers
+        for marker in (markers.opener, markers.closer, *markers.reply_tags):  # these are dropped
             reply = reply.replace(marker, "")
         if reply.strip():
             self._has_answered = True
@@ -64,7 +66,7 @@ class _EndingWatch:
     def __init__(self, request: GenerationRequest) -> None:
         endings = list(request.form.stop)
         if request.single_call and (call_format := request.form.call_format):
-            endings += [call_format.closer, call_format.opener]  # either may close a call
+            endings += call_format.delimiters  # either may close a call
         self.endings = [ending.encode() for ending in endings]
         self._longest = max(map(len, self.endings), default=0)
         self._tail = b""
@@ -86,6 +88,8 @@ class ReplyController(TokenController):
         self._tokenizer = tokenizer
         self._watch = _ThinkingWatch(request.form, tokenizer)
         self._ending_watch = _EndingWatch(request)
+        self._bans = BanWatch(request.bans, request.prompt)
+        self._reply_bans = BanWatch(request.reply_bans, request.prompt)
         self._closer = ThinkingCloser(request.close_plan)
         self._grammar = request.grammar.copy() if request.grammar else None
         self._since_close: list[int] = []
@@ -106,6 +110,9 @@ class ReplyController(TokenController):
         forcing = self._closer.constraint(self.generated, self._watch.parser.is_thinking)
         request = self._request
         masks = [request.mask] if request.mask else []
+        masks += self._bans.masks()
+        if self._watch.is_replying:
+            masks += self._reply_bans.masks()
         if self._grammar:
             # A reply that is owed in a certain form cannot be skipped by stopping mid-thought.
             masks.append(self._grammar.mask() if self._grammar_applies else request.no_stop_mask)
@@ -147,6 +154,8 @@ class ReplyController(TokenController):
         elif self._grammar and watch.is_replying:
             self._outside_grammar.add(self.generated)
         self._closer.accept(sampled)
+        self._bans.accept(token)
+        self._reply_bans.accept(token)
 
         if watch.parser.opened and watch.is_replying:
             self._since_close.append(token)

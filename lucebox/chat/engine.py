@@ -13,6 +13,7 @@ from lucebox.chat.envelope import resolve
 from lucebox.chat.generation import DirectGeneration, Generation
 from lucebox.chat.prompt import PromptBuilder
 from lucebox.chat.request_builder import RequestBuilder
+from lucebox.chat.thinking_policy import default_effort
 from lucebox.engine import Sampling
 from lucebox.errors import RequestError
 from lucebox.loader.instance import ModelInstance
@@ -40,6 +41,7 @@ class ChatEngine:
             settings, self.sidecar, model.config.model_type, model.context, defaults
         )
         self.default_sampling = _default_sampling(model, self.sidecar)
+        self.default_effort = default_effort(settings, defaults)
         self.prompt_builder = PromptBuilder(
             model.tokenizer,
             settings,

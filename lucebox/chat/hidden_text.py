@@ -10,6 +10,7 @@ from collections import Counter
 
 from lucebox.chat.conversation import Message, ToolCall
 from lucebox.chat.output_form import OutputForm
+from lucebox.chat.thinking import framing_of
 
 # A reply may lose this many blanks and punctuation marks, and this many more for each call.
 REPLY_SLACK = 8
@@ -35,6 +36,8 @@ def has_hidden_text(generated: bytes, reply: Message, form: OutputForm, *, has_b
     if has_block and form.markers:
         # Some models write the opener even if the prompt has it.
         shown += [form.markers.opener, form.markers.label, form.markers.closer]
+        shown += form.markers.reply_tags
+    shown += framing_of(form.markers).headers
     if call_format := form.call_format:
         for written in map(call_format.write, reply.calls):
             shown += [call_format.opener, written.removeprefix(call_format.opener)]

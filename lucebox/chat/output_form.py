@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from lucebox.chat.detokenizer import Detokenizer
-from lucebox.chat.thinking import Phase, ThinkingMarkers
+from lucebox.chat.framing import TextStream
+from lucebox.chat.thinking import Phase, ThinkingMarkers, framing_of
 from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.chat.tools.partial_call import Tools
 from lucebox.chat.tools.scanner import CallScanner
@@ -20,11 +21,18 @@ class OutputForm:
     tools: Tools = field(default_factory=dict)
     constrained: bool = False  # a grammar decides the reply, so nothing may be added or taken
 
-    def detokenizer(self, added_tokens: Collection[str]) -> Detokenizer:
+    def detokenizer(self, added_tokens: Collection[str]) -> TextStream:
+        framing = framing_of(self.markers)
         markers = [self.markers.opener, self.markers.closer] if self.markers else []
-        if self.call_format and not self.constrained:  # a grammar may spell a call's markers
-            markers += self.call_format.markers
-        return Detokenizer([marker for marker in markers if marker in added_tokens])
+        if not self.constrained:  # a grammar may spell the markers of calls and headers
+            markers += framing.markers
+            markers += self.call_format.markers if self.call_format else ()
+        return framing.unframed(
+            Detokenizer([marker for marker in markers if marker in added_tokens]),
+            is_thinking=self.phase is Phase.THINKING,
+            reads_calls=self.call_format is not None,
+            constrained=self.constrained,
+        )
 
     def scanner(self) -> CallScanner | None:
         if not self.call_format:

@@ -13,11 +13,13 @@ from lucebox.chat.templates.format_detection import choose_call_format
 from lucebox.chat.templates.loading import load_templates
 from lucebox.chat.templates.template import tool_dict
 from lucebox.chat.templates.template_adapter import TemplateAdapter
+from lucebox.chat.templates.thinking_variables import ThinkingVariables
 from lucebox.chat.thinking import (
     TAIL_CHARACTERS,
     Phase,
     ReasoningParser,
     ThinkingMarkers,
+    framing_of,
     markers_for,
 )
 from lucebox.chat.token_history import ConversationHash, TokenHistory, TurnBoundary
@@ -28,7 +30,7 @@ from lucebox.console import warn
 from lucebox.errors import RequestError
 from lucebox.models import ChatDefaults
 from lucebox.runtime.cache.disk_store import DiskStore
-from lucebox.settings import Settings
+from lucebox.settings import Effort, Settings
 from lucebox.timeshare import cooperate
 
 
@@ -63,9 +65,13 @@ class PromptBuilder:
         self.markers: ThinkingMarkers | None = markers_for(
             plain_template.source, card.thinking_marker
         )
+        self._framing = framing_of(self.markers)
+        self._thinking_variables = ThinkingVariables(plain_template)
         distinct_sources = list(dict.fromkeys([plain_template.source, tools_template.source]))
 
-        choice = choose_call_format(tools_template, tokenizer.added_tokens, settings.tool_format)
+        choice = choose_call_format(
+            tools_template, tokenizer.added_tokens, self._framing, settings.tool_format
+        )
         if not choice.is_readable:
             warn(choice.warning())
         self.tool_format = choice.name
@@ -78,7 +84,7 @@ class PromptBuilder:
         self._reserved_variables = {"messages", "tools", "add_generation_prompt"}
         self._reserved_variables.update(tokenizer.named_tokens)
 
-        markup = [*distinct_sources, *self.call_format.markers]
+        markup = [*distinct_sources, *self.call_format.markers, *self._framing.markers]
         if self.markers:
             markup += [self.markers.opener, self.markers.closer]
         self.encoder = PromptEncoder(tokenizer, "".join(markup))
@@ -87,7 +93,7 @@ class PromptBuilder:
         if self._empty_block and self._empty_block.needs_thinking_template and not self.markers:
             self._empty_block = None
 
-        self._turn_boundary = TurnBoundary(tokenizer)
+        self._turn_boundary = TurnBoundary(tokenizer, self._framing.message_ends)
         self.token_history: TokenHistory | None = None
         if settings.raw_frontier:
             disk = None
@@ -103,6 +109,7 @@ class PromptBuilder:
         conversation: Conversation,
         *,
         thinking: bool,
+        effort: Effort | None = None,
         room: int = NO_LIMIT,
         limit: int = NO_LIMIT,
     ) -> Prompt:
@@ -117,7 +124,7 @@ class PromptBuilder:
         reply_start = ""
         if continues_reply(conversation):
             reply_start = self.encoder.escape_special_tokens(messages.pop().content)
-        variables = self._template_variables(conversation, thinking)
+        variables = self._template_variables(conversation, thinking, effort)
 
         first_new = _index_after_last_reply(messages)
         history_tokens = None
@@ -132,7 +139,7 @@ class PromptBuilder:
 
         messages = [self._escape_message(message) for message in messages]
         if history_tokens:
-            messages[first_new:] = map(self._turn_boundary.mark, messages[first_new:])
+            messages = self._turn_boundary.marked(messages, first_new)
         text = self._render(messages, conversation.tools, variables)
 
         def finish(known_tokens: "array[int]", text: str) -> Prompt:
@@ -160,16 +167,22 @@ class PromptBuilder:
         caps = self._tools_adapter.caps
         if len(reply.calls) > 1 and caps.calls and not caps.parallel_calls:
             return  # The adapter will split this reply into turns, which its ids do not match.
+        if reply.calls and caps.shows_call_ids:
+            return  # The results will name ids that the model did not write.
         answered = prompt.conversation_hash.extended([self._split_inline_reasoning(reply)])
         self.token_history.put(answered, prompt.tokens + array("i", generated))
 
-    def _template_variables(self, conversation: Conversation, thinking: bool) -> dict[str, Any]:
+    def _template_variables(
+        self, conversation: Conversation, thinking: bool, effort: Effort | None
+    ) -> dict[str, Any]:
         variables = {
             name: value
             for name, value in conversation.template_variables.items()
             if value is not None and name not in self._reserved_variables
         }
-        return variables | {"enable_thinking": thinking}
+        if not self.markers:  # Its thinking is not known, so only the client can ask for it.
+            return variables | {"enable_thinking": thinking}
+        return self._thinking_variables.added_to(variables, thinking, effort)
 
     def _render(
         self,
@@ -194,7 +207,10 @@ class PromptBuilder:
             if phase is Phase.THINKING and not thinking:  # This template always opens the block.
                 text += f"{self.markers.closer}\n\n"
                 phase = Phase.UNDECIDED
+            elif self.markers.needs_empty_block and not thinking:
+                text += self.markers.opener + self.markers.closer
         if reply_start:
+            text += self._framing.answer_header
             phase = Phase.REPLY
         return text + reply_start, phase
 

@@ -1,7 +1,7 @@
 """Cleans the text of a reply that is no part of a call, and ends it at a stop string."""
 
 from lucebox.chat.detokenizer import unescape
-from lucebox.chat.markers import MarkerFinder, Trimmer
+from lucebox.chat.markers import MarkerFinder, Trimmer, starts_with
 from lucebox.chat.output_form import OutputForm
 from lucebox.chat.quotation import Quotation
 from lucebox.chat.thinking import ThinkingMarkers
@@ -18,6 +18,8 @@ class Prose:
         markers = None if form.constrained else form.markers
         self._stray_markers = _StrayMarkerFilter(markers) if markers else None
         is_verbatim = form.constrained and not form.call_format
+        reply_tags = form.markers.reply_tags if form.markers and not is_verbatim else ()
+        self._reply_tags = _ReplyTagFilter(*reply_tags) if reply_tags else None
         self._start = Trimmer("\n", start=not is_verbatim, end=False)
         self._stop_strings = MarkerFinder(form.stop)
 
@@ -45,10 +47,52 @@ class Prose:
             text = self._stray_markers.feed(text)
             if is_last:
                 text += self._stray_markers.flush()
+        if self.follows_thinking and self._reply_tags:
+            text = self._reply_tags.feed(text)
+            if is_last:
+                text += self._reply_tags.flush()
         if self.follows_thinking:
             text = self._start.feed(text)
         text, self.stop_string, _ = self._stop_strings.feed(unescape(text))
         return text + self._stop_strings.flush() if is_last else text
+
+
+class _ReplyTagFilter:
+    """Drops the two tags that a whole reply stands between. Those inside it are its own text."""
+
+    def __init__(self, opener: str, closer: str) -> None:
+        self._opener = opener
+        self._closers = MarkerFinder([closer])
+        self._has_opener: bool | None = None
+        self._start = ""  # This text may yet turn out to be the opener.
+        self._end = ""  # A closer and the blanks after it wait for more text.
+
+    def feed(self, text: str) -> str:
+        if self._has_opener is None:
+            self._start += text
+            self._has_opener = starts_with(self._start.lstrip(), self._opener)
+            if self._has_opener is None:
+                return ""
+            text = self._start.partition(self._opener)[2] if self._has_opener else self._start
+            self._start = ""
+        if not self._has_opener:
+            return text
+        kept = ""
+        while text:
+            before, closer, text = self._closers.feed(text)
+            if self._end and not before.strip() and not closer:
+                self._end += before
+            else:
+                kept += self._end + before
+                self._end = closer or ""
+        return kept
+
+    def flush(self) -> str:
+        rest = self._closers.flush()
+        held = self._start + (self._end + rest if rest else "")
+        self._start = ""
+        self._end = ""
+        return held
 
 
 class _StrayMarkerFilter:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from lucebox.chat.bans import TokenBan
 from lucebox.chat.conversation import Message
 from lucebox.chat.grammar.matcher import GrammarMatcher
 from lucebox.chat.output_form import OutputForm
@@ -23,6 +24,8 @@ class GenerationRequest:
     no_stop_mask: bytes  # allows all but the model's stop tokens
     client_stop_tokens: frozenset[int] = frozenset()  # these stop tokens also end a thought
     mask: bytes | None = None  # holds for the whole generation
+    bans: tuple[TokenBan, ...] = ()
+    reply_bans: tuple[TokenBan, ...] = ()  # these hold once thinking is over
     grammar: GrammarMatcher | None = None
     thinking: bool = False
     close_plan: ClosePlan | None = None

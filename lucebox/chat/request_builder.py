@@ -9,8 +9,10 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+from lucebox.chat.bans import token_bans
 from lucebox.chat.conversation import Conversation, Decoding
 from lucebox.chat.envelope import Budget, Envelope
+from lucebox.chat.framing import ONE_MESSAGE
 from lucebox.chat.grammar.client_grammar import as_lark
 from lucebox.chat.grammar.grammars import (
     callable_tools,
@@ -24,7 +26,7 @@ from lucebox.chat.grammar.matcher import GrammarCompiler, GrammarMatcher, mask_w
 from lucebox.chat.output_form import OutputForm
 from lucebox.chat.prompt import Prompt, PromptBuilder
 from lucebox.chat.request import GenerationRequest
-from lucebox.chat.thinking import Phase
+from lucebox.chat.thinking import Phase, framing_of
 from lucebox.chat.thinking_policy import ThinkingPolicy
 from lucebox.checkpoint.tokenizer import NO_LIMIT, take_tokens
 from lucebox.engine import Sampling
@@ -78,11 +80,14 @@ class RequestBuilder:
         )
 
         self._hidden_tokens = tokenizer.special_tokens | tokenizer.stop_tokens
-        self._thinking_tokens = (
-            self._ids(markers.opener, markers.closer) if markers else self._ids()
-        )
-        self._call_tokens = self._ids(*call_format.markers)
-        self._turn_tokens = tokenizer.special_tokens - self._thinking_tokens
+        self._framing = framing = framing_of(markers)
+        empty_block = markers.opener + markers.closer if markers else ""
+        block_tokens = tokenizer.special_tokens.intersection(tokenizer.encode(empty_block))
+        self._thinking_tokens = block_tokens | self._ids(*framing.markers)
+        self._call_tokens = self._ids(*call_format.markers, *framing.markers)
+        self._turn_tokens = tokenizer.special_tokens - block_tokens
+        self._bans_on_calls = token_bans(framing.bans_on_calls, tokenizer, self._vocab_size)
+        self._bans_on_thinking = token_bans(framing.bans_on_thinking, tokenizer, self._vocab_size)
         self._no_stop_mask = mask_without(tokenizer.stop_tokens, self._vocab_size)
         self._no_call_mask = mask_without(self._ids(call_format.opener), self._vocab_size)
         self._grammars = GrammarCompiler(
@@ -121,7 +126,9 @@ class RequestBuilder:
         decoding = conversation.decoding
         max_tokens = 0 if decoding.max_tokens == 0 else budget.total
         request = self._request(prompt.tokens, decoding, max_tokens)
-        grammar = grammar_for(conversation, tools, call_format) if has_grammar else None
+        # A reply that the client has begun has its header already.
+        framing = ONE_MESSAGE if prompt.phase is Phase.REPLY else self._framing
+        grammar = grammar_for(conversation, tools, call_format, framing) if has_grammar else None
 
         # A grammar applies from the first token unless a thinking block is known to be open.
         phase = Phase.REPLY if grammar and prompt.phase is Phase.UNDECIDED else prompt.phase
@@ -145,6 +152,8 @@ class RequestBuilder:
             form=form,
             hidden_tokens=self._hidden_tokens - parsed_tokens,
             mask=self._no_call_mask if forbids_calls else None,
+            bans=() if tools or grammar else self._bans_on_calls,
+            reply_bans=() if grammar else self._bans_on_thinking,
             grammar=self._compile(grammar, decoding) if grammar else None,
             thinking=is_thinking_on,
             close_plan=self._thinking.close_plan(budget, may_think) if max_tokens else None,
@@ -218,12 +227,13 @@ class RequestBuilder:
             return self._envelope.budget(requested, total)
 
         if requested.enabled:
-            prompt = build(thinking=True)
+            prompt = build(thinking=True, effort=requested.effort)
             budget = budget_after(prompt)
             if len(prompt.tokens) > limit:
                 return _BudgetedPrompt(prompt, budget, is_thinking_on=False)
             preamble = self._thinking.preamble(budget)
-            if preamble or has_grammar:  # a grammar must know where the reply starts
+            # A grammar must know where the reply starts.
+            if preamble or has_grammar or self._thinking.needs_opening:
                 prompt = self._prompt_builder.open_thinking_block(prompt, preamble)
                 budget = budget_after(prompt)
             if budget.allows_thinking:

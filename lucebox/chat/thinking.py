@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from lucebox.chat import harmony
+from lucebox.chat.framing import ONE_MESSAGE, Framing
 from lucebox.chat.markers import MarkerFinder, starts_with
 
 TAIL_CHARACTERS = 200  # only this much of a long prompt is copied to see how it ends
@@ -14,11 +16,17 @@ class ThinkingMarkers:
     opener: str
     closer: str
     label: str = ""  # may follow the opener
+    padding: str = "\n"  # follows an opener that has no label
+    reply_tags: tuple[str, ...] = ()  # the reply after a block may stand between these two
+    framing: Framing = ONE_MESSAGE
+    # The template asks for thinking only in its default system message, which a client replaces.
+    needs_opening: bool = False
+    needs_empty_block: bool = False  # the template has no way to turn thinking off
 
     @property
     def opening(self) -> str:
         """The text that opens a block, as a model would write it."""
-        return self.opener + (self.label or "\n")
+        return self.opener + (self.label or self.padding)
 
     def without_label(self, text: str) -> str | None:
         """Takes the label off the text after an opener. Returns None if it is too early to tell."""
@@ -42,18 +50,48 @@ class ThinkingMarkers:
 
 THINK_TAGS = ThinkingMarkers("<think>", "</think>")
 CHANNELS = ThinkingMarkers("<|channel>", "<channel|>", "thought\n")
+HARMONY = ThinkingMarkers(
+    harmony.THOUGHT_HEADER,
+    harmony.END,
+    padding="",
+    framing=harmony.Harmony(),
+    needs_empty_block=True,
+)
+MISTRAL = ThinkingMarkers("[THINK]", "[/THINK]", padding="", needs_opening=True)
+GRANITE_TAGS = ThinkingMarkers(
+    "<think>", "</think>", padding="", reply_tags=("<response>", "</response>"), needs_opening=True
+)
+GRANITE_PHRASES = ThinkingMarkers(
+    "Here is my thought process:", "Here is my response:", needs_opening=True
+)
+
+# A template that has the key uses these markers. The first that fits counts.
+KNOWN_MARKERS = {
+    CHANNELS.closer: CHANNELS,
+    HARMONY.opener: HARMONY,
+    MISTRAL.closer: MISTRAL,
+    "<response></response>": GRANITE_TAGS,
+    GRANITE_PHRASES.closer: GRANITE_PHRASES,
+    THINK_TAGS.closer: THINK_TAGS,
+}
 
 
 def markers_for(template: str, card_marker: str | None) -> ThinkingMarkers | None:
     """Returns the markers that a template or its card uses, or None if the model does not think."""
-    for known in (CHANNELS, THINK_TAGS):
-        if known.closer == card_marker or (not card_marker and known.closer in template):
+    for sign, known in KNOWN_MARKERS.items():
+        if sign in template and card_marker in (None, "", known.closer):
             return known
+    if card_marker == CHANNELS.closer:
+        return CHANNELS
     if card_marker:
         is_closing_tag = card_marker.startswith(("</", "[/"))
         opener = card_marker.replace("/", "", 1) if is_closing_tag else THINK_TAGS.opener
         return ThinkingMarkers(opener, card_marker)
     return None
+
+
+def framing_of(markers: ThinkingMarkers | None) -> Framing:
+    return markers.framing if markers else ONE_MESSAGE
 
 
 class Phase(Enum):

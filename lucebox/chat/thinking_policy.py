@@ -9,7 +9,14 @@ from lucebox.chat.thinking import ThinkingMarkers
 from lucebox.chat.thinking_closer import ClosePlan
 from lucebox.checkpoint import Tokenizer
 from lucebox.models import ChatDefaults
-from lucebox.settings import Settings
+from lucebox.settings import Effort, Settings
+
+
+def default_effort(settings: Settings, defaults: ChatDefaults) -> Effort | None:
+    """Returns the effort for a request that says nothing of thinking, or None if that is off."""
+    if settings.reasoning_default != "off":
+        return settings.reasoning_default
+    return defaults.default_effort if settings.source("reasoning_default") == "default" else None
 
 
 class ThinkingPolicy:
@@ -24,7 +31,8 @@ class ThinkingPolicy:
         self._markers = markers
         self._envelope = envelope
         self._defaults = defaults
-        self._default_effort = settings.reasoning_default
+        self._default_effort = default_effort(settings, defaults)
+        self.needs_opening = markers is not None and markers.needs_opening
         self._marker_tokens: tuple[int, ...] = ()
         self._hint_tokens: tuple[int, ...] = ()
         if markers:
@@ -41,7 +49,7 @@ class ThinkingPolicy:
             return replace(requested, enabled=False)
         if requested.enabled is not None:
             return requested
-        if self._default_effort != "off":
+        if self._default_effort:
             return replace(requested, enabled=True, effort=requested.effort or self._default_effort)
         is_needed = self._defaults.thinks_before_tool_calls and bool(conversation.tools)
         return replace(requested, enabled=is_needed)

@@ -77,30 +77,41 @@ def _reply_text(reply: Message) -> str:
 class TurnBoundary:
     """Finds the place in a rendered prompt where the last reply ends and new messages begin."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, message_ends: Iterable[str]) -> None:
+        """A template may end a reply with one of `message_ends`, in place of an end token."""
         stop_tokens = [token for token in tokenizer.stop_tokens if 0 <= token < tokenizer.size]
         spellings = map(tokenizer.token_bytes, stop_tokens)
         self._turn_ends = [spelling.decode(errors="replace") for spelling in spellings if spelling]
-        self._sentinel = secret_digits()
+        self._turn_ends += message_ends
+        self._before_reply = secret_digits()
+        self._after_reply = secret_digits()
 
-    def mark(self, message: Message) -> Message:
+    def marked(self, messages: list[Message], first_new: int) -> list[Message]:
+        """Marks the new messages, and the last one before the reply that they follow."""
+        marked = messages[:first_new]
+        for index in reversed(range(first_new)):
+            if marked[index].role != "assistant":
+                marked[index] = self._mark(marked[index], self._before_reply)
+                break
+        return marked + [self._mark(message, self._after_reply) for message in messages[first_new:]]
+
+    def _mark(self, message: Message, sentinel: str) -> Message:
         """Returns the message with a sentinel that shows where the template puts it.
 
         The sentinel follows the first visible character, so that a template which trims the
         content gives the same text as it would without the sentinel.
         """
-        content = re.sub(
-            r"\S|\Z", lambda match: match[0] + self._sentinel, message.content, count=1
-        )
+        content = re.sub(r"\S|\Z", lambda match: match[0] + sentinel, message.content, count=1)
         return replace(message, content=content)
 
     def unmark(self, text: str) -> str:
-        return text.replace(self._sentinel, "")
+        return text.replace(self._before_reply, "").replace(self._after_reply, "")
 
     def text_after_reply(self, text: str) -> str | None:
-        """Returns the text from the last end-of-turn token before the first marked message."""
-        sentinel_at = max(0, text.find(self._sentinel))
-        earliest = max(0, sentinel_at - MAX_HEADER_CHARACTERS)
+        """Returns the text from the last end-of-turn token before the first new message."""
+        sentinel_at = max(0, text.find(self._after_reply))
+        # GLM's turns end only where the next begins, so a reply may lack such a token.
+        earliest = max(0, text.find(self._before_reply), sentinel_at - MAX_HEADER_CHARACTERS)
         positions = [text.rfind(end, earliest, sentinel_at) for end in self._turn_ends]
         boundary = max(positions, default=-1)
         return self.unmark(text[boundary:]) if boundary >= 0 else None

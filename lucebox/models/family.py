@@ -7,6 +7,7 @@ from typing import Any
 from lucebox.checkpoint import Layout, TokenizerRules
 from lucebox.models.drafters import DraftModel
 from lucebox.models.network import Network
+from lucebox.settings import Effort
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class ChatDefaults:
     """How to chat with a family's models where neither a setting nor a model card says."""
 
     max_tokens: int | None = None
+    default_effort: Effort | None = None  # With one, thinking is on by default.
     thinks_before_tool_calls: bool = False  # Thinking is on by default for a request with tools.
     empty_thinking_block: EmptyThinkingBlock | None = None
 

@@ -18,7 +18,19 @@ from lucebox.settings.values import (
 
 Quant = Literal["auto", "none", "q8_0", "q4_k"]
 Effort = Literal["low", "medium", "high", "x-high", "max"]
-ToolFormat = Literal["json", "xml", "gemma", "llama", "lfm", "laguna"]
+ToolFormat = Literal[
+    "json",
+    "xml",
+    "gemma",
+    "llama",
+    "lfm",
+    "laguna",
+    "glm",
+    "granite",
+    "harmony",
+    "mistral",
+    "mistral-list",
+]
 KvTypeName = Annotated[Literal["auto", "f16", "q8_0", "q4_0", "tq3_0"], AnyCase]
 DeviceName = Annotated[str, Field(pattern=r"^(auto(:0)?|cpu|cuda:\d{1,3})$"), AnyCase]
 Source = Literal["flag", "environment", "config", "default"]

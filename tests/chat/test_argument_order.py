@@ -13,6 +13,7 @@ from lucebox.chat.grammar.matcher import GrammarCompiler
 from lucebox.chat.tools import CALL_FORMATS
 from lucebox.models import open_checkpoint
 from support.grammars import grammar_accepts
+from support.parsing import ARGUMENT_GRAMMARS
 
 VOCAB_SIZE = 300
 STRING = {"type": "string"}
@@ -86,7 +87,7 @@ def call_grammar(name, schema):
     return grammar_for(conversation, [tool], CALL_FORMATS[name]).text
 
 
-@pytest.fixture(params=CALL_FORMATS)
+@pytest.fixture(params=ARGUMENT_GRAMMARS)
 def name(request):
     return request.param
 
@@ -189,7 +190,7 @@ def test_any_order_follows_the_schema(admitter, case):
     check(admitter(schema), schema, *arguments)
 
 
-@pytest.mark.parametrize("name", sorted(CALL_FORMATS.keys() - {"gemma"}))
+@pytest.mark.parametrize("name", sorted(set(ARGUMENT_GRAMMARS) - {"gemma"}))
 def test_json_values_keep_their_patterns_and_counts(admitter):
     row = closed(["id"], id=STRING | {"pattern": "^[a-c]+$"}, n=INTEGER)
     schema = closed(

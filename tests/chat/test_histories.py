@@ -84,8 +84,8 @@ def test_a_history_without_a_user_turn_keeps_its_prefix(name):
         ),
         ("qwen3.5", [SYSTEM, REPLY, USER], "RULE<|im_end|>\n<|im_start|>assistant\nDONE"),
         ("qwen3", [SYSTEM], "RULE<|im_end|>\n<|im_start|>assistant"),
-        ("ministral-3", [SYSTEM, REPLY, REPLY, USER], "[INST][/INST]DONE\n\nDONE[INST]ASK"),
-        ("ministral-3", [USER, CALL, RESULT, USER], "HIGH[/TOOL_RESULTS] [INST]ASK"),
+        ("ministral-3", [SYSTEM, REPLY, REPLY, USER], "[INST][/INST]DONE\n\nDONE</s>[INST]ASK"),
+        ("ministral-3", [USER, CALL, RESULT, USER], "HIGH[/TOOL_RESULTS] </s>[INST]ASK"),
         ("llama-3.1", [REPLY, USER], "\n\n<|eot_id|><|start_header_id|>assistant"),
     ],
 )

@@ -8,11 +8,18 @@ from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
 from lucebox.chat.tools import CALL_FORMATS
 from support import parsing
-from support.parsing import AGENT_TOOLS, events_of, fold, form_for, run, write
+from support.parsing import (
+    AGENT_TOOLS,
+    FORMATS_WITH_OPENER,
+    events_of,
+    fold,
+    form_for,
+    run,
+    write,
+)
 
 DANGER = run("rm -r build")
 LS = run("ls")
-FORMATS_WITH_OPENER = [name for name in CALL_FORMATS if name != "llama"]
 
 
 def parse(output, name, *, cut_short=False, **form):

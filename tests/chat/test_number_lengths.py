@@ -17,6 +17,7 @@ from lucebox.chat.grammar.matcher import GrammarCompiler
 from lucebox.chat.tools import CALL_FORMATS
 from lucebox.models import open_checkpoint
 from support.grammars import grammar_accepts
+from support.parsing import ARGUMENT_GRAMMARS
 from support.schemas import closed
 
 NUMBER = {"type": "number"}
@@ -56,7 +57,7 @@ def test_in_a_response_format(acceptor, schema, value):
     check(acceptor(reply_schema=schema), json.dumps(value))
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", ARGUMENT_GRAMMARS)
 def test_in_a_call(acceptor, name):
     tool = Tool(
         "f", parameters=closed({"a": NUMBER, "b": {"type": "array"}, "c": {"type": "string"}})
@@ -67,7 +68,7 @@ def test_in_a_call(acceptor, name):
         check(accepts, CALL_FORMATS[name].write(call).replace("'", '"'))
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", ARGUMENT_GRAMMARS)
 def test_a_call_keeps_large_constants_exact(acceptor, name):
     constants = [2**53 + 1, 10**21, 10**25]
     tool = Tool("f", parameters=closed({"a": {"enum": constants}}))

@@ -9,7 +9,7 @@ from lucebox.chat.parser import OutputParser
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
 from lucebox.chat.tools import CALL_FORMATS, call_format_named
 from support import parsing
-from support.parsing import events_of, fold, form_for
+from support.parsing import FORMATS_WITH_OPENER, events_of, fold, form_for
 
 PROPERTIES = {
     "port": {"type": "string"},
@@ -30,8 +30,15 @@ CALL_TEXT = {
     "llama": '{"name": "tide", "parameters": {"port": "Brest", "days": 2}}',
     "lfm": "<|tool_call_start|>[tide(port='Brest', days=2)]<|tool_call_end|>",
     "laguna": "<tool_call>tide\n<arg_key>port</arg_key>\n<arg_value>Brest</arg_value>\n<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>",  # noqa: E501
+    "glm": "<tool_call>tide<arg_key>port</arg_key><arg_value>Brest</arg_value><arg_key>days</arg_key><arg_value>2</arg_value></tool_call>",  # noqa: E501
+    "granite": '<|tool_call|>[{"name": "tide", "arguments": {"port": "Brest", "days": 2}}]',
+    "mistral": '[TOOL_CALLS]tide[ARGS]{"port": "Brest", "days": 2}',
+    "mistral-list": '[TOOL_CALLS][{"name": "tide", "arguments": {"port": "Brest", "days": 2}}]',
+    "harmony": (
+        "<|start|>assistant<|channel|>commentary to=functions.tide <|constrain|>json<|message|>"
+        '{"port": "Brest", "days": 2}'
+    ),
 }
-FORMATS_WITH_OPENER = [name for name in CALL_TEXT if name != "llama"]
 
 AWKWARD_STRINGS = ["2", "true", "null", " a\n\n", "\n", "", "it's", 'a "b" \\n \\']
 AWKWARD_STRINGS += ["</tool_call>", "</think>", "{x: [1]},", "é🌊"]
@@ -81,7 +88,8 @@ class TestEveryCallFormat:
     def test_a_complete_call_survives_junk_and_a_length_stop(self, name):
         body = CALL_TEXT[name].removesuffix(call_format_named(name).closer)
         closer = CALL_TEXT[name][len(body) :]
-        assert parse(f"{body} }} junk{closer}", name).calls == [BREST]
+        gap = "\n" if name == "glm" else " "  # On the same line, junk could be more of the value.
+        assert parse(f"{body}{gap}}} junk{closer}", name).calls == [BREST]
         assert parse(body, name).calls == [BREST]
         assert parse(CALL_TEXT[name] + "\n", name, cut_short=True) == ("", "", [BREST])
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -12,6 +13,7 @@ from lucebox.chat import encoder
 from lucebox.chat.cards import ModelCard
 from lucebox.chat.conversation import Message, ToolCall
 from lucebox.chat.prompt import PromptBuilder
+from lucebox.chat.templates import template
 from lucebox.chat.thinking import Phase
 from lucebox.errors import LuceboxError, RequestError
 from lucebox.models import ARCHITECTURES, open_checkpoint
@@ -69,7 +71,8 @@ def assert_in_order(text, *parts):
 
 
 @pytest.mark.parametrize("thinking", [False, True])
-def test_renders_as_transformers_does(name, prompts, thinking):
+def test_renders_as_transformers_does(name, prompts, thinking, monkeypatch):
+    monkeypatch.setattr(template, "datetime", SimpleNamespace(now=lambda: vendors.DATE))
     tokens = prompts.build(vendors.CONVERSATION, thinking=thinking).tokens.tolist()
     digest = hashlib.sha256(repr(tokens).encode()).hexdigest()[:24]
     assert digest == RENDERINGS[f"{name} {thinking}"]
@@ -82,7 +85,7 @@ def test_nothing_in_an_agents_history_is_lost(prompts):
     messages = [
         {"role": "developer", "content": "RULE_1"},
         {"role": "system", "content": "RULE_2"},
-        *user("ASK"),
+        *user("QUESTION"),
         {
             "role": "assistant",
             "content": "PLAN",
@@ -101,7 +104,7 @@ def test_nothing_in_an_agents_history_is_lost(prompts):
         result("z", "ORPHAN"),
     ]
     text = prompts.text(messages)
-    assert_in_order(text, "RULE_1", "RULE_2", "ASK", "PLAN", "PORT_A", "FOUND_A", "FOUND_B")
+    assert_in_order(text, "RULE_1", "RULE_2", "QUESTION", "PLAN", "PORT_A", "FOUND_A", "FOUND_B")
     assert_in_order(text, "FOUND_B", "REMINDER", "CUT", "FAILED", "DONE", "ORPHAN")
     assert_in_order(text, "PORT_A", "PORT_B", "FOUND_B")
     assert "None" not in text
@@ -289,8 +292,8 @@ class TestTokenHistory:
         new_tokens = tokens[len(remembered) :]
         assert tokens[: len(remembered)] == remembered
         assert new_tokens == without_history[-len(new_tokens) :]
-        assert new_tokens[0] in prompts.tokenizer.stop_tokens
         new_text = prompts.decode(new_tokens)
+        assert new_tokens[0] in prompts.tokenizer.stop_tokens or new_text.startswith("<|end|>")
         assert ("06:12" if with_call else "high tide") in new_text
         assert "Hi." not in new_text and "days" not in new_text
 

@@ -10,13 +10,23 @@ from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.tools import CALL_FORMATS
 from lucebox.chat.tools.markup import MarkupReader
 from support import parsing
-from support.parsing import AGENT_TOOLS, STRING, events_of, fold, form_for, run, streamed, write
+from support.parsing import (
+    AGENT_TOOLS,
+    FORMATS_WITH_OPENER,
+    STRING,
+    TAGGED_FORMATS,
+    events_of,
+    fold,
+    form_for,
+    run,
+    streamed,
+    write,
+)
 
 Q = '<|"|>'
 LS = run("ls")
 PWD = run("pwd")
 NOTE = write("a.txt", "hi")
-FORMATS_WITH_OPENER = [name for name in CALL_FORMATS if name != "llama"]
 
 
 def parse(output, name, tools=AGENT_TOOLS, **options):
@@ -24,7 +34,7 @@ def parse(output, name, tools=AGENT_TOOLS, **options):
 
 
 def written(name, *calls):
-    return CALL_FORMATS[name].separator.join(map(CALL_FORMATS[name].write, calls))
+    return CALL_FORMATS[name].write_all(calls)
 
 
 def xml(body, name="run"):
@@ -58,6 +68,8 @@ def test_openers_and_closers_may_be_missing_doubled_or_stray(name, prose, shape)
         call_format.write(call).removeprefix(call_format.opener).removesuffix(call_format.closer)
         for call in (LS, NOTE)
     )
+    if not call_format.closer:  # Only its opener can then mark a call after prose.
+        shape = "{opener}" + shape
     output = prose + shape.format(a=a, b=b, **markers)
     assert parse(output, name) == ("", prose.rstrip(), [LS, NOTE])
 
@@ -70,7 +82,9 @@ def test_a_reply_of_untagged_calls_counts(name, separator):
         call_format.write(call).removeprefix(call_format.opener).removesuffix(call_format.closer)
         for call in (LS, PWD)
     ]
-    assert parse(separator.join(bodies), name) == ("", "", [LS, PWD])
+    output = separator.join(bodies)
+    is_one_line = name == "glm" and "\n" not in separator  # It could be one value.
+    assert parse(output, name) == (("", output, []) if is_one_line else ("", "", [LS, PWD]))
 
 
 @pytest.mark.parametrize(
@@ -130,6 +144,16 @@ def test_a_reply_of_untagged_calls_counts(name, separator):
         ("lfm", "<|tool_call_start|>run(cmd='ls')<|tool_call_end|>", LS),
         ("lfm", "<|tool_call_start|>[run(cmd='ls'<|tool_call_end|>", LS),
         ("lfm", "<|tool_call_start|>[run(cmd='''a'b''')]<|tool_call_end|>", run("a'b")),
+        ("granite", '<|tool_call|>[{"name": "run", "arguments": {"cmd": "ls"}]', LS),
+        ("granite", '<|tool_call|>[{"name": "run", "arguments": {"cmd": "ls"}}', LS),
+        ("granite", '<|tool_call|>{"name": "run", "arguments": {"cmd": "ls"}}', LS),
+        ("granite", '<|tool_call|>[{"arguments": {"cmd": "ls",}, "name": "run"}}]', LS),
+        ("mistral", '[TOOL_CALLS]run{"cmd": "ls"}', LS),
+        ("mistral", '[TOOL_CALLS]run[ARGS][ARGS]{"cmd": "ls"', LS),
+        ("mistral", '[TOOL_CALLS]run[CALL_ID]a1B2c3D4e[ARGS]{"cmd": "ls"}', LS),
+        ("mistral", '[TOOL_CALLS] [{"name": "run", "arguments": {"cmd": "ls"}, "id": "a"}]', LS),
+        ("mistral", "[TOOL_CALLS]run[ARGS]", ToolCall("run", {})),
+        ("harmony", written("harmony", LS).removesuffix("}"), LS),
     ],
 )
 def test_one_reading_is_repaired(name, output, call):
@@ -167,13 +191,17 @@ def test_one_reading_is_repaired(name, output, call):
         ("llama", '{"name": "run", "parameters": {"cmd": "ls"}}, "quiet": true}}'),
         ("lfm", "<|tool_call_start|>[write(path='a, text='b')]<|tool_call_end|>"),
         ("lfm", "<|tool_call_start|>[run('ls')]<|tool_call_end|>"),
+        ("granite", '<|tool_call|>[{"name": "run", "arguments": {"cmd": "ls"}}], "quiet": true}}]'),
+        ("mistral", '[TOOL_CALLS]run[ARGS]{"cmd": "echo "}" and more"}'),
+        ("mistral", '[TOOL_CALLS]run[ARGS]{"cmd": "rm -r /tmp'),
+        ("harmony", written("harmony", LS) + ', "quiet": true}'),
     ],
 )
 def test_two_readings_stay_text(name, output):
     assert parse(output, name) == ("", output, [])
 
 
-@pytest.mark.parametrize("name", ["xml", "laguna"])
+@pytest.mark.parametrize("name", TAGGED_FORMATS)
 @pytest.mark.parametrize(
     "prose",
     [
@@ -201,7 +229,7 @@ def test_a_call_that_starts_again_is_read_from_there(name):
     assert parse(false_start + whole, name).calls == [LS]
 
 
-@pytest.mark.parametrize("name", ["json", "llama", "gemma", "lfm"])
+@pytest.mark.parametrize("name", [name for name in CALL_FORMATS if name not in TAGGED_FORMATS])
 @pytest.mark.parametrize(
     ("string", "meant"),
     [
@@ -223,7 +251,7 @@ def test_an_invalid_escape_is_kept_as_written(name, string, meant):
     assert parse(output, name).calls == [run(meant)]
 
 
-@pytest.mark.parametrize("name", ["xml", "laguna"])
+@pytest.mark.parametrize("name", TAGGED_FORMATS)
 @pytest.mark.parametrize(
     ("other_type", "text", "value"),
     [
@@ -260,6 +288,7 @@ MENTIONS += ["</tool_call>", "<tool_call>", "a</arg_value>b"]
 MENTIONS += ["<tool_call|>", "<|tool_call_end|>", "<function=run>", "a\n</function>\n</tool_call>"]
 MENTIONS += ["a\n</parameter>\n</function>\n</tool_call>\nb", "<parameter>\n</parameter>\n</a>"]
 MARKER = re.compile(
+    r"""\[[A-Z_]+]|<\|(start|channel|constrain|message)\|>|"""
     r"""<\|"\|>|</?\|?(tool_call|function|parameter|arg_)[\w=|]*>|call:|[][{}()"']"""
 )
 
@@ -279,7 +308,7 @@ def damaged(name, calls, rng):
     """Drops, doubles or cuts one marker. Brackets and quotes count, unless they are a value's."""
     text = written(name, *calls)
     values = [value for call in calls for value in call.arguments.values()]
-    if name not in ("xml", "laguna"):
+    if name not in TAGGED_FORMATS:
         values = [value for value in values if isinstance(value, str)]
     spellings = set()
     for value in values:

@@ -6,10 +6,11 @@ import pytest
 from lucebox.chat.conversation import Conversation, Tool, ToolCall, ToolChoice
 from lucebox.chat.grammar.grammars import grammar_for
 from lucebox.chat.grammar.matcher import GrammarCompiler
-from lucebox.chat.tools import CALL_FORMATS, call_format_named
+from lucebox.chat.tools import call_format_named
 from lucebox.chat.tools.scanner import CallScanner, calls_in
 from lucebox.models import open_checkpoint
 from support.grammars import grammar_accepts
+from support.parsing import ARGUMENT_GRAMMARS
 
 VOCAB_SIZE = 300
 STRING = {"type": "string"}
@@ -112,7 +113,7 @@ def parse_calls(text, tool, call_format):
     return calls_in(scanner.feed(text) + scanner.flush(cut_short=False))
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", ARGUMENT_GRAMMARS)
 @pytest.mark.parametrize("case", CASES)
 def test_a_required_call_follows_the_schema(compiler, tokenizer, name, case):
     schema, valid, invalid = CASES[case]
@@ -129,7 +130,7 @@ def test_a_required_call_follows_the_schema(compiler, tokenizer, name, case):
             assert parse_calls(text, tool, call_format) == [call]
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", ARGUMENT_GRAMMARS)
 @pytest.mark.parametrize(
     "odd",
     [
@@ -148,7 +149,7 @@ def test_a_schema_that_leads_nowhere_constrains_nothing(compiler, tokenizer, nam
     assert parse_calls(call_format.write(call), tool, call_format) == [call]
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", ARGUMENT_GRAMMARS)
 @pytest.mark.parametrize("keyword", ["allOf", "anyOf"])
 def test_a_cycle_of_references_does_not_stop_parsing(name, keyword):
     call_format = call_format_named(name)

@@ -88,7 +88,8 @@ def test_a_runaway_is_stopped_before_it_takes_much_memory(source, cause, monkeyp
         ("{% for m in messages %}{{ m.role }}{{ m.text }}{% endfor %}", "never shows"),
         ("{% include 'chatml.jinja' %}", "includes another file"),
         (SHOW + r"{{ '\ud83d' if tools }}", "cannot be compiled.*surrogates"),
-        ("{{ .Prompt }}", "is not valid Jinja at line 1"),
+        ("{{ . }}", "is not valid Jinja at line 1"),
+        ("{{ .Prompt }}", "is a Go template"),
         ("{{ " + "(" * 2000 + "1" + ")" * 2000 + " }}", "cannot be compiled"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}" + SHOW, "calls itself without end"),
         ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(50) }}", STEPS),
@@ -109,6 +110,19 @@ def test_a_checkpoints_own_faulty_template_costs_only_chat(source, tmp_path, cap
         server.model.says("abc")
         assert server.post("/v1/completions", prompt="Hi")["choices"][0]["text"] == "abc"
         assert "this model's chat template" in server.chat(status=400)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("{% include 'chat_template.jinja' %}", "includes another file"), (None, "no chat template")],
+)
+def test_a_model_without_a_whole_template_is_shown_the_way_out(source, cause, tmp_path, capsys):
+    model = tiny.write_safetensors(tmp_path / "model", template=source)
+    assert not prompts.Prompter(model).builder.has_template
+    warning = capsys.readouterr().err
+    assert cause in warning and "--chat-template-file" in warning
+    assert ask(prompts.of_source(SHOW, model, tmp_path), "Hi") == "Hi"
+    assert not capsys.readouterr().err
 
 
 def test_a_faulty_template_for_tools_yields_to_the_default_one(tmp_path, capsys):

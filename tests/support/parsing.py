@@ -9,7 +9,12 @@ from lucebox.chat.events import CallAbandoned, CallDelta, CallEvent, Reasoning, 
 from lucebox.chat.output_form import OutputForm
 from lucebox.chat.parser import OutputParser
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
-from lucebox.chat.tools import call_format_named
+from lucebox.chat.tools import CALL_FORMATS, call_format_named
+
+FORMATS_WITH_OPENER = [name for name in CALL_FORMATS if name != "llama"]
+# The other formats take the grammar of their arguments from one of these.
+ARGUMENT_GRAMMARS = ["json", "llama", "xml", "laguna", "gemma", "lfm"]
+TAGGED_FORMATS = ["xml", "laguna", "glm"]
 
 
 class Parsed(NamedTuple):

@@ -1,5 +1,7 @@
 """The vendors' real chat templates, which lie beside the checkout, and a conversation for them."""
 
+import json
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,10 +59,28 @@ LLAMA = Vocabulary(
     added=[],
 )
 LAGUNA = Vocabulary(["〈|EOS|〉", "<assistant>", "</assistant>"], tiny.ADDED)
-GLM = Vocabulary(["[gMASK]", "<|system|>", "<|user|>", "<|assistant|>"], tiny.ADDED)
-HARMONY = Vocabulary(["<|start|>", "<|message|>", "<|end|>", "<|channel|>", "<|call|>"], [])
-MISTRAL = Vocabulary(["<s>", "[INST]", "</s>", "[/INST]", "[TOOL_CALLS]", "[ARGS]"], [])
-GRANITE = Vocabulary(["<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|>"], tiny.ADDED)
+GLM = Vocabulary(
+    special=["[gMASK]", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>", "<sop>"],
+    added=[*QWEN.added, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+)
+HARMONY = Vocabulary(
+    special=[
+        *("<|start|>", "<|message|>", "<|return|>", "<|end|>"),
+        *("<|channel|>", "<|constrain|>", "<|call|>"),
+    ],
+    added=[],
+)
+MISTRAL = Vocabulary(
+    special=[
+        *("<s>", "[INST]", "</s>", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"),
+        *("[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
+        *("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
+    ],
+    added=[],
+)
+GRANITE = Vocabulary(
+    ["<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|>", "<|tool_call|>"], []
+)
 DEEPSEEK = Vocabulary(["<s>", "<\uff5cUser\uff5c>", "</s>"], tiny.ADDED)
 
 # Each template is listed with its vocabulary and the tool call format that it implies.
@@ -75,18 +95,20 @@ VENDORS = {
     "lfm2": (LFM, "lfm"),
     "lfm2.5": (LFM, "lfm"),
     "laguna-xs.2": (LAGUNA, "laguna"),
+    "glm-4.7-flash": (GLM, "glm"),
+    "lfm2.5-instruct": (LFM, "lfm"),
+    "gpt-oss": (HARMONY, "harmony"),
+    "devstral-small": (MISTRAL, "mistral"),
+    "ministral-3": (MISTRAL, "mistral"),
+    "granite-3.3": (GRANITE, "granite"),
 }
 
 # These are all of the templates. A format of None means that none can read the template's calls.
-ALL = VENDORS | {
-    "glm-4.7-flash": (GLM, "laguna"),
-    "lfm2.5-instruct": (LFM, "lfm"),
-    "gpt-oss": (HARMONY, None),
-    "devstral-small": (MISTRAL, None),
-    "ministral-3": (MISTRAL, None),
-    "granite-3.3": (GRANITE, None),
-    "r1-distill-qwen": (DEEPSEEK, None),
-}
+ALL = VENDORS | {"r1-distill-qwen": (DEEPSEEK, None)}
+
+FIRST_ADDED = 256
+TURN_ENDS = ("<|call|>", "<|observation|>")  # Their vendors declare these beside the usual one.
+DATE = datetime(2026, 1, 2)  # Some templates write today's date, so stored renderings have this.
 
 TIDE = {
     "name": "tide",
@@ -122,10 +144,17 @@ def template(name):
     return (FOLDER / f"{name}.jinja").read_text()
 
 
-def write_model(folder, name):
-    """Writes a tiny model with a vendor's template and control tokens."""
+def named_tokens(special):
+    """The tiny model's config declares the first and the third added token."""
+    return {"bos_token": special[0], "eos_token": special[2]}
+
+
+def write_model(folder, name, source=None):
+    """Writes a tiny model with a vendor's control tokens, and its template or else `source`."""
     (special, added), _ = ALL[name]
     tokenizer = tiny.byte_tokenizer(special, added)
-    tiny.write_safetensors(folder, tokenizer=tokenizer, template=template(name))
-    (folder / "special_tokens_map.json").write_text(f'{{"bos_token": "{special[0]}"}}')
+    tiny.write_safetensors(folder, tokenizer=tokenizer, template=source or template(name))
+    (folder / "special_tokens_map.json").write_text(json.dumps(named_tokens(special)))
+    ends = [FIRST_ADDED + special.index(token) for token in TURN_ENDS if token in special]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
     return folder

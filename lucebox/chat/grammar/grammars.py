@@ -11,6 +11,7 @@ from dataclasses import replace
 from cachetools import LRUCache, cached
 
 from lucebox.chat.conversation import ANY_OBJECT, ClientGrammar, Conversation, Schema, Tool
+from lucebox.chat.framing import ONE_MESSAGE, Framing
 from lucebox.chat.grammar.client_grammar import as_lark
 from lucebox.chat.grammar.lark import (
     ANY_TEXT,
@@ -59,10 +60,15 @@ def needs_grammar(conversation: Conversation, tools: list[Tool]) -> bool:
     return any(tool.strict for tool in tools)
 
 
-def _cache_key(conversation: Conversation, tools: list[Tool], call_format: ToolCallFormat) -> bytes:
+def _cache_key(
+    conversation: Conversation,
+    tools: list[Tool],
+    call_format: ToolCallFormat,
+    framing: Framing = ONE_MESSAGE,
+) -> bytes:
     reply_format = conversation.reply_schema, conversation.decoding.grammar
     key = hashlib.sha256()
-    for part in (type(call_format), conversation.tool_choice, reply_format, *tools):
+    for part in (type(call_format), type(framing), conversation.tool_choice, reply_format, *tools):
         cooperate()
         key.update(repr(part).encode())
     return key.digest()
@@ -75,15 +81,18 @@ def _cache_key(conversation: Conversation, tools: list[Tool], call_format: ToolC
     lock=threading.Lock(),
 )
 def grammar_for(
-    conversation: Conversation, tools: list[Tool], call_format: ToolCallFormat
+    conversation: Conversation,
+    tools: list[Tool],
+    call_format: ToolCallFormat,
+    framing: Framing = ONE_MESSAGE,
 ) -> Grammar:
     trials = Trials()
     client_grammar = conversation.decoding.grammar
     if not tools:
-        if client_grammar:
+        if client_grammar and framing is ONE_MESSAGE:
             return as_lark(client_grammar)
         lark = LarkBuilder(trials)
-        return lark.grammar(lark.json(conversation.reply_schema or {}))
+        return lark.grammar(framing.answer_grammar(_formatted_answer(conversation, lark)))
 
     for opened in _tools_to_open(tools):
         lark = LarkBuilder(trials)
@@ -95,7 +104,8 @@ def grammar_for(
             verdict = trials.verdict(lark.grammar(call).text)
             # A dead end in one corner of one call is no reason to give up a whole schema.
             if verdict.outcome in (Outcome.PASSED, Outcome.DEAD_END):
-                return lark.grammar(_reply_with_calls(conversation, call, call_format, lark))
+                reply = _reply_with_calls(conversation, call, call_format, framing, lark)
+                return lark.grammar(reply)
     raise RequestError("tools cannot be enforced, even without their schemas", "tools")
 
 
@@ -123,19 +133,27 @@ def _opened(tool: Tool, lark: LarkBuilder) -> Tool:
 
 
 def _reply_with_calls(
-    conversation: Conversation, call: str, call_format: ToolCallFormat, lark: LarkBuilder
+    conversation: Conversation,
+    call: str,
+    call_format: ToolCallFormat,
+    framing: Framing,
+    lark: LarkBuilder,
 ) -> str:
-    after_trigger = call
-    if conversation.tool_choice.parallel and call_format.parallel:
-        after_trigger += f" ({literal(call_format.separator + call_format.trigger)} {call})*"
+    parallel = conversation.tool_choice.parallel and call_format.parallel
+    after_trigger = call_format.calls_grammar(call, parallel=parallel)
     only_calls = f"{literal(call_format.trigger)} {after_trigger}"
     if conversation.tool_choice.mode == "required":
         return only_calls
+    if conversation.has_reply_format:
+        return f"{framing.answer_grammar(_formatted_answer(conversation, lark))} | {only_calls}"
+    answer = f"{ANY_TEXT} | {lark.text_through(call_format.trigger)} {after_trigger}"
+    return framing.free_grammar(answer, only_calls, lark)
+
+
+def _formatted_answer(conversation: Conversation, lark: LarkBuilder) -> str:
     if client_grammar := conversation.decoding.grammar:
-        return f"{lark.nested(as_lark(client_grammar))} | {only_calls}"
-    if conversation.reply_schema is not None:
-        return f"{lark.json(conversation.reply_schema)} | {only_calls}"
-    return f"{ANY_TEXT} | {lark.text_through(call_format.trigger)} {after_trigger}"
+        return lark.nested(as_lark(client_grammar))
+    return lark.json(conversation.reply_schema or {})
 
 
 def conflict_warning(

@@ -5,6 +5,7 @@ At start-up:
     template          compiles it, and renders it in the `sandbox`, within the bounds of a `meter`
     template_caps     learns from trial conversations what it can express
     format_detection  chooses the call format that reads its calls back
+    thinking_variables  learns how it is told whether to think, and how hard
 
 For each request, `template_adapter` prepares what the template gets:
     history           fits the messages

@@ -6,6 +6,8 @@ import re
 from collections.abc import Container
 from typing import NamedTuple
 
+from lucebox.chat.detokenizer import Detokenizer
+from lucebox.chat.framing import Framing
 from lucebox.chat.templates.template import ChatTemplate, message_dict
 from lucebox.chat.templates.template_caps import (
     CALL,
@@ -25,6 +27,9 @@ from lucebox.chat.tools.scanner import CallScanner, calls_in
 # since `laguna` and `xml` have the markers of `json`.
 SIGNS = {
     "gemma": r"<\|tool_call>",
+    "granite": r"<\|tool_call\|>",
+    "mistral": r"\[ARGS\]",
+    "mistral-list": r"\[TOOL_CALLS\]",
     "lfm": r"<\|tool_(call|list)_start\|>",
     "laguna": r"<arg_key>",
     "xml": r"<parameter=",
@@ -59,12 +64,12 @@ class FormatChoice(NamedTuple):
 
 
 def choose_call_format(
-    template: ChatTemplate, added_tokens: Container[str], requested: str
+    template: ChatTemplate, added_tokens: Container[str], framing: Framing, requested: str
 ) -> FormatChoice:
     """`requested` is the name of a format, or "auto"."""
     trial = Trial(template, with_tools=True)
     tool_prompt = trial.render(USER)
-    written = _written_call(trial)
+    written = _unframed(_written_call(trial), framing)
     if written:
         readable_by = _formats_that_read(written)
     elif TOOL_DESCRIPTION in tool_prompt:
@@ -94,14 +99,20 @@ def _written_call(trial: Trial) -> str:
     return ""
 
 
+def _unframed(reply: str, framing: Framing) -> str:
+    text = framing.unframed(Detokenizer(()), is_thinking=False, reads_calls=True, constrained=False)
+    return text.feed(reply.encode()) + text.flush()
+
+
 def _formats_that_read(reply: str) -> list[str]:
     """Formats may read each other's calls, so one that would write the same text comes first."""
 
-    def differs(name: str) -> bool:
-        return not _bare(reply).startswith(_bare(CALL_FORMATS[name].write(TRIAL_CALL)))
+    def differences(name: str) -> tuple[bool, bool]:
+        written = CALL_FORMATS[name].write(TRIAL_CALL)
+        return not _bare(reply).startswith(_bare(written)), not reply.startswith(written)
 
     readers = [name for name, call_format in CALL_FORMATS.items() if _reads(call_format, reply)]
-    return sorted(readers, key=differs)
+    return sorted(readers, key=differences)
 
 
 def _reads(call_format: ToolCallFormat, reply: str) -> bool:
@@ -109,9 +120,9 @@ def _reads(call_format: ToolCallFormat, reply: str) -> bool:
 
     The scanner alone cannot tell, since it repairs a call whose markers are missing.
     """
-    body, closer, _ = reply.partition(call_format.closer)
+    body, closer, _ = reply.partition(call_format.closer) if call_format.closer else (reply, "", "")
     has_markers = call_format.write(TRIAL_CALL).startswith(call_format.opener)
-    if has_markers and not (body.startswith(call_format.opener) and closer):
+    if has_markers and not (body.startswith(call_format.opener) and closer == call_format.closer):
         return False
     tools = {TRIAL_TOOL.name: TRIAL_TOOL}
     if not body.startswith((call_format.opener, *call_format.body_starts(tools))):
@@ -139,6 +150,5 @@ def _formats_with_own_tokens(added_tokens: Container[str]) -> list[str]:
         name
         for name, call_format in CALL_FORMATS.items()
         if openers.count(call_format.opener) == 1
-        and call_format.opener in added_tokens
-        and call_format.closer in added_tokens
+        and all(marker in added_tokens for marker in call_format.delimiters)
     ]

@@ -88,12 +88,14 @@ def _result_as_text(result: Message) -> Message:
 def _calls_as_text(message: Message, call_format: ToolCallFormat) -> Message:
     if not message.calls:
         return message
-    written = []
-    for call in message.calls:
-        cooperate()
-        written.append(call_format.write(call))
-    calls = call_format.separator.join(written)
-    return replace(message, content=_join_nonempty("\n", [message.content, calls]), calls=())
+
+    def calls() -> Iterator[ToolCall]:
+        for call in message.calls:
+            cooperate()
+            yield call
+
+    written = call_format.write_all(calls())
+    return replace(message, content=_join_nonempty("\n", [message.content, written]), calls=())
 
 
 def _split_replies(messages: list[Message], caps: TemplateCaps) -> Iterator[Message]:

@@ -1,6 +1,7 @@
 """Loads a model's chat templates, and finds at start-up those that can serve no conversation."""
 
 import json
+import re
 from collections.abc import Mapping
 from itertools import product
 from pathlib import Path
@@ -22,7 +23,11 @@ from lucebox.errors import LuceboxError
 
 QUESTION = Message("user", "73906125")  # Digits pass through JSON, repr and case filters unchanged.
 TRIAL_HISTORIES = ([QUESTION], [SYSTEM, QUESTION], [QUESTION, REPLY, QUESTION])
-WITHOUT_CHAT = "use /v1/completions, or --chat-template-file"
+WITHOUT_CHAT = (
+    "only /v1/completions works. To chat, start with --chat-template-file and the "
+    "chat_template.jinja from the model's original repository"
+)
+GO_TEMPLATE = re.compile(r"\{\{-?\s*((if|range|with)\s+[.$(]|\.(Prompt|System|Messages)\b)")
 
 
 class ChatTemplates(NamedTuple):
@@ -45,13 +50,11 @@ def load_templates(tokenizer: Tokenizer, path: Path | None) -> ChatTemplates:
 def _own_templates(tokenizer: Tokenizer) -> ChatTemplates:
     source = tokenizer.templates.get("default", "")
     if not source:
-        return _without_chat(f"this model has no chat template: {WITHOUT_CHAT}")
+        return _without_chat("this model has no chat template")
     try:
         plain = _checked(source, tokenizer.named_tokens)
     except UnusableTemplateError as fault:
-        message = f"this model's chat template {fault}; {WITHOUT_CHAT}"
-        warn(message)
-        return _without_chat(message)
+        return _without_chat(f"this model's chat template {fault}")
 
     tools_source = tokenizer.templates.get("tool_use", source)
     if tools_source != source:
@@ -63,8 +66,10 @@ def _own_templates(tokenizer: Tokenizer) -> ChatTemplates:
 
 
 def _without_chat(reason: str) -> ChatTemplates:
+    message = f"{reason}; {WITHOUT_CHAT}"
+    warn(message)
     empty = ChatTemplate("", {})
-    return ChatTemplates(empty, empty, reason)
+    return ChatTemplates(empty, empty, message)
 
 
 def _read_source(path: Path) -> str:
@@ -90,7 +95,14 @@ def _is_template_in_json(source: str) -> bool:
 
 def _checked(source: str, named_tokens: Mapping[str, str]) -> ChatTemplate:
     """Returns the template, unless trials show that it runs away or drops what the user says."""
-    template = ChatTemplate(source, named_tokens)
+    try:
+        template = ChatTemplate(source, named_tokens)
+    except UnusableTemplateError:
+        if GO_TEMPLATE.search(source):
+            raise UnusableTemplateError(
+                "is a Go template, as Ollama's are, and not Jinja"
+            ) from None
+        raise
     refusal = None
     for tools, thinking, history in product(
         ([], [tool_dict(TRIAL_TOOL)]), (False, True), TRIAL_HISTORIES

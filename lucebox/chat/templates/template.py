@@ -72,8 +72,8 @@ class ChatTemplate:
         self.source = source
         try:
             tree = environment.parse(source)
-            self._literals = {str(node.value) for node in tree.find_all(Const)} - {""}
-            "".join(self._literals).encode()  # No tokenizer takes a literal such as "\ud83d".
+            self.literals = {str(node.value) for node in tree.find_all(Const)} - {""}
+            "".join(self.literals).encode()  # No tokenizer takes a literal such as "\ud83d".
             self.reads_files = any(tree.find_all((Extends, FromImport, Import, Include)))
             self._template = environment.metered_template(tree, dict(named_tokens))
         except jinja2.TemplateSyntaxError as error:
@@ -113,7 +113,7 @@ class ChatTemplate:
     def _literal_start(self, message: str) -> str:
         """Returns as much of a message as is made of the template's own literals."""
         rest = message
-        while literal := max(filter(rest.startswith, self._literals), key=len, default=""):
+        while literal := max(filter(rest.startswith, self.literals), key=len, default=""):
             rest = rest.removeprefix(literal)
         return message.removesuffix(rest) + "..." if rest else message
 
@@ -139,11 +139,14 @@ def _without_nulls(value: Any) -> Any:
     return kept
 
 
-def message_dict(message: Message) -> dict[str, Any]:
+def message_dict(message: Message, *, reasoning_as_part: bool = False) -> dict[str, Any]:
     """Returns a message without its empty keys, since templates test whether a key is present."""
     cooperate()
     fields: dict[str, Any] = {"role": message.role, "content": message.content}
-    if message.reasoning:
+    if message.reasoning and reasoning_as_part:
+        thought = {"type": "thinking", "thinking": message.reasoning}
+        fields["content"] = [thought, {"type": "text", "text": message.content}]
+    elif message.reasoning:
         fields |= dict.fromkeys(REASONING_KEYS, message.reasoning)
     if message.calls:
         fields["tool_calls"] = [_call_dict(call) for call in message.calls]

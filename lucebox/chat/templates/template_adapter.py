@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lucebox.chat.conversation import Message, Tool, ToolCall
@@ -74,7 +75,8 @@ class TemplateAdapter:
         messages = fit_history(messages, caps, self._call_format)
         if self._moves_text:
             return self._render_text_before_calls(messages, tools, variables)
-        return self._template.render(list(map(message_dict, messages)), tools, variables)
+        as_dict = partial(message_dict, reasoning_as_part=caps.reasoning_as_part)
+        return self._template.render(list(map(as_dict, messages)), tools, variables)
 
     def _render_text_before_calls(
         self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]

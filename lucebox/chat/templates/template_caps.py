@@ -32,6 +32,7 @@ SECOND_RESULT = Message("tool", "PROBE_OUTCOME", call_id=SECOND_CALL.id)
 LATE_USER = Message("user", "PROBE_QUESTION")
 LATE_REPLY = Message("assistant", "PROBE_ANSWER")
 LATE_SYSTEM = Message("system", "PROBE_REMINDER")
+THOUGHT = "PROBE_THOUGHT"
 
 TextPlacement = Literal["before", "after", "lost"]
 
@@ -49,10 +50,12 @@ class TemplateCaps:
     reply_first: bool = False  # A reply may come before the first user message.
     empty_reply: bool = False
     repeated_roles: bool = False  # The user and the assistant need not take turns.
+    reasoning_as_part: bool = False  # It shows reasoning only as a part of a reply's content.
     tools: bool = False
     calls: bool = False
     parallel_calls: bool = False
     any_call_id: bool = False
+    shows_call_ids: bool = False
     results: bool = False
     unmatched_results: bool = False  # A result may have an id that none of the calls has.
     text_with_calls: TextPlacement = "lost"  # This is where a reply's text goes, beside its calls.
@@ -61,7 +64,10 @@ class TemplateCaps:
 class Trial:
     """Renders trial conversations through one template, with `TRIAL_TOOL` or without tools."""
 
-    def __init__(self, template: ChatTemplate, *, with_tools: bool) -> None:
+    def __init__(
+        self, template: ChatTemplate, *, with_tools: bool, variables: dict[str, Any] | None = None
+    ) -> None:
+        self._variables = variables or {}
         self._template = template
         self._tools = [tool_dict(TRIAL_TOOL)] if with_tools else []
 
@@ -71,7 +77,7 @@ class Trial:
     def render_dicts(self, *messages: dict[str, Any]) -> str:
         """Returns the prompt, which is empty if the template refuses."""
         try:
-            return self._template.render(list(messages), self._tools, {})
+            return self._template.render(list(messages), self._tools, self._variables)
         except RequestError:
             return ""
 
@@ -113,10 +119,12 @@ def probe_caps(trial: Trial) -> TemplateCaps:
             and trial.keeps(USER, REPLY, LATE_REPLY)
             and trial.keeps(USER, *tool_turn, LATE_USER)
         ),
+        reasoning_as_part=_takes_reasoning_as_part(trial),
         tools=TOOL_DESCRIPTION in trial.render(USER),
         calls=calls,
         parallel_calls=trial.keeps(USER, TWO_CALLS, *both_results),
         any_call_id=not calls or _takes_id(trial, "call_1"),
+        shows_call_ids=TRIAL_CALL.id in trial.render(USER, CALL),
         results=results,
         unmatched_results=not tool_turn or trial.keeps(USER, CALL, SECOND_RESULT),
         text_with_calls=_text_placement(trial),
@@ -128,9 +136,17 @@ def _takes_id(trial: Trial, call_id: str) -> bool:
     return bool(trial.render(USER, call, replace(RESULT, call_id=call_id)))
 
 
+def _takes_reasoning_as_part(trial: Trial) -> bool:
+    reply = replace(REPLY, reasoning=THOUGHT)
+    with_parts = trial.render_dicts(message_dict(USER), message_dict(reply, reasoning_as_part=True))
+    # A template that knows no parts may print them, with quotes around the text.
+    is_printed = any(quote + THOUGHT in with_parts for quote in "'\"")
+    return THOUGHT in with_parts and not is_printed and THOUGHT not in trial.render(USER, reply)
+
+
 def _text_placement(trial: Trial) -> TextPlacement:
     text = REPLY.content
-    both = replace(CALL, content=text, reasoning="PROBE_THOUGHT")
+    both = replace(CALL, content=text, reasoning=THOUGHT)
     # Some templates drop the text only once the conversation has moved on.
     for later in ([], [LATE_REPLY, LATE_USER]):
         if text not in trial.render(USER, both, RESULT, *later):

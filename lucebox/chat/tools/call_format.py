@@ -2,9 +2,10 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 from lucebox.chat.conversation import Tool, ToolCall
-from lucebox.chat.grammar.lark import LarkBuilder
+from lucebox.chat.grammar.lark import LarkBuilder, literal
 from lucebox.chat.tools.cursor import Cursor
 from lucebox.chat.tools.partial_call import PartialCall, Tools
 
@@ -15,7 +16,7 @@ class ToolCallFormat(ABC):
     """A call consists of an opener, a body and a closer."""
 
     opener: str
-    closer: str
+    closer = ""  # Without one, a call ends at the next opener or with the reply.
     other_markers: tuple[str, ...] = ()
     separator = "\n"  # This stands between two calls.
     parallel = True  # A reply may make several calls.
@@ -25,8 +26,16 @@ class ToolCallFormat(ABC):
     body_is_markup = False  # Nobody writes a body as an answer, as one might write JSON.
 
     @property
+    def closers(self) -> tuple[str, ...]:
+        return (self.closer,) if self.closer else ()
+
+    @property
+    def delimiters(self) -> tuple[str, ...]:
+        return self.opener, *self.closers
+
+    @property
     def markers(self) -> tuple[str, ...]:
-        return self.opener, self.closer, *self.other_markers
+        return *self.delimiters, *self.other_markers
 
     @property
     def trigger(self) -> str:
@@ -51,4 +60,33 @@ class ToolCallFormat(ABC):
 
     @abstractmethod
     def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
-        """Returns the expression for a call to `tool`, from after the trigger to the call's end."""
+        """Returns the expression for a call to `tool`, which `calls_grammar` is then given."""
+
+    def write_all(self, calls: Iterable[ToolCall]) -> str:
+        """Returns the calls of one reply."""
+        return self.separator.join(map(self.write, calls))
+
+    def calls_grammar(self, call: str, *, parallel: bool) -> str:
+        """Returns the expression for a reply's calls, from after the first trigger."""
+        if not parallel:
+            return call
+        return f"{call} ({literal(self.separator + self.trigger)} {call})*"
+
+
+class ListCallFormat(ToolCallFormat):
+    """The bodies of a reply's calls stand in one list, between one opener and one closer."""
+
+    separator = ""
+
+    @abstractmethod
+    def write_body(self, call: ToolCall) -> str: ...
+
+    def write(self, call: ToolCall) -> str:
+        return self.write_all([call])
+
+    def write_all(self, calls: Iterable[ToolCall]) -> str:
+        return f"{self.opener}[{', '.join(map(self.write_body, calls))}]{self.closer}"
+
+    def calls_grammar(self, call: str, *, parallel: bool) -> str:
+        more = f'(", " {call})*' if parallel else ""
+        return f'"[" {call} {more} {literal("]" + self.closer)}'

@@ -1,11 +1,11 @@
-"""Call formats that write a JSON object: ChatML's, and Llama 3's."""
+"""Call formats that write a JSON object: ChatML's, Llama 3's, and lists of such objects."""
 
 from typing import Any
 
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.grammar.lark import LarkBuilder, literal
 from lucebox.chat.tools.argument_grammars import JsonGrammar
-from lucebox.chat.tools.call_format import NAME, ToolCallFormat
+from lucebox.chat.tools.call_format import NAME, ListCallFormat, ToolCallFormat
 from lucebox.chat.tools.cursor import Cursor, MalformedError
 from lucebox.chat.tools.literals import LiteralReader, read_value
 from lucebox.chat.tools.partial_call import PartialCall, Tools
@@ -29,7 +29,7 @@ class JsonCallFormat(ToolCallFormat):
         return bool(cursor.sees("{"))
 
     def read_body(self, cursor: Cursor, call: PartialCall) -> None:
-        _CallObjectReader(cursor, call, self.closer).read()
+        CallObjectReader(cursor, call, self.closer).read()
 
     def write(self, call: ToolCall) -> str:
         body = to_json({"name": call.name, "arguments": call.arguments})
@@ -60,7 +60,7 @@ class LlamaCallFormat(ToolCallFormat):
         return bool(cursor.sees("{", FUNCTION))
 
     def read_body(self, cursor: Cursor, call: PartialCall) -> None:
-        reader = _CallObjectReader(cursor, call, self.closer)
+        reader = CallObjectReader(cursor, call, self.closer)
         if not cursor.skip(FUNCTION):
             reader.read()
             return
@@ -76,7 +76,37 @@ class LlamaCallFormat(ToolCallFormat):
         return f"{literal(head)} {JsonGrammar(lark).arguments(tool)} {literal('}')}"
 
 
-class _CallObjectReader:
+class _JsonListCallFormat(ListCallFormat):
+    def body_starts(self, tools: Tools) -> tuple[str, ...]:
+        return "{", "["
+
+    def starts_body(self, cursor: Cursor, tools: Tools) -> bool:
+        return bool(cursor.sees("{"))
+
+    def read_body(self, cursor: Cursor, call: PartialCall) -> None:
+        CallObjectReader(cursor, call, "]").read()  # The list's end stands for missing braces.
+
+    def write_body(self, call: ToolCall) -> str:
+        return to_json({"name": call.name, "arguments": call.arguments})
+
+    def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
+        head = literal(f'{{"name": {to_json(tool.name)}, "arguments": ')
+        return f"{head} {JsonGrammar(lark).arguments(tool)} {literal('}')}"
+
+
+class GraniteCallFormat(_JsonListCallFormat):
+    """<|tool_call|>[{"name": "tide", "arguments": {"days": 2}}]"""
+
+    opener = "<|tool_call|>"
+
+
+class MistralListCallFormat(_JsonListCallFormat):
+    """[TOOL_CALLS][{"name": "tide", "arguments": {"days": 2}}]"""
+
+    opener = "[TOOL_CALLS]"
+
+
+class CallObjectReader:
     """Reads the object that holds a call's name and its arguments."""
 
     def __init__(self, cursor: Cursor, call: PartialCall, closer: str) -> None:

@@ -3,7 +3,7 @@
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.grammar.lark import LarkBuilder, literal
 from lucebox.chat.tools.argument_grammars import KeywordGrammar
-from lucebox.chat.tools.call_format import NAME, ToolCallFormat
+from lucebox.chat.tools.call_format import NAME, ListCallFormat
 from lucebox.chat.tools.cursor import Cursor, MalformedError
 from lucebox.chat.tools.literals import LiteralReader
 from lucebox.chat.tools.partial_call import PartialCall, Tools
@@ -19,12 +19,11 @@ class _PythonReader(LiteralReader):
         return bool(ends_list) or super()._call_ends_here()
 
 
-class LfmCallFormat(ToolCallFormat):
+class LfmCallFormat(ListCallFormat):
     """<|tool_call_start|>[tide(port='Brest', days=2)]<|tool_call_end|>"""
 
     opener = "<|tool_call_start|>"
     closer = "<|tool_call_end|>"
-    separator = ""
 
     def body_starts(self, tools: Tools) -> tuple[str, ...]:
         return ("[",)
@@ -43,12 +42,10 @@ class LfmCallFormat(ToolCallFormat):
             call.read_argument(key, reader)
         call.check_supplied_brackets(reader)
 
-    def write(self, call: ToolCall) -> str:
+    def write_body(self, call: ToolCall) -> str:
         arguments = ", ".join(f"{key}={value!r}" for key, value in call.arguments.items())
-        return f"{self.opener}[{call.name}({arguments})]{self.closer}"
+        return f"{call.name}({arguments})"
 
     def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
         arguments = KeywordGrammar(lark).arguments(tool)
-        head = literal(f"[{tool.name}(")
-        tail = literal(f")]{self.closer}")
-        return f"{head} {arguments} {tail}"
+        return f'{literal(tool.name + "(")} {arguments} ")"'

@@ -15,6 +15,8 @@ LANGUAGE = re.compile(r"[\w+-]*")
 SPACES = re.compile(r"[ \t\r]*")
 PUNCTUATION = ",;)]}"  # Separators, and brackets that are closed too often.
 NEXT_KEY = re.compile(r"""\s*(["']|[\w.-]+[=:]\S)""")
+# Without a closer, text that goes on from a call's line to a bracket may be more of the call.
+LAST_BRACKET = re.compile(r"[ \t]*\S.*[]}]\s*", re.DOTALL)
 MAX_JUNK_CHARACTERS = 256  # More than this between a body and a closer is prose.
 
 
@@ -69,7 +71,7 @@ class MarkupReader:
         call_format = self._format
         if self._place is Place.REPLY_START and cursor.sees("`", "~"):
             return self._read_fenced_reply()
-        self.has_opener |= call_format.opener in cursor.skip(call_format.opener, call_format.closer)
+        self.has_opener |= call_format.opener in cursor.skip(*call_format.delimiters)
         self._move_to_body()
         self._is_meant = self.has_opener or (call_format.omits_opener and self._stands_apart)
         return self._read_meant_call() if self._is_meant else self._read_calls_without_opener()
@@ -156,7 +158,7 @@ class MarkupReader:
         cursor = self._cursor
         try:
             cursor.skip(*PUNCTUATION, *self._format.body_closers)
-            if cursor.accept(self._format.closer):
+            if cursor.accept(*self._format.closers):
                 return _Tail.CLOSER
             if cursor.sees(self._format.opener) or cursor.at_end():
                 return _Tail.END
@@ -177,7 +179,7 @@ class MarkupReader:
         cursor = self._cursor
         call_format = self._format
         ahead = cursor.lookahead(MAX_JUNK_CHARACTERS)
-        closers = (call_format.closer, spelled(call_format.closer))
+        closers = (*call_format.closers, *map(spelled, call_format.closers))
         marker = ahead.seek(call_format.opener, *closers)
         rest = ahead.between(cursor.position, ahead.position)
         if "," in cursor.text[body_end : cursor.position] and NEXT_KEY.match(rest):
@@ -187,5 +189,7 @@ class MarkupReader:
             if any(sign in rest for sign in signs):
                 raise MalformedError("the call ends twice")
             cursor.position = ahead.position + len(marker)
+        elif not closers and LAST_BRACKET.fullmatch(rest):
+            raise MalformedError("the call ends twice")
         elif call_format.closer.startswith(rest.strip()):
             cursor.position = ahead.position

@@ -50,7 +50,7 @@ class CallScanner:
             first_tag, last_tag = call_format.argument_tags
             self._enclosures[first_tag] = last_tag
         starts = call_format.body_starts(tools)
-        self._markers = (call_format.opener, call_format.closer, *starts, *self._enclosures)
+        self._markers = (*call_format.delimiters, *starts, *self._enclosures)
         is_streamed = any(tool.streamed for tool in tools.values())
         self._retry_growth = STREAMING_RETRY_GROWTH if is_streamed else RETRY_GROWTH
 
@@ -63,7 +63,7 @@ class CallScanner:
         self._broken_examples = 0
 
     def feed(self, text: str) -> list[Piece]:
-        markers = (self._format.opener, self._format.closer)
+        markers = self._format.delimiters
         has_marker = any(marker in self._held[1 - len(marker) :] + text for marker in markers)
         self._held += text
         if len(self._held) < self._next_attempt:
@@ -134,7 +134,7 @@ class CallScanner:
 
     def _scan_call(self, cursor: Cursor, marker: str = "") -> Iterator[Piece]:
         """At the start of a reply and after a call, a call needs no marker to be tried."""
-        strays = (self._format.closer, *self._format.body_closers, ";")
+        strays = (*self._format.closers, *self._format.body_closers, ";")
         if self._place is Place.AFTER_CALL and cursor.accept(*strays):
             yield self._take_markup(cursor.position)
             return
@@ -172,8 +172,9 @@ class CallScanner:
         elif reader.has_opener or reader.is_in_call:
             # The rest of a broken call may hold a value that shows another call.
             yield from self._take_prose(reader.body_start)
-            state = Quoted.YES if reader.is_in_call else Quoted.MAYBE
-            self._quotation.enclose(self._format.closer, state)
+            closer = self._format.closer
+            state = Quoted.YES if reader.is_in_call and closer else Quoted.MAYBE
+            self._quotation.enclose(closer or opener, state)
         else:
             yield from self._take_prose(len(marker))
 

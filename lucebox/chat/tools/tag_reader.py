@@ -68,6 +68,9 @@ class TagReader:
         closer = self._syntax.value_closer
         before, found, after = value.partition(f"\n{closer}" if is_padded else closer)
         is_opened = any(opener in before for opener in self._syntax.lookalikes)
+        opener = self._syntax.value_opener
+        if opener and opener not in before and opener in after.partition("\n")[0]:
+            raise MalformedError("a value may be two, with a damaged key between them")
         if found and not is_opened and after.startswith(("\n", "<")):
             self._mentions.append(_Mention(key, after.removeprefix("\n")))
 

@@ -17,11 +17,13 @@ class Next(Enum):
 
 class TagSyntax(ABC):
     key_opener: str
+    value_opener = ""  # Without one, a value starts right after its key.
     value_closer: str
     call_openers: tuple[str, ...]  # The outermost comes first.
     call_closers: tuple[str, ...]
     lookalikes: tuple[str, ...] = ()  # In real XML, `value_closer` closes these.
     pads_values: bool  # A newline on either side of a value is no part of it.
+    has_lines = True  # An argument ends its line, so that newline stays if its closer is lost.
 
     @abstractmethod
     def read_key(self, cursor: Cursor) -> str:

@@ -60,7 +60,8 @@ class ValueReader:
         if end.has_closer:
             cursor.accept_here(self._syntax.value_closer)
             return value.removesuffix("\n") if self._syntax.pads_values else value
-        value = value.removesuffix("\n")
+        if self._syntax.has_lines:
+            value = value.removesuffix("\n")
         if self._may_end_in_closer(value):
             raise MalformedError("a value's end is unclear")
         return value

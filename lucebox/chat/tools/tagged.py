@@ -1,4 +1,4 @@
-"""Call formats whose values are unquoted text between tags: Qwen's XML, and Laguna's."""
+"""Call formats whose values are unquoted text between tags: Qwen's XML, Laguna's and GLM's."""
 
 import re
 from dataclasses import dataclass
@@ -84,6 +84,7 @@ class LagunaCallFormat(ToolCallFormat):
     body_closers = ("</arg_value>",)
     body_is_markup = True
 
+    AFTER_NAME = "\n"
     LAYOUT = _ArgumentLayout("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n")
 
     def body_starts(self, tools: Tools) -> tuple[str, ...]:
@@ -98,14 +99,24 @@ class LagunaCallFormat(ToolCallFormat):
 
     def read_body(self, cursor: Cursor, call: PartialCall) -> None:
         call.set_name(cursor.take_word(NAME))
-        TagReader(cursor, _LagunaSyntax(), call).read_arguments()
+        TagReader(cursor, _LagunaSyntax(has_lines=bool(self.AFTER_NAME)), call).read_arguments()
 
     def write(self, call: ToolCall) -> str:
-        return f"{self.opener}{call.name}\n{self.LAYOUT.write(call.arguments)}{self.closer}"
+        arguments = self.LAYOUT.write(call.arguments)
+        return f"{self.opener}{call.name}{self.AFTER_NAME}{arguments}{self.closer}"
 
     def grammar(self, tool: Tool, lark: LarkBuilder) -> str:
-        head = literal(f"{tool.name}\n")
+        head = literal(tool.name + self.AFTER_NAME)
         return f"{head} {self.LAYOUT.grammar(tool, lark)} {literal(self.closer)}"
+
+
+class GlmCallFormat(LagunaCallFormat):
+    """GLM-4.7 has Laguna's tags, and writes no newlines between them."""
+
+    separator = ""
+
+    AFTER_NAME = ""
+    LAYOUT = _ArgumentLayout("<arg_key>", "</arg_key><arg_value>", "</arg_value>")
 
 
 class _XmlSyntax(TagSyntax):
@@ -125,10 +136,14 @@ class _XmlSyntax(TagSyntax):
 
 class _LagunaSyntax(TagSyntax):
     key_opener = "<arg_key>"
+    value_opener = "<arg_value>"
     value_closer = "</arg_value>"
     call_openers = (OPENER,)
     call_closers = (CLOSER,)
     pads_values = False
+
+    def __init__(self, *, has_lines: bool) -> None:
+        self.has_lines = has_lines
 
     def read_key(self, cursor: Cursor) -> str:
         """Any one of the three tags before a value may be missing."""

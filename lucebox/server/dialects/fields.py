@@ -305,6 +305,8 @@ class ConversationFields(DecodingFields):
         return self.chat_template_kwargs.model_extra or {}
 
     def _openai_effort(self) -> str | None:
+        if isinstance(effort := self.template_variables().get("reasoning_effort"), str):
+            return effort
         if self.reasoning and self.reasoning.effort:
             return self.reasoning.effort
         return self.reasoning_effort
@@ -313,6 +315,8 @@ class ConversationFields(DecodingFields):
         """Returns what the first control that is present says, or None if there is none."""
         if self.chat_template_kwargs.enable_thinking is not None:
             return self.chat_template_kwargs.enable_thinking
+        if isinstance(switch := self.template_variables().get("thinking"), bool):
+            return switch
         if self.thinking.type:
             return self.thinking.type in ("enabled", "adaptive")
         if effort := self._openai_effort():

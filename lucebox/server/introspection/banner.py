@@ -25,7 +25,7 @@ def banner(chat_engine: ChatEngine, url: str) -> str:
         "drafting": _drafting(model.draft_model, settings),
         "pflash": _compression(model.scorer, settings),
         "envelope": _envelope(chat_engine.envelope),
-        "thinking": _thinking(chat_engine.prompt_builder, chat_engine.envelope, settings),
+        "thinking": _thinking(chat_engine, settings),
         "tools": _tools(chat_engine.prompt_builder, settings),
         "api key": _with_source("required", settings, "api_key") if settings.api_key else "none",
     }
@@ -125,11 +125,11 @@ def _envelope(envelope: Envelope) -> str:
     )
 
 
-def _thinking(prompt_builder: PromptBuilder, envelope: Envelope, settings: Settings) -> str:
-    if not prompt_builder.markers:
+def _thinking(chat_engine: ChatEngine, settings: Settings) -> str:
+    if not chat_engine.prompt_builder.markers:
         return "not in this model's template"
-    default = f"{settings.reasoning_default} unless asked"
-    tiers = ", ".join(f"{tier} {tokens}" for tier, tokens in envelope.tiers.items())
+    default = f"{chat_engine.default_effort or 'off'} unless asked"
+    tiers = ", ".join(f"{tier} {tokens}" for tier, tokens in chat_engine.envelope.tiers.items())
     return f"{_with_source(default, settings, 'reasoning_default')}; {tiers}"
 
 

@@ -10,7 +10,7 @@ from lucebox.loader.model import Model
 from lucebox.runtime.scorer import Scorer
 from lucebox.runtime.stats import DiskCacheStats, KVCacheStats
 from lucebox.server.introspection import props_response as api
-from lucebox.settings import Settings
+from lucebox.settings import Effort, Settings
 
 
 def props(chat_engine: ChatEngine, endpoints: list[str]) -> api.Props:
@@ -38,7 +38,7 @@ def props(chat_engine: ChatEngine, endpoints: list[str]) -> api.Props:
                 "supports_seed": True,
             }
         },
-        "reasoning": _reasoning(settings, can_think),
+        "reasoning": _reasoning(chat_engine.default_effort, can_think),
         "capabilities": {
             "reasoning_supported": can_think,
             "speculative_supported": True,
@@ -101,14 +101,13 @@ def _defaults(sampling: Sampling, context: int) -> api.GenerationDefaults:
     }
 
 
-def _reasoning(settings: Settings, can_think: bool) -> api.ReasoningProps:
+def _reasoning(default: Effort | None, can_think: bool) -> api.ReasoningProps:
     if not can_think:
         return {"supported": False, "supported_efforts": [], "default": None}
-    default = settings.reasoning_default
     return {
         "supported": True,
         "supported_efforts": list(EFFORTS),
-        "default": None if default == "off" else default,
+        "default": default,
     }
 
 
