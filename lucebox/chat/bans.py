@@ -14,7 +14,7 @@ class TokenBan(NamedTuple):
 
 
 def token_bans(bans: Iterable[Ban], tokenizer: Tokenizer, vocab_size: int) -> tuple[TokenBan, ...]:
-    encode = tokenizer.encode
+    encode = tokenizer.encode_fragment
     return tuple(
         TokenBan(tuple(encode(ban.after)), mask_without(encode(ban.word)[:1], vocab_size))
         for ban in bans

@@ -22,12 +22,17 @@ def unescape(text: str) -> str:
 
 
 class Detokenizer:
-    def __init__(self, marker_tokens: Collection[str]) -> None:
+    def __init__(self, marker_tokens: Collection[str], *, strips_space: bool = False) -> None:
+        """With `strips_space`, a space at the very start is the tokenizer's, and is dropped."""
+        self._strips_space = strips_space
         self._marker_tokens = {marker.encode() for marker in marker_tokens}
         self._spelled_markers = MarkerFinder(marker_tokens)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def feed(self, token: bytes) -> str:
+        if self._strips_space:
+            self._strips_space = False
+            token = token.removeprefix(b" ")
         if token in self._marker_tokens:
             return self.flush() + token.decode()
         rest = self._decoder.decode(token)

@@ -103,12 +103,14 @@ class PromptEncoder:
         match = self._control.match(segment)
         control = match[0] if match else ""
         text = segment.replace(self._secret, "")
-        if self._control.search(text, len(control)):
-            yield self._tokenizer.encode(control)
-            yield from self._tokenizer.encode_lazily(text[len(control) :], plain=True)
-        else:
+        if not self._control.search(text, len(control)):
             # The two are tokenised together, since a control token can strip the spaces after it.
             yield from self._tokenizer.encode_lazily(text)
+        elif control:
+            yield self._tokenizer.encode(control)
+            yield from self._tokenizer.encode_plain_after_token(text[len(control) :])
+        else:
+            yield from self._tokenizer.encode_lazily(text, plain=True)
 
 
 def _any_token_pattern(tokens: Iterable[str], lstrip_tokens: Collection[str]) -> str:

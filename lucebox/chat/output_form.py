@@ -20,6 +20,7 @@ class OutputForm:
     call_format: ToolCallFormat | None = None  # with None, calls are left as text
     tools: Tools = field(default_factory=dict)
     constrained: bool = False  # a grammar decides the reply, so nothing may be added or taken
+    strips_space: bool = False  # a space before the first word is the tokenizer's own
 
     def detokenizer(self, added_tokens: Collection[str]) -> TextStream:
         framing = framing_of(self.markers)
@@ -27,8 +28,9 @@ class OutputForm:
         if not self.constrained:  # a grammar may spell the markers of calls and headers
             markers += framing.markers
             markers += self.call_format.markers if self.call_format else ()
+        marker_tokens = [marker for marker in markers if marker in added_tokens]
         return framing.unframed(
-            Detokenizer([marker for marker in markers if marker in added_tokens]),
+            Detokenizer(marker_tokens, strips_space=self.strips_space and not self.constrained),
             is_thinking=self.phase is Phase.THINKING,
             reads_calls=self.call_format is not None,
             constrained=self.constrained,

@@ -24,7 +24,7 @@ from lucebox.chat.grammar.grammars import (
 from lucebox.chat.grammar.lark import Grammar
 from lucebox.chat.grammar.matcher import GrammarCompiler, GrammarMatcher, mask_without
 from lucebox.chat.output_form import OutputForm
-from lucebox.chat.prompt import Prompt, PromptBuilder
+from lucebox.chat.prompt import Prompt, PromptBuilder, continues_reply
 from lucebox.chat.request import GenerationRequest
 from lucebox.chat.thinking import Phase, framing_of
 from lucebox.chat.thinking_policy import ThinkingPolicy
@@ -132,6 +132,7 @@ class RequestBuilder:
 
         # A grammar applies from the first token unless a thinking block is known to be open.
         phase = Phase.REPLY if grammar and prompt.phase is Phase.UNDECIDED else prompt.phase
+        starts_text = not continues_reply(conversation) and not prompt.text[-1:].isspace()
         form = OutputForm(
             stop=conversation.decoding.stop,
             markers=self._prompt_builder.markers,
@@ -141,6 +142,7 @@ class RequestBuilder:
             call_format=call_format if tools else None,
             tools={tool.name: tool for tool in tools},
             constrained=has_grammar,
+            strips_space=self._tokenizer.prefixes_text and starts_text,
         )
         parsed_tokens = self._thinking_tokens
         if tools or grammar:

@@ -39,8 +39,8 @@ class ThinkingPolicy:
             hint = envelope.card.thinking_terminator_hint or ""
             if markers.closer not in hint:  # or the block would never close
                 hint += markers.closer
-            self._marker_tokens = tuple(tokenizer.encode(markers.closer))
-            self._hint_tokens = tuple(tokenizer.encode(hint))
+            self._marker_tokens = tuple(tokenizer.encode_fragment(markers.closer))
+            self._hint_tokens = tuple(tokenizer.encode_fragment(hint))
 
     def resolve(self, conversation: Conversation) -> Thinking:
         """Returns what the request asked for, completed by the server's defaults."""

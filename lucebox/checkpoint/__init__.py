@@ -14,7 +14,6 @@ from lucebox.checkpoint.gguf import open_gguf
 from lucebox.checkpoint.safetensors import open_safetensors
 from lucebox.checkpoint.storage import DISK, Storage
 from lucebox.checkpoint.tokenizer import Tokenizer
-from lucebox.checkpoint.tokenizer_rules import TokenizerRules
 from lucebox.errors import CheckpointError
 
 __all__ = [
@@ -24,7 +23,6 @@ __all__ = [
     "Layout",
     "Storage",
     "Tokenizer",
-    "TokenizerRules",
     "architecture_of",
     "read_checkpoint",
 ]

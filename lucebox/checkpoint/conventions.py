@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lucebox.checkpoint.tokenizer_rules import TokenizerRules
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -34,4 +32,3 @@ class Layout:
 class Conventions:
     # This takes a config, which for a GGUF file holds only `model_type` at that point.
     layout_for: Callable[[Mapping[str, Any]], Layout]
-    tokenizer: TokenizerRules

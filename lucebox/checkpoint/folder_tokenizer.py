@@ -4,28 +4,49 @@ from pathlib import Path
 from typing import Any
 
 from lucebox.checkpoint.json_files import read_json, read_text
+from lucebox.checkpoint.sentencepiece_file import convert_sentencepiece
 from lucebox.checkpoint.tokenizer import Tokenizer
-from lucebox.checkpoint.tokenizer_rules import TokenizerRules
 from lucebox.errors import CheckpointError
 
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")  # The first that exists is read.
 
-def tokenizer_from_folder(folder: Path, config: dict[str, Any], rules: TokenizerRules) -> Tokenizer:
+
+def tokenizer_from_folder(folder: Path, config: dict[str, Any]) -> Tokenizer:
     tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
     generation_config = read_json(folder / "generation_config.json", optional=True)
     special_tokens = read_json(folder / "special_tokens_map.json", optional=True)
-    path = folder / "tokenizer.json"
-    try:
-        definition = path.read_bytes()
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    named_tokens = _named_tokens(special_tokens | tokenizer_config)
+    path = _tokenizer_path(folder)
+    definition = _read_bytes(path)
+    if path.suffix == ".model":
+        added_tokens = read_json(folder / "added_tokens.json", optional=True)
+        model = convert_sentencepiece(path, definition, tokenizer_config, added_tokens)
+        definition = model.definition
+        named_tokens = model.named_tokens | named_tokens
     return Tokenizer(
         path,
         definition,
         templates=_chat_templates(folder, tokenizer_config.get("chat_template")),
-        named_tokens=_named_tokens(special_tokens | tokenizer_config),
+        named_tokens=named_tokens,
         stop_tokens=_eos_token_ids(config) + _eos_token_ids(generation_config),
-        end_tokens=rules.end_tokens,
     )
+
+
+def _tokenizer_path(folder: Path) -> Path:
+    for name in VOCABULARY_FILES:
+        if (folder / name).exists():
+            return folder / name
+    advice = "there is no such file, nor a tokenizer.model"
+    if (folder / "tekken.json").exists():
+        advice += "; tekken.json is not read, so use a GGUF file of the model"
+    raise CheckpointError(f"cannot read {folder / VOCABULARY_FILES[0]}: {advice}")
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _named_tokens(tokenizer_config: dict[str, Any]) -> dict[str, str]:

@@ -101,7 +101,7 @@ def open_gguf(
         generation_config=keys_under("general.sampling.", metadata),
         tensors=tensors,
         unsupported=unsupported,
-        load_tokenizer=partial(tokenizer_from_gguf, path, metadata, conventions.tokenizer),
+        load_tokenizer=partial(tokenizer_from_gguf, path, metadata),
         supported_types=SUPPORTED_TYPES,
     )
 

@@ -53,7 +53,7 @@ def open_safetensors(
 
     def load_tokenizer() -> Tokenizer:
         with storage.local_copy(folder, TOKENIZER_FILES) as copy:
-            return tokenizer_from_folder(copy, config, conventions.tokenizer)
+            return tokenizer_from_folder(copy, config)
 
     return Checkpoint(
         path=path,

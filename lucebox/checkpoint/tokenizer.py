@@ -9,15 +9,17 @@ from pathlib import Path
 
 import tokenizers
 
+from lucebox.checkpoint.space_prefix import METASPACE, without_prefix
+from lucebox.checkpoint.turn_ends import find_turn_ends
 from lucebox.checkpoint.windows import encode_in_windows
 from lucebox.errors import CheckpointError
+from lucebox.timeshare import cooperate
 
 TOKENIZER_BYTES_PER_TOKEN = 900  # A loaded tokenizer takes this much memory per vocabulary entry.
 NO_LIMIT = 1 << 30  # No text has this many tokens.
 
-# Vocabularies in SentencePiece's style write a space as this character, and a raw byte as <0xNN>.
-METASPACE = "\u2581"
-BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece writes a raw byte like this.
+PROBE = "a"  # What a tokenizer puts around this text, it puts around any.
 
 
 class Tokenizer:
@@ -29,12 +31,11 @@ class Tokenizer:
         templates: Mapping[str, str],
         named_tokens: Mapping[str, str],
         stop_tokens: Iterable[int],
-        end_tokens: Iterable[str] = (),
         pre_tokenizer_name: str | None = None,
     ) -> None:
         """Loads `definition`, which is the content of a tokenizer.json.
 
-        Those of `end_tokens` that are among its added tokens join `stop_tokens`.
+        `stop_tokens` are those that the checkpoint declares. The vocabulary's turn ends join them.
         """
         try:
             self._tokenizer = tokenizers.Tokenizer.from_buffer(definition)
@@ -47,6 +48,12 @@ class Tokenizer:
         self._plain = tokenizers.Tokenizer(self._tokenizer.model)
         self._plain.normalizer = self._tokenizer.normalizer
         self._plain.pre_tokenizer = self._tokenizer.pre_tokenizer
+        self._unprefixed = without_prefix(self._tokenizer)
+
+        eos_token = self._marker_id(named_tokens.get("eos_token", ""))
+        declared = stop_tokens if eos_token is None else [*stop_tokens, eos_token]
+        self.stop_tokens = find_turn_ends(declared, self._marker_id)
+        self._mark_special({self._marker_id(named_tokens.get("bos_token", "")), *self.stop_tokens})
         added = self._tokenizer.get_added_tokens_decoder()
         self._added_text: dict[int, str] = {token: info.content for token, info in added.items()}
 
@@ -59,9 +66,30 @@ class Tokenizer:
         self.special_tokens = frozenset(token for token, info in added.items() if info.special)
         # These added tokens absorb the white space to their left.
         self.lstrip_tokens = frozenset(info.content for info in added.values() if info.lstrip)
-        end_texts = (*end_tokens, named_tokens.get("eos_token", ""))
-        end_ids = [self.added_tokens[text] for text in end_texts if text in self.added_tokens]
-        self.stop_tokens = frozenset([*stop_tokens, *end_ids])
+        # Whether a space is put before a text, and before the text that follows an added token.
+        self.prefixes_text = _encode(self._plain, PROBE) != _encode(self._unprefixed, PROBE)
+        self.prefixes_after_tokens = self.prefixes_text and self._probe_after_token()
+
+    def _marker_id(self, text: str) -> int | None:
+        """Returns the id of an added token, or of an entry that ordinary text never becomes."""
+        token: int | None = self._tokenizer.token_to_id(text)
+        if token is None or token in self._tokenizer.get_added_tokens_decoder():
+            return token
+        is_literal = self._entry_bytes(text) == text.encode()
+        return token if is_literal and _encode(self._unprefixed, text) != [token] else None
+
+    def _mark_special(self, tokens: set[int | None]) -> None:
+        """Some files give their markers the type of an ordinary token, which no text can reach."""
+        size = self._tokenizer.get_vocab_size(with_added_tokens=False)
+        for token in tokens - self._tokenizer.get_added_tokens_decoder().keys():
+            if token is not None and 0 <= token < size:
+                text = self._tokenizer.id_to_token(token) or ""
+                if self._marker_id(text) == token:
+                    self._tokenizer.add_special_tokens([text])
+
+    def _probe_after_token(self) -> bool:
+        marker = next(iter(self.added_tokens), "")
+        return _encode(self._tokenizer, marker + PROBE)[1:] != _encode(self._unprefixed, PROBE)
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
         """Encodes text. With `add_bos`, a model that uses a BOS token gets it first."""
@@ -77,15 +105,34 @@ class Tokenizer:
         """Yields the tokens in pieces, so that the caller can stop once it has seen too many."""
         before, after = self._frame if add_bos else ([], [])
         yield before
-        yield from encode_in_windows(
-            partial(_encode, self._plain if plain else self._tokenizer), text
-        )
+        yield from _encode_lazily(self._plain if plain else self._tokenizer, text)
         yield after
+
+    def encode_fragment(self, text: str, *, plain: bool = False) -> list[int]:
+        """Encodes text from the middle of a reply, to tokens that spell it and no extra space."""
+        if not self.prefixes_text:
+            return self.encode_plain(text) if plain else self.encode(text)
+        tokens = []
+        for part in [text] if plain else self._any_added_token.split(text):
+            if part in self.added_tokens and not plain:
+                tokens.append(self.added_tokens[part])
+            else:
+                tokens += chain.from_iterable(_encode_lazily(self._unprefixed, part))
+        return tokens
+
+    def encode_plain_after_token(self, text: str) -> Iterator[list[int]]:
+        """Yields in pieces the ordinary tokens of a text that follows an added token."""
+        return _encode_lazily(self._plain if self.prefixes_after_tokens else self._unprefixed, text)
+
+    @cached_property
+    def _any_added_token(self) -> re.Pattern[str]:
+        longest_first = sorted(self.added_tokens, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that the model wants before and after a text."""
-        encoding = self._tokenizer.encode("a")
+        encoding = self._tokenizer.encode(PROBE)
         own = [index for index, text in enumerate(encoding.sequence_ids) if text is not None]
         if not own:
             return encoding.ids, []
@@ -102,7 +149,22 @@ class Tokenizer:
         """
         if token in self._added_text:
             return self._added_text[token].encode()
-        text: str = self._tokenizer.id_to_token(token) or ""
+        return self._entry_bytes(self._tokenizer.id_to_token(token) or "")
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """Returns the text that `encode` makes these tokens of, so without the spaces it adds."""
+        token_bytes = cache(self.token_bytes)
+        data = bytearray()
+        is_prefixed = self.prefixes_text
+        for token in tokens:
+            cooperate()
+            piece = token_bytes(token)
+            is_added = token in self._added_text
+            data += piece.removeprefix(b" ") if is_prefixed and not is_added else piece
+            is_prefixed = is_added and self.prefixes_after_tokens
+        return data.decode(errors="replace")
+
+    def _entry_bytes(self, text: str) -> bytes:
         if self._is_byte_level:
             alphabet = _byte_alphabet()
             return b"".join(alphabet.get(letter) or letter.encode() for letter in text)
@@ -119,6 +181,10 @@ def take_tokens(pieces: Iterable[Iterable[int]], limit: int) -> "array[int]":
         if len(tokens) > limit:
             break
     return tokens
+
+
+def _encode_lazily(tokenizer: tokenizers.Tokenizer, text: str) -> Iterator[list[int]]:
+    return encode_in_windows(partial(_encode, tokenizer), text)
 
 
 def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:

@@ -1,8 +1,6 @@
 """The registry of supported model families."""
 
-import operator
 from collections.abc import Mapping
-from functools import reduce
 from typing import Any
 
 from lucebox.checkpoint import Checkpoint, Conventions, Layout, architecture_of
@@ -48,9 +46,4 @@ def _layout_for(config: Mapping[str, Any]) -> Layout:
     return family.layout if family else Layout()
 
 
-# Fine-tunes often take another family's vocabulary or chat format, so every family's tokenizer
-# rules apply to every checkpoint.
-CONVENTIONS = Conventions(
-    layout_for=_layout_for,
-    tokenizer=reduce(operator.or_, (family.tokenizer for family in FAMILIES)),
-)
+CONVENTIONS = Conventions(layout_for=_layout_for)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from lucebox.checkpoint import Layout, TokenizerRules
+from lucebox.checkpoint import Layout
 from lucebox.models.drafters import DraftModel
 from lucebox.models.network import Network
 from lucebox.settings import Effort
@@ -38,7 +38,6 @@ class Family:
     architectures: tuple[str, ...]  # These are values of `Checkpoint.architecture`.
     network: type[Network[Any]]
     layout: Layout = field(default_factory=Layout)
-    tokenizer: TokenizerRules = field(default_factory=TokenizerRules)
     chat: ChatDefaults = ChatDefaults()
     # This takes the family's network, and returns its multi-token prediction head if the
     # checkpoint has one.

@@ -5,9 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveFloat
 
-from lucebox.checkpoint import Layout, TokenizerRules
-from lucebox.checkpoint.pre_tokenizers import PreTokenizer
-from lucebox.checkpoint.tokenizer import METASPACE
+from lucebox.checkpoint import Layout
 from lucebox.engine import Activation, Value
 from lucebox.models import blocks
 from lucebox.models.config import AttentionShape, DecoderConfig, PositiveSize, RopeConfig
@@ -143,8 +141,6 @@ def _derive_gguf_config(keys: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-SPACE_NORMALIZER = {"type": "Replace", "pattern": {"String": " "}, "content": METASPACE}
-
 GEMMA4 = Family(
     architectures=("gemma4",),
     network=Gemma4,
@@ -172,13 +168,6 @@ GEMMA4 = Family(
         },
         # The first published checkpoints keep their experts under `moe`.
         safetensors_renames={r"\.moe\.(experts\.)?": ".experts."},
-    ),
-    tokenizer=TokenizerRules(
-        end_tokens=("<turn|>", "<eos>", "<|tool_response>"),
-        gguf_pre_tokenizers={"gemma4": PreTokenizer([], normalizer=SPACE_NORMALIZER)},
-        gguf_models={
-            "gemma4": {"tokenizer.ggml.pre": "gemma4", "tokenizer.ggml.add_bos_token": True}
-        },
     ),
     # Gemma 4 calls tools badly unless it thinks first.
     chat=ChatDefaults(max_tokens=16384, thinks_before_tool_calls=True),

@@ -4,8 +4,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat
 
-from lucebox.checkpoint import Layout, TokenizerRules
-from lucebox.checkpoint.pre_tokenizers import PreTokenizer, gpt4_split, regex_split
+from lucebox.checkpoint import Layout
 from lucebox.engine import Activation, Value
 from lucebox.models import blocks
 from lucebox.models.config import DecoderConfig, PositiveSize, RopeConfig
@@ -86,8 +85,6 @@ class Laguna(Network[LagunaConfig]):
         blocks.mlp(self, x, f"{prefix}.shared_expert", shared_size, residual=residual)
 
 
-NEWLINE_SPLIT = regex_split(r"(?:\r?\n)+(?!\r?\n)", "MergedWithNext")
-
 LAGUNA = Family(
     architectures=("laguna",),
     network=Laguna,
@@ -102,10 +99,6 @@ LAGUNA = Family(
             r"\.shared_experts\.": ".shared_expert.",
             r"\.gate\.e_score": ".experts.e_score",
         },
-    ),
-    tokenizer=TokenizerRules(
-        end_tokens=("</assistant>",),
-        gguf_pre_tokenizers={"laguna": PreTokenizer([NEWLINE_SPLIT, *gpt4_split()])},
     ),
     chat=ChatDefaults(max_tokens=32768),
 )

@@ -2,8 +2,7 @@
 
 from typing import TypeVar
 
-from lucebox.checkpoint import Layout, TokenizerRules
-from lucebox.checkpoint.pre_tokenizers import GPT2_SPLIT, PreTokenizer, gpt4_split
+from lucebox.checkpoint import Layout
 from lucebox.engine import Value
 from lucebox.models import blocks
 from lucebox.models.config import DecoderConfig
@@ -63,19 +62,8 @@ class Llama(LlamaLike[LlamaConfig]):
     config_type = LlamaConfig
 
 
-LLAMA3_PRE_TOKENIZER = PreTokenizer(gpt4_split(max_digits=3), ignore_merges=True, add_bos=True)
-
 LLAMA = Family(
     architectures=("llama",),
     network=Llama,
     layout=Layout(gguf_implied_config={"qk_rows_permuted": True}),
-    tokenizer=TokenizerRules(
-        end_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
-        gguf_pre_tokenizers={
-            "smollm": PreTokenizer([{"type": "Digits", "individual_digits": True}, GPT2_SPLIT]),
-            "llama-bpe": LLAMA3_PRE_TOKENIZER,
-            "llama3": LLAMA3_PRE_TOKENIZER,
-            "llama-v3": LLAMA3_PRE_TOKENIZER,
-        },
-    ),
 )

@@ -5,8 +5,6 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 
-from lucebox.checkpoint import TokenizerRules
-from lucebox.checkpoint.pre_tokenizers import NFC, PreTokenizer, gpt4_split
 from lucebox.engine import Activation, Value
 from lucebox.models import blocks
 from lucebox.models.config import DecoderConfig
@@ -77,21 +75,15 @@ class Qwen3(Qwen2):
         return blocks.attention(self, q, k, v, shape.head_dim)
 
 
-END_TOKENS = ("<|im_end|>", "<|endoftext|>")
 EMPTY_THINKING_BLOCK = EmptyThinkingBlock("<|im_start|>assistant", "\n<think>\n\n</think>\n\n")
 
 QWEN2 = Family(
     architectures=("qwen2", "qwen2moe"),
     network=Qwen2,
-    tokenizer=TokenizerRules(
-        end_tokens=END_TOKENS,
-        gguf_pre_tokenizers={"qwen2": PreTokenizer(gpt4_split(), normalizer=NFC)},
-    ),
 )
 QWEN3 = Family(
     architectures=("qwen3", "qwen3moe"),
     network=Qwen3,
-    tokenizer=QWEN2.tokenizer,
     chat=ChatDefaults(
         max_tokens=32768,
         # The plain instruct and coder models were never trained with the block.

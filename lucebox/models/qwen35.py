@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from lucebox.checkpoint import Layout, TokenizerRules
-from lucebox.checkpoint.pre_tokenizers import NFC, PreTokenizer, gpt4_split
+from lucebox.checkpoint import Layout
 from lucebox.engine import Activation, KvCacheSpec, Tensor, Value
 from lucebox.models import blocks, qwen
 from lucebox.models.config import AttentionShape, PositiveSize, RopeConfig
@@ -168,12 +167,6 @@ QWEN35 = Family(
             "ssm_out": "linear_attn.out_proj",
         },
         gguf_mtp_names=mtp.GGUF_NAMES,
-    ),
-    tokenizer=TokenizerRules(
-        end_tokens=qwen.END_TOKENS,
-        gguf_pre_tokenizers={
-            "qwen35": PreTokenizer(gpt4_split(letters=r"\p{L}\p{M}"), normalizer=NFC)
-        },
     ),
     chat=ChatDefaults(max_tokens=32768, empty_thinking_block=qwen.EMPTY_THINKING_BLOCK),
     mtp_head=mtp.find_head,

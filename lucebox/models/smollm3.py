@@ -2,9 +2,8 @@
 
 from pydantic import PositiveInt
 
-from lucebox.checkpoint import TokenizerRules
 from lucebox.models.family import Family
-from lucebox.models.llama import LLAMA, LLAMA3_PRE_TOKENIZER, LlamaConfig, LlamaLike
+from lucebox.models.llama import LLAMA, LlamaConfig, LlamaLike
 
 
 class SmolLM3Config(LlamaConfig):
@@ -25,8 +24,4 @@ SMOLLM3 = Family(
     architectures=("smollm3",),
     network=SmolLM3,
     layout=LLAMA.layout,
-    tokenizer=TokenizerRules(
-        end_tokens=("<|im_end|>",),
-        gguf_pre_tokenizers={"smaug-bpe": LLAMA3_PRE_TOKENIZER._replace(add_bos=False)},
-    ),
 )

@@ -90,8 +90,8 @@ def add_lm_head(type_name):
         (add_lm_head("NVFP4"), r"NVFP4 \(read only from safetensors\)"),
         (lambda w: w.add_tensor("blk.0.attn_q.bias", np.ones(64, np.float32)), "q_proj.bias"),
         (lambda w: w.add_expert_count(8), "num_experts = 8"),
-        (lambda w: w.add_tokenizer_pre("tekken"), "pre-tokenizer 'tekken'"),
-        (lambda w: w.add_tokenizer_model("llama"), "tokenizer model 'llama'"),
+        (lambda w: w.add_tokenizer_pre("chameleon"), "pre-tokenizer 'chameleon'"),
+        (lambda w: w.add_tokenizer_model("bert"), "tokenizer model 'bert'"),
     ],
 )
 def test_an_unsupported_gguf(tmp_path, edit, complaint):

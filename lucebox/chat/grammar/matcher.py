@@ -189,8 +189,10 @@ def _vocabulary(tokenizer: Tokenizer, vocab_size: int, hidden_tokens: frozenset[
 
 def _encode(tokenizer: Tokenizer, hidden_tokens: frozenset[int], text: str) -> list[int]:
     """To a grammar, call markers are plain text, and so is the spelling of a hidden token."""
-    tokens = tokenizer.encode(text)
-    return tokens if hidden_tokens.isdisjoint(tokens) else tokenizer.encode_plain(text)
+    tokens = tokenizer.encode_fragment(text)
+    if hidden_tokens.isdisjoint(tokens):
+        return tokens
+    return tokenizer.encode_fragment(text, plain=True)
 
 
 def _in_vocabulary(tokens: Iterable[int], vocab_size: int) -> list[int]:

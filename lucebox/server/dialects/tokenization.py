@@ -139,7 +139,7 @@ def _spellings(tokenizer: Tokenizer, tokens: Sequence[int]) -> dict[int, bytes]:
 def _text_of(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
     spellings = _spellings(tokenizer, tokens)
     check_length(sum(len(spellings[token]) for token in tokens))
-    return b"".join(spellings[token] for token in tokens).decode(errors="replace")
+    return tokenizer.decode(tokens)
 
 
 def _pieces(tokenizer: Tokenizer, tokens: list[int]) -> list[TokenPiece]:
