@@ -1,12 +1,13 @@
 """A model card is a JSON file with a model's token budgets and sampling defaults."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import orjson
 from pydantic import (
@@ -21,6 +22,7 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
+from lucebox.checkpoint import Checkpoint
 from lucebox.console import warn
 from lucebox.errors import LuceboxError
 from lucebox.files import bundled
@@ -28,8 +30,11 @@ from lucebox.settings import Effort
 from lucebox.settings.values import expand_kilo
 
 BUNDLED = "share/model_cards"
-REQUIRED_FIELDS = ("name", "source", "verified_at", "max_tokens")
+CARD_FILES = "[!_.]*.json"
+REQUIRED_FIELDS = ("name", "source", "verified_at")
 LARGEST_EXACT_FLOAT = 2**53
+NAME_WORD = re.compile(r"[a-z]+|\d+(?:\.\d+)*")
+BASE_MODEL = "base"  # The bundled cards are all of models that were tuned to chat.
 
 
 def _read_number(value: object) -> object:
@@ -70,6 +75,8 @@ class ModelCard(_StrictModel):
     name: NonEmptyString | None = None
     source: NonEmptyString | None = None
     verified_at: date | None = None
+    aliases: list[NonEmptyString] = []
+    excludes: list[NonEmptyString] = []
     max_tokens: PositiveInt | None = None
     complex_problem_max_tokens: PositiveInt | None = None
     hard_limit_reply_budget: int | None = Field(None, ge=256)
@@ -102,28 +109,54 @@ class Sidecar:
     document: dict[str, Any]
     card: ModelCard
 
+    @property
+    def is_users_own(self) -> bool:
+        return not self.origin.startswith(BUNDLED)
+
+
+class _CardNames(BaseModel):
+    aliases: list[str] = []
+    excludes: list[str] = []
+
+
+class _Match(NamedTuple):
+    length: int
+    path: Path
+    origin: str
+
 
 def normalize_name(name: str) -> str:
     dashed = re.sub(r"[ \t_]", "-", name.lower())
     return re.sub(r"[^a-z0-9.-]", "", dashed)
 
 
+def card_for(checkpoint: Checkpoint, user_folder: Path | None) -> Sidecar | None:
+    """The name in a GGUF file's header may be junk, so the file's own name is tried next."""
+    sidecar = find_card(checkpoint.name, user_folder)
+    if sidecar or checkpoint.format != "gguf":
+        return sidecar
+    return find_card(checkpoint.path.name, user_folder)
+
+
 def find_card(model_name: str, user_folder: Path | None) -> Sidecar | None:
-    """Returns the card whose file name is the longest part of the model's name.
+    """Returns the card whose file name or alias is the longest part of the model's name.
 
     On a tie, the user's card comes before the bundled one.
     """
-    origins: dict[Path, str] = {}
+    matches = []
     if user_folder:
         if not user_folder.is_dir():
             raise LuceboxError(f"the model cards folder {user_folder} does not exist")
-        for path in _matching_files(user_folder, model_name):
-            origins[path] = f"{user_folder}/{path.name}"
-    for path in _matching_files(bundled(BUNDLED), model_name):
-        origins.setdefault(path, f"{BUNDLED}/{path.name}")
+        for path in sorted(user_folder.glob(CARD_FILES)):
+            length = _match_length(path, model_name, _has_letters)
+            matches.append(_Match(length, path, f"{user_folder}/{path.name}"))
+    if not _has_words(model_name, BASE_MODEL):
+        for path in sorted(bundled(BUNDLED).glob(CARD_FILES)):
+            length = _match_length(path, model_name, _has_words)
+            matches.append(_Match(length, path, f"{BUNDLED}/{path.name}"))
 
-    for path in sorted(origins, key=lambda path: len(normalize_name(path.stem)), reverse=True):
-        if sidecar := read_card(path, origins[path]):
+    for match in sorted(matches, key=lambda match: match.length, reverse=True):
+        if match.length and (sidecar := read_card(match.path, match.origin)):
             return sidecar
     return None
 
@@ -144,24 +177,41 @@ def read_card(path: Path, origin: str) -> Sidecar | None:
     return Sidecar(origin, document, _valid_part(document, path))
 
 
-def _matching_files(folder: Path, model_name: str) -> list[Path]:
-    matches = []
-    for path in sorted(folder.glob("[!_.]*.json")):
-        card_name = normalize_name(path.stem)
-        if card_name and card_name in normalize_name(model_name):
-            matches.append(path)
-    return matches
+def _match_length(path: Path, model_name: str, has_part: Callable[[str, str], bool]) -> int:
+    """Returns the length of the card's longest name that the model's name has, or 0."""
+    try:
+        names = _CardNames.model_validate_json(path.read_text("utf-8-sig"))
+    except (OSError, ValueError):  # A card's faults are reported only if it is chosen.
+        names = _CardNames()
+    if any(_has_words(model_name, excluded) for excluded in names.excludes):
+        return 0
+    found = [name for name in (path.stem, *names.aliases) if has_part(model_name, name)]
+    return max((len(normalize_name(name)) for name in found), default=0)
+
+
+def _has_words(model_name: str, part: str) -> bool:
+    """Compares whole words and numbers, so "LFM2" is in "lfm-2:1.2b" and not in "LFM2.5"."""
+    if ":" in part:  # In Ollama "gemma4:e2b" can chat, though Gemma-4-E2B is a base model.
+        return part.lower() in model_name.lower()
+    words, part_words = (" ".join(NAME_WORD.findall(name.lower())) for name in (model_name, part))
+    return f" {part_words} " in f" {words} "
+
+
+def _has_letters(model_name: str, part: str) -> bool:
+    """A user's card may be named after any stretch of the name, even part of a word."""
+    return normalize_name(part) in normalize_name(model_name) or _has_words(model_name, part)
 
 
 def _valid_part(document: dict[str, Any], path: Path) -> ModelCard:
     """Drops invalid fields one by one, each with a warning, until the rest is a valid card."""
-    fields = {key: copy(value) for key, value in document.items()}
+    fields: dict[Any, Any] = {key: copy(value) for key, value in document.items()}
     while True:
         try:
             return ModelCard.model_validate_json(orjson.dumps(fields))
         except ValidationError as error:
             problem = error.errors()[0]
-            keys = [str(key) for key in problem["loc"][:2]]  # A card has at most two levels.
-            warn(f"the model card {path}: {'.'.join(keys)} is ignored: {problem['msg']}")
+            keys = problem["loc"][:2]  # A card has at most two levels.
+            field = ".".join(map(str, keys))
+            warn(f"the model card {path}: {field} is ignored: {problem['msg']}")
             parent = fields[keys[0]] if len(keys) == 2 else fields
             del parent[keys[-1]]

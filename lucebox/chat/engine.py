@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Self
 
-from lucebox.chat.cards import BUNDLED, Sidecar, find_card
+from lucebox.chat.cards import card_for
 from lucebox.chat.compression.compressor import Compressor
 from lucebox.chat.compression.generation import CompressedGeneration
 from lucebox.chat.conversation import Conversation, Decoding
@@ -13,16 +13,13 @@ from lucebox.chat.envelope import resolve
 from lucebox.chat.generation import DirectGeneration, Generation
 from lucebox.chat.prompt import PromptBuilder
 from lucebox.chat.request_builder import RequestBuilder
+from lucebox.chat.sampling_defaults import resolve_sampling
 from lucebox.chat.thinking_policy import default_effort
-from lucebox.engine import Sampling
 from lucebox.errors import RequestError
 from lucebox.loader.instance import ModelInstance
-from lucebox.loader.model import Model
 from lucebox.models import family_of
 from lucebox.runtime.stats import SchedulerStats
 from lucebox.settings import Need, Settings, warn_of_ignored
-
-NVFP4_REPETITION_PENALTY = 1.05  # models of this weight type loop without one
 
 
 class ChatEngine:
@@ -36,11 +33,13 @@ class ChatEngine:
         self.model = model
         self.settings = settings
         self.name = settings.model_name or model.checkpoint.name
-        self.sidecar = find_card(model.checkpoint.name, settings.model_cards_dir)
+        self.sidecar = card_for(model.checkpoint, settings.model_cards_dir)
         self.envelope = resolve(
             settings, self.sidecar, model.config.model_type, model.context, defaults
         )
-        self.default_sampling = _default_sampling(model, self.sidecar)
+        self.default_sampling, self.sampling_sources = resolve_sampling(
+            self.sidecar, model.checkpoint, model.weight_types
+        )
         self.default_effort = default_effort(settings, defaults)
         self.prompt_builder = PromptBuilder(
             model.tokenizer,
@@ -132,23 +131,10 @@ class ChatEngine:
             Need.CHAT_TEMPLATE: self.prompt_builder.has_template,
             Need.THINKING: self.prompt_builder.markers is not None,
             Need.THINKING_LIMIT: has_limit,
-            Need.CARD_IN_FOLDER: _is_users_own(self.sidecar),
+            Need.CARD_IN_FOLDER: self.sidecar is not None and self.sidecar.is_users_own,
         }
         warn_of_ignored(self.settings, facts)
 
 
-def _is_users_own(sidecar: Sidecar | None) -> bool:
-    return sidecar is not None and not sidecar.origin.startswith(BUNDLED)
-
-
 def _asks_for_compression(decoding: Decoding) -> bool:
     return (decoding.keep_ratio or 1) < 1
-
-
-def _default_sampling(model: Model, sidecar: Sidecar | None) -> Sampling:
-    values = sidecar.card.sampling.model_dump(exclude_none=True) if sidecar else {}
-    # A bundled card cannot know the weights' type, but the user's own card can.
-    has_users_penalty = _is_users_own(sidecar) and values.get("repetition_penalty")
-    if "nvfp4" in model.weight_types and not has_users_penalty:
-        values["repetition_penalty"] = NVFP4_REPETITION_PENALTY
-    return Sampling(**values)

@@ -103,8 +103,10 @@ def test_bundled_cards_match_the_schema_and_the_schema_the_code(capfd):
     assert schema == {"$schema": schema["$schema"]} | ModelCard.model_json_schema()
     paths = list(bundled(BUNDLED).glob("[!_]*.json"))
     for path in paths:
-        jsonschema.validate(find_card(path.stem, None).document, schema)
-    assert len(paths) == 6 and not capfd.readouterr().err
+        sidecar = find_card(path.stem, None)
+        assert sidecar.origin == f"{BUNDLED}/{path.name}"
+        jsonschema.validate(sidecar.document, schema)
+    assert len(paths) > 20 and not capfd.readouterr().err
     for bad in (
         MINIMAL_CARD | {"extra": 1},
         MINIMAL_CARD | {"hard_limit_reply_budget": 255},

@@ -4,7 +4,8 @@ from lucebox import __version__
 from lucebox.chat.engine import ChatEngine
 from lucebox.chat.envelope import Envelope
 from lucebox.chat.prompt import PromptBuilder
-from lucebox.engine import PAGE_TOKENS, Device
+from lucebox.chat.sampling_defaults import FALLBACK
+from lucebox.engine import PAGE_TOKENS, Device, Sampling
 from lucebox.loader.model import Model
 from lucebox.loader.plan import MemoryPlan
 from lucebox.models.drafters import DraftModel
@@ -25,6 +26,7 @@ def banner(chat_engine: ChatEngine, url: str) -> str:
         "drafting": _drafting(model.draft_model, settings),
         "pflash": _compression(model.scorer, settings),
         "envelope": _envelope(chat_engine.envelope),
+        "sampling": _sampling(chat_engine.default_sampling, chat_engine.sampling_sources),
         "thinking": _thinking(chat_engine, settings),
         "tools": _tools(chat_engine.prompt_builder, settings),
         "api key": _with_source("required", settings, "api_key") if settings.api_key else "none",
@@ -123,6 +125,13 @@ def _envelope(envelope: Envelope) -> str:
         f"thinking {envelope.think_max_tokens} ({sources['think_max_tokens']}), "
         f"reply reserve {envelope.reply_budget} ({sources['hard_limit_reply_budget']})"
     )
+
+
+def _sampling(sampling: Sampling, sources: dict[str, str]) -> str:
+    """The fallbacks switch their samplers off, so only the temperature's is shown."""
+    shown = [name for name in sources if name == "temperature" or sources[name] != FALLBACK]
+    text = ", ".join(f"{name} {getattr(sampling, name):g} ({sources[name]})" for name in shown)
+    return text if sampling.temperature else f"greedy: {text}"
 
 
 def _thinking(chat_engine: ChatEngine, settings: Settings) -> str:

@@ -36,7 +36,8 @@ def props(chat_engine: ChatEngine, endpoints: list[str]) -> api.Props:
                 "supports_top_k": True,
                 "supports_frequency_penalty": True,
                 "supports_seed": True,
-            }
+            },
+            "sources": chat_engine.sampling_sources,
         },
         "reasoning": _reasoning(chat_engine.default_effort, can_think),
         "capabilities": {

@@ -73,7 +73,10 @@ class SamplingCapabilities(TypedDict):
 
 
 class SamplingProps(TypedDict):
+    """`sources` says where the default of each sampling parameter came from."""
+
     capabilities: SamplingCapabilities
+    sources: dict[str, str]
 
 
 class ReasoningProps(TypedDict):
