@@ -17,7 +17,8 @@ class Layout:
     gguf_architectures: tuple[str, ...] = ()
     # GGUF keys are written without the architecture's name that precedes them in the file.
     gguf_config_keys: Mapping[str, str] = field(default_factory=dict)
-    # No key records these config entries, which hold for every GGUF file of the family.
+    gguf_rope_keys: Mapping[str, str] = field(default_factory=dict)  # These go in RoPE's settings.
+    # These config entries hold for every GGUF file of the family, unless a key says otherwise.
     gguf_implied_config: Mapping[str, Any] = field(default_factory=dict)
     # This takes a file's keys, and returns the config entries that no single key holds.
     derive_gguf_config: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None

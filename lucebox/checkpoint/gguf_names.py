@@ -86,7 +86,7 @@ def translate_config(
     keys = keys_under(f"{architecture}.", metadata)
     config = {
         "model_type": architecture,
-        "rope_parameters": _translate_keys(keys, ROPE_KEYS),
+        "rope_parameters": _translate_keys(keys, {**ROPE_KEYS, **layout.gguf_rope_keys}),
         "sliding_rope": _translate_keys(keys, SLIDING_ROPE_KEYS) or None,
         "mask_token_id": metadata.get("tokenizer.ggml.mask_token_id"),
         **layout.gguf_implied_config,

@@ -5,7 +5,20 @@ from typing import Any
 
 from lucebox.checkpoint import Checkpoint, Conventions, Layout, architecture_of
 from lucebox.engine import Graph
-from lucebox.models import gemma4, granite, laguna, llama, qwen, qwen35, smollm3
+from lucebox.models import (
+    gemma4,
+    glm4_moe_lite,
+    gpt_oss,
+    granite,
+    laguna,
+    lfm2,
+    llama,
+    mistral,
+    qwen,
+    qwen3next,
+    qwen35,
+    smollm3,
+)
 from lucebox.models.drafters.registry import drafter_layout
 from lucebox.models.family import Family
 from lucebox.models.network import Network
@@ -16,9 +29,14 @@ FAMILIES = (
     qwen.QWEN2,
     qwen.QWEN3,
     qwen35.QWEN35,
+    qwen3next.QWEN3_NEXT,
     gemma4.GEMMA4,
     laguna.LAGUNA,
     granite.GRANITE,
+    mistral.MISTRAL,
+    lfm2.LFM2,
+    gpt_oss.GPT_OSS,
+    glm4_moe_lite.GLM4_MOE_LITE,
 )
 ARCHITECTURES = {name: family for family in FAMILIES for name in family.architectures}
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from lucebox.engine import Activation, KvCacheSpec, Tensor, Value
 from lucebox.models.config import AttentionShape
 from lucebox.models.network import Network
@@ -20,6 +22,14 @@ def kv_weights(net: Network[Any], prefix: str, shape: AttentionShape) -> list[Te
     ]
 
 
+def biased_qkv(net: Network[Any], x: Value, prefix: str, shape: AttentionShape) -> list[Value]:
+    q, k, v = net.graph.matmul(x, *qkv_weights(net, prefix, shape))
+    net.add_bias(q, f"{prefix}.q_proj")
+    net.add_bias(k, f"{prefix}.k_proj")
+    net.add_bias(v, f"{prefix}.v_proj")
+    return [q, k, v]
+
+
 def attention(
     net: Network[Any],
     q: Value,
@@ -29,13 +39,36 @@ def attention(
     *,
     window: int = 0,
     scale: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Value:
     """Stores `k` and `v` in a new KV cache, and attends to it. A `window` of 0 sees everything."""
     if scale is None:
         scale = head_dim**-0.5
     cache = net.graph.kv_cache(KvCacheSpec(k.width // head_dim, head_dim, window))
     net.graph.store_kv(cache, k, v)
-    return net.graph.attention(cache, q, scale)
+    return net.graph.attention(cache, q, scale, sinks=sinks)
+
+
+def qk_norm_attention(net: Network[Any], x: Value, index: int, prefix: str) -> Value:
+    """Applies full attention whose queries and keys are normalised before RoPE, as Qwen3's are."""
+    shape = net.config.attention_shape(index)
+    rope = net.rope(net.config.rope_parameters, shape.head_dim)
+    q, k, v = net.graph.matmul(x, *qkv_weights(net, prefix, shape))
+    q = rope(net.norm(q, f"{prefix}.q_norm", shape.head_dim))
+    k = rope(net.norm(k, f"{prefix}.k_norm", shape.head_dim))
+    return attention(net, q, k, v, shape.head_dim)
+
+
+def causal_conv(
+    net: Network[Any],
+    x: Value,
+    prefix: str,
+    kernel_size: int,
+    activation: Activation = Activation.IDENTITY,
+) -> Value:
+    """Convolves each channel with its last positions, which a new recurrent state holds."""
+    kernel = net.weight(prefix, x.width, kernel_size).mapped(np.transpose)
+    return net.graph.conv(net.graph.state(kernel_size - 1, x.width), x, kernel, activation)
 
 
 def mlp(
@@ -66,11 +99,17 @@ def router(
     biases: Tensor | None = None,
     scales: Tensor | None = None,
     normalize: bool = True,
+    has_bias: bool = False,
 ) -> Value:
-    """Returns each row's top-k experts and their weights, for `experts`."""
+    """Returns each row's top-k experts and their weights, for `experts`.
+
+    `biases` sway only the choice. With `has_bias`, the router's own bias is part of its logits.
+    """
     n_experts = net.config.num_experts
     top_k = net.config.num_experts_per_tok
     (logits,) = net.graph.matmul(x, net.unquantized_weight(prefix, n_experts, x.width))
+    if has_bias:
+        net.add_bias(logits, prefix)
     biases = biases or net.constant(0, n_experts)
     scales = scales or net.constant(1, n_experts)
     return net.graph.route(logits, top_k, activation, biases, scales, normalize)

@@ -7,6 +7,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeFloat,
     PositiveFloat,
     ValidationError,
     model_validator,
@@ -21,7 +22,7 @@ MAX_HEAD_DIM = 1024
 
 PositiveSize = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 NonNegativeSize = Annotated[int, Field(ge=0, le=MAX_SIZE)]
-LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
+LayerType = Literal["full_attention", "sliding_attention", "linear_attention", "conv"]
 
 
 class AttentionShape(NamedTuple):
@@ -44,9 +45,9 @@ class RopeConfig(BaseModel):
     beta_fast: PositiveFloat = 32.0
     beta_slow: PositiveFloat = 1.0
     attention_factor: PositiveFloat | None = None
-    # These two fields refuse the forms of YaRN that are not supported.
-    mscale: None = None
-    truncate: Literal[True] = True
+    mscale: NonNegativeFloat = 0.0
+    mscale_all_dim: NonNegativeFloat = 0.0
+    truncate: bool = True  # YaRN's ramp starts and ends at whole pairs.
 
     def rotary_dim_for(self, head_dim: int) -> int:
         """Returns how many of a head's dimensions RoPE rotates."""
@@ -81,7 +82,7 @@ class DecoderConfig(BaseModel):
     num_key_value_heads_per_layer: tuple[NonNegativeSize, ...] = ()
 
     num_experts: NonNegativeSize = Field(
-        0, validation_alias=AliasChoices("num_experts", "num_local_experts")
+        0, validation_alias=AliasChoices("num_experts", "num_local_experts", "n_routed_experts")
     )
     num_experts_per_tok: NonNegativeSize = Field(
         1, validation_alias=AliasChoices("num_experts_per_tok", "top_k_experts")

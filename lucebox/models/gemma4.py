@@ -1,16 +1,28 @@
-"""Gemma 4, 31B and 26B-A4B: five sliding layers to one full one, and experts beside the MLP."""
+"""Gemma 4: five sliding layers to one full one.
 
+26B-A4B has experts beside the MLP. E2B and E4B have an embedding for each layer, and their last
+layers share the KV caches of earlier ones.
+"""
+
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, PositiveFloat
 
 from lucebox.checkpoint import Layout
-from lucebox.engine import Activation, Value
+from lucebox.engine import Activation, KvCacheSpec, Value
 from lucebox.models import blocks
-from lucebox.models.config import AttentionShape, DecoderConfig, PositiveSize, RopeConfig
+from lucebox.models.config import (
+    AttentionShape,
+    DecoderConfig,
+    NonNegativeSize,
+    PositiveSize,
+    RopeConfig,
+)
 from lucebox.models.family import ChatDefaults, Family
 from lucebox.models.network import EMBEDDING, Network
+from lucebox.models.rope import Rope
 
 FULL_ATTENTION_INTERVAL = 6  # This applies to a config that lists no layer types.
 
@@ -31,6 +43,17 @@ class Gemma4Config(DecoderConfig):
     attention_k_eq_v: bool | None = None  # GGUF has no such key, and leaves out `v_proj` instead.
     enable_moe_block: bool = True  # This matters only if there are experts.
     final_logit_softcapping: PositiveFloat | None = None
+    hidden_size_per_layer_input: NonNegativeSize = 0
+    num_kv_shared_layers: NonNegativeSize = 0
+    use_double_wide_mlp: bool = False
+
+    def shares_kv(self, index: int) -> bool:
+        return index >= self.num_hidden_layers - self.num_kv_shared_layers
+
+    def mlp_size(self, index: int) -> int:
+        if self.use_double_wide_mlp and self.shares_kv(index):
+            return 2 * self.intermediate_size
+        return self.intermediate_size
 
     def is_sliding(self, index: int) -> bool:
         if index == self.num_hidden_layers - 1:
@@ -57,10 +80,10 @@ class Gemma4(Network[Gemma4Config]):
     fixed = {
         "hidden_activation": "gelu_pytorch_tanh",
         "attention_bias": False,
-        "hidden_size_per_layer_input": 0,
-        "num_kv_shared_layers": 0,
         "use_bidirectional_attention": "vision",
     }
+    _per_layer_inputs: Value
+    _last_caches: dict[bool, int]  # This has the newest KV cache of a sliding and of a full layer.
 
     def embed(self, prefix: str = EMBEDDING) -> Value:
         x = super().embed(prefix)
@@ -69,44 +92,82 @@ class Gemma4(Network[Gemma4Config]):
 
     def layer(self, x: Value, index: int, prefix: str) -> None:
         config = self.config
+        if index == 0:
+            self._last_caches = {}
+            if config.hidden_size_per_layer_input:
+                self._per_layer_inputs = self.per_layer_inputs(x)
         h = self.norm(x, f"{prefix}.input_layernorm")
         h = self.attention(h, index, f"{prefix}.self_attn")
         self.graph.add(x, self.norm(h, f"{prefix}.post_attention_layernorm"))
 
         h = self.norm(x, f"{prefix}.pre_feedforward_layernorm")
-        h = blocks.mlp(
-            self, h, f"{prefix}.mlp", config.intermediate_size, activation=Activation.GELU
-        )
+        h = blocks.mlp(self, h, f"{prefix}.mlp", config.mlp_size(index), activation=Activation.GELU)
         if config.num_experts and config.enable_moe_block:
             h = self.norm(h, f"{prefix}.post_feedforward_layernorm_1")
             routed = self.moe(x, prefix)
             self.graph.add(h, self.norm(routed, f"{prefix}.post_feedforward_layernorm_2"))
         self.graph.add(x, self.norm(h, f"{prefix}.post_feedforward_layernorm"))
+        if config.hidden_size_per_layer_input:
+            self.graph.add(x, self.per_layer_block(x, index, prefix))
         self.graph.scale(x, self.tensor(f"{prefix}.layer_scalar", 1))
+
+    def per_layer_inputs(self, embedding: Value) -> Value:
+        """Returns every layer's own input side by side: a second embedding, plus a projection."""
+        config = self.config
+        size = config.hidden_size_per_layer_input
+        width = config.num_hidden_layers * size
+        table = self.weight("model.embed_tokens_per_layer", config.vocab_size, width)
+        inputs = self.graph.embed(table)
+        self.graph.scale(inputs, self.constant(size**0.5))
+        projected = self.linear(embedding, "model.per_layer_model_projection", width)
+        self.graph.scale(projected, self.constant(embedding.width**-0.5))
+        self.graph.add(inputs, self.norm(projected, "model.per_layer_projection_norm", size))
+        self.graph.scale(inputs, self.constant(2**-0.5))
+        return inputs
+
+    def per_layer_block(self, x: Value, index: int, prefix: str) -> Value:
+        size = self.config.hidden_size_per_layer_input
+        h = self.graph.slice(self._per_layer_inputs, index * size, size)
+        gate = self.linear(x, f"{prefix}.per_layer_input_gate", size)
+        self.graph.mul_act(h, gate, Activation.GELU)
+        h = self.linear(h, f"{prefix}.per_layer_projection", x.width)
+        return self.norm(h, f"{prefix}.post_per_layer_input_norm")
 
     def attention(self, x: Value, index: int, prefix: str) -> Value:
         config = self.config
-        shape = config.attention_shape(index)
-        head_dim = shape.head_dim
-        if self._keys_are_values(index, prefix):
-            q_proj = self.weight(f"{prefix}.q_proj", shape.n_heads * head_dim, x.width)
-            k_proj = self.weight(f"{prefix}.k_proj", shape.n_kv_heads * head_dim, x.width)
-            q, k = self.graph.matmul(x, q_proj, k_proj)
-            v = k
+        n_heads, n_kv_heads, head_dim = shape = config.attention_shape(index)
+        is_sliding = config.is_sliding(index)
+        rope = self.layer_rope(index)
+        if config.shares_kv(index):
+            if is_sliding not in self._last_caches:
+                raise self.checkpoint.error(f"layer {index} has no earlier KV cache to share")
+            q = self.linear(x, f"{prefix}.q_proj", n_heads * head_dim)
         else:
-            q, k, v = self.graph.matmul(x, *blocks.qkv_weights(self, prefix, shape))
-        v = self.graph.rms_norm(v, self.constant(1, head_dim), config.rms_norm_eps)
-
-        if config.is_sliding(index):
-            window = config.sliding_window
-            rope = self.rope(config.sliding_rope, head_dim, use_freq_factors=False)
-        else:
-            window = 0
-            rope = self.rope(config.rope_parameters, head_dim)
+            q, k, v = self._qkv(x, index, prefix, shape)
+            v = self.graph.rms_norm(v, self.constant(1, head_dim), config.rms_norm_eps)
+            k = rope(self.norm(k, f"{prefix}.k_norm", head_dim))
+            window = config.sliding_window if is_sliding else 0
+            cache = self.graph.kv_cache(KvCacheSpec(n_kv_heads, head_dim, window))
+            self.graph.store_kv(cache, k, v)
+            self._last_caches[is_sliding] = cache
         q = rope(self.norm(q, f"{prefix}.q_norm", head_dim))
-        k = rope(self.norm(k, f"{prefix}.k_norm", head_dim))
-        h = blocks.attention(self, q, k, v, head_dim, window=window, scale=1)
+        h = self.graph.attention(self._last_caches[is_sliding], q, scale=1)
         return self.linear(h, f"{prefix}.o_proj", x.width)
+
+    def layer_rope(self, index: int) -> Rope:
+        config = self.config
+        head_dim = config.attention_shape(index).head_dim
+        if config.is_sliding(index):
+            return self.rope(config.sliding_rope, head_dim, use_freq_factors=False)
+        return self.rope(config.rope_parameters, head_dim)
+
+    def _qkv(self, x: Value, index: int, prefix: str, shape: AttentionShape) -> tuple[Value, ...]:
+        if not self._keys_are_values(index, prefix):
+            return self.graph.matmul(x, *blocks.qkv_weights(self, prefix, shape))
+        q_proj = self.weight(f"{prefix}.q_proj", shape.n_heads * shape.head_dim, x.width)
+        k_proj = self.weight(f"{prefix}.k_proj", shape.n_kv_heads * shape.head_dim, x.width)
+        q, k = self.graph.matmul(x, q_proj, k_proj)
+        return q, k, k
 
     def _keys_are_values(self, index: int, prefix: str) -> bool:
         if self.config.is_sliding(index):
@@ -130,19 +191,27 @@ class Gemma4(Network[Gemma4Config]):
             self.graph.softcap(logits, self.config.final_logit_softcapping)
         return logits
 
+    def may_be_unused(self, name: str) -> bool:
+        """Published files keep the key and value weights of the layers that share a KV cache."""
+        match = re.fullmatch(r"model\.layers\.(\d{1,9})\.self_attn\.[kv]_\w+\.weight", name)
+        return self.config.shares_kv(int(match[1])) if match else super().may_be_unused(name)
+
 
 def _derive_gguf_config(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """GGUF's plain head size is that of the full layers, and config.json's is the sliding ones'."""
-    if not keys.get("attention.key_length_swa"):
-        return {}
-    return {
-        "head_dim": keys["attention.key_length_swa"],
-        "global_head_dim": keys.get("attention.key_length"),
-    }
+    config = {}
+    # GGUF's plain head size is that of the full layers, and config.json's is the sliding ones'.
+    if keys.get("attention.key_length_swa"):
+        config["head_dim"] = keys["attention.key_length_swa"]
+        config["global_head_dim"] = keys.get("attention.key_length")
+    match keys.get("feed_forward_length"):
+        case [first, *_, last]:
+            config["intermediate_size"] = first
+            config["use_double_wide_mlp"] = last != first
+    return config
 
 
 GEMMA4 = Family(
-    architectures=("gemma4",),
+    architectures=("gemma4", "gemma4unified"),
     network=Gemma4,
     layout=Layout(
         gguf_config_keys={
@@ -151,6 +220,11 @@ GEMMA4 = Family(
             "attention.shared_kv_layers": "num_kv_shared_layers",
         },
         derive_gguf_config=_derive_gguf_config,
+        gguf_global_names={
+            "per_layer_token_embd": "model.embed_tokens_per_layer",
+            "per_layer_model_proj": "model.per_layer_model_projection",
+            "per_layer_proj_norm": "model.per_layer_projection_norm",
+        },
         gguf_layer_names={
             "ffn_norm": "pre_feedforward_layernorm",
             "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
@@ -164,7 +238,11 @@ GEMMA4 = Family(
             "ffn_gate_inp.weight": "router.proj.weight",
             "ffn_gate_inp.scale": "router.scale",
             "ffn_down_exps.scale": "router.per_expert_scale",
+            "ffn_gate_inp.per_expert_scale": "router.per_expert_scale",  # This is Ollama's name.
             "layer_output_scale.weight": "layer_scalar",
+            "inp_gate": "per_layer_input_gate",
+            "proj": "per_layer_projection",
+            "post_norm": "post_per_layer_input_norm",
         },
         # The first published checkpoints keep their experts under `moe`.
         safetensors_renames={r"\.moe\.(experts\.)?": ".experts."},

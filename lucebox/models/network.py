@@ -77,6 +77,9 @@ class Network(ABC, Generic[ConfigT]):
         """Computes `residual += linear(x)` in one op."""
         self.graph.add_matmul(residual, x, self.weight(prefix, residual.width, x.width))
 
+    def add_bias(self, x: Value, prefix: str) -> None:
+        self.graph.bias(x, self.tensor(f"{prefix}.bias", x.width))
+
     def rope(
         self,
         config: RopeConfig,
@@ -120,16 +123,15 @@ class Network(ABC, Generic[ConfigT]):
     def refuse_unused_tensors(self) -> None:
         """Raises if no op reads some tensor, since such a variant would run, but wrongly."""
         for name in (*self.checkpoint.tensors, *self.checkpoint.unsupported):
-            if name not in self._used_tensors and not _may_be_unused(name):
+            if name not in self._used_tensors and not self.may_be_unused(name):
                 raise self.checkpoint.error(
                     f"a {self.config.model_type} model with the tensor {name} is not supported"
                 )
 
-
-def _may_be_unused(name: str) -> bool:
-    """Tells whether a tensor can be a tied LM head, a table of RoPE's, or part of an MTP head."""
-    return (
-        name in (f"{LM_HEAD}.weight", FREQ_FACTORS)
-        or name.endswith(".inv_freq")
-        or name.startswith(MTP_PREFIX)
-    )
+    def may_be_unused(self, name: str) -> bool:
+        """Tells whether a tensor can be a tied LM head, a table of RoPE's, or an MTP head's."""
+        return (
+            name in (f"{LM_HEAD}.weight", FREQ_FACTORS)
+            or name.endswith(".inv_freq")
+            or name.startswith(MTP_PREFIX)
+        )

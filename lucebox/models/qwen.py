@@ -56,10 +56,7 @@ class Qwen2(Network[QwenConfig]):
     def attention(self, x: Value, index: int, prefix: str) -> Value:
         shape = self.config.attention_shape(index)
         rope = self.rope(self.config.rope_parameters, shape.head_dim)
-        q, k, v = self.graph.matmul(x, *blocks.qkv_weights(self, prefix, shape))
-        self.graph.bias(q, self.tensor(f"{prefix}.q_proj.bias", q.width))
-        self.graph.bias(k, self.tensor(f"{prefix}.k_proj.bias", k.width))
-        self.graph.bias(v, self.tensor(f"{prefix}.v_proj.bias", v.width))
+        q, k, v = blocks.biased_qkv(self, x, prefix, shape)
         return blocks.attention(self, rope(q), rope(k), v, shape.head_dim)
 
 
@@ -67,12 +64,7 @@ class Qwen3(Qwen2):
     fixed = {"hidden_act": "silu", "use_sliding_window": False, "attention_bias": False}
 
     def attention(self, x: Value, index: int, prefix: str) -> Value:
-        shape = self.config.attention_shape(index)
-        rope = self.rope(self.config.rope_parameters, shape.head_dim)
-        q, k, v = self.graph.matmul(x, *blocks.qkv_weights(self, prefix, shape))
-        q = rope(self.norm(q, f"{prefix}.q_norm", shape.head_dim))
-        k = rope(self.norm(k, f"{prefix}.k_norm", shape.head_dim))
-        return blocks.attention(self, q, k, v, shape.head_dim)
+        return blocks.qk_norm_attention(self, x, index, prefix)
 
 
 EMPTY_THINKING_BLOCK = EmptyThinkingBlock("<|im_start|>assistant", "\n<think>\n\n</think>\n\n")

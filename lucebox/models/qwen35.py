@@ -1,10 +1,10 @@
 """Qwen3.5 and 3.6, dense and with experts: three Gated DeltaNet layers to one of attention."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from lucebox.checkpoint import Layout
 from lucebox.engine import Activation, KvCacheSpec, Tensor, Value
@@ -12,6 +12,7 @@ from lucebox.models import blocks, qwen
 from lucebox.models.config import AttentionShape, PositiveSize, RopeConfig
 from lucebox.models.drafters import mtp
 from lucebox.models.family import ChatDefaults, Family
+from lucebox.models.matrices import split_rows
 
 
 class Qwen35RopeConfig(RopeConfig):
@@ -26,10 +27,25 @@ class Qwen35Config(qwen.QwenConfig):
     linear_num_value_heads: PositiveSize
     linear_key_head_dim: PositiveSize
     linear_value_head_dim: PositiveSize
+    output_gate_type: Literal["silu", "swish"] = "silu"  # These are two names of one function.
     # These three record what a converter has done to the weights.
     norm_offset_folded: bool = False  # A norm's weight is stored as 1 + w.
     decay_exponentiated: bool = False  # The decay is stored as -exp(A_log).
     value_heads_tiled: bool = False  # The value heads cycle through the key heads.
+
+    @property
+    def linear_key_dim(self) -> int:
+        return self.linear_num_key_heads * self.linear_key_head_dim
+
+    @property
+    def linear_value_dim(self) -> int:
+        return self.linear_num_value_heads * self.linear_value_head_dim
+
+    @model_validator(mode="after")
+    def _check_linear_heads(self) -> Self:
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
+        return self
 
     def is_linear_attention(self, index: int) -> bool:
         if self.layer_types:
@@ -87,32 +103,16 @@ class Qwen35(mtp.MtpTarget[Qwen35Config]):
         head_dim = self.config.head_dim
         n_rows = 2 * self.config.num_attention_heads * head_dim
         fused = self.weight(f"{prefix}.q_proj", n_rows, self.config.hidden_size)
-
-        def gather(name: str, first_row: int) -> Tensor:
-            starts = range(first_row, n_rows, 2 * head_dim)
-            parts = [(fused, range(start, start + head_dim)) for start in starts]
-            return Tensor.gathered(f"{fused.name} as {name}", parts)
-
-        return [gather("queries", 0), gather("gates", head_dim)]
+        return split_rows(fused, queries=head_dim, gates=head_dim)
 
     def gated_delta_net(self, x: Value, prefix: str) -> Value:
         config = self.config
         graph = self.graph
         n_v_heads = config.linear_num_value_heads
-        key_dim = config.linear_num_key_heads * config.linear_key_head_dim
-        value_dim = n_v_heads * config.linear_value_head_dim
-        conv_dim = 2 * key_dim + value_dim
-        qkv, z, a, b = graph.matmul(
-            x,
-            self.weight(f"{prefix}.in_proj_qkv", conv_dim, x.width),
-            self.weight(f"{prefix}.in_proj_z", value_dim, x.width),
-            self.unquantized_weight(f"{prefix}.in_proj_a", n_v_heads, x.width),
-            self.unquantized_weight(f"{prefix}.in_proj_b", n_v_heads, x.width),
-        )
+        weights = [*self.qkv_and_z_weights(prefix), *self.a_and_b_weights(prefix)]
+        qkv, z, a, b = graph.matmul(x, *weights)
         kernel_size = config.linear_conv_kernel_dim
-        kernel = self.weight(f"{prefix}.conv1d", conv_dim, kernel_size).mapped(np.transpose)
-        conv_state = graph.state(kernel_size - 1, conv_dim)
-        qkv = graph.conv(conv_state, qkv, kernel, Activation.SILU)
+        qkv = blocks.causal_conv(self, qkv, f"{prefix}.conv1d", kernel_size, Activation.SILU)
 
         if config.decay_exponentiated:
             decay = self.tensor(f"{prefix}.decay_slopes", n_v_heads)
@@ -128,18 +128,24 @@ class Qwen35(mtp.MtpTarget[Qwen35Config]):
         graph.mul_act(h, z, Activation.SILU)
         return h
 
+    def qkv_and_z_weights(self, prefix: str) -> list[Tensor]:
+        config = self.config
+        qkv_dim = 2 * config.linear_key_dim + config.linear_value_dim
+        return [
+            self.weight(f"{prefix}.in_proj_qkv", qkv_dim, config.hidden_size),
+            self.weight(f"{prefix}.in_proj_z", config.linear_value_dim, config.hidden_size),
+        ]
+
+    def a_and_b_weights(self, prefix: str) -> list[Tensor]:
+        shape = (self.config.linear_num_value_heads, self.config.hidden_size)
+        return [self.unquantized_weight(f"{prefix}.in_proj_{name}", *shape) for name in "ab"]
+
 
 def _derive_gguf_config(keys: Mapping[str, Any]) -> dict[str, Any]:
-    # The order of the value heads cannot be undone at load, since quantised blocks span heads.
-    config: dict[str, Any] = {
-        "norm_offset_folded": True,
-        "decay_exponentiated": True,
-        "value_heads_tiled": True,
-    }
     match keys.get("ssm.inner_size"), keys.get("ssm.time_step_rank"):
         case int(value_dim), int(n_v_heads) if n_v_heads:
-            config["linear_value_head_dim"] = value_dim // n_v_heads
-    return config
+            return {"linear_value_head_dim": value_dim // n_v_heads}
+    return {}
 
 
 QWEN35 = Family(
@@ -152,6 +158,13 @@ QWEN35 = Family(
             "ssm.group_count": "linear_num_key_heads",
             "ssm.time_step_rank": "linear_num_value_heads",
             "ssm.state_size": "linear_key_head_dim",
+            "ssm.v_head_reordered": "value_heads_tiled",  # Only Ollama's files have this key.
+        },
+        # The order of the value heads cannot be undone at load, since quantised blocks span heads.
+        gguf_implied_config={
+            "norm_offset_folded": True,
+            "decay_exponentiated": True,
+            "value_heads_tiled": True,
         },
         derive_gguf_config=_derive_gguf_config,
         gguf_layer_names={

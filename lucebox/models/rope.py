@@ -83,9 +83,20 @@ def _yarn_scaling(inv_freq: NDArray[np.float32], config: RopeConfig) -> RopeFreq
         positions_per_radian = config.original_max_position_embeddings / (2 * math.pi * rotations)
         return n_pairs * math.log(positions_per_radian, config.rope_theta)
 
-    low = max(math.floor(pair_index(config.beta_fast)), 0)
-    high = min(math.ceil(pair_index(config.beta_slow)), 2 * n_pairs - 1)
+    low = pair_index(config.beta_fast)
+    high = pair_index(config.beta_slow)
+    if config.truncate:
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * n_pairs - 1)
     ramp = np.clip((np.arange(n_pairs) - low) / (high - low or MIN_YARN_RAMP), 0, 1)
     scaled = np.asarray(inv_freq * (1 - ramp + ramp / config.factor), np.float32)
-    default_attention_factor = 1 + max(0, math.log(config.factor)) / 10  # This is YaRN's formula.
-    return RopeFrequencies(scaled, config.attention_factor or default_attention_factor)
+    return RopeFrequencies(scaled, config.attention_factor or _yarn_attention_factor(config))
+
+
+def _yarn_attention_factor(config: RopeConfig) -> float:
+    slope = max(0, math.log(config.factor)) / 10
+    if config.mscale and config.mscale_all_dim:
+        return (1 + slope * config.mscale) / (1 + slope * config.mscale_all_dim)
+    return 1 + slope

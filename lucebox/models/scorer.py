@@ -112,7 +112,8 @@ class _Rewriter:
                 if value is queries and queries not in self._saved_queries:
                     self._saved_queries[queries] = self._graph.select(queries)
                 if value is keys and keys not in self._saved_key_caches:
-                    cache = self._graph.kv_cache(self._source.caches[attention.cache])
+                    spec = self._source.caches[attention.cache]._replace(latent_dim=0)
+                    cache = self._graph.kv_cache(spec)
                     self._graph.store_kv(cache, keys, keys)  # Salience reads no values.
                     self._saved_key_caches[keys] = cache
 

@@ -1,25 +1,20 @@
 """Each family against transformers."""
 
 import json
+import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from lucebox.checkpoint.meta import MetaCheckpoint
+from lucebox.engine import KvTypes
 from lucebox.errors import CheckpointError
-from support import convert, families, tiny
+from lucebox.models import build_graph
+from support import convert, families, full_size, tiny
+from support.expected import expected_logits, logprob_error
 from support.serving import daemon
-from support.stepping import load, log_softmax, logits_at
-
-EXPECTED = np.load(tiny.DATA / "family_logits.npz")
-
-
-def distance(actual, expected):
-    return np.abs(log_softmax(actual) - log_softmax(expected)).max()
-
-
-def logprob_error(path, family, **settings):
-    actual = logits_at(load(path, **settings).program, tiny.PROMPT, tiny.STORED_POSITIONS)
-    return distance(actual, EXPECTED[family])
+from support.stepping import load, log_softmax
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
@@ -27,12 +22,19 @@ def test_safetensors_on_every_kernel_set(tmp_path, family, kernels):
     assert logprob_error(families.write(tmp_path, family), family, kernels=kernels) < 0.01
 
 
-@pytest.mark.parametrize("family", families.MODELS)
+@pytest.mark.parametrize("family", convert.MODELS)
 def test_gguf(tmp_path, family):
     assert logprob_error(convert.write_gguf(tmp_path / "m.gguf", family), family) < 0.01
 
 
-@pytest.mark.parametrize("family", [*families.MODELS, *families.NESTED])
+@pytest.mark.parametrize("family", [*families.VARIANTS, *families.NESTED])
+def test_variants_and_multimodal_checkpoints(tmp_path, family):
+    path = families.write(tmp_path, family, dtype="BF16")
+    assert logprob_error(path, families.NESTED.get(family, family)) < 0.01
+
+
+# The sliding Mistral has no paged cache at all.
+@pytest.mark.parametrize("family", [*families.FAMILIES, "mistral-sliding", "qwen35-nested"])
 def test_through_the_daemon(tmp_path, family):
     path = families.write(tmp_path, family, dtype="BF16", shards=2)
     with daemon(path, "--quant", "none") as server:
@@ -40,34 +42,10 @@ def test_through_the_daemon(tmp_path, family):
             "/v1/completions", prompt=tiny.PROMPT, echo=True, logprobs=0, max_tokens=0
         )
     actual = reply["choices"][0]["logprobs"]["token_logprobs"]
-    expected = log_softmax(EXPECTED[families.NESTED.get(family, family)])
+    expected = log_softmax(expected_logits()[families.NESTED.get(family, family)])
     for row, position in enumerate(tiny.STORED_POSITIONS[:-1]):
         next_token = tiny.PROMPT[position + 1]
         assert actual[position + 1] == pytest.approx(expected[row, next_token], abs=0.01)
-
-
-def test_gemma_as_first_published_with_experts_one_by_one(tmp_path):
-    tensors = families.weights("gemma4moe")
-    for name in [name for name in tensors if ".experts." in name]:
-        layer = name.partition(".experts.")[0]
-        parts = ["gate_proj", "up_proj"] if "gate_up" in name else ["down_proj"]
-        for expert, matrix in enumerate(tensors.pop(name)):
-            for part, rows in zip(parts, np.split(matrix, len(parts)), strict=True):
-                tensors[f"{layer}.moe.experts.{expert}.{part}.weight"] = rows
-    changes = {"per_layer_config": None, "global_head_dim": 64, "num_global_key_value_heads": 1}
-    path = families.write(tmp_path, "gemma4moe", tensors=tensors, changes=changes)
-    assert logprob_error(path, "gemma4moe") < 0.01
-
-
-def test_laguna_with_the_other_names_of_its_expert_tensors(tmp_path):
-    original = families.weights("laguna")
-    tensors = {}
-    for name, value in original.items():
-        name = name.replace(".shared_expert.", ".shared_experts.")
-        name = name.replace(".experts.e_score", ".gate.e_score")
-        tensors[name] = value
-    assert tensors.keys() != original.keys()
-    assert logprob_error(families.write(tmp_path, "laguna", tensors=tensors), "laguna") < 0.01
 
 
 def test_the_attention_factor_can_be_overridden(tmp_path):
@@ -92,17 +70,62 @@ def test_shards_with_nothing_needed_are_never_opened(tmp_path, capsys):
     ("family", "changes", "complaint"),
     [
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
-        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "mscale": 1.0}}, "mscale"),
+        ("qwen3", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ("qwen3moe", {"num_experts_per_tok": 7}, "num_experts_per_tok"),
         ("qwen35", {"layer_types": ["full_attention"]}, "layer_types has fewer entries"),
-        ("qwen35", {"model_type": "qwen3_next"}, "architecture 'qwen3_next'"),
-        ("gemma4", {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input"),
-        ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("qwen35", {"model_type": "qwen4"}, "architecture 'qwen4'"),
+        ("qwen35", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3next", {"linear_num_value_heads": 5}, "multiple of linear_num_key_heads"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "layer 2 has no earlier KV cache to share"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("laguna", {"gating": "per-element"}, "gating"),
         ("laguna", {"moe_router_logit_softcapping": 30.0}, "moe_router_logit_softcapping"),
+        ("granitemoe", {"model_type": "granitemoehybrid"}, "architecture 'granitemoehybrid'"),
+        ("ministral3-nested", {"text_config": {"kv_lora_rank": 256}}, "kv_lora_rank"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
+        ("gptoss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
+        ("glm4moelite", {"model_type": "deepseek_v3"}, "architecture 'deepseek_v3'"),
     ],
 )
 def test_variants_are_refused_by_name(tmp_path, family, changes, complaint):
     with pytest.raises(CheckpointError, match=complaint):
         load(families.write(tmp_path, family, changes=changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"expert_group_count": 2}, "n_group = 2"),
+        ({"expert_gating_func": 1}, "expert_gating_func = 1"),
+        ({"rope.scaling.type": "yarn"}, "latent attention with RoPE scaling"),
+        ({"attention.q_lora_rank": None}, "q_lora_rank"),
+    ],
+)
+def test_the_deepseek_models_of_glms_gguf_architecture_are_refused(tmp_path, changes, complaint):
+    with pytest.raises(CheckpointError, match=complaint):
+        load(convert.write_gguf(tmp_path / "m.gguf", "glm4moelite", changes=changes))
+
+
+def full_size_graph(name):
+    return build_graph(MetaCheckpoint.of(Path(name), full_size.CONFIGS[name])).graph
+
+
+@pytest.mark.parametrize("name", full_size.CONFIGS)
+def test_a_config_alone_gives_as_many_parameters_as_in_transformers(name):
+    expected = json.loads((tiny.DATA / "parameter_counts.json").read_text())[name]
+    tensors = full_size_graph(name).tensors.values()
+    stored = [tensor for tensor in tensors if tensor.name.startswith(("model.", "lm_head."))]
+    assert sum(math.prod(tensor.shape) for tensor in stored) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("GLM-4.7-Flash", 47 * (512 + 64)),  # A layer holds one latent, and no keys or values.
+        ("gemma-4-E2B", 3 * 2 * 512),  # The last four full layers share the third's cache.
+        ("Ministral-8B", 36 * 2 * 8 * 128),  # Its windows span its whole context.
+    ],
+)
+def test_what_the_paged_cache_holds_for_a_token(name, values):
+    paged = [cache for cache in full_size_graph(name).caches if not cache.window]
+    assert sum(cache.token_bytes(KvTypes()) for cache in paged) == 2 * values

@@ -6,7 +6,6 @@ Arguments name the functions to run, such as `family_manifest family_logits`. Th
 """
 
 import copy
-import hashlib
 import json
 import sys
 import tempfile
@@ -17,13 +16,14 @@ import torch
 import transformers
 from safetensors.numpy import load_file
 
-from support import families, tiny, vendors
+from support import families, full_size, tiny
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = (
     "The lighthouse keeper counted 1,204 waves before dawn, then wrote: def tide(t): return t % 12"
 )
+WRAPPERS = {"ministral3": "mistral3"}  # Any other multimodal type is its text type without `_text`.
 VISION_CONFIG = {
     "depth": 1,
     "num_hidden_layers": 1,
@@ -36,6 +36,7 @@ VISION_CONFIG = {
     "position_embedding_size": 4,
     "head_dim": 8,
 }
+UNIFIED_VISION_CONFIG = {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4}
 
 
 def logits(source, tokens):
@@ -60,9 +61,9 @@ def new_model(family):
     if family not in families.NESTED:
         return transformers.AutoModelForCausalLM.from_config(text_config)
     config = transformers.AutoConfig.for_model(
-        model_type.removesuffix("_text"),
+        WRAPPERS.get(model_type, model_type.removesuffix("_text")),
         text_config=text_config,
-        vision_config=dict(VISION_CONFIG),
+        vision_config=VISION_CONFIG | (UNIFIED_VISION_CONFIG if "unified" in family else {}),
         tie_word_embeddings=text_config.tie_word_embeddings,
     )
     return transformers.AutoModelForImageTextToText.from_config(config)
@@ -98,6 +99,20 @@ def family_logits():
     np.savez_compressed(tiny.DATA / "family_logits.npz", **found)
 
 
+def parameter_counts():
+    """Counts the values that transformers holds for each full-sized config."""
+    counts = {}
+    for name, config in full_size.CONFIGS.items():
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(config))
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config)
+        tensors = {
+            id(t): t for t in model.state_dict(keep_vars=True).values()
+        }  # Tied ones count once.
+        counts[name] = sum(tensor.numel() for tensor in tensors.values())
+    (tiny.DATA / "parameter_counts.json").write_text(json.dumps(counts, indent=2) + "\n")
+
+
 def real_logprobs(repository, file_name):
     tokens = transformers.AutoTokenizer.from_pretrained(repository)(TEXT * 10).input_ids
     best = logits(repository, tokens).log_softmax(-1).topk(5)
@@ -114,37 +129,13 @@ def granite_logits():
     real_logprobs(GRANITE, "granite_logprobs.npz")
 
 
-def renderings():
-    """Stores digests of the rendered prompts, since their text belongs to the vendors."""
-    digests = {}
-    for name, ((special, added), _) in vendors.VENDORS.items():
-        tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=tiny.byte_tokenizer(special, added), bos_token=special[0]
-        )
-        conversation = [dict(message) for message in vendors.CONVERSATION]
-        if name == "lfm2":  # Its template ignores tool_calls, so the call goes in the content.
-            call = "<|tool_call_start|>[tide(port='Brest', days=2)]<|tool_call_end|>"
-            conversation[4] = {"role": "assistant", "content": call}
-        for thinking in (False, True):
-            tokens = tokenizer.apply_chat_template(
-                conversation,
-                vendors.TOOLS,
-                chat_template=vendors.template(name),
-                add_generation_prompt=True,
-                enable_thinking=thinking,
-                return_dict=False,
-            )
-            digests[f"{name} {thinking}"] = hashlib.sha256(repr(tokens).encode()).hexdigest()[:24]
-    (tiny.DATA / "renderings.json").write_text(json.dumps(digests, indent=2) + "\n")
-
-
 STEPS = (
     tiny_logits,
     family_manifest,
     family_logits,
+    parameter_counts,
     smollm2_logits,
     granite_logits,
-    renderings,
 )
 
 if __name__ == "__main__":

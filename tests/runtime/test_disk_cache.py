@@ -16,9 +16,8 @@ from support.serving import wait_until
 TEXT = tiny.PROMPT
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen35", "gemma4"])
+@pytest.fixture(scope="module", params=families.CACHE_KINDS)
 def path(request, tmp_path_factory):
-    """These families have pages alone, recurrent states, and sliding windows."""
     return families.write(tmp_path_factory.mktemp("model"), request.param)
 
 
@@ -37,6 +36,7 @@ def restart(rig, path, tmp_path):
     return ask
 
 
+@pytest.mark.parametrize("path", families.CACHE_KINDS + families.OTHER_CACHES, indirect=True)
 def test_it_survives_a_restart_and_is_private(restart, tmp_path):
     first = restart()
     second = restart()

@@ -1,5 +1,6 @@
 import json
 import random
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,9 +14,8 @@ from support.serving import wait_until
 TEXT = tiny.PROMPT
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen35", "gemma4"])
+@pytest.fixture(scope="module", params=families.CACHE_KINDS)
 def path(request, tmp_path_factory):
-    """These families have pages alone, recurrent states, and sliding windows."""
     return families.write(tmp_path_factory.mktemp("model"), request.param)
 
 
@@ -23,19 +23,22 @@ def cached(request):
     return request.stats.cached_tokens
 
 
+OPTIONS = {
+    "ample": {},
+    "scarce": {"limits": {"pages": 9, "slots": 3}},
+    "small budget": {"prefix_cache_budget": "300kB", "cache_type_v": "f16", "chunk": 200},
+}
+
+
 @pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"limits": {"pages": 9, "slots": 3}},
-        {"prefix_cache_budget": "300kB", "cache_type_v": "f16", "chunk": 200},
-    ],
-    ids=["ample", "scarce", "small budget"],
+    ("path", "room"),
+    [*product(families.CACHE_KINDS, OPTIONS), *product(families.OTHER_CACHES, ["scarce"])],
+    indirect=["path"],
 )
-def test_any_traffic_gives_the_same_bits_and_leaks_nothing(rig, path, options):
+def test_any_traffic_gives_the_same_bits_and_leaks_nothing(rig, path, room):
     rng = random.Random(0)
     cold = rig(path, **PLAIN)
-    warm = rig(path, **options)
+    warm = rig(path, **OPTIONS[room])
     known = [TEXT[:200]]
     hits = 0
     for _ in range(25):

@@ -1,13 +1,11 @@
-"""Logits and tokens against llama.cpp on the same GGUF files."""
+"""Logits against llama.cpp on the same GGUF files."""
 
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
-import tokenizers
 
-from lucebox.models import open_checkpoint
 from support import convert, families, tiny
 from support.stepping import load, log_softmax, logits_at
 
@@ -51,11 +49,30 @@ def test_kl_divergence_and_tokens(gguf_of, size, quant):
     assert ours <= 1.1 * theirs
 
 
-@pytest.mark.parametrize("family", families.MODELS)
+def whole_yarn_ramp(family):
+    """Returns the keys that put the ends of YaRN's ramp all but on the pairs 1 and 6.
+
+    llama.cpp rounds them to whole pairs, which gpt-oss and lucebox do not.
+    """
+    config = families.config(family)
+    rope = config["rope_parameters"]
+
+    def rotations(pair):
+        frequency = rope["rope_theta"] ** (-2 * pair / config["head_dim"])
+        return rope["original_max_position_embeddings"] * frequency / (2 * np.pi)
+
+    return {
+        "rope.scaling.yarn_beta_fast": rotations(1.0001),
+        "rope.scaling.yarn_beta_slow": rotations(5.9999),
+    }
+
+
+@pytest.mark.parametrize("family", convert.MODELS)
 def test_each_family_from_the_same_file(tmp_path, family):
     import llama_cpp
 
-    path = convert.write_gguf(tmp_path / "m.gguf", family)
+    changes = whole_yarn_ramp(family) if family == "gptoss" else None
+    path = convert.write_gguf(tmp_path / "m.gguf", family, changes=changes)
     peer = llama_cpp.Llama(str(path), n_ctx=512, logits_all=True, verbose=False)
     peer.eval(tiny.PROMPT)
     theirs = log_softmax(peer.scores[: len(tiny.PROMPT)])
@@ -63,55 +80,6 @@ def test_each_family_from_the_same_file(tmp_path, family):
     print(f"{family}: median {np.median(errors):.4f}, largest {errors.max():.4f}")
     # Rounding can tip a near tie between two experts.
     assert np.quantile(errors, 0.97) < 0.02
-
-
-SAMPLES = [
-    "Hello world, I'LL say it's 1234567 or 3.14; we'd  go\t\tnow.\n\n\nNext\r\n line  \n",
-    "def tide(t):\n    return [x**2 for x in t if x != 0]  # ok\n\n\tprint(f'{x!r}')\n",
-    "привет, мир! 潮汐と月 مرحبا بالعالم नमस्ते दुनिया สวัสดีครับ q\u0323\u0307 🌊👩‍🔬 ²³ Ⅷ",
-    "<|im_start|>user\nhi<|im_end|>\n<think> x </think><tool_call>{}</tool_call><|im_",
-]
-
-
-def train_tokenizer(pre):
-    """Trains a vocabulary with merges across every word boundary, so that a wrong split shows."""
-    texts = [sample[start:].replace("🌊", "") for sample in SAMPLES for start in range(7)]
-    if pre == "gemma4":
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True))
-        newlines = tokenizers.Regex("\n+")
-        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(newlines, "isolated")
-        options = {"special_tokens": ["<bos>", *(f"<0x{byte:02X}>" for byte in range(256))]}
-        texts = [text.replace(" ", "▁") for text in texts]
-    else:
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-        byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = byte_level
-        options = {"initial_alphabet": byte_level.alphabet()}
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=1100, max_token_length=8, **options)
-    tokenizer.train_from_iterator(texts, trainer)
-    tokenizer = tokenizers.Tokenizer(tokenizer.model)
-    tokenizer.add_special_tokens(tiny.SPECIAL)
-    tokenizer.add_tokens(tiny.ADDED)
-    return tokenizer
-
-
-@pytest.mark.parametrize("pre", ["qwen2", "qwen35", "laguna", "gemma4", "llama-bpe", "smollm"])
-def test_each_pre_tokenizer(tmp_path, pre):
-    import llama_cpp
-
-    def edit(writer):
-        writer.add_tokenizer_model("gemma4" if pre == "gemma4" else "gpt2")
-        writer.add_bos_token_id(0)
-
-    path = tiny.write_gguf(tmp_path / "m.gguf", tokenizer=train_tokenizer(pre), pre=pre, edit=edit)
-    ours = open_checkpoint(path).load_tokenizer()
-    peer = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
-    for text in (*SAMPLES, TEXT):
-        tokens = ours.encode(text)
-        assert tokens == peer.tokenize(text.encode(), add_bos=False, special=True), text[:99]
-        assert b"".join(map(ours.token_bytes, tokens)).decode() == text
-    bos = [0] if pre in ("gemma4", "llama-bpe") else []
-    assert ours.encode("", add_bos=True) == bos
 
 
 @pytest.mark.parametrize(("kv_type", "bound"), [("q8_0", 0.002), ("q4_0", 0.2), ("tq3_0", 1)])

@@ -10,7 +10,17 @@ from support.gguf_keys import settings
 from support.gguf_tensors import gguf_name
 
 # Any other model's GGUF architecture is its name here.
-ARCHITECTURES = {"gemma4moe": "gemma4"}
+ARCHITECTURES = {
+    "gemma4moe": "gemma4",
+    "gemma4e": "gemma4",
+    "gemma4unified": "gemma4",
+    "mistral": "llama",
+    "ministral3": "mistral3",
+    "gptoss": "gpt-oss",
+    "glm4moelite": "deepseek2",
+}
+# The converter drops the sliding window of these two.
+MODELS = [name for name in families.MODELS if name not in ("mistral-sliding", "ministral")]
 
 
 def write_settings(writer, keys):
@@ -39,11 +49,14 @@ def open_writer(path, architecture, keys, vocab_size):
     return writer
 
 
-def write_gguf(path, family, *, mtp=False, kind="F32", changes=None, edit=None):
-    """`changes` replace keys. `edit` may change the dictionary of tensors, by their GGUF names."""
+def write_gguf(path, family, *, mtp=False, kind="F32", changes=None, edit=None, label=None):
+    """`changes` replace keys, and None removes one. `edit` may change the tensors, which it gets as
+    a dictionary by their GGUF names. `label` is another spelling of the architecture.
+    """
     config = families.config(family)
     architecture = ARCHITECTURES.get(family, family)
     keys = settings(architecture, config) | (changes or {})
+    keys = {key: value for key, value in keys.items() if value is not None}
     n_layers = config["num_hidden_layers"]
     if mtp:
         keys |= {"block_count": n_layers + 1, "nextn_predict_layers": 1}
@@ -53,11 +66,13 @@ def write_gguf(path, family, *, mtp=False, kind="F32", changes=None, edit=None):
     for name, value in gguf_tensors.converted(architecture, config, weights).items():
         new_name = gguf_name(architecture, name, n_layers)
         tensors[new_name] = value
-        types[new_name] = kind if value.ndim > 1 and "_proj" in name else "F32"
+        types[new_name] = (
+            kind if value.ndim > 1 and "_proj" in name and "bias" not in name else "F32"
+        )
     if edit:
         edit(tensors)
 
-    writer = open_writer(path, architecture, keys, config["vocab_size"])
+    writer = open_writer(path, label or architecture, keys, config["vocab_size"])
     for name, value in tensors.items():
         tiny.add_tensor(writer, name, value, types.get(name, "F32"))
     tiny.finish(writer)

@@ -67,6 +67,50 @@ GRANITE = TWO_HEADS | {
     "logits_scaling": 1.5,
     "rms_norm_eps": 0.01,  # This is large enough to show whether it follows the multipliers.
 }
+QWEN3_NEXT = HYBRID | {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+GEMMA_E = GEMMA | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "attention_k_eq_v": False,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": COMMON["vocab_size"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+MINISTRAL = {"sliding_window": 40, "layer_types": ["full_attention", "sliding_attention"]}
+MINISTRAL3_ROPE = YARN | {
+    "rope_theta": 1e4,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.5,
+    "llama_4_scaling_beta": 0.3,
+}
+LFM2 = TWO_HEADS | {
+    "layer_types": ["conv", "full_attention"],
+    "norm_eps": 0.01,
+    "tie_word_embeddings": True,
+}
+GPT_OSS = {
+    "intermediate_size": 64,  # As in the real models, no shape shows a transposition.
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+    "sliding_window": 40,
+    "rope_parameters": YARN | {"rope_theta": 1e4, "truncate": False},
+}
+GLM = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 96,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 32,
+    "n_routed_experts": 6,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
 
 # Each row has a model type of transformers and the arguments of its config. A new family adds one.
 FAMILIES = {
@@ -80,14 +124,35 @@ FAMILIES = {
     "gemma4moe": ("gemma4_text", GEMMA | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}),
     "laguna": ("laguna", LAGUNA | EXPERTS_WITH_SHARED),
     "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 6, "tie_word_embeddings": True}),
+    "qwen3next": ("qwen3_next", QWEN3_NEXT | EXPERTS_WITH_SHARED),
+    "gemma4e": ("gemma4_text", GEMMA_E),
+    "ministral3": ("ministral3", {"rope_parameters": MINISTRAL3_ROPE}),
+    "lfm2moe": ("lfm2_moe", LFM2 | EXPERTS | {"num_dense_layers": 1}),
+    "gptoss": ("gpt_oss", GPT_OSS),
+    "glm4moelite": ("glm4_moe_lite", GLM),
 }
 # These run no op that a row above does not, so only their logits are tested.
 VARIANTS = {
     "granite": ("granite", GRANITE),
+    "gemma4unified": ("gemma4_unified_text", GEMMA),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral-sliding": ("mistral", {"sliding_window": 40}),
+    "ministral": ("ministral", MINISTRAL),
+    "lfm2": ("lfm2", LFM2 | {"intermediate_size": 128, "block_multiple_of": 32}),
 }
 MODELS = FAMILIES | VARIANTS
+# These have pages alone, recurrent states, and sliding windows, and go through every cache test.
+CACHE_KINDS = ["llama", "qwen35", "gemma4"]
+# These go through the broadest test of each cache. The sliding Mistral has no pages at all.
+OTHER_CACHES = [
+    *("laguna", "granitemoe", "qwen3next", "gemma4e", "ministral3", "mistral-sliding"),
+    *("lfm2moe", "gptoss", "glm4moelite"),
+]
 # These are the same text models inside their multimodal checkpoints.
-NESTED = {f"{name}-nested": name for name in ("qwen35", "qwen35moe", "gemma4", "gemma4moe")}
+NESTED = {
+    f"{name}-nested": name
+    for name in ("qwen35", "qwen35moe", "gemma4", "gemma4moe", "gemma4unified", "ministral3")
+}
 
 
 @cache
@@ -117,8 +182,12 @@ def seeded(name, shape, zero_centred=False):
 
 def weights(family, extra=None):
     shapes = manifest()[family]["shapes"] | (extra or {})
-    zero_centred = family.startswith("qwen35")
-    return {name: seeded(name, shape, zero_centred) for name, shape in shapes.items()}
+    zero_centred = family.startswith(("qwen35", "qwen3next"))
+    tensors = {name: seeded(name, shape, zero_centred) for name, shape in shapes.items()}
+    if family == "gptoss":  # Its activations must be large enough to be clamped.
+        for name, value in tensors.items():
+            value *= {"gate_up_proj": 4, "down_proj": 1 / 16}.get(name.rpartition(".")[2], 1)
+    return tensors
 
 
 def layer_shapes(family, index):
@@ -131,7 +200,7 @@ def layer_shapes(family, index):
 def mtp_shapes(family):
     """Returns the shapes of an MTP head, which transformers lacks. Its layer is like the last."""
     hidden_size = COMMON["hidden_size"]
-    last_layer = layer_shapes(family, HYBRID["num_hidden_layers"] - 1)
+    last_layer = layer_shapes(family, config(family)["num_hidden_layers"] - 1)
     shapes = {f"mtp.layers.0.{name}": shape for name, shape in last_layer.items()}
     for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
         shapes[f"mtp.{norm}.weight"] = [hidden_size]

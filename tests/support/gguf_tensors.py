@@ -13,11 +13,16 @@ RENAMES = {
     "router.scale": "router.proj.scale",
     "router.per_expert_scale": "experts.down_proj.scale",
     "layer_scalar": "layer_scalar.weight",
+    "self_attn.sinks": "self_attn.sinks.weight",
+    "_proj_bias": "_proj.bias",
+    "expert_bias": "expert_bias.bias",
+    "gate.e_score_correction_bias": "gate.e_score_correction.bias",
 }
 # The gguf package's tables lack these names for some architectures.
 UNMAPPED = {
     "self_attn.g_proj.weight": "attn_gate.weight",
     "mlp.experts.e_score_correction_bias": "exp_probs_b.bias",
+    "linear_attn.in_proj_qkvz.weight": "ssm_in.weight",
     "self_attn.q_norm.weight": "attn_q_norm.weight",
     "self_attn.k_norm.weight": "attn_k_norm.weight",
     **{f"mlp.{x}_proj.weight": f"ffn_{x}.weight" for x in ("gate", "up", "down")},
@@ -75,6 +80,7 @@ def gguf_name(architecture, name, layers):
     names = gguf.get_tensor_name_map(known.get(architecture, gguf.MODEL_ARCH.QWEN2MOE), layers + 1)
     name = re.sub(r"^mtp\.(layers\.0\.)?", f"model.layers.{layers}.", name)
     name = re.sub(r"(experts\.\w+_proj)$", r"\1.weight", name)
+    name = re.sub(r"^model\.(?=.*feed_forward\.experts)", "", name)
     match = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
     if match and match[2] in UNMAPPED:
         return f"blk.{match[1]}.{UNMAPPED[match[2]]}"
@@ -108,6 +114,49 @@ def _granite_moe_tensors(tensors, config):
     return _llama_tensors(tensors, config)
 
 
+def _qwen3_next_tensors(tensors, config):
+    """Adds 1 to norms, exponentiates the decay, and takes q, k, v and z out of their groups."""
+    for name, value in tensors.items():
+        if "norm" in name and "linear_attn" not in name:
+            tensors[name] = value + 1
+        elif "A_log" in name:
+            tensors[name] = -np.exp(value)
+    n_groups = config["linear_num_key_heads"]
+    key_rows = config["linear_key_head_dim"]
+    value_rows = config["linear_num_value_heads"] // n_groups * config["linear_value_head_dim"]
+    width = config["hidden_size"]
+    for module in _modules(tensors, "in_proj_qkvz.weight"):
+        groups = tensors.pop(f"{module}in_proj_qkvz.weight").reshape(n_groups, -1, width)
+        parts = np.split(groups, np.cumsum([key_rows, key_rows, value_rows]), axis=1)
+        *qkv, z = (part.reshape(-1, width) for part in parts)
+        tensors[f"{module}in_proj_qkv.weight"] = np.concatenate(qkv)
+        tensors[f"{module}in_proj_z.weight"] = z
+    return tensors
+
+
+def _gpt_oss_tensors(tensors, config):
+    """Transposes the experts' matrices, and parts the alternating gate and up rows."""
+    for module in _modules(tensors, "gate_up_proj"):
+        tensors[f"{module}down_proj"] = tensors[f"{module}down_proj"].swapaxes(1, 2)
+        fused = tensors.pop(f"{module}gate_up_proj").swapaxes(1, 2)
+        biases = tensors.pop(f"{module}gate_up_proj_bias")
+        for start, name in enumerate(("gate_proj", "up_proj")):
+            tensors[f"{module}{name}"] = fused[:, start::2]
+            tensors[f"{module}{name}_bias"] = biases[:, start::2]
+    return tensors
+
+
+def _deepseek2_tensors(tensors, config):
+    """Parts each head's key and value projections, and transposes the first."""
+    for module in _modules(tensors, "kv_b_proj.weight"):
+        shape = (config["num_attention_heads"], -1, config["kv_lora_rank"])
+        heads = tensors.pop(f"{module}kv_b_proj.weight").reshape(shape)
+        keys, values = np.split(heads, [config["qk_nope_head_dim"]], axis=1)
+        tensors[f"{module}k_b_proj.weight"] = keys.swapaxes(1, 2)
+        tensors[f"{module}v_b_proj.weight"] = values
+    return tensors
+
+
 def _modules(tensors, suffix):
     """Returns what precedes `suffix` in each name that ends in it."""
     return [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]
@@ -117,6 +166,11 @@ CONVERTERS = {
     "qwen35": _qwen35_tensors,
     "qwen35moe": _qwen35_tensors,
     "gemma4": _gemma4_tensors,
+    "qwen3next": _qwen3_next_tensors,
+    "llama": _llama_tensors,
+    "mistral3": _llama_tensors,
+    "gpt-oss": _gpt_oss_tensors,
+    "deepseek2": _deepseek2_tensors,
     "granite": _llama_tensors,
     "granitemoe": _granite_moe_tensors,
 }
@@ -127,7 +181,4 @@ def converted(architecture, config, tensors):
     tensors = _stack_experts(tensors)
     if architecture in CONVERTERS:
         tensors = CONVERTERS[architecture](tensors, config)
-    return {
-        name: value.ravel() if "shared_expert_gate" in name else value
-        for name, value in tensors.items()
-    }
+    return {name: value.squeeze() if value.size > 1 else value for name, value in tensors.items()}
