@@ -39,6 +39,7 @@ class Tokenizer:
         """
         try:
             self._tokenizer = tokenizers.Tokenizer.from_buffer(definition)
+            _encode(self._tokenizer, PROBE)  # A missing unknown token shows only in use.
         except Exception as error:  # The library raises nothing narrower.
             raise CheckpointError(f"{source}: the tokenizer is damaged: {error}") from None
         self._tokenizer.no_padding()

@@ -6,6 +6,7 @@ import shutil
 
 import gguf
 import pytest
+import tokenizers
 
 from lucebox.checkpoint import windows
 from lucebox.checkpoint.folder_tokenizer import tokenizer_from_folder
@@ -194,3 +195,10 @@ def test_a_damaged_sentencepiece_model_is_refused(sentencepiece_folder):
         path.write_bytes(damaged)
         with pytest.raises(CheckpointError, match="not a SentencePiece model"):
             tokenizer_from_folder(sentencepiece_folder, {})
+
+
+def test_a_tokenizer_that_cannot_encode_is_refused(tmp_path):
+    damaged = tokenizers.Tokenizer(tokenizers.models.BPE({"b": 0}, [], unk_token="<unk>"))
+    damaged.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(CheckpointError, match="the tokenizer is damaged"):
+        tokenizer_from_folder(tmp_path, {})
