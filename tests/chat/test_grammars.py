@@ -129,6 +129,9 @@ def test_strict_tools_leave_prose_free_and_hold_calls_to_the_schema(tiny_model, 
     assert accepts("Looking. " + written(port="a <b>\né", days=2))
     assert accepts(written(port=""))
     assert not accepts(written(days=2))
+    for opener in call_format.other_openers:
+        assert accepts(written(port="a").replace(call_format.opener, opener))
+        assert not accepts(written(days=2).replace(call_format.opener, opener))
     two_calls = call_format.write_all([ToolCall("tide", {"port": port}) for port in "ab"])
     assert accepts(two_calls.replace("'", '"')) == call_format.parallel
     assert not accepts(written(port="a").replace("tide", "tidy"))

@@ -148,6 +148,8 @@ def test_a_reply_of_untagged_calls_counts(name, separator):
         ("granite", '<|tool_call|>[{"name": "run", "arguments": {"cmd": "ls"}}', LS),
         ("granite", '<|tool_call|>{"name": "run", "arguments": {"cmd": "ls"}}', LS),
         ("granite", '<|tool_call|>[{"arguments": {"cmd": "ls",}, "name": "run"}}]', LS),
+        ("granite", '<tool_call>[{"arguments": {"cmd": "ls"}, "name": "run"}]', LS),
+        ("granite", tagged_json('{"cmd": "ls"}'), LS),
         ("mistral", '[TOOL_CALLS]run{"cmd": "ls"}', LS),
         ("mistral", '[TOOL_CALLS]run[ARGS][ARGS]{"cmd": "ls"', LS),
         ("mistral", '[TOOL_CALLS]run[CALL_ID]a1B2c3D4e[ARGS]{"cmd": "ls"}', LS),

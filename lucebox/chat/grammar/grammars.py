@@ -19,7 +19,7 @@ from lucebox.chat.grammar.lark import (
     Grammar,
     GrammarTooLargeError,
     LarkBuilder,
-    literal,
+    any_literal,
 )
 from lucebox.chat.grammar.protocol import Outcome
 from lucebox.chat.grammar.relaxation import CONSTRAINTS
@@ -141,12 +141,13 @@ def _reply_with_calls(
 ) -> str:
     parallel = conversation.tool_choice.parallel and call_format.parallel
     after_trigger = call_format.calls_grammar(call, parallel=parallel)
-    only_calls = f"{literal(call_format.trigger)} {after_trigger}"
+    triggers = (call_format.trigger, *call_format.other_openers)
+    only_calls = f"{any_literal(*triggers)} {after_trigger}"
     if conversation.tool_choice.mode == "required":
         return only_calls
     if conversation.has_reply_format:
         return f"{framing.answer_grammar(_formatted_answer(conversation, lark))} | {only_calls}"
-    answer = f"{ANY_TEXT} | {lark.text_through(call_format.trigger)} {after_trigger}"
+    answer = f"{ANY_TEXT} | {lark.text_through(*triggers)} {after_trigger}"
     return framing.free_grammar(answer, only_calls, lark)
 
 

@@ -29,6 +29,10 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
+def any_literal(*texts: str) -> str:
+    return f"({' | '.join(map(literal, texts))})"
+
+
 class GrammarTooLargeError(Exception):
     """A schema's references and unions have multiplied its grammar beyond the limit."""
 
@@ -95,9 +99,9 @@ class LarkBuilder:
     def any_of(self, alternatives: Iterable[str]) -> str:
         return self.define(" | ".join(dict.fromkeys(alternatives)))
 
-    def text_through(self, end: str) -> str:
-        """Matches any text, up to and including the first `end`."""
-        return self.lazy(f"{ANY_TEXT} {literal(end)}")
+    def text_through(self, *ends: str) -> str:
+        """Matches any text, up to and including the first of `ends` in it."""
+        return self.lazy(f"{ANY_TEXT} {any_literal(*ends)}")
 
     def json(self, schema: Schema) -> str:
         """Matches JSON whose objects have their properties in the schema's order."""

@@ -150,5 +150,5 @@ def _formats_with_own_tokens(added_tokens: Container[str]) -> list[str]:
         name
         for name, call_format in CALL_FORMATS.items()
         if openers.count(call_format.opener) == 1
-        and all(marker in added_tokens for marker in call_format.delimiters)
+        and all(marker in added_tokens for marker in (call_format.opener, *call_format.closers))
     ]

@@ -17,6 +17,7 @@ class ToolCallFormat(ABC):
 
     opener: str
     closer = ""  # Without one, a call ends at the next opener or with the reply.
+    other_openers: tuple[str, ...] = ()  # Some models write one of these in the opener's place.
     other_markers: tuple[str, ...] = ()
     separator = "\n"  # This stands between two calls.
     parallel = True  # A reply may make several calls.
@@ -26,12 +27,16 @@ class ToolCallFormat(ABC):
     body_is_markup = False  # Nobody writes a body as an answer, as one might write JSON.
 
     @property
+    def openers(self) -> tuple[str, ...]:
+        return self.opener, *self.other_openers
+
+    @property
     def closers(self) -> tuple[str, ...]:
         return (self.closer,) if self.closer else ()
 
     @property
     def delimiters(self) -> tuple[str, ...]:
-        return self.opener, *self.closers
+        return *self.openers, *self.closers
 
     @property
     def markers(self) -> tuple[str, ...]:

@@ -98,6 +98,8 @@ class GraniteCallFormat(_JsonListCallFormat):
     """<|tool_call|>[{"name": "tide", "arguments": {"days": 2}}]"""
 
     opener = "<|tool_call|>"
+    other_openers = ("<tool_call>",)  # Granite 3.1 spells this out, whatever its template asks.
+    body_closers = ("</tool_call>",)
 
 
 class MistralListCallFormat(_JsonListCallFormat):

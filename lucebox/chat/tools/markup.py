@@ -71,7 +71,7 @@ class MarkupReader:
         call_format = self._format
         if self._place is Place.REPLY_START and cursor.sees("`", "~"):
             return self._read_fenced_reply()
-        self.has_opener |= call_format.opener in cursor.skip(*call_format.delimiters)
+        self.has_opener |= not cursor.skip(*call_format.delimiters).isdisjoint(call_format.openers)
         self._move_to_body()
         self._is_meant = self.has_opener or (call_format.omits_opener and self._stands_apart)
         return self._read_meant_call() if self._is_meant else self._read_calls_without_opener()
@@ -81,12 +81,12 @@ class MarkupReader:
         cursor = self._cursor
         calls: list[ToolCall] = []
         while True:
-            self.has_opener = bool(cursor.skip(self._format.opener))
+            self.has_opener = bool(cursor.skip(*self._format.openers))
             self._move_to_body()
             calls += self._read_bodies()[0]
             ahead = cursor.lookahead()
             ends_paragraph = not spans_paragraphs and ahead.peek("\n\n")
-            if ends_paragraph or not ahead.sees(self._format.opener):
+            if ends_paragraph or not ahead.sees(*self._format.openers):
                 return calls
 
     def _read_meant_call(self) -> Reading:
@@ -104,7 +104,7 @@ class MarkupReader:
         if tail is _Tail.CLOSER:
             after = cursor.lookahead()
             after.take(SPACES)
-            ends_line = after.peek("\n", self._format.opener) or after.at_end()
+            ends_line = after.peek("\n", *self._format.openers) or after.at_end()
             return Reading(calls if ends_line or self._place is not Place.MID_LINE else [])
         is_block = self._place is Place.LINE_START and self._format.body_is_markup
         return Reading(calls if tail is _Tail.END and (self._stands_apart or is_block) else [])
@@ -118,7 +118,7 @@ class MarkupReader:
             if not fence:
                 raise MalformedError("the reply goes on in prose")
             while not cursor.accept(fence) and not cursor.at_end():
-                cursor.skip(self._format.opener)
+                cursor.skip(*self._format.openers)
                 self._move_to_body()
                 calls += self._read_bodies()[0]
             if not calls:
@@ -160,7 +160,7 @@ class MarkupReader:
             cursor.skip(*PUNCTUATION, *self._format.body_closers)
             if cursor.accept(*self._format.closers):
                 return _Tail.CLOSER
-            if cursor.sees(self._format.opener) or cursor.at_end():
+            if cursor.sees(*self._format.openers) or cursor.at_end():
                 return _Tail.END
             ahead = cursor.fork()
             ahead.accept("[")
@@ -180,7 +180,7 @@ class MarkupReader:
         call_format = self._format
         ahead = cursor.lookahead(MAX_JUNK_CHARACTERS)
         closers = (*call_format.closers, *map(spelled, call_format.closers))
-        marker = ahead.seek(call_format.opener, *closers)
+        marker = ahead.seek(*call_format.openers, *closers)
         rest = ahead.between(cursor.position, ahead.position)
         if "," in cursor.text[body_end : cursor.position] and NEXT_KEY.match(rest):
             raise MalformedError("another argument follows the call's end")

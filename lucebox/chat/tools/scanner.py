@@ -115,7 +115,7 @@ class CallScanner:
 
     def _scan_example(self, cursor: Cursor, marker: str, quoted: Quoted) -> Iterator[Piece]:
         """Quoted calls count only if they end the reply, and the quotation may be an oversight."""
-        may_count = quoted is Quoted.MAYBE and marker == self._format.opener
+        may_count = quoted is Quoted.MAYBE and marker in self._format.openers
         reader = MarkupReader(cursor, self._format, self._tools, self._place)
         calls = []
         if self._broken_examples < MAX_BROKEN_EXAMPLES:
@@ -158,15 +158,17 @@ class CallScanner:
 
     def _give_up(self, reader: MarkupReader, cursor: Cursor, marker: str) -> Iterator[Piece]:
         """Lets go of the start of text that is no call. The rest of it is scanned as prose."""
-        opener = self._format.opener
+        openers = self._format.openers
         if reader.body_start is None:
             is_meant_as_closer = reader.has_opener and self._place is Place.AFTER_CALL
             if is_meant_as_closer:
-                yield self._take_markup(self._held.index(opener) + len(opener))
+                start = Cursor(self._held, Ending.STOPPED)
+                opener = start.seek(*openers)
+                yield self._take_markup(start.position + len(opener))
             else:
                 yield from self._take_prose(len(marker))
             return
-        starts_again = not reader.call.has_arguments and cursor.lookahead().sees(opener)
+        starts_again = not reader.call.has_arguments and cursor.lookahead().sees(*openers)
         if reader.has_opener and starts_again:
             yield from self._take_example(cursor.position)
         elif reader.has_opener or reader.is_in_call:
@@ -174,7 +176,7 @@ class CallScanner:
             yield from self._take_prose(reader.body_start)
             closer = self._format.closer
             state = Quoted.YES if reader.is_in_call and closer else Quoted.MAYBE
-            self._quotation.enclose(closer or opener, state)
+            self._quotation.enclose(closer or self._format.opener, state)
         else:
             yield from self._take_prose(len(marker))
 
