@@ -9,10 +9,12 @@ from lucebox.checkpoint.file_names import QUANT_TAG, SPLIT_NAME, words_of
 EMPTY_WORD = re.compile(
     r"models?|ggml|gguf|hf|huggingface|safetensors|pytorch|weights|checkpoints?|ckpt|step|snapshots?"
     r"|merged?|out|outputs?|final|converted|export(ed)?|source|src|original|main|work(dir|space)?"
-    r"|downloads?|te?mp\w*|unknown|none|null|n|a|fp\d+|\d+bit|v?\d+|sha256|blobs"
+    r"|downloads?|te?mp|unknown|none|null|n|a|fp\d+|\d+bit|v?\d+|sha256|blobs"
     r"|(?=\D*\d)[0-9a-f]{7,}"
 )
-SCRATCH_FOLDER = re.compile(r"unsloth.gguf.|[0-9a-f]{8}(.[0-9a-f]{4}){3}.[0-9a-f]{12}$", re.I)
+SCRATCH_FOLDER = re.compile(
+    r"unsloth.gguf.|tmp\w{8}$|[0-9a-f]{8}(.[0-9a-f]{4}){3}.[0-9a-f]{12}$", re.I
+)
 HUB_CACHE_FOLDER = re.compile(r"models--.+?--(.+)")
 
 

@@ -1,11 +1,13 @@
 """Opens a folder in the layout that transformers saves."""
 
+import gc
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lucebox.checkpoint.base import MTP_PREFIX, Checkpoint, FileArray, truncated_error
+from lucebox.checkpoint.base import Checkpoint, FileArray, truncated_error
 from lucebox.checkpoint.conventions import Conventions
 from lucebox.checkpoint.folder_tokenizer import tokenizer_from_folder
 from lucebox.checkpoint.model_name import folder_name
@@ -32,6 +34,19 @@ RENAMES = {
 TOP_LEVEL_KEYS = ("model_type", "tie_word_embeddings", "quantization_config", "eos_token_id")
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Experts stored one by one make half a million objects, which each pass would scan."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def open_safetensors(
     path: Path, name: str | None, storage: Storage, conventions: Conventions, mtp: bool
 ) -> Checkpoint:
@@ -42,13 +57,13 @@ def open_safetensors(
     is_head = all(is_head_file(file.name) for file in paths)
     config = text_config(storage.read_json(folder / CONFIG_FILE, optional=is_head))
     renames = {**RENAMES, **conventions.layout_for(config).safetensors_renames}
+    patterns = {re.compile(pattern): replacement for pattern, replacement in renames.items()}
     arrays = {}
-    for file in paths:
+    # A head's file may repeat tensors of the model, whose own then replace them.
+    for file in sorted(paths, key=lambda file: not is_head_file(file.name)):
         for key, array in _arrays_in(file, storage):
-            # Beside a model, a head's file may repeat tensors that the head shares with it.
-            is_shared = is_head_file(file.name) and not is_head and not key.startswith(MTP_PREFIX)
-            if is_needed(key, mtp) and not is_shared:
-                arrays[_rename(key, renames)] = array
+            if is_needed(key, mtp):
+                arrays[_rename(key, patterns)] = array
     assembled = assemble(arrays, config)
 
     def load_tokenizer() -> Tokenizer:
@@ -80,15 +95,15 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 def _arrays_in(path: Path, storage: Storage) -> Iterator[tuple[str, TypedArray]]:
     file = read_safetensors(path, storage)
     for key, info in file.tensors.items():
-        start, end = info.data_offsets
+        start, end = info["data_offsets"]
         if file.data_start + end > file.size:
             raise truncated_error(path)
-        shape = info.shape or (1,)
+        shape = info["shape"] or (1,)
         data = FileArray(path, file.data_start + start, file.data_start + end, shape, storage)
-        yield key, TypedArray(info.dtype, data)
+        yield key, TypedArray(info["dtype"], data)
 
 
-def _rename(name: str, renames: Mapping[str, str]) -> str:
-    for pattern, replacement in renames.items():
-        name = re.sub(pattern, replacement, name)
+def _rename(name: str, patterns: Mapping[re.Pattern[str], str]) -> str:
+    for pattern, replacement in patterns.items():
+        name = pattern.sub(replacement, name)
     return name

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import orjson
-from pydantic import BaseModel, NonNegativeInt, TypeAdapter
+from pydantic import NonNegativeInt, TypeAdapter
+from typing_extensions import TypedDict
 
 from lucebox.checkpoint.base import truncated_error
 from lucebox.checkpoint.storage import Storage
@@ -20,10 +21,15 @@ LENGTH_BYTES = 8  # A file starts with the length of its header.
 MAX_HEADER_BYTES = 100_000_000  # The format sets this limit.
 
 
-class SafetensorsTensorInfo(BaseModel):
+class SafetensorsTensorInfo(TypedDict):
+    """A checkpoint may have 100,000 of these, which are several times dearer as models."""
+
     dtype: str
     shape: tuple[NonNegativeInt, ...]
     data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+
+
+_TENSOR_INFOS = TypeAdapter(dict[str, SafetensorsTensorInfo])
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ def read_safetensors(path: Path, storage: Storage) -> SafetensorsFile:
         header = orjson.loads(storage.read(path, LENGTH_BYTES, length))
         if isinstance(header, dict):
             header.pop("__metadata__", None)
-        tensors = TypeAdapter(dict[str, SafetensorsTensorInfo]).validate_python(header)
+        tensors = _TENSOR_INFOS.validate_python(header)
     except ValueError:
         raise truncated_error(path) from None
     return SafetensorsFile(path, storage.size(path), LENGTH_BYTES + length, tensors)

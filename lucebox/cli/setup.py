@@ -40,9 +40,9 @@ def check(*, as_json: AsJson = False, **flags: Any) -> None:
     from lucebox.host.model_check import ModelReport, check_model
 
     report: CheckReport | ModelReport
-    if model := flags["model"]:
+    if flags["model"] is not None:
         settings = load_settings(for_configure=True, **flags)
-        report = check_model(model, probe(settings.models), settings)
+        report = check_model(probe(settings.models), settings)
     else:
         if given := [name for name in MODEL_SPECIFIC if flags.get(name)]:
             raise LuceboxError(f"{flag_for(given[0])} needs a MODEL to check")

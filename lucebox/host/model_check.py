@@ -1,9 +1,8 @@
 """Says whether a model is supported and what would fit on this machine, without its weights."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -26,6 +25,7 @@ from lucebox.progress import task
 from lucebox.settings import Settings
 
 JUDGING_THREADS = 4  # They mostly wait for the hub.
+MODELOPT_FILE = "hf_quant_config.json"  # Older releases of ModelOpt name the types only here.
 FOUR_BITS = re.compile(r"fp4|bits': 4\b|4bit': True", re.IGNORECASE)
 
 
@@ -89,25 +89,32 @@ class ModelReport(NamedTuple):
         return (verdict.row() for verdict in self.verdicts)
 
 
-def check_model(model: str, facts: Facts, settings: Settings) -> ModelReport:
+def check_model(facts: Facts, settings: Settings) -> ModelReport:
     """A repository or a folder with no `:QUANT` gets a verdict for each model in it."""
+    model = str(settings.model)
     budgets = list(device_budgets(facts, settings))
     if config_file := _bare_config(model):
         return ModelReport([_check_config(config_file, budgets, settings)])
     locations = _variants(model, settings) or {model: find_model(settings)}
-    check = partial(_check_location, budgets, settings, len(locations) == 1)
+    if len(locations) > 1:
+        # In a table of a whole repository, a refusal need not point to another row.
+        check = partial(_check_location, plain_graph, budgets, settings)
+        return ModelReport(_check_all(locations, check))
+    return ModelReport([_check_location(judge_model, budgets, settings, *locations.popitem())])
+
+
+def _check_all(
+    locations: dict[str, Location], check: Callable[[str, Location], Verdict]
+) -> list[Verdict]:
+    """Returns the verdicts with the smallest file first."""
     verdicts = []
-    with ExitStack() as stack:
-        threads = ThreadPoolExecutor(JUDGING_THREADS)
-        stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-        message = f"Reading the headers of {len(locations)} models"
-        advance = stack.enter_context(
-            task("judging", message, len(locations), quiet=len(locations) == 1)
-        )
+    message = f"Reading the headers of {len(locations)} models"
+    threads = ThreadPoolExecutor(JUDGING_THREADS)
+    with threads, task("judging", message, len(locations)) as advance:
         for verdict in threads.map(check, locations, locations.values()):
             verdicts.append(verdict)
             advance(1)
-    return ModelReport(sorted(verdicts, key=lambda verdict: verdict.file_bytes or 0))
+    return sorted(verdicts, key=lambda verdict: verdict.file_bytes or 0)
 
 
 def _bare_config(model: str) -> Path | None:
@@ -133,26 +140,28 @@ def _variants(model: str, settings: Settings) -> dict[str, Location]:
 
 
 def _check_config(path: Path, budgets: list[DeviceBudget], settings: Settings) -> Verdict:
+    modelopt_file = path.with_name(path.name.replace(CONFIG_FILE, MODELOPT_FILE))
     try:
         model_graph = build_graph(MetaCheckpoint.read(path))
+        modelopt = DISK.read_json(modelopt_file, optional=True).get("quantization")
     except CheckpointError as error:
         return Verdict(str(path), "refused", None, problem=str(error))
     # Weights that are stored quantised are planned as the `--quant` that is nearest in size.
-    if stored := model_graph.checkpoint.config.get("quantization_config"):
+    if stored := model_graph.checkpoint.config.get("quantization_config") or modelopt:
         nearest = "q4_k" if FOUR_BITS.search(str(stored)) else "q8_0"
         settings = settings.model_copy(update={"quant": nearest})
     return _place(str(path), None, model_graph, budgets, settings)
 
 
 def _check_location(
-    budgets: list[DeviceBudget], settings: Settings, is_alone: bool, label: str, location: Location
+    judge: Callable[[Location, Settings], object],
+    budgets: list[DeviceBudget],
+    settings: Settings,
+    label: str,
+    location: Location,
 ) -> Verdict:
     try:
-        # In a table of a whole repository, a refusal need not point to another row.
-        if is_alone:
-            judge_model(location, settings)
-        else:
-            plain_graph(location, settings)
+        judge(location, settings)
         model_graph = graph_for(settings, location)
     except HubError:
         raise

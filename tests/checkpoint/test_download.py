@@ -6,21 +6,14 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
 
 from lucebox.checkpoint import download, retry
 from lucebox.errors import CheckpointError
-from support.hub import hub
+from support.hub import hub, point_at
 
 DATA = bytes(range(251)) * 400
 FILE = download.RemoteFile("m.gguf", len(DATA), "0", hashlib.sha256(DATA).hexdigest())
 both_requests = pytest.mark.parametrize("kind", ["listing", "file"])
-
-
-def point_at(url, monkeypatch):
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", url)
 
 
 @pytest.fixture(autouse=True)

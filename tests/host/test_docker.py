@@ -282,6 +282,27 @@ def test_a_checkpoint_comes_with_all_its_files(user, container):
     assert inside.argv[-1] == f"{user}/quants:Q8_0"
 
 
+@pytest.mark.parametrize("way", ["default", "variable", "blob"])
+def test_ollamas_store_is_found_inside_but_not_its_key(user, container, monkeypatch, way):
+    store = user / (".ollama/models" if way == "default" else "elsewhere/models")
+    key = touch(store.parent / "id_ed25519")
+    manifest = touch(store / "manifests/registry.ollama.ai/library/tiny/1b")
+    weights, params = (touch(store / f"blobs/sha256-{digit}") for digit in "01")
+    if way == "variable":
+        monkeypatch.setenv("OLLAMA_MODELS", "elsewhere/models")
+    inside = container("serve", weights if way == "blob" else "tiny:1b")
+    assert all(inside.access(path) == "ro" for path in (manifest, weights, params))
+    assert not inside.access(key)
+    assert inside.variables.get("OLLAMA_MODELS") == (str(store) if way == "variable" else None)
+
+
+def test_check_gets_its_model(host, container):
+    config = touch(host.folder / "elsewhere/config.json")
+    modelopt = touch(config.with_name("hf_quant_config.json"))
+    inside = container("check", "--json", "../elsewhere/config.json")
+    assert inside.access(inside.argv[-1]) == inside.access(modelopt) == "ro"
+
+
 def test_ids_and_names_in_the_models_folder_stay_as_they_are(host, user, container):
     file = touch(host.models / "owner/name/a.gguf")
     touch(user / "none")

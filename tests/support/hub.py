@@ -20,6 +20,8 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from huggingface_hub import constants
+
 CHUNK_BYTES = 1 << 20
 
 
@@ -173,3 +175,18 @@ def hub(root):
             yield server
         finally:
             server.shutdown()
+
+
+def point_at(url, patch):
+    """The hub's client has read HF_ENDPOINT already, if it runs in the test's own process."""
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+    patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    patch.setattr(constants, "ENDPOINT", url)
+
+
+@contextmanager
+def serving_hub(root, patch):
+    """Runs a hub for the test's own process."""
+    with hub(root) as server:
+        point_at(server.url, patch)
+        yield server
