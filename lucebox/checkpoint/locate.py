@@ -175,7 +175,7 @@ def installed(models: Path) -> list[str]:
     """Lists the complete checkpoints in the models folder, each as `locate` takes it."""
     paths = [path.relative_to(models) for path in models.rglob("*")]
     folders = {str(path.parent) for path in paths if path.suffix == ".safetensors"}
-    candidates = sorted({*folders, *gguf_checkpoints(map(str, paths))})
+    candidates = sorted({*folders, *(n for path in paths for n in gguf_checkpoints([str(path)]))})
     return [name for name in candidates if not name.startswith(".") and _is_complete(models / name)]
 
 
@@ -225,8 +225,9 @@ def _hub_snapshot(repository: str) -> Path | None:
         root = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
         snapshot = root / "snapshots" / (root / "refs/main").read_text().strip()
         # Other programs fetch only the files that they need, which may leave out the tokenizer.
-        tokenizer_files = ("tokenizer.json", "tokenizer_config.json")
-        has_tokenizer = all((snapshot / name).exists() for name in tokenizer_files)
+        names = set(DISK.names(snapshot))
+        has_vocabulary = names & {"tokenizer.json", "tokenizer.model"}
+        has_tokenizer = has_vocabulary and "tokenizer_config.json" in names
         if has_tokenizer or not any(snapshot.glob("*.safetensors")):
             return snapshot
     return None

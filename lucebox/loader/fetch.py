@@ -12,7 +12,7 @@ from lucebox.loader.drafter_fallback import (
     warn_of_dropped_drafter,
     with_next_drafter,
 )
-from lucebox.loader.find import find_draft, find_model, find_scorer
+from lucebox.loader.find import find_draft, find_model, find_scorer, model_for
 from lucebox.loader.graphs import DRAFT_TIMEOUT_SECONDS
 from lucebox.loader.judge import judge_draft, judge_model, judge_scorer
 from lucebox.settings import Settings
@@ -26,7 +26,8 @@ class Checkpoints:
     """
 
     def __init__(self, settings: Settings, *, is_urgent: bool = False) -> None:
-        self.settings = settings
+        # The default model depends on the free memory, which may change during a download.
+        self.settings = settings = settings.model_copy(update={"model": model_for(settings)})
         self._is_urgent = is_urgent
         self.model = find_model(settings)
         self._scorer = find_scorer(settings) if settings.prefill_compression != "off" else None

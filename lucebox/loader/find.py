@@ -12,8 +12,12 @@ DRAFT_FOLDER = "draft"
 SCORER_FOLDER = "scorer"
 
 
+def model_for(settings: Settings) -> str:
+    return settings.model or default_model(machine.available_memory())
+
+
 def find_model(settings: Settings) -> Location:
-    return locate(settings.model or default_model(machine.available_memory()), settings.models)
+    return locate(model_for(settings), settings.models)
 
 
 def find_draft(settings: Settings) -> Location | None:

@@ -49,14 +49,14 @@ UNSLOTH = [
         (UNSLOTH, "BF16", "BF16/m-BF16-00001-of-00002.gguf"),
         (UNSLOTH, "m-UD-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf"),
         (UNSLOTH, "m-BF16-00002-of-00002.gguf", "BF16/m-BF16-00001-of-00002.gguf"),
-        (["gemma-4-26B_q4_0-it.gguf", "gemma-4-26B-it-mmproj.gguf"], "Q4_0", "gemma-4-26B_q4_0-it.gguf"),
+        (["gemma-4-26B_q4_0-it.gguf", "mmproj.gguf"], "Q4_0", "gemma-4-26B_q4_0-it.gguf"),
         (["m_q4_0_it.gguf", "m_q4_0_4_4.gguf"], "Q4_0", "m_q4_0_it.gguf"),
         (["a-long-name.Q4_K_M.gguf", "m-UD-Q4_K_M.gguf"], "Q4_K_M", "a-long-name.Q4_K_M.gguf"),
         (["m-MTP-Q4_0.gguf", "mtp-m-Q4_0.gguf"], "Q4_0", "m-MTP-Q4_0.gguf"),
-        (["m-Q4_0-imatrix.gguf", "m-Q6_K-imatrix.gguf", "m-F16.gguf"], "Q6_K", "m-Q6_K-imatrix.gguf"),
+        (["m-Q4_0-imatrix.gguf", "Q6_K-imatrix.gguf", "m-F16.gguf"], "Q6_K", "Q6_K-imatrix.gguf"),
         (["m-UD-Q4_K_XL.gguf", "MTP/mtp-m-Q4_0.gguf", "m.imatrix.gguf"], None, "m-UD-Q4_K_XL.gguf"),
     ],
-)  # fmt: skip
+)
 def test_a_tag_chooses_a_model(names, tag, expected):
     assert choose_gguf(names, tag, "repo") == expected
 

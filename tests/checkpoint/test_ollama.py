@@ -76,6 +76,8 @@ def test_the_server_takes_the_name_and_the_parameters(tmp_path, weights, monkeyp
     pull(tmp_path / "store", f"{LIBRARY}/tiny/1b", model=weights, params=PARAMS, system=b"Be kind.")
     with daemon("tiny:1b") as server:
         assert server.chat(max_tokens=2)["model"] == "tiny:1b"
+        defaults = server.get("/props")["default_generation_settings"]
+        assert (defaults["temperature"], defaults["top_k"]) == (0.25, 7)
         assert server.log().count("system prompt of Ollama's tiny:1b is not used") == 1
 
 

@@ -24,7 +24,11 @@ INDEX = "model.safetensors.index.json"
 LAYOUTS = {
     "shards of any name": ({"a.safetensors": FIRST, "parts/b.safetensors": SECOND | HEAD}, {}, []),
     "an index beside model.safetensors": (
-        {"model.safetensors": MODEL, "model_mtp.safetensors": HEAD, "model_visual.safetensors": VISION},
+        {
+            "model.safetensors": MODEL,
+            "model_mtp.safetensors": HEAD,
+            "model_visual.safetensors": VISION,
+        },
         {},
         ["model_visual.safetensors"],
     ),
@@ -45,7 +49,7 @@ LAYOUTS = {
         ["model-1.safetensors"],
     ),
     "one file of another name": ({}, {"gptq_model-4bit-128g.safetensors": MODEL | HEAD}, []),
-}  # fmt: skip
+}
 
 
 def write(folder, indexed, others):

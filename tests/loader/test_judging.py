@@ -154,7 +154,7 @@ def test_one_repository_gives_a_model_and_its_drafter(remote):
     folder = remote.root / "owner/both"
     folder.mkdir()
     convert.write_gguf(folder / "the-model-F32.gguf", "qwen35")
-    drafts.write_gguf(folder / "dflash-F32.gguf")
+    drafts.write_dflash_gguf(folder / "dflash-F32.gguf")
     model = run("serve", "owner/both:F32", draft="owner/both:F32")
     assert (model.checkpoint.path.name, model.draft_model.kind) == ("the-model-F32.gguf", "dflash")
 
