@@ -27,6 +27,7 @@ class Network(ABC, Generic[ConfigT]):
 
     config_type: type[ConfigT]
     fixed: ClassVar[dict[str, object]] = {}  # Each of these config keys has one supported value.
+    rope_offset: ClassVar[int] = 0  # RoPE rotates a row as if it stood so many positions later.
 
     def __init__(
         self, checkpoint: Checkpoint, graph: Graph | None = None, namespace: str = ""
@@ -94,7 +95,9 @@ class Network(ABC, Generic[ConfigT]):
         if key not in self._rope_angles:
             frequencies = rope_frequencies(self.checkpoint, config, head_dim, use_freq_factors)
             table = Tensor.from_array(self._namespace + name, frequencies.inv_freq)
-            self._rope_angles[key] = self.graph.rope_angles(table, frequencies.attention_factor)
+            self._rope_angles[key] = self.graph.rope_angles(
+                table, frequencies.attention_factor, self.rope_offset
+            )
         return Rope(self.graph, self._rope_angles[key], head_dim, interleaved)
 
     def split_columns(self, prefix: str, width: int, count: int) -> list[Tensor]:

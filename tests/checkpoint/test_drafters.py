@@ -70,14 +70,11 @@ def with_dflash(folder, kind, form):
 @pytest.mark.parametrize(
     ("kind", "form"),
     [
-        *(
-            (kind, form)
-            for kind in list(drafts.DFLASHES)[:-1]
-            for form in ("safetensors", "dflash")
-        ),
+        *((kind, form) for kind in drafts.DFLASHES for form in ("safetensors", "dflash")),
         ("dflash", "qwen35-dflash-draft"),
         ("dflash", "dflash-draft"),
         ("dflash-gemma", "gemma4-dflash-draft"),
+        ("dflash2", "qwen35-dflash-draft"),
     ],
 )
 def test_dflash(tmp_path, kind, form):
@@ -88,6 +85,37 @@ def test_dflash_with_its_window_from_a_flag(tmp_path):
     draft = drafts.write(tmp_path / "draft", {"sliding_window": None})
     model = load(families.write(tmp_path, "qwen35"), draft=str(draft), draft_swa=30)
     assert distance(block_logits(model), EXPECTED["dflash"]) < TOLERANCE
+
+
+@pytest.mark.parametrize("form", ["safetensors", "dflash", "qwen35-dflash-draft"])
+def test_the_selector_of_dflash2(tmp_path, form):
+    model = with_dflash(tmp_path, "dflash2", form)
+    sequence = prefill_context(model)
+    vectors = model.program.forward(block_rows(), [sequence], model.draft_model.draft_pass)
+    candidates, scores = np.split(vectors, [drafts.SELECTOR["selector_top_k"]], axis=1)
+    assert np.array_equal(candidates, EXPECTED["candidates"])
+    assert np.abs(scores.ravel() - EXPECTED["scores"].ravel()).max() < 2 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [
+        *((kind, "safetensors") for kind in drafts.ASSISTANTS),
+        ("assistant", "gguf"),
+        ("assistant-centroids", "gguf"),
+    ],
+)
+def test_gemmas_assistant(tmp_path, kind, form):
+    if form == "gguf":
+        draft = drafts.write_assistant_gguf(tmp_path / "mtp-gemma.gguf", kind)
+    else:
+        draft = drafts.write(tmp_path / "draft", kind=kind)
+    model = load(drafts.write_target(tmp_path / "target", kind), draft=str(draft))
+    # The reference gives the tokens outside its best clusters one logit, which is the lowest.
+    expected = EXPECTED[kind]
+    is_scored = expected > expected.min(-1, keepdims=True)
+    assert is_scored.sum(-1).min() >= 128
+    assert np.abs(chain_logits(model, kind) - expected)[is_scored].max() < TOLERANCE
 
 
 @pytest.mark.parametrize("form", ["safetensors", "gguf"])
@@ -128,7 +156,7 @@ def test_an_mtp_file_may_have_an_embedding_and_an_lm_head_that_are_not_the_model
 
 
 @pytest.mark.parametrize("target_form", ["safetensors", "gguf"])
-@pytest.mark.parametrize("head_form", ["folder", "gguf"])
+@pytest.mark.parametrize("head_form", ["folder", "bare folder", "bare file", "gguf"])
 def test_an_mtp_file_need_not_have_its_models_format(tmp_path, target_form, head_form):
     if target_form == "gguf":
         target = convert.write_gguf(tmp_path / "m.gguf", "qwen35")
@@ -138,6 +166,10 @@ def test_an_mtp_file_need_not_have_its_models_format(tmp_path, target_form, head
         head = drafts.write_mtp_gguf(tmp_path / "mtp-m.gguf")
     else:
         head = drafts.write(tmp_path / "head", kind="mtp")
+    if head_form.startswith("bare"):
+        (head / "config.json").unlink()
+        file = (head / "model.safetensors").rename(head / "model_mtp.safetensors")
+        head = file if head_form == "bare file" else head
     model = load(target, draft=str(head))
     assert distance(chain_logits(model, "mtp"), EXPECTED["mtp"]) < TOLERANCE
 
@@ -159,6 +191,10 @@ def nested(**changes):
         ("dflash", nested(target_layer_ids=[1, 9]), r"layers \[1, 9\], but m has 4 layers"),
         ("dflash", nested(target_layer_ids=[1]), "fc.weight is"),
         ("dflash", nested(mask_token_id=999), "the token 999"),
+        ("dflash2", nested(), "conv_kernel_size: Field required"),
+        ("dflash2", nested(**drafts.SELECTOR | {"conv_group_size": 24}), "of conv_group_size"),
+        ("dflash2", nested(**drafts.SELECTOR | {"selector_rank": 64}), "hidden_projection"),
+        ("assistant", {}, "with the architecture gemma4, but m has qwen35"),
         ("mtp", {"hidden_size": 128}, "a hidden size of 128, but m has a hidden size of 64"),
         ("mtp", {"num_hidden_layers": 3}, "with 3 layers, but m has 4 layers"),
         ("mtp", {"vocab_size": 400}, "vocabulary of 400 tokens, but m has a vocabulary of 320"),
@@ -169,6 +205,25 @@ def test_a_drafter_that_does_not_fit_or_is_a_variant_is_refused(tmp_path, kind, 
     draft = drafts.write(tmp_path / "draft", changes, kind=kind)
     with pytest.raises(CheckpointError, match=complaint):
         load(families.write(tmp_path / "m", "qwen35"), draft=str(draft))
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"vocab_size": 400}, "vocabulary of 400 tokens, but m has a vocabulary of 320"),
+        ({"head_dim": 16}, "2 x 16 KV heads in its sliding layers, but m has 2 x 32"),
+        ({"num_global_key_value_heads": 2}, "2 x 64 KV heads in its full layers, but m has 1 x 64"),
+        ({}, "a hidden size of 96, but m has a hidden size of 64"),
+    ],
+)
+def test_an_assistant_of_another_gemma_is_refused(tmp_path, changes, complaint):
+    tensors = drafts.weights("assistant")
+    if not changes:
+        tensors["post_projection.weight"] = np.ones((96, 32), np.float32)
+    config = {"text_config": drafts.ASSISTANT_TEXT | changes}
+    draft = drafts.write(tmp_path / "draft", config, tensors, kind="assistant")
+    with pytest.raises(CheckpointError, match=complaint):
+        load(families.write(tmp_path / "m", "gemma4"), draft=str(draft))
 
 
 def test_a_drafter_with_a_tensor_that_nothing_reads_is_refused(tmp_path):
@@ -195,6 +250,9 @@ def test_a_head_is_refused_by_a_family_that_has_none(tmp_path, tiny_model):
     [
         (drafts.write, "a DFlash drafter"),
         (drafts.write_dflash_gguf, "a DFlash drafter"),
+        (lambda path: drafts.write_dflash_gguf(path, "dflash2"), "a DFlash2 drafter"),
+        (drafts.write_assistant_gguf, "an MTP head for Gemma 4"),
+        (lambda path: drafts.write(path, kind="assistant-unified"), "an MTP head for Gemma 4"),
         (drafts.write_mtp_gguf, "an MTP head"),
         (lambda path: drafts.write(path, kind="mtp"), "an MTP head"),
     ],

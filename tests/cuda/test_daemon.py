@@ -99,6 +99,8 @@ def conversation(on):
         ("llama", "model", {"draft_device": "cpu"}),
         ("qwen35", "dflash", {"draft_residency": "request-scoped"}),
         ("qwen35moe", "own head", {}),
+        ("qwen35", "dflash2", {}),
+        ("gemma4", "assistant", {}),
     ],
 )
 def test_drafters_and_caches_change_no_bit(rig, tmp_path, family, kind, options):

@@ -2,11 +2,13 @@
 
 import pytest
 
+from lucebox.loader.model import load_model
+from lucebox.settings import load_settings
 from support import drafts
 from support.scheduling import GREEDY, PLAIN, eager
-from support.serving import wait_until
+from support.serving import in_thread, wait_until
 
-KINDS = ["dflash", "mtp"]
+KINDS = ["dflash", "dflash2", "mtp", "assistant"]
 
 
 def write_fitted(folder, kind):
@@ -44,7 +46,7 @@ def fitted_reply(on):
     return on.ask(drafts.FITTED_PROMPT, drafts.FITTED_TOKENS, GREEDY).sink.tokens
 
 
-@pytest.mark.parametrize("kind", ["dflash"])
+@pytest.mark.parametrize("kind", ["dflash", "dflash2"])
 def test_a_block_is_accepted_deep_and_on_branches(fitted, rig, tmp_path, kind):
     tree = fitted(kind)
     chain = fitted(kind, ddtree=False)
@@ -89,3 +91,19 @@ def test_the_budget_and_the_context_bound_a_draft(fitted):
     on = fitted("dflash", ddtree_budget=3, max_ctx=100)
     request = on.ask(drafts.FITTED_PROMPT, 80, GREEDY)
     assert max(map(len, on.paths)) == 3 and request.stats.drafted_tokens <= 3 * len(on.paths)
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("dflash2", "dflash"), ("assistant", "mtp")])
+def test_through_the_server_with_quantised_weights(tmp_path, kind, mode):
+    target, draft = write_fitted(tmp_path, kind)
+    body = {"prompt": drafts.FITTED_PROMPT, "max_tokens": 60, "temperature": 0, "logprobs": 1}
+    replies = []
+    for options in ({"speculation": "off"}, {"draft": draft}):
+        settings = load_settings(model=str(target), quant="q8_0", threads=2, **options)
+        with in_thread(load_model(settings), settings) as server:
+            if "draft" in options:
+                eager(server.chat_engine.instance)
+                assert server.get("/props")["speculative_mode"] == mode
+            replies.append(server.post("/v1/completions", **body))
+    plain, drafted = replies
+    assert drafted["choices"] == plain["choices"] and drafted["usage"]["timings"]["accepted_tokens"]

@@ -70,7 +70,8 @@ def test_any_tree_gives_the_same_bits(rig, tmp_path, family):
 @pytest.mark.parametrize(
     ("kind", "family"),
     [(kind, family) for kind in ("model", "dflash") for family in EVERY_FAMILY]
-    + [("own head", "qwen35"), ("own head", "qwen35moe"), ("mtp file", "qwen35moe")],
+    + [("own head", "qwen35"), ("own head", "qwen35moe"), ("mtp file", "qwen35moe")]
+    + [("dflash2", "qwen35"), ("dflash2", "gemma4"), ("assistant", "gemma4moe")],
 )
 def test_every_drafter_gives_the_same_bits_cold_warm_and_from_disk(rig, tmp_path, kind, family):
     path, settings = drafts.write_pair(tmp_path, kind, family)

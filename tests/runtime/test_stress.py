@@ -18,6 +18,11 @@ from support import drafts, families
 from support.scheduling import GREEDY, PLAIN, SEEDED, TURN, Rig, make_rows_free
 
 FAMILIES = ["llama", "qwen35", "gemma4"]
+DRAFTERS = {
+    "llama": ["dflash"],
+    "qwen35": ["dflash", "dflash2", "mtp"],
+    "gemma4": ["dflash", "dflash2", "assistant"],
+}
 SEEDS = range(*map(int, os.getenv("STRESS_SEEDS", "0:9").split(":")))
 FATES = ["finish"] * 7 + ["cancel", "sink stops", "sink fails", "controller fails"]
 LONGEST_PROMPT = 4 * PAGE_TOKENS
@@ -45,7 +50,8 @@ class Injected(EngineError):
 def checkpoints(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stress")
     paths = {name: families.write(folder / name, name, mtp=name == "qwen35") for name in FAMILIES}
-    return paths | {"dflash": drafts.write(folder / "dflash")}
+    kinds = {kind for of_family in DRAFTERS.values() for kind in of_family}
+    return paths | {kind: drafts.write(folder / kind, kind=kind) for kind in kinds}
 
 
 def random_options(rng, family, checkpoints, folder):
@@ -58,15 +64,15 @@ def random_options(rng, family, checkpoints, folder):
         options["limits"]["slots"] = rng.choice([1, 2, 3, 8])
     if rng.random() < 0.7:
         options["kv_cache_dir"] = str(folder)
-    match rng.choice(["off", "default", "model", "dflash"]):
+    match rng.choice(["off", "default", "model", "drafter"]):
         case "off":
             options["speculation"] = "off"
             options["limits"]["outputs"] = rng.choice([2, 5, 16])
         case "model":
             options["draft"] = str(checkpoints[family])
             options["draft_residency"] = rng.choice(["persistent", "request-scoped"])
-        case "dflash":
-            options["draft"] = str(checkpoints["dflash"])
+        case "drafter":
+            options["draft"] = str(checkpoints[rng.choice(DRAFTERS[family])])
     return options
 
 

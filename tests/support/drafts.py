@@ -78,7 +78,9 @@ ASSISTANT = {
 CENTROIDS = {"use_ordered_embeddings": True, "num_centroids": 10, "centroid_intermediate_top_k": 4}
 ASSISTANTS = {
     "assistant": ASSISTANT,
-    "assistant-centroids": ASSISTANT | CENTROIDS,
+    "assistant-centroids": ASSISTANT
+    | CENTROIDS
+    | {"text_config": ASSISTANT_TEXT | {"attention_k_eq_v": False}},
     "assistant-unified": ASSISTANT
     | {
         "architectures": ["Gemma4UnifiedAssistantForCausalLM"],
@@ -87,30 +89,45 @@ ASSISTANTS = {
     },
 }
 CONFIGS = DFLASHES | ASSISTANTS
+# Every other kind goes with qwen35. The last layers of gemma4e have no KV cache of their own.
+GEMMAS = {
+    "dflash-gemma": "gemma4",
+    "assistant": "gemma4",
+    "assistant-centroids": "gemma4e",
+    "assistant-unified": "gemma4unified",
+}
 
 
 def write_target(folder, kind):
     """Writes the model that a kind's stored outputs and fitted weights go with."""
+    family = GEMMAS.get(kind, "qwen35")
     if kind not in ASSISTANTS:
-        return families.write(folder, "gemma4" if kind == "dflash-gemma" else "qwen35")
+        return families.write(folder, family)
     # With its embedding for an LM head, a random Gemma only repeats its last token.
-    tensors = families.weights("gemma4", {"lm_head.weight": [VOCABULARY, 64]})
-    return families.write(folder, "gemma4", changes={"tie_word_embeddings": False}, tensors=tensors)
+    tensors = families.weights(family, {"lm_head.weight": [VOCABULARY, 64]})
+    return families.write(folder, family, changes={"tie_word_embeddings": False}, tensors=tensors)
 
 
-def _dflash_shapes(kind):
-    shapes = {"fc.weight": [64, 128], "hidden_norm.weight": [64], "norm.weight": [64]}
-    layer = families.layer_shapes("qwen3", 0)
-    if kind == "dflash-own-head":
-        shapes |= {"embed_tokens.weight": [VOCABULARY, 64], "lm_head.weight": [VOCABULARY, 64]}
-    if kind == "dflash2":
+def dflash_shapes(config):
+    """Returns the tensors of a published drafter. The dflash package loads those of DFLASHES."""
+    config = {"vocab_size": VOCABULARY} | config | config["dflash_config"]
+    width = config["hidden_size"]
+    plain = tiny.shapes(config | {"tie_word_embeddings": True})
+    shapes = {name.removeprefix("model."): shape for name, shape in plain.items()}
+    del shapes["embed_tokens.weight"]
+    shapes["fc.weight"] = [width, len(config["target_layer_ids"]) * width]
+    shapes["hidden_norm.weight"] = [width]
+    layer = {f"self_attn.{name}_norm.weight": [config["head_dim"]] for name in "qk"}
+    if rank := config.get("selector_rank"):
+        taps = config["conv_kernel_size"]
+        groups = width // config["conv_group_size"]
         for conv in ("attention_conv", "mlp_conv"):
-            layer[f"{conv}.base_kernel"] = [2, 3, 64]
-            layer[f"{conv}.kernel_projection.weight"] = [2 * 3 * 4, 64]
-        shapes["candidate_selector.hidden_projection.weight"] = [32, 64]
-        shapes["candidate_selector.predecessor_codebook"] = [VOCABULARY, 32]
-        shapes["candidate_selector.successor_codebook"] = [VOCABULARY, 32]
-    for index in range(DFLASH["num_hidden_layers"]):
+            layer[f"{conv}.base_kernel"] = [2, taps, width]
+            layer[f"{conv}.kernel_projection.weight"] = [2 * taps * groups, width]
+        shapes["candidate_selector.hidden_projection.weight"] = [rank, width]
+        for codebook in ("predecessor_codebook", "successor_codebook"):
+            shapes[f"candidate_selector.{codebook}"] = [config["vocab_size"], rank]
+    for index in range(config["num_hidden_layers"]):
         shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes
 
@@ -142,7 +159,9 @@ def weights(kind="dflash"):
     if kind == "mtp":
         tensors = families.weights("qwen35", families.mtp_shapes("qwen35"))
         return {name: value for name, value in tensors.items() if name.startswith("mtp.")}
-    shapes = _assistant_shapes() if kind in ASSISTANTS else _dflash_shapes(kind)
+    shapes = _assistant_shapes() if kind in ASSISTANTS else dflash_shapes(DFLASHES[kind])
+    if kind == "dflash-own-head":
+        shapes |= {"embed_tokens.weight": [VOCABULARY, 64], "lm_head.weight": [VOCABULARY, 64]}
     tensors = {name: families.seeded(name, shape) for name, shape in shapes.items()}
     if kind == "dflash2":  # With these, the selector often overrules the logits.
         tensors["candidate_selector.successor_codebook"] *= 4
@@ -261,8 +280,9 @@ def write_mtp_gguf(path, family="qwen35", *, has_embedding=True, **options):
 
 
 def write_assistant_gguf(path, kind="assistant"):
-    keys = gguf_keys.settings("gemma4", families.config("gemma4") | ASSISTANT_TEXT)
-    keys |= {"embedding_length_out": 64, "nextn_predict_layers": 2, "attention.shared_kv_layers": 2}
+    config = families.config("gemma4") | ASSISTANTS[kind]["text_config"]
+    keys = gguf_keys.settings("gemma4", config)
+    keys |= {"embedding_length_out": 64, "nextn_predict_layers": 2}
     writer = convert.open_writer(path, "gemma4-assistant", keys, VOCABULARY)
     names = {
         "pre_projection.weight": "nextn.pre_projection.weight",
@@ -270,7 +290,6 @@ def write_assistant_gguf(path, kind="assistant"):
         "masked_embedding.centroids.weight": "masked_embd_centroids.weight",
         "masked_embedding.token_ordering": "masked_embd_ordering",
     }
-    config = families.config("gemma4")
     for name, value in gguf_tensors.converted("gemma4", config, weights(kind)).items():
         value = value.astype(np.int32) if name.endswith("ordering") else value
         writer.add_tensor(names.get(name) or gguf_tensors.gguf_name("gemma4", name, 2), value)

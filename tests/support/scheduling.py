@@ -24,8 +24,8 @@ def make_rows_free(instance):
 
 
 def eager(on, ngram=None):
-    """Makes a rig verify every draft. The n-gram drafter is off, unless a stand-in is given."""
-    make_rows_free(on.instance)
+    """Makes a rig or an instance verify every draft, with no n-gram drafter but a stand-in."""
+    make_rows_free(on)
     on.scheduler.speculator.ngram.draft = ngram or (lambda *_: None)
     return on
 

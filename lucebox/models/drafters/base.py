@@ -40,6 +40,10 @@ class DraftModel(ABC):
         if expected != actual:
             raise self.misfit(wording.format(expected), wording.format(actual))
 
+    def wrong_architecture(self, expected: str) -> CheckpointError:
+        actual = self.target.checkpoint.architecture
+        return self.misfit(f"the architecture {expected}", actual)
+
     def misfit(self, expected: str, actual: str) -> CheckpointError:
         name = self.target.checkpoint.name
         return self.checkpoint.error(

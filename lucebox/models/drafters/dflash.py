@@ -25,7 +25,7 @@ VOCABULARY_PADDING = 0.01  # Two sizes of one vocabulary differ by at most this 
 
 class DFlash(Network[DFlashConfig], DraftModel):
     kind = "dflash"
-    config_type = DFlashConfig
+    config_type: type[DFlashConfig] = DFlashConfig
     fixed = {"hidden_act": "silu", "attention_bias": False, "architectures": ["DFlashDraftModel"]}
     draft_pass: int
 

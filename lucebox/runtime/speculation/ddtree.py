@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lucebox.engine import SampledToken
 from lucebox.runtime.speculation.draft_tree import DraftNode
 
@@ -28,6 +31,27 @@ class IndependentBlock(Block):
 
     def choices_after(self, node: DraftNode) -> Choices:
         return self._outputs[node.depth].top if node.depth < len(self._outputs) else ()
+
+
+class LinkedBlock(Block):
+    """DFlash2's choices at a position depend on which candidate was taken at the one before."""
+
+    def __init__(self, vectors: NDArray[np.float32], k: int) -> None:
+        """Each position has a vector of `k` candidates, and their scores after each of `k`."""
+        is_finite = np.isfinite(vectors).all(axis=1)
+        vectors = vectors[np.logical_and.accumulate(is_finite)]
+        self._candidates = vectors[:, :k].astype(np.int32)
+        scores = vectors[:, k:].reshape(-1, k, k)
+        self._logprobs = scores - np.logaddexp.reduce(scores, axis=-1, keepdims=True)
+
+    def choices_after(self, node: DraftNode) -> Choices:
+        depth = node.depth
+        if depth >= len(self._candidates):
+            return ()
+        predecessor = self._candidates[depth - 1].tolist().index(node.token) if depth else 0
+        logprobs = self._logprobs[depth, predecessor].tolist()
+        choices = zip(self._candidates[depth].tolist(), logprobs, strict=True)
+        return sorted(choices, key=lambda choice: -choice[1])
 
 
 class _Branch(NamedTuple):

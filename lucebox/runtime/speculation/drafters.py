@@ -6,10 +6,12 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import count
 
+import numpy as np
+
 from lucebox.engine import MAX_DRAFTS, NONE, Program, Row, SampledToken, Sampling, Sequence
-from lucebox.models.drafters import DFlash, DraftModel, Mtp, SmallModel
+from lucebox.models.drafters import DFlash, DFlash2, DraftModel, Mtp, SmallModel
 from lucebox.runtime.request import Request
-from lucebox.runtime.speculation.ddtree import Block, DDTree, IndependentBlock
+from lucebox.runtime.speculation.ddtree import Block, DDTree, IndependentBlock, LinkedBlock
 from lucebox.runtime.speculation.draft_tree import AcceptanceRates, DraftNode
 from lucebox.settings import Settings
 
@@ -203,6 +205,16 @@ class DFlashDrafter(Drafter):
         return [row._replace(output=row.parent != NONE) for row in rows]
 
 
+class DFlash2Drafter(DFlashDrafter):
+    _model: DFlash2
+
+    def _draft_blocks(self, requests: list[Request]) -> list[Block]:
+        views = [_view(request, Sampling()) for request in requests]
+        vectors = self._program.forward(self._block_rows(requests), views, self._model.draft_pass)
+        k = self._model.config.selector_top_k
+        return [LinkedBlock(block, k) for block in np.split(vectors, len(requests))]
+
+
 def drafter_for(
     model: DraftModel | None, program: Program, rates: AcceptanceRates, settings: Settings
 ) -> Drafter | None:
@@ -211,6 +223,8 @@ def drafter_for(
             return SmallModelDrafter(program, rates, model, settings.chunk)
         case Mtp():
             return MtpDrafter(program, rates, model)
+        case DFlash2():
+            return DFlash2Drafter(program, rates, model, settings.ddtree_budget, settings.ddtree)
         case DFlash():
             return DFlashDrafter(program, rates, model, settings.ddtree_budget, settings.ddtree)
     return None
