@@ -56,7 +56,7 @@ cuda-check: .venv/test.group
 	$(CUDA) STRICT=1 emulated OUT=build/emulated
 	build/emulated/emulated_twins 0 && build/emulated/emulated_twins 1
 	$(EMULATED) --gpu cuda:0 @tests/cuda/suites.txt
-	$(EMULATED) --gpu cuda:1 tests/engine/test_ops.py -k 'long_rows or quantised_caches'
+	$(EMULATED) --gpu cuda:1 tests/engine/test_{ops,matmul}.py -k 'long_rows or quantised_caches'
 
 # These two need no .venv. PYTHON is a version such as 3.12; see docs/gpu-check.md.
 PYTHON :=

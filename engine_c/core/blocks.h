@@ -13,12 +13,17 @@ INLINE int k_nibble(const uint8_t nibbles[128], int i) {
     return nibbles[i / 64 * 32 + i % 32] >> i / 32 % 2 * 4 & 15;
 }
 
+INLINE int k_crumb(const uint8_t crumbs[64], int i) {
+    return crumbs[i / 128 * 32 + i % 32] >> i / 32 % 4 * 2 & 3;
+}
+
 /* Returns the code of weight `i` in a block. */
 INLINE int code_of(int type, const void *block, int i) {
     const q5_0_block *q5_0 = (const q5_0_block *)block;
     const q5_1_block *q5_1 = (const q5_1_block *)block;
     const q5_k_block *q5_k = (const q5_k_block *)block;
     const q6_k_block *q6_k = (const q6_k_block *)block;
+    const q3_k_block *q3_k = (const q3_k_block *)block;
     switch ((lb_type)type) {
     case LB_F32: return (int)*(const uint32_t *)block;
     case LB_F16:
@@ -38,6 +43,19 @@ INLINE int code_of(int type, const void *block, int i) {
         return (q6_k->nibbles[i / 128 * 64 + i % 64] >> i / 64 % 2 * 4 & 15) |
                (q6_k->high_bits[i / 128 * 32 + i % 32] >> i / 32 % 4 * 2 & 3) << 4;
     case LB_IQ4_XS: return nibble(((const iq4_xs_block *)block)->nibbles + i / 32 * 16, i % 32);
+    case LB_Q2_K: return k_crumb(((const q2_k_block *)block)->crumbs, i);
+    case LB_Q3_K: return k_crumb(q3_k->crumbs, i) | (q3_k->third_bits[i % 32] >> i / 32 & 1) << 2;
+    case LB_MXFP4: return nibble(((const mxfp4_block *)block)->nibbles, i);
+    case LB_Q2_0: return ((const q2_0_block *)block)->codes[i / 4] >> i % 4 * 2 & 3;
+    case LB_Q1_0: return ((const q2_0_block *)block)->codes[i / 8] >> i % 8 & 1;
+    case LB_FP8_BLOCK: return ((const fp8_block *)block)->codes[i];
+    case LB_IQ3_S:
+    case LB_IQ3_XXS:
+    case LB_IQ2_S:
+    case LB_IQ2_XS:
+    case LB_IQ2_XXS:
+    case LB_IQ1_S:
+    case LB_IQ1_M:
     case LB_TYPE_COUNT: break;
     }
     __builtin_unreachable();
@@ -53,7 +71,9 @@ INLINE float float_weight(code_kind code, const void *weight) {
     case CODE_INT8:
     case CODE_UINT:
     case CODE_IQ4:
-    case CODE_E2M1: break;
+    case CODE_E2M1:
+    case CODE_SIGN:
+    case CODE_GRID: break;
     }
     __builtin_unreachable();
 }
@@ -74,4 +94,12 @@ INLINE int k_min(const uint8_t groups[12], int group) {
 /* IQ4_XS splits a group's scale into a nibble and two high bits, and stores it plus 32. */
 INLINE int xs_scale(int high_bits, const uint8_t nibbles[4], int group) {
     return ((nibbles[group / 2] >> group % 2 * 4 & 15) | (high_bits >> 2 * group & 3) << 4) - 32;
+}
+
+/* Q3_K has its scales' low nibbles in bytes 0-7 and their top two bits in bytes 8-11, and stores
+ * each scale plus 32. */
+INLINE int q3_scale(const uint8_t groups[12], int group) {
+    const int low = groups[group % 8] >> group / 8 * 4 & 15;
+    const int high = groups[8 + group % 4] >> group / 4 * 2 & 3;
+    return (low | high << 4) - 32;
 }

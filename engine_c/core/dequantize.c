@@ -1,5 +1,6 @@
 /* What each weight type means: the plain definition that the kernels are tested against. */
 #include "core/blocks.h"
+#include "core/grids.h"
 
 static float from_e4m3(uint8_t byte) {
     const int exponent = byte >> 3 & 15;
@@ -28,6 +29,11 @@ typedef union {
     q5_k_block q5_k;
     q6_k_block q6_k;
     iq4_xs_block iq4_xs;
+    q2_k_block q2_k;
+    q3_k_block q3_k;
+    mxfp4_block mxfp4;
+    q2_0_block q2_0;
+    fp8_block fp8_block;
 } any_block;
 
 #define CHECK_FITS(name, columns, bytes, ...)                                                      \
@@ -59,17 +65,52 @@ INLINE float decode_weight(int type, const any_block *b, int i) {
         const int scale = xs_scale(b->iq4_xs.group_high_bits, b->iq4_xs.group_nibbles, group);
         return from_half(b->iq4_xs.scale) * (float)scale * IQ4_LEVELS[code];
     }
+    case LB_Q2_K:
+        return from_half(b->q2_k.scale) * (float)(b->q2_k.groups[i / 16] & 15) * (float)code -
+               from_half(b->q2_k.min_scale) * (float)(b->q2_k.groups[i / 16] >> 4);
+    case LB_Q3_K:
+        return from_half(b->q3_k.scale) * (float)(q3_scale(b->q3_k.groups, i / 16) * (code - 4));
+    case LB_MXFP4: return ldexpf(from_e2m1(code), b->mxfp4.exponent - 127);
+    case LB_Q2_0: return from_half(b->q2_0.scale) * (float)(code - 1);
+    case LB_Q1_0: return from_half(b->q2_0.scale) * (float)(2 * code - 1);
+    case LB_FP8_BLOCK: return b->fp8_block.scale * from_e4m3((uint8_t)code);
+    case LB_IQ3_S:
+    case LB_IQ3_XXS:
+    case LB_IQ2_S:
+    case LB_IQ2_XS:
+    case LB_IQ2_XXS:
+    case LB_IQ1_S:
+    case LB_IQ1_M:
     case LB_TYPE_COUNT: break;
     }
     __builtin_unreachable();
 }
 
+static void decode_grid_block(int type, const any_block *block, float *out) {
+    const grid_spec *grid = &GRID_OF(type);
+    const format f = FORMATS[type];
+    uint32_t words[MAX_GRID_WORDS];
+    memcpy(words, (const uint8_t *)block + f.narrow_bytes, (size_t)(f.bytes - f.narrow_bytes));
+    const float scale = grid->unit * from_half(type == LB_IQ1_M ? iq1_m_scale(words) : block->f16);
+    for (int quad = 0; quad < SUPER_BLOCK / 4; quad++) {
+        const uint16_t point = grid->points[grid_index(type, words, quad / 4, quad % 4)];
+        const int signs = grid_signs(type, words, quad / 4, quad % 4);
+        const float group_scale = scale * (float)grid_scale(type, words, quad / 4);
+        for (int i = 4 * quad; i < 4 * quad + 4; i++) {
+            const int level = grid_level(point, grid->width, i % grid->width);
+            out[i] = group_scale * grid->values[level + GRID_SIGN * (signs >> i % 8 & 1)];
+        }
+    }
+}
+
 INLINE void decode_blocks(int type, const uint8_t *blocks, int count, float *out) {
     const format f = FORMATS[type];
-    for (int index = 0; index < count / f.columns; index++) {
+    for (int index = 0; index < count / f.columns; index++, out += f.columns) {
         any_block block; /* an aligned copy */
         memcpy(&block, blocks + (size_t)index * (size_t)f.bytes, (size_t)f.bytes);
-        for (int i = 0; i < f.columns; i++) *out++ = decode_weight(type, &block, i);
+        if (is_grid(type)) decode_grid_block(type, &block, out);
+        else
+            for (int i = 0; i < f.columns; i++) out[i] = decode_weight(type, &block, i);
     }
 }
 

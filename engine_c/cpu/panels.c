@@ -1,94 +1,37 @@
 #include "cpu/panels.h"
 
-/* Q5_0 and Q5_1 keep weight i's fifth bit at bit i. Kernels want it at bit i / 4 of byte i % 4, in
- * the byte that the weight's nibble takes. */
-static void spread_fifth_bits(uint8_t bytes[4]) {
-    uint32_t bits;
-    memcpy(&bits, bytes, sizeof bits);
-    for (int i = 0; i < 4; i++) {
-        uint32_t selected = bits >> i & 0x11111111;
-        selected = (selected | selected >> 3) & 0x03030303;
-        /* The multiplication gathers the four pairs of bits in the top byte. */
-        bytes[i] = (uint8_t)(selected * 0x01041040 >> 24);
-    }
-}
+#include "cpu/block_words.h"
 
-static void gather_fifth_bits(uint8_t bytes[4]) {
-    uint32_t bits = 0;
-    for (int i = 0; i < 32; i++) bits |= (uint32_t)(bytes[i % 4] >> i / 4 & 1) << i;
-    memcpy(bytes, &bits, sizeof bits);
-}
+enum { MAX_WORDS = sizeof(q6_k_block) / 4 };
 
-/* Q6_K keeps four bits of a weight in one place and two in another. Kernels want a group's first
- * three quads (four neighbouring codes) whole, in the low six bits of three words' bytes, and its
- * fourth quad in their top bits. */
-enum { Q6_WORDS = 48, LOW_TWO_BITS = 0x03030303 };
-
-INLINE int low_word(int quad) { return quad / 32 * 16 + quad % 16; }
-INLINE int low_shift(int quad) { return quad / 16 % 2 * 4; }
-INLINE int high_word(int quad) { return 32 + quad / 32 * 8 + quad % 8; }
-INLINE int high_shift(int quad) { return quad / 8 % 4 * 2; }
-
-static void join_q6_codes(uint8_t *words) {
-    uint32_t split[Q6_WORDS], quads[64], joined[Q6_WORDS];
-    memcpy(split, words, sizeof split);
-#pragma GCC unroll 64
-    for (int q = 0; q < 64; q++)
-        quads[q] = (split[low_word(q)] >> low_shift(q) & 0x0f0f0f0f) |
-                   (split[high_word(q)] >> high_shift(q) & LOW_TWO_BITS) << 4;
-#pragma GCC unroll 48
-    for (int i = 0; i < Q6_WORDS; i++)
-        joined[i] = quads[i / 3 * 4 + i % 3] | (quads[i / 3 * 4 + 3] >> i % 3 * 2 & LOW_TWO_BITS)
-                                                   << 6;
-    memcpy(words, joined, sizeof joined);
-}
-
-static void split_q6_codes(uint8_t *words) {
-    uint32_t joined[Q6_WORDS];
-    uint32_t quads[64] = {0};
-    uint32_t split[Q6_WORDS] = {0};
-    memcpy(joined, words, sizeof joined);
-    for (int i = 0; i < Q6_WORDS; i++) {
-        quads[i / 3 * 4 + i % 3] = joined[i] & 0x3f3f3f3f;
-        quads[i / 3 * 4 + 3] |= (joined[i] >> 6 & LOW_TWO_BITS) << i % 3 * 2;
-    }
-    for (int q = 0; q < 64; q++) {
-        split[low_word(q)] |= (quads[q] & 0x0f0f0f0f) << low_shift(q);
-        split[high_word(q)] |= (quads[q] >> 4 & LOW_TWO_BITS) << high_shift(q);
-    }
-    memcpy(words, split, sizeof split);
-}
-
-typedef enum { PACK, UNPACK } direction;
-
-INLINE void copy_field(direction way, uint8_t *gguf, uint8_t *packed, size_t bytes) {
-    if (way == PACK) memcpy(packed, gguf, bytes);
-    else memcpy(gguf, packed, bytes);
+INLINE void copy_field(direction way, void *gguf, void *packed, int bytes) {
+    if (way == PACK) memcpy(packed, gguf, (size_t)bytes);
+    else memcpy(gguf, packed, (size_t)bytes);
 }
 
 /* Copies one row's block between GGUF's layout and its lane of a panel's block. */
 INLINE void copy_block(int type, uint8_t *gguf, uint8_t *packed, int panel, int lane,
                        direction way) {
     const format f = FORMATS[type];
-    const int word_count = (f.bytes - 2 * f.halves) / 4;
-    uint8_t *halves = gguf + (f.halves_last ? 4 * word_count : 0);
-    uint8_t *words = gguf + (f.halves_last ? 0 : 2 * f.halves);
-    for (int i = 0; i < f.halves; i++)
-        copy_field(way, halves + 2 * i, packed + 2 * (i * panel + lane), 2);
-    uint8_t joined[sizeof(q6_k_block)];
-    if (type == LB_Q6_K && way == PACK) {
-        memcpy(joined, words, sizeof joined);
-        join_q6_codes(joined);
-        words = joined;
+    const int word_bytes = f.bytes - f.narrow_bytes;
+    uint8_t *narrow = gguf + (f.narrow_last ? word_bytes : 0);
+    const int size = imin(2, f.narrow_bytes);
+    for (int at = 0; at < f.narrow_bytes; at += size)
+        copy_field(way, narrow + at, packed + at * panel + size * lane, size);
+
+    uint8_t *gguf_words = gguf + (f.narrow_last ? 0 : f.narrow_bytes);
+    uint8_t *lane_words = packed + f.narrow_bytes * panel + 4 * lane;
+    uint32_t words[MAX_WORDS];
+    if (way == PACK) {
+        memcpy(words, gguf_words, (size_t)word_bytes);
+        move_bits(type, words, PACK);
     }
-    uint8_t *lane_words = packed + 2 * f.halves * panel + 4 * lane;
 #pragma GCC unroll 64
-    for (int i = 0; i < word_count; i++)
-        copy_field(way, words + 4 * i, lane_words + 4 * i * panel, 4);
-    if (type == LB_Q6_K && way == UNPACK) split_q6_codes(words);
-    if (type == LB_Q5_0 || type == LB_Q5_1) {
-        if (way == PACK) spread_fifth_bits(lane_words);
-        else gather_fifth_bits(words);
+    for (int i = 0; i < word_bytes / 4; i++)
+        copy_field(way, words + i, lane_words + 4 * i * panel, 4);
+    if (way == UNPACK) {
+        move_bits(type, words, UNPACK);
+        memcpy(gguf_words, words, (size_t)word_bytes);
     }
 }
 

@@ -2,8 +2,9 @@
  * one row and sums it in the same order however many tokens are multiplied at once.
  *
  * A panel holds its rows' headers, if any, and then its blocks in order. A block is GGUF's,
- * transposed: each 16-bit field for all the rows, then each 32-bit word for all the rows. It takes
- * no more room than in the file. Bits that GGUF keeps apart from their weight are moved nearer. */
+ * transposed: each narrow field for all the rows, then each 32-bit word for all the rows. It takes
+ * no more room than in the file. Bits that GGUF keeps apart from their weight are moved nearer, by
+ * block_words.h. */
 #pragma once
 
 #include "core/backend.h"

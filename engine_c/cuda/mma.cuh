@@ -95,9 +95,10 @@ enum Role { EVEN_RESULT, ODD_RESULT, OPERAND, ROLES };
 DEVICE int row_for(int role) { return role == OPERAND ? quad_id() : 2 * in_quad() + role; }
 
 /* Two blocks of one strip, decoded. */
-template <int TYPE> struct Operands {
-    using T = IntegerTile<TYPE>;
-    uint32_t codes[8];
+template <class T> struct Operands {
+    /* Inputs carry a sum for each 32 columns only, so finer minimums need an mma of their own. */
+    static constexpr bool MULTIPLIES_MINS = T::HAS_MIN && T::GROUP_SIZE == 16;
+    uint32_t codes[8], mins[8];
     float scales[4][2], offsets[2][2];
 
     DEVICE void decode(const T &tile, int block_pair) {
@@ -108,7 +109,12 @@ template <int TYPE> struct Operands {
             codes[i] = tile.codes(quartet, side);
             if (T::GROUP_SIZE == 16 || quartet % 2 == 0)
                 scales[i / 2][side] = tile.scale(quartet, side);
-            if (quartet % 2 == 0) offsets[i / 4][side] = tile.offset(quartet, side);
+            if constexpr (MULTIPLIES_MINS) {
+                mins[i] = tile.k4_min(quartet, side) * 0x01010101u;
+                offsets[i / 4][side] = tile.min_scale(side);
+            } else if (quartet % 2 == 0) {
+                offsets[i / 4][side] = tile.offset(quartet, side);
+            }
         }
     }
 
@@ -126,18 +132,30 @@ template <int TYPE> struct Operands {
             for (int i = 0; i < 4; i++) {
                 const float4 f = input_scales[i % 2];
                 sums[i] = fmaf(unbiased(dots[i]), scales[q][i / 2] * (q < 2 ? f.x : f.z), sums[i]);
-                if (T::HAS_MIN) sums[i] = fmaf(offsets[q / 2][i / 2], q < 2 ? f.y : f.w, sums[i]);
+                if (T::HAS_MIN && !MULTIPLIES_MINS)
+                    sums[i] = fmaf(offsets[q / 2][i / 2], q < 2 ? f.y : f.w, sums[i]);
+            }
+        }
+        UNROLL
+        for (int q = 0; MULTIPLIES_MINS && q < 4; q += 2) {
+            int dots[] = {FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS};
+            mma_s8_k32(dots, mins + 2 * q, b + q);
+            UNROLL
+            for (int i = 0; i < 4; i++) {
+                const float4 f = input_scales[i % 2];
+                sums[i] =
+                    fmaf(unbiased(dots[i]), offsets[q / 2][i / 2] * (q < 2 ? f.x : f.z), sums[i]);
             }
         }
     }
 };
 
 /* Adds M weight tiles times N n-tiles to `sums`. `record(n_tile, role)` finds a row's record. */
-template <int TYPE, int M, int N, class F>
-DEVICE void multiply_tiles(const IntegerTile<TYPE> (&tiles)[M], F record, float (&sums)[M][N][4]) {
+template <class T, int M, int N, class F>
+DEVICE void multiply_tiles(const T (&tiles)[M], F record, float (&sums)[M][N][4]) {
     UNROLL
     for (int block_pair = 0; block_pair < 4; block_pair++) {
-        Operands<TYPE> operands[M];
+        Operands<T> operands[M];
         UNROLL
         for (int m = 0; m < M; m++) operands[m].decode(tiles[m], block_pair);
         UNROLL
@@ -159,10 +177,12 @@ DEVICE void multiply_block(float *c, const uint32_t (&a)[2][4], uint4 inputs) {
 }
 
 template <int TYPE, int M, int N, class F>
-DEVICE void multiply_tiles(const FloatTile<TYPE> (&tiles)[M], F record, float (&sums)[M][N][4]) {
+DEVICE void multiply_span(const FloatTile<TYPE> (&tiles)[M], int span, F record,
+                          float (&sums)[M][N][4]) {
+    constexpr int BLOCKS = TILE_COLUMNS / BLOCK / FloatTile<TYPE>::SPANS;
     float dots[M][N][4] = {};
     UNROLL_4
-    for (int block = 0; block < TILE_COLUMNS / BLOCK; block++) {
+    for (int block = span * BLOCKS; block < (span + 1) * BLOCKS; block++) {
         UNROLL
         for (int m = 0; m < M; m++) {
             UNROLL
@@ -185,6 +205,14 @@ DEVICE void multiply_tiles(const FloatTile<TYPE> (&tiles)[M], F record, float (&
         const int m = i / 4 / N;
         const int n = i / 4 % N;
         const float scale = *(const float *)(record(n, i % 2) + scales_at(HALVES));
-        sums[m][n][i % 4] = fmaf(dots[m][n][i % 4], scale, sums[m][n][i % 4]);
+        const float span_scale = tiles[m].span_scales[span][i % 4 / 2];
+        sums[m][n][i % 4] = fmaf(dots[m][n][i % 4], scale * span_scale, sums[m][n][i % 4]);
     }
+}
+
+template <int TYPE, int M, int N, class F>
+DEVICE void multiply_tiles(const FloatTile<TYPE> (&tiles)[M], F record, float (&sums)[M][N][4]) {
+    UNROLL
+    for (int span = 0; span < FloatTile<TYPE>::SPANS; span++)
+        multiply_span(tiles, span, record, sums);
 }

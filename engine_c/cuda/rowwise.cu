@@ -29,6 +29,9 @@ template <int TYPE> __global__ void read_rows(Matrix table, Tokens tokens, Rows 
                 for (int i = 0; i < 4; i++)
                     x[i] += low_half((side ? a[q % 2][i | 1] : a[q % 2][i & 2]) >> i % 2 * 16);
             }
+            const float *scales = tile.span_scales[q * Tile<TYPE>::SPANS / QUARTETS];
+            UNROLL
+            for (int i = 0; i < 4; i++) x[i] *= side ? scales[1] : scales[0];
         } else {
             const uint32_t codes = side ? tile.codes(q, 1) : tile.codes(q, 0);
             const float scale = side ? tile.scale(q, 1) : tile.scale(q, 0);

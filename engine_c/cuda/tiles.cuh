@@ -7,15 +7,19 @@
  * rows' GGUF blocks, as they were. Tiles follow each other along a strip of 16 rows.
  *
  * Floats become halves under a power of two for each row; F32 keeps the remainders in a second
- * plane. Those row scales, and the ones of FP8 and NVFP4, follow the last tile. */
+ * plane. Those row scales, and the ones of FP8 and NVFP4, follow the last tile.
+ *
+ * A grid type has no planes. Its whole blocks lie where the scales would. */
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "cuda/threads.cuh"
 
 extern "C" {
 #include "core/blocks.h"
+#include "core/grids.h"
 }
 
 constexpr int TILE_ROWS = CUDA_TILE_ROWS;
@@ -91,9 +95,22 @@ DEVICE uint32_t halves_of_e4m3(uint32_t spread) {
 template <int TYPE> struct FloatTile {
     static constexpr code_kind CODE = FORMATS[TYPE].code;
     static constexpr int PLANES = CODE == CODE_F32 ? 2 : 1;
+    /* A span is the columns of a tile that share a scale. */
+    static constexpr int SPANS = std::max(1, tile_layout(TYPE).scale_words);
     const uint4 *lane_data;
+    float span_scales[SPANS][2];
 
-    DEVICE void load(const uint8_t *tile) { lane_data = (const uint4 *)tile + lane_id(); }
+    DEVICE void load(const uint8_t *tile) {
+        lane_data = (const uint4 *)tile + lane_id();
+        UNROLL
+        for (int span = 0; span < SPANS; span++) {
+            float2 sides = {1, 1};
+            if constexpr (SPANS > 1)
+                sides = ((const float2 *)(tile + 8 * PLANE_BYTES))[8 * span + quad_id()];
+            span_scales[span][0] = sides.x;
+            span_scales[span][1] = sides.y;
+        }
+    }
 
     /* Loads the mma operands for the two quartets of a block of 32 columns. */
     DEVICE void halves(int block, int plane, uint32_t (&a)[2][4]) const {
@@ -125,6 +142,16 @@ constexpr uint32_t word_of(const int8_t *levels) {
 
 constexpr int8_t DOUBLED_E2M1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
+/* Loads the words that follow the planes, which the four lanes of a quad share. */
+template <int COUNT> DEVICE void load_row_words(const uint8_t *from, uint32_t (&words)[2][COUNT]) {
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
+        const uint2 v = ((const uint2 *)from)[8 * i + quad_id()];
+        words[0][i] = v.x;
+        words[1][i] = v.y;
+    }
+}
+
 /* A lane's part of a tile, in registers. Quartet numbers must be constants, or the tile moves to
  * the stack. */
 template <int TYPE> struct IntegerTile {
@@ -137,7 +164,7 @@ template <int TYPE> struct IntegerTile {
     static constexpr int HIGH_BITS = tile_layout(TYPE).high_bits;
     static constexpr int SCALE_WORDS = tile_layout(TYPE).scale_words;
     static_assert(GROUP_SIZE == 16 || GROUP_SIZE == 32, "an mma covers 16 or 32 columns");
-    static_assert(!HAS_MIN || GROUP_SIZE == 32, "inputs carry a sum for each 32 columns only");
+    static constexpr int BLOCK_QUARTETS = FORMATS[TYPE].columns / 16;
     static_assert((HIGH_BITS & (HIGH_BITS - 1)) == 0, "a plane's codes must not straddle bytes");
     template <int I>
     static constexpr uint32_t LEVELS = word_of((CODE == CODE_E2M1 ? DOUBLED_E2M1 : IQ4_LEVELS) + I);
@@ -153,13 +180,7 @@ template <int TYPE> struct IntegerTile {
             words[0][2 * i + 1] = v.z;
             words[1][2 * i + 1] = v.w;
         }
-        UNROLL
-        for (int i = 0; i < SCALE_WORDS; i++) {
-            const uint2 v =
-                ((const uint2 *)(tile + (LOW_BITS + HIGH_BITS) * PLANE_BYTES))[8 * i + quad_id()];
-            scales[0][i] = v.x;
-            scales[1][i] = v.y;
-        }
+        load_row_words(tile + (LOW_BITS + HIGH_BITS) * PLANE_BYTES, scales);
     }
 
     /* Returns a quartet's weights as four signed bytes, before their scale. */
@@ -169,6 +190,8 @@ template <int TYPE> struct IntegerTile {
             four |= bits(words[side] + 2 * LOW_BITS, HIGH_BITS, quartet) << LOW_BITS;
         if constexpr (CODE == CODE_IQ4 || CODE == CODE_E2M1) {
             return levels(four);
+        } else if constexpr (CODE == CODE_SIGN) {
+            return ~(four * 0xfe);
         } else if constexpr (CODE == CODE_UINT && ZERO_POINT > 0) {
             /* This subtracts the zero point from each byte, with no borrow between them. */
             return (four + (128 - ZERO_POINT) * 0x01010101u) ^ 0x80808080u;
@@ -182,7 +205,13 @@ template <int TYPE> struct IntegerTile {
         const int block = quartet / 2;
         const Bytes b = bytes(side);
         if constexpr (SCALES == SCALES_F16) {
-            return half_at(HAS_MIN ? 2 * block : block, side);
+            return half_at(quartet / BLOCK_QUARTETS * (HAS_MIN ? 2 : 1), side);
+        } else if constexpr (SCALES == SCALES_E8M0) { /* The half undoes DOUBLED_E2M1. */
+            return 0.5f * float_from_bits((uint32_t)b.at[block] << 23);
+        } else if constexpr (SCALES == SCALES_K4) {
+            return half_at(0, side) * small_float(b.at[4 + quartet] & 15);
+        } else if constexpr (SCALES == SCALES_Q3) {
+            return half_at(6, side) * small_float(q3_scale(b.at, quartet));
         } else if constexpr (SCALES == SCALES_E4M3) { /* The half undoes DOUBLED_E2M1. */
             return E4M3_AS_HALF / 2 * low_half(halves_of_e4m3(b.at[quartet] << 8));
         } else if constexpr (SCALES == SCALES_K6) {
@@ -200,12 +229,18 @@ template <int TYPE> struct IntegerTile {
         if constexpr (!HAS_MIN) {
             return 0;
         } else if constexpr (SCALES == SCALES_K6) {
-            return -half_at(1, side) * small_float(k_min(bytes(side).at + 4, quartet / 2));
+            return min_scale(side) * small_float(k_min(bytes(side).at + 4, quartet / 2));
+        } else if constexpr (SCALES == SCALES_K4) {
+            return min_scale(side) * small_float(k4_min(quartet, side));
         } else {
             static_assert(SCALES == SCALES_F16, "unhandled minimums");
             return half_at(quartet | 1, side);
         }
     }
+
+    /* In a super-block, an offset is this times an integer minimum. */
+    DEVICE float min_scale(int side) const { return -half_at(1, side); }
+    DEVICE int k4_min(int quartet, int side) const { return bytes(side).at[4 + quartet] >> 4; }
 
   private:
     struct Bytes {
@@ -240,10 +275,60 @@ template <int TYPE> struct IntegerTile {
     }
 };
 
-template <int TYPE> constexpr bool IS_FLOAT = FORMATS[TYPE].scales == SCALES_NONE;
+/* A grid's points as a byte permutation takes them: for each quartet, a nibble for each level. */
+template <int TYPE> struct GridSelectors {
+    static constexpr int QUARTETS_PER_POINT = GRID_OF(TYPE).width / 4;
+    uint16_t at[GRID_OF(TYPE).count * QUARTETS_PER_POINT] = {};
+
+    constexpr GridSelectors() {
+        const grid_spec &grid = GRID_OF(TYPE);
+        for (int i = 0; i < grid.count * grid.width; i++)
+            at[i / 4] |= grid_level(grid.points[i / grid.width], grid.width, i % grid.width)
+                         << i % 4 * 4;
+    }
+};
+
+template <int TYPE> __device__ const GridSelectors<TYPE> GRID_SELECTORS;
+
+/* This has the interface of IntegerTile. The lanes of a quad all hold their rows' whole blocks,
+ * whose F16 scale has moved to the end. */
+template <int TYPE> struct GridTile {
+    static constexpr int GROUP_SIZE = FORMATS[TYPE].group_size;
+    static constexpr bool HAS_MIN = false;
+    static constexpr int WORDS = tile_layout(TYPE).scale_words;
+    static constexpr float UNIT = GRID_OF(TYPE).unit;
+    template <int I> static constexpr uint32_t VALUES = word_of(GRID_OF(TYPE).values + I);
+
+    uint32_t words[2][WORDS];
+
+    DEVICE void load(const uint8_t *tile) { load_row_words(tile, words); }
+
+    DEVICE uint32_t codes(int quartet, int side) const {
+        constexpr int PER_POINT = GridSelectors<TYPE>::QUARTETS_PER_POINT;
+        const int t = in_quad();
+        const int index = grid_index(TYPE, words[side], quartet, t);
+        const uint32_t levels = __ldg(GRID_SELECTORS<TYPE>.at + index * PER_POINT + t % PER_POINT);
+        const uint32_t signs = grid_signs(TYPE, words[side], quartet, t) >> t % 2 * 4 & 15;
+        /* The first product moves bit i to byte i. */
+        const uint32_t is_negative = (signs * 0x00204081 & 0x01010101) * 255;
+        return (__byte_perm(VALUES<0>, VALUES<4>, levels) & ~is_negative) |
+               (__byte_perm(VALUES<8>, VALUES<12>, levels) & is_negative);
+    }
+
+    DEVICE float scale(int quartet, int side) const {
+        const uint32_t bits = TYPE == LB_IQ1_M ? iq1_m_scale(words[side]) : words[side][WORDS - 1];
+        return UNIT * low_half(bits) * small_float(grid_scale(TYPE, words[side], quartet));
+    }
+
+    DEVICE float offset(int, int) const { return 0; }
+};
+
+template <int TYPE> constexpr bool IS_FLOAT = FORMATS[TYPE].scales <= SCALES_F32;
 
 template <int TYPE>
-using Tile = std::conditional_t<IS_FLOAT<TYPE>, FloatTile<TYPE>, IntegerTile<TYPE>>;
+using Tile = std::conditional_t<
+    IS_FLOAT<TYPE>, FloatTile<TYPE>,
+    std::conditional_t<FORMATS[TYPE].code == CODE_GRID, GridTile<TYPE>, IntegerTile<TYPE>>>;
 
 /* Calls `f` with the type as a constant. BF16 is uploaded as F16, and shares its kernels. */
 template <class F> auto for_type(int type, F f) {

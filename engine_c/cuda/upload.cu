@@ -57,8 +57,8 @@ struct GgufRow {
             const int at = 4 * index + i;
             const int column = at / traits.scale_bytes * traits.columns;
             if (column >= TILE_COLUMNS || first + column >= columns) continue;
-            const uint8_t *scales = block(first + column) + traits.scales_at;
-            word |= (uint32_t)scales[at % traits.scale_bytes] << 8 * i;
+            const int in_block = (traits.scales_at + at % traits.scale_bytes) % traits.bytes;
+            word |= (uint32_t)block(first + column)[in_block] << 8 * i;
         }
         return word;
     }
@@ -79,9 +79,9 @@ __global__ void repack(Matrix to, int first_row, GgufRow row, size_t row_bytes) 
     const int quad = index % 8;
     const int side = index / 8 % 2;
     if (to.row_scales && thread_id() == 0) {
-        const float factor = row.traits.code == CODE_E4M3 ? E4M3_AS_HALF : 1;
-        to.row_scales[index] =
-            row.traits.header_bytes ? *(const float *)header * factor : scale.scale();
+        float row_scale = row.layout.low_bits == 16 ? scale.scale() : 1;
+        if (row.traits.header_bytes) row_scale = *(const float *)header;
+        to.row_scales[index] = row.traits.code == CODE_E4M3 ? row_scale * E4M3_AS_HALF : row_scale;
     }
 
     const int code_words = 8 * (row.layout.low_bits + row.layout.high_bits);

@@ -90,6 +90,19 @@ typedef enum {
     LB_Q5_K,
     LB_Q6_K,
     LB_IQ4_XS,
+    LB_Q2_K,
+    LB_Q3_K,
+    LB_IQ3_S,
+    LB_IQ3_XXS,
+    LB_IQ2_S,
+    LB_IQ2_XS,
+    LB_IQ2_XXS,
+    LB_IQ1_S,
+    LB_IQ1_M,
+    LB_MXFP4,
+    LB_Q2_0,
+    LB_Q1_0,
+    LB_FP8_BLOCK, /* 128 E4M3 weights after a float that scales them */
     LB_TYPE_COUNT
 } lb_type;
 

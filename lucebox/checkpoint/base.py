@@ -1,5 +1,6 @@
 """The form that every checkpoint format is read into."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -85,17 +86,21 @@ class FileArray(NamedTuple):
     storage: Storage = DISK
 
     def tensor(self, name: str, weight_type: WeightType) -> Tensor:
+        row_bytes = self.checked_row_bytes(name, weight_type)
+        return Tensor(name, weight_type, self.shape, lambda rows: self.read(rows, row_bytes))
+
+    def checked_row_bytes(self, name: str, weight_type: WeightType) -> int:
+        """Returns the size of a row's blocks, or raises if the array cannot have this type."""
         shape = self.shape
         has_valid_sizes = bool(shape) and all(0 < size <= MAX_DIMENSION_SIZE for size in shape)
         if not has_valid_sizes or shape[-1] % weight_type.block_size:
             raise CheckpointError(
                 f"{self.file}: {name} cannot be {weight_type.name} of shape {list(shape)}"
             )
-        row_bytes = weight_type.row_bytes(shape[-1])
-        tensor = Tensor(name, weight_type, shape, lambda rows: self.read(rows, row_bytes))
-        if self.start + tensor.nbytes > self.limit:
+        row_bytes = shape[-1] // weight_type.block_size * weight_type.block_bytes
+        if self.start + math.prod(shape[:-1]) * row_bytes > self.limit:
             raise truncated_error(self.file)
-        return tensor
+        return row_bytes
 
     def read(self, rows: range, row_bytes: int) -> bytes:
         offset = self.start + rows.start * row_bytes

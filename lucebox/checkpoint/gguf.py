@@ -1,34 +1,19 @@
 """Opens GGUF checkpoints, translating their names into those of transformers."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from lucebox.checkpoint.base import MTP_PREFIX, Checkpoint, FileArray
 from lucebox.checkpoint.conventions import Conventions
 from lucebox.checkpoint.file_names import split_parts
-from lucebox.checkpoint.gguf_file import read_gguf
+from lucebox.checkpoint.gguf_file import GgufFile, read_gguf
 from lucebox.checkpoint.gguf_names import TensorNames, keys_under, translate_config
+from lucebox.checkpoint.gguf_tensors import SUPPORTED_TYPES, assemble, type_name
 from lucebox.checkpoint.gguf_tokenizer import tokenizer_from_gguf
 from lucebox.checkpoint.model_name import gguf_name
+from lucebox.checkpoint.packed import IGNORED_SUFFIXES, AssembledTensors, TypedArray
 from lucebox.checkpoint.storage import Storage
-from lucebox.engine import Tensor, WeightType
 from lucebox.errors import CheckpointError
-
-TYPE_NAMES = {
-    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1",
-    10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS",
-    17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS",
-    24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 30: "BF16", 34: "TQ1_0",
-    35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0",
-}  # fmt: skip
-# The engine's types of these names have a scale for each row, which GGUF's do not.
-SAFETENSORS_ONLY_TYPES = ("NVFP4",)
-SUPPORTED_TYPES = tuple(
-    name
-    for name in TYPE_NAMES.values()
-    if name in WeightType.__members__ and name not in SAFETENSORS_ONLY_TYPES
-)
 
 # Ollama keeps the towers for images and sound, and their projectors, in the model's own file.
 TOWER_PREFIXES = ("v.", "mm.", "a.", "model.vision_tower.")
@@ -62,31 +47,7 @@ def open_gguf(
         )
     config = translate_config(architecture, metadata, layout)
     names = TensorNames(config, layout)
-
-    tensors: dict[str, Tensor] = {}
-    unsupported: dict[str, str] = {}
-    for file in files:
-        for info in file.tensors:
-            is_ollama_head = info.name.startswith(MTP_PREFIX)
-            name = (
-                _ollama_head_name(info.name, names)
-                if is_ollama_head
-                else names.translate(info.name)
-            )
-            if info.name.startswith(TOWER_PREFIXES) or (name.startswith(MTP_PREFIX) and not mtp):
-                continue
-            type_name = TYPE_NAMES.get(info.type_id, f"number {info.type_id}")
-            if type_name in SAFETENSORS_ONLY_TYPES:
-                unsupported[name] = f"{type_name} (read only from safetensors)"
-            elif type_name in WeightType.__members__:
-                array = FileArray(file.path, info.offset, file.size, info.shape, storage)
-                tensors[name] = replace(array.tensor(name, WeightType[type_name]), keep_type=True)
-                if is_ollama_head and "norm" in name:
-                    # Ollama adds Qwen's offset of 1 to the norms of the model, but not of its head.
-                    tensors[name] = tensors[name].mapped(lambda weight: 1 + weight)
-            else:
-                unsupported[name] = type_name
-
+    tensors, unsupported = _tensors_in(files, storage, names, mtp)
     if embedding := tensors.get("model.embed_tokens.weight"):
         config["vocab_size"] = embedding.rows
     elif isinstance(tokens := metadata.get("tokenizer.ggml.tokens"), list):
@@ -104,6 +65,35 @@ def open_gguf(
         load_tokenizer=partial(tokenizer_from_gguf, path, metadata),
         supported_types=SUPPORTED_TYPES,
     )
+
+
+def _tensors_in(
+    files: list[GgufFile], storage: Storage, names: TensorNames, mtp: bool
+) -> AssembledTensors:
+    arrays = {}
+    scale_names = {}
+    ollama_head_norms = []
+    for file in files:
+        for info in file.tensors:
+            name = names.translate(info.name)
+            if info.name.startswith(MTP_PREFIX):
+                name = _ollama_head_name(info.name, names)
+            is_unused = info.name.startswith(TOWER_PREFIXES) or name.endswith(IGNORED_SUFFIXES)
+            if is_unused or (name.startswith(MTP_PREFIX) and not mtp):
+                continue
+            data = FileArray(file.path, info.offset, file.size, info.shape, storage)
+            arrays[name] = TypedArray(type_name(info.type_id), data)
+            scale_name = names.translate(info.name.removesuffix(".weight") + ".scale")
+            if scale_name.endswith(".scale"):  # Gemma's router takes one of these as its own.
+                scale_names[name] = scale_name
+            if info.name.startswith(MTP_PREFIX) and "norm" in name:
+                ollama_head_norms.append(name)
+
+    assembled = assemble(arrays, scale_names)
+    # Ollama adds Qwen's offset of 1 to the norms of the model, but not of its head.
+    for name in assembled.tensors.keys() & ollama_head_norms:
+        assembled.tensors[name] = assembled.tensors[name].mapped(lambda weight: 1 + weight)
+    return assembled
 
 
 def _ollama_head_name(name: str, names: TensorNames) -> str:

@@ -23,7 +23,7 @@ from lucebox.checkpoint.shards import (
 from lucebox.checkpoint.storage import Storage
 from lucebox.checkpoint.tokenizer import Tokenizer
 
-SUPPORTED_TYPES = ("F32", "F16", "BF16", "FP8", "NVFP4")
+SUPPORTED_TYPES = ("F32", "F16", "BF16", "FP8", "NVFP4", "MXFP4", "AWQ", "GPTQ")
 # A multimodal checkpoint nests the language model, and a model without a head has no prefix.
 RENAMES = {
     r"^(model\.language_model|language_model\.model)\.": "model.",

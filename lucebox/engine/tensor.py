@@ -18,6 +18,7 @@ from lucebox.engine.native import checked, ffi, lib
 SLICE_BYTES = 1 << 20
 # A slice is whole panels of the CPU's layout, so that threads share no cache lines.
 SLICE_ROWS = 32
+TRANSPOSED_SLICES = 8  # Fewer would take more memory, and more would reread the matrix more often.
 
 
 class _BlockLayout(NamedTuple):
@@ -51,6 +52,19 @@ class WeightType(Enum):
     Q5_K = lib.LB_Q5_K
     Q6_K = lib.LB_Q6_K
     IQ4_XS = lib.LB_IQ4_XS
+    Q2_K = lib.LB_Q2_K
+    Q3_K = lib.LB_Q3_K
+    IQ3_S = lib.LB_IQ3_S
+    IQ3_XXS = lib.LB_IQ3_XXS
+    IQ2_S = lib.LB_IQ2_S
+    IQ2_XS = lib.LB_IQ2_XS
+    IQ2_XXS = lib.LB_IQ2_XXS
+    IQ1_S = lib.LB_IQ1_S
+    IQ1_M = lib.LB_IQ1_M
+    MXFP4 = lib.LB_MXFP4
+    Q2_0 = lib.LB_Q2_0
+    Q1_0 = lib.LB_Q1_0
+    FP8_BLOCK = lib.LB_FP8_BLOCK
 
     def __init__(self, code: int) -> None:
         self.code = code
@@ -78,6 +92,7 @@ class Tensor:
     shape: tuple[int, ...]  # (rows, columns), or (columns,) for a vector
     read: Callable[[range], bytes]  # returns those rows, in GGUF's block layout
     keep_type: bool = False  # If set, `--quant` leaves the tensor as it is.
+    is_transposed: bool = False  # The file holds it by columns, so each read goes through them all.
 
     @classmethod
     def from_array(cls, name: str, values: ArrayLike) -> Self:
@@ -130,7 +145,10 @@ class Tensor:
 
     def slices(self) -> Iterator[range]:
         """Yields the ranges of rows in which the tensor is best read."""
-        size = max(1, SLICE_BYTES // (SLICE_ROWS * self.row_bytes)) * SLICE_ROWS
+        slice_bytes = SLICE_BYTES
+        if self.is_transposed:
+            slice_bytes = max(slice_bytes, self.nbytes // TRANSPOSED_SLICES)
+        size = max(1, slice_bytes // (SLICE_ROWS * self.row_bytes)) * SLICE_ROWS
         return (range(row, min(row + size, self.rows)) for row in range(0, self.rows, size))
 
     def converted(self, to: WeightType) -> Self:

@@ -36,8 +36,6 @@ MODELS = {
     "nvidia/Qwen3.6-35B-A3B-NVFP4": (35, "BF16 FP8 NVFP4"),
     "poolside/Laguna-XS.2": (33, "BF16"),
 }
-BLOCK_FP8 = pytest.mark.xfail(reason="FP8 with block scales is not read yet")
-CASES = [pytest.param(m, marks=BLOCK_FP8) if re.match("Qwen/.*FP8$", m) else m for m in MODELS]
 LAYOUTS = {
     "gemma-4-26b-a4b": (26, "Gemma-4-26B-A4B-It", None),
     "laguna-xs-2.1": (33, "laguna-xs-2.1", None),
@@ -72,14 +70,14 @@ def test_no_file_is_left_out():
     assert names("gguf-layouts/*") == set(LAYOUTS) and names("gguf-metadata/*") == set(DUMPS)
 
 
-@pytest.mark.parametrize("model", CASES)
+@pytest.mark.parametrize("model", MODELS)
 def test_a_config_gives_the_size_in_the_models_name(model):
     model_graph = build_graph(MetaCheckpoint.read(sparse.config_path(model)))
     assert billions(model_graph) == pytest.approx(MODELS[model][0], rel=0.035)
 
 
 @pytest.mark.parametrize("n_layers", [2, pytest.param(None, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("model", CASES)
+@pytest.mark.parametrize("model", MODELS)
 def test_safetensors_open_in_their_published_types(tmp_path, model, n_layers):
     folder = sparse.write_safetensors(tmp_path / "model", model, n_layers)
     settings = load_settings(model=str(folder), quant="none")

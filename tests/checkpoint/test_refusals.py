@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-from lucebox.checkpoint.gguf import TYPE_NAMES
+from lucebox.checkpoint.gguf_tensors import TYPE_NAMES
 from lucebox.errors import CheckpointError, LuceboxError
 from support import tiny
 from support.stepping import load
@@ -19,7 +19,7 @@ from support.stepping import load
         ({"model_type": "mamba"}, "architecture 'mamba' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
         ({"attention_bias": True}, "attention_bias"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope' is not supported"),
         ({"partial_rotary_factor": 0.5}, "part of a head"),
         ({"model_type": "smollm3", "use_sliding_window": True}, "use_sliding_window"),
@@ -73,7 +73,7 @@ def test_a_chat_template_that_is_not_utf8(tmp_path):
 def test_gguf_types_have_the_names_that_the_gguf_package_gives_them():
     # A later release of the package may add types at the end.
     known = {t.value: t.name for t in gguf.GGMLQuantizationType if t.value <= max(TYPE_NAMES)}
-    assert known == TYPE_NAMES
+    assert known.items() <= TYPE_NAMES.items()
 
 
 def add_lm_head(type_name):
@@ -86,8 +86,7 @@ def add_lm_head(type_name):
 @pytest.mark.parametrize(
     ("edit", "complaint"),
     [
-        (add_lm_head("Q2_K"), "lm_head.weight has the type Q2_K"),
-        (add_lm_head("NVFP4"), r"NVFP4 \(read only from safetensors\)"),
+        (add_lm_head("TQ2_0"), "lm_head.weight has the type TQ2_0"),
         (lambda w: w.add_tensor("blk.0.attn_q.bias", np.ones(64, np.float32)), "q_proj.bias"),
         (lambda w: w.add_expert_count(8), "num_experts = 8"),
         (lambda w: w.add_tokenizer_pre("chameleon"), "pre-tokenizer 'chameleon'"),

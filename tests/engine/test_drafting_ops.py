@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from lucebox.engine import NONE, Graph, Row, Tensor, WeightType
+from support.matrices import random_matrix
 from support.ops import given, normal, run
-from support.stepping import program_for, random_matrix, sequence_of
+from support.stepping import program_for, sequence_of
 
 # The first sequence is a tree and the second a chain. A row's token is its index.
 PARENTS = [NONE, 0, 1, 2, 1, 4, NONE, 6, 7]

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from lucebox.engine import Activation, Graph, KvCacheSpec, KvType, KvTypes, Tensor, WeightType
+from support.matrices import random_matrix
 from support.ops import MATMUL_ERROR, assert_matmul, exact_inputs, given, normal, run
 from support.stepping import (
     attention_tolerance,
-    is_gpu,
-    random_matrix,
 )
 
 
@@ -16,54 +15,6 @@ def attend(graph, q, k, v, head_dim, scale, window=0):
     cache = graph.kv_cache(KvCacheSpec(k.width // head_dim, head_dim, window))
     graph.store_kv(cache, k, v)
     graph.attention(cache, q, scale)
-
-
-@pytest.mark.parametrize("kind", WeightType, ids=lambda kind: kind.name)
-class TestEveryWeightType:
-    def test_embed(self, kernels, kind):
-        table, values = random_matrix("table", kind, 45, 512)
-        graph = Graph()
-        graph.embed(table)
-        np.testing.assert_allclose(run(graph, kernels, 45)[0], values, rtol=1e-6, atol=1e-6)
-
-    def test_matmul_at_every_tile_height(self, kernels, kind):
-        columns = 3 * kind.block_size if kind.block_size > 1 else 77
-        matrix, weights = random_matrix("matrix", kind, 75, columns)
-        x = exact_inputs(75, columns)
-        graph = Graph()
-        graph.matmul(given(graph, x), matrix)
-        (whole,) = run(graph, kernels, 75)
-        assert_matmul(whole, x, weights)
-        for rows in (1, 8, 9, 33) if is_gpu(kernels) else range(1, 14):
-            assert (run(graph, kernels, rows)[0] == whole[:rows]).all()
-
-    def test_matmul_of_long_rows(self, kernels, kind):
-        matrix, weights = random_matrix("matrix", kind, 17, 11 * 256)
-        x = exact_inputs(65, 11 * 256)
-        graph = Graph()
-        graph.matmul(given(graph, x), matrix)
-        (whole,) = run(graph, kernels, 65)
-        assert_matmul(whole, x, weights)
-        assert (run(graph, kernels, 10)[0] == whole[:10]).all()
-
-    @pytest.mark.parametrize("sign", [-1, 1])
-    @pytest.mark.parametrize("smallest_codes", [False, True])
-    def test_matmul_does_not_overflow_on_extreme_codes(self, kernels, kind, smallest_codes, sign):
-        matrix, _ = random_matrix("matrix", kind, 1, 256)
-        raw = np.frombuffer(matrix.read(range(1)), np.uint8).copy()
-        largest = {WeightType.Q8_0: 0x80, WeightType.NVFP4: 0x77}.get(kind, 0xFF)
-        blocks = raw[kind.header_bytes :].reshape(-1, kind.block_bytes)
-        blocks[:, 4:-2] = largest
-        if smallest_codes:  # Only bytes that hold codes are cleared, so that the scales stay large.
-            if kind is WeightType.Q6_K:
-                blocks[:, :192] = 0
-            else:
-                blocks[:, kind.block_bytes // 2 :] = 0
-        matrix = Tensor("matrix", kind, (1, 256), lambda _: raw.tobytes())
-        x = np.full((1, 256), float(sign))
-        graph = Graph()
-        graph.matmul(given(graph, x), matrix)
-        assert_matmul(run(graph, kernels, 1)[0], x, matrix.to_array().astype(float))
 
 
 def test_one_input_feeds_matrices_of_different_types(kernels):

@@ -6,7 +6,7 @@ import pytest
 
 from lucebox.engine import Tensor, WeightType
 from lucebox.errors import EngineError
-from support.stepping import decoded
+from support.matrices import decoded
 
 WEIGHTS = np.random.RandomState(0).standard_t(6, (64, 512)).astype(np.float32) / 50
 

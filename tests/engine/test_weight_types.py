@@ -37,7 +37,7 @@ class EngineCopy:
         self.edit("include/lucebox.h", r"(?m)^ +LB_TYPE_COUNT", r"LB_NEW, \g<0>")
 
     def add_row(self, code="CODE_UINT", scales="SCALES_F16"):
-        row = f"X(NEW, 32, 18, {code}, 4, 8, {scales}, 32, false, 0, 2, 1, false, 0)"
+        row = f"X(NEW, 32, 18, {code}, 4, 8, {scales}, 32, false, 0, 2, 2, false, 0)"
         self.edit("core/formats.h", LAST_ROW, rf"\g<0> {row}")
 
     def add_code_and_scale_kinds(self):
@@ -81,7 +81,8 @@ def test_python_names_every_type_of_the_engine():
 
 
 def test_block_layouts_are_ggufs():
-    for kind in set(WeightType) - {WeightType.FP8, WeightType.NVFP4}:
+    unknown_to_the_package = {WeightType.FP8, WeightType.FP8_BLOCK, WeightType.Q2_0}
+    for kind in set(WeightType) - {WeightType.NVFP4, *unknown_to_the_package}:
         expected = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind.name]]
         assert (kind.block_size, kind.block_bytes, kind.header_bytes) == (*expected, 0)
 
@@ -132,7 +133,7 @@ def test_new_kinds_of_codes_scales_and_caches_need_cases_on_the_cpu(engine):
         "float_weights",
         "operand_of",
     }
-    assert functions_that_miss("SCALES_NEW", errors) == {"group_scale", "group_min", "run_tile"}
+    assert functions_that_miss("SCALES_NEW", errors) == {"group_scale", "group_min"}
     assert functions_that_miss("LB_KV_NEW", errors) == {
         "kv_level",
         "kv_levels",

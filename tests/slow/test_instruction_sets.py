@@ -25,10 +25,10 @@ pytestmark = [
         reason=f"needs x86-64, with {', '.join(TOOLS)}",
     ),
 ]
-OPS = "tests/engine/test_ops.py"
+OPS = "tests/engine/test_ops.py", "tests/engine/test_matmul.py"
 SAME_BITS = "tests/engine/test_same_bits.py"
 SAMPLING = "tests/engine/test_sampling.py"
-SUITES = OPS, SAME_BITS, SAMPLING
+SUITES = *OPS, SAME_BITS, SAMPLING
 # That test takes most of the time under qemu, and runs no kernel that the others miss.
 BRIEF = "not scattered_pages"
 FALLBACKS = ["portable", "reference"]
@@ -105,7 +105,7 @@ def test_neon_through_simde(tmp_path):
 def test_arm_without_dot_products(arm_root, arm_library):
     python = arm_python(arm_root, "cortex-a53")
     assert kernel_sets_of(python, arm_library) == FALLBACKS
-    assert_passes(python, arm_library, f"portable and {BRIEF}", OPS, SAMPLING)
+    assert_passes(python, arm_library, f"portable and {BRIEF}", *OPS, SAMPLING)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_one_build_runs_on_older_x86(x86_library, old_numpy, cpu, sets):
     python = "qemu-x86_64", "-cpu", cpu, "-E", f"PYTHONPATH={old_numpy}", sys.executable
     assert kernel_sets_of(python, x86_library) == [*sets, *FALLBACKS]
     fastest = sets[0] if sets else "portable"
-    assert_passes(python, x86_library, f"{fastest} and {BRIEF}", OPS, SAMPLING)
+    assert_passes(python, x86_library, f"{fastest} and {BRIEF}", *OPS, SAMPLING)
 
 
 def test_avxvnni(x86_library, tmp_path):
@@ -147,7 +147,7 @@ def test_the_tiles_of_avx512_on_plain_vectors(tmp_path):
         "INLINE vi vi_dot(": "static __attribute__((noinline)) vi vi_dot(",  # compiles faster
     }
     library = edited_build(tmp_path, *(("kernels/portable.c", *edit) for edit in edits.items()))
-    assert_passes([sys.executable], library, "portable", OPS, SAME_BITS)
+    assert_passes([sys.executable], library, "portable", *OPS, SAME_BITS)
 
 
 def test_avxvnni_holds_no_instruction_of_avx512(x86_library):

@@ -3,8 +3,6 @@
 import os
 from itertools import cycle
 
-import gguf
-import ml_dtypes
 import numpy as np
 
 from lucebox.engine import (
@@ -15,9 +13,7 @@ from lucebox.engine import (
     Row,
     Sampling,
     Sequence,
-    Tensor,
     Weights,
-    WeightType,
     pages_for,
 )
 from lucebox.loader.model import load_model
@@ -97,50 +93,3 @@ def logits_at(program, tokens, positions, chunk=64, pages=None):
 def log_softmax(logits):
     shifted = logits - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-
-
-def decoded(data, kind, rows):
-    """Decodes with the gguf package, which shares nothing with the engine."""
-    raw = np.frombuffer(data, np.uint8).reshape(rows, -1)
-    return gguf.dequantize(raw, gguf.GGMLQuantizationType[kind.name]).astype(np.float64)
-
-
-def _random_scaled_rows(kind, rows, columns, random):
-    """Returns random rows of FP8 or NVFP4, which have a scale each, and their values."""
-    scales = random.uniform(1e-4, 1e-3, (rows, 1)).astype(np.float32)
-    raw = random.randint(0, 256, (rows, columns // kind.block_size, kind.block_bytes), np.uint8)
-    floats = raw[..., :4]
-    floats[floats & 127 == 127] -= 1  # E4M3's NaN
-    values = floats.view(ml_dtypes.float8_e4m3fn).astype(np.float64)
-    if kind is WeightType.NVFP4:
-        pairs = raw[..., 4:].reshape(rows, -1, 4, 8)
-        codes = np.concatenate([pairs & 15, pairs >> 4], -1).view(ml_dtypes.float4_e2m1fn)
-        values = values[..., None] * codes.astype(np.float64)
-    encoded = np.hstack([scales.view(np.uint8), raw.reshape(rows, -1)])
-    return encoded, values.reshape(rows, -1) * scales
-
-
-def _tensor_of(name, kind, columns, raw):
-    return Tensor(name, kind, (len(raw), columns), lambda r: raw[r.start : r.stop].tobytes())
-
-
-def random_matrix(name, kind, rows, columns, seed=0):
-    """Returns a tensor and its values. Its bits are random but for the outer scales, so that every
-    code and every packed scale occurs."""
-    random = np.random.RandomState(seed)
-    if kind.header_bytes:
-        raw, values = _random_scaled_rows(kind, rows, columns, random)
-        return _tensor_of(name, kind, columns, raw), values
-    if kind.block_size == 1:
-        values = random.standard_normal((rows, columns)).astype(np.float32)
-        raw = gguf.quantize(values, gguf.GGMLQuantizationType[kind.name]).view(np.uint8)
-    else:
-        raw = random.randint(
-            0, 256, (rows * columns // kind.block_size, kind.block_bytes), np.uint8
-        )
-        halves = 2 if kind.name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K") else 1  # a scale and a minimum
-        scales = random.uniform(-0.01, 0.01, (len(raw), halves)).astype(np.float16)
-        start = kind.block_bytes - 2 if kind is WeightType.Q6_K else 0
-        raw[:, start : start + 2 * halves] = scales.view(np.uint8)
-        raw = raw.reshape(rows, -1)
-    return _tensor_of(name, kind, columns, raw), decoded(raw.tobytes(), kind, rows)

@@ -27,6 +27,10 @@ INLINE vi vi_load_shorts(const void *from) {
     return (vi)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
 }
 
+INLINE vi vi_load_bytes(const void *from) {
+    return (vi)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+
 INLINE void vf_store_halves(void *to, vf v) {
     _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }

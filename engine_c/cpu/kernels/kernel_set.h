@@ -5,9 +5,6 @@
 #include "cpu/kernels/matmul.h"
 #include "cpu/kernels/rows.h"
 
-/* Each type gets its own copy of the generic kernel, in which its traits are constants. */
-#define DEFINE_MATMUL(name, ...)                                                                   \
-    static void matmul_##name(const matmul_args *args) { matmul(LB_##name, args); }
 WEIGHT_TYPES(DEFINE_MATMUL)
 #define LIST_MATMUL(name, ...) [LB_##name] = matmul_##name,
 

@@ -2,167 +2,12 @@
  * in order, and integer sums are exact; so an output has the same bits in a tile of any height. */
 #pragma once
 
+#include "cpu/kernels/block_tiles.h"
+#include "cpu/kernels/float_tiles.h"
 #include "cpu/kernels/super_blocks.h"
 
-INLINE vf float_weights(int type, const uint8_t *column, int vector) {
-    const uint8_t *at = column + vector * LANES * FORMATS[type].bytes;
-    switch (FORMATS[type].code) {
-    case CODE_F32: return vf_load(at);
-    case CODE_F16: return vf_load_halves(at);
-    case CODE_BF16: return (vf)vi_shift_left(vi_load_shorts(at), 16);
-    case CODE_E4M3:
-    case CODE_INT8:
-    case CODE_UINT:
-    case CODE_IQ4:
-    case CODE_E2M1: break;
-    }
-    __builtin_unreachable();
-}
-
-/* Adds the products of `count` columns, from `k` on. */
-INLINE void add_columns(int type, int rows, tile *t, int k, int count, vf out[][VECTORS]) {
-    const int bytes = PANEL * FORMATS[type].bytes;
-    vf w[COLUMNS_AT_ONCE][VECTORS];
-    UNROLLED (int i = 0; i < count; i++) {
-        EACH_VECTOR w[i][v] = float_weights(type, t->weights, v);
-        t->weights += bytes;
-    }
-    EACH_ROW {
-        const float *x = (const float *)input_row(t, r) + k;
-        UNROLLED (int i = 0; i < count; i++)
-            EACH_VECTOR out[r][v] = count == 1 ? vf_fma(w[i][v], vf_splat(*x), out[r][v])
-                                               : vf_fma_by(w[i][v], x, i, out[r][v]);
-    }
-}
-
-INLINE void float_tile(int type, int rows, tile t, vf out[][VECTORS]) {
-    const int run = rows >= TALL_ROWS ? 16 : 4; /* columns between prefetches */
-    const int whole = t.columns / run * run;
-    for (int k = 0; k < whole; k += run) {
-        prefetch(&t.prefetcher, rows, run * PANEL * FORMATS[type].bytes);
-#pragma GCC unroll 1 /* Unrolled, this makes GCC move the sums about. */
-        for (int i = 0; i < run; i += COLUMNS_AT_ONCE)
-            add_columns(type, rows, &t, k + i, COLUMNS_AT_ONCE, out);
-    }
-    for (int k = whole; k < t.columns; k++) add_columns(type, rows, &t, k, 1, out);
-}
-
-/* A lane's word holds four columns. The rows' scales, in the header, take a word's room too. */
-INLINE void fp8_tile(int rows, tile t, vf out[][VECTORS]) {
-    const uint8_t *header = t.weights;
-    for (int k = 0; k < t.columns; k += 4) {
-        t.weights += 4 * PANEL;
-        prefetch(&t.prefetcher, rows, 4 * PANEL);
-#pragma GCC unroll 1 /* Unrolled, the four columns' weights crowd the sums out. */
-        for (int byte = 0; byte < 4; byte++) {
-            vf w[VECTORS];
-            EACH_VECTOR w[v] =
-                e4m3_of(vi_load(t.weights + 4 * LANES * v), byte) * vf_load(header + 4 * LANES * v);
-            EACH_SUM out[r][v] =
-                vf_fma(w[v], vf_splat(((const float *)input_row(&t, r))[k + byte]), out[r][v]);
-        }
-    }
-}
-
-/* Multiplies blocks of 32 weights with one F16 scale, and perhaps an F16 minimum. */
-INLINE void block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
-    const int bytes = PANEL * FORMATS[type].bytes;
-    for (int k = 0; k < t.columns;
-         k += BLOCK, t.weights += bytes, t.inputs += sizeof(input_block)) {
-        prefetch(&t.prefetcher, rows, bytes);
-        const input_block *x[QUANT_ROWS];
-        vi totals[QUANT_ROWS][VECTORS];
-        EACH_ROW x[r] = input_row(&t, r);
-        int32_t negated_sums[QUANT_ROWS];
-        EACH_ROW negated_sums[r] = x[r]->negated_sum;
-        SPILL(out);
-        dot_block(type, rows, &t, 0, negated_sums, totals);
-
-        EACH_VECTOR {
-            const block_view at = view_of(type, t.weights, v);
-            const vf scale = half_field(at, 0);
-            EACH_ROW {
-                out[r][v] = vf_fma(vf_from_ints(totals[r][v]), scale * x[r]->scale, out[r][v]);
-                if (!FORMATS[type].has_min) continue;
-                const float sum = x[r]->scale * (float)-x[r]->negated_sum;
-                out[r][v] = vf_fma(half_field(at, 1), vf_splat(sum), out[r][v]);
-            }
-        }
-        SPILL(out);
-    }
-}
-
-/* A block of NVFP4 meets two blocks of input, and has a scale for each half of those. */
-INLINE void nvfp4_tile(int rows, tile t, vf out[][VECTORS]) {
-    const uint8_t *header = t.weights;
-    const int bytes = PANEL * FORMATS[LB_NVFP4].bytes;
-    t.weights += 4 * PANEL;
-    for (int k = 0; k < t.columns; k += 2 * BLOCK, t.weights += bytes) {
-        prefetch(&t.prefetcher, rows, bytes);
-        UNROLLED (int g = 0; g < 4; g++) {
-            const input_block *x[QUANT_ROWS];
-            vi totals[QUANT_ROWS][VECTORS];
-            int32_t negated_sums[QUANT_ROWS];
-            EACH_ROW {
-                x[r] = (const input_block *)input_row(&t, r) + k / BLOCK + g / 2;
-                negated_sums[r] =
-                    g % 2 ? x[r]->negated_sum - x[r]->negated_sum_of_16 : x[r]->negated_sum_of_16;
-            }
-            /* The input is moved back, so that quad 4 * g of the weights meets its quad of input.
-             */
-            tile part = t;
-            part.inputs +=
-                sizeof(input_block) * (size_t)(k / BLOCK + g / 2) - (size_t)(g / 2 * BLOCK);
-            SPILL(out);
-            dot_block(LB_NVFP4, rows, &part, 4 * g, negated_sums, totals);
-            EACH_VECTOR {
-                /* The half undoes the doubling in E2M1_CODES. */
-                const vf scale = e4m3_of(word(view_of(LB_NVFP4, t.weights, v), 0), g) *
-                                 (0.5f * vf_load(header + 4 * LANES * v));
-                EACH_ROW out[r][v] =
-                    vf_fma(vf_from_ints(totals[r][v]), scale * x[r]->scale, out[r][v]);
-            }
-        }
-    }
-}
-
-/* run_tile chooses by a type's scales alone. These refuse a type whose blocks differ from those
- * that its tile was written for. FP8 and NVFP4 have tiles of their own. */
-#define HAS_OWN_TILE(name) (LB_##name == LB_FP8 || LB_##name == LB_NVFP4)
-#define REQUIRE_TILE(name, condition)                                                              \
-    static_assert(HAS_OWN_TILE(name) || (condition), "no tile fits " #name);
-/* clang-format off */
-#define CHECK_TILE(name, columns, bytes, code, bits, zero, scales, group, min, at, scale_bytes,    \
-                   halves, last, header)                                                           \
-    REQUIRE_TILE(name, header == 0 && code != CODE_E4M3 && scales != SCALES_E4M3)                  \
-    REQUIRE_TILE(name, scales != SCALES_NONE || columns == 1)                                      \
-    REQUIRE_TILE(name, scales != SCALES_F16 || columns == BLOCK)                                   \
-    REQUIRE_TILE(name, scales == SCALES_NONE || scales == SCALES_F16 || columns == SUPER_BLOCK)
-/* clang-format on */
-WEIGHT_TYPES(CHECK_TILE)
-#undef CHECK_TILE
-#undef REQUIRE_TILE
-#undef HAS_OWN_TILE
-
-INLINE void run_tile(int type, int rows, tile t, const matmul_args *args, float *destination) {
-    vf out[FLOAT_ROWS][VECTORS];
-    EACH_SUM out[r][v] = args->accumulate
-                             ? vf_load(destination + (size_t)r * args->out_stride + v * LANES)
-                             : vf_splat(0);
-    if (!is_float(type) && rows > QUANT_ROWS) __builtin_unreachable();
-    switch (FORMATS[type].scales) {
-    case SCALES_NONE:
-        if (type == LB_FP8) fp8_tile(rows, t, out);
-        else float_tile(type, rows, t, out);
-        break;
-    case SCALES_F16: block_tile(type, rows, t, out); break;
-    case SCALES_E4M3: nvfp4_tile(rows, t, out); break;
-    case SCALES_K6:
-    case SCALES_INT8:
-    case SCALES_XS6: super_block_tile(type, rows, t, out); break;
-    }
-    EACH_SUM vf_store(destination + (size_t)r * args->out_stride + v * LANES, out[r][v]);
-}
+/* Multiplies `rows` rows from `first_row` on. DEFINE_MATMUL makes these for each type. */
+typedef void tile_function(int rows, tile t, const matmul_args *args, int first_row);
 
 /* The tiles share out the prefetching, so that memory stays busy while they reread this panel. */
 INLINE tile tile_at(const matmul_args *args, int row, int index, int tiles) {
@@ -175,23 +20,23 @@ INLINE tile tile_at(const matmul_args *args, int row, int index, int tiles) {
         .prefetcher = {args->prefetch->at, 0, index * rate < CACHE_LINE_BYTES ? (size_t)rate : 0}};
 }
 
-/* Runs full-height tiles over a few super-blocks at a time, which stay in the cache once unpacked.
- */
-INLINE void matmul_unpacked(int type, const matmul_args *args, int tiles) {
+/* Runs `tiles` tiles over a few super-blocks at a time, which stay in the cache once unpacked. */
+INLINE void matmul_unpacked(int type, tile_function run_tile, const matmul_args *args, int tiles) {
     const size_t bytes = (size_t)(PANEL * FORMATS[type].bytes);
     unpacked_block blocks[UNPACKED_BLOCKS];
+    prefetch_state prefetcher = tile_at(args, 0, 0, 1).prefetcher;
     for (matmul_args part = *args; part.columns > 0;
          part.columns -= UNPACKED_BLOCKS * SUPER_BLOCK) {
         const int count = imin(UNPACKED_BLOCKS, part.columns / SUPER_BLOCK);
         for (int i = 0; i < count; i++)
-            unpack(type, (const uint8_t *)part.weights + (size_t)i * bytes, blocks + i);
+            unpack(type, (const uint8_t *)part.weights + (size_t)i * bytes, blocks + i,
+                   &prefetcher);
         for (int index = 0; index < tiles; index++) {
-            tile t = tile_at(&part, index * QUANT_ROWS, index, tiles);
+            const int row = index * QUANT_ROWS;
+            tile t = tile_at(&part, row, index, tiles);
             t.columns = count * SUPER_BLOCK;
-            t.is_unpacked = true;
             t.block = blocks;
-            run_tile(type, QUANT_ROWS, t, &part,
-                     args->out + (size_t)(index * QUANT_ROWS) * args->out_stride);
+            run_tile(imin(QUANT_ROWS, args->rows - row), t, &part, row);
         }
         part.weights = (const uint8_t *)part.weights + (size_t)count * bytes;
         part.inputs = (const input_super_block *)part.inputs + count;
@@ -199,28 +44,100 @@ INLINE void matmul_unpacked(int type, const matmul_args *args, int tiles) {
     }
 }
 
-INLINE void matmul(int type, const matmul_args *args) {
-    const int max_rows = is_float(type) ? FLOAT_ROWS : QUANT_ROWS;
+/* Returns how many of a matmul's tiles read unpacked weights. */
+INLINE int unpacked_tiles(int type, int rows) {
+    if (is_grid(type)) return ceil_div(rows, QUANT_ROWS);
     /* Unpacking once for all tiles pays from the third on. */
-    const bool unpacks = has_super_blocks(type) && args->rows >= 3 * max_rows;
-    const int unpacked_tiles = unpacks ? args->rows / max_rows : 0;
-    if (unpacked_tiles) matmul_unpacked(type, args, unpacked_tiles);
+    return rows >= 3 * QUANT_ROWS ? rows / QUANT_ROWS : 0;
+}
 
-    /* The other rows are cut into tiles of nearly equal heights. */
+/* Cuts the rows of the tiles from `first` on into tiles of nearly equal heights. */
+INLINE void matmul_packed(tile_function run_tile, int max_rows, const matmul_args *args,
+                          int first) {
     const int tiles = ceil_div(args->rows, max_rows);
-    int row = unpacked_tiles * max_rows;
-    for (int index = unpacked_tiles; index < tiles; index++) {
+    int row = first * max_rows;
+    for (int index = first; index < tiles; index++) {
         const int rows = ceil_div(args->rows - row, tiles - index);
-        const tile t = tile_at(args, row, index, tiles);
-        float *out = args->out + (size_t)row * args->out_stride;
-/* Each height has its own copy of the tile, so that the sums can lie in registers. */
-#define HEIGHT(n)                                                                                  \
-    if (n <= max_rows && n == rows) run_tile(type, n <= max_rows ? n : 1, t, args, out);
-        /* clang-format off */
-        HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6)
-        HEIGHT(7) HEIGHT(8) HEIGHT(9) HEIGHT(10) HEIGHT(11) HEIGHT(12)
-        /* clang-format on */
-#undef HEIGHT
-                row += rows;
+        run_tile(rows, tile_at(args, row, index, tiles), args, row);
+        row += rows;
     }
 }
+
+INLINE void load_sums(int rows, const matmul_args *args, int first_row, vf out[][VECTORS]) {
+    const float *from = args->out + (size_t)first_row * args->out_stride;
+    EACH_SUM out[r][v] =
+        args->accumulate ? vf_load(from + (size_t)r * args->out_stride + v * LANES) : vf_splat(0);
+}
+
+INLINE void store_sums(int rows, const matmul_args *args, int first_row, vf out[][VECTORS]) {
+    float *to = args->out + (size_t)first_row * args->out_stride;
+    const size_t stride = args->out_stride;
+    EACH_SUM vf_store(to + (size_t)r * stride + v * LANES, out[r][v]);
+}
+
+/* Each type and height has its own copy of a tile, so that its traits are constants and its sums
+ * lie in registers. Macros choose among them, because a compiler copies an inline function whole
+ * before it drops the dead branches, which takes minutes. */
+/* clang-format off */
+#define HEIGHT(n, kernel, type, min_rows, max_rows)                                                \
+    if (min_rows <= n && n <= max_rows && n == rows) {                                             \
+        vf out[n][VECTORS];                                                                        \
+        load_sums(n, args, first_row, out);                                                        \
+        kernel(type, n, t, out);                                                                   \
+        store_sums(n, args, first_row, out);                                                       \
+    }
+
+#define DEFINE_TILE(function, unpacked, ...)                                                       \
+    static inline void function(int rows, tile t, const matmul_args *args, int first_row) {        \
+        t.is_unpacked = unpacked;                                                                  \
+        HEIGHT(1, __VA_ARGS__) HEIGHT(2, __VA_ARGS__) HEIGHT(3, __VA_ARGS__)                       \
+        HEIGHT(4, __VA_ARGS__) HEIGHT(5, __VA_ARGS__) HEIGHT(6, __VA_ARGS__)                       \
+        HEIGHT(7, __VA_ARGS__) HEIGHT(8, __VA_ARGS__) HEIGHT(9, __VA_ARGS__)                       \
+        HEIGHT(10, __VA_ARGS__) HEIGHT(11, __VA_ARGS__) HEIGHT(12, __VA_ARGS__)                    \
+    }
+
+#define MATMUL_BY(name, kernel, max_rows)                                                          \
+    DEFINE_TILE(tile_##name, false, kernel, LB_##name, 1, max_rows)                                \
+    static void matmul_##name(const matmul_args *args) {                                           \
+        matmul_packed(tile_##name, max_rows, args, 0);                                             \
+    }
+
+#define MATMUL_BY_SUPER_BLOCKS(name, max_packed_rows, min_unpacked_rows)                           \
+    DEFINE_TILE(tile_##name, false, super_block_tile, LB_##name, 1, max_packed_rows)               \
+    DEFINE_TILE(unpacked_##name, true, super_block_tile, LB_##name, min_unpacked_rows, QUANT_ROWS) \
+    static void matmul_##name(const matmul_args *args) {                                           \
+        const int tiles = unpacked_tiles(LB_##name, args->rows);                                   \
+        if (tiles) matmul_unpacked(LB_##name, unpacked_##name, args, tiles);                       \
+        matmul_packed(tile_##name, QUANT_ROWS, args, tiles);                                       \
+    }
+
+/* A type's scales decide its tile. Some tiles were written for one layout, and refuse any other. */
+#define REQUIRE_TILE(name, condition) static_assert(condition, "no tile fits " #name);
+#define MATMUL_BY_BLOCKS(name, columns)                                                            \
+    REQUIRE_TILE(name, columns % BLOCK == 0 && columns < SUPER_BLOCK)                              \
+    MATMUL_BY(name, block_tile, QUANT_ROWS)
+#define MATMUL_BY_K_BLOCKS(name, columns)                                                          \
+    REQUIRE_TILE(name, columns == SUPER_BLOCK)                                                     \
+    MATMUL_BY_SUPER_BLOCKS(name, QUANT_ROWS, QUANT_ROWS)
+
+#define MATMUL_SCALES_NONE(name, columns)                                                          \
+    REQUIRE_TILE(name, columns == 1)                                                               \
+    MATMUL_BY(name, float_tile, FLOAT_ROWS)
+#define MATMUL_SCALES_F32(name, columns)                                                           \
+    REQUIRE_TILE(name, LB_##name == LB_FP8 || LB_##name == LB_FP8_BLOCK)                           \
+    MATMUL_BY(name, fp8_tile, FLOAT_ROWS)
+#define MATMUL_SCALES_E4M3(name, columns)                                                          \
+    REQUIRE_TILE(name, LB_##name == LB_NVFP4)                                                      \
+    MATMUL_BY(name, nvfp4_tile, QUANT_ROWS)
+#define MATMUL_SCALES_F16 MATMUL_BY_BLOCKS
+#define MATMUL_SCALES_E8M0 MATMUL_BY_BLOCKS
+#define MATMUL_SCALES_K6 MATMUL_BY_K_BLOCKS
+#define MATMUL_SCALES_INT8 MATMUL_BY_K_BLOCKS
+#define MATMUL_SCALES_XS6 MATMUL_BY_K_BLOCKS
+#define MATMUL_SCALES_K4 MATMUL_BY_K_BLOCKS
+#define MATMUL_SCALES_Q3 MATMUL_BY_K_BLOCKS
+#define MATMUL_SCALES_GRID(name, columns) MATMUL_BY_SUPER_BLOCKS(name, 0, 1)
+/* clang-format on */
+
+#define DEFINE_MATMUL(name, columns, bytes, code, bits, zero_point, scales, ...)                   \
+    MATMUL_##scales(name, columns)

@@ -25,6 +25,10 @@ INLINE vf vf_load_halves(const void *from) { return vcvt_f32_f16((float16x4_t)vl
 INLINE vi vi_load_shorts(const void *from) { return (vi)vmovl_u16(vld1_u16(from)); }
 INLINE void vf_store_halves(void *to, vf v) { vst1_u16(to, (uint16x4_t)vcvt_f16_f32(v)); }
 
+INLINE vi vi_load_bytes(const void *from) {
+    return (vi)vmovl_u16(vget_low_u16(vmovl_u8(vget_low_u8((uint8x16_t)vi_splat_word(from)))));
+}
+
 INLINE void vi_store_bytes(void *to, vi v) {
     const int8x8_t bytes = vmovn_s16(vcombine_s16(vmovn_s32(v), vdup_n_s16(0)));
     memcpy(to, &bytes, LANES);

@@ -32,9 +32,16 @@ INLINE vi vi_round(vf v) { return (vi)((vu)(v + 0x1.8p23f) - bits_of_float(0x1.8
 
 /* Loads 16-bit integers, and extends them with zeros. */
 INLINE vi vi_load_shorts(const void *from) {
-    uint16_t __attribute__((vector_size(2 * LANES))) shorts;
+    half_vector shorts;
     memcpy(&shorts, from, sizeof shorts);
     return __builtin_convertvector(shorts, vi);
+}
+
+/* Loads 8-bit integers, and extends them with zeros. */
+INLINE vi vi_load_bytes(const void *from) {
+    uint8_t __attribute__((vector_size(LANES))) bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return __builtin_convertvector(bytes, vi);
 }
 
 INLINE vf vf_load_halves(const void *from) {

@@ -1,11 +1,8 @@
 /* Tiles of the types whose groups have integer scales within a super-block. */
 #pragma once
 
-#ifdef AVX2_DOTS
-#include "cpu/kernels/avx2_dots.h"
-#else
-#include "cpu/kernels/dots.h"
-#endif
+#include "cpu/kernels/dot_products.h"
+#include "cpu/kernels/grids.h"
 
 INLINE int group_count(int type) { return SUPER_BLOCK / FORMATS[type].group_size; }
 
@@ -30,12 +27,15 @@ INLINE void unpack_scales(int type, const uint8_t *weights, unpacked_block *to) 
     }
 }
 
-INLINE void unpack(int type, const uint8_t *weights, unpacked_block *to) {
+INLINE void unpack(int type, const uint8_t *weights, unpacked_block *to,
+                   prefetch_state *prefetcher) {
     const int pairs = offset_count(type);
     unpack_scales(type, weights, to);
+    if (is_grid(type)) unpack_grid_codes(type, weights, to, prefetcher);
     EACH_VECTOR {
         const block_view at = view_of(type, weights, v);
         UNROLLED (int i = 0; i < pairs; i++) to->offsets[i][v] = offset_pair(type, at, i);
+        if (is_grid(type)) continue;
         EACH_QUARTER UNROLLED (unsigned q = 0; q < QUARTER_QUADS; q++) {
             to->codes[QUARTER_QUADS * quarter + q][v] = decode_quad(type, at, quarter, q);
         }
@@ -62,7 +62,7 @@ INLINE void finish_super_block(int type, int rows, const tile *t, vi totals[][VE
         EACH_ROW {
             const input_super_block *x = input_row(t, r);
             vf sum = vf_from_ints(totals[r][v] - offsets[r] * operand_of(type).zero_point) *
-                     half_field(at, 0);
+                     block_scale(type, at);
             if (FORMATS[type].has_min)
                 sum = vf_fma(vf_from_ints(offsets[r]), -half_field(at, 1), sum);
             out[r][v] = vf_fma(sum, vf_splat(x->scale), out[r][v]);
@@ -74,7 +74,7 @@ INLINE void finish_super_block(int type, int rows, const tile *t, vi totals[][VE
 /* Prefetches a cache line of the next tile's inputs. With only a few super-blocks at a time, they
  * come in runs too short for the hardware to follow. */
 INLINE void prefetch_next_inputs(const tile *t, int rows, unsigned line) {
-    if (t->is_unpacked)
+    if (t->is_unpacked && rows == QUANT_ROWS)
         EACH_ROW __builtin_prefetch((const char *)input_row(t, rows + r) + CACHE_LINE_BYTES * line);
 }
 
@@ -92,7 +92,7 @@ INLINE void super_block_tile(int type, int rows, tile t, vf out[][VECTORS]) {
         vi totals[QUANT_ROWS][VECTORS];
         EACH_SUM totals[r][v] = vi_splat(0);
         SPILL(out);
-        if (t.is_unpacked) prefetch(&t.prefetcher, TALL_ROWS, bytes);
+        if (t.is_unpacked && !is_grid(type)) prefetch(&t.prefetcher, TALL_ROWS, bytes);
         EACH_QUARTER UNROLLED (int g = 0; g < groups_per_quarter; g++) {
             if (!t.is_unpacked)
                 prefetch(&t.prefetcher, rows, bytes / (QUARTERS * groups_per_quarter));

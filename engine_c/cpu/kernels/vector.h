@@ -1,7 +1,8 @@
 /* The vector types, and the operations that are the same on every instruction set.
  *
  * A kernel set defines LANES, includes this file, supplies the operations that C has no operator
- * for (portable.c lists them; broadcast.h has the optional ones), and includes kernel_set.h. */
+ * for (portable.c lists them; broadcast.h and grids.h have the optional ones), and includes
+ * kernel_set.h. */
 #pragma once
 
 #include "cpu/kernels.h"
@@ -9,6 +10,7 @@
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef uint16_t half_vector __attribute__((vector_size(2 * LANES)));
 
 /* A panel is two vectors wide. */
 enum { VECTORS = 2, PANEL = VECTORS * LANES };
