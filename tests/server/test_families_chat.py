@@ -1,12 +1,13 @@
 """Each family's own way to think and to call, through the official SDKs and a scripted model."""
 
 import json
+import shutil
 from contextlib import ExitStack
 from typing import NamedTuple
 
 import pytest
 
-from support import serving, vendors
+from support import families, serving, vendors
 from support.serving import user
 from support.vendors import TIDE, TOOLS
 
@@ -274,3 +275,16 @@ def test_a_glm_reply_before_a_system_message_is_not_repeated(server_of):
     reply = server.chat("WHY")["choices"][0]["message"]
     server.chat(messages=[*user("WHY"), reply, {"role": "system", "content": "RULE"}, *user("b")])
     assert [server.model.prompt.count(text) for text in ("WHY", "REPLY", "RULE")] == [1, 1, 1]
+
+
+def test_gpt_oss_thinks_unless_it_is_told_not_to(tmp_path):
+    folder = vendors.write_model(tmp_path / "model", "gpt-oss")
+    weights = families.write(tmp_path / "weights", "gptoss")
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(weights / name, folder)
+    with serving.scripted(folder) as server:
+        actor = Actor(server, MANNERS["gpt-oss"])
+        actor.answers()
+        message = actor.chat().message
+        assert (message.reasoning_content, message.content) == ("So.", "At six.")
+        assert server.get("/props")["reasoning"]["default"] == "medium"
