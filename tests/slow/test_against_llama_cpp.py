@@ -50,7 +50,7 @@ def test_kl_divergence_and_tokens(gguf_of, size, quant):
 
 
 def whole_yarn_ramp(family):
-    """Returns the keys that put the ends of YaRN's ramp all but on the pairs 1 and 6.
+    """Returns the betas that put the ends of YaRN's ramp all but on the pairs 1 and 6.
 
     llama.cpp rounds them to whole pairs, which gpt-oss and lucebox do not.
     """
@@ -61,19 +61,17 @@ def whole_yarn_ramp(family):
         frequency = rope["rope_theta"] ** (-2 * pair / config["head_dim"])
         return rope["original_max_position_embeddings"] * frequency / (2 * np.pi)
 
-    return {
-        "rope.scaling.yarn_beta_fast": rotations(1.0001),
-        "rope.scaling.yarn_beta_slow": rotations(5.9999),
-    }
+    return {"yarn_beta_fast": rotations(1.0001), "yarn_beta_slow": rotations(5.9999)}
 
 
 @pytest.mark.parametrize("family", convert.MODELS)
 def test_each_family_from_the_same_file(tmp_path, family):
     import llama_cpp
 
-    changes = whole_yarn_ramp(family) if family == "gptoss" else None
+    betas = whole_yarn_ramp(family) if family == "gptoss" else {}
+    changes = {f"rope.scaling.{name}": value for name, value in betas.items()}
     path = convert.write_gguf(tmp_path / "m.gguf", family, changes=changes)
-    peer = llama_cpp.Llama(str(path), n_ctx=512, logits_all=True, verbose=False)
+    peer = llama_cpp.Llama(str(path), n_ctx=512, logits_all=True, verbose=False, **betas)
     peer.eval(tiny.PROMPT)
     theirs = log_softmax(peer.scores[: len(tiny.PROMPT)])
     errors = np.abs(logprobs(load(path), tiny.PROMPT) - theirs).max(1)
