@@ -2,19 +2,23 @@
 
 import json
 import math
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lucebox.checkpoint.meta import MetaCheckpoint
-from lucebox.engine import KvTypes
+from lucebox.checkpoint.quantize import quantized
+from lucebox.engine import KvType, KvTypes, MetaDevice, program_memory
 from lucebox.errors import CheckpointError
 from lucebox.models import build_graph
 from support import convert, families, full_size, tiny
 from support.expected import expected_logits, logprob_error
 from support.serving import daemon
-from support.stepping import load, log_softmax
+from support.stepping import LIMITS, load, log_softmax
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
@@ -106,6 +110,7 @@ def test_the_deepseek_models_of_glms_gguf_architecture_are_refused(tmp_path, cha
         load(convert.write_gguf(tmp_path / "m.gguf", "glm4moelite", changes=changes))
 
 
+@cache
 def full_size_graph(name):
     return build_graph(MetaCheckpoint.of(Path(name), full_size.CONFIGS[name])).graph
 
@@ -129,3 +134,13 @@ def test_a_config_alone_gives_as_many_parameters_as_in_transformers(name):
 def test_what_the_paged_cache_holds_for_a_token(name, values):
     paged = [cache for cache in full_size_graph(name).caches if not cache.window]
     assert sum(cache.token_bytes(KvTypes()) for cache in paged) == 2 * values
+
+
+@pytest.mark.parametrize("device_name", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", full_size.CONFIGS)
+def test_the_engine_accepts_the_full_sizes(name, device_name):
+    graph = full_size_graph(name)
+    tensors = quantized(graph.tensors.values(), "q4_k")
+    limits = replace(LIMITS, kv_types=KvTypes(KvType.Q8_0, KvType.Q4_0))
+    with closing(MetaDevice(device_name)) as device:
+        assert program_memory(device, graph, tensors, limits).page > 0
