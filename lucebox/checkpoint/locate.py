@@ -14,6 +14,7 @@ from lucebox.checkpoint.file_names import (
     shortest_tag,
     split_parts,
 )
+from lucebox.checkpoint.folder_tokenizer import VOCABULARY_FILES
 from lucebox.checkpoint.shards import (
     CONFIG_FILE,
     has_weights,
@@ -226,7 +227,7 @@ def _hub_snapshot(repository: str) -> Path | None:
         snapshot = root / "snapshots" / (root / "refs/main").read_text().strip()
         # Other programs fetch only the files that they need, which may leave out the tokenizer.
         names = set(DISK.names(snapshot))
-        has_vocabulary = names & {"tokenizer.json", "tokenizer.model"}
+        has_vocabulary = names.intersection(VOCABULARY_FILES)
         has_tokenizer = has_vocabulary and "tokenizer_config.json" in names
         if has_tokenizer or not any(snapshot.glob("*.safetensors")):
             return snapshot

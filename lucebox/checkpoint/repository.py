@@ -3,14 +3,15 @@
 import errno
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from lucebox.checkpoint.download import RemoteFile, download, list_files, read_range
 from lucebox.checkpoint.file_names import LISTING_FILE, split_parts
-from lucebox.checkpoint.shards import SMALL_FILES, shard_paths
+from lucebox.checkpoint.retry import HubError
+from lucebox.checkpoint.shards import CONFIG_FILE, INDEX_FILE, shard_paths, tokenizer_files
 from lucebox.checkpoint.storage import Storage
 from lucebox.errors import CheckpointError
 from lucebox.files import atomic_write
@@ -48,11 +49,13 @@ class Repository(Storage):
 
     @contextmanager
     def local_copy(self, folder: Path, names: Iterable[str]) -> Iterator[Path]:
-        with TemporaryDirectory(prefix="lucebox-") as copy:
-            for path in filter(self.exists, (folder / name for name in names)):
-                if self.size(path) > MAX_SMALL_FILE_BYTES:
-                    raise CheckpointError(f"{path} is too large to be what its name says")
-                Path(copy, path.name).write_bytes(self.read(path, 0, self.size(path)))
+        with ExitStack() as stack:
+            try:
+                copy = stack.enter_context(TemporaryDirectory(prefix="lucebox-"))
+                for path in filter(self.exists, (folder / name for name in names)):
+                    Path(copy, path.name).write_bytes(self._read_whole(path))
+            except OSError as error:
+                raise HubError(f"cannot write the temporary files of {self._id}: {error}") from None
             try:
                 yield Path(copy)
             except CheckpointError as error:
@@ -74,8 +77,14 @@ class Repository(Storage):
             return [path.with_name(name) for name in split_parts(path.name)]
         required = shard_paths(path, self)
         head = [shard for shard in shard_paths(path, self, mtp=True) if shard not in required]
-        small = [self.root / name for name in SMALL_FILES]
+        names = [CONFIG_FILE, *tokenizer_files(self.names(self.root)), INDEX_FILE]
+        small = [self.root / name for name in names]
         return [*filter(self.exists, small + head), *required]
+
+    def _read_whole(self, path: Path) -> bytes:
+        if self.size(path) > MAX_SMALL_FILE_BYTES:
+            raise CheckpointError(f"{path} is too large to be what its name says")
+        return self.read(path, 0, self.size(path))
 
     def _file(self, path: Path) -> RemoteFile:
         if path not in self._files:

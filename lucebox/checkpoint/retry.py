@@ -37,7 +37,7 @@ def waiting_at_most(seconds: int) -> Iterator[None]:
 
 
 class HubError(CheckpointError):
-    """The hub did not deliver a file, which says nothing about the file itself."""
+    """A file could not be had from the hub, which says nothing about the file itself."""
 
 
 class UnreachableError(Exception):

@@ -15,10 +15,10 @@ from lucebox.checkpoint.packed import TypedArray, assemble
 from lucebox.checkpoint.safetensors_file import read_safetensors
 from lucebox.checkpoint.shards import (
     CONFIG_FILE,
-    TOKENIZER_FILES,
     is_head_file,
     is_needed,
     shard_paths,
+    tokenizer_files,
 )
 from lucebox.checkpoint.storage import Storage
 from lucebox.checkpoint.tokenizer import Tokenizer
@@ -67,7 +67,7 @@ def open_safetensors(
     assembled = assemble(arrays, config)
 
     def load_tokenizer() -> Tokenizer:
-        with storage.local_copy(folder, TOKENIZER_FILES) as copy:
+        with storage.local_copy(folder, tokenizer_files(storage.names(folder))) as copy:
             return tokenizer_from_folder(copy, config)
 
     return Checkpoint(

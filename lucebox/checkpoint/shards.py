@@ -5,22 +5,22 @@ from pathlib import Path, PurePath
 
 from lucebox.checkpoint.base import MTP_PREFIX
 from lucebox.checkpoint.file_names import words_of
+from lucebox.checkpoint.folder_tokenizer import VOCABULARY_FILES
 from lucebox.checkpoint.storage import DISK, Storage
 from lucebox.errors import CheckpointError
 
 CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
+# Only the first of these that exists is fetched. With the last alone, the refusal names it.
+VOCABULARIES = (*VOCABULARY_FILES, "tekken.json")
+TOKENIZER_SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "generation_config.json",
     "chat_template.jinja",
 )
-SMALL_FILES = (CONFIG_FILE, *TOKENIZER_FILES, INDEX_FILE)
 
 # The towers for images and sound may lie at the top, under the model, or under its text part.
 TOWER = re.compile(
@@ -29,6 +29,12 @@ TOWER = re.compile(
 )
 # These are never a model's one file: Mistral's own format, a LoRA, and a shard without its index.
 NOT_A_SINGLE_FILE = re.compile(r"^(consolidated|adapter|\.)|-\d+-of-\d+\.")
+
+
+def tokenizer_files(names: list[str]) -> list[str]:
+    """Returns those of a folder's files that its tokenizer is made from."""
+    vocabularies = [name for name in VOCABULARIES if name in names]
+    return vocabularies[:1] + [name for name in TOKENIZER_SETTINGS if name in names]
 
 
 def is_needed(tensor: str, mtp: bool) -> bool:

@@ -30,18 +30,28 @@ SettingName = Annotated[
 
 @commands.command()
 @setting_flags(
-    *("model", "runtime", "device", "draft", "quant", "cache_type_k", "cache_type_v"),
+    *("runtime", "device", "draft", "quant", "cache_type_k", "cache_type_v"),
     *("max_ctx", "models"),
 )
-def check(*, as_json: AsJson = False, **flags: Any) -> None:
+def check(
+    *,
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help="As serve takes it, or a bare config.json. Without it, the machine is checked."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
     """Say what this machine has and lacks; or whether MODEL is supported, and what would fit."""
     from lucebox.host.check import CheckReport, check_host
     from lucebox.host.facts import probe
     from lucebox.host.model_check import ModelReport, check_model
 
     report: CheckReport | ModelReport
-    if flags["model"] is not None:
-        settings = load_settings(for_configure=True, **flags)
+    if model is not None:
+        settings = load_settings(for_configure=True, model=model, **flags)
         report = check_model(probe(settings.models), settings)
     else:
         if given := [name for name in MODEL_SPECIFIC if flags.get(name)]:

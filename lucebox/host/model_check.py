@@ -16,11 +16,11 @@ from lucebox.console import warn
 from lucebox.errors import CheckpointError, LuceboxError
 from lucebox.host.facts import Facts
 from lucebox.host.planner import DeviceBudget, device_budgets
-from lucebox.loader.find import find_model
+from lucebox.loader.find import find_draft, find_model
 from lucebox.loader.graphs import graph_for
 from lucebox.loader.judge import judge_model, plain_graph
 from lucebox.loader.plan import MemoryPlan, TooBigError, make_plan
-from lucebox.models import ModelGraph, build_graph
+from lucebox.models import ModelGraph, build_graph, open_checkpoint
 from lucebox.progress import task
 from lucebox.settings import Settings
 
@@ -142,7 +142,10 @@ def _variants(model: str, settings: Settings) -> dict[str, Location]:
 def _check_config(path: Path, budgets: list[DeviceBudget], settings: Settings) -> Verdict:
     modelopt_file = path.with_name(path.name.replace(CONFIG_FILE, MODELOPT_FILE))
     try:
-        model_graph = build_graph(MetaCheckpoint.read(path))
+        draft = find_draft(settings)
+        model_graph = build_graph(
+            MetaCheckpoint.read(path), open_checkpoint(*draft) if draft else None
+        )
         modelopt = DISK.read_json(modelopt_file, optional=True).get("quantization")
     except CheckpointError as error:
         return Verdict(str(path), "refused", None, problem=str(error))

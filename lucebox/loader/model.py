@@ -122,7 +122,9 @@ def _warn_of_ignored_settings(
     """This waits for the load, which may drop the drafter or fall back to the CPU."""
     uses_cpu = any(not isinstance(weights.device, Gpu) for weights in model.program.weights)
     facts = facts_of_settings(settings)
-    facts |= facts_of_model(settings, model.config, model.draft_model, model.plan, uses_cpu)
+    facts |= facts_of_model(
+        settings, model.config, model.program.graph, model.draft_model, model.plan, uses_cpu
+    )
     if scorer_graph:
         facts |= facts_of_scorer(settings, scorer_graph)
     warn_of_ignored(settings, facts)

@@ -1,7 +1,8 @@
 """Decides those needs of the settings (lucebox.settings.needs) that only loading can."""
 
+from lucebox.engine import Graph
 from lucebox.engine.native import lib
-from lucebox.loader.plan import MemoryPlan
+from lucebox.loader.plan import MemoryPlan, is_latent
 from lucebox.models.config import DecoderConfig
 from lucebox.models.drafters import DFlash, DraftModel
 from lucebox.models.scorer import ScorerGraph
@@ -11,6 +12,7 @@ from lucebox.settings import Need, Settings
 def facts_of_model(
     settings: Settings,
     config: DecoderConfig,
+    graph: Graph,
     draft_model: DraftModel | None,
     plan: MemoryPlan,
     uses_cpu: bool,
@@ -18,6 +20,7 @@ def facts_of_model(
     facts = {
         Need.YARN: config.rope_parameters.rope_type == "yarn",
         Need.CPU: uses_cpu,
+        Need.VALUE_CACHE: not is_latent(graph),
         Need.DRAFT_MODEL: draft_model is not None,
         Need.DRAFT_WEIGHTS: bool(plan.draft_tensors),
         Need.DFLASH: isinstance(draft_model, DFlash),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lucebox import machine
 from lucebox.checkpoint.quantize import quantized
-from lucebox.engine import PAGE_TOKENS, KvType, KvTypes, Limits, Tensor, pages_for
+from lucebox.engine import PAGE_TOKENS, Graph, KvType, KvTypes, Limits, Tensor, pages_for
 from lucebox.errors import LuceboxError
 from lucebox.loader.footprint import Footprint, weight_bytes
 from lucebox.models import ModelGraph
@@ -172,6 +172,11 @@ def draft_tensors(model_graph: ModelGraph, settings: Settings) -> list[Tensor]:
     return quantized(stored, "none" if settings.quant == "none" else "q8_0")
 
 
+def is_latent(graph: Graph) -> bool:
+    """Tells whether every KV cache stores only keys, of which its values are a part."""
+    return bool(graph.caches) and all(cache.latent_dim for cache in graph.caches)
+
+
 def shrunk(plan: MemoryPlan) -> MemoryPlan | None:
     """Returns a plan whose cache is a tenth smaller, or None if it can shrink no further.
 
@@ -212,7 +217,10 @@ def _allowed_precisions(model_graph: ModelGraph, settings: Settings) -> list[Pre
             keys = values = "f16"
     requested = {"quant": quant, "keys": keys, "values": values}
     pinned = {field: name for field, name in requested.items() if name != "auto"}
-    return list(dict.fromkeys(precision._replace(**pinned) for precision in PRECISIONS))
+    precisions = [precision._replace(**pinned) for precision in PRECISIONS]
+    if is_latent(model_graph.graph):
+        precisions = [precision._replace(values=precision.keys) for precision in precisions]
+    return list(dict.fromkeys(precisions))
 
 
 def _remedies(model_graph: ModelGraph, precision: Precision, on_gpu: bool) -> str:

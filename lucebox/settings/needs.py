@@ -29,6 +29,7 @@ class Need(Enum):
     # The loader decides these.
     YARN = "has no effect on a model without YaRN"
     CPU = "has no effect on a GPU"
+    VALUE_CACHE = "has no effect on a latent cache, which takes --cache-type-k"
     DRAFT_MODEL = "has no effect without a draft model"
     DRAFT_WEIGHTS = "has no effect without a draft model in a file of its own"
     DFLASH = "has no effect without a DFlash drafter"
@@ -54,6 +55,7 @@ NEEDS: dict[str, tuple[Need, ...]] = {
     "device": (Need.NO_OTHER_TARGET_DEVICE,),
     "draft_device": (Need.SPECULATION, Need.DRAFT_MODEL),
     "kernels": (Need.CPU,),
+    "cache_type_v": (Need.VALUE_CACHE,),
     "raw_frontier": (Need.CHAT_TEMPLATE,),
     "kv_cache_budget": (Need.DISK_CACHE,),
     "draft": (Need.SPECULATION,),

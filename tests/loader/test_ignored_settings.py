@@ -36,6 +36,14 @@ def test_yarn_and_a_small_draft_model_use_their_flags(warnings, tmp_path):
     assert warnings(path, rope_attention_factor=2, **flags) == []
 
 
+def test_a_latent_cache_has_no_type_for_values(warnings, tmp_path):
+    path = families.write(tmp_path / "model", "glm4moelite")
+    assert warnings(path, cache_type_v="q8_0") == [
+        "--cache-type-v has no effect on a latent cache, which takes --cache-type-k"
+    ]
+    assert set(map(str, load(path, cache_type_v="q8_0").plan.limits.kv_types)) == {"f16"}
+
+
 def test_an_mtp_head_cannot_be_unloaded(warnings, tmp_path):
     path = families.write(tmp_path / "model", "qwen35", mtp=True)
     assert warnings(path, draft_residency="request-scoped") == [

@@ -85,6 +85,22 @@ def test_a_tokenizer_is_judged_in_both_formats(remote):
     with pytest.raises(CheckpointError, match=r"^owner/m/tokenizer\.json: .*damaged") as refusal:
         run("download-models", "owner/m")
     assert "would work" not in str(refusal.value) and not remote.downloads
+    (folder / "tokenizer.json").rename(folder / "tekken.json")
+    with pytest.raises(CheckpointError, match=r"tekken\.json is not read"):
+        run("download-models", "owner/m")
+
+
+def test_a_start_names_a_file_that_would_fit(remote, monkeypatch):
+    folder = remote.root / "owner/sizes"
+    folder.mkdir()
+    config = tiny.FAMILIES["wide"]
+    tiny.write_gguf(folder / "m-F32.gguf", config)
+    small = tiny.write_gguf(folder / "m-Q4_0.gguf", config, kind="Q4_0")
+    enough = run("serve", small).plan.estimate(1024)
+    monkeypatch.setattr(machine, "available_memory", lambda: enough)
+    with pytest.raises(LuceboxError, match=r"GB of memory.*owner/sizes:Q4_0 would work"):
+        run("serve", "owner/sizes:F32", cache_type_k="f16", cache_type_v="f16")
+    assert not remote.downloads
 
 
 def test_a_later_part_is_judged_too(remote):
@@ -217,6 +233,24 @@ def test_check_places_a_published_layout(tmp_path):
 def test_check_estimates_from_a_bare_config(model, quant):
     (verdict,) = verdicts(sparse.config_path(model), "spark").values()
     assert (verdict.fit.quant, verdict.file_bytes) == (quant, None)
+
+
+@pytest.mark.parametrize("family", families.manifest())
+def test_a_familys_bare_config_gives_the_plan_of_its_weights(tmp_path, family):
+    folder = families.write(tmp_path / "model", family)
+    (real,) = verdicts(folder, "none").values()
+    (folder / "model.safetensors").unlink()
+    (estimate,) = verdicts(folder, "none").values()
+    assert estimate.file_bytes is None and estimate.fit.context == real.fit.context
+    # The test's own weights are F32, and a bare config's are taken to be BF16.
+    assert 0.5 <= estimate.fit.weight_bytes / real.fit.weight_bytes <= 1
+
+
+def test_a_bare_config_is_checked_with_its_drafter(tmp_path):
+    (families.write(tmp_path / "model", "qwen35") / "model.safetensors").unlink()
+    draft = str(drafts.write(tmp_path / "draft"))
+    (verdict,) = verdicts(tmp_path / "model", "none", draft=draft).values()
+    assert verdict.fit.drafter == "dflash"
 
 
 def test_the_command_prints_its_verdicts_and_fails_if_none_fits(host, tmp_path, tiny_model):
