@@ -190,6 +190,7 @@ def nested(**changes):
         ("dflash", {"vocab_size": 400}, "vocabulary of 400 tokens, but m has a vocabulary of 320"),
         ("dflash", nested(target_layer_ids=[1, 9]), r"layers \[1, 9\], but m has 4 layers"),
         ("dflash", nested(target_layer_ids=[1]), "fc.weight is"),
+        ("dflash", {"num_hidden_layers": 1 << 24, "layer_types": None}, r"layers\.2\..* missing"),
         ("dflash", nested(mask_token_id=999), "the token 999"),
         ("dflash2", nested(), "conv_kernel_size: Field required"),
         ("dflash2", nested(**drafts.SELECTOR | {"conv_group_size": 24}), "of conv_group_size"),

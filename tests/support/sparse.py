@@ -32,14 +32,20 @@ def write_gguf(path, metadata, tensors, pre="qwen2"):
     keys = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
     writer = gguf.GGUFWriter(path, architecture)
     convert.write_settings(writer, keys)
-    writer.add_name(metadata["general.name"])
-    tiny.write_vocabulary(writer, tiny.byte_tokenizer(), pre)
+    if "general.name" in metadata:
+        writer.add_name(metadata["general.name"])
+    if "tokenizer.ggml.mask_token_id" in metadata:
+        writer.add_mask_token_id(metadata["tokenizer.ggml.mask_token_id"])
+    if "token_embd.weight" in tensors:  # Otherwise this vocabulary would pass for the real size.
+        tiny.write_vocabulary(writer, tiny.byte_tokenizer(), pre)
     data_bytes = 0
+    offsets = {}
     for name, (type_name, *sizes) in tensors.items():
         ggml_type = gguf.GGMLQuantizationType[type_name]
         block_size, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
         size = math.prod(sizes) // block_size * block_bytes
         writer.add_tensor_info(name, sizes[::-1], np.dtype("f4"), size, ggml_type)
+        offsets[name] = data_bytes
         data_bytes += writer.ggml_pad(size, writer.data_alignment)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -48,8 +54,8 @@ def write_gguf(path, metadata, tensors, pre="qwen2"):
     data_start = writer.ggml_pad(path.stat().st_size, writer.data_alignment)
     with path.open("r+b") as file:
         file.truncate(data_start + data_bytes)
-        if next(iter(tensors)) == "rope_freqs.weight":  # These are divisors, so they cannot be 0.
-            file.seek(data_start)
+        if "rope_freqs.weight" in tensors:  # These are divisors, so they cannot be 0.
+            file.seek(data_start + offsets["rope_freqs.weight"])
             file.write(np.ones(tensors["rope_freqs.weight"][1], np.float32).tobytes())
     return path
 
@@ -128,14 +134,18 @@ def write_safetensors(folder, model, n_layers=None):
             arrays |= {f"{module}.{k}": array for k, array in _arrays(algorithm, *shape).items()}
         else:
             arrays[name] = ("BF16", shape)
+    write_holes(folder / "model.safetensors", arrays)
+    return folder
 
+
+def write_holes(path, arrays):
+    """Writes a safetensors file. `arrays` maps a name to its type and its shape."""
     header = {}
     end = 0
     for name, (dtype, shape) in arrays.items():
         start, end = end, end + math.prod(shape) * DTYPE_BYTES[dtype]
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
+    with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(file.tell() + end)
-    return folder

@@ -4,7 +4,7 @@ Each layer attends to the target's last KV cache of its own kind, sliding or ful
 stored, so every draft of a chain asks from the root's position, and sees what precedes the root.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -40,13 +40,14 @@ def is_assistant(config: Mapping[str, Any]) -> bool:
 
 class _AssistantLayers(Gemma4):
     rope_offset = 1  # A row stands just before the root, at the last position that it may see.
-    caches: list[int]  # This has the target's KV cache for each layer.
+    cache_for: Callable[[int], int]  # This gives the target's KV cache that a layer attends to.
 
     def attention(self, x: Value, index: int, prefix: str) -> Value:
+        cache = self.cache_for(index)
         n_heads, _, head_dim = self.config.attention_shape(index)
         q = self.linear(x, f"{prefix}.q_proj", n_heads * head_dim)
         q = self.layer_rope(index)(self.norm(q, f"{prefix}.q_norm", head_dim))
-        h = self.graph.attention(self.caches[index], q, scale=1)
+        h = self.graph.attention(cache, q, scale=1)
         return self.linear(h, f"{prefix}.o_proj", x.width)
 
     def logits(self, x: Value, prefix: str | None = None) -> Value:
@@ -64,6 +65,7 @@ class Assistant(Mtp):
         if not isinstance(target, Gemma4):
             raise self.wrong_architecture("gemma4")
         self._layers = _AssistantLayers(checkpoint, target.graph, PREFIX)
+        self._layers.cache_for = self._cache_for
         if post_projection := checkpoint.tensors.get("post_projection.weight"):
             self.require_same(HIDDEN_SIZE, post_projection.rows, target.config.hidden_size)
         self.require_same(VOCABULARY_SIZE, self._layers.config.vocab_size, target.config.vocab_size)
@@ -72,10 +74,8 @@ class Assistant(Mtp):
         return root_position - 1
 
     def add_passes(self) -> None:
-        layers = self._layers
-        layers.caches = [self._cache_for(index) for index in range(layers.config.num_hidden_layers)]
         super().add_passes()
-        layers.refuse_unused_tensors()
+        self._layers.refuse_unused_tensors()
 
     def _predict(self, hidden: Value) -> Value:
         layers = self._layers

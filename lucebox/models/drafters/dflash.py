@@ -43,6 +43,8 @@ class DFlash(Network[DFlashConfig], DraftModel):
         self._caches = []
         window = config.sliding_window or window or 0
         for index in range(config.num_hidden_layers):
+            # A damaged config may claim millions of layers, so each must show a tensor first.
+            self.norm_weight(f"model.layers.{index}.input_layernorm", config.hidden_size)
             layer_window = window if config.is_sliding(index) else 0
             spec = KvCacheSpec(config.num_key_value_heads, config.head_dim, layer_window)
             self._caches.append(self.graph.kv_cache(spec))
