@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import AliasChoices, Field
+
 from lucebox.checkpoint import Layout
 from lucebox.engine import KvCacheSpec, Tensor, Value
 from lucebox.models import blocks, sigmoid_moe
@@ -16,7 +18,8 @@ class Glm4MoeLiteConfig(sigmoid_moe.SigmoidMoeConfig):
     q_lora_rank: PositiveSize
     kv_lora_rank: PositiveSize
     qk_nope_head_dim: PositiveSize
-    qk_rope_head_dim: PositiveSize
+    # As in transformers, this is the part of a head that RoPE rotates.
+    head_dim: PositiveSize = Field(validation_alias=AliasChoices("qk_rope_head_dim"))
     v_head_dim: PositiveSize
     rope_interleave: bool = True
     n_shared_experts: NonNegativeSize = 1
@@ -51,7 +54,7 @@ class Glm4MoeLite(Network[Glm4MoeLiteConfig]):
         n_heads = config.num_attention_heads
         rank = config.kv_lora_rank
         nope_dim = config.qk_nope_head_dim
-        rope_dim = config.qk_rope_head_dim
+        rope_dim = config.head_dim
         rope = self.rope(config.rope_parameters, rope_dim, interleaved=config.rope_interleave)
         k_b_proj, v_b_proj = self._key_and_value_weights(prefix)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from lucebox.checkpoint import Checkpoint
 from lucebox.checkpoint.base import MTP_PREFIX
+from lucebox.checkpoint.quant_config import quant_config_of
 from lucebox.engine import Graph, Tensor, Value
 from lucebox.models.config import DecoderConfig, RopeConfig
 from lucebox.models.rope import FREQ_FACTORS, Rope, rope_frequencies
@@ -133,6 +134,9 @@ class Network(ABC, Generic[ConfigT]):
 
     def may_be_unused(self, name: str) -> bool:
         """Tells whether a tensor can be a tied LM head, a table of RoPE's, or an MTP head's."""
+        if name.endswith("_proj.bias") and not name.startswith(MTP_PREFIX):
+            # AutoGPTQ saves zeros where a model has no bias.
+            return quant_config_of(self.checkpoint.config).quant_method == "gptq"
         return (
             name in (f"{LM_HEAD}.weight", FREQ_FACTORS)
             or name.endswith(".inv_freq")

@@ -26,15 +26,9 @@ def test_safetensors_on_every_kernel_set(tmp_path, family, kernels):
     assert logprob_error(families.write(tmp_path, family), family, kernels=kernels) < 0.01
 
 
-@pytest.mark.parametrize("family", convert.MODELS)
-def test_gguf(tmp_path, family):
-    assert logprob_error(convert.write_gguf(tmp_path / "m.gguf", family), family) < 0.01
-
-
-@pytest.mark.parametrize("family", [*families.VARIANTS, *families.NESTED])
-def test_variants_and_multimodal_checkpoints(tmp_path, family):
-    path = families.write(tmp_path, family, dtype="BF16")
-    assert logprob_error(path, families.NESTED.get(family, family)) < 0.01
+def test_gguf_whose_value_heads_are_tiled(tmp_path):
+    """test_family_forms.py has the other GGUF files, which run no op that safetensors do not."""
+    assert logprob_error(convert.write_gguf(tmp_path / "m.gguf", "qwen35"), "qwen35") < 0.01
 
 
 # The sliding Mistral has no paged cache at all.

@@ -1,13 +1,26 @@
-"""The other forms in which a family is published: older files, Ollama's, and packed experts."""
+"""The other forms in which a family is published: variants, GGUF, older files and Ollama's."""
 
 import gguf
 import numpy as np
 import pytest
 
 from lucebox.engine import Tensor, WeightType
+from lucebox.errors import CheckpointError
 from lucebox.models.matrices import split_rows, transposed
-from support import convert, families, gguf_tensors
-from support.expected import logprob_error
+from support import convert, families, gguf_tensors, quantizers
+from support.expected import logprob_error, logprobs
+from support.stepping import load
+
+
+@pytest.mark.parametrize("family", convert.MODELS)
+def test_gguf(tmp_path, family):
+    assert logprob_error(convert.write_gguf(tmp_path / "m.gguf", family), family) < 0.01
+
+
+@pytest.mark.parametrize("family", [*families.VARIANTS, *families.NESTED])
+def test_variants_and_multimodal_checkpoints(tmp_path, family):
+    path = families.write(tmp_path, family, dtype="BF16")
+    assert logprob_error(path, families.NESTED.get(family, family)) < 0.01
 
 
 def test_gemma_as_first_published_with_experts_one_by_one(tmp_path):
@@ -78,6 +91,50 @@ def test_the_first_gguf_files_of_qwen3_next_keep_qkvz_fused(tmp_path):
     assert logprob_error(path, "qwen3next") < 0.01
 
 
+@pytest.mark.parametrize("form", ["safetensors", "gguf"])
+def test_qwen3_next_drafts_with_its_mtp_head(tmp_path, form):
+    if form == "gguf":
+        path = convert.write_gguf(tmp_path / "m.gguf", "qwen3next", mtp=True)
+    else:
+        path = families.write(tmp_path, "qwen3next", mtp=True)
+    assert load(path).draft_model.kind == "mtp"
+    assert logprob_error(path, "qwen3next") < 0.01
+
+
+def test_gpt_oss_with_experts_in_mxfp4(tmp_path, monkeypatch):
+    """The packed matrices are the transposes of the float ones, and real ones are square."""
+    packed = families.weights("gptoss")
+    decoded = families.weights("gptoss")
+    for name in [name for name in packed if name.endswith("_proj")]:
+        stack = packed.pop(name).swapaxes(1, 2)
+        arrays, values = quantizers.mxfp4(stack.reshape(-1, stack.shape[-1]))
+        packed[f"{name}_blocks"] = arrays["weight_packed"].reshape(*stack.shape[:2], -1, 16)
+        packed[f"{name}_scales"] = arrays["weight_scale"].reshape(*stack.shape[:2], -1)
+        decoded[name] = values.reshape(stack.shape).swapaxes(1, 2).copy()
+    changes = {"quantization_config": {"quant_method": "mxfp4"}}
+    folder = families.write(
+        tmp_path / "packed", "gptoss", tensors=packed, changes=changes, dtype=None
+    )
+    floats = families.write(tmp_path / "floats", "gptoss", tensors=decoded)
+    monkeypatch.setattr(families, "weights", lambda *_: decoded)
+    file = convert.write_gguf(tmp_path / "m.gguf", "gptoss", experts_kind="MXFP4")
+
+    assert "mxfp4" in load(folder).weight_types and "mxfp4" in load(file).weight_types
+    actual = logprobs(folder)
+    np.testing.assert_allclose(logprobs(file), actual, atol=1e-4)
+    # Packed weights round their inputs to eight bits.
+    assert np.abs(actual - logprobs(floats)).mean() < 0.05
+
+
+def test_only_gptq_may_bring_biases_that_the_model_lacks(tmp_path):
+    tensors = families.weights("qwen2") | {"model.layers.0.mlp.up_proj.bias": np.zeros(96, "f4")}
+    with pytest.raises(CheckpointError, match=r"with the tensor .*up_proj\.bias"):
+        load(families.write(tmp_path, "qwen2", tensors=tensors))
+    changes = {"quantization_config": {"quant_method": "gptq"}}
+    path = families.write(tmp_path, "qwen2", tensors=tensors, changes=changes)
+    assert logprob_error(path, "qwen2") < 0.01
+
+
 def test_qwen35_whose_gguf_says_that_its_value_heads_were_not_reordered(tmp_path, monkeypatch):
     monkeypatch.setitem(gguf_tensors.CONVERTERS, "qwen35", gguf_tensors.CONVERTERS["qwen3next"])
     path = convert.write_gguf(
@@ -92,7 +149,7 @@ OLLAMA = {
         {"attention.head_count_kv": [0, 0, 0, 2], "ssm.v_head_reordered": True},
         {"ssm_dt.bias": "ssm_dt"},
     ),
-    "qwen3next": ({"attention.head_count_kv": [0, 2]}, {"ssm_dt.bias": "ssm_dt"}),
+    "qwen3next": ({"attention.head_count_kv": [0, 1]}, {"ssm_dt.bias": "ssm_dt"}),
     "gemma4moe": ({}, {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}),
     "ministral3": (
         {
@@ -114,7 +171,7 @@ OLLAMA = {
     ),
     "glm4moelite": (
         {
-            "attention.head_count_kv": 4,
+            "attention.head_count_kv": 3,
             "attention.key_length": 128,
             "attention.value_length": 32,
             "attention.key_length_mla": 96,

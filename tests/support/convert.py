@@ -49,7 +49,9 @@ def open_writer(path, architecture, keys, vocab_size):
     return writer
 
 
-def write_gguf(path, family, *, mtp=False, kind="F32", changes=None, edit=None, label=None):
+def write_gguf(
+    path, family, *, mtp=False, kind="F32", experts_kind=None, changes=None, edit=None, label=None
+):
     """`changes` replace keys, and None removes one. `edit` may change the tensors, which it gets as
     a dictionary by their GGUF names. `label` is another spelling of the architecture.
     """
@@ -66,9 +68,8 @@ def write_gguf(path, family, *, mtp=False, kind="F32", changes=None, edit=None, 
     for name, value in gguf_tensors.converted(architecture, config, weights).items():
         new_name = gguf_name(architecture, name, n_layers)
         tensors[new_name] = value
-        types[new_name] = (
-            kind if value.ndim > 1 and "_proj" in name and "bias" not in name else "F32"
-        )
+        if value.ndim > 1 and "_proj" in name and "bias" not in name:
+            types[new_name] = experts_kind if experts_kind and "experts" in name else kind
     if edit:
         edit(tensors)
 

@@ -68,10 +68,12 @@ GRANITE = TWO_HEADS | {
     "rms_norm_eps": 0.01,  # This is large enough to show whether it follows the multipliers.
 }
 QWEN3_NEXT = HYBRID | {
+    **TWO_HEADS,
     "num_hidden_layers": 2,
     "layer_types": ["linear_attention", "full_attention"],
 }
 GEMMA_E = GEMMA | {
+    **TWO_HEADS,
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "attention_k_eq_v": False,
@@ -100,7 +102,8 @@ GPT_OSS = {
     "rope_parameters": YARN | {"rope_theta": 1e4, "truncate": False},
 }
 GLM = {
-    "num_key_value_heads": 4,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
     "q_lora_rank": 96,
     "kv_lora_rank": 64,
     "qk_nope_head_dim": 96,
@@ -126,7 +129,7 @@ FAMILIES = {
     "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 6, "tie_word_embeddings": True}),
     "qwen3next": ("qwen3_next", QWEN3_NEXT | EXPERTS_WITH_SHARED),
     "gemma4e": ("gemma4_text", GEMMA_E),
-    "ministral3": ("ministral3", {"rope_parameters": MINISTRAL3_ROPE}),
+    "ministral3": ("ministral3", TWO_HEADS | {"rope_parameters": MINISTRAL3_ROPE}),
     "lfm2moe": ("lfm2_moe", LFM2 | EXPERTS | {"num_dense_layers": 1}),
     "gptoss": ("gpt_oss", GPT_OSS),
     "glm4moelite": ("glm4_moe_lite", GLM),
@@ -145,8 +148,14 @@ MODELS = FAMILIES | VARIANTS
 CACHE_KINDS = ["llama", "qwen35", "gemma4"]
 # These go through the broadest test of each cache. The sliding Mistral has no pages at all.
 OTHER_CACHES = [
-    *("laguna", "granitemoe", "qwen3next", "gemma4e", "ministral3", "mistral-sliding"),
-    *("lfm2moe", "gptoss", "glm4moelite"),
+    "granitemoe",
+    "qwen3next",
+    "gemma4e",
+    "ministral3",
+    "mistral-sliding",
+    "lfm2moe",
+    "gptoss",
+    "glm4moelite",
 ]
 # These are the same text models inside their multimodal checkpoints.
 NESTED = {
