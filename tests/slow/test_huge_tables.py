@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from lucebox.engine import Graph, Tensor, WeightType
-from support.stepping import chain, program_for, random_matrix, sequence_of
+from support.matrices import random_matrix
+from support.stepping import chain, program_for, sequence_of
 
 pytestmark = pytest.mark.slow
 VOCABULARY = 262144
