@@ -13,6 +13,7 @@ from lucebox.models import open_checkpoint
 from lucebox.settings import Settings
 from support import serving, vendors
 from support.grammars import grammar_accepts
+from support.parsing import ARGUMENT_GRAMMARS
 from support.stepping import load
 
 VOCAB_SIZE = 300
@@ -47,8 +48,8 @@ def server(tiny_model):
         yield server
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
-def test_a_required_call_is_valid_in_every_call_format(tiny_model, name):
+@pytest.mark.parametrize("name", ARGUMENT_GRAMMARS)
+def test_a_required_call_is_valid_in_every_argument_grammar(tiny_model, name):
     with random_server(tiny_model, tool_format=name) as server:
         options = {"tools": TOOLS, "temperature": 2, "seed": 0, "n": 8, "max_tokens": 2500}
         required = server.chat(tool_choice="required", parallel_tool_calls=False, **options)

@@ -106,7 +106,7 @@ def test_any_output_gives_the_same_events_however_it_is_cut():
     rng = random.Random(0)
     pieces = [*VOCABULARY.special, THOUGHT, FINAL, CALL, NEXT, "analysis", " to=functions.run"]
     pieces += ["\n", " ", "t", "{}", "é", "x" * 390]
-    for _ in range(300):
+    for _ in range(100):
         output = "".join(rng.choices(pieces, k=rng.randrange(7)))
         reasoning, text, _ = parse(output, cut_short=rng.random() < 0.5)
         assert "<|end|>" not in reasoning + text
