@@ -273,6 +273,15 @@ def test_a_union_with_string_takes_a_list_or_an_object(name, other_type, text, v
         assert parse(output, name, tools).calls == [ToolCall("q", {"x": value})]
 
 
+@pytest.mark.parametrize("name", ["json", "xml"])
+@pytest.mark.parametrize("value", [[1.5], ["1.5"]])
+def test_a_list_keeps_its_types_in_a_union_of_arrays(name, value):
+    arrays = [{"type": "array", "items": {"type": item}} for item in ("string", "number")]
+    tools = {"q": Tool("q", parameters={"properties": {"x": {"anyOf": arrays}}})}
+    call = ToolCall("q", {"x": value})
+    assert parse(written(name, call), name, tools).calls == [call]
+
+
 STRINGS = ["ls", "Hello, world", "line 1\nline 2", "<div>hi</div>", "", "it's", 'say "hi"', "12"]
 STRINGS += ["C:\\work", "a: 1, b: 2", "f(x) { return [1]; }", "```py\nx\n```", " pad ", "a > b"]
 MENTIONS = ["use </parameter> here", "ends in </parameter>", "<parameter=x> opens", "<arg_key>"]

@@ -134,6 +134,8 @@ def _coerce(value: Any, node: SchemaNode) -> Any:
     if isinstance(value, dict):
         return _coerce_object(value, node)
     if isinstance(value, list):
+        if len(node.branches) > 1 and conforms(value, node):
+            return value  # The first array of a union need not be the one that it was written for.
         items = node.items()
         return [_coerce(item, items) for item in value]
     return value
