@@ -2,25 +2,19 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveFloat
-
 from lucebox.checkpoint import Layout
 from lucebox.engine import Activation, Value
-from lucebox.models import blocks
-from lucebox.models.config import DecoderConfig, PositiveSize, RopeConfig
+from lucebox.models import blocks, sigmoid_moe
+from lucebox.models.config import PositiveSize, RopeConfig
 from lucebox.models.family import ChatDefaults, Family
 from lucebox.models.network import Network
 
 FULL_ATTENTION_INTERVAL = 4  # This applies to a config that lists no layer types.
-GGUF_SIGMOID_GATING = 2
 
 
-class LagunaConfig(DecoderConfig):
+class LagunaConfig(sigmoid_moe.SigmoidMoeConfig):
     sliding_window: PositiveSize
     sliding_rope: RopeConfig
-    mlp_layer_types: tuple[Literal["dense", "sparse"], ...] = ()
-    leading_dense_layers: NonNegativeInt = 1  # GGUF has this in place of `mlp_layer_types`.
-    moe_routed_scaling_factor: PositiveFloat = 1.0
     gating: Literal[True, "per-head"] = True
 
     def is_sliding(self, index: int) -> bool:
@@ -28,21 +22,16 @@ class LagunaConfig(DecoderConfig):
             return self.layer_types[index] == "sliding_attention"
         return index % FULL_ATTENTION_INTERVAL != 0
 
-    def is_moe_layer(self, index: int) -> bool:
-        if index < len(self.mlp_layer_types):
-            return self.mlp_layer_types[index] == "sparse"
-        return index >= self.leading_dense_layers
-
 
 class Laguna(Network[LagunaConfig]):
     config_type = LagunaConfig
     fixed = {
+        **sigmoid_moe.FIXED,
         "hidden_act": "silu",
         "attention_bias": False,
         "moe_apply_router_weight_on_input": False,
         "moe_router_logit_softcapping": 0,
         "norm_topk_prob": True,
-        "expert_gating_func": GGUF_SIGMOID_GATING,
     }
 
     def layer(self, x: Value, index: int, prefix: str) -> None:
@@ -52,7 +41,8 @@ class Laguna(Network[LagunaConfig]):
 
         h = self.norm(x, f"{prefix}.post_attention_layernorm")
         if self.config.is_moe_layer(index):
-            self.moe(h, f"{prefix}.mlp", residual=x)
+            shared_size = self.config.shared_expert_intermediate_size
+            sigmoid_moe.moe(self, h, f"{prefix}.mlp", residual=x, shared_size=shared_size)
         else:
             blocks.mlp(self, h, f"{prefix}.mlp", self.config.intermediate_size, residual=x)
 
@@ -73,32 +63,17 @@ class Laguna(Network[LagunaConfig]):
         self.graph.mul_act(h, gate, Activation.SOFTPLUS)
         return h
 
-    def moe(self, x: Value, prefix: str, residual: Value) -> None:
-        config = self.config
-        biases = self.tensor(f"{prefix}.experts.e_score_correction_bias", config.num_experts)
-        scales = self.constant(config.moe_routed_scaling_factor, config.num_experts)
-        routing = blocks.router(
-            self, x, f"{prefix}.gate", Activation.SIGMOID, biases=biases, scales=scales
-        )
-        blocks.experts(self, x, routing, f"{prefix}.experts", residual=residual)
-        shared_size = config.shared_expert_intermediate_size
-        blocks.mlp(self, x, f"{prefix}.shared_expert", shared_size, residual=residual)
-
 
 LAGUNA = Family(
     architectures=("laguna",),
     network=Laguna,
     layout=Layout(
         gguf_layer_names={
+            **sigmoid_moe.GGUF_NAMES,
             "attn_gate": "self_attn.g_proj",
             "attn_g": "self_attn.g_proj",  # This is Ollama's name.
-            "exp_probs_b.bias": "mlp.experts.e_score_correction_bias",
         },
-        # These names differ between versions of transformers.
-        safetensors_renames={
-            r"\.shared_experts\.": ".shared_expert.",
-            r"\.gate\.e_score": ".experts.e_score",
-        },
+        safetensors_renames=sigmoid_moe.RENAMES,
     ),
     chat=ChatDefaults(max_tokens=32768),
 )
