@@ -29,13 +29,25 @@ def script_rates(
 
 
 def llama_bench_rates(program: str, model: Path, depth: int, threads: int) -> Samples:
+    return _bench_rates("peer", program, model, threads, {"--n-depth": depth})
+
+
+def ik_bench_rates(program: str, model: Path, threads: int) -> Samples:
+    """Runs ik_llama.cpp with and without its repacking, since each is faster for some types."""
+    runs = [_bench_rates("ik", program, model, threads, {"--run-time-repack": on}) for on in (0, 1)]
+    return {name: max(rates[name] for rates in runs) for name in runs[0]}
+
+
+def _bench_rates(
+    label: str, program: str, model: Path, threads: int, extra_options: dict[str, int]
+) -> Samples:
     """Returns the tokens a second of one run of `llama-bench` on the CPU."""
     options = {
+        **extra_options,
         "--model": model,
         "--threads": threads,
         "--n-prompt": PREFILL_TOKENS,
         "--n-gen": DECODE_TOKENS,
-        "--n-depth": depth,
         "--n-gpu-layers": 0,
         "--flash-attn": 1,
         "--repetitions": 1,
@@ -48,7 +60,7 @@ def llama_bench_rates(program: str, model: Path, depth: int, threads: int) -> Sa
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     rates = {}
     for test in json.loads(subprocess.check_output(argv, env=environment)):
-        name = "peer prefill" if test["n_prompt"] else "peer decode"
+        name = f"{label} prefill" if test["n_prompt"] else f"{label} decode"
         rates[name] = test["avg_ts"]
     return rates
 

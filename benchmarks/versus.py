@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from baselines import llama_bench_rates, read_bandwidth, script_rates
+from baselines import ik_bench_rates, llama_bench_rates, read_bandwidth, script_rates
 from chart import chart
 from probes import LONG_PROMPT_TOKENS, Daemon, Samples, start_seconds
 
@@ -68,10 +68,18 @@ class Benchmark:
     def needs_peer(self) -> bool:
         return PEER_RATIOS[0] in self.figures
 
+    def evaluate(self, medians: Samples) -> list[Json]:
+        figures = self.figures + (IK_RATIOS if "ik decode" in medians else ())
+        return [figure.evaluate(medians) for figure in figures]
+
 
 PEER_RATIOS = (
     Figure("prefill", "prefill", "peer prefill"),
     Figure("decode", "decode", "peer decode"),
+)
+IK_RATIOS = (
+    Figure("prefill, to ik_llama.cpp", "prefill", "ik prefill"),
+    Figure("decode, to ik_llama.cpp", "decode", "ik decode"),
 )
 BANDWIDTH_SHARE = Figure("decode, of read bandwidth", "decode GB/s", "roofline GB/s", "%")
 
@@ -92,20 +100,26 @@ def gigabytes_per_token(path: Path, threads: int) -> float:
 @contextmanager
 def against_peer(path: Path, args: argparse.Namespace, depth: int = 0) -> Iterator[list[Sampler]]:
     with Daemon.started(path, args.threads) as daemon:
-        yield [partial(daemon.rates, depth), partial(peer_rates, path, args, depth)]
+        samplers: list[Sampler] = [
+            partial(daemon.rates, depth),
+            partial(peer_rates, path, args, depth),
+        ]
+        if args.ik_bench and not depth:  # Its llama-bench cannot fill the KV cache first.
+            samplers.append(partial(ik_bench_rates, args.ik_bench, path, args.threads))
+        yield samplers
 
 
 @contextmanager
 def against_peer_and_bandwidth(path: Path, args: argparse.Namespace) -> Iterator[list[Sampler]]:
     gigabytes = gigabytes_per_token(path, args.threads)
-    with against_peer(path, args) as (sample_daemon, sample_peer):
+    with against_peer(path, args) as (sample_daemon, *sample_peers):
 
         def sample_with_bandwidth() -> Samples:
             rates = sample_daemon()
             return rates | {"decode GB/s": rates["decode"] * gigabytes}
 
         sample_memory = partial(read_bandwidth, args.roofline, args.threads)
-        yield [sample_memory, sample_with_bandwidth, sample_peer]
+        yield [sample_memory, sample_with_bandwidth, *sample_peers]
 
 
 def on_one_daemon(*probes: Callable[[Daemon], Samples]) -> SamplerSetup:
@@ -143,6 +157,15 @@ BENCHMARKS = {
     ),
     "qwen": Benchmark("Qwen3.6-27B layers", "qwen35.gguf", against_peer, PEER_RATIOS),
     "moe": Benchmark("Qwen3.6-35B-A3B layers", "qwen35moe.gguf", against_peer, PEER_RATIOS),
+    "granite": Benchmark(
+        "Granite 3.1 1B-A400M Q4_K_M", "granite-Q4_K_M.gguf", against_peer, PEER_RATIOS
+    ),
+    **{
+        quant.lower(): Benchmark(
+            f"SmolLM2-1.7B {quant}", f"1.7B-{quant}.gguf", against_peer, PEER_RATIOS
+        )
+        for quant in ("Q2_K", "Q3_K_S", "IQ3_S", "IQ3_XXS", "IQ2_M", "MXFP4")
+    },
     "rows": serving_benchmark(
         on_one_daemon(partial(Daemon.step_ms, rows=1), partial(Daemon.step_ms, rows=4)),
         Figure("a step of 4 rows, to one of 1", "ms for 4", "ms for 1"),
@@ -182,7 +205,7 @@ def measure(benchmark: Benchmark, path: Path, args: argparse.Namespace) -> Json:
         "kernels": load_settings().kernels or facts.kernels[0],
         "samples": samples,
         "medians": medians,
-        "figures": [figure.evaluate(medians) for figure in benchmark.figures],
+        "figures": benchmark.evaluate(medians),
     }
 
 
@@ -221,6 +244,9 @@ def make_parser() -> argparse.ArgumentParser:
         "--llama-bench", metavar="PROGRAM", help="time this in place of llama-cpp-python"
     )
     parser.add_argument(
+        "--ik-bench", metavar="PROGRAM", help="also time ik_llama.cpp's llama-bench"
+    )
+    parser.add_argument(
         "--peer-python",
         metavar="PYTHON",
         default=sys.executable,
@@ -257,7 +283,7 @@ def first_problem(args: argparse.Namespace) -> str | None:
             return f"there is no file {path}"
     if args.llama_bench and (args.peer or args.peer_python != sys.executable):
         return "--llama-bench takes the place of --peer and --peer-python"
-    for program in (args.llama_bench, args.peer_python):
+    for program in (args.llama_bench, args.ik_bench, args.peer_python):
         if program and not shutil.which(program):
             return f"there is no program {program}"
 

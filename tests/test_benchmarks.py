@@ -16,12 +16,12 @@ def test_the_published_chart_is_that_of_the_published_figures():
     assert chart(results) == (ROOT / "docs/speed.svg").read_text()
 
 
-@pytest.mark.parametrize("file", ["speed.json", "speed-avx512.json"])
+@pytest.mark.parametrize("file", [path.name for path in ROOT.glob("docs/speed*.json")])
 def test_the_published_figures_follow_from_their_medians(file):
     rows = json.loads((ROOT / "docs" / file).read_text())["rows"]
-    for name, benchmark in versus.BENCHMARKS.items():
-        figures = [figure.evaluate(rows[name]["medians"]) for figure in benchmark.figures]
-        assert figures == rows[name]["figures"]
+    assert rows
+    for name, row in rows.items():
+        assert versus.BENCHMARKS[name].evaluate(row["medians"]) == row["figures"]
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,12 @@ CARD_FILES = "[!_.]*.json"
 REQUIRED_FIELDS = ("name", "source", "verified_at")
 LARGEST_EXACT_FLOAT = 2**53
 NAME_WORD = re.compile(r"[a-z]+|\d+(?:\.\d+)*")
+# These were released as beating a user's card with a shorter name. No later card may do so, or an
+# upgrade would take a model away from the user's card.
+FIRST_CARDS = (
+    *("gemma-4-26b-a4b-it", "gemma-4-31b-it", "laguna-xs.2"),
+    *("qwen3.6-27b", "smollm2", "smollm3-3b"),
+)
 BASE_MODEL = "base"  # The bundled cards are all of models that were tuned to chat.
 
 
@@ -141,7 +147,7 @@ def card_for(checkpoint: Checkpoint, user_folder: Path | None) -> Sidecar | None
 def find_card(model_name: str, user_folder: Path | None) -> Sidecar | None:
     """Returns the card whose file name or alias is the longest part of the model's name.
 
-    On a tie, the user's card comes before the bundled one.
+    A user's card comes before a bundled one, unless that is one of FIRST_CARDS with a longer name.
     """
     matches = []
     if user_folder:
@@ -155,7 +161,13 @@ def find_card(model_name: str, user_folder: Path | None) -> Sidecar | None:
             length = _match_length(path, model_name, _has_words)
             matches.append(_Match(length, path, f"{BUNDLED}/{path.name}"))
 
-    for match in sorted(matches, key=lambda match: match.length, reverse=True):
+    has_own = any(m.length and m.path.parent == user_folder for m in matches)
+
+    def rank(match: _Match) -> tuple[bool, int]:
+        yields = has_own and match.path.parent != user_folder and match.path.stem not in FIRST_CARDS
+        return yields, -match.length
+
+    for match in sorted(matches, key=rank):
         if match.length and (sidecar := read_card(match.path, match.origin)):
             return sidecar
     return None

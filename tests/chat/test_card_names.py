@@ -79,3 +79,9 @@ def test_a_bad_alias_is_reported_and_the_card_still_applies(tmp_path, capfd):
     card = find_card("mine", tmp_path).card
     assert (card.aliases, card.max_tokens) == (["a"], 9)
     assert "aliases.1 is ignored" in capfd.readouterr().err
+
+
+def test_a_card_that_was_bundled_later_does_not_displace_a_users(tmp_path):
+    (tmp_path / "qwen3.json").write_text("{}")
+    assert card_name(find_card("Qwen3.6-35B-A3B", tmp_path)) == "qwen3"
+    assert card_name(find_card("Qwen3.6-27B", tmp_path)) == "qwen3.6-27b"

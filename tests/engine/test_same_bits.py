@@ -2,14 +2,16 @@
 
 import random
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pytest
 
 from lucebox.checkpoint.quantize import quantized
-from lucebox.engine import NONE, CacheUnit, KvType, KvTypes, Program, Row, Weights
+from lucebox.engine import NONE, CacheUnit, KvType, KvTypes, Program, Row, Weights, WeightType
 from lucebox.models import build_graph, open_checkpoint
-from support import families, tiny
+from support import families, ggml, tiny
+from support.matrices import random_matrix
 from support.stepping import (
     IS_SLOW,
     LIMITS,
@@ -34,6 +36,7 @@ MODELS = [
     ("smollm3", "q8_0", "f16", "f16"),
     ("odd", "none", "f16", "f16"),
     ("wide", "q4_k", "tq3_0", "q4_0"),
+    ("wide", "assorted", "f16", "f16"),
     *((family, "q8_0", "f16", "f16") for family in families.FAMILIES),
     ("qwen35", "none", "q4_0", "tq3_0"),
     ("gemma4", "none", "tq3_0", "tq3_0"),
@@ -41,16 +44,39 @@ MODELS = [
 ]
 
 
-@pytest.fixture(scope="module", params=MODELS, ids="-".join)
+REAL_MODELS = [
+    pytest.param(("smollm2", type_name, "f16", "f16"), marks=pytest.mark.slow)
+    for type_name in ggml.LOW_BIT_TYPES
+]
+
+
+def assorted(tensors):
+    """Gives the matrices random weights, each of the next type."""
+    types = cycle(WeightType[name] for name in (*ggml.LOW_BIT_TYPES, "FP8_BLOCK"))
+    return [t if t.is_vector else random_matrix(t.name, next(types), *t.shape)[0] for t in tensors]
+
+
+def with_down_projections_in(type_name, tensors):
+    """No other rows of SmolLM2-135M are whole super-blocks."""
+    tensors = [ggml.quantized_tensor(t, type_name) if "down" in t.name else t for t in tensors]
+    return quantized(tensors, "q8_0")
+
+
+@pytest.fixture(scope="module", params=MODELS + REAL_MODELS, ids="-".join)
 def quantized_model(request, tmp_path_factory):
     family, quant, *types = request.param
-    folder = families.write(tmp_path_factory.mktemp(family), family, dtype="BF16")
+    if family == "smollm2":
+        folder = request.getfixturevalue("smollm2")
+    else:
+        folder = families.write(tmp_path_factory.mktemp(family), family, dtype="BF16")
     graph = build_graph(open_checkpoint(folder)).graph
-    return (
-        graph,
-        quantized(graph.tensors.values(), quant),
-        KvTypes(*(KvType[t.upper()] for t in types)),
-    )
+    if quant in ggml.LOW_BIT_TYPES:
+        tensors = with_down_projections_in(quant, graph.tensors.values())
+    elif quant == "assorted":
+        tensors = assorted(graph.tensors.values())
+    else:
+        tensors = quantized(graph.tensors.values(), quant)
+    return graph, tensors, KvTypes(*(KvType[t.upper()] for t in types))
 
 
 @pytest.fixture
