@@ -26,13 +26,13 @@ static void flip_and_normalize(float *x, int size) {
 }
 
 void rotate_for(int type, float *head, int size) {
-    if (type == LB_KV_F16) return;
+    if (!is_quantized_kv(type)) return;
     flip_and_normalize(head, size);
     hadamard(head, size);
 }
 
 void unrotate_for(int type, float *head, int size) {
-    if (type == LB_KV_F16) return;
+    if (!is_quantized_kv(type)) return;
     hadamard(head, size);
     flip_and_normalize(head, size);
 }

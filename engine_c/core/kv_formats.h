@@ -5,7 +5,7 @@
 
 /* Each type and the bits of its codes, in the order of lb_kv_type. */
 #define QUANTIZED_KV_TYPES(X) X(Q8_0, 8) X(Q4_0, 4) X(TQ3_0, 3)
-#define KV_TYPES(X) X(F16, 16) QUANTIZED_KV_TYPES(X)
+#define KV_TYPES(X) X(F32, 32) X(F16, 16) QUANTIZED_KV_TYPES(X)
 
 #define BITS_ROW(name, bits) bits,
 TABLE int KV_BITS[] = {KV_TYPES(BITS_ROW)};
@@ -21,6 +21,8 @@ static_assert((int)KV_ROWS == (int)LB_KV_TYPE_COUNT, "each KV type needs a row i
 KV_TYPES(CHECK_ROW)
 #undef CHECK_ROW
 
+INLINE bool is_quantized_kv(int type) { return type > LB_KV_F16; }
+
 /* The codes that stand for zero. That of TQ3_0 lies midway between two codes. */
 enum { KV_Q8_ZERO = 128, KV_Q4_ZERO = 8 };
 #define TQ3_ZERO 3.5f
@@ -35,6 +37,7 @@ INLINE float kv_level(int type, int code) {
     case LB_KV_Q8_0: return (float)(code - KV_Q8_ZERO);
     case LB_KV_Q4_0: return (float)(code - KV_Q4_ZERO);
     case LB_KV_TQ3_0: return TQ3_LEVEL((float)code - TQ3_ZERO);
+    case LB_KV_F32:
     case LB_KV_F16:
     case LB_KV_TYPE_COUNT: break;
     }
@@ -61,6 +64,7 @@ INLINE int nearest_kv_code(int type, float level) {
     case LB_KV_Q8_0: return nearest_uniform_code(level, KV_Q8_ZERO);
     case LB_KV_Q4_0: return nearest_uniform_code(level, KV_Q4_ZERO);
     case LB_KV_TQ3_0: return nearest_tq3_code(level);
+    case LB_KV_F32:
     case LB_KV_F16:
     case LB_KV_TYPE_COUNT: break;
     }
@@ -103,6 +107,7 @@ INLINE half kv_quantize(int type, const float x[BLOCK], uint8_t codes[BLOCK]) {
         const float first_fit = assign_codes(LB_KV_TQ3_0, x, sqrtf(squares / BLOCK), codes);
         return to_half(assign_codes(LB_KV_TQ3_0, x, first_fit, codes));
     }
+    case LB_KV_F32:
     case LB_KV_F16:
     case LB_KV_TYPE_COUNT: break;
     }
@@ -119,7 +124,7 @@ INLINE int value_dim_of(lb_cache_spec cache) {
 /* Returns the dimensions of a value that attention adds up. A rotation can only be undone in whole
  * runs, so a quantised latent cache may need more than the value's own. */
 INLINE int summed_dim_of(lb_cache_spec cache) {
-    if (cache.value_type == LB_KV_F16) return value_dim_of(cache);
+    if (!is_quantized_kv(cache.value_type)) return value_dim_of(cache);
     const int run = hadamard_size(cache.head_dim);
     return ceil_div(value_dim_of(cache), run) * run;
 }
@@ -133,6 +138,6 @@ INLINE float rotation_factor(int i, int head_dim) {
 }
 
 /* A Hadamard rotation spreads a head's few large values over all of it, and keeps dot products.
- * These do nothing for F16. */
+ * These do nothing for floats. */
 void rotate_for(int type, float *head, int size);
 void unrotate_for(int type, float *head, int size);

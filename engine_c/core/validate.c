@@ -422,7 +422,7 @@ static bool check_cache(lb_cache_spec cache) {
     REQUIRE(in_range(cache.key_type, LB_KV_TYPE_COUNT) &&
                 in_range(cache.value_type, LB_KV_TYPE_COUNT),
             "unknown cache type");
-    REQUIRE((cache.key_type == LB_KV_F16 && cache.value_type == LB_KV_F16) ||
+    REQUIRE((!is_quantized_kv(cache.key_type) && !is_quantized_kv(cache.value_type)) ||
                 cache.head_dim % KV_BLOCK_DIM == 0,
             "a quantised cache needs heads that are a multiple of 32 wide, not %d", cache.head_dim);
     REQUIRE(in_range(cache.window, MAX_CONTEXT + 1) && in_range(cache.first, MAX_CONTEXT),
@@ -433,6 +433,7 @@ static bool check_cache(lb_cache_spec cache) {
             cache.latent_dim);
     REQUIRE(!cache.latent_dim || cache.key_type == cache.value_type,
             "a latent cache has only one type");
+    REQUIRE(!cache.latent_dim || cache.key_type != LB_KV_F32, "a latent cache cannot be F32");
     return check_size("a head's size", cache.head_dim, MAX_HEAD_DIM) &&
            check_size("the number of KV heads", cache.n_kv_heads, MAX_WIDTH / MAX_HEAD_DIM);
 }

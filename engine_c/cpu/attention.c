@@ -119,10 +119,11 @@ static void matmul_kv_panel(const task *t, const kv_layout *layout, int page, in
                             int first_column, matmul_args args) {
     const kv_cache *cache = t->attn->cache;
     const kernel_set *kernels = t->attn->ctx->kernels;
-    if (layout->type == LB_KV_F16) {
-        const half *stored = (const half *)panel_of(cache, layout, page, t->kv_head, panel);
-        args.weights = stored + first_column * cache->panel;
-        kernels->matmul[LB_F16](&args);
+    if (!is_quantized_kv(layout->type)) {
+        const int type = layout->type == LB_KV_F32 ? LB_F32 : LB_F16;
+        const uint8_t *stored = panel_of(cache, layout, page, t->kv_head, panel);
+        args.weights = stored + first_column * cache->panel * FORMATS[type].bytes;
+        kernels->matmul[type](&args);
         return;
     }
     for (size_t at = 0; at < layout->panel_bytes; at += CACHE_LINE_BYTES) {

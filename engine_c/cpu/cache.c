@@ -7,7 +7,7 @@ static kv_layout append_layout(kv_cache *cache, int type, int columns, int lanes
     layout.panel_bytes = (size_t)(columns * cache->panel * KV_BITS[type] / 8);
     layout.scales_at = layout.codes_at + (size_t)(lanes / cache->panel) * layout.panel_bytes;
     cache->head_bytes = layout.scales_at;
-    if (type != LB_KV_F16)
+    if (is_quantized_kv(type))
         cache->head_bytes += (size_t)(cache->head_dim / BLOCK) * LB_PAGE_TOKENS * sizeof(half);
     return layout;
 }
@@ -53,6 +53,10 @@ static half *half_at(const kv_cache *cache, element e) {
     return (half *)e.panel + e.column * cache->panel + e.lane;
 }
 
+static float *float_at(const kv_cache *cache, element e) {
+    return (float *)e.panel + e.column * cache->panel + e.lane;
+}
+
 INLINE half *scale_at(const kv_cache *cache, const kv_layout *layout, kv_location at, int head,
                       int dimension) {
     return scales_of(cache, layout, at.page, head) + dimension / BLOCK * LB_PAGE_TOKENS + at.offset;
@@ -92,8 +96,8 @@ void read_head(const kv_cache *cache, const kv_layout *layout, kv_location at, i
     const int bits = KV_BITS[type];
     for (int d = 0; d < cache->head_dim; d++) {
         const element e = element_of(cache, layout, at, head, d);
-        if (type == LB_KV_F16) {
-            out[d] = from_half(*half_at(cache, e));
+        if (!is_quantized_kv(type)) {
+            out[d] = type == LB_KV_F32 ? *float_at(cache, e) : from_half(*half_at(cache, e));
             continue;
         }
         uint32_t code = get_field(field_of(cache, type, e, LOW_BITS));
@@ -154,8 +158,11 @@ static void write_head(const op_call *ctx, const kv_layout *layout, kv_location 
     const kv_cache *cache = ctx->cache;
     const int head_dim = cache->head_dim;
     const int panel = cache->panel;
-    if (layout->type != LB_KV_F16) {
+    if (is_quantized_kv(layout->type)) {
         write_quantized(cache, layout, at, head, x);
+    } else if (layout->type == LB_KV_F32) {
+        for (int d = 0; d < head_dim; d++)
+            *float_at(cache, element_of(cache, layout, at, head, d)) = x[d];
     } else if (layout == &cache->keys) {
         half halves[MAX_HEAD_DIM];
         half *key = half_at(cache, element_of(cache, layout, at, head, 0));

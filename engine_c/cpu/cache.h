@@ -2,9 +2,9 @@
  * panels (see panels.h), so that attention is two ordinary matmuls. For keys, a lane is a position
  * and a column is a dimension; for values it is the other way round.
  *
- * An F16 panel is its columns in order. In a quantised one, a lane packs the codes of 32 columns
- * into as many words as a code has bits; an odd top bit has the last word to itself. The scales
- * follow the panels, as [dimension / 32][position].
+ * A panel of floats is its columns in order. In a quantised one, a lane packs the codes of 32
+ * columns into as many words as a code has bits; an odd top bit has the last word to itself. The
+ * scales follow the panels, as [dimension / 32][position].
  *
  * A latent cache holds only the keys, which attention transposes into values as it reads them. */
 #pragma once

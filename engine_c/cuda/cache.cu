@@ -4,6 +4,7 @@
 namespace {
 
 KvLayout append_layout(KvCache &cache, int type) {
+    require_at_most(KV_BITS[type], 16, "the bits of a cached value");
     const int start = cache.head_bytes;
     const int bytes = cache.padded_dim * KV_BITS[type] / 8;
     cache.head_bytes += LB_PAGE_TOKENS * (int)cuda_kv_bytes(type, cache.head_dim);
@@ -25,6 +26,7 @@ DEVICE uint32_t packed_word(int type, const uint8_t *codes, int index) {
         for (int i = 0; i < 8; i++)
             word |= (uint32_t)(codes[8 * index + i] | (codes[24 + i] >> index & 1) << 3) << 4 * i;
         break;
+    case LB_KV_F32:
     case LB_KV_F16:
     case LB_KV_TYPE_COUNT: break;
     }

@@ -170,8 +170,10 @@ template <class F> DEVICE void for_kv_type(int type, F f) {
     switch ((lb_kv_type)type) {
 #define CASE(name, bits)                                                                           \
     case LB_KV_##name: return f(std::integral_constant<int, LB_KV_##name>());
-        KV_TYPES(CASE)
+        CASE(F16, 16)
+        QUANTIZED_KV_TYPES(CASE)
 #undef CASE
+    case LB_KV_F32:
     case LB_KV_TYPE_COUNT: break;
     }
     __builtin_unreachable();

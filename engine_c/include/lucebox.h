@@ -242,8 +242,16 @@ typedef struct {
     bool selected; /* holds the output rows only */
 } lb_buffer_spec;
 
-/* All types but F16 hold a head after a Hadamard rotation, with one scale for 32 values. */
-typedef enum { LB_KV_F16, LB_KV_Q8_0, LB_KV_Q4_0, LB_KV_TQ3_0, LB_KV_TYPE_COUNT } lb_kv_type;
+/* A quantised type holds a head after a Hadamard rotation, with one scale for 32 values. F32 is for
+ * the CPU, and not for a latent cache. */
+typedef enum {
+    LB_KV_F32,
+    LB_KV_F16,
+    LB_KV_Q8_0,
+    LB_KV_Q4_0,
+    LB_KV_TQ3_0,
+    LB_KV_TYPE_COUNT
+} lb_kv_type;
 
 typedef struct {
     int32_t n_kv_heads, head_dim;

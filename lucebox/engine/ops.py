@@ -19,6 +19,7 @@ class Activation(IntEnum):
 
 
 class KvType(Enum):
+    F32 = lib.LB_KV_F32, 32
     F16 = lib.LB_KV_F16, 16
     Q8_0 = lib.LB_KV_Q8_0, 8.5
     Q4_0 = lib.LB_KV_Q4_0, 4.5

@@ -253,7 +253,7 @@ def _context_choice(plan: MemoryPlan, candidate: Candidate, budget: DeviceBudget
 
 
 def _kv_type_choice(kv_type: KvType) -> Choice:
-    if kv_type is KvType.F16:
+    if kv_type in (KvType.F32, KvType.F16):
         return Choice(str(kv_type), "there is room")
     return Choice(str(kv_type), "a finer one leaves too little context")
 

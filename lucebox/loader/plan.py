@@ -62,6 +62,9 @@ PRECISIONS = (
     Precision("q4_k", "q4_0", "q4_0"),
     Precision("q4_k", "tq3_0", "tq3_0"),
 )
+# Rounding the KV cache to 16 bits tips near ties between experts, which moves some
+# log-probabilities by far more than it does in a dense model.
+EXACT = Precision("none", "f32", "f32")
 
 
 class TooBigError(LuceboxError):
@@ -125,14 +128,15 @@ def make_plan(
     drafts = draft_tensors(model_graph, settings)
 
     # If no precision reaches the wanted context, the loop leaves the coarsest.
-    precisions = _allowed_precisions(model_graph, settings)
-    for precision in precisions:
+    precisions = _allowed_precisions(model_graph, settings, on_gpu)
+    exact = [EXACT] if _wants_exact_cache(model_graph, settings, on_gpu) else []
+    for precision in exact + precisions:
         tensors = quantized(stored, precision.quant)
         limits = Limits(rows, MAX_SEQUENCES, max_context, pages=1, kv_types=precision.kv_types)
         footprint = Footprint.of(model_graph, tensors + drafts, limits, settings, on_gpu)
         pool = int((memory - footprint.weights - footprint.fixed) * pool_share)
         default_context = footprint.context_in(pool - _default_slot_bytes(footprint, pool))
-        if default_context >= wanted_context:
+        if default_context >= (max_context if precision in exact else wanted_context):
             break
 
     longest_context = footprint.context_in(pool - MIN_SLOTS * footprint.slot)
@@ -156,7 +160,7 @@ def make_plan(
         footprint=footprint,
         limits=limits,
         prefix_budget=_prefix_budget(footprint, limits, settings.prefix_cache_budget),
-        is_coarsened=precision != precisions[0],
+        is_coarsened=precision in precisions[1:],
     )
 
 
@@ -198,7 +202,24 @@ def _less_a_tenth(count: int) -> int:
     return count * 9 // 10
 
 
-def _allowed_precisions(model_graph: ModelGraph, settings: Settings) -> list[Precision]:
+def _can_cache_f32(model_graph: ModelGraph, settings: Settings, on_gpu: bool) -> bool:
+    drafts_on_gpu = (settings.draft_device or "").startswith("cuda")
+    has_latent = any(cache.latent_dim for cache in model_graph.graph.caches)
+    return not (on_gpu or drafts_on_gpu or has_latent)
+
+
+def _wants_exact_cache(model_graph: ModelGraph, settings: Settings, on_gpu: bool) -> bool:
+    """`--quant none` asks for the original's results. It gets them if that costs no context."""
+    is_original = settings.quant == "none" and model_graph.checkpoint.format == "safetensors"
+    is_left_open = settings.cache_type_k == settings.cache_type_v == "auto"
+    has_experts = model_graph.config.num_experts > 0
+    is_possible = _can_cache_f32(model_graph, settings, on_gpu)
+    return is_original and is_left_open and has_experts and is_possible
+
+
+def _allowed_precisions(
+    model_graph: ModelGraph, settings: Settings, on_gpu: bool
+) -> list[Precision]:
     """Returns the precisions that the settings and the checkpoint leave open, best first."""
     quant: str = settings.quant
     if model_graph.checkpoint.format == "gguf":
@@ -207,14 +228,16 @@ def _allowed_precisions(model_graph: ModelGraph, settings: Settings) -> list[Pre
         quant = "none"
     keys: str = settings.cache_type_k
     values: str = settings.cache_type_v
+    if "f32" in (keys, values) and not _can_cache_f32(model_graph, settings, on_gpu):
+        raise LuceboxError("an f32 KV cache needs --device cpu, and a model without a latent cache")
     for cache in model_graph.graph.caches:
         if cache.head_dim % KV_BLOCK:
-            if not {keys, values} <= {"auto", "f16"}:
+            if not {keys, values} <= {"auto", "f32", "f16"}:
                 raise LuceboxError(
-                    f"heads of {cache.head_dim} can only be cached as f16: "
+                    f"heads of {cache.head_dim} can only be cached as f16 or f32: "
                     "see --cache-type-k and -v"
                 )
-            keys = values = "f16"
+            keys, values = ("f16" if name == "auto" else name for name in (keys, values))
     requested = {"quant": quant, "keys": keys, "values": values}
     pinned = {field: name for field, name in requested.items() if name != "auto"}
     precisions = [precision._replace(**pinned) for precision in PRECISIONS]

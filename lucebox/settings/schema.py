@@ -31,7 +31,7 @@ ToolFormat = Literal[
     "mistral",
     "mistral-list",
 ]
-KvTypeName = Annotated[Literal["auto", "f16", "q8_0", "q4_0", "tq3_0"], AnyCase]
+KvTypeName = Annotated[Literal["auto", "f32", "f16", "q8_0", "q4_0", "tq3_0"], AnyCase]
 DeviceName = Annotated[str, Field(pattern=r"^(auto(:0)?|cpu|cuda:\d{1,3})$"), AnyCase]
 Source = Literal["flag", "environment", "config", "default"]
 

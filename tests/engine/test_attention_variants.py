@@ -100,7 +100,7 @@ def test_a_quantised_latent_cache(kernels, kind, loss, head_dim, latent_dim):
     np.testing.assert_allclose(actual, last_rows(graph, "reference", 3, types), atol=2e-3)
 
 
-@pytest.mark.parametrize("kind", KvType, ids=str)
+@pytest.mark.parametrize("kind", [kind for kind in KvType if kind is not KvType.F32], ids=str)
 def test_a_latent_page_is_stored_once_and_can_be_copied(kernels, kind):
     spec = KvCacheSpec(1, 576, latent_dim=512)
     graph, _ = attention_graph(spec, 1)

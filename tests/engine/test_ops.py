@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from lucebox.engine import Activation, Graph, KvCacheSpec, KvType, KvTypes, Tensor, WeightType
+from lucebox.errors import EngineError
 from support.matrices import random_matrix
 from support.ops import MATMUL_ERROR, assert_matmul, exact_inputs, given, normal, run
 from support.stepping import (
     attention_tolerance,
+    is_gpu,
 )
 
 
@@ -147,6 +149,21 @@ def test_quantised_caches(kernels, kind, loss, head_dim):
     tolerance = 5 * attention_tolerance(kernels)
     assert 0 < np.linalg.norm(alone - qkv[2]) < loss * np.linalg.norm(qkv[2])
     np.testing.assert_allclose(attended(kernels, 0), attended("reference", 0), atol=tolerance)
+
+
+@pytest.mark.parametrize("head_dim", [14, 96])
+def test_an_f32_cache_loses_nothing(kernels, head_dim):
+    q, k, v = qkv = normal(3, 140, head_dim)
+    graph = Graph()
+    attend(graph, *(given(graph, x, str(i)) for i, x in enumerate(qkv)), head_dim, 0.3)
+    types = KvTypes(KvType.F32, KvType.F32)
+    if is_gpu(kernels):
+        with pytest.raises(EngineError, match="the bits of a cached value"):
+            run(graph, kernels, 140, types)
+        return
+    weights = np.tril(np.exp(0.3 * q.astype(float) @ k.T))
+    expected = weights / weights.sum(1, keepdims=True) @ v
+    np.testing.assert_allclose(run(graph, kernels, 140, types)[0], expected, atol=1e-5)
 
 
 FUNCTIONS = {

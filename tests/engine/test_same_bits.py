@@ -17,6 +17,7 @@ from support.stepping import (
     LIMITS,
     chain,
     device_for,
+    is_gpu,
     logits_at,
     logits_of,
     sequence_of,
@@ -35,6 +36,7 @@ MODELS = [
     ("llama3", "q8_0", "q8_0", "q8_0"),
     ("smollm3", "q8_0", "f16", "f16"),
     ("odd", "none", "f16", "f16"),
+    ("odd", "none", "f32", "f32"),
     ("wide", "q4_k", "tq3_0", "q4_0"),
     ("wide", "assorted", "f16", "f16"),
     *((family, "q8_0", "f16", "f16") for family in families.FAMILIES),
@@ -84,6 +86,8 @@ def make_program(kernels, quantized_model):
     if kernels == "reference":
         pytest.skip("the reference is too slow, and has only one way to compute anything")
     graph, tensors, types = quantized_model
+    if is_gpu(kernels) and KvType.F32 in types:
+        pytest.skip("only the CPU has an f32 cache")
 
     def make(threads=2, rows=LIMITS.rows):
         limits = replace(LIMITS, rows=rows, outputs=min(rows, 64), kv_types=types)

@@ -8,6 +8,7 @@ from lucebox.host.catalogue import QWEN_27B
 from lucebox.loader.footprint import GPU_DRIVER_BYTES
 from lucebox.loader.plan import default_model, make_plan, shrunk
 from lucebox.settings import Settings
+from support import families
 from support.shapes import SMOLLM3, meta_graph
 
 GB = 10**9
@@ -107,3 +108,19 @@ def test_a_gpu_that_has_less_than_it_said_loses_slots_before_context():
     while (smaller := shrunk(found)).limits.context == 98304:
         found = smaller
     assert (found.limits.slots, found.limits.pages) == (2, 98304 // 64)
+
+
+def test_original_weights_with_experts_get_an_f32_cache_if_it_costs_no_context():
+    def keys(family, memory=16 * GB, on_gpu=False, **settings):
+        graph = meta_graph(families.config(family) | {"max_position_embeddings": 1 << 20})
+        return make_plan(graph, Settings(**settings), memory, on_gpu=on_gpu).limits.kv_types.keys
+
+    assert keys("granitemoe", quant="none") is KvType.F32
+    assert keys("granitemoe", 2 * GB, quant="none") is KvType.F16
+    assert keys("granitemoe") is KvType.F16
+    assert keys("granitemoe", quant="none", on_gpu=True) is KvType.F16
+    assert keys("qwen3", quant="none") is KvType.F16
+    assert keys("qwen3", cache_type_k="f32") is KvType.F32
+    for family, on_gpu in (("qwen3", True), ("glm4moelite", False)):
+        with pytest.raises(LuceboxError, match="an f32 KV cache needs"):
+            keys(family, on_gpu=on_gpu, cache_type_k="f32")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import convert, families, tiny
+from support import convert, families, ggml, tiny
 from support.stepping import load, log_softmax, logits_at
 
 pytestmark = pytest.mark.slow
@@ -35,9 +35,23 @@ def reference(size):
     + [("1.7B", quant) for quant in ("Q8_0", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_XS")],
 )
 def test_kl_divergence_and_tokens(gguf_of, size, quant):
+    assert_as_near_as_llama_cpp(gguf_of(size, quant), size, quant)
+
+
+@pytest.mark.parametrize("type_name", [*ggml.LOW_BIT_TYPES, "NVFP4"])
+def test_kl_divergence_of_one_type(gguf_of, tmp_path, type_name):
+    """Only some matrices have the type, since the lowest would otherwise leave only noise."""
+
+    def is_chosen(name):
+        return name in {f"blk.{layer}.ffn_down.weight" for layer in range(5, 29, 3)}
+
+    path = ggml.requantize(gguf_of("360M", "F16"), tmp_path / "m.gguf", type_name, is_chosen)
+    assert_as_near_as_llama_cpp(path, "360M", type_name)
+
+
+def assert_as_near_as_llama_cpp(path, size, quant):
     import llama_cpp
 
-    path = gguf_of(size, quant)
     tokens, exact = reference(size)
     model = load(path)
     peer = llama_cpp.Llama(str(path), n_ctx=512, logits_all=True, flash_attn=True, verbose=False)

@@ -15,6 +15,7 @@ INLINE vf kv_levels(int type, const uint32_t *block, int column) {
         const vf centred = vf_from_ints(low | vi_shift_left(top, low_bits)) - TQ3_ZERO;
         return TQ3_LEVEL(centred);
     }
+    case LB_KV_F32:
     case LB_KV_F16:
     case LB_KV_TYPE_COUNT: break;
     }

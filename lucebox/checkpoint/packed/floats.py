@@ -118,7 +118,8 @@ def _join_fp8_blocks(
         matrix, row = np.divmod(np.arange(rows.start, rows.stop), n_rows)
         grid_rows = matrix * scales.shape[-2] + row // height
         needed = scales.read_floats(range(grid_rows[0], grid_rows[-1] + 1))
-        return needed.take(grid_rows - grid_rows[0], 0).take(np.array(columns) // width, 1)
+        chosen: Floats = needed[np.ix_(grid_rows - grid_rows[0], np.array(columns) // width)]
+        return chosen
 
     def read_packed(rows: range) -> bytes:
         block_scales = scales_at(rows, range(0, n_columns, span))
