@@ -34,9 +34,9 @@ CARD_FILES = "[!_.]*.json"
 REQUIRED_FIELDS = ("name", "source", "verified_at")
 LARGEST_EXACT_FLOAT = 2**53
 NAME_WORD = re.compile(r"[a-z]+|\d+(?:\.\d+)*")
-# These were released as beating a user's card with a shorter name. No later card may do so, or an
-# upgrade would take a model away from the user's card.
-FIRST_CARDS = (
+# Users may rely on these cards matching and ranking as their own do. Every other bundled card
+# yields to a user's, so that an upgrade never takes a model away from that.
+ORIGINAL_CARDS = (
     *("gemma-4-26b-a4b-it", "gemma-4-31b-it", "laguna-xs.2"),
     *("qwen3.6-27b", "smollm2", "smollm3-3b"),
 )
@@ -125,10 +125,11 @@ class _CardNames(BaseModel):
     excludes: list[str] = []
 
 
-class _Match(NamedTuple):
-    length: int
+class _Fit(NamedTuple):
     path: Path
     origin: str
+    length: int  # This much of the model's name is one of the card's names.
+    yields_to_users: bool
 
 
 def normalize_name(name: str) -> str:
@@ -145,32 +146,13 @@ def card_for(checkpoint: Checkpoint, user_folder: Path | None) -> Sidecar | None
 
 
 def find_card(model_name: str, user_folder: Path | None) -> Sidecar | None:
-    """Returns the card whose file name or alias is the longest part of the model's name.
-
-    A user's card comes before a bundled one, unless that is one of FIRST_CARDS with a longer name.
-    """
-    matches = []
-    if user_folder:
-        if not user_folder.is_dir():
-            raise LuceboxError(f"the model cards folder {user_folder} does not exist")
-        for path in sorted(user_folder.glob(CARD_FILES)):
-            length = _match_length(path, model_name, _has_letters)
-            matches.append(_Match(length, path, f"{user_folder}/{path.name}"))
-    if not _has_words(model_name, BASE_MODEL):
-        for path in sorted(bundled(BUNDLED).glob(CARD_FILES)):
-            length = _match_length(path, model_name, _has_words)
-            matches.append(_Match(length, path, f"{BUNDLED}/{path.name}"))
-
-    has_own = any(m.length and m.path.parent == user_folder for m in matches)
-
-    def rank(match: _Match) -> tuple[bool, int]:
-        yields = has_own and match.path.parent != user_folder and match.path.stem not in FIRST_CARDS
-        return yields, -match.length
-
-    for match in sorted(matches, key=rank):
-        if match.length and (sidecar := read_card(match.path, match.origin)):
-            return sidecar
-    return None
+    """Returns the card whose file name or alias is the longest part of the model's name."""
+    if user_folder and not user_folder.is_dir():
+        raise LuceboxError(f"the model cards folder {user_folder} does not exist")
+    own = _fitting_cards(user_folder, model_name, is_own=True) if user_folder else []
+    cards = own + _fitting_cards(bundled(BUNDLED), model_name, is_own=False)
+    cards.sort(key=lambda card: (bool(own) and card.yields_to_users, -card.length))
+    return next(filter(None, (read_card(card.path, card.origin) for card in cards)), None)
 
 
 def read_card(path: Path, origin: str) -> Sidecar | None:
@@ -187,6 +169,18 @@ def read_card(path: Path, origin: str) -> Sidecar | None:
     if missing := [key for key in REQUIRED_FIELDS if document.get(key) is None]:
         warn(f"the model card {path} lacks {', '.join(missing)}")
     return Sidecar(origin, document, _valid_part(document, path))
+
+
+def _fitting_cards(folder: Path, model_name: str, *, is_own: bool) -> list[_Fit]:
+    fits = []
+    for path in sorted(folder.glob(CARD_FILES)):
+        yields = not is_own and path.stem not in ORIGINAL_CARDS
+        if yields and _has_words(model_name, BASE_MODEL):
+            continue
+        if length := _match_length(path, model_name, _has_words if yields else _has_letters):
+            origin = f"{folder if is_own else BUNDLED}/{path.name}"
+            fits.append(_Fit(path, origin, length, yields))
+    return fits
 
 
 def _match_length(path: Path, model_name: str, has_part: Callable[[str, str], bool]) -> int:
@@ -210,7 +204,7 @@ def _has_words(model_name: str, part: str) -> bool:
 
 
 def _has_letters(model_name: str, part: str) -> bool:
-    """A user's card may be named after any stretch of the name, even part of a word."""
+    """Takes any stretch of the name, even part of a word."""
     return normalize_name(part) in normalize_name(model_name) or _has_words(model_name, part)
 
 

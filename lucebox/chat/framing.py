@@ -31,6 +31,8 @@ class Framing:
     message_ends: tuple[str, ...] = ()  # A reply in a prompt ends in one of these.
     answer_header = ""
     headers: tuple[str, ...] = ()  # A reply may have each of these once, beside its calls' own.
+    # A broken call comes back as text. Each part of its header is paired with what is shown for it.
+    in_broken_calls: tuple[tuple[str, str], ...] = ()
     bans_on_calls: tuple[Ban, ...] = ()
     bans_on_thinking: tuple[Ban, ...] = ()
 

@@ -30,16 +30,18 @@ BEFORE_NAME = f"{ROLE}{CHANNEL}commentary to=functions."
 AFTER_NAME = f" {CONSTRAIN}json{MESSAGE}"
 
 MAX_HEADER_CHARACTERS = 400  # This leaves room for the longest name of a tool.
-HEADER_STARTS = (START, CHANNEL, CONSTRAIN, MESSAGE, "to=")
+HEADER_STARTS = (START, CHANNEL, CONSTRAIN, MESSAGE, "to=", f"assistant{CHANNEL}", "assistant to=")
 HEADER_END = re.compile("|".join(map(re.escape, (MESSAGE, *ENDS))))
 # A header that lacks its <|message|> is taken to be only these parts, the last of them a cut one.
 HEADER_PARTS = re.compile(
     r"(\s*(<\|start\|>[\w.]*|<\|channel\|>(analysis|commentary|final|\w*)|<\|constrain\|>\w*"
-    r"|to=[\w.:/-]*|json\b|to?\Z))*\s*"
+    r"|assistant(?=<\|| to=)|to=[\w.:/-]*|(json|code)(?=\s*({|<\||\Z))|to?\Z))*\s*"
 )
 CHANNEL_NAME = re.compile(r"<\|channel\|>\s*(analysis|commentary|final)")
-RECIPIENT = re.compile(r"(?:\bto=\s*(?:functions\.)?|(?<!<\|start\|>)functions\.)([\w.:/-]+)")
+RECIPIENT = re.compile(r"(?:\bto=\s*(?:functions[./])*|(?<!<\|start\|>)functions\.)([\w.:/-]+)")
 NOT_TOOLS = ("assistant", "user", "all")
+# The model sometimes leaves out the marker or the space between a name and the header's next word.
+RUN_ON = re.compile(r"\.?(analysis|commentary)?(json|code)?\Z")
 
 
 class Harmony(Framing):
@@ -47,6 +49,7 @@ class Harmony(Framing):
     message_ends = ENDS
     answer_header = ANSWER_HEADER
     headers = (PREAMBLE_HEADER + END, ANSWER_HEADER)
+    in_broken_calls = ((BEFORE_NAME, "to=functions."), (AFTER_NAME, " "))
     bans_on_calls = (Ban(ROLE, " to"), Ban(CHANNEL, "commentary"), Ban(f"{CHANNEL}analysis", " to"))
     bans_on_thinking = (Ban(CHANNEL, "analysis"),)
 
@@ -131,9 +134,9 @@ class _MessageReader:
         return self._begin_after(text[:length]), text[length:]
 
     def _begin_after(self, header: str) -> str:
-        recipient = RECIPIENT.search(header)
-        if recipient and recipient[1] not in NOT_TOOLS and self._reads_calls:
-            return self._begin(_Kind.CALL) + BEFORE_NAME + recipient[1] + AFTER_NAME
+        tools = [name for name in RECIPIENT.findall(header) if name not in NOT_TOOLS]
+        if tools and self._reads_calls:
+            return self._begin(_Kind.CALL) + f"{BEFORE_NAME}{tools[0]}{AFTER_NAME}"
         *_, channel = ["final", *CHANNEL_NAME.findall(header)]
         if channel == "analysis" and self._is_first:
             return self._begin(_Kind.THOUGHT) + THOUGHT_HEADER

@@ -4,7 +4,7 @@ from lucebox.chat.detokenizer import unescape
 from lucebox.chat.markers import MarkerFinder, Trimmer, starts_with
 from lucebox.chat.output_form import OutputForm
 from lucebox.chat.quotation import Quotation
-from lucebox.chat.thinking import ThinkingMarkers
+from lucebox.chat.thinking import ThinkingMarkers, framing_of
 
 
 class Prose:
@@ -17,6 +17,7 @@ class Prose:
         self._blanks = Trimmer(start=False, end=form.call_format is not None)
         markers = None if form.constrained else form.markers
         self._stray_markers = _StrayMarkerFilter(markers) if markers else None
+        self._headers = _Replacer(dict(framing_of(markers).in_broken_calls if form.tools else ()))
         is_verbatim = form.constrained and not form.call_format
         reply_tags = form.markers.reply_tags if form.markers and not is_verbatim else ()
         self._reply_tags = _ReplyTagFilter(*reply_tags) if reply_tags else None
@@ -43,18 +44,32 @@ class Prose:
     def _clean(self, text: str, *, is_last: bool) -> str:
         if self.stop_string:
             return ""
-        if self._stray_markers:
-            text = self._stray_markers.feed(text)
-            if is_last:
-                text += self._stray_markers.flush()
-        if self.follows_thinking and self._reply_tags:
-            text = self._reply_tags.feed(text)
-            if is_last:
-                text += self._reply_tags.flush()
+        reply_tags = self._reply_tags if self.follows_thinking else None
+        for stage in (self._headers, self._stray_markers, reply_tags):
+            if stage:
+                text = stage.feed(text)
+                if is_last:
+                    text += stage.flush()
         if self.follows_thinking:
             text = self._start.feed(text)
         text, self.stop_string, _ = self._stop_strings.feed(unescape(text))
         return text + self._stop_strings.flush() if is_last else text
+
+
+class _Replacer:
+    def __init__(self, replacements: dict[str, str]) -> None:
+        self._replacements = replacements
+        self._finder = MarkerFinder(replacements)
+
+    def feed(self, text: str) -> str:
+        replaced = ""
+        while text:
+            before, found, text = self._finder.feed(text)
+            replaced += before + (self._replacements[found] if found else "")
+        return replaced
+
+    def flush(self) -> str:
+        return self._finder.flush()
 
 
 class _ReplyTagFilter:

@@ -101,6 +101,7 @@ class TurnBoundary:
         The sentinel follows the first visible character, so that a template which trims the
         content gives the same text as it would without the sentinel.
         """
+        cooperate()
         content = re.sub(r"\S|\Z", lambda match: match[0] + sentinel, message.content, count=1)
         return replace(message, content=content)
 

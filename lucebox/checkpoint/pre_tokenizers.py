@@ -133,7 +133,7 @@ LANDMARKS = {
     "llama-bpe": {100000: "IClient", 128000: "<|begin_of_text|>"},
     "qwen2": {151643: "<|endoftext|>", 151644: "<|im_start|>"},
     "gpt-4o": {199998: "<|startoftext|>", 199999: "<|endoftext|>"},
-    "tekken": {3: "[INST]", 4: "[/INST]", 1032: "Ġ"},
+    "tekken": {3: "[INST]", 4: "[/INST]", 1010: "Ċ"},
     "lfm2": {1: "<|startoftext|>", 7: "<|im_end|>", 708: "Ċ"},
     "deepseek-coder": {32013: DEEPSEEK_BOS},
     "deepseek-llm": {100000: DEEPSEEK_BOS},

@@ -25,19 +25,19 @@ NAMES = {
     "granite-3.1": ["Granite 3.1 1b A400M Instruct", "granite3.1-moe:1b"],
     "granite-4.0": ["ibm-granite/granite-4.0-micro", "granite4:micro"],
     "mistral-small-3.2": ["Mistral-Small-24B-Instruct-2501", "mistral-small3.2:24b"],
-    "ministral-3-8b-instruct": ["Ministral-3-3B-Instruct-2512-BF16", "ministral-3:14b"],
     "ministral-3-14b-reasoning": ["mistralai/Ministral-3-14B-Reasoning-2512"],
     "devstral-small-2": ["Devstral-Small-2-24B-Instruct-2512-UD-Q4_K_XL.gguf"],
     "lfm2": ["LiquidAI_LFM2-1.2B-Q4_K_M.gguf", "LFM2 8B A1B", "lfm2:1.2b"],
     "laguna-xs-2.1": ["poolside/Laguna-XS-2.1-NVFP4", "Laguna-XS-2.1-Q4_K_M.gguf"],
     "laguna-xs.2": ["Laguna XS.2", "laguna-xs2-Q4_K_M.gguf"],
-    "smollm2": ["SmolLM2-1.7B-Instruct", "Smollm2 135M 8k Lc100K Mix1 Ep2"],
+    "smollm2": ["SmolLM2-1.7B-Instruct", "Smollm2 135M 8k Lc100K Mix1 Ep2", "MySmolLM2"],
+    "smollm3-3b": ["SmolLM3-3B", "SmolLM3-3B-Base"],
 }
 OTHER_MODELS = [
     *("Qwen3-8B", "Qwen3.5-35B-A3B", "Qwen3.8-Flash-Next", "Qwen3.6-35B-A3B-Base"),
     *("google/gemma-4-E2B", "gemma-3n-E2B-it", "gemma-3-12b-it", "gemma-4-26B-A4B"),
     *("GLM-4.7", "GLM-4.7-FlashX", "gpt-oss-safeguard-20b", "granite-3.1-1b-a400m-base"),
-    *("Ministral-8B-Instruct-2410", "Ministral-3b-instruct", "Mistral-Small-4-119B-2603"),
+    *("Ministral-8B-Instruct-2410", "Ministral-3-8B-Instruct-2512", "Mistral-Small-4-119B-2603"),
     *("Devstral-Small-2507", "LFM2.5-1.2B-Thinking", "LFM2-1.2B-Tool", "LFM2-VL-450M"),
     *("Laguna-S-2.1", "Laguna-XS-2.2", "granite4.1:8b", ""),
 ]

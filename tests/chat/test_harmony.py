@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from lucebox.chat.conversation import Tool
 from lucebox.chat.thinking import HARMONY, Phase
 from support import parsing
 from support.parsing import AGENT_TOOLS, events_of, fold, form_for, run
@@ -40,6 +41,8 @@ def parse(output, *, cut_short=False, **form):
         (f"{THOUGHT}<|channel|>final Yes.", ("Hm.", "Yes.", [])),
         (f"<|channel|>analysis<|message|>Hm.<|start|>assistant{FINAL}Yes.", ("Hm.", "Yes.", [])),
         (f"<|channel|>analysis<|message|>Hm.{FINAL}<|message|>Yes.<|end|>", ("Hm.", "Yes.", [])),
+        (f"<|channel|>analysis<|message|>Hm.<|end|>assistant{FINAL}Yes.", ("Hm.", "Yes.", [])),
+        (f"{THOUGHT}<|channel|>final code is this", ("Hm.", "code is this", [])),
         (f"{THOUGHT} to=user{FINAL}Yes.", ("Hm.", "Yes.", [])),
     ],
 )
@@ -61,10 +64,31 @@ def test_each_channel_has_its_place(output, expected):
         "<|channel|>commentary to=run<|message|>",
         "<|channel|>commentary <|constrain|>functions.run<|message|>",
         "<|channel|>commentary to=functions.run json ",
+        "<|channel|>analysis to=functions.run code",
+        "<|channel|>comment to=functions.run<|message|>",
+        " to=assistant<|channel|>commentary to=functions.run<|message|>",
+        "<|channel|>commentary to=functions/run<|message|>",
+        "<|channel|>commentary to=functions.functions.run<|message|>",
+        "<|channel|>commentary to=functions.runcommentary <|constrain|>json<|message|>",
+        "<|channel|>commentary to=functions.runjson<|message|>",
+        "<|channel|>commentary to=functions.run.<|message|>",
     ],
 )
 def test_a_header_with_a_recipient_makes_a_call(before, header):
     assert parse(f'{before}{header}{{"cmd": "ls"}}') == ("Hm." if before else "", "", [LS])
+
+
+def test_a_name_is_shortened_only_to_an_offered_one():
+    assert parse(CALL.replace("run", "to_json")).calls[0].name == "to_json"
+    tools = AGENT_TOOLS | {"runcode": Tool("runcode")}
+    form = form_for("harmony", tools, markers=HARMONY)
+    assert parsing.parse(CALL.replace("run", "runcode"), form).calls[0].name == "runcode"
+
+
+@pytest.mark.parametrize("body", ['{"cmd": "ls', '{"cmd": "echo "a" b"}', "*** Begin Patch"])
+def test_a_broken_call_is_text_without_markers(body):
+    output = f"{THOUGHT}<|channel|>analysis to=functions.run code<|message|>{body}"
+    assert parse(output) == ("Hm.", f"to=functions.run {body}", [])
 
 
 def test_the_prompt_may_have_opened_or_closed_the_thought():
@@ -109,4 +133,4 @@ def test_any_output_gives_the_same_events_however_it_is_cut():
     for _ in range(100):
         output = "".join(rng.choices(pieces, k=rng.randrange(7)))
         reasoning, text, _ = parse(output, cut_short=rng.random() < 0.5)
-        assert "<|end|>" not in reasoning + text
+        assert "<|" not in reasoning + text

@@ -269,6 +269,16 @@ def test_granites_switch_follows_the_request(server_of, fields):
     assert "think" not in server.model.prompt
 
 
+@pytest.mark.parametrize("variables", [{"thinking": True}, {"reasoning_effort": "high"}])
+def test_a_template_variable_switches_thinking_on_unless_a_field_says_no(server_of, variables):
+    server = server_of("glm-4.7-flash")
+    server.chat(chat_template_kwargs=variables, max_tokens=900)
+    assert server.model.prompt.endswith("<think>")
+    for fields in ({"reasoning_effort": "none"}, {"thinking": {"type": "disabled"}}):
+        server.chat(chat_template_kwargs=variables, **fields)
+        assert server.model.prompt.endswith("</think>")
+
+
 def test_a_glm_reply_before_a_system_message_is_not_repeated(server_of):
     server = server_of("glm-4.7-flash")
     server.model.says("REPLY<|user|>")

@@ -90,7 +90,9 @@ class HarmonyCallFormat(_NamedJsonCallFormat):
         return bool(ahead.take_word(NAME) and ahead.peek(self.after_name))
 
     def read_body(self, cursor: Cursor, call: PartialCall) -> None:
-        call.set_name(cursor.take_word(NAME))
+        name = cursor.take_word(NAME)
+        trimmed = harmony.RUN_ON.sub("", name)
+        call.set_name(trimmed if trimmed in call.tools and name not in call.tools else name)
         cursor.accept_here(self.after_name)
         self._read_arguments(cursor, call)
 

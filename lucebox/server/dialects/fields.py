@@ -290,7 +290,7 @@ class ConversationFields(DecodingFields):
 
     def requested_thinking(self) -> Thinking:
         # Anthropic's effort picks a tier, but unlike OpenAI's it does not turn thinking on.
-        effort = self._openai_effort() or self.output_config.effort
+        effort = self._openai_effort() or self.output_config.effort or self._template_effort()
         budget = _first_given(
             self.thinking.budget_tokens, self.thinking.max_thinking_tokens, self.max_thinking_tokens
         )
@@ -305,23 +305,28 @@ class ConversationFields(DecodingFields):
         return self.chat_template_kwargs.model_extra or {}
 
     def _openai_effort(self) -> str | None:
-        if isinstance(effort := self.template_variables().get("reasoning_effort"), str):
-            return effort
         if self.reasoning and self.reasoning.effort:
             return self.reasoning.effort
         return self.reasoning_effort
+
+    def _template_effort(self) -> str | None:
+        effort = self.template_variables().get("reasoning_effort")
+        return effort if isinstance(effort, str) else None
 
     def _is_thinking_enabled(self) -> bool | None:
         """Returns what the first control that is present says, or None if there is none."""
         if self.chat_template_kwargs.enable_thinking is not None:
             return self.chat_template_kwargs.enable_thinking
-        if isinstance(switch := self.template_variables().get("thinking"), bool):
-            return switch
         if self.thinking.type:
             return self.thinking.type in ("enabled", "adaptive")
         if effort := self._openai_effort():
             return effort.lower() != "none"
-        return self.reasoning.enabled if self.reasoning else None
+        if self.reasoning:
+            return self.reasoning.enabled
+        if isinstance(switch := self.template_variables().get("thinking"), bool):
+            return switch
+        effort = self._template_effort()
+        return effort.lower() != "none" if effort else None
 
 
 def _first_given(*values: T | None) -> T | None:
