@@ -35,16 +35,22 @@ __global__ __launch_bounds__(WARP *WARPS, 1) void gemm(const __grid_constant__ M
 
     const uint8_t *strip = work.tiles(warp_id());
     float totals[N][4] = {};
-    Tile<TYPE> next;
-    next.load(strip);
+    /* There are not registers enough for two tiles of a grid type. */
+    constexpr bool LOADS_AHEAD = !IS_GRID<TYPE>;
+    const auto load = [&](int at) {
+        Tile<TYPE> tile;
+        tile.load(strip + imin(at, args.inputs.tiles - 1) * work.target->matrix.tile_bytes);
+        return tile;
+    };
+    Tile<TYPE> next = load(0);
     fetch(0);
     KEEP_LOOP
     for (int first = 0; first < args.inputs.tiles; first += args.tiles_per_split()) {
         float sums[1][N][4] = {};
         KEEP_LOOP
         for (int at = first; at < imin(first + args.tiles_per_split(), args.inputs.tiles); at++) {
-            const Tile<TYPE> tile[] = {next};
-            next.load(strip + imin(at + 1, args.inputs.tiles - 1) * work.target->matrix.tile_bytes);
+            const Tile<TYPE> tile[] = {LOADS_AHEAD ? next : load(at)};
+            if (LOADS_AHEAD) next = load(at + 1);
             await_copies();
             __syncthreads();
             if (at + 1 < args.inputs.tiles) fetch(at + 1);

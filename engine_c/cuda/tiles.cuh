@@ -324,11 +324,12 @@ template <int TYPE> struct GridTile {
 };
 
 template <int TYPE> constexpr bool IS_FLOAT = FORMATS[TYPE].scales <= SCALES_F32;
+template <int TYPE> constexpr bool IS_GRID = FORMATS[TYPE].code == CODE_GRID;
 
 template <int TYPE>
-using Tile = std::conditional_t<
-    IS_FLOAT<TYPE>, FloatTile<TYPE>,
-    std::conditional_t<FORMATS[TYPE].code == CODE_GRID, GridTile<TYPE>, IntegerTile<TYPE>>>;
+using Tile =
+    std::conditional_t<IS_FLOAT<TYPE>, FloatTile<TYPE>,
+                       std::conditional_t<IS_GRID<TYPE>, GridTile<TYPE>, IntegerTile<TYPE>>>;
 
 /* Calls `f` with the type as a constant. BF16 is uploaded as F16, and shares its kernels. */
 template <class F> auto for_type(int type, F f) {

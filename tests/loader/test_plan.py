@@ -116,7 +116,7 @@ def test_original_weights_with_experts_get_an_f32_cache_if_it_costs_no_context()
         return make_plan(graph, Settings(**settings), memory, on_gpu=on_gpu).limits.kv_types.keys
 
     assert keys("granitemoe", quant="none") is KvType.F32
-    assert keys("granitemoe", GB, quant="none") is KvType.F16
+    assert keys("granitemoe", GB // 2, quant="none") is KvType.F16
     assert keys("granitemoe") is KvType.F16
     assert keys("granitemoe", quant="none", on_gpu=True) is KvType.F16
     assert keys("qwen3", quant="none") is KvType.F16
