@@ -16,6 +16,7 @@ class SweepContext(NamedTuple):
     cores: int
     level: int
     has_scorer: bool = False
+    has_latent_cache: bool = False
 
     @property
     def allows_lossy(self) -> bool:
@@ -64,8 +65,16 @@ def _prefix_cache_budgets(context: SweepContext) -> list[int]:
     return [4 * cache["budget_bytes"]] if is_tight else []
 
 
-def _kv_types(context: SweepContext) -> list[str]:
-    return ["f16", "q8_0", "q4_0", "tq3_0"] if context.allows_lossy else []
+def _key_types(context: SweepContext) -> list[str]:
+    """An f32 cache is there for exact results, so it is not traded for speed."""
+    runtime = context.props["runtime"]
+    is_exact = "f32" in (runtime["kv_cache_k"], runtime["kv_cache_v"])
+    return ["f16", "q8_0", "q4_0", "tq3_0"] if context.allows_lossy and not is_exact else []
+
+
+def _value_types(context: SweepContext) -> list[str]:
+    """A latent cache has only keys."""
+    return [] if context.has_latent_cache else _key_types(context)
 
 
 def _shorter_contexts(context: SweepContext) -> list[int]:
@@ -89,8 +98,8 @@ KNOBS = [
     Knob(
         "prefix_cache_budget", "prefix_cache.budget_bytes", _prefix_cache_budgets, workloads.revisit
     ),
-    Knob("cache_type_k", "runtime.kv_cache_k", _kv_types, workloads.deep_decode),
-    Knob("cache_type_v", "runtime.kv_cache_v", _kv_types, workloads.deep_decode),
+    Knob("cache_type_k", "runtime.kv_cache_k", _key_types, workloads.deep_decode),
+    Knob("cache_type_v", "runtime.kv_cache_v", _value_types, workloads.deep_decode),
     Knob(
         "max_ctx",
         "default_generation_settings.n_ctx",

@@ -20,6 +20,9 @@ from lucebox.host.knobs import KNOBS, Knob, SweepContext
 from lucebox.host.trial import fresh_daemon
 from lucebox.host.workloads import time_workload
 from lucebox.loader.fetch import fetch
+from lucebox.loader.find import find_model
+from lucebox.loader.judge import plain_graph
+from lucebox.loader.plan import is_latent
 from lucebox.server.daemon import listen
 from lucebox.settings import Settings, config_path
 from lucebox.settings.config_file import ConfigFile, autotune_record
@@ -73,7 +76,8 @@ def run_profile(settings: Settings, level: int, minutes: float) -> Changes:
     compression = "auto" if settings.prefill_drafter and level > 1 else "off"
     fetch(settings.model_copy(update={"prefill_compression": compression}))
 
-    profiler = Profiler(settings, level, budget_seconds=60 * minutes)
+    graph = plain_graph(find_model(settings), settings).graph
+    profiler = Profiler(settings, level, 60 * minutes, has_latent_cache=is_latent(graph))
     report = profiler.run()
     profiler.save()
     if report.was_blocked:
@@ -88,7 +92,10 @@ class Profiler:
         level: int,
         budget_seconds: float,
         start_daemon: StartDaemon = fresh_daemon,
+        *,
+        has_latent_cache: bool = False,
     ) -> None:
+        self._has_latent_cache = has_latent_cache
         self._settings = settings
         self._start_daemon = start_daemon
         self._started_at = time.monotonic()
@@ -105,6 +112,7 @@ class Profiler:
             cores=machine.usable_cores(),
             level=self.report.level,
             has_scorer=bool(self._settings.prefill_drafter),
+            has_latent_cache=self._has_latent_cache,
         )
         improvements: list[Trial] = []  # Each includes the changes of the one before.
         for knob in KNOBS:

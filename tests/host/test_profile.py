@@ -42,7 +42,7 @@ def tune(host, monkeypatch):
         values |= {"kv_cache_k": values["cache_type_k"], "kv_cache_v": values["cache_type_v"]}
         yield SimpleNamespace(props=props, **values)
 
-    def run(speed, fails=lambda suite, daemon: False, level=1, seconds=60):
+    def run(speed, fails=lambda suite, daemon: False, level=1, seconds=60, **options):
         def time_workload(workload, daemon, _baseline):
             samples = [speed(daemon) + noise for noise in (-0.2, 0, 0.2, 0.1, -0.1)]
             return Measurement(metric=workload.__name__, case="", unit="tokens/s", samples=samples)
@@ -52,7 +52,7 @@ def tune(host, monkeypatch):
 
         monkeypatch.setattr(profile, "time_workload", time_workload)
         monkeypatch.setattr(gates, "run_suite", run_suite)
-        profiler = profile.Profiler(load_settings(), level, seconds, start_daemon)
+        profiler = profile.Profiler(load_settings(), level, seconds, start_daemon, **options)
         report = profiler.run()
         profiler.save()
         assert host.config.read_text().startswith("# mine\n")
@@ -127,6 +127,21 @@ def test_drafts_and_caches_are_tuned_too(tune):
     saved = tune(speed, level=2).saved
     assert saved["speculation"] == {"ddtree_budget": 8}
     assert saved["cache"] == {"prefix_cache_budget": 4000, "cache_type_v": "q8_0"}
+
+
+def swept(report):
+    return {name for trial in report.cells for name in trial.changes}
+
+
+def test_a_latent_cache_has_no_values_to_tune(tune):
+    names = swept(tune(lambda _: 20, level=2, has_latent_cache=True).report)
+    assert "cache_type_k" in names and "cache_type_v" not in names
+
+
+def test_an_f32_cache_is_left_alone(tune, monkeypatch):
+    monkeypatch.setitem(CURRENT, "cache_type_k", "f32")
+    names = swept(tune(lambda _: 20, level=2).report)
+    assert "max_ctx" in names and not names & {"cache_type_k", "cache_type_v"}
 
 
 @pytest.mark.parametrize(
