@@ -116,5 +116,12 @@ class FileArray(NamedTuple):
         return data
 
 
+def wrong_format_error(file: Path, start: bytes, expected: str) -> CheckpointError:
+    """A clone that was made without Git LFS has a few lines of text in place of each large file."""
+    if start.startswith(b"version "):
+        return CheckpointError(f"{file} is only a Git LFS pointer: run `git lfs pull`")
+    return CheckpointError(f"{file} is not {expected}")
+
+
 def truncated_error(file: Path) -> CheckpointError:
     return CheckpointError(f"{file} is cut off or damaged: download it again")

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import huggingface_hub as hub
 from huggingface_hub import constants
 
+from lucebox.checkpoint.file_names import PARTIAL_SUFFIX
 from lucebox.checkpoint.retry import HubError, Retries, UnreachableError, status_of, summarize
 from lucebox.errors import CheckpointError
 from lucebox.files import locked
@@ -42,7 +43,7 @@ class RemoteFile(NamedTuple):
 
         The name includes the version, so that parts of two versions are never joined.
         """
-        return folder / f"{self.name}.{self.version[:12]}.partial"
+        return folder / f"{self.name}.{self.version[:12]}{PARTIAL_SUFFIX}"
 
     def missing_bytes(self, folder: Path) -> int:
         path = self.partial_path(folder)
@@ -157,7 +158,7 @@ class FileDownload:
 
     def resume(self) -> None:
         """Takes over an earlier run's partial file, and deletes those of other versions."""
-        for leftover in self._path.parent.glob(f"{escape(self._path.name)}.*.partial"):
+        for leftover in self._path.parent.glob(f"{escape(self._path.name)}.*{PARTIAL_SUFFIX}"):
             if leftover != self._partial:
                 leftover.unlink()
         if not self._partial.exists():

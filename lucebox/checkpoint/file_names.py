@@ -9,10 +9,12 @@ from lucebox.errors import CheckpointError
 DEFAULT_QUANT = "Q4_K_M"
 DEFAULT_DRAFT_QUANT = "Q8_0"
 LISTING_FILE = ".listing"  # This file, beside a download, names all files of its repository.
+PARTIAL_SUFFIX = ".partial"  # An unfinished download ends with this.
 
 SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 # These are the kinds of drafter, the fastest first.
 DRAFTER_KINDS = ("dflash2", "dflash", "mtp", "dspark", "eagle3")
+GEMMA_ASSISTANT = re.compile(r"gemma.?4.*[-_.]it[-_.](qat[-_.].*)?assistant")
 
 _WORD_START = r"(?<![a-z0-9])"
 _WORD_END = r"(?![a-z0-9])"
@@ -43,7 +45,8 @@ def drafter_kind(name: str) -> str | None:
     for kind in DRAFTER_KINDS:
         if kind in words[:1] or kind == path.parent.name or (kind in words and kind != "mtp"):
             return kind
-    return None
+    # Google calls the MTP heads of Gemma 4 its assistants.
+    return "mtp" if GEMMA_ASSISTANT.search(path.name) else None
 
 
 def gguf_checkpoints(names: Iterable[str]) -> list[str]:
@@ -83,6 +86,9 @@ def choose_gguf(names: list[str], tag: str | None, label: str, *, for_draft: boo
         raise CheckpointError(f"{label} holds no {'GGUF file' if tag else 'model'}")
 
     if tag:
+        # A lone file with "imatrix" in its name is no candidate, unless the tag says so too.
+        if "imatrix" in words_of(tag) and QUANT_TAG.search(tag):
+            candidates = [one for name in names for one in gguf_candidates([name])]
         matches = [name for name in candidates if _has_tag(name, tag)]
     elif len(candidates) == 1 or drafter_kind(candidates[0]):
         matches = candidates
@@ -118,9 +124,13 @@ def _has_tag(name: str, tag: str) -> bool:
     return not (QUANT_TAG.fullmatch(tag) and QUANT_TAG.search(name, matches[-1].end()))
 
 
-def _rank(name: str) -> tuple[int, bool, bool, int]:
-    """The lowest rank wins. Unsloth's UD-Q4_K_M stands in for a Q4_K_M only if there is none."""
+def _rank(name: str) -> tuple[int, bool, bool, bool, int]:
+    """The lowest rank wins. Unsloth's UD-Q4_K_M stands in for a Q4_K_M only if there is none.
+
+    So does a file with MTP in its name, which may be a head alone.
+    """
+    words = words_of(name)
     kind = drafter_kind(name)
     is_default = _has_tag(name, DEFAULT_DRAFT_QUANT if kind else DEFAULT_QUANT)
     kind_rank = DRAFTER_KINDS.index(kind) if kind else 0
-    return kind_rank, not is_default, "ud" in words_of(name), len(name)
+    return kind_rank, not is_default, "mtp" in words, "ud" in words, len(name)

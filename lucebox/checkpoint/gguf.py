@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from lucebox.checkpoint.base import MTP_PREFIX, Checkpoint, FileArray
+from lucebox.checkpoint.base import MTP_PREFIX, Checkpoint, FileArray, WeightTypeError
 from lucebox.checkpoint.conventions import Conventions
 from lucebox.checkpoint.file_names import split_parts
 from lucebox.checkpoint.gguf_file import GgufFile, read_gguf
@@ -17,6 +17,7 @@ from lucebox.errors import CheckpointError
 
 # Ollama keeps the towers for images and sound, and their projectors, in the model's own file.
 TOWER_PREFIXES = ("v.", "mm.", "a.", "model.vision_tower.")
+ROTATION_KEYS = "prism.hadamard."  # Such a file's matrices expect their inputs to be rotated.
 # The keys are values of `general.type` or `general.architecture`.
 NOT_MODELS = {
     "clip": "a projector for images",
@@ -39,6 +40,8 @@ def open_gguf(
     architecture = str(metadata.get("general.architecture"))
     if kind := NOT_MODELS.get(str(metadata.get("general.type")), NOT_MODELS.get(architecture)):
         raise CheckpointError(f"{path} is {kind}, not a model")
+    if keys_under(ROTATION_KEYS, metadata):
+        raise WeightTypeError(f"{path}: Hadamard rotations ({ROTATION_KEYS}*) are not supported")
     layout = conventions.layout_for({"model_type": architecture})
     if layout.gguf_architectures and architecture not in layout.gguf_architectures:
         known = ", ".join(layout.gguf_architectures)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lucebox.checkpoint.base import truncated_error
+from lucebox.checkpoint.base import truncated_error, wrong_format_error
 from lucebox.checkpoint.storage import Storage
 from lucebox.errors import CheckpointError
 
@@ -63,7 +63,9 @@ class _HeaderReader:
 
     def read_header(self) -> GgufFile:
         if not self._data.startswith(MAGIC):
-            raise CheckpointError(f"{self._path} is not a GGUF file or a folder of safetensors")
+            raise wrong_format_error(
+                self._path, self._data, "a GGUF file or a folder of safetensors"
+            )
         version, n_tensors, n_keys = self._unpack("IQQ")
         if version not in VERSIONS:
             raise CheckpointError(f"{self._path}: GGUF version {version} is not supported")

@@ -26,7 +26,7 @@ def assemble(arrays: Mapping[str, TypedArray], scale_names: Mapping[str, str]) -
     """`scale_names` maps a matrix's name to that of the array that would scale it as a whole."""
     tensors = {}
     unsupported = {}
-    used_scales = []
+    used_scales = set()
     for name, array in arrays.items():
         weight_type = WEIGHT_TYPES.get(array.dtype)
         scale = arrays.get(scale_names.get(name, ""))
@@ -36,7 +36,7 @@ def assemble(arrays: Mapping[str, TypedArray], scale_names: Mapping[str, str]) -
             tensors[name] = replace(array.data.tensor(name, weight_type), keep_type=True)
         elif scale and is_row_scale(scale, array.shape):
             tensors[name] = _with_scale(name, weight_type, array, scale)
-            used_scales.append(scale_names[name])
+            used_scales.add(scale_names[name])
         else:
             tensors[name] = _with_scale(name, weight_type, array, None)
     for name in used_scales:

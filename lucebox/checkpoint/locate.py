@@ -214,6 +214,8 @@ def _choose_downloaded(source: _Source, tag: str | None, for_draft: bool) -> Pat
     listing = source.folder / LISTING_FILE
     listed = listing.read_text(errors="replace").splitlines() if listing.exists() else []
     here = DISK.names(source.folder)
+    if not tag and not for_draft and is_lone_head(here) and not gguf_candidates(here):
+        raise CheckpointError(f"{source.folder} holds only an MTP head so far")
     if tag and not tag.endswith(".safetensors"):
         return source.folder / choose_gguf(here + listed, tag, source.label, for_draft=for_draft)
     return source.choose(tag, for_draft).path

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from lucebox.checkpoint.base import MTP_PREFIX, Checkpoint
-from lucebox.checkpoint.safetensors import text_config
+from lucebox.checkpoint.safetensors import read_config
 from lucebox.checkpoint.storage import DISK, Storage
 from lucebox.engine import Tensor, WeightType
 from lucebox.errors import CheckpointError
@@ -33,7 +33,7 @@ class MetaCheckpoint(Checkpoint):
 
     @classmethod
     def read(cls, config_file: Path, storage: Storage = DISK) -> Self:
-        return cls.of(config_file, text_config(storage.read_json(config_file)))
+        return cls.of(config_file, read_config(config_file, storage))
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return Tensor(name, WeightType.BF16, shape, _not_downloaded)

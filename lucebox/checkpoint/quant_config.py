@@ -14,6 +14,9 @@ CODE_BITS = (2, 4, 8)
 DEFAULT_FP8_BLOCK = (128, 128)
 
 Block = tuple[PositiveInt, PositiveInt]
+PackingFormat = Literal[
+    "auto_round", "auto_round:auto_gptq", "auto_round:gptqmodel", "auto_round:auto_awq"
+]
 LowerCase = BeforeValidator(lambda value: str(value).lower())
 
 
@@ -52,7 +55,7 @@ class QuantConfig(BaseModel):
     desc_act: bool = False  # GPTQ
     static_groups: bool = False  # GPTQ
     checkpoint_format: Literal["gptq", "gptq_v2", "gemm"] = "gptq"  # GPTQ
-    packing_format: Literal["auto_round:auto_gptq", "auto_round:auto_awq"] | None = None
+    packing_format: PackingFormat | None = None  # AutoRound
     config_groups: dict[str, _Scheme] = {}  # llm-compressor
     transform_config: _Transforms | None = None  # llm-compressor
 
@@ -93,7 +96,8 @@ class QuantConfig(BaseModel):
     @property
     def zero_point_bias(self) -> int:
         """GPTQ's first format stores each zero point less one."""
-        return 0 if self.checkpoint_format == "gptq_v2" else 1
+        is_packed_as_v2 = self.packing_format in ("auto_round", "auto_round:gptqmodel")
+        return 0 if self.checkpoint_format == "gptq_v2" or is_packed_as_v2 else 1
 
     def code_bits(self, row_bits: int, n_groups: int) -> int | None:
         """Returns the bits of the integer scheme that fits a row of this size, if one does."""

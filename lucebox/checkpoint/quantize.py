@@ -82,7 +82,10 @@ def through_cache(
     matrices = [tensor for tensor in tensors if _is_quantizable(tensor)]
     recipe = _digest([(tensor.name, tensor.type.name) for tensor in matrices])
     stats = [file.stat() for file in checkpoint.files]
-    source = _digest([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
+    sources: list[object] = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    if quantization := checkpoint.config.get("quantization_config"):
+        sources.append(quantization)  # It says how the stored codes are decoded.
+    source = _digest(sources)
     header = header_for_bytes(
         matrices, {"lucebox_format": CACHE_FORMAT, "source": source, "recipe": recipe}
     )

@@ -11,7 +11,13 @@ from tempfile import TemporaryDirectory
 from lucebox.checkpoint.download import RemoteFile, download, list_files, read_range
 from lucebox.checkpoint.file_names import LISTING_FILE, split_parts
 from lucebox.checkpoint.retry import HubError
-from lucebox.checkpoint.shards import CONFIG_FILE, INDEX_FILE, shard_paths, tokenizer_files
+from lucebox.checkpoint.shards import (
+    CONFIG_FILE,
+    GPTQ_CONFIG_FILE,
+    INDEX_FILE,
+    shard_paths,
+    tokenizer_files,
+)
 from lucebox.checkpoint.storage import Storage
 from lucebox.errors import CheckpointError
 from lucebox.files import atomic_write
@@ -77,7 +83,7 @@ class Repository(Storage):
             return [path.with_name(name) for name in split_parts(path.name)]
         required = shard_paths(path, self)
         head = [shard for shard in shard_paths(path, self, mtp=True) if shard not in required]
-        names = [CONFIG_FILE, *tokenizer_files(self.names(self.root)), INDEX_FILE]
+        names = [CONFIG_FILE, GPTQ_CONFIG_FILE, *tokenizer_files(self.names(self.root)), INDEX_FILE]
         small = [self.root / name for name in names]
         return [*filter(self.exists, small + head), *required]
 

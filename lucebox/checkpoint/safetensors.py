@@ -15,6 +15,7 @@ from lucebox.checkpoint.packed import TypedArray, assemble
 from lucebox.checkpoint.safetensors_file import read_safetensors
 from lucebox.checkpoint.shards import (
     CONFIG_FILE,
+    GPTQ_CONFIG_FILE,
     is_head_file,
     is_needed,
     shard_paths,
@@ -55,7 +56,7 @@ def open_safetensors(
     folder = path if is_folder else path.parent
     paths = shard_paths(path, storage, mtp)
     is_head = all(is_head_file(file.name) for file in paths)
-    config = text_config(storage.read_json(folder / CONFIG_FILE, optional=is_head))
+    config = read_config(folder / CONFIG_FILE, storage, optional=is_head)
     renames = {**RENAMES, **conventions.layout_for(config).safetensors_renames}
     patterns = {re.compile(pattern): replacement for pattern, replacement in renames.items()}
     arrays = {}
@@ -82,6 +83,16 @@ def open_safetensors(
         load_tokenizer=load_tokenizer,
         supported_types=SUPPORTED_TYPES,
     )
+
+
+def read_config(path: Path, storage: Storage, *, optional: bool = False) -> dict[str, Any]:
+    """Reads the language model's config, with the quantisation that AutoGPTQ states beside it."""
+    config = text_config(storage.read_json(path, optional=optional))
+    if path.name == CONFIG_FILE and not config.get("quantization_config"):
+        gptq = storage.read_json(path.with_name(GPTQ_CONFIG_FILE), optional=True)
+        if gptq:
+            config["quantization_config"] = {"quant_method": "gptq"} | gptq
+    return config
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:

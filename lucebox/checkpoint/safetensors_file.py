@@ -12,10 +12,9 @@ import orjson
 from pydantic import NonNegativeInt, TypeAdapter
 from typing_extensions import TypedDict
 
-from lucebox.checkpoint.base import truncated_error
+from lucebox.checkpoint.base import truncated_error, wrong_format_error
 from lucebox.checkpoint.storage import Storage
 from lucebox.engine import Tensor
-from lucebox.errors import CheckpointError
 
 LENGTH_BYTES = 8  # A file starts with the length of its header.
 MAX_HEADER_BYTES = 100_000_000  # The format sets this limit.
@@ -41,9 +40,10 @@ class SafetensorsFile:
 
 
 def read_safetensors(path: Path, storage: Storage) -> SafetensorsFile:
-    length = int.from_bytes(storage.read(path, 0, LENGTH_BYTES), "little")
+    start = storage.read(path, 0, LENGTH_BYTES)
+    length = int.from_bytes(start, "little")
     if length > MAX_HEADER_BYTES:
-        raise CheckpointError(f"{path} is not a safetensors file")
+        raise wrong_format_error(path, start, "a safetensors file")
     try:
         header = orjson.loads(storage.read(path, LENGTH_BYTES, length))
         if isinstance(header, dict):

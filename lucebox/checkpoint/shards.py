@@ -4,13 +4,15 @@ import re
 from pathlib import Path, PurePath
 
 from lucebox.checkpoint.base import MTP_PREFIX
-from lucebox.checkpoint.file_names import words_of
+from lucebox.checkpoint.file_names import PARTIAL_SUFFIX, words_of
 from lucebox.checkpoint.folder_tokenizer import VOCABULARY_FILES
 from lucebox.checkpoint.storage import DISK, Storage
 from lucebox.errors import CheckpointError
 
 CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
+# AutoGPTQ keeps here what transformers keeps under the config's `quantization_config`.
+GPTQ_CONFIG_FILE = "quantize_config.json"
 SINGLE_FILE = "model.safetensors"
 # Only the first of these that exists is fetched. With the last alone, the refusal names it.
 VOCABULARIES = (*VOCABULARY_FILES, "tekken.json")
@@ -27,8 +29,9 @@ TOWER = re.compile(
     r"(model\.)?(language_model\.)?(model\.)?"
     r"(visual|vision_|audio_|embed_vision|embed_audio|multi_modal)"
 )
-# These are never a model's one file: Mistral's own format, a LoRA, and a shard without its index.
-NOT_A_SINGLE_FILE = re.compile(r"^(consolidated|adapter|\.)|-\d+-of-\d+\.")
+# These are never read: Mistral's own format, a LoRA, and what macOS leaves beside a copy.
+NOT_WEIGHTS = re.compile(r"consolidated|adapter|\.")
+NOT_A_SINGLE_FILE = re.compile(rf"^({NOT_WEIGHTS.pattern})|-\d+-of-\d+\.")
 
 
 def tokenizer_files(names: list[str]) -> list[str]:
@@ -48,14 +51,18 @@ def is_head_file(name: str) -> bool:
 
 def has_weights(names: list[str]) -> bool:
     """Tells whether a folder with these files has weights that could be a whole checkpoint's."""
-    has_config = CONFIG_FILE in names
-    return any(has_config or name.startswith("model") for name in _weight_files(names))
+    files = [name for name in _weight_files(names) if not is_head_file(name)]
+    if CONFIG_FILE not in names:
+        return any(name.startswith("model") for name in files)
+    return any(not NOT_WEIGHTS.match(name) for name in files)
 
 
 def is_lone_head(names: list[str]) -> bool:
     """Tells whether a folder's only weights are an MTP head, which needs no config."""
     files = _weight_files(names)
-    return bool(files) and INDEX_FILE not in names and all(map(is_head_file, files))
+    # A head is downloaded before its model.
+    is_more_to_come = INDEX_FILE in names or any(name.endswith(PARTIAL_SUFFIX) for name in names)
+    return bool(files) and not is_more_to_come and all(map(is_head_file, files))
 
 
 def shard_paths(path: Path, storage: Storage = DISK, mtp: bool = False) -> list[Path]:

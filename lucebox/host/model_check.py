@@ -11,7 +11,7 @@ from lucebox.checkpoint import DISK
 from lucebox.checkpoint.locate import Location, downloaded, variants
 from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.checkpoint.retry import HubError
-from lucebox.checkpoint.shards import CONFIG_FILE, has_weights
+from lucebox.checkpoint.shards import CONFIG_FILE
 from lucebox.console import warn
 from lucebox.errors import CheckpointError, LuceboxError
 from lucebox.host.facts import Facts
@@ -26,6 +26,7 @@ from lucebox.settings import Settings
 
 JUDGING_THREADS = 4  # They mostly wait for the hub.
 MODELOPT_FILE = "hf_quant_config.json"  # Older releases of ModelOpt name the types only here.
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 FOUR_BITS = re.compile(r"fp4|bits': 4\b|4bit': True", re.IGNORECASE)
 
 
@@ -126,7 +127,9 @@ def _bare_config(model: str) -> Path | None:
         path /= CONFIG_FILE
     if path.suffix != ".json" or not path.is_file():
         return None
-    return None if path.name == CONFIG_FILE and has_weights(DISK.names(path.parent)) else path
+    # Weights that cannot be read count too, so that the verdict is the refusal of a load.
+    has_weights = any(file.suffix in WEIGHT_SUFFIXES for file in path.parent.iterdir())
+    return None if path.name == CONFIG_FILE and has_weights else path
 
 
 def _variants(model: str, settings: Settings) -> dict[str, Location]:

@@ -54,6 +54,9 @@ UNSLOTH = [
         (["a-long-name.Q4_K_M.gguf", "m-UD-Q4_K_M.gguf"], "Q4_K_M", "a-long-name.Q4_K_M.gguf"),
         (["m-MTP-Q4_0.gguf", "mtp-m-Q4_0.gguf"], "Q4_0", "m-MTP-Q4_0.gguf"),
         (["m-Q4_0-imatrix.gguf", "Q6_K-imatrix.gguf", "m-F16.gguf"], "Q6_K", "Q6_K-imatrix.gguf"),
+        (["m-Q4_0-imatrix.gguf", "m-F16.gguf"], "Q4_0-imatrix", "m-Q4_0-imatrix.gguf"),
+        (["m-mtp-Q8_0.gguf", "m-Q8_0-00001-of-00001.gguf"], "Q8_0", "m-Q8_0-00001-of-00001.gguf"),
+        (["my-assistant-Q8_0.gguf"], "Q8_0", "my-assistant-Q8_0.gguf"),
         (["m-UD-Q4_K_XL.gguf", "MTP/mtp-m-Q4_0.gguf", "m.imatrix.gguf"], None, "m-UD-Q4_K_XL.gguf"),
     ],
 )
@@ -71,6 +74,7 @@ def test_a_tag_chooses_a_model(names, tag, expected):
         (UNSLOTH, "F16"),
         (UNSLOTH, "Q8_0"),
         (["m-qat-q4_0-Q8_0.gguf"], "Q4_0"),
+        (["gemma-4-31B-it-Q4_0.gguf", "gemma-4-31B-it-assistant-Q8_0.gguf"], "Q8_0"),
     ],
 )
 def test_a_tag_never_chooses_something_else(names, tag):

@@ -1,15 +1,18 @@
 """Quantised safetensors checkpoints, against twins that hold the same weights as floats."""
 
+import json
 import re
 from functools import partial
 
 import numpy as np
 import pytest
 
+from lucebox.checkpoint.locate import locate
 from lucebox.engine import WeightType
 from lucebox.errors import CheckpointError
 from lucebox.models import open_checkpoint
 from support import convert, families, quantizers, tiny
+from support.hub import serving_hub
 from support.matrices import random_matrix
 from support.serving import daemon
 from support.stepping import load, log_softmax, logits_at
@@ -123,6 +126,11 @@ FORMATS = {
     "gptq 8 bits asymmetric": (*gptq(bits=8, sym=False), "F32"),
     "gptq activation order": (*gptq(desc_act=True), "F32"),
     "auto-round": (AUTO_ROUND, quantizers.gptq, "Q4_0"),
+    "auto-round asymmetric": (
+        AUTO_ROUND | {"packing_format": "auto_round:gptqmodel", "sym": False},
+        partial(quantizers.gptq, sym=False, checkpoint_format="gptq_v2"),
+        "Q4_1",
+    ),
     "w4a16": (*compressed(), "Q4_0"),
     "w4a16 asymmetric": (*compressed(symmetric=False, group_size=64), "Q4_1"),
     "w4a16 small groups": (*compressed(group_size=16), "F32"),
@@ -170,6 +178,36 @@ def test_each_kind_runs_as_its_float_twin(tmp_path, name):
     twin = tiny.write_safetensors(tmp_path / "twin", WIDE, tensors=decoded)
     assert np.abs(logprobs(packed) - logprobs(twin)).mean() < 0.05
     assert kind.lower().replace("f32", "q8_0") in load(packed, quant="auto").weight_types
+
+
+@pytest.mark.parametrize("options", [{"checkpoint_format": "gptq_v2"}, {"desc_act": True}])
+def test_autogptqs_own_config_is_fetched_and_followed(tmp_path, monkeypatch, options):
+    stated = {"sym": False} | options
+    quantize = partial(quantizers.gptq, **stated)
+    folder, decoded = write_wide(tmp_path / "hub/owner/m", None, quantize)
+    (folder / "quantize_config.json").write_text(json.dumps(stated))
+    with serving_hub(tmp_path / "hub", monkeypatch):
+        fetched = locate("owner/m", tmp_path / "models").fetch()
+    name = "model.layers.0.mlp.up_proj.weight"
+    tolerance = np.abs(decoded[name]).max() * 2**-10
+    found = open_checkpoint(fetched).tensors[name].to_array()
+    np.testing.assert_allclose(found, decoded[name], atol=tolerance)
+
+
+def test_a_mended_config_renews_the_quantised_cache(tmp_path):
+    config, quantize = gptq(sym=False, desc_act=True, checkpoint_format="gptq_v2")
+    packed, _ = write_wide(tmp_path / "m", config | {"checkpoint_format": "gptq"}, quantize)
+    misread = logprobs(packed, quant="q8_0")
+    (packed / "config.json").write_text(json.dumps(WIDE | {"quantization_config": config}))
+    expected = logprobs(packed)
+    assert np.abs(logprobs(packed, quant="q8_0") - expected).mean() < 0.05
+    assert np.abs(misread - expected).mean() > 0.1
+
+
+def test_a_scale_for_an_fp8_kv_cache_is_skipped(tmp_path):
+    scale = {"model.layers.0.self_attn.kv_scale": np.ones(1, np.float32)}
+    packed, _ = write(tmp_path, "modelopt", lambda tensors: tensors | scale)
+    assert "fp8" in load(packed).weight_types
 
 
 def test_stacked_experts_have_a_grid_of_scales_each(tmp_path):

@@ -49,7 +49,7 @@ def test_an_unsupported_or_wrong_config(tmp_path, change, complaint):
         ("tokenizer.json", "{}", "the tokenizer is damaged"),
         ("tokenizer.json", None, "cannot read .*tokenizer.json"),
         ("model-00002-of-00002.safetensors", None, "cannot read .*00002.safetensors"),
-        ("model-00002-of-00002.safetensors", "version https://git-lfs", "not a safetensors file"),
+        ("model-00002-of-00002.safetensors", "version https://git-lfs", "only a Git LFS pointer"),
         ("model.safetensors.index.json", json.dumps({"weight_map": {"a": "../a"}}), "own folder"),
         ("model.safetensors.index.json", None, "no model.safetensors"),
     ],

@@ -8,7 +8,7 @@ import pytest
 
 from lucebox import machine
 from lucebox.checkpoint import gguf_file
-from lucebox.checkpoint.locate import locate
+from lucebox.checkpoint.locate import installed, locate
 from lucebox.errors import CheckpointError, LuceboxError
 from lucebox.host.downloads import download
 from lucebox.host.model_check import check_model
@@ -109,6 +109,34 @@ def test_a_later_part_is_judged_too(remote):
     with pytest.raises(CheckpointError, match=r"00002\.gguf is cut off.*:F32 would work"):
         run("download-models", "owner/packed:Q8_0")
     assert not remote.downloads
+
+
+def test_hadamard_rotations_are_refused_by_name(remote):
+    path = remote.root / "owner/packed/m-Q2_0.gguf"
+    tiny.write_gguf(path, edit=lambda writer: writer.add_uint32("prism.hadamard.block_size", 64))
+    with pytest.raises(CheckpointError, match=r"Hadamard rotations \(prism.*:F32 would work"):
+        run("download-models", "owner/packed:Q2_0")
+
+
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "consolidated.safetensors"])
+def test_safetensors_that_are_never_read_do_not_hide_a_gguf(remote, name):
+    folder = tiny.write_safetensors(remote.root / "owner/tuned")
+    (folder / "model.safetensors").rename(folder / name)
+    tiny.write_gguf(folder / "m-F32.gguf")
+    assert run("download-models", "owner/tuned")[0].name == "m-F32.gguf"
+
+
+@pytest.mark.parametrize("leaves_a_part", [True, False])
+def test_a_download_that_stopped_after_the_mtp_head_goes_on(remote, host, leaves_a_part):
+    folder = tiny.write_safetensors(remote.root / "owner/m")
+    (folder / "model_mtp.safetensors").write_bytes((folder / "model.safetensors").read_bytes())
+    (fetched,) = run("download-models", "owner/m")
+    (fetched / "model.safetensors").unlink()
+    if leaves_a_part:
+        (fetched / "model.safetensors.0.partial").touch()
+        assert not installed(host.models)
+    run("download-models", "owner/m")
+    assert (fetched / "model.safetensors").exists()
 
 
 def test_a_failure_of_the_hub_blames_no_file(remote):
@@ -244,6 +272,21 @@ def test_a_familys_bare_config_gives_the_plan_of_its_weights(tmp_path, family):
     assert estimate.file_bytes is None and estimate.fit.context == real.fit.context
     # The test's own weights are F32, and a bare config's are taken to be BF16.
     assert 0.5 <= estimate.fit.weight_bytes / real.fit.weight_bytes <= 1
+
+
+def test_check_refuses_pickled_weights_as_a_load_does(tmp_path):
+    folder = tiny.write_safetensors(tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    (verdict,) = verdicts(folder, "none").values()
+    assert verdict.status == "refused" and "pickled weights" in verdict.problem
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "m.gguf"])
+def test_a_clone_without_git_lfs_is_told_so(tmp_path, name):
+    file = tiny.write_safetensors(tmp_path / "model") / name
+    file.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    (verdict,) = verdicts(file, "none").values()
+    assert verdict.problem.endswith(f"{name} is only a Git LFS pointer: run `git lfs pull`")
 
 
 def test_a_bare_config_is_checked_with_its_drafter(tmp_path):

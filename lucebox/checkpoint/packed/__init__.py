@@ -18,6 +18,7 @@ IGNORED_SUFFIXES = (
     "activation_scale",
     ".k_scale",
     ".v_scale",
+    ".kv_scale",
     ".weight_shape",
 )
 
