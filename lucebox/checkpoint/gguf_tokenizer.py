@@ -37,7 +37,7 @@ def tokenizer_from_gguf(path: Path, metadata: dict[str, Any]) -> Tokenizer:
             raise CheckpointError(f"{path}: {KEY_PREFIX}scores must have a score for each token")
     else:
         vocabulary = _read_vocabulary(path, fields)
-        name = identify_pre_tokenizer(name, vocabulary.tokens) or _guess_name(path)
+        name = identify_pre_tokenizer(name, vocabulary.tokens) or _guess_name(path.name)
         pre_tokenizer = PRE_TOKENIZERS[name]
     if name == "gemma4":  # It needs its BOS, which early files deny.
         vocabulary.add_bos_token = True
@@ -71,11 +71,11 @@ def _declared_name(path: Path, metadata: Mapping[str, Any]) -> str | None:
     return name
 
 
-@cache  # A tokenizer may be loaded twice, first to judge the model.
-def _guess_name(path: Path) -> str:
+@cache  # A tokenizer may be loaded twice: from the hub to judge the model, and then from disk.
+def _guess_name(file_name: str) -> str:
     warn(
-        f"{path} does not name its pre-tokenizer ({KEY_PREFIX}pre), and its vocabulary is not a "
-        "known one. Text is split as for GPT-2, which may make replies worse: use a newer GGUF "
+        f"{file_name} does not name its pre-tokenizer ({KEY_PREFIX}pre), and its vocabulary is not "
+        "a known one. Text is split as for GPT-2, which may make replies worse: use a newer GGUF "
         "file of the model, or its safetensors"
     )
     return FALLBACK_NAME

@@ -60,7 +60,7 @@ QUOTATIONS = [
 ]
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", parsing.variants_slow(CALL_FORMATS))
 @pytest.mark.parametrize("quoted", QUOTATIONS)
 def test_a_quoted_example_stays_text(name, quoted):
     for call in spellings(name, DANGER):
@@ -68,14 +68,14 @@ def test_a_quoted_example_stays_text(name, quoted):
         assert parse(output, name) == ("", output, [])
 
 
-@pytest.mark.parametrize("name", FORMATS_WITH_OPENER)
+@pytest.mark.parametrize("name", parsing.variants_slow(FORMATS_WITH_OPENER))
 @pytest.mark.parametrize("quoted", QUOTATIONS)
 def test_a_call_after_an_example_counts(name, quoted):
     example = quoted(CALL_FORMATS[name].write(DANGER))
     assert parse(f"{example}\n\n{CALL_FORMATS[name].write(LS)}", name) == ("", example, [LS])
 
 
-@pytest.mark.parametrize("name", FORMATS_WITH_OPENER)
+@pytest.mark.parametrize("name", parsing.variants_slow(FORMATS_WITH_OPENER))
 @pytest.mark.parametrize(
     "prose",
     [
@@ -116,7 +116,7 @@ def test_an_untagged_call_must_keep_a_strict_schema(name):
         assert parsing.parse(output, form) == ("", output, [])
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", parsing.variants_slow(CALL_FORMATS))
 @pytest.mark.parametrize("fence", ["```\n{}\n```", "\n```json\n{}\n```\n", "~~~\n{}", "`{}\n`"])
 def test_a_reply_that_is_only_a_fenced_call_counts(name, fence):
     note = write("a.md", "```sh\nls\n```")

@@ -9,7 +9,7 @@ from lucebox.chat.parser import OutputParser
 from lucebox.chat.thinking import CHANNELS, THINK_TAGS, Phase
 from lucebox.chat.tools import CALL_FORMATS, call_format_named
 from support import parsing
-from support.parsing import ARGUMENT_GRAMMARS, FORMATS_WITH_OPENER, events_of, fold, form_for
+from support.parsing import FORMATS_WITH_OPENER, events_of, fold, form_for
 
 PROPERTIES = {
     "port": {"type": "string"},
@@ -97,8 +97,7 @@ class TestEveryCallFormat:
         assert parse(CALL_TEXT[name]) == ("", CALL_TEXT[name], [])
 
 
-# The slow fuzzers take every format. Mistral's stands here for those that have no closer.
-@pytest.mark.parametrize("name", [*ARGUMENT_GRAMMARS, "mistral"])
+@pytest.mark.parametrize("name", parsing.variants_slow(CALL_FORMATS))
 class TestGeneratedOutput:
     @settings(max_examples=40)
     @given(ARGUMENTS)

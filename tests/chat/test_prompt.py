@@ -47,14 +47,14 @@ class PromptFixture:
         return b"".join(map(self.tokenizer.token_bytes, tokens)).decode()
 
 
-@pytest.fixture(params=vendors.VENDORS)
+@pytest.fixture(scope="module", params=vendors.VENDORS)
 def name(request):
     return request.param
 
 
-@pytest.fixture
-def prompts(name, tmp_path):
-    return PromptFixture(vendors.write_model(tmp_path, name))
+@pytest.fixture(scope="module")
+def prompts(name, tmp_path_factory):
+    return PromptFixture(vendors.write_model(tmp_path_factory.mktemp("vendor"), name))
 
 
 def call(identifier, port):
@@ -276,7 +276,7 @@ class TestTokenHistory:
         return [*prompt.tokens, *self.GENERATED]
 
     @pytest.mark.parametrize("with_call", [False, True])
-    def test_a_known_history_goes_on_from_its_ids(self, prompts, with_call):
+    def test_a_known_history_goes_on_from_its_ids(self, prompts, with_call, monkeypatch):
         if with_call:
             calls = (ToolCall("tide", {"days": 2, "port": "Brest"}),)
             reply = Message("assistant", "\n", "hm", calls)
@@ -286,7 +286,7 @@ class TestTokenHistory:
             following = vendors.CONVERSATION[2:4]
         remembered = self.remember(prompts, user("Hello"), reply)
         tokens = prompts.build([*user("Hello"), *following]).tokens.tolist()
-        prompts.prompt_builder.token_history = None
+        monkeypatch.setattr(prompts.prompt_builder, "token_history", None)
         without_history = prompts.build([*user("Hello"), *following]).tokens.tolist()
 
         new_tokens = tokens[len(remembered) :]

@@ -336,7 +336,7 @@ def damaged(name, calls, rng):
     return text[:start] + rng.choice(["", marker * 2, marker[:cut], marker[cut:]]) + text[end:]
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", parsing.variants_slow(CALL_FORMATS))
 def test_a_damaged_marker_gives_the_intended_call_or_text(name):
     rng = random.Random(name)
     form = form_for(name, AGENT_TOOLS)
@@ -352,7 +352,7 @@ def test_a_damaged_marker_gives_the_intended_call_or_text(name):
     assert repaired > 30
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", parsing.variants_slow(CALL_FORMATS))
 def test_a_value_that_mentions_markers_stays_whole(name):
     rng = random.Random(name)
     example = f"Write:\n{written(name, ToolCall('run', {'quiet': True}))}"
@@ -363,7 +363,7 @@ def test_a_value_that_mentions_markers_stays_whole(name):
         assert read(output, form, is_thorough=round_number % 10 == 0) == ("", "", calls)
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", parsing.variants_slow(CALL_FORMATS))
 def test_a_long_call_is_read_a_bounded_number_of_times(name, monkeypatch):
     lengths = []
 

@@ -11,6 +11,7 @@ import tokenizers
 from lucebox.checkpoint import windows
 from lucebox.checkpoint.folder_tokenizer import tokenizer_from_folder
 from lucebox.checkpoint.gguf_tokenizer import tokenizer_from_gguf
+from lucebox.checkpoint.pre_tokenizers import identify_pre_tokenizer
 from lucebox.errors import CheckpointError
 from lucebox.models import open_checkpoint
 from support import tiny
@@ -99,10 +100,17 @@ def test_a_known_vocabulary_needs_no_pre_tokenizers_name(capfd, pre):
     assert not capfd.readouterr().err
 
 
+def test_tekken_is_known_by_the_ids_in_llama_cpps_log_of_devstral():
+    tokens = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", *["other"] * 1005, "Ċ"]
+    assert identify_pre_tokenizer(None, tokens) == "tekken"
+    assert identify_pre_tokenizer(None, tokens[:-1]) is None
+
+
 def test_an_unknown_vocabulary_without_a_name_loads_with_one_warning(tmp_path, capfd):
-    checkpoint = open_checkpoint(tiny.write_gguf(tmp_path / "m.gguf", pre="default"))
-    checkpoint.load_tokenizer()
-    tokenizer = checkpoint.load_tokenizer()
+    for folder in (tmp_path / "hub", tmp_path / "disk"):
+        folder.mkdir()
+        path = tiny.write_gguf(folder / "unnamed.gguf", pre="default")
+        tokenizer = open_checkpoint(path).load_tokenizer()
     assert tokenizer.decode(tokenizer.encode("a b")) == "a b"
     assert capfd.readouterr().err.count("does not name its pre-tokenizer") == 1
 

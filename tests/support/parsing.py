@@ -4,6 +4,8 @@ import json
 from dataclasses import replace
 from typing import NamedTuple
 
+import pytest
+
 from lucebox.chat.conversation import Tool, ToolCall
 from lucebox.chat.events import CallAbandoned, CallDelta, CallEvent, Reasoning, Text
 from lucebox.chat.output_form import OutputForm
@@ -15,6 +17,14 @@ FORMATS_WITH_OPENER = [name for name in CALL_FORMATS if name != "llama"]
 # The other formats take the grammar of their arguments from one of these.
 ARGUMENT_GRAMMARS = ["json", "llama", "xml", "laguna", "gemma", "lfm"]
 TAGGED_FORMATS = ["xml", "laguna", "glm"]
+# These share their readers with `laguna`, `json` and `mistral`.
+VARIANT_FORMATS = ["glm", "granite", "mistral-list", "harmony"]
+
+
+def variants_slow(names):
+    """Returns the parameters of a costly test, which takes the variants only in the slow suite."""
+    slow = pytest.mark.slow
+    return [pytest.param(name, marks=slow) if name in VARIANT_FORMATS else name for name in names]
 
 
 class Parsed(NamedTuple):
