@@ -80,7 +80,7 @@ ASSISTANTS = {
     "assistant": ASSISTANT,
     "assistant-centroids": ASSISTANT
     | CENTROIDS
-    | {"text_config": ASSISTANT_TEXT | {"attention_k_eq_v": False}},
+    | {"text_config": ASSISTANT_TEXT | {"attention_k_eq_v": False, "num_key_value_heads": 1}},
     "assistant-unified": ASSISTANT
     | {
         "architectures": ["Gemma4UnifiedAssistantForCausalLM"],
