@@ -42,13 +42,9 @@ class _AssistantLayers(Gemma4):
     rope_offset = 1  # A row stands just before the root, at the last position that it may see.
     cache_for: Callable[[int], int]  # This gives the target's KV cache that a layer attends to.
 
-    def attention(self, x: Value, index: int, prefix: str) -> Value:
+    def queries_and_cache(self, x: Value, index: int, prefix: str) -> tuple[Value, int]:
         cache = self.cache_for(index)
-        n_heads, _, head_dim = self.config.attention_shape(index)
-        q = self.linear(x, f"{prefix}.q_proj", n_heads * head_dim)
-        q = self.layer_rope(index)(self.norm(q, f"{prefix}.q_norm", head_dim))
-        h = self.graph.attention(cache, q, scale=1)
-        return self.linear(h, f"{prefix}.o_proj", x.width)
+        return self.queries(x, index, prefix), cache
 
     def logits(self, x: Value, prefix: str | None = None) -> Value:
         """Unlike Gemma's own, these have no cap."""
