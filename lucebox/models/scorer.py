@@ -43,6 +43,8 @@ def build_scorer_graph(
     network.logits(network.backbone(lambda *_: layer_ends.append(len(source.ops))))
     network.refuse_unused_tensors()
 
+    if not any(_is_full_attention(source, op) for op in source.ops):
+        raise checkpoint.error("it has no layer of full attention to score with")
     layers = min(exit_layers, len(layer_ends))
     ops = source.ops[: layer_ends[layers - 1]]
     attentions = [op for op in ops if _is_full_attention(source, op)]
@@ -112,9 +114,10 @@ class _Rewriter:
                 if value is queries and queries not in self._saved_queries:
                     self._saved_queries[queries] = self._graph.select(queries)
                 if value is keys and keys not in self._saved_key_caches:
-                    spec = self._source.caches[attention.cache]._replace(latent_dim=0)
+                    spec = self._source.caches[attention.cache]
                     cache = self._graph.kv_cache(spec)
-                    self._graph.store_kv(cache, keys, keys)  # Salience reads no values.
+                    # Salience reads no values, so the keys stand in for them.
+                    self._graph.store_kv(cache, keys, None if spec.latent_dim else keys)
                     self._saved_key_caches[keys] = cache
 
     def _add_salience(self, attention: Op, earlier: Value | None) -> Value:

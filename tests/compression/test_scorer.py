@@ -158,6 +158,11 @@ def test_every_family_can_score(tmp_path, family):
     assert (found == salience(graph, TOKENS[:300], threads=2)).all()
 
 
+def test_a_latent_cache_stays_latent_since_a_gpu_takes_no_plain_head_so_wide(tmp_path):
+    graph = graph_of(families.write(tmp_path, "glm4moelite"), prefill_exit_layers=2).graph
+    assert [cache.latent_dim for cache in graph.caches] == [families.GLM["kv_lora_rank"]] * 3
+
+
 def test_the_sparse_alpha_skips_blocks_only_past_the_dense_ones(deep):
     dense = graph_of(deep, prefill_sparse_alpha=0)
     lenient = graph_of(deep, prefill_sparse_alpha=1e-9)
@@ -225,6 +230,8 @@ def test_the_memory_estimate_is_what_the_scorer_reserves(deep):
 def test_unfit_scorers_are_refused(tmp_path):
     with pytest.raises(CheckpointError, match=r"no full attention.*--prefill-exit-layers"):
         graph_of(families.write(tmp_path / "hybrid", "qwen35"))
+    with pytest.raises(CheckpointError, match=r"no layer of full attention to score with$"):
+        graph_of(families.write(tmp_path / "sliding", "mistral-sliding"))
     wrong = tiny.BASE | {"num_key_value_heads": 4}
     with pytest.raises(CheckpointError, match="k_proj"):
         graph_of(tiny.write_safetensors(tmp_path / "heads", wrong, tensors=tiny.weights(tiny.BASE)))
