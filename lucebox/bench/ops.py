@@ -14,7 +14,7 @@ from lucebox.engine.ops import Op
 # Prefill is bound by arithmetic, and decode by memory bandwidth.
 UNITS = {"prefill": "GMAC/s", "decode": "GB/s"}
 # This matches what a weight's name has around its module: the layer, the suffix and any remark.
-NAME_AFFIXES = re.compile(r"^.*?\.\d+\.|^model\.|\.weight$| .*")
+NAME_AFFIXES = re.compile(r"^.*?\.\d+\.|^model\.|\.weight\b| .*")
 # Programs read these kinds from `--json`, so they keep the names that they were released with.
 RELEASED_KINDS = {
     "glu": "gated",
@@ -101,6 +101,7 @@ def _role(op: Op) -> str:
     """Names an op's weights without their layer, as in `self_attn.q_proj + k_proj`."""
     if not op.weights:
         return ""
-    first, *others = (NAME_AFFIXES.sub("", name) for name in op.weights)
+    # The parts of a fused matrix have one name.
+    first, *others = dict.fromkeys(NAME_AFFIXES.sub("", name) for name in op.weights)
     module = first[: first.rfind(".") + 1]
     return " + ".join([first, *(name.removeprefix(module) for name in others)])

@@ -1,5 +1,8 @@
 """Mistral, Ministral and Devstral: Llama with sliding windows, or queries scaled by position."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import NonNegativeFloat
 
 from lucebox.checkpoint import Layout
@@ -40,11 +43,16 @@ class Mistral(LlamaLike[MistralConfig]):
             self.graph.scale_by_position(q, beta, rope.original_max_position_embeddings)
         return blocks.attention(self, q, k, v, config.head_dim, window=config.window(index))
 
-    def logits(self, x: Value, prefix: str | None = None) -> Value:
+    def lm_head_prefix(self) -> str:
         # The wrapper's config claims tied embeddings by default, even beside a head of its own.
-        if prefix is None and self.checkpoint.has(f"{LM_HEAD}.weight"):
-            prefix = LM_HEAD
-        return super().logits(x, prefix)
+        return LM_HEAD if self.checkpoint.has(f"{LM_HEAD}.weight") else super().lm_head_prefix()
+
+
+def _derive_gguf_config(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """For a model without YaRN, Ollama writes an empty type of scaling, and zeros for the rest."""
+    if keys.get("rope.scaling.factor") == 0:
+        return {"rope_parameters": {"rope_theta": keys.get("rope.freq_base")}}
+    return {}
 
 
 MISTRAL = Family(
@@ -61,5 +69,6 @@ MISTRAL = Family(
             "rope.scaling_beta": "llama_4_scaling_beta",
         },
         gguf_implied_config={"qk_rows_permuted": True},
+        derive_gguf_config=_derive_gguf_config,
     ),
 )

@@ -59,9 +59,10 @@ class Network(ABC, Generic[ConfigT]):
         return self.norm(x, "model.norm")
 
     def logits(self, x: Value, prefix: str | None = None) -> Value:
-        if prefix is None:
-            prefix = EMBEDDING if self.config.tie_word_embeddings else LM_HEAD
-        return self.linear(x, prefix, self.config.vocab_size)
+        return self.linear(x, prefix or self.lm_head_prefix(), self.config.vocab_size)
+
+    def lm_head_prefix(self) -> str:
+        return EMBEDDING if self.config.tie_word_embeddings else LM_HEAD
 
     def norm(self, x: Value, prefix: str, head_dim: int | None = None) -> Value:
         """Applies RMSNorm to the whole row or, with `head_dim`, to each head."""
@@ -111,7 +112,8 @@ class Network(ABC, Generic[ConfigT]):
         return matrix.column_parts(count)
 
     def constant(self, value: float, width: int = 1) -> Tensor:
-        return Tensor.from_array(f"{self._namespace}{width} times {value}", np.full(width, value))
+        name = f"{self._namespace}constant {width} times {value}"
+        return Tensor.from_array(name, np.full(width, value))
 
     def weight(self, prefix: str, *shape: int) -> Tensor:
         return self.tensor(f"{prefix}.weight", *shape)

@@ -41,6 +41,12 @@ def test_ops_are_grouped_across_layers_with_their_work(tiny_model, monkeypatch):
     assert prefill["rope", ""].rate is decode["rope", ""].rate is None
 
 
+def test_roles_name_a_fused_matrix_once_and_a_constant_as_such(tmp_path, monkeypatch):
+    _, _, decode = costs_at_a_microsecond_an_op(families.write(tmp_path, "lfm2moe"), monkeypatch)
+    assert ("matmul", "conv.in_proj") in decode
+    assert ("route", "mlp.experts.e_score_correction_bias + constant") in decode
+
+
 def test_only_the_experts_in_use_count(tmp_path, monkeypatch):
     folder = families.write(tmp_path, "qwen35moe")
     model, _, decode = costs_at_a_microsecond_an_op(folder, monkeypatch)

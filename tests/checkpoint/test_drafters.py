@@ -266,3 +266,13 @@ def test_a_drafter_given_as_the_model_says_what_it_is(tmp_path, write, descripti
 def test_a_draft_model_needs_the_same_vocabulary(tiny_model, smollm2):
     with pytest.raises(CheckpointError, match="must have the vocabulary of tiny"):
         load(tiny_model, draft=str(smollm2))
+
+
+def test_dflash_borrows_the_head_that_mistrals_wrapper_calls_tied(tmp_path):
+    draft = drafts.write(tmp_path / "draft")
+    logits = []
+    for is_tied in (False, True):
+        changes = {"tie_word_embeddings": is_tied}
+        target = families.write(tmp_path / str(is_tied), "ministral3-nested", changes=changes)
+        logits.append(block_logits(load(target, draft=str(draft))))
+    np.testing.assert_array_equal(*logits)

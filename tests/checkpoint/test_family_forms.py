@@ -120,7 +120,8 @@ def test_gpt_oss_with_experts_in_mxfp4(tmp_path, monkeypatch):
     file = convert.write_gguf(tmp_path / "m.gguf", "gptoss", experts_kind="MXFP4")
 
     assert "mxfp4" in load(folder).weight_types and "mxfp4" in load(file).weight_types
-    actual = logprobs(folder)
+    # Safetensors would get an f32 KV cache, and GGUF would not.
+    actual = logprobs(folder, cache_type_k="f16", cache_type_v="f16")
     np.testing.assert_allclose(logprobs(file), actual, atol=1e-4)
     # Packed weights round their inputs to eight bits.
     assert np.abs(actual - logprobs(floats)).mean() < 0.05
@@ -198,6 +199,13 @@ def test_as_ollama_writes_it(tmp_path, family):
         tmp_path / "m.gguf", family, changes=changes, edit=rename, label=label
     )
     assert logprob_error(path, family) < 0.01
+
+
+def test_ollamas_mistral_without_yarn(tmp_path):
+    unset = dict.fromkeys(("factor", "yarn_beta_fast", "yarn_beta_slow"), 0.0)
+    changes = {f"rope.scaling.{key}": value for key, value in unset.items()}
+    path = convert.write_gguf(tmp_path / "m.gguf", "mistral", changes=changes, label="mistral3")
+    assert logprob_error(path, "mistral") < 0.01
 
 
 @pytest.mark.parametrize("type_name", ["F32", "BF16", "Q4_0"])

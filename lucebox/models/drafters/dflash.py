@@ -100,7 +100,7 @@ class DFlash(Network[DFlashConfig], DraftModel):
     def logits(self, x: Value, prefix: str | None = None) -> Value:
         """The scale and the cap are the drafter's own, whatever the target does to its logits."""
         config = self.config
-        target_head = EMBEDDING if self.target.config.tie_word_embeddings else LM_HEAD
+        target_head = self.target.lm_head_prefix()
         (logits,) = self.graph.matmul(x, self._vocabulary_matrix(prefix or LM_HEAD, target_head))
         if config.output_multiplier:
             self.graph.scale(logits, self.constant(config.output_multiplier))
