@@ -16,7 +16,10 @@ from gpu_check.running import FailedError, SkippedError, StageRun
 from gpu_check.target import CORES, PYTHON, Build, Probe, Target
 
 MAX_TEST_PROCESSES = 4  # Each takes a CUDA context, and the daemon's tests take several.
-OP_TESTS = tuple(f"tests/engine/test_{name}.py" for name in ("ops", "sampling", "scoring_ops"))
+OP_TESTS = tuple(
+    f"tests/engine/test_{name}.py"
+    for name in ("ops", "matmul", "attention_variants", "drafting_ops", "sampling", "scoring_ops")
+)
 # A kernel runs up to a hundred times slower under a sanitizer, so few tests are chosen for each.
 SANITIZED_TESTS = (
     "long_rows and (Q4_K or Q6_K or BF16)",
@@ -28,6 +31,12 @@ SANITIZED_TESTS = (
     "conv",
     "delta_rule",
     "routed_experts",
+    "biases_and_a_limit",
+    "head_matmul",
+    "sinks",
+    "latent_cache_serves",
+    "top_k_names",
+    "pair_scores",
     "logprobs",
     "penalties",
     "own_blocks",
