@@ -23,6 +23,10 @@ QUANT_TAG = re.compile(
     rf"{_WORD_START}(?:UD-)?(?:[it]?q\d|b?f16|f32|mxfp4|nvfp4){_WORD_END}(?:{_QUANT_SUFFIX})*",
     re.IGNORECASE,
 )
+# In model-Q4_K_M-f16-emb.gguf, the second type is only that of one tensor.
+TENSOR_TAG = re.compile(
+    rf"{QUANT_TAG.pattern}[-_.](?:emb[a-z]*|out(?:put)?){_WORD_END}", re.IGNORECASE
+)
 
 
 def split_parts(name: str) -> list[str]:
@@ -117,6 +121,7 @@ def _has_tag(name: str, tag: str) -> bool:
         if rest != tag:
             return drafter_kind(name) == kind and (not rest or _has_tag(name, rest))
     pattern = rf"{_WORD_START}{re.escape(tag)}{_WORD_END}(?!{_QUANT_SUFFIX})"
+    name = TENSOR_TAG.sub("", name)
     matches = list(re.finditer(pattern, name, re.IGNORECASE))
     if not matches:
         return False

@@ -57,6 +57,7 @@ UNSLOTH = [
         (["m-Q4_0-imatrix.gguf", "m-F16.gguf"], "Q4_0-imatrix", "m-Q4_0-imatrix.gguf"),
         (["m-mtp-Q8_0.gguf", "m-Q8_0-00001-of-00001.gguf"], "Q8_0", "m-Q8_0-00001-of-00001.gguf"),
         (["my-assistant-Q8_0.gguf"], "Q8_0", "my-assistant-Q8_0.gguf"),
+        (["m-Q4_K_M-f16-emb.gguf", "m-F16.gguf"], "Q4_K_M", "m-Q4_K_M-f16-emb.gguf"),
         (["m-UD-Q4_K_XL.gguf", "MTP/mtp-m-Q4_0.gguf", "m.imatrix.gguf"], None, "m-UD-Q4_K_XL.gguf"),
     ],
 )
