@@ -20,8 +20,9 @@ typedef struct {
     int16_t sums_of_16[16];
     int16_t sums_of_32[8];
     float scale;
-    char padding[12];             /* to a multiple of 32 bytes */
-    int16_t neg_zero_sums[16][2]; /* for avx2_dots.h alone */
+    int32_t sum;
+    char padding[8];        /* to whole cache lines */
+    int32_t start_sums[16]; /* Some types' sums start from these: see compute_start_sums. */
 } input_super_block;
 
 /* One panel of weights times any number of input rows. */

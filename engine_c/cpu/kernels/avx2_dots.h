@@ -22,20 +22,25 @@
 INLINE bool sums_in_16_bits(int type) { return operand_of(type).bits < 8; }
 
 /* A group of Q6_K fits 16 bits only once its zero point is subtracted: 8 * 32 * 127 < 2^15. So its
- * sums start from the input's `neg_zero_sums`, and wrap around on their way. */
+ * sums start from the input's `start_sums`, and wrap around on their way. */
 INLINE bool subtracts_zero_point(int type) { return type == LB_Q6_K; }
 
 /* For each group, this stores minus Q6_K's zero point times the inputs that each 16-bit half of a
  * lane will meet. */
-INLINE void compute_neg_zero_sums(input_super_block *x) {
+INLINE void compute_start_sums(input_super_block *x) {
     for (int g = 0; g < 16; g++) {
         __m128i sums = _mm_maddubs_epi16(_mm_set1_epi8((char)operand_of(LB_Q6_K).zero_point),
                                          _mm_loadu_si128((const void *)(x->codes + 16 * g)));
         sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
         sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 4));
-        const int32_t negated = _mm_cvtsi128_si32(_mm_sub_epi16(_mm_setzero_si128(), sums));
-        memcpy(x->neg_zero_sums[g], &negated, sizeof negated);
+        x->start_sums[g] = _mm_cvtsi128_si32(_mm_sub_epi16(_mm_setzero_si128(), sums));
     }
+}
+
+/* Scaling a group costs nothing here, and wider codes would. */
+INLINE bool folds_scales(int type) {
+    (void)type;
+    return false;
 }
 
 /* Copies the scale to both halves of each lane, if the sums are in halves. */
@@ -76,8 +81,7 @@ INLINE void sum_run(int type, int rows, tile *t, unsigned quarter, int first, vi
 
             if (q == first && subtracts_zero_point(type)) {
                 const input_super_block *block = input_row(t, r);
-                EACH_VECTOR sums[r][v] =
-                    vi_splat_word(block->neg_zero_sums[4 * quarter + (unsigned)q / 4]);
+                EACH_VECTOR sums[r][v] = vi_splat(block->start_sums[4 * quarter + (unsigned)q / 4]);
             }
             EACH_VECTOR sums[r][v] =
                 q == first && !subtracts_zero_point(type) ? y[v] : add_sums(type, sums[r][v], y[v]);

@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 #define LANES 16
-#define OWN_LOOKUP_OF_HALVES
+#define HAS_LOOKUP_OF_HALVES
 #include "cpu/kernels/vector.h"
 
 /* portable.c explains these. */

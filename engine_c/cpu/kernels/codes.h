@@ -31,8 +31,12 @@ INLINE operand operand_of(int type) {
     case CODE_E2M1: return (operand){5, E2M1_ZERO};
     case CODE_SIGN: return (operand){2, 1};
     case CODE_GRID: {
+#ifdef AVX2_DOTS /* There, narrow codes are summed in 16 bits for longer. */
         const int zero_point = FORMATS[type].zero_point;
         return (operand){32 - __builtin_clz(2 * (unsigned)zero_point), zero_point};
+#else
+        return (operand){8, BYTE_BIAS};
+#endif
     }
     case CODE_F32:
     case CODE_F16:

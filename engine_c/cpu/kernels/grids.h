@@ -4,16 +4,34 @@
 
 #include "cpu/kernels/tile.h"
 
-#ifndef OWN_LOOKUP_OF_HALVES
-/* Each 16-bit half of a lane becomes its entry in a table of `count`. */
-INLINE vi vi_lookup_halves(const uint16_t *table, int count, vi indices) {
-    (void)count;
-    uint16_t halves[2 * LANES];
-    memcpy(halves, &indices, sizeof halves);
-    UNROLLED (int i = 0; i < 2 * LANES; i++) halves[i] = table[halves[i]];
-    return vi_load(halves);
-}
+/* The indices of a run's points, and then the points themselves, in 16-bit halves. */
+typedef union {
+    vi pairs[4][VECTORS];
+    uint32_t words[4 * PANEL];
+    uint16_t halves[8 * PANEL];
+} run_points;
+
+INLINE unsigned pairs_per_run(int type) { return BLOCK / 2 / (unsigned)GRID_OF(type).width; }
+
+/* Returns the first point of a pair. The second is two further on. */
+INLINE unsigned first_point(unsigned pair) { return pair / 2 * 4 + pair % 2; }
+
+INLINE void look_up_points(int type, run_points *run) {
+    const grid_spec grid = GRID_OF(type);
+#ifdef HAS_LOOKUP_OF_HALVES
+    UNROLLED (unsigned pair = 0; pair < pairs_per_run(type); pair++)
+        EACH_VECTOR run->pairs[pair][v] =
+            vi_lookup_halves(grid.points, grid.count, run->pairs[pair][v]);
+#else
+    /* Plain loads and stores beat a gather, and beat the vector code that GCC would make of them.
+     */
+    const volatile uint16_t *indices = run->halves;
+    volatile uint32_t *found = run->words;
+#pragma GCC unroll 32
+    for (unsigned i = 0; i < pairs_per_run(type) * PANEL; i++)
+        found[i] = grid.points[indices[2 * i]] | (uint32_t)grid.points[indices[2 * i + 1]] << 16;
 #endif
+}
 
 /* Fills in each eighth sign, in the top nibble, as the parity of the seven in the nibbles below. */
 INLINE vi with_parities(vi signs) {
@@ -72,7 +90,8 @@ INLINE vi spread_point(vi points, bool high) {
     return (points & 0xffff) | (vi_shift_left(points, 12) & ~0xffff);
 }
 
-INLINE void unpack_run(int type, block_view at, unsigned run, vi (*codes)[VECTORS], int v) {
+INLINE void decode_run(int type, block_view at, unsigned run, const run_points *points,
+                       vi (*codes)[VECTORS], int v) {
     const grid_spec grid = GRID_OF(type);
     const unsigned quads_per_point = (unsigned)grid.width / 4;
     int8_t table[16]; /* vi_lookup adds BYTE_BIAS to each entry. */
@@ -80,26 +99,36 @@ INLINE void unpack_run(int type, block_view at, unsigned run, vi (*codes)[VECTOR
         table[i] = (int8_t)(grid.values[i] + operand_of(type).zero_point - BYTE_BIAS);
 
     const vi signs = run_signs(type, at, run);
-    UNROLLED (unsigned p = 0; p < 8 / quads_per_point; p++) {
-        if (p & 2) continue;
-        const vi points = vi_lookup_halves(grid.points, grid.count, index_pair(type, at, run, p));
+    UNROLLED (unsigned pair = 0; pair < pairs_per_run(type); pair++) {
+        const vi two = points->pairs[pair][v];
         UNROLLED (unsigned i = 0; i < 2 * quads_per_point; i++) {
-            const vi spread = spread_point(points, i / quads_per_point);
+            const unsigned point = first_point(pair) + i / quads_per_point * 2;
+            const unsigned q = point * quads_per_point + i % quads_per_point;
+            const vi spread = spread_point(two, i / quads_per_point);
             const vi levels = grid.width == 4 ? spread & LOW_THREE_BITS : crumbs(spread, i % 2);
-            const unsigned q =
-                (p + i / quads_per_point * 2) * quads_per_point + i % quads_per_point;
             codes[q][v] = vi_lookup(table, levels | byte_bits(signs, quad_bit(q), 3));
         }
     }
 }
 
-/* This also does the prefetching, since it takes most of a decoding step's time. */
+/* Three short loops keep more work in flight than one long chain. This also does the prefetching,
+ * since it takes most of a decoding step's time. */
 INLINE void unpack_grid_codes(int type, const uint8_t *weights, unpacked_block *to,
                               prefetch_state *prefetcher) {
     enum { RUNS = SUPER_BLOCK / BLOCK };
+    run_points points[RUNS];
+#pragma GCC unroll 1
+    for (unsigned run = 0; run < RUNS; run++) {
+        UNROLLED (unsigned pair = 0; pair < pairs_per_run(type); pair++)
+            EACH_VECTOR points[run].pairs[pair][v] =
+                index_pair(type, view_of(type, weights, v), run, first_point(pair));
+    }
+#pragma GCC unroll 1
+    for (unsigned run = 0; run < RUNS; run++) look_up_points(type, points + run);
 #pragma GCC unroll 1
     for (unsigned run = 0; run < RUNS; run++) {
         prefetch(prefetcher, 1, PANEL * FORMATS[type].bytes / RUNS);
-        EACH_VECTOR unpack_run(type, view_of(type, weights, v), run, to->codes + 8 * run, v);
+        EACH_VECTOR decode_run(type, view_of(type, weights, v), run, points + run,
+                               to->codes + 8 * run, v);
     }
 }

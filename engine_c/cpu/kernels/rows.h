@@ -110,10 +110,12 @@ static void quantize_super_blocks(input_super_block *out, const float *x, int co
     for (int i = 0; i < count; i += SUPER_BLOCK, out++) {
         int32_t sums[16];
         out->scale = quantize(out->codes, sums, x + i, SUPER_BLOCK, 16);
-#ifdef AVX2_DOTS
-        compute_neg_zero_sums(out);
-#endif
-        for (int g = 0; g < 16; g++) out->sums_of_16[g] = (int16_t)sums[g];
+        out->sum = 0;
+        for (int g = 0; g < 16; g++) {
+            out->sums_of_16[g] = (int16_t)sums[g];
+            out->sum += sums[g];
+        }
         for (int g = 0; g < 8; g++) out->sums_of_32[g] = (int16_t)(sums[2 * g] + sums[2 * g + 1]);
+        compute_start_sums(out);
     }
 }

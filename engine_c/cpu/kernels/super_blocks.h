@@ -27,6 +27,15 @@ INLINE void unpack_scales(int type, const uint8_t *weights, unpacked_block *to) 
     }
 }
 
+/* Multiplies each byte of `codes` by its lane's scale, less the zero point. No product overflows
+ * its byte, so one multiplication serves all four. Q3_K's reach 128, and fit only when negated. */
+INLINE vi fold_scale(int type, vi codes, vi scale) {
+    if (type == LB_Q2_K) return (vi)((vu)codes * (vu)scale);
+    const vu ones = (vu)vi_splat(LOW_BIT);
+    const vu negated = ones * (unsigned)FORMATS[type].zero_point - (vu)codes;
+    return (vi)((negated * (vu)scale + ones * 128) ^ ones * (128 - BYTE_BIAS));
+}
+
 INLINE void unpack(int type, const uint8_t *weights, unpacked_block *to,
                    prefetch_state *prefetcher) {
     const int pairs = offset_count(type);
@@ -37,7 +46,10 @@ INLINE void unpack(int type, const uint8_t *weights, unpacked_block *to,
         UNROLLED (int i = 0; i < pairs; i++) to->offsets[i][v] = offset_pair(type, at, i);
         if (is_grid(type)) continue;
         EACH_QUARTER UNROLLED (unsigned q = 0; q < QUARTER_QUADS; q++) {
-            to->codes[QUARTER_QUADS * quarter + q][v] = decode_quad(type, at, quarter, q);
+            vi codes = decode_quad(type, at, quarter, q);
+            if (folds_scales(type))
+                codes = fold_scale(type, codes, to->scales[4 * quarter + q / 4][v]);
+            to->codes[QUARTER_QUADS * quarter + q][v] = codes;
         }
     }
 }
@@ -45,7 +57,8 @@ INLINE void unpack(int type, const uint8_t *weights, unpacked_block *to,
 /* Applies a super-block's float scales, less what its minimums or its zero point added. */
 INLINE void finish_super_block(int type, int rows, const tile *t, vi totals[][VECTORS],
                                vf out[][VECTORS]) {
-    const int pairs = offset_count(type);
+    const bool is_negated = type == LB_Q3_K && t->is_unpacked && folds_scales(type);
+    const int pairs = is_negated ? 0 : offset_count(type);
     EACH_VECTOR {
         const block_view at = view_of(type, t->weights, v);
         vi offsets[QUANT_ROWS];
@@ -61,8 +74,9 @@ INLINE void finish_super_block(int type, int rows, const tile *t, vi totals[][VE
         }
         EACH_ROW {
             const input_super_block *x = input_row(t, r);
-            vf sum = vf_from_ints(totals[r][v] - offsets[r] * operand_of(type).zero_point) *
-                     block_scale(type, at);
+            const vi total = is_negated ? BYTE_BIAS * x->sum - totals[r][v]
+                                        : totals[r][v] - offsets[r] * operand_of(type).zero_point;
+            vf sum = vf_from_ints(total) * block_scale(type, at);
             if (FORMATS[type].has_min)
                 sum = vf_fma(vf_from_ints(offsets[r]), -half_field(at, 1), sum);
             out[r][v] = vf_fma(sum, vf_splat(x->scale), out[r][v]);

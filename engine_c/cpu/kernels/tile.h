@@ -5,17 +5,24 @@
 #include "cpu/kernels/codes.h"
 
 /* On ARM an offset or a shift costs instructions unless it is a constant, so a super-block is
- * unrolled whole. The pins then stop GCC from holding every group's scales and sums at once. On
- * x86 the unrolled loop would outgrow the micro-op cache. */
+ * unrolled whole. A pin then stops GCC from holding every group's scales at once. On x86 the
+ * unrolled loop would outgrow the micro-op cache. */
 #ifdef __aarch64__
 #define EACH_QUARTER UNROLLED (unsigned quarter = 0; quarter < QUARTERS; quarter++)
-#define PIN_IN_REGISTER(x) __asm__ volatile("" : "+w"(x))
 #define PIN_IN_MEMORY(x) __asm__("" : "+m"(x))
 #else
 #define EACH_QUARTER                                                                               \
     _Pragma("GCC unroll 1") for (unsigned quarter = 0; quarter < QUARTERS; quarter++)
-#define PIN_IN_REGISTER(x)
 #define PIN_IN_MEMORY(x)
+#endif
+
+/* This makes GCC scale each group's sums at once. It would rather put that off, and spill them. */
+#if defined(__aarch64__)
+#define PIN_IN_REGISTER(x) __asm__ volatile("" : "+w"(x))
+#elif defined(__AVX512F__)
+#define PIN_IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
+#else
+#define PIN_IN_REGISTER(x)
 #endif
 
 #define EACH_ROW UNROLLED (int r = 0; r < rows; r++)
