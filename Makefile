@@ -14,10 +14,6 @@ test: .venv/test.group
 test-slow: .venv/test.group .venv/peer.group .venv/outside.group
 	$(BIN)/pytest -m slow -v -rP
 
-# $(call build,NAME,OPTIONS) builds the engine in build/NAME, with warnings as errors.
-build = $(BIN)/cmake -S . -B build/$(1) -DLUCEBOX_WERROR=ON $(2) >/dev/null && \
-	$(BIN)/cmake --build build/$(1) -j $(JOBS)
-
 lint: .venv/lint.group
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -26,7 +22,6 @@ lint: .venv/lint.group
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck -x lucebox.sh .ci/run docker/*.sh share/host/*.sh
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
-	$(call build,strict,-DCMAKE_BUILD_TYPE=Release)
 
 format: .venv/lint.group
 	$(BIN)/ruff check --fix-only .
@@ -38,11 +33,18 @@ WITH_ASAN = ASAN_OPTIONS=detect_leaks=0:hard_rss_limit_mb=6000 \
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)"
 SANITIZED := tests/{engine,runtime} tests/loader/test_{closing,plan}.py \
 	tests/checkpoint/test_{logits,families,packed}.py
-# Each drafter runs on two families, which between them have recurrent states, windows and experts.
-UNSANITIZED := smollm2 or daemon or (test_every_drafter and not (qwen35moe or gemma4moe))
+# These only repeat, on more models or kernel sets, what other tests run. Each drafter runs on two
+# families, which between them have recurrent states, windows and experts.
+UNSANITIZED := smollm2 or daemon or each_format or test_weight_types \
+	or (test_every_drafter and not (qwen35moe or gemma4moe)) \
+	or (test_same_bits and (portable or qwen2 or qwen3next or granitemoe or smollm3))
+
+# AVX-VNNI is left out, since the two sets beside it have all of its code but two instructions.
+SANITIZE_OPTIONS := -DLUCEBOX_WERROR=ON -DLUCEBOX_SANITIZE=ON -DCMAKE_C_FLAGS=-O1 -DASSEMBLES_AVXVNNI=0
 
 sanitize: .venv/test.group .venv/lint.group
-	$(call build,sanitize,-DLUCEBOX_SANITIZE=ON -DCMAKE_C_FLAGS=-O1)
+	$(BIN)/cmake -S . -B build/sanitize $(SANITIZE_OPTIONS) >/dev/null
+	$(BIN)/cmake --build build/sanitize -j $(JOBS)
 	$(WITH_ASAN) LUCEBOX_ENGINE_LIBRARY=$(CURDIR)/build/sanitize/liblucebox_engine.so \
 		$(PYTEST) --capture=sys $(SANITIZED) -k 'not ($(UNSANITIZED))'
 
@@ -50,9 +52,9 @@ CUDA = $(MAKE) -s -j $(JOBS) -f engine_c/cuda/Makefile
 EMULATED = $(WITH_ASAN) LUCEBOX_CUDA_LIBRARY=$(CURDIR)/build/emulated/liblucebox_emulated.so \
 	$(PYTEST) --capture=sys
 
-# The emulated GPU 1 is a Turing, which differs only in how it multiplies.
+# A Turing differs from all later GPUs in how it multiplies. The emulated GPU 1 is one.
 cuda-check: .venv/test.group
-	$(CUDA) STRICT=1 library twins ceilings OUT=build/cuda ARCHS='75 86 90 120'
+	$(CUDA) STRICT=1 library twins ceilings OUT=build/cuda ARCHS='75 86'
 	$(CUDA) STRICT=1 emulated OUT=build/emulated
 	build/emulated/emulated_twins 0 && build/emulated/emulated_twins 1
 	$(EMULATED) --gpu cuda:0 @tests/cuda/suites.txt

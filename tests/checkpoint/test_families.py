@@ -31,8 +31,12 @@ def test_gguf_whose_value_heads_are_tiled(tmp_path):
     assert logprob_error(convert.write_gguf(tmp_path / "m.gguf", "qwen35"), "qwen35") < 0.01
 
 
-# The sliding Mistral has no paged cache at all.
-@pytest.mark.parametrize("family", [*families.FAMILIES, "mistral-sliding", "qwen35-nested"])
+# These have every kind of cache between them. The sliding Mistral has no paged one at all.
+SERVED = ["qwen35-nested", "gemma4e", "gptoss", "glm4moelite", "lfm2moe", "mistral-sliding"]
+OTHERS = [pytest.param(f, marks=pytest.mark.slow) for f in families.FAMILIES if f not in SERVED]
+
+
+@pytest.mark.parametrize("family", SERVED + OTHERS)
 def test_through_the_daemon(tmp_path, family):
     path = families.write(tmp_path, family, dtype="BF16", shards=2)
     with daemon(path, "--quant", "none") as server:

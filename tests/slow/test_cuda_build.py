@@ -1,6 +1,8 @@
 """These tests make the build of a GPU's first start, for a GPU that is only described."""
 
 import ctypes
+import os
+import shutil
 
 import pytest
 
@@ -8,6 +10,7 @@ from lucebox.engine.cuda import library_for
 from lucebox.engine.gpus import Driver, GpuInfo, GpuInventory
 from lucebox.engine.nvcc import find_compilers
 from lucebox.errors import EngineError
+from support.foreign import ROOT, run
 
 pytestmark = pytest.mark.slow
 
@@ -26,3 +29,12 @@ def test_the_library_is_built_once_for_the_gpu_that_is_there(tmp_path, capsys, s
     assert library_for(gpus, 1, cache) == library and not capsys.readouterr().err
     with pytest.raises(EngineError, match="sm_61 is older than Turing"):
         library_for(gpus, 0, cache)
+
+
+def test_no_kernel_spills_on_the_newer_gpus(tmp_path):
+    """`make cuda-check` has the older ones."""
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    options = "STRICT=1", "ARCHS=90 120", f"OUT={tmp_path}"
+    run("make", "-j", os.cpu_count(), "-f", ROOT / "engine_c/cuda/Makefile", *options, "library")
+    assert (tmp_path / "liblucebox_cuda.so").exists()
