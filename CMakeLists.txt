@@ -50,7 +50,7 @@ if(LUCEBOX_WERROR)
 endif()
 if(LUCEBOX_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(lucebox_engine PRIVATE ${sanitizers} -g)
+  target_compile_options(lucebox_engine PRIVATE ${sanitizers} -g1)
   target_link_options(lucebox_engine PRIVATE ${sanitizers})
 endif()
 

@@ -37,7 +37,8 @@ SANITIZED := tests/{engine,runtime} tests/loader/test_{closing,plan}.py \
 # families, which between them have recurrent states, windows and experts.
 UNSANITIZED := smollm2 or daemon or each_format or test_weight_types \
 	or (test_every_drafter and not (qwen35moe or gemma4moe)) \
-	or (test_same_bits and (portable or qwen2 or qwen3next or granitemoe or smollm3))
+	or (portable and (test_same_bits or scattered_pages)) \
+	or (test_same_bits and (qwen2 or qwen3next or granitemoe or smollm3))
 
 # AVX-VNNI is left out, since the two sets beside it have all of its code but two instructions.
 SANITIZE_OPTIONS := -DLUCEBOX_WERROR=ON -DLUCEBOX_SANITIZE=ON -DCMAKE_C_FLAGS=-O1 -DASSEMBLES_AVXVNNI=0

@@ -23,8 +23,7 @@ INLINE void look_up_points(int type, run_points *run) {
         EACH_VECTOR run->pairs[pair][v] =
             vi_lookup_halves(grid.points, grid.count, run->pairs[pair][v]);
 #else
-    /* Plain loads and stores beat a gather, and beat the vector code that GCC would make of them.
-     */
+    /* Plain loads and stores beat a gather. Volatile keeps GCC from making one of them. */
     const volatile uint16_t *indices = run->halves;
     volatile uint32_t *found = run->words;
 #pragma GCC unroll 32
