@@ -74,6 +74,8 @@ struct lb_device {
     bool is_meta;
     int dependants;    /* atomic: weights and programs, each of which closes the device once more */
     const char *fault; /* the back end sets this, for good, when its hardware fails */
+    int candidates[LB_KNOB_COUNT]; /* how many each knob has */
+    int chosen[LB_KNOB_COUNT];
 };
 
 struct lb_tensor {
@@ -164,6 +166,20 @@ INLINE float position_factor(int position, int period, float beta) {
 /* Says whether the op writes to pages or state slots, which draft rows must not do. */
 static inline bool writes_cache(const lb_op *op) {
     return op->kind == LB_STORE_KV || op->kind == LB_CONV || op->kind == LB_GATED_DELTA_NET;
+}
+
+/* Says whether the op reads its outputs before it writes them. */
+static inline bool updates_in_place(const lb_op *op) {
+    switch (op->kind) {
+    case LB_ADD:
+    case LB_BIAS:
+    case LB_SCALE:
+    case LB_MUL_ACT:
+    case LB_SOFTCAP:
+    case LB_POSITION_SCALE:
+    case LB_ROPE: return true;
+    default: return op->flags & (LB_ACCUMULATE | LB_OVERLAY);
+    }
 }
 
 /* Returns the floats that a row takes in all of the op's inputs together. */

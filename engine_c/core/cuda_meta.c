@@ -21,8 +21,9 @@ static bool count_regions(lb_program *program) {
 
     const cuda_scratch scratch = cuda_scratch_for(spec);
     count_region(program, working_region(scratch.general));
-    count_region(program, working_region(scratch.byte_inputs));
-    count_region(program, working_region(scratch.half_inputs));
+    count_region(program, working_region(CUDA_ENCODINGS * scratch.byte_inputs));
+    count_region(program, working_region(CUDA_ENCODINGS * scratch.half_inputs));
+    count_region(program, working_region(CUDA_COUNTERS * sizeof(int)));
     count_region(program, working_region(cuda_arena_bytes(program)));
     count_region(program, cuda_sampled_region(spec));
     return true;

@@ -17,6 +17,17 @@ bool lb_device_is_healthy(const lb_device *device) {
     return true;
 }
 
+int32_t lb_device_candidates(const lb_device *device, int32_t knob) {
+    return in_range(knob, LB_KNOB_COUNT) ? device->candidates[knob] : 0;
+}
+
+bool lb_device_tune(lb_device *device, int32_t knob, int32_t candidate) {
+    REQUIRE(in_range(candidate, lb_device_candidates(device, knob)), "knob %d has no candidate %d",
+            knob, candidate);
+    device->chosen[knob] = candidate;
+    return true;
+}
+
 void lb_device_close(lb_device *device) {
     if (!device) return;
     const bool is_last = __atomic_fetch_sub(&device->dependants, 1, __ATOMIC_SEQ_CST) == 0;

@@ -12,7 +12,7 @@ enum { KV_BLOCK_DIM = 32 }; /* values that share a scale in a quantised KV cache
 typedef struct {
     int inputs, outputs, weights;
     int flags; /* those that the op may have */
-    bool vector_weights, cache, state, in_place, activates;
+    bool vector_weights, cache, state, activates;
 } signature;
 
 static const signature SIGNATURES[LB_OP_COUNT] = {
@@ -36,14 +36,14 @@ static const signature SIGNATURES[LB_OP_COUNT] = {
     [LB_PAIR_SCORES] = {.inputs = 2, .outputs = 1, .weights = 2},
     [LB_SLICE] = {.inputs = 1, .outputs = 1},
     [LB_CONCAT] = {.inputs = 2, .outputs = 1},
-    [LB_ADD] = {.inputs = 1, .outputs = 1, .in_place = true},
-    [LB_BIAS] = {.outputs = 1, .weights = 1, .vector_weights = true, .in_place = true},
-    [LB_SCALE] = {.outputs = 1, .weights = 1, .vector_weights = true, .in_place = true},
-    [LB_MUL_ACT] = {.inputs = 1, .outputs = 1, .in_place = true, .activates = true},
-    [LB_SOFTCAP] = {.outputs = 1, .in_place = true},
-    [LB_POSITION_SCALE] = {.outputs = 1, .in_place = true},
+    [LB_ADD] = {.inputs = 1, .outputs = 1},
+    [LB_BIAS] = {.outputs = 1, .weights = 1, .vector_weights = true},
+    [LB_SCALE] = {.outputs = 1, .weights = 1, .vector_weights = true},
+    [LB_MUL_ACT] = {.inputs = 1, .outputs = 1, .activates = true},
+    [LB_SOFTCAP] = {.outputs = 1},
+    [LB_POSITION_SCALE] = {.outputs = 1},
     [LB_ROPE_ANGLES] = {.outputs = 1, .weights = 1, .vector_weights = true},
-    [LB_ROPE] = {.inputs = 1, .outputs = 1, .flags = LB_INTERLEAVED, .in_place = true},
+    [LB_ROPE] = {.inputs = 1, .outputs = 1, .flags = LB_INTERLEAVED},
     [LB_STORE_KV] = {.inputs = 1, .cache = true},
     [LB_ATTENTION] =
         {.inputs = 1, .outputs = 1, .flags = LB_NON_CAUSAL, .vector_weights = true, .cache = true},
@@ -86,7 +86,6 @@ static signature signature_of(const lb_op *op) {
     }
     if ((op->kind == LB_ATTENTION || op->kind == LB_STORE_KV) && op->in[1] != LB_NONE) s.inputs++;
     if ((op->kind == LB_ATTENTION || op->kind == LB_EXPERTS) && op->weights[s.weights]) s.weights++;
-    if (op->flags & (LB_ACCUMULATE | LB_OVERLAY)) s.in_place = true;
     return s;
 }
 
@@ -122,7 +121,7 @@ static bool check_operands(const checker *c, const lb_op *op) {
                 is_vector ? "vector" : "matrix");
         REQUIRE(in == LB_NONE || c->buffer_written[in], "input %d is never written", i);
         if (out == LB_NONE) continue;
-        REQUIRE(!wanted.in_place || c->buffer_written[out],
+        REQUIRE(!updates_in_place(op) || c->buffer_written[out],
                 "updates output %d before it is written", i);
         for (int j = 0; j < LB_OPERANDS; j++)
             REQUIRE(out != op->in[j] && (j == i || out != op->out[j]), "output %d is aliased", i);

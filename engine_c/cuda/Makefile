@@ -11,7 +11,8 @@ ARCHS ?= 75 80 86 89 90 120
 
 HERE := $(patsubst %/,%,$(dir $(lastword $(MAKEFILE_LIST))))
 SOURCES := $(notdir $(wildcard $(HERE)/*.cu))
-HEADERS := $(wildcard $(addprefix $(HERE)/,nvcc.flags *.cuh emulator/*.h ../core/*.h ../include/*.h))
+HEADERS := $(wildcard $(addprefix $(HERE)/,nvcc.flags *.cuh emulator/*.h ../core/*.h \
+	../core/*/*.h ../include/*.h))
 INCLUDES := -I$(HERE)/.. -I$(HERE)/../include -I$(HERE)
 WARNINGS := -Wall -Wextra -Wno-unknown-pragmas -Wno-missing-field-initializers $(if $(STRICT),-Werror)
 

@@ -364,10 +364,6 @@ void attention(Call &ctx) {
                    {(unsigned)ctx.rows * heads, threads, threads * sizeof(float)},
                    Rows{ctx.in[0].data, head_dim}, Rows{a.queries.data, head_dim});
     }
-    /* A kernel must ask for more than 48 kB of shared memory. The dry run does so, at load. */
-    if (ctx.progress.is_dry_run && head_dim > MAX_CUDA_HEAD_DIM)
-        must(cudaFuncSetAttribute(attend, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  (int)SharedMemory::bytes(MAX_CUDA_LATENT_HEAD_DIM)));
     ctx.launch("attend", attend,
                {(unsigned)(BLOCKS_PER_SM * ctx.program.gpu.multiprocessors),
                 imax(SCORE_WARPS, ceil_div(cache.summed_dim, CHUNK)) * WARP,

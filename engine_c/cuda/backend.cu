@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cuda/program.cuh"
+#include "cuda/tuning.cuh"
 
 namespace {
 
@@ -45,7 +46,6 @@ void *allocate(lb_device *device, size_t bytes) {
 
 void release(lb_device *device, void *memory, size_t) {
     guarded(device, [&](Gpu &gpu) {
-        gpu.weight_releases++;
         gpu.wait();
         must(cudaFree(memory));
     });
@@ -135,6 +135,9 @@ void open_device(Gpu &gpu, lb_gpu_info &info) {
     snprintf(info.name, sizeof info.name, "%s", properties.name);
     info.capability = 10 * properties.major + properties.minor;
     gpu.multiprocessors = properties.multiProcessorCount;
+    gpu.capability = info.capability;
+    gpu.max_shared_bytes = properties.sharedMemPerBlockOptin;
+    std::copy_n(CANDIDATES, LB_KNOB_COUNT, gpu.candidates);
     must(cudaDriverGetVersion(&info.driver));
     gpu.open_stream(gpu.index);
     open_ring(gpu.ring);

@@ -82,6 +82,7 @@ KvCache cache_for(const lb_program_spec &program, lb_cache_spec spec) {
 }
 
 void store_kv(Call &ctx) {
+    save_or_restore_drafts(ctx);
     const KvCache &cache = ctx.cache();
     const int threads = threads_for_head(cache);
     const size_t shared_bytes = threads * (sizeof(float) + 1); /* a value and a code for each */
@@ -90,3 +91,13 @@ void store_kv(Call &ctx) {
                {dim3(ctx.rows, cache.n_kv_heads, operands), threads, shared_bytes}, cache,
                ctx.step.plan, ctx.in[0], ctx.in[1]);
 }
+
+void commit_caches(Program &program, const Step &step, Progress &progress) {
+    for (const lb_op *op = step.plan.first_op; op < step.plan.end_op; op++) {
+        if (op->kind != LB_STORE_KV) continue;
+        Call ctx(program, *op, step, progress);
+        launch_alone(ctx);
+    }
+}
+
+bool fuse_head_inputs(Call &) { return false; }

@@ -1,6 +1,10 @@
 /* One op's view of a step. An op launches kernels that depend on the step's shape alone. */
 #pragma once
 
+#include <optional>
+#include <set>
+
+#include "cuda/dataflow.cuh"
 #include "cuda/program.cuh"
 
 /* A timeline has an event before a step's first launch, and one after each launch. */
@@ -15,11 +19,28 @@ struct Timeline {
     }
 };
 
+/* A value is what a buffer holds from its producer's turn until it is next written. */
+struct Value {
+    const lb_op *producer = nullptr;
+    int buffer = LB_NONE;
+
+    bool operator==(Value other) const {
+        return producer == other.producer && buffer == other.buffer;
+    }
+};
+
+/* What the program's encodings of one form hold. */
+struct EncodedValues {
+    Value values[CUDA_ENCODINGS];
+    int last_used = 0;
+};
+
 /* The ops of one step share this state. */
 struct Progress {
-    bool is_dry_run = false;            /* a dry run, which checks limits and launches nothing */
-    const lb_op *encoded_for = nullptr; /* the op whose input the program's encodings hold */
-    Timeline *timeline = nullptr;       /* if the step is profiled */
+    bool is_dry_run = false;          /* a dry run, which checks limits and launches nothing */
+    Timeline *timeline = nullptr;     /* if the step is profiled */
+    std::set<const lb_op *> absorbed; /* the ops whose work an earlier op's launch has done */
+    EncodedValues encoded[FORMS];
 };
 
 constexpr int MAX_GRID_ROWS = 65535; /* CUDA's limit on a grid's second dimension */
@@ -36,8 +57,22 @@ struct Call {
     const Step &step;
     Progress &progress;
     Rows in[LB_OPERANDS] = {}, out[LB_OPERANDS] = {};
-    int rows = 0; /* all the step's, or its outputs */
+    int rows; /* all the step's, or its outputs */
     size_t scratch_used = 0;
+
+    Call(Program &program, const lb_op &op, const Step &step, Progress &progress);
+
+    bool may_fuse() const;
+
+    /* Returns the next op that is still to run, if it may be fused with this one. */
+    std::optional<Call> next() const;
+    std::optional<Call> next(lb_op_kind kind) const {
+        std::optional<Call> later = next();
+        return later && later->op.kind == kind ? later : std::nullopt;
+    }
+
+    /* Notes that this op's launches do the work of a later op too. */
+    void absorb(const Call &later) const { progress.absorbed.insert(&later.op); }
 
     const KvCache &cache() const { return program.caches[op.cache]; }
     Rows state() const { return program.states[op.state]; }
@@ -48,16 +83,13 @@ struct Call {
     template <class T> T *take(size_t count) {
         const size_t start = scratch_used;
         scratch_used = cuda_aligned(start + count * sizeof(T));
-        return (T *)(claim(program.scratch, scratch_used) + start);
+        Scratch &scratch = program.scratch;
+        if (scratch_used > scratch.bytes) throw Refusal("a step outgrew its scratch memory");
+        scratch.peak = size_max(scratch.peak, scratch_used);
+        return (T *)(scratch.memory + start);
     }
 
     Rows take_rows(size_t count, int width) { return {take<float>(count * width), width}; }
-
-    uint8_t *claim(Scratch &scratch, size_t bytes) {
-        if (bytes > scratch.bytes) throw Refusal("a step outgrew its scratch memory");
-        scratch.peak = size_max(scratch.peak, bytes);
-        return scratch.memory;
-    }
 
     template <class Kernel, class... Arguments>
     void launch(const char *name, Kernel kernel, Grid grid, const Arguments &...arguments) {
@@ -77,8 +109,11 @@ struct Call {
     }
 };
 
-/* Returns where to encode the op's output, if the next op multiplies it. */
+/* Returns where the caller must encode the op's out[0], in the forms that later ops multiply. */
 EncodedInput encodings_ahead(Call &c);
+
+/* Does the same for a kernel that holds less than whole tiles, and so calls encode_blocks. */
+EncodedInput block_encodings_ahead(Call &c);
 
 /* Returns in[0], encoded in the forms that the op's weights take. */
 EncodedInput encoded_input(Call &c);
@@ -95,3 +130,19 @@ Op embed, rms_norm, matmul, glu, route, experts, head_matmul, top_k, pair_scores
     add, bias, scale, mul_act, softcap, position_scale, rope_angles, rope, store_kv, attention,
     rank_blocks, salience, conv, dynamic_conv, gated_delta_net, read_state, select_outputs, sample,
     read_input, leave_in_buffer;
+
+/* A fusion launches the op together with some that follow, with the bits that they give one by one.
+ * It returns false, and launches nothing, if they are not of its pattern. */
+using Fusion = bool(Call &);
+
+Fusion fuse_delta_layer, fuse_head_inputs;
+
+/* Write the accepted draft rows to the KV caches, and to the recurrent states. */
+void commit_caches(Program &program, const Step &step, Progress &progress);
+void commit_states(Program &program, const Step &step, Progress &progress);
+
+/* Saves the op's inputs for each draft row or, in a commit, restores them. */
+void save_or_restore_drafts(Call &c);
+
+void launch_alone(Call &call);
+void launch_ops(Program &program, const Step &step, Progress progress = {});

@@ -90,6 +90,8 @@ struct UploadRing {
     int next = 0;
 };
 
+constexpr size_t DEFAULT_SHARED_BYTES = 48 << 10; /* A kernel must ask for more. */
+
 struct Grid {
     dim3 blocks;
     int threads;
@@ -97,12 +99,12 @@ struct Grid {
 };
 
 struct Gpu : lb_device {
-    int index, multiprocessors;
+    int index, capability, multiprocessors;
+    size_t max_shared_bytes; /* of a block */
     error_reporter *report;
     std::mutex mutex;
     Owned<cudaStream_t, cudaStreamDestroy> owned_stream;
     UploadRing ring;
-    int weight_releases = 0; /* each makes the addresses in recorded CUDA graphs stale */
 
     void open_stream(int device) {
         index = device;
@@ -112,6 +114,7 @@ struct Gpu : lb_device {
         owned_stream.reset(created);
     }
 
+    bool is_turing() const { return capability < 80; }
     cudaStream_t stream() const { return owned_stream.get(); }
     void wait() const { must(cudaStreamSynchronize(stream())); }
 
@@ -121,6 +124,9 @@ struct Gpu : lb_device {
 
     template <class... Parameters, class... Arguments>
     void launch(void (*kernel)(Parameters...), Grid grid, const Arguments &...arguments) const {
+        if (grid.shared_bytes > DEFAULT_SHARED_BYTES)
+            must(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      (int)max_shared_bytes));
         cudaLaunchConfig_t config = {};
         config.gridDim = grid.blocks;
         config.blockDim = dim3(grid.threads);

@@ -1,6 +1,7 @@
 /* The kernels that encode a matmul's input. A norm or an activation encodes its result as it goes,
  * if the next op will multiply it. */
 #include "cuda/call.cuh"
+#include "cuda/norm.cuh"
 
 namespace {
 
@@ -22,48 +23,67 @@ template <class F> void encode(Call &ctx, EncodedInput to, int rows, int width, 
 }
 
 /* Each block normalises one group of one row. */
-__global__ __launch_bounds__(1024) void normalize(Rows in, Rows out, const float *weight,
-                                                  float epsilon, EncodedInput encoded) {
+__global__ __launch_bounds__(1024) void normalize(Norm norm, Rows in, Rows out,
+                                                  EncodedInput encoded) {
     const float *x = in[block_id()];
     float *y = out[block_id()];
-    float squares = 0;
-    UNROLL_4
-    for (int i = thread_id(); i < in.width; i += thread_count())
-        squares = fmaf(x[i], x[i], squares);
-    squares = block_reduce(squares, Sum(), shared<float>());
-    const float scale = 1 / sqrtf(squares / (float)in.width + epsilon);
-    for (int tile = warp_id(); tile * TILE_COLUMNS < in.width; tile += thread_count() / WARP)
-        encode_tile(encoded, block_id(), tile, in.width, [&](int i) {
-            const float value = __ldg(x + i) * scale * __ldg(weight + i);
-            y[i] = value;
-            return value;
-        });
+    const float scale = norm.scale_in_block([&](int i) { return __ldg(x + i); }, shared<float>());
+    for (int tile = warp_id(); tile < norm.tiles(); tile += warp_count())
+        encode_tile(encoded, block_id(), tile, norm.width,
+                    [&](int i) { return y[i] = norm.normalized(__ldg(x + i), scale, i); });
 }
 
-bool multiplies(const lb_op &op) {
-    return op.kind == LB_MATMUL || op.kind == LB_GLU || op.kind == LB_EXPERTS;
+bool multiplies(const lb_op &op, int buffer, Form form) {
+    for (int i = 0; op.in[0] == buffer && i < matrices_of_input(&op); i++)
+        if (form_for(op.weights[i]->shape.type) == form) return true;
+    return false;
 }
 
-/* Returns the room for the encoded input of `consumer`, and notes that it will be filled. */
-EncodedInput encodings_for(Call &ctx, const lb_op &consumer) {
-    EncodedInput e = {{}, ceil_div(ctx.program.buffers[consumer.in[0]].width, TILE_COLUMNS)};
-    const int weights = consumer.kind == LB_EXPERTS ? 2 : LB_OPERANDS;
-    for (int i = 0; i < weights && consumer.weights[i]; i++) {
-        const Form form = form_for(consumer.weights[i]->shape.type);
-        e.forms[form] =
-            ctx.claim(ctx.program.encodings[form], (size_t)ctx.rows * e.tiles * record_bytes(form));
+/* Says whether an op after the producer multiplies its value in this form. */
+bool is_multiplied(const step_plan &plan, Value value, Form form) {
+    for (const lb_op *op = value.producer + 1; op < plan.end_op; op++) {
+        if (multiplies(*op, value.buffer, form)) return true;
+        if (writes(*op, value.buffer)) break;
     }
-    ctx.progress.encoded_for = &consumer;
-    return e;
+    return false;
+}
+
+int place_of(const Call &ctx, Value value, Form form) {
+    const Value *held = ctx.progress.encoded[form].values;
+    return (int)(std::find(held, held + CUDA_ENCODINGS, value) - held);
+}
+
+bool is_encoded(const Call &ctx, Value value, Form form) {
+    return place_of(ctx, value, form) < CUDA_ENCODINGS;
+}
+
+/* Returns the value's encoding. If it has none, it takes the place of the one not used last. */
+uint8_t *encoding_of(Call &ctx, Value value, Form form) {
+    EncodedValues &encoded = ctx.progress.encoded[form];
+    encoded.last_used = is_encoded(ctx, value, form) ? place_of(ctx, value, form)
+                                                     : (encoded.last_used + 1) % CUDA_ENCODINGS;
+    encoded.values[encoded.last_used] = value;
+    const Scratch &room = ctx.program.encodings[form];
+    return room.memory + room.bytes / CUDA_ENCODINGS * encoded.last_used;
+}
+
+EncodedInput encodings_ahead(Call &ctx, std::initializer_list<Form> forms) {
+    const Value value = {&ctx.op, ctx.op.out[0]};
+    EncodedInput encoded = {{}, ceil_div(ctx.out[0].width, TILE_COLUMNS)};
+    for (const Form form : forms)
+        if (ctx.may_fuse() && is_multiplied(ctx.step.plan, value, form))
+            encoded.forms[form] = encoding_of(ctx, value, form);
+    return encoded;
 }
 
 } // namespace
 
-EncodedInput encodings_ahead(Call &ctx) {
-    const lb_op *next = &ctx.op + 1;
-    if (next < ctx.step.plan.end_op && multiplies(*next) && next->in[0] == ctx.op.out[0])
-        return encodings_for(ctx, *next);
-    return {{}, ceil_div(ctx.out[0].width, TILE_COLUMNS)};
+EncodedInput encodings_ahead(Call &ctx) { return encodings_ahead(ctx, {BYTES, HALVES}); }
+
+/* Nobody would write the zeros that fill up a last tile. */
+EncodedInput block_encodings_ahead(Call &ctx) {
+    if (ctx.out[0].width % TILE_COLUMNS) return {};
+    return encodings_ahead(ctx, {BYTES});
 }
 
 void encode_values(Call &ctx, EncodedInput to, int rows, Rows x) {
@@ -71,9 +91,17 @@ void encode_values(Call &ctx, EncodedInput to, int rows, Rows x) {
 }
 
 EncodedInput encoded_input(Call &ctx) {
-    const bool is_ready = ctx.progress.encoded_for == &ctx.op;
-    const EncodedInput encoded = encodings_for(ctx, ctx.op);
-    if (!is_ready) encode_values(ctx, encoded, ctx.rows, ctx.in[0]);
+    const Value value = {producer_of(ctx.step.plan, ctx.op, ctx.op.in[0]), ctx.op.in[0]};
+    EncodedInput encoded = {{}, ceil_div(ctx.in[0].width, TILE_COLUMNS)};
+    EncodedInput missing = encoded;
+    for (const Form form : {BYTES, HALVES}) {
+        if (!multiplies(ctx.op, value.buffer, form)) continue;
+        const bool is_missing = !is_encoded(ctx, value, form);
+        encoded.forms[form] = encoding_of(ctx, value, form);
+        if (is_missing) missing.forms[form] = encoded.forms[form];
+    }
+    if (missing.forms[BYTES] || missing.forms[HALVES])
+        encode_values(ctx, missing, ctx.rows, ctx.in[0]);
     return encoded;
 }
 
@@ -87,11 +115,11 @@ void activate(Call &ctx, int rows, Rows gate, Rows up, Rows out, EncodedInput en
 }
 
 void rms_norm(Call &ctx) {
-    const int width = ctx.columns(0);
-    const int groups = ctx.in[0].width / width;
-    const int warps = imin(ceil_div(width, TILE_COLUMNS), WARP);
+    const Norm norm = norm_of(ctx.op);
+    const int groups = ctx.in[0].width / norm.width;
+    const int warps = imin(norm.tiles(), WARP);
     ctx.launch("normalize", normalize,
-               {(unsigned)ctx.rows * groups, warps * WARP, warps * sizeof(float)},
-               Rows{ctx.in[0].data, width}, Rows{ctx.out[0].data, width}, ctx.vector(0),
-               ctx.op.scalar, groups == 1 ? encodings_ahead(ctx) : EncodedInput{});
+               {(unsigned)ctx.rows * groups, warps * WARP, norm.tiles() * sizeof(float)}, norm,
+               Rows{ctx.in[0].data, norm.width}, Rows{ctx.out[0].data, norm.width},
+               groups == 1 ? encodings_ahead(ctx) : EncodedInput{});
 }

@@ -51,7 +51,8 @@ __global__ __launch_bounds__(WARP *WARPS, 1) void gemm(const __grid_constant__ M
         for (int at = first; at < imin(first + args.tiles_per_split(), args.inputs.tiles); at++) {
             const Tile<TYPE> tile[] = {LOADS_AHEAD ? next : load(at)};
             if (LOADS_AHEAD) next = load(at + 1);
-            await_copies();
+            group_copies();
+            await_groups(0);
             __syncthreads();
             if (at + 1 < args.inputs.tiles) fetch(at + 1);
             const auto record = [&](int n, int role) {

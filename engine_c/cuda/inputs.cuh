@@ -30,8 +30,19 @@ struct EncodedInput {
     }
 };
 
-DEVICE void encode_bytes(uint8_t *record, const float (&x)[8], uint32_t max_magnitude) {
-    const float amax = float_from_bits(max_magnitude);
+/* A lane holds eight values of its quad's block: these are their columns in the block. */
+DEVICE int column_in_block(int i) { return i / 4 * 16 + 4 * in_quad() + i % 4; }
+
+DEVICE uint32_t max_magnitude_of(const float (&x)[8]) {
+    uint32_t largest = 0;
+    UNROLL
+    for (int i = 0; i < 8; i++) largest = Max()(largest, magnitude(x[i]));
+    return largest;
+}
+
+/* Each quad encodes one block of its record, unless that is null. */
+DEVICE void encode_bytes(uint8_t *record, int block, const float (&x)[8]) {
+    const float amax = float_from_bits(warp_reduce<4>(max_magnitude_of(x), Max()));
     const float inverse_scale = amax > 1e-30f ? 127 / amax : 0;
     uint32_t words[2] = {};
     int sum = 0;
@@ -42,14 +53,14 @@ DEVICE void encode_bytes(uint8_t *record, const float (&x)[8], uint32_t max_magn
         sum += code;
     }
     sum = warp_reduce<4>(sum, Sum());
-    const int block = quad_id();
+    if (!record) return;
     ((uint2 *)record)[(block / 2 * 4 + in_quad()) * 2 + block % 2] = {words[0], words[1]};
     if (in_quad() == 0)
         ((float2 *)(record + scales_at(BYTES)))[block] = {amax / 127, amax / 127 * (float)sum};
 }
 
-DEVICE void encode_halves(uint8_t *record, const float (&x)[8], uint32_t max_magnitude) {
-    const HalfScale s(max_magnitude);
+DEVICE void encode_halves(uint8_t *record, const float (&x)[8]) {
+    const HalfScale s(warp_reduce<WARP>(max_magnitude_of(x), Max()));
     UNROLL
     for (int is_remainder = 0; is_remainder < 2; is_remainder++)
         ((uint4 *)record)[is_remainder * WARP + lane_id()] = {
@@ -61,16 +72,22 @@ DEVICE void encode_halves(uint8_t *record, const float (&x)[8], uint32_t max_mag
 /* A whole warp encodes one tile of a row. It calls `value` once for each column below `width`. */
 template <class F> DEVICE void encode_tile(EncodedInput to, int row, int tile, int width, F value) {
     float x[8];
-    uint32_t max_magnitude = 0;
     UNROLL
     for (int i = 0; i < 8; i++) {
-        const int column =
-            tile * TILE_COLUMNS + quad_id() * BLOCK + i / 4 * 16 + 4 * in_quad() + i % 4;
+        const int column = tile * TILE_COLUMNS + quad_id() * BLOCK + column_in_block(i);
         x[i] = column < width ? value(column) : 0;
-        max_magnitude = Max()(max_magnitude, magnitude(x[i]));
     }
-    if (to.forms[BYTES])
-        encode_bytes(to.record(BYTES, row, tile), x, warp_reduce<4>(max_magnitude, Max()));
-    if (to.forms[HALVES])
-        encode_halves(to.record(HALVES, row, tile), x, warp_reduce<WARP>(max_magnitude, Max()));
+    if (to.forms[BYTES]) encode_bytes(to.record(BYTES, row, tile), quad_id(), x);
+    if (to.forms[HALVES]) encode_halves(to.record(HALVES, row, tile), x);
+}
+
+/* A whole warp calls this, and each quad encodes the 32 columns from its own `first` on, as BYTES.
+ * A quad whose `row` is LB_NONE rests. Otherwise `value` is called once for each of the columns. */
+template <class F> DEVICE void encode_blocks(EncodedInput to, int row, int first, F value) {
+    float x[8];
+    UNROLL
+    for (int i = 0; i < 8; i++) x[i] = row == LB_NONE ? 0 : value(first + column_in_block(i));
+    if (!to.forms[BYTES]) return;
+    uint8_t *record = row == LB_NONE ? nullptr : to.record(BYTES, row, first / TILE_COLUMNS);
+    encode_bytes(record, first % TILE_COLUMNS / BLOCK, x);
 }

@@ -41,8 +41,11 @@ void Program::reserve_scratch(lb_program &program) {
     };
     const cuda_scratch sizes = cuda_scratch_for(&spec);
     scratch = of_size(sizes.general);
-    encodings[BYTES] = of_size(sizes.byte_inputs);
-    encodings[HALVES] = of_size(sizes.half_inputs);
+    encodings[BYTES] = of_size(CUDA_ENCODINGS * sizes.byte_inputs);
+    encodings[HALVES] = of_size(CUDA_ENCODINGS * sizes.half_inputs);
+    const size_t counter_bytes = CUDA_COUNTERS * sizeof(int);
+    counters = reserve<int>(program, working_region(counter_bytes));
+    must(cudaMemsetAsync(counters, 0, counter_bytes, gpu.stream()));
 }
 
 void Program::assign_schedule(const lb_op &op) {
@@ -83,8 +86,7 @@ Program::Program(Gpu &device, lb_program &program)
     sampled_on_host = pinned_memory(spec.max_outputs * sizeof(lb_sampled_token));
 
     for (int i = 0; i < spec.pass_count; i++) dry_run(program.passes[i]);
-    for (const Scratch *s : {&scratch, &encodings[BYTES], &encodings[HALVES]})
-        require_planned(s->peak, s->bytes, "scratch memory");
+    require_planned(scratch.peak, scratch.bytes, "scratch memory");
 
     size_t free_bytes, total_bytes;
     must(cudaMemGetInfo(&free_bytes, &total_bytes));

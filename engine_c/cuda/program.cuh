@@ -1,12 +1,9 @@
-/* A program on the GPU: layout.cu lays out its memory, and run.cu scans its ops. */
+/* A program on the GPU: layout.cu lays out its memory, and run.cu runs its steps. */
 #pragma once
 
-#include <map>
-#include <tuple>
-
 #include "cuda/cache.cuh"
+#include "cuda/graphs.cuh"
 #include "cuda/inputs.cuh"
-#include "cuda/schedule.cuh"
 
 extern "C" {
 #include "core/cuda_sizes.h"
@@ -24,20 +21,6 @@ struct Region {
     region_size size;
 };
 
-/* Steps of one shape launch the same kernels with the same arguments. */
-struct StepShape {
-    const lb_op *first_op, *end_op;
-    int rows, outputs, sequences;
-    bool has_drafts, is_commit;
-
-    auto fields() const {
-        return std::tie(first_op, end_op, rows, outputs, sequences, has_drafts, is_commit);
-    }
-    bool operator<(const StepShape &other) const { return fields() < other.fields(); }
-};
-
-using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
-
 struct Program {
     Program(Gpu &device, lb_program &program);
 
@@ -52,11 +35,11 @@ struct Program {
     std::vector<ScheduleKey> schedule_keys;
     std::vector<int> schedule_of; /* by op */
     Scratch scratch, encodings[FORMS];
+    int *counters; /* CUDA_COUNTERS of them, for is_last_to_arrive */
     Arena arena;
     lb_sampled_token *sampled;
     PinnedMemory sampled_on_host;
-    std::map<StepShape, GraphExec> graphs;
-    int weight_releases_seen = 0;
+    GraphCache graphs;
 
     void copy(int unit, int to, int from, uint8_t *host);
     void submit(const step_plan &plan);
@@ -71,6 +54,5 @@ struct Program {
     void reserve_scratch(lb_program &program);
     void assign_schedule(const lb_op &op);
     void dry_run(const pass &p);
-    void launch(const Step &step);
     void start_token_download(const step_plan &plan);
 };

@@ -86,7 +86,18 @@ DEVICE void cp_async(uint4 *to, const uint4 *from) {
         "l"(__cvta_generic_to_global(from)) : "memory"));
 }
 
-DEVICE void cp_async_wait() { SINCE_AMPERE(asm volatile("cp.async.wait_all;" : : : "memory")); }
+DEVICE void cp_async_commit() {
+    SINCE_AMPERE(asm volatile("cp.async.commit_group;" : : : "memory"));
+}
+
+template <int PENDING> DEVICE void cp_async_wait() {
+    SINCE_AMPERE(asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory"));
+}
+
+/* Asks for the 32 bytes at an address to be brought to the L2 cache. */
+DEVICE void prefetch(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(address)));
+}
 
 DEVICE void *shared_bytes() {
     extern __shared__ uint4 dynamic[];
@@ -116,13 +127,23 @@ DEVICE void mma_f16_k16(float *c, const uint32_t *a, const uint32_t *b) {
     mma_m16n8k8(c, a + 2, b + 1);
 }
 
-/* Copies from global to shared memory. The copy is complete after this thread's next
- * `await_copies`. */
+/* Copies from global to shared memory. On a Turing, the thread waits for it. */
 DEVICE void start_copy(uint4 *to, const uint4 *from) {
     if (is_turing()) *to = *from;
     else cp_async(to, from);
 }
 
-DEVICE void await_copies() {
-    if (!is_turing()) cp_async_wait();
+/* Makes a group of the copies that this thread has started since its last group, even of none. */
+DEVICE void group_copies() {
+    if (!is_turing()) cp_async_commit();
+}
+
+constexpr int MAX_PENDING_GROUPS = 6;
+
+/* Waits for all of this thread's groups but the newest `pending`. The instruction takes only a
+ * constant. */
+template <int AT_LEAST = 0> DEVICE void await_groups(int pending) {
+    if constexpr (AT_LEAST < MAX_PENDING_GROUPS)
+        if (pending > AT_LEAST) return await_groups<AT_LEAST + 1>(pending);
+    if (!is_turing()) cp_async_wait<AT_LEAST>();
 }

@@ -143,6 +143,7 @@ int padded_keys(const lb_op &op) { return ceil_div(op.head_dim, 4) * 4; }
 } // namespace
 
 void gated_delta_net(Call &ctx) {
+    save_or_restore_drafts(ctx);
     require_at_most(ctx.op.head_dim, MAX_KEY_DIM, "the delta rule's key size");
     const int heads = ctx.in[1].width;
     const int value_dim = ctx.out[0].width / heads;
@@ -157,6 +158,7 @@ void gated_delta_net(Call &ctx) {
 
 /* The state is a ring of the last inputs. All rows read it before any writes it. */
 void conv(Call &ctx) {
+    save_or_restore_drafts(ctx);
     const Rows x = ctx.in[0];
     const Rows out = ctx.out[0];
     const Rows rings = ctx.state();
@@ -184,3 +186,13 @@ void conv(Call &ctx) {
             rings[sequence_of(&s, row)->slot][own_row.position % kept * x.width + i] = x[row][i];
     });
 }
+
+void commit_states(Program &program, const Step &step, Progress &progress) {
+    for (const lb_op *op = step.plan.first_op; op < step.plan.end_op; op++) {
+        if (op->kind != LB_CONV && op->kind != LB_GATED_DELTA_NET) continue;
+        Call ctx(program, *op, step, progress);
+        launch_alone(ctx);
+    }
+}
+
+bool fuse_delta_layer(Call &) { return false; }

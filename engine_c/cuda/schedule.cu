@@ -27,8 +27,9 @@ void add_tasks(std::vector<AttentionTask> &tasks, AttentionTask whole, bool spli
 
 } // namespace
 
-Schedule schedule_for(Arena &arena, const lb_program_spec &spec, const ScheduleKey &key,
-                      const step_plan &step, const std::vector<int> &starts) {
+Schedule schedule_for(const Gpu &, Arena &arena, const lb_program_spec &spec,
+                      const ScheduleKey &key, const step_plan &step,
+                      const std::vector<int> &starts) {
     std::vector<RowRange> views(step.row_count);
     for (int row = 0; row < step.row_count; row++) {
         const int last_visible_row = last_visible_row_of(key.op, &step, row);

@@ -7,11 +7,15 @@
  * that lie side by side. In the splits that hold drafts, each row gathers its own path instead. */
 #pragma once
 
-#include "cuda/step.cuh"
+#include <vector>
+
+#include "cuda/arena.cuh"
 
 extern "C" {
 #include "core/paging.h"
 }
+
+constexpr int ATTENTION_CANDIDATES = 1; /* of LB_KNOB_ATTENTION */
 
 /* Splits double in length at each power of two from 16K on, or a long context would have more bytes
  * of partial results than of keys. */
@@ -53,6 +57,9 @@ struct Schedule {
     int task_count;
 };
 
+static_assert(sizeof(RowRange) <= CUDA_ROW_RANGE_BYTES && sizeof(AttentionTask) <= CUDA_TASK_BYTES);
+
 /* `starts` are the first rows of the sequences, and then the number of rows. */
-Schedule schedule_for(Arena &arena, const lb_program_spec &spec, const ScheduleKey &key,
-                      const step_plan &step, const std::vector<int> &starts);
+Schedule schedule_for(const Gpu &gpu, Arena &arena, const lb_program_spec &spec,
+                      const ScheduleKey &key, const step_plan &step,
+                      const std::vector<int> &starts);

@@ -1,43 +1,7 @@
 /* Copies a step to the device, with what the host can work out ahead for its kernels. */
-#include <algorithm>
-
 #include "cuda/program.cuh"
 
 namespace {
-
-static_assert(sizeof(Scan) <= CUDA_SCAN_BYTES && sizeof(ScanRow) <= CUDA_SCAN_ROW_BYTES);
-static_assert(sizeof(RowRange) <= CUDA_ROW_RANGE_BYTES && sizeof(AttentionTask) <= CUDA_TASK_BYTES);
-
-/* Orders a sequence's rows for a recurrence: the plain rows, then the path to each draft leaf. */
-Scan plan_scan(Arena &arena, const step_plan &plan, int first, int end) {
-    const lb_row *rows = plan.rows;
-    const auto is_draft = [&](int row) {
-        return row != LB_NONE && plan.places[row].draft_index != LB_NONE;
-    };
-    const auto scan_row = [&](int row) {
-        return ScanRow{row, !is_draft(row), !is_draft(rows[row].parent), rows[row].position == 0};
-    };
-    std::vector<ScanRow> scan_rows;
-    std::vector<bool> has_child(end - first);
-    Scan scan = {};
-    for (int row = first; row < end; row++) {
-        if (rows[row].parent != LB_NONE) has_child[rows[row].parent - first] = true;
-        scan.last_position = imax(scan.last_position, rows[row].position);
-        if (is_draft(row)) continue;
-        scan_rows.push_back(scan_row(row));
-        scan.plain_end = rows[row].position + 1;
-    }
-    for (int leaf = first; leaf < end; leaf++) {
-        if (has_child[leaf - first]) continue;
-        const size_t start = scan_rows.size();
-        for (int row = leaf; is_draft(row); row = rows[row].parent)
-            scan_rows.push_back(scan_row(row));
-        std::reverse(scan_rows.begin() + start, scan_rows.end());
-    }
-    scan.length = (int)scan_rows.size();
-    scan.scan_rows = arena.put(scan_rows.data(), scan.length);
-    return scan;
-}
 
 /* Returns the sequence with its arrays on the device, as far as its rows can read them.
  * `vocabulary` is 0 if the step samples no token for it. */
@@ -110,8 +74,8 @@ Step upload_step(Program &program, const step_plan &plan, const int *draft_indic
     }
     if (!draft_indices) /* a commit does not attend */
         for (size_t i = 0; i < program.schedule_keys.size(); i++)
-            schedules.host[i] =
-                schedule_for(arena, program.spec, program.schedule_keys[i], plan, starts);
+            schedules.host[i] = schedule_for(program.gpu, arena, program.spec,
+                                             program.schedule_keys[i], plan, starts);
     arena.send(program.gpu);
     return step;
 }

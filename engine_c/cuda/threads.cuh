@@ -20,6 +20,7 @@ DEVICE int thread_count() { return (int)blockDim.x; }
 DEVICE int block_id() { return (int)blockIdx.x; }
 DEVICE int lane_id() { return thread_id() % WARP; }
 DEVICE int warp_id() { return thread_id() / WARP; }
+DEVICE int warp_count() { return thread_count() / WARP; }
 
 /* The PTX manual's mma fragments number a lane 4g + t. These return g and t. */
 DEVICE int quad_id() { return lane_id() / 4; }
@@ -49,9 +50,23 @@ template <class T, class F> DEVICE T block_reduce(T x, F combine, T *scratch) {
     if (lane_id() == 0) scratch[warp_id()] = x;
     __syncthreads();
     x = scratch[0];
-    for (int warp = 1; warp < thread_count() / WARP; warp++) x = combine(x, scratch[warp]);
+    for (int warp = 1; warp < warp_count(); warp++) x = combine(x, scratch[warp]);
     __syncthreads();
     return x;
+}
+
+/* Returns true in the last of `count` blocks to call it with this counter, which is then zero
+ * again. That block sees what the others have written, if it reads with __ldcg. */
+DEVICE bool is_last_to_arrive(int *counter, int count) {
+    __syncthreads();
+    bool is_last = false;
+    if (thread_id() == 0) {
+        __threadfence();
+        is_last = atomicAdd(counter, 1) == count - 1;
+        if (is_last) *counter = 0;
+        __threadfence();
+    }
+    return __syncthreads_or(is_last);
 }
 
 /* Added to an integer of up to 22 bits, this gives the bits of a float that is 1.5 * 2^23 above it.

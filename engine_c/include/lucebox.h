@@ -58,6 +58,22 @@ typedef struct {
 /* `library` is the path of the CUDA back end, which stays loaded until the process ends. */
 lb_device *lb_cuda_open(const char *library, int32_t index, lb_gpu_info *info);
 
+/* A knob is a choice of how a GPU does some work. All its candidates give the same bits. */
+typedef enum {
+    LB_KNOB_FUSION,  /* its last candidate runs each op by itself */
+    LB_KNOB_GEMV,    /* the matmuls of a decoding step */
+    LB_KNOB_VERIFY,  /* those of a step with a draft tree */
+    LB_KNOB_PREFILL, /* those of a prefill */
+    LB_KNOB_ATTENTION,
+    LB_KNOB_COUNT
+} lb_knob;
+
+/* Returns how many candidates a knob has on this device. A CPU has none. */
+int32_t lb_device_candidates(const lb_device *device, int32_t knob);
+
+/* Chooses a candidate for all later steps. A device starts with the first of each knob. */
+bool lb_device_tune(lb_device *device, int32_t knob, int32_t candidate);
+
 /* A meta device makes a dry run. It validates and lays out weights and programs as the real device
  * would, but allocates nothing, so they can be measured and not written or run. The one for CUDA
  * needs neither a GPU nor the CUDA back end. */

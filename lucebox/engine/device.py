@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -16,6 +17,16 @@ from lucebox.progress import Advance, task
 MAX_READERS = 8  # more threads only queue for the disk and the GIL
 
 BackendName = Literal["cpu", "cuda"]
+
+
+class Knob(IntEnum):
+    """A choice of how a GPU does some work. All of a knob's candidates give the same bits."""
+
+    FUSION = lib.LB_KNOB_FUSION
+    GEMV = lib.LB_KNOB_GEMV
+    VERIFY = lib.LB_KNOB_VERIFY
+    PREFILL = lib.LB_KNOB_PREFILL
+    ATTENTION = lib.LB_KNOB_ATTENTION
 
 
 def kernel_sets() -> list[str]:
@@ -56,6 +67,12 @@ class Device(ABC):
     def identity(self) -> str:
         """This text changes with anything that could change the bits that the device computes."""
         return f"{self.kernels} {_file_hash(library_path())}"
+
+    def candidates(self, knob: Knob) -> range:
+        return range(lib.lb_device_candidates(self.handle.pointer, knob))
+
+    def tune(self, knob: Knob, candidate: int) -> None:
+        checked(lib.lb_device_tune(self.handle.pointer, knob, candidate))
 
     def require_healthy(self) -> None:
         """Raises once the hardware has failed, which only a new process can mend."""

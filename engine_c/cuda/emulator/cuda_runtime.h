@@ -46,6 +46,7 @@ constexpr int MAX_THREADS = 1024; /* in a block */
 /* Waits for the whole warp, and then runs `work` once on the operands of all its lanes. */
 void warp_collective(void *own, void (*work)(void *const *lanes));
 void *shared_memory();
+void end_copies(); /* checks that a thread has awaited all its asynchronous copies */
 void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()> &kernel);
 [[noreturn]] void die(const char *why);
 
@@ -75,7 +76,10 @@ template <class T> std::enable_if_t<std::is_integral_v<T>, T> atomicAdd(T *at, T
 }
 inline void atomicOr(int *at, int x) { *at |= x; }
 
+inline void __threadfence() {}
+
 template <class T> T __ldg(const T *at) { return *at; }
+template <class T> T __ldcg(const T *at) { return *at; }
 uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors);
 int __float2int_rn(float x);
 
@@ -102,6 +106,7 @@ using cudaGraphExec_t = struct Graph *;
 struct cudaDeviceProp {
     char name[256];
     int major, minor, multiProcessorCount;
+    size_t sharedMemPerBlockOptin;
 };
 
 struct cudaLaunchConfig_t {

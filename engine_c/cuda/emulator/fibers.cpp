@@ -64,6 +64,7 @@ void suspend(State state) {
 
 void start() {
     (*running_kernel)();
+    end_copies();
     suspend(DONE);
 }
 

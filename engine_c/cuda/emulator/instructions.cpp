@@ -1,5 +1,7 @@
 #include "instructions.h"
 
+#include <algorithm>
+#include <deque>
 #include <vector>
 
 #include "twins.h"
@@ -24,7 +26,12 @@ template <int ROWS, int DEPTH, class Sum> void mma(Sum *c, const uint32_t *a, co
     for (int i = 0; i < 2 * DOWN; i++) c[i] = own.c[i];
 }
 
-std::vector<std::pair<uint4 *, uint4>> in_flight[emulator::MAX_THREADS]; /* by cp_async */
+/* The copies that a thread has in flight. */
+struct Copies {
+    using Group = std::vector<std::pair<uint4 *, uint4>>;
+    Group ungrouped;
+    std::deque<Group> groups;
+} in_flight[emulator::MAX_THREADS];
 
 } // namespace
 
@@ -47,9 +54,26 @@ int __float2int_rn(float x) {
     return (int)fmin(fmax(nearbyint(x), INT32_MIN), INT32_MAX);
 }
 
-void defer_store(uint4 *to, uint4 value) { in_flight[threadIdx.x].push_back({to, value}); }
+void defer_store(uint4 *to, uint4 value) {
+    in_flight[threadIdx.x].ungrouped.push_back({to, value});
+}
 
-void cp_async_wait() {
-    for (const auto &[to, value] : in_flight[threadIdx.x]) *to = value;
-    in_flight[threadIdx.x].clear();
+void cp_async_commit() {
+    Copies &own = in_flight[threadIdx.x];
+    own.groups.push_back(std::move(own.ungrouped));
+    own.ungrouped.clear();
+}
+
+void await_stores(size_t pending_groups) {
+    auto &groups = in_flight[threadIdx.x].groups;
+    for (; groups.size() > pending_groups; groups.pop_front())
+        for (const auto &[to, value] : groups.front()) *to = value;
+}
+
+void emulator::end_copies() {
+    Copies &own = in_flight[threadIdx.x];
+    const auto is_empty = [](const Copies::Group &group) { return group.empty(); };
+    if (!own.ungrouped.empty() || !std::all_of(own.groups.begin(), own.groups.end(), is_empty))
+        die("a thread ended with copies in flight");
+    own.groups.clear();
 }

@@ -2,6 +2,7 @@
  * a host that does not wait reads stale data. A misuse of the API ends the process.
  *
  * EMULATED_GPU_BYTES   the memory that each says it has
+ * EMULATED_GPU_SMS     the multiprocessors that each says it has; 3 by default
  * EMULATED_GPU_TAKEN   how much of that is not there after all
  * EMULATED_GPU_FAULT   a file; once it exists, all work fails */
 #include <sanitizer/asan_interface.h>
@@ -50,7 +51,7 @@ constexpr size_t POISONED_BYTES = 512;
 constexpr unsigned MAX_GRID_X = (1u << 31) - 1;
 constexpr unsigned MAX_GRID_YZ = 65535;
 constexpr int DEFAULT_SHARED_BYTES = 48 << 10;
-constexpr int MAX_SHARED_BYTES = 64 << 10; /* that a kernel may ask for on a Turing */
+constexpr size_t MAX_SHARED_BYTES[] = {99 << 10, 64 << 10}; /* that a kernel may ask for */
 
 struct Allocation {
     size_t bytes;
@@ -145,7 +146,8 @@ int emulator::capability() { return CAPABILITIES[running]; }
 
 cudaError_t emulator::allow_shared_bytes(const void *function, int bytes) {
     const Lock lock(mutex);
-    if (bytes > MAX_SHARED_BYTES) die("a kernel asks for more shared memory than a GPU has");
+    if ((size_t)bytes > MAX_SHARED_BYTES[current])
+        die("a kernel asks for more shared memory than a GPU has");
     shared_limits[{current, function}] = bytes;
     return cudaSuccess;
 }
@@ -182,7 +184,8 @@ cudaError_t cudaSetDevice(int index) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *p, int index) {
-    *p = {"Emulated GPU", CAPABILITIES[index] / 10, CAPABILITIES[index] % 10, 1};
+    *p = {"Emulated GPU", CAPABILITIES[index] / 10, CAPABILITIES[index] % 10,
+          (int)number_from_environment("EMULATED_GPU_SMS", 3), MAX_SHARED_BYTES[index]};
     return cudaSuccess;
 }
 

@@ -25,7 +25,10 @@ __global__ void execute(const Lane *given, Lane *results, int instruction) {
     const uint4 *from = (const uint4 *)(given + thread_id());
     staged[0] = load_once(from);
     for (size_t i = 1; i < sizeof(Lane) / 16; i++) start_copy(staged + i, from + i);
-    await_copies();
+    prefetch(from);
+    group_copies();
+    group_copies();
+    await_groups(1);
     Lane lane;
     memcpy(&lane, staged, sizeof lane);
     auto &[a, b, c] = lane.halves;
