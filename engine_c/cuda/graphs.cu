@@ -53,7 +53,7 @@ void GraphCache::launch(Program &program, const Step &step) {
     for (int i = 0; i < program.spec.op_count; i++)
         if (const lb_tensor *weight = program.spec.ops[i].weights[0])
             now.push_back((uintptr_t)weight->data);
-    const bool are_stale = now != captured_with;
+    const bool are_stale = !graphs.empty() && now != captured_with;
     const bool is_full = graphs.size() == MAX_GRAPHS && !graphs.count(shape);
     if (are_stale || is_full) {
         gpu.wait(); /* a commit may still be running from one of the graphs */
