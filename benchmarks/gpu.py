@@ -1,8 +1,10 @@
 """Times random weights of a real model's shape on a GPU, in the Q4_K_M mix, beside their ceilings.
 
     python benchmarks/gpu.py cuda:0 --shape 35b-a3b
+    python benchmarks/gpu.py --count
 
-It needs no download. `make gpu-check` adds the baselines; docs/gpu-check.md has the method.
+It needs no download, and `--count` needs no GPU. `make gpu-check` adds the baselines;
+docs/gpu-check.md has the method.
 """
 
 import argparse
@@ -14,6 +16,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from launch_counts import count_launches
 from random_weights import random_model
 from shapes import LAYER_PERIOD, SHAPES, Config, narrow
 from stopwatch import Stopwatch
@@ -30,6 +33,7 @@ from lucebox.settings import Settings
 
 Json = dict[str, Any]
 
+DEFAULT_SHAPE = "27b"
 VERIFIED_ROWS = (8, 16, 23, 32)  # The default draft tree has 23 rows.
 PROFILED_DRAFT_ROWS = 16
 MATMUL_KERNELS = ("gemv", "gemm")
@@ -259,8 +263,12 @@ def print_figures(results: Json) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("device")
-    parser.add_argument("--shape", choices=SHAPES, default="27b")
+    action = parser.add_mutually_exclusive_group(required=True)
+    action.add_argument("device", nargs="?", help="such as cuda:0")
+    action.add_argument("--count", action="store_true", help="print the launches in each step")
+    parser.add_argument(
+        "--shape", choices=SHAPES, help=f"by default {DEFAULT_SHAPE}, or all for --count"
+    )
     parser.add_argument("--layers", type=int, help="by default, all that fit")
     parser.add_argument("--narrow", action="store_true", help="a tiny model, for the emulator")
     parser.add_argument("--ceilings", type=Path, help="the program that `make ceilings` builds")
@@ -268,13 +276,27 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--torch-device", help="by default, the device that is timed")
     parser.add_argument("--out", type=Path, help="a JSON file for all the figures")
     args = parser.parse_args(argv)
-    config = narrow(SHAPES[args.shape]) if args.narrow else SHAPES[args.shape]
+    if not args.count:
+        _time(args)
+        return
+    if args.ceilings or args.torch or args.torch_device or args.out:
+        parser.error("--count takes only --shape, --layers and --narrow")
+    shapes = [args.shape] if args.shape else SHAPES
+    print(json.dumps(count_launches({shape: _config(shape, args) for shape in shapes})))
+
+
+def _config(shape: str, args: argparse.Namespace) -> Config:
+    config = narrow(SHAPES[shape]) if args.narrow else SHAPES[shape]
     if args.layers:
         config = config | {"num_hidden_layers": args.layers}
+    return config
 
+
+def _time(args: argparse.Namespace) -> None:
+    shape = args.shape or DEFAULT_SHAPE
     results: Json = {"layers": 0, "cache_types": [], "depths": {}, "sampler_step_ms": {}}
     try:
-        measure(config, args.device, NARROW if args.narrow else FULL, results)
+        measure(_config(shape, args), args.device, NARROW if args.narrow else FULL, results)
         if args.ceilings:
             add_ceilings(results, args.ceilings, args.device)
         if args.torch:
@@ -283,7 +305,7 @@ def main(argv: list[str] | None = None) -> None:
         # Whatever fails, the figures so far are kept.
         for step in _profiled_steps(results):
             del step["work"]
-        print(f"{args.shape}, {results['layers']} layers, cached as {results['cache_types']}")
+        print(f"{shape}, {results['layers']} layers, cached as {results['cache_types']}")
         print_figures(results)
         if args.out:
             args.out.write_text(json.dumps(results))

@@ -24,10 +24,11 @@ NVCCFLAGS = --options-file $(HERE)/nvcc.flags $(INCLUDES) \
 	$(addprefix -Xcompiler ,$(WARNINGS)) \
 	$(if $(STRICT),-Werror all-warnings -Xptxas --warn-on-spills)
 
+OPTIMIZE ?= -O1
 SANITIZERS ?= -fsanitize=address,undefined -fno-sanitize-recover=all
 HOSTFLAGS = -std=c++17 $(INCLUDES) -I$(HERE)/emulator -fPIC -fvisibility=hidden -ffp-contract=off \
 	-fno-strict-aliasing -march=x86-64-v3 -g1 $(WARNINGS)
-EMULATOR := $(OUT)/emulated/fibers.o $(OUT)/emulated/runtime.o $(OUT)/emulated/instructions.o
+EMULATOR := $(patsubst %.cpp,$(OUT)/emulated/%.o,$(notdir $(wildcard $(HERE)/emulator/*.cpp)))
 
 .PHONY: library emulated twins ceilings
 library: $(OUT)/liblucebox_cuda.so
@@ -50,11 +51,11 @@ $(OUT)/liblucebox_emulated.so: $(SOURCES:%.cu=$(OUT)/emulated/%.o) $(EMULATOR)
 	$(CXX) -shared $(SANITIZERS) $^ -o $@
 
 $(OUT)/emulated_twins $(OUT)/emulated_ceilings: $(OUT)/emulated_%: $(HERE)/probes/%.cu $(EMULATOR)
-	$(CXX) $(HOSTFLAGS) -O1 $(SANITIZERS) $(EMULATOR) -x c++ $< -o $@
+	$(CXX) $(HOSTFLAGS) $(OPTIMIZE) $(SANITIZERS) $(EMULATOR) -x c++ $< -o $@
 
 $(OUT)/emulated/%.o: $(HERE)/%.cu $(HEADERS)
 	@mkdir -p $(@D)
-	$(CXX) $(HOSTFLAGS) -O1 $(SANITIZERS) -x c++ -c $< -o $@
+	$(CXX) $(HOSTFLAGS) $(OPTIMIZE) $(SANITIZERS) -x c++ -c $< -o $@
 
 # The emulator is not what is being checked, and most of the time goes to it.
 $(OUT)/emulated/%.o: $(HERE)/emulator/%.cpp $(HEADERS)

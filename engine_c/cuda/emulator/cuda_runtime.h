@@ -83,7 +83,7 @@ template <class T> T __ldcg(const T *at) { return *at; }
 uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors);
 int __float2int_rn(float x);
 
-/* The host's calls: runtime.cpp --------------------------------------------------------------- */
+/* The host's calls: runtime.cpp and memory.cpp ------------------------------------------------ */
 
 enum cudaError_t {
     cudaSuccess,
@@ -102,6 +102,7 @@ using cudaStream_t = struct Stream *;
 using cudaEvent_t = struct Event *;
 using cudaGraph_t = struct Graph *;
 using cudaGraphExec_t = struct Graph *;
+using cudaGraphNode_t = struct GraphNode *;
 
 struct cudaDeviceProp {
     char name[256];
@@ -142,6 +143,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t);
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t, int);
 cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t *);
+cudaError_t cudaGraphGetNodes(cudaGraph_t, cudaGraphNode_t *, size_t *count);
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *, cudaGraph_t, int);
 cudaError_t cudaGraphUpload(cudaGraphExec_t, cudaStream_t);
 cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t);

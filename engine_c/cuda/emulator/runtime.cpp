@@ -1,32 +1,33 @@
 /* Emulates two GPUs: 0 is an Ampere and 1 is a Turing. Work is done as late as CUDA allows, so that
- * a host that does not wait reads stale data. A misuse of the API ends the process.
- *
- * EMULATED_GPU_BYTES   the memory that each says it has
- * EMULATED_GPU_SMS     the multiprocessors that each says it has; 3 by default
- * EMULATED_GPU_TAKEN   how much of that is not there after all
- * EMULATED_GPU_FAULT   a file; once it exists, all work fails */
-#include <sanitizer/asan_interface.h>
-#include <stdlib.h>
+ * a host that does not wait reads stale data. A misuse of the API ends the process. */
 #include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
 #include <deque>
 #include <map>
-#include <mutex>
+#include <memory>
 #include <optional>
 #include <vector>
 
-#include "cuda_runtime.h"
+#include "state.h"
 
-#pragma weak __asan_poison_memory_region
-#pragma weak __asan_unpoison_memory_region
-
-using emulator::die;
+using namespace emulator;
 using Work = std::function<void()>;
+
+/* Both GPUs add to these counts, which benchmarks/emulator.py reads. */
+struct Counts {
+    uint64_t launches; /* of kernels, alone or in a graph */
+    uint64_t captures; /* graphs that were made ready to launch */
+    uint64_t replays;  /* launches of a graph */
+};
+
+__attribute__((visibility("default"))) Counts lb_emulator_counts;
 
 struct Graph {
     std::vector<Work> work;
+    size_t kernels = 0;
+    std::shared_ptr<DriverMemory> memory; /* once it is ready to launch */
 };
 
 struct Stream {
@@ -46,55 +47,20 @@ struct Event {
 namespace {
 
 constexpr int CAPABILITIES[] = {86, 75};
-constexpr int PINNED = -1; /* stands for the device of pinned host memory */
-constexpr size_t POISONED_BYTES = 512;
 constexpr unsigned MAX_GRID_X = (1u << 31) - 1;
 constexpr unsigned MAX_GRID_YZ = 65535;
 constexpr int DEFAULT_SHARED_BYTES = 48 << 10;
 constexpr size_t MAX_SHARED_BYTES[] = {99 << 10, 64 << 10}; /* that a kernel may ask for */
 
-struct Allocation {
-    size_t bytes;
-    int device;
-};
+/* A graph takes device memory for each of its kernels, and far more before CUDA 12.4. */
+constexpr int LEAN_GRAPHS_DRIVER = 12040;
+constexpr size_t OLD_NODE_BYTES = 64 << 10, LEAN_NODE_BYTES = 4 << 10;
 
-/* These are never destroyed, since Python may free handles while the process exits. */
-auto &allocations = *new std::map<char *, Allocation>;
 auto &shared_limits = *new std::map<std::pair<int, const void *>, int>; /* by device and kernel */
-auto &mutex = *new std::recursive_mutex;
-thread_local int current; /* the device of this thread's calls */
-int running;              /* the device whose work is being done */
+auto &streams = *new std::vector<Stream *>;
+int running; /* the device whose work is being done */
 
-using Lock = std::lock_guard<std::recursive_mutex>;
-
-size_t number_from_environment(const char *name, size_t otherwise) {
-    return getenv(name) ? strtoull(getenv(name), nullptr, 10) : otherwise;
-}
-
-size_t total_bytes() { return number_from_environment("EMULATED_GPU_BYTES", 1'000'000'000); }
-
-size_t used_bytes() {
-    size_t used = 0;
-    for (const auto &[start, a] : allocations)
-        if (a.device == current) used += a.bytes;
-    return used;
-}
-
-bool lies_on(int device, const void *memory, size_t bytes) {
-    auto found = allocations.upper_bound((char *)memory);
-    if (found == allocations.begin()) return false;
-    --found;
-    return found->second.device == device &&
-           (char *)memory + bytes <= found->first + found->second.bytes;
-}
-
-/* Between kernels, ASan stops a host that follows a device's pointer. The start is enough. */
-void set_poisoned(char *start, Allocation a, bool poisoned) {
-    if (!__asan_poison_memory_region || a.device == PINNED) return;
-    const size_t bytes = std::min(a.bytes, POISONED_BYTES);
-    if (poisoned) __asan_poison_memory_region(start, bytes);
-    else __asan_unpoison_memory_region(start, bytes);
-}
+int driver_version() { return (int)number_from_environment("EMULATED_GPU_DRIVER", 12000); }
 
 cudaError_t drain(Stream &stream, size_t until = SIZE_MAX) {
     const Lock lock(mutex);
@@ -106,17 +72,15 @@ cudaError_t drain(Stream &stream, size_t until = SIZE_MAX) {
     }
     if (stream.queue.empty() || stream.done >= until) return cudaSuccess;
     running = stream.device;
-    for (const auto &[start, a] : allocations) set_poisoned(start, a, false);
+    set_memory_poisoned(false);
     while (!stream.queue.empty() && stream.done < until) {
         stream.queue.front()();
         stream.queue.pop_front();
         stream.done++;
     }
-    for (const auto &[start, a] : allocations) set_poisoned(start, a, true);
+    set_memory_poisoned(true);
     return cudaSuccess;
 }
-
-auto &streams = *new std::vector<Stream *>;
 
 cudaError_t enqueue(Stream *stream, Work work) {
     const Lock lock(mutex);
@@ -126,21 +90,17 @@ cudaError_t enqueue(Stream *stream, Work work) {
     return cudaSuccess;
 }
 
-/* New memory holds NaNs, or indices of -1. */
-cudaError_t allocate(void **memory, size_t bytes, int device) {
-    const Lock lock(mutex);
-    if (device != PINNED &&
-        used_bytes() + bytes + number_from_environment("EMULATED_GPU_TAKEN", 0) > total_bytes())
-        return cudaErrorMemoryAllocation;
-    if (posix_memalign(memory, 256, bytes)) return cudaErrorMemoryAllocation;
-    if (device != PINNED) memset(*memory, 0xff, bytes);
-    const Allocation allocation = {bytes, device};
-    allocations[(char *)*memory] = allocation;
-    set_poisoned((char *)*memory, allocation, true);
-    return cudaSuccess;
+/* Queues work on the device's memory, which a dry run leaves out. */
+cudaError_t enqueue_unless_dry(Stream *stream, Work work) {
+    return enqueue(stream, is_dry_run() ? Work([] {}) : std::move(work));
 }
 
 } // namespace
+
+void emulator::drain_streams() {
+    for (Stream *stream : streams)
+        if (!stream->capture) drain(*stream);
+}
 
 int emulator::capability() { return CAPABILITIES[running]; }
 
@@ -162,7 +122,10 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &c, const void *function, 
     const bool block_fits = fits(c.blockDim.x, MAX_THREADS) && c.blockDim.x % LANES == 0;
     if (!grid_fits || !block_fits || c.dynamicSmemBytes > shared_limit)
         die("a launch is outside a GPU's limits");
-    return enqueue(c.stream, [=] { run_grid(c.gridDim, c.blockDim, c.dynamicSmemBytes, kernel); });
+    if (c.stream->capture) c.stream->capture->kernels++;
+    else lb_emulator_counts.launches++;
+    return enqueue_unless_dry(c.stream,
+                              [=] { run_grid(c.gridDim, c.blockDim, c.dynamicSmemBytes, kernel); });
 }
 
 const char *cudaGetErrorString(cudaError_t error) {
@@ -173,7 +136,7 @@ const char *cudaGetErrorString(cudaError_t error) {
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaDriverGetVersion(int *version) {
-    *version = 0;
+    *version = driver_version();
     return cudaSuccess;
 }
 
@@ -194,31 +157,8 @@ cudaError_t cudaDeviceGetAttribute(int *kilohertz, cudaDeviceAttr, int) {
     return cudaSuccess;
 }
 
-cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
-    const Lock lock(mutex);
-    *total = total_bytes();
-    *free = *total - used_bytes();
-    return cudaSuccess;
-}
-
-cudaError_t cudaMalloc(void **memory, size_t bytes) { return allocate(memory, bytes, current); }
-cudaError_t cudaMallocHost(void **memory, size_t bytes) { return allocate(memory, bytes, PINNED); }
-cudaError_t cudaFreeHost(void *memory) { return cudaFree(memory); }
-
-cudaError_t cudaFree(void *memory) {
-    const Lock lock(mutex);
-    for (Stream *stream : streams)
-        if (!stream->capture) drain(*stream);
-    const auto found = allocations.find((char *)memory);
-    if (found == allocations.end()) die("memory was freed that was not allocated");
-    set_poisoned(found->first, found->second, false);
-    allocations.erase(found);
-    free(memory);
-    return cudaSuccess;
-}
-
 cudaError_t cudaMemsetAsync(void *memory, int byte, size_t bytes, cudaStream_t stream) {
-    return enqueue(stream, [=] { memset(memory, byte, bytes); });
+    return enqueue_unless_dry(stream, [=] { memset(memory, byte, bytes); });
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
@@ -227,7 +167,9 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
     if (lies_on(current, to, bytes) == (kind == cudaMemcpyDeviceToHost) ||
         lies_on(current, from, bytes) == (kind == cudaMemcpyHostToDevice))
         die("a copy does not go the way that it says, or leaves its allocation");
-    return enqueue(stream, [=] { memcpy(to, from, bytes); });
+    if (is_dry_run() && kind == cudaMemcpyDeviceToHost)
+        return enqueue(stream, [=] { memset(to, 0, bytes); });
+    return enqueue_unless_dry(stream, [=] { memcpy(to, from, bytes); });
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, int) {
@@ -294,16 +236,30 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
     return cudaSuccess;
 }
 
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *, size_t *count) {
+    *count = graph->work.size();
+    return cudaSuccess;
+}
+
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *ready, cudaGraph_t graph, int) {
-    *ready = new Graph(*graph);
+    const Lock lock(mutex);
+    const bool is_lean = driver_version() >= LEAN_GRAPHS_DRIVER;
+    const size_t bytes = graph->kernels * (is_lean ? LEAN_NODE_BYTES : OLD_NODE_BYTES);
+    if (!has_room_for(bytes)) return cudaErrorMemoryAllocation;
+    *ready = new Graph{graph->work, graph->kernels, std::make_shared<DriverMemory>(bytes)};
+    lb_emulator_counts.captures++;
     return cudaSuccess;
 }
 
 cudaError_t cudaGraphUpload(cudaGraphExec_t, cudaStream_t) { return cudaSuccess; }
 
+/* A graph that is destroyed in flight keeps its memory until it has run. */
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+    const Lock lock(mutex);
+    lb_emulator_counts.launches += graph->kernels;
+    lb_emulator_counts.replays++;
     for (const Work &work : graph->work) enqueue(stream, work);
-    return cudaSuccess;
+    return enqueue(stream, [memory = graph->memory] {});
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {

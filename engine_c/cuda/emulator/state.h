@@ -1,0 +1,51 @@
+/* What runtime.cpp and memory.cpp share. These variables describe the emulated GPUs:
+ *
+ * EMULATED_GPU_BYTES    the memory that each says it has
+ * EMULATED_GPU_TAKEN    how much of that is not there after all
+ * EMULATED_GPU_SMS      the multiprocessors that each says it has; 3 by default
+ * EMULATED_GPU_DRIVER   the CUDA version of its driver, such as 13000; by default the oldest
+ * EMULATED_GPU_FAULT    a file; once it exists, all work fails
+ * EMULATED_GPU_DRY_RUN  if 1, launches are only counted, and memory is only addresses */
+#pragma once
+
+#include <stdlib.h>
+
+#include <mutex>
+
+#include "cuda_runtime.h"
+
+namespace emulator {
+
+/* The state is never destroyed, since Python may free handles while the process exits. */
+inline auto &mutex = *new std::recursive_mutex;
+using Lock = std::lock_guard<std::recursive_mutex>;
+
+inline thread_local int current; /* the device of this thread's calls */
+
+inline size_t number_from_environment(const char *name, size_t otherwise) {
+    return getenv(name) ? strtoull(getenv(name), nullptr, 10) : otherwise;
+}
+
+inline bool is_dry_run() { return number_from_environment("EMULATED_GPU_DRY_RUN", 0); }
+
+/* Memory that the driver holds for itself on the current device, until this is destroyed. */
+class DriverMemory {
+  public:
+    explicit DriverMemory(size_t size);
+    DriverMemory(const DriverMemory &) = delete;
+    ~DriverMemory();
+
+  private:
+    const int device = current;
+    const size_t bytes;
+};
+
+bool has_room_for(size_t bytes);
+bool lies_on(int device, const void *memory, size_t bytes);
+
+/* Between kernels, ASan stops a host that follows a device's pointer. */
+void set_memory_poisoned(bool poisoned);
+
+void drain_streams();
+
+} // namespace emulator
