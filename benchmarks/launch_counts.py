@@ -1,6 +1,7 @@
 """Counts a step's kernel launches with no GPU: the CUDA back end runs it on the emulator, dry."""
 
 import os
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
@@ -58,7 +59,7 @@ def _count(gpu: Gpu, config: Config, settings: Settings) -> dict[str, int]:
     sequence = Sequence([], Sampling())
     sequence.pages.extend(range(pages_for(DEPTH + len(tree))))
 
-    steps = {
+    steps: dict[str, Callable[[], object]] = {
         "decode": lambda: program.step(tree[:1], [sequence]),
         "verify": lambda: program.step(tree, [sequence]),
         "commit": lambda: program.commit(tree, [sequence], ACCEPTED),
