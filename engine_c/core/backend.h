@@ -39,7 +39,10 @@ typedef struct {
     int input_count, input_width;
     lb_sampled_token *sampled; /* [output_count] */
     const lb_op *first_op, *end_op;
+    int link; /* the steps before it in its chain */
 } step_plan;
+
+typedef bool step_action(lb_program *, const step_plan *);
 
 /* A meta device uses only close, tensor_bytes, prepare and discard. */
 typedef struct backend {
@@ -56,9 +59,9 @@ typedef struct backend {
     bool (*prepare)(lb_program *);
     void (*discard)(lb_program *);
 
-    /* A step is submit, then wait. A back end that computes in wait has no submit. */
-    bool (*submit)(lb_program *, const step_plan *);
-    bool (*wait)(lb_program *, const step_plan *);
+    /* A step is submit, then wait. A back end that computes in wait has no submit. All the
+     * steps of a chain are submitted, and then all are awaited. */
+    step_action *submit, *wait;
     bool (*resample)(lb_program *, const step_plan *, int output); /* writes sampled[0] */
     /* Runs again the ops that write to pages and state slots, on the inputs of some draft rows. */
     bool (*commit)(lb_program *, const step_plan *as_plain_rows, const int *draft_indices);
@@ -100,8 +103,10 @@ struct lb_program {
     lb_memory memory;
     row_place *places; /* [max_rows] */
     int *outputs;      /* [max_outputs] */
+    lb_row *link_rows; /* [max_outputs] */
     bool is_pending;   /* a step has been submitted and not awaited */
     step_plan pending_step;
+    lb_chain pending_chain;
     float *pending_vectors;
     void *state; /* the back end's */
 };
@@ -124,6 +129,8 @@ INLINE bool has_penalties(const lb_sampler *sampler) {
     return sampler->repetition_penalty != 1 || sampler->presence_penalty != 0 ||
            sampler->frequency_penalty != 0;
 }
+
+INLINE int chained_token(int sampled) { return sampled == LB_NONE ? 0 : sampled; }
 
 /* A route holds its experts as floats. An index that is out of range stands for the first. */
 INLINE int expert_at(const float *route, int index, int experts) {
@@ -244,3 +251,9 @@ bool validate_program(const lb_device *device, const lb_program_spec *spec);
 
 /* Fails unless the program can take a call now. */
 bool check_idle(const lb_program *program);
+
+/* Validates the links of a batch whose own step is valid. */
+bool check_chain(const lb_program *program, const lb_batch *batch);
+
+/* Calls `action` for the step and then for each link, until one fails. */
+bool for_each_link(lb_program *program, step_plan step, lb_chain chain, step_action *action);

@@ -41,7 +41,8 @@ static bool initialize(lb_program *program) {
     if (!copy_arrays(spec)) return false;
     program->places = new_array((size_t)spec->max_rows, sizeof *program->places);
     program->outputs = new_array((size_t)spec->max_outputs, sizeof *program->outputs);
-    if (!program->places || !program->outputs) return false;
+    program->link_rows = new_array((size_t)spec->max_outputs, sizeof *program->link_rows);
+    if (!program->places || !program->outputs || !program->link_rows) return false;
 
     const lb_op *next_op = spec->ops;
     for (int i = 0; i < spec->pass_count; i++) {
@@ -74,6 +75,7 @@ void lb_program_destroy(lb_program *program) {
     lb_device_close(program->device);
     free(program->places);
     free(program->outputs);
+    free(program->link_rows);
     free(program);
 }
 

@@ -116,6 +116,7 @@ static bool plan_rows(lb_program *program, const lb_batch *batch, step_plan *ste
     REQUIRE(batch->row_count >= 1 && batch->row_count <= spec->max_rows,
             "a step takes 1 to %d rows, not %d", spec->max_rows, batch->row_count);
     REQUIRE(in_range(batch->pass, spec->pass_count), "there is no pass %d", batch->pass);
+    REQUIRE(!batch->chain.links, "only a step that is submitted can have links");
     const pass *p = &program->passes[batch->pass];
     for (int i = 0; i < batch->sequence_count; i++)
         if (!check_sequence(program, p, &batch->sequences[i])) return false;
@@ -170,13 +171,9 @@ static bool plan_step(lb_program *program, const lb_batch *batch, lb_results res
            plan_results(program, batch, results, step);
 }
 
-static bool submit(lb_program *program, const step_plan *step) {
-    const backend *table = program->device->backend;
-    return !table->submit || table->submit(program, step);
-}
-
 static bool run(lb_program *program, const step_plan *step) {
-    return submit(program, step) && program->device->backend->wait(program, step);
+    const backend *table = program->device->backend;
+    return (!table->submit || table->submit(program, step)) && table->wait(program, step);
 }
 
 /* Copies out the buffer of the LB_OUTPUT that ended the step, if `vectors` is not NULL. */
@@ -187,10 +184,15 @@ static bool download_vectors(const lb_program *program, const step_plan *step, f
 }
 
 bool lb_submit(lb_program *program, const lb_batch *batch, lb_results results) {
+    lb_batch first = *batch;
+    first.chain.links = 0;
     step_plan step;
-    if (!plan_step(program, batch, results, &step) || !submit(program, &step)) return false;
+    if (!plan_step(program, &first, results, &step) || !check_chain(program, batch)) return false;
+    step_action *start = program->device->backend->submit;
+    if (start && !for_each_link(program, step, batch->chain, start)) return false;
     program->is_pending = true;
     program->pending_step = step;
+    program->pending_chain = batch->chain;
     program->pending_vectors = results.vectors;
     return true;
 }
@@ -198,7 +200,8 @@ bool lb_submit(lb_program *program, const lb_batch *batch, lb_results results) {
 bool lb_wait(lb_program *program) {
     REQUIRE(program->is_pending, "no step is pending");
     const step_plan *step = &program->pending_step;
-    const bool succeeded = program->device->backend->wait(program, step) &&
+    step_action *wait = program->device->backend->wait;
+    const bool succeeded = for_each_link(program, *step, program->pending_chain, wait) &&
                            download_vectors(program, step, program->pending_vectors);
     program->is_pending = false;
     return succeeded;

@@ -21,19 +21,29 @@ class Arena {
      * kernels that still read the device's side. */
     void clear() {
         must(cudaEventSynchronize(sent.get()));
+        host_start = 0;
         used = 0;
     }
 
+    /* Starts behind the last step's arrays on the host, so that a chain is queued with no wait.
+     * A link has at most half the rows of the largest step, and so fits in half of the arena. */
+    void clear_for_link() {
+        host_start += used;
+        used = 0;
+        if (host_start > capacity / 2) clear();
+    }
+
     void send(const Gpu &gpu) const {
-        gpu.copy(device, host.get(), used, cudaMemcpyHostToDevice);
+        gpu.copy(device, host.get() + host_start, used, cudaMemcpyHostToDevice);
         must(cudaEventRecord(sent.get(), gpu.stream()));
     }
 
     template <class T> Array<T> take(size_t count) {
         const size_t start = used;
         used = round_up(start + count * sizeof(T), ALIGNMENT);
-        if (used > capacity) throw Refusal("the step's histories and biases are too long");
-        return {(T *)(host.get() + start), (T *)(device + start)};
+        if (host_start + used > capacity)
+            throw Refusal("the step's histories and biases are too long");
+        return {(T *)(host.get() + host_start + start), (T *)(device + start)};
     }
 
     /* Returns the address that the values will have on the device, or null if there are none. */
@@ -51,5 +61,6 @@ class Arena {
     uint8_t *device = nullptr;
     Owned<cudaEvent_t, cudaEventDestroy> sent;
     size_t capacity = 0;
+    size_t host_start = 0;
     size_t used = 0;
 };

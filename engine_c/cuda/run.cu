@@ -23,9 +23,11 @@ void Program::dry_run(const pass &p) {
     launch_ops(*this, step, progress);
 }
 
+/* On the host, the tokens of a chain's steps lie one after another. */
 void Program::start_token_download(const step_plan &plan) {
     const size_t bytes = sampled_bytes(plan);
-    if (bytes) gpu.copy(sampled_on_host.get(), sampled, bytes, cudaMemcpyDeviceToHost);
+    uint8_t *landing = sampled_on_host.get() + plan.link * bytes;
+    if (bytes) gpu.copy(landing, sampled, bytes, cudaMemcpyDeviceToHost);
 }
 
 void Program::submit(const step_plan &plan) {
@@ -34,9 +36,9 @@ void Program::submit(const step_plan &plan) {
 }
 
 void Program::wait(const step_plan &plan) {
-    gpu.wait();
+    if (!plan.link) gpu.wait(); /* This covers the step's links too. */
     const size_t bytes = sampled_bytes(plan);
-    if (bytes) memcpy(plan.sampled, sampled_on_host.get(), bytes);
+    if (bytes) memcpy(plan.sampled, sampled_on_host.get() + plan.link * bytes, bytes);
 }
 
 /* The step runs as a CUDA graph, or its small kernels would be timed waiting for the host. */

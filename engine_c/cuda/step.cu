@@ -27,13 +27,20 @@ std::vector<int> sequence_starts(const step_plan &plan) {
     return starts;
 }
 
+/* A link is queued before the host has seen the tokens that the step before it sampled. */
+__global__ void take_sampled_tokens(lb_row *rows, const lb_sampled_token *sampled, int count) {
+    const int row = block_id() * thread_count() + thread_id();
+    if (row < count) rows[row].token = chained_token(sampled[row].token);
+}
+
 } // namespace
 
 Step upload_step(Program &program, const step_plan &plan, const int *draft_indices) {
     const std::vector<int> starts = sequence_starts(plan);
     const int sequence_count = (int)starts.size() - 1;
     Arena &arena = program.arena;
-    arena.clear();
+    if (plan.link) arena.clear_for_link();
+    else arena.clear();
 
     /* The arrays whose sizes follow from the step's shape come first, and so never move. */
     const auto rows = arena.take<lb_row>(plan.row_count);
@@ -77,5 +84,8 @@ Step upload_step(Program &program, const step_plan &plan, const int *draft_indic
             schedules.host[i] = schedule_for(program.gpu, arena, program.spec,
                                              program.schedule_keys[i], plan, starts);
     arena.send(program.gpu);
+    if (plan.link)
+        program.gpu.launch(take_sampled_tokens, {dim3(ceil_div(plan.row_count, WARP)), WARP},
+                           rows.device, program.sampled, plan.row_count);
     return step;
 }

@@ -55,6 +55,9 @@ typedef struct {
     size_t free_bytes;
 } lb_gpu_info;
 
+/* A GPU's driver holds at most this much for the CUDA graphs of a device's programs. */
+enum { LB_GRAPH_BYTES = 136000000 };
+
 /* `library` is the path of the CUDA back end, which stays loaded until the process ends. */
 lb_device *lb_cuda_open(const char *library, int32_t index, lb_gpu_info *info);
 
@@ -374,6 +377,15 @@ typedef struct {
     float top_logprobs[LB_MAX_TOP];
 } lb_sampled_token;
 
+/* A chain is a step and the links that follow it, all awaited at once. A link has the rows of the
+ * step before it, with the tokens that were sampled for them, or 0 where none was. These must be
+ * plain output rows, each of its own sequence, with no penalties. */
+typedef struct {
+    int32_t links;  /* 0 for a step by itself */
+    int32_t pass;   /* of the links */
+    int32_t stride; /* 1 if a link stands one position further on, or else 0 */
+} lb_chain;
+
 typedef struct {
     const lb_row *rows;
     const lb_sequence *sequences;
@@ -381,6 +393,7 @@ typedef struct {
     int32_t row_count, sequence_count;
     int32_t input_count, input_width;
     int32_t pass;
+    lb_chain chain; /* Only lb_submit takes links. Their results follow the step's own. */
 } lb_batch;
 
 /* A step writes its results here. The pointer that does not suit its pass must be NULL. */
@@ -432,6 +445,34 @@ typedef enum { LB_PAGE, LB_SLOT } lb_cache_unit;
 /* Copies a page or a state slot. An index of LB_NONE stands for `host`, whose bytes mean something
  * only to the same program on the same kernels. */
 bool lb_copy(lb_program *program, int32_t unit, int32_t to, int32_t from, void *host, size_t size);
+
+/* Suffix lookup ------------------------------------------------------------------------------ */
+
+enum {
+    LB_LONGEST_MATCH = 24, /* tokens that are compared */
+    LB_MAX_MATCHES = 8,    /* occurrences that are reported */
+    LB_MAX_FOLLOWING = LB_MAX_MATCHES * LB_MAX_DRAFTS
+};
+
+/* A text is an index of tokens, on the host. If `window` is above 0, only that many of the latest
+ * can be found. */
+typedef struct lb_text lb_text;
+
+lb_text *lb_text_create(int32_t window);
+void lb_text_destroy(lb_text *text);
+bool lb_text_append(lb_text *text, const int32_t *tokens, int32_t count);
+
+typedef struct {
+    bool is_own;                      /* the history has no longer match */
+    int32_t length, count;            /* of the suffix, and of its occurrences */
+    int32_t tokens[LB_MAX_FOLLOWING]; /* [count][depth], oldest first; LB_NONE past a text's end */
+} lb_continuations;
+
+/* Finds the longest suffix of a sequence that occurs earlier in it or in `history`, and what
+ * followed its latest occurrences. `own` holds the first of the sequence's tokens, and is given the
+ * rest. */
+bool lb_lookup(lb_text *own, const int32_t *tokens, int32_t count, const lb_text *history,
+               int32_t depth, lb_continuations *found);
 
 #pragma GCC visibility pop
 

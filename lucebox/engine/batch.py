@@ -16,6 +16,15 @@ PAGE_TOKENS: int = lib.LB_PAGE_TOKENS
 MAX_TOP: int = lib.LB_MAX_TOP
 MAX_DRAFTS: int = lib.LB_MAX_DRAFTS
 
+# A device waits while a batch is made, so these are looked up once.
+INTS = ffi.typeof("int32_t[]")
+_MASK = ffi.typeof("uint32_t[]")
+_ROWS = ffi.typeof("lb_row[]")
+_SEQUENCES = ffi.typeof("lb_sequence[]")
+_BATCH = ffi.typeof("lb_batch *")
+_OUTPUT: int = lib.LB_ROW_OUTPUT
+_DRAFT: int = lib.LB_ROW_DRAFT
+
 
 def pages_for(tokens: int) -> int:
     return (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS
@@ -39,7 +48,8 @@ class Sampling:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
-def _native_sampler(sampling: Sampling) -> dict[str, Any]:
+def _sampler_fields(sampling: Sampling) -> dict[str, Any]:
+    """Returns the fields of an lb_sampler. They own its arrays."""
     return {
         "repetition_penalty": sampling.repetition_penalty,
         "presence_penalty": sampling.presence_penalty,
@@ -67,27 +77,27 @@ class Sequence:
         self.window = 0  # if above 0, attention sees only this many positions
         self.sampling = sampling
         self.mask: bytes | None = None  # a bit for each token, set if it may come next
-        self._sampler = _native_sampler(sampling)
+        self._sampler_fields = _sampler_fields(sampling)
+        self._sampler = ffi.new("lb_sampler *", self._sampler_fields)[0]
         self._needs_history = sampling.has_penalties
 
-    def to_native(self) -> dict[str, Any]:
-        """Returns the fields of an lb_sequence. They own copies of the arrays that can change."""
-        sampler = self._sampler
+    def write_native(self, native: Any, arrays: list[Any]) -> None:
+        """Fills an lb_sequence. It points to copies, which `arrays` is given to keep alive."""
+        native.pages = pages = ffi.from_buffer(INTS, self.pages[:])
+        native.page_count = len(pages)
+        native.prompt_length = self.prompt_length
+        native.slot = self.slot
+        native.window = self.window
+        native.sampler = self._sampler
+        arrays += pages, self._sampler_fields
         if self.mask is not None:
-            mask = ffi.from_buffer("uint32_t[]", bytes(self.mask))
-            sampler = sampler | {"mask": mask, "mask_words": len(mask)}
-        fields = {
-            "pages": ffi.from_buffer("int32_t[]", self.pages[:]),
-            "page_count": len(self.pages),
-            "prompt_length": self.prompt_length,
-            "slot": self.slot,
-            "window": self.window,
-            "sampler": sampler,
-        }
+            native.sampler.mask = mask = ffi.from_buffer(_MASK, bytes(self.mask))
+            native.sampler.mask_words = len(mask)
+            arrays.append(mask)
         if self._needs_history:
-            fields["tokens"] = ffi.from_buffer("int32_t[]", self.tokens[:])
-            fields["token_count"] = len(self.tokens)
-        return fields
+            native.tokens = tokens = ffi.from_buffer(INTS, self.tokens[:])
+            native.token_count = len(tokens)
+            arrays.append(tokens)
 
 
 class Row(NamedTuple):
@@ -103,13 +113,13 @@ class Row(NamedTuple):
     forced_rank: int = 0  # if above 0, it is forced only when it is among this many best
     input: int = NONE  # an index into the step's input vectors
 
-    def to_native(self) -> tuple[int, ...]:
-        """Returns the fields of an lb_row, in order."""
-        token, position, sequence, parent, output, draft, forced, forced_rank, vector = self
-        flags = lib.LB_ROW_OUTPUT if output else 0
-        if draft:
-            flags |= lib.LB_ROW_DRAFT
-        return token, position, sequence, parent, flags, forced, forced_rank, vector
+
+class Chain(NamedTuple):
+    """Further steps, each of which reads the tokens that the one before it has sampled."""
+
+    links: int
+    pass_index: int
+    stride: int  # 1 if each link stands one position further on, or else 0
 
 
 class SampledToken(NamedTuple):
@@ -120,8 +130,10 @@ class SampledToken(NamedTuple):
 
     @classmethod
     def from_native(cls, native: Any) -> Self:
-        top = tuple((native.top_tokens[i], native.top_logprobs[i]) for i in range(native.top_count))
-        return cls(native.token, native.logprob, top, native.was_forced)
+        if not (count := native.top_count):
+            return cls(native.token, native.logprob, (), native.was_forced)
+        top = zip(native.top_tokens[0:count], native.top_logprobs[0:count], strict=True)
+        return cls(native.token, native.logprob, tuple(top), native.was_forced)
 
 
 class NativeBatch:
@@ -134,21 +146,32 @@ class NativeBatch:
         pass_index: int,
         inputs: ArrayLike | None = None,
     ) -> None:
-        self.output_count = len([row for row in rows if row.output])
+        self.source_rows = rows
+        self.output_count = 0
+        fields = []
+        for token, position, sequence, parent, output, draft, forced, rank, vector in rows:
+            flags = _DRAFT if draft else 0
+            if output:
+                flags |= _OUTPUT
+                self.output_count += 1
+            fields.append((token, position, sequence, parent, flags, forced, rank, vector))
+
         # cffi keeps nothing alive through a pointer, so these attributes own the arrays.
-        self._sequence_fields = [sequence.to_native() for sequence in sequences]
-        self._sequences = ffi.new("lb_sequence[]", self._sequence_fields)
-        self._rows = ffi.new("lb_row[]", [row.to_native() for row in rows])
-        fields = {
-            "rows": self._rows,
-            "sequences": self._sequences,
-            "row_count": len(rows),
-            "sequence_count": len(sequences),
-            "pass": pass_index,
-        }
-        self.pointer = ffi.new("lb_batch *", fields)
+        self._rows = ffi.new(_ROWS, fields)
+        self._sequences = ffi.new(_SEQUENCES, len(sequences))
+        self._arrays: list[Any] = []
+        for index, each in enumerate(sequences):
+            each.write_native(self._sequences[index], self._arrays)
+        self.pointer = ffi.new(
+            _BATCH,
+            (self._rows, self._sequences, ffi.NULL, len(rows), len(sequences), 0, 0, pass_index),
+        )
         if inputs is not None:
             self._attach_inputs(rows, inputs)
+
+    def attach_chain(self, chain: Chain) -> None:
+        self.pointer.chain = chain
+        self.output_count *= 1 + chain.links
 
     def _attach_inputs(self, rows: list[Row], inputs: ArrayLike) -> None:
         vectors = np.array(inputs, np.float32, order="C")

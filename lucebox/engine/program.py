@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lucebox.engine.batch import NONE, NativeBatch, Row, SampledToken, Sequence
+from lucebox.engine.batch import NONE, Chain, NativeBatch, Row, SampledToken, Sequence
 from lucebox.engine.device import Device, MetaDevice, Weights
 from lucebox.engine.graph import Graph
 from lucebox.engine.memory import CacheUnit, Limits, ProgramMemory
@@ -43,7 +43,7 @@ class PendingStep:
             raise EngineError("the step has been awaited already")
         self._batch = None
         checked(lib.lb_wait(self._program.pointer))
-        return [SampledToken.from_native(self._tokens[i]) for i in range(batch.output_count)]
+        return list(map(SampledToken.from_native, self._tokens[0 : batch.output_count]))
 
 
 class _PassLocation(NamedTuple):
@@ -70,6 +70,8 @@ class Program:
             self.close()  # or the traceback would keep the memory
             raise
         self._tokens = ffi.new("lb_sampled_token[]", limits.outputs)
+        self._token_results = ffi.new("lb_results *", _results(tokens=self._tokens))[0]
+        self._last_batch: NativeBatch | None = None
 
     def close(self) -> None:
         """Frees the program's memory, but not its weights. It may be called again."""
@@ -85,21 +87,33 @@ class Program:
             slot=self.unit_bytes(CacheUnit.SLOT),
         )
 
+    def runs_ahead(self, pass_index: int) -> bool:
+        """Returns whether the pass's device computes while the host does something else."""
+        return self._locate(pass_index).stage.device.backend != "cpu"
+
     def submit(
         self,
         rows: list[Row],
         sequences: list[Sequence],
         pass_index: int = 0,
         inputs: ArrayLike | None = None,
+        chain: Chain | None = None,
     ) -> PendingStep:
         """Starts a step of a pass that samples. The arguments are copied, and may then change.
 
         A GPU computes from now on. A CPU computes in `wait`, with the waiting thread's help.
         `inputs` are the vectors that rows name. If no row names one, each row takes its own.
+        The tokens of a `chain` follow the step's own, link by link.
         """
         stage, own_index = self._locate(pass_index)
         batch = NativeBatch(rows, sequences, own_index, inputs)
-        checked(lib.lb_submit(stage.handle.pointer, batch.pointer, _results(tokens=self._tokens)))
+        if chain:
+            links = self._locate(chain.pass_index)
+            if links.stage is not stage:
+                raise EngineError("the passes of a chain must lie on one device")
+            batch.attach_chain(Chain(chain.links, links.pass_index, chain.stride))
+        checked(lib.lb_submit(stage.handle.pointer, batch.pointer, self._token_results))
+        self._last_batch = batch
         return PendingStep(stage.handle, batch, self._tokens)
 
     def step(
@@ -139,7 +153,9 @@ class Program:
     def commit(self, rows: list[Row], sequences: list[Sequence], last: int) -> None:
         """Writes the last step's draft rows on the path to the row `last` to the KV cache."""
         stage, own_index = self._locate(0)
-        batch = NativeBatch(rows, sequences, own_index)
+        batch = self._last_batch
+        if not batch or batch.source_rows is not rows:  # A traced step was never submitted.
+            batch = NativeBatch(rows, sequences, own_index)
         checked(lib.lb_commit(stage.handle.pointer, batch.pointer, last))
 
     def unit_bytes(self, unit: CacheUnit) -> int:
@@ -184,7 +200,7 @@ class Program:
         batch = NativeBatch(rows, sequences, own_index)
         ops = [self.graph.ops[index] for index in self.graph.all_passes()[0]]
         seconds = ffi.new("double[]", len(ops))
-        results = _results(tokens=self._tokens)
+        results = self._token_results
         checked(lib.lb_timed_step(stage.handle.pointer, batch.pointer, results, seconds))
         return dict(zip(ops, seconds, strict=True))
 
@@ -194,7 +210,7 @@ class Program:
         batch = NativeBatch(rows, sequences, own_index)
         count = ffi.new("int32_t *", MAX_LAUNCHES_PER_OP * len(self.graph.ops))
         launches = ffi.new("lb_launch[]", count[0])
-        results = _results(tokens=self._tokens)
+        results = self._token_results
         checked(lib.lb_profile_step(stage.handle.pointer, batch.pointer, results, launches, count))
         # The first pass starts both the graph and its stage, so its ops have the same indices.
         ops = self.graph.ops

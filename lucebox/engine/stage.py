@@ -18,6 +18,7 @@ class Stage:
         self, graph: Graph, device: Device, weights: list[Weights], limits: Limits
     ) -> None:
         self.graph = graph
+        self.device = device
         self.buffers = graph.assign_buffers()
         self.passes = graph.all_passes()
         self.output_widths = [_output_width(graph, ops) for ops in self.passes]

@@ -1,0 +1,156 @@
+/* Suffix lookup. A text's runs of one to MAX_GRAM tokens are kept in hash chains, latest first, so
+ * that a search reads a few of its places and not all. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/common.h"
+
+enum {
+    MAX_GRAM = 4,
+    MAX_VISITS = 256, /* of one chain, which bounds the time of a search in repetitive text */
+    LEAST_CAPACITY = 1024,
+    MAX_TEXT = 1 << 26,
+};
+
+/* A gram is known by its end, the position after its last token. So 0 stands for none. */
+typedef struct {
+    int32_t by_length[MAX_GRAM];
+} gram_ends;
+
+struct lb_text {
+    int32_t *tokens;    /* [capacity] */
+    gram_ends *latest;  /* [capacity], by hash */
+    gram_ends *earlier; /* [capacity], by end: the gram before it in its chain */
+    int count, capacity;
+    int window;
+};
+
+/* The places where the longest suffix of a sequence occurs. */
+typedef struct {
+    int length, count;
+    int ends[LB_MAX_MATCHES]; /* latest first */
+} matches;
+
+static int bucket_of(const lb_text *text, const int32_t *end, int length) {
+    const uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+    uint64_t hash = 0;
+    for (int i = 1; i <= length; i++) hash = (hash + (uint32_t)end[-i] + 1) * golden_ratio;
+    return (int)(hash >> 32) & (text->capacity - 1);
+}
+
+/* A gram enters its chain with the token after it, so every match has a continuation. */
+static void add_tokens(lb_text *text, const int32_t *tokens, int count) {
+    for (int i = 0; i < count; i++) {
+        const int end = text->count++;
+        text->tokens[end] = tokens[i];
+        for (int gram = 0; gram < imin(MAX_GRAM, end); gram++) {
+            gram_ends *latest = &text->latest[bucket_of(text, text->tokens + end, gram + 1)];
+            text->earlier[end].by_length[gram] = latest->by_length[gram];
+            latest->by_length[gram] = end;
+        }
+    }
+}
+
+static int window_start(const lb_text *text) {
+    return text->window ? imax(0, text->count - text->window) : 0;
+}
+
+static void free_arrays(const lb_text *text) {
+    free(text->tokens);
+    free(text->latest);
+    free(text->earlier);
+}
+
+/* Indexes what is in the window anew, with room for `extra` tokens and a quarter more. */
+static bool make_room(lb_text *text, int extra) {
+    const int start = window_start(text);
+    const int kept = text->count - start;
+    REQUIRE(extra <= MAX_TEXT - kept, "a text has at most %d tokens", MAX_TEXT);
+    lb_text larger = {.capacity = LEAST_CAPACITY, .window = text->window};
+    while (larger.capacity < (kept + extra) * 5 / 4) larger.capacity *= 2;
+    larger.tokens = new_array((size_t)larger.capacity, sizeof *larger.tokens);
+    larger.latest = new_array((size_t)larger.capacity, sizeof *larger.latest);
+    larger.earlier = new_array((size_t)larger.capacity, sizeof *larger.earlier);
+    if (!larger.tokens || !larger.latest || !larger.earlier) {
+        free_arrays(&larger);
+        return false;
+    }
+    if (kept) add_tokens(&larger, text->tokens + start, kept);
+    free_arrays(text);
+    *text = larger;
+    return true;
+}
+
+lb_text *lb_text_create(int32_t window) {
+    lb_text *text = new_array(1, sizeof *text);
+    if (text) text->window = imax(0, window);
+    return text;
+}
+
+void lb_text_destroy(lb_text *text) {
+    if (text) free_arrays(text);
+    free(text);
+}
+
+bool lb_text_append(lb_text *text, const int32_t *tokens, int32_t count) {
+    REQUIRE(count >= 0, "a text cannot grow by %d tokens", count);
+    if (count > text->capacity - text->count && !make_room(text, count)) return false;
+    add_tokens(text, tokens, count);
+    return true;
+}
+
+static int common_suffix(const int32_t *end, const int32_t *other_end, int limit) {
+    int length = 0;
+    while (length < limit && end[-length - 1] == other_end[-length - 1]) length++;
+    return length;
+}
+
+/* Walks the chain of the suffix's last `length` tokens, for matches of up to `longest` tokens. */
+static matches walk_chain(const lb_text *text, const int32_t *suffix_end, int length, int longest) {
+    matches found = {.length = length};
+    const int start = window_start(text);
+    int end = text->latest[bucket_of(text, suffix_end, length)].by_length[length - 1];
+    for (int visits = 0; end > start && visits < MAX_VISITS; visits++) {
+        const int common =
+            common_suffix(text->tokens + end, suffix_end, imin(longest, end - start));
+        if (common > found.length) found = (matches){.length = common};
+        if (common == found.length && found.count < LB_MAX_MATCHES) found.ends[found.count++] = end;
+        if (found.length == longest && found.count == LB_MAX_MATCHES) break;
+        end = text->earlier[end].by_length[length - 1];
+    }
+    return found;
+}
+
+/* Finds the longest suffix of `sequence` in `text`, if that has at least `shortest` tokens. */
+static matches longest_match(const lb_text *text, const lb_text *sequence, int shortest) {
+    const int32_t *suffix_end = sequence->tokens + sequence->count;
+    int longest = text->count ? imin(LB_LONGEST_MATCH, sequence->count) : 0;
+    while (longest >= shortest) {
+        const int length = imin(MAX_GRAM, longest);
+        const matches found = walk_chain(text, suffix_end, length, longest);
+        if (found.count && found.length >= shortest) return found;
+        longest = length - 1;
+    }
+    return (matches){0};
+}
+
+bool lb_lookup(lb_text *own, const int32_t *tokens, int32_t count, const lb_text *history,
+               int32_t depth, lb_continuations *found) {
+    REQUIRE(count >= imax(1, own->count) && !own->window, "the tokens do not continue their text");
+    REQUIRE(depth >= 0 && depth <= LB_MAX_DRAFTS, "a lookup goes 0 to %d tokens deep, not %d",
+            LB_MAX_DRAFTS, depth);
+    if (!lb_text_append(own, tokens + own->count, count - own->count)) return false;
+    const matches in_own = longest_match(own, own, 1);
+    const matches in_history = longest_match(history, own, in_own.length + 1);
+
+    found->is_own = !in_history.count;
+    const lb_text *text = found->is_own ? own : history;
+    const matches *best = found->is_own ? &in_own : &in_history;
+    found->length = best->length;
+    found->count = best->count;
+    int32_t *next = found->tokens;
+    for (int match = best->count - 1; match >= 0; match--)
+        for (int at = best->ends[match]; at < best->ends[match] + depth; at++)
+            *next++ = at < text->count ? text->tokens[at] : LB_NONE;
+    return true;
+}
