@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 #include <string>
 
@@ -98,6 +99,15 @@ struct Grid {
     size_t shared_bytes = 0;
 };
 
+class GraphCache;
+
+/* What the graph caches of a GPU's programs share. */
+struct GraphLedger {
+    std::set<GraphCache *> caches;
+    size_t bytes = 0;   /* that their graphs take */
+    uint64_t steps = 0; /* so far, of those that are small enough for a graph */
+};
+
 struct Gpu : lb_device {
     int index, capability, multiprocessors;
     size_t max_shared_bytes; /* of a block */
@@ -105,6 +115,7 @@ struct Gpu : lb_device {
     std::mutex mutex;
     Owned<cudaStream_t, cudaStreamDestroy> owned_stream;
     UploadRing ring;
+    GraphLedger graphs;
 
     void open_stream(int device) {
         index = device;

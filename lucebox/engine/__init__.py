@@ -5,6 +5,7 @@ from lucebox.engine.batch import (
     MAX_TOP,
     NONE,
     PAGE_TOKENS,
+    Chain,
     Row,
     SampledToken,
     Sampling,
@@ -12,6 +13,7 @@ from lucebox.engine.batch import (
     pages_for,
 )
 from lucebox.engine.device import (
+    GRAPH_BYTES,
     BackendName,
     Cpu,
     Device,
@@ -30,6 +32,7 @@ from lucebox.engine.program import PendingStep, Program, program_memory
 from lucebox.engine.tensor import Tensor, WeightType
 
 __all__ = [
+    "GRAPH_BYTES",
     "MAX_DRAFTS",
     "MAX_TOP",
     "NONE",
@@ -37,6 +40,7 @@ __all__ = [
     "Activation",
     "BackendName",
     "CacheUnit",
+    "Chain",
     "Cpu",
     "Device",
     "DeviceFailedError",

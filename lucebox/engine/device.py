@@ -15,6 +15,7 @@ from lucebox.errors import EngineError
 from lucebox.progress import Advance, task
 
 MAX_READERS = 8  # more threads only queue for the disk and the GIL
+GRAPH_BYTES: int = lib.LB_GRAPH_BYTES  # the most that a GPU's CUDA graphs take
 
 BackendName = Literal["cpu", "cuda"]
 

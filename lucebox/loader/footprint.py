@@ -11,6 +11,7 @@ from typing import Self
 from lucebox import machine
 from lucebox.checkpoint.tokenizer import TOKENIZER_BYTES_PER_TOKEN
 from lucebox.engine import (
+    GRAPH_BYTES,
     PAGE_TOKENS,
     Limits,
     MetaDevice,
@@ -27,7 +28,8 @@ PROCESS_BYTES = 110_000_000  # Python and its libraries, as tests/slow/test_memo
 # The system and the GPU's driver hand out memory in 2 MiB pages, so each KV cache wastes half of
 # one on average.
 CACHE_SLACK_BYTES = 1 << 20
-GPU_DRIVER_BYTES = 200_000_000  # for the kernels' code and for CUDA graphs, which the driver holds
+GPU_KERNEL_BYTES = 64_000_000  # for the kernels' code
+GPU_DRIVER_BYTES = GPU_KERNEL_BYTES + GRAPH_BYTES  # The driver holds both.
 
 # Working memory grows almost in a straight line with the context, so a dry run at either end gives
 # it for any length. The far end is fixed, so that a context which a refusal suggests does fit.

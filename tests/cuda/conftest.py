@@ -1,8 +1,10 @@
 import gc
+from contextlib import closing
 
 import pytest
+from launch_counts import DRY_RTX_3090
 
-from support.stepping import IS_EMULATED
+from support.stepping import IS_EMULATED, device_for
 
 
 @pytest.fixture(autouse=True)
@@ -17,3 +19,14 @@ def emulator(monkeypatch):
         pytest.skip("only an emulated GPU fails when it is told to")
     gc.collect()  # what earlier tests left unclosed would count against the GPU's memory
     return lambda name, value: monkeypatch.setenv(f"EMULATED_GPU_{name}", str(value))
+
+
+@pytest.fixture
+def dry_gpu(gpu, monkeypatch):
+    """Returns an emulated RTX 3090 that holds full-size models, since it runs no kernel."""
+    if not IS_EMULATED:
+        pytest.skip("only an emulated GPU makes a dry run")
+    for name, value in DRY_RTX_3090.items():
+        monkeypatch.setenv(name, value)
+    with closing(device_for(gpu)) as device:
+        yield device
