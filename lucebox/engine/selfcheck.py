@@ -1,9 +1,7 @@
 """Checks each op of a graph on a GPU: against the CPU's reference, and for batch invariance."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +9,7 @@ from numpy.typing import NDArray
 
 from lucebox.engine.batch import NONE, Row, SampledToken, Sampling, Sequence, pages_for
 from lucebox.engine.device import Cpu, Device, Gpu, Weights
+from lucebox.engine.findings import finding_path, load_finding, save_finding
 from lucebox.engine.graph import Graph
 from lucebox.engine.memory import Limits
 from lucebox.engine.native import ffi, lib
@@ -19,7 +18,6 @@ from lucebox.engine.ops import KvTypes, Op
 from lucebox.engine.program import Program
 from lucebox.engine.tensor import Tensor
 from lucebox.errors import EngineError, OutOfMemoryError
-from lucebox.files import atomic_write
 from lucebox.progress import task
 
 FORMAT = 1  # of the file that keeps a verdict
@@ -44,29 +42,13 @@ def self_check(
         for op in reversed(graph.ops)  # so that the first op of each signature stays
         if op.kind not in UNCHECKED_KINDS
     }
-    key = hashlib.sha256(repr((gpu.identity, sorted(map(repr, ops)), types)).encode())
-    path = cache / f"check-{key.hexdigest()[:16]}.json"
-    problem = _load_verdict(path)
-    if problem is None:
+    path = finding_path(cache, "check", gpu, ops, types)
+    problem = load_finding(path, FORMAT).get("problem")
+    if not isinstance(problem, str):
         problem = _first_problem(gpu, graph, list(ops.values()), tensors_by_name, types)
-        _save_verdict(path, problem)
+        save_finding(path, FORMAT, {"problem": problem})
     if problem:
         raise EngineError(f"it failed its self-check: {problem}. Delete {path} to check again")
-
-
-def _load_verdict(path: Path) -> str | None:
-    """Returns the problem that was found, "" if there was none, or None if nothing is stored."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        stored = json.loads(path.read_bytes())
-        if stored["format"] == FORMAT:
-            return str(stored["problem"])
-    return None
-
-
-def _save_verdict(path: Path, problem: str) -> None:
-    """If the file cannot be written, the next start only checks again."""
-    with suppress(OSError), atomic_write(path) as file:
-        file.write(json.dumps({"format": FORMAT, "problem": problem}).encode())
 
 
 def _first_problem(

@@ -11,6 +11,7 @@ from lucebox.checkpoint.quantize import through_cache
 from lucebox.console import warn
 from lucebox.engine import Device, Gpu, Graph, KvTypes, Limits, Program, Tensor, Weights
 from lucebox.engine.selfcheck import self_check
+from lucebox.engine.tuning import tune
 from lucebox.errors import CheckpointError, EngineError, OutOfMemoryError
 from lucebox.loader.drafter_fallback import (
     is_drafter_required,
@@ -214,6 +215,8 @@ def _load_onto(
 
     plan, program = _largest_program(plan, partial(Program, graph, weights))
     require_context(settings, plan.limits.context, memory)
+    if isinstance(device, Gpu):
+        tune(device, program, settings.cache_dir / "cuda")
     return Model(
         checkpoint=model_graph.checkpoint,
         config=model_graph.config,

@@ -23,6 +23,7 @@ def test_it_serves_what_the_cpu_does_and_checks_itself_once(gpu, tiny_model, tmp
         found = server.post("/v1/completions", **COMPLETION)["choices"][0]
         runtime = server.get("/props")["runtime"]
         assert "against the CPU" in server.log()
+        assert "Timing the kernels" not in server.log(), "so small a model has nothing to gain"
     assert (runtime["backend"], runtime["target_device"]) == ("cuda", gpu)
     assert found["text"] == wanted["text"]
     assert found["logprobs"]["token_logprobs"] == pytest.approx(
