@@ -11,21 +11,23 @@ import argparse
 import json
 import math
 import subprocess
-from collections import Counter, defaultdict
+import sys
+import time
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from goals import describe, standings
 from launch_counts import count_launches
 from random_weights import random_model
 from shapes import LAYER_PERIOD, SHAPES, Config, narrow
+from step_profile import milliseconds, profile_of
 from stopwatch import Stopwatch
 
 from lucebox.bench.engine import bytes_read
-from lucebox.bench.ops import kind_of
-from lucebox.engine import Device, Sampling
-from lucebox.engine.native import lib
-from lucebox.engine.program import KernelLaunch
+from lucebox.engine import Device, Gpu, Sampling
+from lucebox.engine.tuning import time_knobs
 from lucebox.loader.model import Model
 from lucebox.loader.placement import open_device
 from lucebox.loader.plan import TooBigError
@@ -36,7 +38,6 @@ Json = dict[str, Any]
 DEFAULT_SHAPE = "27b"
 VERIFIED_ROWS = (8, 16, 23, 32)  # The default draft tree has 23 rows.
 PROFILED_DRAFT_ROWS = 16
-MATMUL_KERNELS = ("gemv", "gemm")
 MASK_WORD_BITS = 32
 EVERY_OTHER_TOKEN = b"\x55\x55\x55\x55"  # This is one word of a token mask.
 SAMPLERS = {
@@ -55,15 +56,6 @@ class Workload(NamedTuple):
     chunk: int
     decode_steps: int
     prefill_runs: int
-
-
-class MatmulShape(NamedTuple):
-    """It describes a batch of products of a (rows, columns) and a (columns, outputs) matrix."""
-
-    batch: int
-    rows: int
-    columns: int
-    outputs: int
 
 
 FULL = Workload((512, 32768, 131072), chunk=512, decode_steps=20, prefill_runs=3)
@@ -86,25 +78,32 @@ def measure(config: Config, device_name: str, workload: Workload, results: Json)
     context = Stopwatch.context_for(max(workload.depths), workload.chunk, workload.decode_steps)
     settings = Settings(quant="q4_k", max_ctx=context, chunk=workload.chunk)
     device = open_device(device_name, settings)
-    with (
-        closing(largest_model(config, device, settings)) as model,
-        closing(Stopwatch(model, settings, workload.decode_steps)) as stopwatch,
-    ):
+    with closing(largest_model(config, device, settings)) as model:
         results["layers"] = model.config.num_hidden_layers
         results["cache_types"] = [str(kv_type) for kv_type in model.plan.limits.kv_types]
-        for depth in workload.depths:
-            results["depths"][str(depth)] = _rates(model, stopwatch, depth, workload)
+        if isinstance(device, Gpu):
+            results["card"] = device.product
+            began = time.perf_counter()
+            results["tuning"] = asdict(time_knobs(device, model.program))
+            results["tuning"]["seconds"] = round(time.perf_counter() - began, 1)
+        with closing(Stopwatch(model, settings, workload.decode_steps)) as stopwatch:
+            _time_steps(model, stopwatch, workload, results)
 
-        first_depth = workload.depths[0]
-        sampler_ms = results["sampler_step_ms"]
-        for name, sampling in SAMPLERS.items():
-            sampler_ms[name] = _ms(stopwatch.decode(first_depth, sampling))
-        mask = EVERY_OTHER_TOKEN * math.ceil(model.config.vocab_size / MASK_WORD_BITS)
-        sampler_ms["grammar mask"] = _ms(stopwatch.decode(first_depth, mask=mask))
 
-        for depth in workload.depths:
-            profiles = _profiles(model, stopwatch, depth, workload.chunk)
-            results["depths"][str(depth)]["steps"] = profiles
+def _time_steps(model: Model, stopwatch: Stopwatch, workload: Workload, results: Json) -> None:
+    for depth in workload.depths:
+        results["depths"][str(depth)] = _rates(model, stopwatch, depth, workload)
+
+    first_depth = workload.depths[0]
+    sampler_ms = results["sampler_step_ms"]
+    for name, sampling in SAMPLERS.items():
+        sampler_ms[name] = milliseconds(stopwatch.decode(first_depth, sampling))
+    mask = EVERY_OTHER_TOKEN * math.ceil(model.config.vocab_size / MASK_WORD_BITS)
+    sampler_ms["grammar mask"] = milliseconds(stopwatch.decode(first_depth, mask=mask))
+
+    for depth in workload.depths:
+        profiles = _profiles(model, stopwatch, depth, workload.chunk)
+        results["depths"][str(depth)]["steps"] = profiles
 
 
 def _rates(model: Model, stopwatch: Stopwatch, depth: int, workload: Workload) -> Json:
@@ -115,7 +114,7 @@ def _rates(model: Model, stopwatch: Stopwatch, depth: int, workload: Workload) -
     verify_over_decode = {}
     for rows in VERIFIED_ROWS:
         seconds = stopwatch.verify(depth, rows)
-        verify_ms[str(rows)] = _ms(seconds)
+        verify_ms[str(rows)] = milliseconds(seconds)
         verify_over_decode[str(rows)] = round(seconds / decode_seconds, 2)
     prefill_seconds = stopwatch.prefill(depth, workload.prefill_runs)
     return {
@@ -138,74 +137,6 @@ def _profiles(model: Model, stopwatch: Stopwatch, depth: int, chunk: int) -> Jso
         "decode": profile(1),
         "verify": profile(PROFILED_DRAFT_ROWS, drafts=True),
         "prefill": profile(chunk),
-    }
-
-
-def profile_of(
-    model: Model, launches: list[KernelLaunch], rows: int, outputs: int, depth: int
-) -> Json:
-    """Returns a step's time by kernel, and the work that a library would do in its place."""
-    total_seconds = _seconds(launches)
-    by_kernel = defaultdict(list)
-    for launch in launches:
-        by_kernel[f"{kind_of(launch.op)}/{launch.kernel}"].append(launch)
-    kernels = {}
-    for label in sorted(by_kernel, key=lambda label: _seconds(by_kernel[label]), reverse=True):
-        seconds = _seconds(by_kernel[label])
-        kernels[label] = {
-            "launches": len(by_kernel[label]),
-            "ms": _ms(seconds),
-            "share": round(seconds / total_seconds, 3),
-        }
-    matmuls = [launch for launch in launches if launch.kernel in MATMUL_KERNELS]
-    attention = [launch for launch in launches if launch.op.kind == lib.LB_ATTENTION]
-    return {
-        "launches": len(launches),
-        "ms": _ms(total_seconds),
-        "products_ms": _ms(_seconds(matmuls)),
-        "attention_ms": _ms(_seconds(attention)),
-        "kernels": kernels,
-        "work": {
-            "products": _matmul_work(model, rows, outputs),
-            "attention": _attention_work(model, rows, depth),
-        },
-    }
-
-
-def _seconds(launches: list[KernelLaunch]) -> float:
-    return sum(launch.seconds for launch in launches)
-
-
-def _matmul_work(model: Model, rows: int, outputs: int) -> list[Json]:
-    """Lists the shapes of a step's matrix products, each with the `count` of its occurrences."""
-    graph = model.program.graph
-    experts = model.config.num_experts
-    experts_per_token = model.config.num_experts_per_tok
-    counts: Counter[MatmulShape] = Counter()
-    for op in graph.ops:
-        matrices = [graph.tensors[name] for name in op.weights]
-        if op.kind == lib.LB_EXPERTS:
-            # Under random routing, this is the chance that no row goes to a given expert.
-            idle_chance = (1 - experts_per_token / experts) ** rows
-            active = round(experts * (1 - idle_chance))
-            rows_each = round(rows * experts_per_token / active)
-            for matrix in matrices:
-                counts[MatmulShape(active, rows_each, matrix.columns, matrix.rows // experts)] += 1
-        elif op.kind in (lib.LB_MATMUL, lib.LB_GLU):
-            input_rows = outputs if op.inputs[0].selected else rows
-            for matrix in matrices:
-                counts[MatmulShape(1, input_rows, matrix.columns, matrix.rows)] += 1
-    return [shape._asdict() | {"count": count} for shape, count in counts.items()]
-
-
-def _attention_work(model: Model, rows: int, depth: int) -> Json:
-    config = model.config
-    return {
-        "count": len(model.program.graph.caches),
-        "heads": config.num_key_value_heads,
-        "queries": rows * config.num_attention_heads // config.num_key_value_heads,
-        "keys": depth + math.ceil(rows / 2),  # A row sees this many on average.
-        "head_dim": config.head_dim,
     }
 
 
@@ -245,11 +176,10 @@ def _json_from(command: list[str], stdin: object = None) -> Any:
     return json.loads(output.stdout)
 
 
-def _ms(seconds: float) -> float:
-    return round(1000 * seconds, 3)
-
-
 def print_figures(results: Json) -> None:
+    if tuning := results.get("tuning"):
+        chosen = [f"{knob} {candidate}" for knob, candidate in tuning["chosen"].items()]
+        print(f"tuned in {tuning['seconds']} s: {', '.join(chosen)}")
     for depth, figures in results["depths"].items():
         prefill = f"prefill {figures['prefill_tokens_per_s']:.0f} tokens/s"
         decode = f"decode {figures['decode_tokens_per_s']:.1f}"
@@ -259,6 +189,8 @@ def print_figures(results: Json) -> None:
         print(f"depth {depth:>6}: {prefill}, {decode}, verify {', '.join(ratios)}")
     samplers = [f"{name} {ms}" for name, ms in results["sampler_step_ms"].items()]
     print("ms a step:", ", ".join(samplers))
+    for standing in results["goals"]:
+        print(describe(standing))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -305,10 +237,13 @@ def _time(args: argparse.Namespace) -> None:
         # Whatever fails, the figures so far are kept.
         for step in _profiled_steps(results):
             del step["work"]
+        results["goals"] = standings(shape, results)
         print(f"{shape}, {results['layers']} layers, cached as {results['cache_types']}")
         print_figures(results)
         if args.out:
             args.out.write_text(json.dumps(results))
+    if "tuning" in results and not results["tuning"]["is_sound"]:
+        sys.exit("the fastest kernels gave wrong bits, so the plain ones were timed")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ OP_TESTS = tuple(
     f"tests/engine/test_{name}.py"
     for name in ("ops", "matmul", "attention_variants", "drafting_ops", "sampling", "scoring_ops")
 )
+FUSION_TESTS = ("tests/cuda/test_knobs.py",)
 # A kernel runs up to a hundred times slower under a sanitizer, so few tests are chosen for each.
 SANITIZED_TESTS = (
     "long_rows and (Q4_K or Q6_K or BF16)",
@@ -40,6 +41,7 @@ SANITIZED_TESTS = (
     "logprobs",
     "penalties",
     "own_blocks",
+    "every_candidate",
 )
 
 
@@ -109,7 +111,7 @@ def turing(options: Options, run: StageRun) -> None:
     turing_build = options.target.turing(run)
     with run.part("twins"):
         _compare_twins(run, turing_build.twins)
-    files = [*OP_TESTS, "tests/engine/test_same_bits.py"]
+    files = [*OP_TESTS, *FUSION_TESTS, "tests/engine/test_same_bits.py"]
     _pytest(run, "tests", turing_build.build, *files, "-k", "not draft")
 
 
@@ -117,7 +119,8 @@ def sanitizer(options: Options, run: StageRun) -> None:
     selection = " or ".join(f"({expression})" for expression in SANITIZED_TESTS)
     for tool in options.target.sanitizers(run):
         with run.part(tool.name):
-            _pytest(run, tool.name, tool.build, *OP_TESTS, "-k", selection, prefix=tool.prefix)
+            arguments = *OP_TESTS, *FUSION_TESTS, "-k", selection
+            _pytest(run, tool.name, tool.build, *arguments, prefix=tool.prefix)
 
 
 def layers(options: Options, run: StageRun) -> None:
@@ -154,6 +157,8 @@ def timings(options: Options, run: StageRun) -> None:
             if not target.is_emulated:
                 first_depth = next(iter(results["depths"].values()))
                 run.notes.append(f"{name} {_headline(first_depth)}")
+                met = [goal["is_met"] for goal in results["goals"]]
+                run.notes.append(f"{sum(met)} of {len(met)} goals")
     if target.is_emulated:
         run.notes.append("narrow models; an emulator's times mean nothing")
 

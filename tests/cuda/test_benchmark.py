@@ -1,16 +1,19 @@
-"""The GPU benchmark's stopwatch and profile, on a narrow model of random weights."""
+"""The GPU benchmark: its count of launches, and its stopwatch and profile on a narrow model."""
 
 import json
 import math
 
 import gpu as benchmark
 import pytest
+from launch_counts import DEPTH, unread_program
 from random_weights import random_model
 from shapes import SHAPES, narrow
+from step_profile import profile_of
 from stopwatch import ACCEPTED, WARM_STEPS, Stopwatch
 
+from lucebox.engine import Row
 from lucebox.settings import Settings
-from support.stepping import device_for
+from support.stepping import device_for, sequence_of
 
 
 @pytest.fixture
@@ -48,7 +51,7 @@ def test_trees_are_verified_at_a_depth_that_was_never_computed(watch):
 
 def test_every_launch_is_timed_and_named(watch):
     launches = watch.launches(64, 1)
-    profile = benchmark.profile_of(watch.model, launches, rows=1, outputs=1, depth=64)
+    profile = profile_of(watch.model, launches, rows=1, outputs=1, depth=64)
     assert {launch.op for launch in launches} >= set(watch.model.program.graph.ops[-5:])
     assert all(math.isfinite(launch.seconds) and launch.seconds >= 0 for launch in launches)
     kernels = profile["kernels"]
@@ -56,3 +59,12 @@ def test_every_launch_is_timed_and_named(watch):
     assert kernels["attention/attend"]["launches"] == 1
     assert sum(kernel["share"] for kernel in kernels.values()) == pytest.approx(1, abs=0.02)
     assert 0 < profile["products_ms"] < profile["ms"] and json.dumps(profile)
+
+
+def test_the_count_is_that_of_the_back_ends_own_profile(dry_gpu, capsys):
+    benchmark.main(["--count", "--layers", "4", "--shape", "35b-a3b"])
+    counts = json.loads(capsys.readouterr().out)
+    config = SHAPES["35b-a3b"] | {"num_hidden_layers": 4}
+    program = unread_program(dry_gpu, config, Settings(quant="q4_k"))
+    launches = program.profiled_step([Row(0, DEPTH, output=True)], [sequence_of([0] * 2 * DEPTH)])
+    assert counts["35b-a3b"]["decode"] == len(launches)
