@@ -1,25 +1,36 @@
-/* The order in which a recurrence visits a sequence's rows. */
+/* The order in which a recurrence visits a sequence's rows: each once, depth first. */
 #pragma once
 
 #include "cuda/arena.cuh"
 
-/* A state on chip has no room for a tree, so a recurrence runs from the last plain row to each
- * leaf in turn. */
-struct ScanRow {
-    int row;
-    bool is_plain;
-    bool from_committed; /* its parent is no draft row, so it starts from the last plain state */
-    bool from_zero;      /* it is at position 0, so it starts from zeros */
+/* Where the tree forks, the first child saves its parent's state and the others restore it. The
+ * largest subtree goes last and needs it no more, so each further level halves the drafts. */
+constexpr int FORK_LEVELS = 6;
+static_assert(LB_MAX_DRAFTS <= 1 << FORK_LEVELS);
+
+struct ScanMoves {
+    int8_t fork_level; /* LB_NONE for an only child */
+    bool is_first_child;
+    bool is_last_plain; /* The state after it is the one to store. */
 };
 
+struct ScanRow {
+    int lineage[MAX_TAPS]; /* the row, its parent and so on, and LB_NONE before the step */
+    int position, draft_index;
+    ScanMoves moves;
+};
+
+/* It repeats what kernels need of the sequence, as each dependent load would cost them a miss. */
 struct Scan {
     const ScanRow *scan_rows;
-    int length;
-    int plain_end; /* the position after the sequence's last plain row, or 0 */
-    int last_position;
+    int first_row, length;
+    int plain_rows;  /* These come first among the step's rows, and the drafts follow. */
+    int first_draft; /* the draft index of the first of those */
+    int first_position, last_position;
+    int slot;
+    int shallow_end; /* From this scan row on, each lineage lies within the step. */
 };
 
 static_assert(sizeof(Scan) <= CUDA_SCAN_BYTES && sizeof(ScanRow) <= CUDA_SCAN_ROW_BYTES);
 
-/* Orders a sequence's rows for a recurrence: the plain rows, then the path to each draft leaf. */
 Scan plan_scan(Arena &arena, const step_plan &plan, int first, int end);

@@ -17,18 +17,18 @@ from support.stepping import IS_SLOW, load
 
 @pytest.fixture
 def plant(emulator, tmp_path, monkeypatch):
-    """Builds a copy of the library with one change to recurrent.cu, and uses that."""
+    """Builds a copy of the library with one change to one source, and uses that."""
 
     if not IS_SLOW:
         pytest.skip("needs the emulator under ASan, as make cuda-check runs it")
 
-    def build(old, new):
+    def build(name, old, new):
         library = Path(os.environ["LUCEBOX_CUDA_LIBRARY"])
         sources = shutil.copytree(ROOT / "engine_c", tmp_path / "engine_c") / "cuda"
         built = shutil.copytree(library.parent, sources / "build")
-        text = (sources / "recurrent.cu").read_text()
+        text = (sources / name).read_text()
         assert text.count(old) == 1
-        (sources / "recurrent.cu").write_text(text.replace(old, new))
+        (sources / name).write_text(text.replace(old, new))
         target = f"build/{library.name}"
         subprocess.run(["make", "-s", target], cwd=sources, env={"PATH": os.defpath}, check=True)
         monkeypatch.setenv("LUCEBOX_CUDA_LIBRARY", str(built / library.name))
@@ -44,7 +44,7 @@ def failure_output(suite, selection, gpu):
 
 
 def test_a_wrong_index_which_the_self_check_names_too(plant, gpu, tmp_path, capsys):
-    plant("ring[(position - age) % kept * x.width]", "ring[(position + age) % kept * x.width]")
+    plant("scan.cu", "{{}, plan.rows[row].position,", "{{}, plan.rows[row].position + 1,")
     assert "1 failed" in failure_output("test_same_bits.py", "chunk_size and qwen35-none", gpu)
     path = families.write(tmp_path / "model", "qwen35")
     with pytest.raises(LuceboxError, match="failed its self-check: LB_CONV"):
@@ -55,5 +55,5 @@ def test_a_wrong_index_which_the_self_check_names_too(plant, gpu, tmp_path, caps
 
 def test_a_missing_barrier(plant, gpu):
     """Shared memory is read before it is written, and the sanitizers find the poison."""
-    plant("tokens[team_id()]);\n        __syncthreads();", "tokens[team_id()]);")
+    plant("recurrent.cu", "__syncthreads();\n        stage_inputs(", "stage_inputs(")
     assert re.search(r"recurrent.cu:\d+", failure_output("test_ops.py", "delta_rule", gpu))

@@ -3,21 +3,44 @@
 
 #include "core/cuda_sizes/common.h"
 
-/* The gated delta net pads its key dimension to whole vectors of four floats. */
+typedef struct {
+    int heads, key_heads, key_dim, value_dim;
+    int padded_keys; /* the key dimension in whole vectors of four floats */
+} cuda_delta_shape;
+
+static inline cuda_delta_shape cuda_delta_shape_of(const lb_program_spec *spec, const lb_op *op) {
+    const int values = buffer_width(spec, op->out[0]);
+    cuda_delta_shape shape;
+    shape.heads = buffer_width(spec, op->in[1]);
+    shape.key_heads = (buffer_width(spec, op->in[0]) - values) / 2 / op->head_dim;
+    shape.key_dim = op->head_dim;
+    shape.value_dim = values / shape.heads;
+    shape.padded_keys = ceil_div(op->head_dim, 4) * 4;
+    return shape;
+}
+
 static inline size_t cuda_state_floats(const lb_program_spec *spec, int index) {
     size_t floats = (size_t)spec->states[index].rows * (size_t)spec->states[index].columns;
     for (const lb_op *op = spec->ops; op < spec->ops + spec->op_count; op++) {
         if (op->kind != LB_GATED_DELTA_NET || op->state != index) continue;
-        const size_t padded_keys = round_up((size_t)op->head_dim, 4);
+        const size_t padded_keys = (size_t)cuda_delta_shape_of(spec, op).padded_keys;
         floats = size_max(floats, (size_t)buffer_width(spec, op->out[0]) * padded_keys);
     }
     return floats;
 }
 
-/* An op that writes to pages or state slots keeps its draft rows' inputs for a commit. */
+/* Returns the floats that an op logs for each draft row. A convolution logs its input, and the
+ * delta rule its keys, updates and decays. */
+static inline size_t cuda_log_floats(const lb_program_spec *spec, const lb_op *op) {
+    if (op->kind != LB_GATED_DELTA_NET) return total_input_width(spec, op);
+    const cuda_delta_shape shape = cuda_delta_shape_of(spec, op);
+    const size_t keys = (size_t)shape.key_heads * (size_t)shape.padded_keys;
+    return round_up(keys + (size_t)(shape.heads * shape.value_dim + shape.heads), 4);
+}
+
 static inline region_size cuda_saved_inputs_region(const lb_program_spec *spec, const lb_op *op) {
-    return working_region(LB_MAX_DRAFTS * total_input_width(spec, op) * sizeof(float));
+    return working_region(LB_MAX_DRAFTS * cuda_log_floats(spec, op) * sizeof(float));
 }
 
 /* These are upper bounds on structs of cuda/scan.cuh. */
-enum { CUDA_SCAN_BYTES = 24, CUDA_SCAN_ROW_BYTES = 8 };
+enum { CUDA_SCAN_BYTES = 40, CUDA_SCAN_ROW_BYTES = 48 };

@@ -29,9 +29,8 @@ static inline size_t cuda_arena_bytes(const lb_program *program) {
     const size_t mask = vocabulary / 8;
     const size_t per_output = history + mask + usual_biases + CUDA_ARENA_PADDING;
 
-    const size_t draft_paths = LB_MAX_DRAFTS * LB_MAX_DRAFTS * CUDA_SCAN_ROW_BYTES;
     size_t bytes = (size_t)spec->max_rows * per_row + (size_t)spec->max_outputs * per_output +
-                   bias * vocabulary + draft_paths;
+                   bias * vocabulary;
     for (const lb_op *op = spec->ops; op < spec->ops + spec->op_count; op++)
         if (op->kind == LB_ATTENTION && cuda_schedule_owner(spec, op) == op)
             bytes += cuda_schedule_bytes(spec, op);

@@ -1,0 +1,103 @@
+"""A delta layer in one launch: its trees, its sequences and its commits give a chain's bits."""
+
+import numpy as np
+import pytest
+
+from lucebox.engine import NONE, Activation, Graph, Knob, Limits, Program, Row, Tensor, Weights
+from support.ops import given, normal
+from support.stepping import IS_SLOW, chain, device_for, sequence_of
+
+TOKENS = 80
+LIMITS = Limits(TOKENS, 1, 128, 4, 2)
+
+
+def delta_layers(key_dim, value_dim, taps=4, layers=1, heads=4, key_heads=2):
+    graph = Graph()
+    channels = 2 * key_heads * key_dim + heads * value_dim
+    total = given(graph, np.zeros((TOKENS, heads * value_dim)), "zeros")
+    for layer in range(layers):
+        widths = {"qkv": channels, "a": heads, "b": heads, "z": heads * value_dim}
+        qkv, a, b, z = (
+            given(graph, normal(TOKENS, width, seed=4 * layer + i), f"{name} {layer}")
+            for i, (name, width) in enumerate(widths.items())
+        )
+        weights = Tensor.from_array("taps", normal(taps * channels))
+        qkv = graph.conv(graph.state(taps - 1, channels), qkv, weights, Activation.SILU)
+        slopes = Tensor.from_array("slopes", np.full(heads, -0.1))
+        state = graph.state(heads * key_dim, value_dim)
+        h = graph.gated_delta_net(state, (qkv, a, b), [slopes, slopes], layer % 2 == 0)
+        h = graph.rms_norm(h, Tensor.from_array("norm", normal(value_dim)), 1e-6)
+        graph.mul_act(h, z, Activation.SILU)
+        graph.add(total, h)
+    return graph
+
+
+def run(program, rows, slots=(0,)):
+    sequences = [sequence_of([0] * 128, slot=slot) for slot in slots]
+    return program.trace(rows, sequences, program.graph.ops[-1])[0]
+
+
+def tree_of(parents, start, plain=1):
+    """A row's token is its index."""
+    rows = []
+    for i, parent in enumerate(parents):
+        position = start if parent == NONE else rows[parent].position + 1
+        rows.append(Row(i, position, 0, parent, draft=i >= plain))
+    return rows
+
+
+def path_to(rows, row):
+    return [] if row == NONE else [*path_to(rows, rows[row].parent), row]
+
+
+def load(graph, gpu):
+    device = device_for(gpu)
+    return device, Program(graph, [Weights(device, graph.tensors.values())], LIMITS)
+
+
+def fuse_nothing(device):
+    device.tune(Knob.FUSION, device.candidates(Knob.FUSION)[-1])
+
+
+@pytest.mark.parametrize(("key_dim", "value_dim", "taps"), [(12, 20, 4), (7, 5, 8)])
+@pytest.mark.parametrize("start", [0, 2])
+def test_the_deepest_forks_and_their_commit(gpu, key_dim, value_dim, taps, start):
+    """A full binary tree of 63 drafts, beside one more root, saves a state at every level."""
+    device, program = load(delta_layers(key_dim, value_dim, taps), gpu)
+    prompt = [70, 71][:start]
+    rows = tree_of([NONE, *((i - 1) // 2 for i in range(1, 63)), NONE], start, plain=0)
+    run(program, chain([79] * 9))  # What an earlier sequence has left must not show.
+    if prompt:
+        run(program, chain(prompt))
+    found = run(program, rows)
+    program.commit(rows, [sequence_of([0] * 128)], 45)
+    after_commit = run(program, chain([72], start + 6))
+
+    fuse_nothing(device)
+    for leaf in (63, 62, 45) if IS_SLOW else (63, 62, 31, 38, 45):
+        path = path_to(rows, leaf)
+        expected = run(program, chain([*prompt, *path, 72]))
+        assert (found[path] == expected[start:-1]).all()
+    assert after_commit.any() and (after_commit == expected[-1]).all()
+
+
+def test_sequences_of_one_step_keep_apart(gpu):
+    device, program = load(delta_layers(16, 32), gpu)
+    first = list(range(19))
+    second = list(range(30, 36))
+    rows = chain(first[:18]) + chain(second[:2], sequence=1, first_row=18)
+    run(program, rows, slots=(1, 0))
+    rows = chain(first[18:], 18) + chain(second[2:], 2, sequence=1, first_row=1)
+    found = run(program, rows, slots=(1, 0))
+    # So long a step has a launch for the convolution, one for the rule and one for the gate.
+    assert (found[:1] == run(program, chain([*first, *range(50)]))[18:19]).all()
+    fuse_nothing(device)
+    assert (found[1:] == run(program, chain(second))[2:]).all()
+
+
+def test_a_commit_of_more_layers_than_one_launch_takes(gpu):
+    _, program = load(delta_layers(4, 4, layers=57, heads=1, key_heads=1), gpu)
+    rows = tree_of([NONE, 0, 0], 0)
+    run(program, rows)
+    program.commit(rows, [sequence_of([0] * 128)], 2)
+    assert (run(program, chain([5], 2)) == run(program, chain([0, 2, 5]))[-1]).all()
