@@ -36,7 +36,7 @@ GOALS = (
 
 def standings(shape: str, results: Json) -> list[Json]:
     """Returns the goals that this run has a figure for. A model that was cut short has no rates."""
-    if not results["depths"]:
+    if "card" not in results or not results["depths"]:
         return []
     first_depth = next(iter(results["depths"].values()))
     figures = {
@@ -50,7 +50,7 @@ def standings(shape: str, results: Json) -> list[Json]:
         _standing(goal, figures[goal.figure])
         for goal in GOALS
         if goal.shape == shape
-        and re.search(goal.card, results.get("card", ""))
+        and re.search(goal.card, results["card"])
         and figures.get(goal.figure) is not None
     ]
 

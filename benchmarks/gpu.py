@@ -237,7 +237,7 @@ def _time(args: argparse.Namespace) -> None:
         # Whatever fails, the figures so far are kept.
         for step in _profiled_steps(results):
             del step["work"]
-        results["goals"] = standings(shape, results)
+        results["goals"] = [] if args.narrow else standings(shape, results)
         print(f"{shape}, {results['layers']} layers, cached as {results['cache_types']}")
         print_figures(results)
         if args.out:
