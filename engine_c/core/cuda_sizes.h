@@ -17,7 +17,6 @@ typedef struct {
 static inline size_t cuda_op_scratch(const lb_program_spec *spec, const lb_op *op) {
     const int rows = max_rows_of(spec, op);
     switch (op->kind) {
-    case LB_GLU: return 2 * cuda_floats((size_t)rows, buffer_width(spec, op->out[0]));
     case LB_EXPERTS: return cuda_experts_scratch(spec, op);
     case LB_HEAD_MATMUL: return cuda_head_matmul_scratch(spec, op);
     case LB_PAIR_SCORES: { /* the predecessors and the candidates, and their rows of the tables */

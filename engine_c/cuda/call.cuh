@@ -29,9 +29,16 @@ struct Value {
     }
 };
 
+/* Room for a value in one form. */
+struct Encoding {
+    uint8_t *data = nullptr;
+    bool is_filled = false;
+    Value value = {};
+};
+
 /* What the program's encodings of one form hold. */
 struct EncodedValues {
-    Value values[CUDA_ENCODINGS];
+    Encoding held[CUDA_ENCODINGS];
     int last_used = 0;
 };
 
@@ -115,15 +122,6 @@ EncodedInput encodings_ahead(Call &c);
 /* Does the same for a kernel that holds less than whole tiles, and so calls encode_blocks. */
 EncodedInput block_encodings_ahead(Call &c);
 
-/* Returns in[0], encoded in the forms that the op's weights take. */
-EncodedInput encoded_input(Call &c);
-
-/* Encodes the first `rows` rows of `x`. */
-void encode_values(Call &c, EncodedInput to, int rows, Rows x);
-
-/* Writes f(gates) * values to `encoded`, and to `out` if that has data. */
-void activate(Call &c, int rows, Rows gates, Rows values, Rows out, EncodedInput encoded);
-
 using Op = void(Call &);
 
 Op embed, rms_norm, matmul, glu, route, experts, head_matmul, top_k, pair_scores, slice, concat,
@@ -135,7 +133,7 @@ Op embed, rms_norm, matmul, glu, route, experts, head_matmul, top_k, pair_scores
  * It returns false, and launches nothing, if they are not of its pattern. */
 using Fusion = bool(Call &);
 
-Fusion fuse_delta_layer, fuse_head_inputs;
+Fusion fuse_delta_layer, fuse_head_inputs, fuse_norm_into_matmul, fuse_routing;
 
 /* Write the accepted draft rows to the KV caches, and to the recurrent states. */
 void commit_caches(Program &program, const Step &step, Progress &progress);

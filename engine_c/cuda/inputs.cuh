@@ -14,12 +14,18 @@ enum Form { BYTES, HALVES, FORMS };
 
 inline Form form_for(int type) { return is_float(type) ? HALVES : BYTES; }
 
+template <int TYPE> constexpr Form FORM_FOR = IS_FLOAT<TYPE> ? HALVES : BYTES;
+
 /* A record is an odd multiple of 64 bytes, so that two neighbours in shared memory use different
  * banks. */
 __host__ __device__ constexpr int record_bytes(Form form) {
     return form == BYTES ? CUDA_BYTE_RECORD : CUDA_HALF_RECORD;
 }
 __host__ __device__ constexpr int scales_at(Form form) { return record_bytes(form) - 64; }
+
+inline size_t encoded_bytes(Form form, size_t rows, int tiles) {
+    return rows * tiles * record_bytes(form);
+}
 
 struct EncodedInput {
     uint8_t *forms[FORMS]; /* NULL for a form that no weight takes */

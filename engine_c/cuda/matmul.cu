@@ -1,63 +1,107 @@
-/* Dense matmuls. */
+/* Chooses a matmul's kernel, and which kernel encodes its input and its result. */
 #include "cuda/matmul.cuh"
+
+#include <utility>
 
 namespace {
 
-/* Up to this many rows, the GEMM kernel has too few blocks to fill a GPU. */
-constexpr int MAX_GEMV_ROWS = 64;
+/* Every block of the GEMV kernel encodes its rows itself, so that pays only for very few. */
+constexpr int MAX_RAW_ROWS = 2;
+constexpr size_t MAX_RAW_BYTES = 24 << 10; /* Two blocks fit on a multiprocessor. */
 
-MatmulKernel choose_kernel(int type, const MatmulArgs &args, int rows) {
-    if (rows > MAX_GEMV_ROWS) return gemm_kernel(type);
-    const int splits = ceil_div(args.inputs.tiles, args.tiles_per_split());
-    return gemv_kernel(type, splits, rows <= 8);
+/* The GEMV kernel also takes the matrices that are too small to fill a GPU without splitting their
+ * columns. Its groups then all run at once, and share the weights in the L2 cache. */
+bool suits_gemv(const Gpu &gpu, const RowGrouping &grouping, const MatmulArgs &args) {
+    const int64_t blocks = (int64_t)args.strips * ceil_div(args.rows, GEMV_ROWS);
+    return grouping.typical_rows <= GEMV_ROWS || blocks <= 2 * gpu.multiprocessors;
 }
 
-void matmul_input(Call &ctx, std::vector<Rows> outs) {
-    MatmulArgs args = {};
-    args.inputs = encoded_input(ctx);
-    args.rows = ctx.rows;
-    args.accumulate = ctx.op.flags & LB_ACCUMULATE;
-    args.pairs_per_input = 1;
-    const auto evenly = [](MatmulArgs &dense, int max_rows) {
-        dense.group_count = ceil_div(dense.rows, max_rows);
-    };
-    launch_matmuls(ctx, args, {ctx.rows, evenly}, 0, outs);
+bool overwrites(const MatmulArgs &args, Rows rows) {
+    const auto is_it = [&](const MatmulTarget &target) { return target.out.data == rows.data; };
+    return std::any_of(std::begin(args.targets), std::end(args.targets), is_it);
 }
 
 } // namespace
 
-/* Matrices of one type go in one launch. */
-void launch_matmuls(Call &ctx, MatmulArgs args, const RowGrouping &grouping, int first,
-                    std::vector<Rows> outs) {
-    const lb_tensor *const *weights = ctx.op.weights + first;
-    std::vector<bool> done(outs.size());
-    for (size_t i = 0; i < outs.size(); i++) {
-        if (done[i]) continue;
-        const int type = weights[i]->shape.type;
-        const MatmulKernel kernel = choose_kernel(type, args, grouping.typical_rows);
-        unsigned blocks = 0;
-        int count = 0;
-        for (size_t j = i; j < outs.size(); j++) {
-            if (weights[j]->shape.type != type) continue;
-            args.targets[count++] = {Matrix(*weights[j]), outs[j]};
-            blocks += ceil_div(outs[j].width, kernel.outputs);
-            done[j] = true;
-        }
-        grouping.assign(args, kernel.rows);
-        ctx.launch(kernel.name, kernel.function,
-                   {blocks * args.group_count, kernel.threads, kernel.shared_bytes}, args);
+void Matmul::launch(std::vector<Product> products, Epilogue epilogue) {
+    while (!products.empty()) {
+        const int type = products[0].matrix->shape.type;
+        const auto others =
+            std::stable_partition(products.begin(), products.end(), [&](const Product &product) {
+                return product.matrix->shape.type == type;
+            });
+        launch_one_type({products.begin(), others}, epilogue);
+        products.erase(products.begin(), others);
     }
 }
 
-void matmul(Call &ctx) {
-    std::vector<Rows> outs;
-    for (int i = 0; i < LB_OPERANDS && ctx.op.weights[i]; i++) outs.push_back(ctx.out[i]);
-    matmul_input(ctx, outs);
+void Matmul::launch_gated(const Operand &out, const float *gate_biases, const float *up_biases) {
+    const Product gate = {ctx.op.weights[GATE], out.floats, gate_biases};
+    const Product up = {ctx.op.weights[UP], out.floats, up_biases};
+    Epilogue epilogue = {};
+    epilogue.is_gated = true;
+    epilogue.activation = ctx.op.activation;
+    epilogue.limit = ctx.op.flags & LB_CLAMPED ? ctx.op.scalar : 0;
+    if (ctx.may_fuse() && gate.matrix->shape.type == up.matrix->shape.type)
+        return launch_one_type({gate, up}, epilogue, &out);
+    launch_one_type({gate}, {});
+    epilogue.gates = out.floats;
+    launch_one_type({up}, epilogue, &out);
 }
 
-void glu(Call &ctx) {
-    const Rows gate = ctx.take_rows(ctx.rows, ctx.out[0].width);
-    const Rows up = ctx.take_rows(ctx.rows, gate.width);
-    matmul_input(ctx, {gate, up});
-    activate(ctx, ctx.rows, gate, up, ctx.out[0], encodings_ahead(ctx));
+void Matmul::launch_one_type(const std::vector<Product> &products, Epilogue epilogue,
+                             const Operand *out) {
+    const Gpu &gpu = ctx.program.gpu;
+    const int type = products[0].matrix->shape.type;
+    MatmulArgs args = {};
+    for (size_t i = 0; i < products.size(); i++) {
+        args.targets[i] = {Matrix(*products[i].matrix), products[i].out, products[i].biases};
+        args.strips += args.targets[i].strips();
+    }
+    args.epilogue = epilogue;
+    args.rows = input.rows * pairs_per_input;
+    args.pairs_per_input = pairs_per_input;
+
+    const bool is_gemv = suits_gemv(gpu, grouping, args);
+    const MatmulKernel kernel =
+        is_gemv ? gemv_kernel(type) : gemm_kernel(gpu, type, grouping.typical_rows);
+    args.group_rows = imin(kernel.group_rows, grouping.max_rows);
+    grouping.assign(args);
+    supply_input(args, form_for(type), is_gemv);
+
+    /* To encode its results a panel needs 32 of them, which must not leave the GPU half empty. */
+    int unit_strips = epilogue.strips_per_result();
+    const int block_strips = unit_strips * BLOCK / TILE_ROWS;
+    const bool has_blocks_enough =
+        (int64_t)args.strips / block_strips * args.group_count >= 2 * gpu.multiprocessors;
+    if (out && out->takes_blocks() && ctx.may_fuse() && has_blocks_enough &&
+        kernel.max_panel_strips % block_strips == 0) {
+        args.epilogue.encoded = out->room_to_fill({BYTES});
+        unit_strips = block_strips;
+    }
+    const Grid grid = kernel.lay_out(gpu, args, unit_strips);
+    ctx.launch(kernel.name, kernel.function, grid, args);
+}
+
+/* Gives the launch its input: encoded already, encoded now, or raw for its blocks to encode. */
+void Matmul::supply_input(MatmulArgs &args, Form form, bool is_gemv) {
+    const bool takes_raw = is_gemv && ctx.may_fuse() &&
+                           ctx.program.gpu.chosen[LB_KNOB_FUSION] == FUSE_ALL &&
+                           grouping.typical_rows <= MAX_RAW_ROWS &&
+                           encoded_bytes(form, args.group_rows, input.tiles()) <= MAX_RAW_BYTES;
+    if (Call *pending = std::exchange(norm, nullptr)) {
+        if (takes_raw && !overwrites(args, pending->in[0]) && !overwrites(args, input.floats)) {
+            args.raw = {pending->in[0], norm_of(pending->op), pending->out[0]};
+            args.inputs = input.room_to_fill();
+            return;
+        }
+        launch_alone(*pending);
+    }
+    args.inputs.tiles = input.tiles();
+    if (input.lacks(form) && takes_raw && !overwrites(args, input.floats)) {
+        args.raw.floats = input.floats;
+        return;
+    }
+    if (input.lacks(form)) input.encode(ctx);
+    args.inputs.forms[form] = input.forms[form]->data;
 }

@@ -3,15 +3,58 @@
 
 #include <functional>
 
-#include "cuda/call.cuh"
-#include "cuda/mma.cuh"
+#include "cuda/matmul_args.cuh"
+#include "cuda/operand.cuh"
+#include "cuda/tuning.cuh"
+
+constexpr int GEMV_ROWS = 8;
+
+struct MatmulKernel {
+    const char *name;
+    void (*function)(MatmulArgs);
+    int group_rows; /* the most that a block takes */
+    int max_panel_strips;
+    /* Shares the strips out among blocks and panels, in multiples of `unit_strips`. */
+    std::function<Grid(const Gpu &, MatmulArgs &, int unit_strips)> lay_out;
+};
+
+MatmulKernel gemv_kernel(int type);
+MatmulKernel gemm_kernel(const Gpu &gpu, int type, int rows);
+
+inline unsigned block_count(const MatmulArgs &args) {
+    return (unsigned)ceil_div(args.strips, args.block_strips) * args.group_count;
+}
 
 /* How a matmul's rows fall into groups. */
 struct RowGrouping {
     int typical_rows; /* for one matrix, which decides the kernel */
-    std::function<void(MatmulArgs &, int max_rows)> assign; /* sets the arguments' groups */
+    int max_rows;
+    std::function<void(MatmulArgs &)> assign; /* sets the groups, of up to `group_rows` each */
 };
 
-/* Fills `outs` from the op's weights, starting with the one at `first`. */
-void launch_matmuls(Call &ctx, MatmulArgs args, const RowGrouping &grouping, int first,
-                    std::vector<Rows> outs);
+struct Product {
+    const lb_tensor *matrix;
+    Rows out;
+    const float *biases = nullptr;
+};
+
+/* Multiplies matrices by one input. Those of one type go in one launch. */
+struct Matmul {
+    Call &ctx;
+    Operand input;
+    RowGrouping grouping;
+    int pairs_per_input = 1;
+    Call *norm = nullptr; /* an op that is yet to run, and makes the input */
+
+    /* Only a single product may have an epilogue with gates. */
+    void launch(std::vector<Product> products, Epilogue epilogue = {});
+
+    /* Writes f(gate) * up to the floats of `out`, and encodes it too where that costs nothing. */
+    void launch_gated(const Operand &out, const float *gate_biases = nullptr,
+                      const float *up_biases = nullptr);
+
+  private:
+    void launch_one_type(const std::vector<Product> &products, Epilogue epilogue,
+                         const Operand *out = nullptr);
+    void supply_input(MatmulArgs &args, Form form, bool is_gemv);
+};

@@ -1,93 +1,8 @@
-/* What the GEMV and GEMM kernels share. Weights are the mma's A operand, and eight input rows, an
- * n-tile, are its B operand.
- *
- * An output has one order of summation. Its tiles are cut into at most K_SPLITS splits by their
- * number alone, each split is summed in column order, and the splits are added in order. The GEMV
- * kernel gives a split to each warp, and the GEMM kernel takes them in turn. */
+/* Multiplies tiles on tensor cores. Weights are the mma's A operand, and eight input rows, an
+ * n-tile, are its B operand. */
 #pragma once
 
 #include "cuda/inputs.cuh"
-
-constexpr int K_SPLITS = 8;
-
-/* Input rows that are multiplied by the same weights. */
-struct RowGroup {
-    int expert, first, count;
-};
-
-struct MatmulTarget {
-    Matrix matrix;
-    Rows out; /* as wide as one expert's matrix is tall */
-};
-
-/* Matrices of one type, times one input. */
-struct MatmulArgs {
-    MatmulTarget targets[LB_OPERANDS];
-    EncodedInput inputs;
-    int rows;
-    bool accumulate;
-    const RowGroup *groups; /* NULL for a dense matmul, whose rows are cut evenly */
-    const int *pairs;       /* token-expert pairs, which number the rows of `out`, in group order */
-    int pairs_per_input;    /* pairs that read the same input row */
-    int group_count;
-
-    __host__ __device__ int tiles_per_split() const { return ceil_div(inputs.tiles, K_SPLITS); }
-};
-
-struct MatmulKernel {
-    const char *name;
-    void (*function)(MatmulArgs);
-    int outputs, rows; /* of one thread block */
-    int threads;
-    size_t shared_bytes;
-};
-
-MatmulKernel gemv_kernel(int type, int splits, bool few_rows);
-MatmulKernel gemm_kernel(int type);
-
-/* One thread block's part of a matmul. Neighbouring blocks read the same weights, from L2. */
-struct BlockWork {
-    const MatmulArgs &args;
-    const MatmulTarget *target;
-    RowGroup group;
-    int first_output;
-
-    DEVICE BlockWork(const MatmulArgs &matmul, int outputs, int rows)
-        : args(matmul), target(args.targets) {
-        const int index = block_id() % args.group_count;
-        group = args.groups ? args.groups[index]
-                            : RowGroup{0, index * rows, imin(rows, args.rows - index * rows)};
-        first_output = block_id() / args.group_count * outputs;
-        for (; first_output >= target->out.width; target++)
-            first_output -= ceil_div(target->out.width, outputs) * outputs;
-    }
-
-    /* Rows and strips past the end repeat the last, which keeps branches out of the loops. */
-    DEVICE int output_row(int row) const {
-        const int index = group.first + imin(row, group.count - 1);
-        return args.pairs ? args.pairs[index] : index;
-    }
-
-    DEVICE const uint8_t *records(Form form, int row) const {
-        return args.inputs.record(form, output_row(row) / args.pairs_per_input, 0);
-    }
-
-    DEVICE const uint8_t *tiles(int strip) const {
-        const int width = target->out.width;
-        const int first = first_output + strip * TILE_ROWS;
-        return target->matrix.tile((group.expert * width + imin(first, width - 1)) / TILE_ROWS, 0);
-    }
-
-    /* Stores one result. `element` is one of a lane's four in the mma's C operand. */
-    DEVICE void store(int strip, int n_tile, int element, float sum) const {
-        const int output = first_output + strip * TILE_ROWS + quad_id() + element / 2 * 8;
-        const int row = 8 * n_tile + 2 * in_quad() + element % 2;
-        if (output >= target->out.width || row >= group.count) return;
-        float *out = target->out[output_row(row)] + output;
-        sum *= target->matrix.scale(group.expert * target->out.width + output);
-        *out = args.accumulate ? *out + sum : sum;
-    }
-};
 
 /* Of each n-tile, a lane supplies one row's values, and holds the results of two rows. */
 enum Role { EVEN_RESULT, ODD_RESULT, OPERAND, ROLES };
@@ -99,7 +14,8 @@ template <class T> struct Operands {
     /* Inputs carry a sum for each 32 columns only, so finer minimums need an mma of their own. */
     static constexpr bool MULTIPLIES_MINS = T::HAS_MIN && T::GROUP_SIZE == 16;
     uint32_t codes[8], mins[8];
-    float scales[4][2], offsets[2][2];
+    BiasedScale scales[4][2];
+    float offsets[2][2];
 
     DEVICE void decode(const T &tile, int block_pair) {
         UNROLL
@@ -108,7 +24,7 @@ template <class T> struct Operands {
             const int side = i % 2;
             codes[i] = tile.codes(quartet, side);
             if (T::GROUP_SIZE == 16 || quartet % 2 == 0)
-                scales[i / 2][side] = tile.scale(quartet, side);
+                scales[i / 2][side] = BiasedScale(tile.scale(quartet, side));
             if constexpr (MULTIPLIES_MINS) {
                 mins[i] = tile.k4_min(quartet, side) * 0x01010101u;
                 offsets[i / 4][side] = tile.min_scale(side);
@@ -131,7 +47,7 @@ template <class T> struct Operands {
             UNROLL
             for (int i = 0; i < 4; i++) {
                 const float4 f = input_scales[i % 2];
-                sums[i] = fmaf(unbiased(dots[i]), scales[q][i / 2] * (q < 2 ? f.x : f.z), sums[i]);
+                sums[i] = fmaf(scales[q][i / 2].times(dots[i]), q < 2 ? f.x : f.z, sums[i]);
                 if (T::HAS_MIN && !MULTIPLIES_MINS)
                     sums[i] = fmaf(offsets[q / 2][i / 2], q < 2 ? f.y : f.w, sums[i]);
             }
@@ -143,8 +59,8 @@ template <class T> struct Operands {
             UNROLL
             for (int i = 0; i < 4; i++) {
                 const float4 f = input_scales[i % 2];
-                sums[i] =
-                    fmaf(unbiased(dots[i]), offsets[q / 2][i / 2] * (q < 2 ? f.x : f.z), sums[i]);
+                const float min = BiasedScale(offsets[q / 2][i / 2]).times(dots[i]);
+                sums[i] = fmaf(min, q < 2 ? f.x : f.z, sums[i]);
             }
         }
     }

@@ -55,27 +55,51 @@ template <class T, class F> DEVICE T block_reduce(T x, F combine, T *scratch) {
     return x;
 }
 
-/* Returns true in the last of `count` blocks to call it with this counter, which is then zero
- * again. That block sees what the others have written, if it reads with __ldcg. */
+/* Returns true in the last of `count` blocks to arrive at this counter, which is then zero again.
+ * That block sees what the others have written, if it reads with __ldcg. One thread calls this for
+ * its block, after a barrier. */
+DEVICE bool arrives_last(int *counter, int count) {
+    __threadfence();
+    const bool is_last = atomicAdd(counter, 1) == count - 1;
+    if (is_last) *counter = 0;
+    __threadfence();
+    return is_last;
+}
+
+/* A whole block calls this form. */
 DEVICE bool is_last_to_arrive(int *counter, int count) {
     __syncthreads();
-    bool is_last = false;
-    if (thread_id() == 0) {
-        __threadfence();
-        is_last = atomicAdd(counter, 1) == count - 1;
-        if (is_last) *counter = 0;
-        __threadfence();
-    }
-    return __syncthreads_or(is_last);
+    return __syncthreads_or(thread_id() == 0 && arrives_last(counter, count));
 }
 
 /* Added to an integer of up to 22 bits, this gives the bits of a float that is 1.5 * 2^23 above it.
  * Taking that off is several times faster than a conversion. */
 constexpr int FLOAT_BIAS = 0x4b400000;
+constexpr float BIAS_AS_FLOAT = 0x1.8p23f;
 
-DEVICE float unbiased(int biased) { return float_from_bits((uint32_t)biased) - 0x1.8p23f; }
+DEVICE float unbiased(int biased) { return float_from_bits((uint32_t)biased) - BIAS_AS_FLOAT; }
 DEVICE float small_float(int n) { return unbiased(FLOAT_BIAS + n); }
 DEVICE float high_half(uint32_t pair) { return low_half(pair >> 16); }
+
+/* Takes the bias off an integer and scales it, in one instruction. The scale must have at most 22
+ * significant bits, as those of weights do, so that its product with the bias is exact. */
+struct BiasedScale {
+    float scale, offset;
+
+    BiasedScale() = default;
+    DEVICE explicit BiasedScale(float factor) : scale(factor), offset(factor * -BIAS_AS_FLOAT) {}
+    DEVICE float times(int biased) const {
+        return fmaf(float_from_bits((uint32_t)biased), scale, offset);
+    }
+};
+
+/* The threads numbered 0 to `threads` - 1 bring these bytes to the L2 cache. */
+DEVICE void prefetch_bytes(const void *start, int bytes, int thread, int threads) {
+    constexpr int SECTOR = 32;
+    KEEP_LOOP
+    for (int at = thread * SECTOR; at < bytes; at += threads * SECTOR)
+        prefetch((const uint8_t *)start + at);
+}
 
 /* Returns |x| as an integer, under which a NaN is larger than any number, and so is not lost in a
  * maximum. */

@@ -92,6 +92,8 @@ DEVICE uint32_t halves_of_e4m3(uint32_t spread) {
     return (spread & 0x80008000) | (spread & 0x7f007f00) >> 1;
 }
 
+enum MemorySpace { GLOBAL_MEMORY, SHARED_MEMORY };
+
 template <int TYPE> struct FloatTile {
     static constexpr code_kind CODE = FORMATS[TYPE].code;
     static constexpr int PLANES = CODE == CODE_F32 ? 2 : 1;
@@ -100,7 +102,8 @@ template <int TYPE> struct FloatTile {
     const uint4 *lane_data;
     float span_scales[SPANS][2];
 
-    DEVICE void load(const uint8_t *tile) {
+    /* A float tile is never staged, and is read only as it is multiplied. */
+    DEVICE void load(const uint8_t *tile, MemorySpace = GLOBAL_MEMORY) {
         lane_data = (const uint4 *)tile + lane_id();
         UNROLL
         for (int span = 0; span < SPANS; span++) {
@@ -171,10 +174,11 @@ template <int TYPE> struct IntegerTile {
 
     uint32_t words[2][2 * (LOW_BITS + HIGH_BITS)], scales[2][SCALE_WORDS];
 
-    DEVICE void load(const uint8_t *tile) {
+    DEVICE void load(const uint8_t *tile, MemorySpace space = GLOBAL_MEMORY) {
         UNROLL
         for (int i = 0; i < LOW_BITS + HIGH_BITS; i++) {
-            const uint4 v = load_once((const uint4 *)tile + i * WARP + lane_id());
+            const uint4 *own = (const uint4 *)tile + i * WARP + lane_id();
+            const uint4 v = space == SHARED_MEMORY ? *own : load_once(own);
             words[0][2 * i] = v.x;
             words[1][2 * i] = v.y;
             words[0][2 * i + 1] = v.z;
@@ -215,9 +219,11 @@ template <int TYPE> struct IntegerTile {
         } else if constexpr (SCALES == SCALES_E4M3) { /* The half undoes DOUBLED_E2M1. */
             return E4M3_AS_HALF / 2 * low_half(halves_of_e4m3(b.at[quartet] << 8));
         } else if constexpr (SCALES == SCALES_K6) {
-            return half_at(0, side) * small_float(k_scale(b.at + 4, block));
+            return BiasedScale(half_at(0, side)).times(biased_k6(block, side, false));
         } else if constexpr (SCALES == SCALES_INT8) {
-            return half_at(8, side) * small_float((int8_t)b.at[quartet]);
+            const int above_least =
+                biased_byte(scales[side][quartet / 4] ^ 0x80808080, quartet % 4);
+            return half_at(8, side) * (float_from_bits(above_least) - (BIAS_AS_FLOAT + 128));
         } else {
             static_assert(SCALES == SCALES_XS6, "unhandled scales");
             return half_at(0, side) * small_float(xs_scale(scales[side][0] >> 16, b.at + 4, block));
@@ -229,7 +235,7 @@ template <int TYPE> struct IntegerTile {
         if constexpr (!HAS_MIN) {
             return 0;
         } else if constexpr (SCALES == SCALES_K6) {
-            return min_scale(side) * small_float(k_min(bytes(side).at + 4, quartet / 2));
+            return BiasedScale(min_scale(side)).times(biased_k6(quartet / 2, side, true));
         } else if constexpr (SCALES == SCALES_K4) {
             return min_scale(side) * small_float(k4_min(quartet, side));
         } else {
@@ -257,6 +263,18 @@ template <int TYPE> struct IntegerTile {
 
     DEVICE float half_at(int i, int side) const {
         return low_half(scales[side][i / 2] >> i % 2 * 16);
+    }
+
+    static DEVICE int biased_byte(uint32_t word, int i) {
+        return (int)__byte_perm(word, FLOAT_BIAS, 0x7650 + i);
+    }
+
+    /* Returns FLOAT_BIAS plus k_scale or k_min. Four blocks share all but the last instruction. */
+    DEVICE int biased_k6(int block, int side, bool is_min) const {
+        const uint32_t sixes = scales[side][is_min ? 2 : 1];
+        const uint32_t nibbles = scales[side][3] >> (is_min ? 4 : 0) & 0x0f0f0f0f;
+        const uint32_t four = block < 4 ? sixes & 0x3f3f3f3f : nibbles | (sixes >> 2 & 0x30303030);
+        return biased_byte(four, block % 4);
     }
 
     static DEVICE uint32_t bits(const uint32_t *plane, int width, int quartet) {
@@ -301,7 +319,9 @@ template <int TYPE> struct GridTile {
 
     uint32_t words[2][WORDS];
 
-    DEVICE void load(const uint8_t *tile) { load_row_words(tile, words); }
+    DEVICE void load(const uint8_t *tile, MemorySpace = GLOBAL_MEMORY) {
+        load_row_words(tile, words);
+    }
 
     DEVICE uint32_t codes(int quartet, int side) const {
         constexpr int PER_POINT = GridSelectors<TYPE>::QUARTETS_PER_POINT;
@@ -324,6 +344,7 @@ template <int TYPE> struct GridTile {
 };
 
 template <int TYPE> constexpr bool IS_FLOAT = FORMATS[TYPE].scales <= SCALES_F32;
+template <int TYPE> constexpr int TILE_BYTES = tile_layout(TYPE).bytes();
 template <int TYPE> constexpr bool IS_GRID = FORMATS[TYPE].code == CODE_GRID;
 
 template <int TYPE>

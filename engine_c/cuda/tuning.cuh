@@ -12,14 +12,21 @@ enum Fusing {
     FUSINGS
 };
 
-constexpr int GEMV_WARPS_PER_SM[] = {16, 32};
+/* The GEMV kernel's grid has this many warps for each multiprocessor, of which 16 run at once. */
+constexpr int GEMV_WARPS_PER_SM[] = {16, 32, 64};
 
-/* Each is the blocks of the GEMM kernel that share a multiprocessor and its shared memory. */
-constexpr int VERIFY_BLOCKS_PER_SM[] = {1, 2};
-constexpr int PREFILL_BLOCKS_PER_SM[] = {1, 2};
+/* The blocks on a multiprocessor divide its warps and its shared memory, so more of them have
+ * narrower panels or shorter rings. */
+struct GemmLimits {
+    int rows; /* in a block */
+    int blocks_per_sm;
+};
+
+constexpr int MAX_VERIFY_ROWS = 32;
+constexpr GemmLimits VERIFY_LIMITS[] = {{MAX_VERIFY_ROWS, 1}, {MAX_VERIFY_ROWS, 2}};
+constexpr GemmLimits PREFILL_LIMITS[] = {{64, 1}, {32, 1}, {32, 2}};
 
 /* These are in the order of lb_knob. */
-constexpr int CANDIDATES[] = {FUSINGS, std::size(GEMV_WARPS_PER_SM),
-                              std::size(VERIFY_BLOCKS_PER_SM), std::size(PREFILL_BLOCKS_PER_SM),
-                              ATTENTION_CANDIDATES};
+constexpr int CANDIDATES[] = {FUSINGS, std::size(GEMV_WARPS_PER_SM), std::size(VERIFY_LIMITS),
+                              std::size(PREFILL_LIMITS), ATTENTION_CANDIDATES};
 static_assert(std::size(CANDIDATES) == LB_KNOB_COUNT);

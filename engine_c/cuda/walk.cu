@@ -5,7 +5,7 @@
 namespace {
 
 /* The first that fits takes the op. */
-Fusion *const FUSIONS[] = {fuse_delta_layer, fuse_head_inputs};
+Fusion *const FUSIONS[] = {fuse_delta_layer, fuse_head_inputs, fuse_norm_into_matmul, fuse_routing};
 
 Op *implementation(lb_op_kind kind) {
     switch (kind) {

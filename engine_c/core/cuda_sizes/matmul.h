@@ -46,10 +46,10 @@ static inline size_t cuda_experts_scratch(const lb_program_spec *spec, const lb_
     const lb_shape *down = &op->weights[2]->shape;
     const size_t active_experts = (size_t)(buffer_width(spec, op->in[1]) / 2);
     const size_t pairs = (size_t)max_rows_of(spec, op) * active_experts; /* token-expert pairs */
-    const size_t gate_and_up = 2 * cuda_floats(pairs, down->columns);
+    const size_t hidden = cuda_floats(pairs, down->columns);
     const size_t down_inputs = cuda_aligned(cuda_encoded_bytes(pairs, down));
     const size_t results = cuda_floats(pairs, buffer_width(spec, op->out[0]));
-    return cuda_pair_sort_scratch(pairs) + gate_and_up + down_inputs + results;
+    return cuda_pair_sort_scratch(pairs) + hidden + down_inputs + results;
 }
 
 /* Returns how many of the op's weights, from the first on, are multiplied by in[0]. */
