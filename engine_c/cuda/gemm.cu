@@ -11,7 +11,10 @@ namespace {
 constexpr int MAX_GROUP_ROWS = 64;
 constexpr int MAX_STAGES = MAX_PENDING_GROUPS + 2;
 constexpr int THREADS_PER_RECORD = 4;
-constexpr size_t RESERVED_SHARED_BYTES = 1024; /* CUDA takes these for each block. */
+
+/* A wider panel has loads enough in flight by itself, and all of them would overflow the L2 cache.
+ */
+constexpr int MAX_PREFETCHED_BYTES = 32 << 10;
 
 /* Float tiles are too large for the ring, and a Turing cannot fill it in the background. Such
  * weights are only brought to the L2 cache ahead of their turn. */
@@ -19,167 +22,168 @@ __host__ __device__ constexpr bool stages_weights(Form form, bool on_turing) {
     return form == BYTES && !on_turing;
 }
 
-/* A stage holds a record of each row, and then a tile of each strip. Returns a record's place in
- * 16-byte vectors. The gap after each pair puts the scales of even rows in different banks. */
-__host__ __device__ constexpr int record_at(Form form, int row) {
-    return row * record_bytes(form) / 16 + row / 2;
+/* A stage holds a record of each row, and then a tile of each strip. Returns a record's offset. The
+ * gap after each pair puts the scales of even rows in different banks. */
+__host__ __device__ constexpr int record_at(Form form, unsigned row) {
+    return row * record_bytes(form) + row / 2 * sizeof(uint4);
 }
 
+/* The ring follows this in shared memory. */
 struct SharedMemory {
-    const uint4 *records[MAX_GROUP_ROWS]; /* of each row, in global memory */
-
-    DEVICE uint4 *stage(const MatmulArgs &args, int index) {
-        return (uint4 *)((uint8_t *)(this + 1) + index * args.stage_bytes);
-    }
+    const uint8_t *records[MAX_GROUP_ROWS]; /* of each row, in global memory */
 };
 
-/* A warp's place in its block. */
-template <int M, int N> struct WarpPlace {
-    int first_slot; /* among the panel's strips */
-    int first_row;
+/* The threads numbered 0 to THREADS - 1 start to copy these bytes to shared memory. */
+template <int SIZE, int THREADS>
+DEVICE void start_copies(uint8_t *to, const uint8_t *from, unsigned thread) {
+    constexpr int VECTORS = SIZE / sizeof(uint4);
+    uint4 *own_to = (uint4 *)to + thread;
+    const uint4 *own_from = (const uint4 *)from + thread;
+    UNROLL
+    for (int i = 0; i < VECTORS; i += THREADS)
+        if (i + THREADS <= VECTORS || thread < VECTORS % THREADS)
+            start_copy(own_to + i, own_from + i);
+}
 
-    DEVICE explicit WarpPlace(const MatmulArgs &args) {
+template <int TYPE, int M, int N> class GemmWarp {
+  public:
+    DEVICE explicit GemmWarp(const BlockWork &block_work) : work(block_work), args(work.args) {
         const int team_warps = args.panel_strips / M;
         first_slot = warp_id() % team_warps * M;
         first_row = warp_id() / team_warps * 8 * N;
     }
-};
 
-/* Fills the ring's stages in turn. It runs ahead of the sums, and on into the next panel. */
-template <int TYPE, int M, int N> class Loader {
-  public:
-    DEVICE Loader(const BlockWork &block_work, WarpPlace<M, N> own_place)
-        : work(block_work), place(own_place), panel(work.first_strip) {}
-
-    DEVICE void fill_next_stage() {
-        const MatmulArgs &args = work.args;
-        if (panel < work.end_strip) {
-            uint4 *stage = shared<SharedMemory>()->stage(args, next_stage);
-            if (place.first_row == 0) copy_weights(stage + weights_at(args));
-            copy_inputs(stage);
-            next_stage = next_stage + 1 < args.stages ? next_stage + 1 : 0;
-            if (++tile == args.inputs.tiles) {
-                tile = 0;
-                panel += args.panel_strips;
-            }
+    DEVICE void run() {
+        Strips strips = strips_in(work.first_strip);
+        KEEP_LOOP
+        for (int tile = 0; tile + 1 < args.ring.stages; tile++) {
+            fill_stage(tile * args.ring.stage_bytes, tile, strips);
+            group_copies();
         }
-        group_copies();
-    }
-
-    DEVICE int weights_at(const MatmulArgs &args) const {
-        const int rows = ceil_div(args.group_rows, 8 * N) * 8 * N;
-        return record_at(FORM, rows) + place.first_slot * TILE_VECTORS;
+        stage = (args.ring.stages - 1) * args.ring.stage_bytes;
+        KEEP_LOOP
+        for (int panel = work.first_strip; panel < work.end_strip; panel += args.panel_strips) {
+            const Strips next = strips_in(panel + args.panel_strips);
+            Sums totals = {};
+            KEEP_LOOP
+            for (int first = 0; first < args.inputs.tiles; first += args.tiles_per_split())
+                add_split(first, strips, next, totals);
+            finish(panel, totals);
+            strips = next;
+        }
     }
 
   private:
     static constexpr Form FORM = FORM_FOR<TYPE>;
-    static constexpr int TILE_VECTORS = TILE_BYTES<TYPE> / 16;
-    static constexpr int RECORD_VECTORS = record_bytes(FORM) / 16;
+    using Sums = float[M][N][4];
+
+    /* The warp's strips of one panel. */
+    struct Strips {
+        const uint8_t *tiles[M];
+        bool has_panel; /* The block has the panel. */
+        bool exist;     /* A last panel may be too narrow to give each warp some. */
+    };
 
     const BlockWork &work;
-    const WarpPlace<M, N> place;
-    int panel, tile = 0, next_stage = 0;
-    const uint4 *weights[M] = {};
+    const MatmulArgs &args;
+    int first_slot; /* among a panel's strips */
+    int first_row;
+    int stage; /* the offset of the one that was last multiplied */
 
-    DEVICE void copy_weights(uint4 *to) {
+    DEVICE static uint8_t *ring() { return (uint8_t *)(shared<SharedMemory>() + 1); }
+
+    DEVICE uint8_t *staged_tile(int in_stage, int m) const {
+        return ring() + in_stage + args.ring.weights_at + (first_slot + m) * TILE_BYTES<TYPE>;
+    }
+
+    DEVICE Strips strips_in(int panel) const {
+        Strips strips = {{}, panel < work.end_strip, panel + first_slot < work.end_strip};
         UNROLL
-        for (int m = 0; m < M; m++) {
-            const int strip = panel + place.first_slot + m;
-            weights[m] = tile ? weights[m] + TILE_VECTORS : (const uint4 *)work.tiles(strip);
-            if (strip >= work.end_strip) continue;
-            if (!stages_weights(FORM, is_turing())) {
-                prefetch_bytes(weights[m], TILE_BYTES<TYPE>, lane_id(), WARP);
-                continue;
-            }
-            UNROLL
-            for (int i = 0; i < TILE_VECTORS; i += WARP)
-                if (i + WARP <= TILE_VECTORS || i + lane_id() < TILE_VECTORS)
-                    start_copy(to + m * TILE_VECTORS + lane_id() + i, weights[m] + lane_id() + i);
-        }
+        for (int m = 0; m < M; m++) strips.tiles[m] = work.tiles(panel + first_slot + m);
+        return strips;
     }
 
     /* The records of rows past the group's last hold anything, and their sums are dropped. */
-    DEVICE void copy_inputs(uint4 *stage) const {
-        const int part = thread_id() % THREADS_PER_RECORD;
+    DEVICE void fill_stage(int to_stage, int tile, Strips strips) const {
+        if (!strips.has_panel) return;
+        UNROLL
+        for (int m = 0; m < M && first_row == 0 && strips.exist; m++) {
+            const uint8_t *weights = strips.tiles[m] + tile * TILE_BYTES<TYPE>;
+            if (stages_weights(FORM, is_turing()))
+                start_copies<TILE_BYTES<TYPE>, WARP>(staged_tile(to_stage, m), weights, lane_id());
+            else if (args.ring.prefetches)
+                prefetch_bytes(weights, TILE_BYTES<TYPE>, lane_id(), WARP);
+        }
         KEEP_LOOP
         for (int row = thread_id() / THREADS_PER_RECORD; row < work.group.count;
-             row += thread_count() / THREADS_PER_RECORD) {
-            const uint4 *from = shared<SharedMemory>()->records[row] + tile * RECORD_VECTORS + part;
-            uint4 *to = stage + record_at(FORM, row) + part;
+             row += thread_count() / THREADS_PER_RECORD)
+            start_copies<record_bytes(FORM), THREADS_PER_RECORD>(
+                ring() + to_stage + record_at(FORM, row),
+                shared<SharedMemory>()->records[row] + tile * record_bytes(FORM),
+                thread_id() % THREADS_PER_RECORD);
+    }
+
+    /* Waits for the stage of this tile, and refills the one before, perhaps for the next panel. */
+    DEVICE void advance_ring(int tile, const Strips &strips, const Strips &next) {
+        await_groups(args.ring.stages - 2);
+        __syncthreads();
+        const int ahead = tile + args.ring.stages - 1;
+        const bool is_in_panel = ahead < args.inputs.tiles;
+        Strips source = next;
+        if (is_in_panel) source = strips;
+        fill_stage(stage, is_in_panel ? ahead : ahead - args.inputs.tiles, source);
+        group_copies();
+        stage += args.ring.stage_bytes;
+        if (stage == args.ring.stages * args.ring.stage_bytes) stage = 0;
+    }
+
+    DEVICE void add_split(int first, const Strips &strips, const Strips &next, Sums &totals) {
+        const int end = imin(first + args.tiles_per_split(), args.inputs.tiles);
+        Sums sums = {};
+        KEEP_LOOP
+        for (int tile = first; tile < end; tile++) {
+            advance_ring(tile, strips, next);
+            if (!strips.exist || first_row >= work.group.count) continue;
+            Tile<TYPE> tiles[M];
             UNROLL
-            for (int i = 0; i < RECORD_VECTORS; i += THREADS_PER_RECORD)
-                start_copy(to + i, from + i);
+            for (int m = 0; m < M; m++) {
+                if (stages_weights(FORM, is_turing()))
+                    tiles[m].load(staged_tile(stage, m), SHARED_MEMORY);
+                else tiles[m].load(strips.tiles[m] + tile * TILE_BYTES<TYPE>);
+            }
+            const auto record = [&](int n, int role) {
+                return ring() + stage + record_at(FORM, first_row + row_for(role)) +
+                       record_at(FORM, 8 * n);
+            };
+            multiply_tiles(tiles, record, sums);
         }
+        UNROLL
+        for (int i = 0; i < M * N * 4; i++)
+            totals[i / 4 / N][i / 4 % N][i % 4] += sums[i / 4 / N][i / 4 % N][i % 4];
+    }
+
+    /* The sums take the place of the last stage, which is not refilled before the next barrier. */
+    DEVICE void finish(int panel, const Sums &totals) const {
+        const PanelSums sums(work, ring() + stage, 1);
+        __syncthreads();
+        UNROLL
+        for (int i = 0; i < M * N; i++)
+            sums.put(0, first_slot + i / N, first_row + i % N * 8, totals[i / N][i % N]);
+        sums.finish(panel);
     }
 };
 
 template <int TYPE, int M, int N, int MAX_WARPS>
 __global__ __launch_bounds__(MAX_WARPS *WARP,
                              1) void gemm(const __grid_constant__ MatmulArgs args) {
-    constexpr Form FORM = FORM_FOR<TYPE>;
     const BlockWork work(args, block_id());
     if (!work.group.count) return;
-    SharedMemory &smem = *shared<SharedMemory>();
+    KEEP_LOOP
     for (int row = thread_id(); row < work.group.count; row += thread_count())
-        smem.records[row] = (const uint4 *)args.inputs.record(FORM, work.input_row(row), 0);
+        shared<SharedMemory>()->records[row] =
+            args.inputs.record(FORM_FOR<TYPE>, work.input_row(row), 0);
     __syncthreads();
-
-    const WarpPlace<M, N> place(args);
-    Loader<TYPE, M, N> loader(work, place);
-    KEEP_LOOP
-    for (int i = 1; i < args.stages; i++) loader.fill_next_stage();
-
-    int turn = -1;
-    KEEP_LOOP
-    for (int panel = work.first_strip; panel < work.end_strip; panel += args.panel_strips) {
-        const int first_strip = panel + place.first_slot;
-        const bool has_work = first_strip < work.end_strip && place.first_row < work.group.count;
-        const uint8_t *strips[M];
-        UNROLL
-        for (int m = 0; m < M; m++) strips[m] = work.tiles(first_strip + m);
-
-        float totals[M][N][4] = {};
-        KEEP_LOOP
-        for (int first = 0; first < args.inputs.tiles; first += args.tiles_per_split()) {
-            const int end = imin(first + args.tiles_per_split(), args.inputs.tiles);
-            float sums[M][N][4] = {};
-            KEEP_LOOP
-            for (int at = first; at < end; at++) {
-                await_groups(args.stages - 2);
-                __syncthreads(); /* This stage is full, and the one before it is free. */
-                loader.fill_next_stage();
-                turn = turn + 1 < args.stages ? turn + 1 : 0;
-                if (!has_work) continue;
-
-                const uint4 *stage = smem.stage(args, turn);
-                const uint8_t *staged = (const uint8_t *)(stage + loader.weights_at(args));
-                Tile<TYPE> tiles[M];
-                UNROLL
-                for (int m = 0; m < M; m++) {
-                    if (stages_weights(FORM, is_turing()))
-                        tiles[m].load(staged + m * TILE_BYTES<TYPE>, SHARED_MEMORY);
-                    else tiles[m].load(strips[m] + at * TILE_BYTES<TYPE>);
-                }
-                const auto record = [&](int n, int role) {
-                    const int own = record_at(FORM, place.first_row + row_for(role));
-                    return (const uint8_t *)(stage + own + record_at(FORM, 8 * n));
-                };
-                multiply_tiles(tiles, record, sums);
-            }
-            UNROLL
-            for (int i = 0; i < M * N * 4; i++)
-                totals[i / 4 / N][i / 4 % N][i % 4] += sums[i / 4 / N][i / 4 % N][i % 4];
-        }
-
-        /* The sums take the place of the last stage, which is not refilled before the next turn. */
-        const PanelSums sums(work, smem.stage(args, turn), 1);
-        __syncthreads();
-        UNROLL
-        for (int i = 0; i < M * N; i++)
-            sums.put(0, place.first_slot + i / N, place.first_row + i % N * 8,
-                     totals[i / N][i % N]);
-        sums.finish(panel);
-    }
+    GemmWarp<TYPE, M, N>(work).run();
 }
 
 /* One form of the kernel, and the limits under which it is launched. */
@@ -194,7 +198,7 @@ struct Blocking {
     int stage_bytes(int panel_strips) const {
         const Form form = form_for(type);
         const int tile_bytes = stages_weights(form, on_turing) ? tile_layout(type).bytes() : 0;
-        const int operands = 16 * record_at(form, teams * warp_rows) + panel_strips * tile_bytes;
+        const int operands = record_at(form, teams * warp_rows) + panel_strips * tile_bytes;
         return imax(operands, PanelSums::bytes(teams * warp_rows, panel_strips, 1));
     }
 
@@ -229,10 +233,18 @@ Grid Blocking::lay_out(const Gpu &gpu, MatmulArgs &args, int unit_strips) const 
         least_cost = cost;
         args = tried;
     }
-    args.stage_bytes = stage_bytes(args.panel_strips);
-    args.stages = imin((int)(ring_bytes / args.stage_bytes), MAX_STAGES);
+    RingLayout &ring = args.ring;
+    ring.weights_at = record_at(form_for(type), teams * warp_rows);
+    ring.stage_bytes = stage_bytes(args.panel_strips);
+    /* The ring reaches no further than into the next panel. */
+    ring.stages =
+        std::min({(int)(ring_bytes / ring.stage_bytes), args.inputs.tiles + 1, MAX_STAGES});
+    if (!stages_weights(form_for(type), on_turing)) {
+        ring.stages = 2;
+        ring.prefetches = args.panel_strips * tile_layout(type).bytes() <= MAX_PREFETCHED_BYTES;
+    }
     return {block_count(args), args.panel_strips / warp_strips * teams * WARP,
-            sizeof(SharedMemory) + (size_t)args.stages * args.stage_bytes};
+            sizeof(SharedMemory) + (size_t)ring.stages * ring.stage_bytes};
 }
 
 template <int TYPE, int M, int N, int MAX_WARPS> Blocking blocking() {
@@ -261,14 +273,13 @@ MatmulKernel gemm_kernel(const Gpu &gpu, int type, int rows) {
     b.on_turing = gpu.is_turing();
     b.teams = is_float(type) ? 1 : ceil_div(imin(rows, limits.rows), b.warp_rows);
     for (b.blocks_per_sm = limits.blocks_per_sm;; b.blocks_per_sm--) {
-        const size_t share = (gpu.max_shared_bytes + RESERVED_SHARED_BYTES) / b.blocks_per_sm;
-        b.ring_bytes = share - RESERVED_SHARED_BYTES - sizeof(SharedMemory);
+        b.ring_bytes = shared_bytes_per_block(gpu, b.blocks_per_sm) - sizeof(SharedMemory);
         if (b.max_panel_strips()) break;
     }
 
     MatmulKernel kernel = {"gemm", b.function, b.teams * b.warp_rows, b.max_panel_strips()};
-    kernel.lay_out = [b](const Gpu &on, MatmulArgs &args, int unit_strips) {
-        return b.lay_out(on, args, unit_strips);
+    kernel.lay_out = [b, &gpu](MatmulArgs &args, int unit_strips) {
+        return b.lay_out(gpu, args, unit_strips);
     };
     return kernel;
 }

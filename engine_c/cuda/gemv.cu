@@ -1,12 +1,14 @@
 /* The matmul for up to eight rows. Memory is the limit, so warps split the columns, and each
- * streams its own tiles. */
+ * streams its own tiles to its registers. */
 #include "cuda/matmul.cuh"
 #include "cuda/mma.cuh"
 #include "cuda/panel.cuh"
 
 namespace {
 
+constexpr int MAX_ROWS_IN_GROUP = 8; /* one n-tile */
 constexpr int PANEL_STRIPS = 4;
+constexpr int RESIDENT_WARPS = 16; /* on a multiprocessor */
 
 /* Blocks that need not encode their input stay this short, so that the GPU can even them out. */
 constexpr int SHORT_BLOCK_STRIPS = 2 * PANEL_STRIPS;
@@ -38,22 +40,40 @@ DEVICE void publish_normalized_rows(const MatmulArgs &args) {
                    row);
 }
 
-/* Encodes the group's rows into shared memory, where they follow the sums. */
-DEVICE EncodedInput encode_own_rows(const BlockWork &work, Form form) {
+/* A load from the L1 cache queues behind the weights in flight, so inputs are read from shared
+ * memory. Halves are too large for that, and are loaded side by side with their weights anyway. */
+__host__ __device__ bool stages_inputs(Form form, const MatmulArgs &args) {
+    return form == BYTES || args.raw.floats.data;
+}
+
+/* Starts to bring the group's rows to shared memory, where they follow the sums. */
+DEVICE EncodedInput stage_inputs(const BlockWork &work, Form form) {
     const MatmulArgs &args = work.args;
-    EncodedInput own = {{}, args.inputs.tiles};
-    own.forms[form] =
+    const RawInput &raw = args.raw;
+    EncodedInput staged = {{}, args.inputs.tiles};
+    staged.forms[form] =
         shared<uint8_t>() + PanelSums::bytes(args.group_rows, PANEL_STRIPS, warp_count());
+    const int vectors = staged.tiles * record_bytes(form) / (int)sizeof(uint4);
     KEEP_LOOP
-    for (int row = 0; row < work.group.count; row++)
-        encode_row(args.raw.floats[work.input_row(row)], args.raw.floats.width, args.raw.norm,
-                   nullptr, own, row);
-    __syncthreads();
-    return own;
+    for (int row = 0; row < work.group.count; row++) {
+        const int source = work.input_row(row);
+        if (raw.floats.data) {
+            encode_row(raw.floats[source], raw.floats.width, raw.norm, nullptr, staged, row);
+            continue;
+        }
+        KEEP_LOOP
+        for (int i = thread_id(); i < vectors; i += thread_count())
+            start_copy((uint4 *)staged.record(form, row, 0) + i,
+                       (const uint4 *)args.inputs.record(form, source, 0) + i);
+    }
+    group_copies();
+    return staged;
 }
 
 template <int TYPE>
-__global__ __launch_bounds__(WARP *K_SPLITS, 2) void gemv(const __grid_constant__ MatmulArgs args) {
+__global__ __launch_bounds__(WARP *K_SPLITS,
+                             RESIDENT_WARPS /
+                                 K_SPLITS) void gemv(const __grid_constant__ MatmulArgs args) {
     constexpr Form FORM = FORM_FOR<TYPE>;
     const int block = block_id() - (args.raw.norm.weights ? 1 : 0);
     if (block < 0) return publish_normalized_rows(args);
@@ -63,20 +83,21 @@ __global__ __launch_bounds__(WARP *K_SPLITS, 2) void gemv(const __grid_constant_
     const int first = warp_id() * args.tiles_per_split();
     const int end = imin(first + args.tiles_per_split(), args.inputs.tiles);
     const uint8_t *weights = work.tiles(work.first_strip) + first * TILE_BYTES<TYPE>;
-    const bool is_raw = args.raw.floats.data;
     /* Memory stays busy while the input is encoded. */
-    if (is_raw) prefetch_bytes(weights, TILE_BYTES<TYPE>, lane_id(), WARP);
-    const EncodedInput inputs = is_raw ? encode_own_rows(work, FORM) : args.inputs;
-
+    if (args.raw.floats.data) prefetch_bytes(weights, TILE_BYTES<TYPE>, lane_id(), WARP);
+    const bool is_staged = stages_inputs(FORM, args);
+    const EncodedInput inputs = is_staged ? stage_inputs(work, FORM) : args.inputs;
     Tile<TYPE> tile[1];
     tile[0].load(weights);
+    await_groups(0);
+    __syncthreads();
+
     const uint8_t *records[ROLES];
     UNROLL
     for (int role = 0; role < ROLES; role++) {
         const int row = imin(row_for(role), work.group.count - 1);
-        records[role] = inputs.record(FORM, is_raw ? row : work.input_row(row), 0);
+        records[role] = inputs.record(FORM, is_staged ? row : work.input_row(row), 0);
     }
-
     const PanelSums panel(work, shared<float>(), warp_count());
     KEEP_LOOP
     for (int strip = work.first_strip; strip < work.end_strip; strip++) {
@@ -99,26 +120,39 @@ __global__ __launch_bounds__(WARP *K_SPLITS, 2) void gemv(const __grid_constant_
     }
 }
 
+int splits_of(int tiles) { return ceil_div(tiles, ceil_div(tiles, K_SPLITS)); }
+
+size_t shared_bytes_for(Form form, int rows, int tiles, bool is_staged) {
+    const size_t sums = PanelSums::bytes(rows, PANEL_STRIPS, splits_of(tiles));
+    return sums + (is_staged ? encoded_bytes(form, rows, tiles) : 0);
+}
+
+Grid lay_out(const Gpu &gpu, Form form, MatmulArgs &args, int unit_strips) {
+    const int splits = splits_of(args.inputs.tiles);
+    const int extra_blocks = args.raw.norm.weights ? 1 : 0;
+    const int warps = gpu.multiprocessors * GEMV_WARPS_PER_SM[gpu.chosen[LB_KNOB_GEMV]];
+    const int blocks_per_group = imax(1, (warps / splits - extra_blocks) / args.group_count);
+    args.panel_strips = PANEL_STRIPS;
+    args.block_strips = (int)round_up(ceil_div(args.strips, blocks_per_group), unit_strips);
+    if (!args.raw.floats.data) args.block_strips = imin(args.block_strips, SHORT_BLOCK_STRIPS);
+    return {block_count(args) + extra_blocks, splits * WARP,
+            shared_bytes_for(form, args.group_rows, args.inputs.tiles, stages_inputs(form, args))};
+}
+
 } // namespace
 
-MatmulKernel gemv_kernel(int type) {
+MatmulKernel gemv_kernel(const Gpu &gpu, int type, int tiles) {
+    const Form form = form_for(type);
+    const size_t room = shared_bytes_per_block(gpu, RESIDENT_WARPS / splits_of(tiles));
+    const int rows_that_fit =
+        imin(MAX_ROWS_IN_GROUP, (int)(room / shared_bytes_for(form, 1, tiles, true)));
     MatmulKernel kernel = {"gemv"};
     kernel.function = for_type(type, [](auto known) { return &gemv<decltype(known)::value>; });
-    kernel.group_rows = GEMV_ROWS;
+    kernel.group_rows = form == BYTES ? rows_that_fit : MAX_ROWS_IN_GROUP;
+    kernel.max_raw_rows = rows_that_fit;
     kernel.max_panel_strips = PANEL_STRIPS;
-    kernel.lay_out = [type](const Gpu &gpu, MatmulArgs &args, int unit_strips) {
-        const int splits = ceil_div(args.inputs.tiles, args.tiles_per_split());
-        const int extra_blocks = args.raw.norm.weights ? 1 : 0;
-        const int warps = gpu.multiprocessors * GEMV_WARPS_PER_SM[gpu.chosen[LB_KNOB_GEMV]];
-        const int blocks_per_group = imax(1, (warps / splits - extra_blocks) / args.group_count);
-        args.panel_strips = PANEL_STRIPS;
-        args.block_strips = (int)round_up(ceil_div(args.strips, blocks_per_group), unit_strips);
-
-        size_t shared_bytes = PanelSums::bytes(args.group_rows, PANEL_STRIPS, splits);
-        if (args.raw.floats.data)
-            shared_bytes += encoded_bytes(form_for(type), args.group_rows, args.inputs.tiles);
-        else args.block_strips = imin(args.block_strips, SHORT_BLOCK_STRIPS);
-        return Grid{block_count(args) + extra_blocks, splits * WARP, shared_bytes};
+    kernel.lay_out = [&gpu, form](MatmulArgs &args, int unit_strips) {
+        return lay_out(gpu, form, args, unit_strips);
     };
     return kernel;
 }

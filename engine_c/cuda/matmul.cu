@@ -7,13 +7,14 @@ namespace {
 
 /* Every block of the GEMV kernel encodes its rows itself, so that pays only for very few. */
 constexpr int MAX_RAW_ROWS = 2;
-constexpr size_t MAX_RAW_BYTES = 24 << 10; /* Two blocks fit on a multiprocessor. */
 
 /* The GEMV kernel also takes the matrices that are too small to fill a GPU without splitting their
  * columns. Its groups then all run at once, and share the weights in the L2 cache. */
-bool suits_gemv(const Gpu &gpu, const RowGrouping &grouping, const MatmulArgs &args) {
-    const int64_t blocks = (int64_t)args.strips * ceil_div(args.rows, GEMV_ROWS);
-    return grouping.typical_rows <= GEMV_ROWS || blocks <= 2 * gpu.multiprocessors;
+bool suits_gemv(const Gpu &gpu, int group_rows, const RowGrouping &grouping,
+                const MatmulArgs &args) {
+    if (!group_rows) return false;
+    const int64_t blocks = (int64_t)args.strips * ceil_div(args.rows, group_rows);
+    return grouping.typical_rows <= group_rows || blocks <= 2 * gpu.multiprocessors;
 }
 
 bool overwrites(const MatmulArgs &args, Rows rows) {
@@ -62,12 +63,12 @@ void Matmul::launch_one_type(const std::vector<Product> &products, Epilogue epil
     args.rows = input.rows * pairs_per_input;
     args.pairs_per_input = pairs_per_input;
 
-    const bool is_gemv = suits_gemv(gpu, grouping, args);
-    const MatmulKernel kernel =
-        is_gemv ? gemv_kernel(type) : gemm_kernel(gpu, type, grouping.typical_rows);
+    MatmulKernel kernel = gemv_kernel(gpu, type, input.tiles());
+    if (!suits_gemv(gpu, kernel.group_rows, grouping, args))
+        kernel = gemm_kernel(gpu, type, grouping.typical_rows);
     args.group_rows = imin(kernel.group_rows, grouping.max_rows);
     grouping.assign(args);
-    supply_input(args, form_for(type), is_gemv);
+    supply_input(args, form_for(type), kernel);
 
     /* To encode its results a panel needs 32 of them, which must not leave the GPU half empty. */
     int unit_strips = epilogue.strips_per_result();
@@ -79,16 +80,15 @@ void Matmul::launch_one_type(const std::vector<Product> &products, Epilogue epil
         args.epilogue.encoded = out->room_to_fill({BYTES});
         unit_strips = block_strips;
     }
-    const Grid grid = kernel.lay_out(gpu, args, unit_strips);
+    const Grid grid = kernel.lay_out(args, unit_strips);
     ctx.launch(kernel.name, kernel.function, grid, args);
 }
 
 /* Gives the launch its input: encoded already, encoded now, or raw for its blocks to encode. */
-void Matmul::supply_input(MatmulArgs &args, Form form, bool is_gemv) {
-    const bool takes_raw = is_gemv && ctx.may_fuse() &&
+void Matmul::supply_input(MatmulArgs &args, Form form, const MatmulKernel &kernel) {
+    const bool takes_raw = args.group_rows <= kernel.max_raw_rows && ctx.may_fuse() &&
                            ctx.program.gpu.chosen[LB_KNOB_FUSION] == FUSE_ALL &&
-                           grouping.typical_rows <= MAX_RAW_ROWS &&
-                           encoded_bytes(form, args.group_rows, input.tiles()) <= MAX_RAW_BYTES;
+                           grouping.typical_rows <= MAX_RAW_ROWS;
     if (Call *pending = std::exchange(norm, nullptr)) {
         if (takes_raw && !overwrites(args, pending->in[0]) && !overwrites(args, input.floats)) {
             args.raw = {pending->in[0], norm_of(pending->op), pending->out[0]};

@@ -7,19 +7,25 @@
 #include "cuda/operand.cuh"
 #include "cuda/tuning.cuh"
 
-constexpr int GEMV_ROWS = 8;
-
 struct MatmulKernel {
     const char *name;
     void (*function)(MatmulArgs);
-    int group_rows; /* the most that a block takes */
+    int group_rows; /* the most that a block takes; 0 if not even one fits */
     int max_panel_strips;
+    int max_raw_rows; /* that a block can encode for itself */
     /* Shares the strips out among blocks and panels, in multiples of `unit_strips`. */
-    std::function<Grid(const Gpu &, MatmulArgs &, int unit_strips)> lay_out;
+    std::function<Grid(MatmulArgs &, int unit_strips)> lay_out;
 };
 
-MatmulKernel gemv_kernel(int type);
+MatmulKernel gemv_kernel(const Gpu &gpu, int type, int tiles);
 MatmulKernel gemm_kernel(const Gpu &gpu, int type, int rows);
+
+/* Returns the most that a block may take if this many are to share a multiprocessor. */
+inline size_t shared_bytes_per_block(const Gpu &gpu, int blocks_per_sm) {
+    constexpr size_t RESERVED = 1024; /* CUDA takes these bytes for each block. */
+    const size_t reserved = gpu.is_turing() ? 0 : RESERVED;
+    return (gpu.max_shared_bytes + reserved) / blocks_per_sm - reserved;
+}
 
 inline unsigned block_count(const MatmulArgs &args) {
     return (unsigned)ceil_div(args.strips, args.block_strips) * args.group_count;
@@ -56,5 +62,5 @@ struct Matmul {
   private:
     void launch_one_type(const std::vector<Product> &products, Epilogue epilogue,
                          const Operand *out = nullptr);
-    void supply_input(MatmulArgs &args, Form form, bool is_gemv);
+    void supply_input(MatmulArgs &args, Form form, const MatmulKernel &kernel);
 };

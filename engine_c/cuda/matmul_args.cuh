@@ -55,6 +55,13 @@ struct RawInput {
     Rows normalized;
 };
 
+/* The GEMM kernel's stages in shared memory. */
+struct RingLayout {
+    int stages, stage_bytes;
+    int weights_at;  /* within a stage */
+    bool prefetches; /* the weights that it does not hold */
+};
+
 /* Matrices of one type, times one input. */
 struct MatmulArgs {
     MatmulTarget targets[LB_OPERANDS];
@@ -70,7 +77,7 @@ struct MatmulArgs {
     int group_rows; /* the most in a group */
 
     int strips, block_strips, panel_strips;
-    int stages, stage_bytes; /* of the GEMM kernel's ring */
+    RingLayout ring;
 
     __host__ __device__ int tiles_per_split() const { return ceil_div(inputs.tiles, K_SPLITS); }
 
