@@ -41,8 +41,7 @@ DEVICE void start_copies(uint8_t *to, const uint8_t *from, unsigned thread) {
     const uint4 *own_from = (const uint4 *)from + thread;
     UNROLL
     for (int i = 0; i < VECTORS; i += THREADS)
-        if (i + THREADS <= VECTORS || thread < VECTORS % THREADS)
-            start_copy(own_to + i, own_from + i);
+        if (i + THREADS <= VECTORS || i + thread < VECTORS) start_copy(own_to + i, own_from + i);
 }
 
 template <int TYPE, int M, int N> class GemmWarp {
