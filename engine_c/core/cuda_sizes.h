@@ -34,6 +34,7 @@ static inline size_t cuda_op_scratch(const lb_program_spec *spec, const lb_op *o
         return cuda_floats((size_t)(cache.n_kv_heads * cache.head_dim),
                            ceil_div(spec->context, LB_BLOCK_TOKENS));
     }
+    case LB_TOP_K: return cuda_top_k_scratch(spec, op);
     case LB_SAMPLE: return cuda_sampler_scratch(spec, op);
     default: return 0;
     }

@@ -4,11 +4,12 @@
 namespace {
 
 constexpr int GATE_WARPS = 4; /* in a block */
+constexpr int GATE_THREADS = GATE_WARPS * WARP;
 
 /* Each warp takes one head of a few rows. */
-__global__
-__launch_bounds__(GATE_WARPS *WARP) void gate_heads(const __grid_constant__ GatedNorm gated_norm,
-                                                    int rows) {
+__global__ __launch_bounds__(GATE_THREADS,
+                             1) void gate_heads(const __grid_constant__ GatedNorm gated_norm,
+                                                int rows) {
     const int head = block_id() * (GATE_WARPS) + warp_id();
     if (head * gated_norm.norm.width < gated_norm.out.width)
         gated_norm.apply(head, (int)blockIdx.y * gated_norm.rows_per_warp(), rows);
@@ -60,7 +61,7 @@ bool launch_rule_and_gate(Call &rule) {
     gated_delta_net(rule);
     const dim3 blocks(ceil_div(delta_state_of(rule).heads, GATE_WARPS),
                       ceil_div(rule.rows, gated_norm->rows_per_warp()));
-    rule.launch("gate_heads", gate_heads, {blocks, GATE_WARPS * WARP}, *gated_norm, rule.rows);
+    rule.launch("gate_heads", gate_heads, {blocks, GATE_THREADS}, *gated_norm, rule.rows);
     return true;
 }
 

@@ -94,6 +94,9 @@ struct Histogram {
     DEVICE Prefix prefix_reaching(mass_t target, bool by_count) const {
         const Crossing crossing = bin_reaching(target, by_count);
         const int bin = crossing.index;
+        const mass_t before =
+            by_count ? sum_over(bin, [&](int i) { return bins[i].mass; }) : crossing.before;
+        if (bins[bin].count == 1) return {__ldcg(tokens + starts()[bin]), before + bins[bin].mass};
         const auto weight_of = [&](sort_key rank) {
             return by_count ? 1 : softmax(value_in(rank));
         };
@@ -111,7 +114,7 @@ struct Histogram {
         }
         const mass_t within = reduce_bin(
             bin, [&](sort_key rank) { return rank >= low ? softmax(value_in(rank)) : 0; }, Sum());
-        return {index_in(low), sum_over(bin, [&](int i) { return bins[i].mass; }) + within};
+        return {index_in(low), before + within};
     }
 
   private:

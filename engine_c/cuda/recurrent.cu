@@ -80,15 +80,6 @@ DEVICE void advance(Vector &state, Token &token, Token::Scalars s) {
     if (in_team() == 0) column = {output, update};
 }
 
-/* One thread calls this for its block, after a barrier. */
-DEVICE bool arrives_last(int *counter, int count) {
-    __threadfence();
-    const bool is_last = atomicAdd(counter, 1) == count - 1;
-    if (is_last) *counter = 0;
-    __threadfence();
-    return is_last;
-}
-
 /* A block takes TEAMS columns of one head of one sequence. */
 template <bool IS_LAYER> struct Block {
     const DeltaRule &d;

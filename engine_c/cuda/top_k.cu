@@ -1,37 +1,35 @@
 /* Finds the largest values of each row, for the drafters. */
 #include "cuda/call.cuh"
+#include "cuda/ranks.cuh"
 
 namespace {
 
-constexpr int TOP_K_THREADS = 1024; /* the most in a block */
-
-/* Each block takes one row. A thread holds the best of its values that is not yet taken, so each
- * round has only its winner look through them again. */
-__global__ __launch_bounds__(TOP_K_THREADS) void take_largest(Rows in, Rows out) {
-    const float *x = in[block_id()];
-    const auto best_below = [&](sort_key limit) {
-        sort_key best = 0;
-        UNROLL_4
-        for (int i = thread_id(); i < in.width; i += thread_count()) {
-            const sort_key key = sort_key_of(x[i], i);
-            if (key < limit) best = Max()(best, key);
-        }
-        return best;
-    };
+/* Each block lists the best of one slice, and a row's last block merges the lists. */
+__global__ __launch_bounds__(SLICE_THREADS) void take_largest(Rows in, Rows out, sort_key *lists,
+                                                              int *counters) {
+    const int row = (int)blockIdx.y;
     const int k = out.width / 2;
-    sort_key own = best_below(~sort_key());
-    for (int rank = 0; rank < k; rank++) {
-        if (block_reduce(own, Max(), shared<sort_key>()) != own) continue;
-        out[block_id()][rank] = (float)index_in(own);
-        out[block_id()][k + rank] = value_in(own);
-        own = best_below(own);
+    shortlist().select_in(Slice(in.width, block_id()), in[row], k);
+    if (slice_count() > 1) {
+        sort_key *row_lists = lists + row * slice_count() * k;
+        shortlist().copy_to(row_lists + block_id() * k, k);
+        if (!is_last_to_arrive(counters + row, slice_count())) return;
+        shortlist().merge(row_lists, k, k);
+    }
+    for (int i = thread_id(); i < k; i += thread_count()) {
+        out[row][i] = (float)index_in(shortlist().best[i]);
+        out[row][k + i] = value_in(shortlist().best[i]);
     }
 }
 
 } // namespace
 
+/* Rows have several slices only while they are few, so the counters suffice. */
 void top_k(Call &c) {
-    const int warps = ceil_div(imin(c.in[0].width, TOP_K_THREADS), WARP);
+    const int width = c.in[0].width;
+    const int k = c.out[0].width / 2;
+    sort_key *lists = c.take<sort_key>((size_t)c.rows * cuda_max_slices(width) * k);
     c.launch("take_largest", take_largest,
-             {(unsigned)c.rows, warps * WARP, warps * sizeof(sort_key)}, c.in[0], c.out[0]);
+             slice_grid(c.program.gpu, c.rows, width, sizeof(Shortlist)), c.in[0], c.out[0], lists,
+             c.program.counters);
 }
