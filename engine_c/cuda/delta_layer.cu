@@ -10,7 +10,7 @@ constexpr int GATE_THREADS = GATE_WARPS * WARP;
 __global__ __launch_bounds__(GATE_THREADS,
                              1) void gate_heads(const __grid_constant__ GatedNorm gated_norm,
                                                 int rows) {
-    const int head = block_id() * (GATE_WARPS) + warp_id();
+    const int head = block_id() * GATE_WARPS + warp_id();
     if (head * gated_norm.norm.width < gated_norm.out.width)
         gated_norm.apply(head, (int)blockIdx.y * gated_norm.rows_per_warp(), rows);
 }

@@ -101,3 +101,21 @@ def test_a_commit_of_more_layers_than_one_launch_takes(gpu):
     run(program, rows)
     program.commit(rows, [sequence_of([0] * 128)], 2)
     assert (run(program, chain([5], 2)) == run(program, chain([0, 2, 5]))[-1]).all()
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (chain([0], outputs=[0]), ["delta_rule"]),
+        (tree_of([NONE, 0, 0, 1], 0), ["delta_rule"]),
+        (chain(range(70)), ["convolve", "delta_rule", "gate_heads"]),
+    ],
+    ids=["decoding", "verifying", "prefill"],
+)
+def test_the_launches_of_a_layer(gpu, rows, expected):
+    graph = delta_layers(4, 20)
+    layer = graph.ops[-5:-1]
+    graph.sample(graph.select(graph.ops[-1].outputs[0]))
+    _, program = load(graph, gpu)
+    launches = program.profiled_step(rows, [sequence_of([0] * 128)])
+    assert [launch.kernel for launch in launches if launch.op in layer] == expected
