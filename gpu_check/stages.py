@@ -20,7 +20,8 @@ OP_TESTS = tuple(
     f"tests/engine/test_{name}.py"
     for name in ("ops", "matmul", "attention_variants", "drafting_ops", "sampling", "scoring_ops")
 )
-FUSION_TESTS = ("tests/cuda/test_knobs.py",)
+# These add the fused kernels, and those whose blocks work together.
+KERNEL_TESTS = (*OP_TESTS, *(f"tests/cuda/test_{name}.py" for name in ("knobs",)))
 # A kernel runs up to a hundred times slower under a sanitizer, so few tests are chosen for each.
 SANITIZED_TESTS = (
     "long_rows and (Q4_K or Q6_K or BF16)",
@@ -111,7 +112,7 @@ def turing(options: Options, run: StageRun) -> None:
     turing_build = options.target.turing(run)
     with run.part("twins"):
         _compare_twins(run, turing_build.twins)
-    files = [*OP_TESTS, *FUSION_TESTS, "tests/engine/test_same_bits.py"]
+    files = [*KERNEL_TESTS, "tests/engine/test_same_bits.py"]
     _pytest(run, "tests", turing_build.build, *files, "-k", "not draft")
 
 
@@ -119,8 +120,7 @@ def sanitizer(options: Options, run: StageRun) -> None:
     selection = " or ".join(f"({expression})" for expression in SANITIZED_TESTS)
     for tool in options.target.sanitizers(run):
         with run.part(tool.name):
-            arguments = *OP_TESTS, *FUSION_TESTS, "-k", selection
-            _pytest(run, tool.name, tool.build, *arguments, prefix=tool.prefix)
+            _pytest(run, tool.name, tool.build, *KERNEL_TESTS, "-k", selection, prefix=tool.prefix)
 
 
 def layers(options: Options, run: StageRun) -> None:

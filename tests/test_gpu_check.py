@@ -117,7 +117,7 @@ def test_a_kit_for_another_python_is_named_if_pip_finds_nothing(check, tmp_path,
 @pytest.mark.parametrize("expression", stages.SANITIZED_TESTS)
 def test_each_sanitized_selection_names_a_test(expression):
     """A renamed test would otherwise leave its kernel out of the sanitizer stage unnoticed."""
-    source = "".join((ROOT / file).read_text() for file in stages.OP_TESTS)
+    source = "".join((ROOT / file).read_text() for file in stages.KERNEL_TESTS)
     name = expression.split()[0]
     assert any(name in test for test in re.findall(r"def (test_\w+)", source))
 
