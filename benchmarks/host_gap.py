@@ -8,13 +8,13 @@ drafter's passes. A commit does not end a gap, although it gives a GPU work.
 """
 
 import argparse
+import hashlib
 import json
 import random
 import socket
 import statistics
 import tempfile
 import time
-from array import array
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -25,17 +25,19 @@ from overhead import serving
 
 from lucebox.chat.engine import ChatEngine
 from lucebox.engine.native import lib
-from lucebox.runtime.speculation.ngram import HISTORY_TOKENS, NgramDrafter
 from lucebox.runtime.speculation.speculator import Speculator
 from lucebox.settings import load_settings
 from support import drafts
 
 # A tiny model's own times would say that no draft pays. These are nearer to a large one's on a GPU.
 ROW_COST = 0.02  # of each further row, in steps of one row
-WAIT_SECONDS = 0.002  # is added to each wait, so that the event loop streams during the step
+FLAT_COST = 1e9  # If every step costs this, every draft is verified.
+SPIN_ROUNDS = 6000  # take about 2 ms
 
 BLOCK_SIZE = 16  # that of the published DFlash drafters
+HISTORY_REPLIES = 200  # fill the history that lookup searches
 REPLY_TOKENS = 1000  # of each earlier reply in the history
+WARM_TOKENS = 4
 MAX_RESPONSE_BYTES = 1 << 20
 
 
@@ -44,15 +46,17 @@ class Case(NamedTuple):
     speculation: str = "auto"
     drafter: str | None = None
     clients: int = 1
-    history: int = 0  # tokens of earlier replies
+    earlier_replies: int = 0
+    is_repeated: bool = False  # lookup finds the whole reply in its history
 
 
 CASES = {
     "plain": Case("No speculation", speculation="off"),
     "lookup": Case("Suffix lookup"),
-    "history": Case("Suffix lookup, with a full history", history=HISTORY_TOKENS),
+    "history": Case("Suffix lookup, with a full history", earlier_replies=HISTORY_REPLIES),
+    "copying": Case("Suffix lookup, with every draft accepted", is_repeated=True),
     "clients": Case("Suffix lookup, 4 requests", clients=4),
-    "dflash": Case("DFlash", drafter="dflash"),
+    "dflash": Case("DFlash, with a full tree", drafter="dflash"),
     "mtp": Case("MTP", drafter="mtp"),
 }
 
@@ -61,6 +65,14 @@ class Step(NamedTuple):
     gap_seconds: float
     rows: int
     waits: int
+
+
+def spin() -> None:
+    """Stands for a large model's step, in which the event loop streams the last one's text.
+
+    Like CUDA's own wait, this keeps its core busy and lets go of the GIL.
+    """
+    hashlib.pbkdf2_hmac("sha256", b"", b"", SPIN_ROUNDS)
 
 
 class GapMeter:
@@ -94,7 +106,7 @@ class GapMeter:
         return succeeded
 
     def wait(self, program: Any) -> Any:
-        time.sleep(WAIT_SECONDS)
+        spin()
         self._waits += 1
         succeeded = self._wait(program)
         self._idle_since = self._clock()
@@ -118,28 +130,26 @@ def load(case: Case, device: str, folder: Path) -> ChatEngine:
     return ChatEngine.load(load_settings(model=str(target), **options))
 
 
-def assume_cheap_rows(speculator: Speculator) -> None:
-    learn = speculator.costs.learn
-    speculator.costs.learn = lambda rows, _: learn(rows, 1 + ROW_COST * (rows - 1))
-
-
-def replace_history(speculator: Speculator, tokens: int) -> None:
-    """Lookup would otherwise find the whole reply, from the run before."""
+def prepare(speculator: Speculator, case: Case) -> None:
+    costs = speculator.costs
+    learn = costs.learn
+    costs.learn = lambda rows, _: learn(rows, 1 + ROW_COST * (rows - 1))
+    if case.drafter == "dflash":
+        costs.learn = lambda *_: None
+        costs.by_rows[:] = FLAT_COST
     rng = random.Random(0)
-    speculator.ngram = NgramDrafter(speculator.rates)
-    for _ in range(tokens // REPLY_TOKENS):
-        reply = rng.choices(range(drafts.VOCABULARY), k=REPLY_TOKENS)
-        speculator.ngram.add_reply(array("i", reply))
+    for _ in range(case.earlier_replies):
+        speculator.drafting.add_reply(rng.choices(range(drafts.VOCABULARY), k=REPLY_TOKENS))
 
 
-def stream(port: int, clients: int) -> None:
+def stream(port: int, prompts: list[list[int]], tokens: int) -> None:
     """Each response is read in one call, so that the clients never contend for the GIL."""
     with ExitStack() as stack:
         connections = []
-        for client in range(clients):
+        for prompt in prompts:
             request = {
-                "prompt": drafts.FITTED_PROMPT[client:],
-                "max_tokens": drafts.FITTED_TOKENS,
+                "prompt": prompt,
+                "max_tokens": tokens,
                 "stop": ["THE END"],
                 "temperature": 0,
                 "ignore_eos": True,
@@ -156,47 +166,42 @@ def stream(port: int, clients: int) -> None:
                 raise RuntimeError(f"a stream did not finish: {response[-500:]!r}")
 
 
-def measure(case: Case, device: str, runs: int, clock: Callable[[], float]) -> list[Step]:
-    """Returns the decoding steps of all runs but the first, which captures the CUDA graphs."""
-    steps: list[Step] = []
+def measure(case: Case, device: str, clock: Callable[[], float]) -> list[Step]:
+    """Returns the decoding steps of one run. Another reply comes first, to warm up."""
+    prompts = [drafts.FITTED_PROMPT[client:] for client in range(case.clients)]
+    meter = GapMeter(clock, computes_commits=device == "cpu")
     with (
         tempfile.TemporaryDirectory() as folder,
         closing(load(case, device, Path(folder))) as chat_engine,
         serving(chat_engine) as port,
     ):
-        instance = chat_engine.instance
-        speculator = instance.scheduler.speculator
-        if speculator:
-            assume_cheap_rows(speculator)
-        for run in range(1 + runs):
-            if speculator:
-                instance.engine.tasks.call(lambda: replace_history(speculator, case.history))
-            meter = GapMeter(clock, computes_commits=device == "cpu")
-            with meter.installed():
-                stream(port, case.clients)
-            if run:
-                steps += meter.steps[1 + case.clients :]  # The others follow a prefill.
-    return steps
+        if speculator := chat_engine.instance.scheduler.speculator:
+            prepare(speculator, case)
+        stream(port, prompts, drafts.FITTED_TOKENS if case.is_repeated else WARM_TOKENS)
+        with meter.installed():
+            stream(port, prompts, drafts.FITTED_TOKENS)
+    return meter.steps[2 + case.clients :]  # The others belong to a prefill, or follow one.
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="cpu, or a GPU such as cuda:0")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--runs", type=int, default=5, help="of each case, after one to warm up")
+    parser.add_argument("--runs", type=int, default=5, help="of each case")
     parser.add_argument("--cpu-time", action="store_true", help="count only the engine's thread")
     args = parser.parse_args()
     if args.runs < 1:
         parser.error("--runs must be at least 1")
     clock = time.thread_time if args.cpu_time else time.perf_counter
-    print("| Case | Median gap, ms | 90th percentile | Rows in a step | Waits in a step |")
-    print("|---|---|---|---|---|")
+    print("| Case | Median gap, ms | 90th percentile | Steps | Rows in a step | Waits in a step |")
+    print("|---|---|---|---|---|---|")
     for case in (CASES[key] for key in args.cases):
-        steps = measure(case, args.device, args.runs, clock)
+        steps = [step for _ in range(args.runs) for step in measure(case, args.device, clock)]
         deciles = statistics.quantiles((1000 * step.gap_seconds for step in steps), n=10)
         rows = statistics.mean(step.rows for step in steps)
         waits = statistics.mean(step.waits for step in steps)
-        print(f"| {case.name} | {deciles[4]:.3f} | {deciles[8]:.3f} | {rows:.1f} | {waits:.1f} |")
+        gaps = f"{deciles[4]:.3f} | {deciles[8]:.3f}"
+        print(f"| {case.name} | {gaps} | {len(steps)} | {rows:.1f} | {waits:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,17 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import pairwise
 
-from lucebox.engine import NONE, PAGE_TOKENS, CacheUnit, Row, SampledToken, Sampling, Sequence
+from lucebox.engine import (
+    MAX_DRAFTS,
+    NONE,
+    PAGE_TOKENS,
+    CacheUnit,
+    Row,
+    SampledToken,
+    Sampling,
+    Sequence,
+)
+from lucebox.engine.drafts import ROOT, DraftTree
 from lucebox.engine.program import KernelLaunch
 from lucebox.loader.model import Model
 from lucebox.runtime.cache.manager import KVCacheManager
@@ -21,13 +31,13 @@ from lucebox.runtime.request import (
     TokenController,
 )
 from lucebox.runtime.scheduler import Scheduler
-from lucebox.runtime.speculation.draft_tree import DraftNode
 from lucebox.runtime.speculation.speculator import Speculator
 from lucebox.settings import Settings
 
 WARM_STEPS = 3  # These load the kernels and capture the CUDA graphs, and are not timed.
 ACCEPTED = 4  # Each verifying step accepts and commits this many draft tokens.
 MAX_CHAIN = 15  # A DFlash block has this many draft tokens. The others branch off that chain.
+FLAT_COST = 1e9  # If every step costs this, every draft is verified.
 ACCEPTED_TOKEN = 0
 REJECTED_TOKEN = 1
 GREEDY = Sampling()
@@ -64,19 +74,24 @@ class _FixedTrees(Speculator):
 
     rows = 1
 
+    def __init__(self, model: Model, kv_cache: KVCacheManager, settings: Settings) -> None:
+        roomy = settings.model_copy(update={"ddtree_budget": MAX_DRAFTS - 1})
+        super().__init__(model.program, kv_cache, roomy, model.config.vocab_size)
+
     def draft(self, requests: list[Request], may_draft: Callable[[Request], bool]) -> None:
-        if self.rows == 1:
-            return
-        for request in requests:
-            chain = [DraftNode(request.sequence.tokens[-1])]
-            chain_length = self.reserve_depth(request, min(self.rows - 1, MAX_CHAIN))
-            for depth in range(chain_length):
-                token = ACCEPTED_TOKEN if depth < ACCEPTED else REJECTED_TOKEN
-                chain.append(chain[-1].add_child(token, 1))
-            for branch in range(self.rows - len(chain)):
-                chain[branch % chain_length].add_child(REJECTED_TOKEN + 1 + branch, 1)
-            request.draft_tree = chain[0]
-            request.drafts_to_verify = list(chain[0].descendants())
+        if self.rows > 1:
+            self.costs.by_rows[:] = FLAT_COST
+            super().draft(requests, may_draft)
+
+    def look_up(self, tree: DraftTree, request: Request, room: int) -> None:
+        tree.plant(request.sequence.tokens, room, looks_up=False)
+        chain = [ROOT]
+        chain_length = min(self.rows - 1, MAX_CHAIN, room)
+        for depth in range(chain_length):
+            token = ACCEPTED_TOKEN if depth < ACCEPTED else REJECTED_TOKEN
+            chain.append(tree.add(chain[-1], token, 1))
+        for branch in range(self.rows - len(chain)):
+            tree.add(chain[branch % chain_length], REJECTED_TOKEN + 1 + branch, 1)
 
 
 class Stopwatch:
@@ -88,7 +103,7 @@ class Stopwatch:
         self._steps = steps
         # A ModelInstance would build its own speculator, and would close the model with itself.
         self._kv_cache = KVCacheManager(model.program, model.plan.prefix_budget)
-        self._trees = _FixedTrees(model.program, self._kv_cache, settings, model.config.vocab_size)
+        self._trees = _FixedTrees(model, self._kv_cache, settings)
         scheduler = Scheduler(model.program, self._kv_cache, None, self._trees, settings.chunk)
         self._engine = EngineThread(scheduler, threading.Event(), model.require_healthy)
         self._rng = random.Random(0)

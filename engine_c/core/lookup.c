@@ -1,9 +1,8 @@
 /* Suffix lookup. A text's runs of one to MAX_GRAM tokens are kept in hash chains, latest first, so
  * that a search reads a few of its places and not all. */
 #include <stdlib.h>
-#include <string.h>
 
-#include "core/common.h"
+#include "core/drafts.h"
 
 enum {
     MAX_GRAM = 4,
@@ -24,12 +23,6 @@ struct lb_text {
     int count, capacity;
     int window;
 };
-
-/* The places where the longest suffix of a sequence occurs. */
-typedef struct {
-    int length, count;
-    int ends[LB_MAX_MATCHES]; /* latest first */
-} matches;
 
 static int bucket_of(const lb_text *text, const int32_t *end, int length) {
     const uint64_t golden_ratio = 0x9e3779b97f4a7c15;
@@ -114,17 +107,16 @@ static matches walk_chain(const lb_text *text, const int32_t *suffix_end, int le
         const int common =
             common_suffix(text->tokens + end, suffix_end, imin(longest, end - start));
         if (common > found.length) found = (matches){.length = common};
-        if (common == found.length && found.count < LB_MAX_MATCHES) found.ends[found.count++] = end;
-        if (found.length == longest && found.count == LB_MAX_MATCHES) break;
+        if (common == found.length && found.count < MAX_MATCHES) found.ends[found.count++] = end;
+        if (found.length == longest && found.count == MAX_MATCHES) break;
         end = text->earlier[end].by_length[length - 1];
     }
     return found;
 }
 
-/* Finds the longest suffix of `sequence` in `text`, if that has at least `shortest` tokens. */
-static matches longest_match(const lb_text *text, const lb_text *sequence, int shortest) {
+matches longest_match(const lb_text *text, const lb_text *sequence, int shortest) {
     const int32_t *suffix_end = sequence->tokens + sequence->count;
-    int longest = text->count ? imin(LB_LONGEST_MATCH, sequence->count) : 0;
+    int longest = text->count ? imin(LONGEST_MATCH, sequence->count) : 0;
     while (longest >= shortest) {
         const int length = imin(MAX_GRAM, longest);
         const matches found = walk_chain(text, suffix_end, length, longest);
@@ -134,23 +126,6 @@ static matches longest_match(const lb_text *text, const lb_text *sequence, int s
     return (matches){0};
 }
 
-bool lb_lookup(lb_text *own, const int32_t *tokens, int32_t count, const lb_text *history,
-               int32_t depth, lb_continuations *found) {
-    REQUIRE(count >= imax(1, own->count) && !own->window, "the tokens do not continue their text");
-    REQUIRE(depth >= 0 && depth <= LB_MAX_DRAFTS, "a lookup goes 0 to %d tokens deep, not %d",
-            LB_MAX_DRAFTS, depth);
-    if (!lb_text_append(own, tokens + own->count, count - own->count)) return false;
-    const matches in_own = longest_match(own, own, 1);
-    const matches in_history = longest_match(history, own, in_own.length + 1);
-
-    found->is_own = !in_history.count;
-    const lb_text *text = found->is_own ? own : history;
-    const matches *best = found->is_own ? &in_own : &in_history;
-    found->length = best->length;
-    found->count = best->count;
-    int32_t *next = found->tokens;
-    for (int match = best->count - 1; match >= 0; match--)
-        for (int at = best->ends[match]; at < best->ends[match] + depth; at++)
-            *next++ = at < text->count ? text->tokens[at] : LB_NONE;
-    return true;
+int token_at(const lb_text *text, int position) {
+    return position < text->count ? text->tokens[position] : LB_NONE;
 }

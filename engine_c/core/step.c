@@ -11,9 +11,11 @@ static bool check_token(const char *what, int token, int vocabulary) {
 }
 
 static bool check_tokens(const char *what, const int32_t *tokens, int count, int vocabulary) {
+    /* A history is long, and a loop that never leaves early is vectorised. */
+    uint32_t largest = 0; /* A negative token counts as a large one. */
     for (int i = 0; i < count; i++)
-        if (!check_token(what, tokens[i], vocabulary)) return false;
-    return true;
+        largest = (uint32_t)tokens[i] > largest ? (uint32_t)tokens[i] : largest;
+    return check_token(what, (int)largest, vocabulary);
 }
 
 static bool check_sampler(const lb_sampler *s, int vocabulary) {

@@ -4,7 +4,7 @@ The device waits for this, so it only searches the text for the markers that bea
 token. Parsing is left to output.py, which runs while the device works.
 """
 
-from functools import reduce
+from functools import cache, reduce
 
 from lucebox.chat.bans import BanWatch
 from lucebox.chat.events import CloseKind, FinishReason
@@ -69,6 +69,7 @@ class _EndingWatch:
             endings += call_format.delimiters  # either may close a call
         self.endings = [ending.encode() for ending in endings]
         self._longest = max(map(len, self.endings), default=0)
+        self._last_bytes = {ending[-1] for ending in self.endings if ending}
         self._tail = b""
 
     def feed(self, data: bytes) -> bool:
@@ -76,6 +77,9 @@ class _EndingWatch:
         start = len(self._tail)
         text = self._tail + data
         self._tail = text[-self._longest :]
+        # Few tokens hold even the last byte of an ending.
+        if self._last_bytes.isdisjoint(data):
+            return False
         return any(text.find(e, max(0, start - len(e) + 1)) >= 0 for e in self.endings)
 
 
@@ -85,7 +89,7 @@ class ReplyController(TokenController):
         self.finish_reason: FinishReason | None = None
         self.is_degenerate = False
         self._request = request
-        self._tokenizer = tokenizer
+        self._token_bytes = cache(tokenizer.token_bytes)
         self._watch = _ThinkingWatch(request.form, tokenizer)
         self._ending_watch = _EndingWatch(request)
         self._bans = BanWatch(request.bans, request.prompt)
@@ -110,13 +114,14 @@ class ReplyController(TokenController):
         forcing = self._closer.constraint(self.generated, self._watch.parser.is_thinking)
         request = self._request
         masks = [request.mask] if request.mask else []
-        masks += self._bans.masks()
-        if self._watch.is_replying:
+        if request.bans:
+            masks += self._bans.masks()
+        if request.reply_bans and self._watch.is_replying:
             masks += self._reply_bans.masks()
         if self._grammar:
             # A reply that is owed in a certain form cannot be skipped by stopping mid-thought.
             masks.append(self._grammar.mask() if self._grammar_applies else request.no_stop_mask)
-        elif self._watch.owes_answer and len(self._since_close) < BLANK_REPLY_GRACE:
+        elif len(self._since_close) < BLANK_REPLY_GRACE and self._watch.owes_answer:
             masks.append(request.no_stop_mask)
         return forcing._replace(mask=reduce(intersect_masks, masks)) if masks else forcing
 
@@ -154,24 +159,25 @@ class ReplyController(TokenController):
         elif self._grammar and watch.is_replying:
             self._outside_grammar.add(self.generated)
         self._closer.accept(sampled)
-        self._bans.accept(token)
-        self._reply_bans.accept(token)
+        if self._request.bans or self._request.reply_bans:
+            self._bans.accept(token)
+            self._reply_bans.accept(token)
 
         if watch.parser.opened and watch.is_replying:
             self._since_close.append(token)
         self.sink_may_stop = False
         if self.is_text(self.generated, token):
             if not watch.is_replying or watch.owes_answer:
-                watch.feed(self._tokenizer.token_bytes(token))
+                watch.feed(self._token_bytes(token))
             if self._ending_watch.endings:
-                self.sink_may_stop = self._ending_watch.feed(self._tokenizer.token_bytes(token))
+                self.sink_may_stop = self._ending_watch.feed(self._token_bytes(token))
         self.generated += 1
 
         if self._grammar and self._grammar.has_failed:
             self.finish_reason = "length"  # every client takes this to mean an unfinished reply
         elif token in self._request.stop_tokens:
             self.finish_reason = "stop"
-        elif self.close_kind != "natural" and ends_in_loop(self._since_close):
+        elif self._closer.kind != "natural" and ends_in_loop(self._since_close):
             # A model that was cut off in mid-thought sometimes repeats itself until the limit.
             self.finish_reason = "length"
             self.is_degenerate = True

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lucebox.chat.events import CloseKind
 from lucebox.engine import SampledToken
-from lucebox.runtime.request import TokenConstraint
+from lucebox.runtime.request import UNCONSTRAINED, TokenConstraint
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ThinkingCloser:
                 self._begin("hard", plan.hard_tokens)
             elif generated >= plan.soft_at:
                 return TokenConstraint(plan.marker_tokens[0], plan.soft_rank)
-        return TokenConstraint(self.queued[0]) if self.queued else TokenConstraint()
+        return TokenConstraint(self.queued[0]) if self.queued else UNCONSTRAINED
 
     def close_now(self) -> bool:
         """Begins a soft close ahead of the plan, and returns False if it may not."""

@@ -1,9 +1,9 @@
 """What goes into a step and what comes out of it."""
 
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,12 +16,6 @@ PAGE_TOKENS: int = lib.LB_PAGE_TOKENS
 MAX_TOP: int = lib.LB_MAX_TOP
 MAX_DRAFTS: int = lib.LB_MAX_DRAFTS
 
-# A device waits while a batch is made, so these are looked up once.
-INTS = ffi.typeof("int32_t[]")
-_MASK = ffi.typeof("uint32_t[]")
-_ROWS = ffi.typeof("lb_row[]")
-_SEQUENCES = ffi.typeof("lb_sequence[]")
-_BATCH = ffi.typeof("lb_batch *")
 _OUTPUT: int = lib.LB_ROW_OUTPUT
 _DRAFT: int = lib.LB_ROW_DRAFT
 
@@ -80,24 +74,42 @@ class Sequence:
         self._sampler_fields = _sampler_fields(sampling)
         self._sampler = ffi.new("lb_sampler *", self._sampler_fields)[0]
         self._needs_history = sampling.has_penalties
+        self._snapshot: _Snapshot | None = None
 
-    def write_native(self, native: Any, arrays: list[Any]) -> None:
-        """Fills an lb_sequence. It points to copies, which `arrays` is given to keep alive."""
-        native.pages = pages = ffi.from_buffer(INTS, self.pages[:])
+    def snapshot(self) -> "_Snapshot":
+        """Returns the sequence as the engine takes it. Most steps can use the last one's again."""
+        last = self._snapshot
+        state = (self.pages, self.slot, self.window, self.mask, self.prompt_length)
+        if last and last.state == state and not self._needs_history:
+            return last
+
+        pages = self.pages[:]
+        native = ffi.new("lb_sequence *")[0]
+        native.pages = native_pages = ffi.from_buffer("int32_t[]", pages)
         native.page_count = len(pages)
         native.prompt_length = self.prompt_length
         native.slot = self.slot
         native.window = self.window
         native.sampler = self._sampler
-        arrays += pages, self._sampler_fields
-        if self.mask is not None:
-            native.sampler.mask = mask = ffi.from_buffer(_MASK, bytes(self.mask))
-            native.sampler.mask_words = len(mask)
-            arrays.append(mask)
+        arrays = [native_pages, self._sampler_fields]
+        mask = None if self.mask is None else bytes(self.mask)
+        if mask is not None:
+            native.sampler.mask = words = ffi.from_buffer("uint32_t[]", mask)
+            native.sampler.mask_words = len(words)
+            arrays.append(words)
         if self._needs_history:
-            native.tokens = tokens = ffi.from_buffer(INTS, self.tokens[:])
+            native.tokens = tokens = ffi.from_buffer("int32_t[]", self.tokens[:])
             native.token_count = len(tokens)
             arrays.append(tokens)
+        state = (pages, self.slot, self.window, mask, self.prompt_length)
+        self._snapshot = _Snapshot(native, arrays, state)
+        return self._snapshot
+
+
+class _Snapshot(NamedTuple):
+    native: Any  # an lb_sequence
+    arrays: list[Any]  # cffi keeps nothing alive through a pointer, so this owns what it points to
+    state: tuple[Any, ...]  # what it was made from
 
 
 class Row(NamedTuple):
@@ -114,6 +126,81 @@ class Row(NamedTuple):
     input: int = NONE  # an index into the step's input vectors
 
 
+class Rows:
+    """A step's rows as the engine reads them, so that a batch is built with no later copy."""
+
+    def __init__(self, capacity: int) -> None:
+        self.native = ffi.new("lb_row[]", capacity)
+        self.count = 0
+        self.output_count = 0
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[index] for index in range(self.count))
+
+    def __getitem__(self, index: int) -> Row:
+        row = self.native[index]
+        output = bool(row.flags & _OUTPUT)
+        draft = bool(row.flags & _DRAFT)
+        place = row.token, row.position, row.sequence, row.parent
+        return Row(*place, output, draft, row.forced, row.forced_rank, row.input)
+
+    def clear(self) -> None:
+        self.count = 0
+        self.output_count = 0
+
+    def extend(self, rows: Iterable[Row]) -> None:
+        for token, position, sequence, parent, output, draft, forced, rank, vector in rows:
+            flags = _DRAFT if draft else 0
+            if output:
+                flags |= _OUTPUT
+                self.output_count += 1
+            self.native[self.count] = token, position, sequence, parent, flags, forced, rank, vector
+            self.count += 1
+
+    def add_output(
+        self, token: int, position: int, sequence: int, forced: int = NONE, forced_rank: int = 0
+    ) -> None:
+        """Adds a plain output row, whose past is all in the KV cache."""
+        fields = token, position, sequence, NONE, _OUTPUT, forced, forced_rank, NONE
+        self.native[self.count] = fields
+        self.count += 1
+        self.output_count += 1
+
+    def add_block(self, root: int, mask: int, masks: int, position: int, sequence: int) -> None:
+        """Adds a chain of draft rows: a root, and then mask tokens, which have outputs."""
+        first = self.count
+        self.native[first] = root, position, sequence, NONE, _DRAFT, NONE, 0, NONE
+        self.count += 1
+        added = self.add_outputs(masks)
+        self.native[added.start : added.stop] = [
+            (mask, position + 1 + i, sequence, first + i, _DRAFT | _OUTPUT, NONE, 0, NONE)
+            for i in range(masks)
+        ]
+
+    def add_outputs(self, count: int) -> range:
+        """Adds output rows that the caller then writes, and returns their indices."""
+        added = range(self.count, self.count + count)
+        if added.stop > len(self.native):
+            raise EngineError(f"there is room for {len(self.native)} rows, not {added.stop}")
+        self.count = added.stop
+        self.output_count += count
+        return added
+
+    def force(self, index: int, forced: int, forced_rank: int) -> None:
+        self.native[index].forced = forced
+        self.native[index].forced_rank = forced_rank
+
+    def child(self, parent: int, token: int, end: int) -> int | None:
+        """Returns the row before `end` that has this token and this parent, if there is one."""
+        for index, row in enumerate(self.native[parent + 1 : end], parent + 1):
+            if row.token == token and row.parent == parent:
+                return index
+        return None
+
+
 class Chain(NamedTuple):
     """Further steps, each of which reads the tokens that the one before it has sampled."""
 
@@ -122,66 +209,79 @@ class Chain(NamedTuple):
     stride: int  # 1 if each link stands one position further on, or else 0
 
 
+NO_CHAIN = Chain(0, 0, 0)
+
+
 class SampledToken(NamedTuple):
     token: int  # NONE if the logits are not finite or the mask allows nothing
     logprob: float = 0.0
     top: tuple[tuple[int, float], ...] = ()  # the best tokens, with their log-probabilities
     was_forced: bool = False  # the row's `forced_rank` was met, against the sampler's choice
 
-    @classmethod
-    def from_native(cls, native: Any) -> Self:
+
+class SampledTokens:
+    """The room for a step's results. Of a tree's many, only those that count need be read."""
+
+    def __init__(self, capacity: int) -> None:
+        self.native = ffi.new("lb_sampled_token[]", capacity)
+
+    def __getitem__(self, output: int) -> SampledToken:
+        native = self.native[output]
         if not (count := native.top_count):
-            return cls(native.token, native.logprob, (), native.was_forced)
+            return SampledToken(native.token, native.logprob, (), native.was_forced)
         top = zip(native.top_tokens[0:count], native.top_logprobs[0:count], strict=True)
-        return cls(native.token, native.logprob, tuple(top), native.was_forced)
+        return SampledToken(native.token, native.logprob, tuple(top), native.was_forced)
 
 
 class NativeBatch:
-    """Owns an lb_batch and all that it points to, so its sources may change while a step runs."""
+    """Owns an lb_batch and all that it points to. It is filled again for each step."""
 
-    def __init__(
+    def __init__(self) -> None:
+        self.pointer = ffi.new("lb_batch *")
+        self.rows = Rows(0)
+        self.output_count = 0
+        # cffi keeps nothing alive through a pointer, so these attributes own the arrays.
+        self._sequences = ffi.new("lb_sequence[]", 1)
+        self._snapshots: list[_Snapshot] = []
+        self._inputs: Any = None
+
+    def fill(
         self,
-        rows: list[Row],
+        rows: Rows | list[Row],
         sequences: list[Sequence],
         pass_index: int,
         inputs: ArrayLike | None = None,
+        chain: Chain = NO_CHAIN,
     ) -> None:
-        self.source_rows = rows
-        self.output_count = 0
-        fields = []
-        for token, position, sequence, parent, output, draft, forced, rank, vector in rows:
-            flags = _DRAFT if draft else 0
-            if output:
-                flags |= _OUTPUT
-                self.output_count += 1
-            fields.append((token, position, sequence, parent, flags, forced, rank, vector))
-
-        # cffi keeps nothing alive through a pointer, so these attributes own the arrays.
-        self._rows = ffi.new(_ROWS, fields)
-        self._sequences = ffi.new(_SEQUENCES, len(sequences))
-        self._arrays: list[Any] = []
-        for index, each in enumerate(sequences):
-            each.write_native(self._sequences[index], self._arrays)
-        self.pointer = ffi.new(
-            _BATCH,
-            (self._rows, self._sequences, ffi.NULL, len(rows), len(sequences), 0, 0, pass_index),
-        )
+        """`Rows` are borrowed. All else is copied, and so may change while the step runs."""
+        if isinstance(rows, Rows):
+            self.rows = rows
+        else:
+            self.rows = Rows(len(rows))
+            self.rows.extend(rows)
+        self.output_count = self.rows.output_count * (1 + chain.links)
+        if len(sequences) > len(self._sequences):
+            self._sequences = ffi.new("lb_sequence[]", len(sequences))
+        self._snapshots = []
+        for index, sequence in enumerate(sequences):
+            snapshot = sequence.snapshot()
+            self._snapshots.append(snapshot)
+            self._sequences[index] = snapshot.native
+        arrays = self.rows.native, self._sequences, ffi.NULL
+        self.pointer[0] = *arrays, self.rows.count, len(sequences), 0, 0, pass_index, chain
         if inputs is not None:
-            self._attach_inputs(rows, inputs)
+            self._attach_inputs(inputs)
 
-    def attach_chain(self, chain: Chain) -> None:
-        self.pointer.chain = chain
-        self.output_count *= 1 + chain.links
-
-    def _attach_inputs(self, rows: list[Row], inputs: ArrayLike) -> None:
+    def _attach_inputs(self, inputs: ArrayLike) -> None:
         vectors = np.array(inputs, np.float32, order="C")
         if vectors.ndim != 2:
             raise EngineError(f"input vectors must form a matrix, not the shape {vectors.shape}")
+        rows = self.rows.native[0 : self.rows.count]
         if all(row.input == NONE for row in rows):
             if len(vectors) != len(rows):
                 raise EngineError(f"{len(rows)} rows cannot take {len(vectors)} input vectors")
-            for index in range(len(rows)):
-                self._rows[index].input = index
+            for index, row in enumerate(rows):
+                row.input = index
         self._inputs = ffi.from_buffer("float[]", vectors)
         self.pointer.inputs = self._inputs
         self.pointer.input_count, self.pointer.input_width = vectors.shape

@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lucebox.engine.batch import NONE, Chain, NativeBatch, Row, SampledToken, Sequence
+from lucebox.engine.batch import (
+    NO_CHAIN,
+    NONE,
+    Chain,
+    NativeBatch,
+    Row,
+    Rows,
+    SampledToken,
+    SampledTokens,
+    Sequence,
+)
 from lucebox.engine.device import Device, MetaDevice, Weights
 from lucebox.engine.graph import Graph
 from lucebox.engine.memory import CacheUnit, Limits, ProgramMemory
@@ -31,19 +41,24 @@ class KernelLaunch(NamedTuple):
 class PendingStep:
     """A step that has been submitted. Its program takes no other call until `wait` has ended."""
 
-    def __init__(self, program: Handle, batch: NativeBatch, tokens: Any) -> None:
+    def __init__(self, program: Handle, batch: NativeBatch, tokens: SampledTokens) -> None:
+        self.is_pending = True
         self._program = program
-        self._batch: NativeBatch | None = batch  # the engine borrows it until the wait
+        self._batch = batch  # the engine borrows it until the wait
         self._tokens = tokens
 
     def wait(self) -> list[SampledToken]:
         """Finishes the step, and returns a sampled token for each output row."""
-        batch = self._batch
-        if batch is None:
+        tokens = self.wait_in_place()
+        return [tokens[output] for output in range(self._batch.output_count)]
+
+    def wait_in_place(self) -> SampledTokens:
+        """Finishes the step. Its tokens can be read until the program's next one."""
+        if not self.is_pending:
             raise EngineError("the step has been awaited already")
-        self._batch = None
+        self.is_pending = False
         checked(lib.lb_wait(self._program.pointer))
-        return list(map(SampledToken.from_native, self._tokens[0 : batch.output_count]))
+        return self._tokens
 
 
 class _PassLocation(NamedTuple):
@@ -69,9 +84,10 @@ class Program:
         except BaseException:
             self.close()  # or the traceback would keep the memory
             raise
-        self._tokens = ffi.new("lb_sampled_token[]", limits.outputs)
-        self._token_results = ffi.new("lb_results *", _results(tokens=self._tokens))[0]
-        self._last_batch: NativeBatch | None = None
+        self._tokens = SampledTokens(limits.outputs)
+        self._token_results = ffi.new("lb_results *", _results(tokens=self._tokens.native))[0]
+        self._batch = NativeBatch()  # of the step that was last submitted
+        self._last_step: PendingStep | None = None
 
     def close(self) -> None:
         """Frees the program's memory, but not its weights. It may be called again."""
@@ -93,32 +109,34 @@ class Program:
 
     def submit(
         self,
-        rows: list[Row],
+        rows: Rows | list[Row],
         sequences: list[Sequence],
         pass_index: int = 0,
         inputs: ArrayLike | None = None,
-        chain: Chain | None = None,
+        chain: Chain = NO_CHAIN,
     ) -> PendingStep:
-        """Starts a step of a pass that samples. The arguments are copied, and may then change.
+        """Starts a step of a pass that samples. `Rows` are borrowed, and all else is copied.
 
         A GPU computes from now on. A CPU computes in `wait`, with the waiting thread's help.
         `inputs` are the vectors that rows name. If no row names one, each row takes its own.
         The tokens of a `chain` follow the step's own, link by link.
         """
+        if self._last_step and self._last_step.is_pending:
+            raise EngineError("a step is pending: wait for it first")
         stage, own_index = self._locate(pass_index)
-        batch = NativeBatch(rows, sequences, own_index, inputs)
-        if chain:
+        if chain.links:
             links = self._locate(chain.pass_index)
             if links.stage is not stage:
                 raise EngineError("the passes of a chain must lie on one device")
-            batch.attach_chain(Chain(chain.links, links.pass_index, chain.stride))
-        checked(lib.lb_submit(stage.handle.pointer, batch.pointer, self._token_results))
-        self._last_batch = batch
-        return PendingStep(stage.handle, batch, self._tokens)
+            chain = Chain(chain.links, links.pass_index, chain.stride)
+        self._batch.fill(rows, sequences, own_index, inputs, chain)
+        checked(lib.lb_submit(stage.handle.pointer, self._batch.pointer, self._token_results))
+        self._last_step = PendingStep(stage.handle, self._batch, self._tokens)
+        return self._last_step
 
     def step(
         self,
-        rows: list[Row],
+        rows: Rows | list[Row],
         sequences: list[Sequence],
         pass_index: int = 0,
         inputs: ArrayLike | None = None,
@@ -128,34 +146,32 @@ class Program:
 
     def forward(
         self,
-        rows: list[Row],
+        rows: Rows | list[Row],
         sequences: list[Sequence],
         pass_index: int = 0,
         inputs: ArrayLike | None = None,
     ) -> NDArray[np.float32]:
         """Runs a pass that ends in `Graph.output`, and returns a vector for each output row."""
         stage, own_index = self._locate(pass_index)
-        batch = NativeBatch(rows, sequences, own_index, inputs)
+        batch = _batch_of(rows, sequences, own_index, inputs)
         vectors = np.empty((batch.output_count, stage.output_widths[own_index]), np.float32)
         program = stage.handle.pointer
         checked(lib.lb_submit(program, batch.pointer, _results(vectors=_floats_of(vectors))))
         checked(lib.lb_wait(program))
         return vectors
 
-    def resample(self, rows: list[Row], sequences: list[Sequence], row: int) -> SampledToken:
+    def resample(self, rows: Rows | list[Row], sequences: list[Sequence], row: int) -> SampledToken:
         """Samples again from the last step's logits, with the row's new mask and forced token."""
         stage, own_index = self._locate(0)
-        batch = NativeBatch(rows, sequences, own_index)
-        token = ffi.new("lb_sampled_token *")
-        checked(lib.lb_resample(stage.handle.pointer, batch.pointer, row, token))
-        return SampledToken.from_native(token)
+        batch = _batch_of(rows, sequences, own_index)
+        tokens = SampledTokens(1)
+        checked(lib.lb_resample(stage.handle.pointer, batch.pointer, row, tokens.native))
+        return tokens[0]
 
-    def commit(self, rows: list[Row], sequences: list[Sequence], last: int) -> None:
+    def commit(self, rows: Rows | list[Row], sequences: list[Sequence], last: int) -> None:
         """Writes the last step's draft rows on the path to the row `last` to the KV cache."""
         stage, own_index = self._locate(0)
-        batch = self._last_batch
-        if not batch or batch.source_rows is not rows:  # A traced step was never submitted.
-            batch = NativeBatch(rows, sequences, own_index)
+        batch = self._batch if rows is self._batch.rows else _batch_of(rows, sequences, own_index)
         checked(lib.lb_commit(stage.handle.pointer, batch.pointer, last))
 
     def unit_bytes(self, unit: CacheUnit) -> int:
@@ -175,7 +191,11 @@ class Program:
         self._copy_with_host(unit, index, NONE, data)
 
     def trace(
-        self, rows: list[Row], sequences: list[Sequence], op: Op, inputs: ArrayLike | None = None
+        self,
+        rows: Rows | list[Row],
+        sequences: list[Sequence],
+        op: Op,
+        inputs: ArrayLike | None = None,
     ) -> list[NDArray[np.float32]]:
         """For debugging: runs the op's pass as far as the op, and returns the op's outputs."""
         op_index = self.graph.ops.index(op)
@@ -183,7 +203,7 @@ class Program:
         pass_index = next(i for i, ops in enumerate(passes) if op_index in ops)
         stage, own_index = self._locate(pass_index)
         own_op = stage.passes[own_index][passes[pass_index].index(op_index)]
-        batch = NativeBatch(rows, sequences, own_index, inputs)
+        batch = _batch_of(rows, sequences, own_index, inputs)
         results = []
         for value in op.outputs:
             count = batch.output_count if value.selected else len(rows)
@@ -194,20 +214,22 @@ class Program:
             results.append(out)
         return results
 
-    def timed_step(self, rows: list[Row], sequences: list[Sequence]) -> dict[Op, float]:
+    def timed_step(self, rows: Rows | list[Row], sequences: list[Sequence]) -> dict[Op, float]:
         """Runs a step of the first pass, and returns the seconds that each op took."""
         stage, own_index = self._locate(0)
-        batch = NativeBatch(rows, sequences, own_index)
+        batch = _batch_of(rows, sequences, own_index)
         ops = [self.graph.ops[index] for index in self.graph.all_passes()[0]]
         seconds = ffi.new("double[]", len(ops))
         results = self._token_results
         checked(lib.lb_timed_step(stage.handle.pointer, batch.pointer, results, seconds))
         return dict(zip(ops, seconds, strict=True))
 
-    def profiled_step(self, rows: list[Row], sequences: list[Sequence]) -> list[KernelLaunch]:
+    def profiled_step(
+        self, rows: Rows | list[Row], sequences: list[Sequence]
+    ) -> list[KernelLaunch]:
         """Runs a step of the first pass on a GPU, which times each of its kernels."""
         stage, own_index = self._locate(0)
-        batch = NativeBatch(rows, sequences, own_index)
+        batch = _batch_of(rows, sequences, own_index)
         count = ffi.new("int32_t *", MAX_LAUNCHES_PER_OP * len(self.graph.ops))
         launches = ffi.new("lb_launch[]", count[0])
         results = self._token_results
@@ -254,6 +276,17 @@ def program_memory(
     """Returns what a program would reserve on such a device. No tensor is read."""
     with closing(MetaDevice.like(device)) as meta:
         return Program(graph, [Weights(meta, tensors)], limits).memory
+
+
+def _batch_of(
+    rows: Rows | list[Row],
+    sequences: list[Sequence],
+    pass_index: int,
+    inputs: ArrayLike | None = None,
+) -> NativeBatch:
+    batch = NativeBatch()
+    batch.fill(rows, sequences, pass_index, inputs)
+    return batch
 
 
 def _results(tokens: Any = ffi.NULL, vectors: Any = ffi.NULL) -> dict[str, Any]:

@@ -130,8 +130,11 @@ class EngineThread:
         """Runs a step and what goes between steps. Returns False if nothing was ready."""
         scheduler = self._scheduler
         began = time.perf_counter()
-        has_stepped = scheduler.step()
+        has_stepped = scheduler.step(self._has_other_work)
         is_tasks_turn = self.tasks.earn(time.perf_counter() - began) or not has_stepped
+        if scheduler.is_stepping:
+            self._require_healthy()
+            return True
         has_tasks = bool(self.tasks)
         if has_tasks and is_tasks_turn:
             scheduler.deliver()  # a slice is long, and no stream should wait it out
@@ -140,13 +143,16 @@ class EngineThread:
         has_saved = False
         is_idle = not has_stepped and not has_tasks
         # Saving takes time from the steps, so it waits for a pause unless memory is running over.
-        if scheduler.disk_cache and (is_idle or scheduler.kv_cache.is_over_budget):
+        if scheduler.disk_cache and (is_idle or scheduler.must_save):
             has_saved = scheduler.disk_cache.advance_saves()
             scheduler.publish_stats()
         if scheduler.speculator and not scheduler.has_requests:
             scheduler.speculator.unload_weights()
         self._require_healthy()
         return has_stepped or has_tasks or has_saved
+
+    def _has_other_work(self) -> bool:
+        return self._wakeup.is_set() or bool(self.tasks)
 
     def _abort_all(self) -> None:
         with self._lock:

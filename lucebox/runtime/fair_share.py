@@ -46,6 +46,12 @@ class FairShare:
         solvent = [request for request in selected if request.group.host_debt <= MAX_HOST_DEBT]
         return solvent or selected
 
+    def is_even(self, running: list[Request]) -> bool:
+        """Returns whether each is alone in its group and in no debt, so that all take part."""
+        if len(self._sizes) < len(running):
+            return False
+        return all(group.host_debt + group.host_seconds <= MAX_HOST_DEBT for group in self._sizes)
+
     def may_draft(self, request: Request) -> bool:
         """While some of its group wait, a draft would take the place of a row that is certain."""
         size = self._sizes[request.group]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from lucebox.engine import NONE, SampledToken, Sampling, Sequence
+from lucebox.engine.drafts import DraftTree
 from lucebox.errors import EngineError
-from lucebox.runtime.speculation.draft_tree import DraftNode
 
 
 class TokenConstraint(NamedTuple):
@@ -16,6 +16,9 @@ class TokenConstraint(NamedTuple):
     forced: int = NONE
     forced_rank: int = 0  # if above 0, force only a token that is among this many best
     mask: bytes | None = None  # a bit for each token that is allowed
+
+
+UNCONSTRAINED = TokenConstraint()
 
 
 class RequestStats(NamedTuple):
@@ -53,7 +56,7 @@ class TokenController:
         self.sink_may_stop = False
 
     def constraint(self) -> TokenConstraint:
-        return TokenConstraint()
+        return UNCONSTRAINED
 
     def forced_tokens(self) -> list[int]:
         """Returns the tokens that it is likely to force next, which make good drafts."""
@@ -142,8 +145,8 @@ class Request:
         self.had_spoilt_prefix = False  # the second try, without the cache, has passed
         self.times_overtaken = 0  # by younger requests, while it waited for pages
 
-        self.draft_tree: DraftNode | None = None
-        self.drafts_to_verify: list[DraftNode] = []
+        self.draft_tree: DraftTree | None = None
+        self.has_drafts = False  # the tree's chosen drafts are for the next step to verify
         self.drafted_tokens = 0
         self.accepted_tokens = 0
 
@@ -214,22 +217,17 @@ class Request:
         self._is_finished = not self.controller.accept(sampled)
         self._new_tokens.append(sampled)
         if self.controller.sink_may_stop:
-            self._update_stats()
             self.deliver_tokens()
 
-    def end_step(self) -> None:
-        self._update_stats()
-        self.drop_drafts()
-
     def drop_drafts(self) -> None:
-        self.draft_tree = None
-        self.drafts_to_verify = []
+        self.has_drafts = False
         self.sequence.window = 0
 
     def deliver_tokens(self) -> None:
         """Hands the sink the tokens that it has not had yet."""
         if not self._new_tokens or not self._is_sink_open:
             return
+        self._update_stats()
         output = RequestOutput(self._prompt_scores, self._new_tokens, self.stats, self._is_finished)
         self._prompt_scores = []
         self._new_tokens = []
@@ -244,8 +242,6 @@ class Request:
             self.sink.fail(self.error)
 
     def _update_stats(self) -> None:
-        if not self._new_tokens:
-            return
         now = time.perf_counter()
         self._first_token_time = self._first_token_time or now
         self.stats = RequestStats(

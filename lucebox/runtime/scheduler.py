@@ -1,14 +1,19 @@
-"""Continuous batching. Each step is scheduled as a batch, run, and used to update its requests."""
+"""Continuous batching. Each step is scheduled as a batch, run, and used to update its requests.
+
+A GPU idles from the end of one step until the next is submitted. So while the same requests go on
+decoding, only what depends on the new tokens comes in between, and all else follows the submission.
+"""
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import NamedTuple, TypeVarTuple
 
-from lucebox.engine import Program, SampledToken
+from lucebox.engine import PendingStep, Program
+from lucebox.engine.batch import SampledTokens
 from lucebox.errors import LuceboxError
 from lucebox.runtime.admission import Admission
-from lucebox.runtime.batch import Batch, BatchEntry
+from lucebox.runtime.batch import Batch
 from lucebox.runtime.cache.disk_cache import DiskCache
 from lucebox.runtime.cache.manager import KVCacheManager
 from lucebox.runtime.fair_share import FairShare
@@ -18,6 +23,14 @@ from lucebox.runtime.speculation.speculator import Speculator
 from lucebox.runtime.stats import PhaseStats, SchedulerStats
 
 log = logging.getLogger(__name__)
+
+Arguments = TypeVarTuple("Arguments")
+
+
+class _StepInFlight(NamedTuple):
+    batch: Batch
+    pending: PendingStep
+    submitted_at: float
 
 
 class Scheduler:
@@ -43,6 +56,8 @@ class Scheduler:
         self._prefill_budget = PrefillBudget(chunk)
         self._requests: list[Request] = []  # running or waiting, oldest first
         self._undelivered: list[Request] = []  # whose sinks may have tokens coming
+        self._in_flight: _StepInFlight | None = None
+        self._last_step_end = 0.0
         self._prefill = PhaseStats()
         self._decode = PhaseStats()
         self.publish_stats()
@@ -51,30 +66,48 @@ class Scheduler:
     def has_requests(self) -> bool:
         return bool(self._requests)
 
+    @property
+    def is_stepping(self) -> bool:
+        """Whether a step is in flight, so that the program takes no other work."""
+        return self._in_flight is not None
+
+    @property
+    def must_save(self) -> bool:
+        """Whether memory is running over, and only saving to the disk can relieve it."""
+        return bool(self.disk_cache and self.disk_cache.has_saves and self.kv_cache.is_over_budget)
+
     def add(self, requests: list[Request]) -> None:
         self._requests += requests
         self.publish_stats()
 
-    def step(self) -> bool:
-        """Runs one step, and returns False if there was nothing to do."""
-        began = time.perf_counter()
-        batch = self.schedule()
-        if batch:
-            outputs = self.run(batch)
-            computed = self.update(batch, outputs)
-            seconds = time.perf_counter() - began
-            self._count(batch, computed, seconds)
-            stepped = [entry.request for entry in batch.entries]
-            self._fair_share.learn(stepped, seconds, batch.is_decode)
-        # Not before the whole batch is through: a commit needs every request's pages.
-        has_retired = self._retire()
-        self.publish_stats()
-        if not batch:
-            self.deliver()
-        return bool(batch) or has_retired
+    def step(self, is_interrupted: Callable[[], bool]) -> bool:
+        """Finishes one step, and returns False if there was nothing to do.
 
-    def schedule(self) -> Batch | None:
-        """Admits the requests that fit, and chooses the rows of the next step."""
+        Unless `is_interrupted` says that other work is waiting, it may leave the next in flight.
+        """
+        if not self._in_flight:
+            self._last_step_end = time.perf_counter()
+            self.submit(self.schedule())
+        step = self._in_flight
+        if step:
+            self.deliver()  # the last step's tokens become text while the device works
+            requests = [entry.request for entry in step.batch.entries]
+            is_steady = step.batch.is_decode and self._is_steady(requests)
+            next_batch = Batch(self._program, is_decode=True) if is_steady else None
+            device_seconds = self._finish(step)
+            if next_batch and not is_interrupted() and self._can_go_on(requests):
+                self._add_decoding(next_batch, requests)
+                self.submit(next_batch)
+            self._learn(step.batch, device_seconds)
+        # Not before the whole batch is through: a commit needs every request's pages.
+        has_retired = not self._in_flight and self._retire()
+        self.publish_stats()
+        if not step:
+            self.deliver()
+        return bool(step) or has_retired
+
+    def schedule(self) -> Batch:
+        """Admits the requests that fit, and chooses the rows of the next step, if there are any."""
         fair_share = self._fair_share
         live = fair_share.in_order([request for request in self._requests if not request.is_over])
         was_running = self._admission.running_count
@@ -82,64 +115,50 @@ class Scheduler:
         if len(running) != was_running:
             self.publish_stats()
         if not running:
-            return None
-
-        shares = self._prefill_budget.divide(fair_share.select(running))
-        batch = Batch(self._program, is_decode=all(request.is_decoding for request in shares))
+            return Batch(self._program, is_decode=False)
         if self.speculator:
             self.speculator.load_weights()
-            # Beside a prefill, a draft would only take the place of a row that is sure to count.
-            if batch.is_decode:
-                self.speculator.draft(list(shares), fair_share.may_draft)
+        shares = self._prefill_budget.divide(fair_share.select(running))
+        batch = Batch(self._program, is_decode=all(request.is_decoding for request in shares))
+        if batch.is_decode:
+            self._add_decoding(batch, list(shares))
+        else:
+            self._add_shares(batch, shares)
+        return batch
 
-        for index, (request, share) in enumerate(shares.items()):
-            later_requests = len(shares) - index - 1  # each is sure of one output row
-            spare_outputs = self._program.limits.outputs - batch.output_count - later_requests
-            with _work_for(request):
-                batch.add(request, share, max(1, spare_outputs))
-        return batch if batch.entries else None
-
-    def run(self, batch: Batch) -> list[SampledToken] | None:
-        """Returns a token for each output row, or None if the step failed."""
+    def submit(self, batch: Batch) -> None:
+        if not batch.entries:
+            return
         began = time.perf_counter()
         try:
             pending = self._program.submit(batch.rows, batch.sequences)
-            self.deliver()  # the last step's tokens become text while the device works
-            outputs = pending.wait()
         except Exception as error:
-            for entry in batch.entries:
-                entry.request.fail(error)
-            return None
+            batch.fail(error)
+        else:
+            self._in_flight = _StepInFlight(batch, pending, began)
 
-        seconds = time.perf_counter() - began
-        if not batch.is_decode:
-            self._prefill_budget.learn(len(batch.rows) - len(batch.entries), seconds)
-        elif self.speculator:
-            self.speculator.costs.learn(len(batch.rows), seconds)
-        return outputs
-
-    def update(self, batch: Batch, outputs: list[SampledToken] | None) -> int:
-        """Advances the batch's requests, and returns the tokens that they have computed."""
-        if outputs is None:
-            return 0
-        computed = sum(self._advance(batch, entry, outputs) for entry in batch.entries)
+    def update(self, batch: Batch, outputs: SampledTokens) -> None:
+        """Advances the batch's requests by what was sampled for them."""
+        for entry in batch.entries:
+            self._undelivered.append(entry.request)
+            _work_for(entry.request, batch.apply, entry, outputs)
         if not batch.is_decode:
             self.deliver()  # a first token should not wait for a draft model to catch up
             # Only now: caching may swap a request's pages or run a draft model's pass, and a
             # commit or a resample needs the step as it was.
             for entry in batch.entries:
                 self._cache_prefix(entry.request)
-        return computed
 
     def deliver(self) -> None:
         """Hands each sink the tokens that its request has produced."""
         for request in self._undelivered:
-            with _work_for(request):
-                request.deliver_tokens()
+            _work_for(request, request.deliver_tokens)
         self._undelivered.clear()
 
     def abort_all(self, error: Exception) -> None:
         """Fails every request. What they have computed stays in the prefix cache."""
+        if self._in_flight:
+            self._finish(self._in_flight)
         self.deliver()
         for request in self._requests:
             request.fail(error)
@@ -161,17 +180,63 @@ class Scheduler:
             disk_cache=self.disk_cache.stats() if self.disk_cache else None,
         )
 
-    def _advance(self, batch: Batch, entry: BatchEntry, outputs: list[SampledToken]) -> int:
-        request = entry.request
-        draft_tree = request.draft_tree
-        known_tokens = len(request.sequence.tokens)
-        computed_before = request.computed_len
-        self._undelivered.append(request)
-        with _work_for(request):
-            batch.apply(entry, outputs)
-            if self.speculator and draft_tree:
-                self.speculator.learn(draft_tree, request.sequence.tokens[known_tokens:].tolist())
-        return request.computed_len - computed_before
+    def _add_decoding(self, batch: Batch, requests: list[Request]) -> None:
+        if self.speculator:
+            self.speculator.draft(requests, self._fair_share.may_draft)
+        for request in requests:
+            _work_for(request, batch.add, request, 1, 1)
+
+    def _add_shares(self, batch: Batch, shares: dict[Request, int]) -> None:
+        """Beside a prefill, a draft would only take the place of a row that is sure to count."""
+        for index, (request, share) in enumerate(shares.items()):
+            later_requests = len(shares) - index - 1  # each is sure of one output row
+            spare_outputs = self._program.limits.outputs - batch.rows.output_count - later_requests
+            _work_for(request, batch.add, request, share, max(1, spare_outputs))
+
+    def _finish(self, step: _StepInFlight) -> float | None:
+        """Waits, and updates the requests. Returns the step's seconds, or None if it failed."""
+        self._in_flight = None
+        try:
+            outputs = step.pending.wait_in_place()
+        except Exception as error:
+            step.batch.fail(error)
+            return None
+        seconds = time.perf_counter() - step.submitted_at
+        self.update(step.batch, outputs)
+        return seconds
+
+    def _is_steady(self, decoding: list[Request]) -> bool:
+        """Returns whether `schedule` would choose just these again, given pages for them."""
+        if len(decoding) < len(self._requests) or not self._fair_share.is_even(decoding):
+            return False
+        if any(request.bypasses_cache for request in decoding):
+            return False  # Its retry may evict what others are running on.
+        return not self.must_save
+
+    def _can_go_on(self, requests: list[Request]) -> bool:
+        """Returns whether none has ended. If so, it also gives each a place for its new token."""
+        for request in requests:
+            if request.is_over:
+                return False
+        for request in requests:
+            if not self.kv_cache.extend(request.sequence, request.computed_len + 1):
+                return False
+        return True
+
+    def _learn(self, batch: Batch, device_seconds: float | None) -> None:
+        """Takes note of what a step has cost."""
+        now = time.perf_counter()
+        seconds = now - self._last_step_end
+        self._last_step_end = now
+        computed = sum(entry.request.computed_len - entry.start for entry in batch.entries)
+        self._count(batch, computed, seconds)
+        self._fair_share.learn([entry.request for entry in batch.entries], seconds, batch.is_decode)
+        if device_seconds is None:
+            return
+        if not batch.is_decode:
+            self._prefill_budget.learn(len(batch.rows) - len(batch.entries), device_seconds)
+        elif self.speculator:
+            self.speculator.costs.learn(len(batch.rows), device_seconds)
 
     def _cache_prefix(self, request: Request) -> None:
         if request.error or request.computed_len > request.sequence.prompt_length:
@@ -208,7 +273,7 @@ class Scheduler:
             _log_failure(error)
         if self.speculator:
             sequence = request.sequence
-            self.speculator.ngram.add_reply(sequence.tokens[sequence.prompt_length :])
+            self.speculator.drafting.add_reply(sequence.tokens[sequence.prompt_length :])
 
     def _count(self, batch: Batch, tokens: int, seconds: float) -> None:
         if batch.is_decode:
@@ -219,12 +284,11 @@ class Scheduler:
             )
 
 
-@contextmanager
-def _work_for(request: Request) -> Iterator[None]:
+def _work_for(request: Request, work: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
     """Charges the time to the request's group, and fails only this request on an error."""
     began = time.perf_counter()
     try:
-        yield
+        work(*arguments)
     except Exception as error:
         request.fail(error)
     request.group.host_seconds += time.perf_counter() - began

@@ -9,6 +9,7 @@ from lucebox.bench.client import Client
 from lucebox.bench.snapshot import run_suite
 from lucebox.bench.suites import SuiteConfig
 from lucebox.chat.compression.chunks import GAP
+from lucebox.engine.drafts import ROOT
 from support.compression import (
     CHAT,
     FACT,
@@ -191,11 +192,12 @@ def test_a_long_compressed_prompt_speculates_when_no_window_is_set(speculating):
 
 
 def test_a_session_keeps_more_after_turns_that_rejected_their_drafts(speculating, monkeypatch):
-    def draft_a_wrong_token(root, *_):
-        root.add_child(ord("?"), speculator.rates.of("wrong", 1.0), "wrong")
+    def draft_a_wrong_token(tree, request, room):
+        tree.plant(request.sequence.tokens, room, looks_up=False)
+        tree.add(ROOT, ord("?"), 1.0)
 
     speculator = speculating.chat_engine.instance.scheduler.speculator
-    monkeypatch.setattr(speculator.ngram, "draft", draft_a_wrong_token)
+    monkeypatch.setattr(speculator, "look_up", draft_a_wrong_token)
     speculating.model.says("It is XYZZY.")
     turns = [speculating.chat(long_question(6000), session_id="s") for _ in range(3)]
     for turn in turns:

@@ -5,7 +5,7 @@ import pytest
 from lucebox.loader.model import load_model
 from lucebox.settings import load_settings
 from support import drafts
-from support.scheduling import GREEDY, PLAIN, eager
+from support.scheduling import GREEDY, PLAIN, eager, fix_acceptance
 from support.serving import in_thread, wait_until
 
 KINDS = ["dflash", "dflash2", "mtp", "assistant"]
@@ -17,6 +17,17 @@ def write_fitted(folder, kind):
     return target, str(drafts.write(folder / "draft", tensors=drafts.fitted(kind), kind=kind))
 
 
+def accepted_ranks(batch, entry):
+    """A tree's rows are in the order of their chances."""
+    ranks = []
+    parent = entry.token_rows[-1]
+    for token in entry.request.sequence.tokens[entry.start + 1 : -1]:
+        children = [row for row in entry.draft_rows if batch.rows[row].parent == parent]
+        ranks.append([batch.rows[row].token for row in children].index(token))
+        parent = children[ranks[-1]]
+    return ranks
+
+
 @pytest.fixture
 def fitted(rig, tmp_path):
     """The rig's `paths` have, for each step, the rank of each accepted draft among its siblings."""
@@ -25,18 +36,15 @@ def fitted(rig, tmp_path):
         target, draft = write_fitted(tmp_path, kind)
         on = eager(rig(target, draft=draft, **options))
         on.paths = []
-        learn = on.scheduler.speculator.learn
+        update = on.scheduler.update
 
-        def record(root, tokens):
-            ranks = []
-            node = root
-            for token in tokens[:-1]:
-                ranks.append(list(node.children).index(token))
-                node = node.children[token]
-            on.paths.append(ranks)
-            learn(root, tokens)
+        def record(batch, outputs):
+            update(batch, outputs)
+            on.paths += [
+                accepted_ranks(batch, entry) for entry in batch.entries if entry.draft_rows
+            ]
 
-        on.scheduler.speculator.learn = record
+        on.scheduler.update = record
         return on
 
     return start
@@ -54,6 +62,35 @@ def test_a_block_is_accepted_deep_and_on_branches(fitted, rig, tmp_path, kind):
     assert fitted_reply(tree) == fitted_reply(chain) == wanted
     assert max(map(len, tree.paths)) == 7 and any(map(any, tree.paths))
     assert not any(map(any, chain.paths)) and len(tree.paths) < len(chain.paths) < 45
+
+
+@pytest.mark.parametrize("kind", ["mtp", "assistant"])
+def test_a_chain_that_is_awaited_once_drafts_what_a_wait_for_each_token_does(fitted, kind):
+    def run(runs_once):
+        on = fitted(kind, ddtree_budget=4)
+        fix_acceptance(on, 0.9)
+        on.scheduler.speculator.drafter.runs_once = runs_once
+        program = on.model.program
+        submit = program.submit
+        steps = []
+        program.submit = lambda rows, *rest: steps.append(list(rows)) or submit(rows, *rest)
+        prompts = drafts.FITTED_PROMPT, drafts.FITTED_PROMPT[3:]
+        replies = on.run(*(on.request(prompt, 12, GREEDY) for prompt in prompts))
+        return replies, [rows for rows in steps if rows[-1].draft], len(steps)
+
+    replies, trees, waits = run(runs_once=False)
+    assert max(map(len, trees)) == 2 * (1 + 4)
+    assert run(runs_once=True) == (replies, trees, waits - 3 * len(trees))
+
+
+def test_a_chain_that_fails_costs_only_its_drafter(fitted, rig, tmp_path):
+    on = fitted("mtp")
+    wanted = rig(tmp_path / "target", **PLAIN).ask(drafts.FITTED_PROMPT, 9, GREEDY).sink.tokens
+    speculator = on.scheduler.speculator
+    speculator.drafter.runs_once = True
+    speculator.drafter._model.stride = 2  # The engine refuses this.
+    assert on.ask(drafts.FITTED_PROMPT, 9, GREEDY).sink.tokens == wanted
+    assert speculator.drafter is None
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -5,12 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from lucebox.errors import RequestError
+from lucebox.engine import CacheUnit
+from lucebox.errors import EngineError, RequestError
 from lucebox.runtime import tasks
 from lucebox.runtime.engine_thread import MAX_REQUESTS
 from lucebox.runtime.request import TokenConstraint
 from support import tiny
-from support.scheduling import PLAIN
+from support.scheduling import PLAIN, replace_lookup
 from support.serving import wait_until
 
 
@@ -94,7 +95,9 @@ def test_tokens_become_text_between_the_submission_of_a_step_and_the_wait_for_it
     def logged_submit(*arguments):
         on.log.append("submit")
         pending = submit(*arguments)
-        return SimpleNamespace(wait=lambda: on.log.append("wait") or pending.wait())
+        return SimpleNamespace(
+            wait_in_place=lambda: on.log.append("wait") or pending.wait_in_place()
+        )
 
     on.model.program.submit = logged_submit
     on.run(request)
@@ -102,6 +105,98 @@ def test_tokens_become_text_between_the_submission_of_a_step_and_the_wait_for_it
     # The first token and the last are delivered at once.
     first_steps = ["submit", "wait", text, "submit", "wait"]
     assert on.log == [*first_steps, "submit", text, "wait", "submit", text, "wait", text]
+
+
+def at_step(on, number, action):
+    """Calls `action` as the step with this number is awaited. Returns a list of all steps' rows."""
+    steps = []
+    submit = on.model.program.submit
+
+    def counted_submit(rows, sequences):
+        steps.append(list(rows))
+        pending = submit(rows, sequences)
+
+        def wait():
+            outputs = pending.wait_in_place()
+            if len(steps) == number:
+                action()
+            return outputs
+
+        return SimpleNamespace(wait_in_place=wait)
+
+    on.model.program.submit = counted_submit
+    return steps
+
+
+def test_steady_decoding_is_scheduled_once_and_takes_no_step_in_vain(rig):
+    on = rig(**PLAIN)
+    schedule = on.scheduler.schedule
+    batches = []
+    on.scheduler.schedule = lambda: batches.append(schedule()) or batches[-1]
+    on.run(on.request([1], 150), on.request([2], 100))
+    assert [len(batch.entries) for batch in batches if batch.entries] == [2, 2, 1]
+    assert on.rows == 250
+
+
+def test_a_newcomer_joins_the_very_next_step(rig):
+    on = rig(**PLAIN)
+    newcomer = on.request([7, 8], 1)
+    steps = at_step(on, 5, lambda: on.engine.submit([newcomer]))
+    on.ask([1], 8)
+    assert [len(rows) for rows in steps] == [1] * 5 + [3, 1, 1]
+
+
+def test_a_request_that_is_cancelled_during_a_step_takes_no_other(rig):
+    on = rig(**PLAIN)
+    request = on.request([1], 50)
+    steps = at_step(on, 5, request.cancel)
+    on.engine.submit([request])
+    wait_until(lambda: request.is_over and not request.sequence.pages)
+    assert len(steps) == 5 and len(request.sink.tokens) == 4
+
+
+def test_engine_tasks_find_the_program_idle_while_a_request_decodes(rig):
+    on = rig(**PLAIN)
+    request = on.request([1], 4000)
+    on.engine.submit([request])
+    for _ in range(20):
+        assert on.engine.tasks.call(lambda: on.model.program.read(CacheUnit.PAGE, 0))
+    request.cancel()
+
+
+@pytest.mark.parametrize("fails_in", ["submit", "wait"])
+def test_a_failed_step_ends_its_requests_after_their_earlier_tokens(rig, fails_in):
+    on = rig()
+    wanted = on.ask([1], 9).sink.tokens
+    replace_lookup(on, lambda *_: None)
+    submit = on.model.program.submit
+
+    def fail():
+        if fails_in == "wait":
+            raise EngineError("the wait failed")
+        on.model.program.submit = lambda *_: 1 / 0
+
+    at_step(on, 5, fail)
+    request = on.request([1], 9)
+    on.run(request)
+    assert request.sink.error and request.sink.tokens == wanted[: 4 if fails_in == "wait" else 5]
+    on.model.program.submit = submit
+    assert on.ask([1], 9).sink.tokens == wanted
+
+
+def test_closing_finishes_the_step_in_flight_and_caches_it(rig):
+    on = rig(speculation="off")
+    request = on.request([1], 50)
+
+    def begin_to_close(batch):
+        if batch.rows[0].position == 5:
+            on.engine._is_closing = True  # as `close` does, too late to hold this step back
+
+    on.before_step = begin_to_close
+    on.run(request)
+    assert "stopping" in str(request.sink.error) and len(request.sink.tokens) == 6
+    on.engine.stopped.result(120)
+    assert on.kv_cache.match(request.sequence.tokens.tobytes()).cached_len == 6
 
 
 def test_a_sink_can_stop_its_request_and_what_it_computed_stays_right(rig):

@@ -1,16 +1,14 @@
 import random
 import shutil
-from array import array
 
 import pytest
 
 from lucebox.engine import Sampling
+from lucebox.engine.drafts import ROOT
 from lucebox.runtime.request import TokenConstraint
 from lucebox.runtime.speculation.costs import StepCostModel
-from lucebox.runtime.speculation.draft_tree import AcceptanceRates, DraftNode
-from lucebox.runtime.speculation.ngram import NgramDrafter
 from support import drafts, families, tiny
-from support.scheduling import GREEDY, PLAIN, SEEDED, eager, fix_acceptance
+from support.scheduling import GREEDY, PLAIN, SEEDED, eager, fix_acceptance, make_rows_free
 from support.serving import wait_until
 
 EVERY_FAMILY = ["llama", "smollm3", *families.FAMILIES]
@@ -48,17 +46,17 @@ def test_any_tree_gives_the_same_bits(rig, tmp_path, family):
     rng = random.Random(0)
     wanted, known = workload(rig(path, **PLAIN))
 
-    def draft(root, tokens, depth):
+    def draft(tree, tokens, depth):
         truths = (
             request.sequence.tokens[len(tokens) :]
             for request in known
             if request.sequence.tokens[: len(tokens)] == tokens
         )
         for truth in truths:
-            tip = root
+            tip = ROOT
             for token in truth[: rng.randint(0, min(7, depth))]:
-                tip.add_child(rng.randrange(256), rng.uniform(0.5, 1))
-                tip = tip.add_child(token, rng.uniform(0.5, 1))
+                tree.add(tip, rng.randrange(256), rng.uniform(0.5, 1))
+                tip = tree.add(tip, token, rng.uniform(0.5, 1))
 
     found, requests = workload(eager(rig(path), draft))
     assert found == wanted
@@ -147,7 +145,7 @@ def test_a_useless_drafter_falls_out_of_use(rig, tmp_path):
 
 
 def test_costs_are_learned_whatever_the_load():
-    costs = StepCostModel()
+    costs = StepCostModel(20)
     rng = random.Random(0)
     for step in range(600):
         rows = rng.choice([1, 1, 4, 12])
@@ -158,18 +156,12 @@ def test_costs_are_learned_whatever_the_load():
             * rng.uniform(0.9, 1.1)
             * (9 if step == 500 else 1),
         )
-    assert [costs.of(rows) for rows in (1, 4, 8, 20)] == pytest.approx([1, 1.9, 3.1, 6.7], rel=0.12)
+    assert costs.by_rows[[1, 4, 8, 20]] == pytest.approx([1, 1.9, 3.1, 6.7], rel=0.12)
 
 
-def looked_up(ngram, tokens):
-    ngram.draft(root := DraftNode(tokens[-1]), array("i", tokens), 4)
-    return [(node.depth, node.token) for node in root.descendants()]
-
-
-def test_ngram_drafting_follows_the_longest_match_and_earlier_replies():
-    ngram = NgramDrafter(AcceptanceRates())
-    assert looked_up(ngram, [1, 2, 3]) == []
-    assert looked_up(ngram, [7, 1, 2, 3, 4, 5, 2, 9, 7, 1, 2])[:2] == [(1, 3), (2, 4)]
-    assert {token for depth, token in looked_up(ngram, [1, 2, 1, 3, 1]) if depth == 1} == {2, 3}
-    ngram.add_reply(array("i", [5, 6, 7, 8]))
-    assert looked_up(ngram, [5, 6, 7]) == [(1, 8)]
+def test_lookup_finds_an_earlier_reply(rig):
+    on = rig(prefix_cache_budget=0)
+    make_rows_free(on)
+    first, again = (on.ask(tiny.PROMPT[:9], 60) for _ in range(2))
+    assert again.sink.tokens == first.sink.tokens
+    assert first.stats.accepted_tokens < 20 and again.stats.accepted_tokens > 45

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 import pytest
 
 from lucebox.engine import PAGE_TOKENS
+from lucebox.engine.drafts import ROOT
 from lucebox.errors import EngineError, RequestError
 from lucebox.runtime.cache import disk_cache
 from lucebox.runtime.request import RequestGroup, TokenConstraint
 from support import drafts, families
-from support.scheduling import GREEDY, PLAIN, SEEDED, TURN, Rig, make_rows_free
+from support.scheduling import GREEDY, PLAIN, SEEDED, TURN, Rig, eager
 
 FAMILIES = ["llama", "qwen35", "gemma4"]
 DRAFTERS = {
@@ -141,13 +142,13 @@ def fated_request(on, case):
 def draft_from(truths, rng):
     """Returns an n-gram drafter's stand-in, whose trees hold the truth among wrong tokens."""
 
-    def draft(root, tokens, depth):
+    def draft(tree, tokens, depth):
         known = tokens.tolist()
         for truth in [truth for truth in truths if truth[: len(known)] == known][:2]:
-            tip = root
+            tip = ROOT
             for token in truth[len(known) :][: rng.randint(0, min(6, depth))]:
-                tip.add_child(rng.randrange(256), rng.uniform(0.5, 1))
-                tip = tip.add_child(token, rng.uniform(0.5, 1))
+                tree.add(tip, rng.randrange(256), rng.uniform(0.5, 1))
+                tip = tree.add(tip, token, rng.uniform(0.5, 1))
 
     return draft
 
@@ -213,8 +214,7 @@ def test_random_traffic(checkpoints, tmp_path, monkeypatch, seed):
         on = Rig(checkpoints[family], **options)
         truths = []
         if on.scheduler.speculator:
-            make_rows_free(on.instance)
-            on.scheduler.speculator.ngram.draft = draft_from(truths, random.Random(seed))
+            eager(on, draft_from(truths, random.Random(seed)))
         served = []
         for wave in range(2):
             cases = [random_case(rng, history) for _ in range(rng.randint(4, 12))]

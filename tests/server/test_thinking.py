@@ -60,7 +60,7 @@ def draft_the_script(server):
 
     def says_and_drafts(*arguments, **options):
         says(*arguments, **options)
-        instance.scheduler.speculator.ngram.add_reply(server.model.script)
+        instance.scheduler.speculator.drafting.add_reply(server.model.script)
 
     server.model.says = says_and_drafts
 

@@ -61,6 +61,12 @@ def test_overhead(model):
     assert re.search(r"slower\na 30000-token request", run("overhead.py", model, "--pairs=2"))
 
 
+def test_host_gap(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    table = run("host_gap.py", "--runs=1").splitlines()[2:]
+    assert len(table) == 7 and all(float(line.split("|")[2]) > 0 for line in table)
+
+
 def test_responsiveness(model):
     with daemon(model) as server:
         # Its exit status depends on the times that it measures.

@@ -20,20 +20,35 @@ def make_rows_free(instance):
     """Keeps what is drafted from depending on this host's timing."""
     costs = instance.scheduler.speculator.costs
     costs.learn = lambda *_: None
-    costs.of = lambda rows: 1
+    costs.by_rows[:] = 1
+
+
+def replace_lookup(on, draft):
+    """`draft` takes a tree that has only its root, the sequence's tokens, and a depth."""
+
+    def look_up(tree, request, room):
+        tree.plant(request.sequence.tokens, room, looks_up=False)
+        draft(tree, request.sequence.tokens, room)
+
+    on.scheduler.speculator.look_up = look_up
 
 
 def eager(on, ngram=None):
-    """Makes a rig or an instance verify every draft, with no n-gram drafter but a stand-in."""
+    """Makes a rig or an instance verify every draft, with no lookup but a stand-in."""
     make_rows_free(on)
-    on.scheduler.speculator.ngram.draft = ngram or (lambda *_: None)
+    replace_lookup(on, ngram or (lambda *_: None))
     return on
 
 
+def fix_rates(drafting, value):
+    """After so many trials, no outcome moves a rate."""
+    for rate in drafting.native.rates:
+        rate.value = value
+        rate.trials = 2**30
+
+
 def fix_acceptance(instance, rate):
-    rates = instance.scheduler.speculator.rates
-    rates.of = lambda *_: rate
-    rates.learn = lambda *_: None
+    fix_rates(instance.scheduler.speculator.drafting, rate)
 
 
 class Recorder:
@@ -76,14 +91,15 @@ class Rig:
         self.log = []
         self.rows = 0  # that the model has computed
         self.before_step = lambda batch: None
-        run = self.scheduler.run
+        submit = self.scheduler.submit
 
         def watched(batch):
-            self.rows += len(batch.rows)
-            self.before_step(batch)
-            return run(batch)
+            if batch.entries:
+                self.rows += len(batch.rows)
+                self.before_step(batch)
+            submit(batch)
 
-        self.scheduler.run = watched
+        self.scheduler.submit = watched
 
     def request(self, prompt, count, sampling=SEEDED, **options):
         controller = TokenController(count)

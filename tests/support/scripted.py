@@ -48,7 +48,7 @@ class ScriptedProgram:
         return b"".join(map(self.tokenizer.token_bytes, self.prompt_tokens)).decode()
 
     def submit(self, rows, sequences):
-        return SimpleNamespace(wait=lambda: self.step(rows, sequences))
+        return SimpleNamespace(wait_in_place=lambda: self.step(rows, sequences))
 
     def step(self, rows, sequences):
         time.sleep(self.delay)

@@ -56,6 +56,8 @@ class _AssistantLayers(Gemma4):
 
 
 class Assistant(Mtp):
+    stride = 0
+
     def __init__(self, target: Network[Any], checkpoint: Checkpoint) -> None:
         super().__init__(target, checkpoint)
         if not isinstance(target, Gemma4):

@@ -37,6 +37,7 @@ class Mtp(DraftModel):
     kind = "mtp"
     first_pass: int  # This pass drafts the first token, from the target's hidden state.
     next_pass: int  # This pass drafts each later token, from the head's own last output.
+    stride: int  # Each later draft's row stands this many positions further on.
 
     def __init__(self, target: Network[Any], checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -89,6 +90,8 @@ class MtpTarget(Network[ConfigT]):
 
 class MtpLayer(Mtp):
     """A head that is one more attention layer of its target's kind, with a KV cache of its own."""
+
+    stride = 1
 
     def __init__(self, target: Network[Any], head: MtpTarget[Any]) -> None:
         """`head` has the `mtp.*` tensors. It is the target, unless they came in their own file."""

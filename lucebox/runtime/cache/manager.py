@@ -136,6 +136,8 @@ class KVCacheManager:
 
     def extend(self, sequence: Sequence, length: int) -> bool:
         """Gives a sequence pages for `length` positions, or returns False if there are too few."""
+        if length <= len(sequence.pages) * PAGE_TOKENS:
+            return True
         missing = pages_for(length) - len(sequence.pages)
         if missing > self.available_pages:
             return False

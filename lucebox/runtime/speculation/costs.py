@@ -1,6 +1,7 @@
 """What a step costs on this host by its number of rows, learned from the steps that it takes."""
 
-from bisect import bisect
+import numpy as np
+from numpy.typing import NDArray
 
 # Costs are in steps of one row, which keeps them true as contexts and the host's load change.
 ASSUMED_ROW_COST = 0.1  # of each further row, until one is measured
@@ -17,27 +18,16 @@ LEAST_COST_GAIN = 0.1
 
 
 class StepCostModel:
-    def __init__(self) -> None:
+    def __init__(self, max_rows: int) -> None:
         self.unit_seconds = 0.0  # of a step of one row; 0 until a step is measured
-        self._costs = {1: 1.0}  # by rows
-        self._measured_rows = [1]  # the same keys, in order
+        self._all_rows = np.arange(max_rows + 1.0)
+        self._costs = {1: 1.0}  # by the rows that were measured
         self._trials: dict[int, int] = {}
-
-    def of(self, rows: int) -> float:
-        """Returns the cost of a step, on the line between the nearest measured ones."""
-        index = bisect(self._measured_rows, rows)
-        below = self._measured_rows[index - 1]
-        if index < len(self._measured_rows):
-            above = self._measured_rows[index]
-            row_cost = (self._costs[above] - self._costs[below]) / (above - below)
-        elif below > 1:
-            row_cost = max(LEAST_ROW_COST, (self._costs[below] - 1) / (below - 1))
-        else:
-            row_cost = ASSUMED_ROW_COST
-        return self._costs[below] + row_cost * (rows - below)
+        # The engine reads this array while a device waits, so it is kept up to date in place.
+        self.by_rows = self._interpolate()
 
     def learn(self, rows: int, seconds: float) -> None:
-        expected = self.of(rows)
+        expected = float(self.by_rows[rows])
         if not self.unit_seconds:
             self.unit_seconds = seconds / expected
         error = seconds / (self.unit_seconds * expected)
@@ -57,9 +47,21 @@ class StepCostModel:
         Holding the others to that also brings back into use a size that once looked dear.
         """
         self._costs[rows] = cost
-        self._measured_rows = sorted(self._costs)
         for other_rows, other_cost in self._costs.items():
             if other_rows < rows:
                 self._costs[other_rows] = min(other_cost, cost)
             else:
                 self._costs[other_rows] = min(max(other_cost, cost), cost * other_rows / rows)
+        self.by_rows[:] = self._interpolate()
+
+    def _interpolate(self) -> NDArray[np.float64]:
+        """Puts each number of rows on the line between the nearest measured ones."""
+        measured = sorted(self._costs)
+        costs = [self._costs[rows] for rows in measured]
+        most = measured[-1]
+        row_cost = ASSUMED_ROW_COST
+        if most > 1:
+            row_cost = max(LEAST_ROW_COST, (costs[-1] - 1) / (most - 1))
+        beyond = len(self._all_rows)
+        costs.append(costs[-1] + row_cost * (beyond - most))
+        return np.asarray(np.interp(self._all_rows, [*measured, beyond], costs))

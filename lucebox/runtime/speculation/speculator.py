@@ -1,37 +1,29 @@
-"""Decides what is worth drafting and verifying: whatever gives the most tokens a second."""
+"""Runs the drafters for each step, as far as they are expected to pay for their time."""
 
 import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import accumulate
-from typing import NamedTuple
 
-from lucebox.engine import MAX_DRAFTS, Program, Weights
+from lucebox.engine import Program, Weights
+from lucebox.engine.drafts import FORCED, ROOT, Drafting, DraftPass, DraftTree
 from lucebox.errors import EngineError, LuceboxError
 from lucebox.models.drafters import PREFIX, DraftModel
 from lucebox.runtime.cache.manager import KVCacheManager
 from lucebox.runtime.request import Request
 from lucebox.runtime.speculation.costs import StepCostModel
-from lucebox.runtime.speculation.draft_tree import AcceptanceRates, DraftNode
 from lucebox.runtime.speculation.drafters import Drafter, DraftTrees, drafter_for
-from lucebox.runtime.speculation.ngram import NgramDrafter
 from lucebox.settings import Settings
 
-FORCED = "forced"  # the kind of a draft that a controller expects to force
+HISTORY_TOKENS = 200_000  # of earlier replies, that lookup searches
 FORCED_PRIOR = 0.9
 
-# Choosing the drafts to verify. Costs are in steps of one row.
-ROW_TOLL = 0.02  # an extra cost for each draft, so that in doubt a request decodes plainly
-LEAST_SHARED_PROBABILITY = 0.35  # for a draft whose row other requests pay for, and gain nothing
-
 # Running a draft model.
-CHAIN_DAMPING = 0.02  # keeps the expected length of a chain finite as acceptance nears 1
 PASS_COST_GAIN = 0.25  # of a new measurement, in the moving average
 PASS_COST_CAP = 2  # times the average, so that one stall does not put a drafter out of use
 PROBE_STEPS = 32  # a drafter that has not been worth its time for this long is tried again
 
-# Resting the n-gram drafter, on a model so small that even looking costs something.
+# Resting lookup, on a model so small that even looking costs something.
 FUTILE_TIME_SHARE = 0.004  # of decoding, at the most, goes to looking in vain
 MAX_REST_STEPS = 8
 
@@ -40,16 +32,6 @@ WINDOW_MARGIN = 256  # positions beyond the prompt
 MAX_WIDENING = 2  # verifying under a window this many times the configured one no longer pays
 
 log = logging.getLogger(__name__)
-
-
-class _Candidate(NamedTuple):
-    node: DraftNode
-    request: Request
-
-
-class _Choice(NamedTuple):
-    tokens_per_cost: float
-    draft_count: int
 
 
 class Speculator:
@@ -65,20 +47,21 @@ class Speculator:
         lazy_weights: Weights | None = None,
     ) -> None:
         """`lazy_weights` are the draft model's, if they are to be loaded only while in use."""
-        self.costs = StepCostModel()
-        self.rates = AcceptanceRates()
-        self.ngram = NgramDrafter(self.rates)
-        self.drafter = drafter_for(draft_model, program, self.rates, settings)
+        self.costs = StepCostModel(program.limits.outputs)
+        budget = settings.ddtree_budget
+        self.drafting = Drafting(self.costs.by_rows, budget, vocab_size, HISTORY_TOKENS)
+        self.drafter = drafter_for(draft_model, program, settings)
         self._kv_cache = kv_cache
         self._limits = program.limits
-        self._vocab_size = vocab_size
         self._lazy_weights = lazy_weights
         # Some drafters' keys and values are computed in the target's pass, which needs weights.
         target_tensors = program.graph.subgraph([0]).tensors
         self._target_reads_weights = any(name.startswith(PREFIX) for name in target_tensors)
-        self._budget = settings.ddtree_budget
+        self._budget = budget
+        tokens_per_pass = self.drafter.tokens_per_pass if self.drafter else 0
+        self._depth = max(budget, tokens_per_pass)  # the positions that drafting may use
+        self._pass = DraftPass(self.drafting, tokens_per_pass, self._depth)
         self._window = settings.fa_window
-        self._pass_cost = 0.0  # of the draft model
         self._steps_unused = 0  # since the draft model last ran
         self._steps_to_rest = 0
 
@@ -109,48 +92,33 @@ class Speculator:
             self._steps_to_rest -= 1
             return
         began = time.perf_counter()
-        roots: DraftTrees = {}
-        for request in filter(may_draft, requests):
+        trees: DraftTrees = {}
+        for request in requests:
             try:
-                if root := self._draft_without_weights(request):
-                    roots[request] = root
+                if may_draft(request) and (tree := self._draft_without_weights(request)):
+                    trees[request] = tree
             except Exception:
                 log.exception("drafting failed, so a request decodes plainly in this step")
         try:
             if self.drafter:
-                self._draft_with_model(self.drafter, roots, len(requests))
+                self._draft_with_model(self.drafter, trees, len(requests))
         except Exception as error:
             self._drop_drafter(error)
 
-        candidates = self._candidates(roots, len(requests))
-        probabilities = [candidate.node.probability for candidate in candidates]
-        count = self._best_choice(probabilities, len(requests), spent=0).draft_count
-        for request, root in roots.items():
-            request.draft_tree = root
-        for node, request in candidates[:count]:
-            request.drafts_to_verify.append(node)
-            request.sequence.window = self._window_for(request)
-
-        if not count and not self.drafter and self.costs.unit_seconds:
+        self.drafting.choose(list(trees.values()), len(requests))
+        is_futile = not self.drafter
+        for request, tree in trees.items():
+            if tree.chosen_count:
+                request.has_drafts = True
+                request.sequence.window = self._window_for(request)
+                is_futile = False
+        if is_futile and self.costs.unit_seconds:
             wasted = (time.perf_counter() - began) / self.costs.unit_seconds
             self._steps_to_rest = min(MAX_REST_STEPS, int(wasted / FUTILE_TIME_SHARE))
 
-    def learn(self, root: DraftNode, tokens: list[int]) -> None:
-        """Updates the acceptance rates from the tokens that really followed a tree's root."""
-        node = root
-        for token in tokens:
-            for child in node.children.values():
-                for kind in child.kinds:
-                    self.rates.learn(kind, child.token == token)
-            if token not in node.children:
-                return
-            node = node.children[token]
-
-    def reserve_depth(self, request: Request, wanted: int) -> int:
-        """Gives a request pages for up to `wanted` drafts in a row, and returns for how many."""
-        length = len(request.sequence.tokens)
-        depth = min(wanted, self._limits.context - length)
-        return depth if self._kv_cache.extend(request.sequence, length + depth) else 0
+    def look_up(self, tree: DraftTree, request: Request, room: int) -> None:
+        """Starts the request's tree for this step, with what followed its last tokens before."""
+        tree.plant(request.sequence.tokens, room)
 
     def _drop_drafter(self, error: Exception) -> None:
         log.warning(
@@ -166,95 +134,49 @@ class Speculator:
             return max(self._window, request.sequence.prompt_length + WINDOW_MARGIN)
         return self._window
 
-    def _draft_without_weights(self, request: Request) -> DraftNode | None:
-        if self._window_for(request) > MAX_WIDENING * self._window:
+    def _draft_without_weights(self, request: Request) -> DraftTree | None:
+        if self._window and self._window_for(request) > MAX_WIDENING * self._window:
             return None
-        depth = self.reserve_depth(request, self._budget)
-        if not depth:
+        length = len(request.sequence.tokens)
+        room = min(self._depth, self._limits.context - length)
+        if not room or not self._kv_cache.extend(request.sequence, length + room):
             return None
-        root = DraftNode(request.sequence.tokens[-1])
-        tip = root
-        for token in request.controller.forced_tokens()[:depth]:
-            tip = tip.add_child(token, self.rates.of(FORCED, FORCED_PRIOR), FORCED)
-        self.ngram.draft(root, request.sequence.tokens, depth)
-        return root
+        tree = request.draft_tree = request.draft_tree or DraftTree(self.drafting)
+        self.look_up(tree, request, room)
+        tip = ROOT
+        for token in request.controller.forced_tokens()[: min(room, self._budget)]:
+            tip = tree.add(tip, token, FORCED_PRIOR, FORCED)
+        return tree
 
-    def _draft_with_model(self, drafter: Drafter, roots: DraftTrees, plain_rows: int) -> None:
-        """Runs the draft model for as long as one more pass is expected to pay."""
-        depth = max(self._budget, drafter.tokens_per_pass)
-        with_room = {r: root for r, root in roots.items() if self.reserve_depth(r, depth) == depth}
-        if not with_room or self._ngram_suffices(drafter, with_room):
+    def _draft_with_model(self, drafter: Drafter, trees: DraftTrees, plain_rows: int) -> None:
+        """Runs the draft model for as long as it is expected to pay."""
+        with_room = {request: tree for request, tree in trees.items() if tree.room == self._depth}
+        if not with_room:
             return
+        all_trees = list(trees.values())
+        passes = self._pass.weigh(all_trees, plain_rows, 0, drafter.most_passes(len(with_room)))
+        if self._pass.is_needless:
+            return
+        if not passes:
+            self._steps_unused += 1
+            if self._steps_unused < PROBE_STEPS:
+                return
+            passes = 1
+        self._steps_unused = 0
 
-        passes = drafter.grow(with_room)
-        tips = list(with_room.values())
         spent = 0.0
-        while tips and tips[0].depth < self._budget:
-            if not self._pass_would_pay(drafter, tips, roots, plain_rows, spent):
-                if tips[0].depth:
-                    return
-                self._steps_unused += 1
-                if self._steps_unused < PROBE_STEPS:
-                    return
+        began = time.perf_counter()
+        for _ in drafter.grow(with_room, passes):
+            self._learn_pass_cost((time.perf_counter() - began) / passes)
+            spent += self._pass.cost
+            if drafter.runs_once or not self._pass.weigh(all_trees, plain_rows, spent, 1):
+                return
             began = time.perf_counter()
-            tips = next(passes, [])
-            if tips:
-                self._learn_pass_cost(time.perf_counter() - began)
-                spent += self._pass_cost
-                self._steps_unused = 0
-
-    def _ngram_suffices(self, drafter: Drafter, roots: DraftTrees) -> bool:
-        """Returns whether the trees promise more tokens than an endless drafted chain would."""
-        promised = sum(node.probability for root in roots.values() for node in root.descendants())
-        acceptance = drafter.top_choice_acceptance
-        chain_length = acceptance / (1 + CHAIN_DAMPING - acceptance)  # a geometric series
-        return promised > len(roots) * chain_length
-
-    def _pass_would_pay(
-        self,
-        drafter: Drafter,
-        tips: list[DraftNode],
-        roots: DraftTrees,
-        plain_rows: int,
-        spent: float,
-    ) -> bool:
-        present = [candidate.node.probability for candidate in self._candidates(roots, plain_rows)]
-        acceptance = drafter.top_choice_acceptance
-        expected = [
-            tip.probability * acceptance**depth
-            for tip in tips
-            for depth in range(1, drafter.tokens_per_pass + 1)
-        ]
-        merged = sorted(present + expected, reverse=True)
-        with_pass = self._best_choice(merged, plain_rows, spent + self._pass_cost)
-        without = self._best_choice(present, plain_rows, spent)
-        return with_pass.tokens_per_cost > without.tokens_per_cost
 
     def _learn_pass_cost(self, seconds: float) -> None:
         if not self.costs.unit_seconds:
             return
         cost = seconds / self.costs.unit_seconds
-        if self._pass_cost:
-            cost = min(cost, PASS_COST_CAP * self._pass_cost)
-        self._pass_cost += PASS_COST_GAIN * (cost - self._pass_cost)
-
-    def _candidates(self, roots: DraftTrees, plain_rows: int) -> list[_Candidate]:
-        """Lists the drafts that could be verified. Likeliest first puts parents before children."""
-        least = LEAST_SHARED_PROBABILITY if plain_rows > 1 else 0
-        candidates = []
-        for request, root in roots.items():
-            nodes = sorted(root.descendants(), key=lambda node: -node.probability)[: self._budget]
-            # A draft model's vocabulary may be padded further than the target's.
-            if all(node.token < self._vocab_size for node in nodes):
-                candidates += [_Candidate(n, request) for n in nodes if n.probability >= least]
-        candidates.sort(key=lambda candidate: -candidate.node.probability)
-        return candidates[: min(MAX_DRAFTS, self._limits.outputs - plain_rows)]
-
-    def _best_choice(self, probabilities: list[float], plain_rows: int, spent: float) -> _Choice:
-        """Finds how many of the likeliest drafts give the most tokens for their cost."""
-        best = _Choice(0.0, 0)
-        for count, tokens in enumerate(accumulate(probabilities, initial=float(plain_rows))):
-            rate = tokens / (self.costs.of(plain_rows + count) + ROW_TOLL * count + spent)
-            if rate > best.tokens_per_cost:
-                best = _Choice(rate, count)
-        return best
+        if self._pass.cost:
+            cost = min(cost, PASS_COST_CAP * self._pass.cost)
+        self._pass.cost += PASS_COST_GAIN * (cost - self._pass.cost)
