@@ -3,7 +3,7 @@
     make -f engine_c/cuda/Makefile library ARCHS=86 OUT=build/cuda
     python benchmarks/hot_loops.py build/cuda/liblucebox_cuda.so --arch 86
 
-A loop runs from the target of a backward branch to that branch. A kernel's hot loops are the
+A loop runs from its only entrance to the last branch back there. A kernel's hot loops are the
 innermost that have an mma, or else the one with the most float arithmetic. Both sides of a branch
 within a loop are counted. Bytes are those that a warp asks of global memory in one turn.
 """
@@ -22,10 +22,11 @@ from lucebox.engine import WeightType
 MAIN_KERNELS = r"gem[vm]\w*<Q[46]_K\b|attend|delta"
 WARP = 32
 DEFAULT_LOAD_BITS = 32
+INSTRUCTION_BYTES = 16
 MMAS = ("IMMA", "HMMA")
 FLOAT_ARITHMETIC = ("FFMA", "FMUL", "FADD")
 GLOBAL_LOADS = ("LDG", "LDGSTS")
-INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([\w.]+)([^;]*);")
+INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?\w+\s+)?([\w.]+)([^;]*);")
 
 
 class Instruction(NamedTuple):
@@ -33,6 +34,18 @@ class Instruction(NamedTuple):
     name: str
     modifiers: list[str]
     operands: str
+    is_predicated: bool
+
+    @property
+    def target(self) -> int | None:
+        found = re.search(r"0x[0-9a-f]+\s*$", self.operands)
+        return int(found[0], 16) if self.name == "BRA" and found else None
+
+    @property
+    def may_fall_through(self) -> bool:
+        """A branch has its further conditions as operands before its target."""
+        has_condition = self.is_predicated or "," in self.operands
+        return has_condition or self.name not in ("BRA", "EXIT", "RET")
 
 
 class Loop(NamedTuple):
@@ -63,27 +76,47 @@ def _load_bits(load: Instruction) -> int:
 def hot_loops(disassembly: str) -> list[Loop]:
     """Takes one kernel's disassembly, and returns its hot loops in their order there."""
     instructions = []
-    for address, opcode, operands in INSTRUCTION.findall(disassembly):
+    for address, predicate, opcode, operands in INSTRUCTION.findall(disassembly):
         name, *modifiers = opcode.split(".")
-        instructions.append(Instruction(int(address, 16), name, modifiers, operands))
+        instruction = Instruction(int(address, 16), name, modifiers, operands, bool(predicate))
+        instructions.append(instruction)
 
-    ends = {}  # by start; the last branch back to it stays
-    for branch in instructions:
-        target = re.search(r"0x[0-9a-f]+\s*$", branch.operands)
-        if branch.name == "BRA" and target and int(target[0], 16) < branch.address:
-            ends[int(target[0], 16)] = branch.address
-    loops = [
-        Loop([each for each in instructions if start <= each.address <= end])
-        for start, end in sorted(ends.items())
-    ]
-    # A branch back from the rare paths, which lie after the kernel's last exit, closes no loop.
-    exits = [each.address for each in instructions if each.name == "EXIT"]
-    loops = [loop for loop in loops if loop.instructions[-1].address < max(exits, default=0)]
-
+    loops = _loops(instructions)
     if with_mma := _innermost([loop for loop in loops if loop.count_of(MMAS)]):
         return with_mma
     with_floats = _innermost([loop for loop in loops if loop.count_of(FLOAT_ARITHMETIC)])
     return sorted(with_floats, key=lambda loop: loop.count_of(FLOAT_ARITHMETIC))[-1:]
+
+
+def _loops(instructions: list[Instruction]) -> list[Loop]:
+    """Rare paths lie at a kernel's end and branch back too, but they go around their targets."""
+    successors = {}
+    for each in instructions:
+        next_address = each.address + INSTRUCTION_BYTES if each.may_fall_through else None
+        successors[each.address] = {next_address, each.target}
+
+    ends = {}  # by start
+    for branch in instructions:
+        start = branch.target
+        if start is None or start >= branch.address:
+            continue
+        if branch.address not in _reached_without(start, successors):
+            ends[start] = branch.address
+    return [
+        Loop([each for each in instructions if start <= each.address <= end])
+        for start, end in sorted(ends.items())
+    ]
+
+
+def _reached_without(avoided: int, successors: dict[int, set[int | None]]) -> set[int]:
+    reached = set()
+    waiting: list[int | None] = [0]
+    while waiting:
+        address = waiting.pop()
+        if address in successors and address != avoided and address not in reached:
+            reached.add(address)
+            waiting += successors[address]
+    return reached
 
 
 def _innermost(loops: list[Loop]) -> list[Loop]:

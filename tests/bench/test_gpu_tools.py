@@ -6,30 +6,32 @@ from hot_loops import MMAS, hot_loops, readable_name
 
 from lucebox.engine import WeightType
 
-# An outer loop holds a copying loop, and a loop of mmas with two ways back. A rare path follows.
+# An outer loop holds a copying loop, and a loop of mmas with two ways back. The rare path at the
+# end leaves that loop and comes back to it.
 DISASSEMBLY = """
     /*0000*/       MOV R1, c[0x0][0x28] ;
-    /*0010*/       IADD3 R2, R2, 0x1, RZ ;
+    /*0010*/   @P3 EXIT ;
     /*0020*/       LDG.E.128 R4, [R2.64] ;
     /*0030*/   @P0 BRA 0x20 ;
     /*0040*/       LDGSTS.E.BYPASS.LTC128B.128 [R3], [R2.64] ;
-    /*0050*/ @!P1  LDG.E.U16.CONSTANT R5, [R2.64+0x10] ;
-    /*0060*/       IMMA.16832.S8.S8 R8, R4.ROW, R6.COL, RZ ;
-    /*0070*/   @P2 BRA 0x40 ;
-    /*0080*/       IMMA.16832.S8.S8 R8, R4.ROW, R6.COL, R8 ;
-    /*0090*/ @!UP0 BRA !UP1, 0x40 ;
-    /*00a0*/   @P3 BRA 0x10 ;
-    /*00b0*/       EXIT ;
-    /*00c0*/       BRA 0x50 ;
-    /*00d0*/       BRA 0xd0;
+    /*0050*/       BRA.DIV ~URZ, 0xd0 ;
+    /*0060*/       SHFL.BFLY PT, R0, R1, 0x10, 0x1f ;
+    /*0070*/ @!P1  LDG.E.U16.CONSTANT R5, [R2.64+0x10] ;
+    /*0080*/       IMMA.16832.S8.S8 R8, R4.ROW, R6.COL, RZ ;
+    /*0090*/   @P2 BRA 0x40 ;
+    /*00a0*/       IMMA.16832.S8.S8 R8, R4.ROW, R6.COL, R8 ;
+    /*00b0*/       BRA.U !UP1, 0x40 ;
+    /*00c0*/       BRA 0x10 ;
+    /*00d0*/       BRA 0x70 ;
+    /*00e0*/       BRA 0xe0;
 """
 
 
 def test_the_hot_loop_is_the_innermost_with_an_mma():
     (loop,) = hot_loops(DISASSEMBLY)
-    assert (len(loop.instructions), loop.count_of(MMAS), loop.loaded_bytes) == (6, 2, 32 * 18)
+    assert (len(loop.instructions), loop.count_of(MMAS), loop.loaded_bytes) == (8, 2, 32 * 18)
     (loop,) = hot_loops(DISASSEMBLY.replace("IMMA", "FFMA"))
-    assert len(loop.instructions) == 6
+    assert len(loop.instructions) == 8
 
 
 def test_a_matmul_is_named_by_its_weight_type():

@@ -52,10 +52,13 @@ def test_trees_are_verified_at_a_depth_that_was_never_computed(watch):
 def test_every_launch_is_timed_and_named(watch):
     launches = watch.launches(64, 1)
     profile = profile_of(watch.model, launches, rows=1, outputs=1, depth=64)
-    assert {launch.op for launch in launches} >= set(watch.model.program.graph.ops[-5:])
+    ops = watch.model.program.graph.ops
+    order = [ops.index(launch.op) for launch in launches]
+    assert (order[0], order[-1]) == (0, len(ops) - 1)
     assert all(math.isfinite(launch.seconds) and launch.seconds >= 0 for launch in launches)
     kernels = profile["kernels"]
-    assert kernels["delta/delta_rule"]["launches"] == 3
+    names = [launch.kernel for launch in launches]
+    assert (names.count("delta_rule"), names.count("attend")) == (3, 1)
     assert kernels["attention/attend"]["launches"] == 1
     assert sum(kernel["share"] for kernel in kernels.values()) == pytest.approx(1, abs=0.02)
     assert 0 < profile["products_ms"] < profile["ms"] and json.dumps(profile)
