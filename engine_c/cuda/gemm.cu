@@ -98,7 +98,7 @@ template <int TYPE, int M, int N> class GemmWarp {
     DEVICE Strips strips_in(int panel) const {
         Strips strips = {{}, panel < work.end_strip, panel + first_slot < work.end_strip};
         UNROLL
-        for (int m = 0; m < M; m++) strips.tiles[m] = work.tiles(panel + first_slot + m);
+        for (int m = 0; m < M; m++) strips.tiles[m] = work.tiles<TYPE>(panel + first_slot + m);
         return strips;
     }
 
@@ -173,8 +173,7 @@ template <int TYPE, int M, int N> class GemmWarp {
 };
 
 template <int TYPE, int M, int N, int MAX_WARPS>
-__global__ __launch_bounds__(MAX_WARPS *WARP,
-                             1) void gemm(const __grid_constant__ MatmulArgs args) {
+__global__ __launch_bounds__(MAX_WARPS *WARP) void gemm(const __grid_constant__ MatmulArgs args) {
     const BlockWork work(args, block_id());
     if (!work.group.count) return;
     KEEP_LOOP
@@ -250,14 +249,15 @@ template <int TYPE, int M, int N, int MAX_WARPS> Blocking blocking() {
     return {gemm<TYPE, M, N, MAX_WARPS>, M, 8 * N, MAX_WARPS};
 }
 
-/* A tree is bound by memory, and many small warps fit any grid. A prefill is bound by instructions,
- * and a large warp decodes fewer weights and loads fewer inputs for each mma. */
-Blocking blocking_for(int type, bool is_large) {
-    return for_type(type, [=](auto known) {
-        constexpr int TYPE = decltype(known)::value;
-        constexpr int LARGE_M = IS_FLOAT<TYPE> ? 1 : 2;
-        return is_large ? blocking<TYPE, LARGE_M, 4, 8>() : blocking<TYPE, 1, 2, 16>();
-    });
+/* A tree is bound by memory, and many small warps fit any grid. In a prefill, a warp with two
+ * strips reads half as much shared memory for each mma, but decodes each weight for half as many
+ * rows. That pays unless the type has finer groups or a grid, which make instructions the limit. */
+template <int TYPE> Blocking blocking_for(bool is_large) {
+    if constexpr (IS_FLOAT<TYPE>)
+        return is_large ? blocking<TYPE, 1, 4, 8>() : blocking<TYPE, 1, 2, 8>();
+    else if constexpr (IS_GRID<TYPE> || FORMATS[TYPE].group_size < BLOCK)
+        return is_large ? blocking<TYPE, 1, 8, 8>() : blocking<TYPE, 1, 2, 16>();
+    else return is_large ? blocking<TYPE, 2, 4, 8>() : blocking<TYPE, 1, 2, 16>();
 }
 
 } // namespace
@@ -267,7 +267,8 @@ MatmulKernel gemm_kernel(const Gpu &gpu, int type, int rows) {
                                                      : VERIFY_LIMITS[gpu.chosen[LB_KNOB_VERIFY]];
     /* Float weights are not staged, so a second team would read them from the L2 cache again. */
     const bool is_large = is_float(type) ? rows > 16 && !gpu.is_turing() : rows > MAX_VERIFY_ROWS;
-    Blocking b = blocking_for(type, is_large);
+    Blocking b =
+        for_type(type, [=](auto known) { return blocking_for<decltype(known)::value>(is_large); });
     b.type = type;
     b.on_turing = gpu.is_turing();
     b.teams = is_float(type) ? 1 : ceil_div(imin(rows, limits.rows), b.warp_rows);

@@ -13,8 +13,8 @@ constexpr int RESIDENT_WARPS = 16; /* on a multiprocessor */
 /* Blocks that need not encode their input stay this short, so that the GPU can even them out. */
 constexpr int SHORT_BLOCK_STRIPS = 2 * PANEL_STRIPS;
 
-/* The whole block encodes one row, and writes it to `normalized` too if that is not null. This is
- * compiled once for all the types. */
+/* The whole block encodes one row, and writes it to `normalized` too if that is not null. This has
+ * two callers in each type's kernel, so it is not inlined. */
 __device__ __attribute__((noinline)) void encode_row(const float *x, int width, Norm norm,
                                                      float *normalized, EncodedInput to, int row) {
     const auto raw = [&](int i) { return __ldg(x + i); };
@@ -70,6 +70,7 @@ DEVICE EncodedInput stage_inputs(const BlockWork &work, Form form) {
     return staged;
 }
 
+/* The bound leaves registers for RESIDENT_WARPS, which belong to two blocks or more. */
 template <int TYPE>
 __global__ __launch_bounds__(WARP *K_SPLITS,
                              RESIDENT_WARPS /
@@ -82,7 +83,8 @@ __global__ __launch_bounds__(WARP *K_SPLITS,
 
     const int first = warp_id() * args.tiles_per_split();
     const int end = imin(first + args.tiles_per_split(), args.inputs.tiles);
-    const uint8_t *weights = work.tiles(work.first_strip) + first * TILE_BYTES<TYPE>;
+    const unsigned split_at = first * TILE_BYTES<TYPE>; /* within a strip */
+    const uint8_t *weights = work.tiles<TYPE>(work.first_strip) + split_at;
     /* Memory stays busy while the input is encoded. */
     if (args.raw.floats.data) prefetch_bytes(weights, TILE_BYTES<TYPE>, lane_id(), WARP);
     const bool is_staged = stages_inputs(FORM, args);
@@ -102,7 +104,7 @@ __global__ __launch_bounds__(WARP *K_SPLITS,
     KEEP_LOOP
     for (int strip = work.first_strip; strip < work.end_strip; strip++) {
         const bool is_last = strip + 1 == work.end_strip;
-        const uint8_t *next_strip = work.tiles(strip + 1) + first * TILE_BYTES<TYPE>;
+        const uint8_t *next_strip = work.tiles<TYPE>(strip + 1) + split_at;
         float sums[1][1][4] = {};
         KEEP_LOOP
         for (int at = first; at < end; at++) {
@@ -130,8 +132,9 @@ size_t shared_bytes_for(Form form, int rows, int tiles, bool is_staged) {
 Grid lay_out(const Gpu &gpu, Form form, MatmulArgs &args, int unit_strips) {
     const int splits = splits_of(args.inputs.tiles);
     const int extra_blocks = args.raw.norm.weights ? 1 : 0;
-    const int warps = gpu.multiprocessors * GEMV_WARPS_PER_SM[gpu.chosen[LB_KNOB_GEMV]];
-    const int blocks_per_group = imax(1, (warps / splits - extra_blocks) / args.group_count);
+    const int at_once = gpu.multiprocessors * (RESIDENT_WARPS / splits);
+    const int blocks = at_once * GEMV_WAVES[gpu.chosen[LB_KNOB_GEMV]] - extra_blocks;
+    const int blocks_per_group = imax(1, blocks / args.group_count);
     args.panel_strips = PANEL_STRIPS;
     args.block_strips = (int)round_up(ceil_div(args.strips, blocks_per_group), unit_strips);
     if (!args.raw.floats.data) args.block_strips = imin(args.block_strips, SHORT_BLOCK_STRIPS);

@@ -112,9 +112,10 @@ struct BlockWork {
     DEVICE int input_row(int row) const { return output_row(row) / args.pairs_per_input; }
 
     /* Returns a strip's first tile. Strips past the end repeat the last, which spares branches. */
-    DEVICE const uint8_t *tiles(int index) const {
+    template <int TYPE> DEVICE const uint8_t *tiles(int index) const {
         const Strip strip = args.strip(imin(index, end_strip - 1));
-        const int first_row = group.expert * strip.target->out.width + strip.first_output;
-        return strip.target->matrix.tile(first_row / TILE_ROWS, 0);
+        const unsigned first_row = group.expert * strip.target->out.width + strip.first_output;
+        const unsigned strip_bytes = args.inputs.tiles * TILE_BYTES<TYPE>;
+        return strip.target->matrix.data + (size_t)(first_row / TILE_ROWS) * strip_bytes;
     }
 };

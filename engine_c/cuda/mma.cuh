@@ -83,6 +83,8 @@ DEVICE void multiply_tiles(const T (&tiles)[M], F record, float (&sums)[M][N][4]
             UNROLL
             for (int m = 0; m < M; m++) operands[m].add_to(sums[m][n], inputs, input_scales);
         }
+        /* Without this the GEMV kernel would load a whole tile's inputs at once, and spill. */
+        if (N == 1 && block_pair == 1) __syncwarp();
     }
 }
 

@@ -153,6 +153,6 @@ RowGrouping by_expert(Call &ctx, Rows routes, int experts, int top_k, Call *rout
         args.group_count = sort->group_count;
         args.pairs = sort->pairs;
     };
-    /* Routing is uneven, so most pairs belong to experts that have about three times the mean. */
-    return {imin(ctx.rows, ceil_div(3 * pairs, experts)), ctx.rows, assign};
+    /* Routing is uneven, so most pairs belong to experts that have up to twice the mean. */
+    return {imin(ctx.rows, ceil_div(2 * pairs, experts)), ctx.rows, assign};
 }

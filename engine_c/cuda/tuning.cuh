@@ -12,8 +12,8 @@ enum Fusing {
     FUSINGS
 };
 
-/* The GEMV kernel's grid has this many warps for each multiprocessor, of which 16 run at once. */
-constexpr int GEMV_WARPS_PER_SM[] = {16, 32, 64};
+/* The GEMV kernel's grid fills a GPU this many times. */
+constexpr int GEMV_WAVES[] = {1, 2, 4};
 
 /* The blocks on a multiprocessor divide its warps and its shared memory, so more of them have
  * narrower panels or shorter rings. */
@@ -27,6 +27,6 @@ constexpr GemmLimits VERIFY_LIMITS[] = {{MAX_VERIFY_ROWS, 1}, {MAX_VERIFY_ROWS, 
 constexpr GemmLimits PREFILL_LIMITS[] = {{64, 1}, {32, 1}, {32, 2}};
 
 /* These are in the order of lb_knob. */
-constexpr int CANDIDATES[] = {FUSINGS, std::size(GEMV_WARPS_PER_SM), std::size(VERIFY_LIMITS),
+constexpr int CANDIDATES[] = {FUSINGS, std::size(GEMV_WAVES), std::size(VERIFY_LIMITS),
                               std::size(PREFILL_LIMITS), ATTENTION_CANDIDATES};
 static_assert(std::size(CANDIDATES) == LB_KNOB_COUNT);
