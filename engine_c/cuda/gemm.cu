@@ -1,37 +1,11 @@
-/* The matmul for draft trees and prefill. All the warps of a block work on the same columns, so
- * that they share the inputs. Those reach shared memory through a ring, and so do the weights.
- *
- * A warp multiplies M strips by N n-tiles. A team is the warps that have the same n-tiles. */
-#include "cuda/matmul.cuh"
+#include "cuda/gemm.cuh"
+
 #include "cuda/mma.cuh"
 #include "cuda/panel.cuh"
 
 namespace {
 
-constexpr int MAX_GROUP_ROWS = 64;
-constexpr int MAX_STAGES = MAX_PENDING_GROUPS + 2;
 constexpr int THREADS_PER_RECORD = 4;
-
-/* A wider panel has loads enough in flight by itself, and all of them would overflow the L2 cache.
- */
-constexpr int MAX_PREFETCHED_BYTES = 32 << 10;
-
-/* Float tiles are too large for the ring, and a Turing cannot fill it in the background. Such
- * weights are only brought to the L2 cache ahead of their turn. */
-__host__ __device__ constexpr bool stages_weights(Form form, bool on_turing) {
-    return form == BYTES && !on_turing;
-}
-
-/* A stage holds a record of each row, and then a tile of each strip. Returns a record's offset. The
- * gap after each pair puts the scales of even rows in different banks. */
-__host__ __device__ constexpr int record_at(Form form, unsigned row) {
-    return row * record_bytes(form) + row / 2 * sizeof(uint4);
-}
-
-/* The ring follows this in shared memory. */
-struct SharedMemory {
-    const uint8_t *records[MAX_GROUP_ROWS]; /* of each row, in global memory */
-};
 
 /* The threads numbered 0 to THREADS - 1 start to copy these bytes to shared memory. */
 template <int SIZE, int THREADS>
@@ -89,7 +63,7 @@ template <int TYPE, int M, int N> class GemmWarp {
     int first_row;
     int stage; /* the offset of the one that was last multiplied */
 
-    DEVICE static uint8_t *ring() { return (uint8_t *)(shared<SharedMemory>() + 1); }
+    DEVICE static uint8_t *ring() { return (uint8_t *)(shared<RowSources>() + 1); }
 
     DEVICE uint8_t *staged_tile(int in_stage, int m) const {
         return ring() + in_stage + args.ring.weights_at + (first_slot + m) * TILE_BYTES<TYPE>;
@@ -118,7 +92,7 @@ template <int TYPE, int M, int N> class GemmWarp {
              row += thread_count() / THREADS_PER_RECORD)
             start_copies<record_bytes(FORM), THREADS_PER_RECORD>(
                 ring() + to_stage + record_at(FORM, row),
-                shared<SharedMemory>()->records[row] + tile * record_bytes(FORM),
+                shared<RowSources>()->records[row] + tile * record_bytes(FORM),
                 thread_id() % THREADS_PER_RECORD);
     }
 
@@ -178,108 +152,30 @@ __global__ __launch_bounds__(MAX_WARPS *WARP) void gemm(const __grid_constant__ 
     if (!work.group.count) return;
     KEEP_LOOP
     for (int row = thread_id(); row < work.group.count; row += thread_count())
-        shared<SharedMemory>()->records[row] =
+        shared<RowSources>()->records[row] =
             args.inputs.record(FORM_FOR<TYPE>, work.input_row(row), 0);
     __syncthreads();
     GemmWarp<TYPE, M, N>(work).run();
 }
 
-/* One form of the kernel, and the limits under which it is launched. */
-struct Blocking {
-    void (*function)(MatmulArgs);
-    int warp_strips, warp_rows, max_warps;
-    int type = 0;
-    int teams = 1, blocks_per_sm = 1;
-    bool on_turing = false;
-    size_t ring_bytes = 0;
-
-    int stage_bytes(int panel_strips) const {
-        const Form form = form_for(type);
-        const int tile_bytes = stages_weights(form, on_turing) ? tile_layout(type).bytes() : 0;
-        const int operands = record_at(form, teams * warp_rows) + panel_strips * tile_bytes;
-        return imax(operands, PanelSums::bytes(teams * warp_rows, panel_strips, 1));
-    }
-
-    /* A panel has an even number of strips, for gates. Returns 0 if none fits twice in the ring. */
-    int max_panel_strips() const {
-        int strips = max_warps / blocks_per_sm / teams * warp_strips / 2 * 2;
-        while (strips && 2 * (size_t)stage_bytes(strips) > ring_bytes) strips -= 2;
-        return strips;
-    }
-
-    Grid lay_out(const Gpu &gpu, MatmulArgs &args, int unit_strips) const;
-};
-
-/* Tries grids of a few waves of blocks, and takes the one that ends first. Reading the inputs again
- * for a panel, or starting a block, costs about as much as two strips. */
-Grid Blocking::lay_out(const Gpu &gpu, MatmulArgs &args, int unit_strips) const {
-    constexpr int MAX_WAVES = 8;
-    constexpr int OVERHEAD_STRIPS = 2;
-    const int at_once = gpu.multiprocessors * blocks_per_sm;
-    const int max_strips = max_panel_strips();
-    const int step = imax(unit_strips, warp_strips);
-    int64_t least_cost = INT64_MAX;
-    for (int waves = 1; waves <= MAX_WAVES; waves++) {
-        MatmulArgs tried = args;
-        const int blocks_per_group = imax(1, waves * at_once / args.group_count);
-        tried.block_strips = (int)round_up(ceil_div(args.strips, blocks_per_group), step);
-        const int panels = ceil_div(tried.block_strips, max_strips);
-        tried.panel_strips = (int)round_up(ceil_div(tried.block_strips, panels), step);
-        const int64_t cost = (int64_t)ceil_div(block_count(tried), at_once) *
-                             (tried.block_strips + (panels + 1) * OVERHEAD_STRIPS);
-        if (cost >= least_cost) continue;
-        least_cost = cost;
-        args = tried;
-    }
-    RingLayout &ring = args.ring;
-    ring.weights_at = record_at(form_for(type), teams * warp_rows);
-    ring.stage_bytes = stage_bytes(args.panel_strips);
-    /* The ring reaches no further than into the next panel. */
-    ring.stages =
-        std::min({(int)(ring_bytes / ring.stage_bytes), args.inputs.tiles + 1, MAX_STAGES});
-    if (!stages_weights(form_for(type), on_turing)) {
-        ring.stages = 2;
-        ring.prefetches = args.panel_strips * tile_layout(type).bytes() <= MAX_PREFETCHED_BYTES;
-    }
-    return {block_count(args), args.panel_strips / warp_strips * teams * WARP,
-            sizeof(SharedMemory) + (size_t)ring.stages * ring.stage_bytes};
-}
-
-template <int TYPE, int M, int N, int MAX_WARPS> Blocking blocking() {
+template <int TYPE, int M, int N, int MAX_WARPS> GemmInstance instance() {
     return {gemm<TYPE, M, N, MAX_WARPS>, M, 8 * N, MAX_WARPS};
 }
 
 /* A tree is bound by memory, and many small warps fit any grid. In a prefill, a warp with two
  * strips reads half as much shared memory for each mma, but decodes each weight for half as many
  * rows. That pays unless the type has finer groups or a grid, which make instructions the limit. */
-template <int TYPE> Blocking blocking_for(bool is_large) {
+template <int TYPE> GemmInstance instance_for(bool is_large) {
     if constexpr (IS_FLOAT<TYPE>)
-        return is_large ? blocking<TYPE, 1, 4, 8>() : blocking<TYPE, 1, 2, 8>();
+        return is_large ? instance<TYPE, 1, 4, 8>() : instance<TYPE, 1, 2, 8>();
     else if constexpr (IS_GRID<TYPE> || FORMATS[TYPE].group_size < BLOCK)
-        return is_large ? blocking<TYPE, 1, 8, 8>() : blocking<TYPE, 1, 2, 16>();
-    else return is_large ? blocking<TYPE, 2, 4, 8>() : blocking<TYPE, 1, 2, 16>();
+        return is_large ? instance<TYPE, 1, 8, 8>() : instance<TYPE, 1, 2, 16>();
+    else return is_large ? instance<TYPE, 2, 4, 8>() : instance<TYPE, 1, 2, 16>();
 }
 
 } // namespace
 
-MatmulKernel gemm_kernel(const Gpu &gpu, int type, int rows) {
-    const GemmLimits limits = rows > MAX_VERIFY_ROWS ? PREFILL_LIMITS[gpu.chosen[LB_KNOB_PREFILL]]
-                                                     : VERIFY_LIMITS[gpu.chosen[LB_KNOB_VERIFY]];
-    /* Float weights are not staged, so a second team would read them from the L2 cache again. */
-    const bool is_large = is_float(type) ? rows > 16 && !gpu.is_turing() : rows > MAX_VERIFY_ROWS;
-    Blocking b =
-        for_type(type, [=](auto known) { return blocking_for<decltype(known)::value>(is_large); });
-    b.type = type;
-    b.on_turing = gpu.is_turing();
-    b.teams = is_float(type) ? 1 : ceil_div(imin(rows, limits.rows), b.warp_rows);
-    for (b.blocks_per_sm = limits.blocks_per_sm;; b.blocks_per_sm--) {
-        b.ring_bytes = shared_bytes_per_block(gpu, b.blocks_per_sm) - sizeof(SharedMemory);
-        if (b.max_panel_strips()) break;
-    }
-
-    MatmulKernel kernel = {"gemm", b.function, b.teams * b.warp_rows, b.max_panel_strips()};
-    kernel.lay_out = [b, &gpu](MatmulArgs &args, int unit_strips) {
-        return b.lay_out(gpu, args, unit_strips);
-    };
-    return kernel;
+GemmInstance gemm_instance(int type, bool is_large) {
+    return for_type(type,
+                    [=](auto known) { return instance_for<decltype(known)::value>(is_large); });
 }

@@ -14,8 +14,10 @@ struct Router {
     int activation;
     bool normalize;
 
-    /* Returns the shared memory that one row needs. */
-    __host__ __device__ int row_floats() const { return 2 * logits.width; }
+    /* A row has a sort key and a score for each expert in shared memory. */
+    __host__ __device__ size_t row_bytes() const {
+        return ceil_div(logits.width, 2) * 2 * (sizeof(sort_key) + sizeof(float));
+    }
 };
 
 Router router_of(const Call &ctx) {
@@ -25,13 +27,14 @@ Router router_of(const Call &ctx) {
 }
 
 /* One warp routes one row. */
-DEVICE void route_row(const Router &router, int row, float *scores) {
+DEVICE void route_row(const Router &router, int row, uint8_t *memory) {
     const auto [logits, routes, biases, scales, activation, normalize] = router;
     const int count = logits.width;
     const int top_k = routes.width / 2;
     const float *x = logits[row];
     float *out = routes[row];
-    float *biased = scores + count; /* The bias chooses experts, but weighs none. */
+    sort_key *keys = (sort_key *)memory; /* The bias chooses experts, but weighs none. */
+    float *scores = (float *)(keys + count);
     float row_max = -INFINITY;
     float total = 0;
     float chosen_sum = 0;
@@ -45,7 +48,7 @@ DEVICE void route_row(const Router &router, int row, float *scores) {
     total = activation == LB_SOFTMAX ? warp_reduce<WARP>(total, Sum()) : 1;
     for (int i = lane_id(); i < count; i += WARP) {
         scores[i] /= total;
-        biased[i] = scores[i] + biases[i];
+        keys[i] = sort_key_of(scores[i] + biases[i], i);
     }
     __syncwarp();
 
@@ -53,8 +56,9 @@ DEVICE void route_row(const Router &router, int row, float *scores) {
     sort_key last = ~sort_key();
     for (int k = 0; k < top_k; k++) {
         sort_key best = 0;
+        UNROLL_4
         for (int i = lane_id(); i < count; i += WARP)
-            if (sort_key_of(biased[i], i) < last) best = Max()(best, sort_key_of(biased[i], i));
+            best = Max()(best, keys[i] < last ? keys[i] : 0);
         last = warp_reduce<WARP>(best, Max());
         chosen_sum += scores[index_in(last)];
         if (lane_id() == k % WARP) out[k] = (float)index_in(last);
@@ -66,7 +70,7 @@ DEVICE void route_row(const Router &router, int row, float *scores) {
     }
 }
 
-__global__ void choose_experts(Router router) { route_row(router, block_id(), shared<float>()); }
+__global__ void choose_experts(Router router) { route_row(router, block_id(), shared<uint8_t>()); }
 
 struct PairSort {
     Rows routes;
@@ -87,7 +91,7 @@ struct PairSort {
  * goes. The first `unrouted_rows` warps route a row each beforehand. */
 __global__ void sort_pairs(PairSort sort, Router router, int unrouted_rows) {
     if (warp_id() < unrouted_rows)
-        route_row(router, warp_id(), shared<float>() + warp_id() * router.row_floats());
+        route_row(router, warp_id(), shared<uint8_t>() + warp_id() * router.row_bytes());
     __syncthreads();
 
     int *cursors = shared<int>();
@@ -117,7 +121,7 @@ __global__ void sort_pairs(PairSort sort, Router router, int unrouted_rows) {
 /* The sort's block also routes the rows of a step that has a warp and shared memory for each. */
 void launch_sort(Call &ctx, const PairSort &sort, Call *route) {
     const Router router = route ? router_of(*route) : Router{};
-    const size_t routing_bytes = sizeof(float) * ctx.rows * router.row_floats();
+    const size_t routing_bytes = ctx.rows * router.row_bytes();
     const bool routes =
         route && ctx.rows <= SORT_THREADS / WARP && routing_bytes <= DEFAULT_SHARED_BYTES;
     if (route && !routes) launch_alone(*route);
@@ -131,8 +135,8 @@ void launch_sort(Call &ctx, const PairSort &sort, Call *route) {
 
 void route(Call &ctx) {
     const Router router = router_of(ctx);
-    ctx.launch("choose_experts", choose_experts,
-               {(unsigned)ctx.rows, WARP, sizeof(float) * router.row_floats()}, router);
+    ctx.launch("choose_experts", choose_experts, {(unsigned)ctx.rows, WARP, router.row_bytes()},
+               router);
 }
 
 RowGrouping by_expert(Call &ctx, Rows routes, int experts, int top_k, Call *route) {

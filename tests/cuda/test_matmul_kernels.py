@@ -1,5 +1,7 @@
 """Tests the matmul kernels' grids and rings, and the ops that they take over."""
 
+import zlib
+
 import numpy as np
 import pytest
 
@@ -17,7 +19,7 @@ def last_outputs(program, count):
 
 
 def matrix(name, rows=WIDTH, columns=WIDTH, kind=WeightType.Q4_K):
-    return random_matrix(name, kind, rows, columns)[0]
+    return random_matrix(name, kind, rows, columns, seed=zlib.crc32(name.encode()))[0]
 
 
 def norm(graph, x):
@@ -29,7 +31,7 @@ def norm(graph, x):
 def test_blocks_of_several_panels_with_every_candidate(gpu, kind, tiles):
     """The ring runs on from panel to panel, and a panel may span two matrices."""
     first, first_weights = random_matrix("first", WeightType[kind], 200, tiles * 256)
-    second, second_weights = random_matrix("second", WeightType[kind], 620 // tiles, tiles * 256)
+    second, second_weights = random_matrix("second", WeightType[kind], 620 // tiles, tiles * 256, 1)
     x = exact_inputs(70, tiles * 256)
     graph = Graph()
     graph.matmul(given(graph, x), first, second)
