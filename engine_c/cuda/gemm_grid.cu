@@ -91,11 +91,12 @@ Blocking blocking_for_floats(const Gpu &gpu, int type, int rows) {
 
 Blocking blocking_for_integers(const Gpu &gpu, int type, int rows) {
     const bool is_large = rows > MAX_VERIFY_ROWS;
-    const GemmLimits limits = is_large ? PREFILL_LIMITS[gpu.chosen[LB_KNOB_PREFILL]]
-                                       : VERIFY_LIMITS[gpu.chosen[LB_KNOB_VERIFY]];
+    const VerifyChoice verify = VERIFY_CHOICES[gpu.chosen[LB_KNOB_VERIFY]];
+    const PrefillChoice prefill = PREFILL_CHOICES[gpu.chosen[LB_KNOB_PREFILL]];
     const GemmInstance instance = gemm_instance(type, is_large);
-    const int teams = ceil_div(imin(rows, limits.rows), instance.warp_rows);
-    Blocking blocking = {gpu, type, instance, teams, limits.blocks_per_sm};
+    const int teams = ceil_div(is_large ? imin(rows, prefill.rows) : rows, instance.warp_rows);
+    const int blocks_per_sm = is_large ? prefill.blocks_per_sm : verify.blocks_per_sm;
+    Blocking blocking = {gpu, type, instance, teams, blocks_per_sm};
     if (!blocking.max_panel_strips()) blocking.blocks_per_sm = 1;
     return blocking;
 }

@@ -8,13 +8,14 @@ namespace {
 /* Every block of the GEMV kernel encodes its rows itself, so that pays only for very few. */
 constexpr int MAX_RAW_ROWS = 2;
 
-/* The GEMV kernel also takes the matrices that are too small to fill a GPU without splitting their
- * columns. Its groups then all run at once, and share the weights in the L2 cache. */
+/* In a draft tree's step, the GEMV kernel also takes the matrices that are too small to fill a GPU
+ * without splitting their columns. Its groups then run at once, and share them in the L2 cache. */
 bool suits_gemv(const Gpu &gpu, int group_rows, const RowGrouping &grouping,
                 const MatmulArgs &args) {
-    if (!group_rows) return false;
-    const int64_t blocks = (int64_t)args.strips * ceil_div(args.rows, group_rows);
-    return grouping.typical_rows <= group_rows || blocks <= 2 * gpu.multiprocessors;
+    if (grouping.typical_rows <= group_rows) return true;
+    if (!group_rows || args.rows > MAX_VERIFY_ROWS) return false;
+    const int limit = VERIFY_CHOICES[gpu.chosen[LB_KNOB_VERIFY]].small_strips_per_sm;
+    return args.strips * ceil_div(args.rows, group_rows) <= limit * gpu.multiprocessors;
 }
 
 bool overwrites(const MatmulArgs &args, Rows rows) {

@@ -15,18 +15,26 @@ enum Fusing {
 /* The GEMV kernel's grid fills a GPU this many times. */
 constexpr int GEMV_WAVES[] = {1, 2, 4};
 
-/* The blocks on a multiprocessor divide its warps and its shared memory, so more of them have
- * narrower panels or shorter rings. */
-struct GemmLimits {
-    int rows; /* in a block */
+constexpr int MAX_VERIFY_ROWS = 32;
+
+/* The GEMM kernel's blocks on a multiprocessor divide its warps and its shared memory, so more of
+ * them have narrower panels or shorter rings. */
+struct VerifyChoice {
     int blocks_per_sm;
+    /* A matrix is small if it has up to this many strips, over all groups, for each multiprocessor.
+     */
+    int small_strips_per_sm;
 };
 
-constexpr int MAX_VERIFY_ROWS = 32;
-constexpr GemmLimits VERIFY_LIMITS[] = {{MAX_VERIFY_ROWS, 1}, {MAX_VERIFY_ROWS, 2}};
-constexpr GemmLimits PREFILL_LIMITS[] = {{64, 1}, {32, 1}, {32, 2}};
+struct PrefillChoice {
+    int blocks_per_sm;
+    int rows; /* in a block */
+};
+
+constexpr VerifyChoice VERIFY_CHOICES[] = {{1, 4}, {2, 4}, {1, 0}};
+constexpr PrefillChoice PREFILL_CHOICES[] = {{1, 64}, {1, 32}, {2, 32}};
 
 /* These are in the order of lb_knob. */
-constexpr int CANDIDATES[] = {FUSINGS, std::size(GEMV_WAVES), std::size(VERIFY_LIMITS),
-                              std::size(PREFILL_LIMITS), ATTENTION_CANDIDATES};
+constexpr int CANDIDATES[] = {FUSINGS, std::size(GEMV_WAVES), std::size(VERIFY_CHOICES),
+                              std::size(PREFILL_CHOICES), ATTENTION_CANDIDATES};
 static_assert(std::size(CANDIDATES) == LB_KNOB_COUNT);

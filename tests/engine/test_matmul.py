@@ -5,10 +5,10 @@ from itertools import product
 import numpy as np
 import pytest
 
-from lucebox.engine import Graph, WeightType
+from lucebox.engine import Graph, Knob, WeightType
 from support.matrices import matrix_from_bits, random_matrix
 from support.ops import assert_matmul, exact_inputs, given, run
-from support.stepping import is_gpu
+from support.stepping import chain, is_gpu, program_for, sequence_of
 
 
 @pytest.mark.parametrize("kind", WeightType, ids=lambda kind: kind.name)
@@ -38,6 +38,13 @@ class TestEveryWeightType:
         (whole,) = run(graph, kernels, 65)
         assert_matmul(whole, x, weights)
         assert (run(graph, kernels, 10)[0] == whole[:10]).all()
+        if is_gpu(kernels):  # By default, so small a matrix never meets the kernel for trees.
+            program = program_for(graph, kernels)
+            device = program.weights[0].device
+            device.tune(Knob.VERIFY, device.candidates(Knob.VERIFY)[-1])
+            tokens = list(range(17))
+            (found,) = program.trace(chain(tokens), [sequence_of(tokens)], graph.ops[-1])
+            assert (found == whole[:17]).all()
 
     def test_matmul_does_not_overflow_on_extreme_codes(self, kernels, kind):
         """Each row's block is two runs of a byte, so that extreme codes meet extreme scales."""
