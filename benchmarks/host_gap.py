@@ -2,9 +2,9 @@
 
 PYTHONPATH=tests python benchmarks/host_gap.py --device cuda:0
 
-Tiny models stream through the real server. A gap lasts from the end of a wait that leaves nothing
-queued until the next submission has returned, and a step's gaps are summed, with those around a
-drafter's passes. A commit does not end a gap, although it gives a GPU work.
+Tiny models stream through the real server. A gap lasts from the end of a wait until the next
+submission has returned, and a step's gaps are summed, with those around a drafter's passes. That
+errs on the long side: a GPU starts on a commit, or on a chain's first step, before the gap ends.
 """
 
 import argparse
@@ -63,6 +63,7 @@ CASES = {
 
 class Step(NamedTuple):
     gap_seconds: float
+    engine_seconds: float  # of the gap, in the calls that submit and commit
     rows: int
     waits: int
 
@@ -82,8 +83,9 @@ class GapMeter:
         self.steps: list[Step] = []
         self._clock = clock
         self._computes_commits = computes_commits
-        self._idle_since: float | None = None
+        self._idle_since = 0.0
         self._gap_seconds = 0.0
+        self._engine_seconds = 0.0
         self._waits = 0
         self._submit = lib.lb_submit
         self._wait = lib.lb_wait
@@ -95,13 +97,16 @@ class GapMeter:
             yield
 
     def submit(self, program: Any, batch: Any, *results: Any) -> Any:
+        began = self._clock()
         succeeded = self._submit(program, batch, *results)
-        if self._idle_since is not None:
-            self._gap_seconds += self._clock() - self._idle_since
-            self._idle_since = None
+        now = self._clock()
+        self._engine_seconds += now - began
+        self._gap_seconds += now - self._idle_since
         if getattr(batch, "pass") == 0:
-            self.steps.append(Step(self._gap_seconds, batch.row_count, self._waits))
+            step = Step(self._gap_seconds, self._engine_seconds, batch.row_count, self._waits)
+            self.steps.append(step)
             self._gap_seconds = 0.0
+            self._engine_seconds = 0.0
             self._waits = 0
         return succeeded
 
@@ -117,6 +122,8 @@ class GapMeter:
         succeeded = self._commit(*arguments)
         if self._computes_commits:
             self._gap_seconds -= self._clock() - began
+        else:
+            self._engine_seconds += self._clock() - began
         return succeeded
 
 
@@ -193,14 +200,15 @@ def main() -> None:
     if args.runs < 1:
         parser.error("--runs must be at least 1")
     clock = time.thread_time if args.cpu_time else time.perf_counter
-    print("| Case | Median gap, ms | 90th percentile | Steps | Rows in a step | Waits in a step |")
-    print("|---|---|---|---|---|---|")
+    print("| Case | Median gap, ms | 90th percentile | In the back end | Steps | Rows | Waits |")
+    print("|---|---|---|---|---|---|---|")
     for case in (CASES[key] for key in args.cases):
         steps = [step for _ in range(args.runs) for step in measure(case, args.device, clock)]
         deciles = statistics.quantiles((1000 * step.gap_seconds for step in steps), n=10)
         rows = statistics.mean(step.rows for step in steps)
         waits = statistics.mean(step.waits for step in steps)
-        gaps = f"{deciles[4]:.3f} | {deciles[8]:.3f}"
+        in_engine = statistics.median(1000 * step.engine_seconds for step in steps)
+        gaps = f"{deciles[4]:.3f} | {deciles[8]:.3f} | {in_engine:.3f}"
         print(f"| {case.name} | {gaps} | {len(steps)} | {rows:.1f} | {waits:.1f} |", flush=True)
 
 

@@ -26,11 +26,11 @@ class Arena {
     }
 
     /* Starts behind the last step's arrays on the host, so that a chain is queued with no wait.
-     * A link has at most half the rows of the largest step, and so fits in half of the arena. */
+     * A link has that step's rows at most one position further on, so twice its room is enough. */
     void clear_for_link() {
+        if (host_start + used + 2 * used > capacity) return clear();
         host_start += used;
         used = 0;
-        if (host_start > capacity / 2) clear();
     }
 
     void send(const Gpu &gpu) const {

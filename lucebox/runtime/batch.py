@@ -21,7 +21,7 @@ class Batch:
     def __init__(self, program: Program, is_decode: bool) -> None:
         self.is_decode = is_decode  # a step that holds any of a prompt counts as prefill
         self.entries: list[BatchEntry] = []
-        self.rows = Rows(program.limits.outputs + (0 if is_decode else program.limits.rows))
+        self.rows = Rows(program.limits.outputs if is_decode else program.limits.rows)
         self.sequences: list[Sequence] = []
         self._program = program
 

@@ -159,6 +159,7 @@ class Scheduler:
         """Fails every request. What they have computed stays in the prefix cache."""
         if self._in_flight:
             self._finish(self._in_flight)
+            self._retire()  # If the step has failed, what it wrote must not be cached.
         self.deliver()
         for request in self._requests:
             request.fail(error)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from lucebox.engine import DeviceFailedError, Graph, KvTypes, Row, Tensor, Weights
+from lucebox.engine.batch import Chain
 from lucebox.engine.selfcheck import self_check
 from lucebox.errors import OutOfMemoryError
 from support.ops import graph_of_rare_ops
@@ -12,12 +13,13 @@ from support.stepping import device_for, program_for, sequence_of
 TABLE = Tensor.from_array("table", np.eye(32))
 
 
-def test_submit_does_not_wait_so_a_fault_shows_in_wait(emulator, gpu, tmp_path):
+@pytest.mark.parametrize("links", [0, 5])
+def test_submit_does_not_wait_so_a_fault_shows_in_wait(emulator, gpu, tmp_path, links):
     graph = Graph()
     graph.sample(graph.embed(TABLE))
     program = program_for(graph, gpu)
     emulator("FAULT", tmp_path)  # from now on, any wait for the device fails
-    pending = program.submit([Row(1, 0, output=True)], [sequence_of([1])])
+    pending = program.submit([Row(1, 0, output=True)], [sequence_of([1])], chain=Chain(links, 0, 1))
     with pytest.raises(DeviceFailedError, match="illegal memory access"):
         pending.wait()
     with pytest.raises(DeviceFailedError):

@@ -63,6 +63,20 @@ def test_a_chain_gives_the_bits_of_its_steps(program, stride):
 ROW = Row(1, 0, output=True)
 
 
+def test_links_that_are_too_large_to_queue_together_take_turns():
+    """A GPU has room for only one step that biases this many tokens."""
+    vocabulary = 8192
+    graph = Graph()
+    graph.sample(
+        graph.matmul(graph.embed(matrix("table", vocabulary)), matrix("table", vocabulary))[0]
+    )
+    program = program_for(graph, limits=Limits(rows=2, outputs=2, context=64, pages=1))
+    biases = dict.fromkeys(range(vocabulary), 0.0) | {77: 100.0}
+    sequences = [sequence_of([], Sampling(logit_bias=biases, logprobs=0), [0])]
+    found = program.submit([ROW], sequences, chain=Chain(1, 0, 1)).wait()
+    assert found == [program.step([ROW._replace(token=token)], sequences)[0] for token in (1, 77)]
+
+
 @pytest.mark.parametrize(
     ("rows", "links", "message"),
     [

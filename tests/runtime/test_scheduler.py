@@ -184,7 +184,8 @@ def test_a_failed_step_ends_its_requests_after_their_earlier_tokens(rig, fails_i
     assert on.ask([1], 9).sink.tokens == wanted
 
 
-def test_closing_finishes_the_step_in_flight_and_caches_it(rig):
+@pytest.mark.parametrize("fails", [False, True])
+def test_closing_finishes_the_step_in_flight_and_caches_it_unless_it_fails(rig, fails):
     on = rig(speculation="off")
     request = on.request([1], 50)
 
@@ -193,10 +194,13 @@ def test_closing_finishes_the_step_in_flight_and_caches_it(rig):
             on.engine._is_closing = True  # as `close` does, too late to hold this step back
 
     on.before_step = begin_to_close
+    if fails:
+        at_step(on, 6, lambda: 1 / 0)
     on.run(request)
-    assert "stopping" in str(request.sink.error) and len(request.sink.tokens) == 6
     on.engine.stopped.result(120)
-    assert on.kv_cache.match(request.sequence.tokens.tobytes()).cached_len == 6
+    cached = on.kv_cache.match(request.sequence.tokens.tobytes()).cached_len
+    outcome = type(request.sink.error), len(request.sink.tokens), cached
+    assert outcome == ((ZeroDivisionError, 5, 0) if fails else (RequestError, 6, 6))
 
 
 def test_a_sink_can_stop_its_request_and_what_it_computed_stays_right(rig):
