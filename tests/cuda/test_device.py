@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from lucebox.engine import DeviceFailedError, Graph, KvTypes, Row, Tensor, Weights
-from lucebox.engine.batch import Chain
+from lucebox.engine import Chain, DeviceFailedError, Graph, KvTypes, Row, Tensor, Weights
 from lucebox.engine.selfcheck import self_check
 from lucebox.errors import OutOfMemoryError
 from support.ops import graph_of_rare_ops

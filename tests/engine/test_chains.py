@@ -3,8 +3,18 @@
 import numpy as np
 import pytest
 
-from lucebox.engine import NONE, Graph, KvCacheSpec, Limits, Program, Row, Sampling, Tensor, Weights
-from lucebox.engine.batch import Chain
+from lucebox.engine import (
+    NONE,
+    Chain,
+    Graph,
+    KvCacheSpec,
+    Limits,
+    Program,
+    Row,
+    Sampling,
+    Tensor,
+    Weights,
+)
 from lucebox.errors import EngineError
 from support.stepping import chain, device_for, program_for, sequence_of
 

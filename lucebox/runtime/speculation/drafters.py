@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import count
 from weakref import WeakKeyDictionary
 
-from lucebox.engine import MAX_DRAFTS, NONE, Program, Row, Sampling, Sequence
-from lucebox.engine.batch import Chain, Rows, SampledTokens
+from lucebox.engine import MAX_DRAFTS, NONE, Chain, Program, Row, Sampling, Sequence
+from lucebox.engine.batch import Rows, SampledTokens
 from lucebox.engine.drafts import DraftTree
 from lucebox.models.drafters import DFlash, DFlash2, DraftModel, Mtp, SmallModel
 from lucebox.runtime.request import Request
