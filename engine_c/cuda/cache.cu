@@ -1,4 +1,4 @@
-/* Writes to the KV cache. */
+/* Lays out a KV cache, and commits drafts to it. */
 #include "cuda/call.cuh"
 
 namespace {
@@ -7,60 +7,41 @@ KvLayout append_layout(KvCache &cache, int type) {
     require_at_most(KV_BITS[type], 16, "the bits of a cached value");
     const int start = cache.head_bytes;
     const int bytes = cache.padded_dim * KV_BITS[type] / 8;
-    cache.head_bytes += LB_PAGE_TOKENS * (int)cuda_kv_bytes(type, cache.head_dim);
-    return {type, start, bytes, start + LB_PAGE_TOKENS * bytes};
+    const int with_scales = (int)cuda_kv_bytes(type, cache.head_dim);
+    cache.head_bytes += LB_PAGE_TOKENS * with_scales;
+    return {type, start, start + LB_PAGE_TOKENS * bytes, bytes, with_scales - bytes};
 }
 
-/* Returns one word of a block's codes, laid out as cache.cuh describes. */
-DEVICE uint32_t packed_word(int type, const uint8_t *codes, int index) {
-    uint32_t word = 0;
-    switch ((lb_kv_type)type) {
-    case LB_KV_Q8_0:
-        for (int i = 0; i < 4; i++) word |= (uint32_t)codes[4 * index + i] << 8 * i;
-        break;
-    case LB_KV_Q4_0:
-        for (int i = 0; i < 8; i++)
-            word |= (uint32_t)codes[8 * index + i] << (i % 2 * 16 + i / 2 * 4);
-        break;
-    case LB_KV_TQ3_0:
-        for (int i = 0; i < 8; i++)
-            word |= (uint32_t)(codes[8 * index + i] | (codes[24 + i] >> index & 1) << 3) << 4 * i;
-        break;
-    case LB_KV_F32:
-    case LB_KV_F16:
-    case LB_KV_TYPE_COUNT: break;
-    }
-    return word;
+constexpr int COMMIT_WARPS = 8;
+
+/* As many caches as a kernel's parameters have room for. */
+struct CacheList {
+    static constexpr int ROOM = 40;
+    KvCache caches[ROOM];
+};
+
+template <class T> DEVICE void copy_in_warp(void *to, const void *from, int bytes) {
+    UNROLL_4
+    for (int i = lane_id(); i < bytes / (int)sizeof(T); i += WARP)
+        ((T *)to)[i] = __ldg((const T *)from + i);
 }
 
-/* Each block stores one head of one row: its key if z is 0, or else its value. */
-__global__ __launch_bounds__(MAX_CUDA_LATENT_HEAD_DIM) void store_head(KvCache cache,
-                                                                       step_plan step, Rows keys,
-                                                                       Rows values) {
+/* Each block copies one row of one cache from the draft page, where its step has left it. */
+__global__ void commit_cells(const __grid_constant__ CacheList list, step_plan plan,
+                             const int *draft_indices) {
+    const KvCache &cache = list.caches[blockIdx.y];
     const int row = block_id();
-    const int head = (int)blockIdx.y;
-    const int d = thread_id();
-    const KvLayout layout = blockIdx.z ? cache.values : cache.keys;
-    const int cell = cell_of(location_seen_by(&cache.paging, &step, row, step.rows[row].position));
-    float x = d < cache.head_dim ? (blockIdx.z ? values : keys)[row][head * cache.head_dim + d] : 0;
-    if (layout.type == LB_KV_F16) {
-        if (d < cache.padded_dim)
-            ((half *)cache.codes(layout, cell, head))[d] = (half)pack_halves(x, 0);
-        return;
+    const int from = cell_of({cache.paging.draft_page, draft_indices[row]});
+    const int to =
+        cell_of(paged_location(&cache.paging, sequence_of(&plan, row), plan.rows[row].position));
+    for (int i = warp_id(); i < cache.operands() * cache.n_kv_heads; i += COMMIT_WARPS) {
+        const KvLayout &layout = i < cache.n_kv_heads ? cache.keys : cache.values;
+        const int head = i % cache.n_kv_heads;
+        copy_in_warp<uint32_t>(cache.codes(layout, to, head), cache.codes(layout, from, head),
+                               layout.position_bytes);
+        copy_in_warp<half>(cache.scales(layout, to, head), cache.scales(layout, from, head),
+                           layout.scale_bytes);
     }
-
-    /* One lane runs the CPU's own quantiser, so that both back ends hold the same codes. */
-    float *floats = shared<float>();
-    uint8_t *codes = (uint8_t *)(floats + cache.head_dim) + warp_id() * BLOCK;
-    floats[d] = rotated(x, cache.head_dim, floats);
-    __syncwarp();
-    if (lane_id() == 0)
-        cache.scales(layout, cell, head)[warp_id()] = kv_quantize(layout.type, floats + d, codes);
-    __syncwarp();
-    const int words = layout.position_bytes / 4 / (cache.head_dim / BLOCK);
-    if (lane_id() < words)
-        ((uint32_t *)cache.codes(layout, cell, head))[warp_id() * words + lane_id()] =
-            packed_word(layout.type, codes, lane_id());
 }
 
 } // namespace
@@ -81,23 +62,16 @@ KvCache cache_for(const lb_program_spec &program, lb_cache_spec spec) {
     return cache;
 }
 
-void store_kv(Call &ctx) {
-    save_or_restore_drafts(ctx);
-    const KvCache &cache = ctx.cache();
-    const int threads = threads_for_head(cache);
-    const size_t shared_bytes = threads * (sizeof(float) + 1); /* a value and a code for each */
-    const int operands = ctx.op.in[1] == LB_NONE ? 1 : 2;
-    ctx.launch("store_head", store_head,
-               {dim3(ctx.rows, cache.n_kv_heads, operands), threads, shared_bytes}, cache,
-               ctx.step.plan, ctx.in[0], ctx.in[1]);
-}
-
 void commit_caches(Program &program, const Step &step, Progress &progress) {
-    for (const lb_op *op = step.plan.first_op; op < step.plan.end_op; op++) {
-        if (op->kind != LB_STORE_KV) continue;
-        Call ctx(program, *op, step, progress);
-        launch_alone(ctx);
+    std::vector<const lb_op *> stores;
+    for (const lb_op *op = step.plan.first_op; op < step.plan.end_op; op++)
+        if (op->kind == LB_STORE_KV) stores.push_back(op);
+    for (size_t first = 0; first < stores.size(); first += CacheList::ROOM) {
+        const int count = imin(CacheList::ROOM, (int)(stores.size() - first));
+        CacheList list = {};
+        for (int i = 0; i < count; i++) list.caches[i] = program.caches[stores[first + i]->cache];
+        Call call(program, *stores[first], step, progress);
+        call.launch("commit_cells", commit_cells, {dim3(call.rows, count), COMMIT_WARPS * WARP},
+                    list, step.plan, step.draft_indices);
     }
 }
-
-bool fuse_head_inputs(Call &) { return false; }

@@ -17,12 +17,13 @@ extern "C" {
 }
 
 constexpr int MAX_CUDA_HEAD_DIM = 512;
-constexpr int MAX_CUDA_LATENT_HEAD_DIM = 576; /* Its queries fit the shared memory of every GPU. */
+constexpr int MAX_CUDA_LATENT_HEAD_DIM = 576; /* Its tiles fit the shared memory of every GPU. */
 
 /* Where the keys, or the values, lie within one head's part of a page. */
 struct KvLayout {
     int type;
-    int codes_at, position_bytes, scales_at;
+    int codes_at, scales_at;
+    int position_bytes, scale_bytes; /* of one position's codes, and of its scales */
 };
 
 /* A cell is one position's place in the whole cache: page * LB_PAGE_TOKENS + offset. */
@@ -35,6 +36,9 @@ struct KvCache {
     int padded_dim;            /* head_dim, rounded up to whole vectors */
     int value_dim, summed_dim; /* see kv_formats.h */
     KvLayout keys, values;
+
+    /* A latent cache holds one operand, and any other two. */
+    __host__ __device__ int operands() const { return values.codes_at == keys.codes_at ? 1 : 2; }
 
     DEVICE uint8_t *head_at(int cell, int head) const {
         return data + ((size_t)((unsigned)cell / LB_PAGE_TOKENS) * n_kv_heads + head) * head_bytes;
@@ -112,30 +116,18 @@ template <int TYPE> DEVICE void read_levels(const uint8_t *codes, int vec, uint3
     }
 }
 
-/* Reads eight dimensions as halves, or zeros for no cell or past the head's end. There is no
- * branch, so that the loads of many calls can be in flight at once. */
-template <int TYPE>
-DEVICE void read_vec8(const KvCache &cache, const KvLayout &layout, int cell, int head, int vec,
-                      uint32_t (&pairs)[4]) {
-    const bool exists = cell != LB_NONE && 8 * vec < cache.head_dim;
-    if (!exists) {
-        cell = 0;
-        vec = 0;
-    }
+/* Reads eight dimensions of one position as halves. */
+template <int TYPE> DEVICE uint4 read_vec8(const uint8_t *codes, const half *scales, int vec) {
     if constexpr (TYPE == LB_KV_F16) {
-        const uint4 v = ((const uint4 *)cache.codes(layout, cell, head))[vec];
-        pairs[0] = v.x;
-        pairs[1] = v.y;
-        pairs[2] = v.z;
-        pairs[3] = v.w;
+        return ((const uint4 *)codes)[vec];
     } else {
-        read_levels<TYPE>(cache.codes(layout, cell, head), vec, pairs);
-        const uint32_t scales = BOTH_HALVES * cache.scales(layout, cell, head)[vec / 4];
+        uint32_t pairs[4];
+        read_levels<TYPE>(codes, vec, pairs);
+        const uint32_t scale = BOTH_HALVES * scales[vec / 4];
         UNROLL
-        for (int i = 0; i < 4; i++) pairs[i] = fma_halves(pairs[i], scales, 0);
+        for (int i = 0; i < 4; i++) pairs[i] = fma_halves(pairs[i], scale, 0);
+        return {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
-    UNROLL
-    for (int i = 0; i < 4; i++) pairs[i] = exists ? pairs[i] : 0;
 }
 
 /* The block has a thread for each dimension. `scratch` is shared, with a float for each thread. */
@@ -163,7 +155,7 @@ DEVICE float unrotated(float x, int size, float *scratch) {
     return hadamard(x, size, scratch) * rotation_factor(thread_id(), size);
 }
 
-inline int threads_for_head(const KvCache &cache) { return ceil_div(cache.head_dim, WARP) * WARP; }
+inline int threads_for_head(const KvCache &cache) { return cuda_whole_blocks(cache.head_dim); }
 
 /* Calls `f` with the type as a constant. */
 template <class F> DEVICE void for_kv_type(int type, F f) {

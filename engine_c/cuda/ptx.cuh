@@ -71,6 +71,30 @@ DEVICE uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
     return pair;
 }
 
+/* Loads four matrices of 8 x 8 halves from shared memory. Each lane names one of their rows. */
+DEVICE void load_matrices(uint32_t *m, const uint4 *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"((uint32_t)__cvta_generic_to_shared(row))
+                 : "memory");
+}
+
+DEVICE void load_transposed_matrices(uint32_t *m, const uint4 *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"((uint32_t)__cvta_generic_to_shared(row))
+                 : "memory");
+}
+
+/* This is exp2f, but for a result too small to be a normal float, which is zero. */
+DEVICE float fast_exp2(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+DEVICE bool in_any_lane(bool condition) { return __any_sync(~0u, condition); }
+
 /* Loads what is read only once, and leaves L1 to what is read often. */
 DEVICE uint4 load_once(const uint4 *from) {
     uint4 v;
@@ -83,6 +107,12 @@ DEVICE uint4 load_once(const uint4 *from) {
 DEVICE void cp_async(uint4 *to, const uint4 *from) {
     SINCE_AMPERE(asm volatile(
         "cp.async.cg.shared.global [%0], [%1], 16;" : : "r"((uint32_t)__cvta_generic_to_shared(to)),
+        "l"(__cvta_generic_to_global(from)) : "memory"));
+}
+
+DEVICE void cp_async(uint32_t *to, const uint32_t *from) {
+    SINCE_AMPERE(asm volatile(
+        "cp.async.ca.shared.global [%0], [%1], 4;" : : "r"((uint32_t)__cvta_generic_to_shared(to)),
         "l"(__cvta_generic_to_global(from)) : "memory"));
 }
 
@@ -128,7 +158,7 @@ DEVICE void mma_f16_k16(float *c, const uint32_t *a, const uint32_t *b) {
 }
 
 /* Copies from global to shared memory. On a Turing, the thread waits for it. */
-DEVICE void start_copy(uint4 *to, const uint4 *from) {
+template <class T> DEVICE void start_copy(T *to, const T *from) {
     if (is_turing()) *to = *from;
     else cp_async(to, from);
 }

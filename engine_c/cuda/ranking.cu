@@ -43,8 +43,9 @@ __global__ void softmax_over_keys(const __grid_constant__ Ranking r) {
         float dot = 0;
         UNROLL_4
         for (int d = 0; d < r.cache.padded_dim; d += 8) {
-            uint32_t key[4];
-            read_vec8<LB_KV_F16>(r.cache, r.cache.keys, cell, r.kv_head(head), d / 8, key);
+            const uint4 v =
+                ((const uint4 *)r.cache.codes(r.cache.keys, cell, r.kv_head(head)))[d / 8];
+            const uint32_t key[] = {v.x, v.y, v.z, v.w};
             UNROLL
             for (int i = 0; i < 8; i++)
                 dot = fmaf(query[d + i], low_half(key[i / 2] >> i % 2 * 16), dot);

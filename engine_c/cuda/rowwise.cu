@@ -1,5 +1,5 @@
 /* The ops that compute each row by itself. */
-#include "cuda/call.cuh"
+#include "cuda/rope.cuh"
 
 namespace {
 
@@ -207,21 +207,16 @@ void rope_angles(Call &c) {
 }
 
 void rope(Call &c) {
-    const Rows angles = c.in[0];
+    const Rope rope = rope_of(c);
     const Rows out = c.out[0];
-    const int pairs = angles.width / 2;
+    const int pairs = rope.pairs();
     const int head_dim = c.op.head_dim;
-    const bool interleaved = c.op.flags & LB_INTERLEAVED;
     c.each_value(out.width / head_dim * pairs, [=] __device__(int row, int index) {
-        const int i = index % pairs;
-        float *x = out[row] + index / pairs * head_dim + (interleaved ? 2 * i : i);
-        float *y = x + (interleaved ? 1 : pairs);
-        const float a = *x;
-        const float b = *y;
-        const float cosine = angles[row][i];
-        const float sine = angles[row][pairs + i];
-        *x = a * cosine - b * sine;
-        *y = a * sine + b * cosine;
+        const int pair = index % pairs;
+        float *x = out[row] + index / pairs * head_dim + rope.first_of(pair);
+        const float2 turned = rope.turned(row, pair, x[0], x[rope.distance()]);
+        x[0] = turned.x;
+        x[rope.distance()] = turned.y;
     });
 }
 

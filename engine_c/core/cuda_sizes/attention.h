@@ -24,9 +24,10 @@ static inline region_size cuda_cache_region(const lb_program_spec *spec, int ind
 enum {
     CUDA_KV_SPLIT = 256,         /* positions in a KV split, until the splits begin to double */
     CUDA_SPLITS_PER_OCTAVE = 32, /* between one doubling and the next */
+    CUDA_SECTION_SPLITS = 16,    /* KV splits in a section */
     CUDA_FULLY_SPLIT_ROWS = 32,  /* that can keep a partial result for every split of a context */
-    CUDA_PARTIAL_HEADER = 4,     /* floats before the sums of a partial result */
-    CUDA_TASK_QUERIES = 32,      /* that share one reading of keys and values */
+    CUDA_ROUND_ROWS = 512,       /* that can keep one for every section */
+    CUDA_MIN_TASK_QUERIES = 16,  /* Every GPU has room for these, with any head. */
 };
 
 static inline int cuda_kv_splits(int context) {
@@ -36,12 +37,24 @@ static inline int cuda_kv_splits(int context) {
     return octave * CUDA_SPLITS_PER_OCTAVE + (last >> octave) / CUDA_KV_SPLIT + 1;
 }
 
-/* Returns how many partial results a step can have for each query head. In a step that is not
- * split, each row has one, and each draft row up to two more. */
-static inline int cuda_max_partials(const lb_program_spec *spec) {
-    const int split = imin(spec->max_rows, CUDA_FULLY_SPLIT_ROWS) * cuda_kv_splits(spec->context);
-    return imax(split, spec->max_rows + 2 * imin(spec->max_rows, LB_MAX_DRAFTS));
+/* A row needs no more partial results than one for each section, and one for its tail. */
+static inline int cuda_row_partials(const lb_program_spec *spec) {
+    return ceil_div(cuda_kv_splits(spec->context), CUDA_SECTION_SPLITS) + 1;
 }
+
+/* Returns how many partial results there is room for, for each query head. */
+static inline int cuda_max_partials(const lb_program_spec *spec) {
+    return imax(imin(spec->max_rows, CUDA_FULLY_SPLIT_ROWS) * (cuda_kv_splits(spec->context) + 1),
+                imin(spec->max_rows, CUDA_ROUND_ROWS) * cuda_row_partials(spec));
+}
+
+/* The rows of a large step attend in several rounds, which use that room in turn. */
+static inline int cuda_attention_rounds(const lb_program_spec *spec, int rows) {
+    return ceil_div(rows, cuda_max_partials(spec) / cuda_row_partials(spec));
+}
+
+/* Queries and partial results are padded to whole blocks. */
+INLINE int cuda_whole_blocks(int dimensions) { return ceil_div(dimensions, BLOCK) * BLOCK; }
 
 /* Returns the query heads for each KV head. */
 static inline int gqa_group(const lb_program_spec *spec, const lb_op *op) {
@@ -49,13 +62,17 @@ static inline int gqa_group(const lb_program_spec *spec, const lb_op *op) {
     return buffer_width(spec, op->in[0]) / (cache.n_kv_heads * cache.head_dim);
 }
 
+static inline bool is_same_cache_spec(lb_cache_spec a, lb_cache_spec b) {
+    return a.n_kv_heads == b.n_kv_heads && a.head_dim == b.head_dim && a.window == b.window &&
+           a.first == b.first && a.latent_dim == b.latent_dim && a.key_type == b.key_type &&
+           a.value_type == b.value_type;
+}
+
 /* Returns the first attention op of the program that can share its schedule with `op`. */
 static inline const lb_op *cuda_schedule_owner(const lb_program_spec *spec, const lb_op *op) {
-    const lb_cache_spec cache = spec->caches[op->cache];
     for (const lb_op *other = spec->ops; other < op; other++) {
         if (other->kind != LB_ATTENTION || other->flags != op->flags) continue;
-        const lb_cache_spec other_cache = spec->caches[other->cache];
-        if (other_cache.window == cache.window && other_cache.first == cache.first &&
+        if (is_same_cache_spec(spec->caches[other->cache], spec->caches[op->cache]) &&
             gqa_group(spec, other) == gqa_group(spec, op))
             return other;
     }
@@ -64,22 +81,22 @@ static inline const lb_op *cuda_schedule_owner(const lb_program_spec *spec, cons
 
 static inline size_t cuda_attention_scratch(const lb_program_spec *spec, const lb_op *op) {
     const lb_cache_spec cache = spec->caches[op->cache];
-    const int width = buffer_width(spec, op->in[0]);
-    const size_t heads = (size_t)(width / cache.head_dim);
-    const size_t partials = cuda_floats((size_t)cuda_max_partials(spec) * heads,
-                                        CUDA_PARTIAL_HEADER + cuda_padded_head_dim(cache.head_dim));
-    if (cache.key_type == LB_KV_F16) return partials;
-    const size_t rotated_queries = cuda_floats((size_t)spec->max_rows, width);
-    return partials + rotated_queries;
+    const size_t heads = (size_t)(buffer_width(spec, op->in[0]) / cache.head_dim);
+    const size_t queries = (size_t)spec->max_rows * heads;
+    const size_t partials = (size_t)cuda_max_partials(spec) * heads;
+    const size_t softmaxes = cuda_floats(partials, 2); /* a reference and a sum for each */
+    return cuda_aligned(queries * (size_t)cuda_whole_blocks(cache.head_dim) * sizeof(half)) +
+           softmaxes + cuda_floats(partials, cuda_whole_blocks(summed_dim_of(cache)));
 }
 
 /* These are upper bounds on structs of cuda/schedule.cuh. */
-enum { CUDA_ROW_RANGE_BYTES = 24, CUDA_TASK_BYTES = 20 };
+enum { CUDA_ROW_RANGE_BYTES = 20, CUDA_TASK_BYTES = 32 };
 
 /* Returns the room that an op's schedule takes in the arena. */
 static inline size_t cuda_schedule_bytes(const lb_program_spec *spec, const lb_op *op) {
-    const size_t ranges = (size_t)(cuda_max_partials(spec) + 2 * spec->max_rows);
-    const size_t tasks = ranges * (size_t)(gqa_group(spec, op) / CUDA_TASK_QUERIES + 2);
-    return (size_t)spec->max_rows * CUDA_ROW_RANGE_BYTES + tasks * CUDA_TASK_BYTES +
-           CUDA_ARENA_PADDING;
+    const size_t tasks = (size_t)cuda_max_partials(spec) *
+                         (size_t)ceil_div(gqa_group(spec, op), CUDA_MIN_TASK_QUERIES);
+    const size_t rounds = (size_t)cuda_attention_rounds(spec, spec->max_rows);
+    return (size_t)spec->max_rows * CUDA_ROW_RANGE_BYTES +
+           rounds * (tasks * CUDA_TASK_BYTES + CUDA_ARENA_PADDING);
 }

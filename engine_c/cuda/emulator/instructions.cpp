@@ -28,7 +28,12 @@ template <int ROWS, int DEPTH, class Sum> void mma(Sum *c, const uint32_t *a, co
 
 /* The copies that a thread has in flight. */
 struct Copies {
-    using Group = std::vector<std::pair<uint4 *, uint4>>;
+    struct Store {
+        uint4 value;
+        void *to;
+        size_t bytes;
+    };
+    using Group = std::vector<Store>;
     Group ungrouped;
     std::deque<Group> groups;
 } in_flight[emulator::MAX_THREADS];
@@ -54,8 +59,27 @@ int __float2int_rn(float x) {
     return (int)fmin(fmax(nearbyint(x), INT32_MIN), INT32_MAX);
 }
 
-void defer_store(uint4 *to, uint4 value) {
-    in_flight[threadIdx.x].ungrouped.push_back({to, value});
+void ldmatrix(uint32_t *m, uint4 row, bool is_transposed) {
+    using Lanes = twin::Matrices *const *;
+    const auto plain = +[](void *const *lanes) { twin::ldmatrix<false>((Lanes)lanes); };
+    const auto transposed = +[](void *const *lanes) { twin::ldmatrix<true>((Lanes)lanes); };
+    twin::Matrices own;
+    memcpy(own.row, &row, sizeof row);
+    emulator::warp_collective(&own, is_transposed ? transposed : plain);
+    std::copy_n(own.loaded, 4, m);
+}
+
+bool in_any_lane(bool condition) {
+    emulator::warp_collective(&condition, [](void *const *lanes) {
+        const bool any =
+            std::any_of(lanes, lanes + emulator::LANES, [](void *lane) { return *(bool *)lane; });
+        for (int i = 0; i < emulator::LANES; i++) *(bool *)lanes[i] = any;
+    });
+    return condition;
+}
+
+void defer_store(void *to, uint4 value, size_t bytes) {
+    in_flight[threadIdx.x].ungrouped.push_back({value, to, bytes});
 }
 
 void cp_async_commit() {
@@ -67,7 +91,7 @@ void cp_async_commit() {
 void await_stores(size_t pending_groups) {
     auto &groups = in_flight[threadIdx.x].groups;
     for (; groups.size() > pending_groups; groups.pop_front())
-        for (const auto &[to, value] : groups.front()) *to = value;
+        for (const auto &[value, to, bytes] : groups.front()) memcpy(to, &value, bytes);
 }
 
 void emulator::end_copies() {

@@ -18,7 +18,13 @@ uint32_t pack_halves(float low, float high);
 float low_half(uint32_t pair);
 uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c);
 
-void defer_store(uint4 *to, uint4 value);
+void ldmatrix(uint32_t *m, uint4 row, bool is_transposed);
+inline void load_matrices(uint32_t *m, const uint4 *row) { ldmatrix(m, *row, false); }
+inline void load_transposed_matrices(uint32_t *m, const uint4 *row) { ldmatrix(m, *row, true); }
+bool in_any_lane(bool condition);
+inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+void defer_store(void *to, uint4 value, size_t bytes);
 void await_stores(size_t pending_groups);
 
 void cp_async_commit();
@@ -27,5 +33,10 @@ template <int PENDING> void cp_async_wait() { await_stores(PENDING); }
 /* Until the wait, the destination holds neither the old bytes nor the new. */
 inline void cp_async(uint4 *to, const uint4 *from) {
     *to = {~0u, ~0u, ~0u, ~0u};
-    defer_store(to, *from);
+    defer_store(to, *from, sizeof *to);
+}
+
+inline void cp_async(uint32_t *to, const uint32_t *from) {
+    *to = ~0u;
+    defer_store(to, {*from}, sizeof *to);
 }

@@ -45,6 +45,25 @@ template <int ROWS, int DEPTH, class Sum> void mma(Fragments<Sum> *const lanes[3
     }
 }
 
+/* These are one lane's operands for ldmatrix.x4. */
+struct Matrices {
+    uint16_t row[8]; /* what lies at the lane's address */
+    uint32_t loaded[4];
+};
+
+/* Lane 8i + r names row r of matrix i. Lane 4g + t gets the elements 2t and 2t + 1 of each matrix's
+ * row g or, if it is transposed, of its column g. */
+template <bool TRANSPOSED> void ldmatrix(Matrices *const lanes[32]) {
+    for (int lane = 0; lane < 32; lane++)
+        for (int i = 0; i < 4; i++) {
+            const auto element = [&](int k) -> uint32_t {
+                const int g = lane / 4;
+                return TRANSPOSED ? lanes[8 * i + k]->row[g] : lanes[8 * i + g]->row[k];
+            };
+            lanes[lane]->loaded[i] = element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
+        }
+}
+
 inline uint32_t pack_halves(float low, float high) {
     return to_half(low) | (uint32_t)to_half(high) << 16;
 }

@@ -10,9 +10,20 @@
 
 namespace {
 
-enum Instruction { BYTES_8, BYTES_16, BYTES_32, HALVES_8, HALVES_16, SCALARS, INSTRUCTIONS };
-const char *const NAMES[] = {"mma.m8n8k16.s8",  "mma.m16n8k16.s8",  "mma.m16n8k32.s8",
-                             "mma.m16n8k8.f16", "mma.m16n8k16.f16", "cvt, fma.f16x2 and prmt"};
+enum Instruction {
+    BYTES_8,
+    BYTES_16,
+    BYTES_32,
+    HALVES_8,
+    HALVES_16,
+    MATRICES,
+    TRANSPOSED,
+    SCALARS,
+    INSTRUCTIONS
+};
+const char *const NAMES[] = {"mma.m8n8k16.s8",    "mma.m16n8k16.s8",        "mma.m16n8k32.s8",
+                             "mma.m16n8k8.f16",   "mma.m16n8k16.f16",       "ldmatrix.x4",
+                             "ldmatrix.x4.trans", "cvt, fma.f16x2 and prmt"};
 
 struct alignas(16) Lane {
     twin::Fragments<int> bytes;
@@ -24,11 +35,14 @@ __global__ void execute(const Lane *given, Lane *results, int instruction) {
     uint4 *staged = shared<uint4[sizeof(Lane) / 16]>()[thread_id()];
     const uint4 *from = (const uint4 *)(given + thread_id());
     staged[0] = load_once(from);
-    for (size_t i = 1; i < sizeof(Lane) / 16; i++) start_copy(staged + i, from + i);
+    for (int i = 0; i < 4; i++)
+        start_copy((uint32_t *)(staged + 1) + i, (const uint32_t *)(from + 1) + i);
+    for (size_t i = 2; i < sizeof(Lane) / 16; i++) start_copy(staged + i, from + i);
     prefetch(from);
     group_copies();
     group_copies();
     await_groups(1);
+    __syncwarp();
     Lane lane;
     memcpy(&lane, staged, sizeof lane);
     auto &[a, b, c] = lane.halves;
@@ -38,6 +52,8 @@ __global__ void execute(const Lane *given, Lane *results, int instruction) {
     case BYTES_32: mma_s8_k32(lane.bytes.c, lane.bytes.a, lane.bytes.b); break;
     case HALVES_8: mma_m16n8k8(c, a, b); break;
     case HALVES_16: mma_f16_k16(c, a, b); break;
+    case MATRICES: load_matrices(a, staged); break;
+    case TRANSPOSED: load_transposed_matrices(a, staged); break;
     case SCALARS:
         a[0] = fma_halves(a[0], a[1], 0);
         a[1] = pack_halves(c[0], c[1]);
@@ -45,6 +61,17 @@ __global__ void execute(const Lane *given, Lane *results, int instruction) {
         a[2] = __byte_perm(a[2], a[3], lane.bytes.a[0] & 0x7777);
     }
     results[thread_id()] = lane;
+}
+
+template <bool IS_TRANSPOSED> void load_twin_matrices(Lane *lanes) {
+    twin::Matrices operands[WARP], *pointers[WARP];
+    for (int i = 0; i < WARP; i++) {
+        memcpy(operands[i].row, lanes + i, sizeof operands[i].row);
+        pointers[i] = operands + i;
+    }
+    twin::ldmatrix<IS_TRANSPOSED>(pointers);
+    for (int i = 0; i < WARP; i++)
+        memcpy(lanes[i].halves.a, operands[i].loaded, sizeof operands[i].loaded);
 }
 
 void execute_twin(Lane *lanes, int instruction) {
@@ -60,6 +87,8 @@ void execute_twin(Lane *lanes, int instruction) {
     case BYTES_32: return twin::mma<16, 32>(bytes);
     case HALVES_8: return twin::mma<16, 8>(halves);
     case HALVES_16: return twin::mma<16, 16>(halves);
+    case MATRICES: return load_twin_matrices<false>(lanes);
+    case TRANSPOSED: return load_twin_matrices<true>(lanes);
     }
     for (Lane *lane = lanes; lane < lanes + WARP; lane++) {
         auto &[a, b, c] = lane->halves;
