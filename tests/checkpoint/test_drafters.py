@@ -115,7 +115,9 @@ def test_gemmas_assistant(tmp_path, kind, form):
     expected = EXPECTED[kind]
     is_scored = expected > expected.min(-1, keepdims=True)
     assert is_scored.sum(-1).min() >= 128
-    assert np.abs(chain_logits(model, kind) - expected)[is_scored].max() < TOLERANCE
+    # A GPU rounds queries to halves too, which Gemma's unscaled scores magnify.
+    tolerance = TOLERANCE if model.device.name == "cpu" else 2 * TOLERANCE
+    assert np.abs(chain_logits(model, kind) - expected)[is_scored].max() < tolerance
 
 
 @pytest.mark.parametrize("form", ["safetensors", "gguf"])
