@@ -27,7 +27,7 @@ from lucebox.chat.engine import ChatEngine
 from lucebox.engine.native import lib
 from lucebox.runtime.speculation.speculator import Speculator
 from lucebox.settings import load_settings
-from support import drafts
+from support import drafts, tiny
 
 # A tiny model's own times would say that no draft pays. These are nearer to a large one's on a GPU.
 ROW_COST = 0.02  # of each further row, in steps of one row
@@ -39,6 +39,13 @@ HISTORY_REPLIES = 200  # fill the history that lookup searches
 REPLY_TOKENS = 1000  # of each earlier reply in the history
 WARM_TOKENS = 4
 MAX_RESPONSE_BYTES = 1 << 20
+THINKING_TEMPLATE = "{{ messages[0].content }}{# A thought ends in </think>. #}<think>"
+THINKING: dict[str, Any] = {
+    "messages": [{"role": "user", "content": "Hello"}],
+    "thinking": {"type": "enabled"},
+    "presence_penalty": 1.5,
+    "logit_bias": {tiny.byte_tokenizer().token_to_id("</think>"): -100},
+}
 
 
 class Case(NamedTuple):
@@ -47,6 +54,7 @@ class Case(NamedTuple):
     drafter: str | None = None
     clients: int = 1
     earlier_replies: int = 0
+    thinks: bool = False
     is_repeated: bool = False  # lookup finds the whole reply in its history
 
 
@@ -55,6 +63,7 @@ CASES = {
     "lookup": Case("Suffix lookup"),
     "history": Case("Suffix lookup, with a full history", earlier_replies=HISTORY_REPLIES),
     "copying": Case("Suffix lookup, with every draft accepted", is_repeated=True),
+    "thinking": Case("Suffix lookup, with thinking and a penalty", thinks=True),
     "clients": Case("Suffix lookup, 4 requests", clients=4),
     "dflash": Case("DFlash, with a full tree", drafter="dflash"),
     "mtp": Case("MTP", drafter="mtp"),
@@ -134,6 +143,8 @@ def load(case: Case, device: str, folder: Path) -> ChatEngine:
         changes = {"block_size": BLOCK_SIZE} if kind == "dflash" else None
         options["draft"] = str(drafts.write(folder / "draft", changes, drafts.fitted(kind), kind))
     target = drafts.write_target(folder / "target", "dflash")
+    if case.thinks:
+        (target / "chat_template.jinja").write_text(THINKING_TEMPLATE)
     return ChatEngine.load(load_settings(model=str(target), **options))
 
 
@@ -149,13 +160,13 @@ def prepare(speculator: Speculator, case: Case) -> None:
         speculator.drafting.add_reply(rng.choices(range(drafts.VOCABULARY), k=REPLY_TOKENS))
 
 
-def stream(port: int, prompts: list[list[int]], tokens: int) -> None:
+def stream(port: int, prompts: list[dict[str, Any]], tokens: int) -> None:
     """Each response is read in one call, so that the clients never contend for the GIL."""
     with ExitStack() as stack:
         connections = []
         for prompt in prompts:
-            request = {
-                "prompt": prompt,
+            path = "/v1/chat/completions" if "messages" in prompt else "/v1/completions"
+            request = prompt | {
                 "max_tokens": tokens,
                 "stop": ["THE END"],
                 "temperature": 0,
@@ -163,7 +174,7 @@ def stream(port: int, prompts: list[list[int]], tokens: int) -> None:
                 "stream": True,
             }
             body = json.dumps(request)
-            head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+            head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
             connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
             connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
             connections.append(connection)
@@ -175,7 +186,9 @@ def stream(port: int, prompts: list[list[int]], tokens: int) -> None:
 
 def measure(case: Case, device: str, clock: Callable[[], float]) -> list[Step]:
     """Returns the decoding steps of one run. Another reply comes first, to warm up."""
-    prompts = [drafts.FITTED_PROMPT[client:] for client in range(case.clients)]
+    prompts = [{"prompt": drafts.FITTED_PROMPT[client:]} for client in range(case.clients)]
+    if case.thinks:
+        prompts = [THINKING]
     meter = GapMeter(clock, computes_commits=device == "cpu")
     with (
         tempfile.TemporaryDirectory() as folder,

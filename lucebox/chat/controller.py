@@ -99,6 +99,9 @@ class ReplyController(TokenController):
         self._since_close: list[int] = []
         # The indices of reply tokens that bypassed the grammar, such as the tail of a forced close.
         self._outside_grammar: set[int] = set()
+        # Most of a reply is free: it is under way, and no later token can change its constraint.
+        self._is_free = False
+        self._free_constraint = TokenConstraint(mask=request.mask or None)
 
     @property
     def close_kind(self) -> CloseKind:
@@ -111,6 +114,8 @@ class ReplyController(TokenController):
         return not is_hidden and index not in self._outside_grammar
 
     def constraint(self) -> TokenConstraint:
+        if self._is_free:
+            return self._free_constraint
         forcing = self._closer.constraint(self.generated, self._watch.parser.is_thinking)
         request = self._request
         masks = [request.mask] if request.mask else []
@@ -153,24 +158,11 @@ class ReplyController(TokenController):
 
     def _follow(self, sampled: SampledToken) -> None:
         token = sampled.token
-        watch = self._watch
-        if self._grammar and self._grammar_applies:
-            self._grammar.accept_token(token)
-        elif self._grammar and watch.is_replying:
-            self._outside_grammar.add(self.generated)
-        self._closer.accept(sampled)
-        if self._request.bans or self._request.reply_bans:
-            self._bans.accept(token)
-            self._reply_bans.accept(token)
-
-        if watch.parser.opened and watch.is_replying:
-            self._since_close.append(token)
-        self.sink_may_stop = False
-        if self.is_text(self.generated, token):
-            if not watch.is_replying or watch.owes_answer:
-                watch.feed(self._token_bytes(token))
-            if self._ending_watch.endings:
-                self.sink_may_stop = self._ending_watch.feed(self._token_bytes(token))
+        if not self._is_free:
+            self._steer(sampled)
+        if self._ending_watch.endings:
+            is_text = self.is_text(self.generated, token)
+            self.sink_may_stop = is_text and self._ending_watch.feed(self._token_bytes(token))
         self.generated += 1
 
         if self._grammar and self._grammar.has_failed:
@@ -181,3 +173,24 @@ class ReplyController(TokenController):
             # A model that was cut off in mid-thought sometimes repeats itself until the limit.
             self.finish_reason = "length"
             self.is_degenerate = True
+
+    def _steer(self, sampled: SampledToken) -> None:
+        """Follows all that bears on the next token's constraint."""
+        token = sampled.token
+        watch = self._watch
+        if self._grammar and self._grammar_applies:
+            self._grammar.accept_token(token)
+        elif self._grammar and watch.is_replying:
+            self._outside_grammar.add(self.generated)
+        self._closer.accept(sampled)
+        has_bans = bool(self._request.bans or self._request.reply_bans)
+        if has_bans:
+            self._bans.accept(token)
+            self._reply_bans.accept(token)
+
+        if watch.parser.opened and watch.is_replying:
+            self._since_close.append(token)
+        if watch.is_replying and not watch.owes_answer:
+            self._is_free = not self._grammar and not has_bans and self._closer.kind == "natural"
+        elif self.is_text(self.generated, token):
+            watch.feed(self._token_bytes(token))

@@ -64,7 +64,7 @@ def test_overhead(model):
 def test_host_gap(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     table = run("host_gap.py", "--runs=1").splitlines()[2:]
-    assert len(table) == 7 and all(float(line.split("|")[2]) > 0 for line in table)
+    assert len(table) == 8 and all(float(line.split("|")[2]) > 0 for line in table)
 
 
 def test_responsiveness(model):
