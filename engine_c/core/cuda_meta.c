@@ -17,7 +17,7 @@ static bool count_regions(lb_program *program) {
     for (int i = 0; i < spec->state_count; i++)
         count_region(program, state_region(cuda_state_floats(spec, i)));
     for (const lb_op *op = spec->ops; op < spec->ops + spec->op_count; op++)
-        if (writes_cache(op)) count_region(program, cuda_saved_inputs_region(spec, op));
+        count_region(program, cuda_log_region(spec, op));
 
     const cuda_scratch scratch = cuda_scratch_for(spec);
     count_region(program, working_region(scratch.general));

@@ -3,10 +3,7 @@
 
 #include "cuda/call.cuh"
 
-inline Rows draft_log(const Call &c) {
-    const lb_program_spec &spec = c.program.spec;
-    return {c.program.saved_inputs[&c.op - spec.ops].data, (int)cuda_log_floats(&spec, &c.op)};
-}
+inline Rows draft_log(const Call &c) { return c.program.draft_logs[&c.op - c.program.spec.ops]; }
 
 struct Rings {
     Rows slots; /* [position % length][channel] */

@@ -59,7 +59,7 @@ void Program::assign_schedule(const lb_op &op) {
 }
 
 Program::Program(Gpu &device, lb_program &program)
-    : gpu(device), spec(program.spec), saved_inputs(spec.op_count), schedule_of(spec.op_count) {
+    : gpu(device), spec(program.spec), draft_logs(spec.op_count), schedule_of(spec.op_count) {
     require_at_most(spec.max_rows, MAX_GRID_ROWS, "the rows in a step");
     for (int i = 0; i < spec.buffer_count; i++) {
         float *data = reserve<float>(program, cuda_buffer_region(&spec, i));
@@ -75,9 +75,8 @@ Program::Program(Gpu &device, lb_program &program)
     for (int i = 0; i < spec.op_count; i++) {
         const lb_op &op = spec.ops[i];
         if (op.kind == LB_ATTENTION) assign_schedule(op);
-        if (!writes_cache(&op)) continue;
-        float *data = reserve<float>(program, cuda_saved_inputs_region(&spec, &op));
-        saved_inputs[i] = {data, (int)total_input_width(&spec, &op)};
+        float *data = reserve<float>(program, cuda_log_region(&spec, &op));
+        draft_logs[i] = {data, (int)cuda_log_floats(&spec, &op)};
     }
     reserve_scratch(program);
     const size_t arena_bytes = cuda_arena_bytes(&program);

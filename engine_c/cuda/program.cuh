@@ -28,9 +28,8 @@ struct Program {
     const lb_program_spec &spec;
     std::vector<Region> regions;
     std::vector<Rows> buffers;
-    std::vector<Rows> states; /* a row for each state slot */
-    std::vector<Rows>
-        saved_inputs; /* by op: the inputs of draft rows, side by side, for a commit */
+    std::vector<Rows> states;     /* a row for each state slot */
+    std::vector<Rows> draft_logs; /* by op: a row for each draft, which a commit reads */
     std::vector<KvCache> caches;
     std::vector<ScheduleKey> schedule_keys;
     std::vector<int> schedule_of; /* by op */

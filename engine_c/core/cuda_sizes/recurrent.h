@@ -32,13 +32,14 @@ static inline size_t cuda_state_floats(const lb_program_spec *spec, int index) {
 /* Returns the floats that an op logs for each draft row. A convolution logs its input, and the
  * delta rule its keys, updates and decays. */
 static inline size_t cuda_log_floats(const lb_program_spec *spec, const lb_op *op) {
-    if (op->kind != LB_GATED_DELTA_NET) return total_input_width(spec, op);
+    if (op->kind == LB_CONV) return (size_t)buffer_width(spec, op->in[0]);
+    if (op->kind != LB_GATED_DELTA_NET) return 0;
     const cuda_delta_shape shape = cuda_delta_shape_of(spec, op);
     const size_t keys = (size_t)shape.key_heads * (size_t)shape.padded_keys;
     return round_up(keys + (size_t)(shape.heads * shape.value_dim + shape.heads), 4);
 }
 
-static inline region_size cuda_saved_inputs_region(const lb_program_spec *spec, const lb_op *op) {
+static inline region_size cuda_log_region(const lb_program_spec *spec, const lb_op *op) {
     return working_region(LB_MAX_DRAFTS * cuda_log_floats(spec, op) * sizeof(float));
 }
 
