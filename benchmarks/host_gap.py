@@ -138,18 +138,18 @@ class GapMeter:
 
 def load(case: Case, device: str, folder: Path) -> ChatEngine:
     """Its drafters were fitted to the reply that is asked for, so their drafts are accepted."""
-    options = {"speculation": case.speculation, "quant": "none", "threads": 1, "device": device}
+    options: dict[str, Any] = {"speculation": case.speculation, "device": device}
     if kind := case.drafter:
         changes = {"block_size": BLOCK_SIZE} if kind == "dflash" else None
         options["draft"] = str(drafts.write(folder / "draft", changes, drafts.fitted(kind), kind))
     target = drafts.write_target(folder / "target", "dflash")
     if case.thinks:
         (target / "chat_template.jinja").write_text(THINKING_TEMPLATE)
-    return ChatEngine.load(load_settings(model=str(target), **options))
+    return ChatEngine.load(load_settings(model=str(target), quant="none", threads=1, **options))
 
 
 def prepare(speculator: Speculator, case: Case) -> None:
-    costs = speculator.costs
+    costs: Any = speculator.costs  # Its method is replaced.
     learn = costs.learn
     costs.learn = lambda rows, _: learn(rows, 1 + ROW_COST * (rows - 1))
     if case.drafter == "dflash":
