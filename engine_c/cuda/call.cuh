@@ -139,8 +139,5 @@ Fusion fuse_delta_layer, fuse_head_inputs, fuse_norm_into_matmul, fuse_routing;
 void commit_caches(Program &program, const Step &step, Progress &progress);
 void commit_states(Program &program, const Step &step, Progress &progress);
 
-/* Saves the op's inputs for each draft row or, in a commit, restores them. */
-void save_or_restore_drafts(Call &c);
-
 void launch_alone(Call &call);
 void launch_ops(Program &program, const Step &step, Progress progress = {});

@@ -146,8 +146,11 @@ template <int TYPE, int M, int N> class GemmWarp {
     }
 };
 
+/* Told that one block is enough, ptxas plans the largest warps to their last register, and spills.
+ * Told nothing, it spills the others, to make room for more blocks. */
 template <int TYPE, int M, int N, int MAX_WARPS>
-__global__ __launch_bounds__(MAX_WARPS *WARP) void gemm(const __grid_constant__ MatmulArgs args) {
+__global__ __launch_bounds__(MAX_WARPS *WARP,
+                             M *N < 8 ? 1 : 0) void gemm(const __grid_constant__ MatmulArgs args) {
     const BlockWork work(args, block_id());
     if (!work.group.count) return;
     KEEP_LOOP
