@@ -21,7 +21,10 @@ OP_TESTS = tuple(
     for name in ("ops", "matmul", "attention_variants", "drafting_ops", "sampling", "scoring_ops")
 )
 # These add the fused kernels, and those whose blocks work together.
-KERNEL_TESTS = (*OP_TESTS, *(f"tests/cuda/test_{name}.py" for name in ("knobs",)))
+KERNEL_TESTS = OP_TESTS + tuple(
+    f"tests/cuda/test_{name}.py"
+    for name in ("knobs", "matmul_kernels", "attention", "recurrent", "sampler")
+)
 # A kernel runs up to a hundred times slower under a sanitizer, so few tests are chosen for each.
 SANITIZED_TESTS = (
     "long_rows and (Q4_K or Q6_K or BF16)",
@@ -43,6 +46,15 @@ SANITIZED_TESTS = (
     "penalties",
     "own_blocks",
     "every_candidate",
+    "fusion_changes_no_bit",
+    "fills_a_block",
+    "fused_layer",
+    "deepest_forks",
+    "launches_of_a_layer",
+    "a_commit_of_more",
+    "merges_slices",
+    "adjustments",
+    "awkward_logits and ties",
 )
 
 

@@ -71,3 +71,10 @@ def test_the_count_is_that_of_the_back_ends_own_profile(dry_gpu, capsys):
     program = unread_program(dry_gpu, config, Settings(quant="q4_k"))
     launches = program.profiled_step([Row(0, DEPTH, output=True)], [sequence_of([0] * 2 * DEPTH)])
     assert counts["35b-a3b"]["decode"] == len(launches)
+
+
+def test_a_decoding_step_keeps_to_its_launches(dry_gpu, capsys):
+    benchmark.main(["--count"])
+    counts = json.loads(capsys.readouterr().out)
+    assert counts["27b"]["decode"] <= 450 and counts["35b-a3b"]["decode"] <= 500
+    assert all(launches > 0 for steps in counts.values() for launches in steps.values())
