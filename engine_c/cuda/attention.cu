@@ -135,7 +135,7 @@ void attend_with(Call &call, const half *queries) {
 
     const Output to = output_of(call);
     const int threads = threads_for_head(cache);
-    const int rounds = cuda_attention_rounds(&program.spec, call.rows);
+    const int rounds = cuda_attention_rounds(call.rows);
     for (int round = 0; round < rounds; round++) {
         a.round = round;
         a.first_row = round_start(round, rounds, call.rows);

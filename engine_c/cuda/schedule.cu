@@ -32,9 +32,9 @@ struct Bundle {
         return cost;
     }
 
-    int64_t dearest_piece() const {
+    int64_t dearest_split() const {
         const int last = split_of(end - 1);
-        return std::max({dearest_section(), cost_of(last, 1), cost_of(imax(0, last - 1), 1)});
+        return std::max(cost_of(last, 1), cost_of(imax(0, last - 1), 1));
     }
 };
 
@@ -119,14 +119,24 @@ class RoundPlanner {
                 row += rows;
             }
         }
-        cut_sections(bundles);
+        const int64_t cut_cost = cut_sections(bundles);
+        const int64_t duration = duration_of(bundles, cut_cost);
+        return {max_rows, std::move(bundles), duration};
+    }
+
+    /* Blocks idle for about half of the last task. The splits come last, and even the sections out.
+     */
+    int64_t duration_of(const std::vector<Bundle> &bundles, int64_t cut_cost) const {
         int64_t total = 0;
-        int64_t dearest = 0;
+        int64_t section = 0;
+        int64_t split = 0;
         for (const Bundle &bundle : bundles) {
             total += kv_heads * bundle.key_cost * (bundle.end - bundle.first);
-            dearest = std::max(dearest, bundle.dearest_piece());
+            section = std::max(section, bundle.dearest_section());
+            split = std::max(split, bundle.dearest_split());
         }
-        return {max_rows, std::move(bundles), std::max(dearest, total / blocks + dearest / 2)};
+        const int64_t idle = std::max(split / 2, section / 2 - cut_cost / blocks);
+        return std::max({section, split, total / blocks + idle});
     }
 
     Bundle bundle_of(int sequence, int first_row, int rows) const {
@@ -143,15 +153,16 @@ class RoundPlanner {
     }
 
     /* Cuts the dearest sections, as far as there is room for partial results, until the splits can
-     * keep all blocks busy for as long as any whole section takes. */
-    void cut_sections(std::vector<Bundle> &bundles) const {
+     * keep all blocks busy for as long as any whole section takes. Returns their cost. */
+    int64_t cut_sections(std::vector<Bundle> &bundles) const {
         int partials = row_count();
         std::priority_queue<std::pair<int64_t, Bundle *>> dearest;
         for (Bundle &bundle : bundles) {
             partials += bundle.rows * bundle.pieces();
             dearest.emplace(bundle.dearest_section(), &bundle);
         }
-        for (int64_t cut_cost = 0; !dearest.empty() && cut_cost < blocks * dearest.top().first;) {
+        int64_t cut_cost = 0;
+        while (!dearest.empty() && cut_cost < blocks * dearest.top().first) {
             Bundle *bundle = dearest.top().second;
             dearest.pop();
             Bundle cut = *bundle;
@@ -163,6 +174,7 @@ class RoundPlanner {
             *bundle = cut;
             dearest.emplace(cut.dearest_section(), bundle);
         }
+        return cut_cost;
     }
 
     /* A single row may have more queries than a task has room for. */
@@ -222,7 +234,7 @@ Schedule schedule_for(const Gpu &gpu, Arena &arena, const lb_program_spec &spec,
                       const std::vector<int> &starts) {
     const auto ranges = arena.take<RowRange>(step.row_count);
     for (int row = 0; row < step.row_count; row++) ranges.host[row] = range_of(key, step, row);
-    const int rounds = cuda_attention_rounds(&spec, step.row_count);
+    const int rounds = cuda_attention_rounds(step.row_count);
     const bool is_decoding = (int)starts.size() - 1 == step.row_count;
     const Tiler tiler(gpu, cache_for(spec, spec.caches[key.op->cache]), key.group, is_decoding);
     Schedule schedule = {};

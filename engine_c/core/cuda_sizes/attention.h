@@ -27,6 +27,7 @@ enum {
     CUDA_SECTION_SPLITS = 16,    /* KV splits in a section */
     CUDA_FULLY_SPLIT_ROWS = 32,  /* that can keep a partial result for every split of a context */
     CUDA_ROUND_ROWS = 512,       /* that can keep one for every section */
+    CUDA_ROW_PIECES = 6,         /* the fewest of those, so that short contexts can be cut too */
     CUDA_MIN_TASK_QUERIES = 16,  /* Every GPU has room for these, with any head. */
 };
 
@@ -37,21 +38,17 @@ static inline int cuda_kv_splits(int context) {
     return octave * CUDA_SPLITS_PER_OCTAVE + (last >> octave) / CUDA_KV_SPLIT + 1;
 }
 
-/* A row needs no more partial results than one for each section, and one for its tail. */
-static inline int cuda_row_partials(const lb_program_spec *spec) {
-    return ceil_div(cuda_kv_splits(spec->context), CUDA_SECTION_SPLITS) + 1;
-}
-
-/* Returns how many partial results there is room for, for each query head. */
+/* Returns how many partial results there is room for, for each query head. A row needs one for its
+ * tail, and one for each section or, where that is cut, for each of its splits. */
 static inline int cuda_max_partials(const lb_program_spec *spec) {
-    return imax(imin(spec->max_rows, CUDA_FULLY_SPLIT_ROWS) * (cuda_kv_splits(spec->context) + 1),
-                imin(spec->max_rows, CUDA_ROUND_ROWS) * cuda_row_partials(spec));
+    const int splits = cuda_kv_splits(spec->context);
+    const int pieces = imax(ceil_div(splits, CUDA_SECTION_SPLITS), imin(splits, CUDA_ROW_PIECES));
+    return imax(imin(spec->max_rows, CUDA_FULLY_SPLIT_ROWS) * (splits + 1),
+                imin(spec->max_rows, CUDA_ROUND_ROWS) * (pieces + 1));
 }
 
 /* The rows of a large step attend in several rounds, which use that room in turn. */
-static inline int cuda_attention_rounds(const lb_program_spec *spec, int rows) {
-    return ceil_div(rows, cuda_max_partials(spec) / cuda_row_partials(spec));
-}
+static inline int cuda_attention_rounds(int rows) { return ceil_div(rows, CUDA_ROUND_ROWS); }
 
 /* Queries and partial results are padded to whole blocks. */
 INLINE int cuda_whole_blocks(int dimensions) { return ceil_div(dimensions, BLOCK) * BLOCK; }
@@ -96,7 +93,7 @@ enum { CUDA_ROW_RANGE_BYTES = 20, CUDA_TASK_BYTES = 32 };
 static inline size_t cuda_schedule_bytes(const lb_program_spec *spec, const lb_op *op) {
     const size_t tasks = (size_t)cuda_max_partials(spec) *
                          (size_t)ceil_div(gqa_group(spec, op), CUDA_MIN_TASK_QUERIES);
-    const size_t rounds = (size_t)cuda_attention_rounds(spec, spec->max_rows);
+    const size_t rounds = (size_t)cuda_attention_rounds(spec->max_rows);
     return (size_t)spec->max_rows * CUDA_ROW_RANGE_BYTES +
            rounds * (tasks * CUDA_TASK_BYTES + CUDA_ARENA_PADDING);
 }
