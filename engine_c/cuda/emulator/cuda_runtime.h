@@ -110,6 +110,10 @@ struct cudaDeviceProp {
     size_t sharedMemPerBlockOptin;
 };
 
+struct cudaFuncAttributes {
+    int ptxVersion;
+};
+
 struct cudaLaunchConfig_t {
     dim3 gridDim, blockDim;
     size_t dynamicSmemBytes;
@@ -152,11 +156,16 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t);
 
 namespace emulator {
 
-int capability(); /* of the GPU whose kernel is running */
+int ptx_version(); /* of the kernel that is running */
+cudaError_t describe_kernels(cudaFuncAttributes *);
 cudaError_t allow_shared_bytes(const void *function, int bytes);
 cudaError_t launch(const cudaLaunchConfig_t &, const void *function, std::function<void()> kernel);
 
 } // namespace emulator
+
+template <class Kernel> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *found, Kernel *) {
+    return emulator::describe_kernels(found);
+}
 
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel *kernel, cudaFuncAttribute, int value) {

@@ -3,7 +3,7 @@
 
 #include "cuda_runtime.h"
 
-inline bool is_turing() { return emulator::capability() < 80; }
+inline bool is_turing() { return emulator::ptx_version() < 80; }
 inline void *shared_bytes() { return emulator::shared_memory(); }
 inline uint4 load_once(const uint4 *from) { return *from; }
 inline void prefetch(const void *address) { *(const volatile char *)address; }

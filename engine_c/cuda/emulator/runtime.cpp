@@ -58,9 +58,17 @@ constexpr size_t OLD_NODE_BYTES = 64 << 10, LEAN_NODE_BYTES = 4 << 10;
 
 auto &shared_limits = *new std::map<std::pair<int, const void *>, int>; /* by device and kernel */
 auto &streams = *new std::vector<Stream *>;
-int running; /* the device whose work is being done */
+int running_ptx; /* of the device whose work is being done */
 
 int driver_version() { return (int)number_from_environment("EMULATED_GPU_DRIVER", 12000); }
+
+int ptx_version_on(int device) {
+    return (int)number_from_environment("EMULATED_GPU_PTX", CAPABILITIES[device]);
+}
+
+size_t max_shared_bytes(int device) {
+    return number_from_environment("EMULATED_GPU_SHARED", MAX_SHARED_BYTES[device]);
+}
 
 cudaError_t drain(Stream &stream, size_t until = SIZE_MAX) {
     const Lock lock(mutex);
@@ -71,7 +79,7 @@ cudaError_t drain(Stream &stream, size_t until = SIZE_MAX) {
         return cudaErrorIllegalAddress;
     }
     if (stream.queue.empty() || stream.done >= until) return cudaSuccess;
-    running = stream.device;
+    running_ptx = ptx_version_on(stream.device);
     set_memory_poisoned(false);
     while (!stream.queue.empty() && stream.done < until) {
         stream.queue.front()();
@@ -102,11 +110,16 @@ void emulator::drain_streams() {
         if (!stream->capture) drain(*stream);
 }
 
-int emulator::capability() { return CAPABILITIES[running]; }
+int emulator::ptx_version() { return running_ptx; }
+
+cudaError_t emulator::describe_kernels(cudaFuncAttributes *attributes) {
+    *attributes = {ptx_version_on(current)};
+    return cudaSuccess;
+}
 
 cudaError_t emulator::allow_shared_bytes(const void *function, int bytes) {
     const Lock lock(mutex);
-    if ((size_t)bytes > MAX_SHARED_BYTES[current])
+    if ((size_t)bytes > max_shared_bytes(current))
         die("a kernel asks for more shared memory than a GPU has");
     shared_limits[{current, function}] = bytes;
     return cudaSuccess;
@@ -148,7 +161,7 @@ cudaError_t cudaSetDevice(int index) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *p, int index) {
     *p = {"Emulated GPU", CAPABILITIES[index] / 10, CAPABILITIES[index] % 10,
-          (int)number_from_environment("EMULATED_GPU_SMS", 3), MAX_SHARED_BYTES[index]};
+          (int)number_from_environment("EMULATED_GPU_SMS", 3), max_shared_bytes(index)};
     return cudaSuccess;
 }
 

@@ -3,6 +3,8 @@
  * EMULATED_GPU_BYTES    the memory that each says it has
  * EMULATED_GPU_TAKEN    how much of that is not there after all
  * EMULATED_GPU_SMS      the multiprocessors that each says it has; 3 by default
+ * EMULATED_GPU_SHARED   the bytes of shared memory that a block may ask for
+ * EMULATED_GPU_PTX      if 75, the Ampere runs the kernels that were built for a Turing
  * EMULATED_GPU_DRIVER   the CUDA version of its driver, such as 13000; by default the oldest
  * EMULATED_GPU_FAULT    a file; once it exists, all work fails
  * EMULATED_GPU_DRY_RUN  if 1, launches are only counted, and memory is only addresses */
