@@ -60,7 +60,9 @@ class Model:
     device: Device
     program: Program
     draft_model: DraftModel | None
-    draft_weights: Weights | None  # None for the model's own MTP head, which is among its weights
+    # These are the weights that only the draft model's passes read. The model's own MTP head has
+    # none, as it is among the model's.
+    draft_weights: Weights | None
     scorer: Scorer | None = None
 
     @property
@@ -202,17 +204,7 @@ def _load_onto(
         scorer_tensors = scorer.program.weights[0].tensors
         _self_check(device, scorer_graph.graph, scorer_tensors, KvTypes(), settings)
 
-    # The draft model goes first, so that a fault in it does not cost the model's long load.
-    draft_weights = None
-    if model_graph.draft_model and plan.draft_tensors:
-        checkpoint = model_graph.draft_model.checkpoint
-        draft_weights = _load_weights(
-            draft_device or device, checkpoint, plan.draft_tensors, settings
-        )
-    weights = [_load_weights(device, model_graph.checkpoint, plan.tensors, settings)]
-    if draft_weights:
-        weights.append(draft_weights)
-
+    weights = _load_weights(device, draft_device or device, model_graph, plan, settings)
     plan, program = _largest_program(plan, partial(Program, graph, weights))
     require_context(settings, plan.limits.context, memory)
     if isinstance(device, Gpu):
@@ -225,7 +217,7 @@ def _load_onto(
         device=device,
         program=program,
         draft_model=model_graph.draft_model,
-        draft_weights=draft_weights,
+        draft_weights=weights[1] if len(weights) > 1 else None,
         scorer=scorer,
     )
 
@@ -249,12 +241,37 @@ def _self_check(
 
 
 def _load_weights(
-    device: Device, checkpoint: Checkpoint, tensors: list[Tensor], settings: Settings
-) -> Weights:
-    if checkpoint.format == "safetensors" and settings.quant != "none":
-        folder = settings.cache_dir / "quantized"
-        tensors = through_cache(checkpoint, tensors, folder, device.threads)
-    return Weights(device, tensors)
+    device: Device,
+    draft_device: Device,
+    model_graph: ModelGraph,
+    plan: MemoryPlan,
+    settings: Settings,
+) -> list[Weights]:
+    """Returns the weights that the target's pass reads, and then those of a draft model's file.
+
+    Some drafters have their keys and values computed in the target's pass. The tensors for that
+    count as the target's, so its steps and its CUDA graphs outlive the release of the others.
+    """
+    shared: list[Tensor] = []
+    draft_weights = []
+    # The draft model goes first, so that a fault in it does not cost the model's long load.
+    if model_graph.draft_model and plan.draft_tensors:
+        checkpoint = model_graph.draft_model.checkpoint
+        tensors = _cached(checkpoint, plan.draft_tensors, draft_device.threads, settings)
+        read_by_target = model_graph.graph.subgraph([TARGET_PASS]).tensors
+        shared = [tensor for tensor in tensors if tensor.name in read_by_target]
+        own = [tensor for tensor in tensors if tensor.name not in read_by_target]
+        draft_weights.append(Weights(draft_device, own))
+    tensors = _cached(model_graph.checkpoint, plan.tensors, device.threads, settings)
+    return [Weights(device, shared + tensors), *draft_weights]
+
+
+def _cached(
+    checkpoint: Checkpoint, tensors: list[Tensor], threads: int, settings: Settings
+) -> list[Tensor]:
+    if checkpoint.format != "safetensors" or settings.quant == "none":
+        return tensors
+    return through_cache(checkpoint, tensors, settings.cache_dir / "quantized", threads)
 
 
 def _largest_program(

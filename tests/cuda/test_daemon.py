@@ -2,15 +2,17 @@
 
 import re
 import shutil
+from functools import partial
 
 import pytest
+from emulator import counts_of
 
 from lucebox import machine
 from lucebox.errors import LuceboxError
 from support import drafts, families, tiny
 from support.scheduling import GREEDY, PLAIN, SEEDED, fix_acceptance, make_rows_free
 from support.serving import daemon, wait_until
-from support.stepping import load
+from support.stepping import chain, load, sequence_of
 
 COMPLETION = {"prompt": tiny.PROMPT[:40], "max_tokens": 6, "logprobs": 1, "temperature": 0}
 
@@ -129,6 +131,18 @@ def test_the_target_still_runs_once_its_dflash_files_are_gone(rig, tmp_path):
     wait_until(lambda: not on.model.draft_weights.is_loaded)
     shutil.rmtree(draft)
     assert on.ask(tiny.PROMPT[:9], 2).sink.tokens == wanted
+
+
+def test_the_targets_pass_needs_nothing_that_a_drafter_releases(emulator, gpu, tmp_path):
+    path, settings = drafts.write_pair(tmp_path, "dflash", "qwen35")
+    model = load(path, kernels=gpu, **settings)
+    step = partial(model.program.step, chain([5], outputs=(0,)), [sequence_of([5])])
+    tokens = {step()[0].token for _ in range(2)}
+    model.draft_weights.unload()
+    before = counts_of(model.device.library)
+    assert tokens == {step()[0].token}
+    counts = counts_of(model.device.library).since(before)
+    assert (counts.captures, counts.replays) == (0, 1)
 
 
 def test_a_drafter_that_reads_hidden_states_stays_with_them(tmp_path):
