@@ -91,7 +91,10 @@ void Matmul::supply_input(MatmulArgs &args, Form form, const MatmulKernel &kerne
                            ctx.program.gpu.chosen[LB_KNOB_FUSION] == FUSE_ALL &&
                            grouping.typical_rows <= MAX_RAW_ROWS;
     if (Call *pending = std::exchange(norm, nullptr)) {
-        if (takes_raw && !overwrites(args, pending->in[0]) && !overwrites(args, input.floats)) {
+        /* One block writes the norm's result, so no other may write it, or read it as gates. */
+        const bool uses_result =
+            overwrites(args, input.floats) || args.epilogue.gates.data == input.floats.data;
+        if (takes_raw && !uses_result && !overwrites(args, pending->in[0])) {
             args.raw = {pending->in[0], norm_of(pending->op), pending->out[0]};
             args.inputs = input.room_to_fill();
             return;

@@ -93,6 +93,12 @@ def input_that_changes_between_two_matmuls(graph, x):
     graph.concat(first, graph.matmul(x, matrix("second", 48))[0])
 
 
+def gate_that_the_norm_makes(graph, x):
+    h = norm(graph, graph.slice(x, 0, 1))
+    (y,) = graph.matmul(h, matrix("column", columns=1, kind=WeightType.F32))
+    graph.mul_act(y, h, Activation.SIGMOID)
+
+
 def gated_shared_expert(graph, x):
     h = norm(graph, x)
     (logits,) = graph.matmul(h, matrix("router", 8, kind=WeightType.F32))
@@ -115,6 +121,7 @@ def gated_shared_expert(graph, x):
         summand_that_is_needed_again,
         sibling_whose_buffer_is_in_use_meanwhile,
         input_that_changes_between_two_matmuls,
+        gate_that_the_norm_makes,
         gated_shared_expert,
     ],
 )
