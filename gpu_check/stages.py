@@ -23,7 +23,7 @@ OP_TESTS = tuple(
 # These add the fused kernels, and those whose blocks work together.
 KERNEL_TESTS = OP_TESTS + tuple(
     f"tests/cuda/test_{name}.py"
-    for name in ("knobs", "matmul_kernels", "attention", "recurrent", "sampler")
+    for name in ("knobs", "matmul_kernels", "random_graphs", "attention", "recurrent", "sampler")
 )
 # A kernel runs up to a hundred times slower under a sanitizer, so few tests are chosen for each.
 SANITIZED_TESTS = (

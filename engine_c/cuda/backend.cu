@@ -129,13 +129,21 @@ constexpr backend backend_table() {
 
 constexpr backend CUDA_BACKEND = backend_table();
 
+__global__ void empty_kernel() {}
+
+int ptx_version() {
+    cudaFuncAttributes attributes;
+    must(cudaFuncGetAttributes(&attributes, empty_kernel));
+    return attributes.ptxVersion;
+}
+
 void open_device(Gpu &gpu, lb_gpu_info &info) {
     cudaDeviceProp properties;
     must(cudaGetDeviceProperties(&properties, gpu.index));
     snprintf(info.name, sizeof info.name, "%s", properties.name);
     info.capability = 10 * properties.major + properties.minor;
     gpu.multiprocessors = properties.multiProcessorCount;
-    gpu.capability = info.capability;
+    gpu.ptx_version = ptx_version();
     gpu.max_shared_bytes = properties.sharedMemPerBlockOptin;
     std::copy_n(CANDIDATES, LB_KNOB_COUNT, gpu.candidates);
     must(cudaDriverGetVersion(&info.driver));

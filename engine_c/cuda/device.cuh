@@ -109,7 +109,8 @@ struct GraphLedger {
 };
 
 struct Gpu : lb_device {
-    int index, capability, multiprocessors;
+    int index, multiprocessors;
+    int ptx_version;         /* the architecture that the kernels were compiled for, such as 86 */
     size_t max_shared_bytes; /* of a block */
     error_reporter *report;
     std::mutex mutex;
@@ -125,7 +126,8 @@ struct Gpu : lb_device {
         owned_stream.reset(created);
     }
 
-    bool is_turing() const { return capability < 80; }
+    /* This agrees with the kernels' is_turing(), even where a newer card runs a Turing's PTX. */
+    bool is_turing() const { return ptx_version < 80; }
     cudaStream_t stream() const { return owned_stream.get(); }
     void wait() const { must(cudaStreamSynchronize(stream())); }
 

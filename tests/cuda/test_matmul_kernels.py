@@ -45,6 +45,19 @@ def test_blocks_of_several_panels_with_every_candidate(gpu, kind, tiles):
             assert (last_outputs(program, rows) == whole[:rows]).all(), (knob, candidate)
 
 
+@pytest.mark.parametrize("ptx", [75, 90])
+def test_the_shared_memory_of_an_h100_with_its_own_kernels_and_a_turings(gpu, emulator, ptx):
+    emulator("SHARED", 227 << 10)
+    emulator("PTX", ptx)
+    long, weights = random_matrix("long", WeightType.Q4_K, 80, 9 * 256)
+    x = exact_inputs(33, 9 * 256)
+    graph = Graph()
+    graph.matmul(given(graph, x), long)
+    program = program_for(graph, gpu)
+    for rows in (1, 17, 33):
+        assert_matmul(last_outputs(program, rows), x[:rows], weights)
+
+
 def test_a_row_that_is_too_long_for_the_gemv_kernels_shared_memory(gpu):
     long, weights = random_matrix("long", WeightType.Q8_0, 3, 170 * 256)
     x = exact_inputs(2, 170 * 256)
