@@ -1,19 +1,22 @@
-/* Suffix lookup. A text's runs of one to MAX_GRAM tokens are kept in hash chains, latest first, so
- * that a search reads a few of its places and not all. */
+/* Suffix lookup. A text's grams, or runs of tokens, are kept in hash chains, latest first, so that
+ * a search reads a few of its places and not all. */
 #include <stdlib.h>
 
 #include "core/drafts.h"
 
 enum {
-    MAX_GRAM = 4,
+    GRAM_KINDS = 4,
     MAX_VISITS = 256, /* of one chain, which bounds the time of a search in repetitive text */
     LEAST_CAPACITY = 1024,
     MAX_TEXT = 1 << 26,
 };
 
+/* The longest finds a long match where short grams are too common to visit, as in a table. */
+static const int GRAM_LENGTHS[GRAM_KINDS] = {1, 2, 4, 12};
+
 /* A gram is known by its end, the position after its last token. So 0 stands for none. */
 typedef struct {
-    int32_t by_length[MAX_GRAM];
+    int32_t by_kind[GRAM_KINDS];
 } gram_ends;
 
 struct lb_text {
@@ -36,10 +39,11 @@ static void add_tokens(lb_text *text, const int32_t *tokens, int count) {
     for (int i = 0; i < count; i++) {
         const int end = text->count++;
         text->tokens[end] = tokens[i];
-        for (int gram = 0; gram < imin(MAX_GRAM, end); gram++) {
-            gram_ends *latest = &text->latest[bucket_of(text, text->tokens + end, gram + 1)];
-            text->earlier[end].by_length[gram] = latest->by_length[gram];
-            latest->by_length[gram] = end;
+        for (int kind = 0; kind < GRAM_KINDS && GRAM_LENGTHS[kind] <= end; kind++) {
+            gram_ends *latest =
+                &text->latest[bucket_of(text, text->tokens + end, GRAM_LENGTHS[kind])];
+            text->earlier[end].by_kind[kind] = latest->by_kind[kind];
+            latest->by_kind[kind] = end;
         }
     }
 }
@@ -98,18 +102,18 @@ static int common_suffix(const int32_t *end, const int32_t *other_end, int limit
     return length;
 }
 
-/* Walks the chain of the suffix's last `length` tokens, for matches of up to `longest` tokens. */
-static matches walk_chain(const lb_text *text, const int32_t *suffix_end, int length, int longest) {
-    matches found = {.length = length};
+/* Walks the chain of the suffix's last gram of a kind, for matches of up to `longest` tokens. */
+static matches walk_chain(const lb_text *text, const int32_t *suffix_end, int kind, int longest) {
+    matches found = {.length = GRAM_LENGTHS[kind]};
     const int start = window_start(text);
-    int end = text->latest[bucket_of(text, suffix_end, length)].by_length[length - 1];
+    int end = text->latest[bucket_of(text, suffix_end, GRAM_LENGTHS[kind])].by_kind[kind];
     for (int visits = 0; end > start && visits < MAX_VISITS; visits++) {
         const int common =
             common_suffix(text->tokens + end, suffix_end, imin(longest, end - start));
         if (common > found.length) found = (matches){.length = common};
         if (common == found.length && found.count < MAX_MATCHES) found.ends[found.count++] = end;
         if (found.length == longest && found.count == MAX_MATCHES) break;
-        end = text->earlier[end].by_length[length - 1];
+        end = text->earlier[end].by_kind[kind];
     }
     return found;
 }
@@ -117,11 +121,11 @@ static matches walk_chain(const lb_text *text, const int32_t *suffix_end, int le
 matches longest_match(const lb_text *text, const lb_text *sequence, int shortest) {
     const int32_t *suffix_end = sequence->tokens + sequence->count;
     int longest = text->count ? imin(LONGEST_MATCH, sequence->count) : 0;
-    while (longest >= shortest) {
-        const int length = imin(MAX_GRAM, longest);
-        const matches found = walk_chain(text, suffix_end, length, longest);
+    for (int kind = GRAM_KINDS - 1; kind >= 0 && longest >= shortest; kind--) {
+        if (GRAM_LENGTHS[kind] > longest) continue;
+        const matches found = walk_chain(text, suffix_end, kind, longest);
         if (found.count && found.length >= shortest) return found;
-        longest = length - 1;
+        longest = GRAM_LENGTHS[kind] - 1;
     }
     return (matches){0};
 }
