@@ -108,6 +108,18 @@ static bool chain_goes_on(const growth *g) {
     return g->offered_count && g->offered[g->offered_count - 1].parent == g->tree->tip;
 }
 
+void lb_block_rows(lb_row *rows, int32_t first, int32_t root, int32_t mask, int32_t masks,
+                   int32_t position, int32_t sequence) {
+    for (int i = 0; i <= masks; i++)
+        rows[first + i] = (lb_row){.token = i ? mask : root,
+                                   .position = position + i,
+                                   .sequence = sequence,
+                                   .parent = i ? first + i - 1 : LB_NONE,
+                                   .flags = i ? LB_ROW_DRAFT | LB_ROW_OUTPUT : LB_ROW_DRAFT,
+                                   .forced = LB_NONE,
+                                   .input = LB_NONE};
+}
+
 bool lb_tree_add_block(lb_drafting *drafting, lb_tree *tree, const lb_block *drafted) {
     const int budget = imin(drafting->budget, LB_MAX_DRAFTS);
     if (!check_room(tree, budget)) return false;

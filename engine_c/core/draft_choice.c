@@ -75,13 +75,13 @@ static bool check_step(const lb_drafting *drafting, int count, int plain_rows) {
     return true;
 }
 
-bool lb_choose_drafts(const lb_drafting *drafting, lb_tree *const *trees, int32_t count,
+bool lb_choose_drafts(lb_drafting *drafting, lb_tree *const *trees, int32_t count,
                       int32_t plain_rows) {
     if (!check_step(drafting, count, plain_rows)) return false;
     const ranking r = candidates(drafting, trees, count, plain_rows);
-    const int drafts = best_outlook(drafting, &r, plain_rows, 0).drafts;
+    drafting->chosen = best_outlook(drafting, &r, plain_rows, 0).drafts;
     for (int i = 0; i < count; i++) trees[i]->chosen = 0;
-    for (int i = 0; i < drafts; i++) {
+    for (int i = 0; i < drafting->chosen; i++) {
         lb_tree *tree = r.best[i].tree;
         tree->chosen_nodes[tree->chosen++] = r.best[i].node;
     }

@@ -91,6 +91,10 @@ int32_t lb_tree_add(lb_drafting *drafting, lb_tree *tree, int32_t parent, int32_
 
 int add_drafted(lb_drafting *drafting, lb_tree *tree, int parent, int token, float logprob,
                 bool is_likeliest) {
+    if (!in_range(token, drafting->vocabulary)) {
+        token = 0;
+        logprob = -INFINITY;
+    }
     const double confidence = isnan(logprob) ? 0 : fmin(1, exp(logprob));
     /* The root makes the buckets finer where confidence is low. */
     const int bucket = (int)lrint((CONFIDENCE_BUCKETS - 1) * sqrt(confidence));
@@ -106,12 +110,8 @@ int add_drafted(lb_drafting *drafting, lb_tree *tree, int parent, int token, flo
 bool lb_tree_add_chain(lb_drafting *drafting, lb_tree *tree, const lb_sampled_token *tokens,
                        int32_t count, int32_t stride) {
     if (!check_room(tree, count)) return false;
-    for (int i = 0; i < count; i++, tokens += stride) {
-        if (in_range(tokens->token, drafting->vocabulary))
-            tree->tip =
-                add_drafted(drafting, tree, tree->tip, tokens->token, tokens->logprob, true);
-        else tree->tip = add_drafted(drafting, tree, tree->tip, 0, -INFINITY, true);
-    }
+    for (int i = 0; i < count; i++, tokens += stride)
+        tree->tip = add_drafted(drafting, tree, tree->tip, tokens->token, tokens->logprob, true);
     return true;
 }
 

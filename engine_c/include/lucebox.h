@@ -470,12 +470,13 @@ typedef struct {
     int32_t trials; /* 0 until a draft of the kind is made */
 } lb_rate;
 
-/* What all trees share. The caller zeroes the rates, and sets the rest. */
+/* What all trees share. The caller zeroes it, and sets the first four fields. */
 typedef struct {
     const double *costs; /* [max_rows + 1] of a step by its rows, in steps of one row */
     int32_t max_rows;
     int32_t budget; /* the most drafts of one tree that a step verifies */
     int32_t vocabulary;
+    int32_t chosen; /* the drafts of all trees that lb_choose_drafts has last chosen */
     lb_rate rates[LB_DRAFT_KINDS];
 } lb_drafting;
 
@@ -505,8 +506,8 @@ bool lb_tree_plant(lb_drafting *drafting, lb_tree *tree, const int32_t *tokens, 
 int32_t lb_tree_add(lb_drafting *drafting, lb_tree *tree, int32_t parent, int32_t token,
                     int32_t kind, double prior);
 
-/* Adds a draft model's tokens, which lie `stride` apart, at the tip. One that is outside the
- * vocabulary becomes token 0, with no confidence. */
+/* Adds a draft model's tokens, which lie `stride` apart, at the tip. Here and in a block, one that
+ * is outside the vocabulary becomes token 0, with no confidence. */
 bool lb_tree_add_chain(lb_drafting *drafting, lb_tree *tree, const lb_sampled_token *tokens,
                        int32_t count, int32_t stride);
 
@@ -519,6 +520,11 @@ typedef struct {
     int32_t positions;
     bool branches; /* the likeliest paths off the chain fill what is left of the budget */
 } lb_block;
+
+/* Writes the draft rows that a block is drafted from, starting at `first`: a chain of the root and
+ * then `masks` mask tokens, which have outputs. */
+void lb_block_rows(lb_row *rows, int32_t first, int32_t root, int32_t mask, int32_t masks,
+                   int32_t position, int32_t sequence);
 
 bool lb_tree_add_block(lb_drafting *drafting, lb_tree *tree, const lb_block *block);
 
@@ -535,7 +541,7 @@ typedef struct {
 /* These are given the trees of a step that has `plain_rows` besides its drafts. */
 bool lb_weigh_pass(lb_drafting *drafting, lb_tree *const *trees, int32_t count, int32_t plain_rows,
                    lb_draft_pass *pass);
-bool lb_choose_drafts(const lb_drafting *drafting, lb_tree *const *trees, int32_t count,
+bool lb_choose_drafts(lb_drafting *drafting, lb_tree *const *trees, int32_t count,
                       int32_t plain_rows);
 
 /* Writes a row for each chosen draft after `root_row`, which is that of the tree's root. */

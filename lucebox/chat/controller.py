@@ -4,7 +4,7 @@ The device waits for this, so it only searches the text for the markers that bea
 token. Parsing is left to output.py, which runs while the device works.
 """
 
-from functools import cache, reduce
+from functools import reduce
 
 from lucebox.chat.bans import BanWatch
 from lucebox.chat.events import CloseKind, FinishReason
@@ -49,7 +49,9 @@ class _ThinkingWatch:
         was_thinking = self.parser.is_thinking
         reasoning, reply = self.parser.feed(self._detokenizer.feed(data))
         self._reasoning.append(reasoning)
-        if was_thinking and self.is_replying:
+        if not self.is_replying:
+            return
+        if was_thinking:
             self._has_answered = bool(self.thought().calls)
             if self._form.constrained:
                 return  # the rest of the closing token is dropped, since no grammar saw it
@@ -68,19 +70,17 @@ class _EndingWatch:
         if request.single_call and (call_format := request.form.call_format):
             endings += call_format.delimiters  # either may close a call
         self.endings = [ending.encode() for ending in endings]
-        self._longest = max(map(len, self.endings), default=0)
         self._last_bytes = {ending[-1] for ending in self.endings if ending}
-        self._tail = b""
+        self._text = bytearray()
 
     def feed(self, data: bytes) -> bool:
         """Returns whether these bytes complete one of the endings."""
-        start = len(self._tail)
-        text = self._tail + data
-        self._tail = text[-self._longest :]
+        self._text += data
         # Few tokens hold even the last byte of an ending.
         if self._last_bytes.isdisjoint(data):
             return False
-        return any(text.find(e, max(0, start - len(e) + 1)) >= 0 for e in self.endings)
+        start = len(self._text) - len(data)
+        return any(self._text.find(e, max(0, start - len(e) + 1)) >= 0 for e in self.endings)
 
 
 class ReplyController(TokenController):
@@ -89,7 +89,8 @@ class ReplyController(TokenController):
         self.finish_reason: FinishReason | None = None
         self.is_degenerate = False
         self._request = request
-        self._token_bytes = cache(tokenizer.token_bytes)
+        self._token_bytes = tokenizer.token_bytes
+        self._textless_tokens = request.stop_tokens | request.hidden_tokens
         self._watch = _ThinkingWatch(request.form, tokenizer)
         self._ending_watch = _EndingWatch(request)
         self._bans = BanWatch(request.bans, request.prompt)
@@ -109,9 +110,7 @@ class ReplyController(TokenController):
 
     def is_text(self, index: int, token: int) -> bool:
         """Returns whether a generated token, which it has accepted, is part of the text."""
-        request = self._request
-        is_hidden = token in request.stop_tokens or token in request.hidden_tokens
-        return not is_hidden and index not in self._outside_grammar
+        return token not in self._textless_tokens and index not in self._outside_grammar
 
     def constraint(self) -> TokenConstraint:
         if self._is_free:
@@ -131,32 +130,26 @@ class ReplyController(TokenController):
         return forcing._replace(mask=reduce(intersect_masks, masks)) if masks else forcing
 
     def forced_tokens(self) -> list[int]:
+        if self._is_free:
+            return []
         if self._grammar and self._grammar_applies:
             return self._grammar.forced_tokens()
         return list(self._closer.queued)
 
     def overrule(self, sampled: SampledToken) -> TokenConstraint | None:
         """A stop in mid-thought closes the block instead, unless the thought ends in a call."""
-        if sampled.token in self._request.client_stop_tokens:
-            return None
         if sampled.token not in self._request.stop_tokens or not self._watch.parser.is_thinking:
+            return None
+        if sampled.token in self._request.client_stop_tokens:
             return None
         if self._watch.thought().ends_in_calls or not self._closer.close_now():
             return None
         return self.constraint()
 
     def accept(self, sampled: SampledToken) -> bool:
-        if self.max_tokens:  # an echo may ask for no tokens at all
-            self._follow(sampled)
-        if not self.finish_reason and self.generated >= self.max_tokens:
-            self.finish_reason = "context" if self._request.fills_context else "length"
-        return self.finish_reason is None
-
-    @property
-    def _grammar_applies(self) -> bool:
-        return self._watch.is_replying and not self._closer.queued
-
-    def _follow(self, sampled: SampledToken) -> None:
+        if not self.max_tokens:  # an echo may ask for no tokens at all
+            self.finish_reason = self._limit_reason
+            return False
         token = sampled.token
         if not self._is_free:
             self._steer(sampled)
@@ -173,6 +166,17 @@ class ReplyController(TokenController):
             # A model that was cut off in mid-thought sometimes repeats itself until the limit.
             self.finish_reason = "length"
             self.is_degenerate = True
+        elif self.generated >= self.max_tokens:
+            self.finish_reason = self._limit_reason
+        return self.finish_reason is None
+
+    @property
+    def _limit_reason(self) -> FinishReason:
+        return "context" if self._request.fills_context else "length"
+
+    @property
+    def _grammar_applies(self) -> bool:
+        return self._watch.is_replying and not self._closer.queued
 
     def _steer(self, sampled: SampledToken) -> None:
         """Follows all that bears on the next token's constraint."""
@@ -188,9 +192,10 @@ class ReplyController(TokenController):
             self._bans.accept(token)
             self._reply_bans.accept(token)
 
-        if watch.parser.opened and watch.is_replying:
+        is_replying = watch.is_replying
+        if is_replying and watch.parser.opened:
             self._since_close.append(token)
-        if watch.is_replying and not watch.owes_answer:
+        if is_replying and not watch.owes_answer:
             self._is_free = not self._grammar and not has_bans and self._closer.kind == "natural"
         elif self.is_text(self.generated, token):
             watch.feed(self._token_bytes(token))

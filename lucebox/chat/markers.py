@@ -15,10 +15,13 @@ class MarkerFinder:
 
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = tuple(markers)
+        self._first_letters = frozenset(marker[0] for marker in self._markers)
         self._held = ""
 
     def feed(self, text: str) -> Partition:
         """Splits the text at the marker that ends first. The text after it is not examined."""
+        if not self._held and self._first_letters.isdisjoint(text):
+            return Partition(text, None, "")
         text = self.flush() + text
         matches = []
         for marker in self._markers:

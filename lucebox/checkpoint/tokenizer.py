@@ -2,8 +2,8 @@
 
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, cached_property, lru_cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from lucebox.errors import CheckpointError
 from lucebox.timeshare import cooperate
 
 TOKENIZER_BYTES_PER_TOKEN = 900  # A loaded tokenizer takes this much memory per vocabulary entry.
+CACHED_SPELLINGS = 1 << 15  # The bytes of this many tokens are kept, which takes about 5 MB.
 NO_LIMIT = 1 << 30  # No text has this many tokens.
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece writes a raw byte like this.
@@ -57,6 +58,9 @@ class Tokenizer:
         self._mark_special({self._marker_id(named_tokens.get("bos_token", "")), *self.stop_tokens})
         added = self._tokenizer.get_added_tokens_decoder()
         self._added_text: dict[int, str] = {token: info.content for token, info in added.items()}
+        # A device waits for this. A cache of a method would keep the tokenizer alive.
+        spell = partial(_token_bytes, self._tokenizer, self._added_text, self._is_byte_level)
+        self.token_bytes: Callable[[int], bytes] = lru_cache(CACHED_SPELLINGS)(spell)
 
         self.templates = templates  # Most checkpoints have only the one named "default".
         self.named_tokens = named_tokens  # Chat templates use these names, such as `bos_token`.
@@ -76,7 +80,7 @@ class Tokenizer:
         token: int | None = self._tokenizer.token_to_id(text)
         if token is None or token in self._tokenizer.get_added_tokens_decoder():
             return token
-        is_literal = self._entry_bytes(text) == text.encode()
+        is_literal = _entry_bytes(text, self._is_byte_level) == text.encode()
         return token if is_literal and _encode(self._unprefixed, text) != [token] else None
 
     def _mark_special(self, tokens: set[int | None]) -> None:
@@ -143,35 +147,41 @@ class Tokenizer:
         """Returns the first `count` entries of the vocabulary, to compare it with another."""
         return [self._tokenizer.id_to_token(token) for token in range(count)]
 
-    def token_bytes(self, token: int) -> bytes:
-        """Returns a token's bytes, which may be part of a character.
-
-        An id that only pads the embedding matrix has none.
-        """
-        if token in self._added_text:
-            return self._added_text[token].encode()
-        return self._entry_bytes(self._tokenizer.id_to_token(token) or "")
-
     def decode(self, tokens: Iterable[int]) -> str:
         """Returns the text that `encode` makes these tokens of, so without the spaces it adds."""
-        token_bytes = cache(self.token_bytes)
         data = bytearray()
         is_prefixed = self.prefixes_text
         for token in tokens:
             cooperate()
-            piece = token_bytes(token)
+            piece = self.token_bytes(token)
             is_added = token in self._added_text
             data += piece.removeprefix(b" ") if is_prefixed and not is_added else piece
             is_prefixed = is_added and self.prefixes_after_tokens
         return data.decode(errors="replace")
 
-    def _entry_bytes(self, text: str) -> bytes:
-        if self._is_byte_level:
-            alphabet = _byte_alphabet()
-            return b"".join(alphabet.get(letter) or letter.encode() for letter in text)
-        if match := BYTE_TOKEN.fullmatch(text):
-            return bytes.fromhex(match[1])
-        return text.replace(METASPACE, " ").encode()
+
+def _token_bytes(
+    tokenizer: tokenizers.Tokenizer, added_text: dict[int, str], is_byte_level: bool, token: int
+) -> bytes:
+    """Returns a token's bytes, which may be part of a character.
+
+    An id that only pads the embedding matrix has none.
+    """
+    if token in added_text:
+        return added_text[token].encode()
+    return _entry_bytes(tokenizer.id_to_token(token) or "", is_byte_level)
+
+
+def _entry_bytes(text: str, is_byte_level: bool) -> bytes:
+    if is_byte_level:
+        alphabet = _byte_alphabet()
+        data = b""
+        for letter in text:
+            data += alphabet.get(letter) or letter.encode()
+        return data
+    if match := BYTE_TOKEN.fullmatch(text):
+        return bytes.fromhex(match[1])
+    return text.replace(METASPACE, " ").encode()
 
 
 def take_tokens(pieces: Iterable[Iterable[int]], limit: int) -> "array[int]":

@@ -16,6 +16,8 @@ PAGE_TOKENS: int = lib.LB_PAGE_TOKENS
 MAX_TOP: int = lib.LB_MAX_TOP
 MAX_DRAFTS: int = lib.LB_MAX_DRAFTS
 
+HISTORY_ROOM = 256  # tokens that a sequence with penalties gains before it is copied again
+
 _OUTPUT: int = lib.LB_ROW_OUTPUT
 _DRAFT: int = lib.LB_ROW_DRAFT
 
@@ -64,7 +66,7 @@ class Sequence:
     """The tokens of one generation, with the pages and the state slot that hold their KV cache."""
 
     def __init__(self, prompt: Iterable[int], sampling: Sampling) -> None:
-        self.tokens = array("i", prompt)
+        self.tokens = array("i", prompt)  # These only grow.
         self.prompt_length = len(self.tokens)
         self.pages = array("i")
         self.slot = 0  # the state slot
@@ -80,7 +82,7 @@ class Sequence:
         """Returns the sequence as the engine takes it. Most steps can use the last one's again."""
         last = self._snapshot
         state = (self.pages, self.slot, self.window, self.mask, self.prompt_length)
-        if last and last.state == state and not self._needs_history:
+        if last and last.state == state and (not self._needs_history or last.catch_up(self.tokens)):
             return last
 
         pages = self.pages[:]
@@ -98,11 +100,12 @@ class Sequence:
             native.sampler.mask_words = len(words)
             arrays.append(words)
         if self._needs_history:
-            native.tokens = tokens = ffi.from_buffer("int32_t[]", self.tokens[:])
-            native.token_count = len(tokens)
+            history = self.tokens + array("i", [0]) * HISTORY_ROOM
+            native.tokens = tokens = ffi.from_buffer("int32_t[]", history)
+            native.token_count = len(self.tokens)
             arrays.append(tokens)
         state = (pages, self.slot, self.window, mask, self.prompt_length)
-        self._snapshot = _Snapshot(native, arrays, state)
+        self._snapshot = _Snapshot(native, arrays, state, len(self.tokens) + HISTORY_ROOM)
         return self._snapshot
 
 
@@ -110,6 +113,18 @@ class _Snapshot(NamedTuple):
     native: Any  # an lb_sequence
     arrays: list[Any]  # cffi keeps nothing alive through a pointer, so this owns what it points to
     state: tuple[Any, ...]  # what it was made from
+    history_capacity: int
+
+    def catch_up(self, tokens: "array[int]") -> bool:
+        """Appends the new tokens to its history, and returns False if they do not fit."""
+        native = self.native
+        known = native.token_count
+        count = len(tokens)
+        if not known <= count <= self.history_capacity:
+            return False
+        native.tokens[known:count] = tokens[known:]
+        native.token_count = count
+        return True
 
 
 class Row(NamedTuple):
@@ -160,25 +175,20 @@ class Rows:
             self.native[self.count] = token, position, sequence, parent, flags, forced, rank, vector
             self.count += 1
 
-    def add_output(
-        self, token: int, position: int, sequence: int, forced: int = NONE, forced_rank: int = 0
-    ) -> None:
-        """Adds a plain output row, whose past is all in the KV cache."""
-        fields = token, position, sequence, NONE, _OUTPUT, forced, forced_rank, NONE
-        self.native[self.count] = fields
+    def add_output(self, token: int, position: int, sequence: int) -> int:
+        """Adds a plain output row, whose past is all in the KV cache, and returns its index."""
+        index = self.count
+        self.native[index] = token, position, sequence, NONE, _OUTPUT, NONE, 0, NONE
         self.count += 1
         self.output_count += 1
+        return index
 
     def add_block(self, root: int, mask: int, masks: int, position: int, sequence: int) -> None:
         """Adds a chain of draft rows: a root, and then mask tokens, which have outputs."""
         first = self.count
-        self.native[first] = root, position, sequence, NONE, _DRAFT, NONE, 0, NONE
         self.count += 1
-        added = self.add_outputs(masks)
-        self.native[added.start : added.stop] = [
-            (mask, position + 1 + i, sequence, first + i, _DRAFT | _OUTPUT, NONE, 0, NONE)
-            for i in range(masks)
-        ]
+        self.add_outputs(masks)
+        lib.lb_block_rows(self.native, first, root, mask, masks, position, sequence)
 
     def add_outputs(self, count: int) -> range:
         """Adds output rows that the caller then writes, and returns their indices."""
@@ -193,12 +203,10 @@ class Rows:
         self.native[index].forced = forced
         self.native[index].forced_rank = forced_rank
 
-    def child(self, parent: int, token: int, end: int) -> int | None:
-        """Returns the row before `end` that has this token and this parent, if there is one."""
-        for index, row in enumerate(self.native[parent + 1 : end], parent + 1):
-            if row.token == token and row.parent == parent:
-                return index
-        return None
+    def children(self) -> dict[tuple[int, int], int]:
+        """Returns each row's index by its parent and its token."""
+        rows = self.native[0 : self.count]
+        return {(row.parent, row.token): index for index, row in enumerate(rows)}
 
 
 class Chain(NamedTuple):
@@ -234,43 +242,54 @@ class SampledTokens:
 
 
 class NativeBatch:
-    """Owns an lb_batch and all that it points to. It is filled again for each step."""
+    """Owns an lb_batch and all that it points to. It is filled again for each step of its pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, pass_index: int) -> None:
         self.pointer = ffi.new("lb_batch *")
         self.rows = Rows(0)
-        self.output_count = 0
+        self._pass_index = pass_index
+        self._chain = NO_CHAIN
         # cffi keeps nothing alive through a pointer, so these attributes own the arrays.
-        self._sequences = ffi.new("lb_sequence[]", 1)
-        self._snapshots: list[_Snapshot] = []
+        self._sequences = ffi.new("lb_sequence[]", 0)
+        self._snapshots: list[_Snapshot | None] = []
         self._inputs: Any = None
+
+    @property
+    def output_count(self) -> int:
+        return self.rows.output_count * (1 + self._chain.links)
 
     def fill(
         self,
         rows: Rows | list[Row],
         sequences: list[Sequence],
-        pass_index: int,
         inputs: ArrayLike | None = None,
         chain: Chain = NO_CHAIN,
     ) -> None:
         """`Rows` are borrowed. All else is copied, and so may change while the step runs."""
-        if isinstance(rows, Rows):
-            self.rows = rows
-        else:
-            self.rows = Rows(len(rows))
-            self.rows.extend(rows)
-        self.output_count = self.rows.output_count * (1 + chain.links)
-        if len(sequences) > len(self._sequences):
-            self._sequences = ffi.new("lb_sequence[]", len(sequences))
-        self._snapshots = []
+        has_same_shape = len(sequences) == len(self._snapshots) and chain == self._chain
+        if rows is not self.rows or not has_same_shape or self._inputs is not None:
+            self._lay_out(rows, len(sequences), chain)
+        self.pointer.row_count = self.rows.count
         for index, sequence in enumerate(sequences):
-            snapshot = sequence.snapshot()
-            self._snapshots.append(snapshot)
+            snapshot = self._snapshots[index] = sequence.snapshot()
             self._sequences[index] = snapshot.native
-        arrays = self.rows.native, self._sequences, ffi.NULL
-        self.pointer[0] = *arrays, self.rows.count, len(sequences), 0, 0, pass_index, chain
         if inputs is not None:
             self._attach_inputs(inputs)
+
+    def _lay_out(self, rows: Rows | list[Row], sequence_count: int, chain: Chain) -> None:
+        """Sets what stays the same from one step of a decoding batch to the next."""
+        if not isinstance(rows, Rows):
+            listed = rows
+            rows = Rows(len(listed))
+            rows.extend(listed)
+        sequences = ffi.new("lb_sequence[]", sequence_count)
+        arrays = rows.native, sequences, ffi.NULL
+        self.pointer[0] = *arrays, rows.count, sequence_count, 0, 0, self._pass_index, chain
+        self.rows = rows
+        self._chain = chain
+        self._sequences = sequences
+        self._snapshots = [None] * sequence_count
+        self._inputs = None
 
     def _attach_inputs(self, inputs: ArrayLike) -> None:
         vectors = np.array(inputs, np.float32, order="C")

@@ -1,13 +1,14 @@
 """Trees of draft tokens. A device waits while they grow and are weighed, so that is done in C."""
 
 from array import array
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lucebox.engine.batch import NONE, Rows, SampledTokens
-from lucebox.engine.native import Handle, checked, ffi, lib
+from lucebox.engine.native import checked, ffi, lib
 
 ROOT: int = lib.LB_ROOT
 FORCED: int = lib.LB_DRAFT_FORCED  # the kind of a draft that a controller expects to force
@@ -38,12 +39,18 @@ class Drafting:
 
     def add_reply(self, reply: "array[int] | list[int]") -> None:
         tokens = [*reply, END_OF_REPLY]
-        checked(lib.lb_text_append(self.history.pointer, tokens, len(tokens)))
+        checked(lib.lb_text_append(self.history, tokens, len(tokens)))
 
-    def choose(self, trees: list["DraftTree"], plain_rows: int) -> None:
-        """Chooses the drafts that give the most tokens a second, in a step with these trees."""
-        natives = [tree.native for tree in trees]
+    def choose(self, trees: Iterable["DraftTree"], plain_rows: int) -> bool:
+        """Chooses the drafts that give the most tokens a second, and returns whether any do."""
+        natives = []
+        for tree in trees:
+            if tree.native.count > 1:  # It has more than its root.
+                natives.append(tree.native)
+        if not natives:
+            return False
         checked(lib.lb_choose_drafts(self.native, natives, len(natives), plain_rows))
+        return bool(self.native.chosen)
 
 
 class DraftPass:
@@ -79,7 +86,7 @@ class DraftTree:
         self._text = _text(window=0)
         self._drafting = drafting
         self._known_tokens = 0
-        self.native = ffi.new("lb_tree *", {"text": self._text.pointer})
+        self.native = ffi.new("lb_tree *", {"text": self._text})
 
     @property
     def nodes(self) -> list[Draft]:
@@ -102,7 +109,7 @@ class DraftTree:
         The first drafts are what followed its longest suffix before, in it or in an earlier reply.
         """
         new = tokens[self._known_tokens :].tolist()
-        history = self._drafting.history.pointer if looks_up else ffi.NULL
+        history = self._drafting.history if looks_up else ffi.NULL
         checked(lib.lb_tree_plant(self._drafting.native, self.native, new, len(new), room, history))
         self._known_tokens = len(tokens)
         self.room = room
@@ -137,5 +144,5 @@ class DraftTree:
         checked(lib.lb_tree_add_block(self._drafting.native, self.native, [fields]))
 
 
-def _text(window: int) -> Handle:
-    return Handle("text", lib.lb_text_create(window), lib.lb_text_destroy)
+def _text(window: int) -> Any:
+    return ffi.gc(checked(lib.lb_text_create(window)), lib.lb_text_destroy)

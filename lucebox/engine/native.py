@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -75,7 +75,7 @@ class Handle:
         for handle in uses:
             handle._users.add(self)
 
-    @property
+    @cached_property
     def pointer(self) -> Any:
         self.require_open()
         return self._pointer
@@ -90,5 +90,6 @@ class Handle:
             user.close()
         pointer = self._pointer
         self._pointer = None
+        vars(self).pop("pointer", None)
         if pointer is not None:
             ffi.release(pointer)

@@ -86,7 +86,10 @@ class Program:
             raise
         self._tokens = SampledTokens(limits.outputs)
         self._token_results = ffi.new("lb_results *", _results(tokens=self._tokens.native))[0]
-        self._batch = NativeBatch()  # of the step that was last submitted
+        # Each pass keeps the batch of its last step, since its next one mostly differs little.
+        self._batches = {
+            index: NativeBatch(location.pass_index) for index, location in self._locations.items()
+        }
         self._last_step: PendingStep | None = None
 
     def close(self) -> None:
@@ -123,15 +126,16 @@ class Program:
         """
         if self._last_step and self._last_step.is_pending:
             raise EngineError("a step is pending: wait for it first")
-        stage, own_index = self._locate(pass_index)
+        stage = self._locate(pass_index).stage
         if chain.links:
             links = self._locate(chain.pass_index)
             if links.stage is not stage:
                 raise EngineError("the passes of a chain must lie on one device")
             chain = Chain(chain.links, links.pass_index, chain.stride)
-        self._batch.fill(rows, sequences, own_index, inputs, chain)
-        checked(lib.lb_submit(stage.handle.pointer, self._batch.pointer, self._token_results))
-        self._last_step = PendingStep(stage.handle, self._batch, self._tokens)
+        batch = self._batches[pass_index]
+        batch.fill(rows, sequences, inputs, chain)
+        checked(lib.lb_submit(stage.handle.pointer, batch.pointer, self._token_results))
+        self._last_step = PendingStep(stage.handle, batch, self._tokens)
         return self._last_step
 
     def step(
@@ -171,7 +175,9 @@ class Program:
     def commit(self, rows: Rows | list[Row], sequences: list[Sequence], last: int) -> None:
         """Writes the last step's draft rows on the path to the row `last` to the KV cache."""
         stage, own_index = self._locate(0)
-        batch = self._batch if rows is self._batch.rows else _batch_of(rows, sequences, own_index)
+        batch = self._batches[0]
+        if rows is not batch.rows:
+            batch = _batch_of(rows, sequences, own_index)
         checked(lib.lb_commit(stage.handle.pointer, batch.pointer, last))
 
     def unit_bytes(self, unit: CacheUnit) -> int:
@@ -284,8 +290,8 @@ def _batch_of(
     pass_index: int,
     inputs: ArrayLike | None = None,
 ) -> NativeBatch:
-    batch = NativeBatch()
-    batch.fill(rows, sequences, pass_index, inputs)
+    batch = NativeBatch(pass_index)
+    batch.fill(rows, sequences, inputs)
     return batch
 
 

@@ -58,6 +58,7 @@ class Admission:
     def release(self, request: Request) -> None:
         """Takes back its KV cache, and keeps what it computed in the prefix cache."""
         self._stop_loading(request)
+        request.stop_drafting()
         if handle := self._running.pop(request, None):
             length = request.computed_len if self._is_cached(request) else 0
             if request.cacheable_len is not None:
@@ -79,6 +80,7 @@ class Admission:
         inserted = []
         for request in failed:
             self._stop_loading(request)
+            request.stop_drafting()
             if handle := self._running.pop(request, None):
                 self._kv_cache.free(handle, 0, has_state=False)
                 if not request.stats.generated_tokens:

@@ -130,7 +130,9 @@ class EngineThread:
         """Runs a step and what goes between steps. Returns False if nothing was ready."""
         scheduler = self._scheduler
         began = time.perf_counter()
-        has_stepped = scheduler.step(self._has_other_work)
+        if self.tasks:
+            self._wakeup.set()  # An unfinished task interrupts the steps, as a new one does.
+        has_stepped = scheduler.step(self._wakeup.is_set)
         is_tasks_turn = self.tasks.earn(time.perf_counter() - began) or not has_stepped
         if scheduler.is_stepping:
             self._require_healthy()
@@ -150,9 +152,6 @@ class EngineThread:
             scheduler.speculator.unload_weights()
         self._require_healthy()
         return has_stepped or has_tasks or has_saved
-
-    def _has_other_work(self) -> bool:
-        return self._wakeup.is_set() or bool(self.tasks)
 
     def _abort_all(self) -> None:
         with self._lock:

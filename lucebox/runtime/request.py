@@ -146,6 +146,7 @@ class Request:
         self.times_overtaken = 0  # by younger requests, while it waited for pages
 
         self.draft_tree: DraftTree | None = None
+        self.draft_sequence: Sequence | None = None  # its pages and slot, with a drafter's sampler
         self.has_drafts = False  # the tree's chosen drafts are for the next step to verify
         self.drafted_tokens = 0
         self.accepted_tokens = 0
@@ -193,7 +194,6 @@ class Request:
         self.error = None
         self.retry_position = self.next_output
         self.stats = self.stats._replace(cached_tokens=0)
-        self.drop_drafts()
 
     def resume_at(self, position: int) -> None:
         """Notes that the prefix cache has supplied the KV cache before `position`."""
@@ -205,14 +205,18 @@ class Request:
     def start_step(self) -> None:
         self._first_step_time = self._first_step_time or time.perf_counter()
 
-    def append(self, sampled: SampledToken) -> None:
-        """Takes the token that was sampled at `next_output`."""
+    def append_score(self, sampled: SampledToken) -> None:
+        """Takes the prompt's own token at `next_output`, with its log-probabilities."""
         if sampled.token == NONE:
             raise NonFiniteLogitsError
         self.next_output += 1
-        if self.next_output < self.sequence.prompt_length:
-            self._prompt_scores.append(sampled)
-            return
+        self._prompt_scores.append(sampled)
+
+    def append(self, sampled: SampledToken) -> None:
+        """Takes the token that was generated at `next_output`."""
+        if sampled.token == NONE:
+            raise NonFiniteLogitsError
+        self.next_output += 1
         self.sequence.tokens.append(sampled.token)
         self._is_finished = not self.controller.accept(sampled)
         self._new_tokens.append(sampled)
@@ -222,6 +226,11 @@ class Request:
     def drop_drafts(self) -> None:
         self.has_drafts = False
         self.sequence.window = 0
+
+    def stop_drafting(self) -> None:
+        """Frees its tree, whose index takes ten times the memory of its tokens."""
+        self.drop_drafts()
+        self.draft_tree = None
 
     def deliver_tokens(self) -> None:
         """Hands the sink the tokens that it has not had yet."""

@@ -13,7 +13,7 @@ from lucebox.engine import PendingStep, Program
 from lucebox.engine.batch import SampledTokens
 from lucebox.errors import LuceboxError
 from lucebox.runtime.admission import Admission
-from lucebox.runtime.batch import Batch
+from lucebox.runtime.batch import Batch, DecodeBatch, PrefillBatch
 from lucebox.runtime.cache.disk_cache import DiskCache
 from lucebox.runtime.cache.manager import KVCacheManager
 from lucebox.runtime.fair_share import FairShare
@@ -28,9 +28,13 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class _StepInFlight(NamedTuple):
+    """The figures are noted here because the batch may hold the next step once they are needed."""
+
     batch: Batch
     pending: PendingStep
     submitted_at: float
+    row_count: int
+    computed_before: int  # the tokens that its requests had computed
 
 
 class Scheduler:
@@ -91,14 +95,13 @@ class Scheduler:
         step = self._in_flight
         if step:
             self.deliver()  # the last step's tokens become text while the device works
-            requests = [entry.request for entry in step.batch.entries]
-            is_steady = step.batch.is_decode and self._is_steady(requests)
-            next_batch = Batch(self._program, is_decode=True) if is_steady else None
+            requests = step.batch.requests
+            steady = self._steady_batch(step.batch)
             device_seconds = self._finish(step)
-            if next_batch and not is_interrupted() and self._can_go_on(requests):
-                self._add_decoding(next_batch, requests)
-                self.submit(next_batch)
-            self._learn(step.batch, device_seconds)
+            if steady and not is_interrupted() and self._can_go_on(requests):
+                self._write_rows(steady, requests)
+                self.submit(steady)
+            self._learn(step, device_seconds)
         # Not before the whole batch is through: a commit needs every request's pages.
         has_retired = not self._in_flight and self._retire()
         self.publish_stats()
@@ -115,15 +118,14 @@ class Scheduler:
         if len(running) != was_running:
             self.publish_stats()
         if not running:
-            return Batch(self._program, is_decode=False)
+            return PrefillBatch(self._program)
         if self.speculator:
             self.speculator.load_weights()
         shares = self._prefill_budget.divide(fair_share.select(running))
-        batch = Batch(self._program, is_decode=all(request.is_decoding for request in shares))
-        if batch.is_decode:
-            self._add_decoding(batch, list(shares))
-        else:
-            self._add_shares(batch, shares)
+        if not all(request.is_decoding for request in shares):
+            return self._prefill_batch(shares)
+        batch = DecodeBatch(self._program, list(shares))
+        self._write_rows(batch, batch.requests)
         return batch
 
     def submit(self, batch: Batch) -> None:
@@ -135,12 +137,12 @@ class Scheduler:
         except Exception as error:
             batch.fail(error)
         else:
-            self._in_flight = _StepInFlight(batch, pending, began)
+            computed = _computed_tokens(batch)
+            self._in_flight = _StepInFlight(batch, pending, began, len(batch.rows), computed)
 
     def update(self, batch: Batch, outputs: SampledTokens) -> None:
         """Advances the batch's requests by what was sampled for them."""
         for entry in batch.entries:
-            self._undelivered.append(entry.request)
             _work_for(entry.request, batch.apply, entry, outputs)
         if not batch.is_decode:
             self.deliver()  # a first token should not wait for a draft model to catch up
@@ -181,22 +183,27 @@ class Scheduler:
             disk_cache=self.disk_cache.stats() if self.disk_cache else None,
         )
 
-    def _add_decoding(self, batch: Batch, requests: list[Request]) -> None:
+    def _write_rows(self, batch: DecodeBatch, requests: list[Request]) -> None:
         if self.speculator:
             self.speculator.draft(requests, self._fair_share.may_draft)
-        for request in requests:
-            _work_for(request, batch.add, request, 1, 1)
+        batch.rows.clear()
+        for entry in batch.entries:
+            _work_for(entry.request, batch.write_rows, entry)
 
-    def _add_shares(self, batch: Batch, shares: dict[Request, int]) -> None:
+    def _prefill_batch(self, shares: dict[Request, int]) -> PrefillBatch:
         """Beside a prefill, a draft would only take the place of a row that is sure to count."""
+        batch = PrefillBatch(self._program)
         for index, (request, share) in enumerate(shares.items()):
             later_requests = len(shares) - index - 1  # each is sure of one output row
             spare_outputs = self._program.limits.outputs - batch.rows.output_count - later_requests
             _work_for(request, batch.add, request, share, max(1, spare_outputs))
+        return batch
 
     def _finish(self, step: _StepInFlight) -> float | None:
         """Waits, and updates the requests. Returns the step's seconds, or None if it failed."""
         self._in_flight = None
+        self._undelivered += step.batch.requests
+        step.batch.prepare()
         try:
             outputs = step.pending.wait_in_place()
         except Exception as error:
@@ -206,13 +213,16 @@ class Scheduler:
         self.update(step.batch, outputs)
         return seconds
 
-    def _is_steady(self, decoding: list[Request]) -> bool:
-        """Returns whether `schedule` would choose just these again, given pages for them."""
+    def _steady_batch(self, batch: Batch) -> DecodeBatch | None:
+        """Returns the batch if `schedule` would choose just its requests again, given pages."""
+        if not isinstance(batch, DecodeBatch) or self.must_save:
+            return None
+        decoding = batch.requests
         if len(decoding) < len(self._requests) or not self._fair_share.is_even(decoding):
-            return False
+            return None
         if any(request.bypasses_cache for request in decoding):
-            return False  # Its retry may evict what others are running on.
-        return not self.must_save
+            return None  # Its retry may evict what others are running on.
+        return batch
 
     def _can_go_on(self, requests: list[Request]) -> bool:
         """Returns whether none has ended. If so, it also gives each a place for its new token."""
@@ -224,20 +234,20 @@ class Scheduler:
                 return False
         return True
 
-    def _learn(self, batch: Batch, device_seconds: float | None) -> None:
+    def _learn(self, step: _StepInFlight, device_seconds: float | None) -> None:
         """Takes note of what a step has cost."""
         now = time.perf_counter()
         seconds = now - self._last_step_end
         self._last_step_end = now
-        computed = sum(entry.request.computed_len - entry.start for entry in batch.entries)
-        self._count(batch, computed, seconds)
-        self._fair_share.learn([entry.request for entry in batch.entries], seconds, batch.is_decode)
+        batch = step.batch
+        self._count(batch, _computed_tokens(batch) - step.computed_before, seconds)
+        self._fair_share.learn(batch.requests, seconds, batch.is_decode)
         if device_seconds is None:
             return
         if not batch.is_decode:
-            self._prefill_budget.learn(len(batch.rows) - len(batch.entries), device_seconds)
+            self._prefill_budget.learn(step.row_count - len(batch.entries), device_seconds)
         elif self.speculator:
-            self.speculator.costs.learn(len(batch.rows), device_seconds)
+            self.speculator.learn(step.row_count, device_seconds)
 
     def _cache_prefix(self, request: Request) -> None:
         if request.error or request.computed_len > request.sequence.prompt_length:
@@ -273,8 +283,7 @@ class Scheduler:
         except Exception as error:  # its pages are back, and only their reuse is lost
             _log_failure(error)
         if self.speculator:
-            sequence = request.sequence
-            self.speculator.drafting.add_reply(sequence.tokens[sequence.prompt_length :])
+            self.speculator.remember(request)
 
     def _count(self, batch: Batch, tokens: int, seconds: float) -> None:
         if batch.is_decode:
@@ -283,6 +292,10 @@ class Scheduler:
             self._prefill = PhaseStats(
                 self._prefill.tokens + tokens, self._prefill.seconds + seconds
             )
+
+
+def _computed_tokens(batch: Batch) -> int:
+    return sum(entry.request.computed_len for entry in batch.entries)
 
 
 def _work_for(request: Request, work: Callable[[*Arguments], None], *arguments: *Arguments) -> None:

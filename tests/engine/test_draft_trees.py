@@ -79,6 +79,12 @@ def test_lookup_agrees_with_a_plain_search_as_both_texts_grow(vocabulary):
     assert len(sequence) > 1024 and len(replies) > 2048 and LONGEST_MATCH in lengths
 
 
+def test_lookup_finds_a_long_match_far_back_among_very_common_short_ones():
+    text = random.Random(0).choices([0, 1], k=40_000)
+    tree = planted(drafting_for(budget=9), text + text[100:130])
+    assert paths_of(tree)[-1] == tuple(text[130:139])
+
+
 def test_a_lookup_is_as_likely_as_its_votes_and_its_length_say():
     tree = planted(drafting_for(budget=1), [7, 1, 2, 3, 7, 1, 2, 3, 7, 1, 2, 4, 9, 7, 1, 2])
     odds = {node.token: node.probability for node in tree.nodes[1:]}
@@ -179,6 +185,17 @@ def test_a_chain_takes_its_own_outputs_and_no_token_outside_the_vocabulary():
     assert [node.probability for node in tree.nodes] == pytest.approx([1, 0.5, 0, 0])
 
 
+def test_a_block_adds_no_token_outside_the_vocabulary():
+    tree = planted(drafting_for())
+    sampled = sampled_block(np.log([[0.6, 0.4]]))
+    sampled.native[0].top_tokens[1] = 300
+    sampled.native[0].top_tokens[0] = 7
+    tree.add_block(sampled, range(1), branches=True)
+    assert {node.token: node.probability for node in tree.nodes[1:]} == pytest.approx(
+        {7: 0.6, 0: 0}
+    )
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_the_chosen_drafts_give_the_most_tokens_for_their_cost(seed):
     rng = random.Random(seed)
@@ -242,8 +259,8 @@ def test_bad_trees_are_refused():
         (lambda: planted(drafting, []), "needs a token"),
         (lambda: tree.add(1, 1, 1), "no node 1"),
         (lambda: tree.add(ROOT, 1, 1, kind=500), "unknown kind"),
-        (lambda: drafting.choose([tree], 65), "cannot have 65 plain"),
         (lambda: [tree.add(ROOT, token, 1) for token in range(1024)], "no room for 1 more"),
+        (lambda: drafting.choose([tree], 65), "cannot have 65 plain"),
     ):
         with pytest.raises(EngineError, match=message):
             call()

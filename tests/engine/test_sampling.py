@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from lucebox.engine import NONE, Graph, Row, Sampling, Tensor
+from lucebox.engine import NONE, Graph, Row, Sampling, Tensor, pages_for
+from lucebox.engine.batch import HISTORY_ROOM
 from support.stepping import chain, log_softmax, program_for, sequence_of
 
 LOGITS = np.array([0.5, 2.0, -1.0, 1.5, 1.0, 0.0, -3.0, *[-9.0] * 30], np.float32)
@@ -90,6 +91,19 @@ def test_a_draw_depends_on_seed_and_position_alone():
 )
 def test_penalties_and_biases(settings, prompt, reply, expected):
     assert sample(sampling_program(), Sampling(**settings), prompt, reply).token == expected
+
+
+def test_penalties_see_every_token_of_a_sequence_that_grows():
+    program = sampling_program()
+    sampling = Sampling(frequency_penalty=0.01)
+    sequence = sequence_of([0], sampling, pages=range(pages_for(2 * HISTORY_ROOM)))
+    counts = np.zeros(len(LOGITS), np.float32)
+    while (last := len(sequence.tokens) - 1) < HISTORY_ROOM + 20:
+        (sampled,) = program.step([Row(0, last, output=True)], [sequence])
+        penalised = LOGITS - 0.01 * counts
+        assert penalised[sampled.token] == pytest.approx(penalised.max(), abs=1e-4)
+        sequence.tokens.extend([sampled.token] * 3)
+        counts[sampled.token] += 3
 
 
 def test_penalties_see_a_drafts_own_path():

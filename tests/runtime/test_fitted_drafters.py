@@ -20,8 +20,8 @@ def write_fitted(folder, kind):
 def accepted_ranks(batch, entry):
     """A tree's rows are in the order of their chances."""
     ranks = []
-    parent = entry.token_rows[-1]
-    for token in entry.request.sequence.tokens[entry.start + 1 : -1]:
+    parent = entry.last_row
+    for token in entry.request.sequence.tokens[batch.rows[parent].position + 1 : -1]:
         children = [row for row in entry.draft_rows if batch.rows[row].parent == parent]
         ranks.append([batch.rows[row].token for row in children].index(token))
         parent = children[ranks[-1]]

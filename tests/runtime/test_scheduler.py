@@ -9,7 +9,7 @@ from lucebox.engine import CacheUnit
 from lucebox.errors import EngineError, RequestError
 from lucebox.runtime import tasks
 from lucebox.runtime.engine_thread import MAX_REQUESTS
-from lucebox.runtime.request import TokenConstraint
+from lucebox.runtime.request import UNCONSTRAINED, TokenConstraint
 from support import tiny
 from support.scheduling import PLAIN, replace_lookup
 from support.serving import wait_until
@@ -136,6 +136,15 @@ def test_steady_decoding_is_scheduled_once_and_takes_no_step_in_vain(rig):
     on.run(on.request([1], 150), on.request([2], 100))
     assert [len(batch.entries) for batch in batches if batch.entries] == [2, 2, 1]
     assert on.rows == 250
+
+
+def test_a_controller_that_fails_in_steady_decoding_ends_only_its_own_request(rig):
+    on = rig(**PLAIN)
+    wanted = on.ask([2], 9).sink.tokens
+    doomed = on.request([1], 9)
+    doomed.controller.constraint = lambda: 1 / (doomed.controller.generated - 4) and UNCONSTRAINED
+    (error, tokens), other = on.run(doomed, on.request([2], 9))
+    assert isinstance(error, ZeroDivisionError) and len(tokens) == 4 and other == ([], wanted)
 
 
 def test_a_newcomer_joins_the_very_next_step(rig):

@@ -5,10 +5,20 @@ import pytest
 
 from lucebox.engine import Sampling
 from lucebox.engine.drafts import ROOT
+from lucebox.errors import EngineError, OutOfMemoryError
 from lucebox.runtime.request import TokenConstraint
 from lucebox.runtime.speculation.costs import StepCostModel
+from lucebox.runtime.speculation.speculator import MAX_REST_STEPS
 from support import drafts, families, tiny
-from support.scheduling import GREEDY, PLAIN, SEEDED, eager, fix_acceptance, make_rows_free
+from support.scheduling import (
+    GREEDY,
+    PLAIN,
+    SEEDED,
+    eager,
+    fix_acceptance,
+    make_rows_free,
+    replace_lookup,
+)
 from support.serving import wait_until
 
 EVERY_FAMILY = ["llama", "smollm3", *families.FAMILIES]
@@ -128,6 +138,43 @@ def test_a_drafter_whose_file_is_gone_is_dropped_and_fails_no_request(rig, tmp_p
     for _ in range(2):
         assert on.ask(tiny.PROMPT, 20).sink.tokens == wanted
     assert caplog.text.count("the draft model is left out") == 1
+
+
+def test_a_reply_that_the_history_has_no_memory_for_stops_nothing(rig, caplog):
+    on = rig()
+
+    def refuse(reply):
+        raise OutOfMemoryError("no room")
+
+    on.scheduler.speculator.drafting.add_reply = refuse
+    assert on.ask(tiny.PROMPT).sink.tokens == on.ask(tiny.PROMPT).sink.tokens
+    assert "left out of the history" in caplog.text
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_request_that_is_over_keeps_no_index_of_its_tokens(rig, fails):
+    on = rig()
+    request = on.request(tiny.PROMPT, 5)
+    trees = []
+
+    def watch(batch):
+        trees.append(request.draft_tree)
+        if fails and request.draft_tree:
+            request.fail(EngineError("it failed"))
+
+    on.before_step = watch
+    on.run(request)
+    assert any(trees) and request.draft_tree is None
+
+
+def test_lookup_rests_after_it_has_found_nothing_in_too_long_a_time(rig):
+    on = rig()
+    make_rows_free(on)
+    on.scheduler.speculator.costs.unit_seconds = 1e-9
+    lengths = []
+    replace_lookup(on, lambda tree, tokens, room: lengths.append(len(tokens)))
+    on.ask([1], 30)
+    assert [lengths[-1] - lengths[-2], lengths[-2] - lengths[-3]] == [1 + MAX_REST_STEPS] * 2
 
 
 def test_a_useless_drafter_falls_out_of_use(rig, tmp_path):

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
-from weakref import WeakKeyDictionary
 
 from lucebox.engine import MAX_DRAFTS, NONE, Chain, Program, Row, Sampling, Sequence
 from lucebox.engine.batch import Rows, SampledTokens
@@ -26,7 +25,6 @@ class Drafter(ABC):
     def __init__(self, program: Program) -> None:
         self._program = program
         self._rows = Rows(max(MAX_DRAFTS, program.limits.outputs))
-        self._views: WeakKeyDictionary[Request, Sequence] = WeakKeyDictionary()
 
     def most_passes(self, request_count: int) -> int:
         """Returns how many passes it can run with one wait."""
@@ -52,9 +50,9 @@ class Drafter(ABC):
 
     def _view(self, request: Request) -> Sequence:
         """Returns a sequence with the request's pages and state slot, but the drafter's sampler."""
-        view = self._views.get(request)
+        view = request.draft_sequence
         if view is None:
-            view = self._views[request] = Sequence((), self._sampling_for(request))
+            view = request.draft_sequence = Sequence((), self._sampling_for(request))
             view.pages = request.sequence.pages
         view.slot = request.sequence.slot
         return view

@@ -64,6 +64,7 @@ class Speculator:
         self._window = settings.fa_window
         self._steps_unused = 0  # since the draft model last ran
         self._steps_to_rest = 0
+        self._futile_seconds = 0.0  # that lookup has last taken to find nothing
 
     def load_weights(self) -> None:
         try:
@@ -105,16 +106,29 @@ class Speculator:
         except Exception as error:
             self._drop_drafter(error)
 
-        self.drafting.choose(list(trees.values()), len(requests))
-        is_futile = not self.drafter
-        for request, tree in trees.items():
-            if tree.chosen_count:
-                request.has_drafts = True
-                request.sequence.window = self._window_for(request)
-                is_futile = False
-        if is_futile and self.costs.unit_seconds:
-            wasted = (time.perf_counter() - began) / self.costs.unit_seconds
+        if self.drafting.choose(trees.values(), len(requests)):
+            for request, tree in trees.items():
+                if tree.chosen_count:
+                    request.has_drafts = True
+                    request.sequence.window = self._window_for(request)
+        elif not self.drafter:
+            self._futile_seconds = time.perf_counter() - began
+
+    def learn(self, rows: int, seconds: float) -> None:
+        """Takes note of a decoding step's time, and rests lookup if it was not worth its own."""
+        self.costs.learn(rows, seconds)
+        if self._futile_seconds and self.costs.unit_seconds:
+            wasted = self._futile_seconds / self.costs.unit_seconds
             self._steps_to_rest = min(MAX_REST_STEPS, int(wasted / FUTILE_TIME_SHARE))
+        self._futile_seconds = 0.0
+
+    def remember(self, request: Request) -> None:
+        """Adds the reply of a request that is over to the history that lookup searches."""
+        sequence = request.sequence
+        try:
+            self.drafting.add_reply(sequence.tokens[sequence.prompt_length :])
+        except Exception:
+            log.exception("a reply is left out of the history that drafts are looked up in")
 
     def look_up(self, tree: DraftTree, request: Request, room: int) -> None:
         """Starts the request's tree for this step, with what followed its last tokens before."""
@@ -143,9 +157,10 @@ class Speculator:
             return None
         tree = request.draft_tree = request.draft_tree or DraftTree(self.drafting)
         self.look_up(tree, request, room)
-        tip = ROOT
-        for token in request.controller.forced_tokens()[: min(room, self._budget)]:
-            tip = tree.add(tip, token, FORCED_PRIOR, FORCED)
+        if forced := request.controller.forced_tokens():
+            tip = ROOT
+            for token in forced[: min(room, self._budget)]:
+                tip = tree.add(tip, token, FORCED_PRIOR, FORCED)
         return tree
 
     def _draft_with_model(self, drafter: Drafter, trees: DraftTrees, plain_rows: int) -> None:
