@@ -190,15 +190,6 @@ class Weights:
             list(readers.map(lambda tensor: self._upload(tensor, advance), self.tensors))
         self.is_loaded = True
 
-    def load_zeros(self) -> None:
-        """Stands in for `load` when the files are lost, so that the programs can still run."""
-        if self.is_loaded:
-            return
-        for tensor in self.tensors:
-            for rows in tensor.slices():
-                self._write(tensor, rows, bytes(len(rows) * tensor.nbytes // tensor.rows))
-        self.is_loaded = True
-
     def unload(self) -> None:
         """Frees the memory until the next `load`. The programs that use the weights stay valid."""
         lib.lb_weights_unload(self.handle.pointer)

@@ -3,12 +3,11 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from lucebox.engine import Program, Weights
 from lucebox.engine.drafts import FORCED, ROOT, Drafting, DraftPass, DraftTree
-from lucebox.errors import EngineError, LuceboxError
-from lucebox.models.drafters import PREFIX, DraftModel
+from lucebox.errors import LuceboxError
+from lucebox.models.drafters import DraftModel
 from lucebox.runtime.cache.manager import KVCacheManager
 from lucebox.runtime.request import Request
 from lucebox.runtime.speculation.costs import StepCostModel
@@ -54,9 +53,6 @@ class Speculator:
         self._kv_cache = kv_cache
         self._limits = program.limits
         self._lazy_weights = lazy_weights
-        # Some drafters' keys and values are computed in the target's pass, which needs weights.
-        target_tensors = program.graph.subgraph([0]).tensors
-        self._target_reads_weights = any(name.startswith(PREFIX) for name in target_tensors)
         self._budget = budget
         tokens_per_pass = self.drafter.tokens_per_pass if self.drafter else 0
         self._depth = max(budget, tokens_per_pass)  # the positions that drafting may use
@@ -67,14 +63,13 @@ class Speculator:
         self._futile_seconds = 0.0  # that lookup has last taken to find nothing
 
     def load_weights(self) -> None:
+        if not self._lazy_weights or not self.drafter:
+            return
         try:
-            if self._lazy_weights and self.drafter:
-                self._lazy_weights.load()
+            self._lazy_weights.load()
         except Exception as error:
             self._drop_drafter(error)
-        if self._lazy_weights and not self.drafter and self._target_reads_weights:
-            with suppress(EngineError):  # the step then fails, and the next one tries again
-                self._lazy_weights.load_zeros()
+            self._lazy_weights.unload()  # A part of them may have been read.
 
     def unload_weights(self) -> None:
         if self._lazy_weights and self._lazy_weights.is_loaded:
