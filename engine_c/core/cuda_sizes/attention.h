@@ -27,7 +27,7 @@ enum {
     CUDA_SECTION_SPLITS = 16,    /* KV splits in a section */
     CUDA_FULLY_SPLIT_ROWS = 32,  /* that can keep a partial result for every split of a context */
     CUDA_ROUND_ROWS = 512,       /* that can keep one for every section */
-    CUDA_ROW_PIECES = 6,         /* the fewest of those, so that short contexts can be cut too */
+    CUDA_ROW_PIECES = 4,         /* the fewest of those, so that short contexts can be cut too */
     CUDA_MIN_TASK_QUERIES = 16,  /* Every GPU has room for these, with any head. */
 };
 
