@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from lucebox.engine import (
+    MAX_DRAFTS,
     Activation,
     CacheUnit,
     Graph,
@@ -28,8 +29,6 @@ from support.stepping import (
     program_for,
     sequence_of,
 )
-
-MAX_DRAFTS = 64
 
 
 def load(graph, gpu, types):

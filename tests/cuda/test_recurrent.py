@@ -1,14 +1,24 @@
 """A delta layer in one launch: its trees, its sequences and its commits give a chain's bits."""
 
+from random import Random
+
 import numpy as np
 import pytest
 
 from lucebox.engine import NONE, Activation, Graph, Knob, Limits, Program, Row, Tensor, Weights
 from support.ops import given, normal
-from support.stepping import IS_SLOW, chain, device_for, sequence_of
+from support.stepping import (
+    IS_EMULATED,
+    IS_SLOW,
+    chain,
+    device_for,
+    path_to,
+    random_rows,
+    sequence_of,
+)
 
 TOKENS = 80
-LIMITS = Limits(TOKENS, 1, 128, 4, 2)
+LIMITS = Limits(256, 1, 128, 4, 3)
 
 
 def delta_layers(key_dim, value_dim, taps=4, layers=1, heads=4, key_heads=2):
@@ -44,10 +54,6 @@ def tree_of(parents, start, plain=1):
         position = start if parent == NONE else rows[parent].position + 1
         rows.append(Row(i, position, 0, parent, draft=i >= plain))
     return rows
-
-
-def path_to(rows, row):
-    return [] if row == NONE else [*path_to(rows, rows[row].parent), row]
 
 
 def load(graph, gpu):
@@ -93,6 +99,36 @@ def test_sequences_of_one_step_keep_apart(gpu):
     assert (found[:1] == run(program, chain([*first, *range(50)]))[18:19]).all()
     fuse_nothing(device)
     assert (found[1:] == run(program, chain(second))[2:]).all()
+
+
+@pytest.mark.parametrize("seed", range(3 if IS_EMULATED else 50))
+def test_a_random_step(gpu, seed):
+    rng = Random(seed)
+    key_heads = rng.randint(1, 2)
+    shape = rng.choice([4, 7, 30, 64, 128]), rng.choice([4, 5, 20, 32, 96, 128])
+    taps = rng.choice([4, 4, 4, 2, 8])
+    graph = delta_layers(*shape, taps, 2, key_heads * rng.randint(1, 3), key_heads)
+    pasts = [rng.choices(range(TOKENS), k=rng.randint(0, 5)) for _ in range(rng.randint(1, 3))]
+    slots = rng.sample(range(LIMITS.slots), len(pasts))
+    rows = random_rows(rng, [len(past) for past in pasts], rng.choice([3, 20, 60]), TOKENS)
+
+    def step(program):
+        for slot, past in zip(slots, pasts, strict=True):
+            if past:
+                run(program, chain(past), [slot])
+        return run(program, rows, slots)
+
+    device, program = load(graph, gpu)
+    found = step(program)
+    np.testing.assert_allclose(found, step(load(graph, "reference")[1]), rtol=1e-3, atol=1e-3)
+
+    last = rows[-1]
+    program.commit(rows, [sequence_of([0] * 128, slot=slot) for slot in slots], len(rows) - 1)
+    after_commit = run(program, chain([0], last.position + 1), slots[-1:])
+    fuse_nothing(device)
+    path = path_to(rows, len(rows) - 1)
+    expected = run(program, chain([*pasts[-1], *(rows[row].token for row in path), 0]))
+    assert (np.concatenate([found[path], after_commit]) == expected[len(pasts[-1]) :]).all()
 
 
 def test_a_commit_of_more_layers_than_one_launch_takes(gpu):

@@ -6,6 +6,7 @@ from itertools import cycle
 import numpy as np
 
 from lucebox.engine import (
+    MAX_DRAFTS,
     NONE,
     Cpu,
     Limits,
@@ -70,6 +71,26 @@ def chain(tokens, start=0, *, outputs=(), sequence=0, first_row=0):
         rows.append(Row(token, start + i, sequence, parent, output=start + i in outputs))
         parent = first_row + i
     return rows
+
+
+def random_rows(rng, starts, most, vocabulary):
+    """Returns up to `most` plain rows for each sequence, with a tree of drafts on some."""
+    rows = []
+    for sequence, start in enumerate(starts):
+        plain = rng.choice([1, 1, rng.randint(1, most)])
+        tokens = rng.choices(range(vocabulary), k=plain)
+        rows += chain(tokens, start, sequence=sequence, first_row=len(rows))
+        root = len(rows) - 1
+        for _ in range(rng.choice([0, rng.randint(0, min(most, MAX_DRAFTS // len(starts)))])):
+            parent = rng.choice([len(rows) - 1, rng.randint(root, len(rows) - 1)])
+            position = rows[parent].position + 1
+            rows.append(Row(rng.randrange(vocabulary), position, sequence, parent, draft=True))
+    return rows
+
+
+def path_to(rows, row):
+    """Returns the indices of a row's ancestors in the step, and then its own."""
+    return [] if row == NONE else [*path_to(rows, rows[row].parent), row]
 
 
 def logits_of(program, rows, sequences):
