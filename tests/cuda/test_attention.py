@@ -160,3 +160,13 @@ def test_a_fused_layer_takes_three_launches(gpu, kind, keeps_keys):
     fused = logits_of(program, rows, sequences)
     device.tune(Knob.FUSION, device.candidates(Knob.FUSION)[-1])
     assert (logits_of(program, rows, sequences) == fused).all()
+
+
+def test_a_newer_card_runs_the_kernels_of_a_turing(gpu, emulator):
+    """The host must then plan for a Turing too, whose warps have room for fewer queries."""
+    emulator("PTX", 75)
+    q, k, v = normal(3, 56, 512), normal(3, 512, seed=1), normal(3, 512, seed=2)
+    layer = Layer(gpu, q, k, v)
+    layer.store(chain(range(2)))
+    (found,) = layer.attend(chain([2], 2))
+    np.testing.assert_allclose(found, expected(q[2], k, v), atol=attention_tolerance(gpu))
