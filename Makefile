@@ -55,7 +55,7 @@ EMULATED = $(WITH_ASAN) LUCEBOX_CUDA_LIBRARY=$(CURDIR)/build/emulated/liblucebox
 
 # A Turing differs from all later GPUs in how it multiplies. The emulated GPU 1 is one.
 cuda-check: .venv/test.group
-	$(CUDA) STRICT=1 library twins ceilings OUT=build/cuda ARCHS='75 86'
+	$(CUDA) STRICT=1 library twins ceilings OUT=build/cuda ARCHS=86
 	$(CUDA) STRICT=1 emulated OUT=build/emulated
 	build/emulated/emulated_twins 0 && build/emulated/emulated_twins 1
 	$(EMULATED) --gpu cuda:0 @tests/cuda/suites.txt

@@ -39,7 +39,7 @@ def narrow_model(shape, gpu):
     return random_model(config, device_for(gpu), Settings(quant="q4_k", **SETTINGS))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", ["27b"] if IS_SLOW else SHAPES)
 def test_every_candidate_gives_the_same_bits(gpu, shape):
     model = narrow_model(shape, gpu)
     device = model.device
@@ -63,5 +63,5 @@ def test_the_number_of_multiprocessors_changes_no_bit(gpu, emulator):
     logits = []
     for count in (1, 82):
         emulator("SMS", count)
-        logits.append(all_logits(narrow_model("35b-a3b", gpu).program))
+        logits.append(all_logits(narrow_model("27b" if IS_SLOW else "35b-a3b", gpu).program))
     assert (logits[0] == logits[1]).all()

@@ -31,10 +31,10 @@ def test_the_library_is_built_once_for_the_gpu_that_is_there(tmp_path, capsys, s
         library_for(gpus, 0, cache)
 
 
-def test_no_kernel_spills_on_the_newer_gpus(tmp_path):
-    """`make cuda-check` has the older ones."""
+def test_no_kernel_spills_on_the_other_gpus(tmp_path):
+    """`make cuda-check` has sm_86."""
     if not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
-    options = "STRICT=1", "ARCHS=90 120", f"OUT={tmp_path}"
+    options = "STRICT=1", "ARCHS=75 90 120", f"OUT={tmp_path}"
     run("make", "-j", os.cpu_count(), "-f", ROOT / "engine_c/cuda/Makefile", *options, "library")
     assert (tmp_path / "liblucebox_cuda.so").exists()
