@@ -30,7 +30,7 @@ WITH_SLOW_STEPS = """
 import time
 from lucebox.runtime.scheduler import Scheduler
 step = Scheduler.step
-Scheduler.step = lambda self: time.sleep(0.02) or step(self)
+Scheduler.step = lambda *arguments: time.sleep(0.02) or step(*arguments)
 from lucebox.cli.main import main
 main()
 """
