@@ -10,9 +10,9 @@ NVCC ?= nvcc
 ARCHS ?= 75 80 86 89 90 120
 
 HERE := $(patsubst %/,%,$(dir $(lastword $(MAKEFILE_LIST))))
-SOURCES := $(notdir $(wildcard $(HERE)/*.cu))
-HEADERS := $(wildcard $(addprefix $(HERE)/,nvcc.flags *.cuh emulator/*.h ../core/*.h \
-	../core/*/*.h ../include/*.h))
+SOURCES := $(filter-out probes/%,$(patsubst $(HERE)/%,%,$(wildcard $(HERE)/*/*.cu $(HERE)/*.cu)))
+HEADERS := $(wildcard $(addprefix $(HERE)/,nvcc.flags *.cuh */*.cuh emulator/*.h \
+	../core/*.h ../core/*/*.h ../include/*.h))
 INCLUDES := -I$(HERE)/.. -I$(HERE)/../include -I$(HERE)
 WARNINGS := -Wall -Wextra -Wno-unknown-pragmas -Wno-missing-field-initializers $(if $(STRICT),-Werror)
 

@@ -2,7 +2,7 @@
  * so the bits do not depend on how many warps share the work. */
 #pragma once
 
-#include "cuda/tiles.cuh"
+#include "cuda/matmul/tiles.cuh"
 
 struct Norm {
     const float *weights;

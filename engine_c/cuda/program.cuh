@@ -1,9 +1,9 @@
 /* A program on the GPU: layout.cu lays out its memory, and run.cu runs its steps. */
 #pragma once
 
-#include "cuda/cache.cuh"
+#include "cuda/attention/cache.cuh"
 #include "cuda/graphs.cuh"
-#include "cuda/inputs.cuh"
+#include "cuda/matmul/inputs.cuh"
 
 extern "C" {
 #include "core/cuda_sizes.h"

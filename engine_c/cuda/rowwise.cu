@@ -1,5 +1,5 @@
 /* The ops that compute each row by itself. */
-#include "cuda/rope.cuh"
+#include "cuda/attention/rope.cuh"
 
 namespace {
 

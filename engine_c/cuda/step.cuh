@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "cuda/scan.cuh"
-#include "cuda/schedule.cuh"
+#include "cuda/attention/schedule.cuh"
+#include "cuda/recurrent/scan.cuh"
 
 struct Step {
     step_plan plan;             /* its arrays are the device's, and all its sequences have rows */

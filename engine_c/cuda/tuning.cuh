@@ -3,7 +3,7 @@
 
 #include <iterator>
 
-#include "cuda/schedule.cuh"
+#include "cuda/attention/schedule.cuh"
 
 enum Fusing {
     FUSE_ALL,

@@ -77,12 +77,12 @@ def _build(nvcc: Nvcc, sources: Path, architecture: int, library: Path) -> None:
     flags = ["--options-file", "cuda/nvcc.flags", "-I.", "-Iinclude"]
     for code in ("sm", "compute"):  # machine code, and PTX for a GPU that is newer
         flags += ["-gencode", f"arch=compute_{architecture},code={code}_{architecture}"]
-    files = sorted(sources.glob("cuda/*.cu"))
+    files = sorted(set(sources.glob("cuda/**/*.cu")) - set(sources.glob("cuda/probes/*")))
     label = f"Building the CUDA back end for sm_{architecture} with nvcc {nvcc.version}, once"
     with TemporaryDirectory() as folder, task("building", label, len(files)) as advance:
 
         def compile_file(file: Path) -> Path:
-            output = Path(folder, f"{file.stem}.o")
+            output = Path(folder, f"{file.parent.name}-{file.stem}.o")
             run(*flags, "-c", file.relative_to(sources), "-o", output)
             advance(1)
             return output

@@ -44,7 +44,7 @@ def failure_output(suite, selection, gpu):
 
 
 def test_a_wrong_index_which_the_self_check_names_too(plant, gpu, tmp_path, capsys):
-    plant("scan.cu", "{{}, plan.rows[row].position,", "{{}, plan.rows[row].position + 1,")
+    plant("recurrent/scan.cu", "{{}, plan.rows[row].position,", "{{}, plan.rows[row].position + 1,")
     assert "1 failed" in failure_output("test_same_bits.py", "chunk_size and qwen35-none", gpu)
     path = families.write(tmp_path / "model", "qwen35")
     with pytest.raises(LuceboxError, match="failed its self-check: LB_CONV"):
@@ -55,5 +55,5 @@ def test_a_wrong_index_which_the_self_check_names_too(plant, gpu, tmp_path, caps
 
 def test_a_missing_barrier(plant, gpu):
     """Shared memory is read before it is written, and the sanitizers find the poison."""
-    plant("recurrent.cu", "__syncthreads();\n        stage_inputs(", "stage_inputs(")
-    assert re.search(r"recurrent.cu:\d+", failure_output("test_ops.py", "delta_rule", gpu))
+    plant("recurrent/delta_rule.cu", "__syncthreads();\n        stage_inputs(", "stage_inputs(")
+    assert re.search(r"delta_rule.cu:\d+", failure_output("test_ops.py", "delta_rule", gpu))

@@ -150,7 +150,8 @@ def test_new_kinds_of_codes_scales_and_caches_need_cases_in_cuda(engine):
     engine.add_row("CODE_NEW", "SCALES_NEW")
     engine.add_kv_type()
     engine.add_kv_row()
-    together = ("-include", "cuda/gemv.cu", "-include", "cuda/heads.cu", "cuda/attend.cu")
+    included = ("-include", "cuda/matmul/gemv.cu", "-include", "cuda/attention/heads.cu")
+    together = (*included, "cuda/attention/attend.cu")
     errors = engine.errors(*together, compiler=("g++", "-std=c++17", "-x", "c++"))
     for complaint in ("unhandled integer code", "unhandled scales", "unhandled KV type"):
         assert f"static assertion failed: {complaint}" in errors

@@ -86,7 +86,7 @@ static inline size_t cuda_attention_scratch(const lb_program_spec *spec, const l
            softmaxes + cuda_floats(partials, cuda_whole_blocks(summed_dim_of(cache)));
 }
 
-/* These are upper bounds on structs of cuda/schedule.cuh. */
+/* These are upper bounds on structs of cuda/attention/schedule.cuh. */
 enum { CUDA_ROW_RANGE_BYTES = 20, CUDA_TASK_BYTES = 32 };
 
 /* Returns the room that an op's schedule takes in the arena. */

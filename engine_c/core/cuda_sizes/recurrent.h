@@ -43,5 +43,5 @@ static inline region_size cuda_log_region(const lb_program_spec *spec, const lb_
     return working_region(LB_MAX_DRAFTS * cuda_log_floats(spec, op) * sizeof(float));
 }
 
-/* These are upper bounds on structs of cuda/scan.cuh. */
+/* These are upper bounds on structs of cuda/recurrent/scan.cuh. */
 enum { CUDA_SCAN_BYTES = 40, CUDA_SCAN_ROW_BYTES = 48 };
