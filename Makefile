@@ -6,7 +6,7 @@ PYTEST = $(BIN)/pytest -q -n $(JOBS) --maxprocesses 4 --dist worksteal
 
 MAKEFLAGS += --no-print-directory
 
-.PHONY: test test-slow lint format sanitize cuda-check gpu-kit gpu-check install
+.PHONY: test test-slow lint format sanitize cuda-build cuda-check gpu-kit gpu-check install
 
 test: .venv/test.group
 	$(PYTEST)
@@ -35,7 +35,10 @@ SANITIZED := tests/{engine,runtime} tests/loader/test_{closing,plan}.py \
 	tests/checkpoint/test_{logits,families,packed}.py
 # These only repeat, on more models or kernel sets, what other tests run. Each drafter runs on two
 # families, which between them have recurrent states, windows and experts.
+# The caches' and the fair share's policies have no C.
 UNSANITIZED := smollm2 or daemon or each_format or test_weight_types \
+	or test_prefix_cache or test_disk_cache or test_fair_share \
+	or test_batch_mates or test_safetensors_on_every_kernel_set \
 	or (test_every_drafter and not (qwen35moe or gemma4moe)) \
 	or (portable and (test_same_bits or scattered_pages)) \
 	or (test_same_bits and (qwen2 or qwen3next or granitemoe or smollm3))
@@ -53,12 +56,19 @@ CUDA = $(MAKE) -s -j $(JOBS) -f engine_c/cuda/Makefile
 EMULATED = $(WITH_ASAN) LUCEBOX_CUDA_LIBRARY=$(CURDIR)/build/emulated/liblucebox_emulated.so \
 	$(PYTEST) --capture=sys
 
-# A Turing differs from all later GPUs in how it multiplies. The emulated GPU 1 is one.
-cuda-check: .venv/test.group
+# These reach no kernel that the other suites do not. `make gpu-check` runs them all the same.
+UNEMULATED := --deselect tests/checkpoint/test_packed.py \
+	$(addprefix --deselect tests/checkpoint/,test_logits.py::test_quantising_at_load \
+		test_families.py::test_the_attention_factor test_families.py::test_shards)
+
+cuda-build:
 	$(CUDA) STRICT=1 library twins ceilings OUT=build/cuda ARCHS=86
 	$(CUDA) STRICT=1 emulated OUT=build/emulated
+
+# A Turing differs from all later GPUs in how it multiplies. The emulated GPU 1 is one.
+cuda-check: cuda-build .venv/test.group
 	build/emulated/emulated_twins 0 && build/emulated/emulated_twins 1
-	$(EMULATED) --gpu cuda:0 @tests/cuda/suites.txt
+	$(EMULATED) --gpu cuda:0 @tests/cuda/suites.txt $(UNEMULATED)
 	$(EMULATED) --gpu cuda:1 tests/engine/test_{ops,matmul}.py -k 'long_rows or quantised_caches'
 
 # These two need no .venv. PYTHON is a version such as 3.12; see docs/gpu-check.md.
