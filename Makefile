@@ -35,7 +35,7 @@ SANITIZED := tests/{engine,runtime} tests/loader/test_{closing,plan}.py \
 	tests/checkpoint/test_{logits,families,packed}.py
 # These only repeat, on more models or kernel sets, what other tests run. Each drafter runs on two
 # families, which between them have recurrent states, windows and experts.
-# The caches' and the fair share's policies have no C.
+# They also reach all the C that the tests of the caches do.
 UNSANITIZED := smollm2 or daemon or each_format or test_weight_types \
 	or test_prefix_cache or test_disk_cache or test_fair_share \
 	or test_batch_mates or test_safetensors_on_every_kernel_set \
