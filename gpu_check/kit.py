@@ -18,8 +18,8 @@ from gpu_check import KIT, ROOT
 VERSION_FILE = KIT / "python-version"
 OWN_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 MIN_PYTHON_MINOR = 11
-# pip takes only the platform tags that are named. Any Linux since 2018 has glibc 2.28.
-PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 29)] + ["manylinux2014_x86_64"]
+# pip takes only the platform tags that are named. llguidance needs glibc 2.31, as Ubuntu 20.04 has.
+PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 32)] + ["manylinux2014_x86_64"]
 
 
 def requirements() -> list[str]:
