@@ -128,6 +128,13 @@ struct Gpu : lb_device {
 
     /* This agrees with the kernels' is_turing(), even where a newer card runs a Turing's PTX. */
     bool is_turing() const { return ptx_version < 80; }
+
+    /* Returns the most that a block may take if this many are to share a multiprocessor. */
+    size_t shared_bytes_per_block(int blocks_per_sm) const {
+        constexpr size_t RESERVED = 1024; /* CUDA takes up to these bytes for each block. */
+        return (max_shared_bytes + RESERVED) / blocks_per_sm - RESERVED;
+    }
+
     cudaStream_t stream() const { return owned_stream.get(); }
     void wait() const { must(cudaStreamSynchronize(stream())); }
 

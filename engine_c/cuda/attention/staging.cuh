@@ -113,7 +113,6 @@ class TileRing {
   private:
     static constexpr int KEY_THREADS = 8;
     static constexpr int KEYS_AT_ONCE = ATTEND_THREADS / KEY_THREADS;
-    static constexpr int SECTOR_BYTES = 32;
     static constexpr int EXPANDED_AT_ONCE = 2; /* vectors, whose loads overlap */
 
     struct Source {
@@ -199,10 +198,7 @@ class TileRing {
             return copy<1>((uint32_t *)(to + vectors), (const uint32_t *)scales,
                            layout.scale_bytes / sizeof(uint32_t));
         }
-        KEEP_LOOP
-        for (int at = in_key() * SECTOR_BYTES; at < layout.position_bytes;
-             at += KEY_THREADS * SECTOR_BYTES)
-            prefetch(codes + at);
+        prefetch_bytes(codes, layout.position_bytes, in_key(), KEY_THREADS);
         if (layout.scale_bytes && in_key() == 0) prefetch(scales);
     }
 

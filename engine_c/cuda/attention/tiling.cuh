@@ -99,22 +99,20 @@ struct TaskLayout {
 class Tiler {
   public:
     /* `group` is the query heads for each KV head. */
-    Tiler(const Gpu &gpu, const KvCache &of_cache, int group, bool is_decoding)
-        : cache(of_cache), staging(staging_for(gpu, cache)), shared_limit(gpu.max_shared_bytes),
-          on_turing(gpu.is_turing()), candidate(ATTENTION_KNOB[gpu.chosen[LB_KNOB_ATTENTION]]) {
+    Tiler(const Gpu &on_gpu, const KvCache &of_cache, int group, bool is_decoding)
+        : gpu(on_gpu), cache(of_cache), staging(staging_for(gpu, cache)),
+          candidate(ATTENTION_KNOB[gpu.chosen[LB_KNOB_ATTENTION]]) {
         if (!is_decoding || !candidate.halves_blocks || max_queries() < group) block = WHOLE_BLOCK;
     }
 
     int blocks_per_sm() const { return block.per_sm; }
 
-    size_t shared_bytes() const {
-        return (shared_limit + DRIVER_BYTES) / block.per_sm - DRIVER_BYTES;
-    }
+    size_t shared_bytes() const { return gpu.shared_bytes_per_block(block.per_sm); }
 
     int max_queries() const {
         const int teams = ATTEND_WARPS / ceil_div(cache.summed_dim, CHUNK);
         const int n_tiles = imin(ATTEND_WARPS * block.scored_tiles,
-                                 teams * max_summed_tiles(block.summed_tiles, on_turing));
+                                 teams * max_summed_tiles(block.summed_tiles, gpu.is_turing()));
         int queries = imin(candidate.max_queries, n_tiles * N_TILE);
         while (queries > 0 && !fits(queries, {1, 1})) queries -= N_TILE;
         return queries;
@@ -134,12 +132,10 @@ class Tiler {
 
   private:
     static constexpr int PREFETCHED_TILES = 2;
-    static constexpr size_t DRIVER_BYTES = 1024; /* of shared memory, which go with each block */
 
+    const Gpu &gpu;
     const KvCache cache;
     const Staging staging;
-    const size_t shared_limit;
-    const bool on_turing;
     const AttentionCandidate candidate;
     BlockSize block = HALF_BLOCK;
 

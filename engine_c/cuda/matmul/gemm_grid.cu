@@ -32,7 +32,7 @@ struct Blocking {
     }
 
     int stages_that_fit(int panel_strips) const {
-        const size_t room = shared_bytes_per_block(gpu, blocks_per_sm) - sizeof(RowSources);
+        const size_t room = gpu.shared_bytes_per_block(blocks_per_sm) - sizeof(RowSources);
         return (int)(room / stage_bytes(panel_strips));
     }
 

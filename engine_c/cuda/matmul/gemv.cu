@@ -146,7 +146,7 @@ Grid lay_out(const Gpu &gpu, Form form, MatmulArgs &args, int unit_strips) {
 
 MatmulKernel gemv_kernel(const Gpu &gpu, int type, int tiles) {
     const Form form = form_for(type);
-    const size_t room = shared_bytes_per_block(gpu, RESIDENT_WARPS / splits_of(tiles));
+    const size_t room = gpu.shared_bytes_per_block(RESIDENT_WARPS / splits_of(tiles));
     const int rows_that_fit =
         imin(MAX_ROWS_IN_GROUP, (int)(room / shared_bytes_for(form, 1, tiles, true)));
     MatmulKernel kernel = {"gemv"};

@@ -20,12 +20,6 @@ struct MatmulKernel {
 MatmulKernel gemv_kernel(const Gpu &gpu, int type, int tiles);
 MatmulKernel gemm_kernel(const Gpu &gpu, int type, int rows);
 
-/* Returns the most that a block may take if this many are to share a multiprocessor. */
-inline size_t shared_bytes_per_block(const Gpu &gpu, int blocks_per_sm) {
-    constexpr size_t RESERVED = 1024; /* CUDA takes up to these bytes for each block. */
-    return (gpu.max_shared_bytes + RESERVED) / blocks_per_sm - RESERVED;
-}
-
 inline unsigned block_count(const MatmulArgs &args) {
     return (unsigned)ceil_div(args.strips, args.block_strips) * args.group_count;
 }

@@ -17,8 +17,7 @@ struct GatedNorm {
 
     /* A whole block calls this, long before it needs them. */
     DEVICE void prefetch_weights() const {
-        constexpr int SECTOR = 32 / sizeof(float);
-        if (thread_id() * SECTOR < norm.width) prefetch(norm.weights + thread_id() * SECTOR);
+        prefetch_bytes(norm.weights, norm.width * (int)sizeof(float), thread_id(), thread_count());
     }
 
     /* A whole warp takes a head of its share of the rows from `first_row` on. Other blocks of the
