@@ -12,6 +12,15 @@ class KVCacheStats(NamedTuple):
     prefix_budget: int  # bytes
     prefix_hits: int
 
+    @property
+    def total_pages(self) -> int:
+        return self.running_pages + self.cached_pages + self.free_pages
+
+    @property
+    def usage(self) -> float:
+        """The share of the pages that a new request cannot have. It can evict the cached ones."""
+        return self.running_pages / self.total_pages
+
 
 class DiskCacheStats(NamedTuple):
     budget: int  # bytes

@@ -20,11 +20,13 @@ from lucebox.server.dialects.errors import error_response
 from lucebox.server.holder import ModelHolder
 from lucebox.server.http.access_log import AccessLog
 from lucebox.server.http.body import BodyDrain, BodyHandler, BodyT
+from lucebox.server.http.draining import CloseWhenDraining
 from lucebox.server.http.guard import Guard
 from lucebox.server.http.metrics import RequestMetrics
 from lucebox.server.http.warnings import WARNING_HEADER
 from lucebox.server.http.writer import json_response
-from lucebox.server.introspection.health import Hello, health_response
+from lucebox.server.introspection.health import Hello, liveness_response, readiness_response
+from lucebox.server.introspection.loads import loads
 from lucebox.server.introspection.metrics import metrics_response
 from lucebox.server.introspection.models import codex_catalogue, model_entry, model_list
 from lucebox.server.introspection.openapi import openapi_document
@@ -49,7 +51,7 @@ def create_app(settings: Settings, holder: ModelHolder) -> ASGIApp:
         middleware=_middleware(settings),
         exception_handlers=dict.fromkeys(HANDLED_ERRORS, error_response),
     )
-    return AccessLog(BodyDrain(app), request_metrics)
+    return AccessLog(CloseWhenDraining(BodyDrain(app), lambda: holder.is_draining), request_metrics)
 
 
 def _middleware(settings: Settings) -> list[Middleware]:
@@ -77,11 +79,18 @@ def _introspection_routes(holder: ModelHolder, request_metrics: RequestMetrics) 
         return json_response(Hello(message="hello"))
 
     async def get_health(request: Request) -> Response:
-        return health_response(holder, request)
+        return readiness_response(holder, request)
+
+    async def get_liveness(request: Request) -> Response:
+        return liveness_response(holder)
+
+    async def get_loads(request: Request) -> Response:
+        chat_engine = await holder.get()
+        return json_response(loads(chat_engine.stats))
 
     async def get_metrics(request: Request) -> Response:
         chat_engine = await holder.get()
-        return metrics_response(request_metrics, chat_engine.stats)
+        return metrics_response(request_metrics, chat_engine.stats, chat_engine.name)
 
     async def get_props(request: Request) -> Response:
         chat_engine = await holder.get()
@@ -105,6 +114,8 @@ def _introspection_routes(holder: ModelHolder, request_metrics: RequestMetrics) 
         Route("/", get_page),
         Route("/api/hello", get_hello),
         Route("/health", get_health),
+        Route("/health/live", get_liveness),
+        Route("/v1/loads", get_loads),
         Route("/metrics", get_metrics),
         Route("/props", get_props),
         Route("/openapi.json", get_openapi),

@@ -33,7 +33,7 @@ from lucebox.server.introspection.banner import banner
 from lucebox.server.notify import notify
 from lucebox.settings import Settings, read_environment
 
-DRAIN_SECONDS = 30  # The service unit and `docker stop` allow 45.
+CLOSING_SECONDS = 15  # After a drain, the last step and the disk cache's writes need this long.
 LAST_RESPONSE_SECONDS = 0.5  # Once the model is closed, clients get this long to read their 503s.
 SECOND_INTERRUPT_SECONDS = 1  # A double press of Ctrl-C still leaves time for the 503s.
 LONG_LOAD_SECONDS = 3  # A shorter load says nothing before the banner.
@@ -109,13 +109,16 @@ async def _load_and_wait(
         return
 
     loop = asyncio.get_running_loop()
-    chat_engine.stopped.add_done_callback(partial(_set_if_failed, loop, stopping))
+    chat_engine.stopped.add_done_callback(partial(_call_if_failed, loop, holder.start_closing))
     console.print(banner(chat_engine, url))
     notify("READY=1", f"STATUS=Serving {chat_engine.name} on {url}")
-    await stopped
-    notify("STOPPING=1", "STATUS=Finishing the requests in flight")
-    if not chat_engine.is_alive:
-        holder.start_closing()
+    await _wait_for_any(None, stopped, holder.closing_began.wait())
+    stop_seconds = settings.drain_delay + settings.drain_timeout + CLOSING_SECONDS
+    notify(
+        "STOPPING=1",
+        "STATUS=Finishing the requests in flight",
+        f"EXTEND_TIMEOUT_USEC={stop_seconds * 1_000_000}",
+    )
 
 
 def _load(settings: Settings) -> ChatEngine:
@@ -147,12 +150,12 @@ async def _report_progress(holder: ModelHolder, url: str) -> None:
         await asyncio.sleep(STATUS_INTERVAL_SECONDS)
 
 
-def _set_if_failed(
-    loop: asyncio.AbstractEventLoop, event: asyncio.Event, stopped: Future[None]
+def _call_if_failed(
+    loop: asyncio.AbstractEventLoop, callback: Callable[[], None], stopped: Future[None]
 ) -> None:
     """Runs on the engine's thread as it ends."""
     if stopped.exception() and not loop.is_closed():
-        loop.call_soon_threadsafe(event.set)
+        loop.call_soon_threadsafe(callback)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -180,13 +183,18 @@ async def serve(
     listener: socket.socket,
     shutdown_trigger: Callable[[], Awaitable[Any]],
 ) -> None:
-    """Serves until `shutdown_trigger` returns, and then until the requests in flight have ended."""
+    """Serves until `shutdown_trigger` returns, and then drains, unless the model is closing."""
     server = HttpServer(create_app(settings, holder), listener)
     try:
         await shutdown_trigger()
+        holder.is_draining = True
+        # A router sends requests until it has seen /health fail, so the port stays open for now.
+        await _wait_for_any(settings.drain_delay, holder.closing_began.wait())
     finally:
         await server.close()
-        await _wait_for_any(DRAIN_SECONDS, server.wait_closed(), holder.closing_began.wait())
+        await _wait_for_any(
+            settings.drain_timeout, server.wait_closed(), holder.closing_began.wait()
+        )
         server.interrupt(_stopping_response)
         try:
             await holder.close()
@@ -196,7 +204,7 @@ async def serve(
             await _wait_for_any(LAST_RESPONSE_SECONDS, server.wait_closed())
 
 
-async def _wait_for_any(timeout: float, *waits: Awaitable[Any]) -> None:
+async def _wait_for_any(timeout: float | None, *waits: Awaitable[Any]) -> None:
     tasks = [asyncio.ensure_future(wait) for wait in waits]
     await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:

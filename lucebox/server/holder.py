@@ -20,6 +20,7 @@ class ModelHolder:
     def __init__(self, chat_engine: ChatEngine | None = None) -> None:
         self.chat_engine = chat_engine
         self.tracker = Tracker()
+        self.is_draining = False  # The daemon is about to stop, though it may still serve.
         self.closing_began = asyncio.Event()
         self._load_error: Exception | None = None
         self._load_ended = asyncio.Event()
@@ -28,6 +29,13 @@ class ModelHolder:
     @property
     def is_loading(self) -> bool:
         return not self.chat_engine and not self._load_error
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether an error has ended the load or the engine."""
+        if self.chat_engine and not self.chat_engine.is_alive:
+            return self.chat_engine.stopped.exception() is not None
+        return self._load_error is not None
 
     @property
     def progress(self) -> Progress:

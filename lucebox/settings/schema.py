@@ -206,6 +206,15 @@ class Settings(BaseModel):
     model_name: str | None = _server(None, "The id that clients see.", min_length=1)
     api_key: SecretStr | None = _server(None, "Require this key of clients.", min_length=1)
     allow_origin: CommaList = _server((), "Web origins that may call, comma-separated, or *.")
+    drain_delay: HumanInt = _server(
+        0,
+        "Seconds to go on serving after SIGTERM, while /health tells a router to move on.",
+        ge=0,
+        le=3600,
+    )
+    drain_timeout: HumanInt = _server(
+        30, "Seconds that the requests in flight then get to finish.", ge=0, le=86400
+    )
 
     model_cards_dir: UserPath | None = _thinking(
         None, "A folder of model cards that override the bundled ones."
@@ -235,7 +244,7 @@ class Settings(BaseModel):
     collapse_tool_bursts: bool = _tools(False, "Of a run of calls to one tool, keep the last.")
     stream_tool_calls: bool = _tools(False, "Stream a call's arguments as they are written.")
 
-    # share/host reads these too, and models, host and port, with the same defaults.
+    # share/host reads these too, and models, host, port and drain_*, with the same defaults.
     runtime: Annotated[Literal["native", "docker"], AnyCase] = _service(
         "native", "Where the server runs."
     )

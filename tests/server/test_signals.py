@@ -34,6 +34,15 @@ Scheduler.step = lambda *arguments: time.sleep(0.02) or step(*arguments)
 from lucebox.cli.main import main
 main()
 """
+WITH_FAILING_DEVICE = """
+from lucebox.errors import EngineError
+from lucebox.runtime.scheduler import Scheduler
+def fail(*arguments):
+    raise EngineError("the device has failed")
+Scheduler._prefill_batch = fail
+from lucebox.cli.main import main
+main()
+"""
 WITH_ENDLESS_CLOSING = """
 import sys, threading
 from lucebox.chat.engine import ChatEngine
@@ -111,6 +120,48 @@ def test_ctrl_c_cuts_a_drain_short_whatever_the_clients_do(tiny_model, tmp_path)
         assert http2.response(http2_upload)[0] == 503
         assert "POST /v1/messages 503" in server.log() and "Traceback" not in server.log()
         assert list(tmp_path.glob("*.page"))
+
+
+def test_during_the_delay_it_serves_but_is_not_ready_and_ctrl_c_is_quick(tiny_model):
+    with daemon(tiny_model, "--drain-delay", 3600) as server, connect(server.url) as kept_alive:
+        kept_alive.sendall(get("/health"))
+        assert b"connection: close" not in read_until(kept_alive, b"}")
+
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: server.http.get("/health").status_code == 503)
+        live = server.http.get("/health/live")
+        assert live.is_success and live.json() == server.get("/health") == {"status": "stopping"}
+        assert server.chat(max_tokens=1)["usage"]["completion_tokens"] == 1
+        kept_alive.sendall(post("/v1/completions", {"prompt": "a", "max_tokens": 1}))
+        last = read_until(kept_alive)
+        assert last.startswith(b"HTTP/1.1 200") and b"connection: close" in last
+        with closing(Http2Client(server.url)) as http2:
+            assert http2.response(http2.request("/v1/models"))[0] == 200
+
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(EXIT_SECONDS) == 0
+        assert "/health" not in server.log()
+
+
+def test_the_port_closes_after_the_delay_and_requests_end_after_the_timeout(tiny_model):
+    command = [sys.executable, "-c", WITH_SLOW_STEPS]
+    with (
+        daemon(tiny_model, "--drain-delay", 1, "--drain-timeout", 1, command=command) as server,
+        connect(server.url, post("/v1/completions", ENDLESS | {"stream": True})) as streamed,
+    ):
+        read_until(streamed, b"data:")
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: not is_listening(server))
+        assert server.process.wait(EXIT_SECONDS) == 0
+        assert b"the server is stopping" in read_until(streamed)
+
+
+def test_a_failure_of_the_engine_ends_the_daemon_without_a_drain(tiny_model):
+    command = [sys.executable, "-c", WITH_FAILING_DEVICE]
+    with daemon(tiny_model, "--drain-delay", 3600, command=command) as server:
+        server.chat(status=503)
+        assert server.process.wait(EXIT_SECONDS) == 1
+        assert "the device has failed" in server.log()
 
 
 def test_a_second_ctrl_c_gives_up_on_closing(tiny_model):

@@ -11,7 +11,8 @@ from lucebox.runtime.request import RequestStats
 from lucebox.server.http.errors import StillLoadingError, message_of
 from lucebox.server.http.metrics import RequestMetrics
 
-POLLED_ROUTES = ("/health", "/metrics")  # These are logged only when they fail.
+# These are logged only when they fail.
+POLLED_ROUTES = ("/health", "/health/live", "/metrics", "/v1/loads", "/loads")
 CLIENT_CLOSED_REQUEST = 499  # This is nginx's status for a client that left before it got one.
 MAX_QUOTED_CHARACTERS = 200  # A path or an error is cut to this length.
 
@@ -25,6 +26,7 @@ class LogEntry:
     status: int = CLIENT_CLOSED_REQUEST
     generation: Generation | None = None
     error: Exception | None = None
+    is_routine: bool = False  # A poll's answer is no news, whatever its status.
     first_output_time: float | None = None  # This is a reading of `time.monotonic`.
 
 
@@ -75,7 +77,7 @@ def _is_poll(method: str, route: str, entry: LogEntry) -> bool:
     if isinstance(entry.error, StillLoadingError):
         # Scripts and pages wait for a load by asking any of the GET routes over and over.
         return method in ("GET", "HEAD")
-    return route in POLLED_ROUTES and entry.status == 200
+    return route in POLLED_ROUTES and (entry.status == 200 or entry.is_routine)
 
 
 def _outcome(entry: LogEntry) -> str:

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from lucebox.errors import RequestError
 from lucebox.settings import Settings, read_environment
 
-PATHS_WITHOUT_KEY = ("/", "/health")
+PATHS_WITHOUT_KEY = ("/", "/health", "/health/live")
 DOCKER_HOSTNAME = "host.docker.internal"  # Docker Desktop forwards it to the host's loopback.
 
 ErrorHandler = Callable[[Request, Exception], Response]

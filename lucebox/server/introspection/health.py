@@ -1,4 +1,4 @@
-"""/health says whether the engine runs, or how far the model's load has come."""
+"""/health says whether to send the daemon requests, and /health/live whether to let it run."""
 
 from typing import Literal, NotRequired
 
@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from lucebox.server.holder import ModelHolder
 from lucebox.server.http.access_log import log_entry_of
-from lucebox.server.http.errors import RETRY_HEADERS, StillLoadingError
+from lucebox.server.http.errors import RETRY_HEADERS
 from lucebox.server.http.writer import json_response
 
 
@@ -21,7 +21,7 @@ class LoadProgress(TypedDict):
 
 
 class Health(TypedDict):
-    status: Literal["ok", "loading", "failed"]
+    status: Literal["ok", "loading", "stopping", "failed"]
     progress: NotRequired[LoadProgress]
 
 
@@ -31,15 +31,31 @@ class Hello(TypedDict):
     message: str
 
 
-def health_response(holder: ModelHolder, request: Request) -> Response:
-    if holder.chat_engine and holder.chat_engine.is_alive:
-        return json_response(Health(status="ok"))
-    if not holder.is_loading:
-        return json_response(Health(status="failed"), 503)
+def readiness_response(holder: ModelHolder, request: Request) -> Response:
+    health = _health(holder)
+    if health["status"] == "ok":
+        return json_response(health)
+    response = json_response(health, 503)
+    if health["status"] != "failed":
+        log_entry_of(request.scope).is_routine = True
+        response.headers.update(RETRY_HEADERS)
+    return response
 
+
+def liveness_response(holder: ModelHolder) -> Response:
+    """A restart would only begin a long load again, or cut a drain short."""
+    return json_response(_health(holder), 503 if holder.has_failed else 200)
+
+
+def _health(holder: ModelHolder) -> Health:
+    if holder.has_failed:
+        return {"status": "failed"}
+    if holder.is_draining or (holder.chat_engine and not holder.chat_engine.is_alive):
+        return {"status": "stopping"}
+    if not holder.is_loading:
+        return {"status": "ok"}
     progress = holder.progress
-    log_entry_of(request.scope).error = StillLoadingError(progress)
-    health: Health = {
+    return {
         "status": "loading",
         "progress": {
             "stage": progress.stage,
@@ -48,6 +64,3 @@ def health_response(holder: ModelHolder, request: Request) -> Response:
             "total": progress.total,
         },
     }
-    response = json_response(health, 503)
-    response.headers.update(RETRY_HEADERS)
-    return response

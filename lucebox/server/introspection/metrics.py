@@ -11,8 +11,15 @@ from lucebox.runtime.stats import SchedulerStats
 from lucebox.server.http.metrics import RequestMetrics
 
 
-def metrics_response(request_metrics: RequestMetrics, stats: SchedulerStats) -> Response:
-    text = generate_latest(request_metrics.registry) + generate_latest(SchedulerCollector(stats))
+def metrics_response(
+    request_metrics: RequestMetrics, stats: SchedulerStats, model_name: str
+) -> Response:
+    collectors = (
+        request_metrics.registry,
+        SchedulerCollector(stats),
+        LoadCollector(stats, model_name),
+    )
+    text = b"".join(map(generate_latest, collectors))
     return Response(text, media_type="text/plain; version=0.0.4")
 
 
@@ -48,6 +55,24 @@ class SchedulerCollector(Collector):
         yield CounterMetricFamily(
             "lucebox_preemptions", "Generations paused for lack of pages.", stats.preemptions
         )
+
+
+class LoadCollector(Collector):
+    """Gateways and autoscalers look for these three gauges under vLLM's names by default."""
+
+    def __init__(self, stats: SchedulerStats, model_name: str) -> None:
+        self._stats = stats
+        self._model_name = model_name
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats
+        for name, description, value in (
+            ("vllm:num_requests_running", "Generations that are running.", stats.running),
+            ("vllm:num_requests_waiting", "Generations that are waiting.", stats.waiting),
+            ("vllm:kv_cache_usage_perc", "Share of pages in use, up to 1.", stats.kv_cache.usage),
+        ):
+            gauge = GaugeMetricFamily(name, description, labels=["model_name"])
+            yield _labelled(gauge, {self._model_name: value})
 
 
 def _labelled(family: CounterMetricFamily | GaugeMetricFamily, values: dict[str, float]) -> Metric:

@@ -45,6 +45,7 @@ from lucebox.server.dialects.tokenization import (
     TokenizeRequest,
 )
 from lucebox.server.introspection.health import Health, Hello
+from lucebox.server.introspection.loads import Loads
 from lucebox.server.introspection.models import CodexCatalogue, ModelEntry, ModelList
 from lucebox.server.introspection.props_response import Props
 
@@ -88,7 +89,9 @@ def _paths() -> Json:
     return {
         "/": _get("A chat, and the live status", str, "text/html", security=[]),
         "/api/hello": _get("Answers Claude Code's probe", Hello),
-        "/health": _get("Whether the engine runs, or how far the load is", Health, security=[]),
+        "/health": _get("Readiness: 200 only while requests should come", Health, security=[]),
+        "/health/live": _get("Liveness: 200 unless something has failed", Health, security=[]),
+        "/v1/loads": _get("How busy the daemon is, for routers", Loads),
         "/metrics": _get("Metrics for Prometheus", str, "text/plain"),
         "/props": _get("The effective settings", Props),
         "/openapi.json": _get("This document", Json),

@@ -26,6 +26,9 @@ from lucebox.server.dialects.responses.writer import OnFinish, ResponsesWriter, 
 from lucebox.server.http.streaming import GenerationResponse
 from lucebox.server.http.writer import json_response
 
+# A router learns from this which replica has stored the response, without reading the body.
+RESPONSE_ID_HEADER = "lucebox-response-id"
+
 
 def respond(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRequest) -> Response:
     history = store.history(body.previous_response_id, body.input_items())
@@ -41,7 +44,7 @@ def respond(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesReques
         writer = ResponsesWriter(
             response, _saver(store, body, history), tools, body.shows_reasoning
         )
-    return _generate(chat_engine, body, conversation, writer)
+    return _generate(chat_engine, body, conversation, writer, response["id"])
 
 
 def compact(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRequest) -> Response:
@@ -53,7 +56,7 @@ def compact(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesReques
     retained = retained_items(history)
     response = new_response(chat_engine.name, chat_engine.default_sampling, body)
     writer = CompactRouteWriter(response, _saver(store, body, history, retained), retained)
-    return _generate(chat_engine, body, conversation, writer)
+    return _generate(chat_engine, body, conversation, writer, response["id"])
 
 
 def count_tokens(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRequest) -> Response:
@@ -69,6 +72,7 @@ def _generate(
     body: ResponsesRequest,
     conversation: Conversation,
     writer: ResponsesWriter,
+    response_id: str,
 ) -> Response:
     if body.truncation == "auto":
         conversation = truncate(chat_engine, conversation)
@@ -81,7 +85,10 @@ def _generate(
         frames = writer.encode(writer.start()) + writer.encode(writer.fail(error))
         return Response(frames, media_type="text/event-stream")
     writer.prompt_tokens = generation.prompt_tokens
-    return GenerationResponse(generation, writer, body.stream)
+    response = GenerationResponse(generation, writer, body.stream)
+    if body.store:
+        response.headers[RESPONSE_ID_HEADER] = response_id
+    return response
 
 
 def _saver(
