@@ -52,6 +52,9 @@ typedef struct backend {
     void (*release)(lb_device *, void *memory, size_t bytes);
     /* Frees memory but keeps its addresses. If this is NULL, unloaded tensors move instead. */
     void (*decommit)(lb_device *, void *memory, size_t bytes);
+    /* These give an offloaded tensor its memory on the host, and take it back. */
+    bool (*offload)(lb_tensor *);
+    void (*release_offloaded)(lb_tensor *);
     size_t (*tensor_bytes)(const lb_device *, const lb_shape *);
     bool (*upload)(lb_tensor *, int first_row, int rows, const void *data);
 
@@ -69,12 +72,15 @@ typedef struct backend {
     bool (*download)(const lb_program *, int buffer, int rows, float *out);
     /* A back end that launches no kernels has no profile. */
     bool (*profile)(lb_program *, const step_plan *, lb_launch *, int32_t *count);
+    /* Only programs with offloaded experts get these calls. */
+    bool (*read_use_counts)(lb_program *, float *counts);
+    bool (*write_use_counts)(lb_program *, const float *counts);
 } backend;
 
 /* A back end's own device struct starts with this one. */
 struct lb_device {
     const struct backend *backend;
-    bool is_meta;
+    bool is_meta, can_offload;
     int dependants;    /* atomic: weights and programs, each of which closes the device once more */
     const char *fault; /* the back end sets this, for good, when its hardware fails */
     int candidates[LB_KNOB_COUNT]; /* how many each knob has */
@@ -85,7 +91,8 @@ struct lb_tensor {
     lb_device *device;
     lb_weights *owner;
     lb_shape shape;
-    void *data; /* in the back end's layout; NULL while it has no memory */
+    void *data;     /* in the back end's layout; NULL while it has no memory */
+    bool is_pinned; /* it is offloaded, and a GPU's kernels can read it there */
 };
 
 typedef struct {
@@ -101,10 +108,11 @@ struct lb_program {
     lb_program_spec spec; /* with its own copies of the arrays */
     pass passes[MAX_PASSES];
     lb_memory memory;
-    row_place *places; /* [max_rows] */
-    int *outputs;      /* [max_outputs] */
-    lb_row *link_rows; /* [max_outputs] */
-    bool is_pending;   /* a step has been submitted and not awaited */
+    lb_expert_stats expert_stats; /* which the back end keeps */
+    row_place *places;            /* [max_rows] */
+    int *outputs;                 /* [max_outputs] */
+    lb_row *link_rows;            /* [max_outputs] */
+    bool is_pending;              /* a step has been submitted and not awaited */
     step_plan pending_step;
     lb_chain pending_chain;
     float *pending_vectors;
@@ -152,6 +160,14 @@ INLINE int predecessor_at(const step_plan *step, int output, const float *candid
 
 /* The weights of LB_GLU and LB_EXPERTS, in the op's order. */
 enum { GATE, UP, DOWN, EXPERT_BIASES };
+
+static inline int expert_count(const lb_op *op) {
+    return op->weights[GATE]->shape.rows / op->weights[DOWN]->shape.columns;
+}
+
+static inline bool has_offloaded_experts(const lb_op *op) {
+    return op->kind == LB_EXPERTS && op->weights[GATE]->shape.is_offloaded;
+}
 
 /* Returns the biases of the rows of GATE, UP or DOWN, or NULL if the op has none. */
 static inline const float *expert_biases(const lb_op *op, int weight) {

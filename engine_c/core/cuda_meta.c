@@ -26,6 +26,12 @@ static bool count_regions(lb_program *program) {
     count_region(program, working_region(CUDA_COUNTERS * sizeof(int)));
     count_region(program, working_region(cuda_arena_bytes(program)));
     count_region(program, cuda_sampled_region(spec));
+    for (const lb_op *op = spec->ops; op < spec->ops + spec->op_count; op++) {
+        if (cuda_pool_owner(spec, op) != op) continue;
+        count_expert_pool(program, op);
+        count_region(program, cuda_pool_tables_region(spec, op));
+    }
+    if (program->expert_stats.experts) count_region(program, cuda_expert_stats_region());
     return true;
 }
 
@@ -38,6 +44,7 @@ static const backend CUDA_META_BACKEND = {
 
 lb_device *lb_cuda_open_meta(void) {
     lb_device *device = new_array(1, sizeof *device);
-    if (device) *device = (lb_device){.backend = &CUDA_META_BACKEND, .is_meta = true};
+    if (device)
+        *device = (lb_device){.backend = &CUDA_META_BACKEND, .is_meta = true, .can_offload = true};
     return device;
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "core/cuda_sizes/attention.h"
+#include "core/cuda_sizes/expert_cache.h"
 #include "core/cuda_sizes/matmul.h"
 #include "core/cuda_sizes/recurrent.h"
 #include "core/cuda_sizes/sampler.h"

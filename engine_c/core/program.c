@@ -1,4 +1,4 @@
-/* Creates and destroys programs, and copies their pages and state slots. */
+/* Creates and destroys programs, and copies what they keep between steps. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -97,4 +97,24 @@ bool lb_copy(lb_program *program, int32_t unit, int32_t to, int32_t from, void *
     const bool uses_host = to == LB_NONE || from == LB_NONE;
     REQUIRE(!uses_host || size == bytes, "a unit has %zu bytes, not %zu", bytes, size);
     return program->device->backend->copy(program, unit, to, from, host);
+}
+
+lb_expert_stats lb_expert_cache_stats(const lb_program *program) { return program->expert_stats; }
+
+static bool check_use_counts(const lb_program *program, size_t count) {
+    const int experts = program->expert_stats.experts;
+    REQUIRE(count == (size_t)experts, "%d experts are offloaded, not %zu", experts, count);
+    return check_idle(program);
+}
+
+bool lb_read_use_counts(lb_program *program, float *counts, size_t count) {
+    if (!check_use_counts(program, count)) return false;
+    return !count || program->device->backend->read_use_counts(program, counts);
+}
+
+bool lb_write_use_counts(lb_program *program, const float *counts, size_t count) {
+    if (!check_use_counts(program, count)) return false;
+    for (size_t i = 0; i < count; i++)
+        REQUIRE(isfinite(counts[i]) && counts[i] >= 0, "use count %zu must be 0 or more", i);
+    return !count || program->device->backend->write_use_counts(program, counts);
 }

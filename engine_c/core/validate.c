@@ -119,6 +119,8 @@ static bool check_operands(const checker *c, const lb_op *op) {
             wanted.vector_weights || (op->kind == LB_EXPERTS && i == EXPERT_BIASES);
         REQUIRE(!weight || weight->shape.is_vector == is_vector, "weight %d must be a %s", i,
                 is_vector ? "vector" : "matrix");
+        REQUIRE(!weight || !weight->shape.is_offloaded || op->kind == LB_EXPERTS,
+                "weight %d is offloaded, which only experts can be", i);
         REQUIRE(in == LB_NONE || c->buffer_written[in], "input %d is never written", i);
         if (out == LB_NONE) continue;
         REQUIRE(!updates_in_place(op) || c->buffer_written[out],
@@ -159,6 +161,8 @@ static bool check_experts(const checker *c, const lb_op *op, lb_buffer_spec in) 
             "its matrices and route are not of the same experts");
     REQUIRE(inner % EXPERT_ALIGNMENT == 0 && down.rows / count % EXPERT_ALIGNMENT == 0,
             "an expert's sides must be multiples of %d", EXPERT_ALIGNMENT);
+    REQUIRE(up.is_offloaded == gate.is_offloaded && down.is_offloaded == gate.is_offloaded,
+            "its matrices must be offloaded together");
     const lb_tensor *biases = op->weights[EXPERT_BIASES];
     const int rows = gate.rows + up.rows + down.rows;
     REQUIRE(!biases || biases->shape.columns == rows, "it takes %d biases, not %d", rows,

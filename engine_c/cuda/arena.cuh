@@ -59,7 +59,7 @@ class Arena {
 
     PinnedMemory host;
     uint8_t *device = nullptr;
-    Owned<cudaEvent_t, cudaEventDestroy> sent;
+    Event sent;
     size_t capacity = 0;
     size_t host_start = 0;
     size_t used = 0;

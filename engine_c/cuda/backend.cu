@@ -1,5 +1,6 @@
 /* The CUDA back end's table, and the one function that the library exports. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include <algorithm>
 
@@ -48,6 +49,26 @@ void release(lb_device *device, void *memory, size_t) {
     guarded(device, [&](Gpu &gpu) {
         gpu.wait();
         must(cudaFree(memory));
+    });
+}
+
+/* A system may limit pinned memory, as Windows does. That does not harm the context. */
+bool offload(lb_tensor *tensor) {
+    return guarded(tensor->device, [&](Gpu &) {
+        const size_t bytes = cuda_tensor_bytes(&tensor->shape);
+        tensor->is_pinned = cudaMallocHost(&tensor->data, bytes) == cudaSuccess;
+        if (tensor->is_pinned) return;
+        cudaGetLastError();
+        tensor->data = calloc(bytes, 1);
+        if (!tensor->data) throw std::bad_alloc();
+    });
+}
+
+void release_offloaded(lb_tensor *tensor) {
+    guarded(tensor->device, [&](Gpu &gpu) {
+        gpu.wait();
+        if (tensor->is_pinned) must(cudaFreeHost(tensor->data));
+        else free(tensor->data);
     });
 }
 
@@ -108,11 +129,23 @@ bool download(const lb_program *program, int buffer, int rows, float *out) {
     });
 }
 
+bool read_use_counts(lb_program *program, float *counts) {
+    return guarded(program->device,
+                   [&](Gpu &gpu) { state_of(program).experts.read_counts(gpu, counts); });
+}
+
+bool write_use_counts(lb_program *program, const float *counts) {
+    Program &state = state_of(program);
+    return guarded(program->device, [&](Gpu &) { state.experts.write_counts(state, counts); });
+}
+
 constexpr backend backend_table() {
     backend table = {};
     table.close = close_device;
     table.allocate = allocate;
     table.release = release;
+    table.offload = offload;
+    table.release_offloaded = release_offloaded;
     table.tensor_bytes = bytes_of;
     table.upload = write_rows;
     table.prepare = prepare;
@@ -124,6 +157,8 @@ constexpr backend backend_table() {
     table.copy = copy;
     table.download = download;
     table.profile = profile;
+    table.read_use_counts = read_use_counts;
+    table.write_use_counts = write_use_counts;
     return table;
 }
 
@@ -164,6 +199,7 @@ lb_device *lb_cuda_entry(int index, lb_gpu_info *info, error_reporter *report) {
         return nullptr;
     }
     gpu->backend = &CUDA_BACKEND;
+    gpu->can_offload = true;
     gpu->index = index;
     gpu->report = report;
     if (guarded(gpu.get(), [&](Gpu &) { open_device(*gpu, *info); })) return gpu.release();

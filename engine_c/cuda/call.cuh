@@ -9,7 +9,7 @@
 
 /* A timeline has an event before a step's first launch, and one after each launch. */
 struct Timeline {
-    std::vector<TimingEvent> events;
+    std::vector<Event> events;
     std::vector<lb_launch> launches;
 
     /* An external event stays in a captured graph, as a node of its own. */

@@ -57,22 +57,32 @@ inline PinnedMemory pinned_memory(size_t bytes) {
     return PinnedMemory((uint8_t *)memory);
 }
 
-using TimingEvent = Owned<cudaEvent_t, cudaEventDestroy>;
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+
+/* Returns a stream whose blocks start ahead of those that other streams have waiting. */
+inline Stream urgent_stream() {
+    int least, greatest;
+    must(cudaDeviceGetStreamPriorityRange(&least, &greatest));
+    cudaStream_t stream;
+    must(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, greatest));
+    return Stream(stream);
+}
 
 /* Returns an event that can be waited for, but not timed. */
-inline Owned<cudaEvent_t, cudaEventDestroy> sync_event() {
+inline Event sync_event() {
     cudaEvent_t event;
     must(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-    return Owned<cudaEvent_t, cudaEventDestroy>(event);
+    return Event(event);
 }
 
-inline TimingEvent timing_event() {
+inline Event timing_event() {
     cudaEvent_t event;
     must(cudaEventCreateWithFlags(&event, cudaEventDefault));
-    return TimingEvent(event);
+    return Event(event);
 }
 
-inline float seconds_between(const TimingEvent &start, const TimingEvent &end) {
+inline float seconds_between(const Event &start, const Event &end) {
     float milliseconds;
     must(cudaEventElapsedTime(&milliseconds, start.get(), end.get()));
     return milliseconds / 1000;
@@ -85,9 +95,10 @@ struct UploadRing {
 
     struct {
         PinnedMemory memory;
-        Owned<cudaEvent_t, cudaEventDestroy> drained;
+        Event drained;
     } slots[SLOTS];
     Memory landing; /* where rows wait to be repacked */
+    Memory tiled;   /* where those of an offloaded tensor are repacked to */
     int next = 0;
 };
 
@@ -114,7 +125,7 @@ struct Gpu : lb_device {
     size_t max_shared_bytes; /* of a block */
     error_reporter *report;
     std::mutex mutex;
-    Owned<cudaStream_t, cudaStreamDestroy> owned_stream;
+    Stream owned_stream;
     UploadRing ring;
     GraphLedger graphs;
 
@@ -144,6 +155,12 @@ struct Gpu : lb_device {
 
     template <class... Parameters, class... Arguments>
     void launch(void (*kernel)(Parameters...), Grid grid, const Arguments &...arguments) const {
+        launch_on(stream(), kernel, grid, arguments...);
+    }
+
+    template <class... Parameters, class... Arguments>
+    void launch_on(cudaStream_t in_stream, void (*kernel)(Parameters...), Grid grid,
+                   const Arguments &...arguments) const {
         if (grid.shared_bytes > DEFAULT_SHARED_BYTES)
             must(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                       (int)max_shared_bytes));
@@ -151,7 +168,7 @@ struct Gpu : lb_device {
         config.gridDim = grid.blocks;
         config.blockDim = dim3(grid.threads);
         config.dynamicSmemBytes = grid.shared_bytes;
-        config.stream = stream();
+        config.stream = in_stream;
         must(cudaLaunchKernelEx(&config, kernel, arguments...));
     }
 };

@@ -7,8 +7,6 @@
 
 namespace {
 
-constexpr int MAX_GRAPH_ROWS = 2 * LB_MAX_DRAFTS; /* larger steps hide the cost of launching */
-
 /* A shape is in use if it was seen within this many steps. Only such a shape is captured, which
  * leaves out the tails of prompts. Its graph is never evicted, or else more shapes than fit would
  * push each other out, and pay for a capture every few steps. */
@@ -115,7 +113,8 @@ GraphCache::~GraphCache() {
 
 void GraphCache::launch(Program &program, const Step &step) {
     const bool is_one_op = step.plan.end_op - step.plan.first_op == 1;
-    if (step.plan.row_count > MAX_GRAPH_ROWS || is_one_op) return launch_ops(program, step);
+    if (step.plan.row_count > MAX_GRAPH_ROWS || is_one_op || !program.experts.is_all_pinned())
+        return launch_ops(program, step);
     if (!gpu) {
         program.gpu.graphs.caches.insert(this);
         gpu = &program.gpu;

@@ -7,6 +7,8 @@
 
 #include "cuda/step.cuh"
 
+constexpr int MAX_GRAPH_ROWS = 2 * LB_MAX_DRAFTS; /* larger steps hide the cost of launching */
+
 /* Steps of one shape launch the same kernels with the same arguments. */
 struct StepShape {
     const lb_op *first_op, *end_op;

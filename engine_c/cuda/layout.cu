@@ -16,14 +16,14 @@ void require_planned(size_t used, size_t planned, const char *what) {
 
 } // namespace
 
-template <class T> T *Program::reserve(lb_program &program, region_size size) {
+uint8_t *Program::reserve_bytes(lb_program &program, region_size size) {
     const size_t bytes = count_region(&program, size);
     if (!bytes) return nullptr;
     regions.push_back({device_memory(bytes), size});
     uint8_t *memory = regions.back().memory.get();
     /* A page or a state slot is copied whole, however little of it was written. */
     if (size.unit != LB_NONE) must(cudaMemsetAsync(memory, 0, bytes, gpu.stream()));
-    return (T *)memory;
+    return memory;
 }
 
 void Program::reserve_cache(lb_program &program, int index) {
@@ -83,6 +83,7 @@ Program::Program(Gpu &device, lb_program &program)
     arena.open(reserve<uint8_t>(program, working_region(arena_bytes)), arena_bytes);
     sampled = reserve<lb_sampled_token>(program, cuda_sampled_region(&spec));
     sampled_on_host = pinned_memory(spec.max_outputs * sizeof(lb_sampled_token));
+    experts.open(*this, program);
 
     for (int i = 0; i < spec.pass_count; i++) dry_run(program.passes[i]);
     require_planned(scratch.peak, scratch.bytes, "scratch memory");

@@ -4,6 +4,7 @@
 #include "cuda/attention/cache.cuh"
 #include "cuda/graphs.cuh"
 #include "cuda/matmul/inputs.cuh"
+#include "cuda/offload/expert_cache.cuh"
 
 extern "C" {
 #include "core/cuda_sizes.h"
@@ -38,7 +39,13 @@ struct Program {
     Arena arena;
     lb_sampled_token *sampled;
     PinnedMemory sampled_on_host;
+    ExpertCache experts;
     GraphCache graphs;
+
+    /* Returns a new region, which is added to the program's memory. */
+    template <class T> T *reserve(lb_program &program, region_size size) {
+        return (T *)reserve_bytes(program, size);
+    }
 
     void copy(int unit, int to, int from, uint8_t *host);
     void submit(const step_plan &plan);
@@ -48,10 +55,10 @@ struct Program {
     void commit(const step_plan &plan, const int *draft_indices);
 
   private:
-    template <class T> T *reserve(lb_program &program, region_size size);
+    uint8_t *reserve_bytes(lb_program &program, region_size size);
     void reserve_cache(lb_program &program, int index);
     void reserve_scratch(lb_program &program);
     void assign_schedule(const lb_op &op);
     void dry_run(const pass &p);
-    void start_token_download(const step_plan &plan);
+    void start_download(const step_plan &plan);
 };

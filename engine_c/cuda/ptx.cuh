@@ -104,6 +104,9 @@ DEVICE uint4 load_once(const uint4 *from) {
     return v;
 }
 
+/* Pinned memory is read as the device's own is, across the bus. */
+DEVICE uint4 load_from_host(const uint4 *from) { return load_once(from); }
+
 DEVICE void cp_async(uint4 *to, const uint4 *from) {
     SINCE_AMPERE(asm volatile(
         "cp.async.cg.shared.global [%0], [%1], 16;" : : "r"((uint32_t)__cvta_generic_to_shared(to)),

@@ -24,31 +24,35 @@ void Program::dry_run(const pass &p) {
 }
 
 /* On the host, the tokens of a chain's steps lie one after another. */
-void Program::start_token_download(const step_plan &plan) {
+void Program::start_download(const step_plan &plan) {
     const size_t bytes = sampled_bytes(plan);
     uint8_t *landing = sampled_on_host.get() + plan.link * bytes;
     if (bytes) gpu.copy(landing, sampled, bytes, cudaMemcpyDeviceToHost);
+    experts.start_stats_download(gpu);
 }
 
 void Program::submit(const step_plan &plan) {
+    experts.await_prefetch(gpu); /* A step that was refused half way may have left one. */
     graphs.launch(*this, upload_step(*this, plan, nullptr));
-    start_token_download(plan);
+    start_download(plan);
 }
 
 void Program::wait(const step_plan &plan) {
     if (!plan.link) gpu.wait(); /* This covers the step's links too. */
     const size_t bytes = sampled_bytes(plan);
     if (bytes) memcpy(plan.sampled, sampled_on_host.get() + plan.link * bytes, bytes);
+    experts.publish_stats();
 }
 
 /* The step runs as a CUDA graph, or its small kernels would be timed waiting for the host. */
 std::vector<lb_launch> Program::profile(const step_plan &plan) {
+    if (!experts.is_all_pinned()) throw Refusal("a step with unpinned experts cannot be profiled");
     Timeline timeline;
     const GraphExec graph = capture(*this, upload_step(*this, plan, nullptr), &timeline);
     if (!graph) must(cudaErrorMemoryAllocation);
     must(cudaGraphUpload(graph.get(), gpu.stream()));
     must(cudaGraphLaunch(graph.get(), gpu.stream()));
-    start_token_download(plan);
+    start_download(plan);
     wait(plan);
     for (size_t i = 0; i < timeline.launches.size(); i++)
         timeline.launches[i].seconds = seconds_between(timeline.events[i], timeline.events[i + 1]);
@@ -64,7 +68,7 @@ void Program::resample(const step_plan &plan, int output) {
     Call c(*this, plan.end_op[-1], step, progress);
     c.in[0].data = c.in[0][output];
     sample(c);
-    start_token_download(one_output);
+    start_download(one_output);
     wait(one_output);
 }
 

@@ -132,6 +132,9 @@ bool lb_type_layout(int32_t type, int32_t *block_size, int32_t *block_bytes, int
 typedef struct {
     int32_t type, rows, columns;
     bool is_vector; /* one F32 row that ops read element by element, such as a norm's weight */
+    /* A matrix of LB_EXPERTS that stays in the host's memory, in a GPU's layout. The GPU computes
+     * with it all the same, from a program's expert cache. */
+    bool is_offloaded;
 } lb_shape;
 
 /* Tensors are allocated together, so that they lie in order on huge pages. */
@@ -139,13 +142,19 @@ lb_weights *lb_weights_create(lb_device *device, const lb_shape *shapes, int32_t
 lb_tensor *lb_weights_tensor(lb_weights *weights, int32_t index);
 void lb_weights_destroy(lb_weights *weights);
 
-/* Returns the device memory that the weights take when loaded, with the back end's padding. */
-size_t lb_weights_bytes(const lb_weights *weights);
+/* These are the bytes that weights take when loaded, with the back end's padding. */
+typedef struct {
+    size_t on_device, offloaded;
+    size_t unpinned; /* of the offloaded, which the system would not pin, and which are slower */
+} lb_weights_size;
 
-/* Frees the weights' memory until they are written again. Programs that use them stay valid. */
+lb_weights_size lb_weights_bytes(const lb_weights *weights);
+
+/* Frees their device memory until they are written again. Programs that use them stay valid. */
 void lb_weights_unload(lb_weights *weights);
 
-/* Fills whole rows. Threads may write different rows at once. */
+/* Fills whole rows. Threads may write different rows at once. An offloaded tensor takes multiples
+ * of 32 rows, and an expert cache does not notice that they have changed. */
 bool lb_tensor_write(lb_tensor *tensor, int32_t first_row, const void *data, size_t size);
 
 /* Re-encodes whole rows on the host, from any type to F32, Q8_0, Q5_0, Q4_K or Q6_K. */
@@ -307,6 +316,9 @@ typedef struct {
     int32_t max_rows, max_outputs; /* in a step */
     int32_t context;               /* positions in a sequence */
     int32_t pages, slots;
+    /* For offloaded experts. The cache holds at least one layer's of each shape, and at most all.
+     */
+    size_t expert_cache_bytes;
 } lb_program_spec;
 
 /* Validates the program and reserves all the memory that its steps will use. */
@@ -315,12 +327,13 @@ lb_program *lb_program_create(lb_device *device, const lb_program_spec *spec);
 /* A pending step is abandoned. */
 void lb_program_destroy(lb_program *program);
 
-/* A program reserves working + pages * page + slots * slot bytes on its device. A GPU takes them at
- * once, and a CPU as they are first written. */
+/* A program reserves working + expert_cache + pages * page + slots * slot bytes on its device. A
+ * GPU takes them at once, and a CPU as they are first written. */
 typedef struct {
     size_t working; /* buffers, scratch memory and the room for draft rows */
     size_t page;    /* one page of every KV cache that has no window */
     size_t slot;    /* one state slot: every recurrent state and sliding window of a sequence */
+    size_t expert_cache;
 } lb_memory;
 
 lb_memory lb_program_memory(const lb_program *program);
@@ -445,6 +458,24 @@ typedef enum { LB_PAGE, LB_SLOT } lb_cache_unit;
 /* Copies a page or a state slot. An index of LB_NONE stands for `host`, whose bytes mean something
  * only to the same program on the same kernels. */
 bool lb_copy(lb_program *program, int32_t unit, int32_t to, int32_t from, void *host, size_t size);
+
+/* The expert cache --------------------------------------------------------------------------- */
+
+/* A step needs an expert once for each op, however many rows choose it. One that fetches ahead, as
+ * a large prefill does, counts only its bytes. */
+typedef struct {
+    int32_t experts, capacity; /* that are offloaded, and that the cache has room for */
+    uint64_t hits, misses;
+    uint64_t fetched_bytes;
+} lb_expert_stats;
+
+/* The figures are as of the last step that has ended, and zero if nothing is offloaded. */
+lb_expert_stats lb_expert_cache_stats(const lb_program *program);
+
+/* Each offloaded expert has a decayed count of its uses, by which it keeps its place in the cache.
+ * They lie in an order that the program's graph decides. Writing them also fills the cache. */
+bool lb_read_use_counts(lb_program *program, float *counts, size_t count);
+bool lb_write_use_counts(lb_program *program, const float *counts, size_t count);
 
 /* Draft trees, which lie on the host ---------------------------------------------------------- */
 

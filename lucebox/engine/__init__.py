@@ -25,7 +25,7 @@ from lucebox.engine.device import (
     weights_memory,
 )
 from lucebox.engine.graph import Graph
-from lucebox.engine.memory import CacheUnit, Limits, ProgramMemory
+from lucebox.engine.memory import CacheUnit, ExpertStats, Limits, ProgramMemory
 from lucebox.engine.native import DeviceFailedError
 from lucebox.engine.ops import Activation, KvCacheSpec, KvType, KvTypes, Value
 from lucebox.engine.program import PendingStep, Program, program_memory
@@ -44,6 +44,7 @@ __all__ = [
     "Cpu",
     "Device",
     "DeviceFailedError",
+    "ExpertStats",
     "Gpu",
     "Graph",
     "Knob",

@@ -154,10 +154,15 @@ class Weights:
     def __init__(self, device: Device, tensors: Iterable[Tensor]) -> None:
         self.device = device
         self.tensors = list(tensors)
-        shapes = [(t.type.code, t.rows, t.columns, t.is_vector) for t in self.tensors]
+        shapes = [
+            (t.type.code, t.rows, t.columns, t.is_vector, t.is_offloaded) for t in self.tensors
+        ]
         pointer = lib.lb_weights_create(device.handle.pointer, shapes, len(shapes))
         self.handle = Handle("set of weights", pointer, lib.lb_weights_destroy, [device.handle])
-        self.nbytes: int = lib.lb_weights_bytes(pointer)  # on the device, with its padding
+        size = lib.lb_weights_bytes(pointer)
+        self.nbytes: int = size.on_device  # with its padding
+        self.offloaded_bytes: int = size.offloaded  # in the host's memory
+        self.unpinned_bytes: int = size.unpinned  # of those, which make every step slower
         self._native_tensors = {
             tensor.name: lib.lb_weights_tensor(pointer, index)
             for index, tensor in enumerate(self.tensors)
@@ -191,7 +196,7 @@ class Weights:
         self.is_loaded = True
 
     def unload(self) -> None:
-        """Frees the memory until the next `load`. The programs that use the weights stay valid."""
+        """Frees the device's memory until the next `load`. Their programs stay valid."""
         lib.lb_weights_unload(self.handle.pointer)
         self.is_loaded = False
 

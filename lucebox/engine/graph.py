@@ -30,6 +30,12 @@ class Graph:
         """This is true if each sequence needs a state slot of its own."""
         return bool(self.states) or any(cache.window for cache in self.caches)
 
+    @property
+    def expert_stacks(self) -> set[str]:
+        """These name the tensors that can be offloaded."""
+        names = (name for op in self.ops if op.kind == lib.LB_EXPERTS for name in op.weights)
+        return {name for name in names if not self.tensors[name].is_vector}
+
     def embed(self, table: Tensor) -> Value:
         return self._new(lib.LB_EMBED, table.columns, [], [table])
 

@@ -16,6 +16,8 @@ class Limits:
     pages: int
     slots: int = 1  # state slots
     kv_types: KvTypes = field(default_factory=KvTypes)
+    # Bytes of a GPU for offloaded experts. It takes at least one layer's, and at most all.
+    expert_cache: int = 0
 
 
 class CacheUnit(IntEnum):
@@ -33,6 +35,18 @@ class ProgramMemory(NamedTuple):
     working: int  # buffers, scratch memory and the room for draft rows
     page: int  # one page of every KV cache that has no sliding window
     slot: int  # one state slot: every recurrent state and sliding window of a sequence
+    expert_cache: int = 0
 
     def total(self, limits: Limits) -> int:
-        return self.working + limits.pages * self.page + limits.slots * self.slot
+        sequences = limits.pages * self.page + limits.slots * self.slot
+        return self.working + self.expert_cache + sequences
+
+
+class ExpertStats(NamedTuple):
+    """A step needs an expert once in each layer. A large prefill adds only to the bytes."""
+
+    experts: int = 0  # that are offloaded
+    capacity: int = 0  # of those, that the expert cache has room for
+    hits: int = 0
+    misses: int = 0
+    fetched_bytes: int = 0

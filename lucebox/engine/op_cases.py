@@ -37,7 +37,9 @@ class OpCase(NamedTuple):
 
 def op_signature(graph: Graph, op: Op, tensors: dict[str, Tensor]) -> Hashable:
     """Returns a key that is equal for ops that run the same code on the same shapes."""
-    weights = tuple((tensors[name].type.name, tensors[name].shape) for name in op.weights)
+    weights = tuple(
+        (t.type.name, t.shape, t.is_offloaded) for t in map(tensors.__getitem__, op.weights)
+    )
     cache = graph.caches[op.cache] if op.cache != NONE else None
     widths = tuple(value.width for value in op.operands)
     return op.kind, op.flags, int(op.activation), op.head_dim, weights, cache, widths

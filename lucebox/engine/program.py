@@ -20,7 +20,7 @@ from lucebox.engine.batch import (
 )
 from lucebox.engine.device import Device, MetaDevice, Weights
 from lucebox.engine.graph import Graph
-from lucebox.engine.memory import CacheUnit, Limits, ProgramMemory
+from lucebox.engine.memory import CacheUnit, ExpertStats, Limits, ProgramMemory
 from lucebox.engine.native import Handle, checked, ffi, lib
 from lucebox.engine.ops import Op
 from lucebox.engine.stage import Stage
@@ -104,7 +104,25 @@ class Program:
             working=sum(stage.memory.working for stage in self._stages),
             page=self.unit_bytes(CacheUnit.PAGE),
             slot=self.unit_bytes(CacheUnit.SLOT),
+            expert_cache=sum(stage.memory.expert_cache for stage in self._stages),
         )
+
+    @property
+    def expert_stats(self) -> ExpertStats:
+        """These are the expert caches' sums, as of the last step that has ended."""
+        by_stage = [stage.expert_stats for stage in self._stages]
+        return ExpertStats(*map(sum, zip(*by_stage, strict=True)))
+
+    def read_use_counts(self) -> NDArray[np.float32]:
+        """Returns each offloaded expert's decayed uses a token, in an order of the program's."""
+        return np.concatenate([stage.read_use_counts() for stage in self._stages])
+
+    def write_use_counts(self, counts: ArrayLike) -> None:
+        """Takes over such counts, and fills the expert caches with the most used."""
+        starts = np.cumsum([stage.expert_stats.experts for stage in self._stages[:-1]], dtype=int)
+        parts = np.split(np.ascontiguousarray(counts, np.float32), starts)
+        for stage, part in zip(self._stages, parts, strict=True):
+            stage.write_use_counts(part)
 
     def runs_ahead(self, pass_index: int) -> bool:
         """Returns whether the pass's device computes while the host does something else."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -107,7 +108,10 @@ def _is_batch_invariant(op: Op) -> bool:
 @contextmanager
 def _program_for(device: Device, case: OpCase, types: KvTypes) -> Iterator[Program]:
     limits = Limits(case.rows, COMPARED_ROWS, CONTEXT, pages_for(CONTEXT), kv_types=types)
-    with closing(Weights(device, case.graph.tensors.values())) as weights:
+    tensors = list(case.graph.tensors.values())
+    if isinstance(device, Cpu):
+        tensors = [replace(tensor, is_offloaded=False) for tensor in tensors]
+    with closing(Weights(device, tensors)) as weights:
         yield Program(case.graph, [weights], limits)
 
 

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lucebox.engine.batch import NONE
 from lucebox.engine.device import Device, Weights
 from lucebox.engine.graph import Graph
-from lucebox.engine.memory import CacheUnit, Limits, ProgramMemory
-from lucebox.engine.native import Handle, ffi, lib
+from lucebox.engine.memory import CacheUnit, ExpertStats, Limits, ProgramMemory
+from lucebox.engine.native import Handle, checked, ffi, lib
 from lucebox.engine.ops import Op, Value
 from lucebox.errors import EngineError
 
@@ -32,10 +35,25 @@ class Stage:
         used = [group.handle for group in weights]
         self.handle = Handle("program", pointer, lib.lb_program_destroy, used)
         memory = lib.lb_program_memory(pointer)
-        self.memory = ProgramMemory(memory.working, memory.page, memory.slot)
+        self.memory = ProgramMemory(memory.working, memory.page, memory.slot, memory.expert_cache)
 
     def unit_bytes(self, unit: CacheUnit) -> int:
         return self.memory.page if unit == CacheUnit.PAGE else self.memory.slot
+
+    @property
+    def expert_stats(self) -> ExpertStats:
+        stats = lib.lb_expert_cache_stats(self.handle.pointer)
+        return ExpertStats(*(getattr(stats, field) for field in ExpertStats._fields))
+
+    def read_use_counts(self) -> NDArray[np.float32]:
+        counts = np.empty(self.expert_stats.experts, np.float32)
+        room = ffi.from_buffer("float[]", counts)
+        checked(lib.lb_read_use_counts(self.handle.pointer, room, len(counts)))
+        return counts
+
+    def write_use_counts(self, counts: NDArray[np.float32]) -> None:
+        values = ffi.from_buffer("float[]", counts)
+        checked(lib.lb_write_use_counts(self.handle.pointer, values, len(counts)))
 
     def _spec_fields(self, tensors: dict[str, Any], limits: Limits) -> dict[str, Any]:
         """Returns the fields of an lb_program_spec. They own its arrays."""
@@ -71,6 +89,7 @@ class Stage:
             "context": limits.context,
             "pages": limits.pages,
             "slots": limits.slots,
+            "expert_cache_bytes": limits.expert_cache,
         }
 
     def _op_fields(self, op: Op, name: Any, tensors: dict[str, Any]) -> dict[str, Any]:

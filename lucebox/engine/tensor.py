@@ -93,6 +93,7 @@ class Tensor:
     read: Callable[[range], bytes]  # returns those rows, in GGUF's block layout
     keep_type: bool = False  # If set, `--quant` leaves the tensor as it is.
     is_transposed: bool = False  # The file holds it by columns, so each read goes through them all.
+    is_offloaded: bool = False  # A GPU leaves this stack of experts in the host's memory.
 
     @classmethod
     def from_array(cls, name: str, values: ArrayLike) -> Self:

@@ -60,13 +60,15 @@ class TrialSteps:
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
-        """Puts back the pages and the state slot that the steps in its block have written."""
+        """Puts back the pages, the state slot and the experts' counts that its steps change."""
+        use_counts = self._program.read_use_counts()
         try:
             yield
         finally:
             while self._saved:
                 (unit, index), data = self._saved.popitem()
                 self._program.write(unit, index, memoryview(data))
+            self._program.write_use_counts(use_counts)
 
     def rows_for(self, trial: Trial) -> list[Row]:
         """Returns the trial's rows, which are fewer or less deep if the program's limits say so."""

@@ -91,15 +91,20 @@ enum cudaError_t {
     cudaErrorInvalidDevice,
     cudaErrorIllegalAddress
 };
-enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+enum cudaMemcpyKind {
+    cudaMemcpyHostToDevice,
+    cudaMemcpyDeviceToHost,
+    cudaMemcpyDeviceToDevice,
+    cudaMemcpyDefault
+};
 enum { cudaStreamNonBlocking, cudaStreamCaptureModeThreadLocal };
 enum { cudaEventDefault, cudaEventDisableTiming };
 enum { cudaEventRecordDefault, cudaEventRecordExternal };
 enum cudaDeviceAttr { cudaDevAttrClockRate };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 
-using cudaStream_t = struct Stream *;
-using cudaEvent_t = struct Event *;
+using cudaStream_t = struct CUstream_st *;
+using cudaEvent_t = struct CUevent_st *;
 using cudaGraph_t = struct Graph *;
 using cudaGraphExec_t = struct Graph *;
 using cudaGraphNode_t = struct GraphNode *;
@@ -136,6 +141,9 @@ cudaError_t cudaMemsetAsync(void *, int, size_t, cudaStream_t);
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t, cudaMemcpyKind, cudaStream_t);
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *, int);
+cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest);
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *, int flags, int priority);
+cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, int flags);
 cudaError_t cudaStreamSynchronize(cudaStream_t);
 cudaError_t cudaStreamDestroy(cudaStream_t);
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *, int);

@@ -5,8 +5,19 @@
 
 inline bool is_turing() { return emulator::ptx_version() < 80; }
 inline void *shared_bytes() { return emulator::shared_memory(); }
-inline uint4 load_once(const uint4 *from) { return *from; }
 inline void prefetch(const void *address) { *(const volatile char *)address; }
+
+/* What a copy from the host writes over its destination, from when it may start until it must end.
+ */
+constexpr uint4 IN_TRANSIT = {0x7fc0b005, 0x7fc1b005, 0x7fc2b005, 0x7fc3b005};
+
+uint4 load_from_host(const uint4 *from);
+
+inline uint4 load_once(const uint4 *from) {
+    if (from->x == IN_TRANSIT.x && !memcmp(from, &IN_TRANSIT, sizeof *from))
+        emulator::die("weights were in use while a copy from the host overwrote them");
+    return *from;
+}
 
 void mma_m8n8k16(int *c, const uint32_t *a, const uint32_t *b);
 void mma_m16n8k16(int *c, const uint32_t *a, const uint32_t *b);
@@ -33,7 +44,7 @@ template <int PENDING> void cp_async_wait() { await_stores(PENDING); }
 /* Until the wait, the destination holds neither the old bytes nor the new. */
 inline void cp_async(uint4 *to, const uint4 *from) {
     *to = {~0u, ~0u, ~0u, ~0u};
-    defer_store(to, *from, sizeof *to);
+    defer_store(to, load_once(from), sizeof *to);
 }
 
 inline void cp_async(uint32_t *to, const uint32_t *from) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "instructions.h"
 #include "state.h"
 
 #pragma weak __asan_poison_memory_region
@@ -29,6 +30,10 @@ auto &used_bytes = *new std::map<int, size_t>; /* by device */
 
 size_t total_bytes() { return number_from_environment("EMULATED_GPU_BYTES", 1'000'000'000); }
 
+bool may_pin(size_t bytes) {
+    return used_bytes[PINNED] + bytes <= number_from_environment("EMULATED_GPU_PINNED", SIZE_MAX);
+}
+
 void set_poisoned(char *start, Allocation a, bool poisoned) {
     if (!__asan_poison_memory_region || a.device == PINNED) return;
     const size_t bytes = std::min(a.bytes, POISONED_BYTES);
@@ -39,7 +44,8 @@ void set_poisoned(char *start, Allocation a, bool poisoned) {
 /* New memory holds NaNs, or indices of -1. */
 cudaError_t allocate(void **memory, size_t bytes, int device) {
     const Lock lock(mutex);
-    if (device != PINNED && !has_room_for(bytes)) return cudaErrorMemoryAllocation;
+    if (!(device == PINNED ? may_pin(bytes) : has_room_for(bytes)))
+        return cudaErrorMemoryAllocation;
     const Allocation allocation = {bytes, device, device == PINNED || !is_dry_run()};
     if (allocation.is_backed) {
         if (posix_memalign(memory, ALIGNMENT, bytes)) return cudaErrorMemoryAllocation;
@@ -81,6 +87,15 @@ bool emulator::lies_on(int device, const void *memory, size_t bytes) {
 
 void emulator::set_memory_poisoned(bool poisoned) {
     for (const auto &[start, allocation] : allocations) set_poisoned(start, allocation, poisoned);
+}
+
+uint4 load_from_host(const uint4 *from) {
+    uint64_t &count =
+        is_rehearsal ? lb_emulator_counts.bytes_aside : lb_emulator_counts.bytes_to_device;
+    if (lies_on(PINNED, from, sizeof *from)) count += sizeof *from;
+    else if (!lies_on(running_device(), from, sizeof *from))
+        die("a kernel read the host's memory where it is not pinned");
+    return is_rehearsal ? IN_TRANSIT : *from;
 }
 
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {

@@ -1,5 +1,8 @@
 /* Emulates two GPUs: 0 is an Ampere and 1 is a Turing. Work is done as late as CUDA allows, so that
- * a host that does not wait reads stale data. A misuse of the API ends the process. */
+ * a host that does not wait reads stale data. A misuse of the API ends the process.
+ *
+ * A stream of high priority is for copies from the host, which take long. Its kernels are also
+ * rehearsed as early as CUDA allows, so that what they overwrite is unusable all that time. */
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,13 +18,6 @@
 using namespace emulator;
 using Work = std::function<void()>;
 
-/* Both GPUs add to these counts, which benchmarks/emulator.py reads. */
-struct Counts {
-    uint64_t launches; /* of kernels, alone or in a graph */
-    uint64_t captures; /* graphs that were made ready to launch */
-    uint64_t replays;  /* launches of a graph */
-};
-
 __attribute__((visibility("default"))) Counts lb_emulator_counts;
 
 struct Graph {
@@ -30,17 +26,28 @@ struct Graph {
     std::shared_ptr<DriverMemory> memory; /* once it is ready to launch */
 };
 
-struct Stream {
+using Stream = CUstream_st;
+using Event = CUevent_st;
+
+/* A point is reached once its stream has done so much work. */
+struct Point {
+    Stream *stream = nullptr;
+    size_t after = 0;
+};
+
+struct CUstream_st {
     int device;
+    bool is_urgent;
     std::deque<Work> queue;
     size_t done = 0; /* pieces of work, since it was created */
     Graph *capture = nullptr;
+    Point awaited;                          /* the last in another stream */
+    std::multimap<size_t, Work> rehearsals; /* of other streams' kernels, by their points here */
 };
 
-struct Event {
+struct CUevent_st {
     bool is_timed;
-    Stream *stream = nullptr;
-    size_t after = 0; /* it is reached once its stream has done this much work */
+    Point point;
     std::optional<std::chrono::steady_clock::time_point> reached;
 };
 
@@ -58,7 +65,8 @@ constexpr size_t OLD_NODE_BYTES = 64 << 10, LEAN_NODE_BYTES = 4 << 10;
 
 auto &shared_limits = *new std::map<std::pair<int, const void *>, int>; /* by device and kernel */
 auto &streams = *new std::vector<Stream *>;
-int running_ptx; /* of the device whose work is being done */
+std::optional<int> running; /* the device whose work is being done */
+int running_ptx;
 
 int driver_version() { return (int)number_from_environment("EMULATED_GPU_DRIVER", 12000); }
 
@@ -70,6 +78,46 @@ size_t max_shared_bytes(int device) {
     return number_from_environment("EMULATED_GPU_SHARED", MAX_SHARED_BYTES[device]);
 }
 
+/* Work may wait for another stream's, and so these nest. */
+class Running {
+  public:
+    explicit Running(int device) {
+        if (!outer) set_memory_poisoned(false);
+        enter(device);
+    }
+
+    ~Running() {
+        enter(outer);
+        if (!outer) set_memory_poisoned(true);
+    }
+
+  private:
+    static void enter(std::optional<int> device) {
+        running = device;
+        if (device) running_ptx = ptx_version_on(*device);
+    }
+
+    const std::optional<int> outer = running;
+};
+
+void run_due_rehearsals(Stream &stream) {
+    auto &rehearsals = stream.rehearsals;
+    while (!rehearsals.empty() && rehearsals.begin()->first <= stream.done)
+        rehearsals.extract(rehearsals.begin()).mapped()();
+}
+
+void rehearse_early(const Stream &stream, const Work &kernel) {
+    const Work rehearsal = [device = stream.device, kernel] {
+        const Running on(device);
+        is_rehearsal = true;
+        kernel();
+        is_rehearsal = false;
+    };
+    const auto [other, after] = stream.awaited;
+    if (other && other->done < after) other->rehearsals.emplace(after, rehearsal);
+    else rehearsal();
+}
+
 cudaError_t drain(Stream &stream, size_t until = SIZE_MAX) {
     const Lock lock(mutex);
     if (stream.capture) die("a stream was waited for while it was captured");
@@ -79,15 +127,18 @@ cudaError_t drain(Stream &stream, size_t until = SIZE_MAX) {
         return cudaErrorIllegalAddress;
     }
     if (stream.queue.empty() || stream.done >= until) return cudaSuccess;
-    running_ptx = ptx_version_on(stream.device);
-    set_memory_poisoned(false);
+    const Running on(stream.device);
     while (!stream.queue.empty() && stream.done < until) {
         stream.queue.front()();
         stream.queue.pop_front();
         stream.done++;
+        run_due_rehearsals(stream);
     }
-    set_memory_poisoned(true);
     return cudaSuccess;
+}
+
+cudaError_t reach(Point point) {
+    return point.stream ? drain(*point.stream, point.after) : cudaSuccess;
 }
 
 cudaError_t enqueue(Stream *stream, Work work) {
@@ -110,6 +161,7 @@ void emulator::drain_streams() {
         if (!stream->capture) drain(*stream);
 }
 
+int emulator::running_device() { return *running; }
 int emulator::ptx_version() { return running_ptx; }
 
 cudaError_t emulator::describe_kernels(cudaFuncAttributes *attributes) {
@@ -137,8 +189,9 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &c, const void *function, 
         die("a launch is outside a GPU's limits");
     if (c.stream->capture) c.stream->capture->kernels++;
     else lb_emulator_counts.launches++;
-    return enqueue_unless_dry(c.stream,
-                              [=] { run_grid(c.gridDim, c.blockDim, c.dynamicSmemBytes, kernel); });
+    const Work grid = [=] { run_grid(c.gridDim, c.blockDim, c.dynamicSmemBytes, kernel); };
+    if (c.stream->is_urgent && !is_dry_run()) rehearse_early(*c.stream, grid);
+    return enqueue_unless_dry(c.stream, grid);
 }
 
 const char *cudaGetErrorString(cudaError_t error) {
@@ -177,26 +230,47 @@ cudaError_t cudaMemsetAsync(void *memory, int byte, size_t bytes, cudaStream_t s
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
     const Lock lock(mutex);
-    if (lies_on(current, to, bytes) == (kind == cudaMemcpyDeviceToHost) ||
-        lies_on(current, from, bytes) == (kind == cudaMemcpyHostToDevice))
+    const bool is_to_host = !lies_on(current, to, bytes);
+    const bool is_from_host = !lies_on(current, from, bytes);
+    const bool is_as_said = is_to_host == (kind == cudaMemcpyDeviceToHost) &&
+                            is_from_host == (kind == cudaMemcpyHostToDevice);
+    if (kind == cudaMemcpyDefault ? is_to_host && is_from_host : !is_as_said)
         die("a copy does not go the way that it says, or leaves its allocation");
-    if (is_dry_run() && kind == cudaMemcpyDeviceToHost)
-        return enqueue(stream, [=] { memset(to, 0, bytes); });
+    if (is_to_host) lb_emulator_counts.bytes_to_host += bytes;
+    if (is_from_host) lb_emulator_counts.bytes_to_device += bytes;
+    if (is_dry_run() && is_to_host) return enqueue(stream, [=] { memset(to, 0, bytes); });
     return enqueue_unless_dry(stream, [=] { memcpy(to, from, bytes); });
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, int) {
+cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
+    *least = 0;
+    *greatest = -1;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, int, int priority) {
     const Lock lock(mutex);
-    *stream = new Stream{current};
+    *stream = new Stream{current, priority < 0};
     streams.push_back(*stream);
     return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, int flags) {
+    return cudaStreamCreateWithPriority(stream, flags, 0);
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int) {
+    const Lock lock(mutex);
+    if (stream->capture) die("a stream waited for an event while it was captured");
+    stream->awaited = event->point;
+    return enqueue(stream, [point = event->point] { reach(point); });
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return drain(*stream); }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     const Lock lock(mutex);
-    drain(*stream);
+    drain_streams(); /* Others may still have to wait for it. */
     streams.erase(std::find(streams.begin(), streams.end(), stream));
     delete stream;
     return cudaSuccess;
@@ -221,7 +295,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, int
         die("an event must be external if it is captured, and only then");
     if (event->is_timed)
         enqueue(stream, [=] { event->reached = std::chrono::steady_clock::now(); });
-    *event = {event->is_timed, stream, stream->done + stream->queue.size()};
+    *event = {event->is_timed, {stream, stream->done + stream->queue.size()}};
     return cudaSuccess;
 }
 
@@ -232,9 +306,7 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
     return cudaSuccess;
 }
 
-cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-    return event->stream ? drain(*event->stream, event->after) : cudaSuccess;
-}
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return reach(event->point); }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int) {
     const Lock lock(mutex);

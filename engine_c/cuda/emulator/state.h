@@ -2,6 +2,7 @@
  *
  * EMULATED_GPU_BYTES    the memory that each says it has
  * EMULATED_GPU_TAKEN    how much of that is not there after all
+ * EMULATED_GPU_PINNED   the bytes of the host's memory that may be pinned
  * EMULATED_GPU_SMS      the multiprocessors that each says it has; 3 by default
  * EMULATED_GPU_SHARED   the bytes of shared memory that a block may ask for
  * EMULATED_GPU_PTX      if 75, the Ampere runs the kernels that were built for a Turing
@@ -16,6 +17,17 @@
 
 #include "cuda_runtime.h"
 
+/* All GPUs add to these counts, which benchmarks/emulator.py reads. */
+struct Counts {
+    uint64_t launches;                       /* of kernels, alone or in a graph */
+    uint64_t captures;                       /* graphs that were made ready to launch */
+    uint64_t replays;                        /* launches of a graph */
+    uint64_t bytes_to_device, bytes_to_host; /* across the bus, by copies and by kernels' loads */
+    uint64_t bytes_aside; /* of those to a device, the ones that crossed beside its other work */
+};
+
+extern Counts lb_emulator_counts;
+
 namespace emulator {
 
 /* The state is never destroyed, since Python may free handles while the process exits. */
@@ -23,6 +35,8 @@ inline auto &mutex = *new std::recursive_mutex;
 using Lock = std::lock_guard<std::recursive_mutex>;
 
 inline thread_local int current; /* the device of this thread's calls */
+
+inline bool is_rehearsal; /* The running kernel only shows what it will overwrite. */
 
 inline size_t number_from_environment(const char *name, size_t otherwise) {
     return getenv(name) ? strtoull(getenv(name), nullptr, 10) : otherwise;
@@ -48,6 +62,7 @@ bool lies_on(int device, const void *memory, size_t bytes);
 /* Between kernels, ASan stops a host that follows a device's pointer. */
 void set_memory_poisoned(bool poisoned);
 
+int running_device(); /* whose work is being done */
 void drain_streams();
 
 } // namespace emulator

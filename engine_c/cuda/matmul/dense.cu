@@ -85,7 +85,7 @@ void launch_matmul(Call &ctx, Call *norm) {
 
 void launch_glu(Call &ctx, Call *norm) {
     Matmul matmul = dense_matmul(ctx, norm);
-    matmul.launch_gated(output_of(ctx));
+    matmul.launch_gated(ctx.op, output_of(ctx));
 }
 
 } // namespace

@@ -30,19 +30,19 @@ void sum_experts(Call &ctx, Rows results) {
 
 void launch_experts(Call &ctx, Call *route) {
     const int intermediate_size = ctx.columns(DOWN);
-    const int count = ctx.op.weights[GATE]->shape.rows / intermediate_size;
     const int top_k = ctx.in[1].width / 2;
     const int pairs = ctx.rows * top_k;
-    const RowGrouping grouping = by_expert(ctx, ctx.in[1], count, top_k, route);
+    const auto [source, slot_of] = ctx.program.experts.bring(ctx);
+    const RowGrouping grouping =
+        by_expert(ctx, ctx.in[1], expert_count(&ctx.op), top_k, route, slot_of);
 
     Encoding encoding;
     const Operand hidden =
         pair_inputs(ctx, DOWN, ctx.take_rows(pairs, intermediate_size), pairs, encoding);
-    Matmul{ctx, input_of(ctx), grouping, top_k}.launch_gated(hidden, expert_biases(&ctx.op, GATE),
-                                                             expert_biases(&ctx.op, UP));
+    Matmul{ctx, input_of(ctx), grouping, top_k}.launch_gated(source, hidden);
     const Rows results = ctx.take_rows(pairs, ctx.out[0].width);
     Matmul{ctx, hidden, grouping}.launch(
-        {{ctx.op.weights[DOWN], results, expert_biases(&ctx.op, DOWN)}});
+        {{source.weights[DOWN], results, expert_biases(&source, DOWN)}});
     sum_experts(ctx, results);
 }
 
@@ -54,6 +54,7 @@ bool fuse_routing(Call &ctx) {
     if (ctx.op.kind != LB_ROUTE) return false;
     auto next = ctx.next(LB_EXPERTS);
     if (!next || next->op.in[1] != ctx.op.out[0] || next->op.in[0] == ctx.op.out[0]) return false;
+    if (has_offloaded_experts(&next->op)) return false; /* They are placed before the sort. */
     ctx.absorb(*next);
     launch_experts(*next, &ctx);
     return true;
@@ -62,7 +63,7 @@ bool fuse_routing(Call &ctx) {
 void head_matmul(Call &ctx) {
     const Rows out = {ctx.out[0].data, ctx.op.head_dim};
     const int heads = ctx.out[0].width / out.width;
-    const RowGrouping grouping = by_expert(ctx, {}, heads, heads, nullptr);
+    const RowGrouping grouping = by_expert(ctx, {}, heads, heads);
     Encoding encoding;
     const Operand x =
         pair_inputs(ctx, 0, {ctx.in[0].data, ctx.columns(0)}, ctx.rows * heads, encoding);

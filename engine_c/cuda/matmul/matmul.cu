@@ -37,9 +37,9 @@ void Matmul::launch(std::vector<Product> products, Epilogue epilogue) {
     }
 }
 
-void Matmul::launch_gated(const Operand &out, const float *gate_biases, const float *up_biases) {
-    const Product gate = {ctx.op.weights[GATE], out.floats, gate_biases};
-    const Product up = {ctx.op.weights[UP], out.floats, up_biases};
+void Matmul::launch_gated(const lb_op &source, const Operand &out) {
+    const Product gate = {source.weights[GATE], out.floats, expert_biases(&source, GATE)};
+    const Product up = {source.weights[UP], out.floats, expert_biases(&source, UP)};
     Epilogue epilogue = {};
     epilogue.is_gated = true;
     epilogue.activation = ctx.op.activation;

@@ -48,9 +48,9 @@ struct Matmul {
     /* Only a single product may have an epilogue with gates. */
     void launch(std::vector<Product> products, Epilogue epilogue = {});
 
-    /* Writes f(gate) * up to the floats of `out`, and encodes it too where that costs nothing. */
-    void launch_gated(const Operand &out, const float *gate_biases = nullptr,
-                      const float *up_biases = nullptr);
+    /* Writes f(gate) * up to the floats of `out`, and encodes it too where that costs nothing.
+     * The weights and their biases are those of `source`. */
+    void launch_gated(const lb_op &source, const Operand &out);
 
   private:
     void launch_one_type(const std::vector<Product> &products, Epilogue epilogue,

@@ -79,6 +79,7 @@ struct PairSort {
     int group_count; /* the most that can be needed */
     int *pairs;
     RowGroup *groups;
+    const int *slot_of;
 
     DEVICE int expert_of(int pair) const {
         if (!routes.data) return pair % experts;
@@ -108,8 +109,9 @@ __global__ void sort_pairs(PairSort sort, Router router, int unrouted_rows) {
         const int first = atomicAdd(pairs_placed, count);
         cursors[expert] = first;
         RowGroup *group = sort.groups + atomicAdd(groups_made, ceil_div(count, sort.max_rows));
+        const int place = sort.slot_of ? sort.slot_of[expert] : expert;
         for (int done = 0; done < count; done += sort.max_rows)
-            *group++ = {expert, first + done, imin(sort.max_rows, count - done)};
+            *group++ = {place, first + done, imin(sort.max_rows, count - done)};
     }
     __syncthreads();
     for (int i = thread_id(); i < sort.pair_count; i += SORT_THREADS)
@@ -139,12 +141,13 @@ void route(Call &ctx) {
                router);
 }
 
-RowGrouping by_expert(Call &ctx, Rows routes, int experts, int top_k, Call *route) {
+RowGrouping by_expert(Call &ctx, Rows routes, int experts, int top_k, Call *route,
+                      const int *slot_of) {
     require_at_most(experts, MAX_EXPERTS, "the number of experts");
     const int pairs = ctx.rows * top_k;
     /* Copies of the grouping share the sort. */
-    const auto sort = std::make_shared<PairSort>(
-        PairSort{routes, experts, pairs, 0, 0, ctx.take<int>(pairs), ctx.take<RowGroup>(pairs)});
+    const auto sort = std::make_shared<PairSort>(PairSort{
+        routes, experts, pairs, 0, 0, ctx.take<int>(pairs), ctx.take<RowGroup>(pairs), slot_of});
     const auto assign = [&ctx, sort, route](MatmulArgs &args) {
         if (args.group_rows != sort->max_rows) {
             const bool is_first = !sort->max_rows;

@@ -58,7 +58,7 @@ struct Matrix {
     explicit Matrix(const lb_tensor &tensor);
     Matrix() = default;
 
-    DEVICE uint8_t *tile(int strip, int index) const {
+    __host__ __device__ uint8_t *tile(int strip, int index) const {
         return data + ((size_t)strip * tiles + index) * tile_bytes;
     }
     DEVICE float scale(int row) const { return row_scales ? row_scales[row] : 1; }

@@ -113,6 +113,55 @@ void send(Gpu &gpu, uint8_t *to, const uint8_t *from, size_t bytes) {
     must(cudaEventRecord(buffer.drained.get(), gpu.stream()));
 }
 
+void upload_vector(Gpu &gpu, const lb_tensor &tensor, const uint8_t *data) {
+    const size_t total = tensor.shape.columns * sizeof(float);
+    for (size_t done = 0; done < total; done += UploadRing::BYTES)
+        send(gpu, (uint8_t *)tensor.data + done, data + done,
+             std::min(UploadRing::BYTES, total - done));
+}
+
+void upload_matrix(Gpu &gpu, const lb_tensor &tensor, int first_row, int rows,
+                   const uint8_t *data) {
+    const lb_shape &shape = tensor.shape;
+    const size_t bytes_per_row = row_bytes(shape.type, shape.columns);
+    const int piece_rows = (int)(UploadRing::BYTES / bytes_per_row);
+    const int threads = WARP * imin(8, ceil_div(shape.columns, TILE_COLUMNS));
+    uint8_t *landing = gpu.ring.landing.get();
+    const GgufRow row = {landing, shape.type, shape.columns, FORMATS[shape.type],
+                         tile_layout(shape.type)};
+    for (int done = 0; done < rows; done += piece_rows) {
+        const int count = imin(piece_rows, rows - done);
+        send(gpu, landing, data + done * bytes_per_row, count * bytes_per_row);
+        gpu.launch(repack, {(unsigned)count, threads, threads / WARP * sizeof(uint32_t)},
+                   Matrix(tensor), first_row + done, row, bytes_per_row);
+    }
+}
+
+/* Repacking scatters single words, which would crawl across the bus. So the strips of an offloaded
+ * tensor are repacked on the device, and then copied to the host. */
+void upload_and_bring_back(Gpu &gpu, const lb_tensor &tensor, int first_row, int rows,
+                           const uint8_t *data) {
+    lb_tensor piece = tensor;
+    piece.data = gpu.ring.tiled.get();
+    piece.shape.rows = TILE_ROWS;
+    const int piece_rows = (int)(UploadRing::BYTES / cuda_tensor_bytes(&piece.shape)) * TILE_ROWS;
+    if (!piece_rows) throw Refusal("the experts' rows are too long to offload");
+
+    const Matrix on_host(tensor);
+    const size_t bytes_per_row = row_bytes(tensor.shape.type, tensor.shape.columns);
+    for (int done = 0; done < rows; done += piece_rows) {
+        piece.shape.rows = imin(piece_rows, rows - done);
+        upload_matrix(gpu, piece, 0, piece.shape.rows, data + done * bytes_per_row);
+        const Matrix tiled(piece);
+        const int row = first_row + done;
+        gpu.copy(on_host.tile(row / TILE_ROWS, 0), tiled.data, tiled_bytes(piece.shape),
+                 cudaMemcpyDeviceToHost);
+        if (tiled.row_scales)
+            gpu.copy(on_host.row_scales + row, tiled.row_scales, piece.shape.rows * sizeof(float),
+                     cudaMemcpyDeviceToHost);
+    }
+}
+
 } // namespace
 
 Matrix::Matrix(const lb_tensor &tensor)
@@ -124,31 +173,15 @@ Matrix::Matrix(const lb_tensor &tensor)
 
 void open_ring(UploadRing &ring) {
     ring.landing = device_memory(UploadRing::BYTES);
+    ring.tiled = device_memory(UploadRing::BYTES);
     for (auto &buffer : ring.slots) {
         buffer.memory = pinned_memory(UploadRing::BYTES);
-        cudaEvent_t event;
-        must(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-        buffer.drained.reset(event);
+        buffer.drained = sync_event();
     }
 }
 
 void upload(Gpu &gpu, const lb_tensor &tensor, int first_row, int rows, const uint8_t *data) {
-    const lb_shape &shape = tensor.shape;
-    const size_t bytes_per_row = row_bytes(shape.type, shape.columns);
-    const size_t total = bytes_per_row * rows;
-    const size_t piece =
-        shape.is_vector ? UploadRing::BYTES : UploadRing::BYTES / bytes_per_row * bytes_per_row;
-    uint8_t *landing = gpu.ring.landing.get();
-    for (size_t done = 0; done < total; done += piece) {
-        const size_t bytes = std::min(piece, total - done);
-        send(gpu, shape.is_vector ? (uint8_t *)tensor.data + done : landing, data + done, bytes);
-        if (shape.is_vector) continue;
-        const int threads = WARP * imin(8, ceil_div(shape.columns, TILE_COLUMNS));
-        gpu.launch(repack,
-                   {(unsigned)(bytes / bytes_per_row), threads, threads / WARP * sizeof(uint32_t)},
-                   Matrix(tensor), first_row + (int)(done / bytes_per_row),
-                   GgufRow{landing, shape.type, shape.columns, FORMATS[shape.type],
-                           tile_layout(shape.type)},
-                   bytes_per_row);
-    }
+    if (tensor.shape.is_vector) upload_vector(gpu, tensor, data);
+    else if (tensor.shape.is_offloaded) upload_and_bring_back(gpu, tensor, first_row, rows, data);
+    else upload_matrix(gpu, tensor, first_row, rows, data);
 }

@@ -31,8 +31,8 @@ __global__ void read_only(const uint4 *memory, uint32_t *sink) {
 __global__ void do_nothing(int) {}
 
 template <class F> float median_seconds(Gpu &gpu, F enqueue) {
-    const TimingEvent start = timing_event();
-    const TimingEvent end = timing_event();
+    const Event start = timing_event();
+    const Event end = timing_event();
     std::vector<float> times;
     for (int run = 0; run < RUNS; run++) {
         must(cudaEventRecord(start.get(), gpu.stream()));
