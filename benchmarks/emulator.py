@@ -15,11 +15,14 @@ COUNTS_SYMBOL = "lb_emulator_counts"
 
 
 class Counts(NamedTuple):
-    """These are the fields of `Counts` in engine_c/cuda/emulator/runtime.cpp."""
+    """These are the fields of `Counts` in engine_c/cuda/emulator/state.h."""
 
     launches: int
     captures: int
     replays: int
+    bytes_to_device: int
+    bytes_to_host: int
+    bytes_aside: int
 
     def since(self, earlier: "Counts") -> "Counts":
         return Counts(*(now - then for now, then in zip(self, earlier, strict=True)))

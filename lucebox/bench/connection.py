@@ -62,6 +62,13 @@ class Connection:
             defaults = (self.props or {}).get("default_generation_settings", {})
             self.context: int | None = defaults.get("n_ctx") or listed.get("max_model_len")
 
+    def post(self, path: str, body: Json) -> Json:
+        with self.translate_errors():
+            response = self._http.post(path, json={"model": self.model} | body)
+            _raise_for_status(response)
+            reply: Json = response.json()
+            return reply
+
     def stream(self, path: str, body: Json) -> Iterator[Json]:
         """Yields the server-sent events of a request. Read them within `translate_errors`."""
         body = {"model": self.model, "stream": True} | body
