@@ -3,32 +3,42 @@
 
 namespace {
 
-/* A block keeps 16 kB in flight. PCIe 5 x16 needs about 100 kB to stay busy. */
+/* A block keeps a span of 16 kB in flight. PCIe 5 x16 needs about 100 kB to stay busy. */
 constexpr int THREADS = 256;
 constexpr int LOADS_IN_FLIGHT = 4;
+constexpr int SPAN_VECTORS = THREADS * LOADS_IN_FLIGHT;
 constexpr int BLOCKS = 32;
 constexpr int BLOCKS_ASIDE = 8;
 
-DEVICE void copy_part(uint4 *to, const uint4 *from, size_t vectors) {
-    const size_t threads = (size_t)gridDim.x * THREADS;
-    KEEP_LOOP
-    for (size_t at = block_id() * THREADS + thread_id(); at < vectors;
-         at += LOADS_IN_FLIGHT * threads) {
-        uint4 loaded[LOADS_IN_FLIGHT] = {};
-        UNROLL
-        for (int i = 0; i < LOADS_IN_FLIGHT; i++)
-            if (at + i * threads < vectors) loaded[i] = load_from_host(from + at + i * threads);
-        UNROLL
-        for (int i = 0; i < LOADS_IN_FLIGHT; i++)
-            if (at + i * threads < vectors) to[at + i * threads] = loaded[i];
+/* A whole span has no bounds to check, with which the compiler would issue one load at a time. */
+DEVICE void copy_span(uint4 *to, const uint4 *from, int vectors) {
+    if (vectors < SPAN_VECTORS) {
+        KEEP_LOOP
+        for (int i = thread_id(); i < vectors; i += THREADS) to[i] = load_from_host(from + i);
+        return;
     }
+    uint4 loaded[LOADS_IN_FLIGHT];
+    UNROLL
+    for (int i = 0; i < LOADS_IN_FLIGHT; i++)
+        loaded[i] = load_from_host(from + i * THREADS + thread_id());
+    UNROLL
+    for (int i = 0; i < LOADS_IN_FLIGHT; i++) to[i * THREADS + thread_id()] = loaded[i];
 }
 
-__global__ void fetch_experts(const __grid_constant__ Transfer transfer, const Fetch *fetch) {
+/* The blocks take the spans in turn, through all the parts of all the experts. */
+__global__ __launch_bounds__(THREADS, 1) void fetch_experts(const __grid_constant__ Transfer transfer, const Fetch *fetch) {
+    int span = block_id();
     for (; fetch->expert != LB_NONE; fetch++)
         for (int i = 0; i < transfer.part_count; i++) {
             const auto [from, to, vectors] = transfer.parts[i];
-            copy_part(to + fetch->slot * vectors, from + fetch->expert * vectors, vectors);
+            const int spans = ceil_div((int)vectors, SPAN_VECTORS);
+            KEEP_LOOP
+            for (; span < spans; span += gridDim.x) {
+                const int at = span * SPAN_VECTORS;
+                copy_span(to + fetch->slot * vectors + at, from + fetch->expert * vectors + at,
+                          (int)vectors - at);
+            }
+            span -= spans;
         }
 }
 
