@@ -20,13 +20,20 @@ def launch(
     ] = None,
     url: Url = None,
     api_key: ApiKey = None,
+    max_ctx: Annotated[
+        str | None, typer.Option(help="The context length, for a router that does not tell it.")
+    ] = None,
     print_only: Annotated[bool, typer.Option("--print", help="Show the command instead.")] = False,
 ) -> None:
     """Start a coding agent against the server. Its own configuration stays as it is."""
     from lucebox.clients.agents import agent_command
     from lucebox.clients.connect import connect
 
-    command = agent_command(agent, connect(load_settings(), url, api_key), args or [])
+    settings = load_settings(max_ctx=max_ctx)
+    connection = connect(settings, url, api_key)
+    if max_ctx:
+        connection.context = settings.max_ctx
+    command = agent_command(agent, connection, args or [])
     command.write_files()
     if print_only:
         print(command.as_shell())

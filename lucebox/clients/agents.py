@@ -258,7 +258,7 @@ AGENTS: dict[str, Callable[[Endpoint, Path], AgentCommand]] = {
 def agent_command(agent: str, connection: Connection, extra_args: list[str]) -> AgentCommand:
     context = connection.context
     if not context:
-        raise LuceboxError(f"{connection.url} does not say how long its context is")
+        raise LuceboxError(f"{connection.url} does not say how long its context is: see --max-ctx")
     api_key = connection.api_key or "none"  # Agents need a key even where the server does not.
     endpoint = Endpoint(connection.url, api_key, connection.model, context)
     command = AGENTS[agent](endpoint, read_environment().home / "agents" / agent)

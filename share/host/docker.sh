@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154 # main.sh sets the variables
 # The commands of the Docker runtime.
 
-stop_timeout=40 # The server gives requests in flight 30 s to end.
+closing_seconds=15 # The server needs this long to stop, once it has drained.
 
 image=$(setting image lucebox):$(lowercase_setting variant cpu)
 container=$(setting container lucebox)
@@ -32,9 +32,31 @@ pull_image() {
     exec docker pull "$image"
 }
 
+# stop_timeout ARG...: prints the seconds that a server with these arguments may take to stop.
+stop_timeout() {
+    local delay timeout seconds total=$closing_seconds
+    delay=$(setting drain_delay 0)
+    timeout=$(setting drain_timeout 30)
+    while (($#)); do
+        case $1 in
+        --drain-delay=*) delay=${1#*=} ;;
+        --drain-timeout=*) timeout=${1#*=} ;;
+        --drain-delay) delay=${2:-} ;;
+        --drain-timeout) timeout=${2:-} ;;
+        esac
+        shift
+    done
+    for seconds in "${delay//_/}" "${timeout//_/}"; do
+        [[ $seconds =~ ^[0-9]+$ ]] || die "a drain's seconds must be a plain number, not '$seconds'"
+        total=$((total + 10#$seconds))
+    done
+    echo "$total"
+}
+
 # Sets `run` to the command that serves. --host and --port apply to the published port.
 build_serve_line() {
-    local host port other_args=()
+    local host port seconds other_args=()
+    seconds=$(stop_timeout "$@")
     host=$(setting host 127.0.0.1)
     port=$(setting port 8080 | tr -d _)
     while (($#)); do
@@ -60,7 +82,7 @@ build_serve_line() {
     localhost) host=127.0.0.1 ;;
     *:*) host="[$host]" ;;
     esac
-    run+=(--name "$container" --publish "$host:$port:8080" --stop-timeout "$stop_timeout")
+    run+=(--name "$container" --publish "$host:$port:8080" --stop-timeout "$seconds")
     run+=("$image" "${argv[@]}")
 }
 

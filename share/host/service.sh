@@ -27,11 +27,12 @@ unit_pattern() { sed 's/[][\\*?]/\\&/g; s/%/%%/g' <<<"$1"; }
 
 # The unit holds no setting, because that would override later edits of config.toml.
 unit_text() {
-    local type=notify name docker
+    local type=notify stop_seconds=45 name docker # A native server asks for more if it needs it.
     if [[ $(lowercase_setting runtime native) == docker ]]; then
         name=$(config_value container)
         docker=$(unit_quoted "$(command -v docker)")
-        type="exec"$'\n'"ExecStop=-$docker stop -t $stop_timeout ${name:-lucebox}"
+        type="exec"$'\n'"ExecStop=-$docker stop ${name:-lucebox}"
+        stop_seconds=infinity # The container has a timeout of its own, which follows the settings.
     fi
     cat <<EOF
 [Unit]
@@ -44,7 +45,7 @@ Environment=$(unit_quoted "PATH=$(search_path "$PATH")" "LUCEBOX_HOME=$home")
 EnvironmentFile=$(unit_pattern "$environment_file")
 # A first start may download and quantise a model.
 TimeoutStartSec=infinity
-TimeoutStopSec=45
+TimeoutStopSec=$stop_seconds
 KillMode=mixed
 Restart=on-failure
 RestartSec=10

@@ -45,6 +45,12 @@ def test_claude_gets_the_model_for_every_role_and_not_the_users_key(host, server
     assert variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "4096"
 
 
+def test_the_context_can_be_named_for_a_router_that_hides_it(host, server):
+    argv, variables = launched(host, server, "claude", "--max-ctx", "32k")
+    assert (argv, variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == ([], "32768")
+    assert "--max-ctx" in host.refusal("launch", "claude", "--max-ctx", "long")
+
+
 def test_codex_gets_toml_and_keeps_the_key_out_of_the_process_list(host, server):
     argv, variables = launched(host, server, "codex", "--api-key", "sesame", "exec", "--json")
     config = tomllib.loads("\n".join(argv[1:-2:2]))

@@ -13,6 +13,7 @@ import typer
 
 from lucebox.cli.app import app
 from lucebox.loader.find import DRAFT_FOLDER, SCORER_FOLDER
+from lucebox.server.daemon import CLOSING_SECONDS
 from lucebox.settings import Settings, load_settings
 from lucebox.settings.environment import ALIASES
 from lucebox.settings.load import is_path
@@ -373,6 +374,20 @@ def test_a_folder_that_cannot_be_made_is_named_and_can_be_mended(host, user, doc
 @pytest.mark.parametrize("flag", ["--host", "--port", "--port="])
 def test_an_address_needs_its_value(docker, flag):
     assert "needs a value" in docker("print-run", flag, status=1).stderr
+
+
+def test_docker_waits_for_as_long_as_the_server_may_drain(host, docker, monkeypatch):
+    def stop_timeout(*flags):
+        argv = shlex.split(docker("print-run", *flags).stdout)
+        (seconds,) = flag_values(argv, "--stop-timeout")
+        return int(seconds) - CLOSING_SECONDS
+
+    assert stop_timeout() == 30
+    host.write_config('runtime = "docker"\ndrain_timeout = 1_200')
+    monkeypatch.setenv("LUCEBOX_DRAIN_DELAY", "08")
+    assert stop_timeout() == 1208
+    assert stop_timeout("--drain-delay", "5", "--drain-timeout=60") == 65
+    assert "a plain number, not '5m'" in docker("print-run", "--drain-delay=5m", status=1).stderr
 
 
 def test_other_commands_get_their_paths_too(host, user, container):

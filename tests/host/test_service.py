@@ -74,6 +74,7 @@ def test_the_unit_is_ready_once_it_serves_and_drains_on_sigterm(unit):
         environment = dict(value.split("=", 1) for value in unit_values(unit, "Environment"))
         environment |= kept_variables(unit)
         environment |= {"NOTIFY_SOCKET": f"@lucebox-test-{os.getpid()}", "HOME": str(unit.parent)}
+        environment["LUCEBOX_DRAIN_TIMEOUT"] = "600"
         with subprocess.Popen(unit_values(unit, "ExecStart"), env=environment, cwd="/") as process:
             watchdog = threading.Timer(300, process.kill)
             watchdog.start()
@@ -87,7 +88,8 @@ def test_the_unit_is_ready_once_it_serves_and_drains_on_sigterm(unit):
                 body = {"prompt": "a", "max_tokens": 3000, "ignore_eos": True, "stream": True}
                 with server.http.stream("POST", "/v1/completions", json=body) as response:
                     process.terminate()
-                    assert systemd.recv(999).startswith(b"STOPPING=1")
+                    stopping = systemd.recv(999).splitlines()
+                    assert {b"STOPPING=1", b"EXTEND_TIMEOUT_USEC=615000000"} <= set(stopping)
                     assert b'"finish_reason":"length"' in response.read()
                 assert process.wait() == 0
                 with pytest.raises(httpx.TransportError):
@@ -234,11 +236,8 @@ def test_the_docker_unit(host):
         host.has(name)
     host.run("install", command=LAUNCHER)
     unit = host.folder / "my config/systemd/user/lucebox.service"
-    assert unit_values(unit, "Type") == ["exec"] and unit_values(unit, "ExecStop")[1:] == [
-        "stop",
-        "-t",
-        "40",
-        "box",
-    ]
+    assert unit_values(unit, "Type") == ["exec"]
+    assert unit_values(unit, "ExecStop")[1:] == ["stop", "box"]
+    assert unit_values(unit, "TimeoutStopSec") == ["infinity"]
     assert any(call.endswith("lucebox:cpu lucebox download-models") for call in host.calls)
     verify(unit)
