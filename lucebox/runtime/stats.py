@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from lucebox.engine import ExpertStats
+
 
 class KVCacheStats(NamedTuple):
     running_pages: int  # held by running requests
@@ -44,3 +46,4 @@ class SchedulerStats(NamedTuple):
     decode: PhaseStats
     kv_cache: KVCacheStats
     disk_cache: DiskCacheStats | None
+    experts: ExpertStats = ExpertStats()

@@ -7,6 +7,8 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from lucebox.chat.engine import ChatEngine
+from lucebox.engine import ExpertStats
 from support.serving import scripted, user, wait_until
 
 LOGGER = "lucebox.server.http.access_log"
@@ -85,6 +87,23 @@ def test_the_gauges_show_the_queue(fresh_server):
     ):
         wait_until(lambda: samples(fresh_server)["lucebox_generations", "running"] == 64)
         assert samples(fresh_server)["lucebox_generations", "waiting"] == 16
+
+
+def test_the_expert_cache_shows_only_if_experts_are_offloaded(fresh_server, monkeypatch):
+    def expert_samples():
+        return {key: value for key, value in samples(fresh_server).items() if "expert" in key[0]}
+
+    assert not expert_samples()
+    experts = ExpertStats(experts=32, capacity=8, hits=5, misses=3, fetched_bytes=4096)
+    stats = fresh_server.chat_engine.stats._replace(experts=experts)
+    monkeypatch.setattr(ChatEngine, "stats", stats)
+    assert expert_samples() == {
+        ("lucebox_offloaded_experts",): 32,
+        ("lucebox_expert_cache_capacity",): 8,
+        ("lucebox_expert_cache_lookups_total", "hit"): 5,
+        ("lucebox_expert_cache_lookups_total", "miss"): 3,
+        ("lucebox_expert_cache_fetched_bytes_total",): 4096,
+    }
 
 
 def test_the_page_is_open_and_may_load_nothing(tiny_model):

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
+from lucebox.engine import ExpertStats
 from lucebox.runtime.stats import SchedulerStats
 from lucebox.server.http.metrics import RequestMetrics
 
@@ -55,6 +56,26 @@ class SchedulerCollector(Collector):
         yield CounterMetricFamily(
             "lucebox_preemptions", "Generations paused for lack of pages.", stats.preemptions
         )
+        if stats.experts.experts:
+            yield from _expert_metrics(stats.experts)
+
+
+def _expert_metrics(stats: ExpertStats) -> Iterator[Metric]:
+    yield GaugeMetricFamily("lucebox_offloaded_experts", "Experts in host memory.", stats.experts)
+    yield GaugeMetricFamily(
+        "lucebox_expert_cache_capacity", "Experts that the GPU has room for.", stats.capacity
+    )
+    yield _labelled(
+        CounterMetricFamily(
+            "lucebox_expert_cache_lookups", "Experts that steps needed.", labels=["result"]
+        ),
+        {"hit": stats.hits, "miss": stats.misses},
+    )
+    yield CounterMetricFamily(
+        "lucebox_expert_cache_fetched_bytes",
+        "Bytes of experts sent to the GPU.",
+        stats.fetched_bytes,
+    )
 
 
 class LoadCollector(Collector):
