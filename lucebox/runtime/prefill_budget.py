@@ -9,9 +9,14 @@ OLDEST_PROMPT_SHARE = 4  # the oldest prompt is sure of one row in this many
 
 
 class PrefillBudget:
-    def __init__(self, chunk: int) -> None:
+    def __init__(self, chunk: int, is_fixed: bool = False) -> None:
+        """A fixed chunk does not shrink for those who are streaming.
+
+        That suits offloaded experts: they cross the bus once a step, so a small one is as slow.
+        """
         self._chunk = chunk
-        self._shared_chunk = min(chunk, FIRST_SHARED_CHUNK)
+        self._least_chunk = chunk if is_fixed else SMALLEST_CHUNK
+        self._shared_chunk = chunk if is_fixed else min(chunk, FIRST_SHARED_CHUNK)
 
     def divide(self, running: list[Request]) -> dict[Request, int]:
         """Returns the tokens that each request may compute in the next step.
@@ -38,4 +43,4 @@ class PrefillBudget:
         """Takes note of how long a step with this many rows of prompts took."""
         if prefilled >= SMALLEST_CHUNK:
             affordable = int(prefilled / seconds * SHARED_STEP_SECONDS)
-            self._shared_chunk = min(self._chunk, max(SMALLEST_CHUNK, affordable))
+            self._shared_chunk = min(self._chunk, max(self._least_chunk, affordable))

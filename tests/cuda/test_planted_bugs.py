@@ -37,7 +37,7 @@ def plant(emulator, tmp_path, monkeypatch):
 
 
 def failure_output(suite, selection, gpu):
-    argv = "-m", "pytest", "--capture=sys", "--gpu", gpu, f"tests/engine/{suite}", "-k", selection
+    argv = "-m", "pytest", "--capture=sys", "--gpu", gpu, f"tests/{suite}", "-k", selection
     result = subprocess.run([sys.executable, *argv], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode
     return result.stdout + result.stderr
@@ -45,7 +45,9 @@ def failure_output(suite, selection, gpu):
 
 def test_a_wrong_index_which_the_self_check_names_too(plant, gpu, tmp_path, capsys):
     plant("recurrent/scan.cu", "{{}, plan.rows[row].position,", "{{}, plan.rows[row].position + 1,")
-    assert "1 failed" in failure_output("test_same_bits.py", "chunk_size and qwen35-none", gpu)
+    assert "1 failed" in failure_output(
+        "engine/test_same_bits.py", "chunk_size and qwen35-none", gpu
+    )
     path = families.write(tmp_path / "model", "qwen35")
     with pytest.raises(LuceboxError, match="failed its self-check: LB_CONV"):
         load(path)
@@ -56,4 +58,11 @@ def test_a_wrong_index_which_the_self_check_names_too(plant, gpu, tmp_path, caps
 def test_a_missing_barrier(plant, gpu):
     """Shared memory is read before it is written, and the sanitizers find the poison."""
     plant("recurrent/delta_rule.cu", "__syncthreads();\n        stage_inputs(", "stage_inputs(")
-    assert re.search(r"delta_rule.cu:\d+", failure_output("test_ops.py", "delta_rule", gpu))
+    assert re.search(r"delta_rule.cu:\d+", failure_output("engine/test_ops.py", "delta_rule", gpu))
+
+
+def test_an_expert_that_is_evicted_while_in_use(plant, gpu):
+    """The next layer's experts are fetched ahead into slots that matmuls have yet to read."""
+    plant("offload/placement.cu", " || forecast.busy.has(expert)", "")
+    output = failure_output("cuda/test_expert_cache.py", "each_expert_once", gpu)
+    assert "weights were in use while a copy from the host overwrote them" in output

@@ -9,6 +9,7 @@ from lucebox.engine import CacheUnit
 from lucebox.errors import EngineError, RequestError
 from lucebox.runtime import tasks
 from lucebox.runtime.engine_thread import MAX_REQUESTS
+from lucebox.runtime.prefill_budget import PrefillBudget
 from lucebox.runtime.request import UNCONSTRAINED, TokenConstraint
 from support import tiny
 from support.scheduling import PLAIN, replace_lookup
@@ -51,6 +52,15 @@ def test_a_short_request_passes_a_long_prefill_and_a_long_reply(rig):
     )
     assert finished == [short, reader, talker]
     assert on.log.index(short.sink) <= 2
+
+
+@pytest.mark.parametrize(("is_fixed", "rows"), [(False, 800), (True, 2048)])
+def test_a_prefill_makes_way_for_streams_unless_its_chunk_is_fixed(rig, is_fixed, rows):
+    on = rig()
+    talker, reader = on.request([1], 1), on.request([1] * 3000, 1)
+    budget = PrefillBudget(2048, is_fixed)
+    budget.learn(2000, seconds=1)
+    assert budget.divide([talker, reader]) == {talker: 1, reader: rows}
 
 
 def test_cancelling_frees_only_that_request(rig):

@@ -191,6 +191,39 @@ def test_a_useless_drafter_falls_out_of_use(rig, tmp_path):
     assert request.stats.drafted_tokens < 100
 
 
+@pytest.mark.parametrize("row_cost", [0.05, 0.6])
+def test_a_drafter_that_never_pauses_is_sized_by_what_its_rows_cost(rig, row_cost):
+    """Rows are dear when each brings more experts across the bus."""
+    acceptance = 0.7
+    prompt = tiny.PROMPT[:9]
+    text = prompt + [sampled.token for sampled in rig(**PLAIN).ask(prompt, 600).sink.tokens]
+    rng = random.Random(0)
+
+    def draft(tree, tokens, room):
+        tip = ROOT
+        for token in text[len(tokens) :][:room]:
+            tip = tree.add(tip, token if rng.random() < acceptance else token ^ 1, acceptance)
+
+    on = rig()
+    replace_lookup(on, draft)
+    costs = on.scheduler.speculator.costs
+    learn = costs.learn
+    depths = []
+
+    def learn_simulated(rows, _):
+        depths.append(rows - 1)
+        learn(rows, 1 + row_cost * (rows - 1))
+
+    costs.learn = learn_simulated
+    on.ask(prompt, 600)
+
+    def rate(depths):
+        tokens = sum(acceptance**i for depth in depths for i in range(depth + 1))
+        return tokens / sum(1 + row_cost * depth for depth in depths)
+
+    assert rate(depths) > 0.95 * max(rate([depth]) for depth in range(20))
+
+
 def test_costs_are_learned_whatever_the_load():
     costs = StepCostModel(20)
     rng = random.Random(0)

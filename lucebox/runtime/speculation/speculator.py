@@ -87,6 +87,8 @@ class Speculator:
         if self._steps_to_rest:
             self._steps_to_rest -= 1
             return
+        if self.costs.takes_probe():
+            return
         began = time.perf_counter()
         trees: DraftTrees = {}
         for request in requests:
