@@ -1,7 +1,6 @@
 """Records which experts a real model chooses while it answers code, prose and agent traffic."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import closing
 from functools import reduce
@@ -67,15 +66,15 @@ class Turn(NamedTuple):
 
 def record(model: str) -> dict[str, list[Turn]]:
     """Has a daemon answer the traffic, and then reads the routing of all those tokens."""
-    os.environ["LUCEBOX_MODEL"] = model
-    with fresh_daemon(load_settings(), {"quant": "q8_0"}, START_TIMEOUT_SECONDS) as client:
+    settings = load_settings(model=model)
+    with fresh_daemon(settings, {"model": model, "quant": "q8_0"}, START_TIMEOUT_SECONDS) as client:
         traffic = {
             "code": [_answer(client, [_user(prompt)]) for prompt in CODE_PROMPTS],
             "prose": [_answer(client, [_user(prompt)]) for prompt in PROSE_PROMPTS],
             "agent": list(_agent_session(client)),
         }
     with closing(Cpu(machine.usable_cores())) as cpu:
-        router = Router(find_model(load_settings()).path, cpu)
+        router = Router(find_model(settings).path, cpu)
         return {name: list(map(router.turn_of, exchanges)) for name, exchanges in traffic.items()}
 
 

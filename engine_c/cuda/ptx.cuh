@@ -132,6 +132,11 @@ DEVICE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(address)));
 }
 
+/* Ends the kernel with a fault unless the condition holds. Only the emulator can say why. */
+DEVICE void insist(bool condition, const char *) {
+    if (!condition) __trap();
+}
+
 DEVICE void *shared_bytes() {
     extern __shared__ uint4 dynamic[];
     return dynamic;

@@ -182,6 +182,7 @@ class Scheduler:
             decode=self._decode,
             kv_cache=self.kv_cache.stats(),
             disk_cache=self.disk_cache.stats() if self.disk_cache else None,
+            experts=self._program.expert_stats,
         )
 
     def _write_rows(self, batch: DecodeBatch, requests: list[Request]) -> None:

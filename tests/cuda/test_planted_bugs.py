@@ -65,4 +65,4 @@ def test_an_expert_that_is_evicted_while_in_use(plant, gpu):
     """The next layer's experts are fetched ahead into slots that matmuls have yet to read."""
     plant("offload/placement.cu", " || forecast.busy.has(expert)", "")
     output = failure_output("cuda/test_expert_cache.py", "each_expert_once", gpu)
-    assert "weights were in use while a copy from the host overwrote them" in output
+    assert "an expert was evicted while in use" in output

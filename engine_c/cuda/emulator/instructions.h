@@ -7,6 +7,10 @@ inline bool is_turing() { return emulator::ptx_version() < 80; }
 inline void *shared_bytes() { return emulator::shared_memory(); }
 inline void prefetch(const void *address) { *(const volatile char *)address; }
 
+inline void insist(bool condition, const char *otherwise) {
+    if (!condition) emulator::die(otherwise);
+}
+
 /* What a copy from the host writes over its destination, from when it may start until it must end.
  */
 constexpr uint4 IN_TRANSIT = {0x7fc0b005, 0x7fc1b005, 0x7fc2b005, 0x7fc3b005};

@@ -110,6 +110,7 @@ __global__ void sort_pairs(PairSort sort, Router router, int unrouted_rows) {
         cursors[expert] = first;
         RowGroup *group = sort.groups + atomicAdd(groups_made, ceil_div(count, sort.max_rows));
         const int place = sort.slot_of ? sort.slot_of[expert] : expert;
+        insist(place != LB_NONE, "an expert was evicted while in use");
         for (int done = 0; done < count; done += sort.max_rows)
             *group++ = {place, first + done, imin(sort.max_rows, count - done)};
     }
