@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lucebox.bench.ops import kind_of
 from lucebox.engine.native import lib
-from lucebox.engine.program import KernelLaunch
+from lucebox.engine.stage import KernelLaunch
 from lucebox.loader.model import Model
 
 Json = dict[str, Any]

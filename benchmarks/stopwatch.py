@@ -19,7 +19,7 @@ from lucebox.engine import (
     Sequence,
 )
 from lucebox.engine.drafts import ROOT, DraftTree
-from lucebox.engine.program import KernelLaunch
+from lucebox.engine.stage import KernelLaunch
 from lucebox.loader.model import Model
 from lucebox.runtime.cache.manager import KVCacheManager
 from lucebox.runtime.engine_thread import EngineThread

@@ -16,7 +16,8 @@ enum {
     MAX_ACTIVE_EXPERTS = 1024, /* for one row */
     MAX_TOP_K = 256,
     MAX_PASSES = 8,
-    MAX_TAPS = 8, /* of a convolution */
+    MAX_TAPS = 8,          /* of a convolution */
+    MAX_MICRO_BATCHES = 8, /* in a step */
 };
 
 enum { EXPERT_ALIGNMENT = 32 }; /* an expert's matrices start on a whole panel or tile */
@@ -40,6 +41,10 @@ typedef struct {
     lb_sampled_token *sampled; /* [output_count] */
     const lb_op *first_op, *end_op;
     int link; /* the steps before it in its chain */
+    /* A pipeline may run a step in pieces. Each has its own rows, which follow so many others. */
+    bool is_piece;
+    int first_row, first_output;
+    void *awaited; /* a mark on another GPU, which a GPU's ops must wait for; or NULL */
 } step_plan;
 
 typedef bool step_action(lb_program *, const step_plan *);
@@ -75,6 +80,14 @@ typedef struct backend {
     /* Only programs with offloaded experts get these calls. */
     bool (*read_use_counts)(lb_program *, float *counts);
     bool (*write_use_counts)(lb_program *, const float *counts);
+
+    /* A back end that has `submit` needs these in a pipeline. Every GPU can use pinned memory. */
+    void *(*pin)(lb_device *, size_t bytes);
+    void (*unpin)(lb_device *, void *memory);
+    /* Returns a mark, which is reached when all that has been submitted is done. The next call with
+     * the same micro-batch moves it. */
+    void *(*mark)(lb_program *, int micro_batch);
+    bool (*await_mark)(lb_program *, void *mark);
 } backend;
 
 /* A back end's own device struct starts with this one. */
@@ -100,7 +113,8 @@ typedef struct {
     int embedded_tokens; /* every embedding table of the pass has at least this many rows */
     int logits;          /* tokens that the sampler chooses among, or 0 if it does not sample */
     int input_width, output_width;
-    bool needs_inputs; /* every row must name an input vector */
+    bool needs_inputs;              /* every row must name an input vector */
+    int received_width, sent_width; /* floats in a row, over all values */
 } pass;
 
 struct lb_program {
@@ -116,7 +130,10 @@ struct lb_program {
     step_plan pending_step;
     lb_chain pending_chain;
     float *pending_vectors;
-    void *state; /* the back end's */
+    lb_pipeline *pipeline; /* of which it is a stage, until that ends */
+    bool has_been_stage;
+    float *inbox, *outbox; /* on the host, and the pipeline's */
+    void *state;           /* the back end's */
 };
 
 /* The CUDA library exports one of these as lb_cuda_entry. It does not link the core, so it is given
@@ -219,6 +236,15 @@ static inline bool is_selected(const lb_program_spec *spec, const lb_op *op) {
     return spec->buffers[buffer].selected;
 }
 
+/* Returns where the step's rows of an LB_SEND or an LB_RECEIVE lie on the host, with no gaps. */
+static inline float *handed_over(const lb_program *stage, const lb_op *op, const step_plan *step) {
+    const bool sends = op->kind == LB_SEND;
+    const size_t width = (size_t)stage->spec.buffers[sends ? op->in[0] : op->out[0]].width;
+    const size_t earlier_values = (size_t)op->offset * (size_t)stage->spec.max_rows;
+    return (sends ? stage->outbox : stage->inbox) + earlier_values +
+           (size_t)step->first_row * width;
+}
+
 /* Returns the pages that a sliding window takes in a state slot. They also hold a whole step, which
  * stores all its rows before any of them attends. */
 static inline int ring_pages(const lb_program_spec *spec, int window) {
@@ -262,14 +288,3 @@ static inline size_t count_region(lb_program *program, region_size size) {
     if (size.unit == LB_SLOT) program->memory.slot += size.unit_bytes;
     return size.working_bytes + (size_t)units * size.unit_bytes;
 }
-
-bool validate_program(const lb_device *device, const lb_program_spec *spec);
-
-/* Fails unless the program can take a call now. */
-bool check_idle(const lb_program *program);
-
-/* Validates the links of a batch whose own step is valid. */
-bool check_chain(const lb_program *program, const lb_batch *batch);
-
-/* Calls `action` for the step and then for each link, until one fails. */
-bool for_each_link(lb_program *program, step_plan step, lb_chain chain, step_action *action);

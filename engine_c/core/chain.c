@@ -1,5 +1,5 @@
 /* Chains: steps that follow each other with no word from the caller. */
-#include "core/backend.h"
+#include "core/program.h"
 
 bool check_chain(const lb_program *program, const lb_batch *batch) {
     const lb_program_spec *spec = &program->spec;

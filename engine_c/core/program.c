@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/backend.h"
+#include "core/program.h"
 
 static void *copy_of(const void *array, int count, size_t size) {
     void *copy = new_array((size_t)count, size);
@@ -22,6 +22,10 @@ static pass describe_pass(const lb_program_spec *spec, const lb_pass_spec *decla
             p.embedded_tokens = imin(p.embedded_tokens, op->weights[0]->shape.rows);
         if (op->kind == LB_INPUT && !(op->flags & LB_OVERLAY)) p.needs_inputs = true;
         if (op->kind == LB_SAMPLE) p.logits = spec->buffers[op->in[0]].width;
+        if (op->kind == LB_SEND)
+            p.sent_width = imax(p.sent_width, op->offset + spec->buffers[op->in[0]].width);
+        if (op->kind == LB_RECEIVE)
+            p.received_width = imax(p.received_width, op->offset + spec->buffers[op->out[0]].width);
     }
     return p;
 }
@@ -49,6 +53,8 @@ static bool initialize(lb_program *program) {
         program->passes[i] = describe_pass(spec, &spec->passes[i], next_op);
         next_op = program->passes[i].end_op;
     }
+    const size_t sent_floats = (size_t)spec->max_rows * (size_t)program->passes[0].sent_width;
+    program->memory.hand_over = sent_floats * sizeof(float);
     return program->device->backend->prepare(program);
 }
 
@@ -66,6 +72,7 @@ lb_program *lb_program_create(lb_device *device, const lb_program_spec *spec) {
 
 void lb_program_destroy(lb_program *program) {
     if (!program) return;
+    if (program->pipeline) end_pipeline(program->pipeline);
     if (program->state) program->device->backend->discard(program);
     free((void *)program->spec.passes);
     free((void *)program->spec.ops);
@@ -83,7 +90,8 @@ lb_memory lb_program_memory(const lb_program *program) { return program->memory;
 
 bool check_idle(const lb_program *program) {
     REQUIRE(!program->device->is_meta, "a program on a meta device can only be measured");
-    REQUIRE(!program->is_pending, "a step is pending: wait for it first");
+    REQUIRE(!program->is_pending && !(program->pipeline && has_pending_step(program->pipeline)),
+            "a step is pending: wait for it first");
     return true;
 }
 

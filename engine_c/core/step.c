@@ -2,7 +2,7 @@
 #include <math.h>
 #include <time.h>
 
-#include "core/backend.h"
+#include "core/program.h"
 
 static bool check_token(const char *what, int token, int vocabulary) {
     REQUIRE(in_range(token, vocabulary), "%s token %d is outside the vocabulary of %d", what, token,
@@ -77,6 +77,7 @@ static bool check_row(const lb_program *program, const lb_batch *batch, int inde
     if (!check_token("input", row->token, p->embedded_tokens)) return false;
     /* Penalties look up a draft row's token among the logits. */
     if (p->logits && !check_token("input", row->token, p->logits)) return false;
+    if (p->sent_width) return true; /* A forced token is for the last stage. */
     return row->forced == LB_NONE || check_token("forced", row->forced, p->logits);
 }
 
@@ -120,6 +121,8 @@ static bool plan_rows(lb_program *program, const lb_batch *batch, step_plan *ste
     REQUIRE(in_range(batch->pass, spec->pass_count), "there is no pass %d", batch->pass);
     REQUIRE(!batch->chain.links, "only a step that is submitted can have links");
     const pass *p = &program->passes[batch->pass];
+    REQUIRE(program->pipeline || (!p->sent_width && !p->received_width),
+            "a stage cannot run without its pipeline");
     for (int i = 0; i < batch->sequence_count; i++)
         if (!check_sequence(program, p, &batch->sequences[i])) return false;
 
@@ -136,6 +139,7 @@ static bool plan_rows(lb_program *program, const lb_batch *batch, step_plan *ste
 static bool plan_inputs(const lb_program *program, const lb_batch *batch, step_plan *step) {
     const pass *p = &program->passes[batch->pass];
     const int max_inputs = program->spec.max_rows;
+    if (p->received_width && !p->input_width) return true; /* They are for an earlier stage. */
     if (batch->input_count) {
         REQUIRE(p->input_width, "pass %d takes no input vectors", batch->pass);
         REQUIRE(batch->inputs && batch->input_count > 0 && batch->input_count <= max_inputs,
@@ -167,8 +171,7 @@ static bool plan_results(const lb_program *program, const lb_batch *batch, lb_re
     return true;
 }
 
-static bool plan_step(lb_program *program, const lb_batch *batch, lb_results results,
-                      step_plan *step) {
+bool plan_step(lb_program *program, const lb_batch *batch, lb_results results, step_plan *step) {
     return plan_rows(program, batch, step) && plan_inputs(program, batch, step) &&
            plan_results(program, batch, results, step);
 }
@@ -178,8 +181,7 @@ static bool run(lb_program *program, const step_plan *step) {
     return (!table->submit || table->submit(program, step)) && table->wait(program, step);
 }
 
-/* Copies out the buffer of the LB_OUTPUT that ended the step, if `vectors` is not NULL. */
-static bool download_vectors(const lb_program *program, const step_plan *step, float *vectors) {
+bool download_vectors(const lb_program *program, const step_plan *step, float *vectors) {
     if (!vectors) return true;
     const int buffer = step->end_op[-1].in[0];
     return program->device->backend->download(program, buffer, step->output_count, vectors);

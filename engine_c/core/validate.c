@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/backend.h"
 #include "core/kv_formats.h"
+#include "core/program.h"
 
 enum { KV_BLOCK_DIM = 32 }; /* values that share a scale in a quantised KV cache */
 
@@ -67,6 +67,8 @@ static const signature SIGNATURES[LB_OP_COUNT] = {
     [LB_SAMPLE] = {.inputs = 1},
     [LB_INPUT] = {.outputs = 1, .flags = LB_OVERLAY},
     [LB_OUTPUT] = {.inputs = 1},
+    [LB_SEND] = {.inputs = 1},
+    [LB_RECEIVE] = {.outputs = 1},
 };
 
 typedef struct {
@@ -303,6 +305,12 @@ static bool check_store_kv(const checker *c, const lb_op *op) {
            (!has_values || check_buffer(c, op->in[1], width, false));
 }
 
+static bool check_hand_over(const checker *c, const lb_op *op, int buffer) {
+    REQUIRE(c->pass == c->spec->passes, "only a first pass can be part of a pipeline");
+    REQUIRE(in_range(op->offset, MAX_WIDTH), "a value cannot be handed over at %d", op->offset);
+    return check_buffer(c, buffer, width_of(c, buffer), false);
+}
+
 static lb_buffer_spec buffer_or_empty(const checker *c, int buffer) {
     return buffer == LB_NONE ? (lb_buffer_spec){0} : c->spec->buffers[buffer];
 }
@@ -365,6 +373,8 @@ static bool check_shapes(const checker *c, const lb_op *op) {
     case LB_SAMPLE: return check_buffer(c, op->in[0], in.width, true);
     case LB_INPUT: return check_buffer(c, op->out[0], c->pass->input_width, false);
     case LB_OUTPUT: return check_buffer(c, op->in[0], c->pass->output_width, true);
+    case LB_SEND: return check_hand_over(c, op, op->in[0]);
+    case LB_RECEIVE: return check_hand_over(c, op, op->out[0]);
     case LB_OP_COUNT: break;
     }
     return false;

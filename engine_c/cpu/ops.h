@@ -25,8 +25,9 @@ typedef struct {
     pool *pool;
     cpu_buffer in[LB_OPERANDS], out[LB_OPERANDS];
     const kv_cache *cache;
-    cpu_buffer state; /* a row for each state slot */
-    int rows;         /* all the step's, or its outputs */
+    cpu_buffer state;   /* a row for each state slot */
+    float *handed_over; /* the rows of an LB_SEND or an LB_RECEIVE */
+    int rows;           /* all the step's, or its outputs */
     char *shared_scratch, *worker_scratch;
     size_t worker_bytes;
 } op_call;
@@ -40,7 +41,7 @@ extern const cpu_op EMBED_OP, RMS_NORM_OP, MATMUL_OP, GLU_OP, ROUTE_OP, EXPERTS_
     TOP_K_OP, PAIR_SCORES_OP, SLICE_OP, CONCAT_OP, ADD_OP, BIAS_OP, SCALE_OP, MUL_ACT_OP,
     SOFTCAP_OP, POSITION_SCALE_OP, ROPE_ANGLES_OP, ROPE_OP, STORE_KV_OP, ATTENTION_OP,
     RANK_BLOCKS_OP, SALIENCE_OP, CONV_OP, DYNAMIC_CONV_OP, GATED_DELTA_NET_OP, READ_STATE_OP,
-    SELECT_OP, SAMPLE_OP, INPUT_OP, OUTPUT_OP;
+    SELECT_OP, SAMPLE_OP, INPUT_OP, OUTPUT_OP, SEND_OP, RECEIVE_OP;
 extern const cpu_op REFERENCE_MATMUL_OP, REFERENCE_GLU_OP, REFERENCE_EXPERTS_OP,
     REFERENCE_HEAD_MATMUL_OP, REFERENCE_ATTENTION_OP;
 

@@ -224,8 +224,8 @@ static void rope(const op_call *c, int row) {
 ROW_OP(ROPE_OP, rope);
 
 static void select_output(const op_call *c, int output) {
-    memcpy(row_of(c->out[0], output), row_of(c->in[0], c->step->outputs[output]),
-           (size_t)c->in[0].width * sizeof(float));
+    memcpy(row_of(c->out[0], c->step->first_output + output),
+           row_of(c->in[0], c->step->outputs[output]), (size_t)c->in[0].width * sizeof(float));
 }
 ROW_OP(SELECT_OP, select_output);
 
@@ -236,6 +236,18 @@ static void read_input(const op_call *c, int row) {
     memcpy(row_of(c->out[0], row), c->step->inputs + (size_t)input * width, width * sizeof(float));
 }
 ROW_OP(INPUT_OP, read_input);
+
+static void send_row(const op_call *c, int row) {
+    const size_t width = (size_t)c->in[0].width;
+    memcpy(c->handed_over + (size_t)row * width, row_of(c->in[0], row), width * sizeof(float));
+}
+ROW_OP(SEND_OP, send_row);
+
+static void receive_row(const op_call *c, int row) {
+    const size_t width = (size_t)c->out[0].width;
+    memcpy(row_of(c->out[0], row), c->handed_over + (size_t)row * width, width * sizeof(float));
+}
+ROW_OP(RECEIVE_OP, receive_row);
 
 /* LB_OUTPUT computes nothing: the core downloads its buffer after the step. */
 static void leave_in_buffer(op_call *c) { (void)c; }

@@ -32,6 +32,8 @@ const cpu_op *implementation(const lb_program *program, const lb_op *op) {
         [LB_SAMPLE] = &SAMPLE_OP,
         [LB_INPUT] = &INPUT_OP,
         [LB_OUTPUT] = &OUTPUT_OP,
+        [LB_SEND] = &SEND_OP,
+        [LB_RECEIVE] = &RECEIVE_OP,
         [LB_RANK_BLOCKS] = &RANK_BLOCKS_OP,
         [LB_SALIENCE] = &SALIENCE_OP,
     };
@@ -69,6 +71,8 @@ op_call call_for(const lb_program *program, const lb_op *op, int all_rows, int o
 static op_call call_in_step(const lb_program *program, const lb_op *op, const step_plan *step) {
     op_call call = call_for(program, op, step->row_count, step->output_count);
     call.step = step;
+    if (op->kind == LB_SEND || op->kind == LB_RECEIVE)
+        call.handed_over = handed_over(program, op, step);
     return call;
 }
 

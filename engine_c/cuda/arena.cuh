@@ -25,10 +25,8 @@ class Arena {
         used = 0;
     }
 
-    /* Starts behind the last step's arrays on the host, so that a chain is queued with no wait.
-     * A link has that step's rows at most one position further on, so twice its room is enough. */
-    void clear_for_link() {
-        if (host_start + used + 2 * used > capacity) return clear();
+    /* Starts behind the last step's arrays on the host, so that the next is queued with no wait. */
+    void start_behind() {
         host_start += used;
         used = 0;
     }
@@ -40,9 +38,10 @@ class Arena {
 
     template <class T> Array<T> take(size_t count) {
         const size_t start = used;
-        used = round_up(start + count * sizeof(T), ALIGNMENT);
-        if (host_start + used > capacity)
+        const size_t end = round_up(start + count * sizeof(T), ALIGNMENT);
+        if (host_start + end > capacity)
             throw Refusal("the step's histories and biases are too long");
+        used = end;
         return {(T *)(host.get() + host_start + start), (T *)(device + start)};
     }
 

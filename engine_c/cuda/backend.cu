@@ -34,7 +34,11 @@ template <class F> bool guarded(const lb_device *device, F work) {
     return gpu.report(LB_DEVICE_FAILED, "the GPU has failed: %s", gpu.fault);
 }
 
-void close_device(lb_device *device) { delete &gpu_of(device); }
+/* With no GPU current, freeing would open the first one, which the process may not be using. */
+void close_device(lb_device *device) {
+    cudaSetDevice(gpu_of(device).index);
+    delete &gpu_of(device);
+}
 
 void *allocate(lb_device *device, size_t bytes) {
     Memory memory;
@@ -139,6 +143,35 @@ bool write_use_counts(lb_program *program, const float *counts) {
     return guarded(program->device, [&](Gpu &) { state.experts.write_counts(state, counts); });
 }
 
+/* Under unified addressing, what one GPU has pinned is pinned for all. */
+void *pin(lb_device *device, size_t bytes) {
+    PinnedMemory memory;
+    guarded(device, [&](Gpu &gpu) {
+        void *pinned;
+        if (cudaMallocHost(&pinned, bytes) == cudaSuccess) return memory.reset((uint8_t *)pinned);
+        cudaGetLastError();
+        gpu.wait(); /* This tells a fault from a limit. */
+        throw Refusal("the system would not pin " + std::to_string(bytes) +
+                          " bytes of its memory, through which two devices exchange values",
+                      LB_OUT_OF_MEMORY);
+    });
+    return memory.release();
+}
+
+void unpin(lb_device *device, void *memory) {
+    guarded(device, [&](Gpu &) { must(cudaFreeHost(memory)); });
+}
+
+void *mark(lb_program *program, int micro_batch) {
+    cudaEvent_t event = nullptr;
+    guarded(program->device, [&](Gpu &) { event = state_of(program).mark(micro_batch); });
+    return event;
+}
+
+bool await_mark(lb_program *program, void *event) {
+    return guarded(program->device, [&](Gpu &) { must(cudaEventSynchronize((cudaEvent_t)event)); });
+}
+
 constexpr backend backend_table() {
     backend table = {};
     table.close = close_device;
@@ -159,6 +192,10 @@ constexpr backend backend_table() {
     table.profile = profile;
     table.read_use_counts = read_use_counts;
     table.write_use_counts = write_use_counts;
+    table.pin = pin;
+    table.unpin = unpin;
+    table.mark = mark;
+    table.await_mark = await_mark;
     return table;
 }
 

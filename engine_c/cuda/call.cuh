@@ -102,6 +102,10 @@ struct Call {
     void launch(const char *name, Kernel kernel, Grid grid, const Arguments &...arguments) {
         if (progress.is_dry_run) return;
         program.gpu.launch(kernel, grid, arguments...);
+        note_in_timeline(name);
+    }
+
+    void note_in_timeline(const char *name) const {
         if (Timeline *timeline = progress.timeline) {
             timeline->launches.push_back({name, (int32_t)(&op - program.spec.ops), 0});
             timeline->mark(program.gpu);
@@ -127,7 +131,7 @@ using Op = void(Call &);
 Op embed, rms_norm, matmul, glu, route, experts, head_matmul, top_k, pair_scores, slice, concat,
     add, bias, scale, mul_act, softcap, position_scale, rope_angles, rope, store_kv, attention,
     rank_blocks, salience, conv, dynamic_conv, gated_delta_net, read_state, select_outputs, sample,
-    read_input, leave_in_buffer;
+    read_input, leave_in_buffer, send_rows, receive_rows;
 
 /* A fusion launches the op together with some that follow, with the bits that they give one by one.
  * It returns false, and launches nothing, if they are not of its pattern. */

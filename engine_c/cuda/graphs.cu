@@ -113,8 +113,8 @@ GraphCache::~GraphCache() {
 
 void GraphCache::launch(Program &program, const Step &step) {
     const bool is_one_op = step.plan.end_op - step.plan.first_op == 1;
-    if (step.plan.row_count > MAX_GRAPH_ROWS || is_one_op || !program.experts.is_all_pinned())
-        return launch_ops(program, step);
+    const bool is_large = step.plan.row_count > MAX_GRAPH_ROWS || step.plan.is_piece;
+    if (is_large || is_one_op || !program.experts.is_all_pinned()) return launch_ops(program, step);
     if (!gpu) {
         program.gpu.graphs.caches.insert(this);
         gpu = &program.gpu;

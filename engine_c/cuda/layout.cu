@@ -59,7 +59,8 @@ void Program::assign_schedule(const lb_op &op) {
 }
 
 Program::Program(Gpu &device, lb_program &program)
-    : gpu(device), spec(program.spec), draft_logs(spec.op_count), schedule_of(spec.op_count) {
+    : gpu(device), owner(program), spec(program.spec), draft_logs(spec.op_count),
+      schedule_of(spec.op_count) {
     require_at_most(spec.max_rows, MAX_GRID_ROWS, "the rows in a step");
     for (int i = 0; i < spec.buffer_count; i++) {
         float *data = reserve<float>(program, cuda_buffer_region(&spec, i));

@@ -26,6 +26,7 @@ struct Program {
     Program(Gpu &device, lb_program &program);
 
     Gpu &gpu;
+    const lb_program &owner;
     const lb_program_spec &spec;
     std::vector<Region> regions;
     std::vector<Rows> buffers;
@@ -41,6 +42,7 @@ struct Program {
     PinnedMemory sampled_on_host;
     ExpertCache experts;
     GraphCache graphs;
+    Event marks[MAX_MICRO_BATCHES]; /* that the next stage of a pipeline waits for */
 
     /* Returns a new region, which is added to the program's memory. */
     template <class T> T *reserve(lb_program &program, region_size size) {
@@ -53,6 +55,7 @@ struct Program {
     std::vector<lb_launch> profile(const step_plan &plan);
     void resample(const step_plan &plan, int output);
     void commit(const step_plan &plan, const int *draft_indices);
+    cudaEvent_t mark(int micro_batch);
 
   private:
     uint8_t *reserve_bytes(lb_program &program, region_size size);

@@ -222,7 +222,7 @@ void rope(Call &c) {
 
 void select_outputs(Call &c) {
     const Rows x = c.in[0];
-    const Rows out = c.out[0];
+    const Rows out = {c.out[0][c.step.plan.first_output], c.out[0].width};
     const int *outputs = c.step.plan.outputs;
     c.each_value(out.width, [=] __device__(int row, int i) { out[row][i] = x[outputs[row]][i]; });
 }

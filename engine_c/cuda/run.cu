@@ -33,7 +33,9 @@ void Program::start_download(const step_plan &plan) {
 
 void Program::submit(const step_plan &plan) {
     experts.await_prefetch(gpu); /* A step that was refused half way may have left one. */
-    graphs.launch(*this, upload_step(*this, plan, nullptr));
+    const Step step = upload_step(*this, plan, nullptr);
+    if (plan.awaited) must(cudaStreamWaitEvent(gpu.stream(), (cudaEvent_t)plan.awaited, 0));
+    graphs.launch(*this, step);
     start_download(plan);
 }
 

@@ -33,14 +33,10 @@ __global__ void take_sampled_tokens(lb_row *rows, const lb_sampled_token *sample
     if (row < count) rows[row].token = chained_token(sampled[row].token);
 }
 
-} // namespace
-
-Step upload_step(Program &program, const step_plan &plan, const int *draft_indices) {
+Step fill_arena(Program &program, const step_plan &plan, const int *draft_indices) {
     const std::vector<int> starts = sequence_starts(plan);
     const int sequence_count = (int)starts.size() - 1;
     Arena &arena = program.arena;
-    if (plan.link) arena.clear_for_link();
-    else arena.clear();
 
     /* The arrays whose sizes follow from the step's shape come first, and so never move. */
     const auto rows = arena.take<lb_row>(plan.row_count);
@@ -83,9 +79,29 @@ Step upload_step(Program &program, const step_plan &plan, const int *draft_indic
         for (size_t i = 0; i < program.schedule_keys.size(); i++)
             schedules.host[i] = schedule_for(program.gpu, arena, program.spec,
                                              program.schedule_keys[i], plan, starts);
-    arena.send(program.gpu);
+    return step;
+}
+
+/* A link or a piece is queued while the steps before it may not even have been sent. */
+Step lay_out(Program &program, const step_plan &plan, const int *draft_indices) {
+    if (plan.link || plan.is_piece) {
+        try {
+            program.arena.start_behind();
+            return fill_arena(program, plan, draft_indices);
+        } catch (const Refusal &) { /* It needs their room. */
+        }
+    }
+    program.arena.clear();
+    return fill_arena(program, plan, draft_indices);
+}
+
+} // namespace
+
+Step upload_step(Program &program, const step_plan &plan, const int *draft_indices) {
+    const Step step = lay_out(program, plan, draft_indices);
+    program.arena.send(program.gpu);
     if (plan.link)
         program.gpu.launch(take_sampled_tokens, {dim3(ceil_div(plan.row_count, WARP)), WARP},
-                           rows.device, program.sampled, plan.row_count);
+                           const_cast<lb_row *>(step.plan.rows), program.sampled, plan.row_count);
     return step;
 }

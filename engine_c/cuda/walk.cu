@@ -40,6 +40,8 @@ Op *implementation(lb_op_kind kind) {
     case LB_SAMPLE: return sample;
     case LB_INPUT: return read_input;
     case LB_OUTPUT: return leave_in_buffer;
+    case LB_SEND: return send_rows;
+    case LB_RECEIVE: return receive_rows;
     case LB_OP_COUNT: break;
     }
     return nullptr;

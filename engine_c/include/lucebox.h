@@ -223,6 +223,10 @@ typedef enum {
     LB_SAMPLE,     /* samples a token from each row of logits in[0]. It must end its pass */
     LB_INPUT,      /* out[0] = the input vector that the row names */
     LB_OUTPUT,     /* returns the rows of in[0], a selected buffer. It must end its pass */
+    /* These hand a value to the next stage of a pipeline. A stage's values lie side by side, and
+     * `offset` is the width of those before this one. */
+    LB_SEND,    /* the next stage receives in[0] */
+    LB_RECEIVE, /* out[0] = what the stage before has sent */
     LB_OP_COUNT
 } lb_op_kind;
 
@@ -334,6 +338,7 @@ typedef struct {
     size_t page;    /* one page of every KV cache that has no window */
     size_t slot;    /* one state slot: every recurrent state and sliding window of a sequence */
     size_t expert_cache;
+    size_t hand_over; /* of the host's memory, which a pipeline takes for what the program sends */
 } lb_memory;
 
 lb_memory lb_program_memory(const lb_program *program);
@@ -450,6 +455,26 @@ bool lb_commit(lb_program *program, const lb_batch *batch, int32_t row);
 /* For debugging: runs the pass as far as `op`, and copies out `buffer`, of `count` floats. */
 bool lb_trace(lb_program *program, const lb_batch *batch, int32_t op, int32_t buffer, float *out,
               size_t count);
+
+/* Pipelines ---------------------------------------------------------------------------------- */
+
+/* A pipeline runs the first passes of several programs, its stages, as one pass. They have the same
+ * limits, and each receives what the one before it sends. Every other call acts on one stage alone,
+ * which then receives whatever was last sent to it. */
+typedef struct lb_pipeline lb_pipeline;
+
+/* A large step flows through the stages in micro-batches of at least `micro_batch_rows`, or whole
+ * if that is 0. A program can be a stage only once, and destroying it ends the pipeline. */
+lb_pipeline *lb_pipeline_create(lb_program *const *stages, int32_t count, int32_t micro_batch_rows);
+void lb_pipeline_destroy(lb_pipeline *pipeline);
+
+/* These are lb_submit and lb_wait for the last stage, whose first pass runs after all the others.
+ */
+bool lb_pipeline_submit(lb_pipeline *pipeline, const lb_batch *batch, lb_results results);
+bool lb_pipeline_wait(lb_pipeline *pipeline);
+
+/* Returns the memory that a stage sends through, which the caller may fill between steps. */
+float *lb_program_outbox(const lb_program *stage);
 
 /* Pages and state slots ---------------------------------------------------------------------- */
 

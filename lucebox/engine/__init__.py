@@ -1,5 +1,6 @@
 """The C engine as Python sees it: describe a `Graph`, load its `Weights`, step a `Program`."""
 
+from lucebox.engine.assignment import Share
 from lucebox.engine.batch import (
     MAX_DRAFTS,
     MAX_TOP,
@@ -29,6 +30,7 @@ from lucebox.engine.memory import CacheUnit, ExpertStats, Limits, ProgramMemory
 from lucebox.engine.native import DeviceFailedError
 from lucebox.engine.ops import Activation, KvCacheSpec, KvType, KvTypes, Value
 from lucebox.engine.program import PendingStep, Program, program_memory
+from lucebox.engine.split import cuts, part_of
 from lucebox.engine.tensor import Tensor, WeightType
 
 __all__ = [
@@ -60,12 +62,15 @@ __all__ = [
     "SampledToken",
     "Sampling",
     "Sequence",
+    "Share",
     "Tensor",
     "Value",
     "WeightType",
     "Weights",
+    "cuts",
     "kernel_sets",
     "pages_for",
+    "part_of",
     "program_memory",
     "weights_memory",
 ]

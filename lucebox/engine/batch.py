@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -253,6 +253,18 @@ class NativeBatch:
         self._sequences = ffi.new("lb_sequence[]", 0)
         self._snapshots: list[_Snapshot | None] = []
         self._inputs: Any = None
+
+    @classmethod
+    def of(
+        cls,
+        rows: Rows | list[Row],
+        sequences: list[Sequence],
+        pass_index: int = 0,
+        inputs: ArrayLike | None = None,
+    ) -> Self:
+        batch = cls(pass_index)
+        batch.fill(rows, sequences, inputs)
+        return batch
 
     @property
     def output_count(self) -> int:

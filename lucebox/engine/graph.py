@@ -4,10 +4,8 @@ A method that returns nothing updates its first value in place.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -24,6 +22,7 @@ class Graph:
         self.states: list[StateSpec] = []
         self.tensors: dict[str, Tensor] = {}  # in order of first use
         self.passes: list[range] = []  # the indices of each finished pass's ops
+        self.layer_starts: list[int] = []  # the index of each layer's first op, in the first pass
 
     @property
     def uses_slots(self) -> bool:
@@ -35,6 +34,11 @@ class Graph:
         """These name the tensors that can be offloaded."""
         names = (name for op in self.ops if op.kind == lib.LB_EXPERTS for name in op.weights)
         return {name for name in names if not self.tensors[name].is_vector}
+
+    def start_layer(self) -> None:
+        """Marks a place where the first pass may be split between two devices."""
+        if not self.passes:
+            self.layer_starts.append(len(self.ops))
 
     def embed(self, table: Tensor) -> Value:
         return self._new(lib.LB_EMBED, table.columns, [], [table])
@@ -257,15 +261,23 @@ class Graph:
         unfinished = range(self._pass_start, len(self.ops))
         return [*self.passes, unfinished] if unfinished else list(self.passes)
 
-    def subgraph(self, pass_indices: Iterable[int]) -> "Graph":
+    def ops_by_pass(self) -> list[list[Op]]:
+        return [self.ops[indices.start : indices.stop] for indices in self.all_passes()]
+
+    def subgraph(self, pass_indices: Sequence[int]) -> "Graph":
+        passes = self.ops_by_pass()
+        part = self.with_passes(passes[index] for index in pass_indices)
+        if pass_indices[0] == 0:
+            part.layer_starts = list(self.layer_starts)
+        return part
+
+    def with_passes(self, passes: Iterable[list[Op]]) -> "Graph":
         """Returns a graph of these passes, with only the caches, states and tensors they use."""
         part = Graph()
-        all_passes = self.all_passes()
         ops: list[Op] = []
-        for pass_index in pass_indices:
-            start = len(ops)
-            ops += [self.ops[index] for index in all_passes[pass_index]]
-            part.passes.append(range(start, len(ops)))
+        for own_ops in passes:
+            part.passes.append(range(len(ops), len(ops) + len(own_ops)))
+            ops += own_ops
 
         caches = {lib.LB_NONE: lib.LB_NONE}  # from the old index to the new
         for index in sorted({op.cache for op in ops} - {lib.LB_NONE}):
@@ -273,26 +285,12 @@ class Graph:
         states = {lib.LB_NONE: lib.LB_NONE}
         for index in sorted({op.state for op in ops} - {lib.LB_NONE}):
             states[index] = part.state(*self.states[index])
-        part.ops = [replace(op, cache=caches[op.cache], state=states[op.state]) for op in ops]
+        part.ops = [
+            replace(op, cache=caches[op.cache], state=states[op.state]) if op.uses_cache else op
+            for op in ops
+        ]
         part.tensors = {name: self.tensors[name] for op in ops for name in op.weights}
         return part
-
-    def assign_buffers(self) -> dict[Value, int]:
-        """Gives each value a buffer, reusing that of a dead value of the same shape if it can."""
-        last_use = {value: op for op in self.ops for value in op.operands}
-        buffers: dict[Value, int] = {}
-        free: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
-        new_buffers = count()
-        for op in self.ops:
-            operands = dict.fromkeys(op.operands)
-            for value in operands:
-                if value not in buffers:
-                    reusable = free[value.width, value.selected]
-                    buffers[value] = reusable.pop() if reusable else next(new_buffers)
-            for value in operands:
-                if last_use[value] is op:
-                    free[value.width, value.selected].append(buffers[value])
-        return buffers
 
     @property
     def _pass_start(self) -> int:

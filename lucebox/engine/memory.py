@@ -18,6 +18,8 @@ class Limits:
     kv_types: KvTypes = field(default_factory=KvTypes)
     # Bytes of a GPU for offloaded experts. It takes at least one layer's, and at most all.
     expert_cache: int = 0
+    # The least rows that flow through a split's stages together. With 0, a step stays whole.
+    micro_batch: int = 128
 
 
 class CacheUnit(IntEnum):
@@ -36,6 +38,7 @@ class ProgramMemory(NamedTuple):
     page: int  # one page of every KV cache that has no sliding window
     slot: int  # one state slot: every recurrent state and sliding window of a sequence
     expert_cache: int = 0
+    hand_over: int = 0  # of the host's memory, for what a stage sends; it is not in the total
 
     def total(self, limits: Limits) -> int:
         sequences = limits.pages * self.page + limits.slots * self.slot

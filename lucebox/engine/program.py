@@ -1,12 +1,14 @@
 """A program is a graph made ready to run: validated, and with all its memory reserved."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from lucebox.engine.assignment import Share, assign
 from lucebox.engine.batch import (
     NO_CHAIN,
     NONE,
@@ -21,29 +23,20 @@ from lucebox.engine.batch import (
 from lucebox.engine.device import Device, MetaDevice, Weights
 from lucebox.engine.graph import Graph
 from lucebox.engine.memory import CacheUnit, ExpertStats, Limits, ProgramMemory
-from lucebox.engine.native import Handle, checked, ffi, lib
+from lucebox.engine.native import checked, ffi, lib
 from lucebox.engine.ops import Op
-from lucebox.engine.stage import Stage
+from lucebox.engine.pipeline import Pipeline
+from lucebox.engine.stage import KernelLaunch, Stage, results_in
 from lucebox.engine.tensor import Tensor
 from lucebox.errors import EngineError
-
-MAX_LAUNCHES_PER_OP = 32
-
-
-class KernelLaunch(NamedTuple):
-    """One run of a kernel on a GPU."""
-
-    op: Op
-    kernel: str
-    seconds: float
 
 
 class PendingStep:
     """A step that has been submitted. Its program takes no other call until `wait` has ended."""
 
-    def __init__(self, program: Handle, batch: NativeBatch, tokens: SampledTokens) -> None:
+    def __init__(self, runner: Stage | Pipeline, batch: NativeBatch, tokens: SampledTokens) -> None:
         self.is_pending = True
-        self._program = program
+        self._runner = runner
         self._batch = batch  # the engine borrows it until the wait
         self._tokens = tokens
 
@@ -57,26 +50,32 @@ class PendingStep:
         if not self.is_pending:
             raise EngineError("the step has been awaited already")
         self.is_pending = False
-        checked(lib.lb_wait(self._program.pointer))
+        self._runner.wait()
         return self._tokens
 
 
 class _PassLocation(NamedTuple):
-    stage: Stage
+    stage: Stage  # in which it ends
     pass_index: int  # among the stage's own passes
+    runner: Stage | Pipeline
 
 
 class Program:
     """Runs the passes of a graph, each on the device that holds its weights.
 
-    A page or a state slot has a part on each device, so the KV cache manager need not know of them.
+    With a `split`, the first pass runs through several devices. A page or a state slot has a part
+    on each device, so the KV cache manager need not know of them.
     Only one thread at a time may use or close a program.
     """
 
-    def __init__(self, graph: Graph, weights: list[Weights], limits: Limits) -> None:
+    def __init__(
+        self, graph: Graph, weights: list[Weights], limits: Limits, split: Iterable[Share] = ()
+    ) -> None:
         self.graph = graph
         self.weights = weights
         self.limits = limits
+        self.split = list(split)
+        self.first_pass_stages: list[Stage] = []  # in order
         self._stages: list[Stage] = []
         self._locations: dict[int, _PassLocation] = {}
         try:
@@ -85,7 +84,7 @@ class Program:
             self.close()  # or the traceback would keep the memory
             raise
         self._tokens = SampledTokens(limits.outputs)
-        self._token_results = ffi.new("lb_results *", _results(tokens=self._tokens.native))[0]
+        self._token_results = ffi.new("lb_results *", results_in(tokens=self._tokens.native))[0]
         # Each pass keeps the batch of its last step, since its next one mostly differs little.
         self._batches = {
             index: NativeBatch(location.pass_index) for index, location in self._locations.items()
@@ -98,14 +97,16 @@ class Program:
             stage.handle.close()
 
     @property
+    def devices(self) -> list[Device]:
+        return list(dict.fromkeys(stage.device for stage in self._stages))
+
+    @property
     def memory(self) -> ProgramMemory:
         """The memory is summed over the program's devices."""
-        return ProgramMemory(
-            working=sum(stage.memory.working for stage in self._stages),
-            page=self.unit_bytes(CacheUnit.PAGE),
-            slot=self.unit_bytes(CacheUnit.SLOT),
-            expert_cache=sum(stage.memory.expert_cache for stage in self._stages),
-        )
+        return _total_memory(self._stages)
+
+    def memory_on(self, device: Device) -> ProgramMemory:
+        return _total_memory([stage for stage in self._stages if stage.device is device])
 
     @property
     def expert_stats(self) -> ExpertStats:
@@ -125,8 +126,9 @@ class Program:
             stage.write_use_counts(part)
 
     def runs_ahead(self, pass_index: int) -> bool:
-        """Returns whether the pass's device computes while the host does something else."""
-        return self._locate(pass_index).stage.device.backend != "cpu"
+        """Returns whether the pass's devices compute while the host does something else."""
+        stages = [self._locate(pass_index).stage] if pass_index else self.first_pass_stages
+        return all(stage.device.backend != "cpu" for stage in stages)
 
     def submit(
         self,
@@ -144,16 +146,18 @@ class Program:
         """
         if self._last_step and self._last_step.is_pending:
             raise EngineError("a step is pending: wait for it first")
-        stage = self._locate(pass_index).stage
+        stage, _, runner = self._locate(pass_index)
         if chain.links:
             links = self._locate(chain.pass_index)
             if links.stage is not stage:
                 raise EngineError("the passes of a chain must lie on one device")
+            if links.runner is not stage:
+                runner = links.runner
             chain = Chain(chain.links, links.pass_index, chain.stride)
         batch = self._batches[pass_index]
         batch.fill(rows, sequences, inputs, chain)
-        checked(lib.lb_submit(stage.handle.pointer, batch.pointer, self._token_results))
-        self._last_step = PendingStep(stage.handle, batch, self._tokens)
+        runner.submit(batch, self._token_results)
+        self._last_step = PendingStep(runner, batch, self._tokens)
         return self._last_step
 
     def step(
@@ -174,29 +178,29 @@ class Program:
         inputs: ArrayLike | None = None,
     ) -> NDArray[np.float32]:
         """Runs a pass that ends in `Graph.output`, and returns a vector for each output row."""
-        stage, own_index = self._locate(pass_index)
-        batch = _batch_of(rows, sequences, own_index, inputs)
+        stage, own_index, runner = self._locate(pass_index)
+        batch = NativeBatch.of(rows, sequences, own_index, inputs)
         vectors = np.empty((batch.output_count, stage.output_widths[own_index]), np.float32)
-        program = stage.handle.pointer
-        checked(lib.lb_submit(program, batch.pointer, _results(vectors=_floats_of(vectors))))
-        checked(lib.lb_wait(program))
+        runner.submit(batch, results_in(vectors=ffi.cast("float *", vectors.ctypes.data)))
+        runner.wait()
         return vectors
 
     def resample(self, rows: Rows | list[Row], sequences: list[Sequence], row: int) -> SampledToken:
         """Samples again from the last step's logits, with the row's new mask and forced token."""
-        stage, own_index = self._locate(0)
-        batch = _batch_of(rows, sequences, own_index)
+        stage = self.first_pass_stages[-1]
+        batch = NativeBatch.of(rows, sequences)
         tokens = SampledTokens(1)
         checked(lib.lb_resample(stage.handle.pointer, batch.pointer, row, tokens.native))
         return tokens[0]
 
     def commit(self, rows: Rows | list[Row], sequences: list[Sequence], last: int) -> None:
         """Writes the last step's draft rows on the path to the row `last` to the KV cache."""
-        stage, own_index = self._locate(0)
         batch = self._batches[0]
         if rows is not batch.rows:
-            batch = _batch_of(rows, sequences, own_index)
-        checked(lib.lb_commit(stage.handle.pointer, batch.pointer, last))
+            batch = NativeBatch.of(rows, sequences)
+        # The last stage checks most of a batch, so if one refuses it, none has written.
+        for stage in reversed(self.first_pass_stages):
+            checked(lib.lb_commit(stage.handle.pointer, batch.pointer, last))
 
     def unit_bytes(self, unit: CacheUnit) -> int:
         return sum(stage.unit_bytes(unit) for stage in self._stages)
@@ -222,58 +226,53 @@ class Program:
         inputs: ArrayLike | None = None,
     ) -> list[NDArray[np.float32]]:
         """For debugging: runs the op's pass as far as the op, and returns the op's outputs."""
-        op_index = self.graph.ops.index(op)
-        passes = self.graph.all_passes()
-        pass_index = next(i for i, ops in enumerate(passes) if op_index in ops)
-        stage, own_index = self._locate(pass_index)
-        own_op = stage.passes[own_index][passes[pass_index].index(op_index)]
-        batch = _batch_of(rows, sequences, own_index, inputs)
-        results = []
-        for value in op.outputs:
-            count = batch.output_count if value.selected else len(rows)
-            out = np.empty((count, value.width), np.float32)
-            program = stage.handle.pointer
-            buffer = stage.buffers[value]
-            checked(lib.lb_trace(program, batch.pointer, own_op, buffer, _floats_of(out), out.size))
-            results.append(out)
-        return results
+        stage = next(stage for stage in self._stages if op in stage.ops)
+        own_index = next(index for index, ops in enumerate(stage.passes) if op in ops)
+        batch = NativeBatch.of(rows, sequences, own_index, inputs)
+        if own_index == 0 and stage in self.first_pass_stages:
+            for earlier in self.first_pass_stages[: self.first_pass_stages.index(stage)]:
+                earlier.run(batch)
+        return stage.trace(batch, op)
 
     def timed_step(self, rows: Rows | list[Row], sequences: list[Sequence]) -> dict[Op, float]:
-        """Runs a step of the first pass, and returns the seconds that each op took."""
-        stage, own_index = self._locate(0)
-        batch = _batch_of(rows, sequences, own_index)
-        ops = [self.graph.ops[index] for index in self.graph.all_passes()[0]]
-        seconds = ffi.new("double[]", len(ops))
-        results = self._token_results
-        checked(lib.lb_timed_step(stage.handle.pointer, batch.pointer, results, seconds))
-        return dict(zip(ops, seconds, strict=True))
+        """Runs a step of the first pass, and returns the seconds that each op took.
+
+        In a split, the stages run in turn, and the ops that hand values over are timed too.
+        """
+        batch = NativeBatch.of(rows, sequences)
+        seconds: defaultdict[Op, float] = defaultdict(float)
+        for stage in self.first_pass_stages:
+            for op, own_seconds in stage.time_ops(batch):
+                seconds[op] += own_seconds
+        return dict(seconds)
 
     def profiled_step(
         self, rows: Rows | list[Row], sequences: list[Sequence]
     ) -> list[KernelLaunch]:
-        """Runs a step of the first pass on a GPU, which times each of its kernels."""
-        stage, own_index = self._locate(0)
-        batch = _batch_of(rows, sequences, own_index)
-        count = ffi.new("int32_t *", MAX_LAUNCHES_PER_OP * len(self.graph.ops))
-        launches = ffi.new("lb_launch[]", count[0])
-        results = self._token_results
-        checked(lib.lb_profile_step(stage.handle.pointer, batch.pointer, results, launches, count))
-        # The first pass starts both the graph and its stage, so its ops have the same indices.
-        ops = self.graph.ops
-        return [
-            KernelLaunch(ops[launch.op], ffi.string(launch.kernel).decode(), launch.seconds)
-            for launch in launches[0 : count[0]]
-        ]
+        """Runs a step of the first pass, and times each kernel of its GPUs."""
+        stages = self.first_pass_stages
+        if all(stage.device.backend == "cpu" for stage in stages):
+            raise EngineError("only a GPU has launches to time")
+        batch = NativeBatch.of(rows, sequences)
+        launches = []
+        for stage in stages:
+            if stage.device.backend == "cpu":
+                stage.run(batch)
+            else:
+                launches += stage.time_kernels(batch)
+        return launches
 
     def _create_stages(self) -> None:
-        placement = _passes_by_device(self.graph, self.weights)
-        for device, pass_indices in placement.items():
-            graph = self.graph if len(placement) == 1 else self.graph.subgraph(pass_indices)
-            weights = [group for group in self.weights if group.device is device]
-            stage = Stage(graph, device, weights, self.limits)
+        for assignment in assign(self.graph, self.weights, self.limits, self.split):
+            stage = Stage(self.graph, assignment, self.weights)
             self._stages.append(stage)
-            for own_index, pass_index in enumerate(pass_indices):
-                self._locations[pass_index] = _PassLocation(stage, own_index)
+            if 0 in assignment.passes:
+                self.first_pass_stages.append(stage)
+            for own_index, pass_index in enumerate(assignment.passes):
+                self._locations[pass_index] = _PassLocation(stage, own_index, stage)
+        if len(self.first_pass_stages) > 1:
+            pipeline = Pipeline(self.first_pass_stages, self.limits.micro_batch)
+            self._locations[0] = self._locations[0]._replace(runner=pipeline)
 
     def _locate(self, pass_index: int) -> _PassLocation:
         if pass_index not in self._locations:
@@ -302,41 +301,6 @@ def program_memory(
         return Program(graph, [Weights(meta, tensors)], limits).memory
 
 
-def _batch_of(
-    rows: Rows | list[Row],
-    sequences: list[Sequence],
-    pass_index: int,
-    inputs: ArrayLike | None = None,
-) -> NativeBatch:
-    batch = NativeBatch(pass_index)
-    batch.fill(rows, sequences, inputs)
-    return batch
-
-
-def _results(tokens: Any = ffi.NULL, vectors: Any = ffi.NULL) -> dict[str, Any]:
-    """Returns an lb_results. It names both fields, as cffi does not zero a struct argument."""
-    return {"tokens": tokens, "vectors": vectors}
-
-
-def _floats_of(array: NDArray[np.float32]) -> Any:
-    return ffi.cast("float *", array.ctypes.data)
-
-
-def _passes_by_device(graph: Graph, weights: list[Weights]) -> dict[Device, list[int]]:
-    """Puts each pass on the device of its first weight, or else on that of the first weights."""
-    if not graph.ops:
-        raise EngineError("a program needs at least one op")
-    device_of = {tensor.name: group.device for group in weights for tensor in group.tensors}
-    placement: dict[Device, list[int]] = {}
-    cache_devices: dict[int, Device] = {}
-    state_devices: dict[int, Device] = {}
-    for pass_index, indices in enumerate(graph.all_passes()):
-        ops = graph.ops[indices.start : indices.stop]
-        first_weight = next((op.weights[0] for op in ops if op.weights), "")
-        device = device_of.get(first_weight, weights[0].device)
-        placement.setdefault(device, []).append(pass_index)
-        for op in ops:
-            for devices, index in ((cache_devices, op.cache), (state_devices, op.state)):
-                if index != NONE and devices.setdefault(index, device) is not device:
-                    raise EngineError("passes on two devices cannot share a KV cache or a state")
-    return placement
+def _total_memory(stages: list[Stage]) -> ProgramMemory:
+    fields = ProgramMemory._fields
+    return ProgramMemory(*(sum(getattr(s.memory, field) for s in stages) for field in fields))

@@ -29,8 +29,8 @@ SAMPLING = Sampling(
     temperature=0.8, top_k=40, top_p=0.9, presence_penalty=1.0, logit_bias={0: 1.0}, logprobs=3
 )
 
-# What LB_STORE_KV writes shows in the ops that read it, and LB_OUTPUT computes nothing.
-UNCHECKED_KINDS = (lib.LB_STORE_KV, lib.LB_OUTPUT)
+# What LB_STORE_KV writes shows in the ops that read it, and the others compute nothing.
+UNCHECKED_KINDS = (lib.LB_STORE_KV, lib.LB_OUTPUT, lib.LB_SEND, lib.LB_RECEIVE)
 
 
 def self_check(

@@ -10,12 +10,14 @@ from lucebox.engine.batch import (
     MAX_TOP,
     NONE,
     PAGE_TOKENS,
+    NativeBatch,
     Row,
     SampledToken,
     Sampling,
     Sequence,
     pages_for,
 )
+from lucebox.engine.device import Device
 from lucebox.engine.memory import CacheUnit
 from lucebox.engine.ops import Op
 from lucebox.engine.program import Program
@@ -43,19 +45,26 @@ class Trial(NamedTuple):
 
 
 class TrialSteps:
-    """Their sequence has the first pages and the first state slot, whatever those hold."""
+    """Their sequence has the first pages and the first state slot, whatever those hold.
 
-    def __init__(self, program: Program) -> None:
+    Of a split program, `run` runs only the device's own stage, so the others do not blur its time.
+    """
+
+    def __init__(self, program: Program, device: Device) -> None:
         self._program = program
+        stages = program.first_pass_stages
+        index = [stage.device for stage in stages].index(device)
+        self._stage = stages[index]
+        if index:
+            stages[index - 1].send_noise()
         limits = program.limits
         self._context = min(limits.context, limits.pages * PAGE_TOKENS, DEEP + CHUNK_ROWS)
         self._sequence = self._sequence_with(Sampling())
         self._saved: dict[tuple[CacheUnit, int], bytearray] = {}
 
-        ops = [program.graph.ops[index] for index in program.graph.all_passes()[0]]
-        self._last_chunk_op = _narrow_op_near_end(ops[:CHUNK_OPS])
+        self._last_chunk_op = _narrow_op_near_end(self._stage.passes[0][:CHUNK_OPS])
         # Varied tokens go to varied experts.
-        vocabulary = range(ops[-1].inputs[0].width)
+        vocabulary = range(stages[-1].passes[0][-1].inputs[0].width)
         self._tokens = random.Random(0).choices(vocabulary, k=CHUNK_ROWS)
 
     @contextmanager
@@ -80,10 +89,11 @@ class TrialSteps:
         return self._tree(count, min(trial.depth, self._context - count))
 
     def run(self, kind: Kind, rows: list[Row]) -> None:
+        batch = NativeBatch.of(rows, [self._sequence])
         if kind is Kind.CHUNK:
-            self._program.trace(rows, [self._sequence], self._last_chunk_op)
+            self._stage.trace(batch, self._last_chunk_op)
         else:
-            self._program.step(rows, [self._sequence])
+            self._stage.run(batch)
 
     def conversation(self) -> list[SampledToken]:
         """Returns the best tokens after a prompt, in a draft tree, and after that is committed."""

@@ -60,12 +60,12 @@ class _OutOfTimeError(Exception):
 
 
 def tune(gpu: Gpu, program: Program, cache: Path) -> None:
-    """Sets the knobs for the program's first pass. The choice is kept, as the self-check's is."""
-    if program.weights[0].nbytes < MIN_WEIGHT_BYTES:
+    """Sets the knobs for the GPU's part of the first pass, and keeps the choice in `cache`."""
+    stage = next((stage for stage in program.first_pass_stages if stage.device is gpu), None)
+    if not stage or stage.weights[0].nbytes < MIN_WEIGHT_BYTES:
         return
-    graph = program.graph
-    tensors = {tensor.name: tensor for weights in program.weights for tensor in weights.tensors}
-    signatures = [op_signature(graph, graph.ops[index], tensors) for index in graph.all_passes()[0]]
+    tensors = {tensor.name: tensor for weights in stage.weights for tensor in weights.tensors}
+    signatures = [op_signature(program.graph, op, tensors) for op in stage.passes[0]]
     path = finding_path(cache, "tuning", gpu, signatures, program.limits.kv_types)
     stored = load_finding(path, FORMAT)
     if not _fits(gpu, stored):
@@ -83,7 +83,7 @@ def time_knobs(gpu: Gpu, program: Program) -> Tuning:
     """Leaves the knobs at their best candidates, and the KV cache and the states as they were."""
     chosen = _first_candidates()
     timings = {}
-    steps = TrialSteps(program)
+    steps = TrialSteps(program, gpu)
     deadline = perf_counter() + MAX_SECONDS
     message = f"Timing the kernels' variants on {gpu.name}, once"
     with task("tuning", message, len(TRIALS)) as advance, steps.leaving_no_trace():

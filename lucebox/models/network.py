@@ -53,6 +53,7 @@ class Network(ABC, Generic[ConfigT]):
         """Adds the embedding, every layer and the final norm, and returns the hidden state."""
         x = self.embed()
         for index in range(self.config.num_hidden_layers):
+            self.graph.start_layer()
             self.layer(x, index, f"model.layers.{index}")
             if after_layer:
                 after_layer(index, x)

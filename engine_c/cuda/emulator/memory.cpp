@@ -28,7 +28,7 @@ struct Allocation {
 auto &allocations = *new std::map<char *, Allocation>;
 auto &used_bytes = *new std::map<int, size_t>; /* by device */
 
-size_t total_bytes() { return number_from_environment("EMULATED_GPU_BYTES", 1'000'000'000); }
+size_t total_bytes() { return number_for_gpu(current, "EMULATED_GPU_BYTES", 1'000'000'000); }
 
 bool may_pin(size_t bytes) {
     return used_bytes[PINNED] + bytes <= number_from_environment("EMULATED_GPU_PINNED", SIZE_MAX);
@@ -73,7 +73,7 @@ DriverMemory::~DriverMemory() {
 }
 
 bool emulator::has_room_for(size_t bytes) {
-    const size_t taken = number_from_environment("EMULATED_GPU_TAKEN", 0);
+    const size_t taken = number_for_gpu(current, "EMULATED_GPU_TAKEN", 0);
     return used_bytes[current] + taken + bytes <= total_bytes();
 }
 

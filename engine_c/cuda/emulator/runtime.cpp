@@ -1,9 +1,9 @@
-/* Emulates two GPUs: 0 is an Ampere and 1 is a Turing. Work is done as late as CUDA allows, so that
- * a host that does not wait reads stale data. A misuse of the API ends the process.
+/* Emulates the GPUs that state.h describes. Work is done as late as CUDA allows, so that a host or
+ * a stream that does not wait reads stale data. A misuse of the API ends the process.
  *
  * A stream of high priority is for copies from the host, which take long. Its kernels are also
  * rehearsed as early as CUDA allows, so that what they overwrite is unusable all that time. */
-#include <unistd.h>
+#include <stdio.h>
 
 #include <algorithm>
 #include <chrono>
@@ -46,6 +46,7 @@ struct CUstream_st {
 };
 
 struct CUevent_st {
+    int device;
     bool is_timed;
     Point point;
     std::optional<std::chrono::steady_clock::time_point> reached;
@@ -53,11 +54,11 @@ struct CUevent_st {
 
 namespace {
 
-constexpr int CAPABILITIES[] = {86, 75};
+constexpr int AMPERE = 86, TURING = 75;
 constexpr unsigned MAX_GRID_X = (1u << 31) - 1;
 constexpr unsigned MAX_GRID_YZ = 65535;
 constexpr int DEFAULT_SHARED_BYTES = 48 << 10;
-constexpr size_t MAX_SHARED_BYTES[] = {99 << 10, 64 << 10}; /* that a kernel may ask for */
+constexpr size_t AMPERE_SHARED_BYTES = 99 << 10, TURING_SHARED_BYTES = 64 << 10; /* at most */
 
 /* A graph takes device memory for each of its kernels, and far more before CUDA 12.4. */
 constexpr int LEAN_GRAPHS_DRIVER = 12040;
@@ -70,12 +71,38 @@ int running_ptx;
 
 int driver_version() { return (int)number_from_environment("EMULATED_GPU_DRIVER", 12000); }
 
+std::vector<size_t> capabilities() {
+    return list_from_environment("EMULATED_GPUS", {AMPERE, TURING});
+}
+
+/* A test's GPUs may be freed after its variables have gone, so one that was open stays usable. */
+auto &opened = *new std::map<int, int>; /* capabilities by device */
+
 int ptx_version_on(int device) {
-    return (int)number_from_environment("EMULATED_GPU_PTX", CAPABILITIES[device]);
+    return (int)number_from_environment("EMULATED_GPU_PTX", opened.at(device));
 }
 
 size_t max_shared_bytes(int device) {
-    return number_from_environment("EMULATED_GPU_SHARED", MAX_SHARED_BYTES[device]);
+    const size_t usual = opened.at(device) == TURING ? TURING_SHARED_BYTES : AMPERE_SHARED_BYTES;
+    return number_from_environment("EMULATED_GPU_SHARED", usual);
+}
+
+bool has_failed(int device) {
+    const char *path = getenv("EMULATED_GPU_FAULT");
+    FILE *file = path ? fopen(path, "r") : nullptr;
+    if (!file) return false;
+    int index;
+    const bool is_meant = fscanf(file, "%d", &index) != 1 || index == device;
+    fclose(file);
+    return is_meant;
+}
+
+void note_copy(const char *what, int device, bool is_to_host, size_t bytes) {
+    const char *path = getenv("EMULATED_GPU_JOURNAL");
+    FILE *file = path ? fopen(path, "a") : nullptr;
+    if (!file) return;
+    fprintf(file, "%s %d %s %zu\n", what, device, is_to_host ? "out" : "in", bytes);
+    fclose(file);
 }
 
 /* Work may wait for another stream's, and so these nest. */
@@ -121,8 +148,7 @@ void rehearse_early(const Stream &stream, const Work &kernel) {
 cudaError_t drain(Stream &stream, size_t until = SIZE_MAX) {
     const Lock lock(mutex);
     if (stream.capture) die("a stream was waited for while it was captured");
-    const char *fault = getenv("EMULATED_GPU_FAULT");
-    if (fault && access(fault, F_OK) == 0) {
+    if (has_failed(stream.device)) {
         stream.queue.clear();
         return cudaErrorIllegalAddress;
     }
@@ -207,13 +233,18 @@ cudaError_t cudaDriverGetVersion(int *version) {
 }
 
 cudaError_t cudaSetDevice(int index) {
-    if ((size_t)index >= std::size(CAPABILITIES)) return cudaErrorInvalidDevice;
+    const Lock lock(mutex);
+    const std::vector<size_t> listed = capabilities();
+    if ((size_t)index < listed.size()) opened[index] = (int)listed[index];
+    if (!opened.count(index)) return cudaErrorInvalidDevice;
     current = index;
     return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *p, int index) {
-    *p = {"Emulated GPU", CAPABILITIES[index] / 10, CAPABILITIES[index] % 10,
+    const std::vector<size_t> listed = capabilities();
+    if ((size_t)index >= listed.size()) return cudaErrorInvalidDevice;
+    *p = {"Emulated GPU", (int)listed[index] / 10, (int)listed[index] % 10,
           (int)number_from_environment("EMULATED_GPU_SMS", 3), max_shared_bytes(index)};
     return cudaSuccess;
 }
@@ -239,7 +270,12 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
     if (is_to_host) lb_emulator_counts.bytes_to_host += bytes;
     if (is_from_host) lb_emulator_counts.bytes_to_device += bytes;
     if (is_dry_run() && is_to_host) return enqueue(stream, [=] { memset(to, 0, bytes); });
-    return enqueue_unless_dry(stream, [=] { memcpy(to, from, bytes); });
+    const bool crosses_bus = is_to_host || is_from_host;
+    if (crosses_bus) note_copy("queued", current, is_to_host, bytes);
+    return enqueue_unless_dry(stream, [=] {
+        memcpy(to, from, bytes);
+        if (crosses_bus) note_copy("done", running_device(), is_to_host, bytes);
+    });
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
@@ -277,7 +313,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, int flags) {
-    *event = new Event{flags != cudaEventDisableTiming};
+    *event = new Event{current, flags != cudaEventDisableTiming};
     return cudaSuccess;
 }
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
@@ -293,9 +329,10 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, int
     const Lock lock(mutex);
     if ((flags == cudaEventRecordExternal) != (stream->capture != nullptr))
         die("an event must be external if it is captured, and only then");
+    if (event->device != stream->device) die("an event was recorded on another GPU than its own");
     if (event->is_timed)
         enqueue(stream, [=] { event->reached = std::chrono::steady_clock::now(); });
-    *event = {event->is_timed, {stream, stream->done + stream->queue.size()}};
+    *event = {event->device, event->is_timed, {stream, stream->done + stream->queue.size()}};
     return cudaSuccess;
 }
 

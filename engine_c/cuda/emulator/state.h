@@ -1,19 +1,22 @@
 /* What runtime.cpp and memory.cpp share. These variables describe the emulated GPUs:
  *
- * EMULATED_GPU_BYTES    the memory that each says it has
- * EMULATED_GPU_TAKEN    how much of that is not there after all
+ * EMULATED_GPUS         their capabilities; by default 86,75, which are an Ampere and a Turing
+ * EMULATED_GPU_BYTES    the memory that each says it has; in a list, the last stands for the rest
+ * EMULATED_GPU_TAKEN    how much of that is not there after all; it may be a list too
  * EMULATED_GPU_PINNED   the bytes of the host's memory that may be pinned
  * EMULATED_GPU_SMS      the multiprocessors that each says it has; 3 by default
  * EMULATED_GPU_SHARED   the bytes of shared memory that a block may ask for
- * EMULATED_GPU_PTX      if 75, the Ampere runs the kernels that were built for a Turing
+ * EMULATED_GPU_PTX      if 75, an Ampere runs the kernels that were built for a Turing
  * EMULATED_GPU_DRIVER   the CUDA version of its driver, such as 13000; by default the oldest
- * EMULATED_GPU_FAULT    a file; once it exists, all work fails
- * EMULATED_GPU_DRY_RUN  if 1, launches are only counted, and memory is only addresses */
+ * EMULATED_GPU_FAULT    a file; once it exists, all work fails, or that of the GPU whose index it
+ * has EMULATED_GPU_JOURNAL  a file that gets a line when a copy across the bus is queued, and when
+ * done EMULATED_GPU_DRY_RUN  if 1, launches are only counted, and memory is only addresses */
 #pragma once
 
 #include <stdlib.h>
 
 #include <mutex>
+#include <vector>
 
 #include "cuda_runtime.h"
 
@@ -40,6 +43,19 @@ inline bool is_rehearsal; /* The running kernel only shows what it will overwrit
 
 inline size_t number_from_environment(const char *name, size_t otherwise) {
     return getenv(name) ? strtoull(getenv(name), nullptr, 10) : otherwise;
+}
+
+inline std::vector<size_t> list_from_environment(const char *name, std::vector<size_t> otherwise) {
+    char *text = getenv(name);
+    if (!text) return otherwise;
+    std::vector<size_t> numbers = {strtoull(text, &text, 10)};
+    while (*text == ',') numbers.push_back(strtoull(text + 1, &text, 10));
+    return numbers;
+}
+
+inline size_t number_for_gpu(size_t device, const char *name, size_t otherwise) {
+    const std::vector<size_t> numbers = list_from_environment(name, {otherwise});
+    return device < numbers.size() ? numbers[device] : numbers.back();
 }
 
 inline bool is_dry_run() { return number_from_environment("EMULATED_GPU_DRY_RUN", 0); }
