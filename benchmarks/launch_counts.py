@@ -11,7 +11,7 @@ from shapes import Config
 
 from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.engine import Gpu, Program, Row, Sampling, Sequence, Weights, pages_for
-from lucebox.loader.plan import make_plan
+from lucebox.loader.planner import make_plan
 from lucebox.models import build_graph
 from lucebox.settings import Settings
 

@@ -15,7 +15,7 @@ from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.engine import Device, Gpu, Program, Tensor, Weights, WeightType
 from lucebox.loader.model import Model
 from lucebox.loader.placement import free_memory
-from lucebox.loader.plan import make_plan
+from lucebox.loader.planner import make_plan
 from lucebox.models import build_graph
 from lucebox.settings import Settings
 

@@ -17,7 +17,7 @@ ApiKey = Annotated[
 ]
 
 # The first type name that occurs in a setting's annotation decides its placeholder in the help.
-METAVARS = {"ByteSize": "SIZE", "int": "N", "Path": "PATH"}
+METAVARS = {"ByteSize": "SIZE", "tuple[typing.Annotated[int": "N,M", "int": "N", "Path": "PATH"}
 
 
 def setting_flags(*names: str) -> Callable[[Command], Command]:

@@ -19,7 +19,8 @@ from lucebox.host.planner import DeviceBudget, device_budgets
 from lucebox.loader.find import find_draft, find_model
 from lucebox.loader.graphs import graph_for
 from lucebox.loader.judge import judge_model, plain_graph
-from lucebox.loader.plan import MemoryPlan, TooBigError, make_plan
+from lucebox.loader.plan import MemoryPlan, TooBigError
+from lucebox.loader.planner import make_plan
 from lucebox.models import ModelGraph, build_graph, open_checkpoint
 from lucebox.progress import task
 from lucebox.settings import Settings

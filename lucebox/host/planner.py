@@ -14,8 +14,9 @@ from lucebox.host.check import gpu_problem, requested_gpu
 from lucebox.host.facts import Facts
 from lucebox.loader.fetch import Checkpoints
 from lucebox.loader.graphs import graph_for
-from lucebox.loader.placement import best_gpu, free_gpu_memory
-from lucebox.loader.plan import USEFUL_CONTEXT, MemoryPlan, TooBigError, make_plan
+from lucebox.loader.hardware import best_gpu, free_gpu_memory
+from lucebox.loader.plan import USEFUL_CONTEXT, MemoryPlan, TooBigError
+from lucebox.loader.planner import make_plan
 from lucebox.models import ModelGraph
 from lucebox.settings import Settings
 

@@ -22,7 +22,7 @@ from lucebox.host.workloads import time_workload
 from lucebox.loader.fetch import fetch
 from lucebox.loader.find import find_model
 from lucebox.loader.judge import plain_graph
-from lucebox.loader.plan import is_latent
+from lucebox.loader.precision import is_latent
 from lucebox.server.daemon import listen
 from lucebox.settings import Settings, config_path
 from lucebox.settings.config_file import ConfigFile, autotune_record

@@ -4,8 +4,9 @@ The engine reports its own share by a dry run. The constants here are what it ca
 """
 
 import math
+from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Self
 
 from lucebox import machine
@@ -13,15 +14,16 @@ from lucebox.checkpoint.tokenizer import TOKENIZER_BYTES_PER_TOKEN
 from lucebox.engine import (
     GRAPH_BYTES,
     PAGE_TOKENS,
+    Graph,
     Limits,
     MetaDevice,
     ProgramMemory,
     Tensor,
+    Weights,
     pages_for,
     program_memory,
-    weights_memory,
 )
-from lucebox.models import ModelGraph
+from lucebox.loader.hardware import CPU
 from lucebox.settings import Settings
 
 PROCESS_BYTES = 110_000_000  # Python and its libraries, as tests/slow/test_memory.py checks
@@ -34,59 +36,74 @@ GPU_DRIVER_BYTES = GPU_KERNEL_BYTES + GRAPH_BYTES  # The driver holds both.
 # Working memory grows almost in a straight line with the context, so a dry run at either end gives
 # it for any length. The far end is fixed, so that a context which a refusal suggests does fit.
 LONG_CONTEXT = 1 << 18
+ALL_EXPERTS = 1 << 60  # The engine cuts an expert cache to what there is to hold.
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """These are the bytes that a model takes on its device."""
+    """These are the bytes that a model, or a part of one, takes on its device."""
 
     weights: int
     fixed: int  # all else that does not grow with the sequences
     scratch: int  # attention's working memory, for each page of the context length
     page: int
     slot: int  # the recurrent states and sliding windows, which each sequence has once
+    offloaded: int = 0  # the experts that lie in RAM, and are not among `weights`
+    least_cache: int = 0  # an expert cache with one layer of each shape
+    most_cache: int = 0  # an expert cache with all of them
 
     @classmethod
     def of(
-        cls,
-        model_graph: ModelGraph,
-        tensors: list[Tensor],
-        limits: Limits,
-        settings: Settings,
-        on_gpu: bool,
+        cls, graph: Graph, tensors: list[Tensor], limits: Limits, device: MetaDevice, overhead: int
     ) -> Self:
         """Returns the footprint for contexts up to `limits.context`, whatever the pages and slots.
 
-        `tensors` are in the types to be loaded.
+        `tensors` are in the types to be loaded. `overhead` is what the engine cannot know of.
         """
-        if on_gpu:
-            device = MetaDevice("cuda")
-            overhead = GPU_DRIVER_BYTES
-        else:
-            threads = settings.threads or machine.usable_cores()
-            device = MetaDevice("cpu", threads, settings.kernels)
-            overhead = PROCESS_BYTES + TOKENIZER_BYTES_PER_TOKEN * model_graph.config.vocab_size
+        if device.backend == "cpu":
             # A CPU takes memory only as it is written, and most steps have few output rows.
             limits = replace(limits, outputs=1)
-        overhead += CACHE_SLACK_BYTES * len(model_graph.graph.caches)
 
-        def dry_run(context: int) -> ProgramMemory:
-            return program_memory(
-                device, model_graph.graph, tensors, replace(limits, context=context)
+        def dry_run(context: int, expert_cache: int = 0) -> ProgramMemory:
+            changed = replace(limits, context=context, expert_cache=expert_cache)
+            return program_memory(device, graph, tensors, changed)
+
+        short = dry_run(1)
+        long = dry_run(LONG_CONTEXT, ALL_EXPERTS)
+        # A slot depends on the context only where that can be shorter than a sliding window.
+        slot = long.slot if long.slot == short.slot else dry_run(limits.context).slot
+        with closing(Weights(device, tensors)) as weights:
+            return cls(
+                weights=weights.nbytes,
+                fixed=overhead + CACHE_SLACK_BYTES * len(graph.caches) + short.working,
+                scratch=math.ceil((long.working - short.working) / pages_for(LONG_CONTEXT)),
+                page=long.page,
+                slot=slot,
+                offloaded=weights.offloaded_bytes,
+                least_cache=short.expert_cache,
+                most_cache=long.expert_cache,
             )
 
-        with closing(device):
-            weights = weights_memory(device, tensors)
-            short = dry_run(1)
-            long = dry_run(LONG_CONTEXT)
-            # A slot depends on the context only where that can be shorter than a sliding window.
-            slot = long.slot if long.slot == short.slot else dry_run(limits.context).slot
-        scratch = math.ceil((long.working - short.working) / pages_for(LONG_CONTEXT))
-        return cls(weights, overhead + short.working, scratch, long.page, slot)
+    @classmethod
+    def total(cls, footprints: Iterable[Self]) -> Self:
+        return cls(*map(sum, zip(*map(astuple, footprints), strict=True)))
+
+    @property
+    def prefetch_cache(self) -> int:
+        """With two layers in the expert cache, a prefill fetches one while it computes another."""
+        return min(2 * self.least_cache, self.most_cache)
+
+    def pool_for(self, context: int, slots: int) -> int:
+        """Returns the pages and scratch memory of one context, and these state slots."""
+        return pages_for(context) * (self.page + self.scratch) + slots * self.slot
 
     def sequence(self, tokens: int) -> int:
         """Returns the cache that one sequence of this length takes."""
         return pages_for(tokens) * self.page + self.slot
+
+    def kv_cache(self, limits: Limits) -> int:
+        """Returns the bytes of all pages and state slots."""
+        return limits.pages * self.page + limits.slots * self.slot
 
     def pages_in(self, size: int) -> int:
         return size // max(1, self.page)  # a model may have only sliding windows, and no pages
@@ -94,6 +111,18 @@ class Footprint:
     def context_in(self, size: int) -> int:
         """Returns the longest context whose pages and scratch memory fit in `size` bytes."""
         return size // max(1, self.page + self.scratch) * PAGE_TOKENS
+
+
+def meta_device(name: str, settings: Settings) -> MetaDevice:
+    if name == CPU:
+        return MetaDevice("cpu", settings.threads or machine.usable_cores(), settings.kernels)
+    return MetaDevice("cuda")
+
+
+def overhead_on(name: str, vocab_size: int) -> int:
+    if name == CPU:
+        return PROCESS_BYTES + TOKENIZER_BYTES_PER_TOKEN * vocab_size
+    return GPU_DRIVER_BYTES
 
 
 def weight_bytes(tensors: list[Tensor]) -> int:

@@ -6,7 +6,10 @@ from lucebox.loader.model import Model
 
 
 def identity_of(model: Model) -> str:
-    """Hashes all that the bytes of a page or a state slot depend on, apart from the tokens."""
+    """Hashes all that the bytes of a page or a state slot depend on, apart from the tokens.
+
+    Where the experts lie is not among that, since it changes no bit.
+    """
     graph = model.program.graph
     plan = model.plan
     checkpoints = [model.checkpoint]
@@ -21,6 +24,7 @@ def identity_of(model: Model) -> str:
         graph.caches,
         plan.limits.kv_types,
         plan.footprint.slot,  # the ring of a sliding window grows with the prefill chunk
+        plan.split,
         [weights.device.identity for weights in model.program.weights],
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()

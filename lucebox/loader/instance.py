@@ -3,11 +3,13 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from typing import Self
 
 from lucebox.errors import LuceboxError
 from lucebox.loader.identity import identity_of
 from lucebox.loader.model import Model, load_model
+from lucebox.loader.use_counts import SAVE_SECONDS
 from lucebox.runtime.cache.disk_cache import DiskCache
 from lucebox.runtime.cache.disk_store import DiskStore
 from lucebox.runtime.cache.manager import KVCacheManager
@@ -24,7 +26,7 @@ class ModelInstance:
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model = model
-        self.settings = settings
+        self.settings = settings = settings.model_copy(update={"chunk": model.plan.chunk})
         # These are closed last to first, so each part outlives those that use it.
         with ExitStack() as parts:
             parts.callback(model.close)
@@ -38,8 +40,13 @@ class ModelInstance:
             )
             wakeup = threading.Event()
             self.scheduler = self._make_scheduler(wakeup)
+            use_counts = model.use_counts(settings)
+            if use_counts:
+                parts.callback(use_counts.save, self.disk_writer)
             self.engine = EngineThread(self.scheduler, wakeup, model.require_healthy)
             parts.callback(self.engine.close)
+            if use_counts:
+                self.engine.tasks.repeat(partial(use_counts.save, self.disk_writer), SAVE_SECONDS)
             self._parts = parts.pop_all()
         self._closing = threading.Lock()
 

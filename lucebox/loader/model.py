@@ -1,41 +1,29 @@
 """Loads the model that the settings describe, so that it is ready to step."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from lucebox.checkpoint import Checkpoint, Tokenizer
-from lucebox.checkpoint.quantize import through_cache
 from lucebox.console import warn
-from lucebox.engine import Device, Gpu, Graph, KvTypes, Limits, Program, Tensor, Weights
-from lucebox.engine.selfcheck import self_check
-from lucebox.engine.tuning import tune
-from lucebox.errors import CheckpointError, EngineError, OutOfMemoryError
+from lucebox.engine import Device, Program, Weights
+from lucebox.errors import CheckpointError, EngineError
+from lucebox.loader.assembly import Assembly
 from lucebox.loader.drafter_fallback import (
     is_drafter_required,
+    require_drafter_beside_head,
     warn_of_dropped_drafter,
     with_next_drafter,
 )
 from lucebox.loader.fetch import fetch_for_load
 from lucebox.loader.graphs import graph_for, scorer_graph_for
-from lucebox.loader.needs import facts_of_model, facts_of_scorer
-from lucebox.loader.placement import (
-    free_memory,
-    on_best_device,
-    open_device,
-    open_draft_device,
-)
-from lucebox.loader.plan import (
-    USEFUL_CONTEXT,
-    MemoryPlan,
-    TooBigError,
-    draft_tensors,
-    make_plan,
-    require_context,
-    shrunk,
-)
+from lucebox.loader.needs import facts_of_devices, facts_of_model, facts_of_scorer
+from lucebox.loader.placement import Devices, candidate_gpus, on_best_devices
+from lucebox.loader.plan import ONE_GPU, USEFUL_CONTEXT, MemoryPlan, TooBigError
+from lucebox.loader.shortfalls import warn_of_shortfalls
+from lucebox.loader.use_counts import UseCounts
 from lucebox.models import ModelGraph
 from lucebox.models.config import DecoderConfig
 from lucebox.models.drafters import DraftModel
@@ -43,10 +31,6 @@ from lucebox.models.scorer import ScorerGraph
 from lucebox.runtime.scorer import Scorer, scorer_bytes
 from lucebox.settings import Settings
 from lucebox.settings.needs import facts_of_settings, warn_of_ignored
-
-# These number the passes of a graph whose drafter is a small model.
-TARGET_PASS = 0
-DRAFT_PASS = 1
 
 
 @dataclass(frozen=True)
@@ -57,7 +41,7 @@ class Model:
     config: DecoderConfig
     tokenizer: Tokenizer
     plan: MemoryPlan
-    device: Device
+    device: Device  # the first GPU, or else the CPU
     program: Program
     draft_model: DraftModel | None
     # These are the weights that only the draft model's passes read. The model's own MTP head has
@@ -70,10 +54,19 @@ class Model:
         return self.plan.limits.context
 
     @property
+    def devices(self) -> list[Device]:
+        """These hold the plan's parts, in order. A draft model may have another."""
+        return [weights.device for weights in self.program.weights[: len(self.plan.parts)]]
+
+    @property
     def draft_device(self) -> Device | None:
         if self.draft_weights:
             return self.draft_weights.device
-        return self.device if self.draft_model else None
+        return self.devices[-1] if self.draft_model else None
+
+    @property
+    def unpinned_bytes(self) -> int:
+        return sum(weights.unpinned_bytes for weights in self.program.weights)
 
     @property
     def weight_types(self) -> list[str]:
@@ -83,6 +76,12 @@ class Model:
             if not tensor.is_vector:
                 counts[tensor.type.name.lower()] += tensor.rows * tensor.columns
         return [name for name, _ in counts.most_common()]
+
+    def use_counts(self, settings: Settings) -> UseCounts | None:
+        """Returns None unless experts are offloaded."""
+        if not self.plan.offloaded_bytes:
+            return None
+        return UseCounts(self.program, self.checkpoint, self.plan, settings.cache_dir)
 
     def require_healthy(self) -> None:
         for weights in self.program.weights:
@@ -95,9 +94,8 @@ class Model:
         """
         self.program.close()
         # A device closes all that was loaded onto it, the scorer included.
-        if self.draft_weights:
-            self.draft_weights.device.close()
-        self.device.close()
+        for weights in self.program.weights:
+            weights.device.close()
 
 
 def load_model(settings: Settings) -> Model:
@@ -108,13 +106,9 @@ def load_model(settings: Settings) -> Model:
     fetched = fetch_for_load(settings)
     model_graph = graph_for(fetched)
     scorer_graph = scorer_graph_for(fetched)
-    load = partial(_load_or_drop_drafter, model_graph, scorer_graph, fetched)
-    model = on_best_device(settings, load)
-    if settings.max_ctx and model.context < settings.max_ctx:
-        warn(
-            f"the configured context of {settings.max_ctx} no longer fits, so it is "
-            f"{model.context}: free some memory, or run `lucebox configure --overwrite`"
-        )
+    model = on_best_devices(fetched, partial(_load_or_drop_drafter, model_graph, scorer_graph))
+    had_gpus = bool(candidate_gpus(settings))
+    warn_of_shortfalls(settings, model.plan, model.unpinned_bytes, had_gpus)
     _warn_of_ignored_settings(settings, model, scorer_graph)
     return model
 
@@ -123,10 +117,9 @@ def _warn_of_ignored_settings(
     settings: Settings, model: Model, scorer_graph: ScorerGraph | None
 ) -> None:
     """This waits for the load, which may drop the drafter or fall back to the CPU."""
-    uses_cpu = any(not isinstance(weights.device, Gpu) for weights in model.program.weights)
-    facts = facts_of_settings(settings)
+    facts = facts_of_settings(settings) | facts_of_devices(model.devices, model.draft_device)
     facts |= facts_of_model(
-        settings, model.config, model.program.graph, model.draft_model, model.plan, uses_cpu
+        settings, model.config, model.program.graph, model.draft_model, model.plan
     )
     if scorer_graph:
         facts |= facts_of_scorer(settings, scorer_graph)
@@ -134,155 +127,77 @@ def _warn_of_ignored_settings(
 
 
 def _load_or_drop_drafter(
-    model_graph: ModelGraph, scorer_graph: ScorerGraph | None, settings: Settings, device_name: str
+    model_graph: ModelGraph, scorer_graph: ScorerGraph | None, settings: Settings, gpus: list[str]
 ) -> Model:
-    """Each try opens the device anew, since closing it is what frees a failed try's memory."""
-    device = open_device(device_name, settings)
-    if not model_graph.draft_model or is_drafter_required(settings):
-        return _load(model_graph, scorer_graph, settings, device)
     try:
-        return _load(model_graph, scorer_graph, settings, device, min_context=USEFUL_CONTEXT)
+        return _load(model_graph, scorer_graph, settings, gpus)
     except (CheckpointError, EngineError, TooBigError) as error:
+        if not model_graph.draft_model or is_drafter_required(settings):
+            raise
         problem = str(error)
     if model_graph.draft_model.checkpoint is model_graph.checkpoint:
         # The settings may still name a draft model that could not be opened.
         settings = settings.model_copy(update={"draft": None})
     fallback = with_next_drafter(settings)
-    model = _load_or_drop_drafter(graph_for(fallback), scorer_graph, fallback, device_name)
+    model = _load_or_drop_drafter(graph_for(fallback), scorer_graph, fallback, gpus)
     # Only now that the model has loaded without it is the drafter known to be at fault.
     warn_of_dropped_drafter(settings, problem)
     return model
 
 
 def _load(
-    model_graph: ModelGraph,
-    scorer_graph: ScorerGraph | None,
-    settings: Settings,
-    device: Device,
-    min_context: int = 0,
+    model_graph: ModelGraph, scorer_graph: ScorerGraph | None, settings: Settings, gpus: list[str]
 ) -> Model:
-    """Takes over `device`: the model owns it, and a failure closes it."""
+    """Each try opens its devices anew, since closing them is what frees a failed try's memory."""
+    devices = Devices(settings, gpus)
+    companions = partial(scorer_bytes, scorer_graph) if scorer_graph else None
+    plan_for = partial(devices.plan, companions=companions)
     with ExitStack() as on_failure:
-        on_failure.callback(device.close)
-        draft_device = open_draft_device(model_graph, settings, device)
-        if draft_device:
-            on_failure.callback(draft_device.close)
-        model = _load_onto(device, draft_device, model_graph, scorer_graph, settings, min_context)
+        on_failure.callback(devices.close)
+        plan = plan_for(model_graph)
+        require_drafter_beside_head(model_graph, settings, plan)
+        if model_graph.draft_model and not is_drafter_required(settings):
+            _require_cheap_drafter(model_graph, settings, plan, plan_for, gpus)
+        _warn_of_untrained_context(model_graph, plan)
+        tokenizer = model_graph.checkpoint.load_tokenizer()
+        assembled = Assembly(model_graph, plan, settings, devices).run(scorer_graph)
+        model = Model(
+            checkpoint=model_graph.checkpoint,
+            config=model_graph.config,
+            tokenizer=tokenizer,
+            plan=assembled.plan,
+            device=devices.open(plan.main_device),
+            program=assembled.program,
+            draft_model=model_graph.draft_model,
+            draft_weights=assembled.draft_weights,
+            scorer=assembled.scorer,
+        )
+        if use_counts := model.use_counts(settings):
+            use_counts.restore()
         on_failure.pop_all()
     return model
 
 
-def _load_onto(
-    device: Device,
-    draft_device: Device | None,
+def _require_cheap_drafter(
     model_graph: ModelGraph,
-    scorer_graph: ScorerGraph | None,
     settings: Settings,
-    min_context: int,
-) -> Model:
-    memory = free_memory(device)
-    if scorer_graph:
-        memory -= scorer_bytes(scorer_graph, device)
-    # A draft model on another device takes none of this device's memory.
-    graph = model_graph.graph
-    local_graph = graph.subgraph([TARGET_PASS]) if draft_device else graph
-    on_gpu = isinstance(device, Gpu)
-    plan = make_plan(model_graph._replace(graph=local_graph), settings, memory, on_gpu=on_gpu)
-    plan = replace(plan, draft_tensors=draft_tensors(model_graph, settings))
-    _check_context(model_graph, settings, plan.limits.context, min_context)
-    tokenizer = model_graph.checkpoint.load_tokenizer()
-
-    kv_types = plan.limits.kv_types
-    _self_check(device, local_graph, plan.tensors + plan.draft_tensors, kv_types, settings)
-    if draft_device:
-        draft_graph = graph.subgraph([DRAFT_PASS])
-        _self_check(draft_device, draft_graph, plan.draft_tensors, kv_types, settings)
-
-    scorer = None
-    if scorer_graph:
-        scorer = Scorer(scorer_graph, device)
-        scorer_tensors = scorer.program.weights[0].tensors
-        _self_check(device, scorer_graph.graph, scorer_tensors, KvTypes(), settings)
-
-    weights = _load_weights(device, draft_device or device, model_graph, plan, settings)
-    plan, program = _largest_program(plan, partial(Program, graph, weights))
-    require_context(settings, plan.limits.context, memory)
-    if isinstance(device, Gpu):
-        tune(device, program, settings.cache_dir / "cuda")
-    return Model(
-        checkpoint=model_graph.checkpoint,
-        config=model_graph.config,
-        tokenizer=tokenizer,
-        plan=plan,
-        device=device,
-        program=program,
-        draft_model=model_graph.draft_model,
-        draft_weights=weights[1] if len(weights) > 1 else None,
-        scorer=scorer,
-    )
-
-
-def _check_context(
-    model_graph: ModelGraph, settings: Settings, context: int, min_context: int
+    plan: MemoryPlan,
+    plan_for: Callable[[ModelGraph], MemoryPlan],
+    gpus: list[str],
 ) -> None:
+    """A drafter that no flag asked for must cost neither a useful context nor the placement."""
+    context = plan.limits.context
     trained_context = model_graph.config.max_position_embeddings
-    if context < min(min_context, settings.max_ctx or trained_context):
+    if context < min(USEFUL_CONTEXT, settings.max_ctx or trained_context):
         raise TooBigError(f"it leaves memory for a context of only {context}")
-    if context > trained_context:
+    if gpus and plan.spread > ONE_GPU:
+        plain = plan_for(graph_for(settings.model_copy(update={"draft": "none"})))
+        if plain.spread < plan.spread:
+            raise TooBigError(f"the model fits on {plain.device} only without it")
+
+
+def _warn_of_untrained_context(model_graph: ModelGraph, plan: MemoryPlan) -> None:
+    trained_context = model_graph.config.max_position_embeddings
+    if plan.limits.context > trained_context:
         name = model_graph.checkpoint.name
         warn(f"{name} was trained on {trained_context} tokens; beyond that its output decays")
-
-
-def _self_check(
-    device: Device, graph: Graph, tensors: Iterable[Tensor], kv_types: KvTypes, settings: Settings
-) -> None:
-    if isinstance(device, Gpu):
-        self_check(device, graph, tensors, kv_types, settings.cache_dir / "cuda")
-
-
-def _load_weights(
-    device: Device,
-    draft_device: Device,
-    model_graph: ModelGraph,
-    plan: MemoryPlan,
-    settings: Settings,
-) -> list[Weights]:
-    """Returns the weights that the target's pass reads, and then those of a draft model's file.
-
-    Some drafters have their keys and values computed in the target's pass. The tensors for that
-    count as the target's, so its steps and its CUDA graphs outlive the release of the others.
-    """
-    shared: list[Tensor] = []
-    draft_weights = []
-    # The draft model goes first, so that a fault in it does not cost the model's long load.
-    if model_graph.draft_model and plan.draft_tensors:
-        checkpoint = model_graph.draft_model.checkpoint
-        tensors = _cached(checkpoint, plan.draft_tensors, draft_device.threads, settings)
-        read_by_target = model_graph.graph.subgraph([TARGET_PASS]).tensors
-        shared = [tensor for tensor in tensors if tensor.name in read_by_target]
-        own = [tensor for tensor in tensors if tensor.name not in read_by_target]
-        draft_weights.append(Weights(draft_device, own))
-    tensors = _cached(model_graph.checkpoint, plan.tensors, device.threads, settings)
-    return [Weights(device, shared + tensors), *draft_weights]
-
-
-def _cached(
-    checkpoint: Checkpoint, tensors: list[Tensor], threads: int, settings: Settings
-) -> list[Tensor]:
-    if checkpoint.format != "safetensors" or settings.quant == "none":
-        return tensors
-    return through_cache(checkpoint, tensors, settings.cache_dir / "quantized", threads)
-
-
-def _largest_program(
-    plan: MemoryPlan, create: Callable[[Limits], Program]
-) -> tuple[MemoryPlan, Program]:
-    """Shrinks the plan until its program can be created: others may have taken memory since."""
-    while True:
-        try:
-            return plan, create(plan.limits)
-        except OutOfMemoryError:
-            smaller = shrunk(plan)
-            if not smaller:
-                raise
-            plan = smaller

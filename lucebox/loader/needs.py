@@ -1,12 +1,23 @@
 """Decides those needs of the settings (lucebox.settings.needs) that only loading can."""
 
-from lucebox.engine import Graph
+from lucebox.engine import Device, Gpu, Graph
 from lucebox.engine.native import lib
-from lucebox.loader.plan import MemoryPlan, is_latent
+from lucebox.loader.experts import expert_layers
+from lucebox.loader.plan import MemoryPlan
+from lucebox.loader.precision import is_latent
 from lucebox.models.config import DecoderConfig
 from lucebox.models.drafters import DFlash, DraftModel
 from lucebox.models.scorer import ScorerGraph
 from lucebox.settings import Need, Settings
+
+
+def facts_of_devices(devices: list[Device], draft_device: Device | None) -> dict[Need, bool]:
+    gpus = [device for device in devices if isinstance(device, Gpu)]
+    drafts_on_cpu = draft_device is not None and not isinstance(draft_device, Gpu)
+    return {
+        Need.CPU: len(gpus) < len(devices) or drafts_on_cpu,
+        Need.OWN_GPU_MEMORY: any(not gpu.unified for gpu in gpus),
+    }
 
 
 def facts_of_model(
@@ -15,11 +26,10 @@ def facts_of_model(
     graph: Graph,
     draft_model: DraftModel | None,
     plan: MemoryPlan,
-    uses_cpu: bool,
 ) -> dict[Need, bool]:
     facts = {
         Need.YARN: config.rope_parameters.rope_type == "yarn",
-        Need.CPU: uses_cpu,
+        Need.EXPERTS: bool(expert_layers(graph)),
         Need.VALUE_CACHE: not is_latent(graph),
         Need.DRAFT_MODEL: draft_model is not None,
         Need.DRAFT_WEIGHTS: bool(plan.draft_tensors),

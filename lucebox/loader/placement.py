@@ -1,43 +1,98 @@
-"""Chooses and opens the devices, and falls back to the CPU when a GPU will not do."""
+"""Finds and opens the devices, and does without a GPU that will not do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from lucebox import machine
 from lucebox.console import warn
 from lucebox.engine import Cpu, Device, Gpu, cuda
-from lucebox.engine.gpus import GIB, OLDEST_SM, GpuInfo, find_gpus
-from lucebox.errors import CheckpointError, EngineError, LuceboxError
-from lucebox.loader.plan import ContextTooBigError, TooBigError, make_plan
+from lucebox.engine.gpus import GpuInfo, find_gpus
+from lucebox.errors import EngineError, LuceboxError
+from lucebox.loader.fit import Companions, fit
+from lucebox.loader.hardware import (
+    CPU,
+    UNIFIED_SHARE,
+    GpuRoom,
+    Hardware,
+    best_gpu,
+    free_gpu_memory,
+    gpu_index,
+    is_supported,
+)
+from lucebox.loader.plan import ContextTooBigError, MemoryPlan, TooBigError
 from lucebox.models import ModelGraph
-from lucebox.models.drafters import SmallModel
 from lucebox.settings import Settings, read_environment
 
-UNIFIED_SHARE = 0.9  # of the system's free memory, which a GPU that shares it takes all at once
-UNKNOWN_GPU_BYTES = 8 * GIB  # assumed of a GPU that does not tell its size
+CUDA_CONTEXT_BYTES = 600_000_000  # Opening a GPU takes up to this much of its free memory.
 
 T = TypeVar("T")
 
 
-def best_gpu(gpus: Sequence[GpuInfo], free_system_memory: int) -> int:
-    """Returns the index of the GPU that `serve` and `configure` choose, of at least one.
+class GpuError(EngineError):
+    """An error that is put down to one GPU, so that a load may go on with the others."""
 
-    A supported GPU beats one that is too old, then more free memory wins, then the lower index.
-    """
-
-    def rank(index: int) -> tuple[bool, int]:
-        gpu = gpus[index]
-        is_supported = gpu.sm is None or gpu.sm >= OLDEST_SM
-        return is_supported, free_gpu_memory(gpu, free_system_memory)
-
-    return max(range(len(gpus)), key=rank)
+    def __init__(self, device: str, problem: str) -> None:
+        super().__init__(problem)
+        self.device = device
 
 
-def free_gpu_memory(gpu: GpuInfo, free_system_memory: int) -> int:
-    """Returns the bytes to expect of a GPU that is not open yet."""
-    if gpu.unified:
-        return int(free_system_memory * UNIFIED_SHARE)
-    return gpu.room if gpu.memory else UNKNOWN_GPU_BYTES
+@contextmanager
+def blaming(device: str) -> Iterator[None]:
+    """Puts the engine's errors down to a GPU, unless an inner block has named one."""
+    try:
+        yield
+    except EngineError as error:
+        if device == CPU or isinstance(error, GpuError):
+            raise
+        raise GpuError(device, str(error)) from error
+
+
+class Devices:
+    """The devices of one try at a load. Each is opened once it is needed."""
+
+    def __init__(self, settings: Settings, gpus: list[str]) -> None:
+        """`gpus` are those that the model may have, best first."""
+        self._settings = settings
+        self._gpus = gpus
+        self._opened: dict[str, Device] = {}
+
+    def open(self, name: str) -> Device:
+        if name not in self._opened:
+            with blaming(name):
+                self._opened[name] = open_device(name, self._settings)
+        return self._opened[name]
+
+    def plan(self, model_graph: ModelGraph, companions: Companions | None = None) -> MemoryPlan:
+        """Plans again whenever a plan takes a GPU whose memory was only an estimate.
+
+        So a model that needs one GPU leaves the others untouched.
+        """
+        needed = self._gpus if self._settings.devices else self._gpus[:1]
+        while True:
+            for name in needed:
+                self.open(name)
+            plan = fit(model_graph, self._settings, self._hardware(), companions=companions)
+            needed = [part.device for part in plan.parts if part.on_gpu]
+            if self._opened.keys() >= set(needed):
+                return plan
+
+    def close(self, keep: Container[str] = ()) -> None:
+        for name in [name for name in self._opened if name not in keep]:
+            self._opened.pop(name).close()
+
+    def _hardware(self) -> Hardware:
+        ram = machine.available_memory()
+        unopened = [name for name in self._gpus if name not in self._opened]
+        rooms = [
+            room._replace(free=room.free - CUDA_CONTEXT_BYTES)
+            for room in _expected_rooms(_found_gpus(unopened), ram)
+        ]
+        for name, device in self._opened.items():
+            if name in self._gpus:
+                is_unified = isinstance(device, Gpu) and device.unified
+                rooms.append(GpuRoom(name, free_memory(device), is_unified))
+        return Hardware(rooms, ram)
 
 
 def free_memory(device: Device) -> int:
@@ -52,9 +107,9 @@ def free_memory(device: Device) -> int:
 
 def open_device(name: str, settings: Settings) -> Device:
     threads = settings.threads or machine.usable_cores()
-    if name == "cpu":
+    if name == CPU:
         return Cpu(threads, settings.kernels)
-    index = int(name.removeprefix("cuda:"))
+    index = gpu_index(name)
     inventory = find_gpus()
     library = cuda.library_for(inventory, index, settings.cache_dir / "cuda")
     # A prebuilt library may know of a GPU that was not found, as the emulator does.
@@ -62,86 +117,88 @@ def open_device(name: str, settings: Settings) -> Device:
     return Gpu(threads, index, library, is_unified)
 
 
-def on_best_device(settings: Settings, load: Callable[[str], T]) -> T:
-    """Calls `load` with the name of the model's device, and with "cpu" if a GPU fails.
+def on_best_devices(settings: Settings, load: Callable[[Settings, list[str]], T]) -> T:
+    """Calls `load` with the GPUs that it may use, and again without each that fails.
 
-    The CPU stands in for a GPU that `auto` or `configure` chose, but not for one the user named.
+    What `configure` chose gives way to `auto`. Devices that the user named do not.
     """
-    name = settings.placement
-    if name == "auto":
-        name = _auto_device(settings)
-    if name == "cpu":
-        return load("cpu")
-    try:
-        return load(name)
-    except (EngineError, TooBigError) as error:
-        problem = f"cannot use {name}: {error}"
-        # A shorter context is a better remedy than a tenth of the speed.
-        if not _may_fall_back(settings) or isinstance(error, ContextTooBigError):
-            raise LuceboxError(problem) from None
-    warn(problem)
-    warn("RUNNING ON THE CPU INSTEAD, which is far slower")
-    return load("cpu")
+    failed: set[str] = set()
+    while True:
+        gpus = [name for name in candidate_gpus(settings) if name not in failed]
+        try:
+            return load(settings, gpus)
+        except (GpuError, TooBigError) as error:
+            culprit = error.device if isinstance(error, GpuError) else None
+            if not culprit and not (gpus and settings.devices):
+                raise
+            problem = f"cannot use {culprit or settings.placement}: {error}"
+            # A shorter context is a better remedy than a tenth of the speed.
+            is_final = isinstance(error, ContextTooBigError) or (culprit and culprit not in gpus)
+            if is_final or not _may_fall_back(settings):
+                raise LuceboxError(problem) from None
+        warn(problem)
+        failed |= {culprit} if culprit else set()
+        settings = _left_to_auto(settings)
+
+
+def candidate_gpus(settings: Settings) -> list[str]:
+    """Returns the GPUs that the settings name, or else those that `auto` may try, best first."""
+    if settings.devices:
+        return [name for name in settings.devices if name != CPU]
+    if settings.kernels:  # choosing a CPU kernel set is choosing the CPU
+        return []
+    gpus = find_gpus().gpus
+    if not gpus:
+        return ["cuda:0"] if read_environment().cuda_library else []
+    # The best is tried even if it is too old, so that the user hears why it cannot serve.
+    best = best_gpu(gpus, machine.available_memory())
+    others = [index for index, gpu in enumerate(gpus) if index != best and is_supported(gpu)]
+    return [f"cuda:{index}" for index in (best, *others)]
 
 
 def require_room(model_graph: ModelGraph, settings: Settings) -> None:
-    """Refuses a model that no device could hold. It opens none, so it errs on the side of yes."""
-    errors = []
-    for name, memory in _expected_memory(settings).items():
-        try:
-            make_plan(model_graph, settings, memory, on_gpu=name != "cpu")
-        except TooBigError as error:
-            errors.append(error)
-        else:
-            return
-    if errors:
-        raise errors[0]
+    """Refuses a model that the machine could not hold. It opens no device, so it leans to yes."""
+    if settings.devices and _may_fall_back(settings):
+        with suppress(TooBigError):
+            return _require_room(model_graph, settings)
+        settings = _left_to_auto(settings)
+    return _require_room(model_graph, settings)
 
 
 def most_memory(settings: Settings) -> int | None:
-    """Returns the free bytes of the largest device that the model may run on, if that is known."""
-    return max(_expected_memory(settings).values(), default=None)
+    """Returns the free bytes of all that the model may lie in, if that is known."""
+    hardware = _expected_hardware(_left_to_auto(settings) if _may_fall_back(settings) else settings)
+    if not hardware:
+        return None
+    return hardware.ram + sum(gpu.free for gpu in hardware.gpus if not gpu.is_unified)
 
 
-def _expected_memory(settings: Settings) -> dict[str, int]:
-    """Returns the free bytes of each device that a load may try, or nothing if one is unknown."""
-    name = _auto_device(settings) if settings.placement == "auto" else settings.placement
-    system_memory = machine.available_memory()
-    if name == "cpu":
-        return {"cpu": system_memory}
-    gpus = {f"cuda:{index}": gpu for index, gpu in enumerate(find_gpus().gpus)}
-    if name not in gpus or not (gpus[name].memory or gpus[name].unified):
-        return {}
-    fallback = {"cpu": system_memory} if _may_fall_back(settings) else {}
-    return {name: free_gpu_memory(gpus[name], system_memory), **fallback}
+def _require_room(model_graph: ModelGraph, settings: Settings) -> None:
+    if hardware := _expected_hardware(settings):
+        fit(model_graph, settings, hardware)
+
+
+def _expected_hardware(settings: Settings) -> Hardware | None:
+    """Returns None if the size of a GPU that a load may try is unknown."""
+    names = candidate_gpus(settings)
+    gpus = {name: gpu for name, gpu in _found_gpus(names).items() if gpu.memory or gpu.unified}
+    ram = machine.available_memory()
+    return Hardware(_expected_rooms(gpus, ram), ram) if len(gpus) == len(names) else None
+
+
+def _found_gpus(names: list[str]) -> dict[str, GpuInfo]:
+    gpus = find_gpus().gpus if names else []
+    return {name: gpus[gpu_index(name)] for name in names if gpu_index(name) < len(gpus)}
+
+
+def _expected_rooms(gpus: dict[str, GpuInfo], ram: int) -> list[GpuRoom]:
+    return [GpuRoom(name, free_gpu_memory(gpu, ram), gpu.unified) for name, gpu in gpus.items()]
 
 
 def _may_fall_back(settings: Settings) -> bool:
     is_fitted = settings.is_fitted("device") and not settings.target_device
-    return settings.placement == "auto" or is_fitted
+    return not settings.devices or is_fitted
 
 
-def open_draft_device(model_graph: ModelGraph, settings: Settings, target: Device) -> Device | None:
-    """Returns None unless the draft model is to run on another device than the model."""
-    requested = settings.draft_device or "auto"
-    draft_model = model_graph.draft_model
-    if not draft_model or requested.startswith("auto") or requested == target.name:
-        return None
-    if not isinstance(draft_model, SmallModel):
-        problem = (
-            f"a {draft_model.kind} drafter reads the model's hidden states, "
-            f"so it must be on {target.name} too: leave out --draft-device"
-        )
-        if settings.source("draft_device") == "flag":
-            raise LuceboxError(problem)
-        # A setting in config.toml may be out of date. This error costs only the drafter.
-        raise CheckpointError(problem)
-    return open_device(requested, settings)
-
-
-def _auto_device(settings: Settings) -> str:
-    if settings.kernels:  # choosing a CPU kernel set is choosing the CPU
-        return "cpu"
-    if gpus := find_gpus().gpus:
-        return f"cuda:{best_gpu(gpus, machine.available_memory())}"
-    return "cuda:0" if read_environment().cuda_library else "cpu"
+def _left_to_auto(settings: Settings) -> Settings:
+    return settings.model_copy(update={"device": "auto", "target_device": None})

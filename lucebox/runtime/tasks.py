@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from lucebox.errors import RequestError
@@ -21,6 +22,13 @@ class _Task(NamedTuple):
     outcome: Future[Any]
 
 
+@dataclass
+class _Chore:
+    function: Callable[[], None]
+    interval: float
+    elapsed: float = 0.0
+
+
 class EngineTasks:
     """A task is a generator that yields after each slice of its work. Tasks run in turn.
 
@@ -31,6 +39,7 @@ class EngineTasks:
         self._wakeup = wakeup
         self._lock = threading.Lock()
         self._queue: deque[_Task] = deque()
+        self._chores: list[_Chore] = []
         self._is_closed = False
         self._credit = 0.0  # the seconds that steps have had more than tasks
 
@@ -49,15 +58,19 @@ class EngineTasks:
 
     def call(self, function: Callable[[], T]) -> T:
         """Runs a function as a task of one slice."""
+        return self.run(_one_slice(function))
 
-        def slices() -> Generator[None, None, T]:
-            yield from ()
-            return function()
-
-        return self.run(slices())
+    def repeat(self, function: Callable[[], None], step_seconds: float) -> None:
+        """Queues a function after each so many seconds of steps, and so never while idle."""
+        self._chores.append(_Chore(function, step_seconds))
 
     def earn(self, step_seconds: float) -> bool:
         """Credits tasks with the time of a step, and returns whether their turn has come."""
+        for chore in self._chores:
+            chore.elapsed += step_seconds
+            if chore.elapsed >= chore.interval:
+                chore.elapsed = 0.0
+                self._queue.append(_Task(_one_slice(chore.function), Future()))
         self._credit += step_seconds
         if not self._queue:
             self._credit = min(self._credit, 0.0)
@@ -86,3 +99,8 @@ class EngineTasks:
         except Exception as error:
             self._queue.popleft()
             task.outcome.set_exception(error)
+
+
+def _one_slice(function: Callable[[], T]) -> Generator[None, None, T]:
+    yield from ()
+    return function()

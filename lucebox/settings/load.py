@@ -15,6 +15,8 @@ from lucebox.settings.schema import SECTIONS, Settings, Source, flag_for
 # config.toml's values for these suit its own model, and do not apply to another.
 MODEL_SPECIFIC = (
     "quant",
+    "split",
+    "expert_cache",
     "max_ctx",
     "cache_type_k",
     "cache_type_v",
@@ -23,6 +25,7 @@ MODEL_SPECIFIC = (
     "rope_attention_factor",
 )
 CHOSEN_BY_CONFIGURE = (*MODEL_SPECIFIC, "model", "device", "threads")
+DEVICE_KEYS = ("device", "target_device")
 
 
 def config_path() -> Path:
@@ -46,6 +49,8 @@ def load_settings(*, for_configure: bool = False, **flags: Any) -> Settings:
     configured_model = from_config.get("model")
     if requested_model and configured_model and requested_model.value != configured_model.value:
         from_config = _without(from_config, MODEL_SPECIFIC)
+    if "split" in from_config and _names_other_devices(from_environment | from_flags, from_config):
+        from_config = _without(from_config, ("split",))
 
     settings = validated(from_config | from_environment | from_flags)
     layers: dict[Source, dict[str, RawValue]] = {
@@ -90,6 +95,13 @@ def _from_config(file: ConfigFile) -> dict[str, RawValue]:
         is_relative = is_path(name) and isinstance(value, str) and not value.startswith("~")
         values[name] = RawValue(file.path.parent / value if is_relative else value, origin)
     return values
+
+
+def _names_other_devices(overrides: dict[str, RawValue], from_config: dict[str, RawValue]) -> bool:
+    def devices(values: dict[str, RawValue]) -> tuple[str, ...]:
+        return validated({name: values[name] for name in DEVICE_KEYS if name in values}).devices
+
+    return devices(from_config) not in ((), devices(from_config | overrides))
 
 
 def _kept_by_configure() -> dict[str, RawValue]:

@@ -9,6 +9,7 @@ from lucebox.settings.schema import Settings, flag_for
 
 # These values turn a feature off or leave the choice to lucebox, so doing nothing obeys them.
 PASSIVE_VALUES = ("auto", "auto:0", "off", "none", "0", "0.0")
+ACTIVE_AT_ZERO = ("expert_cache",)  # An empty cache still asks for the experts to be offloaded.
 
 
 class Need(Enum):
@@ -16,6 +17,7 @@ class Need(Enum):
 
     # The settings themselves decide these.
     NO_OTHER_TARGET_DEVICE = "has no effect beside --target-device"
+    SEVERAL_DEVICES = "has no effect unless --device is a list, such as cuda:0,cuda:1"
     DISK_CACHE = "has no effect without --kv-cache-dir"
     SPECULATION = "has no effect with --speculation off"
     COMPRESSION = "has no effect without --prefill-compression"
@@ -29,6 +31,8 @@ class Need(Enum):
     # The loader decides these.
     YARN = "has no effect on a model without YaRN"
     CPU = "has no effect on a GPU"
+    EXPERTS = "has no effect on a model without experts"
+    OWN_GPU_MEMORY = "has no effect without a GPU that has memory of its own"
     VALUE_CACHE = "has no effect on a latent cache, which takes --cache-type-k"
     DRAFT_MODEL = "has no effect without a draft model"
     DRAFT_WEIGHTS = "has no effect without a draft model in a file of its own"
@@ -53,6 +57,8 @@ class Need(Enum):
 NEEDS: dict[str, tuple[Need, ...]] = {
     "rope_attention_factor": (Need.YARN,),
     "device": (Need.NO_OTHER_TARGET_DEVICE,),
+    "split": (Need.SEVERAL_DEVICES,),
+    "expert_cache": (Need.EXPERTS, Need.OWN_GPU_MEMORY),
     "draft_device": (Need.SPECULATION, Need.DRAFT_MODEL),
     "kernels": (Need.CPU,),
     "cache_type_v": (Need.VALUE_CACHE,),
@@ -102,6 +108,7 @@ def facts_of_settings(settings: Settings) -> dict[Need, bool]:
     """Returns the needs that the settings themselves decide, and whether each is met."""
     return {
         Need.NO_OTHER_TARGET_DEVICE: settings.target_device in (None, settings.device),
+        Need.SEVERAL_DEVICES: len(settings.devices) > 1,
         Need.DISK_CACHE: settings.kv_cache_dir is not None,
         Need.SPECULATION: settings.speculation != "off",
         Need.COMPRESSION: settings.prefill_compression != "off",
@@ -123,11 +130,15 @@ def warn_of_ignored(settings: Settings, facts: Mapping[Need, bool]) -> None:
     for name, needs in NEEDS.items():
         if settings.source(name) not in ("flag", "environment"):
             continue
-        if str(settings.plain(name)).lower() in PASSIVE_VALUES:
+        if _is_passive(name, str(settings.plain(name)).lower()):
             continue
         unmet = [need for need in needs if need in facts and not facts[need]]
         if unmet:
             warn(f"{_as_given(settings, name)} {unmet[0].value}")
+
+
+def _is_passive(name: str, value: str) -> bool:
+    return value in PASSIVE_VALUES and not (name in ACTIVE_AT_ZERO and value == "0")
 
 
 def _as_given(settings: Settings, name: str) -> str:

@@ -10,8 +10,11 @@ from lucebox.settings.values import (
     AnyCase,
     CommaList,
     Curve,
+    DeviceList,
     HumanBytes,
     HumanInt,
+    LayerCounts,
+    SizeOrAuto,
     UserPath,
     curve_points,
 )
@@ -82,8 +85,18 @@ class Settings(BaseModel):
         None, "Overrides YaRN's scale of cosines and sines.", gt=0, le=100
     )
 
-    device: DeviceName = _engine("auto", "auto, cpu or cuda:N.")
-    target_device: DeviceName | None = _engine(None, "The model's device, in place of --device.")
+    device: DeviceList = _engine(
+        "auto", "auto, cpu, cuda:N, or a list to split the layers over, such as cuda:0,cuda:1."
+    )
+    target_device: DeviceList | None = _engine(None, "The model's device, in place of --device.")
+    split: LayerCounts | None = _engine(
+        None, "The layers on each listed device, such as 40,24. By default, by free memory."
+    )
+    expert_cache: SizeOrAuto = _engine(
+        "auto",
+        "Keep the experts in RAM, with this much of the GPU's memory as their cache. auto does so "
+        "only if the model would not fit, and takes all that is spare.",
+    )
     draft_device: DeviceName | None = _engine(
         None, "The draft model's device. By default, the model's."
     )
@@ -97,7 +110,11 @@ class Settings(BaseModel):
         None, "CPU threads. By default, one for each usable core.", ge=1, le=1024
     )
     chunk: HumanInt = _engine(
-        512, "Prefill chunk size: the most prompt tokens in one step.", ge=1, le=8192
+        512,
+        "Prefill chunk size: the most prompt tokens in one step. A split or experts in RAM raise "
+        "the default.",
+        ge=1,
+        le=8192,
     )
     kernels: Annotated[str, AnyCase] | None = _engine(
         None, "The CPU's kernel set. By default, the fastest that it runs."
@@ -259,8 +276,13 @@ class Settings(BaseModel):
 
     @property
     def placement(self) -> str:
-        """The device that was requested for the model is auto, cpu or cuda:N."""
+        """The device that was requested for the model is auto, cpu, cuda:N or a list."""
         return (self.target_device or self.device).replace("auto:0", "auto")
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """These are the model's devices in the order of its layers. `auto` names none."""
+        return () if self.placement == "auto" else tuple(self.placement.split(","))
 
     @property
     def prefill_curve_points(self) -> dict[int, float]:

@@ -2,14 +2,24 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from lucebox.errors import LuceboxError, first_problem
 
 KILO_NUMBER = re.compile(r"\s*(\d+) ?k\s*", re.IGNORECASE)
 CURVE_POINT = re.compile(r"(?P<tokens>\d{1,10}k?):(?P<ratio>\d*\.?\d+)", re.IGNORECASE)
+DEVICE = re.compile(r"cpu|cuda:(?P<index>\d{1,3})")
 
 
 def expand_kilo(value: object) -> object:
@@ -30,6 +40,38 @@ def _split_at_commas(value: object) -> object:
     if not isinstance(value, str):
         return value
     return [part.strip() for part in value.split(",") if part.strip()]
+
+
+def _items(value: object) -> list[object]:
+    """Takes one value, a TOML array, or text with commas or spaces between its items."""
+    if isinstance(value, str):
+        return list(value.replace(",", " ").split())
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _device_list(value: object) -> str:
+    """Returns the list in its one spelling, such as `cuda:0,cpu`."""
+    items = [str(item).strip().lower() for item in _items(value)]
+    if items in (["auto"], ["auto:0"]):
+        return items[0]
+    names = []
+    for item in items or [""]:
+        match = DEVICE.fullmatch(item)
+        if not match:
+            raise ValueError("Input should be auto, cpu, cuda:N or a list such as cuda:0,cuda:1")
+        name = f"cuda:{int(match['index'])}" if match["index"] else item
+        if name in names:
+            raise ValueError(f"{name} is listed twice")
+        names.append(name)
+    return ",".join(names)
+
+
+def _size_or_auto(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        # As text, true is no size.
+        return validate(str(value).strip().lower())
+    except ValidationError:
+        raise ValueError("Input should be auto, or a size such as 4GB") from None
 
 
 def _expand_path(path: Path) -> Path:
@@ -63,8 +105,13 @@ def _check_curve(text: str) -> str:
 AnyCase = BeforeValidator(_lower_case)
 CommaList = Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)]
 Curve = Annotated[str, AfterValidator(_check_curve)]
+DeviceList = Annotated[str, BeforeValidator(_device_list)]
 HumanBytes = Annotated[ByteSize, AnyCase]  # such as 2GB or 512MiB
 HumanInt = Annotated[int, BeforeValidator(expand_kilo)]  # 32k is 32768
+LayerCounts = Annotated[
+    tuple[Annotated[HumanInt, Field(ge=1)], ...], Field(min_length=1), BeforeValidator(_items)
+]
+SizeOrAuto = Annotated[Literal["auto"] | ByteSize, WrapValidator(_size_or_auto)]
 UserPath = Annotated[Path, AfterValidator(_expand_path)]
 
 

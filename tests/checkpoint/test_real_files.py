@@ -8,7 +8,7 @@ import pytest
 from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.host.catalogue import KNOWN_MODELS
 from lucebox.loader.graphs import graph_for
-from lucebox.loader.plan import make_plan
+from lucebox.loader.planner import make_plan
 from lucebox.models import build_graph
 from lucebox.settings import load_settings
 from support import sparse

@@ -13,7 +13,7 @@ from lucebox import machine
 from lucebox.engine.gpus import GIB, MIB, Driver, find_gpus
 from lucebox.host.facts import probe
 from lucebox.host.planner import choose
-from lucebox.loader.placement import on_best_device
+from lucebox.loader.placement import candidate_gpus
 from lucebox.settings import load_settings
 from support.host import ROOT
 from support.serving import daemon
@@ -89,7 +89,7 @@ def test_configure_and_serve_choose_the_same_gpu(host, monkeypatch, tiny_model, 
     monkeypatch.setenv("LUCEBOX_HOST_RAM_GB", "64")
     settings = load_settings(model=str(tiny_model), device="auto")
     assert choose(probe(host.models), settings)["device"].value == wanted
-    assert on_best_device(settings, lambda name: name) == wanted
+    assert candidate_gpus(settings)[0] == wanted
 
 
 def test_unified_memory_is_the_systems(host):

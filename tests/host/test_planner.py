@@ -4,7 +4,7 @@ from lucebox.engine.gpus import MIB
 from lucebox.errors import LuceboxError
 from lucebox.host.catalogue import CATALOGUE, ON_REQUEST, draft_model_for
 from lucebox.host.planner import choose
-from lucebox.loader.plan import make_plan
+from lucebox.loader.planner import make_plan
 from lucebox.settings import load_settings
 from support import convert
 from support.machines import MACHINES, card

@@ -6,8 +6,7 @@ import pytest
 
 from lucebox.engine import Cpu, Weights
 from lucebox.errors import EngineError, OutOfMemoryError
-from lucebox.loader import model as loader
-from lucebox.loader import placement
+from lucebox.loader import assembly, placement
 from lucebox.progress import Cancelled
 from lucebox.runtime import scorer
 from support.stepping import load
@@ -26,7 +25,7 @@ def opened(monkeypatch):
         return record
 
     monkeypatch.setattr(placement, "Cpu", recording(Cpu))
-    monkeypatch.setattr(loader, "Weights", recording(Weights))
+    monkeypatch.setattr(assembly, "Weights", recording(Weights))
     monkeypatch.setattr(scorer, "Weights", recording(Weights))
     return resources
 
@@ -41,14 +40,14 @@ def still_open(resources):
 
 
 def fail_to_create_programs(monkeypatch, error, when=lambda weights: True):
-    create = loader.Program
+    create = assembly.Program
 
-    def failing(graph, weights, limits):
+    def failing(graph, weights, *arguments):
         if when(weights):
             raise error
-        return create(graph, weights, limits)
+        return create(graph, weights, *arguments)
 
-    monkeypatch.setattr(loader, "Program", failing)
+    monkeypatch.setattr(assembly, "Program", failing)
 
 
 def with_scorer(path):
@@ -79,12 +78,3 @@ def test_the_try_with_a_dropped_drafter_is_closed(host, opened, tiny_model, monk
     fail_to_create_programs(monkeypatch, EngineError, when=lambda weights: len(weights) == 2)
     model = load(tiny_model)
     assert len(opened) == 5 and still_open(opened) == [model.device, *model.program.weights]
-
-
-def test_a_gpu_is_closed_before_the_cpu_takes_over(host, opened, tiny_model, monkeypatch):
-    """A CPU stands in for the GPU, and its program is the one that fails."""
-    monkeypatch.setattr(placement, "_auto_device", lambda _: "cuda:0")
-    monkeypatch.setattr(loader, "open_device", lambda _, settings: placement.Cpu(1))
-    fail_to_create_programs(monkeypatch, EngineError, when=lambda _: len(opened) == 2)
-    model = load(tiny_model, device="auto")
-    assert len(opened) == 4 and still_open(opened) == [model.device, *model.program.weights]

@@ -6,7 +6,9 @@ from lucebox.engine import KvType, MetaDevice, program_memory, weights_memory
 from lucebox.errors import LuceboxError
 from lucebox.host.catalogue import QWEN_27B
 from lucebox.loader.footprint import GPU_DRIVER_BYTES
-from lucebox.loader.plan import default_model, make_plan, shrunk
+from lucebox.loader.plan import default_model
+from lucebox.loader.planner import make_plan
+from lucebox.loader.pools import shrunk
 from lucebox.settings import Settings
 from support import families
 from support.shapes import SMOLLM3, meta_graph

@@ -10,7 +10,7 @@ import pytest
 
 from lucebox import machine
 from lucebox.loader.graphs import graph_for
-from lucebox.loader.plan import make_plan
+from lucebox.loader.planner import make_plan
 from lucebox.settings import load_settings
 from support.host import ROOT
 from support.serving import daemon

@@ -31,8 +31,8 @@ SECONDS = 60 * float(os.getenv("SOAK_MINUTES", "5"))  # Each third has every hea
 HEAVY_CLIENTS = REFUSED | SERVED
 OPTIONS = ("--quant", "none", "--threads", 1)
 SERVE_WITH_FEW_PAGES = """
-import lucebox.loader.plan
-lucebox.loader.plan.pages_for = lambda context: 1  # Each of 64 sequences gets one page.
+import lucebox.loader.pools
+lucebox.loader.pools.pages_for = lambda context: 1  # Each of 64 sequences gets one page.
 from lucebox.cli.main import main
 main()
 """

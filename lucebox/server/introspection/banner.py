@@ -5,9 +5,10 @@ from lucebox.chat.engine import ChatEngine
 from lucebox.chat.envelope import Envelope
 from lucebox.chat.prompt import PromptBuilder
 from lucebox.chat.sampling_defaults import FALLBACK
-from lucebox.engine import PAGE_TOKENS, Device, Sampling
+from lucebox.engine import PAGE_TOKENS, ExpertStats, Sampling
+from lucebox.loader.experts import resident_expert_layers
 from lucebox.loader.model import Model
-from lucebox.loader.plan import MemoryPlan
+from lucebox.loader.plan import MemoryPlan, Part
 from lucebox.models.drafters import DraftModel
 from lucebox.runtime.scorer import Scorer
 from lucebox.settings import Settings
@@ -19,7 +20,9 @@ def banner(chat_engine: ChatEngine, url: str) -> str:
     lines = {
         "model": _model(chat_engine.name, model, settings),
         "weights": _weights(model.weight_types, model.plan, settings),
-        "engine": _engine(model.device, settings),
+        "engine": _engine(model, settings),
+        "placement": _placement(model.plan),
+        "experts": _experts(model, chat_engine.stats.experts, settings),
         "context": _context(model.context, model.plan, settings),
         "memory": _memory(model.context, model.plan),
         "cache": _cache(model.plan, settings),
@@ -31,7 +34,8 @@ def banner(chat_engine: ChatEngine, url: str) -> str:
         "tools": _tools(chat_engine.prompt_builder, settings),
         "api key": _with_source("required", settings, "api_key") if settings.api_key else "none",
     }
-    table = "\n".join(f"  {label:9} {text}" for label, text in lines.items())
+    rows = (f"  {label:9} {text}" for label, text in lines.items() if text)
+    table = "\n".join(row.replace("\n", f"\n  {'':9} ") for row in rows)
     return f"lucebox {__version__}\n{table}\nListening on {url}"
 
 
@@ -54,15 +58,56 @@ def _weights(weight_types: list[str], plan: MemoryPlan, settings: Settings) -> s
     return _with_source(text, settings, "quant")
 
 
-def _engine(device: Device, settings: Settings) -> str:
-    if settings.placement in ("auto", device.name):
-        placement = _with_source(device.name, settings, "device")
+def _engine(model: Model, settings: Settings) -> str:
+    plan = model.plan
+    if settings.placement in ("auto", plan.device):
+        placement = _with_source(plan.device, settings, "device")
     else:
-        placement = f"{device.name} (in place of {settings.placement})"
-    kernels = _with_source(f"{device.kernels} kernels", settings, "kernels")
-    threads = _with_source(f"{device.threads} threads", settings, "threads")
-    chunk = _with_source(f"chunk {settings.chunk}", settings, "chunk")
+        placement = f"{plan.device} (in place of {settings.placement})"
+    kernel_sets = " and ".join(dict.fromkeys(device.kernels for device in model.devices))
+    kernels = _with_source(f"{kernel_sets} kernels", settings, "kernels")
+    threads = _with_source(f"{model.device.threads} threads", settings, "threads")
+    chunk = _with_source(f"chunk {plan.chunk}", settings, "chunk")
     return f"{placement}, {kernels}, {threads}, {chunk}"
+
+
+def _placement(plan: MemoryPlan) -> str:
+    if len(plan.parts) > 1:
+        return "\n".join([plan.reason, *(_part(part, plan) for part in plan.parts)])
+    what = "all but the experts" if plan.offloaded_bytes else "the whole model"
+    return f"{what} on {plan.device}: {plan.reason}"
+
+
+def _part(part: Part, plan: MemoryPlan) -> str:
+    contents = f"layers {part.layers.start + 1} to {part.layers.stop}"
+    if len(part.layers) == 1:
+        contents = f"layer {part.layers.stop}"
+    if part is plan.parts[0]:
+        contents = f"the embedding and {contents}"
+    if part is plan.parts[-1]:
+        contents = f"{contents} and the head"
+    sizes = {
+        "weights": part.footprint.weights,
+        "KV cache": part.footprint.kv_cache(plan.limits),
+        "expert cache": part.expert_cache,
+    }
+    listed = ", ".join(f"{_gigabytes(size)} of {kind}" for kind, size in sizes.items() if size)
+    return f"{part.device} has {contents}: {listed}"
+
+
+def _experts(model: Model, stats: ExpertStats, settings: Settings) -> str:
+    plan = model.plan
+    if not plan.offloaded_bytes:
+        return ""
+    text = f"{_gigabytes(plan.offloaded_bytes)} in RAM"
+    if model.unpinned_bytes:
+        text += f" ({_gigabytes(model.unpinned_bytes)} not pinned)"
+    share = stats.capacity / stats.experts
+    text += f", and a cache of {_gigabytes(plan.expert_cache)} on the GPU for {share:.0%} of them"
+    text = _with_source(text, settings, "expert_cache")
+    if resident := resident_expert_layers(plan):
+        text += f"; RAM is short, so those of {resident} layers stay on the GPU"
+    return text
 
 
 def _context(context: int, plan: MemoryPlan, settings: Settings) -> str:
@@ -80,7 +125,8 @@ def _context(context: int, plan: MemoryPlan, settings: Settings) -> str:
 def _memory(context: int, plan: MemoryPlan) -> str:
     idle = _gigabytes(plan.estimate(1))
     full = _gigabytes(plan.estimate(context))
-    return f"{idle}, and {full} with a full context"
+    text = f"{idle}, and {full} with a full context"
+    return f"{text}, besides the experts in RAM" if plan.offloaded_bytes else text
 
 
 def _cache(plan: MemoryPlan, settings: Settings) -> str:

@@ -5,8 +5,9 @@ from lucebox.chat.engine import ChatEngine
 from lucebox.chat.envelope import EFFORTS, Envelope
 from lucebox.chat.prompt import PromptBuilder
 from lucebox.chat.token_history import MAX_BYTES, MAX_ENTRIES, TokenHistory
-from lucebox.engine import Sampling
+from lucebox.engine import ExpertStats, Sampling
 from lucebox.loader.model import Model
+from lucebox.loader.plan import MemoryPlan
 from lucebox.runtime.scorer import Scorer
 from lucebox.runtime.stats import DiskCacheStats, KVCacheStats
 from lucebox.server.introspection import props_response as api
@@ -46,6 +47,8 @@ def props(chat_engine: ChatEngine, endpoints: list[str]) -> api.Props:
             "tools_supported": prompt_builder.template_renders_tools,
         },
         "runtime": _runtime(model, settings),
+        "placement": _placement(model.plan),
+        "expert_cache": _expert_cache(model, stats.experts),
         "speculative_mode": _speculative_mode(model, settings),
         "speculative": _speculation(settings),
         "pflash": _compression(model.scorer, settings),
@@ -122,15 +125,48 @@ def _runtime(model: Model, settings: Settings) -> api.RuntimeProps:
         "kernels": device.kernels,
         "threads": device.threads,
         "weights": model.weight_types[0],
-        "chunk": settings.chunk,
+        "chunk": model.plan.chunk,
         "fa_window": settings.fa_window if settings.speculation == "auto" else 0,
         "kv_cache_k": str(key_type),
         "kv_cache_v": str(value_type),
-        "target_device": device.name,
+        "target_device": model.plan.device,
         "draft_device": draft_device.name if draft_device else None,
         "lazy_draft": model.draft_weights is not None and is_request_scoped,
         "draft_residency": settings.draft_residency,
-        "target_sharding": False,
+        "target_sharding": len(model.plan.parts) > 1,
+    }
+
+
+def _placement(plan: MemoryPlan) -> api.PlacementProps:
+    return {
+        "reason": plan.reason,
+        "devices": [
+            {
+                "device": part.device,
+                "first_layer": part.layers.start,
+                "layers": len(part.layers),
+                "weight_bytes": part.footprint.weights,
+                "kv_cache_bytes": part.footprint.kv_cache(plan.limits),
+                "expert_cache_bytes": part.expert_cache,
+            }
+            for part in plan.parts
+        ],
+    }
+
+
+def _expert_cache(model: Model, stats: ExpertStats) -> api.ExpertCacheProps:
+    uses = stats.hits + stats.misses
+    return {
+        "enabled": model.plan.offloaded_bytes > 0,
+        "bytes": model.plan.expert_cache,
+        "offloaded_bytes": model.plan.offloaded_bytes,
+        "unpinned_bytes": model.unpinned_bytes,
+        "experts": stats.experts,
+        "capacity": stats.capacity,
+        "hits": stats.hits,
+        "misses": stats.misses,
+        "hit_rate": stats.hits / uses if uses else None,
+        "fetched_bytes": stats.fetched_bytes,
     }
 
 

@@ -107,6 +107,37 @@ class RuntimeProps(TypedDict):
     target_sharding: bool
 
 
+class PartProps(TypedDict):
+    """These are the layers on one device, and its bytes of each kind."""
+
+    device: str
+    first_layer: NonNegativeInt
+    layers: NonNegativeInt
+    weight_bytes: NonNegativeInt
+    kv_cache_bytes: NonNegativeInt
+    expert_cache_bytes: NonNegativeInt
+
+
+class PlacementProps(TypedDict):
+    reason: str
+    devices: list[PartProps]
+
+
+class ExpertCacheProps(TypedDict):
+    """`capacity` counts experts. `hit_rate` is null until a step has counted a hit or a miss."""
+
+    enabled: bool
+    bytes: NonNegativeInt
+    offloaded_bytes: NonNegativeInt
+    unpinned_bytes: NonNegativeInt
+    experts: NonNegativeInt
+    capacity: NonNegativeInt
+    hits: NonNegativeInt
+    misses: NonNegativeInt
+    hit_rate: float | None
+    fetched_bytes: NonNegativeInt
+
+
 class SpeculationProps(TypedDict):
     enabled: bool
     ddtree_budget: NonNegativeInt | None
@@ -179,6 +210,8 @@ class Props(TypedDict):
     reasoning: ReasoningProps
     capabilities: ServerCapabilities
     runtime: RuntimeProps
+    placement: PlacementProps
+    expert_cache: ExpertCacheProps
     speculative_mode: SpeculativeMode
     speculative: SpeculationProps
     pflash: CompressionProps
