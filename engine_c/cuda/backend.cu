@@ -31,7 +31,7 @@ template <class F> bool guarded(const lb_device *device, F work) {
     } catch (const std::exception &error) {
         return gpu.report(LB_BAD_ARGUMENT, "%s", error.what());
     }
-    return gpu.report(LB_DEVICE_FAILED, "the GPU has failed: %s", gpu.fault);
+    return gpu.report(LB_DEVICE_FAILED, "the GPU has failed: %s, on cuda:%d", gpu.fault, gpu.index);
 }
 
 /* With no GPU current, freeing would open the first one, which the process may not be using. */

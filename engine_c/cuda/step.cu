@@ -84,7 +84,8 @@ Step fill_arena(Program &program, const step_plan &plan, const int *draft_indice
 
 /* A link or a piece is queued while the steps before it may not even have been sent. */
 Step lay_out(Program &program, const step_plan &plan, const int *draft_indices) {
-    if (plan.link || plan.is_piece) {
+    const bool is_first = !plan.first_row && plan.first_op == program.spec.ops;
+    if (plan.link || (plan.is_piece && !is_first)) {
         try {
             program.arena.start_behind();
             return fill_arena(program, plan, draft_indices);

@@ -9,7 +9,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from lucebox.engine.native import Handle, checked, ffi, lib, library_path
+from lucebox.engine.native import DeviceFailedError, Handle, checked, ffi, lib, library_path
 from lucebox.engine.tensor import Tensor
 from lucebox.errors import EngineError
 from lucebox.progress import Advance, task
@@ -77,7 +77,10 @@ class Device(ABC):
 
     def require_healthy(self) -> None:
         """Raises once the hardware has failed, which only a new process can mend."""
-        checked(lib.lb_device_is_healthy(self.handle.pointer))
+        try:
+            checked(lib.lb_device_is_healthy(self.handle.pointer))
+        except DeviceFailedError as error:
+            raise DeviceFailedError(f"{error}, on {self.name}") from None
 
     def close(self) -> None:
         """Closes the device's weights and programs and ends its threads. It may be called again."""
