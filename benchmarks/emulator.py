@@ -23,6 +23,7 @@ class Counts(NamedTuple):
     bytes_to_device: int
     bytes_to_host: int
     bytes_aside: int
+    pinned_bytes: int
 
     def since(self, earlier: "Counts") -> "Counts":
         return Counts(*(now - then for now, then in zip(self, earlier, strict=True)))

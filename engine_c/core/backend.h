@@ -57,8 +57,8 @@ typedef struct backend {
     void (*release)(lb_device *, void *memory, size_t bytes);
     /* Frees memory but keeps its addresses. If this is NULL, unloaded tensors move instead. */
     void (*decommit)(lb_device *, void *memory, size_t bytes);
-    /* These give an offloaded tensor its memory on the host, and take it back. */
-    bool (*offload)(lb_tensor *);
+    /* These give the offloaded ones among some tensors the host's memory, and take one's back. */
+    bool (*offload)(lb_tensor *, int count);
     void (*release_offloaded)(lb_tensor *);
     size_t (*tensor_bytes)(const lb_device *, const lb_shape *);
     bool (*upload)(lb_tensor *, int first_row, int rows, const void *data);

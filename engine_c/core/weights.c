@@ -61,14 +61,12 @@ static void release(lb_weights *weights) {
     set_memory(weights, NULL);
 }
 
-/* Each offloaded tensor has an allocation of its own, so that as many are pinned as may be. */
 static bool allocate_offloaded(lb_weights *weights) {
     const backend *table = weights->device->backend;
-    for (lb_tensor *t = weights->tensors; t < weights->tensors + weights->count; t++) {
-        if (!t->shape.is_offloaded) continue;
-        if (!table->offload(t)) return false;
-        if (!t->is_pinned) weights->bytes.unpinned += table->tensor_bytes(t->device, &t->shape);
-    }
+    if (weights->bytes.offloaded && !table->offload(weights->tensors, weights->count)) return false;
+    for (const lb_tensor *t = weights->tensors; t < weights->tensors + weights->count; t++)
+        if (t->shape.is_offloaded && !t->is_pinned)
+            weights->bytes.unpinned += table->tensor_bytes(t->device, &t->shape);
     return true;
 }
 

@@ -56,15 +56,20 @@ void release(lb_device *device, void *memory, size_t) {
     });
 }
 
-/* A system may limit pinned memory, as Windows does. That does not harm the context. */
-bool offload(lb_tensor *tensor) {
-    return guarded(tensor->device, [&](Gpu &) {
-        const size_t bytes = cuda_tensor_bytes(&tensor->shape);
-        tensor->is_pinned = cudaMallocHost(&tensor->data, bytes) == cudaSuccess;
-        if (tensor->is_pinned) return;
-        cudaGetLastError();
-        tensor->data = calloc(bytes, 1);
-        if (!tensor->data) throw std::bad_alloc();
+/* Each tensor has an allocation of its own, so that as many are pinned as may be. A program cannot
+ * do without its few pinned buffers, so room for those is held back meanwhile. */
+bool offload(lb_tensor *tensors, int count) {
+    constexpr size_t HELD_BACK_BYTES = 256 << 20;
+    return guarded(tensors->device, [&](Gpu &) {
+        const PinnedMemory held_back = try_to_pin(HELD_BACK_BYTES);
+        for (lb_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
+            if (!tensor->shape.is_offloaded) continue;
+            const size_t bytes = cuda_tensor_bytes(&tensor->shape);
+            if (held_back) tensor->data = try_to_pin(bytes).release();
+            tensor->is_pinned = tensor->data != nullptr;
+            if (!tensor->is_pinned) tensor->data = calloc(bytes, 1);
+            if (!tensor->data) throw std::bad_alloc();
+        }
     });
 }
 
@@ -146,15 +151,7 @@ bool write_use_counts(lb_program *program, const float *counts) {
 /* Under unified addressing, what one GPU has pinned is pinned for all. */
 void *pin(lb_device *device, size_t bytes) {
     PinnedMemory memory;
-    guarded(device, [&](Gpu &gpu) {
-        void *pinned;
-        if (cudaMallocHost(&pinned, bytes) == cudaSuccess) return memory.reset((uint8_t *)pinned);
-        cudaGetLastError();
-        gpu.wait(); /* This tells a fault from a limit. */
-        throw Refusal("the system would not pin " + std::to_string(bytes) +
-                          " bytes of its memory, through which two devices exchange values",
-                      LB_OUT_OF_MEMORY);
-    });
+    guarded(device, [&](Gpu &) { memory = pinned_memory(bytes); });
     return memory.release();
 }
 

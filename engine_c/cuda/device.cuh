@@ -51,10 +51,18 @@ inline Memory device_memory(size_t bytes) {
     return Memory((uint8_t *)memory);
 }
 
-inline PinnedMemory pinned_memory(size_t bytes) {
+/* Returns null if the system limits pinned memory, as Windows does. The context is unharmed. */
+inline PinnedMemory try_to_pin(size_t bytes) {
     void *memory;
-    must(cudaMallocHost(&memory, bytes));
-    return PinnedMemory((uint8_t *)memory);
+    if (cudaMallocHost(&memory, bytes) == cudaSuccess) return PinnedMemory((uint8_t *)memory);
+    cudaGetLastError();
+    return nullptr;
+}
+
+inline PinnedMemory pinned_memory(size_t bytes) {
+    if (PinnedMemory memory = try_to_pin(bytes)) return memory;
+    throw Refusal("the system would not pin " + std::to_string(bytes) + " bytes of its memory",
+                  LB_OUT_OF_MEMORY);
 }
 
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;

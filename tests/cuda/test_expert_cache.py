@@ -13,6 +13,7 @@ from lucebox.engine import (
     Cpu,
     Graph,
     Limits,
+    MetaDevice,
     Program,
     Tensor,
     Weights,
@@ -30,6 +31,7 @@ WIDTH = 32
 LARGE = 130  # rows of a step that fetches ahead
 LIMITS = Limits(rows=LARGE, outputs=LARGE, context=192, pages=3)
 ALL = 1 << 40
+HELD_BACK_BYTES = 256 << 20  # Experts leave these for programs to pin.
 ARENA_BYTES = 100  # for each row; they are all that a resident model's step sends
 
 
@@ -186,22 +188,27 @@ def test_use_counts_fill_a_new_cache_with_the_most_used(device):
             second.write_use_counts(wrong)
 
 
-def test_experts_that_cannot_be_pinned_give_the_same_bits(emulator, gpu):
+@pytest.mark.parametrize("pinned_layers", [0, 2])
+def test_experts_that_cannot_be_pinned_give_the_same_bits(emulator, device, pinned_layers):
     graph = layers_graph(has_biases=True)
-    with closing(device_for(gpu)) as device:
-        pinned = Weights(device, offloaded(graph))
-        assert not pinned.unpinned_bytes
-        wanted = run(cached(pinned, graph, 1), range(LARGE))
-        emulator("PINNED", 0)
-        unpinned = Weights(device, offloaded(graph))
-        assert unpinned.unpinned_bytes == unpinned.offloaded_bytes
-        emulator("PINNED", ALL)
-        # These take the place of the unpinned ones in the first two layers.
-        early = Weights(device, [t for t in pinned.tensors if t.name.startswith(("0.", "1."))])
-        limits = replace(LIMITS, expert_cache=pinned.offloaded_bytes // 2)
-        program = Program(graph, [unpinned, early], limits)
-        for tokens in STEPS:
-            assert (run(program, tokens) == wanted[list(tokens)]).all()
+    resident = Program(graph, [Weights(device, graph.tensors.values())], LIMITS)
+    wanted = run(resident, range(LARGE))
+    resident.close()
+    layer_bytes = Weights(MetaDevice("cuda"), offloaded(graph)).offloaded_bytes // SHAPE.layers
+    before = counts_of(device.library)
+    emulator("PINNED", before.pinned_bytes + HELD_BACK_BYTES + pinned_layers * layer_bytes)
+    weights = Weights(device, offloaded(graph))
+    assert weights.unpinned_bytes == (SHAPE.layers - pinned_layers) * layer_bytes
+    assert counts_of(device.library).since(before).pinned_bytes == pinned_layers * layer_bytes
+    program = cached(weights, graph, 0.5)
+    for tokens in STEPS:
+        assert (run(program, tokens) == wanted[list(tokens)]).all()
+
+
+def test_a_program_says_when_its_own_buffers_cannot_be_pinned(emulator, device):
+    emulator("PINNED", 0)
+    with pytest.raises(EngineError, match="the system would not pin"):
+        with_share(device, 0)
 
 
 def test_only_a_gpus_experts_can_be_offloaded(device):

@@ -56,6 +56,7 @@ cudaError_t allocate(void **memory, size_t bytes, int device) {
     }
     allocations[(char *)*memory] = allocation;
     used_bytes[device] += bytes;
+    lb_emulator_counts.pinned_bytes = used_bytes[PINNED];
     set_poisoned((char *)*memory, allocation, true);
     return cudaSuccess;
 }
@@ -118,6 +119,7 @@ cudaError_t cudaFree(void *memory) {
     set_poisoned(found->first, allocation, false);
     allocations.erase(found);
     used_bytes[allocation.device] -= allocation.bytes;
+    lb_emulator_counts.pinned_bytes = used_bytes[PINNED];
     if (allocation.is_backed) free(memory);
     else munmap(memory, allocation.bytes);
     return cudaSuccess;

@@ -26,7 +26,8 @@ struct Counts {
     uint64_t captures;                       /* graphs that were made ready to launch */
     uint64_t replays;                        /* launches of a graph */
     uint64_t bytes_to_device, bytes_to_host; /* across the bus, by copies and by kernels' loads */
-    uint64_t bytes_aside; /* of those to a device, the ones that crossed beside its other work */
+    uint64_t bytes_aside;  /* of those to a device, the ones that crossed beside its other work */
+    uint64_t pinned_bytes; /* at present */
 };
 
 extern Counts lb_emulator_counts;
