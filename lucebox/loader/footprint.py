@@ -36,6 +36,9 @@ GPU_DRIVER_BYTES = GPU_KERNEL_BYTES + GRAPH_BYTES  # The driver holds both.
 # Working memory grows almost in a straight line with the context, so a dry run at either end gives
 # it for any length. The far end is fixed, so that a context which a refusal suggests does fit.
 LONG_CONTEXT = 1 << 18
+# Here it lies furthest above that line. The margin of a whole model's pool covers that, but each
+# part of a split has the same excess and a smaller pool.
+BOWED_CONTEXT = 1 << 16
 ALL_EXPERTS = 1 << 60  # The engine cuts an expert cache to what there is to hold.
 
 
@@ -54,7 +57,14 @@ class Footprint:
 
     @classmethod
     def of(
-        cls, graph: Graph, tensors: list[Tensor], limits: Limits, device: MetaDevice, overhead: int
+        cls,
+        graph: Graph,
+        tensors: list[Tensor],
+        limits: Limits,
+        device: MetaDevice,
+        overhead: int,
+        *,
+        is_split: bool,
     ) -> Self:
         """Returns the footprint for contexts up to `limits.context`, whatever the pages and slots.
 
@@ -72,11 +82,15 @@ class Footprint:
         long = dry_run(LONG_CONTEXT, ALL_EXPERTS)
         # A slot depends on the context only where that can be shorter than a sliding window.
         slot = long.slot if long.slot == short.slot else dry_run(limits.context).slot
+        scratch = math.ceil((long.working - short.working) / pages_for(LONG_CONTEXT))
+        if is_split:
+            on_line = short.working + pages_for(BOWED_CONTEXT) * scratch
+            overhead += max(0, dry_run(BOWED_CONTEXT).working - on_line)
         with closing(Weights(device, tensors)) as weights:
             return cls(
                 weights=weights.nbytes,
                 fixed=overhead + CACHE_SLACK_BYTES * len(graph.caches) + short.working,
-                scratch=math.ceil((long.working - short.working) / pages_for(LONG_CONTEXT)),
+                scratch=scratch,
                 page=long.page,
                 slot=slot,
                 offloaded=weights.offloaded_bytes,

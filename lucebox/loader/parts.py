@@ -70,7 +70,9 @@ class Scales:
         if device == CPU:
             tensors = offloaded(tensors, set())
         with closing(meta_device(device, self._settings)) as meta:
-            return Footprint.of(graph, tensors, self._limits, meta, overhead)
+            return Footprint.of(
+                graph, tensors, self._limits, meta, overhead, is_split=len(self._memory) > 1
+            )
 
 
 def separate_draft_device(model_graph: ModelGraph, settings: Settings, head: str) -> str | None:

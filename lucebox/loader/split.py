@@ -19,10 +19,6 @@ class Splitter:
         self._n_layers = n_layers
         self._cuts = list(cuts)
 
-    @property
-    def max_devices(self) -> int:
-        return len(self._cuts) + 1
-
     def as_asked(self, devices: Sequence[str], split: Sequence[int]) -> list[range]:
         flag = f"--split {_spelled(split)}"
         if len(split) != len(devices):
@@ -105,10 +101,10 @@ class Splitter:
         return [range(*bounds) for bounds in pairwise([0, *starts, self._n_layers])]
 
     def _require_cuts(self, devices: Sequence[str]) -> None:
-        if len(devices) > self.max_devices:
+        if len(devices) > len(self._cuts) + 1:
             raise TooBigError(
-                f"{self._name} cannot be split over {len(devices)} devices, "
-                f"but over {self.max_devices} at most"
+                f"{self._name} cannot be split over {len(devices)} devices, since its layers allow "
+                f"at most {len(self._cuts) + 1}"
             )
 
 

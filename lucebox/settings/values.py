@@ -19,6 +19,7 @@ from lucebox.errors import LuceboxError, first_problem
 
 KILO_NUMBER = re.compile(r"\s*(\d+) ?k\s*", re.IGNORECASE)
 CURVE_POINT = re.compile(r"(?P<tokens>\d{1,10}k?):(?P<ratio>\d*\.?\d+)", re.IGNORECASE)
+SIZE = re.compile(r"\d*\.?\d+\s*[a-z]*")
 DEVICE = re.compile(r"cpu|cuda:(?P<index>\d{1,3})")
 
 
@@ -66,11 +67,21 @@ def _device_list(value: object) -> str:
     return ",".join(names)
 
 
+def _size(value: object) -> object:
+    """pydantic reads only the start of a text, and would take 40% or 1,5GB for a few bytes."""
+    value = _lower_case(value)
+    if not isinstance(value, str):
+        return value
+    if not SIZE.fullmatch(value):
+        raise ValueError("Input should be a size such as 2GB or 512MiB")
+    return f"{value}b" if value.endswith(("k", "m", "g", "t")) else value
+
+
 def _size_or_auto(value: object, validate: ValidatorFunctionWrapHandler) -> object:
     try:
-        # As text, true is no size.
-        return validate(str(value).strip().lower())
-    except ValidationError:
+        text = str(value).strip().lower()  # As text, true is no size.
+        return validate(text if text == "auto" else _size(text))
+    except ValueError:
         raise ValueError("Input should be auto, or a size such as 4GB") from None
 
 
@@ -106,7 +117,7 @@ AnyCase = BeforeValidator(_lower_case)
 CommaList = Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)]
 Curve = Annotated[str, AfterValidator(_check_curve)]
 DeviceList = Annotated[str, BeforeValidator(_device_list)]
-HumanBytes = Annotated[ByteSize, AnyCase]  # such as 2GB or 512MiB
+HumanBytes = Annotated[ByteSize, BeforeValidator(_size)]  # such as 2GB or 512MiB
 HumanInt = Annotated[int, BeforeValidator(expand_kilo)]  # 32k is 32768
 LayerCounts = Annotated[
     tuple[Annotated[HumanInt, Field(ge=1)], ...], Field(min_length=1), BeforeValidator(_items)

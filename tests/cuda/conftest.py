@@ -4,6 +4,7 @@ from contextlib import closing
 import pytest
 from launch_counts import DRY_RTX_3090
 
+from lucebox.loader import assembly
 from support.stepping import IS_EMULATED, device_for
 
 
@@ -19,6 +20,13 @@ def emulator(monkeypatch):
         pytest.skip("only an emulated GPU fails when it is told to")
     gc.collect()  # what earlier tests left unclosed would count against the GPU's memory
     return lambda name, value: monkeypatch.setenv(f"EMULATED_GPU_{name}", str(value))
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Spares a test of placement the self-check and the tuning of a wide model."""
+    for name in ("self_check", "tune"):
+        monkeypatch.setattr(assembly, name, lambda *_: None)
 
 
 @pytest.fixture

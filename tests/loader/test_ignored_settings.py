@@ -30,6 +30,16 @@ def test_a_plain_model(warnings, tiny_model):
     ]
 
 
+def test_an_expert_cache_needs_experts_and_a_gpu(warnings, tiny_model, tmp_path):
+    assert warnings(tiny_model, split="1,1", expert_cache=0) == [
+        "--split has no effect unless --device is a list, such as cuda:0,cuda:1",
+        "--expert-cache has no effect on a model without experts",
+    ]
+    assert warnings(families.write(tmp_path / "model", "qwen3moe"), expert_cache="1GB") == [
+        "--expert-cache has no effect without a GPU that has memory of its own"
+    ]
+
+
 def test_yarn_and_a_small_draft_model_use_their_flags(warnings, tmp_path):
     path = tiny.write_safetensors(tmp_path / "yarn", tiny.BASE | {"rope_scaling": families.YARN})
     flags = {"draft": str(path), "draft_residency": "request-scoped", "fa_window": 64}

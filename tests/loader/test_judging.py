@@ -103,6 +103,16 @@ def test_a_start_names_a_file_that_would_fit(remote, monkeypatch):
     assert not remote.downloads
 
 
+def test_too_little_ram_for_the_experts_is_told_before_the_download(remote, monkeypatch):
+    families.write(remote.root / "owner/moe", "qwen3moe")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setenv("LUCEBOX_HOST_VRAM_GB", "12")
+    monkeypatch.setattr(machine, "available_memory", lambda: 1_000_000_000)
+    with pytest.raises(LuceboxError, match=r"2\.0 GB of RAM to keep its experts there, and 1\.0"):
+        run("serve", "owner/moe", device="cuda:0", expert_cache=0)
+    assert not remote.downloads
+
+
 def test_a_later_part_is_judged_too(remote):
     part = remote.root / "owner/packed/m-Q8_0-00002-of-00002.gguf"
     part.write_bytes(part.read_bytes()[:-1000])

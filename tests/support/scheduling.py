@@ -1,5 +1,6 @@
 """A model instance that is driven with token ids, with no text around it."""
 
+import random
 import threading
 from dataclasses import replace
 
@@ -51,6 +52,22 @@ def fix_acceptance(instance, rate):
     fix_rates(instance.scheduler.speculator.drafting, rate)
 
 
+def drafting(on):
+    """Makes a rig verify drafts whatever they cost on this host."""
+    make_rows_free(on.instance)
+    fix_acceptance(on.instance, 0.7)
+    return on
+
+
+def crowd(on, length=24):
+    """Runs three clients at once. Their prompts repeat themselves, so lookup has drafts."""
+    rng = random.Random(0)
+    prompts = [2 * rng.choices(range(256), k=size) for size in (length, 5, 3)]
+    samplings = GREEDY, SEEDED, GREEDY
+    requests = [on.request(p, 5, s) for p, s in zip(prompts, samplings, strict=True)]
+    return on.run(*requests), requests
+
+
 class Recorder:
     """A sink that keeps all that it gets, and adds itself to `log` for each token."""
 
@@ -82,7 +99,8 @@ class Rig:
         if limits:
             old = model.program
             plan = replace(model.plan, limits=replace(old.limits, **limits))
-            model = replace(model, plan=plan, program=Program(old.graph, old.weights, plan.limits))
+            program = Program(old.graph, old.weights, plan.limits, old.split)
+            model = replace(model, plan=plan, program=program)
         self.model = model
         self.instance = ModelInstance(model, settings)
         self.engine = self.instance.engine
