@@ -105,6 +105,8 @@ class _Search:
         groups = [sorted(ranked[: count + 1], key=gpu_index) for count in range(len(ranked))]
         if plan := self._resident_or_offloaded(groups):
             return plan
+        if self._is_offload_asked(ranked):
+            return None  # The CPU would ignore what the user asked for.
 
         problem = str(self.refusal)
         shared = None

@@ -117,6 +117,12 @@ def test_a_size_is_obeyed_or_cut_and_changes_no_type():
     assert roomy.quant == "q8_0" and roomy.offloaded_bytes
 
 
+def test_a_size_that_ram_cannot_serve_is_refused_and_not_left_to_the_cpu():
+    model_graph = meta_graph(CONFIGS["granite-3.1-1b-a400m"])
+    with pytest.raises(TooBigError, match="GB of RAM to keep its experts there"):
+        plan_for(model_graph, [8], ram=2, expert_cache=0)
+
+
 def test_the_users_context_and_chunk_win_over_the_cache():
     plan = plan_for(qwen("35b-a3b"), [12], max_ctx=200_000, chunk=512)
     assert (plan.limits.context, plan.chunk) == (200_000, 512)

@@ -63,3 +63,8 @@ def test_the_files_split_is_for_its_own_devices_and_model(host):
     assert load_settings(device="cuda:0,cuda:1").split is None
     other = load_settings(model="b")
     assert (other.split, other.expert_cache) == (None, "auto")
+
+
+def test_config_takes_and_prints_a_split(host):
+    host.run("config", "set", "split", "40, 24")
+    assert host.run("config", "get", "split").stdout == "40,24\n"

@@ -17,6 +17,7 @@ class ScriptedProgram:
         self.graph = program.graph
         self.weights = program.weights
         self.unit_bytes = program.unit_bytes
+        self.expert_stats = program.expert_stats
         self.close = program.close
         self.tokenizer = model.tokenizer
         self.sequences = {}  # for each, what was left of its script at each position
