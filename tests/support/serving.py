@@ -120,9 +120,9 @@ def wait_until(condition, seconds=30):
 
 
 @contextmanager
-def daemon(*arguments, command=COMMAND, timeout=600, **popen):
+def daemon(*arguments, command=COMMAND, port=0, timeout=600, **popen):
     with tempfile.NamedTemporaryFile() as log:
-        argv = [*command, "serve", *map(str, arguments), "--port", "0"]
+        argv = [*command, "serve", *map(str, arguments), "--port", str(port)]
         process = subprocess.Popen(argv, stderr=log, **popen)
         output = Path(log.name).read_text
 
