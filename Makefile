@@ -20,7 +20,7 @@ lint: .venv/lint.group
 	$(BIN)/mypy
 	$(BIN)/mypy benchmarks/*.py
 	$(BIN)/lint-imports
-	$(BIN)/shellcheck -x lucebox.sh .ci/run docker/*.sh share/host/*.sh
+	$(BIN)/shellcheck -x lucebox.sh .ci/run docker/*.sh deploy/*.sh share/host/*.sh
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 
 format: .venv/lint.group

@@ -83,6 +83,9 @@ class _FixedTrees(Speculator):
             self.costs.by_rows[:] = FLAT_COST
             super().draft(requests, may_draft)
 
+    def learn(self, rows: int, seconds: float) -> None:
+        """Learning would bring steps without drafts, which measure what drafts add."""
+
     def look_up(self, tree: DraftTree, request: Request, room: int) -> None:
         tree.plant(request.sequence.tokens, room, looks_up=False)
         chain = [ROOT]
