@@ -18,19 +18,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ceilings import measure_ceilings
 from goals import describe, standings
 from launch_counts import count_launches
-from random_weights import random_model
-from shapes import LAYER_PERIOD, SHAPES, Config, narrow
+from random_weights import largest_model
+from shapes import SHAPES, Config, narrow
 from step_profile import milliseconds, profile_of
 from stopwatch import Stopwatch
 
 from lucebox.bench.engine import bytes_read
-from lucebox.engine import Device, Gpu, Sampling
+from lucebox.engine import Gpu, Sampling
 from lucebox.engine.tuning import time_knobs
 from lucebox.loader.model import Model
 from lucebox.loader.placement import open_device
-from lucebox.loader.plan import TooBigError
 from lucebox.settings import Settings
 
 Json = dict[str, Any]
@@ -60,17 +60,6 @@ class Workload(NamedTuple):
 
 FULL = Workload((512, 32768, 131072), chunk=512, decode_steps=20, prefill_runs=3)
 NARROW = Workload((128, 320), chunk=128, decode_steps=1, prefill_runs=1)
-
-
-def largest_model(config: Config, device: Device, settings: Settings) -> Model:
-    """Loads a model with as many of the layers as fit on the device."""
-    while True:
-        try:
-            return random_model(config, device, settings)
-        except TooBigError:
-            if config["num_hidden_layers"] <= LAYER_PERIOD:
-                raise
-            config = config | {"num_hidden_layers": config["num_hidden_layers"] - LAYER_PERIOD}
 
 
 def measure(config: Config, device_name: str, workload: Workload, results: Json) -> None:
@@ -145,8 +134,7 @@ def add_ceilings(results: Json, program: Path, device: str) -> None:
     first_depth = next(iter(results["depths"].values()))
     token_bytes = int(first_depth["decode_gb"] * 1e9)
     launches = first_depth["steps"]["decode"]["launches"]
-    gpu_index = device.removeprefix("cuda:")
-    ceilings = _json_from([str(program), gpu_index, str(token_bytes), str(launches)])
+    ceilings = measure_ceilings(program, device, token_bytes, launches)
     results["ceilings"] = ceilings
     sm_clocks_per_s = ceilings["multiprocessors"] * ceilings["clock_mhz"] * 1e6
     for figures in results["depths"].values():
@@ -169,7 +157,7 @@ def _profiled_steps(results: Json) -> list[Json]:
     return [step for figures in results["depths"].values() for step in figures["steps"].values()]
 
 
-def _json_from(command: list[str], stdin: object = None) -> Any:
+def _json_from(command: list[str], stdin: object) -> Any:
     output = subprocess.run(
         command, input=json.dumps(stdin), stdout=subprocess.PIPE, text=True, check=True
     )

@@ -8,13 +8,14 @@ from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
-from shapes import Config
+from shapes import LAYER_PERIOD, Config
 
 from lucebox.checkpoint import Tokenizer
 from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.engine import Device, Gpu, Program, Tensor, Weights, WeightType
 from lucebox.loader.model import Model
 from lucebox.loader.placement import free_memory
+from lucebox.loader.plan import TooBigError
 from lucebox.loader.planner import make_plan
 from lucebox.models import build_graph
 from lucebox.settings import Settings
@@ -99,6 +100,17 @@ def random_model(config: Config, device: Device, settings: Settings) -> Model:
         draft_model=None,
         draft_weights=None,
     )
+
+
+def largest_model(config: Config, device: Device, settings: Settings) -> Model:
+    """Loads a model with as many of the layers as fit on the device."""
+    while True:
+        try:
+            return random_model(config, device, settings)
+        except TooBigError:
+            if config["num_hidden_layers"] <= LAYER_PERIOD:
+                raise
+            config = config | {"num_hidden_layers": config["num_hidden_layers"] - LAYER_PERIOD}
 
 
 def _already_quantized(tensor: Tensor) -> Tensor:

@@ -63,6 +63,13 @@ def four_layers(shape: Config) -> Config:
     return shape | {"num_hidden_layers": LAYER_PERIOD, "vocab_size": SMALL_VOCABULARY}
 
 
+def shortened(shape: Config, layers: int) -> Config:
+    """Returns a model with at most these layers, whose LM head keeps its share of the weights."""
+    layers = min(layers, shape["num_hidden_layers"])
+    vocab_size = shape["vocab_size"] * layers // shape["num_hidden_layers"]
+    return shape | {"num_hidden_layers": layers, "vocab_size": vocab_size}
+
+
 def narrow(shape: Config) -> Config:
     """Returns a model with the same ops and head sizes that is small enough for the emulator."""
     return {key: _NARROW.get(key, value) for key, value in shape.items()}

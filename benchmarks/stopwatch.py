@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import pairwise
+from typing import NamedTuple
 
 from lucebox.engine import (
     MAX_DRAFTS,
@@ -44,12 +45,19 @@ GREEDY = Sampling()
 ALWAYS_ACCEPTED = Sampling(logit_bias={ACCEPTED_TOKEN: 100})
 
 
+class Reply(NamedTuple):
+    tokens: list[SampledToken]
+    prefill_seconds: float
+    token_seconds: float  # This is the mean, since steps differ in the experts that they miss.
+
+
 class _Clock(TokenController):
     """Serves as a request's controller and sink, and records when each token is sampled."""
 
     def __init__(self, tokens: int, mask: bytes | None) -> None:
         super().__init__(tokens)
         self.times: list[float] = []
+        self.sampled: list[SampledToken] = []
         self.stats: Future[RequestStats] = Future()
         self._mask = mask
 
@@ -58,6 +66,7 @@ class _Clock(TokenController):
 
     def accept(self, sampled: SampledToken) -> bool:
         self.times.append(time.perf_counter())
+        self.sampled.append(sampled)
         return super().accept(sampled)
 
     def write(self, output: RequestOutput) -> bool:
@@ -129,6 +138,12 @@ class Stopwatch:
     def decode(self, depth: int, sampling: Sampling = GREEDY, mask: bytes | None = None) -> float:
         clock = self._resume(depth, 1, 1 + WARM_STEPS + self._steps, sampling, mask)
         return _median_gap(clock.times)
+
+    def reply(self, prompt: list[int], count: int, sampling: Sampling) -> Reply:
+        """Computes all of a request, with no copied pages, so that its bits can be compared."""
+        clock = self._generate(prompt, count, sampling)
+        token_seconds = (clock.times[-1] - clock.times[0]) / max(1, count - 1)
+        return Reply(clock.sampled, clock.stats.result().prefill_seconds, token_seconds)
 
     def verify(self, depth: int, rows: int) -> float:
         """Times a step that verifies a tree of this many rows, and commits the accepted ones."""

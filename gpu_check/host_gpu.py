@@ -13,23 +13,31 @@ from lucebox.engine.cuda import library_for, usable_sm
 from lucebox.engine.gpus import Driver, find_gpus
 from lucebox.engine.nvcc import choose_compiler
 from lucebox.errors import LuceboxError
-from lucebox.host.facts import probe
+from lucebox.host.facts import Facts, probe
 
 
 def describe(gpu: str) -> dict[str, Any]:
     facts = probe(Path.cwd())
     host = facts.model_dump(include={"cpu", "cores", "kernels", "memory", "wsl"})
     if gpu == "emulated":
-        return host | {"card": {"name": "the emulator"}}
+        return host | {"card": {"name": "the emulator"}, "other_gpu": None}
     sm = usable_sm(find_gpus(), int(gpu))
     nvcc = choose_compiler(facts.compilers, sm, Driver(facts.driver, facts.cuda))
     return host | {
         "card": facts.gpus[int(gpu)].model_dump(),
+        "other_gpu": _other_gpu(facts, int(gpu)),
         "driver": facts.driver,
         "nvcc": nvcc.version,
         "architecture": nvcc.architecture_for(sm),
         "paths": {"nvcc": str(nvcc.path), "libraries": str(nvcc.libraries)},
     }
+
+
+def _other_gpu(facts: Facts, index: int) -> int | None:
+    """Returns the freest other GPU that can run this one's kernels, for a split over both."""
+    oldest = facts.gpus[index].sm or 0
+    others = [i for i, gpu in enumerate(facts.gpus) if i != index and (gpu.sm or 0) >= oldest]
+    return max(others, key=lambda i: facts.gpus[i].free or 0, default=None)
 
 
 def build(gpu: str) -> str:

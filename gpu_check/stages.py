@@ -8,14 +8,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
-from xml.etree import ElementTree
 
 from benchmarks.shapes import SHAPES, Config, four_layers, narrow
 from gpu_check import KIT, ROOT, WORK, kit
 from gpu_check.running import FailedError, SkippedError, StageRun
 from gpu_check.target import CORES, PYTHON, Build, Probe, Target
+from gpu_check.testing import run_pytest
 
-MAX_TEST_PROCESSES = 4  # Each takes a CUDA context, and the daemon's tests take several.
+EMULATED_TIMES = "narrow models; an emulator's times mean nothing"
 OP_TESTS = tuple(
     f"tests/engine/test_{name}.py"
     for name in ("ops", "matmul", "attention_variants", "drafting_ops", "sampling", "scoring_ops")
@@ -60,7 +60,7 @@ SANITIZED_TESTS = (
 
 class Options(NamedTuple):
     target: Target
-    layers: int | None  # `timings` loads this many layers, or all that fit.
+    layers: int | None  # The timed models have this many, or else each script's default.
 
 
 class Stage(NamedTuple):
@@ -117,7 +117,7 @@ def twins(options: Options, run: StageRun) -> None:
 
 
 def suites(options: Options, run: StageRun) -> None:
-    _pytest(run, "tests", options.target.build, "@tests/cuda/suites.txt")
+    run_pytest(run, "tests", options.target.build, "@tests/cuda/suites.txt")
 
 
 def turing(options: Options, run: StageRun) -> None:
@@ -125,14 +125,16 @@ def turing(options: Options, run: StageRun) -> None:
     with run.part("twins"):
         _compare_twins(run, turing_build.twins)
     files = [*KERNEL_TESTS, "tests/engine/test_same_bits.py"]
-    _pytest(run, "tests", turing_build.build, *files, "-k", "not draft")
+    run_pytest(run, "tests", turing_build.build, *files, "-k", "not draft")
 
 
 def sanitizer(options: Options, run: StageRun) -> None:
     selection = " or ".join(f"({expression})" for expression in SANITIZED_TESTS)
     for tool in options.target.sanitizers(run):
         with run.part(tool.name):
-            _pytest(run, tool.name, tool.build, *KERNEL_TESTS, "-k", selection, prefix=tool.prefix)
+            run_pytest(
+                run, tool.name, tool.build, *KERNEL_TESTS, "-k", selection, prefix=tool.prefix
+            )
 
 
 def layers(options: Options, run: StageRun) -> None:
@@ -154,13 +156,11 @@ def layers(options: Options, run: StageRun) -> None:
 
 def timings(options: Options, run: StageRun) -> None:
     target = options.target
-    arguments: list[str | Path] = ["benchmarks/gpu.py", target.build.device]
+    arguments: list[str | Path] = ["benchmarks/gpu.py", target.build.device, *_size_flags(options)]
     with run.part("ceilings"):
         arguments += ["--ceilings", target.probe(run, "ceilings").program]
-    if options.layers:
-        arguments += ["--layers", str(options.layers)]
     if target.is_emulated:
-        arguments += ["--narrow", "--torch-device=cpu"]
+        arguments += ["--torch-device=cpu"]
     if _has_torch(run, needs_cuda=not target.is_emulated):
         arguments += ["--torch", sys.executable]
     for name in SHAPES:
@@ -172,7 +172,44 @@ def timings(options: Options, run: StageRun) -> None:
                 met = [goal["is_met"] for goal in results["goals"]]
                 run.notes.append(f"{sum(met)} of {len(met)} goals")
     if target.is_emulated:
-        run.notes.append("narrow models; an emulator's times mean nothing")
+        run.notes.append(EMULATED_TIMES)
+
+
+def offload(options: Options, run: StageRun) -> None:
+    """Compares experts in RAM with resident ones, in bits and in speed."""
+    target = options.target
+    arguments = ["benchmarks/offload.py", target.build.device, *_size_flags(options)]
+    with run.part("ceilings"):
+        arguments += ["--ceilings", str(target.probe(run, "ceilings").program)]
+    results = _measure(run, "35b-a3b", target.build, *arguments)
+    caches = results["caches"].values()
+    run.notes.append(f"equal bits with {len(caches)} cache sizes")
+    if results["unpinned_bytes"]:
+        run.notes.append("pinning was refused")
+    if target.is_emulated:
+        run.notes.append(EMULATED_TIMES)
+        return
+    if results["copy_gb_per_s"] and "fetch_gb_per_s" in results:
+        share = results["fetch_gb_per_s"]["decode"] / results["copy_gb_per_s"]
+        run.notes.append(f"a token fetches at {share:.0%} of a plain copy's rate")
+    run.notes += [f"{cache['cached_share']:.0%} cached {_speeds(cache)}" for cache in caches]
+
+
+def split(options: Options, run: StageRun) -> None:
+    """Compares a model on two devices with one on a single GPU, which may stand in for two."""
+    target = options.target
+    gpu = target.build.device
+    other = gpu if target.other_gpu is None else f"cuda:{target.other_gpu}"
+    arguments = ["benchmarks/split.py", gpu, f"{gpu},{other}", f"{gpu},cpu", *_size_flags(options)]
+    for name in SHAPES:
+        with run.part(name):
+            results = _measure(run, name, target.build, *arguments, "--shape", name)
+            for devices, figures in results["splits"].items():
+                bits = "equal" if figures["has_equal_bits"] else "its own"
+                speeds = "" if target.is_emulated else f" and {_speeds(figures)}"
+                run.notes.append(f"{name} on {devices} has {bits} bits{speeds}")
+    if target.is_emulated:
+        run.notes.append(EMULATED_TIMES)
 
 
 def scaling(options: Options, run: StageRun) -> None:
@@ -193,8 +230,15 @@ STAGES = {
     "sanitizer": Stage(sanitizer, 8, needs="build"),
     "layers": Stage(layers, 8, needs="build"),
     "timings": Stage(timings, 8, needs="build"),
+    "offload": Stage(offload, 4, needs="build"),
+    "split": Stage(split, 5, needs="build"),
     "scaling": Stage(scaling, 6, needs="setup"),
 }
+
+
+def _size_flags(options: Options) -> list[str]:
+    flags = ["--layers", str(options.layers)] if options.layers else []
+    return [*flags, "--narrow"] if options.target.is_emulated else flags
 
 
 def _compare_twins(run: StageRun, probe: Probe) -> None:
@@ -218,49 +262,6 @@ def _save_oracle(run: StageRun, config: Config, folder: str) -> None:
         raise
 
 
-def _pytest(
-    run: StageRun, name: str, build: Build, *arguments: str, prefix: tuple[str, ...] = ()
-) -> None:
-    """Runs pytest on the GPU, and puts its counts and failed tests in the results under `name`."""
-    junit = WORK / "junit.xml"
-    junit.unlink(missing_ok=True)
-    argv = [*prefix, str(PYTHON), "-m", "pytest", "--gpu", build.device]
-    argv += [f"--numprocesses={min(CORES, MAX_TEST_PROCESSES)}", "--dist=worksteal"]
-    # With a line for each test, the log of a run that hangs names the test.
-    argv += ["--verbose", "--tb=short", "--capture=sys", f"--junitxml={junit}"]
-    try:
-        run.command(*argv, *arguments, LUCEBOX_CUDA_LIBRARY=build.library)
-    except FailedError:
-        if junit.exists():
-            run.results[name] = _read_junit(junit)
-            if failed := run.results[name]["failed"]:
-                raise FailedError(f"{len(failed)} failed: {', '.join(failed)}") from None
-        raise
-    run.results[name] = _read_junit(junit)
-    passed = run.results[name]["passed"]
-    if not passed:
-        raise FailedError("no test ran")
-    note = f"{passed} tests passed"
-    if prefix:
-        note += f" under {name}"
-    run.notes.append(note)
-
-
-def _read_junit(junit: Path) -> dict[str, Any]:
-    passed = 0
-    skipped = 0
-    failed = {}
-    for case in ElementTree.parse(junit).iter("testcase"):
-        if faults := [*case.iter("failure"), *case.iter("error")]:
-            message = faults[0].get("message", "").partition("\n")[0]
-            failed[f"{case.get('classname')}.{case.get('name')}"] = message
-        elif case.find("skipped") is not None:
-            skipped += 1
-        else:
-            passed += 1
-    return {"passed": passed, "skipped": skipped, "failed": failed}
-
-
 def _measure(run: StageRun, name: str, build: Build | None, *arguments: str | Path) -> Any:
     """Runs a script that writes JSON to `--out`, which is kept even if the script then fails."""
     out = WORK / "figures.json"
@@ -281,6 +282,10 @@ def _has_torch(run: StageRun, needs_cuda: bool) -> bool:
     with run.part("PyTorch"):
         return run.command(sys.executable, "-c", script).endswith("True\n") or not needs_cuda
     return False
+
+
+def _speeds(figures: dict[str, Any]) -> str:
+    return f"decodes {figures['decode_speed']:.2f}x, prefills {figures['prefill_speed']:.2f}x"
 
 
 def _headline(figures: dict[str, Any]) -> str:

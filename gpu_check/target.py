@@ -45,6 +45,7 @@ class TuringBuild(NamedTuple):
 class Target(ABC):
     is_emulated = False
     build: Build  # `make_library` sets this.
+    other_gpu: int | None  # `describe` sets this, if there is one that can run that library.
 
     def __init__(self, gpu: str) -> None:
         self.gpu = gpu
@@ -53,6 +54,7 @@ class Target(ABC):
         described: dict[str, Any] = self._run_host_gpu(run, "describe")
         self._paths = described.pop("paths", {})
         self._architecture = described.get("architecture")
+        self.other_gpu = described["other_gpu"]
         return described
 
     @abstractmethod

@@ -1,9 +1,10 @@
-/* Times what bounds a decode step, and prints it as JSON: a kernel that only reads memory, and a
- * graph of kernels that do nothing.
+/* Times what bounds a decode step, and prints it as JSON: a kernel that only reads memory, a
+ * graph of kernels that do nothing, and a plain copy of pinned memory across the bus.
  *
  * Usage: ceilings GPU BYTES LAUNCHES */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include <algorithm>
 #include <vector>
@@ -15,6 +16,7 @@ namespace {
 constexpr int RUNS = 11, THREADS = 256;
 constexpr int LOADS = 4; /* in flight in each thread */
 constexpr size_t BLOCK_BYTES = sizeof(uint4) * LOADS * THREADS;
+constexpr size_t MAX_COPY_BYTES = 256 << 20; /* WSL may pin little more. */
 
 /* The compiler cannot know that the store is never reached, and so has to keep the loads. */
 __global__ void read_only(const uint4 *memory, uint32_t *sink) {
@@ -56,6 +58,14 @@ double bytes_per_second(Gpu &gpu, size_t wanted_bytes) {
            });
 }
 
+double copied_bytes_per_second(Gpu &gpu, size_t bytes) {
+    const PinnedMemory from = pinned_memory(bytes);
+    const Memory to = device_memory(bytes);
+    memset(from.get(), 0x5a, bytes);
+    const auto copy = [&] { gpu.copy(to.get(), from.get(), bytes, cudaMemcpyHostToDevice); };
+    return (double)bytes / median_seconds(gpu, copy);
+}
+
 double empty_graph_seconds(Gpu &gpu, int launches) {
     must(cudaStreamBeginCapture(gpu.stream(), cudaStreamCaptureModeThreadLocal));
     for (int i = 0; i < launches; i++) gpu.launch(do_nothing, {1, WARP}, i);
@@ -78,11 +88,13 @@ int main(int argc, char **argv) try {
     must(cudaGetDeviceProperties(&properties, gpu.index));
     int kilohertz;
     must(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, gpu.index));
-    const double read = bytes_per_second(gpu, strtoull(argv[2], nullptr, 10));
+    const size_t bytes = strtoull(argv[2], nullptr, 10);
+    const double read = bytes_per_second(gpu, bytes);
+    const double copy = copied_bytes_per_second(gpu, std::min(bytes, MAX_COPY_BYTES));
     const double empty = empty_graph_seconds(gpu, atoi(argv[3]));
     printf("{\"multiprocessors\": %d, \"clock_mhz\": %d, \"read_gb_per_s\": %g, "
-           "\"empty_graph_ms\": %g}\n",
-           properties.multiProcessorCount, kilohertz / 1000, read / 1e9, empty * 1000);
+           "\"copy_gb_per_s\": %g, \"empty_graph_ms\": %g}\n",
+           properties.multiProcessorCount, kilohertz / 1000, read / 1e9, copy / 1e9, empty * 1000);
     return 0;
 } catch (const Fault &fault) {
     fprintf(stderr, "cannot use the GPU: %s\n", cudaGetErrorString(fault.error));
