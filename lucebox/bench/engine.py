@@ -27,6 +27,8 @@ class EngineRates:
 
     model: str
     weights: str
+    device: str
+    expert_cache_bytes: int
     kernels: str
     threads: int
     depth: int
@@ -38,29 +40,36 @@ class EngineRates:
 class EngineBench:
     """Holds a model with `depth` random tokens in its KV cache, and the steps to time."""
 
-    def __init__(self, settings: Settings, depth: int) -> None:
-        length = depth + PREFILL_TOKENS
+    def __init__(self, settings: Settings, depth: int, prefill: int = PREFILL_TOKENS) -> None:
+        length = depth + max(prefill, DECODE_TOKENS)
         if settings.max_ctx and settings.max_ctx < length:
             raise LuceboxError(f"a depth of {depth} needs a context of {length}")
         changes = {"max_ctx": length, "speculation": "off"}
         self.model = load_model(settings.model_copy(update=changes))
         self.depth = depth
-        self._tokens = random.Random(0).choices(range(self.model.config.vocab_size), k=length)
+        self._prefill_tokens = prefill
+        self._rng = random.Random(0)
         self._tensors = {tensor.name: tensor for tensor in self.model.plan.tensors}
-        self.sequence = Sequence(self._tokens, Sampling())
+        self.sequence = Sequence(self._random_tokens(length), Sampling())
         self.sequence.pages.extend(range(pages_for(length)))
-        self.prefill_steps = list(self._steps(depth, PREFILL_TOKENS, settings.chunk))
-        self.decode_steps = list(self._steps(depth, DECODE_TOKENS, 1))
-        for rows in self._steps(0, depth or WARMUP_TOKENS, settings.chunk):
+        for rows in self._steps(0, depth or WARMUP_TOKENS, self.model.plan.chunk):
             self.model.program.step(rows, [self.sequence])
+
+    def prefill_steps(self) -> Steps:
+        return list(self._steps(self.depth, self._prefill_tokens, self.model.plan.chunk))
+
+    def decode_steps(self) -> Steps:
+        return list(self._steps(self.depth, DECODE_TOKENS, 1))
 
     def measure(self, runs: int) -> EngineRates:
         """Returns the median rates of this many runs."""
-        prefill = statistics.median(self._rate(self.prefill_steps) for _ in range(runs))
-        decode = statistics.median(self._rate(self.decode_steps) for _ in range(runs))
+        prefill = statistics.median(self._rate(self.prefill_steps()) for _ in range(runs))
+        decode = statistics.median(self._rate(self.decode_steps()) for _ in range(runs))
         return EngineRates(
             model=self.model.checkpoint.name,
             weights=self.model.weight_types[0],
+            device=self.model.plan.device,
+            expert_cache_bytes=self.model.plan.expert_cache,
             kernels=self.model.device.kernels,
             threads=self.model.device.threads,
             depth=self.depth,
@@ -93,6 +102,8 @@ class EngineBench:
         return sum(map(len, steps)) / (time.perf_counter() - started_at)
 
     def _steps(self, start: int, count: int, chunk: int) -> Iterator[list[Row]]:
+        """Each call has other tokens, or a repeated run would find all its experts cached."""
+        tokens = self._random_tokens(count)
         end = start + count
         for first in range(start, end, chunk):
             positions = range(first, min(first + chunk, end))
@@ -100,8 +111,11 @@ class EngineBench:
             for index, position in enumerate(positions):
                 parent = index - 1 if index else NONE
                 is_last = position == positions[-1]
-                rows.append(Row(self._tokens[position], position, parent=parent, output=is_last))
+                rows.append(Row(tokens[position - start], position, parent=parent, output=is_last))
             yield rows
+
+    def _random_tokens(self, count: int) -> list[int]:
+        return self._rng.choices(range(self.model.config.vocab_size), k=count)
 
 
 def bytes_read(model: Model, tensors: Mapping[str, Tensor], op: Op, depth: int) -> float:

@@ -60,9 +60,13 @@ def kind_of(op: Op) -> str:
 
 
 def _phase_costs(
-    bench: EngineBench, steps: Steps, runs: int, work_of: Callable[[Op, list[Row]], float]
+    bench: EngineBench,
+    new_steps: Callable[[], Steps],
+    runs: int,
+    work_of: Callable[[Op, list[Row]], float],
 ) -> list[OpCost]:
-    timings = [_seconds_by_op(bench, steps) for _ in range(runs)]
+    timings = [_seconds_by_op(bench, new_steps()) for _ in range(runs)]
+    steps = new_steps()
     groups = defaultdict(list)
     for op in timings[0]:
         groups[kind_of(op), _role(op)].append(op)

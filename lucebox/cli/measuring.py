@@ -25,21 +25,23 @@ Runs = Annotated[int, typer.Option(min=1, max=1000, help="Times to repeat each m
 
 @commands.command()
 @setting_flags(
-    "model", "quant", "device", "threads", "chunk", "kernels", "cache_type_k", "cache_type_v"
+    *("model", "quant", "device", "split", "expert_cache", "threads", "chunk", "kernels"),
+    *("cache_type_k", "cache_type_v"),
 )
 def bench(
     *,
     depth: Annotated[int, typer.Option(min=0, max=MAX_DEPTH, help="Tokens already cached.")] = 0,
+    prefill: Annotated[int, typer.Option(min=1, max=MAX_DEPTH, help="Tokens to prefill.")] = 512,
     runs: Runs = 3,
     ops: Annotated[bool, typer.Option("--ops", help="Also show where a step's time goes.")] = False,
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
-    """Time the engine: a prefill of 512 tokens, and decoding."""
+    """Time the engine: a prefill, and decoding."""
     from lucebox.bench.engine import EngineBench
     from lucebox.bench.ops import cost_rows, op_costs
 
-    engine_bench = EngineBench(load_settings(**flags), depth)
+    engine_bench = EngineBench(load_settings(**flags), depth, prefill)
     rates = engine_bench.measure(runs)
     costs = op_costs(engine_bench, runs) if ops else {}
     if as_json:
@@ -49,6 +51,10 @@ def bench(
         print(json.dumps(result, default=asdict))
         return
     print(f"{rates.model}, {rates.weights}, {rates.kernels} x {rates.threads}, depth {depth}")
+    if rates.expert_cache_bytes:
+        print(f"on {rates.device}, with an expert cache of {rates.expert_cache_bytes / 1e9:.1f} GB")
+    elif "," in rates.device:
+        print(f"on {rates.device}")
     print(f"prefill {rates.prefill:8.1f} tokens/s")
     print(f"decode  {rates.decode:8.1f} tokens/s  {rates.decode_gb_per_s:.1f} GB/s")
     for phase, phase_costs in costs.items():
