@@ -35,13 +35,11 @@ def usable_cores(root: Path = ROOT) -> int:
 
 def available_memory(root: Path = ROOT) -> int:
     available: int = psutil.virtual_memory().available
-    for group in _cgroups("memory", root):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if limit.isdigit():
-            stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-            # The page cache is charged to the group too, but is evicted when memory is needed.
-            used = int(stats.get("anon") or stats.get("total_rss") or 0)
-            available = min(available, max(0, int(limit) - used))
+    for group, limit in _memory_limits(root).items():
+        stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+        # The page cache is charged to the group too, but is evicted when memory is needed.
+        used = int(stats.get("anon") or stats.get("total_rss") or 0)
+        available = min(available, max(0, limit - used))
     address_space = address_limit()
     if address_space is not None:
         unmapped = max(0, address_space - psutil.Process().memory_info().vms)
@@ -49,6 +47,11 @@ def available_memory(root: Path = ROOT) -> int:
         # Where address space is short, threads share their arenas.
         available = min(available, unmapped - min(for_threads, unmapped // 2))
     return available
+
+
+def memory_limit(root: Path = ROOT) -> int | None:
+    """Returns the bytes to which a container or a systemd unit limits this process."""
+    return min(_memory_limits(root).values(), default=None)
 
 
 def address_limit() -> int | None:
@@ -61,6 +64,14 @@ def share_malloc_arena() -> None:
     """glibc gives threads arenas of their own, and each keeps the most that a request needed."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+
+
+def _memory_limits(root: Path) -> dict[Path, int]:
+    limits = {
+        group: _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        for group in _cgroups("memory", root)
+    }
+    return {group: int(limit) for group, limit in limits.items() if limit.isdigit()}
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -31,7 +31,7 @@ SettingName = Annotated[
 @commands.command()
 @setting_flags(
     *("runtime", "device", "draft", "quant", "cache_type_k", "cache_type_v"),
-    *("max_ctx", "models"),
+    *("split", "expert_cache", "max_ctx", "models"),
 )
 def check(
     *,
@@ -69,7 +69,7 @@ def check(
 @commands.command()
 @setting_flags(
     *("model", "draft", "runtime", "device", "quant", "cache_type_k", "cache_type_v"),
-    *("max_ctx", "threads", "models", "port"),
+    *("split", "expert_cache", "max_ctx", "threads", "models", "port"),
 )
 def configure(
     *,

@@ -1,28 +1,40 @@
 """The models that `configure` chooses among, best first, with their shapes for planning."""
 
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lucebox.checkpoint import Checkpoint
 from lucebox.checkpoint.locate import downloaded
 from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.checkpoint.quantize import quantized
+from lucebox.engine import Tensor, WeightType
 from lucebox.errors import CheckpointError
 from lucebox.loader.footprint import weight_bytes
-from lucebox.loader.plan import DEFAULT_MODEL, SMALL_MODEL
+from lucebox.loader.plan import DEFAULT_MODEL, SMALL_MODEL, USEFUL_CONTEXT
 from lucebox.models import ModelGraph, build_graph, open_checkpoint
+
+AGENT_CONTEXT = 65536  # An agent's prompt and a few files soon fill a shorter one.
+BELOW_SIX_BITS = (WeightType.Q4_K, WeightType.Q5_K)
+
+Mix = Callable[[Iterable[Tensor]], list[Tensor]]  # This gives tensors the types of a GGUF file.
 
 
 class KnownModel(NamedTuple):
     model: str
     config: dict[str, Any]
-    nearest_quant: str | None = None  # For a GGUF file, this is the `--quant` closest to its types.
-    file_bytes: int = 0  # the published size of that file
+    min_context: int = 0  # If less fits, the next model is the better one.
+    mix: Mix | None = None  # A safetensors checkpoint has none.
+    file_bytes: int = 0  # the published size of the GGUF file
     has_mtp: bool = False
-    needs_gpu: bool = False  # On a CPU the model is too slow for an agent.
+    needs_gpu: bool = False  # With any layer on a CPU, the model is too slow for an agent.
     draft: str | None = None
     draft_config: dict[str, Any] = {}
+
+    @property
+    def name(self) -> str:
+        return Path(self.model.partition(":")[0]).name
 
     def model_graph(
         self, models: Path, *, with_draft: bool = False, with_mtp: bool = False
@@ -32,27 +44,68 @@ class KnownModel(NamedTuple):
         if self.draft and with_draft:
             draft = MetaCheckpoint.of(Path(self.draft), self.draft_config)
         with_mtp = with_mtp and self.has_mtp
-        checkpoint = self._open_downloaded(models, with_mtp) or self._meta_checkpoint(with_mtp)
-        return build_graph(checkpoint, draft)
+        if self.mix and (path := self._downloaded(models)):
+            with suppress(CheckpointError):  # `serve` reports a damaged file.
+                return build_graph(open_checkpoint(path, mtp=with_mtp), draft)
+        model_graph = build_graph(self._meta_checkpoint(with_mtp), draft)
+        if not self.mix:
+            return model_graph
+        tensors = model_graph.graph.tensors
+        tensors.update({t.name: t for t in self._stored_tensors() if t.name in tensors})
+        return model_graph._replace(checkpoint=replace(model_graph.checkpoint, format="gguf"))
 
-    def unplanned_bytes(self) -> int:
-        """Returns by how much the file exceeds the estimate, as some tensors have finer types."""
-        if not self.nearest_quant:
+    def download_bytes(self, models: Path) -> int:
+        """Returns the disk space that the model has yet to take."""
+        if self._downloaded(models):
             return 0
-        tensors = build_graph(self._meta_checkpoint(self.has_mtp)).graph.tensors.values()
-        return max(0, self.file_bytes - weight_bytes(quantized(tensors, self.nearest_quant)))
+        repository, _, tag = self.model.partition(":")
+        begun = [path for path in (models / repository).rglob("*") if tag in path.name]
+        size = self.file_bytes or weight_bytes(self._stored_tensors())
+        return max(0, size - sum(path.stat().st_size for path in begun if path.is_file()))
+
+    def expert_bytes(self) -> int:
+        """Returns the RAM that its experts take if all of them are offloaded."""
+        return weight_bytes([tensor for tensor in self._stored_tensors() if _is_expert(tensor)])
+
+    def _stored_tensors(self) -> list[Tensor]:
+        """Estimates the file's tensors. Down projections get six bits until its size is reached."""
+        tensors = list(build_graph(self._meta_checkpoint(self.has_mtp)).graph.tensors.values())
+        if not self.mix:
+            return tensors
+        tensors = self.mix(tensors)
+        missing = self.file_bytes - weight_bytes(tensors)
+        for index, tensor in enumerate(tensors):
+            if missing > 0 and "down_proj" in tensor.name and tensor.type in BELOW_SIX_BITS:
+                tensors[index] = tensor.converted(WeightType.Q6_K)
+                missing -= tensors[index].nbytes - tensor.nbytes
+        return tensors
 
     def _meta_checkpoint(self, mtp: bool) -> MetaCheckpoint:
         return MetaCheckpoint.of(Path(self.model), self.config, mtp)
 
-    def _open_downloaded(self, models: Path, mtp: bool) -> Checkpoint | None:
-        if not self.nearest_quant:
-            return None
-        repository, _, quant = self.model.partition(":")
-        with suppress(CheckpointError):  # `serve` reports a damaged file.
-            if path := downloaded(repository, quant, models):
-                return open_checkpoint(path, mtp=mtp)
-        return None
+    def _downloaded(self, models: Path) -> Path | None:
+        repository, _, tag = self.model.partition(":")
+        return downloaded(repository, tag or None, models)
+
+
+def _is_expert(tensor: Tensor) -> bool:
+    return ".experts." in tensor.name
+
+
+def _q4_k_m(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return quantized(tensors, "q4_k")
+
+
+def _dynamic_q4_k_m(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Unsloth's mix for a mixture of experts has eight bits for all that a GPU must hold."""
+
+    def stored(tensor: Tensor) -> Tensor:
+        if _is_expert(tensor):
+            is_down = "down_proj" in tensor.name
+            return tensor.converted(WeightType.Q5_K if is_down else WeightType.Q4_K)
+        return tensor.converted(WeightType.Q6_K) if tensor.name == "lm_head.weight" else tensor
+
+    return [stored(tensor) for tensor in quantized(tensors, "q8_0")]
 
 
 QWEN_27B: dict[str, Any] = {
@@ -86,6 +139,25 @@ QWEN_27B_DRAFT = {
     "sliding_window": 2048,
     "rope_theta": 1e7,
 }
+QWEN_35B_A3B: dict[str, Any] = {
+    "model_type": "qwen35moe",
+    "num_hidden_layers": 40,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "tie_word_embeddings": False,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 SMOLLM3_3B = {
     "model_type": "smollm3",
     "num_hidden_layers": 36,
@@ -109,16 +181,26 @@ SMOLLM2_360M = {
     "tie_word_embeddings": True,
 }
 
+MIXTURE = KnownModel(
+    "unsloth/Qwen3.6-35B-A3B-MTP-GGUF:UD-Q4_K_M",
+    QWEN_35B_A3B,
+    min_context=AGENT_CONTEXT,
+    mix=_dynamic_q4_k_m,
+    file_bytes=22_663_387_424,
+    has_mtp=True,
+)
 CATALOGUE = [
     KnownModel(
         "unsloth/Qwen3.6-27B-MTP-GGUF:Q4_K_M",
         QWEN_27B,
-        nearest_quant="q4_k",
+        min_context=AGENT_CONTEXT,
+        mix=_q4_k_m,
         file_bytes=17_106_773_120,
         has_mtp=True,
         needs_gpu=True,
     ),
-    KnownModel(DEFAULT_MODEL, SMOLLM3_3B),
+    MIXTURE,
+    KnownModel(DEFAULT_MODEL, SMOLLM3_3B, min_context=USEFUL_CONTEXT),
     KnownModel(SMALL_MODEL, SMOLLM2_360M),
 ]
 # These are planned without a download too, but are chosen only when the user asks for them.
@@ -126,7 +208,8 @@ ON_REQUEST = [
     KnownModel(
         "unsloth/Qwen3.6-27B-GGUF:Q4_K_M",
         QWEN_27B,
-        nearest_quant="q4_k",
+        min_context=AGENT_CONTEXT,
+        mix=_q4_k_m,
         file_bytes=16_817_244_384,
         needs_gpu=True,
         draft="z-lab/Qwen3.6-27B-DFlash",  # This repository is reported to be gated.

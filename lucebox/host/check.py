@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from lucebox.engine.cuda import usable_sm
-from lucebox.engine.gpus import GIB, Driver, GpuInfo, GpuInventory
-from lucebox.engine.nvcc import choose_compiler
-from lucebox.errors import EngineError
+from lucebox.engine.gpus import GIB, GpuInfo
+from lucebox.host.budgets import MAX_RAM_MARGIN
+from lucebox.host.catalogue import MIXTURE
 from lucebox.host.facts import Facts
-from lucebox.settings import Settings, read_environment
+from lucebox.host.gpus import gpu_problem, requested_gpus
+from lucebox.loader.experts import RAM_RESERVE
+from lucebox.settings import Settings
 
 TOOLKIT_GUIDE = "https://docs.nvidia.com/datacenter/cloud-native/container-toolkit/"
 TOOLKIT_FIXES = {
@@ -57,33 +58,12 @@ def check_host(facts: Facts, settings: Settings) -> CheckReport:
     if facts.wsl:
         findings.append(_check_wsl(settings))
     findings += _check_gpus(facts, settings)
+    findings += _check_offloading(facts, settings)
     findings.append(_check_docker(facts, settings))
     if facts.docker and facts.gpus:
         findings.append(_check_toolkit(facts, settings))
     findings.append(_check_systemd(facts))
     return CheckReport(facts, findings)
-
-
-def requested_gpu(settings: Settings) -> int | None:
-    """Returns the index of the GPU that the settings name, if they name one."""
-    if settings.placement.startswith("cuda:"):
-        return int(settings.placement.removeprefix("cuda:"))
-    return None
-
-
-def gpu_problem(facts: Facts, index: int) -> str | None:
-    """Returns why this GPU cannot be used, and the remedy. `serve` applies the same rules."""
-    driver = Driver(facts.driver, facts.cuda)
-    try:
-        sm = usable_sm(GpuInventory(facts.gpus, driver), index)
-        if facts.has_cuda_library:
-            return None
-        if read_environment().in_image:
-            return "this image has no CUDA back end: set variant to cuda and build again"
-        choose_compiler(facts.compilers, sm, driver)
-    except EngineError as error:
-        return str(error)
-    return None
 
 
 def _check_cpu(facts: Facts) -> Finding:
@@ -97,7 +77,9 @@ def _check_cpu(facts: Facts) -> Finding:
 
 def _check_memory(facts: Facts) -> Finding:
     text = f"{facts.memory / GIB:.1f} GB, {facts.free_memory / GIB:.1f} free"
-    if facts.memory >= RECOMMENDED_MEMORY:
+    if facts.memory_limit:
+        text += f", limited to {facts.memory_limit / GIB:.1f} by a container or a systemd unit"
+    if (facts.memory_limit or facts.memory) >= RECOMMENDED_MEMORY:
         return Finding("ok", "memory", text)
     fix = "raise memory= in .wslconfig" if facts.wsl else "configure will pick a model that fits"
     return Finding("warn", "memory", text, f"under 16 GB: {fix}")
@@ -119,26 +101,62 @@ def _check_wsl(settings: Settings) -> Finding:
 
 
 def _check_gpus(facts: Facts, settings: Settings) -> Iterator[Finding]:
-    requested = requested_gpu(settings)
+    requested = requested_gpus(settings)
     for index, gpu in enumerate(facts.gpus):
         subject = f"gpu {index}"
         text = f"{_describe_gpu(gpu)}, driver {facts.driver or '?'}"
         if problem := gpu_problem(facts, index):
-            yield Finding("fail" if index == requested else "warn", subject, text, problem)
-        elif gpu.gigabytes and gpu.gigabytes < RECOMMENDED_VRAM_GB:
-            fix = f"under {RECOMMENDED_VRAM_GB} GB: configure will pick a smaller model or context"
-            yield Finding("warn", subject, text, fix)
+            yield Finding("fail" if index in requested else "warn", subject, text, problem)
         else:
             yield Finding("ok", subject, text)
 
-    if requested is not None and requested >= len(facts.gpus):
-        if problem := gpu_problem(facts, requested):
-            yield Finding("fail", f"gpu {requested}", "not found", problem)
-        else:
-            # A prebuilt back end may still reach a GPU that could not be listed.
-            yield Finding("ok", f"gpu {requested}", "not found")
-    elif not facts.gpus:
+    for index in requested:
+        if index >= len(facts.gpus):
+            yield Finding("fail", f"gpu {index}", "not found", str(gpu_problem(facts, index)))
+    if not facts.gpus and not requested:
         yield Finding("ok", "gpu", "none, so the CPU will serve")
+
+
+def _check_offloading(facts: Facts, settings: Settings) -> Iterator[Finding]:
+    """Speaks only if the GPUs are too small for a large model, or an expert cache is asked for."""
+    indices = requested_gpus(settings) if settings.devices else range(len(facts.gpus))
+    gpus = [gpu for i, gpu in enumerate(facts.gpus) if i in indices and not gpu_problem(facts, i)]
+    if not gpus or any(gpu.unified or not gpu.gigabytes for gpu in gpus):
+        return
+    vram = sum(gpu.gigabytes or 0 for gpu in gpus)
+    if vram >= RECOMMENDED_VRAM_GB and settings.expert_cache == "auto":
+        return
+
+    needed = MIXTURE.expert_bytes() + RAM_RESERVE + MAX_RAM_MARGIN
+    text = (
+        f"beside {vram} GB of video memory, {MIXTURE.name} needs {needed / GIB:.1f} GB of free "
+        "RAM to keep all its experts there"
+    )
+    if facts.free_memory >= needed:
+        yield Finding("ok", "experts in RAM", text)
+    else:
+        fix = f"{_how_to_get_memory(facts, needed)}; until then, the rest must fit on the GPU"
+        yield Finding("warn", "experts in RAM", text, fix)
+    yield _check_pinning(facts)
+
+
+def _how_to_get_memory(facts: Facts, needed: int) -> str:
+    if facts.memory < needed:
+        return "raise memory= in .wslconfig" if facts.wsl else "add RAM"
+    if facts.memory_limit and facts.memory_limit < needed:
+        return "raise the container's --memory or the unit's MemoryMax"
+    return "stop a running server or other programs"
+
+
+def _check_pinning(facts: Facts) -> Finding:
+    """NVIDIA's driver pins pages by itself, so `ulimit -l` does not limit it."""
+    if facts.wsl:
+        fix = "experts that it refuses to pin give the same replies more slowly; serve says so"
+        return Finding("warn", "pinned memory", "Windows limits it, at times to about 1 GB", fix)
+    if facts.memory_limit:
+        limit = f"{facts.memory_limit / GIB:.1f} GB"
+        return Finding("ok", "pinned memory", f"it counts against the limit of {limit}")
+    return Finding("ok", "pinned memory", "only RAM limits it, and it cannot be swapped out")
 
 
 def _describe_gpu(gpu: GpuInfo) -> str:
@@ -161,7 +179,7 @@ def _check_toolkit(facts: Facts, settings: Settings) -> Finding:
     fix = TOOLKIT_FIXES.get(facts.toolkit)
     if not fix:
         return Finding("ok", "nvidia toolkit", facts.toolkit)
-    is_needed = settings.runtime == "docker" and requested_gpu(settings) is not None
+    is_needed = settings.runtime == "docker" and bool(requested_gpus(settings))
     is_fatal = is_needed and facts.toolkit == "none"
     return Finding("fail" if is_fatal else "warn", "nvidia toolkit", facts.toolkit, fix)
 

@@ -9,9 +9,10 @@ from lucebox.console import warn
 from lucebox.engine.gpus import GIB
 from lucebox.errors import LuceboxError
 from lucebox.host.facts import probe
-from lucebox.host.planner import Choices, choose
+from lucebox.host.planner import choose
+from lucebox.host.reasons import Choices
 from lucebox.settings import Settings, config_path, read_environment
-from lucebox.settings.config_file import ConfigFile, RawValue, autotune_record, fitted_record
+from lucebox.settings.config_file import ConfigFile, RawValue, autotune_record
 from lucebox.settings.environment import variable_for
 from lucebox.settings.load import validated
 
@@ -37,7 +38,6 @@ def write_config(requested: Settings, overwrite: bool) -> WrittenConfig:
             values[name] = _absolute_if_local(values[name])
     if read_environment().in_image:
         values["runtime"] = "docker"
-    fitted = {name: values[name] for name in ADJUSTABLE_SETTINGS if not choices[name].is_requested}
     host = {
         "cpu": facts.cpu,
         "cores": facts.cores,
@@ -45,13 +45,13 @@ def write_config(requested: Settings, overwrite: bool) -> WrittenConfig:
         "gpus": [gpu.name for gpu in facts.gpus],
         "driver": facts.driver,
         "wsl": facts.wsl,
-        **fitted_record(fitted),
     }
     backup = _back_up(path) if path.exists() else None
     ConfigFile(path, text="").save(
         {name: values[name] for name in Settings.model_fields if name in values},
         {"host": host, "autotune": autotune_record("heuristic")},
         {name: choice.reason for name, choice in choices.items()},
+        fitted=[name for name in ADJUSTABLE_SETTINGS if not choices[name].is_requested],
     )
     return WrittenConfig(choices, backup)
 

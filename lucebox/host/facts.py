@@ -29,6 +29,7 @@ class Facts(BaseModel):
     cores: int
     memory: int  # bytes
     free_memory: int
+    memory_limit: int | None = None  # of this container or cgroup, or of the service's unit
     free_disk: int
     gpus: list[GpuInfo] = []
     driver: str | None = None
@@ -48,6 +49,7 @@ class _ReportedFacts(StatedFacts):
     ram_gb: PositiveFloat | None = None
     is_wsl: bool = False
     has_systemd: bool = False
+    service_memory_max: PositiveInt | None = None
     has_docker: bool = False
     docker_version: str = "unknown"
     has_ctk: Toolkit = "none"
@@ -60,7 +62,10 @@ def probe(models: Path) -> Facts:
     stated = _ReportedFacts.read(**probed)
     gpus, driver = find_gpus()
     memory = int(stated.ram_gb * GIB) if stated.ram_gb else psutil.virtual_memory().total
-    free_memory = min(memory, machine.available_memory())
+    # A container is no part of the unit that starts it.
+    service_limit = None if environment.in_image else stated.service_memory_max
+    limit = min(memory, machine.memory_limit() or memory, service_limit or memory)
+    free_memory = min(limit, machine.available_memory())
     system_memory = {"memory": memory, "free": free_memory}
     cores = machine.usable_cores()
     existing_folder = next(folder for folder in (models, *models.parents) if folder.exists())
@@ -70,6 +75,7 @@ def probe(models: Path) -> Facts:
         cores=min(cores, stated.nproc or cores),
         memory=memory,
         free_memory=free_memory,
+        memory_limit=limit if limit < memory else None,
         free_disk=shutil.disk_usage(existing_folder).free,
         gpus=[gpu.model_copy(update=system_memory) if gpu.unified else gpu for gpu in gpus],
         driver=driver.version,

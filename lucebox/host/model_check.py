@@ -14,13 +14,13 @@ from lucebox.checkpoint.retry import HubError
 from lucebox.checkpoint.shards import CONFIG_FILE
 from lucebox.console import warn
 from lucebox.errors import CheckpointError, LuceboxError
+from lucebox.host.budgets import Budget, budgets_for
 from lucebox.host.facts import Facts
-from lucebox.host.planner import DeviceBudget, device_budgets
 from lucebox.loader.find import find_draft, find_model
+from lucebox.loader.fit import fit
 from lucebox.loader.graphs import graph_for
 from lucebox.loader.judge import judge_model, plain_graph
 from lucebox.loader.plan import MemoryPlan, TooBigError
-from lucebox.loader.planner import make_plan
 from lucebox.models import ModelGraph, build_graph, open_checkpoint
 from lucebox.progress import task
 from lucebox.settings import Settings
@@ -41,15 +41,24 @@ class Fit(NamedTuple):
     cache_type_k: str
     cache_type_v: str
     drafter: str | None
+    split: tuple[int, ...]  # the layers on each device
+    offloaded_bytes: int  # of the weights, that lie in RAM
+    expert_cache_bytes: int
 
     def __str__(self) -> str:
         stored = "" if self.quant == "none" else f" as {self.quant}"
         cache = "/".join(dict.fromkeys([self.cache_type_k, self.cache_type_v]))
+        layers = f" ({' + '.join(map(str, self.split))} layers)" if len(self.split) > 1 else ""
         parts = [
-            f"on {self.device}",
+            f"on {self.device}{layers}",
             f"{self.weight_bytes / 1e9:.1f} GB of weights{stored}",
             f"a context of {self.context} in {cache}",
         ]
+        if self.offloaded_bytes:
+            parts.append(
+                f"{self.offloaded_bytes / 1e9:.1f} GB of experts in RAM behind a cache of "
+                f"{self.expert_cache_bytes / 1e9:.1f} GB"
+            )
         if self.drafter:
             parts.append(f"drafting by {self.drafter}")
         return ", ".join(parts)
@@ -94,7 +103,7 @@ class ModelReport(NamedTuple):
 def check_model(facts: Facts, settings: Settings) -> ModelReport:
     """A repository or a folder with no `:QUANT` gets a verdict for each model in it."""
     model = str(settings.model)
-    budgets = list(device_budgets(facts, settings))
+    budgets = budgets_for(facts, settings)
     if config_file := _bare_config(model):
         return ModelReport([_check_config(config_file, budgets, settings)])
     locations = _variants(model, settings) or {model: find_model(settings)}
@@ -143,7 +152,7 @@ def _variants(model: str, settings: Settings) -> dict[str, Location]:
         return {}
 
 
-def _check_config(path: Path, budgets: list[DeviceBudget], settings: Settings) -> Verdict:
+def _check_config(path: Path, budgets: list[Budget], settings: Settings) -> Verdict:
     modelopt_file = path.with_name(path.name.replace(CONFIG_FILE, MODELOPT_FILE))
     try:
         draft = find_draft(settings)
@@ -162,7 +171,7 @@ def _check_config(path: Path, budgets: list[DeviceBudget], settings: Settings) -
 
 def _check_location(
     judge: Callable[[Location, Settings], object],
-    budgets: list[DeviceBudget],
+    budgets: list[Budget],
     settings: Settings,
     label: str,
     location: Location,
@@ -181,32 +190,35 @@ def _place(
     label: str,
     file_bytes: int | None,
     model_graph: ModelGraph,
-    budgets: list[DeviceBudget],
+    budgets: list[Budget],
     settings: Settings,
 ) -> Verdict:
-    """Takes the first device on which the loader's own plan succeeds."""
+    """Takes the first budget with which the loader's own plan succeeds."""
     architecture = model_graph.checkpoint.architecture
     problem = ""
     for budget in budgets:
         try:
-            plan = make_plan(model_graph, settings, budget.memory, on_gpu=budget.on_gpu)
+            plan = fit(model_graph, settings, budget.hardware)
         except TooBigError as error:
-            problem = str(error)
+            problem = problem or str(error)
         except LuceboxError as error:  # A flag does not suit this file.
             return Verdict(label, "refused", file_bytes, architecture, problem=str(error))
         else:
-            return Verdict(label, "fits", file_bytes, architecture, _fit(budget, plan, model_graph))
+            return Verdict(label, "fits", file_bytes, architecture, _fit_of(plan, model_graph))
     return Verdict(label, "too big", file_bytes, architecture, problem=problem)
 
 
-def _fit(budget: DeviceBudget, plan: MemoryPlan, model_graph: ModelGraph) -> Fit:
+def _fit_of(plan: MemoryPlan, model_graph: ModelGraph) -> Fit:
     key_type, value_type = plan.limits.kv_types
     return Fit(
-        device=budget.device.value,
+        device=plan.device,
         quant=plan.quant,
         weight_bytes=plan.weight_bytes,
         context=plan.limits.context,
         cache_type_k=str(key_type),
         cache_type_v=str(value_type),
         drafter=model_graph.draft_model.kind if model_graph.draft_model else None,
+        split=plan.split,
+        offloaded_bytes=plan.offloaded_bytes,
+        expert_cache_bytes=plan.expert_cache,
     )

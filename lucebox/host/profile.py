@@ -16,7 +16,7 @@ from lucebox.console import console
 from lucebox.errors import LuceboxError
 from lucebox.files import write_result
 from lucebox.host.gates import GATES_BY_LEVEL, LONG_CONTEXT_GATE
-from lucebox.host.knobs import KNOBS, Knob, SweepContext
+from lucebox.host.knobs import EXPERT_CACHE, Knob, SweepContext, knobs_for, side_effect
 from lucebox.host.trial import fresh_daemon
 from lucebox.host.workloads import time_workload
 from lucebox.loader.fetch import fetch
@@ -105,23 +105,25 @@ class Profiler:
         self.report = ProfileReport(level=level)
 
     def run(self) -> ProfileReport:
-        with self._start_daemon(self._settings, {}, FIRST_START_TIMEOUT_SECONDS) as client:
-            self.report.props = client.props or {}
+        self.report.props = self._props_with({})
         context = SweepContext(
             props=self.report.props,
             cores=machine.usable_cores(),
             level=self.report.level,
             has_scorer=bool(self._settings.prefill_drafter),
             has_latent_cache=self._has_latent_cache,
+            has_sized_expert_cache=self._settings.expert_cache != "auto",
         )
         improvements: list[Trial] = []  # Each includes the changes of the one before.
-        for knob in KNOBS:
+        for knob in knobs_for(context):
             if self._settings.source(knob.setting) == "environment":
                 self._log(f"{knob.setting} is set by the environment, so it is left alone")
                 continue
             changes_so_far = improvements[-1].changes if improvements else {}
             if improvement := self._sweep(knob, context, changes_so_far):
                 improvements.append(improvement)
+                if context.is_offloaded:  # The change has given the expert cache another size.
+                    context = context._replace(props=self._props_with(improvement.changes))
         for trial in reversed(improvements):
             if self._passes_gates(trial.changes):
                 self.report.winner = trial
@@ -145,42 +147,57 @@ class Profiler:
             winner.changes,
             {"autotune": autotune_record("benchmark"), "benchmark": record},
             dict.fromkeys(winner.changes, "measured by `lucebox profile`"),
+            fitted=winner.changes.keys() & {EXPERT_CACHE.setting},
         )
+
+    def _props_with(self, changes: Changes) -> Json:
+        with self._start_daemon(self._settings, changes, FIRST_START_TIMEOUT_SECONDS) as client:
+            return client.props or {}
 
     def _sweep(self, knob: Knob, context: SweepContext, base: Changes) -> Trial | None:
         """Returns the trial of the knob's best value, if that clearly beats the current one."""
-        values = [
-            value for value in knob.candidates(context) if value != knob.current_value(context)
-        ]
+        current = knob.value_in(context.props)
+        values = [value for value in knob.candidates(context) if value != current]
         if not values or not self._has_time_for(knob.setting):
             return None
-        baseline = self._run_trial(knob, base)
+        baseline = self._run_trial(knob, context, base)
         if not baseline.rate:
             return None
         trials = [baseline]
         for value in values:
             if self._has_time_for(f"{knob.setting} = {value}"):
-                trials.append(self._run_trial(knob, base | {knob.setting: value}, baseline.rate))
+                changes = base | {knob.setting: value}
+                trials.append(self._run_trial(knob, context, changes, baseline.rate))
 
         best = _preferred(trials, knob.min_rate_share)
         if not best.rate or not best.rate.beats(baseline.rate):
             return None
         # A machine's speed drifts, which the samples of one daemon cannot show.
-        recheck = self._run_trial(knob, base)
+        recheck = self._run_trial(knob, context, base)
         return best if recheck.rate and best.rate.beats(recheck.rate) else None
 
     def _run_trial(
-        self, knob: Knob, changes: Changes, baseline: Measurement | None = None
+        self,
+        knob: Knob,
+        context: SweepContext,
+        changes: Changes,
+        baseline: Measurement | None = None,
     ) -> Trial:
         trial = Trial(changes=changes)
         overrides = changes | knob.fixed_settings
         try:
             with self._start_daemon(self._settings, overrides, START_TIMEOUT_SECONDS) as client:
-                trial.rate = time_workload(knob.workload, client, baseline)
+                props = client.props or {}
+                if knob.is_size and isinstance(changes.get(knob.setting), int):
+                    trial.changes[knob.setting] = knob.value_in(props)
+                if baseline and context.is_offloaded:
+                    trial.error = side_effect(context.props, props, changes)
+                if not trial.error:
+                    trial.rate = time_workload(knob.workload, client, baseline)
         except ServerError as error:
             trial.error = str(error)
         self.report.cells.append(trial)
-        self._log(f"{_label(changes)}: {knob.workload.__name__} {trial.rate or trial.error}")
+        self._log(f"{_label(trial.changes)}: {knob.workload.__name__} {trial.rate or trial.error}")
         return trial
 
     def _passes_gates(self, changes: Changes) -> bool:

@@ -1,21 +1,24 @@
 """Starts a temporary daemon with some settings changed, which never outlives its caller."""
 
 import re
+import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 
 from lucebox.bench.client import Client
 from lucebox.bench.connection import ServerError
 from lucebox.host.parent_death import with_parent_death_signal
+from lucebox.loader.use_counts import USE_COUNTS_FOLDER
 from lucebox.settings import Settings
 from lucebox.settings.schema import flag_for
 
 POLL_SECONDS = 0.01
+SHARED_CACHES = ("cuda", "quantized")  # These take long to make, and no traffic changes them.
 
 
 @contextmanager
@@ -28,9 +31,10 @@ def fresh_daemon(
     argv += ["--host=127.0.0.1", "--port=0", "--runtime=native"]
     argv += [f"{flag_for(name)}={value}" for name, value in changes.items()]
     with NamedTemporaryFile() as log, TemporaryDirectory() as scratch:
+        argv.append(f"--cache-dir={_stand_in_for(settings.cache_dir, Path(scratch, 'cache'))}")
         if settings.kv_cache_dir:
             # In the user's folder, the test prompts would evict the user's conversations.
-            argv.append(f"--kv-cache-dir={scratch}")
+            argv.append(f"--kv-cache-dir={scratch}/kv")
         process = subprocess.Popen(
             with_parent_death_signal(argv), stderr=log, start_new_session=True
         )
@@ -40,6 +44,18 @@ def fresh_daemon(
         finally:
             process.kill()
             process.wait()
+
+
+def _stand_in_for(cache_dir: Path, folder: Path) -> Path:
+    """Each trial starts from a copy of the experts' use counts, so the user's stay as they are."""
+    folder.mkdir()
+    for name in SHARED_CACHES:
+        (folder / name).symlink_to(cache_dir / name)
+        with suppress(OSError):  # The daemon says what it cannot write.
+            (cache_dir / name).mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):
+        shutil.copytree(cache_dir / USE_COUNTS_FOLDER, folder / USE_COUNTS_FOLDER)
+    return folder
 
 
 def _wait_for_url(process: "subprocess.Popen[bytes]", log: Path, timeout: float) -> str:

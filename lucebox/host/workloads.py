@@ -8,6 +8,7 @@ from lucebox.bench.client import Client
 from lucebox.bench.connection import ServerError
 from lucebox.bench.measure import Measurement
 from lucebox.bench.suites import SuiteConfig
+from lucebox.host.conversations import TASKS, conversation
 
 MIN_SAMPLES = 2  # A confidence interval needs two.
 MAX_SAMPLES = 5
@@ -16,10 +17,11 @@ ABANDON_RATIO = 0.7  # A trial below this share of the baseline's rate takes no 
 
 REPLY_TOKENS = 256
 MIN_REPLY_TOKENS = 50
-PREFILL_TOKENS = 1100  # This exceeds the largest chunk that is tried.
+PREFILL_TOKENS = 1100  # This exceeds the largest chunk that is tried on one device.
 LONG_PROMPT_TOKENS = 4096  # The long-context gate covers this, so it tests whatever wins here.
 COPIED_TOKENS = 160
 CONVERSATIONS = 4
+TURN_REPLY_TOKENS = 128
 
 # A workload takes the index of a sample, and returns its tokens a second.
 Workload = Callable[[SuiteConfig, int], float]
@@ -64,6 +66,24 @@ def revisit(config: SuiteConfig, index: int) -> float:
             config.client.ask(prompt, max_tokens=1)  # This warms the prefix cache.
     replies = [config.client.ask(prompt, max_tokens=1) for prompt in prompts]
     return sum(reply.prompt_tokens for reply in replies) / sum(reply.ttft for reply in replies)
+
+
+def agent_turns(config: SuiteConfig, index: int) -> float:
+    """Lets unlike conversations each take a turn, and returns the replies' rate over all the time.
+
+    Offloaded experts share a GPU's memory with the prefill's buffers, the prefix cache and the
+    drafter. What one gains another loses, so all of them are timed together.
+    """
+    # All of a conversation must fit in the context, even if each character is a token.
+    max_read = (config.client.context or 0) // (2 * MAX_SAMPLES)
+    replies = [
+        config.client.chat(
+            conversation(number, index + 1, max_read), TURN_REPLY_TOKENS, ignore_eos=True
+        )
+        for number in range(len(TASKS))
+    ]
+    tokens = sum(reply.completion_tokens for reply in replies)
+    return tokens / sum(reply.latency for reply in replies)
 
 
 def _filler(config: SuiteConfig, seed: int) -> str:

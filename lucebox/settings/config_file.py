@@ -17,7 +17,7 @@ from lucebox.settings.schema import SECTIONS
 
 FORMAT = 1
 RECORDS = ("host", "autotune", "benchmark")  # sections that tell how the settings came about
-FITTED_KEY = "fitted"  # under [host], it lists the values that `configure` chose
+FITTED_KEY = "fitted"  # under [host], it lists the values that lucebox chose
 REASON_PREFIX = "# why:"  # marks the comments that lucebox wrote, and may replace
 
 
@@ -40,11 +40,6 @@ def setting_named(text: str) -> str:
 
 def autotune_record(source: str) -> dict[str, Any]:
     return {"source": source, "timestamp": datetime.now(UTC).replace(microsecond=0)}
-
-
-def fitted_record(settings: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Returns [host]'s list of what `configure` chose. It has the values, so that an edit shows."""
-    return {FITTED_KEY: [_fitted_item(name, value) for name, value in settings.items()]}
 
 
 class ConfigFile:
@@ -82,7 +77,7 @@ class ConfigFile:
         return values
 
     def fitted(self) -> frozenset[str]:
-        """Returns the settings that still have the value that `configure` chose for them."""
+        """Returns the settings that still have the value that lucebox chose for them."""
         host = self._document.get(_spelling(self._document, "host"))
         if not isinstance(host, dict):
             return frozenset()
@@ -97,8 +92,12 @@ class ConfigFile:
         settings: Mapping[str, Any],
         records: Mapping[str, Mapping[str, Any]] | None = None,
         reasons: Mapping[str, str] | None = None,
+        fitted: Iterable[str] = (),
     ) -> None:
-        """Sets the settings, removing those that are None, and replaces whole records."""
+        """Sets the settings, removing those that are None, and replaces whole records.
+
+        The `fitted` ones are listed under [host] with their values, so that a later edit shows.
+        """
         document = tomlkit.parse(self._text or f"format = {FORMAT}\n")
         for name, value in settings.items():
             table = _table_for(document, name)
@@ -110,6 +109,8 @@ class ConfigFile:
         for section, record in (records or {}).items():
             kept = {key: value for key, value in record.items() if value is not None}
             document[_spelling(document, section)] = kept
+        for name in fitted:
+            _record_fitted(document, name, settings[name])
         try:
             # The path may be a link into the user's dotfiles, and the file may hold the API key.
             with atomic_write(self.path.resolve(), mode=0o600) as file:
@@ -178,6 +179,16 @@ def _set_key(table: Any, key: str, value: Any, reason: str | None) -> None:
     if is_new or not comment or comment.startswith(REASON_PREFIX):
         item.trivia.comment_ws = "  " if reason else ""
         item.trivia.comment = f"{REASON_PREFIX} {reason}" if reason else ""
+
+
+def _record_fitted(document: tomlkit.TOMLDocument, name: str, value: Any) -> None:
+    host = document.setdefault(_spelling(document, "host"), tomlkit.table())
+    if not isinstance(host, dict):
+        return  # the setting `host` stands at the top, so there can be no such section
+    key = _spelling(host, FITTED_KEY)
+    items = host[key] if isinstance(host.get(key), list) else []
+    others = [item for item in items if not str(item).startswith(f"{name} ")]
+    host[key] = [*others, _fitted_item(name, value)]
 
 
 def _fitted_item(name: str, value: Any) -> str:

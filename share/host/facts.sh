@@ -4,7 +4,12 @@
 quietly() { timeout 10 "$@" 2>/dev/null; }
 
 if grep -qi microsoft /proc/sys/kernel/osrelease 2>/dev/null; then echo IS_WSL=1; fi
-if quietly systemctl --user show-environment >/dev/null; then echo HAS_SYSTEMD=1; fi
+if quietly systemctl --user show-environment >/dev/null; then
+    echo HAS_SYSTEMD=1
+    # The unit sets no limit, but a drop-in may.
+    limit=$(quietly systemctl --user show --property=MemoryMax --value lucebox)
+    if [[ $limit =~ ^[1-9][0-9]*$ ]]; then echo "SERVICE_MEMORY_MAX=$limit"; fi
+fi
 
 # WSL keeps nvidia-smi off a service's PATH.
 if gpus=$(PATH=$PATH:/usr/lib/wsl/lib quietly nvidia-smi --format=csv,noheader,nounits \

@@ -35,6 +35,7 @@ def test_stated_facts_win(host, monkeypatch):
 
 
 DOCKER_GPU = {"runtime": "docker", "device": "cuda:0"}
+SMALL_GPU = {"gpus": MACHINES["4070"].gpus}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,15 @@ DOCKER_GPU = {"runtime": "docker", "device": "cuda:0"}
         ({"driver": "470.1", "cuda": 11}, {}, {"gpu 0": "warn"}),
         ({"driver": "470.1", "cuda": 11}, DOCKER_GPU, {"gpu 0": "fail"}),
         ({}, {"device": "cuda:1"}, {"gpu 1": "fail"}),
-        ({"gpus": MACHINES["4070"].gpus}, {}, {"gpu 0": "warn"}),
+        ({}, {"device": "cuda:0,cpu"}, {}),
+        ({}, {"device": "cuda:0,cuda:1"}, {"gpu 1": "fail"}),
+        ({"toolkit": "none"}, DOCKER_GPU | {"device": "cpu,cuda:0"}, {"nvidia toolkit": "fail"}),
+        (SMALL_GPU, {}, {}),
+        (SMALL_GPU | {"free_memory": 13 * GIB}, {}, {"experts in RAM": "warn"}),
+        (SMALL_GPU | {"free_memory": 13 * GIB}, {"device": "cpu"}, {}),
+        ({"gpus": 2 * SMALL_GPU["gpus"], "free_memory": 13 * GIB}, {}, {}),
+        (SMALL_GPU | {"wsl": True}, {}, {"pinned memory": "warn"}),
+        ({"wsl": True}, {"expert_cache": "4GB"}, {"pinned memory": "warn"}),
         ({"memory": 8 * GIB, "free_disk": GIB}, {}, {"memory": "warn", "disk": "warn"}),
         ({"systemd": False, "kernels": ["portable"]}, {}, {"user systemd": "warn", "cpu": "warn"}),
     ],
@@ -62,6 +71,29 @@ def test_only_what_stops_the_chosen_setup_fails(changes, settings, expected):
     problems = [finding for finding in findings if finding.status != "ok"]
     assert {finding.subject: finding.status for finding in problems} == expected
     assert all(finding.fix for finding in problems)
+
+
+@pytest.mark.parametrize(
+    ("changes", "advice"),
+    [
+        ({"memory": 16 * GIB}, "add RAM"),
+        ({"memory": 16 * GIB, "wsl": True}, ".wslconfig"),
+        ({"memory_limit": 16 * GIB}, "MemoryMax"),
+        ({}, "other programs"),
+    ],
+)
+def test_what_keeps_the_experts_out_of_ram_is_named(changes, advice):
+    facts = MACHINES["4070"].model_copy(update=changes | {"free_memory": 13 * GIB})
+    findings = {finding.subject: finding for finding in check_host(facts, Settings()).findings}
+    assert advice in findings["experts in RAM"].fix
+
+
+def test_a_limit_on_the_services_unit_counts(host):
+    host.has("systemctl", "[[ $* != *MemoryMax* ]] || echo infinity")
+    assert probe(host.models).free_memory > 1 << 28
+    host.has("systemctl", f"[[ $* != *MemoryMax* ]] || echo {1 << 28}")
+    facts = probe(host.models)
+    assert facts.free_memory == facts.memory_limit == 1 << 28
 
 
 def test_the_command(host):

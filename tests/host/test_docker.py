@@ -197,7 +197,7 @@ def test_no_path_setting_is_forgotten():
     """A new setting that takes text must be named here, and a path in share/host/paths.sh too."""
     no_paths = {"device", "target_device", "draft_device", "kernels", "prefill_curve", "host"}
     no_paths |= {"model_name", "api_key", "image", "container"}
-    no_paths |= {"prefix_cache_budget", "kv_cache_budget"}
+    no_paths |= {"prefix_cache_budget", "kv_cache_budget", "expert_cache"}
     properties = Settings.model_json_schema()["properties"]
     texts = {
         name

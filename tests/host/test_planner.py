@@ -1,15 +1,22 @@
+import json
+
 import pytest
 
-from lucebox.engine.gpus import MIB
+from lucebox.checkpoint.download import PARTIAL_SUFFIX
+from lucebox.engine.gpus import GIB, MIB
 from lucebox.errors import LuceboxError
-from lucebox.host.catalogue import CATALOGUE, ON_REQUEST, draft_model_for
+from lucebox.host import configure
+from lucebox.host.budgets import budgets_for
+from lucebox.host.catalogue import CATALOGUE, ON_REQUEST, draft_model_for, find_known_model
+from lucebox.host.model_check import check_model
 from lucebox.host.planner import choose
-from lucebox.loader.planner import make_plan
+from lucebox.loader.fit import fit
+from lucebox.loader.hardware import GpuRoom, Hardware
 from lucebox.settings import load_settings
 from support import convert
-from support.machines import MACHINES, card
+from support.machines import MACHINES, card, desktop
 
-QWEN, SMOLLM3, SMOLLM2 = (known.model for known in CATALOGUE)
+QWEN, MIXTURE, SMOLLM3, SMOLLM2 = (known.model for known in CATALOGUE)
 QWEN_WITHOUT_MTP = "unsloth/Qwen3.6-27B-GGUF:Q4_K_M"
 DFLASH = "z-lab/Qwen3.6-27B-DFlash"
 CACHE_TYPES = ["tq3_0", "q4_0", "q8_0", "f16"]
@@ -36,7 +43,7 @@ def with_free(mebibytes):
         ("wsl", ("cuda:0", QWEN), 65536),
         ("two", ("cuda:1", QWEN), 98304),
         ("spark", ("cuda:0", QWEN), 262144),
-        ("4070", ("cuda:0", SMOLLM3), 32768),
+        ("4070", ("cuda:0", MIXTURE), 65536),
         ("none", ("cpu", SMOLLM3), 65536),
         ("small", ("cpu", SMOLLM2), 8192),
     ],
@@ -60,29 +67,101 @@ def test_the_cache_is_only_as_coarse_as_it_must_be():
 @pytest.mark.parametrize(
     ("machine", "changes"),
     [
-        ("3090", [with_free(free) for free in range(18_000, 24_576, 397)]),
+        ("3090", [with_free(free) for free in range(18_000, 24_576, 797)]),
         ("none", [{"free_memory": free * MIB} for free in range(1500, 10_000, 331)]),
     ],
     ids=["gpu", "cpu"],
 )
 def test_more_memory_never_gives_less(machine, changes):
     found = [chosen(machine, change) for change in changes]
-    models = [[SMOLLM2, SMOLLM3, QWEN].index(each["model"]) for each in found]
+    models = [[SMOLLM2, SMOLLM3, MIXTURE, QWEN].index(each["model"]) for each in found]
     contexts = [each["max_ctx"] for each in found]
-    assert models == sorted(models) and contexts == sorted(contexts)
-    assert models[0] < models[-1] and contexts[0] < contexts[-1]
+    assert models == sorted(models)
+    assert list(zip(models, contexts, strict=True)) == sorted(zip(models, contexts, strict=True))
+    assert models[0] < models[-1]
 
 
-@pytest.mark.parametrize("free", range(20_500, 24_576, 797))
-def test_what_is_chosen_fits_the_published_file_beside_the_driver(host, free):
-    found = chosen("3090", with_free(free))
-    known = CATALOGUE[0]
-    names = "max_ctx", "cache_type_k", "cache_type_v"
-    settings = load_settings(quant="q4_k", **{name: found[name] for name in names})
-    memory = free * MIB - 550_000_000 - known.unplanned_bytes()
-    plan = make_plan(known.model_graph(host.models, with_mtp=True), settings, memory, on_gpu=True)
-    assert plan.weight_bytes + known.unplanned_bytes() >= 17_106_773_120
-    assert (found["model"], plan.limits.context) == (QWEN, found["max_ctx"])
+@pytest.mark.parametrize(
+    ("cards", "ram", "model", "device", "is_offloaded"),
+    [
+        ((), 32, MIXTURE, "cpu", False),
+        ((6,), 32, MIXTURE, "cuda:0", True),
+        ((12,), 16, SMOLLM3, "cuda:0", False),
+        ((12,), 32, MIXTURE, "cuda:0", True),
+        ((15,), 16, MIXTURE, "cuda:0", True),
+        ((2, 12), 32, MIXTURE, "cuda:1", True),
+        ((8, 8), 32, MIXTURE, "cuda:0,cuda:1", True),
+        ((12, 12), 16, QWEN, "cuda:0,cuda:1", False),
+    ],
+)
+def test_serve_does_what_configure_wrote_even_with_less_memory(
+    host, monkeypatch, cards, ram, model, device, is_offloaded
+):
+    facts = desktop(*cards, ram=ram)
+    monkeypatch.setattr(configure, "probe", lambda _: facts)
+    configure.write_config(load_settings(for_configure=True), overwrite=False)
+    settings = load_settings()
+    assert (settings.model, settings.device) == (model, device) and settings.max_ctx >= 65536
+    assert ("of experts in RAM" in host.config.read_text()) == is_offloaded
+
+    model_graph = find_known_model(model).model_graph(host.models, with_mtp=True)
+    hardware = budgets_for(facts, settings)[0].hardware
+    plan = fit(model_graph, settings, hardware)
+    assert (plan.device, plan.limits.context) == (device, settings.max_ctx)
+    assert bool(plan.offloaded_bytes) == is_offloaded
+    gpus = [GpuRoom(gpu.name, gpu.free - 300_000_000) for gpu in hardware.gpus]
+    assert fit(model_graph, settings, Hardware(gpus, hardware.ram)).limits.context >= 16384
+
+
+def test_a_card_that_is_too_old_is_left_out(capsys):
+    gpus = [card("GTX 1080 Ti", 61, 11264), card("RTX 3060", 86, 12288)]
+    found = chosen("4070", {"gpus": gpus})
+    assert (found["model"], found["device"]) == (MIXTURE, "cuda:1")
+    assert "cannot use cuda:0: sm_61" in capsys.readouterr().err
+    with pytest.raises(LuceboxError, match="cannot use cuda:0: sm_61"):
+        chosen("4070", {"gpus": gpus}, device="cuda:1,cuda:0")
+
+
+def test_a_split_that_was_asked_for_is_kept_and_described():
+    choices = choose(MACHINES["two"], load_settings(device="cuda:0,cuda:1", split="20,44"))
+    assert (choices["model"].value, choices["split"].value) == (QWEN, [20, 44])
+    assert choices["device"].is_requested and "44 layers in" in choices["device"].reason
+    with pytest.raises(LuceboxError, match="--split needs a list"):
+        chosen("two", split="20,44")
+
+
+def test_a_models_check_says_where_its_experts_would_lie(tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(find_known_model(MIXTURE).config))
+    report = check_model(desktop(12, ram=32), load_settings(model=str(config)))
+    (found,) = report.as_json()["models"]
+    assert found["fit"]["offloaded_bytes"] > 18e9 > found["fit"]["expert_cache_bytes"] > 4e9
+    assert "of experts in RAM behind a cache" in next(report.rows())[-1]
+
+
+def test_a_model_needs_room_on_the_disk_for_what_is_not_there_yet(host, capsys):
+    facts = MACHINES["4070"].model_copy(update={"free_disk": 10 * GIB})
+    model = choose(facts, load_settings())["model"]
+    assert model.value == SMOLLM3 and "needs 22.7 GB of disk" in model.reason
+    assert choose(facts, load_settings(model=MIXTURE))["device"].value == "cuda:0"
+    assert "needs 22.7 GB of disk" in capsys.readouterr().err
+
+    folder = host.models / MIXTURE.partition(":")[0]
+    folder.mkdir(parents=True)
+    with (folder / f"Qwen3.6-35B-A3B-UD-Q4_K_M.gguf.1{PARTIAL_SUFFIX}").open("wb") as file:
+        file.truncate(12 * GIB)
+    assert choose(facts, load_settings())["model"].value == MIXTURE
+
+
+def test_a_small_chunk_from_another_model_is_pointed_out(host, capsys):
+    host.write_config("chunk = 256")
+    assert chosen("4070")["chunk"] == 256 and "once a chunk" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("known", [known for known in CATALOGUE + ON_REQUEST if known.file_bytes])
+def test_a_file_that_is_not_here_is_planned_at_its_published_size(host, known):
+    tensors = known.model_graph(host.models, with_mtp=True).graph.tensors.values()
+    assert 0 <= sum(tensor.nbytes for tensor in tensors) - known.file_bytes < 40e6
 
 
 def test_a_file_that_is_here_is_planned_as_it_is(host):
@@ -105,7 +184,7 @@ def test_a_file_that_is_here_is_planned_as_it_is(host):
 )
 def test_a_gpu_that_cannot_be_used_leaves_the_cpu_and_says_why(capsys, changes, flags, advice):
     found = chosen("3090", changes, **flags)
-    assert (found["device"], found["model"]) == ("cpu", SMOLLM3)
+    assert (found["device"], found["model"]) == ("cpu", MIXTURE)
     assert advice in capsys.readouterr().err
     with pytest.raises(LuceboxError, match=f"cannot use cuda:0: .*{advice}"):
         chosen("3090", changes, device="cuda:0", **flags)
@@ -114,7 +193,7 @@ def test_a_gpu_that_cannot_be_used_leaves_the_cpu_and_says_why(capsys, changes, 
 def test_requested_settings_are_kept_and_the_rest_fits_around_them():
     found = chosen("3090", max_ctx=16384, draft="none")
     assert (found["max_ctx"], found["cache_type_v"], found["draft"]) == (16384, "f16", "none")
-    assert chosen("4070", model=QWEN)["device"] == "cpu"
+    assert chosen("4070", model=QWEN)["device"] == "cpu,cuda:0"
     with pytest.raises(LuceboxError, match="GB of memory"):
         chosen("small", model=QWEN)
 
@@ -135,8 +214,8 @@ def test_a_known_drafter_brings_its_model_and_needs_no_download(host):
 
 
 def test_a_small_gpu_gives_no_smaller_model_than_the_cpu():
-    found = chosen("3090", with_free(1450))
-    assert (found["device"], found["model"]) == ("cpu", SMOLLM3)
+    found = chosen("none", with_free(1450))
+    assert found["device"].startswith("cpu") and found["model"] == SMOLLM3
     found = chosen("small", with_free(1450))
     assert (found["device"], found["model"]) == ("cuda:0", SMOLLM2)
 

@@ -6,6 +6,7 @@ import tomllib
 from collections import namedtuple
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -15,13 +16,22 @@ from lucebox import machine
 from lucebox.bench.connection import ServerError
 from lucebox.bench.measure import Measurement
 from lucebox.bench.snapshot import SuiteResult
+from lucebox.bench.suites import SuiteConfig
 from lucebox.host import gates, profile
+from lucebox.host.knobs import SweepContext, knobs_for
+from lucebox.host.trial import fresh_daemon
+from lucebox.host.workloads import MAX_SAMPLES, agent_turns
+from lucebox.loader.use_counts import USE_COUNTS_FOLDER
 from lucebox.settings import load_settings
 from support.serving import COMMAND, wait_until
 
 CURRENT = {"threads": 4, "chunk": 512, "max_ctx": 131072, "ddtree_budget": 22}
 CURRENT |= {"prefix_cache_budget": 1000, "cache_type_k": "f16", "cache_type_v": "f16"}
-CURRENT |= {"prefill_compression": "off"}
+CURRENT |= {"prefill_compression": "off", "target_device": "cpu", "target_sharding": False}
+CURRENT |= {"expert_cache": 0}
+OFFLOADED = {"target_device": "cuda:0", "expert_cache": 6000, "chunk": 2048}
+KV_CACHE = 1600
+LARGEST_EXPERT_CACHE = 6500
 
 Tuned = namedtuple("Tuned", "report saved")
 
@@ -35,9 +45,14 @@ def tune(host, monkeypatch):
     @contextmanager
     def start_daemon(_settings, changes, _timeout):
         values = CURRENT | changes
+        size = values["expert_cache"] = min(values["expert_cache"], LARGEST_EXPERT_CACHE)
+        if values["chunk"] == 4096:  # Its buffers take the room of some of the context.
+            values["max_ctx"] -= 4096
         props = {"runtime": values, "default_generation_settings": {"n_ctx": values["max_ctx"]}}
         props["speculative"] = {"enabled": True, "ddtree_budget": values["ddtree_budget"]}
         props["prefix_cache"] = {"capacity": 9, "budget_bytes": values["prefix_cache_budget"]}
+        props["expert_cache"] = {"enabled": size > 0, "bytes": size}
+        props["placement"] = {"devices": [{"kv_cache_bytes": KV_CACHE}]}
         props["pflash"] = {"mode": values["prefill_compression"]}
         values |= {"kv_cache_k": values["cache_type_k"], "kv_cache_v": values["cache_type_v"]}
         yield SimpleNamespace(props=props, **values)
@@ -131,6 +146,35 @@ def test_drafts_and_caches_are_tuned_too(tune):
 
 def swept(report):
     return {name for trial in report.cells for name in trial.changes}
+
+
+def test_an_offloaded_model_is_timed_on_whole_turns_and_keeps_its_context(tune, monkeypatch):
+    for name, value in OFFLOADED.items():
+        monkeypatch.setitem(CURRENT, name, value)
+    report, saved = tune(lambda daemon: daemon.expert_cache / 100 + daemon.chunk / 100)
+    assert saved["engine"] == {"expert_cache": LARGEST_EXPERT_CACHE}
+    assert load_settings().is_fitted("expert_cache")
+    assert saved["benchmark"]["timed_on"] == "agent_turns" and "threads" not in swept(report)
+    errors = {trial.changes["chunk"]: trial.error for trial in report.cells if trial.error}
+    assert errors == {4096: "it changes max_ctx from 131072 to 126976"}
+
+
+def test_a_trial_shares_the_slow_caches_but_not_the_use_counts(host, tiny_model):
+    host.write_config(f'model = "{tiny_model}"')
+    settings = load_settings()
+    counts = settings.cache_dir / USE_COUNTS_FOLDER / "counts.json"
+    counts.parent.mkdir(parents=True)
+    counts.write_text("the user's")
+    with fresh_daemon(settings, {"max_ctx": 2048}, 60) as client:
+        (daemon,) = (each for each in psutil.Process().children() if "--port=0" in each.cmdline())
+        flags = dict(word.split("=") for word in daemon.cmdline() if word.startswith("--"))
+        copy = Path(flags["--cache-dir"], USE_COUNTS_FOLDER, counts.name)
+        assert copy.read_text() == "the user's" and not copy.samefile(counts)
+        assert Path(flags["--cache-dir"], "quantized").samefile(settings.cache_dir / "quantized")
+
+        context = SweepContext(client.props, cores=2, level=2)
+        assert all(knob.value_in(client.props) is not None for knob in knobs_for(context))
+        assert agent_turns(SuiteConfig(client), MAX_SAMPLES - 1) > 0
 
 
 def test_a_latent_cache_has_no_values_to_tune(tune):

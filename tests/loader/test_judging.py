@@ -259,8 +259,9 @@ def test_check_places_a_published_layout(tmp_path):
     layout = sparse.described("gguf-layouts/qwen3.6-27b-mtp")
     path = sparse.write_gguf(tmp_path / "m.gguf", layout["metadata"], layout["tensors"])
     on_3090, on_4070, on_laptop = (verdicts(path, m)[str(path)] for m in ("3090", "4070", "none"))
-    assert (on_3090.fit.device, on_3090.fit.drafter, on_4070.fit.device) == ("cuda:0", "mtp", "cpu")
-    assert 32768 <= on_3090.fit.context < on_4070.fit.context
+    assert (on_3090.fit.device, on_3090.fit.drafter) == ("cuda:0", "mtp")
+    assert on_4070.fit.device == "cpu,cuda:0" and sum(on_4070.fit.split) == 64
+    assert 32768 <= on_4070.fit.context < on_3090.fit.context
     assert on_laptop.status == "too big" and "is supported, but" in on_laptop.row()[-1]
 
 

@@ -22,6 +22,13 @@ def machine(*gpus, memory=64, **rest):
     return Facts(cpu="x86-64", kernels=["avx2"], cores=8, gpus=list(gpus), **facts)
 
 
+def desktop(*cards, ram):
+    """Takes the cards' and the RAM's GB. The desktop's own programs have taken some of each."""
+    free = {16: 13e9, 32: 27e9, 64: 58e9}[ram]
+    gpus = [card(f"{size} GB", 86, 1024 * size) for size in cards]
+    return machine(*gpus, memory=ram, free_memory=int(free))
+
+
 GB10 = GpuInfo(name="GB10", sm=121, memory=120 * GIB, free=108 * GIB, unified=True)
 MACHINES = {
     "3090": machine(card("RTX 3090", 86, 24576)),
