@@ -48,7 +48,7 @@ services:
   haproxy:
     <<: *router
     profiles: [haproxy]
-    image: haproxy:2.6
+    image: docker.io/library/haproxy:2.6
     environment:
       LISTEN: ":8080"
       REPLICAS_DNS: replicas:8080

@@ -1,4 +1,4 @@
-FROM python:3.11-slim-bookworm
+FROM docker.io/library/python:3.11-slim-bookworm
 RUN pip install --no-cache-dir smg==1.13.0
 COPY smg.sh /usr/local/bin/
 USER 10001

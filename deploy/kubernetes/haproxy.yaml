@@ -14,7 +14,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: haproxy
-          image: haproxy:2.6
+          image: docker.io/library/haproxy:2.6
           env:
             - name: NAMESPACE
               valueFrom:
