@@ -55,8 +55,6 @@ if(LUCEBOX_SANITIZE)
 endif()
 
 install(TARGETS lucebox_engine DESTINATION lucebox/engine)
-install(FILES engine_c/include/lucebox.h DESTINATION lucebox/engine)
-# The CUDA back end is compiled on the user's machine, from these sources.
-install(DIRECTORY engine_c/core engine_c/cuda engine_c/include DESTINATION lucebox/engine/source
-  OPTIONAL)
+# cffi reads the headers, and the CUDA back end is compiled on the user's machine from all of these.
+install(DIRECTORY engine_c/core engine_c/cuda engine_c/include DESTINATION lucebox/engine/source)
 install(DIRECTORY share DESTINATION lucebox)

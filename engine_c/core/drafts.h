@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/common.h"
+#include "lucebox_drafts.h"
 
 enum {
     LONGEST_MATCH = 24, /* tokens that a lookup compares */
@@ -21,7 +22,7 @@ enum {
     KIND_COUNT = KIND_LOOKED_UP + 2 * LENGTH_BUCKETS * VOTE_BUCKETS,
 };
 
-_Static_assert((int)KIND_COUNT == (int)LB_DRAFT_KINDS, "lucebox.h must have room for each kind");
+_Static_assert((int)KIND_COUNT == (int)LB_DRAFT_KINDS, "LB_DRAFT_KINDS must count every kind");
 
 /* The places where the longest suffix of a sequence occurs. */
 typedef struct {

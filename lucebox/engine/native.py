@@ -1,4 +1,4 @@
-"""Binds the engine's shared library through its own header. Calls into it release the GIL."""
+"""Binds the engine's shared library through its own headers. Calls into it release the GIL."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -19,7 +19,8 @@ class DeviceFailedError(EngineError):
 
 
 ffi: Any = FFI()
-ffi.cdef(re.sub(r"(?m)^#.*", "", bundled("engine/lucebox.h").read_text()))
+for _header in ("lucebox.h", "lucebox_drafts.h"):
+    ffi.cdef(re.sub(r"(?m)^#.*", "", bundled(f"engine/source/include/{_header}").read_text()))
 
 
 @cache
@@ -34,7 +35,7 @@ def _library() -> Any:
 
 
 class _Engine:
-    """Has the header's constants and functions. The first use of a function loads the library."""
+    """Has the headers' constants and functions. The first use of a function loads the library."""
 
     def __init__(self) -> None:
         self._constants = ffi.dlopen(None)  # cffi takes them from the header, not from a library
