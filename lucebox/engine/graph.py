@@ -5,36 +5,17 @@ A method that returns nothing updates its first value in place.
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from lucebox.engine.native import lib
-from lucebox.engine.ops import Activation, KvCacheSpec, Op, StateSpec, Value
+from lucebox.engine.op_list import OpList
+from lucebox.engine.ops import Activation, Op, Value
 from lucebox.engine.tensor import Tensor, WeightType
 
 
-class Graph:
-    def __init__(self) -> None:
-        self.ops: list[Op] = []
-        self.caches: list[KvCacheSpec] = []
-        self.states: list[StateSpec] = []
-        self.tensors: dict[str, Tensor] = {}  # in order of first use
-        self.passes: list[range] = []  # the indices of each finished pass's ops
-        self.layer_starts: list[int] = []  # the index of each layer's first op, in the first pass
-
-    @property
-    def uses_slots(self) -> bool:
-        """This is true if each sequence needs a state slot of its own."""
-        return bool(self.states) or any(cache.window for cache in self.caches)
-
-    @property
-    def expert_stacks(self) -> set[str]:
-        """These name the tensors that can be offloaded."""
-        names = (name for op in self.ops if op.kind == lib.LB_EXPERTS for name in op.weights)
-        return {name for name in names if not self.tensors[name].is_vector}
-
+class Graph(OpList):
     def start_layer(self) -> None:
         """Marks a place where the first pass may be split between two devices."""
         if not self.passes:
@@ -164,10 +145,6 @@ class Graph:
         flags = lib.LB_INTERLEAVED if interleaved else 0
         self._add(lib.LB_ROPE, [angles], [x], flags=flags, head_dim=head_dim)
 
-    def kv_cache(self, cache: KvCacheSpec) -> int:
-        self.caches.append(cache)
-        return len(self.caches) - 1
-
     def store_kv(self, cache: int, keys: Value, values: Value | None = None) -> None:
         """A latent cache takes no values."""
         self._add(lib.LB_STORE_KV, [keys, values] if values else [keys], [], cache=cache)
@@ -218,10 +195,6 @@ class Graph:
         self._add(lib.LB_SELECT, [x], [out])
         return out
 
-    def state(self, rows: int, columns: int) -> int:
-        self.states.append(StateSpec(rows, columns))
-        return len(self.states) - 1
-
     def conv(self, state: int, x: Value, taps: Tensor, f: Activation) -> Value:
         return self._new(lib.LB_CONV, x.width, [x], [taps], state=state, activation=f)
 
@@ -250,79 +223,15 @@ class Graph:
 
     def sample(self, logits: Value) -> int:
         """Ends a pass that samples a token for each output row, and returns the pass's index."""
-        return self._end_pass(lib.LB_SAMPLE, logits)
+        return self._end_with(lib.LB_SAMPLE, logits)
 
     def output(self, value: Value) -> int:
         """Ends a pass that returns `value` for each output row, and returns the pass's index."""
-        return self._end_pass(lib.LB_OUTPUT, value)
+        return self._end_with(lib.LB_OUTPUT, value)
 
-    def all_passes(self) -> list[range]:
-        """Returns the finished passes, and then any further ops as a pass that returns nothing."""
-        unfinished = range(self._pass_start, len(self.ops))
-        return [*self.passes, unfinished] if unfinished else list(self.passes)
-
-    def ops_by_pass(self) -> list[list[Op]]:
-        return [self.ops[indices.start : indices.stop] for indices in self.all_passes()]
-
-    def subgraph(self, pass_indices: Sequence[int]) -> "Graph":
-        passes = self.ops_by_pass()
-        part = self.with_passes(passes[index] for index in pass_indices)
-        if pass_indices[0] == 0:
-            part.layer_starts = list(self.layer_starts)
-        return part
-
-    def with_passes(self, passes: Iterable[list[Op]]) -> "Graph":
-        """Returns a graph of these passes, with only the caches, states and tensors they use."""
-        part = Graph()
-        ops: list[Op] = []
-        for own_ops in passes:
-            part.passes.append(range(len(ops), len(ops) + len(own_ops)))
-            ops += own_ops
-
-        caches = {lib.LB_NONE: lib.LB_NONE}  # from the old index to the new
-        for index in sorted({op.cache for op in ops} - {lib.LB_NONE}):
-            caches[index] = part.kv_cache(self.caches[index])
-        states = {lib.LB_NONE: lib.LB_NONE}
-        for index in sorted({op.state for op in ops} - {lib.LB_NONE}):
-            states[index] = part.state(*self.states[index])
-        part.ops = [
-            replace(op, cache=caches[op.cache], state=states[op.state]) if op.uses_cache else op
-            for op in ops
-        ]
-        part.tensors = {name: self.tensors[name] for op in ops for name in op.weights}
-        return part
-
-    @property
-    def _pass_start(self) -> int:
-        """This is the index of the first op of the pass that is being described."""
-        return self.passes[-1].stop if self.passes else 0
-
-    def _end_pass(self, kind: int, result: Value) -> int:
+    def _end_with(self, kind: int, result: Value) -> int:
         self._add(kind, [result], [])
-        if not result.selected:
-            self._select_tail()
-        self.passes.append(range(self._pass_start, len(self.ops)))
-        return len(self.passes) - 1
-
-    def _select_tail(self) -> None:
-        """Makes the ops after the last that needs all rows compute only the output rows."""
-        tail_start = len(self.ops)
-        while tail_start > self._pass_start and not self.ops[tail_start - 1].needs_all_rows:
-            tail_start -= 1
-        tail = self.ops[tail_start:]
-        del self.ops[tail_start:]
-
-        computed = {value for op in self.ops for value in op.outputs}
-        selected = {
-            value: Value(value.width, selected=True) for op in tail for value in op.operands
-        }
-        for value in selected:
-            if value in computed:
-                self.ops.append(Op("select", lib.LB_SELECT, (value,), (selected[value],)))
-        for op in tail:
-            inputs = tuple(selected[value] for value in op.inputs)
-            outputs = tuple(selected[value] for value in op.outputs)
-            self.ops.append(replace(op, inputs=inputs, outputs=outputs))
+        return self._end_pass()
 
     def _new(
         self,
