@@ -83,6 +83,7 @@ def test_decoding_is_one_graph_on_each_gpu_and_is_queued_without_a_wait(open_dev
         assert not [entry for entry in hand_overs(1) if entry.startswith("done")]
         assert counts_of(gpus[0].library).since(before).replays == (2 if position else 0)
         assert pending.wait() == expected
+        assert counts_of(gpus[0].library).since(before).bytes_to_host >= 2 * WIDTH * 4  # two values
 
 
 def test_a_gpu_starts_on_a_micro_batch_before_the_one_ahead_has_sent_the_next(

@@ -1,5 +1,5 @@
-/* Emulates the GPUs that state.h describes. Work is done as late as CUDA allows, so that a host or
- * a stream that does not wait reads stale data. A misuse of the API ends the process.
+/* Emulates streams, events and graphs. Work is done as late as CUDA allows, so that a host or a
+ * stream that does not wait reads stale data. A misuse of the API ends the process.
  *
  * A stream of high priority is for copies from the host, which take long. Its kernels are also
  * rehearsed as early as CUDA allows, so that what they overwrite is unusable all that time. */
@@ -54,11 +54,9 @@ struct CUevent_st {
 
 namespace {
 
-constexpr int AMPERE = 86, TURING = 75;
 constexpr unsigned MAX_GRID_X = (1u << 31) - 1;
 constexpr unsigned MAX_GRID_YZ = 65535;
 constexpr int DEFAULT_SHARED_BYTES = 48 << 10;
-constexpr size_t AMPERE_SHARED_BYTES = 99 << 10, TURING_SHARED_BYTES = 64 << 10; /* at most */
 
 /* A graph takes device memory for each of its kernels, and far more before CUDA 12.4. */
 constexpr int LEAN_GRAPHS_DRIVER = 12040;
@@ -68,34 +66,6 @@ auto &shared_limits = *new std::map<std::pair<int, const void *>, int>; /* by de
 auto &streams = *new std::vector<Stream *>;
 std::optional<int> running; /* the device whose work is being done */
 int running_ptx;
-
-int driver_version() { return (int)number_from_environment("EMULATED_GPU_DRIVER", 12000); }
-
-std::vector<size_t> capabilities() {
-    return list_from_environment("EMULATED_GPUS", {AMPERE, TURING});
-}
-
-/* A test's GPUs may be freed after its variables have gone, so one that was open stays usable. */
-auto &opened = *new std::map<int, int>; /* capabilities by device */
-
-int ptx_version_on(int device) {
-    return (int)number_from_environment("EMULATED_GPU_PTX", opened.at(device));
-}
-
-size_t max_shared_bytes(int device) {
-    const size_t usual = opened.at(device) == TURING ? TURING_SHARED_BYTES : AMPERE_SHARED_BYTES;
-    return number_from_environment("EMULATED_GPU_SHARED", usual);
-}
-
-bool has_failed(int device) {
-    const char *path = getenv("EMULATED_GPU_FAULT");
-    FILE *file = path ? fopen(path, "r") : nullptr;
-    if (!file) return false;
-    int index;
-    const bool is_meant = fscanf(file, "%d", &index) != 1 || index == device;
-    fclose(file);
-    return is_meant;
-}
 
 void note_copy(const char *what, int device, bool is_to_host, size_t bytes) {
     const char *path = getenv("EMULATED_GPU_JOURNAL");
@@ -190,11 +160,6 @@ void emulator::drain_streams() {
 int emulator::running_device() { return *running; }
 int emulator::ptx_version() { return running_ptx; }
 
-cudaError_t emulator::describe_kernels(cudaFuncAttributes *attributes) {
-    *attributes = {ptx_version_on(current)};
-    return cudaSuccess;
-}
-
 cudaError_t emulator::allow_shared_bytes(const void *function, int bytes) {
     const Lock lock(mutex);
     if ((size_t)bytes > max_shared_bytes(current))
@@ -220,40 +185,6 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &c, const void *function, 
     return enqueue_unless_dry(c.stream, grid);
 }
 
-const char *cudaGetErrorString(cudaError_t error) {
-    static const char *const MESSAGES[] = {"no error", "out of memory", "invalid device ordinal",
-                                           "an illegal memory access was encountered"};
-    return MESSAGES[error];
-}
-
-cudaError_t cudaGetLastError() { return cudaSuccess; }
-cudaError_t cudaDriverGetVersion(int *version) {
-    *version = driver_version();
-    return cudaSuccess;
-}
-
-cudaError_t cudaSetDevice(int index) {
-    const Lock lock(mutex);
-    const std::vector<size_t> listed = capabilities();
-    if ((size_t)index < listed.size()) opened[index] = (int)listed[index];
-    if (!opened.count(index)) return cudaErrorInvalidDevice;
-    current = index;
-    return cudaSuccess;
-}
-
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp *p, int index) {
-    const std::vector<size_t> listed = capabilities();
-    if ((size_t)index >= listed.size()) return cudaErrorInvalidDevice;
-    *p = {"Emulated GPU", (int)listed[index] / 10, (int)listed[index] % 10,
-          (int)number_from_environment("EMULATED_GPU_SMS", 3), max_shared_bytes(index)};
-    return cudaSuccess;
-}
-
-cudaError_t cudaDeviceGetAttribute(int *kilohertz, cudaDeviceAttr, int) {
-    *kilohertz = 1'000'000;
-    return cudaSuccess;
-}
-
 cudaError_t cudaMemsetAsync(void *memory, int byte, size_t bytes, cudaStream_t stream) {
     return enqueue_unless_dry(stream, [=] { memset(memory, byte, bytes); });
 }
@@ -267,13 +198,14 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
                             is_from_host == (kind == cudaMemcpyHostToDevice);
     if (kind == cudaMemcpyDefault ? is_to_host && is_from_host : !is_as_said)
         die("a copy does not go the way that it says, or leaves its allocation");
-    if (is_to_host) lb_emulator_counts.bytes_to_host += bytes;
-    if (is_from_host) lb_emulator_counts.bytes_to_device += bytes;
-    if (is_dry_run() && is_to_host) return enqueue(stream, [=] { memset(to, 0, bytes); });
     const bool crosses_bus = is_to_host || is_from_host;
     if (crosses_bus) note_copy("queued", current, is_to_host, bytes);
-    return enqueue_unless_dry(stream, [=] {
-        memcpy(to, from, bytes);
+    /* The bytes count when they move, since a graph repeats its copies. */
+    return enqueue(stream, [=, is_dry = is_dry_run()] {
+        if (!is_dry) memcpy(to, from, bytes);
+        else if (is_to_host) memset(to, 0, bytes);
+        if (is_to_host) lb_emulator_counts.bytes_to_host += bytes;
+        if (is_from_host) lb_emulator_counts.bytes_to_device += bytes;
         if (crosses_bus) note_copy("done", running_device(), is_to_host, bytes);
     });
 }

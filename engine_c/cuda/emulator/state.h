@@ -1,4 +1,4 @@
-/* What runtime.cpp and memory.cpp share. These variables describe the emulated GPUs:
+/* What devices.cpp, memory.cpp and runtime.cpp share. These variables describe the emulated GPUs:
  *
  * EMULATED_GPUS         their capabilities; by default 86,75, which are an Ampere and a Turing
  * EMULATED_GPU_BYTES    the memory that each says it has; in a list, the last stands for the rest
@@ -8,9 +8,9 @@
  * EMULATED_GPU_SHARED   the bytes of shared memory that a block may ask for
  * EMULATED_GPU_PTX      if 75, an Ampere runs the kernels that were built for a Turing
  * EMULATED_GPU_DRIVER   the CUDA version of its driver, such as 13000; by default the oldest
- * EMULATED_GPU_FAULT    a file; once it exists, all work fails, or that of the GPU whose index it
- * has EMULATED_GPU_JOURNAL  a file that gets a line when a copy across the bus is queued, and when
- * done EMULATED_GPU_DRY_RUN  if 1, launches are only counted, and memory is only addresses */
+ * EMULATED_GPU_FAULT    a file; once it exists, all GPUs fail, or the one whose index it holds
+ * EMULATED_GPU_JOURNAL  a file that gets a line when a copy across the bus is queued, and when done
+ * EMULATED_GPU_DRY_RUN  if 1, launches are only counted, and memory is only addresses */
 #pragma once
 
 #include <stdlib.h>
@@ -60,6 +60,11 @@ inline size_t number_for_gpu(size_t device, const char *name, size_t otherwise) 
 }
 
 inline bool is_dry_run() { return number_from_environment("EMULATED_GPU_DRY_RUN", 0); }
+
+int driver_version();
+int ptx_version_on(int device);
+size_t max_shared_bytes(int device);
+bool has_failed(int device);
 
 /* Memory that the driver holds for itself on the current device, until this is destroyed. */
 class DriverMemory {
