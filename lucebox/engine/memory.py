@@ -53,3 +53,8 @@ class ExpertStats(NamedTuple):
     hits: int = 0
     misses: int = 0
     fetched_bytes: int = 0
+
+    @property
+    def missing_share(self) -> float:
+        """This is the share of the offloaded experts that the cache has no room for."""
+        return 1 - self.capacity / self.experts if self.experts else 0.0

@@ -9,14 +9,15 @@ OLDEST_PROMPT_SHARE = 4  # the oldest prompt is sure of one row in this many
 
 
 class PrefillBudget:
-    def __init__(self, chunk: int, is_fixed: bool = False) -> None:
-        """A fixed chunk does not shrink for those who are streaming.
+    def __init__(self, chunk: int, missing_share: float = 0.0) -> None:
+        """`missing_share` is that of the offloaded experts which their cache has no room for.
 
-        That suits offloaded experts: they cross the bus once a step, so a small one is as slow.
+        Those cross the bus in every step of a prefill, however few its rows are. So a step keeps
+        that share of the chunk, even if others are streaming.
         """
         self._chunk = chunk
-        self._least_chunk = chunk if is_fixed else SMALLEST_CHUNK
-        self._shared_chunk = chunk if is_fixed else min(chunk, FIRST_SHARED_CHUNK)
+        self._least_chunk = max(SMALLEST_CHUNK, round(missing_share * chunk))
+        self._shared_chunk = min(chunk, max(self._least_chunk, FIRST_SHARED_CHUNK))
 
     def divide(self, running: list[Request]) -> dict[Request, int]:
         """Returns the tokens that each request may compute in the next step.

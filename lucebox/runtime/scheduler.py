@@ -57,8 +57,7 @@ class Scheduler:
         self._program = program
         self._admission = Admission(kv_cache, disk_cache, speculator, program.limits.outputs)
         self._fair_share = FairShare(program.limits.outputs)
-        experts = program.expert_stats
-        self._prefill_budget = PrefillBudget(chunk, is_fixed=experts.capacity < experts.experts)
+        self._prefill_budget = PrefillBudget(chunk, program.expert_stats.missing_share)
         self._requests: list[Request] = []  # running or waiting, oldest first
         self._undelivered: list[Request] = []  # whose sinks may have tokens coming
         self._in_flight: _StepInFlight | None = None

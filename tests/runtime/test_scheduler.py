@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lucebox.engine import CacheUnit
+from lucebox.engine import CacheUnit, ExpertStats
 from lucebox.errors import EngineError, RequestError
 from lucebox.runtime import tasks
 from lucebox.runtime.engine_thread import MAX_REQUESTS
@@ -54,11 +54,11 @@ def test_a_short_request_passes_a_long_prefill_and_a_long_reply(rig):
     assert on.log.index(short.sink) <= 2
 
 
-@pytest.mark.parametrize(("is_fixed", "rows"), [(False, 800), (True, 2048)])
-def test_a_prefill_makes_way_for_streams_unless_its_chunk_is_fixed(rig, is_fixed, rows):
+@pytest.mark.parametrize(("capacity", "rows"), [(100, 800), (99, 800), (25, 1536)])
+def test_a_prefill_makes_way_for_streams_as_far_as_its_experts_are_cached(rig, capacity, rows):
     on = rig()
     talker, reader = on.request([1], 1), on.request([1] * 3000, 1)
-    budget = PrefillBudget(2048, is_fixed)
+    budget = PrefillBudget(2048, ExpertStats(100, capacity).missing_share)
     budget.learn(2000, seconds=1)
     assert budget.divide([talker, reader]) == {talker: 1, reader: rows}
 
