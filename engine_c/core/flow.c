@@ -101,8 +101,7 @@ static bool is_split(const lb_pipeline *p, const step_plan *step) {
 /* The last stage has any other pass to itself. */
 static bool run_alone(const stage *s, step_plan step) {
     step.link = 0;
-    return start(s, &step) &&
-           (!is_queued(s) || s->program->device->backend->wait(s->program, &step));
+    return run_step(s->program, &step);
 }
 
 static bool finish_link(lb_program *last, const step_plan *step) {

@@ -11,6 +11,9 @@ bool check_idle(const lb_program *program);
 /* Validates a batch that has no links. The plan lasts until the program plans another. */
 bool plan_step(lb_program *program, const lb_batch *batch, lb_results results, step_plan *step);
 
+/* Starts a planned step, and waits for it. */
+bool run_step(lb_program *program, const step_plan *step);
+
 /* Copies out the buffer of the LB_OUTPUT that ended the step, if `vectors` is not NULL. */
 bool download_vectors(const lb_program *program, const step_plan *step, float *vectors);
 

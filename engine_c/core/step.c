@@ -176,7 +176,7 @@ bool plan_step(lb_program *program, const lb_batch *batch, lb_results results, s
            plan_results(program, batch, results, step);
 }
 
-static bool run(lb_program *program, const step_plan *step) {
+bool run_step(lb_program *program, const step_plan *step) {
     const backend *table = program->device->backend;
     return (!table->submit || table->submit(program, step)) && table->wait(program, step);
 }
@@ -226,7 +226,7 @@ bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_results result
         one_op.first_op = op;
         one_op.end_op = op + 1;
         const double began = monotonic_seconds();
-        if (!run(program, &one_op)) return false;
+        if (!run_step(program, &one_op)) return false;
         seconds[op - step.first_op] = monotonic_seconds() - began;
     }
     return download_vectors(program, &step, results.vectors);
@@ -293,5 +293,6 @@ bool lb_trace(lb_program *program, const lb_batch *batch, int32_t op, int32_t bu
     const int rows = spec->buffers[buffer].selected ? step.output_count : step.row_count;
     const int width = spec->buffers[buffer].width;
     REQUIRE(count == (size_t)rows * (size_t)width, "the buffer holds %d rows of %d", rows, width);
-    return run(program, &step) && program->device->backend->download(program, buffer, rows, out);
+    return run_step(program, &step) &&
+           program->device->backend->download(program, buffer, rows, out);
 }

@@ -88,7 +88,7 @@ std::vector<WeightsAddress> weights_of(const step_plan &plan) {
     std::set<const lb_weights *> owners;
     for (const lb_op *op = plan.first_op; op < plan.end_op; op++)
         for (const lb_tensor *tensor : op->weights)
-            if (tensor && owners.insert(tensor->owner).second)
+            if (tensor && !tensor->shape.is_offloaded && owners.insert(tensor->owner).second)
                 weights.push_back({tensor, tensor->data});
     return weights;
 }
@@ -114,7 +114,8 @@ GraphCache::~GraphCache() {
 void GraphCache::launch(Program &program, const Step &step) {
     const bool is_one_op = step.plan.end_op - step.plan.first_op == 1;
     const bool is_large = step.plan.row_count > MAX_GRAPH_ROWS || step.plan.is_piece;
-    if (is_large || is_one_op || !program.experts.is_all_pinned()) return launch_ops(program, step);
+    if (is_large || is_one_op || program.experts.needs_host(step.plan))
+        return launch_ops(program, step);
     if (!gpu) {
         program.gpu.graphs.caches.insert(this);
         gpu = &program.gpu;

@@ -28,7 +28,7 @@ struct Timeline;
 /* Returns the step's launches as a CUDA graph, or null if there is no memory for one. */
 GraphExec capture(Program &program, const Step &step, Timeline *timeline = nullptr);
 
-/* A set of weights is one allocation, so one of its tensors tells whether it has moved. */
+/* A set of weights is one allocation on the device, so one tensor tells whether it has moved. */
 struct WeightsAddress {
     const lb_tensor *tensor;
     const void *data;

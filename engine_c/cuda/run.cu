@@ -48,7 +48,8 @@ void Program::wait(const step_plan &plan) {
 
 /* The step runs as a CUDA graph, or its small kernels would be timed waiting for the host. */
 std::vector<lb_launch> Program::profile(const step_plan &plan) {
-    if (!experts.is_all_pinned()) throw Refusal("a step with unpinned experts cannot be profiled");
+    if (experts.needs_host(plan)) throw Refusal("a step with unpinned experts cannot be profiled");
+    experts.await_prefetch(gpu); /* A capture cannot wait for earlier work. */
     Timeline timeline;
     const GraphExec graph = capture(*this, upload_step(*this, plan, nullptr), &timeline);
     if (!graph) must(cudaErrorMemoryAllocation);

@@ -119,7 +119,7 @@ class Program:
         return np.concatenate([stage.read_use_counts() for stage in self._stages])
 
     def write_use_counts(self, counts: ArrayLike) -> None:
-        """Takes over such counts, and fills the expert caches with the most used."""
+        """Takes over such counts, resets `expert_stats`, and caches the most used experts."""
         starts = np.cumsum([stage.expert_stats.experts for stage in self._stages[:-1]], dtype=int)
         parts = np.split(np.ascontiguousarray(counts, np.float32), starts)
         for stage, part in zip(self._stages, parts, strict=True):

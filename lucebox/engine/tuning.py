@@ -62,7 +62,7 @@ class _OutOfTimeError(Exception):
 def tune(gpu: Gpu, program: Program, cache: Path) -> None:
     """Sets the knobs for the GPU's part of the first pass, and keeps the choice in `cache`."""
     stage = next((stage for stage in program.first_pass_stages if stage.device is gpu), None)
-    if not stage or stage.weights[0].nbytes < MIN_WEIGHT_BYTES:
+    if not stage or stage.weights[0].nbytes + stage.weights[0].offloaded_bytes < MIN_WEIGHT_BYTES:
         return
     tensors = {tensor.name: tensor for weights in stage.weights for tensor in weights.tensors}
     signatures = [op_signature(program.graph, op, tensors) for op in stage.passes[0]]

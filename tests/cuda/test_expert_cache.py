@@ -45,13 +45,14 @@ def skewed_routes(tokens, shape=SHAPE):
 ROUTES = skewed_routes(LARGE)
 
 
-def layers_graph(types=(WeightType.Q8_0,), has_biases=False):
-    """Token i takes ROUTES[i]. The layers take the types in turn."""
+def layers_graph(types=(WeightType.Q8_0,), has_biases=False, shape=SHAPE):
+    """Token i takes row i of the skewed routes. The layers take the types in turn."""
+    routes = skewed_routes(LARGE, shape)
     graph = Graph()
     x = given(graph, normal(LARGE, WIDTH))
     total = given(graph, np.zeros((LARGE, WIDTH)), "zeros")
-    rows = SHAPE.experts * WIDTH
-    for layer in range(SHAPE.layers):
+    rows = shape.experts * WIDTH
+    for layer in range(shape.layers):
         kind = types[layer % len(types)]
         matrices = [
             random_matrix(f"{layer}.{i}", kind, rows, WIDTH, seed=3 * layer + i)[0]
@@ -60,7 +61,7 @@ def layers_graph(types=(WeightType.Q8_0,), has_biases=False):
         biases = [
             Tensor.from_array(f"{layer}.b{i}", normal(rows, seed=layer + i)) for i in range(3)
         ]
-        route = np.hstack([ROUTES[:, layer], np.ones((LARGE, SHAPE.top_k))])
+        route = np.hstack([routes[:, layer], np.ones((LARGE, shape.top_k))])
         route = given(graph, route, f"{layer}.route")
         graph.experts(x, route, matrices, Activation.SILU, total, biases if has_biases else ())
     graph.output(total)
@@ -134,15 +135,22 @@ def test_the_cache_keeps_to_its_size(device):
     assert capacities == [12, 12, 12, 18, *[EXPERTS] * 5]
 
 
-def test_placement_is_that_of_the_benchmarks_model(device):
-    program, _ = with_share(device, 0.5)
-    model = LeastUsed(SHAPE, program.expert_stats.capacity)
+@pytest.mark.parametrize(
+    "shape",
+    [SHAPE, pytest.param(Shape(layers=3, experts=200, top_k=40), marks=pytest.mark.slow)],
+    ids=["few slots", "several warps, with several slots to a thread"],
+)
+def test_placement_is_that_of_the_benchmarks_model(device, shape):
+    graph = layers_graph(shape=shape)
+    program = cached(Weights(device, offloaded(graph)), graph, 0.5)
+    model = LeastUsed(shape, program.expert_stats.capacity)
+    routes = skewed_routes(LARGE, shape)
     hits = 0
     for tokens in [*([token] for token in range(12)), range(12, 20), [20], [21, 22], [23]]:
         run(program, tokens)
-        hits += step_hits(model, ROUTES[list(tokens)])
+        hits += step_hits(model, routes[list(tokens)])
         assert program.expert_stats.hits == hits
-    assert hits > program.expert_stats.misses > EXPERTS
+    assert hits > program.expert_stats.misses > program.expert_stats.experts
 
 
 def test_only_misses_cross_the_bus_and_a_step_is_one_graph(emulator, device):
@@ -183,6 +191,8 @@ def test_use_counts_fill_a_new_cache_with_the_most_used(device):
     assert second.expert_stats.fetched_bytes == chosen.size * expert_bytes
     run(second, [7])
     assert (second.expert_stats.hits, second.expert_stats.misses) == (chosen.size, 0)
+    first.write_use_counts(counts.ravel())  # as after the trial steps of a first start
+    assert (first.expert_stats.hits, first.expert_stats.misses) == (0, 0)
     for wrong in (np.ones(EXPERTS + 1), np.full(EXPERTS, np.nan), -np.ones(EXPERTS)):
         with pytest.raises(EngineError, match=r"experts are offloaded|must be 0 or more"):
             second.write_use_counts(wrong)

@@ -65,7 +65,7 @@ def split_program(graph, devices, cuts, limits=LIMITS, offloading=()):
         stacks = part.expert_stacks if device in offloading else ()
         tensors = [replace(t, is_offloaded=t.name in stacks) for t in part.tensors.values()]
         weights.append(Weights(device, tensors))
-        split.append(Share(device, stop - start))
+        split.append(Share(device, stop - start, limits.expert_cache))
     return Program(graph, weights, limits, split)
 
 

@@ -39,7 +39,7 @@ void ExpertCache::open(Program &program, lb_program &counted_in) {
 
     published_stats = &counted_in.expert_stats;
     stats_on_device = program.reserve<lb_expert_stats>(counted_in, cuda_expert_stats_region());
-    upload_array(program.gpu, stats_on_device, {*published_stats});
+    reset_stats(program.gpu);
     stats_on_host = pinned_memory(sizeof(lb_expert_stats));
     prefetch_stream = urgent_stream();
     placed = sync_event();
@@ -92,9 +92,9 @@ void ExpertCache::add_layers(Program &program, const lb_op &owner, const Pool &p
     }
 }
 
-bool ExpertCache::is_all_pinned() const {
-    return std::all_of(layers.begin(), layers.end(),
-                       [](const auto &entry) { return entry.second.is_pinned; });
+bool ExpertCache::needs_host(const step_plan &plan) const {
+    return std::any_of(layers.lower_bound(plan.first_op), layers.lower_bound(plan.end_op),
+                       [](const auto &entry) { return !entry.second.is_pinned; });
 }
 
 ExpertSource ExpertCache::bring(Call &ctx) {
@@ -142,6 +142,11 @@ void ExpertCache::await_prefetch(const Gpu &gpu) {
         must(cudaStreamWaitEvent(gpu.stream(), prefetched.get(), 0));
 }
 
+void ExpertCache::reset_stats(const Gpu &gpu) const {
+    const lb_expert_stats sizes = {published_stats->experts, published_stats->capacity};
+    upload_array(gpu, stats_on_device, {sizes});
+}
+
 void ExpertCache::start_stats_download(const Gpu &gpu) const {
     if (pools.empty()) return;
     gpu.copy(stats_on_host.get(), stats_on_device, sizeof(lb_expert_stats), cudaMemcpyDeviceToHost);
@@ -163,6 +168,7 @@ void ExpertCache::write_counts(Program &program, const float *counts) {
     const Step no_step = {};
     Progress progress;
     await_prefetch(program.gpu);
+    reset_stats(program.gpu);
     for (const Pool &pool : pools) {
         const std::vector<float> own(counts, counts + pool.experts);
         counts += pool.experts;

@@ -20,8 +20,8 @@ class ExpertCache {
   public:
     void open(Program &program, lb_program &counted_in);
 
-    /* If not, the host takes part in each step, which then cannot be a CUDA graph. */
-    bool is_all_pinned() const;
+    /* The host copies the experts that are not pinned, so such a step cannot be a CUDA graph. */
+    bool needs_host(const step_plan &plan) const;
 
     /* Launches what brings the experts that the op's rows have chosen. */
     ExpertSource bring(Call &ctx);
@@ -57,6 +57,7 @@ class ExpertCache {
     void add_pool(Program &program, lb_program &counted_in, const lb_op &owner);
     void add_layers(Program &program, const lb_op &owner, const Pool &pool);
     Placement placement_of(const Layer &layer, Fetch *fetches) const;
+    void reset_stats(const Gpu &gpu) const;
     void fetch(Call &ctx, const Layer &layer) const;
     void prefetch_next(Call &ctx, const Layer &current);
 

@@ -6,7 +6,7 @@
 namespace {
 
 constexpr int MAX_THREADS = 256;
-constexpr int SLOTS_PER_THREAD = 4;
+constexpr int SLOTS_AT_ONCE = 4; /* that a thread looks at */
 
 /* A use counts half after this many tokens. benchmarks/expert_cache.py models the rule. */
 constexpr double HALF_LIFE = 64;
@@ -32,21 +32,57 @@ struct Wishes {
     }
 };
 
-/* Returns the least used expert that may go, or LB_NONE. */
-DEVICE int choose_victim(const Placement &placement, const Wishes &wishes, Forecast forecast) {
+/* Gives a slot to the expert that is `index` in the list of the missing. */
+DEVICE void give_slot(const Placement &placement, const Wishes &wishes, int index, int slot) {
+    const int expert = wishes.missing[index];
+    placement.pool.slot_of[placement.layer.first + expert] = slot;
+    placement.pool.expert_in[slot] = placement.layer.first + expert;
+    placement.fetches[index] = {expert, slot};
+}
+
+/* Each thread looks after some slots. This ranks their least used expert that may go, or is 0. */
+DEVICE sort_key own_victim(const Placement &placement, const Wishes &wishes, Forecast forecast) {
     const PoolTables &pool = placement.pool;
     sort_key best = 0;
-    UNROLL_4
-    for (int slot = thread_id(); slot < pool.slots; slot += thread_count()) {
-        const int expert = pool.expert_in[slot];
-        const float count = pool.counts[expert];
-        const bool is_wanted =
-            placement.layer.has(expert) && wishes.uses[expert - placement.layer.first];
-        const bool stays = is_wanted || forecast.busy.has(expert) || count > forecast.evicts_up_to;
-        best = Max()(best, stays ? 0 : sort_key_of(-count, expert));
+    KEEP_LOOP
+    for (int first = thread_id(); first < pool.slots; first += SLOTS_AT_ONCE * thread_count()) {
+        /* The loads come first, or each would wait for the one before. */
+        int experts[SLOTS_AT_ONCE];
+        float counts[SLOTS_AT_ONCE];
+        UNROLL
+        for (int i = 0; i < SLOTS_AT_ONCE; i++) {
+            const int slot = first + i * thread_count();
+            experts[i] = pool.expert_in[slot < pool.slots ? slot : first];
+            counts[i] = pool.counts[experts[i]];
+        }
+        UNROLL
+        for (int i = 0; i < SLOTS_AT_ONCE; i++) {
+            const int expert = experts[i];
+            const bool is_wanted =
+                placement.layer.has(expert) && wishes.uses[expert - placement.layer.first];
+            const bool stays =
+                is_wanted || forecast.busy.has(expert) || counts[i] > forecast.evicts_up_to;
+            best = Max()(best, stays ? 0 : sort_key_of(-counts[i], expert));
+        }
     }
-    best = block_reduce(best, Max(), wishes.scratch);
-    return best ? index_in(best) : LB_NONE;
+    return best;
+}
+
+/* Places the missing experts from `placed` on in a full pool, and returns how far it has got. The
+ * bus is idle meanwhile, so after an eviction only the victim's own thread searches again. */
+DEVICE int evict(const Placement &placement, const Wishes &wishes, Forecast forecast, int placed) {
+    sort_key own = own_victim(placement, wishes, forecast);
+    for (; placed < *wishes.missing_count; placed++) {
+        const sort_key victim = block_reduce(own, Max(), wishes.scratch);
+        if (!victim) break;
+        if (victim == own) {
+            int &slot = placement.pool.slot_of[index_in(victim)];
+            give_slot(placement, wishes, placed, slot);
+            slot = LB_NONE;
+            own = own_victim(placement, wishes, forecast);
+        }
+    }
+    return placed;
 }
 
 /* Finds slots for the wanted experts that have none, and returns for how many it has. */
@@ -56,26 +92,18 @@ DEVICE int place(const Placement &placement, const Wishes &wishes, Forecast fore
     for (int i = thread_id(); i < layer.count; i += thread_count())
         if (wishes.uses[i] && pool.slot_of[layer.first + i] == LB_NONE)
             wishes.missing[atomicAdd(wishes.missing_count, 1)] = i;
-    int filled = *pool.filled;
+    const int filled = *pool.filled;
     __syncthreads();
 
-    int placed = 0;
-    for (; placed < *wishes.missing_count; placed++) {
-        const bool is_full = filled == pool.slots;
-        const int victim = is_full ? choose_victim(placement, wishes, forecast) : LB_NONE;
-        if (is_full && victim == LB_NONE) break;
-        if (thread_id() == 0) {
-            const Fetch fetch = {wishes.missing[placed], is_full ? pool.slot_of[victim] : filled};
-            if (is_full) pool.slot_of[victim] = LB_NONE;
-            pool.slot_of[layer.first + fetch.expert] = fetch.slot;
-            pool.expert_in[fetch.slot] = layer.first + fetch.expert;
-            placement.fetches[placed] = fetch;
-        }
-        if (!is_full) filled++;
-        __syncthreads();
-    }
+    const int in_free_slots = imin(*wishes.missing_count, pool.slots - filled);
+    for (int i = thread_id(); i < in_free_slots; i += thread_count())
+        give_slot(placement, wishes, i, filled + i);
+    __syncthreads();
+
+    int placed = in_free_slots;
+    if (placed < *wishes.missing_count) placed = evict(placement, wishes, forecast, placed);
     if (thread_id() == 0) {
-        *pool.filled = filled;
+        *pool.filled = filled + in_free_slots;
         placement.fetches[placed] = {LB_NONE, LB_NONE};
         placement.stats->fetched_bytes += placed * placement.expert_bytes;
     }
@@ -115,7 +143,7 @@ __global__ void place_likely_experts(Placement placement, Forecast forecast) {
 }
 
 Grid grid_for(const Placement &placement) {
-    const int warps = ceil_div(placement.pool.slots, SLOTS_PER_THREAD * WARP);
+    const int warps = ceil_div(placement.pool.slots, SLOTS_AT_ONCE * WARP);
     return {1, imin(MAX_THREADS, warps * WARP), Wishes::bytes(placement.layer.count)};
 }
 

@@ -26,9 +26,8 @@ DEVICE void copy_span(uint4 *to, const uint4 *from, int vectors) {
 }
 
 /* The blocks take the spans in turn, through all the parts of all the experts. */
-__global__ __launch_bounds__(THREADS, 1) void fetch_experts(const
-                                                            __grid_constant__ Transfer transfer,
-                                                            const Fetch *fetch) {
+__global__ void __launch_bounds__(THREADS, 1)
+    fetch_experts(const __grid_constant__ Transfer transfer, const Fetch *fetch) {
     int span = block_id();
     for (; fetch->expert != LB_NONE; fetch++)
         for (int i = 0; i < transfer.part_count; i++) {
