@@ -224,3 +224,19 @@ def test_eviction_does_not_look_at_every_leaf():
         tree.remove(leaf)
     assert evicted == sorted(priorities)
     assert Counted.comparisons < 20 * len(priorities)
+
+
+def test_old_turns_leave_their_few_slots_to_subagents(rig, tmp_path):
+    on = rig(families.write(tmp_path / "model", "qwen35"), limits={"slots": 8}, speculation="off")
+
+    def next_turn(history):
+        request = on.ask([*history, 3, 4, TURN, 1], 2)
+        return list(request.sequence.tokens), len(history) - request.stats.cached_tokens
+
+    main = [5] * 300
+    for _ in range(5):
+        main, _ = next_turn(main)
+    subagents = [next_turn([token] * 20)[0] for token in (6, 7)]
+    for history in (*subagents, main):
+        _, computed_again = next_turn(history)
+        assert computed_again <= 1  # A reply's last token was never computed.

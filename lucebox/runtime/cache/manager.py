@@ -44,6 +44,8 @@ class CacheHandle:
     nodes: list[RadixNode]  # that it has pinned
     has_shared: bool  # whether it reads anything that another sequence computed
     inserted: list[RadixNode] = field(default_factory=list)  # that hold a page or a state of its
+    resumed: StateCheckpoint | None = None  # if it goes on from an earlier turn
+    latest: StateCheckpoint | None = None  # that it took in its prompt
 
 
 class KVCacheManager:
@@ -116,7 +118,7 @@ class KVCacheManager:
         if match.cached_len:
             self._hits += 1
         if match.checkpoint:
-            match.checkpoint.priority = self._priority(handle)
+            self._resume_from(match.checkpoint, handle)
 
         # This may evict the checkpoint or the page that is copied below. Eviction only frees its
         # number, so its bytes are still there to copy.
@@ -169,11 +171,13 @@ class KVCacheManager:
 
         priority = self._priority(handle)
         has_free_slot = self.slots and self.slots.free_count
-        outranks_another = any(other.priority < priority for other in self.tree.checkpoints)
+        outranks_another = any(
+            other.is_outdated or other.priority < priority for other in self.tree.checkpoints
+        )
+        handle.latest = None
         if (has_free_slot or outranks_another) and length not in node.checkpoints:
-            self.add_checkpoint(
-                node, length, self._duplicate(CacheUnit.SLOT, sequence.slot), priority
-            )
+            slot = self._duplicate(CacheUnit.SLOT, sequence.slot)
+            handle.latest = self.add_checkpoint(node, length, slot, priority)
             handle.inserted.append(node)
 
     def free(self, handle: CacheHandle, length: int, has_state: bool) -> RadixNode | None:
@@ -193,7 +197,10 @@ class KVCacheManager:
 
         if self.slots:
             if last and has_state and length not in last.checkpoints:
-                self.add_checkpoint(last, length, sequence.slot, priority)
+                end = self.add_checkpoint(last, length, sequence.slot, priority)
+                turn = [each for each in (handle.resumed, handle.latest, end) if each]
+                for checkpoint in turn:
+                    checkpoint.turn = turn
             else:
                 self.slots.free(sequence.slot)
         for page in own_pages:
@@ -232,9 +239,9 @@ class KVCacheManager:
     def allocate_slot(self) -> int:
         assert self.slots
         if not self.slots.free_count:
-            checkpoint = self._lowest_checkpoint()
-            assert checkpoint
-            self._evict_checkpoint(checkpoint)
+            # With few slots, a long conversation's old turns would otherwise keep them all.
+            checkpoints = self.tree.checkpoints
+            self._evict_checkpoint(min(checkpoints, key=lambda c: (not c.is_outdated, c.priority)))
         return self.slots.allocate()
 
     def allocate_filled(self, unit: CacheUnit, data: bytes) -> int:
@@ -261,10 +268,13 @@ class KVCacheManager:
             self.pages.free(old.page)
         return node
 
-    def add_checkpoint(self, node: RadixNode, position: int, slot: int, priority: float) -> None:
+    def add_checkpoint(
+        self, node: RadixNode, position: int, slot: int, priority: float
+    ) -> StateCheckpoint:
         checkpoint = StateCheckpoint(node, position, slot, priority)
         node.checkpoints[position] = checkpoint
         self.tree.checkpoints.add(checkpoint)
+        return checkpoint
 
     def check_integrity(self) -> None:
         """Asserts that each page and slot is either free or cached once. Nothing may be running."""
@@ -283,6 +293,16 @@ class KVCacheManager:
         if node.page == page:
             handle.inserted.append(node)
         return node
+
+    def _resume_from(self, checkpoint: StateCheckpoint, handle: CacheHandle) -> None:
+        """One where prompts part, as after a system prompt, is of no turn and is never outdated."""
+        checkpoint.priority = self._priority(handle)
+        if checkpoint.turn or checkpoint.is_outdated:
+            handle.resumed = checkpoint
+        for other in checkpoint.turn:
+            other.is_outdated = True
+            other.turn = []
+        checkpoint.is_outdated = False
 
     def _priority(self, handle: CacheHandle) -> float:
         sequence = handle.sequence

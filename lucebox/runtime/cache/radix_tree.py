@@ -76,6 +76,9 @@ class StateCheckpoint:
     position: int
     slot: int
     priority: float
+    # These mark its conversation's last turn. The next turn needs one, and outdates the others.
+    turn: list["StateCheckpoint"] = field(default_factory=list)
+    is_outdated: bool = False
 
 
 class TreeMatch(NamedTuple):
