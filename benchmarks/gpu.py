@@ -29,8 +29,8 @@ from stopwatch import Stopwatch
 from lucebox.bench.engine import bytes_read
 from lucebox.engine import Gpu, Sampling
 from lucebox.engine.tuning import time_knobs
+from lucebox.loader.devices import open_device
 from lucebox.loader.model import Model
-from lucebox.loader.placement import open_device
 from lucebox.settings import Settings
 
 Json = dict[str, Any]

@@ -13,8 +13,8 @@ from ceilings import measure_ceilings
 from side_by_side import Bench, Json, Run, parser_for, reporting
 
 from lucebox.engine import NONE, Program, Row, Sampling, Sequence, Weights, program_memory
-from lucebox.loader.parts import offloaded
-from lucebox.loader.placement import open_device
+from lucebox.loader.devices import open_device
+from lucebox.loader.experts import offloaded
 
 SHAPE = "35b-a3b"
 CACHED_SHARES = (0.4, 0.6)

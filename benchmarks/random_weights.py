@@ -13,8 +13,8 @@ from shapes import LAYER_PERIOD, Config
 from lucebox.checkpoint import Tokenizer
 from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.engine import Device, Gpu, Program, Tensor, Weights, WeightType
+from lucebox.loader.devices import free_memory
 from lucebox.loader.model import Model
-from lucebox.loader.placement import free_memory
 from lucebox.loader.plan import TooBigError
 from lucebox.loader.planner import make_plan
 from lucebox.models import build_graph

@@ -17,7 +17,7 @@ from stopwatch import Stopwatch
 
 from lucebox.engine import ExpertStats, Gpu, Program, SampledToken, Sampling, pages_for
 from lucebox.engine.tuning import tune
-from lucebox.loader.placement import open_device
+from lucebox.loader.devices import open_device
 from lucebox.settings import Settings
 
 Json = dict[str, Any]

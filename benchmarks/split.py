@@ -13,8 +13,8 @@ from shapes import SHAPES
 from side_by_side import Bench, Json, Run, parser_for, reporting
 
 from lucebox.engine import Device, Gpu, Program, Share, Weights, part_of
+from lucebox.loader.devices import open_device
 from lucebox.loader.hardware import CPU
-from lucebox.loader.placement import open_device
 
 CPU_LAYERS_IN = 8  # The CPU takes one in so many layers.
 

@@ -26,7 +26,7 @@ from lucebox.engine import (
     Weights,
     pages_for,
 )
-from lucebox.loader.placement import open_device
+from lucebox.loader.devices import open_device
 from lucebox.models import build_graph, open_checkpoint
 from lucebox.settings import Settings
 

@@ -1,5 +1,7 @@
 """Failures that a user can act on. Their messages are one line and name the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from pydantic import ValidationError
@@ -16,9 +18,22 @@ class CheckpointError(LuceboxError):
 class EngineError(LuceboxError):
     """The engine refused a call or could not compute a result."""
 
+    gpu: str | None = None  # If one is known to be at fault, a load may go on with the others.
+
 
 class OutOfMemoryError(EngineError):
     """The device could not allocate what was asked for. Something smaller may still fit."""
+
+
+@contextmanager
+def blaming(device: str) -> Iterator[None]:
+    """Puts the engine's errors down to a GPU, unless an inner block has named one."""
+    try:
+        yield
+    except EngineError as error:
+        if device != "cpu":
+            error.gpu = error.gpu or device
+        raise
 
 
 class RequestError(LuceboxError):

@@ -1,6 +1,7 @@
-"""Finds the files that ship with lucebox, and writes files atomically."""
+"""Finds the files that ship with lucebox, and names and atomically writes its own."""
 
 import fcntl
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -54,3 +55,8 @@ def write_result(path: Path, text: str) -> None:
             file.write(text.encode())
     except OSError as error:
         raise LuceboxError(f"cannot write {path}: {error.strerror}") from None
+
+
+def short_hash(value: object) -> str:
+    """Returns a text that stands for the value in a file's name or record."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -53,7 +53,10 @@ class OpList:
         return part
 
     def with_passes(self, passes: Iterable[list[Op]]) -> Self:
-        """Returns a graph of these passes, with only the caches, states and tensors they use."""
+        """Returns a graph of these passes, with only the caches, states and tensors they use.
+
+        Those are numbered in order of use, so that where a model is cut does not reorder them.
+        """
         part = type(self)()
         ops: list[Op] = []
         for own_ops in passes:
@@ -61,10 +64,10 @@ class OpList:
             ops += own_ops
 
         caches = {lib.LB_NONE: lib.LB_NONE}  # from the old index to the new
-        for index in sorted({op.cache for op in ops} - {lib.LB_NONE}):
+        for index in dict.fromkeys(op.cache for op in ops if op.cache != lib.LB_NONE):
             caches[index] = part.kv_cache(self.caches[index])
         states = {lib.LB_NONE: lib.LB_NONE}
-        for index in sorted({op.state for op in ops} - {lib.LB_NONE}):
+        for index in dict.fromkeys(op.state for op in ops if op.state != lib.LB_NONE):
             states[index] = part.state(*self.states[index])
         part.ops = [
             replace(op, cache=caches[op.cache], state=states[op.state]) if op.uses_cache else op

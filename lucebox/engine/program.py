@@ -28,7 +28,7 @@ from lucebox.engine.ops import Op
 from lucebox.engine.pipeline import Pipeline
 from lucebox.engine.stage import KernelLaunch, Stage, results_in
 from lucebox.engine.tensor import Tensor
-from lucebox.errors import EngineError
+from lucebox.errors import EngineError, blaming
 
 
 class PendingStep:
@@ -209,8 +209,12 @@ class Program:
         for stage in self._stages:
             checked(lib.lb_copy(stage.handle.pointer, unit, to, source, ffi.NULL, 0))
 
+    def unit_layout(self, unit: CacheUnit) -> list[str]:
+        """Names the pieces of a page or a state slot, in the order that `read` gives them."""
+        return [piece for stage in self._stages for piece in stage.unit_layout(unit)]
+
     def read(self, unit: CacheUnit, index: int) -> bytearray:
-        """Returns a page or a state slot, in a layout that only the same program can `write`."""
+        """Returns a page or a state slot, which a program with the same layout can `write`."""
         data = bytearray(self.unit_bytes(unit))
         self._copy_with_host(unit, NONE, index, data)
         return data
@@ -264,7 +268,8 @@ class Program:
 
     def _create_stages(self) -> None:
         for assignment in assign(self.graph, self.weights, self.limits, self.split):
-            stage = Stage(self.graph, assignment, self.weights)
+            with blaming(assignment.device.name):
+                stage = Stage(self.graph, assignment, self.weights)
             self._stages.append(stage)
             if 0 in assignment.passes:
                 self.first_pass_stages.append(stage)

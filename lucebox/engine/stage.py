@@ -1,6 +1,7 @@
 """Hands one device's ops to the engine, as an lb_program."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -38,7 +39,8 @@ class Stage:
         self.passes = list(passes.values())
         self.ops = [op for ops in self.passes for op in ops]
         self.output_widths = [_output_width(ops) for ops in self.passes]
-        self._graph = whole if self.ops == whole.ops else whole.with_passes(self.passes)
+        self._is_whole = self.ops == whole.ops
+        self._graph = whole if self._is_whole else whole.with_passes(self.passes)
         self._buffers = _assign_buffers(self.ops)
         self._op_names = [ffi.new("char[]", op.name.encode()) for op in self.ops]
         self._max_outputs = limits.outputs
@@ -100,6 +102,20 @@ class Stage:
         """Leaves the next stage varied rows to run on by itself."""
         outbox = ffi.buffer(lib.lb_program_outbox(self.handle.pointer), self.memory.hand_over)
         np.random.default_rng(0).standard_normal(out=np.frombuffer(outbox, "f4"), dtype=np.float32)
+
+    def unit_layout(self, unit: CacheUnit) -> list[str]:
+        """Names its KV caches and then its states in a unit, as the whole graph numbers them."""
+
+        def in_order(indices: Iterable[int]) -> list[int]:
+            by_use = list(dict.fromkeys(index for index in indices if index != NONE))
+            return sorted(by_use) if self._is_whole else by_use
+
+        caches = zip(in_order(op.cache for op in self.ops), self._graph.caches, strict=False)
+        is_slot = unit == CacheUnit.SLOT
+        pieces = [f"cache {index}" for index, cache in caches if bool(cache.window) == is_slot]
+        if is_slot:
+            pieces += [f"state {index}" for index in in_order(op.state for op in self.ops)]
+        return pieces
 
     def unit_bytes(self, unit: CacheUnit) -> int:
         return self.memory.page if unit == CacheUnit.PAGE else self.memory.slot

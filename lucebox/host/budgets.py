@@ -7,8 +7,8 @@ from lucebox.engine.gpus import GIB
 from lucebox.errors import LuceboxError
 from lucebox.host.facts import Facts
 from lucebox.host.gpus import gpu_problem, requested_gpus
+from lucebox.loader.devices import CUDA_CONTEXT_BYTES
 from lucebox.loader.hardware import GpuRoom, Hardware, free_gpu_memory
-from lucebox.loader.placement import CUDA_CONTEXT_BYTES
 from lucebox.settings import Settings
 
 # Less RAM may be free at the next start, so a plan leaves a share of it, up to a limit.

@@ -11,8 +11,9 @@ from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.checkpoint.quantize import quantized
 from lucebox.engine import Tensor, WeightType
 from lucebox.errors import CheckpointError
+from lucebox.loader.find import DEFAULT_MODEL, SMALL_MODEL
 from lucebox.loader.footprint import weight_bytes
-from lucebox.loader.plan import DEFAULT_MODEL, SMALL_MODEL, USEFUL_CONTEXT
+from lucebox.loader.plan import USEFUL_CONTEXT
 from lucebox.models import ModelGraph, build_graph, open_checkpoint
 
 AGENT_CONTEXT = 65536  # An agent's prompt and a few files soon fill a shorter one.

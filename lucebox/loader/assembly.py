@@ -9,11 +9,11 @@ from lucebox.checkpoint.quantize import through_cache
 from lucebox.engine import Gpu, Graph, KvTypes, Program, Share, Tensor, Weights
 from lucebox.engine.selfcheck import self_check
 from lucebox.engine.tuning import tune
-from lucebox.errors import OutOfMemoryError
-from lucebox.loader.parts import DRAFT_PASS, TARGET_PASS, separate_draft_device
-from lucebox.loader.placement import Devices, blaming
+from lucebox.errors import OutOfMemoryError, blaming
+from lucebox.loader.devices import Devices
 from lucebox.loader.plan import MemoryPlan
 from lucebox.loader.pools import shrunk
+from lucebox.loader.scales import DRAFT_PASS, TARGET_PASS, separate_draft_device
 from lucebox.models import ModelGraph
 from lucebox.models.scorer import ScorerGraph
 from lucebox.runtime.scorer import Scorer
@@ -129,8 +129,8 @@ class Assembly:
             ]
             try:
                 return plan, Program(self._model_graph.graph, weights, plan.limits, split)
-            except OutOfMemoryError:
-                smaller = shrunk(plan)
+            except OutOfMemoryError as error:
+                smaller = shrunk(plan, error.gpu)
                 if not smaller:
                     raise
                 plan = smaller

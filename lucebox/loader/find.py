@@ -4,12 +4,19 @@ from lucebox import machine
 from lucebox.checkpoint.locate import Location, locate
 from lucebox.errors import LuceboxError
 from lucebox.loader.drafter_fallback import is_drafter_disabled
-from lucebox.loader.plan import default_model
 from lucebox.settings import Settings
 
 # These lie within the models folder.
 DRAFT_FOLDER = "draft"
 SCORER_FOLDER = "scorer"
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_MODEL_BYTES = 4_000_000_000  # 4-bit weights and a useful context, with room to spare
+
+
+def default_model(memory: int) -> str:
+    return DEFAULT_MODEL if memory >= DEFAULT_MODEL_BYTES else SMALL_MODEL
 
 
 def model_for(settings: Settings) -> str:

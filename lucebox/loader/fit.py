@@ -4,16 +4,18 @@
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
-from lucebox.engine import Device
+from lucebox.engine import Device, KvType
 from lucebox.errors import LuceboxError
 from lucebox.loader.experts import expert_layers
 from lucebox.loader.footprint import meta_device
 from lucebox.loader.hardware import CPU, GpuRoom, Hardware, gpu_index
+from lucebox.loader.last_split import is_worth_keeping
 from lucebox.loader.plan import USEFUL_CONTEXT, MemoryPlan, TooBigError, main_device
 from lucebox.loader.planner import Layout, Planner
+from lucebox.loader.pools import AGENT_SLOTS
 from lucebox.loader.precision import COARSEST_QUANT
 from lucebox.models import ModelGraph
 from lucebox.settings import Settings
@@ -21,6 +23,9 @@ from lucebox.settings import Settings
 # `auto` leaves out a GPU with less than this share of the best one's free memory, and GPUs that
 # would take less than this share of the layers from a CPU.
 MIN_GPU_SHARE = 1 / 8
+# `auto` asks the CPU for help rather than serve less than this on the GPUs alone.
+BEARABLE_CONTEXT = 4096
+FINE_KV_TYPES = {KvType.F32, KvType.F16, KvType.Q8_0}
 
 # This returns the bytes that the model's companions, such as the scorer, take on such a device.
 Companions = Callable[[Device], int]
@@ -32,9 +37,13 @@ def fit(
     hardware: Hardware,
     useful_context: int | None = None,
     companions: Companions | None = None,
+    last_split: dict[str, int] | None = None,
 ) -> MemoryPlan:
-    """Returns the best plan that the settings allow, or raises a `TooBigError`."""
-    search = _Search(model_graph, settings, hardware, useful_context, companions)
+    """Returns the best plan that the settings allow, or raises a `TooBigError`.
+
+    `last_split` has the layers by device at the last start. It is kept if that costs little.
+    """
+    search = _Search(model_graph, settings, hardware, useful_context, companions, last_split or {})
     plan = search.on_listed_devices() if settings.devices else search.on_any_devices()
     if not plan:
         raise search.refusal
@@ -52,6 +61,7 @@ class _Search:
         hardware: Hardware,
         useful_context: int | None,
         companions: Companions | None,
+        last_split: dict[str, int],
     ) -> None:
         self._model_graph = model_graph
         self._settings = settings
@@ -60,6 +70,7 @@ class _Search:
         self._useful_context = useful_context
         self._companions = companions
         self._split = settings.split if len(settings.devices) > 1 else None
+        self._last_split = last_split
         self._refusals: list[tuple[Layout, TooBigError]] = []
 
     @property
@@ -100,51 +111,59 @@ class _Search:
     def on_any_devices(self) -> MemoryPlan | None:
         ranked = _worthwhile(list(self._gpus.values()))
         if not ranked:
-            return self._try([CPU], "there is no GPU to use")
+            reason = "--kernels chooses it" if self._settings.kernels else "there is no GPU to use"
+            return self._try([CPU], reason)
         # The order of the layers does not follow the free memory, which changes between starts.
         groups = [sorted(ranked[: count + 1], key=gpu_index) for count in range(len(ranked))]
-        if plan := self._resident_or_offloaded(groups):
+        plan = self._resident_or_offloaded(groups)
+        if plan and (not plan.is_short or plan.limits.context >= BEARABLE_CONTEXT):
             return plan
         if self._is_offload_asked(ranked):
-            return None  # The CPU would ignore what the user asked for.
+            return plan  # The CPU would ignore what the user asked for.
 
-        problem = str(self.refusal)
+        problem = "" if plan else f"cannot use {','.join(groups[-1])}: {self.refusal}"
         shared = None
         if not self._gpus[ranked[0]].is_unified:
             # The CPU goes first, so that the embedding lies in RAM and the head on a GPU.
             reason = "the GPU has no room for all the layers, and the CPU takes the rest"
-            shared = self._try([CPU, *groups[-1]], reason, quant=COARSEST_QUANT)
+            shared = self._best_of([[CPU, *group] for group in groups], reason)
         if shared and _gains_by_gpus(shared):
             return shared
-        return self._try([CPU], problem) or shared
+        return plan or self._try([CPU], problem) or shared
 
     def _resident_or_offloaded(self, groups: Sequence[Sequence[str]]) -> MemoryPlan | None:
-        """Takes the first group of devices that holds the model, or else offloads on the last."""
+        """Takes the first group of devices that holds the model, or else offloads on the best."""
         plans: list[MemoryPlan] = []
         resident = None
         for group in groups:
             if plan := self._try(group, self._reason_for(group)):
                 plans.append(plan)
-                if not plan.is_short:
+                if not plan.is_short and (not resident or plan.coarsening < resident.coarsening):
                     resident = plan
                     # Once a model is split anyway, one more GPU is better than coarser types.
                     if len(group) == 1 or not plan.is_coarsened:
                         break
 
-        devices = [part.device for part in resident.parts] if resident else groups[-1]
-        # The weights keep the type that they would have had, so offloading changes no bit.
-        quant = resident.quant if resident else COARSEST_QUANT
-        if self._is_offload_asked(devices):
-            return self._try(
-                devices, "--expert-cache asks for the experts in RAM", self._ram, quant
-            )
+        if self._is_offload_asked(groups[-1]):
+            reason = "--expert-cache asks for the experts in RAM"
+            if not resident:
+                return self._best_of(groups, reason, self._ram)
+            # The weights keep the type that they would have had, so offloading changes no bit.
+            return self._try(list(resident.layers_by_device), reason, self._ram, resident.quant)
         if resident:
             return resident
-        if self._can_offload(devices):
+        if self._can_offload(groups[-1]):
             reason = "the GPU's memory is too small for all the experts"
-            if plan := self._try(devices, reason, self._ram, quant):
+            if plan := self._best_of(groups, reason, self._ram):
                 plans.append(plan)
         return max(plans, key=lambda plan: plan.limits.context, default=None)
+
+    def _best_of(
+        self, groups: Sequence[Sequence[str]], reason: str, ram: int | None = None
+    ) -> MemoryPlan | None:
+        """A further GPU may do harm, since the tightest device sets the context and the slots."""
+        plans = (self._try(group, reason, ram, COARSEST_QUANT) for group in groups)
+        return max(filter(None, plans), key=_merit, default=None)
 
     def _reason_for(self, devices: Sequence[str]) -> str:
         if self._split:
@@ -175,11 +194,21 @@ class _Search:
                 memory[main] -= self._companions(device)
         layout = Layout(memory, self._split, ram, quant)
         try:
-            plan = Planner(self._model_graph, self._settings, layout, self._useful_context).plan()
+            plan = self._plan(layout)
         except TooBigError as error:
             self._refusals.append((layout, error))
             return None
+        last_split = tuple(self._last_split.values())
+        if list(self._last_split) == list(devices) and last_split != plan.split and not self._split:
+            with suppress(LuceboxError):  # It may not fit any more, or another drafter forbids it.
+                kept = self._plan(layout._replace(split=last_split))
+                if is_worth_keeping(kept, plan):
+                    plan = kept
+                    reason += ", as at the last start"
         return replace(plan, reason=reason)
+
+    def _plan(self, layout: Layout) -> MemoryPlan:
+        return Planner(self._model_graph, self._settings, layout, self._useful_context).plan()
 
 
 def _worthwhile(gpus: list[GpuRoom]) -> list[str]:
@@ -191,6 +220,18 @@ def _worthwhile(gpus: list[GpuRoom]) -> list[str]:
         return [best.name]
     others = [gpu for gpu in others if not gpu.is_unified and gpu.free >= best.free * MIN_GPU_SHARE]
     return [gpu.name for gpu in (best, *others)]
+
+
+def _merit(plan: MemoryPlan) -> tuple[bool, int, bool, int, int]:
+    """Orders the plans of a model that the GPUs cannot hold: first by service, then by speed."""
+    limits = plan.limits
+    return (
+        not plan.is_short,
+        limits.context if plan.is_short else 0,
+        set(limits.kv_types) <= FINE_KV_TYPES,
+        min(limits.slots, AGENT_SLOTS) if plan.offloaded_bytes else 0,
+        sum(part.footprint.weights + part.expert_cache for part in plan.parts if part.on_gpu),
+    )
 
 
 def _gains_by_gpus(plan: MemoryPlan) -> bool:

@@ -12,8 +12,8 @@ from lucebox.checkpoint.quant_config import refuse_unsupported_quantization
 from lucebox.checkpoint.retry import HubError
 from lucebox.checkpoint.shards import CONFIG_FILE
 from lucebox.errors import CheckpointError, LuceboxError
+from lucebox.loader.devices import most_memory, require_room
 from lucebox.loader.graphs import graph_at, scorer_graph_for
-from lucebox.loader.placement import most_memory, require_room
 from lucebox.loader.plan import ContextTooBigError, TooBigError
 from lucebox.models import ModelGraph, family_of
 from lucebox.progress import task

@@ -11,6 +11,7 @@ from lucebox.console import warn
 from lucebox.engine import Device, Program, Weights
 from lucebox.errors import CheckpointError, EngineError
 from lucebox.loader.assembly import Assembly
+from lucebox.loader.devices import Devices, candidate_gpus, on_best_devices
 from lucebox.loader.drafter_fallback import (
     is_drafter_required,
     require_drafter_beside_head,
@@ -19,8 +20,8 @@ from lucebox.loader.drafter_fallback import (
 )
 from lucebox.loader.fetch import fetch_for_load
 from lucebox.loader.graphs import graph_for, scorer_graph_for
+from lucebox.loader.last_split import record_split
 from lucebox.loader.needs import facts_of_devices, facts_of_model, facts_of_scorer
-from lucebox.loader.placement import Devices, candidate_gpus, on_best_devices
 from lucebox.loader.plan import ONE_GPU, USEFUL_CONTEXT, MemoryPlan, TooBigError
 from lucebox.loader.shortfalls import warn_of_shortfalls
 from lucebox.loader.use_counts import UseCounts
@@ -107,6 +108,7 @@ def load_model(settings: Settings) -> Model:
     model_graph = graph_for(fetched)
     scorer_graph = scorer_graph_for(fetched)
     model = on_best_devices(fetched, partial(_load_or_drop_drafter, model_graph, scorer_graph))
+    record_split(model.checkpoint, settings, model.plan, model.devices)
     had_gpus = bool(candidate_gpus(settings))
     warn_of_shortfalls(settings, model.plan, model.unpinned_bytes, had_gpus)
     _warn_of_ignored_settings(settings, model, scorer_graph)

@@ -19,10 +19,6 @@ MIN_CONTEXT = 256
 CPU_POOL_SHARE = 0.8
 GPU_POOL_SHARE = 0.97
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DEFAULT_MODEL_BYTES = 4_000_000_000  # 4-bit weights and a useful context, with room to spare
-
 
 class TooBigError(LuceboxError):
     """The model does not fit in the free memory."""
@@ -96,9 +92,13 @@ class MemoryPlan:
     limits: Limits
     chunk: int
     prefix_budget: int  # bytes for the prefix cache
-    is_coarsened: bool = False  # precision was given up for the sake of the context
+    coarsening: int = 0  # the steps of precision that were given up
     is_short: bool = False  # even so, the context is less than was wanted
     reason: str = ""  # why the parts lie where they do
+
+    @property
+    def is_coarsened(self) -> bool:
+        return self.coarsening > 0
 
     @property
     def device(self) -> str:
@@ -112,6 +112,10 @@ class MemoryPlan:
     @property
     def split(self) -> tuple[int, ...]:
         return tuple(len(part.layers) for part in self.parts)
+
+    @property
+    def layers_by_device(self) -> dict[str, int]:
+        return {part.device: len(part.layers) for part in self.parts}
 
     @property
     def on_gpu(self) -> bool:
@@ -159,7 +163,3 @@ class MemoryPlan:
 def main_device(names: list[str]) -> str:
     """Returns the device for the model's companions, such as the scorer: the first GPU, if any."""
     return next((name for name in names if name != CPU), CPU)
-
-
-def default_model(memory: int) -> str:
-    return DEFAULT_MODEL if memory >= DEFAULT_MODEL_BYTES else SMALL_MODEL

@@ -1,6 +1,5 @@
 """Plans a model on given devices: its types, its split, the context, pages and slots."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +10,6 @@ from lucebox.loader import pools
 from lucebox.loader.experts import experts_within, offloaded, ram_for_all
 from lucebox.loader.footprint import Footprint, weight_bytes
 from lucebox.loader.hardware import CPU
-from lucebox.loader.parts import Scales, draft_tensors, model_tensors
 from lucebox.loader.plan import (
     GPU_USEFUL_CONTEXT,
     MIN_CONTEXT,
@@ -25,8 +23,11 @@ from lucebox.loader.precision import (
     EXACT,
     Precision,
     allowed_precisions,
+    draft_tensors,
+    model_tensors,
     wants_exact_cache,
 )
+from lucebox.loader.scales import Scales
 from lucebox.loader.split import Splitter
 from lucebox.models import ModelGraph
 from lucebox.settings import Settings
@@ -34,7 +35,6 @@ from lucebox.settings import Settings
 # Offloaded experts cross the bus once a chunk, and a split fills its pipeline once a chunk.
 LARGE_CHUNKS = (2048, 1024)
 CPU_SPLIT_CHUNKS = (1024,)  # A CPU takes long over each row, and a newcomer waits for the step.
-SPLIT_SLOTS = 4  # are counted when layers are shared out
 # Beside an expert cache, a KV cache of floats may take this share of the pool.
 FLOAT_KV_SHARE = 1 / 3
 
@@ -99,14 +99,13 @@ class Planner:
         To reach the wanted context, a plan gives up a large chunk, then precision, then state
         slots, and only then falls short.
         """
-        for attempt in self._attempts():
-            if self._is_enough(attempt):
-                break
+        attempt = self._best_attempt()
         self._require_room(attempt)
         parts, limits = self._divide(attempt)
         footprint = Footprint.total(part.footprint for part in parts)
+        precision = attempt.precision
         return MemoryPlan(
-            quant=attempt.precision.quant,
+            quant=precision.quant,
             tensors=attempt.tensors,
             draft_tensors=self._drafts,
             parts=parts,
@@ -115,12 +114,12 @@ class Planner:
             prefix_budget=pools.prefix_budget(
                 footprint, limits, self._settings.prefix_cache_budget
             ),
-            is_coarsened=attempt.precision in self._precisions[1:],
+            coarsening=self._precisions.index(precision) if precision in self._precisions else 0,
             is_short=limits.context < self._wanted_context,
         )
 
-    def _attempts(self) -> Iterator[_Attempt]:
-        """Yields at least the coarsest, and leaves out others whose weights alone are too large."""
+    def _best_attempt(self) -> _Attempt:
+        """Returns the finest that is enough, with its largest chunk, or else the coarsest."""
         layout = self._layout
         precisions = [each for each in self._precisions if each.quant == layout.quant]
         precisions = precisions or self._precisions
@@ -131,35 +130,51 @@ class Planner:
             if layout.ram is not None:
                 names = experts_within(self._model_graph.graph, tensors, layout.ram)
                 tensors = offloaded(tensors, names)
-            resident = weight_bytes([tensor for tensor in tensors if not tensor.is_offloaded])
-            if resident < sum(layout.memory.values()):
-                yield from (self._attempt(precision, chunk, tensors) for chunk in self._chunks())
-            elif precision == precisions[-1]:
-                yield self._attempt(precision, self._settings.chunk, tensors)
+            if precision != precisions[-1] and not self._may_be_enough(precision, tensors):
+                continue
+            attempt = self._attempt(precision, self._settings.chunk, tensors)
+            if self._is_enough(attempt):
+                larger = (self._attempt(precision, size, tensors) for size in self._large_chunks())
+                return next(filter(self._is_enough, larger), attempt)
+        return attempt
 
-    def _chunks(self) -> list[int]:
+    def _may_be_enough(self, precision: Precision, tensors: list[Tensor]) -> bool:
+        """Spares the search for a cut, which takes many dry runs, if the sums rule it out."""
+        memory = self._layout.memory
+        resident = weight_bytes([tensor for tensor in tensors if not tensor.is_offloaded])
+        if resident >= sum(memory.values()):
+            return False
+        if len(memory) == 1 or CPU in memory:
+            return True
+        scales = self._scales(precision, self._settings.chunk, tensors)
+        whole = scales.part(list(memory)[-1], range(len(scales.graph.layer_starts)))
+        return _needed(whole, self._wanted_context) <= sum(memory.values())
+
+    def _large_chunks(self) -> tuple[int, ...]:
         layout = self._layout
-        chunk = self._settings.chunk
         is_plain = len(layout.memory) == 1 and layout.ram is None
         if is_plain or "chunk" in self._settings.model_fields_set:
-            return [chunk]
-        return [*(CPU_SPLIT_CHUNKS if CPU in layout.memory else LARGE_CHUNKS), chunk]
+            return ()
+        return CPU_SPLIT_CHUNKS if CPU in layout.memory else LARGE_CHUNKS
 
-    def _attempt(self, precision: Precision, chunk: int, tensors: list[Tensor]) -> _Attempt:
+    def _scales(self, precision: Precision, chunk: int, tensors: list[Tensor]) -> Scales:
         rows = chunk + pools.MAX_SEQUENCES
         limits = Limits(
             rows, pools.MAX_SEQUENCES, self._max_context, 1, kv_types=precision.kv_types
         )
         memory = self._layout.memory
-        scales = Scales(self._model_graph, self._settings, memory, tensors + self._drafts, limits)
-        parts = list(map(scales.part, memory, self._layers(scales)))
+        return Scales(self._model_graph, self._settings, memory, tensors + self._drafts, limits)
+
+    def _attempt(self, precision: Precision, chunk: int, tensors: list[Tensor]) -> _Attempt:
+        scales = self._scales(precision, chunk, tensors)
+        parts = list(map(scales.part, self._layout.memory, self._layers(scales)))
 
         # A CPU computes its own experts where they lie, and shares the RAM with the GPUs' experts.
         on_gpus = {name for part in parts if part.on_gpu for name in part.graph.tensors}
         tensors = offloaded(tensors, {t.name for t in tensors if t.is_offloaded} & on_gpus)
         pinned = sum(part.offloaded_bytes for part in parts)
         parts = [p if p.on_gpu else replace(p, memory=p.memory - pinned) for p in parts]
-        return _Attempt(precision, chunk, limits, tensors, parts)
+        return _Attempt(precision, chunk, scales.limits, tensors, parts)
 
     def _layers(self, scales: Scales) -> list[range]:
         devices = list(self._layout.memory)
@@ -169,7 +184,7 @@ class Planner:
         splitter = Splitter(self._name, n_layers, cuts(scales.graph))
         if self._layout.split:
             return splitter.as_asked(devices, self._layout.split)
-        spare = partial(scales.spare, context=self._wanted_context, slots=SPLIT_SLOTS)
+        spare = partial(scales.spare, context=self._wanted_context, slots=pools.AGENT_SLOTS)
         return splitter.by_memory(devices, spare)
 
     def _is_enough(self, attempt: _Attempt) -> bool:
@@ -211,7 +226,7 @@ class Planner:
             has_offloaded = any(part.offloaded_bytes for part in parts)
             if needed > ram and not (has_room and has_offloaded):
                 raise TooBigError(
-                    f"{self._name} needs {needed / 1e9:.1f} GB of RAM to keep its "
+                    f"{self._name} needs {needed / 1e9:.1f} GB of RAM to keep all its "
                     f"experts there, and {ram / 1e9:.1f} GB is free: try {self._remedies(attempt)}"
                 )
         if not has_room:
@@ -231,12 +246,14 @@ class Planner:
         return " or ".join(remedies)
 
 
+def _needed(part: Part, context: int) -> int:
+    """Returns the least free memory with which the part serves such a context."""
+    return part.memory_for(part.footprint.pool_for(context, pools.MIN_SLOTS))
+
+
 def _shortage(parts: list[Part], context: int) -> str:
     """Gives the sums if they show the shortage, or else the figures of the tightest device."""
-
-    def needed(part: Part) -> int:
-        return part.memory_for(part.footprint.pool_for(context, pools.MIN_SLOTS))
-
+    needed = partial(_needed, context=context)
     where = ""
     if len(parts) > 1:
         if sum(needed(part) - part.memory for part in parts) <= 0:

@@ -14,6 +14,8 @@ from lucebox.loader.plan import MIN_CONTEXT, USEFUL_CONTEXT, MemoryPlan, Part
 MAX_SEQUENCES = 64  # that generate at once; further requests wait
 MAX_SLOTS = 96  # for those sequences, and for state checkpoints
 MIN_SLOTS = 2  # for a sequence, and for the state checkpoint that its next turn resumes from
+# An agent's conversation keeps its checkpoint beside four subagents with this many.
+AGENT_SLOTS = 6
 SLOT_SHARE = 0.25  # of the pool goes to state slots, unless the context needs it
 # Pages take a GPU's memory at once, so a small model stops at this many contexts of them.
 GPU_MAX_CONTEXTS = 8
@@ -21,7 +23,7 @@ GPU_MAX_CONTEXTS = 8
 # Beside an expert cache every spare byte is speed, so pages and slots get less.
 LEAN_PAGE_SHARE = 0.2
 LEAN_SLOT_SHARE = 0.1
-LEAN_MAX_SLOTS = 8
+LEAN_MAX_SLOTS = 12
 LEAN_MAX_CONTEXTS = 2
 LEAN_MAX_CONTEXT = 131072  # unless the user asks for more
 CONTEXT_STEP = 4096
@@ -95,7 +97,8 @@ def divide_with_experts(
 
     def slots_in(part: Part) -> int:
         slot = part.footprint.slot
-        return min(int(part.pool * LEAN_SLOT_SHARE) // slot, MIN_SLOTS + spare(part) // slot)
+        wanted = max(AGENT_SLOTS, int(part.pool * LEAN_SLOT_SHARE) // slot)
+        return min(wanted, MIN_SLOTS + spare(part) // slot)
 
     def tokens_in(part: Part) -> int:
         size = min(
@@ -128,11 +131,12 @@ def prefix_budget(footprint: Footprint, limits: Limits, requested: int | None) -
     return min(cache, max(int(cache * PREFIX_SHARE), minimum))
 
 
-def shrunk(plan: MemoryPlan) -> MemoryPlan | None:
+def shrunk(plan: MemoryPlan, short_gpu: str | None = None) -> MemoryPlan | None:
     """Returns a plan with a tenth less of one cache, or None if it can shrink no further.
 
     The expert caches go first, down to two layers. Then go the state slots and the pages beyond
-    one context, then the second layer, and last the context.
+    one context, then the second layer, and last the context. If the GPU that is short is known,
+    the others keep their expert caches.
     """
     old = plan.limits
     pages = max(pages_for(old.context), _less_a_tenth(old.pages))
@@ -140,6 +144,8 @@ def shrunk(plan: MemoryPlan) -> MemoryPlan | None:
     is_bare = pages == old.pages and slots == old.slots
 
     def with_less_cache(part: Part) -> Part:
+        if short_gpu not in (None, part.device):
+            return part
         floor = part.footprint.least_cache if is_bare else part.footprint.prefetch_cache
         smaller = max(floor, _less_a_tenth(part.expert_cache))
         return replace(part, expert_cache=min(smaller, part.expert_cache))

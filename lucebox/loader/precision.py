@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-from lucebox.engine import Graph, KvType, KvTypes
+from lucebox.checkpoint.quantize import quantized
+from lucebox.engine import Graph, KvType, KvTypes, Tensor
 from lucebox.errors import LuceboxError
 from lucebox.models import ModelGraph
+from lucebox.models.drafters import PREFIX
 from lucebox.settings import Settings
 
 KV_BLOCK = 32  # values of a head share one scale in a quantised KV cache
@@ -73,6 +75,18 @@ def wants_exact_cache(model_graph: ModelGraph, settings: Settings, on_gpu: bool)
     has_experts = model_graph.config.num_experts > 0
     is_possible = _can_cache_f32(model_graph, settings, on_gpu)
     return is_original and is_left_open and has_experts and is_possible
+
+
+def model_tensors(model_graph: ModelGraph, quant: str) -> list[Tensor]:
+    """Returns the tensors from the model's own file, in the types to load them in."""
+    stored = [t for t in model_graph.graph.tensors.values() if not t.name.startswith(PREFIX)]
+    return quantized(stored, quant)
+
+
+def draft_tensors(model_graph: ModelGraph, settings: Settings) -> list[Tensor]:
+    """Returns the tensors from the draft model's own file, in the types to load them in."""
+    stored = [t for t in model_graph.graph.tensors.values() if t.name.startswith(PREFIX)]
+    return quantized(stored, "none" if settings.quant == "none" else "q8_0")
 
 
 def is_latent(graph: Graph) -> bool:

@@ -30,9 +30,13 @@ def warn_of_shortfalls(
                 f"the expert cache is cut to {plan.expert_cache / 1e9:.2f} GB, "
                 f"which is what fits beside a context of {context}"
             )
+        if 0 < asked < plan.footprint.least_cache:
+            warn(
+                f"an expert cache of {asked} bytes cannot hold one layer's experts, so it is "
+                f"raised to {plan.expert_cache / 1e9:.2f} GB: give a size such as 4GB"
+            )
     if unpinned_bytes:
         warn(
             f"the system would not pin {unpinned_bytes / 1e9:.2f} GB of the experts, so every step "
-            "is slower. Free some RAM, or raise the limit on locked memory: `ulimit -l`, Docker's "
-            "--ulimit memlock=-1 or systemd's LimitMEMLOCK. WSL pins only a part of the RAM"
+            "is slower. Free some RAM. Under WSL, which pins only a part of it, give WSL more"
         )

@@ -1,6 +1,5 @@
 """Keeps the offloaded experts' use counts between starts, so that the expert cache starts warm."""
 
-import hashlib
 from concurrent.futures import Executor
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from lucebox.checkpoint import Checkpoint
 from lucebox.engine import Program
 from lucebox.engine.findings import load_finding, save_finding
 from lucebox.errors import EngineError
+from lucebox.files import short_hash
 from lucebox.loader.plan import MemoryPlan
 
 FORMAT = 1
@@ -26,10 +26,11 @@ class UseCounts:
         self, program: Program, checkpoint: Checkpoint, plan: MemoryPlan, cache_dir: Path
     ) -> None:
         self._program = program
-        self._path = cache_dir / USE_COUNTS_FOLDER / f"counts-{_digest(str(checkpoint.path))}.json"
+        name = short_hash(str(checkpoint.path))
+        self._path = cache_dir / USE_COUNTS_FOLDER / f"counts-{name}.json"
         # The program's order of the counts follows its split and its experts' shapes.
         stacks = [(t.name, t.type.name, t.shape) for t in plan.tensors if t.is_offloaded]
-        self._order = _digest((stacks, plan.split))
+        self._order = short_hash((stacks, plan.split))
 
     def restore(self) -> None:
         """Fills the expert cache with the most used experts, or with any if nothing is known."""
@@ -51,12 +52,8 @@ class UseCounts:
         counts = stored.get("counts")
         if stored.get("order") != self._order or not isinstance(counts, list):
             return None
-        # A count is an expert's uses for each token.
-        is_sound = all(isinstance(count, float) and 0 <= count <= 1 for count in counts)
+        # A count is an expert's uses for each token, which rounding may take a little beyond 1.
+        is_sound = all(isinstance(count, float) and 0 <= count < 2 for count in counts)
         if not is_sound or len(counts) != self._program.expert_stats.experts:
             return None
         return np.array(counts, np.float32)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -15,12 +15,14 @@ from lucebox.loader import instance
 from lucebox.loader.experts import RAM_RESERVE
 from lucebox.loader.footprint import CACHE_SLACK_BYTES, GPU_DRIVER_BYTES
 from lucebox.loader.identity import identity_of
+from lucebox.loader.model import load_model
 from lucebox.loader.use_counts import USE_COUNTS_FOLDER
+from lucebox.server.introspection.banner import banner
 from lucebox.settings import load_settings
 from support import drafts, families, tiny
 from support.host import ROOT
 from support.scheduling import PLAIN, crowd, drafting
-from support.serving import daemon, wait_until
+from support.serving import in_thread, wait_until
 from support.stepping import load
 
 WITH_EXPERTS = [
@@ -39,13 +41,12 @@ print(plan.offloaded_bytes, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_m
 
 
 @pytest.fixture
-def moe(tmp_path):
+def moe(tmp_path, unchecked):
     return families.write(tmp_path / "moe", "qwen3moe")
 
 
 @pytest.fixture
 def counts_folder():
-    """The cache's other folders stay, so that no test repeats a self-check."""
     folder = load_settings().cache_dir / USE_COUNTS_FOLDER
     shutil.rmtree(folder, ignore_errors=True)
     return folder
@@ -166,11 +167,13 @@ def test_use_counts_are_saved_while_serving(rig, moe, counts_folder, monkeypatch
     wait_until(lambda: any(counts_folder.glob("*.json")))
 
 
-def test_experts_that_cannot_be_pinned_draw_a_warning(emulator, rig, moe, capsys):
+def test_refused_pinning_and_a_size_without_a_unit_draw_warnings(emulator, rig, moe, capsys):
     wanted = rig(moe).ask(tiny.PROMPT[:9], 2).sink.tokens
     emulator("PINNED", 100_000_000)
-    on = rig(moe, expert_cache=0)
-    assert "would not pin" in capsys.readouterr().err and on.model.unpinned_bytes
+    on = rig(moe, expert_cache=4)
+    warnings = capsys.readouterr().err
+    assert "4 bytes cannot hold" in warnings and "would not pin" in warnings
+    assert on.model.unpinned_bytes
     assert on.ask(tiny.PROMPT[:9], 2).sink.tokens == wanted
 
 
@@ -183,7 +186,7 @@ def test_a_layer_whose_experts_ram_cannot_hold_stays_resident(rig, moe, monkeypa
     assert 0 < partly.model.plan.offloaded_bytes < size
     assert len({repr(on.ask(tiny.PROMPT[:9], 2).sink.tokens) for on in (whole, partly)}) == 1
     monkeypatch.setattr(machine, "available_memory", lambda: RAM_RESERVE)
-    with pytest.raises(LuceboxError, match="GB of RAM to keep its experts there"):
+    with pytest.raises(LuceboxError, match="GB of RAM to keep all its experts there"):
         load(moe, expert_cache=0)
 
 
@@ -223,15 +226,16 @@ def test_the_host_holds_the_experts_once(emulator, tmp_path):
     assert 1e9 < experts < peak < experts + 400e6
 
 
-def test_a_daemon_says_where_the_experts_are(moe):
-    with daemon(moe, "--expert-cache", "0", "--max-ctx", 256) as server:
+def test_the_server_says_where_the_experts_are(moe):
+    settings = load_settings(model=str(moe), quant="none", expert_cache=0, max_ctx=256)
+    with in_thread(load_model(settings), settings) as server:
         assert server.get("/props")["expert_cache"]["hit_rate"] is None
         server.post("/v1/completions", prompt=tiny.PROMPT[:9], max_tokens=4)
         props = server.get("/props")
-        banner = server.log()
+        text = banner(server.chat_engine, "")
     cache = props["expert_cache"]
     assert cache["enabled"] and 0 < cache["capacity"] < cache["experts"]
     assert cache["hit_rate"] == cache["hits"] / (cache["hits"] + cache["misses"])
     assert cache["bytes"] == props["placement"]["devices"][0]["expert_cache_bytes"] > 0
-    assert props["runtime"]["chunk"] == 2048 and "chunk 2048" in banner
-    assert "all but the experts on cuda" in banner and "in RAM, and a cache of" in banner
+    assert props["runtime"]["chunk"] == 2048 and "chunk 2048" in text
+    assert "all but the experts on cuda" in text and "in RAM, and a cache of" in text

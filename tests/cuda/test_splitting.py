@@ -1,16 +1,21 @@
 """Layers over several devices, through the loader and the scheduler."""
 
 import re
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
+from launch_counts import DRY_RTX_3090, UnreadWeights
 
+from lucebox.engine import Program
 from lucebox.errors import EngineError, LuceboxError
 from lucebox.loader import assembly
 from lucebox.loader.identity import identity_of
 from support import drafts, families, tiny
-from support.scheduling import PLAIN, crowd, drafting
+from support.fitting import plan_for, qwen
+from support.scheduling import PLAIN, TURN, crowd, drafting
 from support.serving import daemon
-from support.stepping import load
+from support.stepping import device_for, load
 
 BOTH = "cuda:0,cuda:1"
 RTX_3090 = "RTX 3090, 8.6, 24576, 24000, 580.65"
@@ -35,6 +40,7 @@ def wide(tmp_path, unchecked):
     return tiny.write_safetensors(tmp_path / "wide", config)
 
 
+@pytest.mark.usefixtures("unchecked")
 def test_two_gpus_with_experts_in_ram_give_the_bits_of_one(rig, tmp_path):
     path, _ = drafts.write_pair(tmp_path, "own head", "qwen35moe")
     wanted, _ = crowd(rig(path, **PLAIN), length=4)
@@ -92,10 +98,69 @@ def test_drafters_and_caches_work_across_a_split(rig, tmp_path, family, kind, op
 
 
 @pytest.mark.slow
-def test_each_split_has_a_disk_cache_of_its_own(wide):
-    models = [load(wide, device=BOTH, split=split, **SMALL) for split in ("1,3", "2,2", "2,2")]
-    first, second, third = map(identity_of, models)
-    assert first != second == third
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize(("family", "kind"), [("qwen35", "own head"), ("gemma4", "model")])
+def test_like_gpus_share_the_disk_cache_whatever_the_cut(rig, tmp_path, family, kind):
+    path, settings = drafts.write_pair(tmp_path, kind, family)
+    prompt = [*range(70), TURN, 1]
+    plain = rig(path, **PLAIN)
+    wanted = plain.ask(prompt).sink.tokens
+    n_layers = plain.model.config.num_hidden_layers
+    first = {"device": BOTH, "split": (1, n_layers - 1)}
+    second = {"device": "cuda:2,cuda:0", "split": (n_layers - 1, 1)}
+    for placement in (first, second):
+        on = rig(path, **placement, **settings, ddtree_budget=2, kv_cache_dir=tmp_path / "kv")
+        request = on.ask(prompt)
+        on.close()
+        assert request.sink.tokens == wanted
+        assert (request.stats.cached_tokens >= 64) == (placement is second)
+
+
+@pytest.mark.slow
+def test_a_split_beside_a_cpu_outlives_a_restart(emulator, wide, tmp_path, capsys):
+    whole = plan_of(wide, **SMALL)
+
+    def start(missing_eighths, **settings):
+        emulator("BYTES", whole.estimate(256) - whole.footprint.weights * missing_eighths // 8)
+        model = load(wide, device="cpu,cuda:0", **SMALL, **settings)
+        identity = identity_of(model)
+        model.close()
+        return model.plan.split, identity
+
+    disk = {"kv_cache_dir": tmp_path / "kv"}
+    roomy, tight = start(1), start(3)
+    assert (roomy[0], tight[0]) == ((1, 3), (2, 2)) and roomy[1] != tight[1]
+    assert start(1, **disk) == roomy and "moved" not in capsys.readouterr().err
+    assert start(3, **disk) == tight and "split from 1,3 to 2,2" in capsys.readouterr().err
+    assert start(1, **disk) == tight and start(1) == roomy
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_driver")
+def test_the_gpu_that_has_no_room_for_its_stage_is_named(emulator, wide):
+    plan = plan_of(wide, device=BOTH, split="2,2", **SMALL)
+    emulator("BYTES", 10**9)
+    emulator("TAKEN", f"0,{10**9 - 10**6 - plan.parts[1].footprint.weights}")
+    with pytest.raises(LuceboxError, match="cannot use cuda:1: out of GPU memory"):
+        load(wide, device=BOTH, split="2,2", **SMALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "cards"),
+    [("27b", [12, 12]), ("27b", [8, 8, 8]), ("27b", [16]), ("35b-a3b", [6]), ("35b-a3b", [8, 12])],
+)
+def test_a_plan_for_real_shapes_can_be_allocated(monkeypatch, model, cards):
+    plan = plan_for(qwen(model), cards)
+    for name, value in DRY_RTX_3090.items():
+        monkeypatch.setenv(name, value)
+    for part in (part for part in plan.parts if part.on_gpu):
+        monkeypatch.setenv("EMULATED_GPU_BYTES", str(part.memory))
+        tensors = [tensor for tensor in plan.tensors if tensor.name in part.graph.tensors]
+        limits = replace(plan.limits, expert_cache=part.expert_cache)
+        with closing(device_for("cuda:0")) as gpu:
+            program = Program(part.graph, [UnreadWeights(gpu, tensors)], limits)
+            assert program.memory.expert_cache == pytest.approx(part.expert_cache, rel=0.01)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from lucebox import machine
 from lucebox.engine.gpus import GIB, MIB, Driver, find_gpus
 from lucebox.host.facts import probe
 from lucebox.host.planner import choose
-from lucebox.loader.placement import candidate_gpus
+from lucebox.loader.devices import candidate_gpus
 from lucebox.settings import load_settings
 from support.host import ROOT
 from support.serving import daemon

@@ -6,7 +6,7 @@ import pytest
 
 from lucebox.engine import Cpu, Weights
 from lucebox.errors import EngineError, OutOfMemoryError
-from lucebox.loader import assembly, placement
+from lucebox.loader import assembly, devices
 from lucebox.progress import Cancelled
 from lucebox.runtime import scorer
 from support.stepping import load
@@ -24,7 +24,7 @@ def opened(monkeypatch):
 
         return record
 
-    monkeypatch.setattr(placement, "Cpu", recording(Cpu))
+    monkeypatch.setattr(devices, "Cpu", recording(Cpu))
     monkeypatch.setattr(assembly, "Weights", recording(Weights))
     monkeypatch.setattr(scorer, "Weights", recording(Weights))
     return resources

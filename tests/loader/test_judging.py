@@ -108,7 +108,9 @@ def test_too_little_ram_for_the_experts_is_told_before_the_download(remote, monk
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setenv("LUCEBOX_HOST_VRAM_GB", "12")
     monkeypatch.setattr(machine, "available_memory", lambda: 1_000_000_000)
-    with pytest.raises(LuceboxError, match=r"2\.0 GB of RAM to keep its experts there, and 1\.0"):
+    with pytest.raises(
+        LuceboxError, match=r"2\.0 GB of RAM to keep all its experts there, and 1\.0"
+    ):
         run("serve", "owner/moe", device="cuda:0", expert_cache=0)
     assert not remote.downloads
 

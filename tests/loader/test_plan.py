@@ -5,8 +5,8 @@ import pytest
 from lucebox.engine import KvType, MetaDevice, program_memory, weights_memory
 from lucebox.errors import LuceboxError
 from lucebox.host.catalogue import QWEN_27B
+from lucebox.loader.find import default_model
 from lucebox.loader.footprint import GPU_DRIVER_BYTES
-from lucebox.loader.plan import default_model
 from lucebox.loader.planner import make_plan
 from lucebox.loader.pools import shrunk
 from lucebox.settings import Settings

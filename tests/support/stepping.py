@@ -17,8 +17,8 @@ from lucebox.engine import (
     Weights,
     pages_for,
 )
+from lucebox.loader.devices import open_device
 from lucebox.loader.model import load_model
-from lucebox.loader.placement import open_device
 from lucebox.settings import load_settings
 
 IS_EMULATED = "emulated" in os.getenv("LUCEBOX_CUDA_LIBRARY", "")

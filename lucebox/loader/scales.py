@@ -2,14 +2,13 @@
 
 from contextlib import closing
 
-from lucebox.checkpoint.quantize import quantized
 from lucebox.engine import Graph, Limits, Tensor, part_of
 from lucebox.loader.experts import offloaded
 from lucebox.loader.footprint import Footprint, meta_device, overhead_on
 from lucebox.loader.hardware import CPU
 from lucebox.loader.plan import Part
 from lucebox.models import ModelGraph
-from lucebox.models.drafters import PREFIX, SmallModel
+from lucebox.models.drafters import SmallModel
 from lucebox.settings import Settings
 
 # These number the passes of a graph whose drafter is a small model.
@@ -33,7 +32,7 @@ class Scales:
         self._settings = settings
         self._memory = memory
         self._tensors = {tensor.name: tensor for tensor in tensors}
-        self._limits = limits
+        self.limits = limits
         self._draft_device = separate_draft_device(model_graph, settings, list(memory)[-1])
         graph = model_graph.graph
         self.graph = graph.subgraph([TARGET_PASS]) if self._draft_device else graph
@@ -71,7 +70,7 @@ class Scales:
             tensors = offloaded(tensors, set())
         with closing(meta_device(device, self._settings)) as meta:
             return Footprint.of(
-                graph, tensors, self._limits, meta, overhead, is_split=len(self._memory) > 1
+                graph, tensors, self.limits, meta, overhead, is_split=len(self._memory) > 1
             )
 
 
@@ -80,15 +79,3 @@ def separate_draft_device(model_graph: ModelGraph, settings: Settings, head: str
     requested = settings.draft_device or "auto"
     is_separate = not requested.startswith("auto") and requested != head
     return requested if is_separate and isinstance(model_graph.draft_model, SmallModel) else None
-
-
-def model_tensors(model_graph: ModelGraph, quant: str) -> list[Tensor]:
-    """Returns the tensors from the model's own file, in the types to load them in."""
-    stored = [t for t in model_graph.graph.tensors.values() if not t.name.startswith(PREFIX)]
-    return quantized(stored, quant)
-
-
-def draft_tensors(model_graph: ModelGraph, settings: Settings) -> list[Tensor]:
-    """Returns the tensors from the draft model's own file, in the types to load them in."""
-    stored = [t for t in model_graph.graph.tensors.values() if t.name.startswith(PREFIX)]
-    return quantized(stored, "none" if settings.quant == "none" else "q8_0")

@@ -1,14 +1,14 @@
 """Finds and opens the devices, and does without a GPU that will not do."""
 
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Container
+from contextlib import suppress
 from typing import TypeVar
 
 from lucebox import machine
 from lucebox.console import warn
 from lucebox.engine import Cpu, Device, Gpu, cuda
 from lucebox.engine.gpus import GpuInfo, find_gpus
-from lucebox.errors import EngineError, LuceboxError
+from lucebox.errors import EngineError, LuceboxError, blaming
 from lucebox.loader.fit import Companions, fit
 from lucebox.loader.hardware import (
     CPU,
@@ -20,6 +20,7 @@ from lucebox.loader.hardware import (
     gpu_index,
     is_supported,
 )
+from lucebox.loader.last_split import read_last_split
 from lucebox.loader.plan import ContextTooBigError, MemoryPlan, TooBigError
 from lucebox.models import ModelGraph
 from lucebox.settings import Settings, read_environment
@@ -27,25 +28,6 @@ from lucebox.settings import Settings, read_environment
 CUDA_CONTEXT_BYTES = 600_000_000  # Opening a GPU takes up to this much of its free memory.
 
 T = TypeVar("T")
-
-
-class GpuError(EngineError):
-    """An error that is put down to one GPU, so that a load may go on with the others."""
-
-    def __init__(self, device: str, problem: str) -> None:
-        super().__init__(problem)
-        self.device = device
-
-
-@contextmanager
-def blaming(device: str) -> Iterator[None]:
-    """Puts the engine's errors down to a GPU, unless an inner block has named one."""
-    try:
-        yield
-    except EngineError as error:
-        if device == CPU or isinstance(error, GpuError):
-            raise
-        raise GpuError(device, str(error)) from error
 
 
 class Devices:
@@ -68,11 +50,19 @@ class Devices:
 
         So a model that needs one GPU leaves the others untouched.
         """
-        needed = self._gpus if self._settings.devices else self._gpus[:1]
+        settings = self._settings
+        last_split = read_last_split(model_graph.checkpoint, settings)
+        needed = self._gpus if settings.devices else self._gpus[:1]
         while True:
             for name in needed:
                 self.open(name)
-            plan = fit(model_graph, self._settings, self._hardware(), companions=companions)
+            plan = fit(
+                model_graph,
+                settings,
+                self._hardware(),
+                companions=companions,
+                last_split=last_split,
+            )
             needed = [part.device for part in plan.parts if part.on_gpu]
             if self._opened.keys() >= set(needed):
                 return plan
@@ -127,9 +117,10 @@ def on_best_devices(settings: Settings, load: Callable[[Settings, list[str]], T]
         gpus = [name for name in candidate_gpus(settings) if name not in failed]
         try:
             return load(settings, gpus)
-        except (GpuError, TooBigError) as error:
-            culprit = error.device if isinstance(error, GpuError) else None
-            if not culprit and not (gpus and settings.devices):
+        except (EngineError, TooBigError) as error:
+            culprit = error.gpu if isinstance(error, EngineError) else None
+            are_too_small = isinstance(error, TooBigError) and gpus and settings.devices
+            if not culprit and not are_too_small:
                 raise
             problem = f"cannot use {culprit or settings.placement}: {error}"
             # A shorter context is a better remedy than a tenth of the speed.
