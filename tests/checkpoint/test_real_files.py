@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from lucebox.checkpoint.meta import MetaCheckpoint
-from lucebox.host.catalogue import KNOWN_MODELS
+from lucebox.host.catalogue import KNOWN_MODELS, MIXTURE
 from lucebox.loader.graphs import graph_for
 from lucebox.loader.planner import make_plan
 from lucebox.models import build_graph
@@ -119,10 +119,12 @@ def test_a_dump_of_real_metadata_loads(tmp_path, name):
     assert set(dump["type_counts"]) <= set(checkpoint.supported_types)
 
 
-def test_the_catalogue_has_the_published_sizes_and_shapes():
-    published = sparse.described("repository-files")
-    config = MetaCheckpoint.read(sparse.config_path("nvidia/Qwen3.6-27B-NVFP4")).config
-    for known in (known for known in KNOWN_MODELS if known.file_bytes):
-        repository, tag = known.model.split(":")
-        assert published[repository][f"Qwen3.6-27B-{tag}.gguf"] == known.file_bytes
-        assert all(config[key] == v for key, v in known.config.items() if key != "model_type")
+@pytest.mark.parametrize("known", [k for k in KNOWN_MODELS if k.file_bytes], ids=lambda k: k.model)
+def test_the_catalogue_has_the_published_sizes_and_shapes(known):
+    repository, tag = known.model.split(":")
+    name = "Qwen3.6-35B-A3B" if known is MIXTURE else "Qwen3.6-27B"
+    config = MetaCheckpoint.read(sparse.config_path(f"nvidia/{name}-NVFP4")).config
+    assert all(config[key] == v for key, v in known.config.items() if key != "model_type")
+    if known is not MIXTURE:  # No listing of its repository is at hand.
+        files = sparse.described("repository-files")[repository]
+        assert files[f"{name}-{tag}.gguf"] == known.file_bytes

@@ -25,6 +25,8 @@ SMALL = {"max_ctx": 256, "chunk": 16, "cache_type_k": "f16", "cache_type_v": "f1
 @pytest.fixture(autouse=True)
 def _like_gpus(emulator, monkeypatch):
     monkeypatch.setenv("EMULATED_GPUS", "86,86,86")
+    # The first is the freest, even if earlier tests have left something on it.
+    emulator("BYTES", "2000000000,1000000000")
 
 
 def plan_of(path, **settings):

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from lucebox.host.gates import GATES_BY_LEVEL
-from lucebox.host.knobs import KNOBS, SweepContext
+from lucebox.host.knobs import SweepContext, knobs_for
 from lucebox.host.profile import ProfileReport
 from lucebox.settings import load_settings
 
@@ -45,7 +45,8 @@ def test_profile_replaces_a_slow_setting(host, tiny_model, monkeypatch):
 
     # The knobs of the higher levels must find their keys in the real /props too.
     context = SweepContext(report.props, cores=4, level=3, has_scorer=True)
-    current = {knob.setting: knob.current_value(context) for knob in KNOBS}
-    candidates = {knob.setting: knob.candidates(context) for knob in KNOBS}
+    knobs = knobs_for(context)
+    current = {knob.setting: knob.current_value(context) for knob in knobs}
+    candidates = {knob.setting: knob.candidates(context) for knob in knobs}
     assert (current["chunk"], current["max_ctx"], current["cache_type_k"]) == (1, 4096, "f16")
     assert candidates["prefill_compression"] == ["auto", "always"]
