@@ -6,6 +6,7 @@ It needs no GPU. tests/cuda/test_expert_cache.py holds `LeastUsed` to the kernel
 """
 
 import argparse
+import os
 from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
@@ -141,7 +142,8 @@ def print_table(traffic: dict[str, list[Turn]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=GRANITE)
-    print_table(record(parser.parse_args().model))
+    os.environ["LUCEBOX_MODEL"] = parser.parse_args().model
+    print_table(record())
 
 
 if __name__ == "__main__":

@@ -64,10 +64,10 @@ class Turn(NamedTuple):
     decode: NDArray[np.int16]
 
 
-def record(model: str) -> dict[str, list[Turn]]:
-    """Has a daemon answer the traffic, and then reads the routing of all those tokens."""
-    settings = load_settings(model=model)
-    with fresh_daemon(settings, {"model": model, "quant": "q8_0"}, START_TIMEOUT_SECONDS) as client:
+def record() -> dict[str, list[Turn]]:
+    """Has the configured model answer the traffic, and then reads the routing of all its tokens."""
+    settings = load_settings()
+    with fresh_daemon(settings, {"quant": "q8_0"}, START_TIMEOUT_SECONDS) as client:
         traffic = {
             "code": [_answer(client, [_user(prompt)]) for prompt in CODE_PROMPTS],
             "prose": [_answer(client, [_user(prompt)]) for prompt in PROSE_PROMPTS],

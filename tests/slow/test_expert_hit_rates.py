@@ -7,8 +7,9 @@ from routing import record
 pytestmark = pytest.mark.slow
 
 
-def test_it_is_within_two_points_of_lru_and_of_hindsight():
-    for traffic, turns in record(GRANITE).items():
+def test_it_is_within_two_points_of_lru_and_of_hindsight(monkeypatch):
+    monkeypatch.setenv("LUCEBOX_MODEL", GRANITE)
+    for traffic, turns in record().items():
         assert sum(len(turn.decode) for turn in turns) > 1000
         for share in RESIDENT_SHARES:
             rates = hit_rates(turns, share)
