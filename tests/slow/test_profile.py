@@ -46,7 +46,7 @@ def test_profile_replaces_a_slow_setting(host, tiny_model, monkeypatch):
     # The knobs of the higher levels must find their keys in the real /props too.
     context = SweepContext(report.props, cores=4, level=3, has_scorer=True)
     knobs = knobs_for(context)
-    current = {knob.setting: knob.current_value(context) for knob in knobs}
+    current = {knob.setting: knob.value_in(report.props) for knob in knobs}
     candidates = {knob.setting: knob.candidates(context) for knob in knobs}
     assert (current["chunk"], current["max_ctx"], current["cache_type_k"]) == (1, 4096, "f16")
     assert candidates["prefill_compression"] == ["auto", "always"]
