@@ -10,6 +10,7 @@ import sys
 
 import pytest
 from probes import TOKEN_IDS
+from tokenizers.models import BPE
 from versus import BENCHMARKS
 
 from support import tiny
@@ -23,8 +24,10 @@ pytestmark = pytest.mark.slow
 def model(tmp_path_factory):
     sizes = {"vocab_size": TOKEN_IDS.stop, "max_position_embeddings": 8192}
     tokenizer = tiny.byte_tokenizer()
-    padding = range(TOKEN_IDS.stop - tokenizer.get_vocab_size())
-    tokenizer.add_tokens([f"<{index}>" for index in padding])
+    last = TOKEN_IDS.stop - 1
+    tokenizer.add_tokens([f"<{index}>" for index in range(last - tokenizer.get_vocab_size())])
+    letters = tokenizer.get_vocab(with_added_tokens=False)
+    tokenizer.model = BPE(letters | {"ĀĀ": last}, [("Ā", "Ā")])  # llama.cpp insists on a merge.
     path = tmp_path_factory.mktemp("benchmarks") / "tiny.gguf"
     return tiny.write_gguf(path, tiny.BASE | sizes, tokenizer=tokenizer)
 
