@@ -153,6 +153,8 @@ def test_a_cancelled_request_kills_its_worker():
     session = Trials().session
     worker = worker_process(session)
     worker.suspend()  # This stands for a compile that never ends.
+    # Its other threads run on until one has taken the signal.
+    serving.wait_until(lambda: worker.status() == psutil.STATUS_STOPPED)
     job = Job(Lane())
     threading.Timer(0.1, job.cancel).start()
     with pytest.raises(RequestError, match="cancelled"):
