@@ -155,7 +155,7 @@ static bool check_experts(const checker *c, const lb_op *op, lb_buffer_spec in) 
     const lb_shape up = op->weights[1]->shape;
     const lb_shape down = op->weights[2]->shape;
     const int inner = down.columns;
-    const int count = gate.rows / inner;
+    const int count = expert_count(op);
     const int route = width_of(c, op->in[1]); /* the active experts, then their weights */
     REQUIRE(gate.rows % inner == 0 && up.rows == gate.rows && up.columns == gate.columns &&
                 down.rows % count == 0 && route % 2 == 0 &&

@@ -89,7 +89,7 @@ static moe moe_for(const op_call *ctx) {
     const int pairs = ctx->rows * (ctx->in[1].width / 2);
     moe m = {
         .ctx = ctx,
-        .experts = w[GATE]->shape.rows / size,
+        .experts = expert_count(ctx->op),
         .intermediate_size = size,
         .pair_count = pairs,
     };

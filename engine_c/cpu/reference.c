@@ -108,7 +108,7 @@ static void experts(op_call *c) {
     const int inner = c->op->weights[2]->shape.columns;
     const int width = c->out[0].width;
     const int active_experts = c->in[1].width / 2;
-    const int count = c->op->weights[0]->shape.rows / inner;
+    const int count = expert_count(c->op);
     float *hidden = scratch_of(c, 0);
     for (int row = 0; row < c->rows; row++) {
         const float *route = row_of(c->in[1], row);

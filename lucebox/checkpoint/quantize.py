@@ -1,6 +1,5 @@
 """Quantises float weights at load, and keeps the result on disk for the next start."""
 
-import hashlib
 import re
 import shutil
 from collections.abc import Iterable
@@ -13,7 +12,7 @@ from lucebox.checkpoint.base import Checkpoint, FileArray
 from lucebox.checkpoint.safetensors_file import header_for_bytes
 from lucebox.console import warn
 from lucebox.engine import Tensor, WeightType
-from lucebox.files import atomic_write
+from lucebox.files import atomic_write, short_hash
 from lucebox.progress import task
 
 CACHE_FORMAT = "1"
@@ -80,19 +79,19 @@ def through_cache(
 ) -> list[Tensor]:
     """Returns the same tensors, read from a cache file that is written first if need be."""
     matrices = [tensor for tensor in tensors if _is_quantizable(tensor)]
-    recipe = _digest([(tensor.name, tensor.type.name) for tensor in matrices])
+    recipe = short_hash([(tensor.name, tensor.type.name) for tensor in matrices])
     stats = [file.stat() for file in checkpoint.files]
     sources: list[object] = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     if quantization := checkpoint.config.get("quantization_config"):
         sources.append(quantization)  # It says how the stored codes are decoded.
-    source = _digest(sources)
+    source = short_hash(sources)
     header = header_for_bytes(
         matrices, {"lucebox_format": CACHE_FORMAT, "source": source, "recipe": recipe}
     )
     size = len(header) + sum(tensor.nbytes for tensor in matrices)
     # The name follows the checkpoint's path, so that changed weights replace their old entry.
     label = re.sub(r"[^\w.-]", "_", checkpoint.name)[:MAX_LABEL_LENGTH]
-    path = folder / f"{label}-{_digest((str(checkpoint.path), recipe))}.safetensors"
+    path = folder / f"{label}-{short_hash((str(checkpoint.path), recipe))}.safetensors"
 
     if not _is_current(path, header, size):
         try:
@@ -108,10 +107,6 @@ def through_cache(
         stored[matrix.name] = location.tensor(matrix.name, matrix.type)
         offset += matrix.nbytes
     return [stored.get(tensor.name, tensor) for tensor in tensors]
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def _is_current(path: Path, header: bytes, size: int) -> bool:

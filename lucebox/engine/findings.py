@@ -1,6 +1,5 @@
 """Keeps what a first start has found out about a GPU, in a small JSON file for each finding."""
 
-import hashlib
 import json
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
@@ -9,15 +8,15 @@ from typing import Any
 
 from lucebox.engine.device import Gpu
 from lucebox.engine.ops import KvTypes
-from lucebox.files import atomic_write
+from lucebox.files import atomic_write, short_hash
 
 
 def finding_path(
     cache: Path, kind: str, gpu: Gpu, op_signatures: Iterable[Hashable], types: KvTypes
 ) -> Path:
     """The name changes with the build, the GPU, the driver and the model's shapes."""
-    key = hashlib.sha256(repr((gpu.identity, sorted(map(repr, op_signatures)), types)).encode())
-    return cache / f"{kind}-{key.hexdigest()[:16]}.json"
+    key = short_hash((gpu.identity, sorted(map(repr, op_signatures)), types))
+    return cache / f"{kind}-{key}.json"
 
 
 def load_finding(path: Path, format_version: int) -> dict[str, Any]:
