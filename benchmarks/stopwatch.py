@@ -33,6 +33,7 @@ from lucebox.runtime.request import (
 )
 from lucebox.runtime.scheduler import Scheduler
 from lucebox.runtime.speculation.speculator import Speculator
+from lucebox.runtime.tasks import EngineTasks
 from lucebox.settings import Settings
 
 WARM_STEPS = 3  # These load the kernels and capture the CUDA graphs, and are not timed.
@@ -117,7 +118,8 @@ class Stopwatch:
         self._kv_cache = KVCacheManager(model.program, model.plan.prefix_budget)
         self._trees = _FixedTrees(model, self._kv_cache, settings)
         scheduler = Scheduler(model.program, self._kv_cache, None, self._trees, settings.chunk)
-        self._engine = EngineThread(scheduler, threading.Event(), model.require_healthy)
+        wakeup = threading.Event()
+        self._engine = EngineThread(scheduler, EngineTasks(wakeup), wakeup, model.require_healthy)
         self._rng = random.Random(0)
         self._context = self._random_tokens(model.context)
         self._generate(self._context[: self._chunk], 1)

@@ -27,6 +27,9 @@ enum { EXPERT_ALIGNMENT = 32 }; /* an expert's matrices start on a whole panel o
 typedef struct {
     int paged;
     int draft_index; /* the row's index among the step's draft rows, or LB_NONE for a plain row */
+    /* These count the step's later rows of its sequence, and of its bidirectional image. */
+    int rest_of_sequence, rest_of_image;
+    int rotary[LB_AXIS_COUNT];
 } row_place;
 
 /* A step plan is a validated batch. */
@@ -197,6 +200,17 @@ static inline const float *expert_biases(const lb_op *op, int weight) {
 INLINE float clamped_gate(float gate, float limit) { return gate > limit ? limit : gate; }
 INLINE float clamped_up(float up, float limit) {
     return (up < -limit ? -limit : clamped_gate(up, limit)) + 1;
+}
+
+/* `bounds` are the least and the greatest result of LB_CLAMP. It keeps a NaN. */
+INLINE float clamped(float x, const float *bounds) {
+    return x < bounds[0] ? bounds[0] : x > bounds[1] ? bounds[1] : x;
+}
+
+/* Returns the position by which LB_ROPE_ANGLES turns a pair. `axes` is its w1, or NULL. */
+INLINE int rotary_position(const step_plan *step, int row, const float *axes, int pair) {
+    if (!axes) return step->rows[row].position;
+    return step->places[row].rotary[expert_at(axes, pair, LB_AXIS_COUNT)];
 }
 
 INLINE float position_factor(int position, int period, float beta) {

@@ -12,7 +12,7 @@ bool check_chain(const lb_program *program, const lb_batch *batch) {
     REQUIRE(in_range(chain.pass, spec->pass_count), "there is no pass %d", chain.pass);
     const pass *p = &program->passes[chain.pass];
     const int logits = program->passes[batch->pass].logits;
-    REQUIRE(logits && p->logits == logits && p->embedded_tokens >= logits && !p->input_width,
+    REQUIRE(logits && p->logits == logits && p->embedded_tokens >= logits && !p->needs_inputs,
             "pass %d cannot go on from the tokens of pass %d", chain.pass, batch->pass);
 
     for (int i = 0; i < batch->row_count; i++) {
@@ -36,11 +36,14 @@ static void advance(lb_program *program, step_plan *step, lb_chain chain) {
         lb_row row = step->rows[i];
         row.token = chained_token(step->sampled[i].token);
         row.position += chain.stride;
+        row.input = LB_NONE;
         program->link_rows[i] = row;
-        step->places[i] = (row_place){row.position + 1, LB_NONE};
+        step->places[i] = place_at(&step->sequences[row.sequence], row.position);
+        step->places[i].rest_of_image = 0;
     }
     step->rows = program->link_rows;
     step->input_count = 0;
+    step->input_width = p->input_width;
     step->sampled += step->row_count;
     step->first_op = p->first_op;
     step->end_op = p->end_op;

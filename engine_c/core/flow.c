@@ -12,6 +12,7 @@ static step_plan plan_for(const stage *s, step_plan step) {
     step.first_op = own->first_op;
     step.end_op = step.is_piece ? s->tail : own->end_op;
     step.link = 0; /* A link's tokens come by the host. */
+    step.input_width = own->input_width;
     if (!own->input_width) step.input_count = 0;
     return step;
 }
@@ -120,7 +121,7 @@ static bool plan_flow(lb_pipeline *p, const lb_batch *batch, lb_results results)
     for (const stage *s = p->stages; s < last_stage(p); s++) {
         const pass *own = &s->program->passes[0];
         if (batch->chain.links && !batch->chain.pass)
-            REQUIRE(own->embedded_tokens >= last->passes[0].logits && !own->input_width,
+            REQUIRE(own->embedded_tokens >= last->passes[0].logits && !own->needs_inputs,
                     "pass 0 cannot go on from the tokens of pass %d", batch->pass);
         if (batch->pass) continue;
         step_plan checked;

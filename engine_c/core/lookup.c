@@ -130,6 +130,7 @@ matches longest_match(const lb_text *text, const lb_text *sequence, int shortest
     return (matches){0};
 }
 
+/* A negative token stands for a row of an image, which cannot be drafted. */
 int token_at(const lb_text *text, int position) {
-    return position < text->count ? text->tokens[position] : LB_NONE;
+    return position < text->count ? imax(text->tokens[position], LB_NONE) : LB_NONE;
 }

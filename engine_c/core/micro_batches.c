@@ -20,11 +20,12 @@ const lb_op *tail_of(const lb_program *program) {
 }
 
 /* Returns the first row from `row` on at which a micro-batch can start. A draft may branch off any
- * row of its sequence, so a sequence that has drafts stays together. */
+ * row of its sequence, so a sequence that has drafts stays together. So does a bidirectional
+ * image. */
 static int next_start(const step_plan *step, int row) {
-    int end = row;
-    while (end < step->row_count && step->rows[end].sequence == step->rows[row - 1].sequence) end++;
-    return step->rows[end - 1].flags & LB_ROW_DRAFT ? end : row;
+    const row_place before = step->places[row - 1];
+    const int end = row + before.rest_of_sequence;
+    return step->rows[end - 1].flags & LB_ROW_DRAFT ? end : row + before.rest_of_image;
 }
 
 /* Leaves a micro-batch only the input vectors from its rows' first to their last. */
@@ -79,7 +80,7 @@ void cut_step(micro_batches *cut, const step_plan *step, int least_rows) {
     int start = 0;
     for (int i = 1; i < wanted; i++) {
         const int end = next_start(step, units * i / wanted * least_rows);
-        if (end == start || end == step->row_count) continue;
+        if (end <= start || end == step->row_count) continue;
         add_micro_batch(cut, step, start, end);
         start = end;
     }

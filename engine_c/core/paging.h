@@ -51,10 +51,10 @@ INLINE int first_visible_position(const kv_paging *c, const step_plan *s, int ro
     return first;
 }
 
-/* Returns the last row that `row` attends to: itself, unless attention is non-causal. */
+/* Returns the last row that `row` attends to, which in causal attention is itself. */
 INLINE int last_visible_row_of(const lb_op *op, const step_plan *s, int row) {
-    if (!(op->flags & LB_NON_CAUSAL)) return row;
-    while (row + 1 < s->row_count && s->rows[row + 1].sequence == s->rows[row].sequence) row++;
+    if (op->flags & LB_NON_CAUSAL) return row + s->places[row].rest_of_sequence;
+    if (op->flags & LB_WHOLE_IMAGES) return row + s->places[row].rest_of_image;
     return row;
 }
 

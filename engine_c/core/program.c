@@ -20,7 +20,7 @@ static pass describe_pass(const lb_program_spec *spec, const lb_pass_spec *decla
     for (const lb_op *op = p.first_op; op < p.end_op; op++) {
         if (op->kind == LB_EMBED)
             p.embedded_tokens = imin(p.embedded_tokens, op->weights[0]->shape.rows);
-        if (op->kind == LB_INPUT && !(op->flags & LB_OVERLAY)) p.needs_inputs = true;
+        if (op->kind == LB_INPUT && !updates_in_place(op)) p.needs_inputs = true;
         if (op->kind == LB_SAMPLE) p.logits = spec->buffers[op->in[0]].width;
         if (op->kind == LB_SEND)
             p.sent_width = imax(p.sent_width, op->offset + spec->buffers[op->in[0]].width);

@@ -11,6 +11,11 @@ bool check_idle(const lb_program *program);
 /* Validates a batch that has no links. The plan lasts until the program plans another. */
 bool plan_step(lb_program *program, const lb_batch *batch, lb_results results, step_plan *step);
 
+bool check_images(const lb_sequence *sequence);
+
+/* Returns the place of a plain row. Its `rest_of_image` may reach beyond the step. */
+row_place place_at(const lb_sequence *sequence, int position);
+
 /* Starts a planned step, and waits for it. */
 bool run_step(lb_program *program, const step_plan *step);
 

@@ -10,12 +10,11 @@ static bool check_token(const char *what, int token, int vocabulary) {
     return true;
 }
 
-static bool check_tokens(const char *what, const int32_t *tokens, int count, int vocabulary) {
+static bool check_history(const lb_sequence *sequence, int vocabulary) {
     /* A history is long, and a loop that never leaves early is vectorised. */
-    uint32_t largest = 0; /* A negative token counts as a large one. */
-    for (int i = 0; i < count; i++)
-        largest = (uint32_t)tokens[i] > largest ? (uint32_t)tokens[i] : largest;
-    return check_token(what, (int)largest, vocabulary);
+    int largest = 0;
+    for (int i = 0; i < sequence->token_count; i++) largest = imax(largest, sequence->tokens[i]);
+    return check_token("history", largest, vocabulary);
 }
 
 static bool check_sampler(const lb_sampler *s, int vocabulary) {
@@ -31,7 +30,9 @@ static bool check_sampler(const lb_sampler *s, int vocabulary) {
             LB_MAX_TOP);
     REQUIRE(!s->mask || s->mask_words >= ceil_div(vocabulary, MASK_WORD_BITS),
             "the token mask is too short");
-    return check_tokens("biased", s->bias_tokens, s->bias_count, vocabulary);
+    for (int i = 0; i < s->bias_count; i++)
+        if (!check_token("biased", s->bias_tokens[i], vocabulary)) return false;
+    return true;
 }
 
 static bool check_sequence(const lb_program *program, const pass *p, const lb_sequence *sequence) {
@@ -40,10 +41,10 @@ static bool check_sequence(const lb_program *program, const pass *p, const lb_se
                 sequence->pages[i]);
     REQUIRE(in_range(sequence->slot, program->spec.slots), "there is no slot %d", sequence->slot);
     REQUIRE(sequence->window >= 0, "a window cannot be %d", sequence->window);
+    if (!check_images(sequence)) return false;
     if (!p->logits) return true;
     if (!check_sampler(&sequence->sampler, p->logits)) return false;
-    if (!has_penalties(&sequence->sampler)) return true;
-    return check_tokens("history", sequence->tokens, sequence->token_count, p->logits);
+    return !has_penalties(&sequence->sampler) || check_history(sequence, p->logits);
 }
 
 /* `first` is the first row of this row's sequence. */
@@ -81,6 +82,18 @@ static bool check_row(const lb_program *program, const lb_batch *batch, int inde
     return row->forced == LB_NONE || check_token("forced", row->forced, p->logits);
 }
 
+/* Tells each row how many later ones it could see. A draft row is of no image. */
+static void count_later_rows(const step_plan *step) {
+    for (int i = step->row_count - 1; i >= 0; i--) {
+        row_place *place = &step->places[i];
+        const bool is_last =
+            i + 1 == step->row_count || step->rows[i + 1].sequence != step->rows[i].sequence;
+        place->rest_of_sequence = is_last ? 0 : place[1].rest_of_sequence + 1;
+        if (is_last || place[1].draft_index != LB_NONE) place->rest_of_image = 0;
+        else place->rest_of_image = imin(place->rest_of_image, place[1].rest_of_image + 1);
+    }
+}
+
 /* Works out where each row finds its past, and lists the output rows. */
 static bool place_rows(const lb_program *program, const lb_batch *batch, step_plan *step) {
     const int max_outputs = program->spec.max_outputs;
@@ -92,23 +105,24 @@ static bool place_rows(const lb_program *program, const lb_batch *batch, step_pl
         if (row->sequence != batch->rows[first].sequence) first = i;
         if (!check_row(program, batch, i) || !check_parent(batch->rows, i, first)) return false;
 
+        const lb_sequence *sequence = sequence_of(step, i);
+        row_place *place = &step->places[i];
+        *place = place_at(sequence, row->position);
         if (row->flags & LB_ROW_DRAFT) {
             REQUIRE(drafts < LB_MAX_DRAFTS, "a step takes at most %d drafts", LB_MAX_DRAFTS);
             const bool is_root = row->parent == LB_NONE;
-            const int paged = is_root ? row->position : step->places[row->parent].paged;
-            step->places[i] = (row_place){paged, drafts++};
-        } else {
-            step->places[i] = (row_place){row->position + 1, LB_NONE};
+            place->paged = is_root ? row->position : step->places[row->parent].paged;
+            place->draft_index = drafts++;
         }
 
         if (!(row->flags & LB_ROW_OUTPUT)) continue;
         REQUIRE(step->output_count < max_outputs, "a step has at most %d outputs", max_outputs);
-        const lb_sequence *sequence = sequence_of(step, i);
         if (samples && has_penalties(&sequence->sampler))
-            REQUIRE(sequence->token_count >= step->places[i].paged,
+            REQUIRE(sequence->token_count >= place->paged,
                     "row %d: penalties need the tokens before it", i);
         step->outputs[step->output_count++] = i;
     }
+    count_later_rows(step);
     return true;
 }
 
@@ -211,6 +225,21 @@ bool lb_wait(lb_program *program) {
     return succeeded;
 }
 
+static bool run_alone(lb_program *program, step_plan step, const lb_op *op) {
+    step.first_op = op;
+    step.end_op = op + 1;
+    return run_step(program, &step);
+}
+
+bool lb_run_op(lb_program *program, const lb_batch *batch, lb_results results, int32_t op) {
+    step_plan step;
+    if (!plan_step(program, batch, results, &step)) return false;
+    const int count = (int)(step.end_op - step.first_op);
+    REQUIRE(in_range(op, count), "pass %d has no op %d", batch->pass, op);
+    if (!run_alone(program, step, step.first_op + op)) return false;
+    return op + 1 < count || download_vectors(program, &step, results.vectors);
+}
+
 static double monotonic_seconds(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
@@ -222,11 +251,8 @@ bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_results result
     step_plan step;
     if (!plan_step(program, batch, results, &step)) return false;
     for (const lb_op *op = step.first_op; op < step.end_op; op++) {
-        step_plan one_op = step;
-        one_op.first_op = op;
-        one_op.end_op = op + 1;
         const double began = monotonic_seconds();
-        if (!run_step(program, &one_op)) return false;
+        if (!run_alone(program, step, op)) return false;
         seconds[op - step.first_op] = monotonic_seconds() - began;
     }
     return download_vectors(program, &step, results.vectors);
@@ -268,7 +294,7 @@ bool lb_commit(lb_program *program, const lb_batch *batch, int32_t row) {
         rows[i] = step.rows[row];
         rows[i].parent = i == 0 ? LB_NONE : i - 1;
         rows[i].flags = 0;
-        places[i] = (row_place){rows[i].position + 1, LB_NONE};
+        places[i] = (row_place){.paged = rows[i].position + 1, .draft_index = LB_NONE};
         draft_indices[i] = step.places[row].draft_index;
         row = step.rows[row].parent;
     }

@@ -18,6 +18,7 @@ typedef struct {
 static const signature SIGNATURES[LB_OP_COUNT] = {
     [LB_EMBED] = {.outputs = 1, .weights = 1},
     [LB_RMS_NORM] = {.inputs = 1, .outputs = 1, .weights = 1, .vector_weights = true},
+    [LB_LAYER_NORM] = {.inputs = 1, .outputs = 1, .weights = 2, .vector_weights = true},
     [LB_MATMUL] = {.inputs = 1, .outputs = 1, .weights = 1, .flags = LB_ACCUMULATE},
     [LB_GLU] = {.inputs = 1, .outputs = 1, .weights = 2, .activates = true},
     [LB_ROUTE] = {.inputs = 1,
@@ -37,16 +38,20 @@ static const signature SIGNATURES[LB_OP_COUNT] = {
     [LB_SLICE] = {.inputs = 1, .outputs = 1},
     [LB_CONCAT] = {.inputs = 2, .outputs = 1},
     [LB_ADD] = {.inputs = 1, .outputs = 1},
-    [LB_BIAS] = {.outputs = 1, .weights = 1, .vector_weights = true},
+    [LB_BIAS] = {.outputs = 1, .weights = 1, .vector_weights = true, .activates = true},
     [LB_SCALE] = {.outputs = 1, .weights = 1, .vector_weights = true},
     [LB_MUL_ACT] = {.inputs = 1, .outputs = 1, .activates = true},
     [LB_SOFTCAP] = {.outputs = 1},
+    [LB_CLAMP] = {.inputs = 1, .outputs = 1, .weights = 1, .vector_weights = true},
     [LB_POSITION_SCALE] = {.outputs = 1},
     [LB_ROPE_ANGLES] = {.outputs = 1, .weights = 1, .vector_weights = true},
     [LB_ROPE] = {.inputs = 1, .outputs = 1, .flags = LB_INTERLEAVED},
     [LB_STORE_KV] = {.inputs = 1, .cache = true},
-    [LB_ATTENTION] =
-        {.inputs = 1, .outputs = 1, .flags = LB_NON_CAUSAL, .vector_weights = true, .cache = true},
+    [LB_ATTENTION] = {.inputs = 1,
+                      .outputs = 1,
+                      .flags = LB_NON_CAUSAL | LB_WHOLE_IMAGES,
+                      .vector_weights = true,
+                      .cache = true},
     [LB_RANK_BLOCKS] = {.inputs = 1, .outputs = 1, .cache = true},
     [LB_SALIENCE] = {.inputs = 1, .outputs = 1, .flags = LB_ACCUMULATE, .cache = true},
     [LB_CONV] = {.inputs = 1,
@@ -65,7 +70,7 @@ static const signature SIGNATURES[LB_OP_COUNT] = {
     [LB_READ_STATE] = {.outputs = 1, .state = true},
     [LB_SELECT] = {.inputs = 1, .outputs = 1},
     [LB_SAMPLE] = {.inputs = 1},
-    [LB_INPUT] = {.outputs = 1, .flags = LB_OVERLAY},
+    [LB_INPUT] = {.outputs = 1, .flags = LB_OVERLAY | LB_ACCUMULATE},
     [LB_OUTPUT] = {.inputs = 1},
     [LB_SEND] = {.inputs = 1},
     [LB_RECEIVE] = {.outputs = 1},
@@ -87,7 +92,9 @@ static signature signature_of(const lb_op *op) {
         s.outputs = s.weights;
     }
     if ((op->kind == LB_ATTENTION || op->kind == LB_STORE_KV) && op->in[1] != LB_NONE) s.inputs++;
-    if ((op->kind == LB_ATTENTION || op->kind == LB_EXPERTS) && op->weights[s.weights]) s.weights++;
+    const bool may_have_one_more =
+        op->kind == LB_ATTENTION || op->kind == LB_EXPERTS || op->kind == LB_ROPE_ANGLES;
+    if (may_have_one_more && op->weights[s.weights]) s.weights++;
     return s;
 }
 
@@ -327,7 +334,13 @@ static bool check_shapes(const checker *c, const lb_op *op) {
         return check_buffer(c, op->out[0], out.width, false);
     case LB_ROPE_ANGLES:
         REQUIRE(in_range(op->offset, MAX_CONTEXT), "positions cannot be offset by %d", op->offset);
+        REQUIRE(!op->weights[1] || op->weights[1]->shape.columns == columns, "it takes %d axes",
+                columns);
         return check_buffer(c, op->out[0], 2 * columns, false);
+    case LB_LAYER_NORM:
+        REQUIRE(op->weights[1]->shape.columns == columns, "it takes %d biases", columns);
+        return check_buffer(c, op->in[0], columns, out.selected) &&
+               check_buffer(c, op->out[0], columns, out.selected);
     case LB_RMS_NORM:
         REQUIRE(in.width % columns == 0, "%d values are not groups of %d", in.width, columns);
         return check_buffer(c, op->out[0], in.width, in.selected);
@@ -352,6 +365,9 @@ static bool check_shapes(const checker *c, const lb_op *op) {
         REQUIRE(out.width % in.width == 0, "%d gates do not fit %d values", in.width, out.width);
         return check_buffer(c, op->out[0], out.width, in.selected);
     case LB_SOFTCAP: REQUIRE(op->scalar > 0, "its cap must be above 0"); return true;
+    case LB_CLAMP:
+        REQUIRE(columns == 2, "it takes two bounds, not %d", columns);
+        return check_buffer(c, op->out[0], in.width, in.selected);
     case LB_CONV: return check_conv(c, op, in);
     case LB_DYNAMIC_CONV: return check_dynamic_conv(c, op, in);
     case LB_GATED_DELTA_NET: return check_delta_net(c, op, in);
@@ -371,7 +387,11 @@ static bool check_shapes(const checker *c, const lb_op *op) {
         return check_buffer(c, op->in[0], in.width, false) &&
                check_buffer(c, op->out[0], in.width, true);
     case LB_SAMPLE: return check_buffer(c, op->in[0], in.width, true);
-    case LB_INPUT: return check_buffer(c, op->out[0], c->pass->input_width, false);
+    case LB_INPUT:
+        REQUIRE(in_range(c->pass->input_width, MAX_WIDTH + 1) &&
+                    in_range(op->offset, c->pass->input_width - out.width + 1),
+                "cannot take %d values from %d of %d", out.width, op->offset, c->pass->input_width);
+        return check_buffer(c, op->out[0], out.width, false);
     case LB_OUTPUT: return check_buffer(c, op->in[0], c->pass->output_width, true);
     case LB_SEND: return check_hand_over(c, op, op->in[0]);
     case LB_RECEIVE: return check_hand_over(c, op, op->out[0]);

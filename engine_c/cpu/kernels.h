@@ -68,6 +68,8 @@ typedef struct {
     void (*quantize_blocks)(input_block *out, const float *x, int count);
     void (*quantize_super_blocks)(input_super_block *out, const float *x, int count);
     void (*rms_norm)(float *out, const float *x, const float *weight, int count, float epsilon);
+    void (*layer_norm)(float *out, const float *x, const float *weight, const float *bias,
+                       int count, float epsilon);
     void (*activate)(float *x, int count, int activation);
     void (*dequantize_kv[LB_KV_TYPE_COUNT])(const kv_dequantize_args *);
     void (*delta)(const delta_rule_args *);

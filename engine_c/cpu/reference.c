@@ -10,6 +10,16 @@ static void rms_norm(float *out, const float *x, const float *weight, int count,
         out[i] = (float)(x[i] / sqrt(squares / count + epsilon) * weight[i]);
 }
 
+static void layer_norm(float *out, const float *x, const float *weight, const float *bias,
+                       int count, float epsilon) {
+    double mean = 0;
+    for (int i = 0; i < count; i++) mean += (double)x[i] / count;
+    double variance = 0;
+    for (int i = 0; i < count; i++) variance += (x[i] - mean) * (x[i] - mean) / count;
+    for (int i = 0; i < count; i++)
+        out[i] = (float)((x[i] - mean) / sqrt(variance + epsilon) * weight[i] + bias[i]);
+}
+
 static void to_halves(half *out, const float *x, int count) {
     for (int i = 0; i < count; i++) out[i] = to_half(x[i]);
 }
@@ -33,6 +43,7 @@ static double activated(double x, int activation) {
     switch (activation) {
     case LB_SILU: return x / (1 + exp(-x));
     case LB_GELU: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case LB_EXACT_GELU: return x / 2 * erfc(-x / sqrt(2));
     case LB_QUICK_GELU: return x / (1 + exp(-1.702 * x));
     case LB_SIGMOID: return 1 / (1 + exp(-x));
     case LB_TANH: return tanh(x);
@@ -61,6 +72,7 @@ static void delta(const delta_rule_args *d) {
 const kernel_set REFERENCE_KERNELS = {.name = "reference",
                                       .panel = 1,
                                       .rms_norm = rms_norm,
+                                      .layer_norm = layer_norm,
                                       .to_halves = to_halves,
                                       .max = max,
                                       .activate = activate,

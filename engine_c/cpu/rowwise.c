@@ -28,6 +28,12 @@ static void rms_norm(const op_call *c, int row) {
 }
 ROW_OP(RMS_NORM_OP, rms_norm);
 
+static void layer_norm(const op_call *c, int row) {
+    c->kernels->layer_norm(row_of(c->out[0], row), row_of(c->in[0], row), c->op->weights[0]->data,
+                           c->op->weights[1]->data, c->in[0].width, c->op->scalar);
+}
+ROW_OP(LAYER_NORM_OP, layer_norm);
+
 static void add_to(float *restrict out, const float *x, int count) {
     for (int i = 0; i < count; i++) out[i] += x[i];
 }
@@ -43,6 +49,7 @@ ROW_OP(ADD_OP, add);
 
 static void bias(const op_call *c, int row) {
     add_to(row_of(c->out[0], row), c->op->weights[0]->data, c->out[0].width);
+    c->kernels->activate(row_of(c->out[0], row), c->out[0].width, c->op->activation);
 }
 ROW_OP(BIAS_OP, bias);
 
@@ -75,6 +82,13 @@ static void softcap(const op_call *c, int row) {
     multiply_by(x, c->op->scalar, c->out[0].width);
 }
 ROW_OP(SOFTCAP_OP, softcap);
+
+static void clamp(const op_call *c, int row) {
+    const float *x = row_of(c->in[0], row);
+    float *restrict out = row_of(c->out[0], row);
+    for (int i = 0; i < c->out[0].width; i++) out[i] = clamped(x[i], c->op->weights[0]->data);
+}
+ROW_OP(CLAMP_OP, clamp);
 
 static void position_scale(const op_call *c, int row) {
     const float factor = position_factor(c->step->rows[row].position, c->op->period, c->op->scalar);
@@ -190,11 +204,13 @@ ROW_OP(READ_STATE_OP, read_state);
 
 static void rope_angles(const op_call *c, int row) {
     const float *frequencies = c->op->weights[0]->data;
+    const float *axes = c->op->weights[1] ? c->op->weights[1]->data : NULL;
     const int count = c->out[0].width / 2;
     float *out = row_of(c->out[0], row);
     for (int i = 0; i < count; i++) {
+        const int position = rotary_position(c->step, row, axes, i) + c->op->offset;
         /* The angle is in single precision, as it was when the models were trained. */
-        const float angle = (float)(c->step->rows[row].position + c->op->offset) * frequencies[i];
+        const float angle = (float)position * frequencies[i];
         out[i] = c->op->scalar * cosf(angle);
         out[count + i] = c->op->scalar * sinf(angle);
     }
@@ -232,8 +248,9 @@ ROW_OP(SELECT_OP, select_output);
 static void read_input(const op_call *c, int row) {
     const int input = c->step->rows[row].input;
     if (input == LB_NONE) return;
-    const size_t width = (size_t)c->out[0].width;
-    memcpy(row_of(c->out[0], row), c->step->inputs + (size_t)input * width, width * sizeof(float));
+    const float *x = c->step->inputs + (size_t)input * (size_t)c->step->input_width + c->op->offset;
+    if (c->op->flags & LB_ACCUMULATE) add_to(row_of(c->out[0], row), x, c->out[0].width);
+    else memcpy(row_of(c->out[0], row), x, (size_t)c->out[0].width * sizeof(float));
 }
 ROW_OP(INPUT_OP, read_input);
 

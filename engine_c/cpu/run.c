@@ -5,6 +5,7 @@ const cpu_op *implementation(const lb_program *program, const lb_op *op) {
     static const cpu_op *const OPS[LB_OP_COUNT] = {
         [LB_EMBED] = &EMBED_OP,
         [LB_RMS_NORM] = &RMS_NORM_OP,
+        [LB_LAYER_NORM] = &LAYER_NORM_OP,
         [LB_MATMUL] = &MATMUL_OP,
         [LB_GLU] = &GLU_OP,
         [LB_ROUTE] = &ROUTE_OP,
@@ -19,6 +20,7 @@ const cpu_op *implementation(const lb_program *program, const lb_op *op) {
         [LB_SCALE] = &SCALE_OP,
         [LB_MUL_ACT] = &MUL_ACT_OP,
         [LB_SOFTCAP] = &SOFTCAP_OP,
+        [LB_CLAMP] = &CLAMP_OP,
         [LB_POSITION_SCALE] = &POSITION_SCALE_OP,
         [LB_ROPE_ANGLES] = &ROPE_ANGLES_OP,
         [LB_ROPE] = &ROPE_OP,

@@ -68,6 +68,7 @@ static void penalize(const workspace *s, const step_plan *step, int row) {
         int token;
         if (position < paged) {
             token = sequence->tokens[position];
+            if (token < 0) continue;
         } else { /* the row itself, or one of the draft rows above it */
             token = step->rows[row].token;
             row = step->rows[row].parent;

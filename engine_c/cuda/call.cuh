@@ -128,10 +128,10 @@ EncodedInput block_encodings_ahead(Call &c);
 
 using Op = void(Call &);
 
-Op embed, rms_norm, matmul, glu, route, experts, head_matmul, top_k, pair_scores, slice, concat,
-    add, bias, scale, mul_act, softcap, position_scale, rope_angles, rope, store_kv, attention,
-    rank_blocks, salience, conv, dynamic_conv, gated_delta_net, read_state, select_outputs, sample,
-    read_input, leave_in_buffer, send_rows, receive_rows;
+Op embed, rms_norm, layer_norm, matmul, glu, route, experts, head_matmul, top_k, pair_scores, slice,
+    concat, add, bias, scale, mul_act, softcap, clamp, position_scale, rope_angles, rope, store_kv,
+    attention, rank_blocks, salience, conv, dynamic_conv, gated_delta_net, read_state,
+    select_outputs, sample, read_input, leave_in_buffer, send_rows, receive_rows;
 
 /* A fusion launches the op together with some that follow, with the bits that they give one by one.
  * It returns false, and launches nothing, if they are not of its pattern. */

@@ -70,7 +70,10 @@ void add(Call &c) {
 void bias(Call &c) {
     const Rows out = c.out[0];
     const float *biases = c.vector(0);
-    c.each_value(out.width, [=] __device__(int row, int i) { out[row][i] += biases[i]; });
+    const int activation = c.op.activation;
+    c.each_value(out.width, [=] __device__(int row, int i) {
+        out[row][i] = apply_activation(out[row][i] + biases[i], activation);
+    });
 }
 
 void scale(Call &c) {
@@ -94,6 +97,14 @@ void softcap(Call &c) {
     const float cap = c.op.scalar;
     c.each_value(out.width,
                  [=] __device__(int row, int i) { out[row][i] = cap * tanhf(out[row][i] / cap); });
+}
+
+void clamp(Call &c) {
+    const Rows x = c.in[0];
+    const Rows out = c.out[0];
+    const float *bounds = c.vector(0);
+    c.each_value(out.width,
+                 [=] __device__(int row, int i) { out[row][i] = clamped(x[row][i], bounds); });
 }
 
 void position_scale(Call &c) {
@@ -197,10 +208,11 @@ void rope_angles(Call &c) {
     const float *frequencies = c.vector(0);
     const float amplitude = c.op.scalar;
     const int offset = c.op.offset;
-    const lb_row *rows = c.step.plan.rows;
+    const float *axes = c.op.weights[1] ? c.vector(1) : nullptr;
+    const step_plan s = c.step.plan;
     c.each_value(out.width / 2, [=] __device__(int row, int i) {
         /* The angle is in single precision, as it was when the models were trained. */
-        const float angle = (float)(rows[row].position + offset) * frequencies[i];
+        const float angle = (float)(rotary_position(&s, row, axes, i) + offset) * frequencies[i];
         out[row][i] = amplitude * cosf(angle);
         out[row][out.width / 2 + i] = amplitude * sinf(angle);
     });
@@ -231,9 +243,14 @@ void read_input(Call &c) {
     const Rows out = c.out[0];
     const lb_row *rows = c.step.plan.rows;
     const float *const *inputs = c.step.inputs;
+    const size_t stride = c.step.plan.input_width;
+    const int offset = c.op.offset;
+    const bool accumulates = c.op.flags & LB_ACCUMULATE;
     c.each_value(out.width, [=] __device__(int row, int i) {
         const int input = rows[row].input;
-        if (input != LB_NONE) out[row][i] = (*inputs)[(size_t)input * out.width + i];
+        if (input == LB_NONE) return;
+        const float x = (*inputs)[input * stride + offset + i];
+        out[row][i] = accumulates ? out[row][i] + x : x;
     });
 }
 

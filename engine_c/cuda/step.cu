@@ -11,6 +11,7 @@ lb_sequence upload_sequence(Arena &arena, lb_sequence sequence, int last_positio
     const int history = needs_history ? imin(sequence.token_count, last_position + 1) : 0;
     const int biases = vocabulary ? sampler.bias_count : 0;
     sequence.pages = arena.put(sequence.pages, last_position / LB_PAGE_TOKENS + 1);
+    sequence.images = nullptr; /* The rows' places have all that follows from them. */
     sequence.tokens = arena.put(sequence.tokens, history);
     sampler.bias_tokens = arena.put(sampler.bias_tokens, biases);
     sampler.biases = arena.put(sampler.biases, biases);

@@ -132,6 +132,7 @@ DEVICE float apply_activation(float x, int activation) {
     switch ((lb_activation)activation) {
     case LB_SILU: return x * sigmoid(x);
     case LB_GELU: return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));
+    case LB_EXACT_GELU: return 0.5f * x * (1 + erff(0.70710678f * x));
     case LB_QUICK_GELU: return x * sigmoid(1.702f * x);
     case LB_SIGMOID: return sigmoid(x);
     case LB_TANH: return tanhf(x);

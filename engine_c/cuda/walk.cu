@@ -11,6 +11,7 @@ Op *implementation(lb_op_kind kind) {
     switch (kind) {
     case LB_EMBED: return embed;
     case LB_RMS_NORM: return rms_norm;
+    case LB_LAYER_NORM: return layer_norm;
     case LB_MATMUL: return matmul;
     case LB_GLU: return glu;
     case LB_ROUTE: return route;
@@ -25,6 +26,7 @@ Op *implementation(lb_op_kind kind) {
     case LB_SCALE: return scale;
     case LB_MUL_ACT: return mul_act;
     case LB_SOFTCAP: return softcap;
+    case LB_CLAMP: return clamp;
     case LB_POSITION_SCALE: return position_scale;
     case LB_ROPE_ANGLES: return rope_angles;
     case LB_ROPE: return rope;

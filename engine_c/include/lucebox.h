@@ -167,9 +167,10 @@ bool lb_convert(int32_t from, const void *data, size_t size, int32_t columns, in
 typedef enum {
     LB_EMBED,    /* out[0] = the token's row of w0 */
     LB_RMS_NORM, /* out[0] = x / sqrt(mean(x^2) + scalar) * w0, for each x of in[0] as wide as w0 */
-    LB_MATMUL,   /* out[i] = wi in[0] for each weight given */
-    LB_GLU,      /* out[0] = f(w0 in[0]) * (w1 in[0]) */
-    LB_ROUTE,    /* out[0] = the experts with the best f(in[0]) + w0, then their f(in[0]) * w1 */
+    LB_LAYER_NORM, /* out[0] = (x - mean(x)) / sqrt(variance(x) + scalar) * w0 + w1 */
+    LB_MATMUL,     /* out[i] = wi in[0] for each weight given */
+    LB_GLU,        /* out[0] = f(w0 in[0]) * (w1 in[0]) */
+    LB_ROUTE,      /* out[0] = the experts with the best f(in[0]) + w0, then their f(in[0]) * w1 */
     /* out[0] = the sum by the route in[1] of w2 (f(w0 in[0]) * (w1 in[0])), where each weight is
      * the experts' matrices, one below the other. If there is a vector w3, it holds a bias for each
      * row of w0, then of w1, then of w2. */
@@ -189,14 +190,17 @@ typedef enum {
     LB_SLICE,  /* each head of out[0] = that of in[0], which is `head_dim` wide, from `offset` on */
     LB_CONCAT, /* each head of out[0], which is `head_dim` wide, = that of in[0], then of in[1] */
     LB_ADD,    /* out[0] += in[0] */
-    LB_BIAS,   /* out[0] += w0 */
+    LB_BIAS,   /* out[0] = f(out[0] + w0) */
     LB_SCALE,  /* out[0] *= w0, a single value */
     LB_MUL_ACT, /* out[0] *= f(in[0]); a narrower in[0] has one value for each part of out[0] */
     LB_SOFTCAP, /* out[0] = scalar * tanh(out[0] / scalar) */
+    LB_CLAMP,   /* out[0] = in[0], kept between the two values of w0 */
     LB_POSITION_SCALE, /* out[0] *= 1 + scalar * log(1 + floor(position / period)) */
-    LB_ROPE_ANGLES, /* out[0] = scalar * the cosines, then the sines, of (position + offset) * w0 */
-    LB_ROPE,        /* rotates each head of out[0] in place by the angles in[0] */
-    LB_STORE_KV,    /* writes the keys in[0] and, unless the cache is latent, the values in[1] */
+    /* out[0] = scalar * the cosines, then the sines, of (position + offset) * w0. If there is a w1,
+     * it holds an lb_axis for each of w0, and the row's rotary position on that axis is used. */
+    LB_ROPE_ANGLES,
+    LB_ROPE,     /* rotates each head of out[0] in place by the angles in[0] */
+    LB_STORE_KV, /* writes the keys in[0] and, unless the cache is latent, the values in[1] */
     /* out[0] = softmax(scalar * in[0] K) V over the row's past. If there is a mask in[1], each head
      * skips the blocks that have a 0 there, except the row's own. If there is a w0, it holds each
      * head's sink: one more logit in the softmax, which has no value. */
@@ -221,7 +225,7 @@ typedef enum {
     LB_READ_STATE, /* out[0] = the last input of the two-tap LB_CONV that has the same state */
     LB_SELECT,     /* out[0] = the LB_ROW_OUTPUT rows of in[0] */
     LB_SAMPLE,     /* samples a token from each row of logits in[0]. It must end its pass */
-    LB_INPUT,      /* out[0] = the input vector that the row names */
+    LB_INPUT,      /* out[0] = the input vector that the row names, from `offset` on */
     LB_OUTPUT,     /* returns the rows of in[0], a selected buffer. It must end its pass */
     /* These hand a value to the next stage of a pipeline. A stage's values lie side by side, and
      * `offset` is the width of those before this one. */
@@ -234,6 +238,7 @@ typedef enum {
     LB_IDENTITY,
     LB_SILU,
     LB_GELU,       /* the tanh form */
+    LB_EXACT_GELU, /* x (1 + erf(x / sqrt(2))) / 2 */
     LB_QUICK_GELU, /* x sigmoid(1.702 x) */
     LB_SIGMOID,
     LB_TANH,
@@ -242,8 +247,8 @@ typedef enum {
 } lb_activation;
 
 enum {
-    /* LB_MATMUL and LB_EXPERTS add to their outputs. LB_SALIENCE keeps the larger of its old and
-     * its new output. */
+    /* LB_MATMUL and LB_EXPERTS add to their outputs, and so does LB_INPUT in the rows that name a
+     * vector. LB_SALIENCE keeps the larger of its old and its new output. */
     LB_ACCUMULATE = 1,
     /* LB_ROPE pairs (2i, 2i + 1) instead of (i, i + angles). */
     LB_INTERLEAVED = 2,
@@ -257,7 +262,9 @@ enum {
      * can stand in for the embeddings of some tokens. */
     LB_OVERLAY = 32,
     /* LB_EXPERTS computes f(min(gate, scalar)) * (clamp(up, -scalar, scalar) + 1). */
-    LB_CLAMPED = 64
+    LB_CLAMPED = 64,
+    /* LB_ATTENTION lets a row of a bidirectional image see all of that image's rows in the step. */
+    LB_WHOLE_IMAGES = 128
 };
 
 typedef struct {
@@ -360,10 +367,22 @@ typedef struct {
     int32_t logprobs; /* alternatives to report, or LB_NONE to skip log-probabilities */
 } lb_sampler;
 
+/* A row has a rotary position on each of these axes. Text has the same one on all. */
+typedef enum { LB_AXIS_TIME, LB_AXIS_Y, LB_AXIS_X, LB_AXIS_COUNT } lb_axis;
+
+/* An image takes the positions from `start` on, one row of its grid after another. If text there
+ * would have the rotary position t, then its cell (y, x) has (t, t + y, t + x), and the text after
+ * it goes on from t + max(rows, columns). */
 typedef struct {
-    const int32_t *pages;  /* the page of positions 0.., LB_PAGE_TOKENS.., and so on */
-    const int32_t *tokens; /* by position; read only for penalties */
-    int32_t page_count, token_count, prompt_length;
+    int32_t start, rows, columns;
+    bool is_bidirectional; /* see LB_WHOLE_IMAGES */
+} lb_image;
+
+typedef struct {
+    const int32_t *pages;   /* the page of positions 0.., LB_PAGE_TOKENS.., and so on */
+    const int32_t *tokens;  /* by position; read only for penalties, which skip negative ones */
+    const lb_image *images; /* in order */
+    int32_t page_count, token_count, image_count, prompt_length;
     int32_t slot;   /* the state slot, if the program has recurrent states or windows */
     int32_t window; /* if above 0, attention sees only this many positions, which is lossy */
     lb_sampler sampler;
@@ -428,6 +447,11 @@ bool lb_submit(lb_program *program, const lb_batch *batch, lb_results results);
 
 /* Finishes the pending step and writes its results. Even if it fails, the step is over. */
 bool lb_wait(lb_program *program);
+
+/* Runs one op of a step, counted from the start of its pass. All of them in order make the step,
+ * if the program does nothing else in between, and the last writes `results`. So a long step can
+ * share its device with other programs. */
+bool lb_run_op(lb_program *program, const lb_batch *batch, lb_results results, int32_t op);
 
 /* Runs a whole step, one op at a time. `seconds` has room for each op of the pass. */
 bool lb_timed_step(lb_program *program, const lb_batch *batch, lb_results results, double *seconds);

@@ -62,7 +62,7 @@ def open_safetensors(
     arrays = {}
     # A head's file may repeat tensors of the model, whose own then replace them.
     for file in sorted(paths, key=lambda file: not is_head_file(file.name)):
-        for key, array in _arrays_in(file, storage):
+        for key, array in arrays_in(file, storage):
             if is_needed(key, mtp):
                 arrays[_rename(key, patterns)] = array
     assembled = assemble(arrays, config)
@@ -103,7 +103,7 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return nested | {key: config[key] for key in TOP_LEVEL_KEYS if config.get(key) is not None}
 
 
-def _arrays_in(path: Path, storage: Storage) -> Iterator[tuple[str, TypedArray]]:
+def arrays_in(path: Path, storage: Storage) -> Iterator[tuple[str, TypedArray]]:
     file = read_safetensors(path, storage)
     for key, info in file.tensors.items():
         start, end = info["data_offsets"]

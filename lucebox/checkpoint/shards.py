@@ -27,7 +27,7 @@ TOKENIZER_SETTINGS = (
 # The towers for images and sound may lie at the top, under the model, or under its text part.
 TOWER = re.compile(
     r"(model\.)?(language_model\.)?(model\.)?"
-    r"(visual|vision_|audio_|embed_vision|embed_audio|multi_modal)"
+    r"(visual|vision_|audio_|embed_vision|embed_audio|multi_modal|connector)"
 )
 # These are never read: Mistral's own format, a LoRA, and what macOS leaves beside a copy.
 NOT_WEIGHTS = re.compile(r"consolidated|adapter|\.")
@@ -77,15 +77,27 @@ def shard_paths(path: Path, storage: Storage = DISK, mtp: bool = False) -> list[
     if is_lone_head(names):
         return [path / name for name in files]
 
-    weight_map = _weight_map(path, storage) if INDEX_FILE in names else {}
-    # A tool that merges shards into one file often leaves their index behind.
-    if SINGLE_FILE in files and SINGLE_FILE not in weight_map.values():
-        weight_map = {}
+    weight_map = _current_weight_map(path, names, storage)
     shards = {shard for tensor, shard in weight_map.items() if is_needed(tensor, mtp)}
     shards = shards or {_single_file(path, files)}
     if mtp and not any(tensor.startswith(MTP_PREFIX) for tensor in weight_map):
         shards.update(filter(is_head_file, files))
     return [path / shard for shard in sorted(shards)]
+
+
+def tower_paths(folder: Path, storage: Storage = DISK) -> list[Path]:
+    """Returns the weight files that may hold a tower."""
+    names = storage.names(folder)
+    if weight_map := _current_weight_map(folder, names, storage):
+        shards = {shard for tensor, shard in weight_map.items() if TOWER.match(tensor)}
+        return [folder / shard for shard in sorted(shards)]
+    return [folder / _single_file(folder, _weight_files(names))]
+
+
+def _current_weight_map(folder: Path, names: list[str], storage: Storage) -> dict[str, str]:
+    weight_map = _weight_map(folder, storage) if INDEX_FILE in names else {}
+    # A tool that merges shards into one file often leaves their index behind.
+    return {} if SINGLE_FILE in names and SINGLE_FILE not in weight_map.values() else weight_map
 
 
 def _weight_files(names: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ from lucebox.engine.batch import (
     NONE,
     PAGE_TOKENS,
     Chain,
+    ImageSpan,
     Row,
     SampledToken,
     Sampling,
@@ -28,7 +29,7 @@ from lucebox.engine.device import (
 from lucebox.engine.graph import Graph
 from lucebox.engine.memory import CacheUnit, ExpertStats, Limits, ProgramMemory
 from lucebox.engine.native import DeviceFailedError
-from lucebox.engine.ops import Activation, KvCacheSpec, KvType, KvTypes, Value
+from lucebox.engine.ops import Activation, Axis, KvCacheSpec, KvType, KvTypes, Value
 from lucebox.engine.program import PendingStep, Program, program_memory
 from lucebox.engine.split import cuts, part_of
 from lucebox.engine.tensor import Tensor, WeightType
@@ -40,6 +41,7 @@ __all__ = [
     "NONE",
     "PAGE_TOKENS",
     "Activation",
+    "Axis",
     "BackendName",
     "CacheUnit",
     "Chain",
@@ -49,6 +51,7 @@ __all__ = [
     "ExpertStats",
     "Gpu",
     "Graph",
+    "ImageSpan",
     "Knob",
     "KvCacheSpec",
     "KvType",

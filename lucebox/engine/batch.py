@@ -20,6 +20,7 @@ HISTORY_ROOM = 256  # tokens that a sequence with penalties gains before it is c
 
 _OUTPUT: int = lib.LB_ROW_OUTPUT
 _DRAFT: int = lib.LB_ROW_DRAFT
+_ROW_FIELDS = np.dtype([(name, np.int32) for name, _ in ffi.typeof("lb_row").fields])
 
 
 def pages_for(tokens: int) -> int:
@@ -62,11 +63,25 @@ def _sampler_fields(sampling: Sampling) -> dict[str, Any]:
     }
 
 
+class ImageSpan(NamedTuple):
+    """The positions of a sequence that hold an image's grid, row by row. See lb_image."""
+
+    start: int
+    rows: int
+    columns: int
+    is_bidirectional: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
 class Sequence:
     """The tokens of one generation, with the pages and the state slot that hold their KV cache."""
 
     def __init__(self, prompt: Iterable[int], sampling: Sampling) -> None:
-        self.tokens = array("i", prompt)  # These only grow.
+        self.tokens = array("i", prompt)  # These only grow. Those of an image are negative.
+        self.images: tuple[ImageSpan, ...] = ()  # in order
         self.prompt_length = len(self.tokens)
         self.pages = array("i")
         self.slot = 0  # the state slot
@@ -81,7 +96,7 @@ class Sequence:
     def snapshot(self) -> "_Snapshot":
         """Returns the sequence as the engine takes it. Most steps can use the last one's again."""
         last = self._snapshot
-        state = (self.pages, self.slot, self.window, self.mask, self.prompt_length)
+        state = (self.pages, self.slot, self.window, self.mask, self.prompt_length, self.images)
         if last and last.state == state and (not self._needs_history or last.catch_up(self.tokens)):
             return last
 
@@ -94,6 +109,10 @@ class Sequence:
         native.window = self.window
         native.sampler = self._sampler
         arrays = [native_pages, self._sampler_fields]
+        if self.images:
+            native.images = images = ffi.new("lb_image[]", self.images)
+            native.image_count = len(images)
+            arrays.append(images)
         mask = None if self.mask is None else bytes(self.mask)
         if mask is not None:
             native.sampler.mask = words = ffi.from_buffer("uint32_t[]", mask)
@@ -104,7 +123,7 @@ class Sequence:
             native.tokens = tokens = ffi.from_buffer("int32_t[]", history)
             native.token_count = len(self.tokens)
             arrays.append(tokens)
-        state = (pages, self.slot, self.window, mask, self.prompt_length)
+        state = (pages, self.slot, self.window, mask, self.prompt_length, self.images)
         self._snapshot = _Snapshot(native, arrays, state, len(self.tokens) + HISTORY_ROOM)
         return self._snapshot
 
@@ -182,6 +201,16 @@ class Rows:
         self.count += 1
         self.output_count += 1
         return index
+
+    def add_sequence(self, tokens: ArrayLike, sequence: int) -> None:
+        """Adds a sequence from its start, as an encoder reads it. Every row is an output."""
+        positions = np.arange(np.size(tokens))
+        added = self.add_outputs(len(positions))
+        rows = np.frombuffer(ffi.buffer(self.native), _ROW_FIELDS)[added.start : added.stop]
+        rows[:] = 0, 0, sequence, NONE, _OUTPUT, NONE, 0, NONE
+        rows["token"] = tokens
+        rows["position"] = positions
+        rows["parent"][1:] = added[:-1]
 
     def add_block(self, root: int, mask: int, masks: int, position: int, sequence: int) -> None:
         """Adds a chain of draft rows: a root, and then mask tokens, which have outputs."""

@@ -24,17 +24,24 @@ class Graph(OpList):
     def embed(self, table: Tensor) -> Value:
         return self._new(lib.LB_EMBED, table.columns, [], [table])
 
-    def input(self, width: int) -> Value:
-        """Returns the vector that a step is given for each row."""
-        return self._new(lib.LB_INPUT, width, [])
+    def input(self, width: int, start: int = 0) -> Value:
+        """Returns a part of the vector that a step is given for each row."""
+        return self._new(lib.LB_INPUT, width, [], offset=start)
 
     def overlay_input(self, x: Value) -> None:
         """Replaces `x` in the rows that name an input vector, such as an image's embedding."""
         self._add(lib.LB_INPUT, [], [x], flags=lib.LB_OVERLAY)
 
+    def add_input(self, x: Value, start: int = 0) -> None:
+        """Adds a part of their input vector to `x`, in the rows that name one."""
+        self._add(lib.LB_INPUT, [], [x], flags=lib.LB_ACCUMULATE, offset=start)
+
     def rms_norm(self, x: Value, weight: Tensor, epsilon: float) -> Value:
         """A weight that is narrower than `x` makes this a norm of each head."""
         return self._new(lib.LB_RMS_NORM, x.width, [x], [weight], scalar=epsilon)
+
+    def layer_norm(self, x: Value, weight: Tensor, biases: Tensor, epsilon: float) -> Value:
+        return self._new(lib.LB_LAYER_NORM, x.width, [x], [weight, biases], scalar=epsilon)
 
     def matmul(self, x: Value, *matrices: Tensor) -> tuple[Value, ...]:
         """Multiplies up to four matrices by one input, which is then quantised only once."""
@@ -120,8 +127,8 @@ class Graph(OpList):
     def add(self, total: Value, x: Value) -> None:
         self._add(lib.LB_ADD, [x], [total])
 
-    def bias(self, x: Value, biases: Tensor) -> None:
-        self._add(lib.LB_BIAS, [], [x], [biases])
+    def bias(self, x: Value, biases: Tensor, f: Activation = Activation.IDENTITY) -> None:
+        self._add(lib.LB_BIAS, [], [x], [biases], activation=f)
 
     def scale(self, x: Value, factor: Tensor) -> None:
         self._add(lib.LB_SCALE, [], [x], [factor])
@@ -132,14 +139,23 @@ class Graph(OpList):
     def softcap(self, x: Value, cap: float) -> None:
         self._add(lib.LB_SOFTCAP, [], [x], scalar=cap)
 
+    def clamp(self, x: Value, bounds: Tensor) -> Value:
+        return self._new(lib.LB_CLAMP, x.width, [x], [bounds])
+
     def scale_by_position(self, x: Value, beta: float, period: int) -> None:
         """Multiplies `x` by 1 + beta * log(1 + position // period)."""
         self._add(lib.LB_POSITION_SCALE, [], [x], scalar=beta, period=period)
 
-    def rope_angles(self, frequencies: Tensor, scale: float = 1.0, offset: int = 0) -> Value:
-        """Returns the angles of each row's position plus `offset`."""
+    def rope_angles(
+        self, frequencies: Tensor, scale: float = 1.0, offset: int = 0, axes: Tensor | None = None
+    ) -> Value:
+        """Returns the angles of each row's position plus `offset`.
+
+        `axes` has an `Axis` for each frequency, which then takes the rotary position on that axis.
+        """
         width = 2 * frequencies.columns
-        return self._new(lib.LB_ROPE_ANGLES, width, [], [frequencies], scalar=scale, offset=offset)
+        weights = [frequencies, axes] if axes else [frequencies]
+        return self._new(lib.LB_ROPE_ANGLES, width, [], weights, scalar=scale, offset=offset)
 
     def rope(self, x: Value, angles: Value, head_dim: int, interleaved: bool = False) -> None:
         flags = lib.LB_INTERLEAVED if interleaved else 0
@@ -157,12 +173,18 @@ class Graph(OpList):
         non_causal: bool = False,
         mask: Value | None = None,
         sinks: Tensor | None = None,
+        whole_images: bool = False,
     ) -> Value:
-        """Any earlier op may have filled the cache, even one of an earlier pass."""
+        """Any earlier op may have filled the cache, even one of an earlier pass.
+
+        With `whole_images`, a row of a bidirectional image also sees that image's later rows.
+        """
         shape = self.caches[cache]
         width = queries.width // shape.head_dim * shape.value_dim
         weights = [sinks] if sinks else []
         flags = lib.LB_NON_CAUSAL if non_causal else 0
+        if whole_images:
+            flags |= lib.LB_WHOLE_IMAGES
         inputs = [queries, mask] if mask else [queries]
         return self._new(
             lib.LB_ATTENTION, width, inputs, weights, cache=cache, scalar=scale, flags=flags

@@ -11,11 +11,20 @@ class Activation(IntEnum):
     IDENTITY = lib.LB_IDENTITY
     SILU = lib.LB_SILU
     GELU = lib.LB_GELU
+    EXACT_GELU = lib.LB_EXACT_GELU
     QUICK_GELU = lib.LB_QUICK_GELU
     SIGMOID = lib.LB_SIGMOID
     TANH = lib.LB_TANH
     SOFTPLUS = lib.LB_SOFTPLUS
     SOFTMAX = lib.LB_SOFTMAX
+
+
+class Axis(IntEnum):
+    """A row has a rotary position on each. They differ only within an image."""
+
+    TIME = lib.LB_AXIS_TIME
+    Y = lib.LB_AXIS_Y
+    X = lib.LB_AXIS_X
 
 
 class KvType(Enum):

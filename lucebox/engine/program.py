@@ -1,7 +1,7 @@
 """A program is a graph made ready to run: validated, and with all its memory reserved."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import NamedTuple
 
@@ -183,6 +183,29 @@ class Program:
         vectors = np.empty((batch.output_count, stage.output_widths[own_index]), np.float32)
         runner.submit(batch, results_in(vectors=ffi.cast("float *", vectors.ctypes.data)))
         runner.wait()
+        return vectors
+
+    def forward_in_slices(
+        self,
+        rows: Rows | list[Row],
+        sequences: list[Sequence],
+        pass_index: int = 0,
+        inputs: ArrayLike | None = None,
+    ) -> Generator[None, None, NDArray[np.float32]]:
+        """Does what `forward` does, and yields wherever other programs may use the device.
+
+        A CPU can take minutes over a large image, so it yields after each op. A GPU is quick, and
+        would lose its fusions.
+        """
+        stage, own_index, runner = self._locate(pass_index)
+        if runner is not stage or self.runs_ahead(pass_index):
+            return self.forward(rows, sequences, pass_index, inputs)
+        batch = NativeBatch.of(rows, sequences, own_index, inputs)
+        vectors = np.empty((batch.output_count, stage.output_widths[own_index]), np.float32)
+        results = results_in(vectors=ffi.cast("float *", vectors.ctypes.data))
+        for op in range(len(stage.passes[own_index])):
+            yield
+            checked(lib.lb_run_op(stage.handle.pointer, batch.pointer, results, op))
         return vectors
 
     def resample(self, rows: Rows | list[Row], sequences: list[Sequence], row: int) -> SampledToken:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lucebox.engine.batch import NONE, Row, SampledToken, Sampling, Sequence, pages_for
+from lucebox.engine.batch import NONE, ImageSpan, Row, SampledToken, Sampling, Sequence, pages_for
 from lucebox.engine.device import Cpu, Device, Gpu, Weights
 from lucebox.engine.findings import finding_path, load_finding, save_finding
 from lucebox.engine.graph import Graph
@@ -95,7 +95,7 @@ def _check_case(gpu: Gpu, case: OpCase, types: KvTypes) -> str | None:
 
 def _is_batch_invariant(op: Op) -> bool:
     """The exceptions are defined by the step's first or last row, or by what came before it."""
-    if op.flags & lib.LB_NON_CAUSAL:
+    if op.flags & (lib.LB_NON_CAUSAL | lib.LB_WHOLE_IMAGES):
         return False
     return op.kind not in (
         lib.LB_SALIENCE,
@@ -122,6 +122,7 @@ def _run_from(
     op = case.op
     sequence = Sequence([], SAMPLING)
     sequence.pages.extend(reversed(range(program.limits.pages)))
+    sequence.images = (ImageSpan(case.rows - COMPARED_ROWS + 1, 2, 3, is_bidirectional=True),)
     tokens = list(range(case.rows))
     if op.kind == lib.LB_SAMPLE:
         vocabulary = op.inputs[0].width
@@ -146,7 +147,7 @@ def _run_from(
         return np.array([_as_floats(token) for token in program.step(rows, [sequence])], np.float32)
     inputs = None
     if op.kind == lib.LB_INPUT:
-        shape = (case.rows, op.outputs[0].width)
+        shape = (case.rows, op.offset + op.outputs[0].width)
         inputs = np.random.default_rng(1).standard_normal(shape)[start:]
     return np.hstack(program.trace(rows, [sequence], op, inputs))[-COMPARED_ROWS:]
 

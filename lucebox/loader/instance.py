@@ -14,8 +14,11 @@ from lucebox.runtime.cache.disk_cache import DiskCache
 from lucebox.runtime.cache.disk_store import DiskStore
 from lucebox.runtime.cache.manager import KVCacheManager
 from lucebox.runtime.engine_thread import EngineThread
+from lucebox.runtime.image_encoder import ImageEncoder
+from lucebox.runtime.image_feed import ImageFeed
 from lucebox.runtime.scheduler import Scheduler
 from lucebox.runtime.speculation.speculator import Speculator
+from lucebox.runtime.tasks import EngineTasks
 from lucebox.settings import Settings
 
 COMPRESSION_THREADS = 8  # they mostly wait for the engine's thread
@@ -39,11 +42,18 @@ class ModelInstance:
                 ThreadPoolExecutor(COMPRESSION_THREADS, "compression")
             )
             wakeup = threading.Event()
-            self.scheduler = self._make_scheduler(wakeup)
+            tasks = EngineTasks(wakeup)
+            self.image_encoder = None
+            image_feed = None
+            if vision := model.vision:
+                self.image_encoder = ImageEncoder(vision.tower, vision.load, tasks)
+                parts.callback(self.image_encoder.close)
+                image_feed = ImageFeed(self.image_encoder, vision.row_token, settings.chunk, wakeup)
+            self.scheduler = self._make_scheduler(image_feed, wakeup)
             use_counts = model.use_counts(settings)
             if use_counts:
                 parts.callback(use_counts.save, self.disk_writer)
-            self.engine = EngineThread(self.scheduler, wakeup, model.require_healthy)
+            self.engine = EngineThread(self.scheduler, tasks, wakeup, model.require_healthy)
             parts.callback(self.engine.close)
             if use_counts:
                 self.engine.tasks.repeat(partial(use_counts.save, self.disk_writer), SAVE_SECONDS)
@@ -59,7 +69,7 @@ class ModelInstance:
         with self._closing:
             self._parts.close()
 
-    def _make_scheduler(self, wakeup: threading.Event) -> Scheduler:
+    def _make_scheduler(self, image_feed: ImageFeed | None, wakeup: threading.Event) -> Scheduler:
         model = self.model
         settings = self.settings
         kv_cache = KVCacheManager(model.program, model.plan.prefix_budget)
@@ -82,4 +92,6 @@ class ModelInstance:
                 model.draft_model,
                 model.draft_weights if is_lazy else None,
             )
-        return Scheduler(model.program, kv_cache, disk_cache, speculator, settings.chunk)
+        return Scheduler(
+            model.program, kv_cache, disk_cache, speculator, settings.chunk, image_feed
+        )

@@ -25,6 +25,7 @@ from lucebox.loader.needs import facts_of_devices, facts_of_model, facts_of_scor
 from lucebox.loader.plan import ONE_GPU, USEFUL_CONTEXT, MemoryPlan, TooBigError
 from lucebox.loader.shortfalls import warn_of_shortfalls
 from lucebox.loader.use_counts import UseCounts
+from lucebox.loader.vision import Vision
 from lucebox.models import ModelGraph
 from lucebox.models.config import DecoderConfig
 from lucebox.models.drafters import DraftModel
@@ -49,6 +50,7 @@ class Model:
     # none, as it is among the model's.
     draft_weights: Weights | None
     scorer: Scorer | None = None
+    vision: Vision | None = None
 
     @property
     def context(self) -> int:

@@ -12,6 +12,7 @@ from lucebox.models.drafters.mtp import has_layers
 from lucebox.models.drafters.registry import drafter_kind_of
 from lucebox.models.family import ChatDefaults, Family
 from lucebox.models.network import Network
+from lucebox.models.vision import Tower
 
 __all__ = [
     "ARCHITECTURES",
@@ -31,6 +32,7 @@ class ModelGraph(NamedTuple):
     config: DecoderConfig
     graph: Graph
     draft_model: DraftModel | None
+    tower: Tower | None = None  # It has a graph of its own.
 
 
 def open_checkpoint(
@@ -48,7 +50,10 @@ def open_checkpoint(
 
 
 def build_graph(
-    checkpoint: Checkpoint, draft: Checkpoint | None = None, draft_window: int | None = None
+    checkpoint: Checkpoint,
+    draft: Checkpoint | None = None,
+    draft_window: int | None = None,
+    tower: Tower | None = None,
 ) -> ModelGraph:
     """Builds the graph of a model and its draft model.
 
@@ -60,6 +65,9 @@ def build_graph(
             "give it as --draft, beside the model that it was made for"
         )
     network = network_for(checkpoint)
+    if tower:
+        _check_tower(tower, network)
+        network.tower = tower
     draft_model = _draft_model_for(network, draft, draft_window)
     if draft_model:
         hidden = network.backbone(draft_model.after_layer)
@@ -70,7 +78,22 @@ def build_graph(
     network.refuse_unused_tensors()
     if draft_model:
         draft_model.add_passes()
-    return ModelGraph(checkpoint, network.config, network.graph, draft_model)
+    return ModelGraph(checkpoint, network.config, network.graph, draft_model, tower)
+
+
+def _check_tower(tower: Tower, network: Network[Any]) -> None:
+    model = network.checkpoint
+    config = network.config
+    if model.architecture not in tower.text_architectures:
+        raise tower.checkpoint.error(
+            f"this vision tower is for a {tower.text_architectures[0]} model, "
+            f"but {model.name} is {model.architecture}"
+        )
+    if tower.hidden_size != config.hidden_size:
+        raise tower.checkpoint.error(
+            f"this vision tower is for a model with a hidden size of {tower.hidden_size}, "
+            f"but {model.name} has {config.hidden_size}"
+        )
 
 
 def _draft_model_for(

@@ -1,18 +1,17 @@
-"""What every decoder has: embeddings, a stack of layers, an LM head, and access to weights."""
+"""What every decoder has: embeddings, a stack of layers and an LM head."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from typing import ClassVar, Generic, TypeVar
-
-import numpy as np
 
 from lucebox.checkpoint import Checkpoint
 from lucebox.checkpoint.base import MTP_PREFIX
 from lucebox.checkpoint.quant_config import quant_config_of
 from lucebox.engine import Graph, Tensor, Value
 from lucebox.models.config import DecoderConfig, RopeConfig
+from lucebox.models.modules import Modules
 from lucebox.models.rope import FREQ_FACTORS, Rope, rope_frequencies
+from lucebox.models.vision import Tower
 
 EMBEDDING = "model.embed_tokens"
 LM_HEAD = "lm_head"
@@ -20,11 +19,8 @@ LM_HEAD = "lm_head"
 ConfigT = TypeVar("ConfigT", bound=DecoderConfig)
 
 
-class Network(ABC, Generic[ConfigT]):
-    """Adds a checkpoint's forward pass to a graph.
-
-    Throughout this package, `prefix` is a module's name in transformers, such as `model.norm`.
-    """
+class Network(Modules, ABC, Generic[ConfigT]):
+    """Adds a checkpoint's forward pass to a graph."""
 
     config_type: type[ConfigT]
     fixed: ClassVar[dict[str, object]] = {}  # Each of these config keys has one supported value.
@@ -33,12 +29,9 @@ class Network(ABC, Generic[ConfigT]):
     def __init__(
         self, checkpoint: Checkpoint, graph: Graph | None = None, namespace: str = ""
     ) -> None:
-        """`namespace` keeps the tensors apart from those of another network in the same graph."""
-        self.checkpoint = checkpoint
+        super().__init__(checkpoint, graph, namespace)
         self.config = self.config_type.read(checkpoint, self.fixed)
-        self.graph = graph or Graph()
-        self._namespace = namespace
-        self._used_tensors: set[str] = set()
+        self.tower: Tower | None = None  # If this is set, rows may take its embeddings.
         self._rope_angles: dict[tuple[int, str], Value] = {}
 
     @abstractmethod
@@ -52,9 +45,13 @@ class Network(ABC, Generic[ConfigT]):
     def backbone(self, after_layer: Callable[[int, Value], None] | None = None) -> Value:
         """Adds the embedding, every layer and the final norm, and returns the hidden state."""
         x = self.embed()
+        if self.tower:
+            self.graph.overlay_input(x)
         for index in range(self.config.num_hidden_layers):
             self.graph.start_layer()
             self.layer(x, index, f"model.layers.{index}")
+            if self.tower and index < self.tower.deepstack_count:
+                self.graph.add_input(x, (index + 1) * x.width)
             if after_layer:
                 after_layer(index, x)
         return self.norm(x, "model.norm")
@@ -72,17 +69,6 @@ class Network(ABC, Generic[ConfigT]):
 
     def norm_weight(self, prefix: str, width: int) -> Tensor:
         return self.weight(prefix, width)
-
-    def linear(self, x: Value, prefix: str, width: int) -> Value:
-        (y,) = self.graph.matmul(x, self.weight(prefix, width, x.width))
-        return y
-
-    def add_linear(self, residual: Value, x: Value, prefix: str) -> None:
-        """Computes `residual += linear(x)` in one op."""
-        self.graph.add_matmul(residual, x, self.weight(prefix, residual.width, x.width))
-
-    def add_bias(self, x: Value, prefix: str) -> None:
-        self.graph.bias(x, self.tensor(f"{prefix}.bias", x.width))
 
     def rope(
         self,
@@ -111,29 +97,6 @@ class Network(ABC, Generic[ConfigT]):
                 f"{prefix} cannot be split in {count} as {matrix.type.name}"
             )
         return matrix.column_parts(count)
-
-    def constant(self, value: float, width: int = 1) -> Tensor:
-        name = f"{self._namespace}constant {width} times {value}"
-        return Tensor.from_array(name, np.full(width, value))
-
-    def weight(self, prefix: str, *shape: int) -> Tensor:
-        return self.tensor(f"{prefix}.weight", *shape)
-
-    def unquantized_weight(self, prefix: str, *shape: int) -> Tensor:
-        """Returns a weight that `--quant` leaves alone, for small matrices such as routers."""
-        return replace(self.weight(prefix, *shape), keep_type=True)
-
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        self._used_tensors.add(name)
-        return replace(self.checkpoint.tensor(name, *shape), name=self._namespace + name)
-
-    def refuse_unused_tensors(self) -> None:
-        """Raises if no op reads some tensor, since such a variant would run, but wrongly."""
-        for name in (*self.checkpoint.tensors, *self.checkpoint.unsupported):
-            if name not in self._used_tensors and not self.may_be_unused(name):
-                raise self.checkpoint.error(
-                    f"a {self.config.model_type} model with the tensor {name} is not supported"
-                )
 
     def may_be_unused(self, name: str) -> bool:
         """Tells whether a tensor can be a tied LM head, a table of RoPE's, or an MTP head's."""

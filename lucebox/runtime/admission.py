@@ -59,6 +59,7 @@ class Admission:
         """Takes back its KV cache, and keeps what it computed in the prefix cache."""
         self._stop_loading(request)
         request.stop_drafting()
+        request.ready_image = None
         if handle := self._running.pop(request, None):
             length = request.computed_len if self._is_cached(request) else 0
             if request.cacheable_len is not None:

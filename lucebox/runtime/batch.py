@@ -3,8 +3,12 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import numpy as np
+
 from lucebox.engine import NONE, Program, Row, SampledToken, Sequence
 from lucebox.engine.batch import Rows, SampledTokens
+from lucebox.models.vision import Vectors
+from lucebox.runtime.images import ReadyImage
 from lucebox.runtime.request import Request, TokenConstraint
 
 NO_ROWS = range(0)
@@ -29,11 +33,17 @@ class Batch(ABC):
         self.entries: list[BatchEntry] = []
         self.rows = Rows(capacity)
         self.sequences: list[Sequence] = []
+        self._embeddings: list[Vectors] = []
         self._program = program
 
     @property
     def requests(self) -> list[Request]:
         return [entry.request for entry in self.entries]
+
+    @property
+    def inputs(self) -> Vectors | None:
+        """The embeddings that the rows of images name."""
+        return np.concatenate(self._embeddings) if self._embeddings else None
 
     def prepare(self) -> None:  # noqa: B027 (a prefill has nothing to prepare)
         """Does a part of `apply` that needs no result, and so can be done while the step runs."""
@@ -68,6 +78,8 @@ class PrefillBatch(Batch):
         """Adds the request's next uncomputed tokens."""
         request.start_step()
         added = self._token_rows(request, max_tokens, max_outputs)
+        if request.ready_image:
+            self._attach_embeddings(added, request.ready_image)
         first_output = self.rows.output_count
         self.rows.extend(added)
         outputs = range(first_output, self.rows.output_count)
@@ -90,11 +102,7 @@ class PrefillBatch(Batch):
     def _token_rows(self, request: Request, max_tokens: int, max_outputs: int) -> list[Row]:
         sequence = request.sequence
         tokens = sequence.tokens
-        end = min(
-            request.computed_len + max_tokens,
-            request.next_output + max_outputs,
-            *(p for p in request.checkpoint_positions if p > request.computed_len),
-        )
+        end = _step_end(request, max_tokens, max_outputs)
         rows: list[Row] = []
         for position in range(request.computed_len, end):
             parent = len(self.rows) + len(rows) - 1 if rows else NONE
@@ -107,6 +115,25 @@ class PrefillBatch(Batch):
                 row = row._replace(output=True, forced=tokens[position + 1])
             rows.append(row)
         return rows
+
+    def _attach_embeddings(self, rows: list[Row], image: ReadyImage) -> None:
+        """Gives each row that has a key an embedding in its place."""
+        keyed = [index for index, row in enumerate(rows) if row.token < 0]
+        if not keyed:
+            return
+        for vector, index in enumerate(keyed, sum(map(len, self._embeddings))):
+            rows[index] = rows[index]._replace(token=image.row_token, input=vector)
+        self._embeddings.append(image.embeddings_between(rows[0].position, rows[-1].position + 1))
+
+
+def _step_end(request: Request, max_tokens: int, max_outputs: int) -> int:
+    """Returns the position at which the request's rows of a prefill stop."""
+    start = request.computed_len
+    checkpoints = (position for position in request.checkpoint_positions if position > start)
+    end = min(start + max_tokens, request.next_output + max_outputs, *checkpoints)
+    if span := request.bidirectional_span_at(end):
+        return span.start if span.start > start else span.end
+    return end
 
 
 class DecodeBatch(Batch):

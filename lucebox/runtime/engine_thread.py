@@ -29,10 +29,14 @@ class EngineThread:
     """Steps the scheduler, runs engine tasks between steps, and sleeps when there is no work."""
 
     def __init__(
-        self, scheduler: Scheduler, wakeup: threading.Event, require_healthy: Callable[[], None]
+        self,
+        scheduler: Scheduler,
+        tasks: EngineTasks,
+        wakeup: threading.Event,
+        require_healthy: Callable[[], None],
     ) -> None:
-        """`wakeup` is shared with the disk cache. `require_healthy` raises if a device failed."""
-        self.tasks = EngineTasks(wakeup)
+        """Whatever brings it work sets `wakeup`. `require_healthy` raises if a device failed."""
+        self.tasks = tasks
         self.stopped: Future[None] = Future()  # holds the error, if one ended the thread
         self._scheduler = scheduler
         self._wakeup = wakeup

@@ -28,14 +28,18 @@ class PrefillBudget:
         prompts = [request for request in running if request not in shares]
         if not prompts:
             return shares
+        for request in prompts:
+            if span := request.bidirectional_span_at(request.computed_len):
+                # It may be larger than the chunk, so the other prompts wait for a step.
+                return shares | {request: span.end - request.computed_len}
 
         budget = self._shared_chunk if shares else self._chunk
         oldest = prompts[0]
-        shares[oldest] = min(oldest.uncomputed_len, budget // OLDEST_PROMPT_SHARE)
+        shares[oldest] = min(oldest.ready_len, budget // OLDEST_PROMPT_SHARE)
         budget -= shares[oldest]
         for request in sorted(prompts, key=lambda request: request.uncomputed_len):
             granted = shares.get(request, 0)
-            extra = min(request.uncomputed_len - granted, budget)
+            extra = min(request.ready_len - granted, budget)
             shares[request] = granted + extra
             budget -= extra
         return {request: count for request, count in shares.items() if count}

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from lucebox.engine import NONE, SampledToken, Sampling, Sequence
+from lucebox.engine import NONE, ImageSpan, SampledToken, Sampling, Sequence
 from lucebox.engine.drafts import DraftTree
 from lucebox.errors import EngineError
+from lucebox.runtime.images import PromptImage, ReadyImage
 
 
 class TokenConstraint(NamedTuple):
@@ -117,6 +118,7 @@ class Request:
         controller: TokenController,
         sink: OutputSink,
         *,
+        images: Iterable[PromptImage] = (),
         group: RequestGroup | None = None,
         score_prompt: bool = False,
         attends_whole_prompt: bool = False,
@@ -138,6 +140,11 @@ class Request:
         # The first position whose sampled token has not been taken. Those before it are computed
         # again after a preemption, but sample nothing.
         self.next_output = 0 if score_prompt else self.sequence.prompt_length - 1
+
+        self.images = list(images)
+        self.sequence.images = tuple(span for image in self.images for span in image.spans)
+        self.ready_image: ReadyImage | None = None  # the next of them, once it is encoded
+        self.waits_at: int | None = None  # the first position that lacks its embedding
 
         self.cacheable_len: int | None = None  # set once --fa-window has made its KV cache lossy
         self.checkpoint_positions: set[int] = set()  # a step ends there, to keep the state slot
@@ -165,6 +172,11 @@ class Request:
         return len(self.sequence.tokens) - self.computed_len
 
     @property
+    def ready_len(self) -> int:
+        """The uncomputed tokens that wait for no embedding."""
+        return self.uncomputed_len if self.waits_at is None else self.waits_at - self.computed_len
+
+    @property
     def is_decoding(self) -> bool:
         return self.uncomputed_len == 1 and self.computed_len >= self.sequence.prompt_length
 
@@ -182,6 +194,11 @@ class Request:
         if self.bypasses_cache:
             return b""
         return self.sequence.tokens[: self.next_output].tobytes()
+
+    def bidirectional_span_at(self, position: int) -> ImageSpan | None:
+        """Returns the span that holds a position, if one step must compute all of it."""
+        spans = self.ready_image.image.spans if self.ready_image else ()
+        return next((s for s in spans if s.is_bidirectional and s.start <= position < s.end), None)
 
     def cancel(self) -> None:
         """Ends it at the next step, with no word to its sink. Any thread may call this."""

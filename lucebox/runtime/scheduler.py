@@ -17,6 +17,7 @@ from lucebox.runtime.batch import Batch, DecodeBatch, PrefillBatch
 from lucebox.runtime.cache.disk_cache import DiskCache
 from lucebox.runtime.cache.manager import KVCacheManager
 from lucebox.runtime.fair_share import FairShare
+from lucebox.runtime.image_feed import ImageFeed
 from lucebox.runtime.prefill_budget import PrefillBudget
 from lucebox.runtime.request import Request
 from lucebox.runtime.speculation.speculator import Speculator
@@ -50,11 +51,13 @@ class Scheduler:
         disk_cache: DiskCache | None,
         speculator: Speculator | None,
         chunk: int,
+        image_feed: ImageFeed | None = None,
     ) -> None:
         self.kv_cache = kv_cache
         self.disk_cache = disk_cache
         self.speculator = speculator
         self._program = program
+        self._image_feed = image_feed
         self._admission = Admission(kv_cache, disk_cache, speculator, program.limits.outputs)
         self._fair_share = FairShare(program.limits.outputs)
         self._prefill_budget = PrefillBudget(chunk, program.expert_stats.missing_share)
@@ -117,6 +120,9 @@ class Scheduler:
         running = self._admission.admit(live, fair_share.may_start)
         if len(running) != was_running:
             self.publish_stats()
+        if self._image_feed:
+            self._image_feed.update(running)
+            running = [request for request in running if request.ready_len and not request.error]
         if not running:
             return PrefillBatch(self._program)
         if self.speculator:
@@ -133,7 +139,7 @@ class Scheduler:
             return
         began = time.perf_counter()
         try:
-            pending = self._program.submit(batch.rows, batch.sequences)
+            pending = self._program.submit(batch.rows, batch.sequences, inputs=batch.inputs)
         except Exception as error:
             batch.fail(error)
         else:

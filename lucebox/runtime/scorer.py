@@ -5,7 +5,6 @@ import math
 import threading
 from array import array
 from collections.abc import Callable, Generator
-from concurrent.futures import CancelledError
 from itertools import chain, pairwise
 
 import numpy as np
@@ -85,7 +84,7 @@ class Scorer:
         return scores
 
     def salience_task(
-        self, window: list[int], query: list[int], is_cancelled: IsCancelled
+        self, window: list[int], query: list[int]
     ) -> Generator[None, None, NDArray[np.float32]]:
         """Returns an engine task, whose result is the attention [query token][window token]."""
         tokens = self._bos + window + self._separator + query
@@ -94,8 +93,6 @@ class Scorer:
         sequence.pages.extend(range(pages_for(len(tokens))))
         outputs = []  # The query's rows may fall in two steps.
         for start in range(0, len(tokens), STEP_ROWS):
-            if is_cancelled():
-                raise CancelledError
             rows = []
             for index, token in enumerate(tokens[start : start + STEP_ROWS]):
                 position = start + index
@@ -118,7 +115,7 @@ class Scorer:
         scores = np.zeros(len(chunks), np.float32)
         # Each window is a task of its own, so a short prompt need not wait for all of a long one.
         for window in self._windows(len(tokens), len(query)):
-            salience = tasks.run(self.salience_task(tokens[window], query, is_cancelled))
+            salience = tasks.run(self.salience_task(tokens[window], query), is_cancelled)
             indices, starts = np.unique(chunk_of_token[window], return_index=True)
             # A fact is a few tokens, which a mean over the chunk would drown.
             peaks = np.maximum.reduceat(salience, starts, axis=1)

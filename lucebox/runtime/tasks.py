@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,9 +17,14 @@ def stopping_error() -> RequestError:
     return RequestError("the server is stopping", status=503)
 
 
+def _never() -> bool:
+    return False
+
+
 class _Task(NamedTuple):
     slices: Generator[None, None, Any]
     outcome: Future[Any]
+    is_cancelled: Callable[[], bool] = _never
 
 
 @dataclass
@@ -46,13 +51,16 @@ class EngineTasks:
     def __bool__(self) -> bool:
         return bool(self._queue)
 
-    def run(self, slices: Generator[None, None, T]) -> T:
-        """Queues a task, and waits for its result. The engine's own thread must not call this."""
+    def run(self, slices: Generator[None, None, T], is_cancelled: Callable[[], bool] = _never) -> T:
+        """Queues a task, and waits for its result. The engine's own thread must not call this.
+
+        `is_cancelled` is asked before each slice, and ends the task with a CancelledError.
+        """
         outcome: Future[T] = Future()
         with self._lock:
             if self._is_closed:
                 raise stopping_error()
-            self._queue.append(_Task(slices, outcome))
+            self._queue.append(_Task(slices, outcome, is_cancelled))
         self._wakeup.set()
         return outcome.result()
 
@@ -92,6 +100,8 @@ class EngineTasks:
 
     def _run_slice(self, task: _Task) -> None:
         try:
+            if task.is_cancelled():
+                raise CancelledError
             next(task.slices)
         except StopIteration as end:
             self._queue.popleft()

@@ -28,7 +28,7 @@ class InlineTasks:
     def __init__(self):
         self.count = 0
 
-    def run(self, task):
+    def run(self, task, is_cancelled=None):
         self.count += 1
         while True:
             try:
@@ -49,7 +49,7 @@ def graph_of(path, **settings):
 
 def salience(model_graph, window, threads=1):
     scorer = Scorer(model_graph, Cpu(threads))
-    return InlineTasks().run(scorer.salience_task(window, QUERY, never_cancelled))
+    return InlineTasks().run(scorer.salience_task(window, QUERY))
 
 
 def rms_norm(x, weight, eps):

@@ -102,9 +102,9 @@ def test_tokens_become_text_between_the_submission_of_a_step_and_the_wait_for_it
     request = on.request([1], 4)
     submit = on.model.program.submit
 
-    def logged_submit(*arguments):
+    def logged_submit(*arguments, **options):
         on.log.append("submit")
-        pending = submit(*arguments)
+        pending = submit(*arguments, **options)
         return SimpleNamespace(
             wait_in_place=lambda: on.log.append("wait") or pending.wait_in_place()
         )

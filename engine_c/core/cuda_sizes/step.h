@@ -25,7 +25,7 @@ static inline size_t cuda_arena_bytes(const lb_program *program) {
 
     const size_t bias = sizeof(int) + sizeof(float);
     const size_t usual_biases = bias * (size_t)imin((int)vocabulary, CUDA_USUAL_BIASES);
-    const size_t history = sizeof(int) * (size_t)spec->context;
+    const size_t history = vocabulary ? sizeof(int) * (size_t)spec->context : 0;
     const size_t mask = vocabulary / 8;
     const size_t per_output = history + mask + usual_biases + CUDA_ARENA_PADDING;
 

@@ -25,6 +25,7 @@ QUANTIZED_KV_TYPES(DEFINE_DEQUANTIZE_KV)
         .quantize_blocks = quantize_blocks,                                                        \
         .quantize_super_blocks = quantize_super_blocks,                                            \
         .rms_norm = rms_norm,                                                                      \
+        .layer_norm = layer_norm,                                                                  \
         .activate = activate,                                                                      \
         .dequantize_kv = {QUANTIZED_KV_TYPES(LIST_DEQUANTIZE_KV)},                                 \
         .delta = delta,                                                                            \

@@ -36,15 +36,46 @@ static float exp_sum(float *out, const float *x, int count, float row_max, float
     return vf_reduce_add(sum);
 }
 
-static void rms_norm(float *out, const float *x, const float *weight, int count, float epsilon) {
+/* Returns the vector at `x`, with `fill` beyond its first `count` values. */
+INLINE vf load_padded(const float *x, int count, float fill) {
+    return count < LANES ? vf_first(vf_load(x), count, fill) : vf_load(x);
+}
+
+/* Returns 1 / sqrt(mean((x - center)^2) + epsilon). */
+INLINE float norm_scale(const float *x, int count, float center, float epsilon) {
     vf squares = {0};
     for (int i = 0; i < count; i += LANES) {
-        vf v = count - i < LANES ? vf_first(vf_load(x + i), count - i, 0) : vf_load(x + i);
+        const vf v = load_padded(x + i, count - i, center) - center;
         squares = vf_fma(v, v, squares);
     }
-    const float scale = 1 / sqrtf(vf_reduce_add(squares) / (float)count + epsilon);
+    return 1 / sqrtf(vf_reduce_add(squares) / (float)count + epsilon);
+}
+
+static void rms_norm(float *out, const float *x, const float *weight, int count, float epsilon) {
+    const float scale = norm_scale(x, count, 0, epsilon);
     for (int i = 0; i < count; i += LANES)
         vf_store(out + i, vf_load(x + i) * scale * vf_load(weight + i));
+}
+
+static void layer_norm(float *out, const float *x, const float *weight, const float *bias,
+                       int count, float epsilon) {
+    vf sums = {0};
+    for (int i = 0; i < count; i += LANES) sums += load_padded(x + i, count - i, 0);
+    const float mean = vf_reduce_add(sums) / (float)count;
+    const float scale = norm_scale(x, count, mean, epsilon);
+    for (int i = 0; i < count; i += LANES)
+        vf_store(out + i,
+                 vf_fma((vf_load(x + i) - mean) * scale, vf_load(weight + i), vf_load(bias + i)));
+}
+
+/* The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, good to 1e-7. */
+INLINE vf exact_gelu(vf x) {
+    static const float TERMS[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f, 0};
+    const vf t = 1 / (1 + 0.2316419f * vf_abs(x));
+    vf sum = vf_splat(1.330274429f);
+    UNROLLED (int i = 0; i < 5; i++) sum = vf_fma(sum, t, vf_splat(TERMS[i]));
+    const vf density = 0.39894228f * exp_of_negative(-0.5f * x * x);
+    return x * vf_select(x < 0, density * sum, 1 - density * sum);
 }
 
 /* Returns x * sigmoid(y). */
@@ -60,6 +91,7 @@ static void activate(float *x, int count, int activation) {
         switch ((lb_activation)activation) {
         case LB_SILU: v = times_sigmoid(v, v); break;
         case LB_GELU: v = times_sigmoid(v, 1.5957691f * (v + 0.044715f * v * v * v)); break;
+        case LB_EXACT_GELU: v = exact_gelu(v); break;
         case LB_QUICK_GELU: v = times_sigmoid(v, 1.702f * v); break;
         case LB_SIGMOID: v = times_sigmoid(vf_splat(1), v); break;
         case LB_TANH: v = times_sigmoid(vf_splat(2), 2 * v) - 1; break;

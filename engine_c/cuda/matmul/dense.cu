@@ -44,7 +44,7 @@ void absorb_biases(Call &ctx, std::vector<Product> &products) {
         const auto product = std::find_if(products.begin(), products.end(), [&](const Product &p) {
             return p.out.data == bias->out[0].data && !p.biases;
         });
-        if (product == products.end()) return;
+        if (product == products.end() || bias->op.activation != LB_IDENTITY) return;
         product->biases = bias->vector(0);
         ctx.absorb(*bias);
     }

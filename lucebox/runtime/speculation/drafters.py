@@ -54,6 +54,7 @@ class Drafter(ABC):
         if view is None:
             view = request.draft_sequence = Sequence((), self._sampling_for(request))
             view.pages = request.sequence.pages
+            view.images = request.sequence.images
         view.slot = request.sequence.slot
         return view
 
@@ -114,8 +115,11 @@ class SmallModelDrafter(Drafter):
             yield
 
     def _tokens(self, request: Request, start: int, end: int) -> list[int]:
-        """Vocabularies are padded to different sizes, so the target may have tokens it lacks."""
-        return [min(token, self._last_token) for token in request.sequence.tokens[start:end]]
+        """The target may have tokens that it lacks: an image's, or a vocabulary's padding."""
+        last = self._last_token
+        return [
+            token if 0 <= token < last else last for token in request.sequence.tokens[start:end]
+        ]
 
 
 class MtpDrafter(Drafter):

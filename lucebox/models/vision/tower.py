@@ -1,0 +1,70 @@
+"""The interface of a vision tower, which turns an image into embeddings for a language model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from lucebox.checkpoint import Checkpoint
+from lucebox.models.encoder import Encoder
+from lucebox.pictures import Size
+
+Vectors = NDArray[np.float32]  # one in each row
+
+
+class Grid(NamedTuple):
+    """Patches or tokens that follow each other, one row of the image after another."""
+
+    rows: int
+    columns: int
+
+    @property
+    def cells(self) -> int:
+        return self.rows * self.columns
+
+
+# This runs a pass of the tower's graph on a grid, with an input vector for each cell, and returns
+# an output vector for each. RoPE finds a cell's place on the axes Y and X.
+RunPass = Callable[[int, Grid, Vectors], Vectors]
+
+
+class Tower(Encoder, ABC):
+    """Builds its graph when it is made, and reads no weight until it encodes."""
+
+    model_types: ClassVar[tuple[str, ...]]  # These are `Checkpoint.architecture` in safetensors.
+    projector_types: ClassVar[tuple[str, ...]]  # GGUF knows it by these.
+    text_architectures: ClassVar[tuple[str, ...]]  # It serves language models of these.
+
+    marker: ClassVar[str]  # The model's chat template writes this for an image.
+    row_token: ClassVar[str]  # A row that takes an embedding has this token besides.
+    # The rows of a grid see each other, so one step of the language model must hold them all.
+    is_bidirectional = False
+
+    hidden_size: int  # of the language model
+    # An embedding has this many further parts, which are added after the model's first layers.
+    deepstack_count = 0
+    max_patches: int  # in one run of a pass
+    max_tokens: int  # embeddings of one image
+
+    @abstractmethod
+    def __init__(self, checkpoint: Checkpoint, max_tokens: int | None) -> None:
+        """`checkpoint` is as `read_tower` gives it. Without `max_tokens`, its default holds."""
+        super().__init__(checkpoint)
+
+    @property
+    def embedding_width(self) -> int:
+        return self.hidden_size * (1 + self.deepstack_count)
+
+    @abstractmethod
+    def layout(self, size: Size) -> list[str | Grid]:
+        """Returns what replaces the marker in a prompt: text, and grids of embeddings.
+
+        Raises a RequestError for a size that the tower cannot take.
+        """
+
+    @abstractmethod
+    def encode(self, image: Image.Image, run: RunPass) -> Vectors:
+        """Returns the embeddings of an RGB image, for all the grids of its layout in order."""
