@@ -139,7 +139,7 @@ class Scheduler:
             return
         began = time.perf_counter()
         try:
-            pending = self._program.submit(batch.rows, batch.sequences, inputs=batch.inputs)
+            pending = self._program.submit(batch.rows, batch.sequences, 0, batch.inputs)
         except Exception as error:
             batch.fail(error)
         else:

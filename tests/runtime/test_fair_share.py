@@ -26,9 +26,9 @@ def clocked(rig, monkeypatch):
         on.steps = []  # Each is the requests that took part.
         submit = on.model.program.submit
 
-        def timed_submit(rows, sequences):
+        def timed_submit(rows, *rest):
             clock.now += 1 + row_cost * len(rows)
-            return submit(rows, sequences)
+            return submit(rows, *rest)
 
         on.model.program.submit = timed_submit
         on.before_step = lambda batch: on.steps.append([entry.request for entry in batch.entries])

@@ -102,9 +102,9 @@ def test_tokens_become_text_between_the_submission_of_a_step_and_the_wait_for_it
     request = on.request([1], 4)
     submit = on.model.program.submit
 
-    def logged_submit(*arguments, **options):
+    def logged_submit(*arguments):
         on.log.append("submit")
-        pending = submit(*arguments, **options)
+        pending = submit(*arguments)
         return SimpleNamespace(
             wait_in_place=lambda: on.log.append("wait") or pending.wait_in_place()
         )
@@ -122,9 +122,9 @@ def at_step(on, number, action):
     steps = []
     submit = on.model.program.submit
 
-    def counted_submit(rows, sequences):
+    def counted_submit(rows, *rest):
         steps.append(list(rows))
-        pending = submit(rows, sequences)
+        pending = submit(rows, *rest)
 
         def wait():
             outputs = pending.wait_in_place()
