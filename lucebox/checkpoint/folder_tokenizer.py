@@ -68,6 +68,9 @@ def _chat_templates(folder: Path, configured: object) -> dict[str, str]:
     path = folder / "chat_template.jinja"
     if path.exists():
         return {"default": read_text(path)}
+    # A multimodal model's processor has a template of its own, which is the one that knows images.
+    processor = read_json(folder / "chat_template.json", optional=True)
+    configured = processor.get("chat_template") or configured
     if isinstance(configured, list):
         entries = [entry for entry in configured if isinstance(entry, dict)]
         return {str(entry.get("name")): str(entry.get("template")) for entry in entries}

@@ -3,18 +3,21 @@
 Its tensors and its config come as they are stored. `lucebox.models.vision` gives them one form.
 """
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 
 from lucebox.checkpoint import gguf_tensors, packed, safetensors
 from lucebox.checkpoint.base import Checkpoint, FileArray
 from lucebox.checkpoint.gguf_file import read_gguf
+from lucebox.checkpoint.gguf_names import keys_under
 from lucebox.checkpoint.shards import CONFIG_FILE, TOWER, tower_paths
 from lucebox.checkpoint.storage import DISK, Storage
 from lucebox.checkpoint.tokenizer import Tokenizer
 from lucebox.errors import CheckpointError
 
 GGUF_PREFIXES = ("v.", "mm.")
+AUDIO = re.compile(r"^mm\.a\.|\b(audio_|embed_audio)")
 PREPROCESSOR_FILE = "preprocessor_config.json"
 PROCESSOR_FILE = "processor_config.json"
 
@@ -38,14 +41,14 @@ def _from_folder(folder: Path, storage: Storage) -> Checkpoint:
         name.removeprefix("model."): array
         for file in files
         for name, array in safetensors.arrays_in(file, storage)
-        if TOWER.match(name)
+        if TOWER.match(name) and not AUDIO.search(name)
     }
     config = config | {"image_processor": processor}
     return _checkpoint(folder, "safetensors", files, config, packed.assemble(arrays, config))
 
 
 def _from_gguf(path: Path, storage: Storage) -> Checkpoint:
-    """The config is the file's metadata."""
+    """The config is the file's metadata. A tower in the model's own file gets an mmproj's keys."""
     file = read_gguf(path, storage)
     arrays = {
         info.name: packed.TypedArray(
@@ -53,9 +56,13 @@ def _from_gguf(path: Path, storage: Storage) -> Checkpoint:
             FileArray(path, info.offset, file.size, info.shape, storage),
         )
         for info in file.tensors
-        if info.name.startswith(GGUF_PREFIXES)
+        if info.name.startswith(GGUF_PREFIXES) and not AUDIO.search(info.name)
     }
-    return _checkpoint(path, "gguf", [path], dict(file.metadata), gguf_tensors.assemble(arrays, {}))
+    architecture = file.metadata.get("general.architecture")
+    keys = keys_under(f"{architecture}.vision.", file.metadata)
+    config = {f"clip.vision.{key}": value for key, value in keys.items()} | dict(file.metadata)
+    config.setdefault("clip.vision.projector_type", config.get("clip.projector_type", architecture))
+    return _checkpoint(path, "gguf", [path], config, gguf_tensors.assemble(arrays, {}))
 
 
 def _checkpoint(

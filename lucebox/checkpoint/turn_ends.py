@@ -12,6 +12,7 @@ TURN_ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),  # Llama 3
     *("<turn|>", "<|tool_response>", "<end_of_turn>", "<eos>"),  # Gemma
     "</assistant>",  # Laguna
+    "<end_of_utterance>",  # SmolVLM
 )
 
 

@@ -18,6 +18,7 @@ from lucebox.models import (
     qwen3next,
     qwen35,
     smollm3,
+    smolvlm,
 )
 from lucebox.models.drafters.registry import drafter_layout
 from lucebox.models.family import Family
@@ -26,6 +27,7 @@ from lucebox.models.network import Network
 FAMILIES = (
     llama.LLAMA,
     smollm3.SMOLLM3,
+    smolvlm.SMOLVLM,
     qwen.QWEN2,
     qwen.QWEN3,
     qwen35.QWEN35,

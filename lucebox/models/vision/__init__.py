@@ -4,11 +4,12 @@ from pathlib import Path
 
 from lucebox.checkpoint import DISK, Checkpoint, Storage
 from lucebox.checkpoint.tower import read_tower
+from lucebox.models.vision.smolvlm import SmolVlmTower
 from lucebox.models.vision.tower import Grid, RunPass, Tower, Vectors
 
 __all__ = ["TOWERS", "Grid", "RunPass", "Tower", "Vectors", "open_tower"]
 
-TOWERS: tuple[type[Tower], ...] = ()
+TOWERS: tuple[type[Tower], ...] = (SmolVlmTower,)
 
 
 def open_tower(path: Path, max_tokens: int | None = None, storage: Storage = DISK) -> Tower | None:
@@ -21,8 +22,7 @@ def open_tower(path: Path, max_tokens: int | None = None, storage: Storage = DIS
 
 def _tower_type(checkpoint: Checkpoint) -> type[Tower]:
     if checkpoint.format == "gguf":
-        config = checkpoint.config
-        name = config.get("clip.vision.projector_type", config.get("clip.projector_type"))
+        name = checkpoint.config["clip.vision.projector_type"]
         known = {name: tower for tower in TOWERS for name in tower.projector_types}
     else:
         name = checkpoint.architecture

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from lucebox.checkpoint import Checkpoint
+from lucebox.engine import Activation, Value
 from lucebox.models.encoder import Encoder
+from lucebox.models.vision.tensors import padded_columns, padded_rows
 from lucebox.pictures import Size
 
 Vectors = NDArray[np.float32]  # one in each row
@@ -29,6 +31,23 @@ class Grid(NamedTuple):
 # This runs a pass of the tower's graph on a grid, with an input vector for each cell, and returns
 # an output vector for each. RoPE finds a cell's place on the axes Y and X.
 RunPass = Callable[[int, Grid, Vectors], Vectors]
+
+
+def join_blocks(cells: NDArray[np.float32], side: int) -> Vectors:
+    """Returns a vector for each square block of an array of rows, columns and channels.
+
+    Blocks go in raster order, as do the cells in one. Cells past the last block are dropped.
+    """
+    rows = cells.shape[0] // side
+    columns = cells.shape[1] // side
+    blocks = cells[: rows * side, : columns * side].reshape(rows, side, columns, side, -1)
+    return blocks.swapaxes(1, 2).reshape(rows * columns, -1)
+
+
+def cut_patches(pixels: NDArray[np.float32], side: int) -> Vectors:
+    """Does what `join_blocks` does, but with each channel in turn, as a kernel has them."""
+    channels = np.split(pixels, pixels.shape[-1], axis=-1)
+    return np.hstack([join_blocks(channel, side) for channel in channels])
 
 
 class Tower(Encoder, ABC):
@@ -68,3 +87,13 @@ class Tower(Encoder, ABC):
     @abstractmethod
     def encode(self, image: Image.Image, run: RunPass) -> Vectors:
         """Returns the embeddings of an RGB image, for all the grids of its layout in order."""
+
+    def add_mlp(
+        self, residual: Value, x: Value, up: str, down: str, width: int, f: Activation
+    ) -> None:
+        """Computes `residual += down(f(up(x)))`, with biases, in a width that can be quantised."""
+        (h,) = self.graph.matmul(x, padded_rows(self.weight(up, width, x.width)))
+        self.graph.bias(h, padded_columns(self.tensor(f"{up}.bias", width)), f)
+        matrix = padded_columns(self.weight(down, residual.width, width))
+        self.graph.add_matmul(residual, h, matrix)
+        self.add_bias(residual, down)

@@ -1,0 +1,59 @@
+"""Runs a vision tower, and a language model on its embeddings, without a scheduler."""
+
+import numpy as np
+
+from lucebox.checkpoint.quantize import quantized
+from lucebox.engine import NONE, ImageSpan, Limits, Program, Weights, pages_for
+from lucebox.models.vision import Grid
+from lucebox.runtime.image_encoder import grid_slices
+from support.stepping import chain, device_for, sequence_of
+
+
+def runner(tower, kernels=None, quant="none"):
+    """Returns a `RunPass` for `tower.encode`."""
+    rows = tower.max_patches
+    limits = Limits(rows=rows, outputs=rows, context=rows, pages=pages_for(rows))
+    weights = Weights(device_for(kernels), quantized(tower.graph.tensors.values(), quant))
+    program = Program(tower.graph, [weights], limits)
+
+    def run(pass_index, grid, inputs):
+        slices = grid_slices(program, pass_index, grid, inputs)
+        try:
+            while True:
+                next(slices)
+        except StopIteration as end:
+            return end.value
+
+    return run
+
+
+def embeddings_of(tower, image, kernels=None, quant="none"):
+    return tower.encode(image, runner(tower, kernels, quant))
+
+
+def prompt_with(tower, tokenizer, before, layout, after):
+    """Returns the tokens of an image between two texts, and the spans of its grids."""
+    tokens = []
+    spans = []
+    text = before
+    for piece in layout:
+        if isinstance(piece, Grid):
+            tokens += tokenizer.encode(text)
+            spans.append(ImageSpan(len(tokens), *piece, tower.is_bidirectional))
+            tokens += tokenizer.encode(tower.row_token) * piece.cells
+            text = ""
+        else:
+            text += piece
+    return tokens + tokenizer.encode(text + after), tuple(spans)
+
+
+def logits_with(program, tokens, spans, embeddings, positions):
+    """Returns the logits at some positions of a prompt, which is computed in one step."""
+    inputs = np.full(len(tokens), NONE)
+    inputs[np.concatenate([range(span.start, span.end) for span in spans])] = range(len(embeddings))
+    rows = chain(tokens, outputs=positions)
+    rows = [row._replace(input=index) for row, index in zip(rows, inputs.tolist(), strict=True)]
+    sequence = sequence_of(tokens)
+    sequence.images = spans
+    before_sampling = program.graph.ops[program.graph.passes[0][-2]]
+    return program.trace(rows, [sequence], before_sampling, embeddings)[0]
