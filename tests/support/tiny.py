@@ -216,7 +216,18 @@ def add_tensor(writer, name, value, type_name):
     writer.add_tensor(name, data, raw_dtype=ggml_type)
 
 
-def write_gguf(path, config=BASE, *, kind="F32", split=0, tokenizer=None, pre="gpt-2", edit=None):
+def write_gguf(
+    path,
+    config=BASE,
+    *,
+    kind="F32",
+    split=0,
+    tokenizer=None,
+    pre="gpt-2",
+    edit=None,
+    tensors=None,
+    template=TEMPLATE,
+):
     """Writes a Llama-like model whose matrices have the type `kind`, and returns its first file.
 
     `split` is the most tensors in one file. `edit` is called with the writer before it finishes.
@@ -236,7 +247,7 @@ def write_gguf(path, config=BASE, *, kind="F32", split=0, tokenizer=None, pre="g
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     write_vocabulary(writer, tokenizer or byte_tokenizer(), pre)
     writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_chat_template(TEMPLATE)
+    writer.add_chat_template(template)
     rope = config.get("rope_scaling", {})
     if rope.get("rope_type") == "llama3":
         writer.add_tensor("rope_freqs.weight", _llama_3_freq_factors(config))
@@ -245,7 +256,7 @@ def write_gguf(path, config=BASE, *, kind="F32", split=0, tokenizer=None, pre="g
         writer.add_rope_scaling_factor(rope["factor"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, value in weights(config).items():
+    for name, value in (tensors or weights(config)).items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             value = _interleave_rows(value, head_dim)
         type_name = kind if value.ndim == 2 else "F32"

@@ -53,6 +53,30 @@ PREPROCESSOR = {
     "size": {"longest_edge": 64},
 }
 
+# Like the larger models, this has heads of 72, and tiles whose last pixels are in no patch.
+ODD_CONFIG = CONFIG | {
+    "model_type": "smolvlm",
+    "scale_factor": 3,
+    "vision_config": VISION_CONFIG
+    | {"hidden_size": 72, "num_attention_heads": 1, "image_size": 26},
+}
+ODD_PREPROCESSOR = {"max_image_size": {"longest_edge": 26}, "size": {"longest_edge": 71}}
+VARIANTS = {
+    "plain": (CONFIG, PREPROCESSOR),
+    "odd": (ODD_CONFIG, ODD_PREPROCESSOR),
+    "unsplit": (CONFIG, PREPROCESSOR | {"do_image_splitting": False, "resample": 2}),
+}
+# The stored outputs are for an image and this question, and for these sizes of `image`.
+QUESTION = "What word is written in the image?"
+PROMPT = ("<|im_start|>User:", f"{QUESTION}<end_of_utterance>\nAssistant:")
+SCREENSHOT = tiny.DATA / "screenshot.png"
+WORD = "Lighthouse"  # The screenshot shows this.
+ENCODED_SIZES = [(40, 10), (67, 131), (3, 1)]
+LAID_OUT_SIZES = [
+    *[(1, 1), (1, 900), (900, 1), (512, 384), (1920, 1080), (400, 100), (400, 101), (101, 400)],
+    *np.random.RandomState(3).randint(1, 300, (60, 2)).tolist(),
+]
+
 
 def tokenizer():
     """It is `tiny.byte_tokenizer`, followed by the control tokens of images."""
@@ -116,6 +140,11 @@ def write_smolvlm(
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
     return folder
+
+
+def write_variant(folder, name):
+    config, preprocessor = VARIANTS[name]
+    return write_smolvlm(folder, config, preprocessor=preprocessor)
 
 
 def image(width=40, height=10, seed=0):
