@@ -93,11 +93,11 @@ def choose_gguf(names: list[str], tag: str | None, label: str, *, for_draft: boo
         # A lone file with "imatrix" in its name is no candidate, unless the tag says so too.
         if "imatrix" in words_of(tag) and QUANT_TAG.search(tag):
             candidates = [one for name in names for one in gguf_candidates([name])]
-        matches = [name for name in candidates if _has_tag(name, tag)]
+        matches = [name for name in candidates if has_tag(name, tag)]
     elif len(candidates) == 1 or drafter_kind(candidates[0]):
         matches = candidates
     else:
-        matches = [name for name in candidates if _has_tag(name, DEFAULT_QUANT)]
+        matches = [name for name in candidates if has_tag(name, DEFAULT_QUANT)]
     if matches:
         return min(matches, key=_rank)
     problem = f"has no {tag} file" if tag else "holds several models, so add :QUANT"
@@ -112,14 +112,14 @@ def shortest_tag(name: str, names: list[str], *, for_draft: bool = False) -> str
     return name
 
 
-def _has_tag(name: str, tag: str) -> bool:
+def has_tag(name: str, tag: str) -> bool:
     """A tag is whole words, so Q4_K is not in Q4_K_M, nor F16 in BF16."""
     tag = tag.removesuffix(".gguf")
     if kind := drafter_kind(tag):
         # A drafter's kind and its quantisation lie apart in its name, as in mtp-model-Q8_0.
         rest = re.sub(rf"^{kind}[-_]?", "", tag, flags=re.IGNORECASE)
         if rest != tag:
-            return drafter_kind(name) == kind and (not rest or _has_tag(name, rest))
+            return drafter_kind(name) == kind and (not rest or has_tag(name, rest))
     pattern = rf"{_WORD_START}{re.escape(tag)}{_WORD_END}(?!{_QUANT_SUFFIX})"
     name = TENSOR_TAG.sub("", name)
     matches = list(re.finditer(pattern, name, re.IGNORECASE))
@@ -136,6 +136,6 @@ def _rank(name: str) -> tuple[int, bool, bool, bool, int]:
     """
     words = words_of(name)
     kind = drafter_kind(name)
-    is_default = _has_tag(name, DEFAULT_DRAFT_QUANT if kind else DEFAULT_QUANT)
+    is_default = has_tag(name, DEFAULT_DRAFT_QUANT if kind else DEFAULT_QUANT)
     kind_rank = DRAFTER_KINDS.index(kind) if kind else 0
     return kind_rank, not is_default, "mtp" in words, "ud" in words, len(name)

@@ -50,7 +50,7 @@ class Location(NamedTuple):
         return self.storage.fetch(self.path)
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     """A folder or a repository, which may hold several checkpoints."""
 
     label: str
@@ -90,9 +90,9 @@ def locate(model: str, models: Path, *, for_draft: bool = False) -> Location:
 
 
 def _locate(model: str, models: Path, for_draft: bool) -> Location:
-    source, tag = _split_tag(model)
+    source, tag = split_tag(model)
     path = Path(source).expanduser().absolute()
-    is_on_hub = not path.exists() and _is_repository_id(source)
+    is_on_hub = not path.exists() and is_repository_id(source)
     if not path.exists() and not is_on_hub:
         path = models / source
         # The name of a file that is not all here yet says where to get it.
@@ -105,7 +105,7 @@ def _locate(model: str, models: Path, for_draft: bool) -> Location:
         if local := downloaded(source, tag, models, for_draft=for_draft):
             return Location(local, source.partition("/")[2])
     elif path.is_dir():
-        return _Source(source, path.resolve()).choose(tag, for_draft)
+        return Source(source, path.resolve()).choose(tag, for_draft)
     elif path.exists() and not tag:
         checkpoint = _checkpoint_of(path)
         return Location(path if checkpoint == path else checkpoint.resolve())
@@ -113,7 +113,7 @@ def _locate(model: str, models: Path, for_draft: bool) -> Location:
     if pulled := ollama.find_by_name(model):
         return Location(pulled.weights(), pulled.name)
     if is_on_hub:
-        return _repository(source, models).choose(tag, for_draft)
+        return repository_source(source, models).choose(tag, for_draft)
     raise CheckpointError(
         f"{model} is not a file, a folder or a Hugging Face id (owner/name), "
         "and Ollama has not pulled it"
@@ -127,36 +127,36 @@ def variants(model: str, models: Path) -> dict[str, Location]:
     """
     path = Path(model).expanduser()
     if path.is_dir():
-        return _Source(model, path.resolve()).variants(for_draft=False)
-    if _is_repository_id(model) and not path.exists() and not ollama.find_by_name(model):
-        return _repository(model, models).variants(for_draft=False)
+        return Source(model, path.resolve()).variants(for_draft=False)
+    if is_repository_id(model) and not path.exists() and not ollama.find_by_name(model):
+        return repository_source(model, models).variants(for_draft=False)
     return {}
 
 
 def alternatives(location: Location, *, for_draft: bool = False) -> dict[str, Location]:
     """Returns the other checkpoints of a remote one's repository, as `variants` does."""
     root = Path(*location.path.parts[:2])
-    found = _Source(str(root), root, location.name, location.storage).variants(for_draft)
+    found = Source(str(root), root, location.name, location.storage).variants(for_draft)
     return {label: other for label, other in found.items() if other != location}
 
 
-def _split_tag(model: str) -> tuple[str, str | None]:
+def split_tag(model: str) -> tuple[str, str | None]:
     if ":" not in model or Path(model).expanduser().exists():
         return model, None
     source, _, tag = model.rpartition(":")
     return source, tag
 
 
-def _is_repository_id(text: str) -> bool:
+def is_repository_id(text: str) -> bool:
     return bool(REPOSITORY_ID.fullmatch(text)) and not text.endswith((".gguf", ".safetensors"))
 
 
-def _repository(repository: str, models: Path) -> _Source:
+def repository_source(repository: str, models: Path) -> Source:
     # This module is slow to import, and most starts need no download.
     from lucebox.checkpoint.repository import Repository
 
     storage = Repository(repository, models)
-    return _Source(repository, storage.root, storage.root.name, storage)
+    return Source(repository, storage.root, storage.root.name, storage)
 
 
 def _checkpoint_of(file: Path) -> Path:
@@ -198,21 +198,20 @@ def downloaded(
     repository: str, tag: str | None, models: Path, *, for_draft: bool = False
 ) -> Path | None:
     """Finds a complete download in `models` or in the hub's own cache, without the network."""
-    for folder in filter(None, [models / repository, _hub_snapshot(repository)]):
+    for folder in filter(None, [models / repository, hub_snapshot(repository)]):
         with suppress(OSError, CheckpointError):
-            path = _choose_downloaded(_Source(repository, folder), tag, for_draft)
+            path = _choose_downloaded(Source(repository, folder), tag, for_draft)
             if _is_complete(path):
                 return path
     return None
 
 
-def _choose_downloaded(source: _Source, tag: str | None, for_draft: bool) -> Path:
+def _choose_downloaded(source: Source, tag: str | None, for_draft: bool) -> Path:
     """A tag chooses among all of the repository's files, so a near match that is here never wins.
 
     With no tag, whatever is here will do.
     """
-    listing = source.folder / LISTING_FILE
-    listed = listing.read_text(errors="replace").splitlines() if listing.exists() else []
+    listed = listed_names(source.folder)
     here = DISK.names(source.folder)
     if not tag and not for_draft and is_lone_head(here) and not gguf_candidates(here):
         raise CheckpointError(f"{source.folder} holds only an MTP head so far")
@@ -221,7 +220,13 @@ def _choose_downloaded(source: _Source, tag: str | None, for_draft: bool) -> Pat
     return source.choose(tag, for_draft).path
 
 
-def _hub_snapshot(repository: str) -> Path | None:
+def listed_names(folder: Path) -> list[str]:
+    """Returns the files that a download's repository had, or nothing if that is not known."""
+    listing = folder / LISTING_FILE
+    return listing.read_text(errors="replace").splitlines() if listing.exists() else []
+
+
+def hub_snapshot(repository: str) -> Path | None:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     with suppress(OSError):

@@ -58,6 +58,10 @@ class OllamaModel(NamedTuple):
             )
         return self.blobs["model"]
 
+    def tower(self) -> Path:
+        """Older models have a layer for it, and newer ones keep it in their own file."""
+        return self.blobs.get("projector") or self.weights()
+
     def sampling(self) -> dict[str, Any]:
         params = read_json(self.blobs["params"]) if "params" in self.blobs else {}
         return {new: params[old] for old, new in SAMPLING_KEYS.items() if old in params}

@@ -14,6 +14,8 @@ INDEX_FILE = "model.safetensors.index.json"
 # AutoGPTQ keeps here what transformers keeps under the config's `quantization_config`.
 GPTQ_CONFIG_FILE = "quantize_config.json"
 SINGLE_FILE = "model.safetensors"
+# These say how an image is prepared for the tower.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # Only the first of these that exists is fetched. With the last alone, the refusal names it.
 VOCABULARIES = (*VOCABULARY_FILES, "tekken.json")
 TOKENIZER_SETTINGS = (
@@ -22,6 +24,7 @@ TOKENIZER_SETTINGS = (
     "added_tokens.json",
     "generation_config.json",
     "chat_template.jinja",
+    "chat_template.json",
 )
 
 # The towers for images and sound may lie at the top, under the model, or under its text part.

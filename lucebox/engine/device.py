@@ -154,7 +154,8 @@ class MetaDevice(Device):
 class Weights:
     """Holds tensors in a device's own layout. Several programs may share them."""
 
-    def __init__(self, device: Device, tensors: Iterable[Tensor]) -> None:
+    def __init__(self, device: Device, tensors: Iterable[Tensor], *, is_lazy: bool = False) -> None:
+        """With `is_lazy`, it only takes the memory, and the caller must `write` every row."""
         self.device = device
         self.tensors = list(tensors)
         shapes = [
@@ -171,7 +172,7 @@ class Weights:
             for index, tensor in enumerate(self.tensors)
         }
         self.is_loaded = False
-        if isinstance(device, MetaDevice):
+        if is_lazy or isinstance(device, MetaDevice):
             return
         try:
             self.load()
@@ -211,10 +212,10 @@ class Weights:
     def _upload(self, tensor: Tensor, advance: Advance) -> None:
         for rows in tensor.slices():
             data = tensor.read(rows)
-            self._write(tensor, rows, data)
+            self.write(tensor, rows, data)
             advance(len(data))
 
-    def _write(self, tensor: Tensor, rows: range, data: bytes) -> None:
+    def write(self, tensor: Tensor, rows: range, data: bytes) -> None:
         target = self.native_tensors[tensor.name]
         checked(lib.lb_tensor_write(target, rows.start, data, len(data)))
 

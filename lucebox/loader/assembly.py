@@ -1,13 +1,11 @@
 """Carries out a plan on open devices: checks them, loads the weights, and makes the program."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 from lucebox.checkpoint import Checkpoint
 from lucebox.checkpoint.quantize import through_cache
-from lucebox.engine import Gpu, Graph, KvTypes, Program, Share, Tensor, Weights
-from lucebox.engine.selfcheck import self_check
+from lucebox.engine import Gpu, KvTypes, Program, Share, Tensor, Weights
 from lucebox.engine.tuning import tune
 from lucebox.errors import OutOfMemoryError, blaming
 from lucebox.loader.devices import Devices
@@ -62,23 +60,20 @@ class Assembly:
         plan = self._plan
         kv_types = plan.limits.kv_types
         for part in plan.parts:
-            self._self_check(part.device, part.graph, plan.tensors + plan.draft_tensors, kv_types)
+            self._devices.self_check(
+                part.device, part.graph, plan.tensors + plan.draft_tensors, kv_types
+            )
         if self._draft_device != self._head_device:
             draft_graph = self._model_graph.graph.subgraph([DRAFT_PASS])
-            self._self_check(self._draft_device, draft_graph, plan.draft_tensors, kv_types)
-
-    def _self_check(
-        self, name: str, graph: Graph, tensors: Iterable[Tensor], kv_types: KvTypes
-    ) -> None:
-        if isinstance(device := self._devices.open(name), Gpu):
-            with blaming(name):
-                self_check(device, graph, tensors, kv_types, self._findings)
+            self._devices.self_check(self._draft_device, draft_graph, plan.draft_tensors, kv_types)
 
     def _load_scorer(self, scorer_graph: ScorerGraph) -> Scorer:
         name = self._plan.main_device
         with blaming(name):
             scorer = Scorer(scorer_graph, self._devices.open(name))
-        self._self_check(name, scorer_graph.graph, scorer.program.weights[0].tensors, KvTypes())
+        self._devices.self_check(
+            name, scorer_graph.graph, scorer.program.weights[0].tensors, KvTypes()
+        )
         return scorer
 
     def _load_weights(self) -> tuple[list[Weights], Weights | None]:

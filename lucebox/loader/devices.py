@@ -1,13 +1,14 @@
 """Finds and opens the devices, and does without a GPU that will not do."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from typing import TypeVar
 
 from lucebox import machine
 from lucebox.console import warn
-from lucebox.engine import Cpu, Device, Gpu, cuda
+from lucebox.engine import Cpu, Device, Gpu, Graph, KvTypes, Tensor, cuda
 from lucebox.engine.gpus import GpuInfo, find_gpus
+from lucebox.engine.selfcheck import self_check
 from lucebox.errors import EngineError, LuceboxError, blaming
 from lucebox.loader.fit import Companions, fit
 from lucebox.loader.hardware import (
@@ -66,6 +67,14 @@ class Devices:
             needed = [part.device for part in plan.parts if part.on_gpu]
             if self._opened.keys() >= set(needed):
                 return plan
+
+    def self_check(
+        self, name: str, graph: Graph, tensors: Iterable[Tensor], kv_types: KvTypes
+    ) -> None:
+        """Raises if the device is a GPU that computes one of the graph's ops wrongly."""
+        if isinstance(device := self.open(name), Gpu):
+            with blaming(name):
+                self_check(device, graph, tensors, kv_types, self._settings.cache_dir / "cuda")
 
     def close(self, keep: Container[str] = ()) -> None:
         for name in [name for name in self._opened if name not in keep]:

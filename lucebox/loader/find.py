@@ -2,7 +2,8 @@
 
 from lucebox import machine
 from lucebox.checkpoint.locate import Location, locate
-from lucebox.errors import LuceboxError
+from lucebox.checkpoint.locate_tower import Origin, lacking_files, locate_tower, towers_of
+from lucebox.errors import CheckpointError, LuceboxError
 from lucebox.loader.drafter_fallback import is_drafter_disabled
 from lucebox.settings import Settings
 
@@ -32,6 +33,21 @@ def find_draft(settings: Settings) -> Location | None:
     if is_drafter_disabled(settings) or not settings.draft:
         return None
     return locate(settings.draft, settings.models / DRAFT_FOLDER, for_draft=True)
+
+
+def find_origin(settings: Settings, model: Location) -> Origin | None:
+    return Origin.of(model_for(settings), model, settings.models)
+
+
+def find_towers(settings: Settings, model: Location) -> list[Location]:
+    """Returns where the tower may lie, best first. A model on the disk has its own there too."""
+    if settings.named_tower:
+        return locate_tower(settings.named_tower, model, settings.models)
+    origin = find_origin(settings, model)
+    if lacking := lacking_files(model, origin):
+        advice = ": run `lucebox download-models` with this model" if origin else ""
+        raise CheckpointError(f"its file {lacking[0]} is not on the disk{advice}")
+    return towers_of(model, origin)
 
 
 def find_scorer(settings: Settings) -> Location:

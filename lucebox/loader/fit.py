@@ -7,17 +7,19 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from lucebox.engine import Device, KvType
+from lucebox.engine import Device
 from lucebox.errors import LuceboxError
 from lucebox.loader.experts import expert_layers
 from lucebox.loader.footprint import meta_device
 from lucebox.loader.hardware import CPU, GpuRoom, Hardware, gpu_index
 from lucebox.loader.last_split import is_worth_keeping
-from lucebox.loader.plan import USEFUL_CONTEXT, MemoryPlan, TooBigError, main_device
+from lucebox.loader.plan import FINE_KV_TYPES, USEFUL_CONTEXT, MemoryPlan, TooBigError, main_device
 from lucebox.loader.planner import Layout, Planner
 from lucebox.loader.pools import AGENT_SLOTS
 from lucebox.loader.precision import COARSEST_QUANT
+from lucebox.loader.vision import TowerRecipe
 from lucebox.models import ModelGraph
+from lucebox.runtime.image_encoder import embedding_bytes
 from lucebox.settings import Settings
 
 # `auto` leaves out a GPU with less than this share of the best one's free memory, and GPUs that
@@ -25,7 +27,6 @@ from lucebox.settings import Settings
 MIN_GPU_SHARE = 1 / 8
 # `auto` asks the CPU for help rather than serve less than this on the GPUs alone.
 BEARABLE_CONTEXT = 4096
-FINE_KV_TYPES = {KvType.F32, KvType.F16, KvType.Q8_0}
 
 # This returns the bytes that the model's companions, such as the scorer, take on such a device.
 Companions = Callable[[Device], int]
@@ -65,7 +66,8 @@ class _Search:
     ) -> None:
         self._model_graph = model_graph
         self._settings = settings
-        self._ram = hardware.ram
+        tower = model_graph.tower
+        self._ram = hardware.ram - (embedding_bytes(tower) if tower else 0)
         self._gpus = {gpu.name: gpu for gpu in hardware.gpus}
         self._useful_context = useful_context
         self._companions = companions
@@ -188,10 +190,8 @@ class _Search:
         self, devices: Sequence[str], reason: str, ram: int | None = None, quant: str | None = None
     ) -> MemoryPlan | None:
         memory = {name: self._ram if name == CPU else self._gpus[name].free for name in devices}
-        if self._companions:
-            main = main_device(list(devices))
-            with closing(meta_device(main, self._settings)) as device:
-                memory[main] -= self._companions(device)
+        main = main_device(list(devices))
+        memory[main] -= self._reserved_on(main)
         layout = Layout(memory, self._split, ram, quant)
         try:
             plan = self._plan(layout)
@@ -206,6 +206,14 @@ class _Search:
                     plan = kept
                     reason += ", as at the last start"
         return replace(plan, reason=reason)
+
+    def _reserved_on(self, name: str) -> int:
+        """Returns the bytes that the main device keeps for the companions and the vision tower."""
+        tower = self._model_graph.tower
+        with closing(meta_device(name, self._settings)) as device:
+            companions = self._companions(device) if self._companions else 0
+            vision = TowerRecipe(tower, self._settings, device).memory_bytes if tower else 0
+        return companions + vision
 
     def _plan(self, layout: Layout) -> MemoryPlan:
         return Planner(self._model_graph, self._settings, layout, self._useful_context).plan()

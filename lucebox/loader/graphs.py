@@ -1,6 +1,7 @@
 """Opens the checkpoints that the settings name, and builds their graphs. No weights are read."""
 
 from dataclasses import replace
+from functools import cache
 
 from lucebox.checkpoint import Checkpoint
 from lucebox.checkpoint.locate import Location
@@ -40,6 +41,8 @@ def graph_at(location: Location, settings: Settings) -> ModelGraph:
     """Returns the graph with exactly the drafter that the settings ask for, or raises."""
     wants_mtp = settings.speculation == "auto" and not settings.draft
     checkpoint = open_checkpoint(*location, mtp=wants_mtp)
+    # The drafter and the vision tower are both checked against the tokenizer.
+    checkpoint = replace(checkpoint, load_tokenizer=cache(checkpoint.load_tokenizer))
     if settings.rope_attention_factor:
         config = {**checkpoint.config, "rope_attention_factor": settings.rope_attention_factor}
         checkpoint = replace(checkpoint, config=config)

@@ -46,8 +46,9 @@ class ModelInstance:
             self.image_encoder = None
             image_feed = None
             if vision := model.vision:
-                self.image_encoder = ImageEncoder(vision.tower, vision.load, tasks)
+                self.image_encoder = ImageEncoder(vision.tower, vision.loader.load, tasks)
                 parts.callback(self.image_encoder.close)
+                parts.callback(vision.loader.cancel)
                 image_feed = ImageFeed(self.image_encoder, vision.row_token, settings.chunk, wakeup)
             self.scheduler = self._make_scheduler(image_feed, wakeup)
             use_counts = model.use_counts(settings)

@@ -19,19 +19,21 @@ from lucebox.loader.drafter_fallback import (
     with_next_drafter,
 )
 from lucebox.loader.fetch import fetch_for_load
+from lucebox.loader.find import find_model
 from lucebox.loader.graphs import graph_for, scorer_graph_for
 from lucebox.loader.last_split import record_split
 from lucebox.loader.needs import facts_of_devices, facts_of_model, facts_of_scorer
 from lucebox.loader.plan import ONE_GPU, USEFUL_CONTEXT, MemoryPlan, TooBigError
 from lucebox.loader.shortfalls import warn_of_shortfalls
+from lucebox.loader.tower_choice import NoVision, Planned, add_tower, warn_of_dropped_tower
 from lucebox.loader.use_counts import UseCounts
-from lucebox.loader.vision import Vision
+from lucebox.loader.vision import TowerRecipe, Vision
 from lucebox.models import ModelGraph
 from lucebox.models.config import DecoderConfig
 from lucebox.models.drafters import DraftModel
 from lucebox.models.scorer import ScorerGraph
 from lucebox.runtime.scorer import Scorer, scorer_bytes
-from lucebox.settings import Settings
+from lucebox.settings import Need, Settings
 from lucebox.settings.needs import facts_of_settings, warn_of_ignored
 
 
@@ -51,6 +53,7 @@ class Model:
     draft_weights: Weights | None
     scorer: Scorer | None = None
     vision: Vision | None = None
+    no_vision: NoVision | None = None  # why it has none
 
     @property
     def context(self) -> int:
@@ -113,6 +116,7 @@ def load_model(settings: Settings) -> Model:
     record_split(model.checkpoint, settings, model.plan, model.devices)
     had_gpus = bool(candidate_gpus(settings))
     warn_of_shortfalls(settings, model.plan, model.unpinned_bytes, had_gpus)
+    warn_of_dropped_tower(model.no_vision)
     _warn_of_ignored_settings(settings, model, scorer_graph)
     return model
 
@@ -125,6 +129,7 @@ def _warn_of_ignored_settings(
     facts |= facts_of_model(
         settings, model.config, model.program.graph, model.draft_model, model.plan
     )
+    facts[Need.VISION] = model.vision is not None
     if scorer_graph:
         facts |= facts_of_scorer(settings, scorer_graph)
     warn_of_ignored(settings, facts)
@@ -162,24 +167,48 @@ def _load(
         require_drafter_beside_head(model_graph, settings, plan)
         if model_graph.draft_model and not is_drafter_required(settings):
             _require_cheap_drafter(model_graph, settings, plan, plan_for, gpus)
-        _warn_of_untrained_context(model_graph, plan)
         tokenizer = model_graph.checkpoint.load_tokenizer()
+        model_graph, plan, no_vision = add_tower(
+            Planned(model_graph, plan),
+            find_model(settings),
+            settings,
+            partial(_plan_and_check_tower, plan_for, devices, settings),
+        )
+        _warn_of_untrained_context(model_graph, plan)
         assembled = Assembly(model_graph, plan, settings, devices).run(scorer_graph)
+        device = devices.open(plan.main_device)
+        tower = model_graph.tower
         model = Model(
             checkpoint=model_graph.checkpoint,
             config=model_graph.config,
             tokenizer=tokenizer,
             plan=assembled.plan,
-            device=devices.open(plan.main_device),
+            device=device,
             program=assembled.program,
             draft_model=model_graph.draft_model,
             draft_weights=assembled.draft_weights,
             scorer=assembled.scorer,
+            vision=Vision.of(tower, tokenizer, settings, device) if tower else None,
+            no_vision=no_vision,
         )
         if use_counts := model.use_counts(settings):
             use_counts.restore()
         on_failure.pop_all()
     return model
+
+
+def _plan_and_check_tower(
+    plan_for: Callable[[ModelGraph], MemoryPlan],
+    devices: Devices,
+    settings: Settings,
+    model_graph: ModelGraph,
+) -> MemoryPlan:
+    """The self-check comes now, since at the first image it would stall the other streams."""
+    plan = plan_for(model_graph)
+    if tower := model_graph.tower:
+        recipe = TowerRecipe(tower, settings, devices.open(plan.main_device))
+        devices.self_check(plan.main_device, tower.graph, recipe.tensors, recipe.limits.kv_types)
+    return plan
 
 
 def _require_cheap_drafter(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lucebox.engine import Graph, Limits, Tensor
+from lucebox.engine import Graph, KvType, Limits, Tensor
 from lucebox.errors import LuceboxError
 from lucebox.loader.footprint import Footprint, weight_bytes
 from lucebox.loader.hardware import CPU
@@ -13,6 +13,7 @@ from lucebox.settings import Settings
 USEFUL_CONTEXT = 8192
 GPU_USEFUL_CONTEXT = 32768
 MIN_CONTEXT = 256
+FINE_KV_TYPES = {KvType.F32, KvType.F16, KvType.Q8_0}  # These lose next to nothing.
 
 # The pool holds the pages, the state slots, attention's scratch memory and the expert cache. It
 # takes this share of what the rest leaves, since on a CPU other programs need room too.

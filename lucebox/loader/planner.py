@@ -158,7 +158,10 @@ class Planner:
         return CPU_SPLIT_CHUNKS if CPU in layout.memory else LARGE_CHUNKS
 
     def _scales(self, precision: Precision, chunk: int, tensors: list[Tensor]) -> Scales:
-        rows = chunk + pools.MAX_SEQUENCES
+        tower = self._model_graph.tower
+        # The rows of a bidirectional image see each other, so no chunk may cut it.
+        image_rows = tower.max_tokens if tower and tower.is_bidirectional else 0
+        rows = max(chunk, image_rows) + pools.MAX_SEQUENCES
         limits = Limits(
             rows, pools.MAX_SEQUENCES, self._max_context, 1, kv_types=precision.kv_types
         )

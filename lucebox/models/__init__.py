@@ -33,6 +33,7 @@ class ModelGraph(NamedTuple):
     graph: Graph
     draft_model: DraftModel | None
     tower: Tower | None = None  # It has a graph of its own.
+    draft: Checkpoint | None = None  # as it was given, so that the graph can be built again
 
 
 def open_checkpoint(
@@ -78,7 +79,7 @@ def build_graph(
     network.refuse_unused_tensors()
     if draft_model:
         draft_model.add_passes()
-    return ModelGraph(checkpoint, network.config, network.graph, draft_model, tower)
+    return ModelGraph(checkpoint, network.config, network.graph, draft_model, tower, draft)
 
 
 def _check_tower(tower: Tower, network: Network[Any]) -> None:

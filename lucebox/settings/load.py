@@ -15,6 +15,7 @@ from lucebox.settings.schema import SECTIONS, Settings, Source, flag_for
 # config.toml's values for these suit its own model, and do not apply to another.
 MODEL_SPECIFIC = (
     "quant",
+    "mmproj",
     "split",
     "expert_cache",
     "max_ctx",

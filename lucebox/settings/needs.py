@@ -30,6 +30,7 @@ class Need(Enum):
 
     # The loader decides these.
     YARN = "has no effect on a model without YaRN"
+    VISION = "has no effect without a vision tower"
     CPU = "has no effect on a GPU"
     EXPERTS = "has no effect on a model without experts"
     OWN_GPU_MEMORY = "has no effect without a GPU that has memory of its own"
@@ -55,6 +56,7 @@ class Need(Enum):
 
 # A setting that is not listed here always applies. The first unmet need gives the warning.
 NEEDS: dict[str, tuple[Need, ...]] = {
+    "image_max_tokens": (Need.VISION,),
     "rope_attention_factor": (Need.YARN,),
     "device": (Need.NO_OTHER_TARGET_DEVICE,),
     "split": (Need.SEVERAL_DEVICES,),

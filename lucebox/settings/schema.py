@@ -72,6 +72,14 @@ class Settings(BaseModel):
         min_length=1,
     )
     quant: Annotated[Quant, AnyCase] = _model("auto", "Quantise safetensors at load.")
+    mmproj: str = _model(
+        "auto",
+        "The vision tower: auto for the model's own, none, or an mmproj file, named as a model is.",
+        min_length=1,
+    )
+    image_max_tokens: HumanInt | None = _model(
+        None, "The most tokens for one image. By default, the tower's own.", ge=1, le=16384
+    )
     models: UserPath = _model(
         lambda: read_environment().data_home / "lucebox" / "models",
         "The folder that downloads go to.",
@@ -283,6 +291,14 @@ class Settings(BaseModel):
     def devices(self) -> tuple[str, ...]:
         """These are the model's devices in the order of its layers. `auto` names none."""
         return () if self.placement == "auto" else tuple(self.placement.split(","))
+
+    @property
+    def is_vision_off(self) -> bool:
+        return self.mmproj.lower() == "none"
+
+    @property
+    def named_tower(self) -> str | None:
+        return None if self.mmproj.lower() in ("auto", "none") else self.mmproj
 
     @property
     def prefill_curve_points(self) -> dict[int, float]:

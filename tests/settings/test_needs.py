@@ -11,7 +11,7 @@ ALWAYS_APPLY = {
     *("model", "quant", "models", "cache_dir", "target_device", "max_ctx", "threads", "chunk"),
     *("cache_type_k", "prefix_cache_budget", "kv_cache_dir", "speculation"),
     *("host", "port", "model_name", "api_key", "allow_origin", "drain_delay", "drain_timeout"),
-    *("default_max_tokens", "chat_template_file", "runtime"),
+    *("default_max_tokens", "chat_template_file", "runtime", "mmproj"),
 }
 AUTO = {"prefill_compression": "auto"}
 
