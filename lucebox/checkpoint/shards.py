@@ -15,7 +15,9 @@ INDEX_FILE = "model.safetensors.index.json"
 GPTQ_CONFIG_FILE = "quantize_config.json"
 SINGLE_FILE = "model.safetensors"
 # These say how an image is prepared for the tower.
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+PREPROCESSOR_FILE = "preprocessor_config.json"
+PROCESSOR_FILE = "processor_config.json"
+PROCESSOR_FILES = (PREPROCESSOR_FILE, PROCESSOR_FILE)
 # Only the first of these that exists is fetched. With the last alone, the refusal names it.
 VOCABULARIES = (*VOCABULARY_FILES, "tekken.json")
 TOKENIZER_SETTINGS = (
@@ -32,6 +34,7 @@ TOWER = re.compile(
     r"(model\.)?(language_model\.)?(model\.)?"
     r"(visual|vision_|audio_|embed_vision|embed_audio|multi_modal|connector)"
 )
+AUDIO = re.compile(r"^mm\.a\.|\b(audio_|embed_audio)")
 # These are never read: Mistral's own format, a LoRA, and what macOS leaves beside a copy.
 NOT_WEIGHTS = re.compile(r"consolidated|adapter|\.")
 NOT_A_SINGLE_FILE = re.compile(rf"^({NOT_WEIGHTS.pattern})|-\d+-of-\d+\.")
@@ -45,6 +48,10 @@ def tokenizer_files(names: list[str]) -> list[str]:
 
 def is_needed(tensor: str, mtp: bool) -> bool:
     return not TOWER.match(tensor) and (mtp or not tensor.startswith(MTP_PREFIX))
+
+
+def is_of_vision(tensor: str) -> bool:
+    return bool(TOWER.match(tensor)) and not AUDIO.search(tensor)
 
 
 def is_head_file(name: str) -> bool:
@@ -92,7 +99,7 @@ def tower_paths(folder: Path, storage: Storage = DISK) -> list[Path]:
     """Returns the weight files that may hold a tower."""
     names = storage.names(folder)
     if weight_map := _current_weight_map(folder, names, storage):
-        shards = {shard for tensor, shard in weight_map.items() if TOWER.match(tensor)}
+        shards = {shard for tensor, shard in weight_map.items() if is_of_vision(tensor)}
         return [folder / shard for shard in sorted(shards)]
     return [folder / _single_file(folder, _weight_files(names))]
 

@@ -3,7 +3,6 @@
 Its tensors and its config come as they are stored. `lucebox.models.vision` gives them one form.
 """
 
-import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,15 +10,19 @@ from lucebox.checkpoint import gguf_tensors, packed, safetensors
 from lucebox.checkpoint.base import Checkpoint, FileArray
 from lucebox.checkpoint.gguf_file import read_gguf
 from lucebox.checkpoint.gguf_names import keys_under
-from lucebox.checkpoint.shards import CONFIG_FILE, TOWER, tower_paths
+from lucebox.checkpoint.shards import (
+    AUDIO,
+    CONFIG_FILE,
+    PREPROCESSOR_FILE,
+    PROCESSOR_FILE,
+    is_of_vision,
+    tower_paths,
+)
 from lucebox.checkpoint.storage import DISK, Storage
 from lucebox.checkpoint.tokenizer import Tokenizer
 from lucebox.errors import CheckpointError
 
 GGUF_PREFIXES = ("v.", "mm.")
-AUDIO = re.compile(r"^mm\.a\.|\b(audio_|embed_audio)")
-PREPROCESSOR_FILE = "preprocessor_config.json"
-PROCESSOR_FILE = "processor_config.json"
 
 
 def read_tower(path: Path, storage: Storage = DISK) -> Checkpoint:
@@ -41,7 +44,7 @@ def _from_folder(folder: Path, storage: Storage) -> Checkpoint:
         name.removeprefix("model."): array
         for file in files
         for name, array in safetensors.arrays_in(file, storage)
-        if TOWER.match(name) and not AUDIO.search(name)
+        if is_of_vision(name)
     }
     config = config | {"image_processor": processor}
     return _checkpoint(folder, "safetensors", files, config, packed.assemble(arrays, config))

@@ -22,7 +22,7 @@ from lucebox.loader.fetch import fetch_for_load
 from lucebox.loader.find import find_model
 from lucebox.loader.graphs import graph_for, scorer_graph_for
 from lucebox.loader.last_split import record_split
-from lucebox.loader.needs import facts_of_devices, facts_of_model, facts_of_scorer
+from lucebox.loader.needs import facts_of_devices, facts_of_model, facts_of_scorer, facts_of_tower
 from lucebox.loader.plan import ONE_GPU, USEFUL_CONTEXT, MemoryPlan, TooBigError
 from lucebox.loader.shortfalls import warn_of_shortfalls
 from lucebox.loader.tower_choice import NoVision, Planned, add_tower, warn_of_dropped_tower
@@ -33,7 +33,7 @@ from lucebox.models.config import DecoderConfig
 from lucebox.models.drafters import DraftModel
 from lucebox.models.scorer import ScorerGraph
 from lucebox.runtime.scorer import Scorer, scorer_bytes
-from lucebox.settings import Need, Settings
+from lucebox.settings import Settings
 from lucebox.settings.needs import facts_of_settings, warn_of_ignored
 
 
@@ -129,7 +129,7 @@ def _warn_of_ignored_settings(
     facts |= facts_of_model(
         settings, model.config, model.program.graph, model.draft_model, model.plan
     )
-    facts[Need.VISION] = model.vision is not None
+    facts |= facts_of_tower(settings, model.vision.tower if model.vision else None)
     if scorer_graph:
         facts |= facts_of_scorer(settings, scorer_graph)
     warn_of_ignored(settings, facts)

@@ -8,6 +8,7 @@ from lucebox.loader.precision import is_latent
 from lucebox.models.config import DecoderConfig
 from lucebox.models.drafters import DFlash, DraftModel
 from lucebox.models.scorer import ScorerGraph
+from lucebox.models.vision import Tower
 from lucebox.settings import Need, Settings
 
 
@@ -40,6 +41,13 @@ def facts_of_model(
         chain_length = draft_model.config.block_size - 1  # a block starts with the last token
         facts[Need.ROOM_FOR_TREE] = settings.ddtree_budget > chain_length
         facts[Need.DFLASH_WITHOUT_WINDOW] = not draft_model.config.sliding_window
+    return facts
+
+
+def facts_of_tower(settings: Settings, tower: Tower | None) -> dict[Need, bool]:
+    facts = {Need.VISION: tower is not None}
+    if tower and settings.image_max_tokens:
+        facts[Need.ROOM_FOR_IMAGE] = tower.max_tokens <= settings.image_max_tokens
     return facts
 
 

@@ -31,6 +31,7 @@ class Need(Enum):
     # The loader decides these.
     YARN = "has no effect on a model without YaRN"
     VISION = "has no effect without a vision tower"
+    ROOM_FOR_IMAGE = "is raised to the least that the vision tower gives for an image"
     CPU = "has no effect on a GPU"
     EXPERTS = "has no effect on a model without experts"
     OWN_GPU_MEMORY = "has no effect without a GPU that has memory of its own"
@@ -56,7 +57,7 @@ class Need(Enum):
 
 # A setting that is not listed here always applies. The first unmet need gives the warning.
 NEEDS: dict[str, tuple[Need, ...]] = {
-    "image_max_tokens": (Need.VISION,),
+    "image_max_tokens": (Need.VISION, Need.ROOM_FOR_IMAGE),
     "rope_attention_factor": (Need.YARN,),
     "device": (Need.NO_OTHER_TARGET_DEVICE,),
     "split": (Need.SEVERAL_DEVICES,),

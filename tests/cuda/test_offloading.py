@@ -32,9 +32,9 @@ WITH_EXPERTS = [
 ALL = "1TB"
 PRINT_EXPERTS_AND_PEAK = """
 import resource, sys
-from lucebox.loader import assembly
+from lucebox.loader import assembly, devices
 from support.stepping import load
-assembly.self_check = assembly.tune = lambda *_: None  # A dry run computes nothing.
+devices.self_check = assembly.tune = lambda *_: None  # A dry run computes nothing.
 plan = load(sys.argv[1], expert_cache=0).plan
 print(plan.offloaded_bytes, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """

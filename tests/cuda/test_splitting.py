@@ -9,7 +9,7 @@ from launch_counts import DRY_RTX_3090, UnreadWeights
 
 from lucebox.engine import Program
 from lucebox.errors import EngineError, LuceboxError
-from lucebox.loader import assembly
+from lucebox.loader import assembly, devices
 from lucebox.loader.identity import identity_of
 from support import drafts, families, tiny
 from support.fitting import plan_for, qwen
@@ -204,7 +204,7 @@ def test_a_gpu_that_fails_is_closed_and_left_out(host, tiny_model, monkeypatch, 
         if gpu.name in broken:
             raise EngineError("it failed its self-check")
 
-    monkeypatch.setattr(assembly, "self_check", self_check)
+    monkeypatch.setattr(devices, "self_check", self_check)
     host.has_gpus(RTX_3090, RTX_3090)
     broken = {"cuda:0"}
     assert plan_of(tiny_model, device="auto", **SMALL).device == "cuda:1"
@@ -227,10 +227,8 @@ def test_a_gpu_that_fails_is_closed_and_left_out(host, tiny_model, monkeypatch, 
 
 def test_each_gpu_is_checked_and_tuned(tiny_model, monkeypatch):
     calls = []
-    for name in ("self_check", "tune"):
-        monkeypatch.setattr(
-            assembly, name, lambda gpu, *_, name=name: calls.append((name, gpu.name))
-        )
+    for module, name in ((devices, "self_check"), (assembly, "tune")):
+        monkeypatch.setattr(module, name, lambda gpu, *_, name=name: calls.append((name, gpu.name)))
     plan_of(tiny_model, device=BOTH, **SMALL)
     assert calls == [(name, gpu) for name in ("self_check", "tune") for gpu in BOTH.split(",")]
 
