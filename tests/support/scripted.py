@@ -48,7 +48,7 @@ class ScriptedProgram:
     def prompt(self):
         return b"".join(map(self.tokenizer.token_bytes, self.prompt_tokens)).decode()
 
-    def submit(self, rows, sequences):
+    def submit(self, rows, sequences, pass_index=0, inputs=None):
         return SimpleNamespace(wait_in_place=lambda: self.step(rows, sequences))
 
     def step(self, rows, sequences):
