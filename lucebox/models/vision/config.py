@@ -21,8 +21,6 @@ from lucebox.errors import first_problem
 from lucebox.models.config import MAX_HEAD_DIM, PositiveSize
 
 CHANNELS = 3
-# Only config.json may leave these to a default.
-REQUIRED_IN_GGUF = ("hidden_size", "num_hidden_layers", "num_attention_heads", "patch_size")
 
 T = TypeVar("T")
 PerChannel = Annotated[
@@ -31,8 +29,8 @@ PerChannel = Annotated[
 ]
 
 
-class TowerConfig(BaseModel):
-    """A subclass adds fields and their keys, and gives the defaults that transformers has."""
+class PatchConfig(BaseModel):
+    """How pixels become patches. A subclass adds fields and keys, and transformers' defaults."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -48,20 +46,16 @@ class TowerConfig(BaseModel):
     }
     gguf_keys: ClassVar[dict[str, str]] = {
         "hidden_size": "clip.vision.embedding_length",
-        "intermediate_size": "clip.vision.feed_forward_length",
-        "num_hidden_layers": "clip.vision.block_count",
-        "num_attention_heads": "clip.vision.attention.head_count",
         "patch_size": "clip.vision.patch_size",
         "layer_norm_eps": "clip.vision.attention.layer_norm_epsilon",
         "text_hidden_size": "clip.vision.projection_dim",
         "image_mean": "clip.vision.image_mean",
         "image_std": "clip.vision.image_std",
     }
+    # The defaults of these hold only for config.json, which omits a value that equals its default.
+    required_in_gguf: ClassVar[tuple[str, ...]] = ("hidden_size", "patch_size")
 
     hidden_size: PositiveSize
-    intermediate_size: PositiveSize
-    num_hidden_layers: PositiveSize
-    num_attention_heads: PositiveSize
     patch_size: PositiveSize
     layer_norm_eps: PositiveFloat = 1e-6
     text_hidden_size: PositiveSize
@@ -72,10 +66,6 @@ class TowerConfig(BaseModel):
     do_normalize: bool = True
     image_mean: PerChannel[float] = (0.5, 0.5, 0.5)
     image_std: PerChannel[PositiveFloat] = (0.5, 0.5, 0.5)
-
-    @property
-    def head_dim(self) -> int:
-        return self.hidden_size // self.num_attention_heads
 
     @property
     def patch_width(self) -> int:
@@ -99,7 +89,7 @@ class TowerConfig(BaseModel):
         if checkpoint.format == "gguf":
             keys = cls.gguf_keys
             values = {field: checkpoint.config.get(key) for field, key in keys.items()}
-            for field in REQUIRED_IN_GGUF:
+            for field in cls.required_in_gguf:
                 if values[field] is None:
                     raise checkpoint.error(f"the key {keys[field]} is missing")
         else:
@@ -111,6 +101,25 @@ class TowerConfig(BaseModel):
             place, complaint = first_problem(error)
             key = keys.get(place.partition(".")[0], place) or "the vision tower's config"
             raise checkpoint.error(f"{key}: {complaint}") from None
+
+
+class TowerConfig(PatchConfig):
+    """The settings of a tower that has layers of attention."""
+
+    gguf_keys = PatchConfig.gguf_keys | {
+        "intermediate_size": "clip.vision.feed_forward_length",
+        "num_hidden_layers": "clip.vision.block_count",
+        "num_attention_heads": "clip.vision.attention.head_count",
+    }
+    required_in_gguf = (*PatchConfig.required_in_gguf, "num_hidden_layers", "num_attention_heads")
+
+    intermediate_size: PositiveSize
+    num_hidden_layers: PositiveSize
+    num_attention_heads: PositiveSize
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:

@@ -57,6 +57,10 @@ class SmolVlmTowerConfig(TowerConfig):
         "scale_factor": "clip.vision.projector.scale_factor",
         "longest_edge": "clip.vision.preproc_image_size",
     }
+    required_in_gguf = (
+        *TowerConfig.required_in_gguf,
+        *("intermediate_size", "image_size", "scale_factor", "text_hidden_size"),
+    )
 
     hidden_size: PositiveSize = 1152
     intermediate_size: PositiveSize = 3072

@@ -55,7 +55,7 @@ class Tower(Encoder, ABC):
 
     model_types: ClassVar[tuple[str, ...]]  # These are `Checkpoint.architecture` in safetensors.
     projector_types: ClassVar[tuple[str, ...]]  # GGUF knows it by these.
-    text_architectures: ClassVar[tuple[str, ...]]  # It serves language models of these.
+    text_architectures: tuple[str, ...]  # It serves language models of these.
 
     marker: ClassVar[str]  # The model's chat template writes this for an image.
     row_token: ClassVar[str]  # A row that takes an embedding has this token besides.
