@@ -77,7 +77,7 @@ class Gemma4(Network[Gemma4Config]):
         q, cache = self.queries_and_cache(x, index, prefix)
         head_dim = self.config.attention_shape(index).head_dim
         q = self._rope(index)(self.norm(q, f"{prefix}.q_norm", head_dim))
-        h = self.graph.attention(cache, q, scale=1)
+        h = self.graph.attention(cache, q, scale=1, whole_images=self._sees_whole_images(index))
         return self.linear(h, f"{prefix}.o_proj", x.width)
 
     def queries_and_cache(self, x: Value, index: int, prefix: str) -> tuple[Value, int]:
@@ -102,6 +102,11 @@ class Gemma4(Network[Gemma4Config]):
     def queries(self, x: Value, index: int, prefix: str) -> Value:
         n_heads, _, head_dim = self.config.attention_shape(index)
         return self.linear(x, f"{prefix}.q_proj", n_heads * head_dim)
+
+    def _sees_whole_images(self, index: int) -> bool:
+        """Layers with full attention stay causal in every model."""
+        is_bidirectional = self.tower is not None and self.tower.is_bidirectional
+        return is_bidirectional and self.config.is_sliding(index)
 
     def _rope(self, index: int) -> Rope:
         config = self.config

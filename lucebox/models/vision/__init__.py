@@ -4,12 +4,14 @@ from pathlib import Path
 
 from lucebox.checkpoint import DISK, Checkpoint, Storage
 from lucebox.checkpoint.tower import read_tower
+from lucebox.models.vision.gemma_encoder import GemmaEncoderTower
+from lucebox.models.vision.gemma_unified import GemmaUnifiedTower
 from lucebox.models.vision.smolvlm import SmolVlmTower
 from lucebox.models.vision.tower import Grid, RunPass, Tower, Vectors
 
 __all__ = ["TOWERS", "Grid", "RunPass", "Tower", "Vectors", "open_tower"]
 
-TOWERS: tuple[type[Tower], ...] = (SmolVlmTower,)
+TOWERS: tuple[type[Tower], ...] = (SmolVlmTower, GemmaEncoderTower, GemmaUnifiedTower)
 
 
 def open_tower(path: Path, max_tokens: int | None = None, storage: Storage = DISK) -> Tower | None:
