@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lucebox.chat.attachments import Attachments
 from lucebox.errors import RequestError
 from lucebox.settings import Effort
 from lucebox.timeshare import cooperate
@@ -41,7 +42,7 @@ class ToolCall:
 @dataclass(frozen=True)
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
-    content: str = ""
+    content: str = ""  # It has a mark in the place of each picture.
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # A tool message names the call that it answers.
@@ -106,6 +107,7 @@ class Conversation:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # A final assistant message is the start of the reply.
     decoding: Decoding = field(default_factory=Decoding)
+    attachments: Attachments = field(default_factory=dict)
 
     @property
     def has_reply_format(self) -> bool:

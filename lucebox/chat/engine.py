@@ -48,6 +48,7 @@ class ChatEngine:
             defaults,
             instance.identity,
             disk_io=instance.disk_writer,
+            image_tokens=model.vision.tokens if model.vision else None,
         )
         self._request_builder = RequestBuilder(
             model, settings, self.prompt_builder, self.envelope, self.default_sampling

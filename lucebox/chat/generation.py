@@ -75,6 +75,7 @@ class DirectGeneration:
                 choice.sampling,
                 controller,
                 processor,
+                images=choice.images,
                 group=group,
                 score_prompt=choice.echo and choice.sampling.logprobs is not None,
                 attends_whole_prompt=choice.attends_whole_prompt,

@@ -4,8 +4,10 @@ from array import array
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from lucebox.chat.attachments import MARK, Attachments, expand_marks, without_marks
 from lucebox.chat.cards import ModelCard
 from lucebox.chat.conversation import Conversation, Message, Tool, ToolCall
 from lucebox.chat.encoder import PromptEncoder
@@ -25,11 +27,12 @@ from lucebox.chat.thinking import (
 from lucebox.chat.token_history import ConversationHash, TokenHistory, TurnBoundary
 from lucebox.chat.tools import call_format_named
 from lucebox.checkpoint import Tokenizer
-from lucebox.checkpoint.tokenizer import NO_LIMIT
+from lucebox.checkpoint.tokenizer import NO_LIMIT, take_tokens
 from lucebox.console import warn
 from lucebox.errors import RequestError
 from lucebox.models import ChatDefaults
 from lucebox.runtime.cache.disk_store import DiskStore
+from lucebox.runtime.images import ImageTokens
 from lucebox.settings import Effort, Settings
 from lucebox.timeshare import cooperate
 
@@ -39,6 +42,7 @@ class Prompt:
     tokens: "array[int]"
     history_tokens: "array[int]"  # The token history supplied this start of `tokens`, if any.
     text: str  # This escaped text gave the rest of `tokens`.
+    attachments: Attachments
     conversation_hash: ConversationHash | None  # Without one, the reply is not remembered.
     phase: Phase
     follows_thinking: bool  # The prompt ends in a closed block, so newlines precede the reply.
@@ -56,6 +60,7 @@ class PromptBuilder:
         identity: str = "",
         *,
         disk_io: Executor | None = None,
+        image_tokens: ImageTokens | None = None,
     ) -> None:
         """`identity` names the model on disk, where `disk_io` writes the token history."""
         plain_template, tools_template, self._chat_error = load_templates(
@@ -78,13 +83,21 @@ class PromptBuilder:
         self.tool_calls_readable = choice.is_readable
         self.call_format = call_format_named(choice.name)
 
-        self._plain_adapter = TemplateAdapter(plain_template, self.call_format, with_tools=False)
-        self._tools_adapter = TemplateAdapter(tools_template, self.call_format, with_tools=True)
+        self._image_tokens = image_tokens
+        image_marker = image_tokens.tower.marker if image_tokens else ""
+        adapter = partial(TemplateAdapter, call_format=self.call_format, image_marker=image_marker)
+        self._plain_adapter = adapter(plain_template, with_tools=False)
+        self._tools_adapter = adapter(tools_template, with_tools=True)
         self.template_renders_tools = self._tools_adapter.caps.tools
         self._reserved_variables = {"messages", "tools", "add_generation_prompt"}
         self._reserved_variables.update(tokenizer.named_tokens)
 
-        markup = [*distinct_sources, *self.call_format.markers, *self._framing.markers]
+        markup = [
+            *distinct_sources,
+            *self.call_format.markers,
+            *self._framing.markers,
+            image_marker,
+        ]
         if self.markers:
             markup += [self.markers.opener, self.markers.closer]
         self.encoder = PromptEncoder(tokenizer, "".join(markup))
@@ -123,7 +136,10 @@ class PromptBuilder:
         messages = [self._split_inline_reasoning(message) for message in conversation.messages]
         reply_start = ""
         if continues_reply(conversation):
-            reply_start = self.encoder.escape_special_tokens(messages.pop().content)
+            begun = messages.pop().content
+            reply_start = self.encoder.escape_special_tokens(without_marks(begun))
+            if marks := MARK.findall(begun):  # No template sees the start of a reply.
+                messages.append(Message("user", "\n".join(marks)))
         variables = self._template_variables(conversation, thinking, effort)
 
         first_new = _index_after_last_reply(messages)
@@ -131,7 +147,9 @@ class PromptBuilder:
         conversation_hash = None
         if self.token_history:
             tools = [tool_dict(tool) for tool in conversation.tools]
-            answered = ConversationHash.start(tools, variables).extended(messages[:first_new])
+            image_identity = self._image_tokens.identity if self._image_tokens else ""
+            start = ConversationHash.start(tools, variables, image_identity=image_identity)
+            answered = start.extended(messages[:first_new])
             if first_new:
                 history_tokens = self.token_history.get(answered)
             if not reply_start:
@@ -144,7 +162,8 @@ class PromptBuilder:
 
         def finish(known_tokens: "array[int]", text: str) -> Prompt:
             text, phase = self._with_ending(text, reply_start, thinking)
-            return self._encode(known_tokens, text, conversation_hash, phase, limit)
+            attachments = conversation.attachments
+            return self._prompt(known_tokens, text, attachments, conversation_hash, phase, limit)
 
         if history_tokens and (new_text := self._turn_boundary.text_after_reply(text)):
             prompt = finish(history_tokens, new_text)
@@ -158,7 +177,21 @@ class PromptBuilder:
             return prompt
         opening = "" if prompt.phase is Phase.THINKING else self.markers.opening
         text = prompt.text + opening + preamble
-        return self._encode(prompt.history_tokens, text, prompt.conversation_hash, Phase.THINKING)
+        return self._prompt(
+            prompt.history_tokens,
+            text,
+            prompt.attachments,
+            prompt.conversation_hash,
+            Phase.THINKING,
+        )
+
+    def encode(self, text: str, attachments: Attachments, limit: int = NO_LIMIT) -> "array[int]":
+        """Returns the tokens of escaped text, or only their start once that passes `limit`."""
+        if not self._image_tokens or not attachments:
+            return self.encoder.encode(text, limit)
+        pieces = expand_marks(text, attachments, self._image_tokens)
+        encode = partial(self.encoder.encode, limit=limit)
+        return take_tokens((encode(p) if isinstance(p, str) else p for p in pieces), limit)
 
     def remember(self, prompt: Prompt, reply: Message, generated: Iterable[int]) -> None:
         """Adds a reply's ids to the token history. With `disk_io`, this waits for no disk."""
@@ -214,18 +247,20 @@ class PromptBuilder:
             phase = Phase.REPLY
         return text + reply_start, phase
 
-    def _encode(
+    def _prompt(
         self,
         history_tokens: "array[int]",
         text: str,
+        attachments: Attachments,
         conversation_hash: ConversationHash | None,
         phase: Phase,
         limit: int = NO_LIMIT,
     ) -> Prompt:
         return Prompt(
-            tokens=history_tokens + self.encoder.encode(text, limit),
+            tokens=history_tokens + self.encode(text, attachments, limit),
             history_tokens=history_tokens,
             text=text,
+            attachments=attachments,
             conversation_hash=conversation_hash,
             phase=phase,
             follows_thinking=self.markers is not None and _ends_with(text, self.markers.closer),
@@ -252,7 +287,7 @@ class PromptBuilder:
         return Message(
             role=message.role,
             content=escape(message.content),
-            reasoning=escape(message.reasoning),
+            reasoning=escape(without_marks(message.reasoning)),
             calls=calls,
             call_id=escape(message.call_id),
         )

@@ -9,6 +9,7 @@ from lucebox.chat.grammar.matcher import GrammarMatcher
 from lucebox.chat.output_form import OutputForm
 from lucebox.chat.thinking_closer import ClosePlan
 from lucebox.engine import Sampling
+from lucebox.runtime.images import PromptImage
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class GenerationRequest:
     single_call: bool = False
     collapse_bursts: bool = False
     echo: bool = False
+    images: Sequence[PromptImage] = ()
     attends_whole_prompt: bool = False  # --fa-window must hide none of it
     remember: Callable[[Message, list[int]], None] | None = None  # files it in the token history
     warnings: tuple[str, ...] = ()  # each names a part of the request that is not served

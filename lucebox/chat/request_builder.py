@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+from lucebox.chat.attachments import Attachments, blaming_field, without_marks
 from lucebox.chat.bans import token_bans
 from lucebox.chat.conversation import Conversation, Decoding
 from lucebox.chat.envelope import Budget, Envelope
@@ -33,7 +34,9 @@ from lucebox.engine import Sampling
 from lucebox.errors import ContextOverflowError, RequestError
 from lucebox.loader.model import Model
 from lucebox.models import family_of
+from lucebox.runtime.images import PromptImage
 from lucebox.settings import Settings
+from lucebox.timeshare import cooperate
 
 REPLY_SHARE = 8  # old reasoning may not push a prompt into the last eighth of the context
 # Claude Code drops as many tokens as a refusal says are too many, so a near miss is counted whole.
@@ -69,6 +72,7 @@ class RequestBuilder:
         call_format = prompt_builder.call_format
         self._tokenizer = tokenizer
         self._context = model.context
+        self._vision = model.vision
         self._most_counted = max(CONTEXTS_COUNTED * model.context, LEAST_TOKENS_COUNTED)
         self._vocab_size = model.config.vocab_size
         self._settings = settings
@@ -125,7 +129,9 @@ class RequestBuilder:
         )
         decoding = conversation.decoding
         max_tokens = 0 if decoding.max_tokens == 0 else budget.total
-        request = self._request(prompt.tokens, decoding, max_tokens)
+        request = self._request(
+            prompt.tokens, decoding, max_tokens, has_keys=bool(prompt.attachments)
+        )
         # A reply that the client has begun has its header already.
         framing = ONE_MESSAGE if prompt.phase is Phase.REPLY else self._framing
         grammar = grammar_for(conversation, tools, call_format, framing) if has_grammar else None
@@ -151,6 +157,7 @@ class RequestBuilder:
         may_think = is_thinking_on or conversation.thinking.enabled is None
         return replace(
             request,
+            images=self._checked_images(prompt.tokens, prompt.attachments),
             form=form,
             hidden_tokens=self._hidden_tokens - parsed_tokens,
             mask=self._no_call_mask if forbids_calls else None,
@@ -187,6 +194,18 @@ class RequestBuilder:
             warnings=(*request.warnings, *relaxation_warnings(grammar)),
         )
 
+    def _checked_images(self, tokens: Sequence[int], attachments: Attachments) -> list[PromptImage]:
+        """Only a prompt that fits has its pictures decoded, and only those that it has kept."""
+        if not self._vision or not attachments:
+            return []
+        fields = {attachment.picture: attachment.field for attachment in attachments.values()}
+        images = self._vision.tokens.locate(tokens, fields)
+        for image in images:
+            cooperate()
+            with blaming_field(fields[image.picture]):
+                image.picture.check()
+        return images
+
     def _compile(self, grammar: Grammar, decoding: Decoding) -> GrammarMatcher:
         field = decoding.grammar.field if decoding.grammar else None
         return self._grammars.compile(grammar.text, field)
@@ -195,7 +214,7 @@ class RequestBuilder:
         """Returns tokens of the messages if they pass `limit`, and escaping them would be dear."""
         escapes = self._prompt_builder.encoder.count_escapes(conversation.texts())
         if escapes > FEW_ESCAPES and limit < NO_LIMIT:
-            contents = (message.content.strip() for message in conversation.messages)
+            contents = (without_marks(message.content).strip() for message in conversation.messages)
             encode = partial(self._tokenizer.encode_lazily, plain=True)
             tokens = take_tokens(chain.from_iterable(map(encode, contents)), limit)
             if len(tokens) > limit:
@@ -248,7 +267,7 @@ class RequestBuilder:
         return _BudgetedPrompt(prompt, budget_after(prompt), is_thinking_on=False)
 
     def _request(
-        self, prompt: Sequence[int], decoding: Decoding, max_tokens: int
+        self, prompt: Sequence[int], decoding: Decoding, max_tokens: int, *, has_keys: bool = False
     ) -> GenerationRequest:
         if not prompt:
             raise RequestError("the prompt is empty", "prompt")
@@ -257,7 +276,7 @@ class RequestBuilder:
         overrides = {"seed": secrets.randbits(SEED_BITS), **decoding.sampling}
         sampling = replace(self._default_sampling, **overrides)
         token_ids: dict[str, Collection[int]] = {
-            "prompt": prompt,
+            "prompt": [max(prompt)] if has_keys else prompt,  # A picture's keys are negative.
             "logit_bias": sampling.logit_bias,
         }
         for name, tokens in token_ids.items():

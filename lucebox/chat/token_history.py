@@ -16,6 +16,7 @@ from typing import NamedTuple, Self
 
 from cachetools import LRUCache
 
+from lucebox.chat.attachments import MARK, digest_of, without_marks
 from lucebox.chat.conversation import Message
 from lucebox.chat.encoder import secret_digits
 from lucebox.chat.templates.history import first_indices
@@ -30,6 +31,8 @@ MAX_UNWRITTEN_BYTES = 16 << 20  # While the disk is this far behind, entries sta
 FILE_VERSION = b"2"
 MAX_HEADER_CHARACTERS = 400  # A template puts no more between a turn's end and the next content.
 NO_CALL = -1  # This stands for the index of the call when a message answers none.
+# A message's first visible character may follow a picture. A second picture stands in for it.
+MESSAGE_START = re.compile(rf"\s*(?:{MARK.pattern}\s*)?(?:(?!{MARK.pattern})\S)?")
 
 
 def _digest(text: str) -> str:
@@ -42,11 +45,12 @@ class ConversationHash(NamedTuple):
     digest: str
     reasoning_digests: tuple[str, ...] = ()  # Each reply has one, which is empty without reasoning.
     last_call_ids: tuple[str, ...] = ()
+    image_identity: str = ""  # This names all that a picture's tokens depend on, but the picture.
 
     @classmethod
-    def start(cls, *context: object) -> Self:
+    def start(cls, *context: object, image_identity: str = "") -> Self:
         """Returns the hash of no messages. `context` is whatever else the template is given."""
-        return cls(_digest(json.dumps(context)))
+        return cls(_digest(json.dumps(context)), image_identity=image_identity)
 
     def extended(self, messages: Iterable[Message]) -> "ConversationHash":
         digest = self.digest
@@ -55,6 +59,9 @@ class ConversationHash(NamedTuple):
         index_of_call = first_indices(call_ids)
         for message in messages:
             cooperate()
+            if MARK.search(message.content):
+                digest = _digest(json.dumps([digest, self.image_identity, _layout(message)]))
+                message = replace(message, content=without_marks(message.content))
             if message.role == "assistant":
                 digest = _digest(digest + _reply_text(message))
                 reasoning = message.reasoning.strip()
@@ -65,7 +72,14 @@ class ConversationHash(NamedTuple):
                 # Clients may give calls other ids, so a result is tied to its call by position.
                 call_index = index_of_call.get(message.call_id, NO_CALL)
                 digest = _digest(f"{digest}{message.role}{call_index} {message.content}")
-        return ConversationHash(digest, tuple(reasoning_digests), call_ids)
+        return ConversationHash(digest, tuple(reasoning_digests), call_ids, self.image_identity)
+
+
+def _layout(message: Message) -> list[str]:
+    """Returns a message's texts and the digests of its pictures, in turns."""
+    pieces = MARK.split(message.content)
+    pieces[1::2] = map(digest_of, pieces[1::2])
+    return pieces
 
 
 def _reply_text(reply: Message) -> str:
@@ -102,7 +116,7 @@ class TurnBoundary:
         content gives the same text as it would without the sentinel.
         """
         cooperate()
-        content = re.sub(r"\S|\Z", lambda match: match[0] + sentinel, message.content, count=1)
+        content = MESSAGE_START.sub(lambda match: match[0] + sentinel, message.content, count=1)
         return replace(message, content=content)
 
     def unmark(self, text: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from lucebox.chat.attachments import without_marks
 from lucebox.chat.compression.selection import MAX_OVERSHOOT
 from lucebox.chat.compression.spans import Contents, with_contents
 from lucebox.chat.conversation import Conversation
@@ -17,7 +18,8 @@ class TokenCounter:
         self.prompt = count_prompt
 
     def text(self, text: str) -> int:
-        return len(self._encoder.encode(self._encoder.escape_special_tokens(text)))
+        """Pictures are never shortened, so they count only in a whole prompt."""
+        return len(self._encoder.encode(self._encoder.escape_special_tokens(without_marks(text))))
 
     def contents(self, contents: Contents) -> int:
         return sum(self.text(content) for content in contents.values())

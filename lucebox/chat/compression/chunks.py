@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
+from lucebox.chat.attachments import SPACED_MARK, on_own_lines
+
 CHUNK_TOKENS = 32  # A chunk ends at the sentence end that is nearest to this length.
 MAX_SENTENCE_CHARACTERS = 320  # A longer sentence is split between words.
 GAP = " [...]"
@@ -17,10 +19,23 @@ WORD_RUN = re.compile(r".{1,128}(?=\s|\Z)|.{1,320}?(?=\s|\Z)|.{128}", re.DOTALL)
 class Chunk(NamedTuple):
     text: str
     tokens: list[int]  # These are the scorer's tokens, not the model's.
+    marks: tuple[str, ...] = ()  # These pictures follow it, and stay whether it is kept or not.
 
 
 def split_into_chunks(text: str, encode: Callable[[str], list[int]]) -> list[Chunk]:
-    """Splits the text and not its tokens, so that what is kept is exactly what the client sent."""
+    """Splits the text and not its tokens, so that what is kept is exactly what the client sent.
+
+    The text must not start with a picture.
+    """
+    first, *rest = SPACED_MARK.split(text)
+    chunks = _text_chunks(first, encode)
+    for mark, text_after in zip(rest[::2], rest[1::2], strict=True):
+        chunks[-1] = chunks[-1]._replace(marks=(*chunks[-1].marks, mark))
+        chunks += _text_chunks(text_after, encode)
+    return chunks
+
+
+def _text_chunks(text: str, encode: Callable[[str], list[int]]) -> list[Chunk]:
     chunks: list[Chunk] = []
     for sentence in _sentences(text):
         tokens = encode(sentence)
@@ -47,6 +62,9 @@ def join_chunks(chunks: list[Chunk], kept: Container[int], first_index: int = 0)
         elif not is_in_gap:
             parts.append(GAP)
             is_in_gap = True
+        if chunk.marks:
+            parts.append(on_own_lines(chunk.marks))
+            is_in_gap = False
     return "".join(parts)
 
 

@@ -5,7 +5,6 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from lucebox.chat.compression.budget import TokenBudget, TokenCounter, choose_budget
-from lucebox.chat.compression.chunks import GAP
 from lucebox.chat.compression.routing import Route, Scope, configured_ratio
 from lucebox.chat.compression.spans import (
     Contents,
@@ -108,7 +107,7 @@ class Planner:
 
     def _plan_old_message(self, group: SpanGroup, route: Route) -> GroupPlan:
         (span,) = group.spans
-        fixed = self._counter.text(span.content_with(GAP))
+        fixed = self._counter.text(span.shortest_content)
         compressible = self._counter.text(span.text)
         keep_ratio = configured_ratio(fixed + compressible, self._settings)
         budget = TokenBudget(fixed, compressible, keep_ratio)

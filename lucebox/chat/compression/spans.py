@@ -1,7 +1,7 @@
 """Finds the spans of a conversation that may be shortened, and the query to rank their text by.
 
 Only the content of messages is ever changed. The template is rendered afterwards, so its markers,
-the tool schemas and the tool calls stay whole.
+the tool schemas and the tool calls stay whole. Every picture stays too, in its place.
 """
 
 import re
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from lucebox.chat.attachments import MARK, SPACED_MARK, on_own_lines, without_marks
 from lucebox.chat.compression.chunks import GAP, SENTENCE_END
 from lucebox.chat.conversation import Conversation, Message
 
@@ -28,6 +29,7 @@ QUESTION_CHARACTERS = 300  # This much is kept where no line break sets the ques
 QUESTION_MARK = re.compile(r"[?\uff1f](?!\S)")
 PARAGRAPH_END = re.compile(r"\S\s*?\n\s*\n")
 FIRST_LINE_QUESTION = re.compile(rf"\s*[^\n]*?{QUESTION_MARK.pattern}")
+LEADING_PICTURES = re.compile(f"(?:{SPACED_MARK.pattern})+")
 
 CountTokens = Callable[[str], int]
 Contents = dict[int, str]  # New contents are keyed by their message's index.
@@ -43,6 +45,14 @@ class Span(NamedTuple):
 
     def content_with(self, text: str) -> str:
         return self.prefix + text + self.suffix
+
+    @property
+    def is_worth_shortening(self) -> bool:
+        return len(SPACED_MARK.sub("", self.text)) >= MIN_SPAN_CHARACTERS
+
+    @property
+    def shortest_content(self) -> str:
+        return self.content_with(GAP + on_own_lines(MARK.findall(self.text)))
 
 
 class SpanGroup(NamedTuple):
@@ -64,7 +74,7 @@ def whole_prompt_group(messages: Sequence[Message], count_tokens: CountTokens) -
         if index in (last, last_user) and count_tokens(message.content) < SHORT_MESSAGE_TOKENS:
             continue
         span = _span_of(index, message.content, keeps_question=index == last_user)
-        if len(span.text) >= MIN_SPAN_CHARACTERS:
+        if span.is_worth_shortening:
             spans.append(span)
     return SpanGroup(spans, _query_of(messages, count_tokens))
 
@@ -87,7 +97,7 @@ def old_message_groups(
         if tokens < threshold:
             continue
         span = _span_of(index, message.content, keeps_question=message.role == "user")
-        if len(span.text) < MIN_SPAN_CHARACTERS:
+        if not span.is_worth_shortening:
             continue
         batch.append(SpanGroup([span], _query_of(messages[: index + 1], count_tokens)))
         batch_tokens += tokens
@@ -110,14 +120,14 @@ def without_spans(conversation: Conversation, groups: Iterable[SpanGroup]) -> Co
     contents = {}
     for group in groups:
         for span in group.spans:
-            contents[span.message_index] = span.content_with(GAP)
+            contents[span.message_index] = span.shortest_content
     return with_contents(conversation, contents)
 
 
 def _last_user_index(messages: Sequence[Message]) -> int:
     """Returns the index of the last user message that has text, or else of the last message."""
     for index in reversed(range(len(messages))):
-        if messages[index].role == "user" and messages[index].content.strip():
+        if messages[index].role == "user" and without_marks(messages[index].content).strip():
             return index
     return len(messages) - 1
 
@@ -125,7 +135,7 @@ def _last_user_index(messages: Sequence[Message]) -> int:
 def _query_of(messages: Sequence[Message], count_tokens: CountTokens) -> str:
     """Returns the last user message, or the question in it if it is long. It is never empty."""
     index = _last_user_index(messages)
-    query = messages[index].content
+    query = without_marks(messages[index].content)
     if count_tokens(query) >= SHORT_MESSAGE_TOKENS:
         span = _span_of(index, query, keeps_question=True)
         # A question usually follows its document, but may come first.
@@ -135,11 +145,21 @@ def _query_of(messages: Sequence[Message], count_tokens: CountTokens) -> str:
 
 
 def _span_of(message_index: int, content: str, keeps_question: bool) -> Span:
-    if not keeps_question:
-        return Span(message_index, "", content, "")
-    end = _suffix_start(content.rstrip())
-    start = _prefix_end(content[: min(end, MAX_PREFIX_CHARACTERS)])
+    start = 0
+    end = len(content)
+    if keeps_question:
+        text = MARK.sub(lambda mark: " " * len(mark[0]), content)
+        end = _outside_marks(content, _suffix_start(text.rstrip()))
+        start = _outside_marks(content, _prefix_end(text[: min(end, MAX_PREFIX_CHARACTERS)]))
+    if pictures := LEADING_PICTURES.match(content, start, end):
+        start = pictures.end()
     return Span(message_index, content[:start], content[start:end], content[end:])
+
+
+def _outside_marks(content: str, position: int) -> int:
+    """Returns the position, or the start of the picture that it would cut."""
+    marks = SPACED_MARK.finditer(content)
+    return next((mark.start() for mark in marks if mark.start() < position < mark.end()), position)
 
 
 def _prefix_end(text: str) -> int:

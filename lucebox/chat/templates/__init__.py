@@ -9,5 +9,6 @@ At start-up:
 
 For each request, `template_adapter` prepares what the template gets:
     history           fits the messages
+    image_parts       puts their pictures where the template shows them
     tool_adapter      checks that each tool shows whole, and else has `schema_rewrite` rewrite it
 """

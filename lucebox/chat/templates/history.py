@@ -11,6 +11,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from lucebox.chat.conversation import Message, ToolCall
+from lucebox.chat.templates.image_parts import move_images
 from lucebox.chat.templates.template_caps import CALL_ID_LENGTH, TemplateCaps
 from lucebox.chat.tools.call_format import ToolCallFormat
 from lucebox.timeshare import cooperate
@@ -28,6 +29,7 @@ def fit_history(
         fitted = [_calls_as_text(message, call_format) for message in fitted]
     fitted = list(_split_replies(fitted, caps))
     fitted = _fit_roles(fitted, caps)
+    fitted = list(move_images(fitted, caps.image_roles))
     fitted = _with_user_turn(fitted, caps)
     if not caps.repeated_roles:
         fitted = list(_alternating(fitted, caps))

@@ -36,6 +36,11 @@ class ChatTemplates(NamedTuple):
     chat_error: str = ""  # This says why the model cannot chat. Both templates are then empty.
 
 
+class _Outcome(NamedTuple):
+    shows_question: bool
+    refusal: TemplateRefusalError | None  # the first
+
+
 def load_templates(tokenizer: Tokenizer, path: Path | None) -> ChatTemplates:
     """A file's fault stops the start. A checkpoint's own template costs only what depends on it."""
     if not path:
@@ -103,20 +108,12 @@ def _checked(source: str, named_tokens: Mapping[str, str]) -> ChatTemplate:
                 "is a Go template, as Ollama's are, and not Jinja"
             ) from None
         raise
-    refusal = None
-    for tools, thinking, history in product(
-        ([], [tool_dict(TRIAL_TOOL)]), (False, True), TRIAL_HISTORIES
-    ):
-        messages = list(map(message_dict, history))
-        try:
-            if QUESTION.content in template.render(messages, tools, {"enable_thinking": thinking}):
-                return template
-        except TemplateLimitError as error:
-            raise UnusableTemplateError(error.fault) from None
-        except TemplateRefusalError as error:
-            if error.is_recursion:
-                raise UnusableTemplateError("calls itself without end") from None
-            refusal = refusal or error
+    shows_question, refusal = _try_out(template)
+    if shows_question:
+        return template
+    with_parts = ChatTemplate(source, named_tokens, needs_parts=True)
+    if _try_out(with_parts).shows_question:
+        return with_parts
 
     if refusal and template.reads_files:
         raise UnusableTemplateError("includes another file: it must hold all of its own text")
@@ -126,3 +123,21 @@ def _checked(source: str, named_tokens: Mapping[str, str]) -> ChatTemplate:
     if "{{" not in source and "{%" not in source:
         raise UnusableTemplateError("has no Jinja in it: a name or a path is not a template")
     raise UnusableTemplateError("never shows the user's message")
+
+
+def _try_out(template: ChatTemplate) -> _Outcome:
+    refusal = None
+    for tools, thinking, history in product(
+        ([], [tool_dict(TRIAL_TOOL)]), (False, True), TRIAL_HISTORIES
+    ):
+        messages = list(map(message_dict, history))
+        try:
+            if QUESTION.content in template.render(messages, tools, {"enable_thinking": thinking}):
+                return _Outcome(shows_question=True, refusal=None)
+        except TemplateLimitError as error:
+            raise UnusableTemplateError(error.fault) from None
+        except TemplateRefusalError as error:
+            if error.is_recursion:
+                raise UnusableTemplateError("calls itself without end") from None
+            refusal = refusal or error
+    return _Outcome(shows_question=False, refusal=refusal)

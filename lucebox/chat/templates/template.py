@@ -60,7 +60,10 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, named_tokens: Mapping[str, str], *, needs_parts: bool = False
+    ) -> None:
+        """With `needs_parts`, the template gets each content as a list, as SmolVLM's must."""
         environment = MeteredEnvironment(
             {"tojson": _to_json},
             trim_blocks=True,
@@ -70,6 +73,7 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         self.source = source
+        self._needs_parts = needs_parts
         try:
             tree = environment.parse(source)
             self.literals = {str(node.value) for node in tree.find_all(Const)} - {""}
@@ -86,6 +90,8 @@ class ChatTemplate:
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], variables: dict[str, Any]
     ) -> str:
         """Returns the conversation's text, up to where the model's next turn begins."""
+        if self._needs_parts:
+            messages = list(map(_with_content_as_parts, messages))
         context = variables | {"messages": messages, "add_generation_prompt": True}
         if tools:
             context["tools"] = tools
@@ -145,7 +151,7 @@ def message_dict(message: Message, *, reasoning_as_part: bool = False) -> dict[s
     fields: dict[str, Any] = {"role": message.role, "content": message.content}
     if message.reasoning and reasoning_as_part:
         thought = {"type": "thinking", "thinking": message.reasoning}
-        fields["content"] = [thought, {"type": "text", "text": message.content}]
+        fields["content"] = [thought, text_part(message.content)]
     elif message.reasoning:
         fields |= dict.fromkeys(REASONING_KEYS, message.reasoning)
     if message.calls:
@@ -153,6 +159,15 @@ def message_dict(message: Message, *, reasoning_as_part: bool = False) -> dict[s
     if message.role == "tool":
         fields["tool_call_id"] = message.call_id
     return fields
+
+
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _with_content_as_parts(fields: dict[str, Any]) -> dict[str, Any]:
+    content = fields["content"]
+    return fields | {"content": [text_part(content)]} if isinstance(content, str) else fields
 
 
 def _call_dict(call: ToolCall) -> dict[str, Any]:

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lucebox.chat.conversation import Message, Tool, ToolCall
 from lucebox.chat.templates.history import fit_history
+from lucebox.chat.templates.image_parts import restore_marks, with_image_parts
 from lucebox.chat.templates.template import (
     ChatTemplate,
     TemplateRefusalError,
@@ -27,12 +27,18 @@ class TemplateAdapter:
     """An adapter is for conversations with tools or without, as a template's rules may differ."""
 
     def __init__(
-        self, template: ChatTemplate, call_format: ToolCallFormat, *, with_tools: bool
+        self,
+        template: ChatTemplate,
+        call_format: ToolCallFormat,
+        *,
+        with_tools: bool,
+        image_marker: str = "",
     ) -> None:
         self._template = template
         self._call_format = call_format
+        self._image_marker = image_marker
         trial = Trial(template, with_tools=with_tools)
-        self.caps = probe_caps(trial)
+        self.caps = probe_caps(trial, image_marker)
         self._tool_adapter = ToolAdapter(template) if self.caps.tools else None
         # A reply's text can be put back only where an opener shows the place of each call.
         _, _, two_calls = trial.render(USER, TWO_CALLS).partition(USER.content)
@@ -73,13 +79,16 @@ class TemplateAdapter:
         if tools and not caps.tools:
             messages = self._with_tool_list(messages, tools)
         messages = fit_history(messages, caps, self._call_format)
-        if self._moves_text:
-            return self._render_text_before_calls(messages, tools, variables)
         as_dict = partial(message_dict, reasoning_as_part=caps.reasoning_as_part)
-        return self._template.render(list(map(as_dict, messages)), tools, variables)
+        dicts = list(map(message_dict if self._moves_text else as_dict, messages))
+        render = self._render_text_before_calls if self._moves_text else self._template.render
+        if not caps.image_roles:
+            return render(dicts, tools, variables)
+        prompt = render(list(map(with_image_parts, dicts)), tools, variables)
+        return restore_marks(prompt, self._image_marker, messages)
 
     def _render_text_before_calls(
-        self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], variables: dict[str, Any]
     ) -> str:
         """Renders replies with calls without their text, and inserts it where the model wrote it.
 
@@ -89,11 +98,11 @@ class TemplateAdapter:
         message_dicts = []
         text_before_call: list[str] = []
         for message in messages:
-            if message.calls:
-                text_before_call.append(message.content)
-                text_before_call += [""] * (len(message.calls) - 1)
-                message = replace(message, content="")
-            message_dicts.append(message_dict(message))
+            if tool_calls := message.get("tool_calls"):
+                text_before_call.append(message["content"])
+                text_before_call += [""] * (len(tool_calls) - 1)
+                message = message | {"content": ""}
+            message_dicts.append(message)
         prompt = self._template.render(message_dicts, tools, variables)
 
         opener = self._call_format.opener

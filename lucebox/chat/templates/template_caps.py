@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from lucebox.chat.conversation import Message, Tool, ToolCall
-from lucebox.chat.templates.template import ChatTemplate, message_dict, tool_dict
+from lucebox.chat.templates.image_parts import IMAGE_PART
+from lucebox.chat.templates.template import ChatTemplate, message_dict, text_part, tool_dict
 from lucebox.errors import RequestError
 
 CALL_ID_LENGTH = 9  # Mistral's templates take only ids of this many letters and digits.
@@ -59,6 +60,8 @@ class TemplateCaps:
     results: bool = False
     unmatched_results: bool = False  # A result may have an id that none of the calls has.
     text_with_calls: TextPlacement = "lost"  # This is where a reply's text goes, beside its calls.
+    # These roles show a picture that is a part of their content. Without any, it goes in as text.
+    image_roles: frozenset[str] = frozenset()
 
 
 class Trial:
@@ -93,7 +96,8 @@ class Trial:
         return 0 <= prompt.find(first) < prompt.find(second)
 
 
-def probe_caps(trial: Trial) -> TemplateCaps:
+def probe_caps(trial: Trial, image_marker: str = "") -> TemplateCaps:
+    """`image_marker` is what the template should write for a picture, if the model has vision."""
     calls = TRIAL_CALL.arguments["port"] in trial.render(USER, CALL, RESULT)
     # A template that ignores calls gets them as text, and so do its trials.
     results = trial.keeps(USER, CALL if calls else REPLY, RESULT)
@@ -128,7 +132,26 @@ def probe_caps(trial: Trial) -> TemplateCaps:
         results=results,
         unmatched_results=not tool_turn or trial.keeps(USER, CALL, SECOND_RESULT),
         text_with_calls=_text_placement(trial),
+        image_roles=_image_roles(trial, image_marker, tool_turn) if image_marker else frozenset(),
     )
+
+
+def _image_roles(trial: Trial, marker: str, tool_turn: list[Message]) -> frozenset[str]:
+    def shows_image(holder: Message, *messages: Message) -> bool:
+        parts = {"content": [text_part(holder.content), IMAGE_PART]}
+        dicts = (message_dict(each) | (parts if each is holder else {}) for each in messages)
+        prompt = trial.render_dicts(*dicts)
+        return prompt.count(marker) == 1 and holder.content in prompt
+
+    if not shows_image(USER, USER):
+        return frozenset()
+    shown = {
+        "user": True,
+        "system": shows_image(SYSTEM, SYSTEM, USER),
+        "assistant": shows_image(REPLY, USER, REPLY, LATE_USER),
+        "tool": shows_image(RESULT, USER, *tool_turn),
+    }
+    return frozenset(role for role, is_shown in shown.items() if is_shown)
 
 
 def _takes_id(trial: Trial, call_id: str) -> bool:

@@ -55,7 +55,6 @@ StopString = Annotated[str, Field(max_length=1024)]
 StopStrings = Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)]
 ToolName = Annotated[str, Field(min_length=1, max_length=MAX_TOOL_NAME_CHARACTERS)]
 
-TEXT_PART_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(Sampling))
 
 # This maps each vendor's name for an effort to our tier. Any other name counts as "high".
@@ -113,45 +112,6 @@ class OpenRequestModel(RequestModel):
     """This model keeps the fields that it does not declare, in `model_extra`."""
 
     model_config = ConfigDict(extra="allow")
-
-
-class ContentPart(RequestModel):
-    """A piece of a message's content."""
-
-    type: str = "text"
-    text: str = ""
-    refusal: str = ""
-
-    def as_text(self) -> str:
-        if self.type in TEXT_PART_TYPES:
-            return self.text
-        return self.refusal or f"[{self._medium} omitted: this model reads only text]"
-
-    def warnings(self) -> Iterator[str]:
-        if self.type not in TEXT_PART_TYPES and not self.refusal:
-            yield f"{self._medium} content is replaced by a placeholder: the model reads only text"
-
-    @property
-    def _medium(self) -> str:
-        return self.type.removeprefix("input_").removesuffix("_url")
-
-
-def join_lines(texts: Iterable[str]) -> str:
-    """Joins the texts that are not empty."""
-    return "\n".join(text for text in texts if text)
-
-
-def text_of(content: str | Iterable[ContentPart]) -> str:
-    if isinstance(content, str):
-        return content
-    return join_lines(part.as_text() for part in content)
-
-
-def content_warnings(content: str | Iterable[ContentPart]) -> Iterator[str]:
-    """Yields a warning for each part that `text_of` replaces by a placeholder."""
-    if not isinstance(content, str):
-        for part in content:
-            yield from part.warnings()
 
 
 def arguments_of(given: str | dict[str, Any]) -> dict[str, Any]:

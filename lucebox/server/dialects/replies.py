@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lucebox.chat.conversation import Message
-from lucebox.server.dialects.fields import join_lines
+from lucebox.server.dialects.content import join_lines
 
 
 def merge_reply(pieces: Sequence[Message]) -> Message:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from pydantic import AliasChoices, Field, NonNegativeInt, StrictInt
 from starlette.responses import Response
 from typing_extensions import TypedDict
@@ -14,6 +15,7 @@ from lucebox.errors import RequestError
 from lucebox.server.dialects.chat_completions import ChatRequest
 from lucebox.server.dialects.chat_completions.history import ChatMessage
 from lucebox.server.dialects.fields import RequestModel
+from lucebox.server.dialects.images import read_images
 from lucebox.server.http.writer import json_response
 from lucebox.timeshare import cooperate
 
@@ -30,7 +32,15 @@ class TemplateRequest(ChatRequest):
         if not self.add_generation_prompt and not continues:
             message = "add_generation_prompt cannot be false: a prompt always leads into a reply"
             raise RequestError(message, "add_generation_prompt")
-        return _within_limit(chat_engine.prompt_tokens(self.conversation(), MAX_TOKENS))
+        vision = chat_engine.model.vision
+        conversation = self.conversation(attachments=read_images(vision, self))
+        tokens = _within_limit(chat_engine.prompt_tokens(conversation, MAX_TOKENS))
+        if not vision:
+            return tokens
+        # A picture's keys mean nothing to a client, which knows its rows by the model's own token.
+        keyed = np.asarray(tokens)
+        shown: list[int] = np.where(keyed < 0, vision.row_token, keyed).tolist()
+        return shown
 
 
 class TokenizeRequest(TemplateRequest):

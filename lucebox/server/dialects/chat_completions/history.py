@@ -8,14 +8,9 @@ from pydantic import AliasChoices, Field, model_validator
 
 from lucebox.chat.conversation import Message, ToolCall
 from lucebox.chat.thinking import THINK_TAGS
+from lucebox.server.dialects.content import OpenAIPart, content_warnings, text_of
 from lucebox.server.dialects.custom_tools import custom_call
-from lucebox.server.dialects.fields import (
-    ContentPart,
-    RequestModel,
-    arguments_of,
-    content_warnings,
-    text_of,
-)
+from lucebox.server.dialects.fields import RequestModel, arguments_of
 from lucebox.server.dialects.leniency import OrForeign
 from lucebox.timeshare import cooperate
 
@@ -59,7 +54,7 @@ class ChatToolCall(RequestModel):
 class ChatMessage(RequestModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     name: OrForeign[Annotated[str, Field(coerce_numbers_to_str=True)]] = ""
-    content: str | list[ContentPart] = ""
+    content: str | list[OpenAIPart] = ""
     refusal: OrForeign[str] = ""
     audio: Any = None
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))

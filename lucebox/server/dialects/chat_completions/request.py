@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from lucebox.chat.attachments import NO_ATTACHMENTS, Attachments
 from lucebox.chat.conversation import Conversation, ToolChoice
 from lucebox.engine import MAX_TOP
 from lucebox.errors import RequestError
@@ -56,7 +57,9 @@ class ChatRequest(ConversationFields, ChoiceFields):
         for message in self.messages:
             yield from message.warnings()
 
-    def conversation(self, streams_calls: bool = False) -> Conversation:
+    def conversation(
+        self, streams_calls: bool = False, attachments: Attachments = NO_ATTACHMENTS
+    ) -> Conversation:
         """`streams_calls` is the server's setting, which holds for a streamed request."""
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
@@ -72,6 +75,7 @@ class ChatRequest(ConversationFields, ChoiceFields):
             template_variables=self.template_variables(),
             continues=self.continue_final_message,
             decoding=self.decoding(logprobs=self.top_logprobs if self.logprobs else None),
+            attachments=attachments,
         )
 
     def _tool_choice(self) -> ToolChoice:

@@ -7,13 +7,9 @@ from pydantic import ConfigDict, Field
 
 from lucebox.chat.conversation import Message, ToolCall
 from lucebox.chat.tools.values import to_json
-from lucebox.server.dialects.fields import (
-    ContentPart,
-    RequestModel,
-    content_warnings,
-    join_lines,
-    text_of,
-)
+from lucebox.server.dialects.content import ContentPart, content_warnings, join_lines, text_of
+from lucebox.server.dialects.fields import RequestModel
+from lucebox.server.dialects.images import ImageReader
 from lucebox.server.dialects.leniency import OrForeign
 from lucebox.server.dialects.messages.tools import MessagesTool
 from lucebox.timeshare import cooperate
@@ -22,6 +18,7 @@ TYPES_WITHOUT_TEXT = ("thinking", "redacted_thinking", "compaction", "fallback",
 # A report is a record of what a tool found or did. Each kind has keys of its own.
 REPORT_SUFFIXES = ("_result", "_error", "code_execution_output", "browser_state")
 HIDDEN_KEYS = ("cache_control", "citations", "encrypted_")
+SOURCE_DESCRIPTION = "An image's is base64 of a PNG, JPEG, WebP or GIF. No URL is fetched."
 
 
 class ChangedTool(RequestModel):
@@ -45,7 +42,7 @@ class ContentBlock(ContentPart):
     tool_use_id: str = ""
     tool_name: str = ""
     content: "str | list[ContentBlock] | ContentBlock" = ""
-    source: "str | ContentBlock | None" = None
+    source: "str | ContentBlock | None" = Field(None, description=SOURCE_DESCRIPTION)
     data: str = ""
     is_error: bool = False
     status: Any = None
@@ -60,6 +57,18 @@ class ContentBlock(ContentPart):
     @property
     def is_result(self) -> bool:
         return self.type.endswith("tool_result")
+
+    def read_images(self, reader: ImageReader, field: str) -> None:
+        super().read_images(reader, field)
+        if self.type != "image":
+            return
+        source = self.source
+        if isinstance(source, ContentBlock) and source.data:
+            source.data = reader.from_base64(source.data, f"{field}.source.data")
+            return
+        url = (source.model_extra or {}).get("url") if isinstance(source, ContentBlock) else source
+        mark = reader.from_url(url if isinstance(url, str) else "", f"{field}.source")
+        self.source = ContentBlock(type="base64", data=mark)
 
     def as_reply(self) -> Message:
         """Returns the block as one piece of an assistant's turn."""
@@ -92,6 +101,10 @@ class ContentBlock(ContentPart):
         yield from content_warnings(self._inner_content)
         if isinstance(self.source, ContentBlock):
             yield from content_warnings(self.source._inner_content)
+
+    @property
+    def _image(self) -> str:
+        return self.source.data if isinstance(self.source, ContentBlock) else ""
 
     @property
     def _inner_content(self) -> "str | list[ContentBlock]":

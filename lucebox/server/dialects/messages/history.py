@@ -7,7 +7,8 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from lucebox.chat.conversation import Message
-from lucebox.server.dialects.fields import RequestModel, content_warnings, text_of
+from lucebox.server.dialects.content import content_warnings, text_of
+from lucebox.server.dialects.fields import RequestModel
 from lucebox.server.dialects.leniency import OrForeign
 from lucebox.server.dialects.messages.blocks import ContentBlock
 from lucebox.server.dialects.messages.tools import MessagesTool

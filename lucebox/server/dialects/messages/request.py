@@ -6,15 +6,15 @@ from typing import Any, Self
 from pydantic import Field, ValidationInfo, model_validator
 from starlette.datastructures import Headers
 
+from lucebox.chat.attachments import NO_ATTACHMENTS, Attachments
 from lucebox.chat.conversation import Conversation, Message
 from lucebox.server.dialects import ignored
+from lucebox.server.dialects.content import content_warnings, join_lines
 from lucebox.server.dialects.fields import (
     ConversationFields,
     OutputFormat,
     RequestModel,
     StopStrings,
-    content_warnings,
-    join_lines,
 )
 from lucebox.server.dialects.ignored import ignored_fields
 from lucebox.server.dialects.leniency import OrBlank
@@ -76,7 +76,9 @@ class MessagesRequest(ConversationFields):
         yield from offered_tools(history.tools(self.tools)).warnings
         yield from history.warnings()
 
-    def conversation(self, streams_calls: bool = False) -> Conversation:
+    def conversation(
+        self, streams_calls: bool = False, attachments: Attachments = NO_ATTACHMENTS
+    ) -> Conversation:
         """`streams_calls` is the server's setting, which holds for a streamed request."""
         history = History(self.messages)
         messages = list(history.messages())
@@ -95,6 +97,7 @@ class MessagesRequest(ConversationFields):
             template_variables=self.template_variables(),
             continues=True,
             decoding=self.decoding(extra_stop=self.stop_sequences),
+            attachments=attachments,
         )
 
     def _system_prompt(self) -> str:

@@ -8,7 +8,8 @@ from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from lucebox.chat.conversation import Schema, Tool, ToolChoice
 from lucebox.chat.tools.values import to_json
-from lucebox.server.dialects.fields import MAX_TOOL_NAME_CHARACTERS, RequestModel, join_lines
+from lucebox.server.dialects.content import join_lines
+from lucebox.server.dialects.fields import MAX_TOOL_NAME_CHARACTERS, RequestModel
 from lucebox.server.dialects.hosted_tools import left_out_warning, read_tool, uncallable_error
 from lucebox.server.dialects.leniency import OrBlank
 from lucebox.server.dialects.messages.client_tools import client_tool

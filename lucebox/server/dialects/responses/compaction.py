@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import orjson
-
 from lucebox.chat.conversation import Conversation, Message, ToolChoice
 from lucebox.chat.events import Event, Finish, Text
 from lucebox.errors import RequestError
@@ -12,7 +10,7 @@ from lucebox.server.dialects.ids import new_id
 from lucebox.server.dialects.responses import response as api
 from lucebox.server.dialects.responses.history import added_tools
 from lucebox.server.dialects.responses.items import SUMMARY_PREFIX, Item, MessageItem
-from lucebox.server.dialects.responses.store import stored_items
+from lucebox.server.dialects.responses.store import StoredItem
 from lucebox.server.dialects.responses.tool_items import AdditionalTools
 from lucebox.server.dialects.responses.writer import Frames, OnFinish, ResponsesWriter
 
@@ -78,10 +76,13 @@ class CompactRouteWriter(CompactionWriter):
     """/v1/responses/compact answers with all the items that the client should go on from."""
 
     def __init__(
-        self, response: api.ResponseObject, on_finish: OnFinish | None, retained: list[Item]
+        self,
+        response: api.ResponseObject,
+        on_finish: OnFinish | None,
+        retained: Sequence[StoredItem],
     ) -> None:
         super().__init__(response, on_finish)
-        self._retained = [orjson.loads(item.json) for item in stored_items(retained)]
+        self._retained = [item.for_client(with_images=True) for item in retained]
 
     def final_response(self) -> api.CompactedResponse:
         return {

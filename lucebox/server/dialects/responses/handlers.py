@@ -1,10 +1,14 @@
 """Serves the routes that take a Responses request."""
 
+from typing import NamedTuple
+
 from starlette.responses import Response
 
+from lucebox.chat.attachments import Attachments
 from lucebox.chat.conversation import Conversation
 from lucebox.chat.engine import ChatEngine
 from lucebox.errors import ContextOverflowError, RequestError
+from lucebox.server.dialects.images import ImageReader
 from lucebox.server.dialects.responses import response as api
 from lucebox.server.dialects.responses.compaction import (
     CompactionWriter,
@@ -30,19 +34,25 @@ from lucebox.server.http.writer import json_response
 RESPONSE_ID_HEADER = "lucebox-response-id"
 
 
+class _Input(NamedTuple):
+    history: list[Item]  # These are the stored items, and then the request's own.
+    attachments: Attachments
+
+
 def respond(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRequest) -> Response:
-    history = store.history(body.previous_response_id, body.input_items())
+    history, attachments = _read_input(store, chat_engine, body)
     streams_calls = body.stream and chat_engine.settings.stream_tool_calls
-    conversation = body.conversation(history, streams_calls)
+    conversation = body.conversation(history, streams_calls, attachments)
     response = new_response(chat_engine.name, chat_engine.default_sampling, body)
     writer: ResponsesWriter
     if body.triggers_compaction:
         conversation = summary_conversation(conversation)
-        writer = CompactionWriter(response, _saver(store, body, history, retained_items(history)))
+        saver = _saver(store, body, history, attachments, retained_items(history))
+        writer = CompactionWriter(response, saver)
     else:
         tools = body.client_tools(history)
         writer = ResponsesWriter(
-            response, _saver(store, body, history), tools, body.shows_reasoning
+            response, _saver(store, body, history, attachments), tools, body.shows_reasoning
         )
     return _generate(chat_engine, body, conversation, writer, response["id"])
 
@@ -51,20 +61,29 @@ def compact(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesReques
     if body.stream:
         message = "this route cannot stream: end the input of /v1/responses with compaction_trigger"
         raise RequestError(message, "stream")
-    history = store.history(body.previous_response_id, body.input_items())
-    conversation = summary_conversation(body.conversation(history))
+    history, attachments = _read_input(store, chat_engine, body)
+    conversation = summary_conversation(body.conversation(history, attachments=attachments))
     retained = retained_items(history)
     response = new_response(chat_engine.name, chat_engine.default_sampling, body)
-    writer = CompactRouteWriter(response, _saver(store, body, history, retained), retained)
+    saver = _saver(store, body, history, attachments, retained)
+    writer = CompactRouteWriter(response, saver, stored_items(retained, attachments))
     return _generate(chat_engine, body, conversation, writer, response["id"])
 
 
 def count_tokens(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRequest) -> Response:
-    conversation = body.conversation(store.history(body.previous_response_id, body.input_items()))
+    history, attachments = _read_input(store, chat_engine, body)
+    conversation = body.conversation(history, attachments=attachments)
     if body.truncation == "auto":
         conversation = truncate(chat_engine, conversation)
     count = chat_engine.count_tokens(conversation)
     return json_response(api.InputTokenCount(object="response.input_tokens", input_tokens=count))
+
+
+def _read_input(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRequest) -> _Input:
+    images = ImageReader(chat_engine.model.vision)
+    images.read(body)
+    history = store.history(body.previous_response_id, body.input_items(), images)
+    return _Input(history, images.attachments)
 
 
 def _generate(
@@ -95,6 +114,7 @@ def _saver(
     store: ResponseStore,
     body: ResponsesRequest,
     history: list[Item],
+    attachments: Attachments,
     retained: list[Item] | None = None,
 ) -> OnFinish | None:
     """After a compaction, only `retained` and the reply go on to the next response.
@@ -104,11 +124,13 @@ def _saver(
     """
     if not body.store:
         return None
-    input_items = stored_items(history)
-    carried_over = input_items if retained is None else stored_items(retained)
+    input_items = stored_items(history, attachments)
+    carried_over = input_items if retained is None else stored_items(retained, attachments)
+    pictures = frozenset(attachment.picture for attachment in attachments.values())
 
     def save(response: api.ResponseObject, reply: list[api.OutputItem]) -> None:
         next_history = carried_over + stored_items(map(read_item, reply))
-        store.put(response["id"], StoredResponse(stored_json(response), input_items, next_history))
+        stored = StoredResponse(stored_json(response), input_items, next_history, pictures)
+        store.put(response["id"], stored)
 
     return save

@@ -2,18 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from pydantic import model_validator
-
+from lucebox.chat.attachments import is_mark
 from lucebox.chat.conversation import Message, ToolCall
-from lucebox.server.dialects.fields import arguments_of, join_lines
+from lucebox.server.dialects.content import VisionFlag, join_lines, placeholder, placeholder_warning
+from lucebox.server.dialects.fields import arguments_of
+from lucebox.server.dialects.images import ImageReader, WithImages
 from lucebox.server.dialects.responses.tool_items import CallItem, ResultItem, ToolItem
 from lucebox.server.dialects.responses.tools import flat_name
+from lucebox.timeshare import cooperate
 
 DATA_URL = re.compile(r"data:[\w/+.-]*;base64,")
-MEDIA_PLACEHOLDER = "[media omitted: this model reads only text]"
 RESULT_FIELDS = ("output", "outputs", "result", "results", "error")
 # Any other field of a call is one of its arguments.
 BOOKKEEPING_FIELDS = (
@@ -27,32 +28,64 @@ BOOKKEEPING_FIELDS = (
 )
 
 
-class HostedItem(ToolItem):
+class HostedItem(ToolItem, WithImages):
     """Each tool has fields of its own, which the model gets as JSON."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_media(cls, fields: Any) -> Any:
-        return _without_media(fields)
+    model_has_vision: VisionFlag = False
+
+    def read_images(self, reader: ImageReader, field: str) -> None:
+        def mark_if_image(url: str, place: str) -> str:
+            return reader.from_url(url, place) if url.startswith("data:image/") else url
+
+        self.model_has_vision = True
+        fields = self.model_extra or {}
+        if self._has_bare_image:
+            fields["result"] = reader.from_base64(str(fields["result"]), f"{field}.result")
+        for name in filter(fields.get, RESULT_FIELDS):
+            fields[name] = _replace_media(fields[name], f"{field}.{name}", mark_if_image)
 
     def warnings(self) -> Iterator[str]:
-        if MEDIA_PLACEHOLDER in self.result():
-            yield f"media in {self.type} is replaced by a placeholder: the model reads only text"
+        if self._placeholder in self.result():
+            yield placeholder_warning(f"media in {self.type}", self.model_has_vision)
+
+    def as_json(self) -> dict[str, Any]:
+        declared: dict[str, Any] = self._without_media(super().as_json())
+        return declared | self._own_fields()
 
     def call(self) -> ToolCall:
         arguments = {
             name: value
-            for name, value in (self.model_extra or {}).items()
+            for name, value in self._own_fields().items()
             if name not in RESULT_FIELDS and name not in BOOKKEEPING_FIELDS
         }
         return ToolCall(self.type.removesuffix("_call"), arguments, self.call_id)
 
     def result(self) -> str:
-        fields = self.model_extra or {}
+        fields = self._own_fields()
         texts = {name: _as_text(fields[name]) for name in RESULT_FIELDS if fields.get(name)}
         if "error" in texts:
             texts["error"] = f"Error: {texts['error']}"
         return join_lines(texts.values())
+
+    def _own_fields(self) -> dict[str, Any]:
+        """Returns them with a placeholder for all media that has not been read as an image."""
+        fields: dict[str, Any] = self._without_media(self.model_extra or {})
+        if self._has_bare_image:
+            fields["result"] = self._placeholder
+        return fields
+
+    def _without_media(self, value: Any) -> Any:
+        return _replace_media(value, "", lambda _url, _field: self._placeholder)
+
+    @property
+    def _has_bare_image(self) -> bool:
+        """This one tool gives base64 that is no data URL."""
+        result = (self.model_extra or {}).get("result")
+        return self.type == "image_generation_call" and bool(result) and not is_mark(result)
+
+    @property
+    def _placeholder(self) -> str:
+        return placeholder("media", self.model_has_vision)
 
 
 class HostedCall(HostedItem, CallItem):
@@ -84,19 +117,20 @@ class McpCall(AnsweredCall):
 
     def call(self) -> ToolCall:
         name = flat_name(self.server_label, self.name)
-        return ToolCall(name, arguments_of(self.arguments), self.call_id)
+        return ToolCall(name, arguments_of(self._without_media(self.arguments)), self.call_id)
 
 
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _without_media(value: Any) -> Any:
+def _replace_media(value: Any, field: str, replacement: Callable[[str, str], str]) -> Any:
+    """`replacement` takes a data URL and the field that holds it."""
+    cooperate()
     if isinstance(value, list):
-        return [_without_media(member) for member in value]
+        members = enumerate(value)
+        return [_replace_media(member, f"{field}.{at}", replacement) for at, member in members]
     if isinstance(value, dict):
-        if value.get("type") == "image_generation_call" and value.get("result"):
-            return value | {"result": MEDIA_PLACEHOLDER}  # This one is bare base64.
-        return {key: _without_media(member) for key, member in value.items()}
+        return {key: _replace_media(value[key], f"{field}.{key}", replacement) for key in value}
     is_data_url = isinstance(value, str) and DATA_URL.match(value)
-    return MEDIA_PLACEHOLDER if is_data_url else value
+    return replacement(value, field) if is_data_url else value

@@ -7,13 +7,8 @@ from pydantic import ConfigDict, Field
 
 from lucebox.chat.conversation import Message
 from lucebox.errors import RequestError
-from lucebox.server.dialects.fields import (
-    ContentPart,
-    OpenRequestModel,
-    content_warnings,
-    join_lines,
-    text_of,
-)
+from lucebox.server.dialects.content import OpenAIPart, content_warnings, join_lines, text_of
+from lucebox.server.dialects.fields import OpenRequestModel
 from lucebox.server.dialects.leniency import OrForeign
 
 CIPHERTEXT_PREFIX = "gAAAA"  # OpenAI encrypts with Fernet, whose tokens all start so.
@@ -21,13 +16,12 @@ SUMMARY_PREFIX = "lucebox-summary:"  # This marks our own compaction items, whic
 ENCRYPTED_PLACEHOLDER = "[content omitted: another server encrypted it]"
 
 
-class Part(ContentPart):
+class Part(OpenAIPart):
     """The excluded fields are large and never reach the model, so they are not stored."""
 
     model_config = ConfigDict(extra="allow")
 
     encrypted_content: str = ""
-    image_url: Any = Field(None, exclude=True)
     audio_url: Any = Field(None, exclude=True)
     input_audio: Any = Field(None, exclude=True)
     file_data: Any = Field(None, exclude=True)

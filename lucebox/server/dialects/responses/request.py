@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from lucebox.chat.attachments import NO_ATTACHMENTS, Attachments
 from lucebox.chat.conversation import Conversation, Decoding, Message, ToolChoice
 from lucebox.engine import MAX_TOP
 from lucebox.errors import RequestError
@@ -81,7 +82,12 @@ class ResponsesRequest(ConversationFields):
     def client_tools(self, history: Sequence[Item]) -> ClientTools:
         return client_tools([*self.tools, *added_tools(history)])
 
-    def conversation(self, history: Sequence[Item], streams_calls: bool = False) -> Conversation:
+    def conversation(
+        self,
+        history: Sequence[Item],
+        streams_calls: bool = False,
+        attachments: Attachments = NO_ATTACHMENTS,
+    ) -> Conversation:
         """`history` is the previous response's items, if any, and then this request's."""
         instructions = (Message("system", self.instructions),) if self.instructions else ()
         tools = self.client_tools(history)
@@ -93,6 +99,7 @@ class ResponsesRequest(ConversationFields):
             thinking=self.requested_thinking(),
             template_variables=self.template_variables(),
             decoding=self._decoding(),
+            attachments=attachments,
         )
 
     def _decoding(self) -> Decoding:

@@ -2,7 +2,6 @@
 
 from typing import Literal, TypeVar
 
-import orjson
 from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
@@ -50,7 +49,7 @@ def list_input_items(store: ResponseStore, request: Request) -> Response:
     page = items[: options.limit]
     listing: api.ItemList = {
         "object": "list",
-        "data": [orjson.loads(item.json) for item in page],
+        "data": [item.for_client(with_images=False) for item in page],
         "first_id": page[0].id if page else None,
         "last_id": page[-1].id if page else None,
         "has_more": len(items) > len(page),

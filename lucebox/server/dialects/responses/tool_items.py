@@ -6,14 +6,9 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from lucebox.chat.conversation import Message, ToolCall
+from lucebox.server.dialects.content import content_warnings, join_lines, text_of
 from lucebox.server.dialects.custom_tools import custom_call
-from lucebox.server.dialects.fields import (
-    RequestModel,
-    arguments_of,
-    content_warnings,
-    join_lines,
-    text_of,
-)
+from lucebox.server.dialects.fields import RequestModel, arguments_of
 from lucebox.server.dialects.leniency import OrBlank
 from lucebox.server.dialects.responses.items import Content, Item, Part
 from lucebox.server.dialects.responses.tools import (

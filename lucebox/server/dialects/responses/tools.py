@@ -8,13 +8,9 @@ from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from lucebox.chat.conversation import Schema, Tool, ToolChoice
 from lucebox.errors import RequestError
+from lucebox.server.dialects.content import join_lines
 from lucebox.server.dialects.custom_tools import custom_tool, grammar_warning
-from lucebox.server.dialects.fields import (
-    MAX_TOOL_NAME_CHARACTERS,
-    OpenRequestModel,
-    RequestModel,
-    join_lines,
-)
+from lucebox.server.dialects.fields import MAX_TOOL_NAME_CHARACTERS, OpenRequestModel, RequestModel
 from lucebox.server.dialects.hosted_tools import read_tool, uncallable_error
 from lucebox.server.dialects.leniency import OrForeign
 from lucebox.server.dialects.responses.builtin_tools import BUILTIN_TOOLS

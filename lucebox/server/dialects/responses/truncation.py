@@ -32,7 +32,7 @@ def truncate(chat_engine: ChatEngine, conversation: Conversation) -> Conversatio
     messages = conversation.messages
     system_only = replace(conversation, messages=(*_opening(messages), Message("user")))
     stride = (limit - len(chat_engine.prompt_tokens(system_only, context))) // STRIDES_IN_ROOM
-    cuts = _spaced_cuts(chat_engine, messages, stride)
+    cuts = _spaced_cuts(chat_engine, conversation, stride)
     if not cuts:
         return conversation
 
@@ -47,9 +47,10 @@ def _opening(messages: Sequence[Message]) -> Iterable[Message]:
     return takewhile(lambda message: message.role == "system", messages)
 
 
-def _spaced_cuts(chat_engine: ChatEngine, messages: Sequence[Message], stride: int) -> list[int]:
+def _spaced_cuts(chat_engine: ChatEngine, conversation: Conversation, stride: int) -> list[int]:
     """Returns cuts that are `stride` tokens apart, and those that keep only the very last."""
-    encoder = chat_engine.prompt_builder.encoder
+    builder = chat_engine.prompt_builder
+    messages = conversation.messages
     possible = _possible_cuts(messages)
     turn_starts = [cut for cut in possible if messages[cut].role == "user"]
     cuts = {max(starts) for starts in (possible, turn_starts) if starts}
@@ -60,8 +61,8 @@ def _spaced_cuts(chat_engine: ChatEngine, messages: Sequence[Message], stride: i
             tokens = 0
         if message.role != "system":
             text = message.content + "".join(str(call.arguments) for call in message.calls)
-            escaped = encoder.escape_special_tokens(text[:MAX_MEASURED_CHARACTERS])
-            tokens += MARKUP_TOKENS + len(encoder.encode(escaped, stride))
+            escaped = builder.encoder.escape_special_tokens(text[:MAX_MEASURED_CHARACTERS])
+            tokens += MARKUP_TOKENS + len(builder.encode(escaped, conversation.attachments, stride))
     return sorted(cuts)
 
 
