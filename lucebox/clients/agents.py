@@ -74,7 +74,9 @@ def _opencode(endpoint: Endpoint, folder: Path) -> AgentCommand:
         },
         "models": {
             endpoint.model: {
-                "limit": {"context": endpoint.context, "output": endpoint.reply_tokens}
+                "limit": {"context": endpoint.context, "output": endpoint.reply_tokens},
+                "attachment": endpoint.takes_images,
+                "modalities": {"input": endpoint.modalities, "output": ["text"]},
             }
         },
     }
@@ -92,6 +94,7 @@ def _aider(endpoint: Endpoint, folder: Path) -> AgentCommand:
         "mode": "chat",
         "max_input_tokens": endpoint.context,
         "max_output_tokens": endpoint.reply_tokens,
+        "supports_vision": endpoint.takes_images,
     }
     path = folder / "model-metadata.json"
     argv = [
@@ -118,7 +121,7 @@ def _pi_provider(endpoint: Endpoint) -> dict[str, object]:
         "id": endpoint.model,
         "name": endpoint.model,
         "reasoning": False,
-        "input": ["text"],
+        "input": endpoint.modalities,
         "cost": {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0},
         "contextWindow": endpoint.context,
         "maxTokens": endpoint.reply_tokens,
@@ -155,6 +158,7 @@ def _hermes(endpoint: Endpoint, folder: Path) -> AgentCommand:
             "api_key": KEY_REFERENCE,
             "context_length": endpoint.context,
             "max_tokens": endpoint.reply_tokens,
+            "supports_vision": endpoint.takes_images,
         },
         "model_catalog": {"enabled": False},
     }
@@ -217,6 +221,7 @@ def _qwen_code(endpoint: Endpoint, folder: Path) -> AgentCommand:
         "envKey": KEY_VARIABLE,
         "generationConfig": {
             "contextWindowSize": endpoint.context,
+            "modalities": {"image": endpoint.takes_images},
             "samplingParams": {"max_tokens": endpoint.reply_tokens},
             "timeout": TIMEOUT_MS,
             "streamIdleTimeoutMs": TIMEOUT_MS,
@@ -260,7 +265,8 @@ def agent_command(agent: str, connection: Connection, extra_args: list[str]) -> 
     if not context:
         raise LuceboxError(f"{connection.url} does not say how long its context is: see --max-ctx")
     api_key = connection.api_key or "none"  # Agents need a key even where the server does not.
-    endpoint = Endpoint(connection.url, api_key, connection.model, context)
+    takes_images = bool((connection.props or {}).get("modalities", {}).get("vision"))
+    endpoint = Endpoint(connection.url, api_key, connection.model, context, takes_images)
     command = AGENTS[agent](endpoint, read_environment().home / "agents" / agent)
     command.argv.extend(extra_args or command.default_args)
     if context < RECOMMENDED_CONTEXT:

@@ -17,6 +17,11 @@ class Endpoint(NamedTuple):
     api_key: str
     model: str
     context: int
+    takes_images: bool
+
+    @property
+    def modalities(self) -> list[str]:
+        return ["text", "image"] if self.takes_images else ["text"]
 
     @property
     def openai_url(self) -> str:

@@ -6,6 +6,7 @@ from openai.types.responses import CompactedResponse, ResponseItemList, Response
 from pydantic import TypeAdapter
 
 from lucebox.errors import RequestError
+from lucebox.server.dialects.images import ImageReader
 from lucebox.server.dialects.responses import store
 from support.serving import check, user
 
@@ -116,7 +117,7 @@ def test_the_store_evicts_by_size_what_was_not_continued(monkeypatch):
     responses = store.ResponseStore()
     responses.put("first", response)
     responses.put("second", response)
-    responses.history("first", [])
+    responses.history("first", [], ImageReader(None))
     responses.put("third", response)
     responses.put("huge", response._replace(json=b" " * store.MAX_BYTES))
     assert responses.get("first") == responses.get("third") == response
