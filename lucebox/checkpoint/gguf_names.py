@@ -33,6 +33,8 @@ CONFIG_KEYS = {
 ROPE_KEYS = {
     "rope.freq_base": "rope_theta",
     "rope.dimension_count": "rotary_dim",
+    "rope.dimension_sections": "mrope_section",
+    "rope.mrope_section": "mrope_section",  # This is Ollama's spelling.
     "rope.scaling.type": "rope_type",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",

@@ -48,6 +48,9 @@ class RopeConfig(BaseModel):
     mscale: NonNegativeFloat = 0.0
     mscale_all_dim: NonNegativeFloat = 0.0
     truncate: bool = True  # YaRN's ramp starts and ends at whole pairs.
+    # M-RoPE gives so many pairs to time, to an image's rows and to its columns. The repr names a
+    # table of frequencies, which do not depend on this.
+    mrope_section: tuple[NonNegativeSize, ...] | None = Field(None, repr=False)
 
     def rotary_dim_for(self, head_dim: int) -> int:
         """Returns how many of a head's dimensions RoPE rotates."""

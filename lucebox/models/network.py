@@ -10,7 +10,7 @@ from lucebox.checkpoint.quant_config import quant_config_of
 from lucebox.engine import Graph, Tensor, Value
 from lucebox.models.config import DecoderConfig, RopeConfig
 from lucebox.models.modules import Modules
-from lucebox.models.rope import FREQ_FACTORS, Rope, rope_frequencies
+from lucebox.models.rope import FREQ_FACTORS, Rope, mrope_axes, rope_frequencies
 from lucebox.models.vision import Tower
 
 EMBEDDING = "model.embed_tokens"
@@ -25,6 +25,8 @@ class Network(Modules, ABC, Generic[ConfigT]):
     config_type: type[ConfigT]
     fixed: ClassVar[dict[str, object]] = {}  # Each of these config keys has one supported value.
     rope_offset: ClassVar[int] = 0  # RoPE rotates a row as if it stood so many positions later.
+    # A family with M-RoPE has these sections, unless the config gives its own.
+    default_mrope_section: ClassVar[tuple[int, ...]] = ()
 
     def __init__(
         self, checkpoint: Checkpoint, graph: Graph | None = None, namespace: str = ""
@@ -85,9 +87,17 @@ class Network(Modules, ABC, Generic[ConfigT]):
             frequencies = rope_frequencies(self.checkpoint, config, head_dim, use_freq_factors)
             table = Tensor.from_array(self._namespace + name, frequencies.inv_freq)
             self._rope_angles[key] = self.graph.rope_angles(
-                table, frequencies.attention_factor, self.rope_offset
+                table, frequencies.attention_factor, self.rope_offset, self._axes(config, table)
             )
         return Rope(self.graph, self._rope_angles[key], head_dim, interleaved)
+
+    def _axes(self, config: RopeConfig, frequencies: Tensor) -> Tensor | None:
+        """Returns M-RoPE's axis for each frequency. Without images, it is plain RoPE."""
+        if not (self.tower and self.default_mrope_section):
+            return None
+        sections = config.mrope_section or self.default_mrope_section
+        axes = mrope_axes(self.checkpoint, sections, frequencies.columns)
+        return Tensor.from_array(f"{frequencies.name} axes", axes)
 
     def split_columns(self, prefix: str, width: int, count: int) -> list[Tensor]:
         """Splits a matrix whose input is `count` concatenated values into one matrix for each."""

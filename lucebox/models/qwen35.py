@@ -56,6 +56,7 @@ class Qwen35Config(qwen.QwenConfig):
 class Qwen35(mtp.MtpTarget[Qwen35Config]):
     config_type = Qwen35Config
     fixed = {"hidden_act": "silu", "attention_bias": False, "attn_output_gate": True}
+    default_mrope_section = (11, 11, 10)
 
     def norm_weight(self, prefix: str, width: int) -> Tensor:
         weight = self.weight(prefix, width)

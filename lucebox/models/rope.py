@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lucebox.checkpoint import Checkpoint
-from lucebox.engine import Graph, Value
+from lucebox.engine import Axis, Graph, Value
 from lucebox.models.config import RopeConfig
 
 # GGUF stores the outcome of some scalings, such as Llama 3's, as a divisor for each frequency.
@@ -65,6 +65,14 @@ def rope_frequencies(
         case "yarn" if config.rope_theta > 1:
             return _yarn_scaling(inv_freq, config)
     raise checkpoint.error(f"RoPE scaling of type '{config.rope_type}' is not supported")
+
+
+def mrope_axes(checkpoint: Checkpoint, sections: tuple[int, ...], n_pairs: int) -> list[Axis]:
+    """Deals the pairs out to the axes in turn. Time takes those beyond an axis's section."""
+    if len(sections) < len(Axis):
+        raise checkpoint.error(f"mrope_section needs {len(Axis)} numbers, but is {list(sections)}")
+    turns = (divmod(pair, len(Axis)) for pair in range(n_pairs))
+    return [Axis(axis) if turn < sections[axis] else Axis.TIME for turn, axis in turns]
 
 
 def _llama3_scaling(inv_freq: NDArray[np.float32], config: RopeConfig) -> RopeFrequencies:

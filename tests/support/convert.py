@@ -35,25 +35,36 @@ def write_settings(writer, keys):
         adders[type(value)](f"{writer.arch}.{key}", value)
 
 
-def open_writer(path, architecture, keys, vocab_size):
+def open_writer(path, architecture, keys, vocab_size, special=(), template=tiny.TEMPLATE):
+    """The tokens in `special` follow those of `tiny.byte_tokenizer`."""
     writer = gguf.GGUFWriter(path, architecture)
     write_settings(writer, keys)
     tokenizer = tiny.byte_tokenizer()
-    tokenizer.add_special_tokens(["ĀĀ"])
+    tokenizer.add_special_tokens([*special, "ĀĀ"])
     n_padding = vocab_size - tokenizer.get_vocab_size()
     tokenizer.add_special_tokens([f"<pad{i}>" for i in range(n_padding)])
     tiny.write_vocabulary(writer, tokenizer, "qwen2")
     writer.add_token_merges(["Ā Ā"])  # llama.cpp insists on at least one merge.
     writer.add_eos_token_id(258)
-    writer.add_chat_template(tiny.TEMPLATE)
+    writer.add_chat_template(template)
     return writer
 
 
 def write_gguf(
-    path, family, *, mtp=False, kind="F32", experts_kind=None, changes=None, edit=None, label=None
+    path,
+    family,
+    *,
+    mtp=False,
+    kind="F32",
+    experts_kind=None,
+    changes=None,
+    edit=None,
+    label=None,
+    **vocabulary,
 ):
     """`changes` replace keys, and None removes one. `edit` may change the tensors, which it gets as
-    a dictionary by their GGUF names. `label` is another spelling of the architecture.
+    a dictionary by their GGUF names. `label` is another spelling of the architecture. Further
+    options go to `open_writer`.
     """
     config = families.config(family)
     architecture = ARCHITECTURES.get(family, family)
@@ -73,7 +84,7 @@ def write_gguf(
     if edit:
         edit(tensors)
 
-    writer = open_writer(path, label or architecture, keys, config["vocab_size"])
+    writer = open_writer(path, label or architecture, keys, config["vocab_size"], **vocabulary)
     for name, value in tensors.items():
         tiny.add_tensor(writer, name, value, types.get(name, "F32"))
     tiny.finish(writer)

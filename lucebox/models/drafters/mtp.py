@@ -100,6 +100,7 @@ class MtpLayer(Mtp):
         self.require_same(HIDDEN_SIZE, config.hidden_size, target.config.hidden_size)
         self.require_same(LAYER_COUNT, config.num_hidden_layers, target.config.num_hidden_layers)
         self.require_same(VOCABULARY_SIZE, config.vocab_size, target.config.vocab_size)
+        head.tower = target.tower  # Its rotary positions follow the images too.
         self._head = head
         # The cache starts at position 1, since no hidden state predicted the first token.
         spec = KvCacheSpec(config.num_key_value_heads, config.head_dim, first=1)
@@ -111,13 +112,17 @@ class MtpLayer(Mtp):
 
     def after_backbone(self, hidden: Value) -> None:
         """Makes the target's pass fill the head's KV cache, from the target's hidden states."""
-        x = self._layer_input(self._shift(self._target_hidden_state, hidden))
+        previous = self._shift(self._target_hidden_state, hidden)
+        embedding = self._embed()
+        if self.target.tower:
+            self._graph.overlay_input(embedding)
+        x = self._layer_input(embedding, previous)
         h = self._head.norm(x, f"{LAYER}.input_layernorm")
         self._head.store_kv(h, self._cache, f"{LAYER}.self_attn")
 
     def _predict(self, hidden: Value) -> Value:
         head = self._head
-        x = self._layer_input(hidden)
+        x = self._layer_input(self._embed(), hidden)
         head.mtp_layer(x, head.norm(x, f"{LAYER}.input_layernorm"), self._cache, LAYER)
         if self._has("mtp.norm"):
             hidden = head.norm(x, "mtp.norm")
@@ -128,13 +133,14 @@ class MtpLayer(Mtp):
             return head.logits(hidden, "mtp.lm_head")
         return self.target.logits(hidden)
 
-    def _layer_input(self, hidden: Value) -> Value:
+    def _embed(self) -> Value:
+        if self._has("mtp.embed_tokens"):
+            return self._head.embed("mtp.embed_tokens")
+        return self.target.embed()
+
+    def _layer_input(self, embedding: Value, hidden: Value) -> Value:
         """Computes `fc(concat(norm(embedding), norm(hidden)))`, as the sum of two products."""
         head = self._head
-        if self._has("mtp.embed_tokens"):
-            embedding = head.embed("mtp.embed_tokens")
-        else:
-            embedding = self.target.embed()
         embedding = head.norm(embedding, "mtp.pre_fc_norm_embedding")
         fc_embedding, fc_hidden = head.split_columns("mtp.fc", hidden.width, 2)
         (x,) = self._graph.matmul(embedding, fc_embedding)
