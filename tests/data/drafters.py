@@ -122,17 +122,20 @@ def assistant_logits(kind):
 
 def mtp_hidden(weights, target, hidden, tokens):
     """Returns Qwen's head's output for each pair (hidden[i], tokens[i])."""
+    positions = torch.arange(len(tokens)).expand(3, 1, -1)  # Qwen3.5's RoPE has three axes.
+    return mtp_layer(weights, target.model, hidden, target.model.embed_tokens(tokens), positions)
 
+
+def mtp_layer(weights, model, hidden, embeddings, positions):
     def norm(x, name):
         weight = 1 + weights[f"mtp.{name}.weight"]
-        return rms_norm(x, x.shape[-1:], weight, target.config.rms_norm_eps)
+        return rms_norm(x, x.shape[-1:], weight, model.config.rms_norm_eps)
 
-    embedding = norm(target.get_input_embeddings()(tokens), "pre_fc_norm_embedding")
+    embedding = norm(embeddings, "pre_fc_norm_embedding")
     x = torch.cat([embedding, norm(hidden, "pre_fc_norm_hidden")], -1)
     x = (x @ weights["mtp.fc.weight"].T)[None]
-    positions = torch.arange(len(tokens)).expand(3, 1, -1)  # Qwen3.5's RoPE has three axes.
-    position_embeddings = target.model.rotary_emb(x, positions)
-    layer = copy.deepcopy(target.model.layers[-1])
+    position_embeddings = model.rotary_emb(x, positions)
+    layer = copy.deepcopy(model.layers[-1])
     prefix = "mtp.layers.0."
     own = {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
     x = torch.func.functional_call(layer, own, (x, position_embeddings), strict=True)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lucebox.checkpoint.quantize import quantized
-from lucebox.engine import NONE, ImageSpan, Limits, Program, Weights, pages_for
+from lucebox.engine import ImageSpan, Limits, Program, Weights, pages_for
 from lucebox.models.vision import Grid
 from lucebox.runtime.image_encoder import grid_slices
 from support.stepping import chain, device_for, sequence_of
@@ -47,13 +47,21 @@ def prompt_with(tower, tokenizer, before, layout, after):
     return tokens + tokenizer.encode(text + after), tuple(spans)
 
 
-def logits_with(program, tokens, spans, embeddings, positions):
-    """Returns the logits at some positions of a prompt, which is computed in one step."""
-    inputs = np.full(len(tokens), NONE)
-    inputs[np.concatenate([range(span.start, span.end) for span in spans])] = range(len(embeddings))
-    rows = chain(tokens, outputs=positions)
-    rows = [row._replace(input=index) for row, index in zip(rows, inputs.tolist(), strict=True)]
+def logits_with(program, tokens, spans, embeddings, positions, chunk=None):
+    """Returns the logits at some positions of a prompt. Without `chunk`, it takes one step."""
+    places = [position for span in spans for position in range(span.start, span.end)]
+    by_position = dict(zip(places, embeddings, strict=True))
     sequence = sequence_of(tokens)
     sequence.images = spans
     before_sampling = program.graph.ops[program.graph.passes[0][-2]]
-    return program.trace(rows, [sequence], before_sampling, embeddings)[0]
+    chunk = chunk or len(tokens)
+    logits = []
+    for start in range(0, len(tokens), chunk):
+        rows = chain(tokens[start : start + chunk], start, outputs=positions)
+        inputs = []
+        for index, row in enumerate(rows):
+            if row.position in by_position:
+                rows[index] = row._replace(input=len(inputs))
+                inputs.append(by_position[row.position])
+        logits.append(program.trace(rows, [sequence], before_sampling, inputs or None)[0])
+    return np.concatenate(logits)

@@ -102,6 +102,7 @@ class MtpLayer(Mtp):
         self.require_same(VOCABULARY_SIZE, config.vocab_size, target.config.vocab_size)
         head.tower = target.tower  # Its rotary positions follow the images too.
         self._head = head
+        self._embedding_with_images: Value | None = None
         # The cache starts at position 1, since no hidden state predicted the first token.
         spec = KvCacheSpec(config.num_key_value_heads, config.head_dim, first=1)
         self._cache = self._graph.kv_cache(spec)
@@ -110,13 +111,16 @@ class MtpLayer(Mtp):
         """It writes ahead in the sequence's own pages, which the target's pass then overwrites."""
         return root_position + depth
 
+    def after_layer(self, index: int, x: Value) -> None:
+        """Takes the images' embeddings early, since only the first stage of a split has them."""
+        if index == 0 and self.target.tower:
+            self._embedding_with_images = self._embed()
+            self._graph.overlay_input(self._embedding_with_images)
+
     def after_backbone(self, hidden: Value) -> None:
         """Makes the target's pass fill the head's KV cache, from the target's hidden states."""
         previous = self._shift(self._target_hidden_state, hidden)
-        embedding = self._embed()
-        if self.target.tower:
-            self._graph.overlay_input(embedding)
-        x = self._layer_input(embedding, previous)
+        x = self._layer_input(self._embedding_with_images or self._embed(), previous)
         h = self._head.norm(x, f"{LAYER}.input_layernorm")
         self._head.store_kv(h, self._cache, f"{LAYER}.self_attn")
 

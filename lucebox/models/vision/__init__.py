@@ -6,12 +6,13 @@ from lucebox.checkpoint import DISK, Checkpoint, Storage
 from lucebox.checkpoint.tower import read_tower
 from lucebox.models.vision.gemma_encoder import GemmaEncoderTower
 from lucebox.models.vision.gemma_unified import GemmaUnifiedTower
+from lucebox.models.vision.qwen import QwenTower
 from lucebox.models.vision.smolvlm import SmolVlmTower
 from lucebox.models.vision.tower import Grid, RunPass, Tower, Vectors
 
 __all__ = ["TOWERS", "Grid", "RunPass", "Tower", "Vectors", "open_tower"]
 
-TOWERS: tuple[type[Tower], ...] = (SmolVlmTower, GemmaEncoderTower, GemmaUnifiedTower)
+TOWERS: tuple[type[Tower], ...] = (SmolVlmTower, QwenTower, GemmaEncoderTower, GemmaUnifiedTower)
 
 
 def open_tower(path: Path, max_tokens: int | None = None, storage: Storage = DISK) -> Tower | None:
