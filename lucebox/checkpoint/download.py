@@ -18,7 +18,14 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 
 from lucebox.checkpoint.file_names import PARTIAL_SUFFIX
-from lucebox.checkpoint.retry import HubError, Retries, UnreachableError, status_of, summarize
+from lucebox.checkpoint.retry import (
+    HubError,
+    NoAnswerError,
+    Retries,
+    UnreachableError,
+    status_of,
+    summarize,
+)
 from lucebox.errors import CheckpointError
 from lucebox.files import locked
 from lucebox.progress import Advance, task
@@ -217,7 +224,8 @@ def _as_checkpoint_error(repository: str) -> Iterator[None]:
         raise
     except Exception as error:  # The hub's client and its HTTP library share no base class.
         reason = _explain(repository, error)
-        raise HubError(f"cannot download {repository}: {reason}") from None
+        kind = HubError if status_of(error) else NoAnswerError
+        raise kind(f"cannot download {repository}: {reason}") from None
 
 
 def _explain(repository: str, error: Exception) -> str:

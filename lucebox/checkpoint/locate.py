@@ -49,6 +49,10 @@ class Location(NamedTuple):
         """Returns the path on the disk, after a download if need be."""
         return self.storage.fetch(self.path)
 
+    def fetch_tower(self) -> Path:
+        """Does the same for a vision tower, and leaves out the text model that it may lie in."""
+        return self.storage.fetch(self.path, is_tower=True)
+
 
 class Source(NamedTuple):
     """A folder or a repository, which may hold several checkpoints."""

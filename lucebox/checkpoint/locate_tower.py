@@ -17,7 +17,7 @@ from lucebox.checkpoint.locate import (
     split_tag,
 )
 from lucebox.checkpoint.projector_names import home_of, projectors_among, projectors_for
-from lucebox.checkpoint.shards import CONFIG_FILE, PROCESSOR_FILES, has_weights, tower_paths
+from lucebox.checkpoint.shards import CONFIG_FILE, has_weights, tower_paths
 from lucebox.checkpoint.storage import DISK, Storage
 from lucebox.errors import CheckpointError
 
@@ -69,18 +69,15 @@ def towers_of(model: Location, origin: Origin | None = None) -> list[Location]:
 
 
 def lacking_files(model: Location, origin: Origin | None) -> list[str]:
-    """Names those files of a model's tower that are known to exist, and are not on the disk."""
+    """Names the weight files of a model's tower that are known of, and are not on the disk."""
     if model.is_remote:
         return []
-    listed = listed_names(origin.folder) if origin else []
-    if not model.path.is_dir():
-        if not origin or towers_of(model, origin):
-            return []
-        return projectors_for(origin.name, listed)[:1]
-    if not towers_of(model):
+    if model.path.is_dir():
+        shards = tower_paths(model.path) if towers_of(model) else []
+        return [shard.name for shard in shards if not shard.exists()]
+    if not origin or towers_of(model, origin):
         return []
-    files = [*tower_paths(model.path), *(model.path / n for n in PROCESSOR_FILES if n in listed)]
-    return [file.name for file in files if not file.exists()]
+    return projectors_for(origin.name, listed_names(origin.folder))[:1]
 
 
 def locate_tower(typed: str, model: Location, models: Path) -> list[Location]:
@@ -121,8 +118,7 @@ def _towers_in(folder: Path, tag: str | None, model: Location, storage: Storage)
 
 def _is_whole(tower: Location) -> bool:
     with suppress(CheckpointError):
-        listed = Origin("", ".", tower.path)
-        return tower.path.is_file() or not lacking_files(tower, listed)
+        return not lacking_files(tower, None)
     return False
 
 

@@ -15,8 +15,10 @@ from lucebox.checkpoint.shards import (
     CONFIG_FILE,
     GPTQ_CONFIG_FILE,
     INDEX_FILE,
+    PROCESSOR_FILES,
     shard_paths,
     tokenizer_files,
+    tower_paths,
 )
 from lucebox.checkpoint.storage import Storage
 from lucebox.errors import CheckpointError
@@ -67,8 +69,8 @@ class Repository(Storage):
             except CheckpointError as error:
                 raise CheckpointError(str(error).replace(copy, str(folder))) from None
 
-    def fetch(self, path: Path) -> Path:
-        paths = self._paths_of(path)
+    def fetch(self, path: Path, *, is_tower: bool = False) -> Path:
+        paths = self._paths_of(path, is_tower)
         if missing := [part for part in paths if not self.exists(part)]:
             raise CheckpointError(f"{self._id} lacks the part {missing[0].name}")
         download(self._id, [self._files[part] for part in paths], self._folder)
@@ -77,14 +79,15 @@ class Repository(Storage):
             listing.write("\n".join(self.names(self.root)).encode())
         return self._folder / path.relative_to(self.root)
 
-    def _paths_of(self, path: Path) -> list[Path]:
+    def _paths_of(self, path: Path, is_tower: bool) -> list[Path]:
         """The files that a checkpoint cannot open without come last, so they show it complete."""
         if path.suffix == ".gguf":
             return [path.with_name(name) for name in split_parts(path.name)]
-        required = shard_paths(path, self)
-        head = [shard for shard in shard_paths(path, self, mtp=True) if shard not in required]
+        required = tower_paths(path, self) if is_tower else shard_paths(path, self)
+        with_head = [] if is_tower else shard_paths(path, self, mtp=True)
+        head = [shard for shard in with_head if shard not in required]
         names = [CONFIG_FILE, GPTQ_CONFIG_FILE, *tokenizer_files(self.names(self.root)), INDEX_FILE]
-        small = [self.root / name for name in names]
+        small = [self.root / name for name in (*names, *PROCESSOR_FILES)]
         return [*filter(self.exists, small + head), *required]
 
     def _read_whole(self, path: Path) -> bytes:

@@ -17,6 +17,7 @@ from lucebox.progress import task
 
 MAX_ATTEMPTS = 6  # So many failures in a row, with 31 s of pauses between them, end a download.
 MAX_PAUSE_SECONDS = 60
+HURRIED_TIMEOUT_SECONDS = 3
 MAX_RATE_LIMIT_SECONDS = 16 * 60  # This covers three of the hub's five-minute windows.
 # `"api";r=0;t=55` says that no request remains, and that the window ends in 55 s.
 SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
@@ -24,6 +25,7 @@ SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
 T = TypeVar("T")
 
 _max_rate_limit_wait = ContextVar("max_rate_limit_wait", default=MAX_RATE_LIMIT_SECONDS)
+_is_hurried = ContextVar("is_hurried", default=False)
 
 
 @contextmanager
@@ -36,8 +38,22 @@ def waiting_at_most(seconds: int) -> Iterator[None]:
         _max_rate_limit_wait.reset(token)
 
 
+@contextmanager
+def in_a_hurry() -> Iterator[None]:
+    """Gives a listing one short attempt, for a start that has long done without the download."""
+    token = _is_hurried.set(True)
+    try:
+        yield
+    finally:
+        _is_hurried.reset(token)
+
+
 class HubError(CheckpointError):
     """A file could not be had from the hub, which says nothing about the file itself."""
+
+
+class NoAnswerError(HubError):
+    """The failure is not one that the hub has sent."""
 
 
 class UnreachableError(Exception):
@@ -52,6 +68,9 @@ class Retries:
 
     def __init__(self, repository: str, connect_timeout: float | None = None) -> None:
         self._repository = repository
+        self._is_hurried = bool(connect_timeout) and _is_hurried.get()
+        if self._is_hurried:
+            connect_timeout = HURRIED_TIMEOUT_SECONDS
         self._connect_deadline = time.monotonic() + connect_timeout if connect_timeout else None
         self._failures = 0
         self._rate_limits = 0
@@ -73,6 +92,8 @@ class Retries:
 
     def _wait_or_raise(self, error: Exception) -> None:
         response = _response_of(error)
+        if self._is_hurried:
+            raise error
         if response is None:
             # Network errors come wrapped, so a bare OSError is from the disk or offline mode.
             if isinstance(error, OSError):

@@ -35,8 +35,8 @@ class Storage(ABC):
         """Yields a folder on the disk that has those of these small files which exist."""
 
     @abstractmethod
-    def fetch(self, path: Path) -> Path:
-        """Brings a whole checkpoint onto the disk, and returns its path there."""
+    def fetch(self, path: Path, *, is_tower: bool = False) -> Path:
+        """Brings a whole model, or a tower, onto the disk, and returns its path there."""
 
     def read_json(self, path: Path, *, optional: bool = False) -> dict[str, Any]:
         with self.local_copy(path.parent, [path.name]) as folder:
@@ -66,7 +66,7 @@ class Disk(Storage):
     def local_copy(self, folder: Path, names: Iterable[str]) -> AbstractContextManager[Path]:
         return nullcontext(folder)
 
-    def fetch(self, path: Path) -> Path:
+    def fetch(self, path: Path, *, is_tower: bool = False) -> Path:
         return path
 
 

@@ -31,7 +31,7 @@ SettingName = Annotated[
 @commands.command()
 @setting_flags(
     *("runtime", "device", "draft", "quant", "cache_type_k", "cache_type_v"),
-    *("split", "expert_cache", "max_ctx", "models"),
+    *("split", "expert_cache", "max_ctx", "mmproj", "image_max_tokens", "models"),
 )
 def check(
     *,
@@ -69,7 +69,8 @@ def check(
 @commands.command()
 @setting_flags(
     *("model", "draft", "runtime", "device", "quant", "cache_type_k", "cache_type_v"),
-    *("split", "expert_cache", "max_ctx", "threads", "models", "port"),
+    *("split", "expert_cache", "max_ctx", "mmproj", "image_max_tokens"),
+    *("threads", "models", "port"),
 )
 def configure(
     *,
@@ -120,9 +121,9 @@ def set_(
 
 
 @commands.command("download-models")
-@setting_flags("model", "draft", "models")
+@setting_flags("model", "draft", "mmproj", "models")
 def download_models(**flags: Any) -> None:
-    """Download a model and its drafter; by default the configured ones. It can be resumed."""
+    """Download a model, its vision tower and its drafter; by default the configured ones."""
     from lucebox.host.downloads import download
 
     for path in download(load_settings(**flags)):

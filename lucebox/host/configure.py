@@ -16,7 +16,7 @@ from lucebox.settings.config_file import ConfigFile, RawValue, autotune_record
 from lucebox.settings.environment import variable_for
 from lucebox.settings.load import validated
 
-CHECKPOINT_SETTINGS = ("model", "draft")
+CHECKPOINT_SETTINGS = ("model", "draft", "mmproj")
 # A later start may override these if the machine has changed, unless the user set them.
 ADJUSTABLE_SETTINGS = ("device", "max_ctx")
 
@@ -34,7 +34,7 @@ def write_config(requested: Settings, overwrite: bool) -> WrittenConfig:
     choices = choose(facts, requested)
     values = {name: choice.value for name, choice in choices.items()}
     for name in CHECKPOINT_SETTINGS:
-        if values[name]:
+        if values.get(name):
             values[name] = _absolute_if_local(values[name])
     if read_environment().in_image:
         values["runtime"] = "docker"

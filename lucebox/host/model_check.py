@@ -20,7 +20,9 @@ from lucebox.loader.find import find_draft, find_model
 from lucebox.loader.fit import fit
 from lucebox.loader.graphs import graph_for
 from lucebox.loader.judge import judge_model, plain_graph
-from lucebox.loader.plan import MemoryPlan, TooBigError
+from lucebox.loader.plan import TooBigError
+from lucebox.loader.tower_choice import Planned, add_tower
+from lucebox.loader.vision import tower_bytes
 from lucebox.models import ModelGraph, build_graph, open_checkpoint
 from lucebox.progress import task
 from lucebox.settings import Settings
@@ -44,6 +46,8 @@ class Fit(NamedTuple):
     split: tuple[int, ...]  # the layers on each device
     offloaded_bytes: int  # of the weights, that lie in RAM
     expert_cache_bytes: int
+    vision_bytes: int  # kept for a vision tower; 0 if the model would see no images
+    vision_problem: str | None  # why its tower would be left out
 
     def __str__(self) -> str:
         stored = "" if self.quant == "none" else f" as {self.quant}"
@@ -61,6 +65,10 @@ class Fit(NamedTuple):
             )
         if self.drafter:
             parts.append(f"drafting by {self.drafter}")
+        if self.vision_bytes:
+            parts.append(f"images in {self.vision_bytes / 1e9:.1f} GB more")
+        if self.vision_problem:
+            parts.append(f"no images ({self.vision_problem})")
         return ", ".join(parts)
 
 
@@ -183,32 +191,40 @@ def _check_location(
         raise
     except CheckpointError as error:
         return Verdict(label, "refused", location.size(), problem=str(error))
-    return _place(label, location.size(), model_graph, budgets, settings)
+    return _place(label, location, model_graph, budgets, settings)
 
 
 def _place(
     label: str,
-    file_bytes: int | None,
+    location: Location | None,
     model_graph: ModelGraph,
     budgets: list[Budget],
     settings: Settings,
 ) -> Verdict:
-    """Takes the first budget with which the loader's own plan succeeds."""
+    """Takes the first budget with which the loader's plan succeeds. A config has no location."""
+    file_bytes = location.size() if location else None
     architecture = model_graph.checkpoint.architecture
     problem = ""
     for budget in budgets:
         try:
-            plan = fit(model_graph, settings, budget.hardware)
+            plan_for = partial(fit, settings=settings, hardware=budget.hardware)
+            planned = Planned(model_graph, plan_for(model_graph))
+            if location:
+                planned = add_tower(planned, location, settings, plan_for)
+        except HubError:
+            raise
         except TooBigError as error:
             problem = problem or str(error)
         except LuceboxError as error:  # A flag does not suit this file.
             return Verdict(label, "refused", file_bytes, architecture, problem=str(error))
         else:
-            return Verdict(label, "fits", file_bytes, architecture, _fit_of(plan, model_graph))
+            return Verdict(label, "fits", file_bytes, architecture, _fit_of(planned, settings))
     return Verdict(label, "too big", file_bytes, architecture, problem=problem)
 
 
-def _fit_of(plan: MemoryPlan, model_graph: ModelGraph) -> Fit:
+def _fit_of(planned: Planned, settings: Settings) -> Fit:
+    model_graph, plan, no_vision = planned
+    tower = model_graph.tower
     key_type, value_type = plan.limits.kv_types
     return Fit(
         device=plan.device,
@@ -221,4 +237,6 @@ def _fit_of(plan: MemoryPlan, model_graph: ModelGraph) -> Fit:
         split=plan.split,
         offloaded_bytes=plan.offloaded_bytes,
         expert_cache_bytes=plan.expert_cache,
+        vision_bytes=tower_bytes(tower, settings, plan.main_device) if tower else 0,
+        vision_problem=no_vision.reason if no_vision and no_vision.is_dropped else None,
     )

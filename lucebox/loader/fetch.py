@@ -12,14 +12,16 @@ from lucebox.loader.drafter_fallback import (
     warn_of_dropped_drafter,
     with_next_drafter,
 )
-from lucebox.loader.find import find_draft, find_model, find_scorer, model_for
+from lucebox.loader.fetch_tower import fetch_own_tower
+from lucebox.loader.find import find_draft, find_model, find_scorer, find_towers, model_for
 from lucebox.loader.graphs import DRAFT_TIMEOUT_SECONDS
-from lucebox.loader.judge import judge_draft, judge_model, judge_scorer
+from lucebox.loader.judge import judge_draft, judge_model, judge_scorer, judge_tower
+from lucebox.loader.tower_choice import NoVision, warn_of_dropped_tower
 from lucebox.settings import Settings
 
 
 class Checkpoints:
-    """The model, the draft model and the scorer of some settings, wherever each of them is.
+    """The model, the draft model, the scorer and a named tower, wherever each of them is.
 
     A draft model that fails is left out with a warning, unless a flag asked for it. `settings`
     then no longer name it. With `is_urgent`, such a model is not worth a long wait for the hub.
@@ -31,17 +33,23 @@ class Checkpoints:
         self._is_urgent = is_urgent
         self.model = find_model(settings)
         self._scorer = find_scorer(settings) if settings.prefill_compression != "off" else None
+        self._towers = find_towers(settings, self.model) if settings.named_tower else []
         self._draft: Location | None = None
         with self._drafter_may_fail():
             self._draft = find_draft(settings)
 
     @property
     def are_downloaded(self) -> bool:
-        return not any(each.is_remote for each in (self.model, self._scorer, self._draft) if each)
+        locations = (self.model, self._scorer, self._draft, *self._towers)
+        return not any(each.is_remote for each in locations if each)
 
     def judge(self, *, must_fit: bool = False) -> None:
         """`must_fit` also spares the download of a model that this machine could not hold."""
         judge_model(self.model, self.settings, must_fit=must_fit and self.model.is_remote)
+        if self.settings.named_tower and (
+            tower := judge_tower(self._towers, self.model, self.settings)
+        ):
+            self._towers = [tower]
         if self._scorer:
             judge_scorer(self._scorer, self.settings)
         if self._draft:
@@ -49,7 +57,9 @@ class Checkpoints:
                 judge_draft(self._draft, self.model, self.settings)
 
     def download(self) -> list[Path]:
+        """They must have been judged."""
         paths = [each.fetch() for each in (self.model, self._scorer) if each]
+        paths += [tower.fetch_tower() for tower in self._towers]
         if self._draft:
             with self._drafter_may_fail():
                 paths.append(self._draft.fetch())
@@ -74,7 +84,18 @@ def fetch(settings: Settings) -> list[Path]:
     """Returns the paths of the checkpoints, whether or not they would fit on this machine."""
     checkpoints = Checkpoints(settings)
     checkpoints.judge()
-    return checkpoints.download()
+    paths = checkpoints.download()
+    own_tower = fetch_own_tower(checkpoints.settings, is_urgent=False)
+    if not own_tower and not settings.is_vision_off and not settings.named_tower:
+        _warn_of_lacking_tower(checkpoints.settings)
+    return list(dict.fromkeys(filter(None, [*paths, own_tower])))
+
+
+def _warn_of_lacking_tower(settings: Settings) -> None:
+    try:
+        find_towers(settings, find_model(settings))
+    except CheckpointError as error:
+        warn_of_dropped_tower(NoVision(str(error), is_dropped=True))
 
 
 def fetch_for_load(settings: Settings) -> Settings:
@@ -83,4 +104,6 @@ def fetch_for_load(settings: Settings) -> Settings:
     if not checkpoints.are_downloaded:
         checkpoints.judge(must_fit=True)
         checkpoints.download()
+    with waiting_at_most(DRAFT_TIMEOUT_SECONDS):
+        fetch_own_tower(checkpoints.settings, is_urgent=not checkpoints.model.is_remote)
     return checkpoints.settings

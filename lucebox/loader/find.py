@@ -1,10 +1,17 @@
 """Finds the checkpoints that the settings name, on the disk or on the hub. It downloads nothing."""
 
+from pathlib import Path
+
 from lucebox import machine
+from lucebox.checkpoint import DISK, architecture_of
+from lucebox.checkpoint.gguf_file import read_gguf
 from lucebox.checkpoint.locate import Location, locate
 from lucebox.checkpoint.locate_tower import Origin, lacking_files, locate_tower, towers_of
+from lucebox.checkpoint.shards import CONFIG_FILE
 from lucebox.errors import CheckpointError, LuceboxError
 from lucebox.loader.drafter_fallback import is_drafter_disabled
+from lucebox.loader.tower_notes import TowerNote
+from lucebox.models.vision import TOWERS
 from lucebox.settings import Settings
 
 # These lie within the models folder.
@@ -44,10 +51,28 @@ def find_towers(settings: Settings, model: Location) -> list[Location]:
     if settings.named_tower:
         return locate_tower(settings.named_tower, model, settings.models)
     origin = find_origin(settings, model)
-    if lacking := lacking_files(model, origin):
-        advice = ": run `lucebox download-models` with this model" if origin else ""
-        raise CheckpointError(f"its file {lacking[0]} is not on the disk{advice}")
-    return towers_of(model, origin)
+    lacking = lacking_files(model, origin)
+    if not lacking:
+        return towers_of(model, origin)
+    problem = f"its file {lacking[0]} is not on the disk"
+    if not may_have_tower(model.path):
+        problem = "those of this model's family are not supported"
+    elif origin and (failure := TowerNote(origin, settings.cache_dir).problem):
+        problem += f" ({failure}); `lucebox download-models` tries again"
+    raise CheckpointError(problem)
+
+
+def may_have_tower(model: Path) -> bool:
+    """Tells whether a model on the disk is of a kind that a supported tower serves."""
+    if model.is_dir():
+        architecture = architecture_of(DISK.read_json(model / CONFIG_FILE))
+        return any(architecture in tower.model_types for tower in TOWERS)
+    metadata = read_gguf(model, DISK).metadata
+    architecture = architecture_of({"model_type": metadata.get("general.architecture")})
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    return isinstance(tokens, list) and any(
+        architecture in tower.text_architectures and tower.row_token in tokens for tower in TOWERS
+    )
 
 
 def find_scorer(settings: Settings) -> Location:

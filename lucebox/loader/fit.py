@@ -17,7 +17,7 @@ from lucebox.loader.plan import FINE_KV_TYPES, USEFUL_CONTEXT, MemoryPlan, TooBi
 from lucebox.loader.planner import Layout, Planner
 from lucebox.loader.pools import AGENT_SLOTS
 from lucebox.loader.precision import COARSEST_QUANT
-from lucebox.loader.vision import TowerRecipe
+from lucebox.loader.vision import tower_bytes
 from lucebox.models import ModelGraph
 from lucebox.runtime.image_encoder import embedding_bytes
 from lucebox.settings import Settings
@@ -191,7 +191,11 @@ class _Search:
     ) -> MemoryPlan | None:
         memory = {name: self._ram if name == CPU else self._gpus[name].free for name in devices}
         main = main_device(list(devices))
-        memory[main] -= self._reserved_on(main)
+        if self._companions:
+            with closing(meta_device(main, self._settings)) as device:
+                memory[main] -= self._companions(device)
+        if tower := self._model_graph.tower:
+            memory[main] -= tower_bytes(tower, self._settings, main)
         layout = Layout(memory, self._split, ram, quant)
         try:
             plan = self._plan(layout)
@@ -206,14 +210,6 @@ class _Search:
                     plan = kept
                     reason += ", as at the last start"
         return replace(plan, reason=reason)
-
-    def _reserved_on(self, name: str) -> int:
-        """Returns the bytes that the main device keeps for the companions and the vision tower."""
-        tower = self._model_graph.tower
-        with closing(meta_device(name, self._settings)) as device:
-            companions = self._companions(device) if self._companions else 0
-            vision = TowerRecipe(tower, self._settings, device).memory_bytes if tower else 0
-        return companions + vision
 
     def _plan(self, layout: Layout) -> MemoryPlan:
         return Planner(self._model_graph, self._settings, layout, self._useful_context).plan()

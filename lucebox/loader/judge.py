@@ -15,6 +15,7 @@ from lucebox.errors import CheckpointError, LuceboxError
 from lucebox.loader.devices import most_memory, require_room
 from lucebox.loader.graphs import graph_at, scorer_graph_for
 from lucebox.loader.plan import ContextTooBigError, TooBigError
+from lucebox.loader.tower_choice import with_tower
 from lucebox.models import ModelGraph, family_of
 from lucebox.progress import task
 from lucebox.settings import Settings
@@ -62,6 +63,14 @@ def judge_scorer(location: Location, settings: Settings) -> None:
             scorer_graph.checkpoint.load_tokenizer()
 
     _judge(location, judge)
+
+
+def judge_tower(towers: list[Location], model: Location, settings: Settings) -> Location | None:
+    """Returns the first of the towers that suits the model, or None if none of them is one."""
+    with task("judging", "Reading the headers of the vision tower", quiet=True):
+        any_size = settings.model_copy(update={"image_max_tokens": None})
+        tower = with_tower(plain_graph(model, settings), towers, any_size).tower
+    return next(each for each in towers if each.path == tower.checkpoint.path) if tower else None
 
 
 def _judge(

@@ -1,7 +1,7 @@
 """A loaded model's sight: its tower, which is loaded when the first image comes."""
 
 from collections.abc import Generator, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from lucebox.engine import (
 )
 from lucebox.errors import LuceboxError, RequestError
 from lucebox.files import short_hash
+from lucebox.loader.footprint import meta_device
 from lucebox.models.vision import Tower
 from lucebox.progress import Cancelled, Tracker
 from lucebox.runtime.images import ImageTokens
@@ -60,6 +61,12 @@ class TowerRecipe:
         self.limits = Limits(rows, rows, rows, pages_for(rows), kv_types=KvTypes(kv_type, kv_type))
         program = program_memory(device, tower.graph, self.tensors, self.limits)
         self.memory_bytes = weights_memory(device, self.tensors) + program.total(self.limits)
+
+
+def tower_bytes(tower: Tower, settings: Settings, device_name: str) -> int:
+    """Returns the memory that a plan keeps for the tower on a device, which need not be open."""
+    with closing(meta_device(device_name, settings)) as device:
+        return TowerRecipe(tower, settings, device).memory_bytes
 
 
 class TowerLoader:

@@ -79,6 +79,15 @@ mount_checkpoint() {
     else
         mount_path "$path" ro
     fi
+    if [[ $1 == model && -f $path && $path == *.gguf ]]; then mount_projectors "${path%/*}"; fi
+}
+
+# mount_projectors FOLDER: mounts the mmproj files that may belong to a model in the folder.
+mount_projectors() {
+    local file name='*[mM][mM][pP][rR][oO][jJ]*'
+    for file in {"$1","${1%/*}"}/{$name,$name/*}.gguf "$1"/*/$name.gguf; do
+        if [[ -f $file ]]; then mount_path "$file" ro; fi
+    done
 }
 
 # mount_settings COMMAND: mounts every path that a setting names.

@@ -2,14 +2,15 @@
 # The settings that name paths, and what they mean as a flag, a variable or a key.
 
 path_settings=(
-    models cache_dir kv_cache_dir model draft prefill_drafter model_cards_dir chat_template_file
+    models cache_dir kv_cache_dir model mmproj draft prefill_drafter model_cards_dir
+    chat_template_file
 )
 
 # path_kind NAME: prints how the setting's path is mounted, or nothing if it is no path.
 path_kind() {
     case $1 in
     models | cache_dir | kv_cache_dir) echo writable ;;
-    model | draft | prefill_drafter) echo checkpoint ;;
+    model | mmproj | draft | prefill_drafter) echo checkpoint ;;
     model_cards_dir | chat_template_file) echo read-only ;;
     esac
 }
@@ -33,7 +34,7 @@ without_quant() {
 # checkpoint_folder NAME: prints where a relative checkpoint lies if not in the current folder.
 checkpoint_folder() {
     case $1 in
-    model) path_setting models ;;
+    model | mmproj) path_setting models ;;
     draft) echo "$(path_setting models)/draft" ;;
     prefill_drafter) echo "$(path_setting models)/scorer" ;;
     esac
@@ -45,7 +46,7 @@ anchor_path() {
     path=$(absolute_from_cwd "$2")
     if [[ $(path_kind "$1") != checkpoint ]]; then
         echo "$path"
-    elif [[ -z $2 || $1:$2 == draft:none || ! -e $(without_quant "$path") ]]; then
+    elif [[ -z $2 || $1:$2 =~ ^(draft:none|mmproj:(auto|none))$ || ! -e $(without_quant "$path") ]]; then
         echo "$2" # This is an id, or a path in the models folder.
     elif [[ $2 == [/~]* && $2 == "$(config_value "$1")" ]]; then
         echo "$2" # Another spelling would count as a different model from that of config.toml.

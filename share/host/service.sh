@@ -111,7 +111,7 @@ warn_of_unsaved_settings() {
 
 warn_of_relative_checkpoints() {
     local name value
-    for name in model draft prefill_drafter; do
+    for name in model mmproj draft prefill_drafter; do
         value=$(config_value "$name")
         if [[ $(anchor_path "$name" "$value") == "$value" || $value == /* ]]; then continue; fi
         if [[ -e $(without_quant "$(checkpoint_folder "$name")/$value") ]]; then continue; fi

@@ -9,7 +9,7 @@ import pytest
 
 from lucebox.errors import CheckpointError
 from lucebox.models import build_graph, open_checkpoint
-from support import convert, families, sparse, tiny
+from support import convert, families, sparse, tiny, vision, vision_gguf
 from support.serving import daemon
 from support.stepping import load
 
@@ -61,6 +61,15 @@ def test_a_model_is_found_by_its_name(store, weights, manifest, typed, name):
     checkpoint = load(typed).checkpoint
     assert (checkpoint.path, checkpoint.name) == (blob, name)
     assert checkpoint.generation_config == {"temp": 0.25, "top_k": 7, "penalty_repeat": 1.5}
+
+
+def test_a_projector_layer_is_the_models_tower(store, tmp_path):
+    source = vision.write_smolvlm(tmp_path / "source")
+    model = vision_gguf.write_language_model(tmp_path / "m.gguf", source)
+    projector = vision_gguf.write_mmproj(tmp_path / "p.gguf", source).read_bytes()
+    blob = pull(store, f"{LIBRARY}/tiny/1b", model=model.read_bytes(), projector=projector)
+    for loaded in (load("tiny:1b"), load(blob), load(model, mmproj="tiny:1b")):
+        assert loaded.vision.tower.checkpoint.path.read_bytes() == projector
 
 
 def test_a_blob_gets_its_name_from_the_manifests_if_there_are_any(store, weights, tmp_path):

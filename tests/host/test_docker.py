@@ -23,7 +23,7 @@ from support.serving import daemon, wait_until
 
 LAUNCHER = [ROOT / "lucebox.sh"]
 WRITABLE = ("models", "cache_dir", "kv_cache_dir")
-CHECKPOINTS = ("model", "draft", "prefill_drafter")
+CHECKPOINTS = ("model", "mmproj", "draft", "prefill_drafter")
 READ_ONLY = (*CHECKPOINTS, "model_cards_dir", "chat_template_file")
 SUBFOLDERS = {"draft": DRAFT_FOLDER, "prefill_drafter": SCORER_FOLDER}
 
@@ -281,6 +281,17 @@ def test_a_checkpoint_comes_with_all_its_files(user, container):
     assert {inside.access(path) for path in (*parts, shard, config, quant)} == {"ro"}
     assert inside.access(neighbour) is None
     assert inside.argv[-1] == f"{user}/quants:Q8_0"
+
+
+def test_a_gguf_file_comes_with_the_projectors_near_it(user, container):
+    model = touch(user / "my gguf/Q8_0/a-Q8_0.gguf")
+    names = ("Q8_0/a.MMPROJ-f16.gguf", "mmproj-F16.gguf", "mmproj/F32.gguf")
+    projectors = [touch(user / "my gguf" / name) for name in names]
+    others = [touch(user / "my gguf" / name) for name in ("b.gguf", "b/mmproj.gguf")]
+    touch(user / "auto")
+    inside = container("serve", model, "--mmproj", "auto")
+    assert {inside.access(path) for path in projectors} == {"ro"}
+    assert not any(map(inside.access, others)) and inside.argv[-1] == "auto"
 
 
 @pytest.mark.parametrize("way", ["default", "variable", "blob"])

@@ -26,6 +26,7 @@ def banner(chat_engine: ChatEngine, url: str) -> str:
         "context": _context(model.context, model.plan, settings),
         "memory": _memory(model.context, model.plan),
         "cache": _cache(model.plan, settings),
+        "images": _images(model, settings),
         "drafting": _drafting(model.draft_model, settings),
         "pflash": _compression(model.scorer, settings),
         "envelope": _envelope(chat_engine.envelope),
@@ -135,6 +136,17 @@ def _cache(plan: MemoryPlan, settings: Settings) -> str:
     if settings.kv_cache_dir:
         text += f", and on disk in {settings.kv_cache_dir}"
     return text
+
+
+def _images(model: Model, settings: Settings) -> str:
+    if not model.vision:
+        return f"not seen: {model.no_vision.reason}" if model.no_vision else ""
+    tower = model.vision.tower
+    loader = model.vision.loader
+    source = _with_source(f"by the tower in {tower.checkpoint.path}", settings, "mmproj")
+    tokens = _with_source(f"up to {tower.max_tokens} tokens each", settings, "image_max_tokens")
+    size = _gigabytes(loader.recipe.memory_bytes)
+    return f"{source}, {tokens}, in {size} more on {loader.device.name} from the first one on"
 
 
 def _drafting(draft_model: DraftModel | None, settings: Settings) -> str:

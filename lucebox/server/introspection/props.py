@@ -46,6 +46,8 @@ def props(chat_engine: ChatEngine, endpoints: list[str]) -> api.Props:
             "speculative_supported": True,
             "tools_supported": prompt_builder.template_renders_tools,
         },
+        "modalities": {"vision": model.vision is not None, "audio": False},
+        "vision": _vision(model),
         "runtime": _runtime(model, settings),
         "placement": _placement(model.plan),
         "expert_cache": _expert_cache(model, stats.experts),
@@ -112,6 +114,28 @@ def _reasoning(default: Effort | None, can_think: bool) -> api.ReasoningProps:
         "supported": True,
         "supported_efforts": list(EFFORTS),
         "default": default,
+    }
+
+
+def _vision(model: Model) -> api.VisionProps:
+    if not model.vision:
+        return {
+            "reason": model.no_vision.reason if model.no_vision else None,
+            "path": None,
+            "device": None,
+            "max_tokens": 0,
+            "memory_bytes": 0,
+            "loaded": False,
+        }
+    tower = model.vision.tower
+    loader = model.vision.loader
+    return {
+        "reason": None,
+        "path": str(tower.checkpoint.path),
+        "device": loader.device.name,
+        "max_tokens": tower.max_tokens,
+        "memory_bytes": loader.recipe.memory_bytes,
+        "loaded": loader.program is not None,
     }
 
 

@@ -197,6 +197,24 @@ class ApiProps(TypedDict):
     endpoints: list[str]
 
 
+class Modalities(TypedDict):
+    """These are what the model takes besides text, under llama.cpp's names."""
+
+    vision: bool
+    audio: Literal[False]
+
+
+class VisionProps(TypedDict):
+    """`reason` says why there is no tower. One is loaded when the first image comes."""
+
+    reason: str | None
+    path: str | None
+    device: str | None
+    max_tokens: NonNegativeInt
+    memory_bytes: NonNegativeInt
+    loaded: bool
+
+
 class Props(TypedDict):
     server: ServerProps
     build_info: str
@@ -209,6 +227,8 @@ class Props(TypedDict):
     sampling: SamplingProps
     reasoning: ReasoningProps
     capabilities: ServerCapabilities
+    modalities: Modalities
+    vision: VisionProps
     runtime: RuntimeProps
     placement: PlacementProps
     expert_cache: ExpertCacheProps
