@@ -32,7 +32,7 @@ TOKENIZER_SETTINGS = (
 # The towers for images and sound may lie at the top, under the model, or under its text part.
 TOWER = re.compile(
     r"(model\.)?(language_model\.)?(model\.)?"
-    r"(visual|vision_|audio_|embed_vision|embed_audio|multi_modal|connector)"
+    r"(?P<tower>visual|vision_|audio_|embed_vision|embed_audio|multi_modal|connector)"
 )
 AUDIO = re.compile(r"^mm\.a\.|\b(audio_|embed_audio)")
 # These are never read: Mistral's own format, a LoRA, and what macOS leaves beside a copy.
@@ -50,8 +50,10 @@ def is_needed(tensor: str, mtp: bool) -> bool:
     return not TOWER.match(tensor) and (mtp or not tensor.startswith(MTP_PREFIX))
 
 
-def is_of_vision(tensor: str) -> bool:
-    return bool(TOWER.match(tensor)) and not AUDIO.search(tensor)
+def name_in_tower(tensor: str) -> str | None:
+    """Returns a vision tower's tensor's name without the modules around it, and None for others."""
+    match = TOWER.match(tensor)
+    return tensor[match.start("tower") :] if match and not AUDIO.search(tensor) else None
 
 
 def is_head_file(name: str) -> bool:
@@ -99,7 +101,7 @@ def tower_paths(folder: Path, storage: Storage = DISK) -> list[Path]:
     """Returns the weight files that may hold a tower."""
     names = storage.names(folder)
     if weight_map := _current_weight_map(folder, names, storage):
-        shards = {shard for tensor, shard in weight_map.items() if is_of_vision(tensor)}
+        shards = {shard for tensor, shard in weight_map.items() if name_in_tower(tensor)}
         return [folder / shard for shard in sorted(shards)]
     return [folder / _single_file(folder, _weight_files(names))]
 

@@ -15,7 +15,7 @@ from lucebox.checkpoint.shards import (
     CONFIG_FILE,
     PREPROCESSOR_FILE,
     PROCESSOR_FILE,
-    is_of_vision,
+    name_in_tower,
     tower_paths,
 )
 from lucebox.checkpoint.storage import DISK, Storage
@@ -41,10 +41,10 @@ def _from_folder(folder: Path, storage: Storage) -> Checkpoint:
     processor = processor or storage.read_json(folder / PREPROCESSOR_FILE, optional=True)
     files = tower_paths(folder, storage)
     arrays = {
-        name.removeprefix("model."): array
+        own_name: array
         for file in files
         for name, array in safetensors.arrays_in(file, storage)
-        if is_of_vision(name)
+        if (own_name := name_in_tower(name))
     }
     config = config | {"image_processor": processor}
     return _checkpoint(folder, "safetensors", files, config, packed.assemble(arrays, config))

@@ -85,7 +85,8 @@ mount_checkpoint() {
 # mount_projectors FOLDER: mounts the mmproj files that may belong to a model in the folder.
 mount_projectors() {
     local file name='*[mM][mM][pP][rR][oO][jJ]*'
-    for file in {"$1","${1%/*}"}/{$name,$name/*}.gguf "$1"/*/$name.gguf; do
+    # shellcheck disable=SC2231 # The name is a pattern.
+    for file in {"$1"/{,*/},"${1%/*}"/}$name.gguf {"$1","${1%/*}"}/$name/*.gguf; do
         if [[ -f $file ]]; then mount_path "$file" ro; fi
     done
 }
