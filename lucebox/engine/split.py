@@ -17,7 +17,7 @@ def cuts(graph: Graph) -> list[int]:
     """Returns the layers at which a stage may start.
 
     A KV cache or a state lies with all the ops that use it. Further passes run in the last stage,
-    so what they share with the first must lie there.
+    so what they share with the first must lie there. Only the first stage takes input vectors.
     """
     if not graph.layer_starts:
         return []
@@ -86,7 +86,7 @@ def _check_layers(graph: Graph, layers: range) -> None:
             others = f"only after {', '.join(map(str, allowed))}" if allowed else "nowhere else"
             raise EngineError(
                 f"the model cannot be cut after {cut} layers, since ops on both sides would use "
-                f"one KV cache or state: it can be cut {others}"
+                f"one KV cache or state, or an image's embeddings: it can be cut {others}"
             )
 
 
@@ -96,6 +96,8 @@ def _immovables(op: Op) -> Iterable[Hashable]:
         yield "cache", op.cache
     if op.state != NONE:
         yield "state", op.state
+    if op.kind == lib.LB_INPUT:
+        yield "input vectors"
     yield from (value for value in op.operands if value.selected)
 
 

@@ -39,12 +39,6 @@ class Stage:
         self.passes = list(passes.values())
         self.ops = [op for ops in self.passes for op in ops]
         self.output_widths = [_output_width(ops) for ops in self.passes]
-        whole_passes = whole.ops_by_pass()
-        # The stages of a split are all given the same vectors, and each may read a part of them.
-        self._input_widths = [
-            _input_width(whole_passes[index]) if _input_width(ops) else 0
-            for index, ops in passes.items()
-        ]
         self._is_whole = self.ops == whole.ops
         self._graph = whole if self._is_whole else whole.with_passes(self.passes)
         self._buffers = _assign_buffers(self.ops)
@@ -152,8 +146,10 @@ class Stage:
     def _spec_fields(self, tensors: dict[str, Any], limits: Limits) -> dict[str, Any]:
         """Returns the fields of an lb_program_spec. They own its arrays."""
         graph = self._graph
-        op_counts = map(len, self.passes)
-        passes = list(zip(op_counts, self._input_widths, self.output_widths, strict=True))
+        passes = [
+            (len(ops), _input_width(ops), output_width)
+            for ops, output_width in zip(self.passes, self.output_widths, strict=True)
+        ]
         ops = [
             self._op_fields(op, name, tensors)
             for op, name in zip(graph.ops, self._op_names, strict=True)

@@ -30,11 +30,15 @@ class ImageFeed:
         wanted = {images[0].picture.digest for images in next_images.values() if images}
         for digest in self._encodings.keys() - wanted:
             self._encodings.pop(digest).is_cancelled = True
+        failed = set()
         for request, images in next_images.items():
             try:
                 self._supply(request, images)
             except Exception as error:
                 request.fail(error)
+                failed.add(images[0].picture.digest)
+        for digest in failed:  # A later request tries again.
+            self._encodings.pop(digest, None)
 
     def _supply(self, request: Request, images: list[PromptImage]) -> None:
         request.ready_image = None
