@@ -35,6 +35,7 @@ QWEN35 = ("qwen35", "qwen35moe")
 class QwenTower(Tower):
     model_types = (*QWEN3_VL, *QWEN35)
     projector_types = ("qwen3vl_merger", *model_types)
+    text_architectures: tuple[str, ...] = model_types
     marker = VISION_START + IMAGE_PAD + VISION_END
     row_token = IMAGE_PAD
 
