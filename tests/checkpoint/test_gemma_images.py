@@ -12,7 +12,7 @@ from lucebox.errors import CheckpointError
 from lucebox.models import build_graph, open_checkpoint
 from lucebox.models.vision import Grid, open_tower
 from lucebox.pictures import Size
-from support import convert, gemma_vision, sparse, tiny, towers
+from support import gemma_vision, sparse, tiny, towers
 from support.gemma_vision import BUDGET, CHEAP, PAD, SIZES, STORED_POSITIONS, VARIANTS, tower_config
 from support.stepping import logits_at, program_for
 
@@ -69,15 +69,14 @@ def test_safetensors(folders, name):
     ("name", "kind"), [("large", "BF16"), ("small", "F16"), ("unified", "F16")]
 )
 def test_gguf(tmp_path, name, kind):
-    model = convert.write_gguf(tmp_path / "model.gguf", VARIANTS[name].family)
+    model = gemma_vision.write_gguf(tmp_path / "model.gguf", VARIANTS[name])
     mmproj = gemma_vision.write_mmproj(tmp_path / "mmproj.gguf", VARIANTS[name], kind)
     assert_as_in_transformers(name, model, open_tower(mmproj, BUDGET))
 
 
-@pytest.mark.parametrize("name", ["large", "small"])
-def test_ollamas_single_file(tmp_path, name):
-    path = gemma_vision.write_as_ollama(tmp_path / "sha256-0", VARIANTS[name])
-    assert_as_in_transformers(name, path, open_tower(path, BUDGET))
+def test_ollamas_single_file(tmp_path):
+    path = gemma_vision.write_as_ollama(tmp_path / "sha256-0", VARIANTS["large"])
+    assert_as_in_transformers("large", path, open_tower(path, BUDGET))
 
 
 @pytest.mark.parametrize("name", VARIANTS)

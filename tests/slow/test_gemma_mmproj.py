@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from lucebox.models.vision import open_tower
-from support import convert, gemma_vision, towers
+from support import gemma_vision, towers
 from support.gemma_vision import BUDGET, VARIANTS
 
 pytestmark = pytest.mark.slow
@@ -44,7 +44,7 @@ def llama_cpp_embeddings(model_path, mmproj, image):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_llama_cpp_finds_the_same_embeddings(tmp_path, name):
-    model = convert.write_gguf(tmp_path / "model.gguf", VARIANTS[name].family)
+    model = gemma_vision.write_gguf(tmp_path / "model.gguf", VARIANTS[name])
     mmproj = gemma_vision.write_mmproj(tmp_path / "mmproj.gguf", VARIANTS[name])
     tower = open_tower(mmproj, BUDGET)
     side = tower.config.token_size

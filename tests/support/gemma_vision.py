@@ -256,6 +256,12 @@ def write_mmproj(path, variant, kind="F32"):
     return path
 
 
+def write_gguf(path, variant, **options):
+    """Writes the language model. Its tokens for images have the same ids as in a folder."""
+    special = SPECIAL[len(tiny.SPECIAL) + len(tiny.ADDED) :]
+    return convert.write_gguf(path, variant.family, special=special, **options)
+
+
 def write_as_ollama(path, variant):
     """Writes the language model and its tower in one file, as Ollama's converter does."""
     keys = _gguf_keys(variant) | {
@@ -265,6 +271,4 @@ def write_as_ollama(path, variant):
     tower = gguf_tensors(variant)
     if variant.vision_config.get("use_clipped_linears"):
         tower["v.clamp_data"] = np.zeros(60, np.float32)  # It repeats the bounds, and is not read.
-    return convert.write_gguf(
-        path, variant.family, changes=keys, edit=lambda tensors: tensors.update(tower)
-    )
+    return write_gguf(path, variant, changes=keys, edit=lambda tensors: tensors.update(tower))
