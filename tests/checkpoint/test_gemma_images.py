@@ -166,6 +166,16 @@ def test_a_config_that_does_not_fit(tmp_path, changes, message):
 
 
 @pytest.mark.parametrize(
+    ("name", "lost"), [("large", "std_bias"), ("small", "output_max"), ("unified", "pos_embedding")]
+)
+def test_a_lost_tensor_is_named(tmp_path, name, lost):
+    tensors = gemma_vision.vision_weights(VARIANTS[name])
+    kept = {key: value for key, value in tensors.items() if not key.endswith(lost)}
+    with pytest.raises(CheckpointError, match=f"{lost} is missing"):
+        open_tower(gemma_vision.write(tmp_path, VARIANTS[name], tensors=kept))
+
+
+@pytest.mark.parametrize(
     ("name", "vision_config", "text_width"),
     [
         ("large", tower_config(27, 16, 72, 4304, standardize=True), 5376),

@@ -61,6 +61,7 @@ class GemmaEncoderConfig(GemmaPatchConfig, TowerConfig):
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     rope_theta: PositiveFloat = 100.0
     rope_type: Literal["default", "axial"] = "axial"  # These are the same.
+    standardize: bool = False  # GGUF has only the tensors.
 
     @model_validator(mode="after")
     def _check_quarters(self) -> Self:
@@ -79,7 +80,7 @@ class GemmaEncoderTower(GemmaTower):
         config = self.config = GemmaEncoderConfig.read(checkpoint)
         super().__init__(checkpoint, max_tokens, GGUF_NAMES)
         self._standardization: list[Tensor] = []
-        if self.checkpoint.has(STD_BIAS):
+        if config.standardize or self.checkpoint.has(STD_BIAS):
             names = (STD_BIAS, STD_SCALE)
             self._standardization = [self.tensor(name, config.hidden_size) for name in names]
         if checkpoint.format == "gguf":
