@@ -12,6 +12,7 @@ from lucebox.runtime.speculation.speculator import Speculator
 MAX_OVERTAKES = 16  # of a request that waits for pages; after that, younger ones wait too
 MAX_REFUSALS = 16  # in a step, so that a long queue does not slow the requests that run
 QUICK_LOOKUP_SECONDS = 0.002  # enough for a miss on disk, which then costs its request no step
+WORKING_SLOTS = 2  # for a sequence, and for the state checkpoint that it resumed from
 TURN_HEADER_TOKENS = 32  # the longest header that a template puts before a turn's text
 
 
@@ -183,12 +184,12 @@ class Admission:
         self._running[request] = self._kv_cache.allocate(sequence, match)
         request.resume_at(match.cached_len)
         if self._kv_cache.slots and self._is_cached(request):
-            # The next turn will part from it at the reply's header.
-            reply_start = _turn_start(request, sequence.prompt_length - 1)
-            request.checkpoint_positions = {reply_start}
-            if not request.controller.max_tokens:
-                # It only warms the cache, so its last message may be a mere placeholder.
-                request.checkpoint_positions.add(_last_message_start(request, reply_start))
+            # With too few slots, an early checkpoint would take the place of a better one.
+            spare_slots = max(1, self._kv_cache.slots.count - WORKING_SLOTS)
+            branch_points = set(request.branch_points[:spare_slots])
+            request.checkpoint_positions = branch_points or _turn_branch_points(request)
+            for position in branch_points:  # Each keystroke would otherwise age them.
+                self._kv_cache.refresh_checkpoint(self._running[request], position)
             # Where it parts from an earlier prompt, a third is likely to part too.
             if match.matched_len > match.cached_len + PAGE_TOKENS:
                 request.checkpoint_positions.add(_turn_start(request, match.matched_len))
@@ -239,6 +240,15 @@ class Admission:
         """A page holds the draft model's keys and values too, so they must be whole to cache it."""
         if self._speculator:
             self._speculator.sync_drafter(request)
+
+
+def _turn_branch_points(request: Request) -> set[int]:
+    """Returns where the conversation's next turn will part from it: at the reply's header."""
+    reply_start = _turn_start(request, request.sequence.prompt_length - 1)
+    if request.controller.max_tokens:
+        return {reply_start}
+    # It only warms the cache, so its last message may be a mere placeholder.
+    return {reply_start, _last_message_start(request, reply_start)}
 
 
 def _turn_start(request: Request, position: int) -> int:

@@ -123,9 +123,11 @@ class Request:
         score_prompt: bool = False,
         attends_whole_prompt: bool = False,
         turn_tokens: frozenset[int] = frozenset(),
+        branch_points: tuple[int, ...] = (),
     ) -> None:
         """With `attends_whole_prompt`, --fa-window hides none of the prompt. `turn_tokens` open and
-        close the turns of a conversation, which is where a later prompt will part from this one."""
+        close the turns of a conversation, which is where a later prompt will part from this one.
+        A prompt that is no conversation may name such positions in `branch_points`, best first."""
         self.sequence = Sequence(prompt, sampling)
         self.controller = controller
         self.sink = sink
@@ -133,6 +135,7 @@ class Request:
         self.rank = 0  # the number of unfinished requests before it in its group
         self.attends_whole_prompt = attends_whole_prompt
         self.turn_tokens = turn_tokens
+        self.branch_points = branch_points
         self.stats = RequestStats(self.sequence.prompt_length)  # replaced whole, for other threads
 
         self.computed_len = 0

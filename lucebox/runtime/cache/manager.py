@@ -184,6 +184,12 @@ class KVCacheManager:
             handle.latest = self.add_checkpoint(node, length, slot, priority)
             handle.inserted.append(node)
 
+    def refresh_checkpoint(self, handle: CacheHandle, length: int) -> None:
+        """Counts the last checkpoint up to `length` as used, though the sequence went past it."""
+        if checkpoint := self.match(handle.sequence.tokens[:length].tobytes()).checkpoint:
+            checkpoint.priority = max(checkpoint.priority, self._priority(handle))
+            checkpoint.node.priority = max(checkpoint.node.priority, checkpoint.priority)
+
     def free(self, handle: CacheHandle, length: int, has_state: bool) -> RadixNode | None:
         """Takes everything back, and caches the first `length` positions.
 
