@@ -11,7 +11,9 @@ from lucebox.chat.compression.generation import CompressedGeneration
 from lucebox.chat.conversation import Conversation, Decoding
 from lucebox.chat.envelope import resolve
 from lucebox.chat.generation import DirectGeneration, Generation
+from lucebox.chat.line_limits import NO_LINE_LIMITS, LineLimits
 from lucebox.chat.prompt import PromptBuilder
+from lucebox.chat.request import GenerationRequest
 from lucebox.chat.request_builder import RequestBuilder
 from lucebox.chat.sampling_defaults import resolve_sampling
 from lucebox.chat.thinking_policy import default_effort
@@ -53,6 +55,7 @@ class ChatEngine:
         self._request_builder = RequestBuilder(
             model, settings, self.prompt_builder, self.envelope, self.default_sampling
         )
+        self.fim = self._request_builder.fim
         self._warn_of_ignored_settings()
         self._compressor = None
         if model.scorer:
@@ -120,10 +123,27 @@ class ChatEngine:
     def prepare_completions(
         self, prompts: list[str | list[int]], decoding: Decoding, echo: bool, choices_each: int
     ) -> Generation:
+        requests = [self._bare_request(prompt, decoding, echo) for prompt in prompts]
+        return DirectGeneration(self.instance, requests, choices_each)
+
+    def prepare_middles(
+        self,
+        prompts: Sequence[Sequence[int]],
+        decoding: Decoding,
+        line_limits: LineLimits = NO_LINE_LIMITS,
+        choices_each: int = 1,
+    ) -> Generation:
+        """Takes prompts that `fim` has built."""
+        bare = [self._bare_request(prompt, decoding, echo=False) for prompt in prompts]
+        requests = [self.fim.as_middle(request, decoding, line_limits) for request in bare]
+        return DirectGeneration(self.instance, requests, choices_each)
+
+    def _bare_request(
+        self, prompt: str | Sequence[int], decoding: Decoding, echo: bool
+    ) -> GenerationRequest:
         if _asks_for_compression(decoding):
             raise RequestError("a bare prompt is never compressed", "prefill_keep_ratio")
-        requests = [self._request_builder.for_completion(p, decoding, echo) for p in prompts]
-        return DirectGeneration(self.instance, requests, choices_each)
+        return self._request_builder.for_completion(prompt, decoding, echo)
 
     def _warn_of_ignored_settings(self) -> None:
         # With a reply budget of 0 thinking is never cut, and a budget shows only in a preamble.

@@ -80,6 +80,7 @@ class DirectGeneration:
                 score_prompt=choice.echo and choice.sampling.logprobs is not None,
                 attends_whole_prompt=choice.attends_whole_prompt,
                 turn_tokens=choice.turn_tokens,
+                branch_points=choice.branch_points,
             )
             requests.append(request)
             self._submitted.append((request, processor))

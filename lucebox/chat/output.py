@@ -14,6 +14,7 @@ from lucebox.chat.events import (
     TokenScore,
 )
 from lucebox.chat.hidden_text import has_hidden_text
+from lucebox.chat.line_limits import LineWatch
 from lucebox.chat.parser import OutputParser
 from lucebox.chat.request import GenerationRequest
 from lucebox.chat.thinking import Phase
@@ -47,6 +48,7 @@ class OutputProcessor:
             single_call=request.single_call,
             collapse_bursts=request.collapse_bursts,
         )
+        self._lines = LineWatch(request.line_limits)
         self._tokens: list[int] = []
         self._sent: list[Event] = []
         self._unsent_scores: list[TokenScore] = []
@@ -58,11 +60,11 @@ class OutputProcessor:
         if request.echo and not self._tokens:
             events.append(self._echo(output.prompt_scores))
         for sampled in output.tokens[: request.max_tokens]:
-            events += self._read(sampled)
-            if self._parser.has_ended:
+            events += self._read(sampled, output.stats.decode_seconds)
+            if self._has_ended:
                 break
 
-        if self._parser.has_ended or output.is_last:
+        if self._has_ended or output.is_last:
             events += self._end(events, output.stats)
         else:
             self._sent += events
@@ -73,12 +75,17 @@ class OutputProcessor:
     def fail(self, error: Exception) -> None:
         self._send(error)
 
-    def _read(self, sampled: SampledToken) -> list[Event]:
+    @property
+    def _has_ended(self) -> bool:
+        return self._parser.has_ended or self._lines.has_ended
+
+    def _read(self, sampled: SampledToken, seconds: float) -> list[Event]:
         reasoning_parser = self._parser.reasoning_parser
         was_replying = reasoning_parser.phase is Phase.REPLY
         events = []
         if self._controller.is_text(len(self._tokens), sampled.token):
-            events = self._parser.feed(self._tokenizer.token_bytes(sampled.token))
+            data = self._tokenizer.token_bytes(sampled.token)
+            events = self._parser.feed(self._lines.feed(data, seconds))
         self._tokens.append(sampled.token)
 
         if reasoning_parser.opened and not was_replying:
@@ -102,7 +109,9 @@ class OutputProcessor:
         request = self._request
         parser = self._parser
         reason: FinishReason = "stop"
-        if not self._parser.has_ended:
+        if self._lines.has_ended:
+            reason = "length"
+        elif not self._parser.has_ended:
             reason = self._controller.finish_reason or "stop"
         is_degenerate = reason == "length" and self._controller.is_degenerate
 

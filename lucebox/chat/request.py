@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from lucebox.chat.bans import TokenBan
 from lucebox.chat.conversation import Message
 from lucebox.chat.grammar.matcher import GrammarMatcher
+from lucebox.chat.line_limits import NO_LINE_LIMITS, LineLimits
 from lucebox.chat.output_form import OutputForm
 from lucebox.chat.thinking_closer import ClosePlan
 from lucebox.engine import Sampling
@@ -34,6 +35,8 @@ class GenerationRequest:
     collapse_bursts: bool = False
     echo: bool = False
     images: Sequence[PromptImage] = ()
+    line_limits: LineLimits = NO_LINE_LIMITS
+    branch_points: tuple[int, ...] = ()  # later prompts will part from this one there
     attends_whole_prompt: bool = False  # --fa-window must hide none of it
     remember: Callable[[Message, list[int]], None] | None = None  # files it in the token history
     warnings: tuple[str, ...] = ()  # each names a part of the request that is not served

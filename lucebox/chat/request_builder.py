@@ -13,6 +13,7 @@ from lucebox.chat.attachments import Attachments, blaming_field, without_marks
 from lucebox.chat.bans import token_bans
 from lucebox.chat.conversation import Conversation, Decoding
 from lucebox.chat.envelope import Budget, Envelope
+from lucebox.chat.fim import FimBuilder, branch_points
 from lucebox.chat.framing import ONE_MESSAGE
 from lucebox.chat.grammar.client_grammar import as_lark
 from lucebox.chat.grammar.grammars import (
@@ -74,6 +75,7 @@ class RequestBuilder:
         self._context = model.context
         self._vision = model.vision
         self._most_counted = max(CONTEXTS_COUNTED * model.context, LEAST_TOKENS_COUNTED)
+        self.fim = FimBuilder(tokenizer, model.context, self._most_counted)
         self._vocab_size = model.config.vocab_size
         self._settings = settings
         self._prompt_builder = prompt_builder
@@ -173,7 +175,7 @@ class RequestBuilder:
         )
 
     def for_completion(
-        self, prompt: str | list[int], decoding: Decoding, echo: bool
+        self, prompt: str | Sequence[int], decoding: Decoding, echo: bool
     ) -> GenerationRequest:
         tokens: Sequence[int]
         if isinstance(prompt, str):
@@ -182,7 +184,9 @@ class RequestBuilder:
         else:
             tokens = prompt
         max_tokens = self._envelope.total(decoding.max_tokens, self._context - len(tokens))
-        request = replace(self._request(tokens, decoding, max_tokens), echo=echo)
+        request = self._request(tokens, decoding, max_tokens)
+        points = branch_points(tokens, self._tokenizer.fim_markers)
+        request = replace(request, echo=echo, branch_points=points)
         if not decoding.grammar:
             return request
         grammar = as_lark(decoding.grammar)

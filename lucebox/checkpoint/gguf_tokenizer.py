@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from lucebox.checkpoint.fim_markers import declared_in_gguf
 from lucebox.checkpoint.gguf_names import keys_under
 from lucebox.checkpoint.pre_tokenizers import (
     PRE_TOKENIZERS,
@@ -48,6 +49,7 @@ def tokenizer_from_gguf(path: Path, metadata: dict[str, Any]) -> Tokenizer:
         named_tokens=vocabulary.named_tokens,
         stop_tokens=vocabulary.stop_tokens,
         pre_tokenizer_name=name,
+        fim_tokens=declared_in_gguf(fields, vocabulary),
     )
 
 

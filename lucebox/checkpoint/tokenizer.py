@@ -9,6 +9,7 @@ from pathlib import Path
 
 import tokenizers
 
+from lucebox.checkpoint.fim_markers import find_fim_markers
 from lucebox.checkpoint.space_prefix import METASPACE, without_prefix
 from lucebox.checkpoint.turn_ends import find_turn_ends
 from lucebox.checkpoint.windows import encode_in_windows
@@ -33,6 +34,7 @@ class Tokenizer:
         named_tokens: Mapping[str, str],
         stop_tokens: Iterable[int],
         pre_tokenizer_name: str | None = None,
+        fim_tokens: Mapping[str, str] | None = None,
     ) -> None:
         """Loads `definition`, which is the content of a tokenizer.json.
 
@@ -56,6 +58,9 @@ class Tokenizer:
         declared = stop_tokens if eos_token is None else [*stop_tokens, eos_token]
         self.stop_tokens = find_turn_ends(declared, self._marker_id)
         self._mark_special({self._marker_id(named_tokens.get("bos_token", "")), *self.stop_tokens})
+        token_id = self._tokenizer.token_to_id
+        # Without these, the model cannot fill in the middle.
+        self.fim_markers = find_fim_markers(fim_tokens or {}, token_id, self._marker_id)
         added = self._tokenizer.get_added_tokens_decoder()
         self._added_text: dict[int, str] = {token: info.content for token, info in added.items()}
         # A device waits for this. A cache of a method would keep the tokenizer alive.

@@ -1,7 +1,7 @@
-"""OpenAI's /v1/completions continues a bare prompt, with no chat template."""
+"""OpenAI's /v1/completions continues a bare prompt, or fills in the middle before a suffix."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -36,7 +36,7 @@ class CompletionRequest(DecodingFields, ChoiceFields):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP)
     echo: bool = False
-    suffix: Literal[""] = ""
+    suffix: str = ""  # With one, the model fills in what lies between the prompt and it.
     best_of: TokenCount | None = None
     response_format: OrBlank[OutputFormat] = Field(default_factory=OutputFormat)
 
@@ -106,11 +106,25 @@ def respond(chat_engine: ChatEngine, body: CompletionRequest) -> Response:
         raise RequestError("best_of is not supported: it must equal n", "best_of")
     if len(prompts) * body.n > MAX_CHOICES:
         raise RequestError(f"a request can have at most {MAX_CHOICES} completions", "prompt")
-    check_length(sum(map(len, prompts)))
+    check_length(sum(len(prompt) + len(body.suffix) for prompt in prompts))
     decoding = body.decoding(logprobs=body.logprobs)
-    generation = chat_engine.prepare_completions(prompts, decoding, body.echo, body.n)
+    if body.suffix:
+        middles = [_fim_prompt(chat_engine, prompt, body) for prompt in prompts]
+        generation = chat_engine.prepare_middles(middles, decoding, choices_each=body.n)
+    else:
+        generation = chat_engine.prepare_completions(prompts, decoding, body.echo, body.n)
     writer = CompletionWriter(chat_engine.name, generation, body)
     return GenerationResponse(generation, writer, body.stream)
+
+
+def _fim_prompt(
+    chat_engine: ChatEngine, prefix: str | list[int], body: CompletionRequest
+) -> Sequence[int]:
+    if body.echo:
+        raise RequestError("echo cannot be used with a suffix", "echo")
+    if not isinstance(prefix, str):
+        raise RequestError("with a suffix, the prompt must be text and not token ids", "prompt")
+    return chat_engine.fim.for_file(prefix, body.suffix)
 
 
 @dataclass
