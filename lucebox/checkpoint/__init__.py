@@ -4,14 +4,18 @@ Names follow transformers, so that a model's code is the same for both formats. 
 no model family: `lucebox.models.open_checkpoint` passes in the conventions of all of them.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from lucebox.checkpoint import ollama
 from lucebox.checkpoint.base import Checkpoint, architecture_of
 from lucebox.checkpoint.conventions import Conventions, Layout
+from lucebox.checkpoint.file_names import split_parts
 from lucebox.checkpoint.gguf import open_gguf
+from lucebox.checkpoint.gguf_file import read_architecture
 from lucebox.checkpoint.safetensors import open_safetensors
+from lucebox.checkpoint.shards import CONFIG_FILE
 from lucebox.checkpoint.storage import DISK, Storage
 from lucebox.checkpoint.tokenizer import Tokenizer
 from lucebox.errors import CheckpointError
@@ -24,8 +28,19 @@ __all__ = [
     "Storage",
     "Tokenizer",
     "architecture_of",
+    "peek_architecture",
     "read_checkpoint",
 ]
+
+
+def peek_architecture(path: Path, storage: Storage) -> str:
+    """Returns the architecture cheaply, or "" for what `read_checkpoint` must judge."""
+    if storage.is_folder(path):
+        return architecture_of(storage.read_json(path / CONFIG_FILE, optional=True))
+    with suppress(OSError):
+        if path.suffix != ".safetensors":
+            return read_architecture(path.with_name(split_parts(path.name)[0]), storage)
+    return ""
 
 
 def read_checkpoint(

@@ -4,6 +4,7 @@ The `gguf` package's reader takes seconds over a vocabulary, and trusts the leng
 """
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ SCALAR_CODES = {
     0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d",
 }  # fmt: skip
 STRING_LENGTH = struct.Struct("<Q")
+DAMAGE = (struct.error, OverflowError, KeyError, ValueError)
 
 
 class GgufTensorInfo(NamedTuple):
@@ -49,7 +51,16 @@ class GgufFile:
 def read_gguf(path: Path, storage: Storage) -> GgufFile:
     try:
         return _HeaderReader(path, storage).read_header()
-    except (struct.error, OverflowError, KeyError, ValueError):
+    except DAMAGE:
+        raise truncated_error(path) from None
+
+
+def read_architecture(path: Path, storage: Storage) -> str:
+    """Reads no further than that key, which comes first, and so spares the vocabulary."""
+    try:
+        keys = _HeaderReader(path, storage).read_keys()
+        return next((str(value) for key, value in keys if key == "general.architecture"), "")
+    except DAMAGE:
         raise truncated_error(path) from None
 
 
@@ -60,20 +71,21 @@ class _HeaderReader:
         self._size = storage.size(path)
         self._data = storage.read(path, 0, FIRST_READ_BYTES)
         self._offset = len(MAGIC)
-
-    def read_header(self) -> GgufFile:
         if not self._data.startswith(MAGIC):
             raise wrong_format_error(
                 self._path, self._data, "a GGUF file or a folder of safetensors"
             )
-        version, n_tensors, n_keys = self._unpack("IQQ")
+        version, self._n_tensors, self._n_keys = self._unpack("IQQ")
         if version not in VERSIONS:
             raise CheckpointError(f"{self._path}: GGUF version {version} is not supported")
-        metadata = {}
-        for _ in range(n_keys):
-            key = self._read_string()
-            metadata[key] = self._read_value()
-        tensors = [self._read_tensor_info() for _ in range(n_tensors)]
+
+    def read_keys(self) -> Iterator[tuple[str, Any]]:
+        for _ in range(self._n_keys):
+            yield self._read_string(), self._read_value()
+
+    def read_header(self) -> GgufFile:
+        metadata = dict(self.read_keys())
+        tensors = [self._read_tensor_info() for _ in range(self._n_tensors)]
 
         alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment <= 0:

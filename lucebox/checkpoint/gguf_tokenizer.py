@@ -7,6 +7,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from lucebox.checkpoint.encoder_vocabulary import (
+    BERT_TOKEN_IDS,
+    XLM_ROBERTA_TOKEN_IDS,
+    GgufVocabulary,
+    unigram_json,
+    wordpiece_json,
+)
 from lucebox.checkpoint.fim_markers import declared_in_gguf
 from lucebox.checkpoint.gguf_names import keys_under
 from lucebox.checkpoint.pre_tokenizers import (
@@ -16,26 +23,30 @@ from lucebox.checkpoint.pre_tokenizers import (
     identify_pre_tokenizer,
 )
 from lucebox.checkpoint.tokenizer import Tokenizer
-from lucebox.checkpoint.vocabulary import Vocabulary, tokenizer_json
+from lucebox.checkpoint.vocabulary import Vocabulary, frame_processor, tokenizer_json
 from lucebox.console import warn
 from lucebox.errors import CheckpointError, first_problem
 
 KEY_PREFIX = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"
 MODELS = ("gpt2", "llama", "gemma4")  # The first is byte-level BPE, and the second SentencePiece.
+WORDPIECE = "bert"
+UNIGRAM = "t5"
+ENCODER_MODELS = (WORDPIECE, UNIGRAM)
 SENTENCEPIECE_NAME = "llama-spm"
 SENTENCEPIECE_DEFAULTS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 FALLBACK_NAME = "gpt-2"
 
 
 def tokenizer_from_gguf(path: Path, metadata: dict[str, Any]) -> Tokenizer:
-    name = _declared_name(path, metadata)
     fields = keys_under(KEY_PREFIX, metadata)
+    if fields.get("model") in ENCODER_MODELS:
+        return _encoder_tokenizer(path, fields)
+    name = _declared_name(path, metadata)
     if name == SENTENCEPIECE_NAME:
         vocabulary = _read_vocabulary(path, SENTENCEPIECE_DEFAULTS | fields | {"merges": []})
         pre_tokenizer = PREFIXED_SENTENCEPIECE if vocabulary.add_space_prefix else SENTENCEPIECE
-        if len(vocabulary.scores) < len(vocabulary.tokens):
-            raise CheckpointError(f"{path}: {KEY_PREFIX}scores must have a score for each token")
+        _require_scores(path, vocabulary)
     else:
         vocabulary = _read_vocabulary(path, fields)
         name = identify_pre_tokenizer(name, vocabulary.tokens) or _guess_name(path.name)
@@ -44,13 +55,40 @@ def tokenizer_from_gguf(path: Path, metadata: dict[str, Any]) -> Tokenizer:
         vocabulary.add_bos_token = True
     return Tokenizer(
         path,
-        tokenizer_json(vocabulary, pre_tokenizer),
+        tokenizer_json(vocabulary, pre_tokenizer, _pooling_processor(metadata, vocabulary)),
         templates=_chat_templates(metadata),
         named_tokens=vocabulary.named_tokens,
         stop_tokens=vocabulary.stop_tokens,
         pre_tokenizer_name=name,
         fim_tokens=declared_in_gguf(fields, vocabulary),
     )
+
+
+def _encoder_tokenizer(path: Path, fields: dict[str, Any]) -> Tokenizer:
+    if fields["model"] == WORDPIECE:
+        definition = wordpiece_json(_read_vocabulary(path, BERT_TOKEN_IDS | fields))
+    else:
+        vocabulary = _read_vocabulary(path, XLM_ROBERTA_TOKEN_IDS | fields)
+        _require_scores(path, vocabulary)
+        definition = unigram_json(vocabulary)
+    return Tokenizer(path, definition, templates={}, named_tokens={}, stop_tokens=())
+
+
+def _pooling_processor(
+    metadata: Mapping[str, Any], vocabulary: GgufVocabulary
+) -> dict[str, Any] | None:
+    """Returns None for a model that generates, whose prompt must not end in EOS."""
+    architecture = metadata.get("general.architecture")
+    if architecture == "bert":
+        return vocabulary.roberta_processor()
+    if metadata.get(f"{architecture}.pooling_type") and vocabulary.add_eos_token:
+        return frame_processor(vocabulary, add_bos=bool(vocabulary.add_bos_token), add_eos=True)
+    return None
+
+
+def _require_scores(path: Path, vocabulary: Vocabulary) -> None:
+    if len(vocabulary.scores) < len(vocabulary.tokens):
+        raise CheckpointError(f"{path}: {KEY_PREFIX}scores must have a score for each token")
 
 
 def _declared_name(path: Path, metadata: Mapping[str, Any]) -> str | None:
@@ -83,9 +121,9 @@ def _guess_name(file_name: str) -> str:
     return FALLBACK_NAME
 
 
-def _read_vocabulary(path: Path, fields: dict[str, Any]) -> Vocabulary:
+def _read_vocabulary(path: Path, fields: dict[str, Any]) -> GgufVocabulary:
     try:
-        return Vocabulary.model_validate(fields)
+        return GgufVocabulary.model_validate(fields)
     except ValidationError as error:
         key, complaint = first_problem(error)
         raise CheckpointError(f"{path}: {KEY_PREFIX}{key}: {complaint}") from None

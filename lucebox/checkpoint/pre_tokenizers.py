@@ -104,7 +104,7 @@ PREFIXED_SENTENCEPIECE = SENTENCEPIECE._replace(
 )
 
 _BY_NAMES = {
-    "gpt-2 phi-2 mpt olmo exaone4 granite-docling": PreTokenizer([GPT2_WORDS_AS_BYTES]),
+    "gpt-2 phi-2 mpt olmo exaone4 granite-docling roberta-bpe": PreTokenizer([GPT2_WORDS_AS_BYTES]),
     "starcoder refact smollm command-r exaone": PreTokenizer([SINGLE_DIGITS, GPT2_WORDS_AS_BYTES]),
     "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer(
         _gpt4(UP_TO_3_DIGITS), ignore_merges=True, add_bos=True

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from lucebox.checkpoint.download import RemoteFile, download, list_files, read_range
 from lucebox.checkpoint.file_names import LISTING_FILE, split_parts
 from lucebox.checkpoint.retry import HubError
+from lucebox.checkpoint.sentence_files import sentence_file_names
 from lucebox.checkpoint.shards import (
     CONFIG_FILE,
     GPTQ_CONFIG_FILE,
@@ -87,6 +88,7 @@ class Repository(Storage):
         with_head = [] if is_tower else shard_paths(path, self, mtp=True)
         head = [shard for shard in with_head if shard not in required]
         names = [CONFIG_FILE, GPTQ_CONFIG_FILE, *tokenizer_files(self.names(self.root)), INDEX_FILE]
+        names += sentence_file_names(self.names(self.root))
         small = [self.root / name for name in (*names, *PROCESSOR_FILES)]
         return [*filter(self.exists, small + head), *required]
 

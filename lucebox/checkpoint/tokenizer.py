@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import tokenizers
 
@@ -22,6 +23,15 @@ NO_LIMIT = 1 << 30  # No text has this many tokens.
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece writes a raw byte like this.
 PROBE = "a"  # What a tokenizer puts around this text, it puts around any.
+
+
+class PairFrame(NamedTuple):
+    """The special tokens that a cross-encoder wants around its two texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    has_second_type: bool  # The second text and what follows it have a token type of their own.
 
 
 class Tokenizer:
@@ -113,7 +123,7 @@ class Tokenizer:
         self, text: str, *, add_bos: bool = False, plain: bool = False
     ) -> Iterator[list[int]]:
         """Yields the tokens in pieces, so that the caller can stop once it has seen too many."""
-        before, after = self._frame if add_bos else ([], [])
+        before, after = self.frame if add_bos else ([], [])
         yield before
         yield from _encode_lazily(self._plain if plain else self._tokenizer, text)
         yield after
@@ -140,13 +150,27 @@ class Tokenizer:
         return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that the model wants before and after a text."""
         encoding = self._tokenizer.encode(PROBE)
         own = [index for index, text in enumerate(encoding.sequence_ids) if text is not None]
         if not own:
             return encoding.ids, []
         return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    @cached_property
+    def pair_frame(self) -> PairFrame:
+        encoding = self._tokenizer.encode(PROBE, PROBE)
+        own = [index for index, special in enumerate(encoding.special_tokens_mask) if not special]
+        first, second = own[: len(own) // 2], own[len(own) // 2 :]
+        if not first:
+            return PairFrame([], [], [], has_second_type=False)
+        return PairFrame(
+            before=encoding.ids[: first[0]],
+            between=encoding.ids[first[-1] + 1 : second[0]],
+            after=encoding.ids[second[-1] + 1 :],
+            has_second_type=encoding.type_ids[second[0]] > 0,
+        )
 
     def token_strings(self, count: int) -> list[str | None]:
         """Returns the first `count` entries of the vocabulary, to compare it with another."""

@@ -35,6 +35,7 @@ class Vocabulary(BaseModel):
     scores: list[float] = []  # SentencePiece has these in place of merges.
     add_space_prefix: bool = True  # Only SentencePiece reads this.
     add_bos_token: bool | None = None
+    add_eos_token: bool = False
     bos_token_id: int | None = None
     unknown_token_id: int | None = None
     eos_token_id: int | None = None
@@ -65,7 +66,10 @@ class Vocabulary(BaseModel):
         return self.tokens[token]
 
 
-def tokenizer_json(vocabulary: Vocabulary, pre_tokenizer: PreTokenizer) -> bytes:
+def tokenizer_json(
+    vocabulary: Vocabulary, pre_tokenizer: PreTokenizer, processor: dict[str, Any] | None = None
+) -> bytes:
+    """A `processor` adds the special tokens, in place of one that adds only BOS."""
     add_bos = vocabulary.add_bos_token
     if add_bos is None:
         add_bos = pre_tokenizer.add_bos
@@ -83,10 +87,10 @@ def tokenizer_json(vocabulary: Vocabulary, pre_tokenizer: PreTokenizer) -> bytes
             "fuse_unk": True,
         }
     definition = {
-        "added_tokens": _added_tokens(vocabulary),
+        "added_tokens": added_tokens(vocabulary),
         "normalizer": pre_tokenizer.normalizer,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizer.steps},
-        "post_processor": _bos_processor(vocabulary) if add_bos else None,
+        "post_processor": processor or frame_processor(vocabulary, add_bos=add_bos, add_eos=False),
         "decoder": BYTES if pre_tokenizer.is_byte_level else {"type": "ByteFallback"},
         "model": model,
     }
@@ -114,7 +118,7 @@ def _merges_from_scores(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     return [(left, right) for _, _, left, right in sorted(ranked)]
 
 
-def _added_tokens(vocabulary: Vocabulary) -> list[dict[str, Any]]:
+def added_tokens(vocabulary: Vocabulary) -> list[dict[str, Any]]:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     typed_tokens = zip(vocabulary.tokens, vocabulary.token_type, strict=False)
     return [
@@ -124,15 +128,23 @@ def _added_tokens(vocabulary: Vocabulary) -> list[dict[str, Any]]:
     ]
 
 
-def _bos_processor(vocabulary: Vocabulary) -> dict[str, Any] | None:
-    """Returns the post-processor that puts the BOS token first, or None if there is no BOS."""
-    bos = vocabulary.text_of(vocabulary.bos_token_id)
-    if not bos:
+def frame_processor(
+    vocabulary: Vocabulary, *, add_bos: bool, add_eos: bool
+) -> dict[str, Any] | None:
+    """Returns the post-processor that puts BOS first and EOS last, or None if it adds neither."""
+    bos = vocabulary.text_of(vocabulary.bos_token_id) if add_bos else ""
+    eos = vocabulary.text_of(vocabulary.eos_token_id) if add_eos else ""
+    if not bos and not eos:
         return None
     text = {"Sequence": {"id": "A", "type_id": 0}}
+    before = [{"SpecialToken": {"id": bos, "type_id": 0}}] if bos else []
+    after = [{"SpecialToken": {"id": eos, "type_id": 0}}] if eos else []
+    ids = {bos: vocabulary.bos_token_id, eos: vocabulary.eos_token_id}
     return {
         "type": "TemplateProcessing",
-        "single": [{"SpecialToken": {"id": bos, "type_id": 0}}, text],
+        "single": [*before, text, *after],
         "pair": [text],
-        "special_tokens": {bos: {"id": bos, "ids": [vocabulary.bos_token_id], "tokens": [bos]}},
+        "special_tokens": {
+            name: {"id": name, "ids": [ids[name]], "tokens": [name]} for name in ids if name
+        },
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from lucebox.engine.native import ffi, lib
 from lucebox.errors import EngineError
@@ -17,6 +17,7 @@ MAX_TOP: int = lib.LB_MAX_TOP
 MAX_DRAFTS: int = lib.LB_MAX_DRAFTS
 
 HISTORY_ROOM = 256  # tokens that a sequence with penalties gains before it is copied again
+ALL_ROWS = slice(None)
 
 _OUTPUT: int = lib.LB_ROW_OUTPUT
 _DRAFT: int = lib.LB_ROW_DRAFT
@@ -202,15 +203,23 @@ class Rows:
         self.output_count += 1
         return index
 
-    def add_sequence(self, tokens: ArrayLike, sequence: int) -> None:
-        """Adds a sequence from its start, as an encoder reads it. Every row is an output."""
-        positions = np.arange(np.size(tokens))
-        added = self.add_outputs(len(positions))
-        rows = np.frombuffer(ffi.buffer(self.native), _ROW_FIELDS)[added.start : added.stop]
-        rows[:] = 0, 0, sequence, NONE, _OUTPUT, NONE, 0, NONE
+    @property
+    def fields(self) -> NDArray[np.void]:
+        """This is a view of the rows, with the fields of lb_row."""
+        return np.frombuffer(ffi.buffer(self.native), _ROW_FIELDS)[: self.count]
+
+    def add_sequence(
+        self, tokens: ArrayLike, sequence: int, start: int = 0, outputs: slice = ALL_ROWS
+    ) -> None:
+        """Adds a chain of rows from the position `start` on, of which `outputs` have outputs."""
+        added = self.add_outputs(np.size(tokens))
+        self.output_count -= len(added) - len(added[outputs])
+        rows = self.fields[added.start :]
+        rows[:] = 0, 0, sequence, NONE, 0, NONE, 0, NONE
         rows["token"] = tokens
-        rows["position"] = positions
-        rows["parent"][1:] = added[:-1]
+        rows["position"] = start + np.arange(len(added))
+        rows["parent"][1:] = np.arange(added.start, added.stop - 1)
+        rows["flags"][outputs] = _OUTPUT
 
     def add_block(self, root: int, mask: int, masks: int, position: int, sequence: int) -> None:
         """Adds a chain of draft rows: a root, and then mask tokens, which have outputs."""
@@ -336,12 +345,11 @@ class NativeBatch:
         vectors = np.array(inputs, np.float32, order="C")
         if vectors.ndim != 2:
             raise EngineError(f"input vectors must form a matrix, not the shape {vectors.shape}")
-        rows = self.rows.native[0 : self.rows.count]
-        if all(row.input == NONE for row in rows):
+        rows = self.rows.fields
+        if (rows["input"] == NONE).all():
             if len(vectors) != len(rows):
                 raise EngineError(f"{len(rows)} rows cannot take {len(vectors)} input vectors")
-            for index, row in enumerate(rows):
-                row.input = index
+            rows["input"] = np.arange(len(rows))
         self._inputs = ffi.from_buffer("float[]", vectors)
         self.pointer.inputs = self._inputs
         self.pointer.input_count, self.pointer.input_width = vectors.shape

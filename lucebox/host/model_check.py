@@ -19,11 +19,14 @@ from lucebox.host.facts import Facts
 from lucebox.loader.find import find_draft, find_model
 from lucebox.loader.fit import fit
 from lucebox.loader.graphs import graph_for
+from lucebox.loader.hardware import CPU, GpuRoom, Hardware
 from lucebox.loader.judge import judge_model, plain_graph
 from lucebox.loader.plan import TooBigError
+from lucebox.loader.pooling_plan import plan_pooling
 from lucebox.loader.tower_choice import Planned, add_tower
 from lucebox.loader.vision import tower_bytes
 from lucebox.models import ModelGraph, build_graph, open_checkpoint
+from lucebox.models.pooling import PoolingGraph, is_pooling_model, open_pooling_graph
 from lucebox.progress import task
 from lucebox.settings import Settings
 
@@ -185,6 +188,8 @@ def _check_location(
     location: Location,
 ) -> Verdict:
     try:
+        if is_pooling_model(*location):
+            return _check_pooling(budgets, settings, label, location)
         judge(location, settings)
         model_graph = graph_for(settings, location)
     except HubError:
@@ -194,6 +199,36 @@ def _check_location(
     return _place(label, location, model_graph, budgets, settings)
 
 
+def _check_pooling(
+    budgets: list[Budget], settings: Settings, label: str, location: Location
+) -> Verdict:
+    judge_model(location, settings)
+    pooling_graph = open_pooling_graph(*location)
+    architecture = pooling_graph.checkpoint.architecture
+    plan = partial(_pooling_fit, pooling_graph, settings)
+    return _first_fit(label, location.size(), architecture, budgets, plan)
+
+
+def _pooling_fit(pooling_graph: PoolingGraph, settings: Settings, hardware: Hardware) -> Fit:
+    room = max(hardware.gpus, key=lambda gpu: gpu.free, default=GpuRoom(CPU, hardware.ram))
+    plan = plan_pooling(pooling_graph, settings, room.name, room.free)
+    key_type, value_type = plan.limits.kv_types
+    return Fit(
+        device=plan.device,
+        quant=plan.quant,
+        weight_bytes=plan.weight_bytes,
+        context=plan.limits.context,
+        cache_type_k=str(key_type),
+        cache_type_v=str(value_type),
+        drafter=None,
+        split=(pooling_graph.layers,),
+        offloaded_bytes=0,
+        expert_cache_bytes=0,
+        vision_bytes=0,
+        vision_problem=None,
+    )
+
+
 def _place(
     label: str,
     location: Location | None,
@@ -201,16 +236,31 @@ def _place(
     budgets: list[Budget],
     settings: Settings,
 ) -> Verdict:
-    """Takes the first budget with which the loader's plan succeeds. A config has no location."""
+    """A bare config has no location."""
+
+    def plan(hardware: Hardware) -> Fit:
+        plan_for = partial(fit, settings=settings, hardware=hardware)
+        planned = Planned(model_graph, plan_for(model_graph))
+        if location:
+            planned = add_tower(planned, location, settings, plan_for)
+        return _fit_of(planned, settings)
+
     file_bytes = location.size() if location else None
-    architecture = model_graph.checkpoint.architecture
+    return _first_fit(label, file_bytes, model_graph.checkpoint.architecture, budgets, plan)
+
+
+def _first_fit(
+    label: str,
+    file_bytes: int | None,
+    architecture: str,
+    budgets: list[Budget],
+    plan: Callable[[Hardware], Fit],
+) -> Verdict:
+    """Takes the first budget with which the loader's own plan succeeds."""
     problem = ""
     for budget in budgets:
         try:
-            plan_for = partial(fit, settings=settings, hardware=budget.hardware)
-            planned = Planned(model_graph, plan_for(model_graph))
-            if location:
-                planned = add_tower(planned, location, settings, plan_for)
+            found = plan(budget.hardware)
         except HubError:
             raise
         except TooBigError as error:
@@ -218,7 +268,7 @@ def _place(
         except LuceboxError as error:  # A flag does not suit this file.
             return Verdict(label, "refused", file_bytes, architecture, problem=str(error))
         else:
-            return Verdict(label, "fits", file_bytes, architecture, _fit_of(planned, settings))
+            return Verdict(label, "fits", file_bytes, architecture, found)
     return Verdict(label, "too big", file_bytes, architecture, problem=problem)
 
 

@@ -14,9 +14,12 @@ from lucebox.checkpoint.shards import CONFIG_FILE
 from lucebox.errors import CheckpointError, LuceboxError
 from lucebox.loader.devices import most_memory, require_room
 from lucebox.loader.graphs import graph_at, scorer_graph_for
+from lucebox.loader.hardware import CPU
 from lucebox.loader.plan import ContextTooBigError, TooBigError
+from lucebox.loader.pooling_plan import plan_pooling
 from lucebox.loader.tower_choice import with_tower
 from lucebox.models import ModelGraph, family_of
+from lucebox.models.pooling import is_pooling_model, open_pooling_graph
 from lucebox.progress import task
 from lucebox.settings import Settings
 
@@ -38,6 +41,9 @@ def plain_graph(location: Location, settings: Settings) -> ModelGraph:
 
 def judge_model(location: Location, settings: Settings, *, must_fit: bool = False) -> None:
     def judge(candidate: Location) -> None:
+        if is_pooling_model(*candidate):
+            _judge_pooling(candidate, settings, must_fit)
+            return
         model_graph = plain_graph(candidate, settings)
         if must_fit:
             require_room(model_graph, settings)
@@ -71,6 +77,13 @@ def judge_tower(towers: list[Location], model: Location, settings: Settings) -> 
         any_size = settings.model_copy(update={"image_max_tokens": None})
         tower = with_tower(plain_graph(model, settings), towers, any_size).tower
     return next(each for each in towers if each.path == tower.checkpoint.path) if tower else None
+
+
+def _judge_pooling(location: Location, settings: Settings, must_fit: bool) -> None:
+    pooling_graph = open_pooling_graph(*location)
+    pooling_graph.checkpoint.load_tokenizer()
+    if must_fit and (memory := most_memory(settings)):
+        plan_pooling(pooling_graph, settings, CPU, memory)
 
 
 def _judge(

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -15,7 +16,14 @@ from starlette.types import ASGIApp
 
 from lucebox.chat.engine import ChatEngine
 from lucebox.errors import LuceboxError
-from lucebox.server.dialects import chat_completions, completions, messages, responses, tokenization
+from lucebox.server.dialects import (
+    chat_completions,
+    completions,
+    messages,
+    pooling,
+    responses,
+    tokenization,
+)
 from lucebox.server.dialects.errors import error_response
 from lucebox.server.holder import ModelHolder
 from lucebox.server.http.access_log import AccessLog
@@ -30,12 +38,16 @@ from lucebox.server.introspection.loads import loads
 from lucebox.server.introspection.metrics import metrics_response
 from lucebox.server.introspection.models import codex_catalogue, model_entry, model_list
 from lucebox.server.introspection.openapi import openapi_document
+from lucebox.server.introspection.pooling import pooling_props
 from lucebox.server.introspection.props import props
 from lucebox.server.page import page_response
+from lucebox.server.served import Ability, ServedModel, as_chat_engine, as_pooling_engine
 from lucebox.settings import Settings
 
 # Starlette raises again what only the handler of `Exception` takes, so that it is logged.
 HANDLED_ERRORS = (HTTPException, ClientDisconnect, LuceboxError, Exception)
+
+EngineT = TypeVar("EngineT")
 
 
 def create_app(settings: Settings, holder: ModelHolder) -> ASGIApp:
@@ -45,6 +57,7 @@ def create_app(settings: Settings, holder: ModelHolder) -> ASGIApp:
         *_introspection_routes(holder, request_metrics),
         *_dialect_routes(holder, bodies),
         *_responses_routes(holder, bodies),
+        *_pooling_routes(holder, bodies),
     ]
     app = Starlette(
         routes=[*routes, *_without_version(routes)],
@@ -85,30 +98,32 @@ def _introspection_routes(holder: ModelHolder, request_metrics: RequestMetrics) 
         return liveness_response(holder)
 
     async def get_loads(request: Request) -> Response:
-        chat_engine = await holder.get()
-        return json_response(loads(chat_engine.stats))
+        served = await holder.get()
+        return json_response(loads(served.stats))
 
     async def get_metrics(request: Request) -> Response:
-        chat_engine = await holder.get()
-        return metrics_response(request_metrics, chat_engine.stats, chat_engine.name)
+        served = await holder.get()
+        return metrics_response(request_metrics, served.stats, served.name)
 
     async def get_props(request: Request) -> Response:
-        chat_engine = await holder.get()
-        return json_response(props(chat_engine, _endpoint_names(request.app.routes)))
+        served = await holder.get()
+        endpoints = _endpoint_names(request.app.routes)
+        if isinstance(served, ChatEngine):
+            return json_response(props(served, endpoints))
+        return json_response(pooling_props(served, endpoints))
 
     async def get_openapi(request: Request) -> Response:
         # The first call takes long enough to stall the streams.
         return json_response(await asyncio.to_thread(openapi_document))
 
     async def get_models(request: Request) -> Response:
-        chat_engine = await holder.get()
+        served = await holder.get()
         if "client_version" in request.query_params:  # Only Codex sends this.
-            return json_response(codex_catalogue(chat_engine))
-        return json_response(model_list(chat_engine))
+            return json_response(codex_catalogue(served))
+        return json_response(model_list(served))
 
     async def get_model(request: Request) -> Response:
-        chat_engine = await holder.get()
-        return json_response(model_entry(chat_engine))
+        return json_response(model_entry(await holder.get()))
 
     return [
         Route("/", get_page),
@@ -125,7 +140,7 @@ def _introspection_routes(holder: ModelHolder, request_metrics: RequestMetrics) 
 
 
 def _dialect_routes(holder: ModelHolder, bodies: BodyHandler) -> list[Route]:
-    post = partial(_post_route, holder, bodies)
+    post = partial(_post_route, holder, bodies, as_chat_engine)
     return [
         post("/v1/completions", completions.CompletionRequest, completions.respond),
         post("/v1/chat/completions", chat_completions.ChatRequest, chat_completions.respond),
@@ -142,7 +157,12 @@ def _responses_routes(holder: ModelHolder, bodies: BodyHandler) -> list[Route]:
 
     def post(path: str, handler: Callable[..., Response]) -> Route:
         return _post_route(
-            holder, bodies, path, responses.ResponsesRequest, partial(handler, store)
+            holder,
+            bodies,
+            as_chat_engine,
+            path,
+            responses.ResponsesRequest,
+            partial(handler, store),
         )
 
     def stored(method: str, path: str, handler: Callable[..., Response]) -> Route:
@@ -162,16 +182,29 @@ def _responses_routes(holder: ModelHolder, bodies: BodyHandler) -> list[Route]:
     ]
 
 
+def _pooling_routes(holder: ModelHolder, bodies: BodyHandler) -> list[Route]:
+    embedder = partial(as_pooling_engine, ability=Ability.EMBEDDING)
+    reranker = partial(as_pooling_engine, ability=Ability.RERANK)
+    post = partial(_post_route, holder, bodies)
+    return [
+        post(embedder, "/v1/embeddings", pooling.EmbeddingRequest, pooling.embed),
+        post(reranker, "/v1/rerank", pooling.RerankRequest, pooling.rerank),
+    ]
+
+
 def _post_route(
     holder: ModelHolder,
     bodies: BodyHandler,
+    as_engine: Callable[[ServedModel], EngineT],
     path: str,
     body_type: type[BodyT],
-    handler: Callable[[ChatEngine, BodyT], Response],
+    handler: Callable[[EngineT, BodyT], Response],
 ) -> Route:
+    """`as_engine` refuses a model of the wrong kind."""
+
     async def endpoint(request: Request) -> Response:
-        chat_engine = await holder.get()
-        return await bodies.handle(request, body_type, partial(handler, chat_engine))
+        engine = as_engine(await holder.get())
+        return await bodies.handle(request, body_type, partial(handler, engine))
 
     return Route(path, endpoint, methods=["POST"])
 

@@ -30,7 +30,9 @@ from lucebox.server.http.body import STALL_SECONDS
 from lucebox.server.http.guard import is_local
 from lucebox.server.http.server import HttpServer, raise_file_limit
 from lucebox.server.introspection.banner import banner
+from lucebox.server.introspection.pooling import pooling_banner
 from lucebox.server.notify import notify
+from lucebox.server.served import Ability, ServedModel, abilities_of, load_served
 from lucebox.settings import Settings, read_environment
 
 CLOSING_SECONDS = 15  # After a drain, the last step and the disk cache's writes need this long.
@@ -101,17 +103,19 @@ async def _load_and_wait(
     reporting = asyncio.create_task(_report_progress(holder, url))
     await asyncio.wait([loading, stopped], return_when=asyncio.FIRST_COMPLETED)
     reporting.cancel()
-    chat_engine = holder.chat_engine
-    if stopping.is_set() or not chat_engine:
+    served = holder.model
+    if stopping.is_set() or not served:
         notify("STOPPING=1")
         holder.start_closing()
         await asyncio.wait([loading], timeout=UNWIND_SECONDS)
         return
 
     loop = asyncio.get_running_loop()
-    chat_engine.stopped.add_done_callback(partial(_call_if_failed, loop, holder.start_closing))
-    console.print(banner(chat_engine, url))
-    notify("READY=1", f"STATUS=Serving {chat_engine.name} on {url}")
+    served.stopped.add_done_callback(partial(_call_if_failed, loop, holder.start_closing))
+    console.print(
+        banner(served, url) if isinstance(served, ChatEngine) else pooling_banner(served, url)
+    )
+    notify("READY=1", f"STATUS=Serving {served.name} on {url}")
     await _wait_for_any(None, stopped, holder.closing_began.wait())
     stop_seconds = settings.drain_delay + settings.drain_timeout + CLOSING_SECONDS
     notify(
@@ -121,20 +125,20 @@ async def _load_and_wait(
     )
 
 
-def _load(settings: Settings) -> ChatEngine:
+def _load(settings: Settings) -> ServedModel:
     if read_environment().in_image:
         settings = from_volume(settings)
-    chat_engine = ChatEngine.load(settings)
+    served = load_served(settings)
     # A full collection that scanned all of the model's objects would stall the streams. Closing
     # the model frees its memory without the collector.
     gc.freeze()
 
-    adjusted = chat_engine.envelope.adjusted_tiers
-    if adjusted and chat_engine.prompt_builder.markers:
+    adjusted = served.envelope.adjusted_tiers if isinstance(served, ChatEngine) else None
+    if adjusted and Ability.THINKING in abilities_of(served):
         warn(f"effort tiers adjusted to rise in order and fit the limits: {', '.join(adjusted)}")
     if not settings.api_key and not is_local(settings):
         warn(f"anyone who can reach {settings.host} can use this server: consider --api-key")
-    return chat_engine
+    return served
 
 
 async def _report_progress(holder: ModelHolder, url: str) -> None:

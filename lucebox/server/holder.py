@@ -5,10 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
-from lucebox.chat.engine import ChatEngine
 from lucebox.errors import RequestError
 from lucebox.progress import Cancelled, Progress, Tracker
 from lucebox.server.http.errors import StillLoadingError
+from lucebox.server.served import ServedModel
 
 HOLD_SECONDS = 2  # A request that is sent right after a warm start is answered, and not refused.
 LOADING = Progress("preparing", "Loading the model")  # This shows between the announced tasks.
@@ -17,8 +17,8 @@ LOADING = Progress("preparing", "Loading the model")  # This shows between the a
 class ModelHolder:
     """Holds one model, or the progress of its load, or the reason that the load failed."""
 
-    def __init__(self, chat_engine: ChatEngine | None = None) -> None:
-        self.chat_engine = chat_engine
+    def __init__(self, model: ServedModel | None = None) -> None:
+        self.model = model
         self.tracker = Tracker()
         self.is_draining = False  # The daemon is about to stop, though it may still serve.
         self.closing_began = asyncio.Event()
@@ -28,24 +28,24 @@ class ModelHolder:
 
     @property
     def is_loading(self) -> bool:
-        return not self.chat_engine and not self._load_error
+        return not self.model and not self._load_error
 
     @property
     def has_failed(self) -> bool:
         """Whether an error has ended the load or the engine."""
-        if self.chat_engine and not self.chat_engine.is_alive:
-            return self.chat_engine.stopped.exception() is not None
+        if self.model and not self.model.is_alive:
+            return self.model.stopped.exception() is not None
         return self._load_error is not None
 
     @property
     def progress(self) -> Progress:
         return self.tracker.current or LOADING
 
-    async def load(self, load_engine: Callable[[], ChatEngine]) -> None:
-        """Calls `load_engine` in a thread. A failure is kept for `raise_if_failed`."""
+    async def load(self, load_model: Callable[[], ServedModel]) -> None:
+        """Calls `load_model` in a thread. A failure is kept for `raise_if_failed`."""
         try:
             with self.tracker.tracking():
-                self.chat_engine = await asyncio.to_thread(load_engine)
+                self.model = await asyncio.to_thread(load_model)
         except Cancelled:
             pass
         except Exception as error:
@@ -53,13 +53,13 @@ class ModelHolder:
                 self._load_error = error
         self._load_ended.set()
 
-    async def get(self) -> ChatEngine:
+    async def get(self) -> ServedModel:
         """Returns the model, or refuses the request if a short wait does not bring it."""
         if self.is_loading:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._load_ended.wait(), HOLD_SECONDS)
-        if self.chat_engine:
-            return self.chat_engine
+        if self.model:
+            return self.model
         if self._load_error:
             raise RequestError("the model failed to load: see the server's log", status=503)
         raise StillLoadingError(self.progress)
@@ -72,9 +72,9 @@ class ModelHolder:
         """
         self.closing_began.set()
         self.tracker.cancel()
-        if self.chat_engine and not self._closing:
+        if self.model and not self._closing:
             thread = ThreadPoolExecutor(1, "closing")
-            self._closing = thread.submit(self.chat_engine.close)
+            self._closing = thread.submit(self.model.close)
             thread.shutdown(wait=False)
 
     async def close(self) -> None:
@@ -87,5 +87,5 @@ class ModelHolder:
         """Raises what ended the load, or what ended the engine. Call it after `close`."""
         if self._load_error:
             raise self._load_error
-        if self.chat_engine:
-            self.chat_engine.stopped.result()
+        if self.model:
+            self.model.stopped.result()

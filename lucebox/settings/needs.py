@@ -105,6 +105,13 @@ NEEDS: dict[str, tuple[Need, ...]] = {
     "variant": (Need.DOCKER,),
     "container": (Need.DOCKER,),
 }
+# Only these have an effect on an embedding or reranking model.
+POOLING_SETTINGS = (
+    *("model", "quant", "models", "cache_dir"),
+    *("device", "target_device", "max_ctx", "threads", "chunk", "kernels"),
+    *("host", "port", "model_name", "api_key", "allow_origin", "drain_delay", "drain_timeout"),
+    *("runtime", "image", "variant", "container"),
+)
 
 
 def facts_of_settings(settings: Settings) -> dict[Need, bool]:
@@ -131,13 +138,23 @@ def warn_of_ignored(settings: Settings, facts: Mapping[Need, bool]) -> None:
     Keys in config.toml are never warned of: the file may hold them for another model or mode.
     """
     for name, needs in NEEDS.items():
-        if settings.source(name) not in ("flag", "environment"):
-            continue
-        if _is_passive(name, str(settings.plain(name)).lower()):
-            continue
         unmet = [need for need in needs if need in facts and not facts[need]]
-        if unmet:
+        if unmet and _asks_for_something(settings, name):
             warn(f"{_as_given(settings, name)} {unmet[0].value}")
+
+
+def warn_of_ignored_by_pooling(settings: Settings, facts: Mapping[Need, bool]) -> None:
+    """Does the same for an embedding or reranking model, to which few settings apply."""
+    for name in Settings.model_fields:
+        if name not in POOLING_SETTINGS and _asks_for_something(settings, name):
+            warn(f"{_as_given(settings, name)} has no effect on an embedding or reranking model")
+    own_needs = {need for name in POOLING_SETTINGS for need in NEEDS.get(name, ())}
+    warn_of_ignored(settings, {need: facts[need] for need in own_needs & facts.keys()})
+
+
+def _asks_for_something(settings: Settings, name: str) -> bool:
+    is_given = settings.source(name) in ("flag", "environment")
+    return is_given and not _is_passive(name, str(settings.plain(name)).lower())
 
 
 def _is_passive(name: str, value: str) -> bool:

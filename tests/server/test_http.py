@@ -163,7 +163,7 @@ def test_half_a_surrogate_pair_and_a_32_mb_body_are_accepted(server, monkeypatch
 
 
 def test_unknown_routes_and_methods(server):
-    assert "/v1/embeddings" in server.http.post("/v1/embeddings").json()["error"]["message"]
+    assert "/v1/moderations" in server.http.post("/v1/moderations").json()["error"]["message"]
     assert server.http.get("/v1/messages").json()["type"] == "error"
     assert server.http.get(CHAT).status_code == 405
 

@@ -143,13 +143,19 @@ def daemon(*arguments, command=COMMAND, port=0, timeout=600, **popen):
 @contextmanager
 def in_thread(model, settings):
     chat_engine = ChatEngine(ModelInstance(model, settings))
+    with around(chat_engine, settings) as server:
+        server.chat_engine = chat_engine
+        yield server
+
+
+@contextmanager
+def around(served, settings):
+    """Serves a loaded model from a thread, and closes it at the end."""
     stop = threading.Event()
     listener = listen("127.0.0.1", 0)
     server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
-    server.chat_engine = chat_engine
-    serving = serve(
-        settings, ModelHolder(chat_engine), listener, lambda: asyncio.to_thread(stop.wait)
-    )
+    server.served = served
+    serving = serve(settings, ModelHolder(served), listener, lambda: asyncio.to_thread(stop.wait))
     thread = threading.Thread(target=asyncio.run, args=[serving])
     thread.start()
     try:

@@ -25,6 +25,7 @@ class LogEntry:
 
     status: int = CLIENT_CLOSED_REQUEST
     generation: Generation | None = None
+    input_tokens: int = 0  # An embedding or reranking model has read so many.
     error: Exception | None = None
     is_routine: bool = False  # A poll's answer is no news, whatever its status.
     first_output_time: float | None = None  # This is a reading of `time.monotonic`.
@@ -62,6 +63,7 @@ class AccessLog:
         # The label is never the path itself, or clients could make up any number of series.
         route = scope["route"].path_format if "route" in scope else "other"
         self._metrics.count_request(route, entry.status, seconds)
+        self._metrics.count_input_tokens(entry.input_tokens)
         if entry.generation:
             self._metrics.count_tokens(entry.generation.stats)
             if entry.first_output_time:
@@ -83,6 +85,8 @@ def _is_poll(method: str, route: str, entry: LogEntry) -> bool:
 def _outcome(entry: LogEntry) -> str:
     generation = entry.generation
     text = _token_counts(generation.stats) if generation else ""
+    if entry.input_tokens:
+        text = f", input {entry.input_tokens}"
     if entry.error:
         return f"{text}: {message_of(entry.error)[:MAX_QUOTED_CHARACTERS]}"
     if generation and not generation.is_finished:

@@ -53,5 +53,8 @@ class RequestMetrics:
         for kind, count in counts.items():
             self._tokens.labels(kind).inc(count)
 
+    def count_input_tokens(self, count: int) -> None:
+        self._tokens.labels("prompt").inc(count)
+
     def observe_first_output(self, seconds: float) -> None:
         self._first_output_seconds.observe(seconds)

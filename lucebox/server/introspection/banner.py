@@ -33,42 +33,47 @@ def banner(chat_engine: ChatEngine, url: str) -> str:
         "sampling": _sampling(chat_engine.default_sampling, chat_engine.sampling_sources),
         "thinking": _thinking(chat_engine, settings),
         "tools": _tools(chat_engine.prompt_builder, settings),
-        "api key": _with_source("required", settings, "api_key") if settings.api_key else "none",
     }
+    return format_banner(lines, settings, url)
+
+
+def format_banner(lines: dict[str, str], settings: Settings, url: str) -> str:
+    key = with_source("required", settings, "api_key") if settings.api_key else "none"
+    lines = lines | {"api key": key}
     rows = (f"  {label:9} {text}" for label, text in lines.items() if text)
     table = "\n".join(row.replace("\n", f"\n  {'':9} ") for row in rows)
     return f"lucebox {__version__}\n{table}\nListening on {url}"
 
 
-def _with_source(text: str, settings: Settings, setting: str) -> str:
+def with_source(text: str, settings: Settings, setting: str) -> str:
     return f"{text} ({settings.source(setting)})"
 
 
-def _gigabytes(size: float) -> str:
+def gigabytes(size: float) -> str:
     return f"{size / 1e9:.2f} GB"
 
 
 def _model(name: str, model: Model, settings: Settings) -> str:
-    name = _with_source(name, settings, "model")
+    name = with_source(name, settings, "model")
     return f"{name}, {model.config.model_type}, from {model.checkpoint.path}"
 
 
 def _weights(weight_types: list[str], plan: MemoryPlan, settings: Settings) -> str:
     conversion = "as stored" if plan.quant == "none" else f"quantised to {plan.quant} at load"
-    text = f"{' + '.join(weight_types)}, {_gigabytes(plan.weight_bytes)}, {conversion}"
-    return _with_source(text, settings, "quant")
+    text = f"{' + '.join(weight_types)}, {gigabytes(plan.weight_bytes)}, {conversion}"
+    return with_source(text, settings, "quant")
 
 
 def _engine(model: Model, settings: Settings) -> str:
     plan = model.plan
     if settings.placement in ("auto", plan.device):
-        placement = _with_source(plan.device, settings, "device")
+        placement = with_source(plan.device, settings, "device")
     else:
         placement = f"{plan.device} (in place of {settings.placement})"
     kernel_sets = " and ".join(dict.fromkeys(device.kernels for device in model.devices))
-    kernels = _with_source(f"{kernel_sets} kernels", settings, "kernels")
-    threads = _with_source(f"{model.device.threads} threads", settings, "threads")
-    chunk = _with_source(f"chunk {plan.chunk}", settings, "chunk")
+    kernels = with_source(f"{kernel_sets} kernels", settings, "kernels")
+    threads = with_source(f"{model.device.threads} threads", settings, "threads")
+    chunk = with_source(f"chunk {plan.chunk}", settings, "chunk")
     return f"{placement}, {kernels}, {threads}, {chunk}"
 
 
@@ -92,7 +97,7 @@ def _part(part: Part, plan: MemoryPlan) -> str:
         "KV cache": part.footprint.kv_cache(plan.limits),
         "expert cache": part.expert_cache,
     }
-    listed = ", ".join(f"{_gigabytes(size)} of {kind}" for kind, size in sizes.items() if size)
+    listed = ", ".join(f"{gigabytes(size)} of {kind}" for kind, size in sizes.items() if size)
     return f"{part.device} has {contents}: {listed}"
 
 
@@ -100,12 +105,12 @@ def _experts(model: Model, stats: ExpertStats, settings: Settings) -> str:
     plan = model.plan
     if not plan.offloaded_bytes:
         return ""
-    text = f"{_gigabytes(plan.offloaded_bytes)} in RAM"
+    text = f"{gigabytes(plan.offloaded_bytes)} in RAM"
     if model.unpinned_bytes:
-        text += f" ({_gigabytes(model.unpinned_bytes)} not pinned)"
+        text += f" ({gigabytes(model.unpinned_bytes)} not pinned)"
     share = stats.capacity / stats.experts
-    text += f", and a cache of {_gigabytes(plan.expert_cache)} on the GPU for {share:.0%} of them"
-    text = _with_source(text, settings, "expert_cache")
+    text += f", and a cache of {gigabytes(plan.expert_cache)} on the GPU for {share:.0%} of them"
+    text = with_source(text, settings, "expert_cache")
     if resident := resident_expert_layers(plan):
         text += f"; RAM is short, so those of {resident} layers stay on the GPU"
     return text
@@ -115,24 +120,24 @@ def _context(context: int, plan: MemoryPlan, settings: Settings) -> str:
     if settings.max_ctx and context < settings.max_ctx:
         length = f"{context} tokens (in place of {settings.max_ctx})"
     else:
-        length = _with_source(f"{context} tokens", settings, "max_ctx")
+        length = with_source(f"{context} tokens", settings, "max_ctx")
     token_kilobytes = plan.footprint.page / PAGE_TOKENS / 1e3
     key_type, value_type = plan.limits.kv_types
-    keys = _with_source(str(key_type), settings, "cache_type_k")
-    values = _with_source(str(value_type), settings, "cache_type_v")
+    keys = with_source(str(key_type), settings, "cache_type_k")
+    values = with_source(str(value_type), settings, "cache_type_v")
     return f"{length}, {token_kilobytes:.0f} kB of KV cache each as {keys} and {values}"
 
 
 def _memory(context: int, plan: MemoryPlan) -> str:
-    idle = _gigabytes(plan.estimate(1))
-    full = _gigabytes(plan.estimate(context))
+    idle = gigabytes(plan.estimate(1))
+    full = gigabytes(plan.estimate(context))
     text = f"{idle}, and {full} with a full context"
     return f"{text}, besides the experts in RAM" if plan.offloaded_bytes else text
 
 
 def _cache(plan: MemoryPlan, settings: Settings) -> str:
-    budget = _gigabytes(plan.prefix_budget)
-    text = _with_source(f"{budget} for prefixes", settings, "prefix_cache_budget")
+    budget = gigabytes(plan.prefix_budget)
+    text = with_source(f"{budget} for prefixes", settings, "prefix_cache_budget")
     if settings.kv_cache_dir:
         text += f", and on disk in {settings.kv_cache_dir}"
     return text
@@ -143,23 +148,23 @@ def _images(model: Model, settings: Settings) -> str:
         return f"not seen: {model.no_vision.reason}" if model.no_vision else ""
     tower = model.vision.tower
     loader = model.vision.loader
-    source = _with_source(f"by the tower in {tower.checkpoint.path}", settings, "mmproj")
-    tokens = _with_source(f"up to {tower.max_tokens} tokens each", settings, "image_max_tokens")
-    size = _gigabytes(loader.recipe.memory_bytes)
+    source = with_source(f"by the tower in {tower.checkpoint.path}", settings, "mmproj")
+    tokens = with_source(f"up to {tower.max_tokens} tokens each", settings, "image_max_tokens")
+    size = gigabytes(loader.recipe.memory_bytes)
     return f"{source}, {tokens}, in {size} more on {loader.device.name} from the first one on"
 
 
 def _drafting(draft_model: DraftModel | None, settings: Settings) -> str:
     if draft_model:
         text = f"lookup, and {draft_model.kind} from {draft_model.checkpoint.path}"
-        return _with_source(text, settings, "draft")
+        return with_source(text, settings, "draft")
     text = "off" if settings.speculation == "off" else "lookup"
-    return _with_source(text, settings, "speculation")
+    return with_source(text, settings, "speculation")
 
 
 def _compression(scorer: Scorer | None, settings: Settings) -> str:
     if not scorer:
-        return _with_source("off", settings, "prefill_compression")
+        return with_source("off", settings, "prefill_compression")
     if settings.prefill_history:
         when = f"old messages from {settings.prefill_history_threshold} tokens"
     elif settings.prefill_compression == "always":
@@ -170,9 +175,9 @@ def _compression(scorer: Scorer | None, settings: Settings) -> str:
     text = (
         f"lossy, {when}, keeping {settings.prefill_curve or settings.prefill_keep_ratio}, "
         f"by {scorer_graph.layers} layers of {scorer_graph.checkpoint.path} "
-        f"in {_gigabytes(scorer.memory_bytes)} more"
+        f"in {gigabytes(scorer.memory_bytes)} more"
     )
-    return _with_source(text, settings, "prefill_compression")
+    return with_source(text, settings, "prefill_compression")
 
 
 def _envelope(envelope: Envelope) -> str:
@@ -197,11 +202,11 @@ def _thinking(chat_engine: ChatEngine, settings: Settings) -> str:
         return "not in this model's template"
     default = f"{chat_engine.default_effort or 'off'} unless asked"
     tiers = ", ".join(f"{tier} {tokens}" for tier, tokens in chat_engine.envelope.tiers.items())
-    return f"{_with_source(default, settings, 'reasoning_default')}; {tiers}"
+    return f"{with_source(default, settings, 'reasoning_default')}; {tiers}"
 
 
 def _tools(prompt_builder: PromptBuilder, settings: Settings) -> str:
-    text = _with_source(f"{prompt_builder.tool_format} calls", settings, "tool_format")
+    text = with_source(f"{prompt_builder.tool_format} calls", settings, "tool_format")
     if not prompt_builder.tool_calls_readable:
         text += ", which do not match the template: calls may arrive as text"
     elif not prompt_builder.template_renders_tools:

@@ -50,7 +50,7 @@ def liveness_response(holder: ModelHolder) -> Response:
 def _health(holder: ModelHolder) -> Health:
     if holder.has_failed:
         return {"status": "failed"}
-    if holder.is_draining or (holder.chat_engine and not holder.chat_engine.is_alive):
+    if holder.is_draining or (holder.model and not holder.model.is_alive):
         return {"status": "stopping"}
     if not holder.is_loading:
         return {"status": "ok"}

@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from lucebox.chat.engine import ChatEngine
 from lucebox.chat.envelope import Envelope
+from lucebox.server.served import Ability, ServedModel, abilities_of
 
 START_TIME = int(time.time())  # This stands for the model's creation time.
 # Codex is told to cut a tool's output to this, or to a quarter of a small context.
@@ -30,6 +31,7 @@ class ModelEntry(TypedDict):
     owned_by: str
     context_length: NonNegativeInt
     max_model_len: NonNegativeInt
+    abilities: list[Ability]
     type: Literal["model"]
     display_name: str
     created_at: str
@@ -71,42 +73,51 @@ class CodexModel(TypedDict):
     supports_parallel_tool_calls: bool
     experimental_supported_tools: list[str]
     context_window: NonNegativeInt
+    input_modalities: list[Literal["text", "image"]]  # Without "image", Codex sends none.
+    abilities: list[Ability]
 
 
 class CodexCatalogue(TypedDict):
     models: list[CodexModel]
 
 
-def model_entry(chat_engine: ChatEngine) -> ModelEntry:
-    context = chat_engine.model.context
+def model_entry(served: ServedModel) -> ModelEntry:
+    context = served.model.context
     return {
-        "id": chat_engine.name,
+        "id": served.name,
         "object": "model",
         "created": START_TIME,
         "owned_by": "lucebox",
         "context_length": context,
         "max_model_len": context,
+        "abilities": abilities_of(served),
         "type": "model",
-        "display_name": chat_engine.name,
+        "display_name": served.name,
         "created_at": datetime.fromtimestamp(START_TIME, UTC).isoformat(),
     }
 
 
-def model_list(chat_engine: ChatEngine) -> ModelList:
+def model_list(served: ServedModel) -> ModelList:
     return {
         "object": "list",
-        "data": [model_entry(chat_engine)],
+        "data": [model_entry(served)],
         "has_more": False,
-        "first_id": chat_engine.name,
-        "last_id": chat_engine.name,
+        "first_id": served.name,
+        "last_id": served.name,
     }
 
 
-def codex_catalogue(chat_engine: ChatEngine) -> CodexCatalogue:
+def codex_catalogue(served: ServedModel) -> CodexCatalogue:
+    """Codex is offered only a model that it can chat with."""
+    return {"models": [_codex_model(served)] if isinstance(served, ChatEngine) else []}
+
+
+def _codex_model(chat_engine: ChatEngine) -> CodexModel:
     prompt_builder = chat_engine.prompt_builder
     context = chat_engine.model.context
-    can_think = prompt_builder.markers is not None
-    model: CodexModel = {
+    abilities = abilities_of(chat_engine)
+    can_think = Ability.THINKING in abilities
+    return {
         "slug": chat_engine.name,
         "display_name": chat_engine.name,
         "description": "Served by lucebox",
@@ -122,8 +133,9 @@ def codex_catalogue(chat_engine: ChatEngine) -> CodexCatalogue:
         "supports_parallel_tool_calls": prompt_builder.call_format.parallel,
         "experimental_supported_tools": [],
         "context_window": context,
+        "input_modalities": ["text", "image"] if Ability.VISION in abilities else ["text"],
+        "abilities": abilities,
     }
-    return {"models": [model]}
 
 
 def _reasoning_levels(envelope: Envelope) -> list[ReasoningLevel]:

@@ -26,6 +26,13 @@ from lucebox.server.dialects.messages.response import (
     MessageStreamEvent,
     MessageTokensCount,
 )
+from lucebox.server.dialects.pooling import (
+    EmbeddingList,
+    EmbeddingRequest,
+    RankedText,
+    Ranking,
+    RerankRequest,
+)
 from lucebox.server.dialects.responses import ResponsesRequest
 from lucebox.server.dialects.responses.response import (
     CompactedResponse,
@@ -47,6 +54,7 @@ from lucebox.server.dialects.tokenization import (
 from lucebox.server.introspection.health import Health, Hello
 from lucebox.server.introspection.loads import Loads
 from lucebox.server.introspection.models import CodexCatalogue, ModelEntry, ModelList
+from lucebox.server.introspection.pooling import PoolingProps
 from lucebox.server.introspection.props_response import Props
 
 REQUEST_REF = "#/components/schemas/{model}"
@@ -55,6 +63,8 @@ REQUEST_TYPES = (
     ChatRequest,
     MessagesRequest,
     ResponsesRequest,
+    EmbeddingRequest,
+    RerankRequest,
     TokenizeRequest,
     DetokenizeRequest,
     TemplateRequest,
@@ -93,7 +103,7 @@ def _paths() -> Json:
         "/health/live": _get("Liveness: 200 unless something has failed", Health, security=[]),
         "/v1/loads": _get("How busy the daemon is, for routers", Loads),
         "/metrics": _get("Metrics for Prometheus", str, "text/plain"),
-        "/props": _get("The effective settings", Props),
+        "/props": _get("The effective settings", Props | PoolingProps),
         "/openapi.json": _get("This document", Json),
         "/v1/models": _get(
             "The model; with client_version, as Codex's catalogue",
@@ -150,6 +160,13 @@ def _paths() -> Json:
             "The items that a stored response was made from",
             ItemList,
             parameters=[response_id, *_query_parameters(PageQuery)],
+        ),
+        "/v1/embeddings": _post("OpenAI Embeddings", EmbeddingRequest, EmbeddingList, OpenAIError),
+        "/v1/rerank": _post(
+            "Sorts documents by their relevance to a query",
+            RerankRequest,
+            Ranking | list[RankedText],
+            OpenAIError,
         ),
         "/tokenize": _post(
             "Text or messages to token ids", TokenizeRequest, Tokenized, OpenAIError

@@ -13,6 +13,9 @@ from lucebox.runtime.stats import DiskCacheStats, KVCacheStats
 from lucebox.server.introspection import props_response as api
 from lucebox.settings import Effort, Settings
 
+SERVER = api.ServerProps(name="lucebox", version=__version__, props_schema=api.SCHEMA_VERSION)
+BUILD_INFO = f"lucebox v{__version__} props_schema={api.SCHEMA_VERSION}"
+
 
 def props(chat_engine: ChatEngine, endpoints: list[str]) -> api.Props:
     model = chat_engine.model
@@ -22,8 +25,8 @@ def props(chat_engine: ChatEngine, endpoints: list[str]) -> api.Props:
     stats = chat_engine.stats
     can_think = prompt_builder.markers is not None
     return {
-        "server": {"name": "lucebox", "version": __version__, "props_schema": api.SCHEMA_VERSION},
-        "build_info": f"lucebox v{__version__} props_schema={api.SCHEMA_VERSION}",
+        "server": SERVER,
+        "build_info": BUILD_INFO,
         "model_alias": chat_engine.name,
         "model_path": str(model.checkpoint.path),
         "model": _model(model, prompt_builder),

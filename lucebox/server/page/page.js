@@ -41,6 +41,8 @@ function showProps({ model_alias, runtime, budget_envelope: envelope, reasoning,
     Engine: `${runtime.target_device}, ${runtime.kernels}`,
     Context: formatInteger(props.default_generation_settings.n_ctx),
   });
+  $("text").disabled = !!props.pooling;
+  if (props.pooling) return showPooling(props.pooling);
   const thinking = { Thinking: formatInteger(envelope.think_max_tokens), "Kept for the reply": formatInteger(envelope.hard_limit_reply_budget) };
   fillList("budget", { Output: formatInteger(envelope.default_max_tokens), ...(reasoning.supported && thinking) });
 
@@ -48,6 +50,14 @@ function showProps({ model_alias, runtime, budget_envelope: envelope, reasoning,
   const option = (tier) => new Option(`${tier}, up to ${formatInteger(envelope.effort_tiers[tier])}`, tier, false, tier === chosen);
   $("effort").replaceChildren(new Option("off", "none"), ...reasoning.supported_efforts.map(option));
   $("effort").disabled = !reasoning.supported;
+}
+
+// An embedding or reranking model has no budget, and cannot chat.
+function showPooling({ task }) {
+  const route = task === "rerank" ? "/v1/rerank" : "/v1/embeddings";
+  fillList("budget", { Output: "none" });
+  $("log").replaceChildren(element("p", `This model does not chat. It answers POST ${route}.`));
+  $("effort").disabled = true;
 }
 
 function showMetrics(text) {
@@ -105,7 +115,7 @@ async function poll() {
   $("state").textContent = state;
   $("state").className = ["ready", "loading"].includes(state) ? "" : "failed";
   $("loading").hidden = state !== "loading";
-  $("send").disabled = state === "loading";
+  $("send").disabled = state === "loading" || $("text").disabled;
   setTimeout(poll, POLL_MS);
 }
 
