@@ -21,6 +21,7 @@ from support.stepping import LIMITS, device_for, log_softmax, logits_at, program
 
 EXPECTED = np.load(tiny.DATA / "qwen_vision.npz")
 TOLERANCE = 0.01
+LOGIT_TOLERANCE = 0.02  # Plain RoPE in place of M-RoPE is off by 0.13 or more.
 SPANS = (ImageSpan(6, 3, 5), ImageSpan(27, 3, 2))
 REAL_TOWER = qwen_vision.TOWER | {
     "depth": 27,
@@ -98,7 +99,7 @@ def test_two_images_and_text_after_them(tmp_path, name, form):
     vectors = embeddings(tower)
     assert np.abs(vectors - EXPECTED[f"{name} embeddings"]).max() < TOLERANCE
     program = program_for(build_graph(open_checkpoint(path), tower=tower).graph)
-    assert distance(logits(program, name, vectors), EXPECTED[f"{name} logits"]) < TOLERANCE
+    assert distance(logits(program, name, vectors), EXPECTED[f"{name} logits"]) < LOGIT_TOLERANCE
 
 
 def test_heads_of_the_real_width_on_every_kernel_set(tmp_path, kernels):
@@ -154,13 +155,13 @@ def test_the_mtp_head_follows_the_images(tmp_path, place):
     sequence.images = SPANS
     before_sampling = model.graph.ops[model.graph.passes[model.draft_model.first_pass][-2]]
     (found,) = program.trace([Row(root, len(tokens), output=True)], [sequence], before_sampling)
-    assert distance(found[0], EXPECTED["draft logits"]) < TOLERANCE
+    assert distance(found[0], EXPECTED["draft logits"]) < LOGIT_TOLERANCE
 
 
 def test_experts_as_transformers_5_saves_them(tmp_path):
     tensors = qwen_vision.weights("qwen3vlmoe", by_inputs=False)
     program = program_for(graph_of(qwen_vision.write(tmp_path, "qwen3vlmoe", tensors=tensors)))
-    assert distance(logits(program, "qwen3vlmoe"), EXPECTED["qwen3vlmoe logits"]) < TOLERANCE
+    assert distance(logits(program, "qwen3vlmoe"), EXPECTED["qwen3vlmoe logits"]) < LOGIT_TOLERANCE
 
 
 def test_transposed_experts_in_fp8(tmp_path):

@@ -57,10 +57,10 @@ MODELS = {
         TOWER | {"depth": 3, "hidden_size": 144, "deepstack_visual_indexes": [0, 1]},
     ),
     "qwen3vlmoe": Model(
-        "qwen3_vl_moe", "qwen3moe", [13, 2, 1], TOWER | {"deepstack_visual_indexes": [1]}
+        "qwen3_vl_moe", "qwen3moe", [15, 0, 1], TOWER | {"deepstack_visual_indexes": [1]}
     ),
     "qwen35": Model("qwen3_5", "qwen35", [2, 1, 1], TOWER),
-    "qwen35moe": Model("qwen3_5_moe", "qwen35moe", [3, 1, 0], TOWER),
+    "qwen35moe": Model("qwen3_5_moe", "qwen35moe", [3, 0, 1], TOWER),
 }
 
 # Width and height. Ties, both limits of the area and the most extreme ratio are among them.
