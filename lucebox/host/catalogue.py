@@ -15,6 +15,8 @@ from lucebox.loader.find import DEFAULT_MODEL, SMALL_MODEL
 from lucebox.loader.footprint import weight_bytes
 from lucebox.loader.plan import USEFUL_CONTEXT
 from lucebox.models import ModelGraph, build_graph, open_checkpoint
+from lucebox.models.vision import Tower
+from lucebox.models.vision.qwen import QwenTower
 
 AGENT_CONTEXT = 65536  # An agent's prompt and a few files soon fill a shorter one.
 BELOW_SIX_BITS = (WeightType.Q4_K, WeightType.Q5_K)
@@ -32,13 +34,19 @@ class KnownModel(NamedTuple):
     needs_gpu: bool = False  # With any layer on a CPU, the model is too slow for an agent.
     draft: str | None = None
     draft_config: dict[str, Any] = {}
+    has_tower: bool = False  # Its repository has an mmproj, which is Qwen's usual tower.
 
     @property
     def name(self) -> str:
         return Path(self.model.partition(":")[0]).name
 
     def model_graph(
-        self, models: Path, *, with_draft: bool = False, with_mtp: bool = False
+        self,
+        models: Path,
+        *,
+        with_draft: bool = False,
+        with_mtp: bool = False,
+        tower: Tower | None = None,
     ) -> ModelGraph:
         """Builds the graph from the GGUF file if it is in `models`, or else from the shapes."""
         draft = None
@@ -47,13 +55,20 @@ class KnownModel(NamedTuple):
         with_mtp = with_mtp and self.has_mtp
         if self.mix and (path := self._downloaded(models)):
             with suppress(CheckpointError):  # `serve` reports a damaged file.
-                return build_graph(open_checkpoint(path, mtp=with_mtp), draft)
-        model_graph = build_graph(self._meta_checkpoint(with_mtp), draft)
+                return build_graph(open_checkpoint(path, mtp=with_mtp), draft, tower=tower)
+        model_graph = build_graph(self._meta_checkpoint(with_mtp), draft, tower=tower)
         if not self.mix:
             return model_graph
         tensors = model_graph.graph.tensors
         tensors.update({t.name: t for t in self._stored_tensors() if t.name in tensors})
         return model_graph._replace(checkpoint=replace(model_graph.checkpoint, format="gguf"))
+
+    def tower(self, max_tokens: int | None) -> Tower | None:
+        """Builds its vision tower from the shapes."""
+        if not self.has_tower:
+            return None
+        config = self.config | {"vision_config": {"out_hidden_size": self.config["hidden_size"]}}
+        return QwenTower(MetaCheckpoint.of(Path(self.model), config), max_tokens)
 
     def download_bytes(self, models: Path) -> int:
         """Returns the disk space that the model has yet to take."""
@@ -188,6 +203,7 @@ MIXTURE = KnownModel(
     min_context=AGENT_CONTEXT,
     mix=_dynamic_q4_k_m,
     file_bytes=22_663_387_424,
+    has_tower=True,
     has_mtp=True,
 )
 CATALOGUE = [
@@ -197,6 +213,7 @@ CATALOGUE = [
         min_context=AGENT_CONTEXT,
         mix=_q4_k_m,
         file_bytes=17_106_773_120,
+        has_tower=True,
         has_mtp=True,
         needs_gpu=True,
     ),
@@ -212,6 +229,7 @@ ON_REQUEST = [
         min_context=AGENT_CONTEXT,
         mix=_q4_k_m,
         file_bytes=16_817_244_384,
+        has_tower=True,
         needs_gpu=True,
         draft="z-lab/Qwen3.6-27B-DFlash",  # This repository is reported to be gated.
         draft_config=QWEN_27B_DRAFT,

@@ -1,5 +1,6 @@
 """Chooses a model and settings for a machine, by asking the loader's planner what fits."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,11 +13,13 @@ from lucebox.host.catalogue import AGENT_CONTEXT, KnownModel, catalogue_for, fin
 from lucebox.host.facts import Facts
 from lucebox.host.reasons import Choice, Choices, choices_for
 from lucebox.loader.fetch import Checkpoints
+from lucebox.loader.find import find_towers
 from lucebox.loader.fit import fit
 from lucebox.loader.graphs import graph_for
 from lucebox.loader.hardware import CPU, Hardware, gpu_index
 from lucebox.loader.plan import USEFUL_CONTEXT, MemoryPlan, TooBigError
 from lucebox.loader.planner import LARGE_CHUNKS
+from lucebox.loader.tower_choice import NoVision, cost_of_tower, warn_of_dropped_tower, with_tower
 from lucebox.models import ModelGraph
 from lucebox.settings import Settings
 
@@ -33,6 +36,7 @@ class Candidate(NamedTuple):
     min_context: int = 0  # If less fits, the next candidate is the better one.
     needs_gpu: bool = False
     cpu_context: int = USEFUL_CONTEXT  # the target context if a CPU computes any layer
+    seeing_graph: Callable[[], ModelGraph] | None = None  # adds a tower, to take if it is cheap
 
 
 def choose(facts: Facts, requested: Settings) -> Choices:
@@ -65,9 +69,7 @@ class _Chooser:
     def for_model(self, model: str) -> Choices:
         known = find_known_model(model)
         if not known:
-            return self._first_fit(
-                [Candidate(_read_graph(self._requested, model), self._requested)]
-            )
+            return self._first_fit([_read_candidate(self._requested, model)])
         if shortage := self._disk_shortage(known):
             warn(f"{shortage}: free some, or see --models")
         return self._for_known(known._replace(needs_gpu=False), min_context=0)
@@ -97,19 +99,30 @@ class _Chooser:
         requested = self._requested
         may_draft = requested.draft != "none" and requested.speculation == "auto"
         cpu_context = max(USEFUL_CONTEXT, known.min_context)
+        tower = None if requested.is_vision_off else known.tower(requested.image_max_tokens)
 
         def candidate(draft: str | None) -> Candidate:
-            graph = known.model_graph(requested.models, with_draft=bool(draft), with_mtp=may_draft)
+            build = partial(
+                known.model_graph, requested.models, with_draft=bool(draft), with_mtp=may_draft
+            )
+            graph = build(tower=tower if requested.named_tower else None)
+            seeing = partial(build, tower=tower) if tower and not graph.tower else None
             changes = {"draft": draft, "quant": "auto" if known.mix else requested.quant}
             settings = requested.model_copy(update=changes)
-            return Candidate(graph, settings, min_context, known.needs_gpu, cpu_context)
+            return Candidate(graph, settings, min_context, known.needs_gpu, cpu_context, seeing)
 
         if requested.draft not in (None, "none", known.draft):
             # Only its header tells an unknown draft model's shapes, so that is read last.
             alone = candidate(None)
             self._first_fit([alone])
-            graph = _read_graph(requested, known.model)
-            return self._first_fit([alone._replace(model_graph=graph, settings=requested)])
+            read = _read_candidate(requested, known.model)
+            return self._first_fit(
+                [
+                    read._replace(
+                        min_context=min_context, needs_gpu=known.needs_gpu, cpu_context=cpu_context
+                    )
+                ]
+            )
         if not known.draft or not may_draft:
             return self._first_fit([candidate(None)])
         drafted = candidate(known.draft)
@@ -145,15 +158,38 @@ class _Chooser:
         raise errors[len(candidates) - 1]
 
     def _choices(self, candidate: Candidate, budget: Budget) -> Choices:
+        """A tower that nobody named gets room only if text keeps its target context and types."""
         model_graph, settings = candidate.model_graph, candidate.settings
-        plan, target_context = self._plan(candidate, budget.hardware)
-        min_context = min(model_graph.config.max_position_embeddings, candidate.min_context)
-        if not settings.max_ctx and plan.limits.context < min_context:
-            plan = _stretched(plan, candidate, budget.hardware, min_context)
+        plan, target_context = self._sufficient_plan(candidate, budget.hardware)
+        cost = None
+        if candidate.seeing_graph:
+            seeing_graph = candidate.seeing_graph()
+            try:
+                in_place = settings.model_copy(update={"target_device": plan.device})
+                seeing = candidate._replace(model_graph=seeing_graph, settings=in_place)
+                seeing_plan, _ = self._sufficient_plan(seeing, budget.hardware)
+                cost = cost_of_tower(seeing_plan, plan, settings.max_ctx or target_context)
+            except TooBigError:
+                cost = "the model fits only without it"
+            if not cost:
+                model_graph = seeing_graph
+                plan = replace(seeing_plan, reason=plan.reason)
+        plan = replace(plan, reason=budget.reason or plan.reason)
+        choices = choices_for(plan, model_graph, settings, target_context)
+        if cost:
+            choices["mmproj"] = Choice("none", f"the vision tower is left out, since {cost}")
+        return choices
+
+    def _sufficient_plan(self, candidate: Candidate, hardware: Hardware) -> tuple[MemoryPlan, int]:
+        """Returns what `_plan` does, or raises unless that meets the candidate's needs."""
+        plan, target_context = self._plan(candidate, hardware)
+        trained_context = candidate.model_graph.config.max_position_embeddings
+        min_context = min(trained_context, candidate.min_context)
+        if not candidate.settings.max_ctx and plan.limits.context < min_context:
+            plan = _stretched(plan, candidate, hardware, min_context)
         if candidate.needs_gpu and plan.uses_cpu:
             raise TooBigError("it is too slow on a CPU")
-        plan = replace(plan, reason=budget.reason or plan.reason)
-        return choices_for(plan, model_graph, settings, target_context)
+        return plan, target_context
 
     def _plan(self, candidate: Candidate, hardware: Hardware) -> tuple[MemoryPlan, int]:
         """Returns a plan and its target context, which is shorter where its memory costs speed."""
@@ -193,10 +229,22 @@ def _gpu_target_context(facts: Facts, budget: Budget) -> int:
     return AGENT_CONTEXT if facts.wsl else GPU_TARGET_CONTEXT
 
 
-def _read_graph(requested: Settings, model: str) -> ModelGraph:
+def _read_candidate(requested: Settings, model: str) -> Candidate:
     checkpoints = Checkpoints(requested.model_copy(update={"model": model}), is_urgent=True)
     checkpoints.judge(must_fit=bool(requested.model))
-    return graph_for(checkpoints.settings, checkpoints.model)
+    graph = graph_for(checkpoints.settings, checkpoints.model)
+    if requested.is_vision_off:
+        return Candidate(graph, requested)
+    try:
+        seeing = with_tower(graph, find_towers(checkpoints.settings, checkpoints.model), requested)
+    except CheckpointError as error:
+        if requested.named_tower:
+            raise
+        warn_of_dropped_tower(NoVision(str(error), is_dropped=True))
+        return Candidate(graph, requested)
+    if requested.named_tower or not seeing.tower:
+        return Candidate(seeing, requested)
+    return Candidate(graph, requested, seeing_graph=lambda: seeing)
 
 
 def _requested_choices(requested: Settings) -> Choices:

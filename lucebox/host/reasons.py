@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from lucebox.engine import KvType
 from lucebox.loader.plan import MemoryPlan
+from lucebox.loader.vision import tower_bytes
 from lucebox.models import ModelGraph
 from lucebox.settings import Settings
 
@@ -32,6 +33,9 @@ def choices_for(
         "cache_type_v": _kv_type_choice(value_type),
         "draft": _draft_choice(model_graph, settings),
     }
+    if tower := model_graph.tower:
+        size = _gb(tower_bytes(tower, settings, plan.main_device))
+        choices["mmproj"] = Choice("auto", f"{size} of {plan.main_device} is kept for images")
     if plan.offloaded_bytes:
         share = plan.expert_cache / plan.offloaded_bytes
         reason = (

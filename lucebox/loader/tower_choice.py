@@ -17,6 +17,9 @@ from lucebox.models import ModelGraph, build_graph
 from lucebox.models.vision import open_tower
 from lucebox.settings import Settings
 
+# Every expert that the cache lacks crosses the bus, so a tower may take only the rest of it.
+MIN_KEPT_EXPERT_CACHE = 2 / 3
+
 
 class NoVision(NamedTuple):
     reason: str
@@ -44,7 +47,7 @@ def add_tower(
             return text_only._replace(no_vision=NoVision(_absence(model_graph)))
         planned = Planned(model_graph, plan_for(model_graph))
         if not settings.named_tower:
-            _require_cheap(planned, text_only.plan, settings)
+            _require_cheap(planned.plan, text_only.plan, settings)
     except LuceboxError as error:
         if settings.named_tower:
             raise
@@ -85,22 +88,23 @@ def _absence(model_graph: ModelGraph) -> str:
     return f"{checkpoint.name} has no vision tower"
 
 
-def _require_cheap(planned: Planned, plain: MemoryPlan, settings: Settings) -> None:
-    """A tower that nobody asked for must leave text as well served as it is without one."""
-    model_graph, plan, _ = planned
+def cost_of_tower(plan: MemoryPlan, plain: MemoryPlan, useful_context: int) -> str | None:
+    """Says how text is served worse than by the plan without the tower, if it is."""
     context = plan.limits.context
-    useful = settings.max_ctx or min(USEFUL_CONTEXT, model_graph.config.max_position_embeddings)
-    has_coarser_cache = plan.coarsening > plain.coarsening and not (
-        set(plan.limits.kv_types) <= FINE_KV_TYPES
-    )
-    if context < min(useful, plain.limits.context):
-        cost = f"it leaves memory for a context of only {context}"
-    elif plan.spread > plain.spread:
-        cost = f"the model fits on {plain.device} only without it"
-    elif plan.quant != plain.quant or has_coarser_cache:
-        cost = "it leaves memory only for coarser weights or a coarser KV cache"
-    else:
-        return
-    raise TooBigError(
-        f"{cost}. Lower --image-max-tokens, or name the tower with --mmproj to have it anyway"
-    )
+    has_coarse_cache = not set(plan.limits.kv_types) <= FINE_KV_TYPES
+    if context < min(useful_context, plain.limits.context):
+        return f"it leaves memory for a context of only {context}"
+    if plan.spread > plain.spread:
+        return f"the model fits on {plain.device} only without it"
+    if plan.quant != plain.quant or (has_coarse_cache and plan.coarsening > plain.coarsening):
+        return "it leaves memory only for coarser weights or a coarser KV cache"
+    if plan.expert_cache < plain.expert_cache * MIN_KEPT_EXPERT_CACHE:
+        return f"it leaves an expert cache of only {plan.expert_cache / 1e9:.1f} GB"
+    return None
+
+
+def _require_cheap(plan: MemoryPlan, plain: MemoryPlan, settings: Settings) -> None:
+    if cost := cost_of_tower(plan, plain, settings.max_ctx or USEFUL_CONTEXT):
+        raise TooBigError(
+            f"{cost}. Lower --image-max-tokens, or name the tower with --mmproj to have it anyway"
+        )

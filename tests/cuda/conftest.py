@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 from launch_counts import DRY_RTX_3090
 
-from lucebox.loader import assembly
+from lucebox.loader import assembly, devices
 from support.stepping import IS_EMULATED, device_for
 
 
@@ -25,8 +25,8 @@ def emulator(monkeypatch):
 @pytest.fixture
 def unchecked(monkeypatch):
     """Spares a test of placement the self-check and the tuning of a wide model."""
-    for name in ("self_check", "tune"):
-        monkeypatch.setattr(assembly, name, lambda *_: None)
+    monkeypatch.setattr(devices, "self_check", lambda *_: None)
+    monkeypatch.setattr(assembly, "tune", lambda *_: None)
 
 
 @pytest.fixture

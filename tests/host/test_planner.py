@@ -34,6 +34,9 @@ def with_free(mebibytes):
     return {"gpus": [card("RTX", 86, 24576, used=24576 - mebibytes)]}
 
 
+GROWING_CARD = [with_free(free) for free in range(18_000, 24_576, 797)]
+
+
 # The minimum contexts are those that the model is published to run with on such cards.
 @pytest.mark.parametrize(
     ("machine", "expected", "min_context"),
@@ -59,21 +62,31 @@ def test_the_default_for_24_gb_drafts_with_its_own_head():
     assert "own MTP head" in choices["draft"].reason and "17.1 GB" in choices["quant"].reason
 
 
+def test_room_is_kept_for_a_tower_only_where_text_loses_little():
+    assert "1.4 GB of cuda:0" in choose(MACHINES["3090"], load_settings())["mmproj"].reason
+    assert "mmproj" not in chosen("none")
+    tight = with_free(20_000)
+    assert chosen("3090", tight) == chosen("3090", tight, mmproj="none")
+    small_cache = choose(desktop(8, ram=32), load_settings())["mmproj"]
+    assert small_cache.value == "none" and "an expert cache of only" in small_cache.reason
+
+
 def test_the_cache_is_only_as_coarse_as_it_must_be():
     ranks = [CACHE_TYPES.index(chosen(m)["cache_type_v"]) for m in ("3090", "5090", "none")]
     assert ranks == sorted(ranks) and ranks[0] < ranks[2] == CACHE_TYPES.index("f16")
 
 
 @pytest.mark.parametrize(
-    ("machine", "changes"),
+    ("machine", "changes", "mmproj"),
     [
-        ("3090", [with_free(free) for free in range(18_000, 24_576, 797)]),
-        ("none", [{"free_memory": free * MIB} for free in range(1500, 10_000, 331)]),
+        ("3090", GROWING_CARD, "none"),
+        pytest.param("3090", GROWING_CARD, "auto", marks=pytest.mark.slow),
+        ("none", [{"free_memory": free * MIB} for free in range(1500, 10_000, 331)], "auto"),
     ],
-    ids=["gpu", "cpu"],
+    ids=["gpu", "gpu with a tower", "cpu"],
 )
-def test_more_memory_never_gives_less(machine, changes):
-    found = [chosen(machine, change) for change in changes]
+def test_more_memory_never_gives_less(machine, changes, mmproj):
+    found = [chosen(machine, change, mmproj=mmproj) for change in changes]
     models = [[SMOLLM2, SMOLLM3, MIXTURE, QWEN].index(each["model"]) for each in found]
     contexts = [each["max_ctx"] for each in found]
     assert models == sorted(models)
@@ -99,12 +112,15 @@ def test_serve_does_what_configure_wrote_even_with_less_memory(
 ):
     facts = desktop(*cards, ram=ram)
     monkeypatch.setattr(configure, "probe", lambda _: facts)
-    configure.write_config(load_settings(for_configure=True), overwrite=False)
+    mmproj = "none" if len(cards) > 1 else None  # A second search for a split takes seconds.
+    configure.write_config(load_settings(for_configure=True, mmproj=mmproj), overwrite=False)
     settings = load_settings()
     assert (settings.model, settings.device) == (model, device) and settings.max_ctx >= 65536
     assert ("of experts in RAM" in host.config.read_text()) == is_offloaded
 
-    model_graph = find_known_model(model).model_graph(host.models, with_mtp=True)
+    known = find_known_model(model)
+    tower = None if settings.is_vision_off else known.tower(None)
+    model_graph = known.model_graph(host.models, with_mtp=True, tower=tower)
     hardware = budgets_for(facts, settings)[0].hardware
     plan = fit(model_graph, settings, hardware)
     assert (plan.device, plan.limits.context) == (device, settings.max_ctx)
