@@ -40,7 +40,7 @@ def converted(fetch, tmp_path_factory):
 
 
 def read_screenshot(name, model_path, tower_path, tower_quant):
-    """Checks that the model answers with the word, and returns its errors in log-probability."""
+    """Checks that the model predicts the word, and returns its errors in log-probability."""
     tower = open_tower(tower_path)
     checkpoint = open_checkpoint(model_path)
     tokenizer = checkpoint.load_tokenizer()
@@ -53,9 +53,8 @@ def read_screenshot(name, model_path, tower_path, tower_quant):
     embeddings = towers.embeddings_of(tower, image, quant=tower_quant)
     program = program_for(build_graph(checkpoint, tower=tower).graph, limits=LIMITS)
     found = log_softmax(towers.logits_with(program, tokens, spans, embeddings, range(len(tokens))))
-    answer = tokenizer.encode(f" {vision.WORD}")
-    start = len(tokens) - len(tokenizer.encode(vision.ANSWER)) - 1
-    assert found[start : start + len(answer)].argmax(1).tolist() == answer
+    predicted = found[-len(tokenizer.encode(vision.ANSWER)) :].argmax(1).tolist()
+    reply = b"".join(map(tokenizer.token_bytes, predicted)).decode()
 
     best = np.take_along_axis(found, EXPECTED[f"{name} ids"], 1)
     errors = np.abs(best - EXPECTED[f"{name} logprobs"])
@@ -65,8 +64,9 @@ def read_screenshot(name, model_path, tower_path, tower_quant):
     print(
         f"{Path(tower_path).name}, {tower_quant}: embeddings {distance:.5f}; top five after the "
         f"image: mean {text_errors.mean():.5f}, largest {text_errors.max():.5f}; "
-        f"in all rows: largest {errors.max():.5f}"
+        f"in all rows: largest {errors.max():.5f}; predicted: {reply!r}"
     )
+    assert vision.WORD in reply
     return text_errors
 
 

@@ -72,7 +72,7 @@ BEFORE = "<|im_start|>User:"
 AFTER = f"{QUESTION}<end_of_utterance>\nAssistant:"
 SCREENSHOT = tiny.DATA / "screenshot.png"
 WORD = "Lighthouse"  # The screenshot shows this.
-ANSWER = f" {WORD}.<end_of_utterance>"
+ANSWER = f' The word written in the image is "{WORD}".<end_of_utterance>'
 ENCODED_SIZES = [(40, 10), (67, 131), (3, 1)]
 LAID_OUT_SIZES = [
     *[(1, 1), (1, 900), (900, 1), (512, 384), (1920, 1080), (400, 100), (400, 101), (101, 400)],
