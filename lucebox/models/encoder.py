@@ -38,7 +38,7 @@ class Encoder(Modules):
     def attention(
         self, q: Value, k: Value, v: Value, head_dim: int, scale: float | None = None
     ) -> Value:
-        """Lets each row see its whole sequence. No later step looks back, so layers share a cache."""
+        """Lets each row see its whole sequence. No step looks back, so layers share a cache."""
         spec = KvCacheSpec(k.width // head_dim, head_dim)
         if spec not in self._caches:
             self._caches[spec] = self.graph.kv_cache(spec)

@@ -42,3 +42,5 @@ class Family:
     # This takes the family's network, and returns its multi-token prediction head if the
     # checkpoint has one.
     mtp_head: Callable[[Any], DraftModel | None] | None = None
+    # A KV cache of 16 bits moves its log-probabilities by over 0.01, so `--quant none` avoids one.
+    prefers_f32_cache: bool = False

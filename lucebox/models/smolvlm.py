@@ -24,4 +24,5 @@ SMOLVLM = Family(
     architectures=("idefics3", "smolvlm"),  # In GGUF it is `llama`.
     network=SmolVlm,
     layout=Layout(safetensors_renames={r"^model\.text_model\.": "model."}),
+    prefers_f32_cache=True,
 )
