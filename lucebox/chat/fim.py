@@ -160,7 +160,7 @@ class FimBuilder:
 
 
 def branch_points(prompt: Sequence[int], markers: FimMarkers | None) -> tuple[int, ...]:
-    """Returns where an editor's next prompts will part from this one, the likeliest first.
+    """Returns where an editor's next prompts will part from this one.
 
     It reads the tokens, since some editors put the markers into a bare prompt themselves.
     """
@@ -177,7 +177,7 @@ def branch_points(prompt: Sequence[int], markers: FimMarkers | None) -> tuple[in
     heading = range(max(0, start - MAX_HEADING_TOKENS), start)
     moving = max((index for index in heading if prompt[index] == markers.file), default=start)
     deleting = max(moving, (typing - UNSTABLE_TOKENS) // PAGE_TOKENS * PAGE_TOKENS)
-    return typing, moving, deleting
+    return moving, deleting, typing
 
 
 def _joined(*parts: Iterable[int]) -> "array[int]":

@@ -12,7 +12,6 @@ from lucebox.runtime.speculation.speculator import Speculator
 MAX_OVERTAKES = 16  # of a request that waits for pages; after that, younger ones wait too
 MAX_REFUSALS = 16  # in a step, so that a long queue does not slow the requests that run
 QUICK_LOOKUP_SECONDS = 0.002  # enough for a miss on disk, which then costs its request no step
-WORKING_SLOTS = 2  # for a sequence, and for the state checkpoint that it resumed from
 TURN_HEADER_TOKENS = 32  # the longest header that a template puts before a turn's text
 
 
@@ -54,7 +53,8 @@ class Admission:
         handle = self._running[request]
         self._kv_cache.cache_pages(handle, request.computed_len)
         if request.computed_len in request.checkpoint_positions:
-            self._kv_cache.checkpoint_state(handle, request.computed_len)
+            is_needed = request.computed_len == max(request.branch_points, default=None)
+            self._kv_cache.checkpoint_state(handle, request.computed_len, is_needed)
 
     def release(self, request: Request) -> None:
         """Takes back its KV cache, and keeps what it computed in the prefix cache."""
@@ -184,9 +184,7 @@ class Admission:
         self._running[request] = self._kv_cache.allocate(sequence, match)
         request.resume_at(match.cached_len)
         if self._kv_cache.slots and self._is_cached(request):
-            # With too few slots, an early checkpoint would take the place of a better one.
-            spare_slots = max(1, self._kv_cache.slots.count - WORKING_SLOTS)
-            branch_points = set(request.branch_points[:spare_slots])
+            branch_points = set(request.branch_points)
             request.checkpoint_positions = branch_points or _turn_branch_points(request)
             for position in branch_points:  # Each keystroke would otherwise age them.
                 self._kv_cache.refresh_checkpoint(self._running[request], position)

@@ -127,7 +127,7 @@ class Request:
     ) -> None:
         """With `attends_whole_prompt`, --fa-window hides none of the prompt. `turn_tokens` open and
         close the turns of a conversation, which is where a later prompt will part from this one.
-        A prompt that is no conversation may name such positions in `branch_points`, best first."""
+        A prompt that is no conversation may name such positions in `branch_points`."""
         self.sequence = Sequence(prompt, sampling)
         self.controller = controller
         self.sink = sink

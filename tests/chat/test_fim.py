@@ -94,4 +94,4 @@ def test_a_keystroke_changes_no_token_before_the_branch_point(name):
         before = fim.for_file(code[:cursor], "\n")
         after = fim.for_file(code[: cursor + 1], "\n")
         shared = common_length(before.tobytes(), after.tobytes())
-        assert shared - 3 <= branch_points(before, tokenizer.fim_markers)[0] <= shared
+        assert shared - 3 <= branch_points(before, tokenizer.fim_markers)[-1] <= shared

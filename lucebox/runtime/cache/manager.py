@@ -162,8 +162,11 @@ class KVCacheManager:
             self.tree.pin(node)
             handle.nodes.append(node)
 
-    def checkpoint_state(self, handle: CacheHandle, length: int) -> None:
-        """Caches a copy of the state slot, which stands at `length`. Call `cache_pages` first."""
+    def checkpoint_state(self, handle: CacheHandle, length: int, is_needed: bool = False) -> None:
+        """Caches a copy of the state slot, which stands at `length`. Call `cache_pages` first.
+
+        `is_needed` says that no later prompt can use the sequence's end, so this outranks any.
+        """
         sequence = handle.sequence
         if length % PAGE_TOKENS:
             if not self.available_pages:
@@ -173,10 +176,13 @@ class KVCacheManager:
         else:
             node = handle.nodes[-1]
 
+        if is_needed and handle.resumed:
+            handle.resumed.is_outdated = True
         priority = self._priority(handle)
         has_free_slot = self.slots and self.slots.free_count
         outranks_another = any(
-            other.is_outdated or other.priority < priority for other in self.tree.checkpoints
+            is_needed or other.is_outdated or other.priority < priority
+            for other in self.tree.checkpoints
         )
         handle.latest = None
         if (has_free_slot or outranks_another) and length not in node.checkpoints:
