@@ -19,6 +19,7 @@ from lucebox.errors import LuceboxError
 from lucebox.server.dialects import (
     chat_completions,
     completions,
+    infill,
     messages,
     pooling,
     responses,
@@ -146,6 +147,7 @@ def _dialect_routes(holder: ModelHolder, bodies: BodyHandler) -> list[Route]:
         post("/v1/chat/completions", chat_completions.ChatRequest, chat_completions.respond),
         post("/v1/messages", messages.MessagesRequest, messages.respond),
         post("/v1/messages/count_tokens", messages.MessagesRequest, messages.count_tokens),
+        post("/infill", infill.InfillRequest, infill.respond),
         post("/tokenize", tokenization.TokenizeRequest, tokenization.tokenize),
         post("/detokenize", tokenization.DetokenizeRequest, tokenization.detokenize),
         post("/apply-template", tokenization.TemplateRequest, tokenization.apply_template),

@@ -20,6 +20,7 @@ from lucebox.server.dialects.completions import (
     CompletionUsageChunk,
 )
 from lucebox.server.dialects.errors import AnthropicError, OpenAIError
+from lucebox.server.dialects.infill import Infill, InfillChunk, InfillRequest, SelectedFields
 from lucebox.server.dialects.messages import MessagesRequest
 from lucebox.server.dialects.messages.response import (
     FinalMessage,
@@ -65,6 +66,7 @@ REQUEST_TYPES = (
     ResponsesRequest,
     EmbeddingRequest,
     RerankRequest,
+    InfillRequest,
     TokenizeRequest,
     DetokenizeRequest,
     TemplateRequest,
@@ -167,6 +169,13 @@ def _paths() -> Json:
             RerankRequest,
             Ranking | list[RankedText],
             OpenAIError,
+        ),
+        "/infill": _post(
+            "llama.cpp's fill in the middle; with response_fields, only those values",
+            InfillRequest,
+            Infill | SelectedFields,
+            OpenAIError,
+            event_type=InfillChunk | Infill | SelectedFields | OpenAIError,
         ),
         "/tokenize": _post(
             "Text or messages to token ids", TokenizeRequest, Tokenized, OpenAIError
