@@ -23,7 +23,7 @@ def unescape(text: str) -> str:
 
 class Detokenizer:
     def __init__(self, marker_tokens: Collection[str], *, strips_space: bool = False) -> None:
-        """With `strips_space`, a space at the very start is the tokenizer's, and is dropped."""
+        """With `strips_space`, a space at the very start is no part of the text, and is dropped."""
         self._strips_space = strips_space
         self._marker_tokens = {marker.encode() for marker in marker_tokens}
         self._spelled_markers = MarkerFinder(marker_tokens)

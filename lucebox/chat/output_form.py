@@ -20,7 +20,7 @@ class OutputForm:
     call_format: ToolCallFormat | None = None  # with None, calls are left as text
     tools: Tools = field(default_factory=dict)
     constrained: bool = False  # a grammar decides the reply, so nothing may be added or taken
-    strips_space: bool = False  # a space before the first word is the tokenizer's own
+    strips_space: bool = False  # a space before the first word is the tokenizer's or the template's
 
     def detokenizer(self, added_tokens: Collection[str]) -> TextStream:
         framing = framing_of(self.markers)

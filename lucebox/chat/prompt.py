@@ -89,6 +89,8 @@ class PromptBuilder:
         self._plain_adapter = adapter(plain_template, with_tools=False)
         self._tools_adapter = adapter(tools_template, with_tools=True)
         self.template_renders_tools = self._tools_adapter.caps.tools
+        # As in "Assistant: Hello". Where the tokenizer adds that space itself, it needs no help.
+        self.spaces_replies = self._plain_adapter.caps.spaced_reply and not tokenizer.prefixes_text
         self._reserved_variables = {"messages", "tools", "add_generation_prompt"}
         self._reserved_variables.update(tokenizer.named_tokens)
 
@@ -244,6 +246,8 @@ class PromptBuilder:
                 text += self.markers.opener + self.markers.closer
         if reply_start:
             text += self._framing.answer_header
+            if self.spaces_replies:
+                reply_start = " " + reply_start.removeprefix(" ")
             phase = Phase.REPLY
         return text + reply_start, phase
 

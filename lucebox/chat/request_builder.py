@@ -141,6 +141,7 @@ class RequestBuilder:
         # A grammar applies from the first token unless a thinking block is known to be open.
         phase = Phase.REPLY if grammar and prompt.phase is Phase.UNDECIDED else prompt.phase
         starts_text = not continues_reply(conversation) and not prompt.text[-1:].isspace()
+        writes_space = self._tokenizer.prefixes_text or self._prompt_builder.spaces_replies
         form = OutputForm(
             stop=conversation.decoding.stop,
             markers=self._prompt_builder.markers,
@@ -150,7 +151,7 @@ class RequestBuilder:
             call_format=call_format if tools else None,
             tools={tool.name: tool for tool in tools},
             constrained=has_grammar,
-            strips_space=self._tokenizer.prefixes_text and starts_text,
+            strips_space=writes_space and starts_text,
         )
         parsed_tokens = self._thinking_tokens
         if tools or grammar:

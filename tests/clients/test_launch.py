@@ -11,7 +11,9 @@ import yaml
 
 from lucebox.cli.clients import Agent
 from lucebox.clients.agents import AGENTS
+from lucebox.clients.command import Endpoint
 from support.serving import scripted
+from support.vision import write_smolvlm
 
 MODEL = "Qwen/Größe-3B:q4_k"
 CONTEXT = 65536
@@ -181,3 +183,31 @@ def test_a_missing_agent_is_explained(agent, advice, host, roomy, monkeypatch):
 
 def test_the_command_line_offers_every_agent():
     assert get_args(Agent) == tuple(AGENTS)
+
+
+@pytest.mark.parametrize("takes_images", [False, True])
+def test_each_agent_that_needs_it_is_told_of_images(takes_images, tmp_path):
+    """Claude Code and Codex send images unless they are told otherwise."""
+    endpoint = Endpoint("http://server", KEY, MODEL, CONTEXT, takes_images)
+    listed = '"input":["text","image"]'
+    flags = {
+        "opencode": listed,
+        "pi": listed,
+        "openclaw": listed,
+        "aider": '"supports_vision":true',
+        "hermes": '"supports_vision":true',
+        "qwen-code": '"modalities":{"image":true}',
+    }
+    for agent, flag in flags.items():
+        command = AGENTS[agent](endpoint, tmp_path)
+        told = "".join([*command.variables.values(), *command.files.values()])
+        assert (flag in "".join(told.split())) == takes_images, agent
+
+
+def test_the_server_says_whether_its_model_takes_images(host, server, tmp_path):
+    def modalities(running):
+        config = json.loads(launched(host, running, "opencode")[1]["OPENCODE_CONFIG_CONTENT"])
+        return config["provider"]["lucebox"]["models"]["tiny"]["modalities"]["input"]
+
+    with scripted(write_smolvlm(tmp_path / "tiny")) as seeing:
+        assert (modalities(seeing), modalities(server)) == (["text", "image"], ["text"])

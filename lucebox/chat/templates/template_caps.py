@@ -50,6 +50,7 @@ class TemplateCaps:
     no_user: bool = False  # A conversation may lack a user message.
     reply_first: bool = False  # A reply may come before the first user message.
     empty_reply: bool = False
+    spaced_reply: bool = False  # The prompt stops short of a space that precedes each reply.
     repeated_roles: bool = False  # The user and the assistant need not take turns.
     reasoning_as_part: bool = False  # It shows reasoning only as a part of a reply's content.
     tools: bool = False
@@ -118,6 +119,7 @@ def probe_caps(trial: Trial, image_marker: str = "") -> TemplateCaps:
         no_user=system_only and (replies_only or not reply_first),
         reply_first=reply_first,
         empty_reply=trial.keeps(USER, Message("assistant"), LATE_USER),
+        spaced_reply=trial.render(USER, REPLY).startswith(f"{trial.render(USER)} {REPLY.content}"),
         repeated_roles=(
             trial.keeps(USER, LATE_USER)
             and trial.keeps(USER, REPLY, LATE_REPLY)
@@ -132,24 +134,24 @@ def probe_caps(trial: Trial, image_marker: str = "") -> TemplateCaps:
         results=results,
         unmatched_results=not tool_turn or trial.keeps(USER, CALL, SECOND_RESULT),
         text_with_calls=_text_placement(trial),
-        image_roles=_image_roles(trial, image_marker, tool_turn) if image_marker else frozenset(),
+        image_roles=_image_roles(trial, image_marker, CALL if calls else REPLY),
     )
 
 
-def _image_roles(trial: Trial, marker: str, tool_turn: list[Message]) -> frozenset[str]:
+def _image_roles(trial: Trial, marker: str, before_result: Message) -> frozenset[str]:
     def shows_image(holder: Message, *messages: Message) -> bool:
         parts = {"content": [text_part(holder.content), IMAGE_PART]}
         dicts = (message_dict(each) | (parts if each is holder else {}) for each in messages)
         prompt = trial.render_dicts(*dicts)
         return prompt.count(marker) == 1 and holder.content in prompt
 
-    if not shows_image(USER, USER):
+    if not marker or not shows_image(USER, USER):
         return frozenset()
     shown = {
         "user": True,
         "system": shows_image(SYSTEM, SYSTEM, USER),
         "assistant": shows_image(REPLY, USER, REPLY, LATE_USER),
-        "tool": shows_image(RESULT, USER, *tool_turn),
+        "tool": shows_image(RESULT, USER, before_result, RESULT),
     }
     return frozenset(role for role, is_shown in shown.items() if is_shown)
 

@@ -38,8 +38,10 @@ class TemplateRequest(ChatRequest):
         if not vision:
             return tokens
         # A picture's keys mean nothing to a client, which knows its rows by the model's own token.
+        added_tokens = chat_engine.model.tokenizer.added_tokens
+        image_token = added_tokens.get(vision.tower.marker, vision.row_token)
         keyed = np.asarray(tokens)
-        shown: list[int] = np.where(keyed < 0, vision.row_token, keyed).tolist()
+        shown: list[int] = np.where(keyed < 0, image_token, keyed).tolist()
         return shown
 
 
