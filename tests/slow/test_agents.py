@@ -4,8 +4,11 @@ import json
 from itertools import pairwise
 
 import pytest
+from PIL import Image
 
 from lucebox.checkpoint.locate import locate
+from support import qwen_vision, vision
+from support.agent_images import VIEWERS, digest_of
 from support.agents import AGENTS, EDIT, FOLLOW_UP, SECRET
 from support.outside import from_npm, from_pypi, node_bin, run_offline
 
@@ -60,7 +63,7 @@ OWN_SETTINGS = {
 }
 
 
-def converse(agent, folder, model, *extra_args):
+def converse(agent, folder, model, *extra_args, script="support.agents"):
     """Returns the report of two turns, which must succeed and leave the user's settings alone."""
     install, package, path = PACKAGES[agent]
     program = install(package) / path
@@ -72,7 +75,7 @@ def converse(agent, folder, model, *extra_args):
     for file, text in own.items():
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
-    report = run_offline("support.agents", folder, agent, model, *extra_args)
+    report = run_offline(script, folder, agent, model, *extra_args)
     assert [turn["status"] for turn in report["turns"]] == [0, 0], report["turns"]
     assert {file: file.read_text() for file in own} == own
     return report
@@ -105,6 +108,14 @@ def test_aider_edits_a_file_with_a_scripted_model(tmp_path, tiny_model):
     first, second = report["generations"]
     assert f"The password is {SECRET}." in first["text"]
     assert EDIT in second["text"]
+
+
+@pytest.mark.parametrize("agent", VIEWERS)
+def test_the_pixels_of_an_image_file_reach_the_tower_once(agent, tmp_path):
+    model = qwen_vision.write(tmp_path / "tiny")
+    report = converse(agent, tmp_path, model, script="support.agent_images")
+    assert [turn["out"] for turn in report["turns"]] == [f"It is {vision.WORD}.\n"] * 2
+    assert report["seen"] == [digest_of(Image.open(vision.SCREENSHOT))]
 
 
 @pytest.mark.parametrize("agent", ["claude", "codex", "opencode"])

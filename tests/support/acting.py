@@ -7,16 +7,23 @@ API_KEY = "open-sesame"
 THOUGHT = "<think>Let me see.</think>"
 
 
+def spelled(tokenizer, tokens):
+    """Leaves out the keys of pictures."""
+    text = b"".join(tokenizer.token_bytes(token) for token in tokens if token >= 0)
+    return text.decode(errors="replace")
+
+
 class Actor(ScriptedProgram):
     """Chooses its lines from the prompt, as a client sends side requests when it likes."""
 
-    def __init__(self, model, line_for):
+    def __init__(self, model, line_for, *, thinks=True):
         super().__init__(model)
+        self.thinks = thinks
         self.line_for = line_for
 
     def script_for(self, sequence):
-        prompt = b"".join(map(self.tokenizer.token_bytes, sequence.tokens)).decode()
-        thought = "" if prompt.endswith("</think>") else THOUGHT
+        prompt = spelled(self.tokenizer, sequence.tokens)
+        thought = THOUGHT if self.thinks and not prompt.endswith("</think>") else ""
         return self.tokenizer.encode(thought + self.line_for(prompt))
 
 
@@ -46,9 +53,8 @@ class Recorder:
         return {"bodies": self.bodies, "generations": list(map(self._describe, self.requests))}
 
     def _describe(self, request):
-        text = b"".join(map(self.tokenizer.token_bytes, request.sequence.tokens))
         return {
-            "text": text.decode(errors="replace"),
+            "text": spelled(self.tokenizer, request.sequence.tokens),
             "prompt": request.sequence.prompt_length,
             "cached": request.stats.cached_tokens,
         }
