@@ -1,6 +1,9 @@
 """Starts real coding agents, from their makers' packages, through `lucebox launch`."""
 
+import base64
 import json
+import re
+from io import BytesIO
 from itertools import pairwise
 
 import pytest
@@ -115,7 +118,11 @@ def test_the_pixels_of_an_image_file_reach_the_tower_once(agent, tmp_path):
     model = qwen_vision.write(tmp_path / "tiny")
     report = converse(agent, tmp_path, model, script="support.agent_images")
     assert [turn["out"] for turn in report["turns"]] == [f"It is {vision.WORD}.\n"] * 2
-    assert report["seen"] == [digest_of(Image.open(vision.SCREENSHOT))]
+    file = vision.SCREENSHOT
+    if agent == "qwen-code":  # It sends a JPEG of its own making.
+        data = re.search(r'data:image/jpeg;base64,(.*?)"', json.dumps(report["bodies"]))[1]
+        file = BytesIO(base64.b64decode(data))
+    assert report["seen"] == [digest_of(Image.open(file))]
 
 
 @pytest.mark.parametrize("agent", ["claude", "codex", "opencode"])

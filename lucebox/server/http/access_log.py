@@ -57,6 +57,9 @@ class AccessLog:
         finally:
             if scope["type"] == "http":
                 self._record(scope, entry, start_time)
+            # The scope lies in a cycle, which would keep a request's images until it is collected.
+            entry.generation = None
+            entry.error = None
 
     def _record(self, scope: Scope, entry: LogEntry, start_time: float) -> None:
         seconds = time.monotonic() - start_time

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from lucebox.chat.attachments import is_mark
@@ -34,7 +35,7 @@ class HostedItem(ToolItem, WithImages):
     model_has_vision: VisionFlag = False
 
     def read_images(self, reader: ImageReader, field: str) -> None:
-        def mark_if_image(url: str, place: str) -> str:
+        def mark_if_image(place: str, url: str) -> str:
             return reader.from_url(url, place) if url.startswith("data:image/") else url
 
         self.model_has_vision = True
@@ -42,7 +43,7 @@ class HostedItem(ToolItem, WithImages):
         if self._has_bare_image:
             fields["result"] = reader.from_base64(str(fields["result"]), f"{field}.result")
         for name in filter(fields.get, RESULT_FIELDS):
-            fields[name] = _replace_media(fields[name], f"{field}.{name}", mark_if_image)
+            fields[name] = _replace_media(fields[name], partial(mark_if_image, f"{field}.{name}"))
 
     def warnings(self) -> Iterator[str]:
         if self._placeholder in self.result():
@@ -75,7 +76,7 @@ class HostedItem(ToolItem, WithImages):
         return fields
 
     def _without_media(self, value: Any) -> Any:
-        return _replace_media(value, "", lambda _url, _field: self._placeholder)
+        return _replace_media(value, lambda _: self._placeholder)
 
     @property
     def _has_bare_image(self) -> bool:
@@ -124,13 +125,11 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _replace_media(value: Any, field: str, replacement: Callable[[str, str], str]) -> Any:
-    """`replacement` takes a data URL and the field that holds it."""
+def _replace_media(value: Any, replacement: Callable[[str], str]) -> Any:
     cooperate()
     if isinstance(value, list):
-        members = enumerate(value)
-        return [_replace_media(member, f"{field}.{at}", replacement) for at, member in members]
+        return [_replace_media(member, replacement) for member in value]
     if isinstance(value, dict):
-        return {key: _replace_media(value[key], f"{field}.{key}", replacement) for key in value}
+        return {key: _replace_media(member, replacement) for key, member in value.items()}
     is_data_url = isinstance(value, str) and DATA_URL.match(value)
-    return replacement(value, field) if is_data_url else value
+    return replacement(value) if is_data_url else value
