@@ -30,6 +30,7 @@ from lucebox.errors import CheckpointError, first_problem
 KEY_PREFIX = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"
 MODELS = ("gpt2", "llama", "gemma4")  # The first is byte-level BPE, and the second SentencePiece.
+ENCODER = "bert"  # Only this architecture has the next two, whose tokens are never decoded.
 WORDPIECE = "bert"
 UNIGRAM = "t5"
 ENCODER_MODELS = (WORDPIECE, UNIGRAM)
@@ -40,7 +41,7 @@ FALLBACK_NAME = "gpt-2"
 
 def tokenizer_from_gguf(path: Path, metadata: dict[str, Any]) -> Tokenizer:
     fields = keys_under(KEY_PREFIX, metadata)
-    if fields.get("model") in ENCODER_MODELS:
+    if metadata.get("general.architecture") == ENCODER and fields.get("model") in ENCODER_MODELS:
         return _encoder_tokenizer(path, fields)
     name = _declared_name(path, metadata)
     if name == SENTENCEPIECE_NAME:
@@ -79,7 +80,7 @@ def _pooling_processor(
 ) -> dict[str, Any] | None:
     """Returns None for a model that generates, whose prompt must not end in EOS."""
     architecture = metadata.get("general.architecture")
-    if architecture == "bert":
+    if architecture == ENCODER:
         return vocabulary.roberta_processor()
     if metadata.get(f"{architecture}.pooling_type") and vocabulary.add_eos_token:
         return frame_processor(vocabulary, add_bos=bool(vocabulary.add_bos_token), add_eos=True)

@@ -24,6 +24,7 @@ from lucebox.models import (
 from lucebox.models.drafters.registry import drafter_layout
 from lucebox.models.family import Family
 from lucebox.models.network import Network
+from lucebox.models.pooling import bert
 
 FAMILIES = (
     llama.LLAMA,
@@ -47,9 +48,14 @@ ARCHITECTURES = {name: family for family in FAMILIES for name in family.architec
 
 def family_of(checkpoint: Checkpoint) -> Family:
     """Returns the checkpoint's family, or raises a CheckpointError that lists the known ones."""
+    if checkpoint.architecture in bert.ARCHITECTURES:
+        raise checkpoint.error(
+            "this is an embedding or reranking model, and this needs one that generates. "
+            "`lucebox serve` runs it as it is"
+        )
     if checkpoint.architecture not in ARCHITECTURES:
         model_type = checkpoint.config.get("model_type")
-        known = ", ".join(ARCHITECTURES)
+        known = ", ".join([*ARCHITECTURES, *bert.ARCHITECTURES])
         raise checkpoint.error(f"the architecture '{model_type}' is not supported ({known} are)")
     return ARCHITECTURES[checkpoint.architecture]
 

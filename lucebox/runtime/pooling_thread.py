@@ -89,6 +89,7 @@ class PoolingThread:
                 while pieces := self._next_step():
                     self._step(pieces)
                     self._require_healthy()
+                    del pieces  # Or an idle thread would keep the last request.
             finally:
                 self._abort_all()
         except Exception as error:

@@ -79,7 +79,7 @@ def _wrong_kind_error(served: ServedModel, needed: Ability) -> RequestError:
     return RequestError(
         f"{served.name} is {own.description}, which answers {own.route}. This route needs "
         f"{other.description}: start a server with one, such as "
-        f"`lucebox serve --model {other.example} --port 8081`",
+        f"`lucebox serve {other.example} --port 8081`",
         "model",
         code="model_not_supported",
     )

@@ -176,9 +176,9 @@ def test_the_wrong_kind_of_model_says_what_to_do(embedder, reranker, server):
     for path in (CHAT, "/v1/messages", "/v1/responses", "/v1/completions"):
         message = refusal(embedder, path, messages=user("hi"))
         assert message.startswith("bert is an embedding model, which answers /v1/embeddings.")
-    assert "--model cross-encoder/" in refusal(embedder, RERANK)
+    assert "serve cross-encoder/" in refusal(embedder, RERANK)
     assert "is a reranking model" in refusal(reranker, EMBEDDINGS)
-    assert "--model sentence-transformers/" in refusal(server, EMBEDDINGS, input="a")
+    assert "serve sentence-transformers/" in refusal(server, EMBEDDINGS, input="a")
 
 
 def test_models_list_their_abilities(embedder, reranker, server):

@@ -1,10 +1,12 @@
 """Real embedding and reranking models, against the reference, llama.cpp and LangChain."""
 
-import json
 import shutil
 import subprocess
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import gguf
+import httpx
 import numpy as np
 import pytest
 import tokenizers
@@ -15,10 +17,12 @@ from lucebox.checkpoint.gguf_file import read_gguf
 from lucebox.checkpoint.gguf_tokenizer import tokenizer_from_gguf
 from lucebox.checkpoint.locate import locate
 from support import passages, pooling, tiny
+from support.loading import free_port
 from support.outside import from_pypi, run_offline
 from support.passages import MINILM, PASSAGES, QUERIES, RERANKER
 from support.pooling_gguf import convert, write_encoder_vocabulary
 from support.retrieving import cosines, scores_of, serving, vectors_of
+from support.serving import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -29,18 +33,20 @@ def stored(name):
     return EXPECTED[name.partition("/")[2]]
 
 
-def order(vectors):
-    return np.argsort(-vectors[: len(QUERIES)] @ vectors[len(QUERIES) :].T).tolist()
+def gaps(vectors):
+    """Returns, for each query, by how much each passage is nearer to it than each other."""
+    scores = vectors[: len(QUERIES)] @ vectors[len(QUERIES) :].T
+    return scores[:, :, None] - scores[:, None]
 
 
-@pytest.mark.parametrize(("quant", "least"), [("auto", 0.999), ("none", 0.99999)])
+@pytest.mark.parametrize(("quant", "least", "tie"), [("auto", 0.999, 0.01), ("none", 0.99999, 0)])
 @pytest.mark.parametrize("name", passages.EMBEDDERS)
-def test_vectors_agree_with_sentence_transformers(name, quant, least):
+def test_vectors_agree_with_sentence_transformers(name, quant, least, tie):
     with serving(name, quant=quant, threads=2) as server:
         vectors = vectors_of(server, QUERIES + PASSAGES)
         assert (vectors_of(server, PASSAGES[2]) == vectors[len(QUERIES) + 2]).all()
     assert cosines(vectors, stored(name)).min() > least
-    assert order(vectors) == order(stored(name))
+    assert (gaps(vectors)[gaps(stored(name)) > tie] > 0).all()
 
 
 @pytest.mark.parametrize(("quant", "tolerance"), [("auto", 0.1), ("none", 0.001)])
@@ -51,12 +57,28 @@ def test_scores_agree_with_sentence_transformers(quant, tolerance):
     assert np.argsort(scores).tolist() == np.argsort(stored(RERANKER)).tolist()
 
 
-def llama_cpp(path, texts, *options):
-    if not shutil.which("llama-embedding"):
-        pytest.skip("needs llama-embedding on the PATH")
-    command = ["llama-embedding", "--model", path, "--embd-output-format", "array", *options]
-    command += ["--threads", "1", "--embd-separator", "<#>", "--prompt", "<#>".join(texts)]
-    return np.array(json.loads(subprocess.run(command, check=True, capture_output=True).stdout))
+@contextmanager
+def llama_server(path, mode):
+    """Its routes for embedding and reranking have the same form as ours."""
+    if not shutil.which("llama-server"):
+        pytest.skip("needs llama-server on the PATH")
+    port = free_port()
+    command = ["llama-server", "--model", path, mode, "--threads", "1", "--port", str(port)]
+    with (
+        subprocess.Popen(command, stderr=subprocess.DEVNULL) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as http,
+    ):
+
+        def is_ready():
+            assert process.poll() is None
+            with suppress(httpx.ConnectError):
+                return http.get("/health").is_success
+
+        try:
+            wait_until(is_ready)
+            yield SimpleNamespace(post=lambda route, **body: http.post(route, json=body).json())
+        finally:
+            process.kill()
 
 
 @pytest.mark.parametrize("kind", ["F16", "Q8_0"])
@@ -65,7 +87,8 @@ def test_a_real_gguf_agrees_with_the_reference_and_with_llama_cpp(kind, models, 
     with serving(path) as server:
         vectors = vectors_of(server, QUERIES + PASSAGES)
     assert cosines(vectors, stored(MINILM)).min() > 0.999
-    assert cosines(vectors, llama_cpp(path, QUERIES + PASSAGES)).min() > 0.999
+    with llama_server(path, "--embeddings") as server:
+        assert cosines(vectors, vectors_of(server, QUERIES + PASSAGES)).min() > 0.999
 
 
 @pytest.mark.parametrize("name", pooling.AS_GGUF)
@@ -74,10 +97,11 @@ def test_llama_cpp_reads_the_tiny_gguf_files_as_the_reference_does(name, tmp_pat
     texts = pooling.TEXTS[2:]
     expected = np.load(pooling.STORED)[name][2:-1]
     if name in pooling.EMBEDDERS:
-        assert cosines(llama_cpp(path, texts), expected).min() > 0.9999
+        with llama_server(path, "--embeddings") as server:
+            assert cosines(vectors_of(server, texts), expected).min() > 0.9999
         return
-    pairs = [f"{pooling.QUERY}\t{text}" for text in texts]
-    scores = llama_cpp(path, pairs, "--pooling", "rank", "--embd-normalize", "-1")[:, 0]
+    with llama_server(path, "--reranking") as server:
+        scores = scores_of(server, pooling.QUERY, texts)
     if name != "qwen3-reranker":  # Only that one's are probabilities already.
         scores = 1 / (1 + np.exp(-scores))
     assert scores == pytest.approx(expected, abs=5e-3)

@@ -29,7 +29,7 @@ def main(folder, model, python, table):
     shutil.copy(table, folder / hashlib.sha1(TABLE_URL).hexdigest())
     cache = {"TIKTOKEN_CACHE_DIR": str(folder)}
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/embeddings.md").read_text(), re.S)[1]
-    with daemon("--model", model, port=8080, env=os.environ | cache) as server:
+    with daemon(model, port=8080, env=os.environ | cache) as server:
         output = subprocess.check_output([python, "-c", example], env=cache, cwd=folder, text=True)
         (folder / "report.json").write_text(json.dumps({"output": output, "log": server.log()}))
 

@@ -109,6 +109,7 @@ def write_encoder_vocabulary(writer, tokenizer):
     writer.add_sep_token_id(last)
     writer.add_add_bos_token(True)
     writer.add_add_eos_token(True)
+    writer.add_add_sep_token(True)
     model = definition["model"]
     if model["type"] == "BPE":
         tiny.write_vocabulary(writer, tokenizer, "roberta-bpe")
