@@ -154,6 +154,18 @@ def layers(options: Options, run: StageRun) -> None:
         run.notes.append("narrow models")
 
 
+def encoders(options: Options, run: StageRun) -> None:
+    """Compares four random layers of each vision tower and of BERT with the CPU."""
+    target = options.target
+    arguments = ["-m", "gpu_check.encoders", target.build.device]
+    arguments += ["--narrow"] if target.is_emulated else []
+    errors = _measure(run, "encoders", target.build, *arguments)
+    worst = max(error["median"] for error in errors.values())
+    run.notes.append(f"{len(errors)} cases within {worst:.1%}")
+    if target.is_emulated:
+        run.notes.append("narrow models")
+
+
 def timings(options: Options, run: StageRun) -> None:
     target = options.target
     arguments: list[str | Path] = ["benchmarks/gpu.py", target.build.device, *_size_flags(options)]
@@ -229,6 +241,7 @@ STAGES = {
     "turing": Stage(turing, 8, needs="build"),
     "sanitizer": Stage(sanitizer, 8, needs="build"),
     "layers": Stage(layers, 8, needs="build"),
+    "encoders": Stage(encoders, 4, needs="build"),
     "timings": Stage(timings, 8, needs="build"),
     "offload": Stage(offload, 4, needs="build"),
     "split": Stage(split, 5, needs="build"),

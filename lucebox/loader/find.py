@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lucebox import machine
-from lucebox.checkpoint import DISK, architecture_of
+from lucebox.checkpoint import DISK, architecture_of, peek_architecture
 from lucebox.checkpoint.gguf_file import read_gguf
 from lucebox.checkpoint.locate import Location, locate
 from lucebox.checkpoint.locate_tower import Origin, lacking_files, locate_tower, towers_of
@@ -53,13 +53,21 @@ def find_towers(settings: Settings, model: Location) -> list[Location]:
     origin = find_origin(settings, model)
     lacking = lacking_files(model, origin)
     if not lacking:
-        return towers_of(model, origin)
+        return towers_of(model, origin) or _within_gguf(model)
     problem = f"its file {lacking[0]} is not on the disk"
     if not may_have_tower(model.path):
         problem = "those of this model's family are not supported"
     elif origin and (failure := TowerNote(origin, settings.cache_dir).problem):
         problem += f" ({failure}); `lucebox download-models` tries again"
     raise CheckpointError(problem)
+
+
+def _within_gguf(model: Location) -> list[Location]:
+    """A file that was copied out of Ollama's store holds its tower, which has the model's type."""
+    if model.path.suffix != ".gguf":
+        return []
+    architecture = peek_architecture(model.path, model.storage)
+    return [model] if any(architecture in tower.projector_types for tower in TOWERS) else []
 
 
 def may_have_tower(model: Path) -> bool:

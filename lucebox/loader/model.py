@@ -1,6 +1,5 @@
 """Loads the model that the settings describe, so that it is ready to step."""
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -28,6 +27,7 @@ from lucebox.loader.shortfalls import warn_of_shortfalls
 from lucebox.loader.tower_choice import NoVision, Planned, add_tower, warn_of_dropped_tower
 from lucebox.loader.use_counts import UseCounts
 from lucebox.loader.vision import TowerRecipe, Vision
+from lucebox.loader.weight_types import weight_types_of
 from lucebox.models import ModelGraph
 from lucebox.models.config import DecoderConfig
 from lucebox.models.drafters import DraftModel
@@ -76,12 +76,7 @@ class Model:
 
     @property
     def weight_types(self) -> list[str]:
-        """The types of the matrices are listed with the one that holds most weights first."""
-        counts: Counter[str] = Counter()
-        for tensor in self.plan.tensors:
-            if not tensor.is_vector:
-                counts[tensor.type.name.lower()] += tensor.rows * tensor.columns
-        return [name for name, _ in counts.most_common()]
+        return weight_types_of(self.plan.tensors)
 
     def use_counts(self, settings: Settings) -> UseCounts | None:
         """Returns None unless experts are offloaded."""

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from lucebox.checkpoint.quantize import quantized
 from lucebox.engine import KvType, KvTypes, Limits, Tensor, program_memory, weights_memory
-from lucebox.errors import LuceboxError
 from lucebox.loader.footprint import meta_device, overhead_on, weight_bytes
 from lucebox.loader.hardware import CPU
 from lucebox.loader.plan import CPU_POOL_SHARE, GPU_POOL_SHARE, ContextTooBigError, TooBigError
+from lucebox.loader.precision import refuse_quant_for_gguf
 from lucebox.models.pooling import PoolingGraph
 from lucebox.runtime.pooling_steps import pooling_limits
 from lucebox.settings import Settings
@@ -84,6 +84,5 @@ def _quant_for(pooling_graph: PoolingGraph, settings: Settings) -> str:
     quant = "auto" if settings.is_fitted("quant") else settings.quant
     if pooling_graph.checkpoint.format == "safetensors":
         return DEFAULT_QUANT if quant == "auto" else quant
-    if quant not in ("auto", "none") and settings.source("quant") != "config":
-        raise LuceboxError(f"--quant {quant} is for safetensors: GGUF runs as it is stored")
+    refuse_quant_for_gguf(settings)
     return "none"

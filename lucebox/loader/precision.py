@@ -45,8 +45,7 @@ def allowed_precisions(
     """Returns the precisions that the settings and the checkpoint leave open, best first."""
     quant: str = settings.quant
     if model_graph.checkpoint.format == "gguf":
-        if quant not in ("auto", "none") and settings.source("quant") != "config":
-            raise LuceboxError(f"--quant {quant} is for safetensors: GGUF runs as it is stored")
+        refuse_quant_for_gguf(settings)
         quant = "none"
     keys: str = settings.cache_type_k
     values: str = settings.cache_type_v
@@ -66,6 +65,13 @@ def allowed_precisions(
     if is_latent(model_graph.graph):
         precisions = [precision._replace(values=precision.keys) for precision in precisions]
     return list(dict.fromkeys(precisions))
+
+
+def refuse_quant_for_gguf(settings: Settings) -> None:
+    """A key in config.toml may be meant for another model, so only it is passed over."""
+    quant = settings.quant
+    if quant not in ("auto", "none") and settings.source("quant") != "config":
+        raise LuceboxError(f"--quant {quant} is for safetensors: GGUF runs as it is stored")
 
 
 def wants_exact_cache(model_graph: ModelGraph, settings: Settings, on_gpu: bool) -> bool:

@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 
 from lucebox import machine
+from lucebox.chat.engine import ChatEngine
 from lucebox.engine import KvType, Tensor, Weights
 from lucebox.errors import CheckpointError, LuceboxError, OutOfMemoryError, RequestError
 from lucebox.loader import vision as vision_module
 from lucebox.loader.footprint import PROCESS_BYTES
-from lucebox.models.vision.smolvlm import SmolVlmTower
+from lucebox.loader.pools import shrunk
 from lucebox.pictures import Picture
 from lucebox.runtime.image_encoder import embedding_bytes
-from support import tiny, vision, vision_gguf
+from lucebox.server.introspection.banner import banner
+from lucebox.server.introspection.props import props
+from support import gemma_vision, qwen_vision, tiny, vision, vision_gguf
 from support.stepping import load
 
 LEFT_OUT = "the vision tower is left out"
@@ -168,12 +171,34 @@ def test_the_identity_is_stable_and_follows_all_that_embeddings_depend_on(tmp_pa
     assert len({first, *others}) == 1 + len(others)
 
 
-def test_a_step_holds_a_whole_bidirectional_image_whatever_the_chunk(smolvlm, monkeypatch):
-    monkeypatch.setattr(SmolVlmTower, "is_bidirectional", True)
-    with closing(load(smolvlm, chunk=4)) as model:
+def test_a_step_holds_a_whole_bidirectional_image_whatever_the_chunk(tmp_path):
+    with closing(load(gemma_vision.write(tmp_path), chunk=4)) as model:
         limits = model.program.limits
         assert model.plan.chunk == 4
-        assert limits.rows == model.vision.tower.max_tokens + limits.outputs
+        assert limits.rows == gemma_vision.BUDGET + limits.outputs
+        assert shrunk(model.plan).limits.rows == limits.rows
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "sha256-0"])
+def test_a_tower_in_the_models_own_file_is_found(tmp_path, name):
+    with closing(load(qwen_vision.write_ollama(tmp_path / name))) as model:
+        assert model.vision.tower.checkpoint.path == tmp_path / name
+
+
+def test_props_and_the_banner_tell_of_the_tower(rig, smolvlm):
+    def shown(on):
+        chat_engine = ChatEngine(on.instance)
+        return props(chat_engine, []), banner(chat_engine, "")
+
+    on = rig(smolvlm, image_max_tokens=20)
+    before, text = shown(on)
+    assert f"by the tower in {smolvlm} (default), up to 20 tokens each (flag)" in text
+    assert before["modalities"]["vision"] and not before["vision"]["loaded"]
+    embeddings(on)
+    assert shown(on)[0]["vision"] == before["vision"] | {"loaded": True}
+
+    off, text = shown(rig(smolvlm, mmproj="none"))
+    assert not off["modalities"]["vision"] and f"not seen: {off['vision']['reason']}" in text
 
 
 def test_none_turns_vision_off_and_a_text_model_has_none(smolvlm, tiny_model, capsys):

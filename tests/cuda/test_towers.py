@@ -1,0 +1,77 @@
+"""A vision tower on a GPU: its self-check, its room, and its place in a split."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+from runtime.test_images import FIRST, SECOND, TEXT, ask
+
+from lucebox.errors import EngineError, LuceboxError
+from lucebox.loader import devices
+from support import gemma_vision, qwen_vision, vision
+from support.scheduling import PLAIN
+from support.stepping import load
+
+SMALL = {"max_ctx": 256, "cache_type_k": "f16", "cache_type_v": "f16"}
+WRITERS = {
+    "qwen3vl": lambda folder: qwen_vision.write(folder, "qwen3vlmoe"),
+    "gemma": gemma_vision.write,
+}
+
+
+def embeddings(on):
+    return on.instance.image_encoder.start(FIRST).embeddings.result(600)
+
+
+def test_a_tower_is_checked_and_gives_what_the_cpu_does(rig, gpu, tmp_path, capsys):
+    path = vision.write_smolvlm(tmp_path / "model")
+    on = rig(path, cache_dir=tmp_path, image_max_tokens=4, **SMALL)
+    assert capsys.readouterr().err.count("against the CPU") == 2
+    assert on.model.vision.loader.device.name == gpu
+    on_cpu = rig(path, device="cpu", image_max_tokens=4)
+    np.testing.assert_allclose(embeddings(on), embeddings(on_cpu), atol=0.02)
+    assert on.model.vision.tokens.identity != on_cpu.model.vision.tokens.identity
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_a_tower_that_fails_its_self_check_costs_only_the_images(gpu, tmp_path, monkeypatch):
+    def self_check(_, graph, *__):
+        if any(name.startswith("vision_model") for name in graph.tensors):
+            raise EngineError("it failed its self-check")
+
+    monkeypatch.setattr(devices, "self_check", self_check)
+    path = vision.write_smolvlm(tmp_path)
+    with closing(load(path, **SMALL)) as model:
+        assert model.device.name == gpu and "self-check" in model.no_vision.reason
+    with pytest.raises(LuceboxError, match="failed its self-check"):
+        load(path, mmproj=str(path), **SMALL)
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_the_caches_leave_the_tower_its_room(rig, emulator, tmp_path):
+    """The KV cache would take all of this GPU, and the tower needs more than the plan's margin."""
+    emulator("BYTES", 400_000_000)
+    config = vision.CONFIG | {
+        "text_config": vision.TEXT_CONFIG | {"max_position_embeddings": 1 << 22},
+        "vision_config": vision.VISION_CONFIG | {"intermediate_size": 1 << 16},
+    }
+    on = rig(vision.write_smolvlm(tmp_path, config), **PLAIN)
+    assert on.model.context < 1 << 22
+    loader = on.model.vision.loader
+    assert loader.load(on.engine.tasks).weights[0].nbytes > 30_000_000
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize("name", WRITERS)
+def test_images_keep_their_bits_on_two_like_gpus(rig, emulator, monkeypatch, tmp_path, name):
+    monkeypatch.setenv("EMULATED_GPUS", "86,86")
+    path = WRITERS[name](tmp_path)
+
+    def tokens(**settings):
+        on = rig(path, **PLAIN, **settings)
+        assert on.model.vision.loader.device.name == "cuda:0"
+        return ask(on, TEXT * 4, FIRST, TEXT, SECOND, TEXT, count=3).sink.tokens
+
+    assert tokens(device="cuda:0,cuda:1", chunk=None) == tokens(device="cuda:0", chunk=16)
+    assert len(tokens(device="cpu,cuda:0")) == 3
