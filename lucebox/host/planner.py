@@ -21,6 +21,7 @@ from lucebox.loader.plan import USEFUL_CONTEXT, MemoryPlan, TooBigError
 from lucebox.loader.planner import LARGE_CHUNKS
 from lucebox.loader.tower_choice import NoVision, cost_of_tower, warn_of_dropped_tower, with_tower
 from lucebox.models import ModelGraph
+from lucebox.models.pooling import is_pooling_model
 from lucebox.settings import Settings
 
 # Agents need a long context, and a GPU prefills one in reasonable time.
@@ -28,6 +29,10 @@ GPU_TARGET_CONTEXT = 98304
 LARGE_GPU_TARGET_CONTEXT = 131072
 LARGE_GPU_GB = 32
 PLACING_SETTINGS = {"device", "expert_cache"}  # Their reasons say where the model's parts went.
+POOLING_CHOICES = {
+    "device": Choice("auto", "an embedding or reranking model is placed at each start"),
+    "max_ctx": Choice(None, "the model's own limit"),
+}
 
 
 class Candidate(NamedTuple):
@@ -69,7 +74,10 @@ class _Chooser:
     def for_model(self, model: str) -> Choices:
         known = find_known_model(model)
         if not known:
-            return self._first_fit([_read_candidate(self._requested, model)])
+            checkpoints = _judged(self._requested, model)
+            if is_pooling_model(*checkpoints.model):
+                return POOLING_CHOICES
+            return self._first_fit([_candidate_of(checkpoints, self._requested)])
         if shortage := self._disk_shortage(known):
             warn(f"{shortage}: free some, or see --models")
         return self._for_known(known._replace(needs_gpu=False), min_context=0)
@@ -115,7 +123,7 @@ class _Chooser:
             # Only its header tells an unknown draft model's shapes, so that is read last.
             alone = candidate(None)
             self._first_fit([alone])
-            read = _read_candidate(requested, known.model)
+            read = _candidate_of(_judged(requested, known.model), requested)
             return self._first_fit(
                 [
                     read._replace(
@@ -229,9 +237,13 @@ def _gpu_target_context(facts: Facts, budget: Budget) -> int:
     return AGENT_CONTEXT if facts.wsl else GPU_TARGET_CONTEXT
 
 
-def _read_candidate(requested: Settings, model: str) -> Candidate:
+def _judged(requested: Settings, model: str) -> Checkpoints:
     checkpoints = Checkpoints(requested.model_copy(update={"model": model}), is_urgent=True)
     checkpoints.judge(must_fit=bool(requested.model))
+    return checkpoints
+
+
+def _candidate_of(checkpoints: Checkpoints, requested: Settings) -> Candidate:
     graph = graph_for(checkpoints.settings, checkpoints.model)
     if requested.is_vision_off:
         return Candidate(graph, requested)

@@ -50,6 +50,13 @@ def find_towers(settings: Settings, model: Location) -> list[Location]:
     """Returns where the tower may lie, best first. A model on the disk has its own there too."""
     if settings.named_tower:
         return locate_tower(settings.named_tower, model, settings.models)
+    try:
+        return _own_towers(settings, model)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _own_towers(settings: Settings, model: Location) -> list[Location]:
     origin = find_origin(settings, model)
     lacking = lacking_files(model, origin)
     if not lacking:

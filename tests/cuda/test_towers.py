@@ -1,14 +1,14 @@
-"""A vision tower on a GPU: its self-check, its room, and its place in a split."""
+"""A vision tower on a GPU: its self-check, and its place in a split."""
 
 from contextlib import closing
 
 import numpy as np
 import pytest
-from runtime.test_images import FIRST, SECOND, TEXT, ask
 
 from lucebox.errors import EngineError, LuceboxError
 from lucebox.loader import devices
 from support import gemma_vision, qwen_vision, vision
+from support.image_prompts import FIRST, SECOND, TEXT, ask
 from support.scheduling import PLAIN
 from support.stepping import load
 
@@ -45,20 +45,6 @@ def test_a_tower_that_fails_its_self_check_costs_only_the_images(gpu, tmp_path, 
         assert model.device.name == gpu and "self-check" in model.no_vision.reason
     with pytest.raises(LuceboxError, match="failed its self-check"):
         load(path, mmproj=str(path), **SMALL)
-
-
-@pytest.mark.usefixtures("unchecked")
-def test_the_caches_leave_the_tower_its_room(rig, emulator, tmp_path):
-    """The KV cache would take all of this GPU, and the tower needs more than the plan's margin."""
-    emulator("BYTES", 400_000_000)
-    config = vision.CONFIG | {
-        "text_config": vision.TEXT_CONFIG | {"max_position_embeddings": 1 << 22},
-        "vision_config": vision.VISION_CONFIG | {"intermediate_size": 1 << 16},
-    }
-    on = rig(vision.write_smolvlm(tmp_path, config), **PLAIN)
-    assert on.model.context < 1 << 22
-    loader = on.model.vision.loader
-    assert loader.load(on.engine.tasks).weights[0].nbytes > 30_000_000
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from lucebox.host.planner import choose
 from lucebox.loader.fit import fit
 from lucebox.loader.hardware import GpuRoom, Hardware
 from lucebox.settings import load_settings
-from support import convert
+from support import convert, pooling, vision
 from support.machines import MACHINES, card, desktop
 
 QWEN, MIXTURE, SMOLLM3, SMOLLM2 = (known.model for known in CATALOGUE)
@@ -69,6 +69,17 @@ def test_room_is_kept_for_a_tower_only_where_text_loses_little():
     assert chosen("3090", tight) == chosen("3090", tight, mmproj="none")
     small_cache = choose(desktop(8, ram=32), load_settings())["mmproj"]
     assert small_cache.value == "none" and "an expert cache of only" in small_cache.reason
+
+
+def test_any_other_model_is_planned_with_the_tower_in_its_files(tmp_path):
+    model = str(vision.write_smolvlm(tmp_path))
+    assert chosen("none", model=model)["mmproj"] == "auto"
+    assert chosen("none", model=model, mmproj=model)["mmproj"] == model
+
+
+def test_an_embedding_model_is_left_to_each_start(tmp_path):
+    found = chosen("3090", model=str(pooling.write(tmp_path, next(iter(pooling.MODELS)))))
+    assert (found["device"], found["max_ctx"], found["threads"]) == ("auto", None, 8)
 
 
 def test_the_cache_is_only_as_coarse_as_it_must_be():

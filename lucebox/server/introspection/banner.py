@@ -151,7 +151,7 @@ def _images(model: Model, settings: Settings) -> str:
     source = with_source(f"by the tower in {tower.checkpoint.path}", settings, "mmproj")
     tokens = with_source(f"up to {tower.max_tokens} tokens each", settings, "image_max_tokens")
     size = gigabytes(loader.recipe.memory_bytes)
-    return f"{source}, {tokens}, in {size} more on {loader.device.name} from the first one on"
+    return f"{source}, {tokens}, with {size} kept for it on {loader.device.name}"
 
 
 def _drafting(draft_model: DraftModel | None, settings: Settings) -> str:
