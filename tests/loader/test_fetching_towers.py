@@ -62,6 +62,7 @@ def repositories(tmp_path_factory):
 @pytest.fixture
 def remote(host, repositories, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(host.folder / "hf"))
+    monkeypatch.setattr(retry, "HURRIED_TIMEOUT_SECONDS", 60)
     with serving_hub(repositories, monkeypatch) as server:
         yield server
 
@@ -146,7 +147,7 @@ def test_an_earlier_download_opens_offline_and_gets_its_tower_later(
     as_an_earlier_release_left_it(host, remote, repository)
     with monkeypatch.context() as offline:
         offline.setattr(fetch_tower, "CHEAP_TRY_SECONDS", 60)
-        offline.setattr(retry.time, "sleep", lambda _: pytest.fail("the start waits"))
+        offline.setattr(retry.Retries, "_back_off", lambda *_: pytest.fail("the start waits"))
         point_at(f"http://127.0.0.1:{free_port()}", offline)
         assert not tower_path(repository)
     assert tower_path(repository)
@@ -160,9 +161,9 @@ def test_an_earlier_download_with_its_tower_gets_the_small_files(remote, host):
 
 def test_a_hub_that_does_not_answer_delays_only_one_start(remote, host, monkeypatch, capsys):
     as_an_earlier_release_left_it(host, remote, "owner/apart")
-    monkeypatch.setattr(retry, "HURRIED_TIMEOUT_SECONDS", 0.05)
     monkeypatch.setattr(fetch_tower, "CHEAP_TRY_SECONDS", 0)
     with socket.create_server(("127.0.0.1", 0)) as silent, monkeypatch.context() as patch:
+        patch.setattr(retry, "HURRIED_TIMEOUT_SECONDS", 0.05)
         point_at(f"http://127.0.0.1:{silent.getsockname()[1]}", patch)
         assert not tower_path("owner/apart")
     assert "does not answer" in capsys.readouterr().err
