@@ -5,7 +5,7 @@ from typing import NamedTuple
 from lucebox.checkpoint.quantize import quantized
 from lucebox.engine import Graph, KvType, KvTypes, Tensor
 from lucebox.errors import LuceboxError
-from lucebox.models import ModelGraph
+from lucebox.models import ModelGraph, family_of
 from lucebox.models.drafters import PREFIX
 from lucebox.settings import Settings
 
@@ -79,8 +79,9 @@ def wants_exact_cache(model_graph: ModelGraph, settings: Settings, on_gpu: bool)
     is_original = settings.quant == "none" and model_graph.checkpoint.format == "safetensors"
     is_left_open = settings.cache_type_k == settings.cache_type_v == "auto"
     has_experts = model_graph.config.num_experts > 0
+    is_sensitive = has_experts or family_of(model_graph.checkpoint).prefers_f32_cache
     is_possible = _can_cache_f32(model_graph, settings, on_gpu)
-    return is_original and is_left_open and has_experts and is_possible
+    return is_original and is_left_open and is_sensitive and is_possible
 
 
 def model_tensors(model_graph: ModelGraph, quant: str) -> list[Tensor]:
