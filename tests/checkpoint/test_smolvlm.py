@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from lucebox.checkpoint.quantize import quantized
-from lucebox.engine import WeightType
+from lucebox.engine import KvType, WeightType
 from lucebox.models import build_graph, open_checkpoint
 from lucebox.models.vision import open_tower
 from lucebox.pictures import Size
 from support import tiny, towers, vision, vision_gguf
-from support.stepping import IS_SLOW, log_softmax, program_for
+from support.stepping import IS_SLOW, load, log_softmax, program_for
 
 EXPECTED = dict(np.load(tiny.DATA / "smolvlm_tiny.npz"))
 SMALL = vision.ENCODED_SIZES[0]
@@ -123,6 +123,12 @@ def test_equal_tiles_are_encoded_once(folders):
     embeddings = tower.encode(vision.image(1, 1), counted)
     assert embeddings.shape == (17 * vision.TOKENS_PER_TILE, tower.hidden_size)
     assert passes == [0, 1]
+
+
+@pytest.mark.parametrize(("quant", "kv_type"), [("none", KvType.F32), ("q8_0", KvType.F16)])
+def test_only_the_original_weights_get_an_f32_cache(folders, quant, kv_type):
+    model = load(folders["plain"], quant=quant, device="cpu")
+    assert model.plan.limits.kv_types.keys == kv_type
 
 
 def test_the_template_and_the_end_of_a_turn(folders):

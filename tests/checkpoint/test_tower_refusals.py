@@ -45,6 +45,7 @@ def rewrite(folder, key, value):
         ("vision_config.intermediate_size", 64, r"fc1.weight is \[40, 32\], but .* \[64, 32\]"),
         ("scale_factor", 3, "4 patches along a tile cannot be joined by 3"),
         ("image_processor.max_image_size.longest_edge", 32, "cuts tiles of 32 pixels"),
+        ("image_processor.max_image_size.longest_edge", 17, "must be even, not 17"),
         ("image_processor.size.longest_edge", 4000, "4000 is over 16 tiles"),
         ("image_processor.image_std", [1, 0, 1], "image_processor.image_std: .*greater than 0"),
         ("image_processor.do_resize", False, "image_processor.do_resize"),

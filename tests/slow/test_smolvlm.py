@@ -1,26 +1,22 @@
 """The real SmolVLMs against transformers, whose outputs are stored, and as GGUF."""
 
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from lucebox.checkpoint.locate import locate
-from lucebox.engine import Limits, pages_for
-from lucebox.models import build_graph, open_checkpoint
+from lucebox.models import open_checkpoint
 from lucebox.models.vision import open_tower
 from lucebox.pictures import Size
 from support import tiny, towers, vision, vision_gguf
 from support.outside import require
-from support.stepping import log_softmax, program_for
+from support.stepping import load, log_softmax
 
 pytestmark = pytest.mark.slow
 SMALLEST = "SmolVLM-256M-Instruct"
 EXPECTED = dict(np.load(tiny.DATA / "smolvlm_real.npz"))
-MAX_ROWS = 512
-LIMITS = Limits(rows=MAX_ROWS, outputs=MAX_ROWS, context=MAX_ROWS, pages=pages_for(MAX_ROWS))
 
 
 @pytest.fixture(scope="module")
@@ -39,11 +35,11 @@ def converted(fetch, tmp_path_factory):
     mmproj.unlink()
 
 
-def read_screenshot(name, model_path, tower_path, tower_quant):
+def read_screenshot(name, path, tower_quant):
     """Checks that the model predicts the word, and returns its errors in log-probability."""
-    tower = open_tower(tower_path)
-    checkpoint = open_checkpoint(model_path)
-    tokenizer = checkpoint.load_tokenizer()
+    model = load(path, max_ctx=1024)
+    tower = model.vision.tower
+    tokenizer = model.tokenizer
     image = Image.open(vision.SCREENSHOT)
     layout = tower.layout(Size(*image.size))
     after = vision.AFTER + vision.ANSWER
@@ -51,32 +47,28 @@ def read_screenshot(name, model_path, tower_path, tower_quant):
     assert tokens == EXPECTED[f"{name} tokens"].tolist()
 
     embeddings = towers.embeddings_of(tower, image, quant=tower_quant)
-    program = program_for(build_graph(checkpoint, tower=tower).graph, limits=LIMITS)
-    found = log_softmax(towers.logits_with(program, tokens, spans, embeddings, range(len(tokens))))
+    positions = range(spans[-1].end, len(tokens))
+    found = log_softmax(towers.logits_with(model.program, tokens, spans, embeddings, positions, 16))
     predicted = found[-len(tokenizer.encode(vision.ANSWER)) :].argmax(1).tolist()
-    reply = b"".join(map(tokenizer.token_bytes, predicted)).decode()
+    assert vision.WORD in b"".join(map(tokenizer.token_bytes, predicted)).decode()
 
-    best = np.take_along_axis(found, EXPECTED[f"{name} ids"], 1)
-    errors = np.abs(best - EXPECTED[f"{name} logprobs"])
-    text_errors = errors[spans[-1].end :]
+    best = np.take_along_axis(found, EXPECTED[f"{name} ids"][positions], 1)
+    errors = np.abs(best - EXPECTED[f"{name} logprobs"][positions])
     stored = EXPECTED[f"{name} embeddings"]
     distance = np.linalg.norm(embeddings[:, : stored.shape[1]] - stored) / np.linalg.norm(stored)
     print(
-        f"{Path(tower_path).name}, {tower_quant}: embeddings {distance:.5f}; top five after the "
-        f"image: mean {text_errors.mean():.5f}, largest {text_errors.max():.5f}; "
-        f"in all rows: largest {errors.max():.5f}; predicted: {reply!r}"
+        f"embeddings: {distance:.6f}; top five: mean {errors.mean():.5f}, most {errors.max():.5f}"
     )
-    assert vision.WORD in reply
-    return text_errors
+    return errors
 
 
 @pytest.mark.parametrize("name", [SMALLEST, "SmolVLM2-500M-Video-Instruct"])
 def test_the_original_weights_agree_with_transformers(fetch, name):
-    assert read_screenshot(name, fetch(name), fetch(name), "none").max() < 0.01
+    assert read_screenshot(name, fetch(name), "none").max() < 0.01
 
 
 def test_a_tower_in_eight_bits_reads_the_word(fetch):
-    assert read_screenshot(SMALLEST, fetch(SMALLEST), fetch(SMALLEST), "q8_0").mean() < 0.1
+    assert read_screenshot(SMALLEST, fetch(SMALLEST), "q8_0").mean() < 0.1
 
 
 def test_the_tokens_of_many_sizes(fetch):
@@ -90,7 +82,8 @@ def test_the_tokens_of_many_sizes(fetch):
 
 
 def test_the_gguf_files_read_the_word(converted):
-    assert read_screenshot(SMALLEST, *converted, "none").mean() < 0.1
+    model, _ = converted  # The mmproj is found beside it.
+    assert read_screenshot(SMALLEST, model, "none").mean() < 0.1
 
 
 def test_llama_cpp_reads_the_word_through_the_same_files(converted):

@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from lucebox.checkpoint.quantize import quantized
-from lucebox.engine import ImageSpan, Limits, Program, Weights, pages_for
+from lucebox.engine import ImageSpan, Program, Weights
+from lucebox.loader.vision import TowerRecipe
 from lucebox.models.vision import Grid
 from lucebox.runtime.image_encoder import grid_slices
+from lucebox.settings import load_settings
 from support.stepping import chain, device_for, sequence_of
 
 
 def runner(tower, kernels=None, quant="none"):
-    """Returns a `RunPass` for `tower.encode`."""
-    rows = tower.max_patches
-    limits = Limits(rows=rows, outputs=rows, context=rows, pages=pages_for(rows))
-    weights = Weights(device_for(kernels), quantized(tower.graph.tensors.values(), quant))
-    program = Program(tower.graph, [weights], limits)
+    """Returns a `RunPass` for `tower.encode`, with the types that the daemon would choose."""
+    device = device_for(kernels)
+    recipe = TowerRecipe(tower, load_settings(quant=quant), device)
+    program = Program(tower.graph, [Weights(device, recipe.tensors)], recipe.limits)
 
     def run(pass_index, grid, inputs):
         slices = grid_slices(program, pass_index, grid, inputs)

@@ -96,6 +96,8 @@ class SmolVlmTowerConfig(TowerConfig):
                 f"the image processor cuts tiles of {self.tile_size} pixels, "
                 f"but the tower reads {self.image_size}"
             )
+        if self.tile_size % 2:  # An edge that is raised to an even length would gain a tile.
+            raise ValueError(f"a tile's size must be even, not {self.tile_size}")
         if self.longest_edge > MAX_TILES_ALONG_EDGE * self.tile_size:
             raise ValueError(
                 f"a longest edge of {self.longest_edge} is over {MAX_TILES_ALONG_EDGE} tiles"
