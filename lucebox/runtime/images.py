@@ -17,15 +17,17 @@ from lucebox.pictures import Picture
 from lucebox.timeshare import cooperate
 
 SIGN_BIT = np.int32(-(2**31))
+SURE_KEYS = 4  # A key has 31 bits, so two images can have their first keys in common.
 
 
-def image_start(tokens: bytes, position: int) -> int:
-    """Returns where the keys begin that a position lies among, or else the position itself."""
+def sure_length(tokens: bytes, matched: int) -> int:
+    """Returns how many of these tokens are surely another prompt's, if `matched` equal them."""
     keys = memoryview(tokens).cast("i")
-    if position < len(keys) and keys[position] < 0:
-        while position and keys[position - 1] < 0:
-            position -= 1
-    return position
+    if matched < len(keys) and keys[matched] < 0:
+        for start in range(matched, max(-1, matched - SURE_KEYS), -1):
+            if not start or keys[start - 1] >= 0:
+                return start
+    return matched
 
 
 class PromptImage(NamedTuple):

@@ -2,20 +2,18 @@
 
 import random
 import threading
-from array import array
 from dataclasses import replace
-from itertools import chain
 
 import pytest
 
 from lucebox.engine import Program, Share, cuts
 from lucebox.engine.drafts import ROOT
 from lucebox.errors import EngineError
-from lucebox.pictures import Picture
 from lucebox.runtime.image_encoder import MAX_HELD_PICTURES
 from lucebox.runtime.request import TokenConstraint
-from support import gemma_vision, qwen_vision, tiny, vision
-from support.scheduling import PLAIN, SEEDED, TURN, drafting, eager
+from support import gemma_vision, qwen_vision, vision
+from support.image_prompts import FIRST, PICTURES, SECOND, TEXT, THIRD, ask, request_for
+from support.scheduling import PLAIN, TURN, drafting, eager
 from support.serving import wait_until
 
 WRITERS = {
@@ -24,36 +22,12 @@ WRITERS = {
     "qwen35": lambda folder: qwen_vision.write(folder, mtp=True),
     "gemma": gemma_vision.write,
 }
-PICTURES = [Picture.from_file(vision.image_file(72, 24, seed)) for seed in range(4)]
-FIRST, SECOND, THIRD, _ = PICTURES
-TEXT = tiny.PROMPT[:30]
 only_smolvlm = pytest.mark.parametrize("path", ["smolvlm"], indirect=True)
 
 
 @pytest.fixture(scope="module", params=WRITERS)
 def path(request, tmp_path_factory):
     return WRITERS[request.param](tmp_path_factory.mktemp("model"))
-
-
-def request_for(on, *parts, count=6):
-    """Each part is a picture or some tokens."""
-    image_tokens = on.model.vision.tokens
-
-    def tokens_of(part):
-        if isinstance(part, Picture):
-            return chain.from_iterable(map(tokens_of, image_tokens.pieces(part)))
-        return on.model.tokenizer.encode(part) if isinstance(part, str) else part
-
-    prompt = array("i", chain.from_iterable(map(tokens_of, parts)))
-    images = image_tokens.locate(prompt, PICTURES)
-    return on.request(prompt, count, SEEDED, images=images)
-
-
-def ask(on, *parts, **options):
-    request = request_for(on, *parts, **options)
-    on.run(request)
-    assert not request.sink.error
-    return request
 
 
 def workload(on):
@@ -126,12 +100,12 @@ def test_the_caches_tell_pictures_of_one_size_apart(rig, path, tmp_path):
 
 
 @only_smolvlm
-def test_a_few_equal_keys_are_no_match(rig, path):
+def test_one_equal_key_is_no_match(rig, path):
     on = rig(path)
     request = ask(on, TEXT, FIRST, TEXT)
     span = request.images[0].spans[0]
     colliding = request.sequence.tokens[: span.end]
-    colliding[-1] ^= 1
+    colliding[span.start + 1] ^= 1
     assert on.engine.cached_tokens(colliding) == span.start
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from lucebox.engine import PAGE_TOKENS, CacheUnit, Program, Sequence, pages_for
 from lucebox.runtime.cache.allocator import PageAllocator
 from lucebox.runtime.cache.radix_tree import TOKEN_ID_BYTES, RadixNode, RadixTree, StateCheckpoint
-from lucebox.runtime.images import image_start
+from lucebox.runtime.images import sure_length
 from lucebox.runtime.stats import KVCacheStats
 
 # Eviction is by least recent use, counted in requests, with a bonus. So a main conversation
@@ -94,9 +94,8 @@ class KVCacheManager:
 
     def match(self, tokens: bytes) -> PrefixMatch:
         nodes, length = self.tree.match(tokens)
-        if (start := image_start(tokens, length)) < length:
-            # A key has only 31 bits, so it takes all of an image's keys to be sure of the image.
-            return self.match(tokens[: start * TOKEN_ID_BYTES])
+        if (sure := sure_length(tokens, length)) < length:
+            return self.match(tokens[: sure * TOKEN_ID_BYTES])
         if not self.slots:
             return PrefixMatch(nodes, None, length, length)
         checkpoint = self.tree.last_checkpoint(tokens, nodes[: length // PAGE_TOKENS])
