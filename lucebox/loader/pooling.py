@@ -47,10 +47,6 @@ def load_pooling_model(settings: Settings) -> PoolingModel:
         location.fetch()
     pooling_graph = open_pooling_graph(*find_model(settings))
     tokenizer = pooling_graph.checkpoint.load_tokenizer()
-    if tokenizer.size > pooling_graph.vocab_size:
-        raise pooling_graph.checkpoint.error(
-            f"its tokenizer has {tokenizer.size} tokens, but the model {pooling_graph.vocab_size}"
-        )
     model = on_best_devices(settings, partial(_load_on_best, pooling_graph, tokenizer))
     _warn_of_surprises(model, settings)
     facts = facts_of_settings(settings) | facts_of_devices([model.device], None)

@@ -42,7 +42,7 @@ class InputBuilder:
         return settings.prompts.get(name or settings.default_prompt_name or "") or ""
 
     def for_texts(self, texts: list[str], prompt: str, limit: Limit) -> list[PoolingInput]:
-        inputs = _Inputs(limit)
+        inputs = _Inputs(limit, self._model.vocab_size)
         for text in texts:
             inputs.add_framed(self._before, self._encode(prompt + text, limit), self._after)
         return inputs.items
@@ -54,11 +54,8 @@ class InputBuilder:
         return has_frame and starts and tokens[len(tokens) - len(self._after) :] == self._after
 
     def for_tokens(self, token_lists: list[list[int]], limit: Limit) -> list[PoolingInput]:
-        inputs = _Inputs(limit)
-        for index, tokens in enumerate(token_lists):
-            if max(tokens) >= self._model.vocab_size:
-                message = f"input.{index}: {max(tokens)} is not a token id of this model"
-                raise RequestError(message, "input")
+        inputs = _Inputs(limit, self._model.vocab_size)
+        for tokens in token_lists:
             text = tokens[len(self._before) : len(tokens) - len(self._after)]
             inputs.add_framed(self._before, text, self._after)
         return inputs.items
@@ -72,7 +69,7 @@ class InputBuilder:
             return self._for_prompts(prompt, question, documents, limit)
         if instruction:
             raise RequestError("instruction: this cross-encoder takes none", "instruction")
-        inputs = _Inputs(limit)
+        inputs = _Inputs(limit, self._model.vocab_size)
         frame = self._tokenizer.pair_frame
         n_special = len(frame.before) + len(frame.between) + len(frame.after)
         query_tokens = self._encode(self.prompt(None) + query, limit)
@@ -89,7 +86,7 @@ class InputBuilder:
         self, prompt: RerankPrompt, question: str, documents: list[str], limit: Limit
     ) -> list[PoolingInput]:
         """A client's text is never read as special tokens, which could end the prompt's turn."""
-        inputs = _Inputs(limit)
+        inputs = _Inputs(limit, self._model.vocab_size)
         before = self._tokenizer.encode(prompt.before)
         after = self._tokenizer.encode(prompt.after)
         question_tokens = self._encode(question, limit, plain=True)
@@ -111,9 +108,10 @@ class InputBuilder:
 class _Inputs:
     """Gathers the inputs of one request, and holds them to the limits."""
 
-    def __init__(self, limit: Limit) -> None:
+    def __init__(self, limit: Limit, vocab_size: int) -> None:
         self.items: list[PoolingInput] = []
         self._limit = limit
+        self._vocab_size = vocab_size
         self._total_tokens = 0
 
     def room(self, n_special: int, n_text: int) -> int:
@@ -142,6 +140,9 @@ class _Inputs:
         field = self._limit.field
         if not tokens:
             raise RequestError(f"{field}.{len(self.items)} is empty", field)
+        if max(tokens) >= self._vocab_size:  # A tokenizer too may have more tokens than its model.
+            message = f"{field}.{len(self.items)}: {max(tokens)} is not a token id of this model"
+            raise RequestError(message, field)
         self._total_tokens += len(tokens)
         check_request_tokens(self._total_tokens, field)
         self.items.append(PoolingInput(array("i", tokens), second_start))

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
+from support import pooling
 from support.loading import stalled_daemon
+from support.retrieving import serving
 from support.serving import scripted, wait_until
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -126,3 +128,12 @@ def test_the_page_shows_the_load_and_keeps_what_was_typed(page, host, monkeypatc
         expect(page.get_by_label("Message")).to_have_value("early")
         page.get_by_label("Message").press("Enter")
         expect(page.locator("footer")).to_contain_text("tokens/s", timeout=60_000)
+
+
+def test_an_embedding_model_is_shown_and_offers_no_chat(page, tmp_path):
+    with serving(pooling.write(tmp_path, "bert")) as server:
+        page.goto(server.url)
+        expect(page.locator("#state")).to_have_text("ready")
+        expect(page.locator("#log")).to_contain_text("POST /v1/embeddings")
+        expect(page.locator("#model")).to_contain_text("bert")
+        expect(page.locator("#send")).to_be_disabled()

@@ -56,7 +56,8 @@ function showProps({ model_alias, runtime, budget_envelope: envelope, reasoning,
 function showPooling({ task }) {
   const route = task === "rerank" ? "/v1/rerank" : "/v1/embeddings";
   fillList("budget", { Output: "none" });
-  $("log").replaceChildren(element("p", `This model does not chat. It answers POST ${route}.`));
+  const notice = element("p", `This model does not chat. It answers POST ${route}.`);
+  if (!$("log").hasChildNodes()) $("log").append(notice);
   $("effort").disabled = true;
 }
 
