@@ -12,15 +12,13 @@ import base64
 import json
 import os
 import statistics
-import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import httpx
 import numpy as np
+from peer_process import AskPeer, peer_process
 
 from lucebox import machine
 from lucebox.host.trial import fresh_daemon
@@ -38,7 +36,6 @@ MIN_WORDS = 20
 MAX_WORDS = 100
 TOP = 10
 TIMEOUT_SECONDS = 600
-PEER_SCRIPT = Path(__file__).with_name("embeddings_peer.py")
 
 
 def passages(count: int) -> list[str]:
@@ -72,23 +69,12 @@ class Daemon:
 
 
 class Peer:
-    def __init__(self, process: "subprocess.Popen[str]") -> None:
-        self._process = process
+    def __init__(self, ask: AskPeer) -> None:
+        self._ask = ask
 
     def run(self, texts: list[str], batch_size: int) -> tuple[float, np.ndarray]:
-        job = {"query": QUERY, "texts": texts, "batch_size": batch_size}
-        print(json.dumps(job), file=self._process.stdin, flush=True)
-        if not (line := self._process.stdout.readline()):
-            raise SystemExit("sentence-transformers failed")
-        answer = json.loads(line)
+        answer = self._ask(query=QUERY, texts=texts, batch_size=batch_size)
         return answer["seconds"], np.array(answer["values"])
-
-
-@contextmanager
-def started_peer(python: str, path: Path, threads: int, is_reranker: bool) -> Iterator[Peer]:
-    argv = [python, PEER_SCRIPT, path, str(threads), "rerank" if is_reranker else "embed"]
-    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
-        yield Peer(peer)
 
 
 def agreement(ours: np.ndarray, theirs: np.ndarray) -> dict[str, object]:
@@ -150,8 +136,9 @@ def main() -> None:
         ):
             daemon = Daemon(http)
             path = find_model(settings).path
-            with started_peer(args.torch, path, args.threads, daemon.is_reranker) as peer:
-                print(json.dumps({"model": model} | compare(daemon, peer, texts, args.turns)))
+            task = "rerank" if daemon.is_reranker else "embed"
+            with peer_process(args.torch, "embeddings_peer.py", path, args.threads, task) as ask:
+                print(json.dumps({"model": model} | compare(daemon, Peer(ask), texts, args.turns)))
 
 
 if __name__ == "__main__":

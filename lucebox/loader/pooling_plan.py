@@ -14,7 +14,6 @@ from lucebox.models.pooling import PoolingGraph
 from lucebox.runtime.pooling_steps import pooling_limits
 from lucebox.settings import Settings
 
-DEFAULT_QUANT = "q8_0"  # Four bits would change the order of results, so `auto` never takes them.
 GPU_CHUNK = 4096  # These models are narrow, so it takes many rows to keep a GPU busy.
 MIN_CONTEXT = 512  # Lack of memory shortens the context no further.
 EXACT_CACHE = KvTypes(KvType.F32, KvType.F32)
@@ -71,7 +70,7 @@ def _plan_with(
     if device != CPU and settings.source("chunk") == "default":
         chunk = GPU_CHUNK
     limits = pooling_limits(pooling_graph, context, chunk)
-    if device == CPU and settings.quant == "none":
+    if device == CPU and _asked_quant(pooling_graph, settings) == "none":
         limits = replace(limits, kv_types=EXACT_CACHE)
     with closing(meta_device(device, settings)) as meta:
         fixed = weights_memory(meta, tensors) + overhead_on(device, pooling_graph.vocab_size)
@@ -81,8 +80,14 @@ def _plan_with(
 
 
 def _quant_for(pooling_graph: PoolingGraph, settings: Settings) -> str:
-    quant = "auto" if settings.is_fitted("quant") else settings.quant
     if pooling_graph.checkpoint.format == "safetensors":
-        return DEFAULT_QUANT if quant == "auto" else quant
+        return _asked_quant(pooling_graph, settings)
     refuse_quant_for_gguf(settings)
     return "none"
+
+
+def _asked_quant(pooling_graph: PoolingGraph, settings: Settings) -> str:
+    """Even eight bits swap results that nearly tie, so `auto` takes them only for large models."""
+    if settings.quant != "auto" and not settings.is_fitted("quant"):
+        return settings.quant
+    return "q8_0" if pooling_graph.is_causal else "none"

@@ -44,7 +44,7 @@ def test_check_gives_the_plan(folder_of):
     settings = load_settings(model=str(folder_of("bert")), device="cpu")
     (verdict,) = check_model(probe(settings.models), settings).verdicts
     assert (verdict.status, verdict.architecture) == ("fits", "bert")
-    assert (verdict.fit.quant, verdict.fit.context) == ("q8_0", 128)
+    assert (verdict.fit.quant, verdict.fit.context) == ("none", 128)
 
 
 def test_only_its_name_or_its_modules_make_a_causal_qwen3_a_reranker(tmp_path):

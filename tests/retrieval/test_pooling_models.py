@@ -52,10 +52,10 @@ def test_a_long_pair_is_cut_as_in_transformers(name, folder_of):
         assert results(engine, query=LONG) == expected(f"{name} long query")
 
 
-def test_the_default_precision_is_close_and_is_cached(folder_of, tmp_path):
+def test_eight_bits_are_close_and_are_cached(folder_of, tmp_path):
     runs = []
     for _ in range(2):
-        with closing(load(folder_of("bert"), cache_dir=tmp_path)) as engine:
+        with closing(load(folder_of("bert"), quant="q8_0", cache_dir=tmp_path)) as engine:
             assert engine.model.plan.quant == "q8_0"
             (entry,) = (tmp_path / "quantized").iterdir()
             runs.append((results(engine).tolist(), entry.stat().st_mtime_ns))

@@ -39,7 +39,7 @@ def gaps(vectors):
     return scores[:, :, None] - scores[:, None]
 
 
-@pytest.mark.parametrize(("quant", "least", "tie"), [("auto", 0.999, 0.01), ("none", 0.99999, 0)])
+@pytest.mark.parametrize(("quant", "least", "tie"), [("q8_0", 0.999, 0.01), ("auto", 0.99999, 0)])
 @pytest.mark.parametrize("name", passages.EMBEDDERS)
 def test_vectors_agree_with_sentence_transformers(name, quant, least, tie):
     with serving(name, quant=quant, threads=2) as server:
@@ -49,7 +49,7 @@ def test_vectors_agree_with_sentence_transformers(name, quant, least, tie):
     assert (gaps(vectors)[gaps(stored(name)) > tie] > 0).all()
 
 
-@pytest.mark.parametrize(("quant", "tolerance"), [("auto", 0.1), ("none", 0.001)])
+@pytest.mark.parametrize(("quant", "tolerance"), [("q8_0", 0.1), ("auto", 0.001)])
 def test_scores_agree_with_sentence_transformers(quant, tolerance):
     with serving(RERANKER, quant=quant, threads=2) as server:
         scores = np.array([scores_of(server, query, PASSAGES) for query in QUERIES])
