@@ -7,11 +7,14 @@ from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
 from lucebox.chat.attachments import is_mark
+from lucebox.chat.engine import ChatEngine
 from lucebox.server.dialects.fields import RequestModel
 from lucebox.server.dialects.images import ImageReader, WithImages
 from lucebox.server.dialects.leniency import OrForeign
+from lucebox.server.served import ServedModel
 
 TEXT_PART_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+MAY_BE_IMAGES = ("image content ", "media in ")  # Warnings of their placeholders start so.
 IMAGE_URL_DESCRIPTION = "A base64 data URL of a PNG, JPEG, WebP or GIF. No other URL is fetched."
 
 # `read_images` sets this. As a private attribute, it would make each part dearer to build.
@@ -29,6 +32,14 @@ def placeholder(medium: str, has_vision: bool) -> str:
 def placeholder_warning(subject: str, has_vision: bool) -> str:
     readable = readable_media(has_vision)
     return f"{subject} is replaced by a placeholder: the model reads only {readable}"
+
+
+def explain_warning(served: ServedModel, warning: str) -> str:
+    """Adds why the model saw no image. That may name a path, so it is only for the log."""
+    no_vision = served.model.no_vision if isinstance(served, ChatEngine) else None
+    if no_vision and warning.startswith(MAY_BE_IMAGES):
+        return f"{warning} ({no_vision.reason})"
+    return warning
 
 
 class ContentPart(RequestModel, WithImages):

@@ -16,7 +16,7 @@ from lucebox.server.http.body_budget import Account, BodyBudget
 from lucebox.server.http.content_encoding import decoded
 from lucebox.server.http.json_body import parse_json, too_deep_error
 from lucebox.server.http.preparation import Preparer
-from lucebox.server.http.warnings import report_warnings
+from lucebox.server.http.warnings import Explain, report_warnings
 
 MAX_BODY_BYTES = 64 << 20
 STALL_SECONDS = 120  # A client that neither sends nor reads for this long is dropped.
@@ -38,7 +38,11 @@ class BodyHandler:
         self._preparer = Preparer()
 
     async def handle(
-        self, request: Request, body_type: type[BodyT], handler: Callable[[BodyT], Response]
+        self,
+        request: Request,
+        body_type: type[BodyT],
+        handler: Callable[[BodyT], Response],
+        explain: Explain = str,
     ) -> Response:
         data = bytearray()
 
@@ -50,7 +54,7 @@ class BodyHandler:
             except RecursionError:
                 # The depth check cannot see JSON inside a string, such as a call's arguments.
                 raise too_deep_error() from None
-            report_warnings([*_warnings_of(body), *_warnings_of(response)], response)
+            report_warnings([*_warnings_of(body), *_warnings_of(response)], response, explain)
             return response
 
         with self._budget.account(int(request.headers.get("content-length", 0))) as account:

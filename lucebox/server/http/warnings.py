@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from cachetools import TTLCache
 from starlette.responses import Response
@@ -14,13 +14,16 @@ MAX_WARNING_CHARACTERS = 200
 MAX_REMEMBERED = 1024
 REPEAT_SECONDS = 3600  # An agent earns the same warnings on every turn.
 
+# This adds to a warning what only the log may show, such as a path.
+Explain = Callable[[str], str]
+
 log = logging.getLogger(__name__)
 
 _recently_logged: TTLCache[str, bool] = TTLCache(MAX_REMEMBERED, REPEAT_SECONDS)
 _lock = threading.Lock()
 
 
-def report_warnings(sentences: Iterable[str], response: Response) -> None:
+def report_warnings(sentences: Iterable[str], response: Response, explain: Explain) -> None:
     warnings = list(dict.fromkeys(map(_printable, sentences)))
     if not warnings:
         return
@@ -28,7 +31,7 @@ def report_warnings(sentences: Iterable[str], response: Response) -> None:
         warnings[MAX_WARNINGS:] = [f"{len(warnings) - MAX_WARNINGS} more warnings are left out"]
     response.headers[WARNING_HEADER] = "; ".join(warnings)
     for warning in warnings:
-        _log_unless_recent(warning)
+        _log_unless_recent(explain(warning))
 
 
 def _printable(sentence: str) -> str:
