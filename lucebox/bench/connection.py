@@ -62,6 +62,19 @@ class Connection:
             defaults = (self.props or {}).get("default_generation_settings", {})
             self.context: int | None = defaults.get("n_ctx") or listed.get("max_model_len")
 
+    @property
+    def pooling_task(self) -> str | None:
+        """This is `embedding` or `rerank`, or None for a model that chats."""
+        task: str | None = (self.props or {}).get("pooling", {}).get("task")
+        return task
+
+    def require_chat(self) -> None:
+        if self.pooling_task:
+            raise ServerError(
+                f"{self.url} serves the {self.pooling_task} model {self.model}, which does not "
+                "chat: name a chat model's server with --url"
+            )
+
     def post(self, path: str, body: Json) -> Json:
         with self.translate_errors():
             response = self._http.post(path, json={"model": self.model} | body)

@@ -23,10 +23,20 @@ LAMP_TOOL = {
 def run_smoke_test(client: Client) -> Iterator[str]:
     """Yields a line for each check that passes, and raises at the first that fails."""
     props = client.props or {}
-    if props.get("daemon") != {"alive": True} or "budget_envelope" not in props:
+    if props.get("daemon") != {"alive": True} or not props.keys() & {"budget_envelope", "pooling"}:
         raise ServerError(f"{client.url}/props does not describe a live lucebox")
     yield f"/props: {client.model}, {client.context} tokens of context"
+    if client.pooling_task == "embedding":
+        (item,) = client.post("/v1/embeddings", {"input": "A lamp"})["data"]
+        yield f"embedding: {len(item['embedding'])} dimensions"
+    elif client.pooling_task == "rerank":
+        (item,) = client.post("/v1/rerank", {"query": "Light", "documents": ["A lamp"]})["results"]
+        yield f"rerank: a score of {item['relevance_score']:.2f}"
+    else:
+        yield from _check_chat(client)
 
+
+def _check_chat(client: Client) -> Iterator[str]:
     reply = client.ask("Say hello.", max_tokens=8)
     if not reply.text:
         raise ServerError("the stream had no text")

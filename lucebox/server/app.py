@@ -25,6 +25,7 @@ from lucebox.server.dialects import (
     responses,
     tokenization,
 )
+from lucebox.server.dialects.content import explain_warning
 from lucebox.server.dialects.errors import error_response
 from lucebox.server.holder import ModelHolder
 from lucebox.server.http.access_log import AccessLog
@@ -205,8 +206,9 @@ def _post_route(
     """`as_engine` refuses a model of the wrong kind."""
 
     async def endpoint(request: Request) -> Response:
-        engine = as_engine(await holder.get())
-        return await bodies.handle(request, body_type, partial(handler, engine))
+        served = await holder.get()
+        respond = partial(handler, as_engine(served))
+        return await bodies.handle(request, body_type, respond, partial(explain_warning, served))
 
     return Route(path, endpoint, methods=["POST"])
 
