@@ -21,11 +21,11 @@ from gpu_check.layers import MEDIAN_TOLERANCES, WORST_ROW_TOLERANCE, relative_er
 from lucebox import machine
 from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.checkpoint.quantize import quantized
-from lucebox.engine import Cpu, Device, Graph, Limits, Program, Tensor, Weights, pages_for
+from lucebox.engine import Cpu, Device, Graph, Limits, Tensor, Weights, pages_for
 from lucebox.loader.devices import open_device
 from lucebox.models.pooling.bert import Bert
 from lucebox.models.vision import TOWERS, Grid, RunPass, Vectors
-from lucebox.runtime.image_encoder import grid_slices
+from lucebox.runtime.tower_program import TowerProgram
 from lucebox.settings import Settings
 
 LAYERS = 4
@@ -120,19 +120,10 @@ def vectors_on(device: Device, case: Case, quant: str) -> tuple[Vectors, float]:
     """Returns the case's output, and the seconds that it took once the weights were loaded."""
     limits = Limits(case.rows, case.rows, case.rows, pages_for(case.rows))
     with closing(Weights(device, quantized(case.graph.tensors.values(), quant))) as weights:
-        program = Program(case.graph, [weights], limits)
+        program = TowerProgram(case.graph, weights, limits)
         began = time.perf_counter()
-        vectors = case.encode(partial(_run_pass, program))
+        vectors = case.encode(program.run)
         return vectors, time.perf_counter() - began
-
-
-def _run_pass(program: Program, pass_index: int, grid: Grid, inputs: Vectors) -> Vectors:
-    slices = grid_slices(program, pass_index, grid, inputs)
-    while True:
-        try:
-            next(slices)
-        except StopIteration as end:
-            return np.asarray(end.value)
 
 
 def main() -> None:

@@ -188,7 +188,7 @@ class Tensor:
             blocks = data[:, start : start + part_bytes]
             return np.hstack([headers, blocks]).tobytes()
 
-        shape = (self.rows, columns)
+        shape = (*self.shape[:-1], columns)
         return [
             replace(self, name=f"{self.name} part {i}", shape=shape, read=partial(read, i))
             for i in range(count)

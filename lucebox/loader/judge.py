@@ -74,8 +74,7 @@ def judge_scorer(location: Location, settings: Settings) -> None:
 def judge_tower(towers: list[Location], model: Location, settings: Settings) -> Location | None:
     """Returns the first of the towers that suits the model, or None if none of them is one."""
     with task("judging", "Reading the headers of the vision tower", quiet=True):
-        any_size = settings.model_copy(update={"image_max_tokens": None})
-        tower = with_tower(plain_graph(model, settings), towers, any_size).tower
+        tower = with_tower(plain_graph(model, settings), towers, settings).tower
     return next(each for each in towers if each.path == tower.checkpoint.path) if tower else None
 
 

@@ -18,13 +18,10 @@ from lucebox.engine import (
     KvType,
     KvTypes,
     Limits,
-    Program,
     Tensor,
     Weights,
     WeightType,
     pages_for,
-    program_memory,
-    weights_memory,
 )
 from lucebox.errors import LuceboxError, RequestError
 from lucebox.files import short_hash
@@ -33,6 +30,7 @@ from lucebox.models.vision import Tower
 from lucebox.progress import Cancelled, Tracker
 from lucebox.runtime.images import ImageTokens
 from lucebox.runtime.tasks import EngineTasks, stopping_error
+from lucebox.runtime.tower_program import TowerProgram
 from lucebox.settings import Settings
 
 FLOAT_TYPES = (WeightType.F32, WeightType.F16, WeightType.BF16)
@@ -59,8 +57,9 @@ class TowerRecipe:
         kv_type = KvType.F32 if is_original and device.backend == "cpu" else KvType.F16
         rows = tower.max_patches
         self.limits = Limits(rows, rows, rows, pages_for(rows), kv_types=KvTypes(kv_type, kv_type))
-        program = program_memory(device, tower.graph, self.tensors, self.limits)
-        self.memory_bytes = weights_memory(device, self.tensors) + program.total(self.limits)
+        self.memory_bytes = TowerProgram.planned_bytes(
+            device, tower.graph, self.tensors, self.limits
+        )
 
 
 def tower_bytes(tower: Tower, settings: Settings, device_name: str) -> int:
@@ -75,7 +74,7 @@ class TowerLoader:
     def __init__(self, tower: Tower, settings: Settings, device: Device) -> None:
         self.recipe = TowerRecipe(tower, settings, device)
         self.device = device
-        self.program: Program | None = None
+        self.program: TowerProgram | None = None
         self._tower = tower
         self._cache_folder = settings.cache_dir / "quantized"
         self._versions = _versions_of(tower.checkpoint.files)
@@ -100,7 +99,7 @@ class TowerLoader:
         )
         return short_hash(facts)
 
-    def load(self, tasks: EngineTasks) -> Program:
+    def load(self, tasks: EngineTasks) -> TowerProgram:
         """Reads on the calling thread, and leaves the device to the engine's."""
         try:
             with self._tracker.tracking():
@@ -123,7 +122,7 @@ class TowerLoader:
         """Ends a load in progress soon, and fails later ones. Any thread may call it."""
         self._tracker.cancel()
 
-    def _load(self, tasks: EngineTasks) -> Program:
+    def _load(self, tasks: EngineTasks) -> TowerProgram:
         checkpoint = self._tower.checkpoint
         if _versions_of(checkpoint.files) != self._versions:
             raise checkpoint.error("it has changed since the server started, which must restart")
@@ -134,7 +133,7 @@ class TowerLoader:
         for slices in _read_in_batches(tensors):
             tasks.run(_write(weights, slices))
         weights.is_loaded = True
-        return tasks.call(partial(Program, self._tower.graph, [weights], self.recipe.limits))
+        return tasks.call(partial(TowerProgram, self._tower.graph, weights, self.recipe.limits))
 
 
 @dataclass(frozen=True)

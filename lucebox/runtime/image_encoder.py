@@ -1,7 +1,7 @@
 """Runs a vision tower. A thread of its own prepares pictures, and the engine's thread computes."""
 
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,19 +9,18 @@ from functools import partial
 import numpy as np
 from cachetools import LRUCache
 
-from lucebox.engine import ImageSpan, Program, Sampling, Sequence, pages_for
-from lucebox.engine.batch import Rows
 from lucebox.errors import EngineError
 from lucebox.models.vision import Grid, Tower, Vectors
 from lucebox.pictures import Picture
 from lucebox.runtime.tasks import EngineTasks
+from lucebox.runtime.tower_program import TowerProgram
 
 MAX_HELD_PICTURES = 2  # whose embeddings requests are waiting for, or are reading
 CACHED_PICTURES = 2  # of the largest size; the cache has room for at least so many
 LEAST_CACHE_BYTES = 64 << 20
 
 # This is called on the encoder's thread, and gives the tasks whatever must touch the device.
-LoadProgram = Callable[[EngineTasks], Program]
+LoadProgram = Callable[[EngineTasks], TowerProgram]
 
 
 def embedding_bytes(tower: Tower) -> int:
@@ -45,7 +44,7 @@ class ImageEncoder:
         self._tower = tower
         self._load = load
         self._tasks = tasks
-        self._program: Program | None = None
+        self._program: TowerProgram | None = None
         self._thread = ThreadPoolExecutor(1, "images")
         self._cache: LRUCache[bytes, Vectors] = LRUCache(
             _cache_bytes(tower), getsizeof=lambda embeddings: embeddings.nbytes
@@ -87,22 +86,15 @@ class ImageEncoder:
         return embeddings
 
     def _run_pass(
-        self, program: Program, encoding: Encoding, pass_index: int, grid: Grid, inputs: Vectors
+        self,
+        program: TowerProgram,
+        encoding: Encoding,
+        pass_index: int,
+        grid: Grid,
+        inputs: Vectors,
     ) -> Vectors:
-        slices = grid_slices(program, pass_index, grid, inputs)
+        slices = program.slices(pass_index, grid, inputs)
         return self._tasks.run(slices, lambda: encoding.is_cancelled)
-
-
-def grid_slices(
-    program: Program, pass_index: int, grid: Grid, inputs: Vectors
-) -> Generator[None, None, Vectors]:
-    """Returns an engine task that does what a `RunPass` does."""
-    sequence = Sequence((), Sampling())
-    sequence.pages.extend(range(pages_for(grid.cells)))
-    sequence.images = (ImageSpan(0, *grid),)
-    rows = Rows(grid.cells)
-    rows.add_sequence([0] * grid.cells, 0)
-    return program.forward_in_slices(rows, [sequence], pass_index, inputs)
 
 
 def _picture_bytes(tower: Tower) -> int:

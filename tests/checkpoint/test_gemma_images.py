@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from lucebox.checkpoint.quantize import quantized
-from lucebox.engine import ImageSpan, Limits, MetaDevice, WeightType, pages_for, program_memory
+from lucebox.engine import ImageSpan, WeightType
 from lucebox.errors import CheckpointError
+from lucebox.loader.vision import tower_bytes
 from lucebox.models import build_graph, open_checkpoint
 from lucebox.models.vision import Grid, open_tower
 from lucebox.pictures import Size
+from lucebox.settings import load_settings
 from support import gemma_vision, sparse, tiny, towers
 from support.gemma_vision import BUDGET, CHEAP, PAD, SIZES, STORED_POSITIONS, VARIANTS, tower_config
 from support.stepping import logits_at, program_for
@@ -119,10 +121,8 @@ def test_a_tower_changes_no_bit_of_text(folders, name):
 
 def test_a_limit_chooses_the_largest_budget_within_it(tmp_path):
     folder = gemma_vision.write(tmp_path)
-    budgets = {None: 70, 70: 70, 279: 140, 280: 280, 1024: 560, 99999: 1120}
+    budgets = {None: 70, 1: 70, 70: 70, 279: 140, 280: 280, 1024: 560, 99999: 1120}
     assert {limit: open_tower(folder, limit).max_tokens for limit in budgets} == budgets
-    with pytest.raises(CheckpointError, match="at least 70 tokens for an image, not 69"):
-        open_tower(folder, 69)
     (folder / "processor_config.json").unlink()
     assert open_tower(folder).max_tokens == 280
 
@@ -192,10 +192,6 @@ def test_both_back_ends_take_the_published_sizes(tmp_path, name, vision_config, 
     tower = open_tower(tmp_path, 1120)
     assert tower.hidden_size == text_width
     assert not any("pos_embedding" in name or "_table" in name for name in tower.graph.tensors)
-    rows = tower.max_patches
-    limits = Limits(rows=rows, outputs=rows, context=rows, pages=pages_for(rows))
-    for backend in ("cpu", "cuda"):
+    for device in ("cpu", "cuda:0"):
         for quant in ("none", "q8_0"):
-            tensors = quantized(tower.graph.tensors.values(), quant)
-            memory = program_memory(MetaDevice(backend), tower.graph, tensors, limits)
-            assert memory.total(limits) < 2e9
+            assert tower_bytes(tower, load_settings(quant=quant), device) < 2.5e9

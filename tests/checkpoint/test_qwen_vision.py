@@ -9,11 +9,20 @@ import pytest
 
 from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.checkpoint.quantize import quantized
-from lucebox.engine import ImageSpan, Limits, MetaDevice, Row, WeightType, pages_for, program_memory
+from lucebox.engine import (
+    ImageSpan,
+    MetaDevice,
+    Row,
+    WeightType,
+    program_memory,
+    weights_memory,
+)
 from lucebox.errors import CheckpointError, RequestError
+from lucebox.loader.vision import TowerRecipe
 from lucebox.models import build_graph, open_checkpoint
 from lucebox.models.vision import open_tower
 from lucebox.pictures import Size
+from lucebox.settings import load_settings
 from support import drafts, quantizers, qwen_vision, sparse, tiny, towers
 from support.qwen_vision import MODELS, STORED_POSITIONS, VISION_START
 from support.splitting import split_program
@@ -179,7 +188,9 @@ def test_transposed_experts_in_fp8(tmp_path):
 
 
 @pytest.mark.parametrize("max_tokens", [None, 16384, 100_000])
-def test_grids_are_those_of_the_published_processor(real_size, max_tokens):
+def test_grids_are_those_of_the_published_processor(real_size, max_tokens, monkeypatch):
+    assert open_tower(real_size, max_tokens).max_patches < 1 << 16  # as a GPU demands
+    monkeypatch.setattr("lucebox.models.vision.qwen.MAX_PATCHES", 1 << 20)
     tower = open_tower(real_size, max_tokens)
     assert tower.max_tokens == (16384 if max_tokens else 1024)
     grids = [list(tower.layout(Size(*size))[1]) for size in qwen_vision.SIZES]
@@ -252,14 +263,14 @@ def test_too_few_sections_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("device_name", ["cpu", "cuda"])
-@pytest.mark.parametrize("max_tokens", [None, 16384])
-def test_the_engine_accepts_the_real_sizes(real_size, device_name, max_tokens):
-    tower = open_tower(real_size, max_tokens)
-    rows = tower.max_patches
-    tower_limits = Limits(rows=rows, outputs=rows, context=rows, pages=pages_for(rows))
-    text = build_graph(MetaCheckpoint.of(Path("model"), REAL_TEXT), tower=tower)
-    for graph, limits in [(tower.graph, tower_limits), (text.graph, LIMITS)]:
-        tensors = quantized(graph.tensors.values(), "q8_0")
-        assert all(t.type is WeightType.Q8_0 for t in tensors if not (t.is_vector or t.keep_type))
-        with closing(MetaDevice(device_name)) as device:
-            assert program_memory(device, graph, tensors, limits).working > 0
+def test_the_engine_accepts_the_real_sizes(real_size, device_name):
+    tower = open_tower(real_size)
+    text = build_graph(MetaCheckpoint.of(Path("model"), REAL_TEXT), tower=tower).graph
+    with closing(MetaDevice(device_name)) as device:
+        recipe = TowerRecipe(tower, load_settings(), device)
+        assert recipe.memory_bytes - weights_memory(device, recipe.tensors) < 0.4e9
+        tensors = quantized(text.tensors.values(), "q8_0")
+        assert program_memory(device, text, tensors, LIMITS).working > 0
+    assert all(
+        t.type is WeightType.Q8_0 for t in recipe.tensors if not (t.is_vector or t.keep_type)
+    )

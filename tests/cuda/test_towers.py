@@ -1,12 +1,21 @@
 """A vision tower on a GPU: its self-check, and its place in a split."""
 
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from lucebox.checkpoint.meta import MetaCheckpoint
+from lucebox.engine import Weights
 from lucebox.errors import EngineError, LuceboxError
 from lucebox.loader import devices
+from lucebox.loader.vision import TowerRecipe
+from lucebox.models.vision import Grid
+from lucebox.models.vision.gemma_encoder import GemmaEncoderTower
+from lucebox.models.vision.qwen import QwenTower
+from lucebox.runtime.tower_program import TowerProgram
+from lucebox.settings import load_settings
 from support import gemma_vision, qwen_vision, vision
 from support.image_prompts import FIRST, SECOND, TEXT, ask
 from support.scheduling import PLAIN
@@ -45,6 +54,24 @@ def test_a_tower_that_fails_its_self_check_costs_only_the_images(gpu, tmp_path, 
         assert model.device.name == gpu and "self-check" in model.no_vision.reason
     with pytest.raises(LuceboxError, match="failed its self-check"):
         load(path, mmproj=str(path), **SMALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tower_type", "model_type"), [(QwenTower, "qwen3_5"), (GemmaEncoderTower, "gemma4")]
+)
+def test_the_largest_image_keeps_to_the_limits_of_a_launch(dry_gpu, tower_type, model_type):
+    sizes = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16}
+    layers = {"depth": 1, "num_hidden_layers": 1}
+    config = {"model_type": model_type, "vision_config": sizes | layers}
+    tower = tower_type(MetaCheckpoint.of(Path("unread"), config), 99999)
+    recipe = TowerRecipe(tower, load_settings(), dry_gpu)
+    with closing(Weights(dry_gpu, recipe.tensors, is_lazy=True)) as weights:
+        weights.is_loaded = True
+        program = TowerProgram(tower.graph, weights, recipe.limits)
+        inputs = np.zeros((tower.max_patches, tower.config.patch_width + 1152), np.float32)
+        assert len(program.run(0, Grid(1, len(inputs)), inputs)) == len(inputs)
+        assert program.memory_bytes == recipe.memory_bytes
 
 
 @pytest.mark.slow

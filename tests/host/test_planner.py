@@ -63,11 +63,11 @@ def test_the_default_for_24_gb_drafts_with_its_own_head():
 
 
 def test_room_is_kept_for_a_tower_only_where_text_loses_little():
-    assert "1.4 GB of cuda:0" in choose(MACHINES["3090"], load_settings())["mmproj"].reason
+    assert "0.9 GB of cuda:0" in choose(MACHINES["3090"], load_settings())["mmproj"].reason
     assert "mmproj" not in chosen("none")
     tight = with_free(20_000)
     assert chosen("3090", tight) == chosen("3090", tight, mmproj="none")
-    small_cache = choose(desktop(8, ram=32), load_settings())["mmproj"]
+    small_cache = choose(desktop(8, ram=32), load_settings(image_max_tokens=2048))["mmproj"]
     assert small_cache.value == "none" and "an expert cache of only" in small_cache.reason
 
 

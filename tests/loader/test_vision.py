@@ -55,8 +55,7 @@ def test_the_tower_takes_its_planned_room_at_the_first_image(rig, smolvlm):
     assert on.model.vision.row_token == vision.IMAGE_TOKEN and loader.program is None
     assert embeddings(on).shape == (20, vision.TEXT_CONFIG["hidden_size"])
     program = loader.program
-    taken = program.weights[0].nbytes + program.memory.total(program.limits)
-    assert taken == loader.recipe.memory_bytes
+    assert program.memory_bytes == loader.recipe.memory_bytes
     embeddings(on, seed=1)
     assert loader.program is program
 
@@ -106,11 +105,11 @@ def test_a_failed_load_frees_its_memory_and_the_next_image_tries_again(rig, smol
     taken = []
 
     def no_room(graph, weights, limits):
-        taken.extend(weights)
+        taken.append(weights)
         raise OutOfMemoryError("out of memory")
 
     with monkeypatch.context() as patch:
-        patch.setattr(vision_module, "Program", no_room)
+        patch.setattr(vision_module, "TowerProgram", no_room)
         with pytest.raises(OutOfMemoryError, match="cannot load the vision tower: out of memory"):
             embeddings(on)
     with pytest.raises(LuceboxError, match="closed"):

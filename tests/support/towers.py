@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from lucebox.engine import ImageSpan, Program, Weights
+from lucebox.engine import ImageSpan, Weights
 from lucebox.loader.vision import TowerRecipe
 from lucebox.models.vision import Grid
-from lucebox.runtime.image_encoder import grid_slices
+from lucebox.runtime.tower_program import TowerProgram
 from lucebox.settings import load_settings
 from support.stepping import chain, device_for, sequence_of
 
@@ -14,17 +14,7 @@ def runner(tower, kernels=None, quant="none"):
     """Returns a `RunPass` for `tower.encode`, with the types that the daemon would choose."""
     device = device_for(kernels)
     recipe = TowerRecipe(tower, load_settings(quant=quant), device)
-    program = Program(tower.graph, [Weights(device, recipe.tensors)], recipe.limits)
-
-    def run(pass_index, grid, inputs):
-        slices = grid_slices(program, pass_index, grid, inputs)
-        try:
-            while True:
-                next(slices)
-        except StopIteration as end:
-            return end.value
-
-    return run
+    return TowerProgram(tower.graph, Weights(device, recipe.tensors), recipe.limits).run
 
 
 def embeddings_of(tower, image, kernels=None, quant="none"):

@@ -124,8 +124,4 @@ class GemmaTower(Tower, ABC):
     def _budget(self, max_tokens: int | None) -> int:
         if max_tokens is None:
             return self.config.max_soft_tokens
-        if max_tokens < BUDGETS[0]:
-            raise self.checkpoint.error(
-                f"Gemma 4 needs at least {BUDGETS[0]} tokens for an image, not {max_tokens}"
-            )
-        return max(budget for budget in BUDGETS if budget <= max_tokens)
+        return max((budget for budget in BUDGETS if budget <= max_tokens), default=BUDGETS[0])

@@ -92,9 +92,9 @@ class GemmaEncoderTower(GemmaTower):
         longest_side = self.max_tokens * config.pooling_kernel_size
         self.open_position_tables(POSITION_EMBEDDING, longest_side, interleaved=False)
 
-        self._encoder_pass = self.graph.output(self._encoder())
+        self._encoder_pass = self.end_pass(self._encoder())
         pooled = self.graph.input(config.hidden_size)
-        self._projection_pass = self.graph.output(self.project(pooled))
+        self._projection_pass = self.end_pass(self.project(pooled))
         self.refuse_unused_tensors()
 
     def encode(self, image: Image.Image, run: RunPass) -> Vectors:

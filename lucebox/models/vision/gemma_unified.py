@@ -40,7 +40,7 @@ class GemmaUnifiedTower(GemmaTower):
         self.open_position_tables(
             f"{EMBEDDER}.pos_embedding", self.max_tokens, interleaved=checkpoint.format != "gguf"
         )
-        self._pass = self.graph.output(self.project(self._embedder()))
+        self._pass = self.end_pass(self.project(self._embedder()))
         self.refuse_unused_tensors()
 
     def encode(self, image: Image.Image, run: RunPass) -> Vectors:

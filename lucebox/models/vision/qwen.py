@@ -1,6 +1,7 @@
 """The tower of Qwen3-VL and Qwen3.5: it reads an image of any shape whole, and merges patches."""
 
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from PIL import Image
 from lucebox.checkpoint import Checkpoint
 from lucebox.engine import Activation, Axis, Tensor, Value, WeightType
 from lucebox.models.config import RopeConfig
+from lucebox.models.matrices import split_rows
 from lucebox.models.rope import Rope, rope_frequencies
 from lucebox.models.vision.config import CHANNELS
 from lucebox.models.vision.qwen_config import (
@@ -21,7 +23,15 @@ from lucebox.models.vision.qwen_config import (
     in_one_form,
 )
 from lucebox.models.vision.qwen_resizing import Resizing
-from lucebox.models.vision.tower import Grid, RunPass, Tower, Vectors, cut_patches, join_blocks
+from lucebox.models.vision.tower import (
+    MAX_PATCHES,
+    Grid,
+    RunPass,
+    Tower,
+    Vectors,
+    cut_patches,
+    join_blocks,
+)
 from lucebox.pictures import Size
 
 DEFAULT_MAX_TOKENS = 1024
@@ -42,8 +52,9 @@ class QwenTower(Tower):
     def __init__(self, checkpoint: Checkpoint, max_tokens: int | None) -> None:
         super().__init__(in_one_form(checkpoint), max_tokens)
         config = self.config = QwenTowerConfig.read(self.checkpoint)
-        allowed_area = (max_tokens or DEFAULT_MAX_TOKENS) * config.token_side**2
-        max_area = min(config.max_area, allowed_area)
+        token_patches = config.spatial_merge_size**2
+        allowed_tokens = min(max_tokens or DEFAULT_MAX_TOKENS, MAX_PATCHES // token_patches)
+        max_area = min(config.max_area, allowed_tokens * config.token_side**2)
         self._resizing = Resizing(config.token_side, config.min_area, max_area)
         deepstack_layers = self._deepstack_layers()
         # The two families have models of equal widths, so only deepstack tells their towers apart.
@@ -51,11 +62,11 @@ class QwenTower(Tower):
         self.hidden_size = config.text_hidden_size
         self.deepstack_count = len(deepstack_layers)
         self.max_tokens = self._resizing.max_tokens
-        self.max_patches = self.max_tokens * config.spatial_merge_size**2
+        self.max_patches = self.max_tokens * token_patches
 
         n_positions = config.num_position_embeddings
         self._position_table = self.weight(POSITION_EMBEDDING, n_positions, config.hidden_size)
-        self._encoder_pass = self.graph.output(self._encoder(deepstack_layers))
+        self._encoder_passes = self._add_encoder_passes(deepstack_layers)
         self._merger_passes = self._add_merger_passes()
         self.refuse_unused_tensors()
 
@@ -69,15 +80,17 @@ class QwenTower(Tower):
         patches = Grid(tokens.rows * merge_size, tokens.columns * merge_size)
         size = Size(tokens.columns * config.token_side, tokens.rows * config.token_side)
         pixels = config.normalized(image.resize(size, config.resample))
-        inputs = np.hstack([cut_patches(pixels, config.patch_size), self._positions(patches)])
+        states = np.hstack([cut_patches(pixels, config.patch_size), self._positions(patches)])
 
-        outputs = run(self._encoder_pass, patches, inputs)
-        states = outputs.reshape(*patches, -1, config.hidden_size)
-        parts = [
-            run(merger_pass, tokens, join_blocks(states[:, :, index], merge_size))
-            for index, merger_pass in enumerate(self._merger_passes)
-        ]
-        return np.hstack(parts)
+        parts = []
+        for encoder_pass, merger_pass in zip(
+            self._encoder_passes, self._merger_passes, strict=True
+        ):
+            states = run(encoder_pass, patches, states)
+            joined = join_blocks(states.reshape(*patches, -1), merge_size)
+            parts.append(run(merger_pass, tokens, joined))
+        *deepstack, main = parts
+        return np.hstack([main, *deepstack])
 
     def _positions(self, patches: Grid) -> Vectors:
         """Stretches the square table of position embeddings over a grid."""
@@ -103,23 +116,28 @@ class QwenTower(Tower):
             )
         return layers
 
-    def _encoder(self, deepstack_layers: tuple[int, ...]) -> Value:
-        """Takes a patch and its position's embedding, and gives what each merger reads of it."""
+    def _add_encoder_passes(self, deepstack_layers: tuple[int, ...]) -> list[int]:
+        """Each ends where a merger reads the patches, and the next takes its output."""
         config = self.config
-        graph = self.graph
-        (x,) = graph.matmul(graph.input(config.patch_width), self._patch_matrix())
+        bounds = (0, *(layer + 1 for layer in deepstack_layers), config.num_hidden_layers)
+        passes = []
+        for index, (start, end) in enumerate(pairwise(bounds)):
+            x = self.graph.input(config.hidden_size) if start else self._embed()
+            rope = self._rope()
+            for layer in range(start, end):
+                self._block(x, rope, f"{BLOCKS}.{layer}")
+            if index == len(deepstack_layers):
+                x = self.layer_norm(x, f"{MERGER}.norm", config.layer_norm_eps)
+            passes.append(self.end_pass(x))
+        return passes
+
+    def _embed(self) -> Value:
+        """Its input is a patch, followed by the embedding of that patch's position."""
+        width = self.config.patch_width
+        (x,) = self.graph.matmul(self.graph.input(width), self._patch_matrix())
         self.add_bias(x, PATCH_EMBEDDING)
-        graph.add_input(x, config.patch_width)
-        rope = self._rope()
-        copies = []
-        for index in range(config.num_hidden_layers):
-            self._block(x, rope, f"{BLOCKS}.{index}")
-            if index in deepstack_layers:
-                copies.append(graph.slice(x, 0, x.width))
-        outputs = self.layer_norm(x, f"{MERGER}.norm", config.layer_norm_eps)
-        for copy in copies:
-            outputs = graph.concat(outputs, copy)
-        return outputs
+        self.graph.add_input(x, width)
+        return x
 
     def _patch_matrix(self) -> Tensor:
         """A picture's frames are all the same, so their kernels can be added up."""
@@ -166,24 +184,28 @@ class QwenTower(Tower):
     def _qkv(self, x: Value, prefix: str) -> tuple[Value, ...]:
         if self.checkpoint.has(f"{prefix}.q.weight"):  # Ollama has parted them.
             return self.biased_projections(x, *(f"{prefix}.{part}" for part in "qkv"))
-        fused = self.biased_linear(x, f"{prefix}.qkv", 3 * x.width)
-        starts = range(0, fused.width, x.width)
-        return tuple(self.graph.slice(fused, start, x.width) for start in starts)
+        width = x.width
+        fused = self.weight(f"{prefix}.qkv", 3 * width, width)
+        projections = self.graph.matmul(x, *split_rows(fused, q=width, k=width, v=width))
+        biases = self.tensor(f"{prefix}.qkv.bias", 3 * width)
+        for projection, part in zip(projections, biases.column_parts(3), strict=True):
+            self.graph.bias(projection, part)
+        return projections
 
     def _add_merger_passes(self) -> list[int]:
-        """Each takes a token's patches, joined. Only the main one's were normalised before that."""
+        """Each takes a token's patches, joined. Only the last one's were normalised before that."""
         config = self.config
         width = config.spatial_merge_size**2 * config.hidden_size
-        passes = [self._end_merger(self.graph.input(width), MERGER)]
+        passes = []
         for index in range(self.deepstack_count):
             prefix = f"{DEEPSTACK_MERGERS}.{index}"
             x = self.layer_norm(self.graph.input(width), f"{prefix}.norm", config.layer_norm_eps)
             passes.append(self._end_merger(x, prefix))
-        return passes
+        return [*passes, self._end_merger(self.graph.input(width), MERGER)]
 
     def _end_merger(self, x: Value, prefix: str) -> int:
         h = self.biased_linear(x, f"{prefix}.linear_fc1", x.width, Activation.EXACT_GELU)
-        return self.graph.output(self.biased_linear(h, f"{prefix}.linear_fc2", self.hidden_size))
+        return self.end_pass(self.biased_linear(h, f"{prefix}.linear_fc2", self.hidden_size))
 
 
 def _interpolated(table: NDArray[np.float32], count: int) -> NDArray[np.float32]:

@@ -130,9 +130,9 @@ class SmolVlmTower(Tower):
         self.max_tokens = self._tiling.max_tiles * self._tokens.cells
 
         self._position_table = self.weight(POSITION_EMBEDDING, side * side, config.hidden_size)
-        self._encoder_pass = self.graph.output(self._encoder())
+        self._encoder_pass = self.end_pass(self._encoder())
         joined = self.graph.input(config.scale_factor**2 * config.hidden_size)
-        self._connector_pass = self.graph.output(self.linear(joined, CONNECTOR, self.hidden_size))
+        self._connector_pass = self.end_pass(self.linear(joined, CONNECTOR, self.hidden_size))
         self.refuse_unused_tensors()
 
     def layout(self, size: Size) -> list[str | Grid]:

@@ -14,6 +14,8 @@ from lucebox.models.encoder import Encoder
 from lucebox.models.vision.tensors import padded_columns, padded_rows
 from lucebox.pictures import Size
 
+MAX_PATCHES = 65535  # A GPU's step has no more rows.
+
 Vectors = NDArray[np.float32]  # one in each row
 
 
@@ -29,7 +31,7 @@ class Grid(NamedTuple):
 
 
 # This runs a pass of the tower's graph on a grid, with an input vector for each cell, and returns
-# an output vector for each. RoPE finds a cell's place on the axes Y and X.
+# an output vector for each. If the pass attends, RoPE finds a cell's place on the axes Y and X.
 RunPass = Callable[[int, Grid, Vectors], Vectors]
 
 
@@ -87,6 +89,10 @@ class Tower(Encoder, ABC):
     @abstractmethod
     def encode(self, image: Image.Image, run: RunPass) -> Vectors:
         """Returns the embeddings of an RGB image, for all the grids of its layout in order."""
+
+    def end_pass(self, x: Value) -> int:
+        """Every row is an output, so selecting any earlier would only take further buffers."""
+        return self.graph.output(self.graph.select(x))
 
     def add_mlp(
         self, residual: Value, x: Value, up: str, down: str, width: int, f: Activation
