@@ -27,6 +27,8 @@ class Layout:
     gguf_mtp_names: Mapping[str, str] = field(default_factory=dict)  # These are in the last block.
     # The keys are regular expressions, which are applied in order.
     safetensors_renames: Mapping[str, str] = field(default_factory=dict)
+    # The tokenizer's template may be the base model's, which knows no images.
+    prefers_processor_template: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Loads the tokenizer from a folder in the layout that transformers saves."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from lucebox.errors import CheckpointError
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")  # The first that exists is read.
 
 
-def tokenizer_from_folder(folder: Path, config: dict[str, Any]) -> Tokenizer:
+def tokenizer_from_folder(
+    folder: Path, config: dict[str, Any], *, prefers_processor_template: bool = False
+) -> Tokenizer:
     tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
     generation_config = read_json(folder / "generation_config.json", optional=True)
     special_tokens = read_json(folder / "special_tokens_map.json", optional=True)
@@ -23,10 +26,13 @@ def tokenizer_from_folder(folder: Path, config: dict[str, Any]) -> Tokenizer:
         model = convert_sentencepiece(path, definition, tokenizer_config, added_tokens)
         definition = model.definition
         named_tokens = model.named_tokens | named_tokens
+    configured = tokenizer_config.get("chat_template")
+    if prefers_processor_template or not configured:
+        configured = _processor_template(folder) or configured
     return Tokenizer(
         path,
         definition,
-        templates=_chat_templates(folder, tokenizer_config.get("chat_template")),
+        templates=_chat_templates(folder, configured),
         named_tokens=named_tokens,
         stop_tokens=_eos_token_ids(config) + _eos_token_ids(generation_config),
     )
@@ -64,13 +70,17 @@ def _eos_token_ids(config: dict[str, Any]) -> list[int]:
     return [token for token in tokens if isinstance(token, int)]
 
 
+def _processor_template(folder: Path) -> object:
+    """A damaged file counts as none, since a model's own template never stops the start."""
+    with suppress(CheckpointError):
+        return read_json(folder / "chat_template.json").get("chat_template")
+    return None
+
+
 def _chat_templates(folder: Path, configured: object) -> dict[str, str]:
     path = folder / "chat_template.jinja"
     if path.exists():
         return {"default": read_text(path)}
-    # A multimodal model's processor has a template of its own, which is the one that knows images.
-    processor = read_json(folder / "chat_template.json", optional=True)
-    configured = processor.get("chat_template") or configured
     if isinstance(configured, list):
         entries = [entry for entry in configured if isinstance(entry, dict)]
         return {str(entry.get("name")): str(entry.get("template")) for entry in entries}

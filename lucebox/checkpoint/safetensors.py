@@ -57,7 +57,8 @@ def open_safetensors(
     paths = shard_paths(path, storage, mtp)
     is_head = all(is_head_file(file.name) for file in paths)
     config = read_config(folder / CONFIG_FILE, storage, optional=is_head)
-    renames = {**RENAMES, **conventions.layout_for(config).safetensors_renames}
+    layout = conventions.layout_for(config)
+    renames = {**RENAMES, **layout.safetensors_renames}
     patterns = {re.compile(pattern): replacement for pattern, replacement in renames.items()}
     arrays = {}
     # A head's file may repeat tensors of the model, whose own then replace them.
@@ -69,7 +70,9 @@ def open_safetensors(
 
     def load_tokenizer() -> Tokenizer:
         with storage.local_copy(folder, tokenizer_files(storage.names(folder))) as copy:
-            return tokenizer_from_folder(copy, config)
+            return tokenizer_from_folder(
+                copy, config, prefers_processor_template=layout.prefers_processor_template
+            )
 
     return Checkpoint(
         path=path,

@@ -23,6 +23,8 @@ class SmolVlm(LlamaLike[SmolVlmConfig]):
 SMOLVLM = Family(
     architectures=("idefics3", "smolvlm"),  # In GGUF it is `llama`.
     network=SmolVlm,
-    layout=Layout(safetensors_renames={r"^model\.text_model\.": "model."}),
+    layout=Layout(
+        safetensors_renames={r"^model\.text_model\.": "model."}, prefers_processor_template=True
+    ),
     prefers_f32_cache=True,
 )
