@@ -23,8 +23,10 @@ from lucebox.checkpoint.retry import (
     NoAnswerError,
     Retries,
     UnreachableError,
+    require_time,
     status_of,
     summarize,
+    timeout_or,
 )
 from lucebox.errors import CheckpointError
 from lucebox.files import locked
@@ -73,7 +75,7 @@ def _stays_in_folder(name: str) -> bool:
 
 
 def _tree_entries(repository: str) -> Iterator[dict[str, Any]]:
-    retries = Retries(repository, CONNECT_TIMEOUT_SECONDS)
+    retries = Retries(repository, timeout_or(CONNECT_TIMEOUT_SECONDS))
     url: str | None = f"{constants.ENDPOINT}/api/models/{repository}/tree/main?recursive=true"
     while url:
         response = retries.call(partial(_get, url))
@@ -109,6 +111,7 @@ def _open(
     repository: str, name: str, start: int, stop: int | None = None
 ) -> Iterator[Iterator[bytes]]:
     """Yields a file's bytes from `start` on. A mirror may send more than those before `stop`."""
+    require_time()
     # The hub's CDN refuses to send a very large file without a range, so even 0 gets one.
     last = "" if stop is None else stop - 1
     headers = {"range": f"bytes={start}-{last}", "accept-encoding": "identity"}
@@ -116,7 +119,7 @@ def _open(
         "GET",
         hub.hf_hub_url(repository, name),
         headers=headers | _authorization(),
-        timeout=READ_TIMEOUT_SECONDS,
+        timeout=timeout_or(READ_TIMEOUT_SECONDS),
         follow_redirects=True,
     ) as response:
         response.raise_for_status()
@@ -129,6 +132,7 @@ def _skipping(chunks: Iterator[bytes], to_skip: int) -> Iterator[bytes]:
     for chunk in chunks:
         yield chunk[to_skip:]
         to_skip = max(0, to_skip - len(chunk))
+        require_time()
 
 
 def download(repository: str, files: list[RemoteFile], folder: Path) -> None:

@@ -43,13 +43,17 @@ class Origin(NamedTuple):
         return None
 
     def on_hub(self, model: Location, models: Path) -> Location | None:
-        """Returns None if the repository has no such model: the folder may be the user's own."""
+        """Returns None if the repository has no such model.
+
+        The folder may be the user's own, or the shards on the hub may have been cut anew.
+        """
         source = repository_source(self.repository, models)
         path = source.folder / self.name
         if model.path.is_dir():
-            is_same = source.storage.exists(path / CONFIG_FILE)
+            files = [path / CONFIG_FILE, *(path / shard.name for shard in tower_paths(model.path))]
         else:
-            is_same = source.storage.exists(path)
+            files = [path]
+        is_same = all(map(source.storage.exists, files))
         return Location(path, source.name, source.storage) if is_same else None
 
 

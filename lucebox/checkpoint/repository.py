@@ -75,10 +75,15 @@ class Repository(Storage):
         if missing := [part for part in paths if not self.exists(part)]:
             raise CheckpointError(f"{self._id} lacks the part {missing[0].name}")
         download(self._id, [self._files[part] for part in paths], self._folder)
-        # Without the listing, a later start would only take the nearest file that is here.
+        # A newer listing might give a tag to another file than the model that is here.
+        if not is_tower:
+            self._save_listing()
+        return self._folder / path.relative_to(self.root)
+
+    def _save_listing(self) -> None:
+        """Without it, a later start would only take the nearest file that is here."""
         with suppress(OSError), atomic_write(self._folder / LISTING_FILE) as listing:
             listing.write("\n".join(self.names(self.root)).encode())
-        return self._folder / path.relative_to(self.root)
 
     def _paths_of(self, path: Path, is_tower: bool) -> list[Path]:
         """The files that a checkpoint cannot open without come last, so they show it complete."""
@@ -87,10 +92,17 @@ class Repository(Storage):
         required = tower_paths(path, self) if is_tower else shard_paths(path, self)
         with_head = [] if is_tower else shard_paths(path, self, mtp=True)
         head = [shard for shard in with_head if shard not in required]
-        names = [CONFIG_FILE, GPTQ_CONFIG_FILE, *tokenizer_files(self.names(self.root)), INDEX_FILE]
-        names += sentence_file_names(self.names(self.root))
-        small = [self.root / name for name in (*names, *PROCESSOR_FILES)]
+        small = [self.root / name for name in self._small_names(is_tower)]
         return [*filter(self.exists, small + head), *required]
+
+    def _small_names(self, is_tower: bool) -> list[str]:
+        """A model that is here keeps its prompts and defaults, whatever the hub has gained."""
+        if is_tower and (self._folder / CONFIG_FILE).exists():
+            return list(PROCESSOR_FILES)
+        listed = self.names(self.root)
+        names = [*tokenizer_files(listed), *sentence_file_names(listed), *PROCESSOR_FILES]
+        # The config comes last, since it shows that the others are here.
+        return [*names, GPTQ_CONFIG_FILE, INDEX_FILE, CONFIG_FILE]
 
     def _read_whole(self, path: Path) -> bytes:
         if self.size(path) > MAX_SMALL_FILE_BYTES:

@@ -17,7 +17,8 @@ from lucebox.progress import task
 
 MAX_ATTEMPTS = 6  # So many failures in a row, with 31 s of pauses between them, end a download.
 MAX_PAUSE_SECONDS = 60
-HURRIED_TIMEOUT_SECONDS = 3
+HURRIED_TIMEOUT_SECONDS = 3  # for each answer
+HURRIED_TOTAL_SECONDS = 30
 MAX_RATE_LIMIT_SECONDS = 16 * 60  # This covers three of the hub's five-minute windows.
 # `"api";r=0;t=55` says that no request remains, and that the window ends in 55 s.
 SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
@@ -25,7 +26,7 @@ SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
 T = TypeVar("T")
 
 _max_rate_limit_wait = ContextVar("max_rate_limit_wait", default=MAX_RATE_LIMIT_SECONDS)
-_is_hurried = ContextVar("is_hurried", default=False)
+_hurried_until: ContextVar[float | None] = ContextVar("hurried_until", default=None)
 
 
 @contextmanager
@@ -40,12 +41,23 @@ def waiting_at_most(seconds: int) -> Iterator[None]:
 
 @contextmanager
 def in_a_hurry() -> Iterator[None]:
-    """Gives a listing one short attempt, for a start that has long done without the download."""
-    token = _is_hurried.set(True)
+    """Bounds the whole wait and retries nothing, for a start that has done without the download."""
+    token = _hurried_until.set(time.monotonic() + HURRIED_TOTAL_SECONDS)
     try:
         yield
     finally:
-        _is_hurried.reset(token)
+        _hurried_until.reset(token)
+
+
+def timeout_or(usual_seconds: float) -> float:
+    """Returns how long the hub may be silent."""
+    return HURRIED_TIMEOUT_SECONDS if _hurried_until.get() else usual_seconds
+
+
+def require_time() -> None:
+    deadline = _hurried_until.get()
+    if deadline and time.monotonic() >= deadline:
+        raise HubError(f"a start waits only {HURRIED_TOTAL_SECONDS} s for this download")
 
 
 class HubError(CheckpointError):
@@ -68,9 +80,6 @@ class Retries:
 
     def __init__(self, repository: str, connect_timeout: float | None = None) -> None:
         self._repository = repository
-        self._is_hurried = bool(connect_timeout) and _is_hurried.get()
-        if self._is_hurried:
-            connect_timeout = HURRIED_TIMEOUT_SECONDS
         self._connect_deadline = time.monotonic() + connect_timeout if connect_timeout else None
         self._failures = 0
         self._rate_limits = 0
@@ -92,7 +101,7 @@ class Retries:
 
     def _wait_or_raise(self, error: Exception) -> None:
         response = _response_of(error)
-        if self._is_hurried:
+        if _hurried_until.get():
             raise error
         if response is None:
             # Network errors come wrapped, so a bare OSError is from the disk or offline mode.

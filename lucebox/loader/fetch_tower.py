@@ -4,6 +4,7 @@ So a new download and one that an earlier release made without its tower take th
 serves text without a tower, so no failure here is an error: the load warns of what is lacking.
 """
 
+import os
 import time
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -29,21 +30,25 @@ def fetch_own_tower(settings: Settings, *, is_urgent: bool) -> Path | None:
         return None
     model = find_model(settings)
     origin = find_origin(settings, model)
-    if not origin or not _may_lack_files(model, origin):
+    if not origin:
         return None
     note = TowerNote(origin, settings.cache_dir)
-    if is_urgent and time.time() < note.retry_at <= time.time() + RETRY_SECONDS:
+    is_too_soon = is_urgent and time.time() < note.retry_at <= time.time() + RETRY_SECONDS
+    if is_too_soon or not _may_lack_files(model, origin):
         return None
 
     began = time.monotonic()
     try:
         with in_a_hurry() if is_urgent else nullcontext():
-            path = _fetch(model, origin, settings)
+            tower = _tower_on_hub(model, origin, settings)
+            note.file = tower.path.name if tower else ""
+            path = tower.fetch_tower() if tower else None
     except CheckpointError as error:
         is_cheap = isinstance(error, NoAnswerError) and time.monotonic() - began < CHEAP_TRY_SECONDS
         note.save(str(error), retry_at=0 if is_cheap else time.time() + RETRY_SECONDS)
         return None
-    note.save("", retry_at=0 if path else time.time() + RETRY_SECONDS)
+    is_done = path and not _may_lack_files(model, origin)
+    note.save("", retry_at=0 if is_done else time.time() + RETRY_SECONDS)
     return path
 
 
@@ -60,7 +65,8 @@ def _may_lack_files(model: Location, origin: Origin) -> bool:
     return False
 
 
-def _fetch(model: Location, origin: Origin, settings: Settings) -> Path | None:
+def _tower_on_hub(model: Location, origin: Origin, settings: Settings) -> Location | None:
+    if origin.folder.exists() and not os.access(origin.folder, os.W_OK):
+        raise CheckpointError(f"{origin.folder} is read-only")
     remote = origin.on_hub(model, settings.models)
-    tower = judge_tower(towers_of(remote), model, settings) if remote else None
-    return tower.fetch_tower() if tower else None
+    return judge_tower(towers_of(remote), model, settings) if remote else None

@@ -7,7 +7,6 @@ from lucebox.checkpoint import DISK, architecture_of, peek_architecture
 from lucebox.checkpoint.gguf_file import read_gguf
 from lucebox.checkpoint.locate import Location, locate
 from lucebox.checkpoint.locate_tower import Origin, lacking_files, locate_tower, towers_of
-from lucebox.checkpoint.shards import CONFIG_FILE
 from lucebox.errors import CheckpointError, LuceboxError
 from lucebox.loader.drafter_fallback import is_drafter_disabled
 from lucebox.loader.tower_notes import TowerNote
@@ -58,14 +57,18 @@ def find_towers(settings: Settings, model: Location) -> list[Location]:
 
 def _own_towers(settings: Settings, model: Location) -> list[Location]:
     origin = find_origin(settings, model)
+    note = TowerNote(origin, settings.cache_dir) if origin else None
+    towers = towers_of(model, origin)
     lacking = lacking_files(model, origin)
+    if note and note.file and note.problem and not towers:
+        lacking = [note.file]
     if not lacking:
-        return towers_of(model, origin) or _within_gguf(model)
+        return towers + _within_gguf(model)
     problem = f"its file {lacking[0]} is not on the disk"
     if not may_have_tower(model.path):
         problem = "those of this model's family are not supported"
-    elif origin and (failure := TowerNote(origin, settings.cache_dir).problem):
-        problem += f" ({failure}); `lucebox download-models` tries again"
+    elif note and note.problem:
+        problem += f" ({note.problem}); `lucebox download-models` tries again"
     raise CheckpointError(problem)
 
 
@@ -79,15 +82,14 @@ def _within_gguf(model: Location) -> list[Location]:
 
 def may_have_tower(model: Path) -> bool:
     """Tells whether a model on the disk is of a kind that a supported tower serves."""
+    architecture = architecture_of({"model_type": peek_architecture(model, DISK)})
     if model.is_dir():
-        architecture = architecture_of(DISK.read_json(model / CONFIG_FILE))
         return any(architecture in tower.model_types for tower in TOWERS)
-    metadata = read_gguf(model, DISK).metadata
-    architecture = architecture_of({"model_type": metadata.get("general.architecture")})
-    tokens = metadata.get("tokenizer.ggml.tokens")
-    return isinstance(tokens, list) and any(
-        architecture in tower.text_architectures and tower.row_token in tokens for tower in TOWERS
-    )
+    row_tokens = [tower.row_token for tower in TOWERS if architecture in tower.text_architectures]
+    if not row_tokens:
+        return False
+    tokens = read_gguf(model, DISK).metadata.get("tokenizer.ggml.tokens")
+    return isinstance(tokens, list) and any(token in tokens for token in row_tokens)
 
 
 def find_scorer(settings: Settings) -> Location:

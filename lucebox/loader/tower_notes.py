@@ -15,8 +15,10 @@ class TowerNote:
         self._path = cache_dir / NOTES_FOLDER / f"download-{short_hash(origin)}.json"
         fields = load_finding(self._path, FORMAT)
         retry_at = fields.get("retry_at")
+        self.file = str(fields.get("file", ""))  # the name of a tower that the hub has
         self.problem = str(fields.get("problem", ""))
         self.retry_at = retry_at if isinstance(retry_at, int | float) else 0
 
     def save(self, problem: str, retry_at: float) -> None:
-        save_finding(self._path, FORMAT, {"problem": problem, "retry_at": retry_at})
+        fields = {"file": self.file, "problem": problem, "retry_at": retry_at}
+        save_finding(self._path, FORMAT, fields)

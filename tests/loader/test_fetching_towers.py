@@ -3,12 +3,15 @@
 import json
 import shutil
 import socket
+import threading
 from contextlib import closing
 
 import pytest
 from huggingface_hub import constants
 
 from lucebox.checkpoint import retry
+from lucebox.checkpoint.download import FileDownload
+from lucebox.checkpoint.shards import INDEX_FILE
 from lucebox.errors import CheckpointError
 from lucebox.host.downloads import download
 from lucebox.host.model_check import check_model
@@ -22,7 +25,7 @@ from support.stepping import load
 
 MODEL = "m-Q4_K_M.gguf"
 TOWER_SHARD = "vision.safetensors"
-SMALL_FILES = {"preprocessor_config.json", "processor_config.json", "chat_template.json"}
+SMALL_FILES = {"preprocessor_config.json", "processor_config.json"}
 
 
 def write_with_tower_apart(folder):
@@ -37,7 +40,7 @@ def write_with_tower_apart(folder):
     weight_map = {name: shard for shard, names in parts.items() for name in names}
     weight_map["model.audio_tower.weight"] = "audio.safetensors"
     (folder / "audio.safetensors").write_text("never read")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (folder / INDEX_FILE).write_text(json.dumps({"weight_map": weight_map}))
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +66,7 @@ def repositories(tmp_path_factory):
 def remote(host, repositories, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(host.folder / "hf"))
     monkeypatch.setattr(retry, "HURRIED_TIMEOUT_SECONDS", 60)
+    monkeypatch.setattr(retry, "HURRIED_TOTAL_SECONDS", 600)
     with serving_hub(repositories, monkeypatch) as server:
         yield server
 
@@ -154,9 +158,66 @@ def test_an_earlier_download_opens_offline_and_gets_its_tower_later(
     assert downloads(remote) in ({"mmproj-F16.gguf"}, {TOWER_SHARD, *SMALL_FILES})
 
 
-def test_an_earlier_download_with_its_tower_gets_the_small_files(remote, host):
-    as_an_earlier_release_left_it(host, remote, "owner/whole")
+def test_an_earlier_download_gets_the_processors_files_and_nothing_that_changes_text(remote, host):
+    folder = as_an_earlier_release_left_it(host, remote, "owner/whole")
+    (folder / "chat_template.json").unlink()
     assert tower_path("owner/whole") and downloads(remote) == SMALL_FILES
+
+
+def test_a_tower_leaves_a_tag_to_the_model_that_is_here(remote, host):
+    folder = as_an_earlier_release_left_it(host, remote, "owner/gguf")
+    (folder / MODEL).rename(folder / "m-UD-Q4_K_M.gguf")
+    model = remote.root / "owner/gguf" / MODEL
+    remote.generated["owner/gguf/m-UD-Q4_K_M.gguf"] = (model.stat().st_size, None, None)
+    assert tower_path("owner/gguf:Q4_K_M") and tower_path("owner/gguf:Q4_K_M")
+    assert downloads(remote) == {"mmproj-F16.gguf"}
+
+
+def test_shards_that_the_hub_has_cut_anew_are_not_fetched(remote, host):
+    index = as_an_earlier_release_left_it(host, remote, "owner/apart") / INDEX_FILE
+    index.write_text(index.read_text().replace(TOWER_SHARD, "old.safetensors"))
+    assert not tower_path("owner/apart") and not tower_path("owner/apart")
+    assert len(remote.requests) == 1
+
+
+def test_a_read_only_folder_asks_no_hub(remote, host, monkeypatch, capsys):
+    folder = as_an_earlier_release_left_it(host, remote, "owner/apart")
+    monkeypatch.setattr(fetch_tower.os, "access", lambda path, _: path != folder)
+    assert not tower_path("owner/apart") and not remote.requests
+    assert "is read-only" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", ["slow", "silent", "failing"])
+def test_a_start_gives_up_on_a_download_and_download_models_ends_it(
+    remote, host, monkeypatch, capsys, fault
+):
+    folder = as_an_earlier_release_left_it(host, remote, "owner/gguf")
+    has_started = threading.Event()
+
+    def send(out, body):
+        if fault == "slow":
+            out.write(body[:1000])
+        if fault != "failing":
+            has_started.wait(60)
+
+    def run_out_of_time(self, advance):
+        monkeypatch.setattr(retry, "HURRIED_TIMEOUT_SECONDS", 60 if fault != "silent" else 0.05)
+        if fault != "slow":
+            return finish(self, advance)
+        return finish(self, lambda _: retry._hurried_until.set(-1))
+
+    finish = FileDownload.finish
+    remote.send = send
+    with monkeypatch.context() as patch:
+        patch.setattr(FileDownload, "finish", run_out_of_time)
+        patch.setattr(retry.Retries, "_back_off", lambda *_: pytest.fail("the start waits"))
+        assert not tower_path("owner/gguf")
+    has_started.set()
+    assert "`lucebox download-models` tries again" in capsys.readouterr().err
+    remote.send = None
+    download(load_settings(model="owner/gguf"))
+    assert remote.downloads[1:] == [("mmproj-F16.gguf", 1000 if fault == "slow" else 0)]
+    assert tower_path("owner/gguf") == folder / "mmproj-F16.gguf"
 
 
 def test_a_hub_that_does_not_answer_delays_only_one_start(remote, host, monkeypatch, capsys):

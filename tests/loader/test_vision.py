@@ -15,6 +15,7 @@ from lucebox.errors import CheckpointError, LuceboxError, OutOfMemoryError, Requ
 from lucebox.loader import vision as vision_module
 from lucebox.loader.footprint import PROCESS_BYTES
 from lucebox.loader.pools import shrunk
+from lucebox.models import open_checkpoint
 from lucebox.pictures import Picture
 from lucebox.runtime.image_encoder import embedding_bytes
 from lucebox.server.introspection.banner import banner
@@ -182,6 +183,27 @@ def test_a_step_holds_a_whole_bidirectional_image_whatever_the_chunk(tmp_path):
 def test_a_tower_in_the_models_own_file_is_found(tmp_path, name):
     with closing(load(qwen_vision.write_ollama(tmp_path / name))) as model:
         assert model.vision.tower.checkpoint.path == tmp_path / name
+
+
+def test_another_models_projector_does_not_hide_the_tower_in_the_models_own_file(smolvlm, tmp_path):
+    vision_gguf.write_mmproj(tmp_path / "mmproj-F32.gguf", smolvlm)
+    with closing(load(qwen_vision.write_ollama(tmp_path / "m.gguf"))) as model:
+        assert model.vision.tower.checkpoint.path == tmp_path / "m.gguf"
+
+
+def test_a_processors_template_outranks_the_tokenizers_only_for_smolvlm(tmp_path):
+    def template(folder, of_tokenizer, of_processor):
+        (folder / "chat_template.jinja").unlink(missing_ok=True)
+        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": of_tokenizer}))
+        (folder / "chat_template.json").write_text(of_processor, "utf-8-sig")
+        return open_checkpoint(folder).load_tokenizer().templates.get("default")
+
+    processors = '{\r\n"chat_template": "images"\r\n}'
+    qwen = qwen_vision.write(tmp_path / "qwen")
+    assert template(qwen, "text", processors) == "text"
+    assert template(qwen, None, processors) == "images"
+    assert template(qwen, None, "version https://git-lfs") is None
+    assert template(vision.write_smolvlm(tmp_path / "smol"), "text", processors) == "images"
 
 
 def test_props_and_the_banner_tell_of_the_tower(rig, smolvlm):
