@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +14,11 @@ from lucebox.engine import Tensor, WeightType
 from lucebox.errors import CheckpointError
 from lucebox.loader.find import DEFAULT_MODEL, SMALL_MODEL
 from lucebox.loader.footprint import weight_bytes
-from lucebox.loader.plan import USEFUL_CONTEXT
+from lucebox.loader.plan import AGENT_CONTEXT, USEFUL_CONTEXT
 from lucebox.models import ModelGraph, build_graph, open_checkpoint
 from lucebox.models.vision import Tower
 from lucebox.models.vision.qwen import QwenTower
 
-AGENT_CONTEXT = 65536  # An agent's prompt and a few files soon fill a shorter one.
 BELOW_SIX_BITS = (WeightType.Q4_K, WeightType.Q5_K)
 
 Mix = Callable[[Iterable[Tensor]], list[Tensor]]  # This gives tensors the types of a GGUF file.
@@ -36,9 +36,16 @@ class KnownModel(NamedTuple):
     draft_config: dict[str, Any] = {}
     has_tower: bool = False  # Its repository has an mmproj, which is Qwen's usual tower.
 
+    def __hash__(self) -> int:
+        return hash(self.model)  # Its configs have no hash.
+
+    @property
+    def repository(self) -> Path:
+        return Path(self.model.partition(":")[0])
+
     @property
     def name(self) -> str:
-        return Path(self.model.partition(":")[0]).name
+        return self.repository.name
 
     def model_graph(
         self,
@@ -56,11 +63,11 @@ class KnownModel(NamedTuple):
         if self.mix and (path := self._downloaded(models)):
             with suppress(CheckpointError):  # `serve` reports a damaged file.
                 return build_graph(open_checkpoint(path, mtp=with_mtp), draft, tower=tower)
-        model_graph = build_graph(self._meta_checkpoint(with_mtp), draft, tower=tower)
+        model_graph = build_graph(self.meta_checkpoint(with_mtp), draft, tower=tower)
         if not self.mix:
             return model_graph
         tensors = model_graph.graph.tensors
-        tensors.update({t.name: t for t in self._stored_tensors() if t.name in tensors})
+        tensors.update({t.name: t for t in _stored_tensors(self) if t.name in tensors})
         return model_graph._replace(checkpoint=replace(model_graph.checkpoint, format="gguf"))
 
     def tower(self, max_tokens: int | None) -> Tower | None:
@@ -68,7 +75,7 @@ class KnownModel(NamedTuple):
         if not self.has_tower:
             return None
         config = self.config | {"vision_config": {"out_hidden_size": self.config["hidden_size"]}}
-        return QwenTower(MetaCheckpoint.of(Path(self.model), config), max_tokens)
+        return QwenTower(MetaCheckpoint.of(self.repository, config), max_tokens)
 
     def download_bytes(self, models: Path) -> int:
         """Returns the disk space that the model has yet to take."""
@@ -76,32 +83,34 @@ class KnownModel(NamedTuple):
             return 0
         repository, _, tag = self.model.partition(":")
         begun = [path for path in (models / repository).rglob("*") if tag in path.name]
-        size = self.file_bytes or weight_bytes(self._stored_tensors())
+        size = self.file_bytes or weight_bytes(_stored_tensors(self))
         return max(0, size - sum(path.stat().st_size for path in begun if path.is_file()))
 
     def expert_bytes(self) -> int:
         """Returns the RAM that its experts take if all of them are offloaded."""
-        return weight_bytes([tensor for tensor in self._stored_tensors() if _is_expert(tensor)])
+        return weight_bytes([tensor for tensor in _stored_tensors(self) if _is_expert(tensor)])
 
-    def _stored_tensors(self) -> list[Tensor]:
-        """Estimates the file's tensors. Down projections get six bits until its size is reached."""
-        tensors = list(build_graph(self._meta_checkpoint(self.has_mtp)).graph.tensors.values())
-        if not self.mix:
-            return tensors
-        tensors = self.mix(tensors)
-        missing = self.file_bytes - weight_bytes(tensors)
-        for index, tensor in enumerate(tensors):
-            if missing > 0 and "down_proj" in tensor.name and tensor.type in BELOW_SIX_BITS:
-                tensors[index] = tensor.converted(WeightType.Q6_K)
-                missing -= tensors[index].nbytes - tensor.nbytes
-        return tensors
-
-    def _meta_checkpoint(self, mtp: bool) -> MetaCheckpoint:
+    def meta_checkpoint(self, mtp: bool) -> MetaCheckpoint:
         return MetaCheckpoint.of(Path(self.model), self.config, mtp)
 
     def _downloaded(self, models: Path) -> Path | None:
         repository, _, tag = self.model.partition(":")
         return downloaded(repository, tag or None, models)
+
+
+@cache
+def _stored_tensors(known: KnownModel) -> list[Tensor]:
+    """Estimates the file's tensors. Down projections get six bits until its size is reached."""
+    tensors = list(build_graph(known.meta_checkpoint(known.has_mtp)).graph.tensors.values())
+    if not known.mix:
+        return tensors
+    tensors = known.mix(tensors)
+    missing = known.file_bytes - weight_bytes(tensors)
+    for index, tensor in enumerate(tensors):
+        if missing > 0 and "down_proj" in tensor.name and tensor.type in BELOW_SIX_BITS:
+            tensors[index] = tensor.converted(WeightType.Q6_K)
+            missing -= tensors[index].nbytes - tensor.nbytes
+    return tensors
 
 
 def _is_expert(tensor: Tensor) -> bool:

@@ -63,13 +63,18 @@ def set_setting(name: str, text: str) -> None:
         value = _absolute_if_local(value)
     ConfigFile(config_path()).save({name: value})
     if name == "model":
-        warn("the context, types and drafter were fitted to the old model: see `lucebox configure`")
+        warn(
+            "the context, types, drafter and mmproj were fitted to the old model: "
+            "see `lucebox configure`"
+        )
     if variable := variable_for(name):
         warn(f"{variable.name} is set, and beats config.toml")
 
 
 def _absolute_if_local(model: str) -> str:
     """The service starts in another folder, where a relative path would not be found."""
+    if model.lower() in ("auto", "none"):
+        return model
     without_quant = model.rpartition(":")[0] or model
     if Path(model).exists() or Path(without_quant).exists():
         return str(Path(model).absolute())

@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from lucebox.checkpoint.retry import HubError
 from lucebox.console import warn
-from lucebox.errors import CheckpointError
+from lucebox.errors import CheckpointError, LuceboxError
 from lucebox.host.budgets import Budget, budgets_for
-from lucebox.host.catalogue import AGENT_CONTEXT, KnownModel, catalogue_for, find_known_model
+from lucebox.host.catalogue import KnownModel, catalogue_for, find_known_model
 from lucebox.host.facts import Facts
-from lucebox.host.reasons import Choice, Choices, choices_for
+from lucebox.host.reasons import Choice, Choices, choices_for, no_tower_choice
 from lucebox.loader.fetch import Checkpoints
 from lucebox.loader.find import find_towers
 from lucebox.loader.fit import fit
 from lucebox.loader.graphs import graph_for
 from lucebox.loader.hardware import CPU, Hardware, gpu_index
-from lucebox.loader.plan import USEFUL_CONTEXT, MemoryPlan, TooBigError
+from lucebox.loader.plan import AGENT_CONTEXT, USEFUL_CONTEXT, MemoryPlan, TooBigError
 from lucebox.loader.planner import LARGE_CHUNKS
 from lucebox.loader.tower_choice import NoVision, cost_of_tower, warn_of_dropped_tower, with_tower
 from lucebox.models import ModelGraph
@@ -49,6 +49,8 @@ def choose(facts: Facts, requested: Settings) -> Choices:
     chooser = _Chooser(facts, requested)
     if requested.model:
         choices = {"model": Choice(requested.model, ""), **chooser.for_model(requested.model)}
+    elif requested.named_tower:
+        raise LuceboxError("a vision tower suits only one model, so --mmproj needs MODEL too")
     else:
         choices = chooser.for_best_model()
     choices["threads"] = Choice(facts.cores, "one for each usable physical core")
@@ -73,7 +75,7 @@ class _Chooser:
 
     def for_model(self, model: str) -> Choices:
         known = find_known_model(model)
-        if not known:
+        if not known or (self._requested.named_tower and not known.has_tower):
             checkpoints = _judged(self._requested, model)
             if is_pooling_model(*checkpoints.model):
                 return POOLING_CHOICES
@@ -107,14 +109,15 @@ class _Chooser:
         requested = self._requested
         may_draft = requested.draft != "none" and requested.speculation == "auto"
         cpu_context = max(USEFUL_CONTEXT, known.min_context)
-        tower = None if requested.is_vision_off else known.tower(requested.image_max_tokens)
+        tower = partial(known.tower, requested.image_max_tokens)
+        may_see = known.has_tower and not requested.is_vision_off and not requested.named_tower
 
         def candidate(draft: str | None) -> Candidate:
             build = partial(
                 known.model_graph, requested.models, with_draft=bool(draft), with_mtp=may_draft
             )
-            graph = build(tower=tower if requested.named_tower else None)
-            seeing = partial(build, tower=tower) if tower and not graph.tower else None
+            graph = build(tower=tower() if requested.named_tower else None)
+            seeing = (lambda: build(tower=tower())) if may_see else None
             changes = {"draft": draft, "quant": "auto" if known.mix else requested.quant}
             settings = requested.model_copy(update=changes)
             return Candidate(graph, settings, min_context, known.needs_gpu, cpu_context, seeing)
@@ -166,38 +169,20 @@ class _Chooser:
         raise errors[len(candidates) - 1]
 
     def _choices(self, candidate: Candidate, budget: Budget) -> Choices:
-        """A tower that nobody named gets room only if text keeps its target context and types."""
-        model_graph, settings = candidate.model_graph, candidate.settings
-        plan, target_context = self._sufficient_plan(candidate, budget.hardware)
-        cost = None
+        model_graph = candidate.model_graph
+        plan, target_context = self._plan(candidate, budget.hardware)
+        plan = _sufficient(plan, candidate, budget.hardware)
+        reason = budget.reason or plan.reason
+        left_out = {}
         if candidate.seeing_graph:
-            seeing_graph = candidate.seeing_graph()
+            seeing = candidate._replace(model_graph=candidate.seeing_graph())
             try:
-                in_place = settings.model_copy(update={"target_device": plan.device})
-                seeing = candidate._replace(model_graph=seeing_graph, settings=in_place)
-                seeing_plan, _ = self._sufficient_plan(seeing, budget.hardware)
-                cost = cost_of_tower(seeing_plan, plan, settings.max_ctx or target_context)
-            except TooBigError:
-                cost = "the model fits only without it"
-            if not cost:
-                model_graph = seeing_graph
-                plan = replace(seeing_plan, reason=plan.reason)
-        plan = replace(plan, reason=budget.reason or plan.reason)
-        choices = choices_for(plan, model_graph, settings, target_context)
-        if cost:
-            choices["mmproj"] = Choice("none", f"the vision tower is left out, since {cost}")
-        return choices
-
-    def _sufficient_plan(self, candidate: Candidate, hardware: Hardware) -> tuple[MemoryPlan, int]:
-        """Returns what `_plan` does, or raises unless that meets the candidate's needs."""
-        plan, target_context = self._plan(candidate, hardware)
-        trained_context = candidate.model_graph.config.max_position_embeddings
-        min_context = min(trained_context, candidate.min_context)
-        if not candidate.settings.max_ctx and plan.limits.context < min_context:
-            plan = _stretched(plan, candidate, hardware, min_context)
-        if candidate.needs_gpu and plan.uses_cpu:
-            raise TooBigError("it is too slow on a CPU")
-        return plan, target_context
+                plan = _with_room_for_tower(plan, seeing, budget.hardware, target_context)
+                model_graph = seeing.model_graph
+            except TooBigError as cost:
+                left_out["mmproj"] = no_tower_choice(seeing.model_graph, str(cost))
+        plan = replace(plan, reason=reason)
+        return choices_for(plan, model_graph, candidate.settings, target_context) | left_out
 
     def _plan(self, candidate: Candidate, hardware: Hardware) -> tuple[MemoryPlan, int]:
         """Returns a plan and its target context, which is shorter where its memory costs speed."""
@@ -210,6 +195,32 @@ class _Chooser:
         elif plan.offloaded_bytes:
             modest = AGENT_CONTEXT
         return (plan_for(modest), modest) if modest < target else (plan, target)
+
+
+def _with_room_for_tower(
+    plain: MemoryPlan, seeing: Candidate, hardware: Hardware, target_context: int
+) -> MemoryPlan:
+    """Plans again on the same devices, and raises if a tower that nobody named costs too much."""
+    settings = seeing.settings.model_copy(update={"target_device": plain.device})
+    try:
+        plan = fit(seeing.model_graph, settings, hardware, target_context)
+        plan = _sufficient(plan, seeing._replace(settings=settings), hardware)
+    except TooBigError:
+        raise TooBigError("the model fits only without it") from None
+    if cost := cost_of_tower(plan, plain, settings.max_ctx or target_context):
+        raise TooBigError(cost)
+    return plan
+
+
+def _sufficient(plan: MemoryPlan, candidate: Candidate, hardware: Hardware) -> MemoryPlan:
+    """Returns the plan, stretched if need be, or raises unless it meets the candidate's needs."""
+    trained_context = candidate.model_graph.config.max_position_embeddings
+    min_context = min(trained_context, candidate.min_context)
+    if not candidate.settings.max_ctx and plan.limits.context < min_context:
+        plan = _stretched(plan, candidate, hardware, min_context)
+    if candidate.needs_gpu and plan.uses_cpu:
+        raise TooBigError("it is too slow on a CPU")
+    return plan
 
 
 def _stretched(

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from lucebox.engine import KvType
 from lucebox.loader.plan import MemoryPlan
+from lucebox.loader.tower_choice import flag_for_tower
 from lucebox.loader.vision import tower_bytes
 from lucebox.models import ModelGraph
 from lucebox.settings import Settings
@@ -43,6 +44,14 @@ def choices_for(
         )
         choices["expert_cache"] = Choice("auto", reason)
     return choices
+
+
+def no_tower_choice(seeing_graph: ModelGraph, cost: str) -> Choice:
+    return Choice(
+        "none",
+        f"no images: the vision tower is left out, since {cost}. "
+        f"To have them anyway, configure this model with {flag_for_tower(seeing_graph)}",
+    )
 
 
 def _whereabouts(plan: MemoryPlan) -> str:

@@ -167,7 +167,8 @@ def _load(
             Planned(model_graph, plan),
             find_model(settings),
             settings,
-            partial(_plan_and_check_tower, plan_for, devices, settings),
+            plan_for,
+            partial(_self_check_tower, devices, settings),
         )
         _warn_of_untrained_context(model_graph, plan)
         assembled = Assembly(model_graph, plan, settings, devices).run(scorer_graph)
@@ -192,18 +193,12 @@ def _load(
     return model
 
 
-def _plan_and_check_tower(
-    plan_for: Callable[[ModelGraph], MemoryPlan],
-    devices: Devices,
-    settings: Settings,
-    model_graph: ModelGraph,
-) -> MemoryPlan:
-    """The self-check comes now, since at the first image it would stall the other streams."""
-    plan = plan_for(model_graph)
-    if tower := model_graph.tower:
-        recipe = TowerRecipe(tower, settings, devices.open(plan.main_device))
-        devices.self_check(plan.main_device, tower.graph, recipe.tensors, recipe.limits.kv_types)
-    return plan
+def _self_check_tower(devices: Devices, settings: Settings, planned: Planned) -> None:
+    """This comes at the start, since at the first image it would stall the other streams."""
+    if tower := planned.model_graph.tower:
+        name = planned.plan.main_device
+        recipe = TowerRecipe(tower, settings, devices.open(name))
+        devices.self_check(name, tower.graph, recipe.tensors, recipe.limits.kv_types)
 
 
 def _require_cheap_drafter(

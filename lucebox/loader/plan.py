@@ -12,6 +12,7 @@ from lucebox.settings import Settings
 # `auto` gives up precision rather than go below a useful context.
 USEFUL_CONTEXT = 8192
 GPU_USEFUL_CONTEXT = 32768
+AGENT_CONTEXT = 65536  # An agent's prompt and a few files soon fill a shorter one.
 MIN_CONTEXT = 256
 FINE_KV_TYPES = {KvType.F32, KvType.F16, KvType.Q8_0}  # These lose next to nothing.
 

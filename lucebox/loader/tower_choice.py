@@ -3,6 +3,7 @@
 A model serves text without one, so a tower that fails is left out, unless it was asked for by name.
 """
 
+import shlex
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,14 +12,23 @@ from lucebox.checkpoint.retry import HubError
 from lucebox.console import warn
 from lucebox.errors import CheckpointError, LuceboxError
 from lucebox.loader.find import find_towers
-from lucebox.loader.plan import FINE_KV_TYPES, USEFUL_CONTEXT, MemoryPlan, TooBigError
+from lucebox.loader.hardware import CPU
+from lucebox.loader.plan import (
+    AGENT_CONTEXT,
+    FINE_KV_TYPES,
+    GPU_USEFUL_CONTEXT,
+    USEFUL_CONTEXT,
+    MemoryPlan,
+    TooBigError,
+)
+from lucebox.loader.pools import AGENT_SLOTS
 from lucebox.loader.vision import row_token_of
 from lucebox.models import ModelGraph, build_graph
 from lucebox.models.vision import open_tower
 from lucebox.settings import Settings
 
-# Every expert that the cache lacks crosses the bus, so a tower may take only the rest of it.
-MIN_KEPT_EXPERT_CACHE = 2 / 3
+# A tower that nobody asked for must leave this much of the context and of the expert cache.
+MIN_KEPT_SHARE = 2 / 3
 
 
 class NoVision(NamedTuple):
@@ -37,17 +47,23 @@ def add_tower(
     location: Location,
     settings: Settings,
     plan_for: Callable[[ModelGraph], MemoryPlan],
+    check: Callable[[Planned], None] | None = None,
 ) -> Planned:
-    """`location` is the model's. The result is `text_only` with a reason, if no tower is added."""
+    """The result is `text_only` with a reason, if no tower is added.
+
+    `location` is the model's. `check` may still refuse a tower that has found room.
+    """
     if settings.is_vision_off:
-        return text_only._replace(no_vision=NoVision("mmproj is set to none"))
+        return text_only._replace(no_vision=NoVision(_why_off(settings)))
     try:
         model_graph = with_tower(text_only.model_graph, find_towers(settings, location), settings)
         if not model_graph.tower:
             return text_only._replace(no_vision=NoVision(_absence(model_graph)))
         planned = Planned(model_graph, plan_for(model_graph))
         if not settings.named_tower:
-            _require_cheap(planned.plan, text_only.plan, settings)
+            _require_cheap(planned, text_only.plan, settings)
+        if check:
+            check(planned)
     except LuceboxError as error:
         if settings.named_tower:
             raise
@@ -88,23 +104,50 @@ def _absence(model_graph: ModelGraph) -> str:
     return f"{checkpoint.name} has no vision tower"
 
 
-def cost_of_tower(plan: MemoryPlan, plain: MemoryPlan, useful_context: int) -> str | None:
+def _why_off(settings: Settings) -> str:
+    if settings.source("mmproj") == "config":
+        return "mmproj is set to none in config.toml, and --mmproj auto overrides that"
+    return "mmproj is set to none"
+
+
+def _require_cheap(planned: Planned, plain: MemoryPlan, settings: Settings) -> None:
+    """Text must come out as it does without a tower, so a start changes no type for one."""
+    plan = planned.plan
+    useful_context = GPU_USEFUL_CONTEXT if plain.on_gpu else USEFUL_CONTEXT
+    kept_context = min(AGENT_CONTEXT, int(plain.limits.context * MIN_KEPT_SHARE))
+    wanted_context = max(useful_context, kept_context)
+    cost = cost_of_tower(plan, plain, settings.max_ctx or wanted_context)
+    if not cost and plan.limits.kv_types != plain.limits.kv_types:
+        cost = "it leaves memory only for a coarser KV cache"
+    if cost:
+        flag = flag_for_tower(planned.model_graph)
+        raise TooBigError(
+            f"{cost}. Lower --max-ctx or --image-max-tokens, or have it anyway with {flag}"
+        )
+
+
+def flag_for_tower(model_graph: ModelGraph) -> str:
+    """Returns what to type so that the graph's tower gets room whatever it costs."""
+    assert model_graph.tower
+    return f"--mmproj {shlex.quote(str(model_graph.tower.checkpoint.path))}"
+
+
+def cost_of_tower(plan: MemoryPlan, plain: MemoryPlan, wanted_context: int) -> str | None:
     """Says how text is served worse than by the plan without the tower, if it is."""
     context = plan.limits.context
     has_coarse_cache = not set(plan.limits.kv_types) <= FINE_KV_TYPES
-    if context < min(useful_context, plain.limits.context):
+    if context < min(wanted_context, plain.limits.context):
         return f"it leaves memory for a context of only {context}"
     if plan.spread > plain.spread:
         return f"the model fits on {plain.device} only without it"
+    if plan.layers_by_device.get(CPU, 0) > plain.layers_by_device.get(CPU, 0):
+        return "it moves layers from the GPU to the CPU"
     if plan.quant != plain.quant or (has_coarse_cache and plan.coarsening > plain.coarsening):
         return "it leaves memory only for coarser weights or a coarser KV cache"
-    if plan.expert_cache < plain.expert_cache * MIN_KEPT_EXPERT_CACHE:
+    if plan.expert_cache < plain.expert_cache * MIN_KEPT_SHARE:
         return f"it leaves an expert cache of only {plan.expert_cache / 1e9:.1f} GB"
+    if plan.offloaded_bytes and plan.chunk < plain.chunk:
+        return f"it leaves memory for a chunk of only {plan.chunk}, which slows prefill"
+    if plan.limits.slots < min(AGENT_SLOTS, plain.limits.slots):
+        return f"it leaves memory for only {plan.limits.slots} state slots"
     return None
-
-
-def _require_cheap(plan: MemoryPlan, plain: MemoryPlan, settings: Settings) -> None:
-    if cost := cost_of_tower(plan, plain, settings.max_ctx or USEFUL_CONTEXT):
-        raise TooBigError(
-            f"{cost}. Lower --image-max-tokens, or name the tower with --mmproj to have it anyway"
-        )

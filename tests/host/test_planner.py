@@ -67,8 +67,17 @@ def test_room_is_kept_for_a_tower_only_where_text_loses_little():
     assert "mmproj" not in chosen("none")
     tight = with_free(20_000)
     assert chosen("3090", tight) == chosen("3090", tight, mmproj="none")
-    small_cache = choose(desktop(8, ram=32), load_settings(image_max_tokens=2048))["mmproj"]
-    assert small_cache.value == "none" and "an expert cache of only" in small_cache.reason
+
+
+def test_a_tower_that_is_left_out_comes_with_the_flag_that_brings_it_back():
+    facts = desktop(16, ram=16)
+    left_out = choose(facts, load_settings())["mmproj"]
+    assert left_out.value == "none" and left_out.reason.startswith("no images")
+    name = left_out.reason.partition("--mmproj ")[2]
+    assert name == MIXTURE.partition(":")[0]
+    assert chosen("3090", model=MIXTURE, mmproj=name)["mmproj"] == name
+    with pytest.raises(LuceboxError, match="--mmproj needs MODEL"):
+        choose(facts, load_settings(mmproj=name))
 
 
 def test_any_other_model_is_planned_with_the_tower_in_its_files(tmp_path):
