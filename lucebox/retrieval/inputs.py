@@ -69,7 +69,7 @@ class InputBuilder:
             return self._for_prompts(prompt, question, documents, limit)
         if instruction:
             raise RequestError("instruction: this cross-encoder takes none", "instruction")
-        inputs = _Inputs(limit, self._model.vocab_size)
+        inputs = _Inputs(limit, self._model.vocab_size, is_of_pairs=True)
         frame = self._tokenizer.pair_frame
         n_special = len(frame.before) + len(frame.between) + len(frame.after)
         query_tokens = self._encode(self.prompt(None) + query, limit)
@@ -86,7 +86,7 @@ class InputBuilder:
         self, prompt: RerankPrompt, question: str, documents: list[str], limit: Limit
     ) -> list[PoolingInput]:
         """A client's text is never read as special tokens, which could end the prompt's turn."""
-        inputs = _Inputs(limit, self._model.vocab_size)
+        inputs = _Inputs(limit, self._model.vocab_size, is_of_pairs=True)
         before = self._tokenizer.encode(prompt.before)
         after = self._tokenizer.encode(prompt.after)
         question_tokens = self._encode(question, limit, plain=True)
@@ -108,10 +108,11 @@ class InputBuilder:
 class _Inputs:
     """Gathers the inputs of one request, and holds them to the limits."""
 
-    def __init__(self, limit: Limit, vocab_size: int) -> None:
+    def __init__(self, limit: Limit, vocab_size: int, *, is_of_pairs: bool = False) -> None:
         self.items: list[PoolingInput] = []
         self._limit = limit
         self._vocab_size = vocab_size
+        self._is_of_pairs = is_of_pairs
         self._total_tokens = 0
 
     def room(self, n_special: int, n_text: int) -> int:
@@ -122,10 +123,13 @@ class _Inputs:
             message = f"a limit of {limit.tokens} tokens leaves no room for text"
             raise RequestError(message, "truncate_prompt_tokens")
         if n_text > room and not limit.truncates:
+            name = f"{limit.field}.{len(self.items)}"
+            if self._is_of_pairs:
+                name = f"the query with {name}"
             raise RequestError(
-                f"This model's maximum context length is {limit.tokens} tokens, but "
-                f"{limit.field}.{len(self.items)} takes at least {n_special + n_text}. Split the "
-                'text, or send "truncate": true to have it cut.',
+                f"This model's maximum context length is {limit.tokens} tokens, but {name} takes "
+                f'at least {n_special + n_text}. Split the text, or send "truncate": true to have '
+                "it cut.",
                 limit.field,
                 code="context_length_exceeded",
             )

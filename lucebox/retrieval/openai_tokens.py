@@ -5,6 +5,7 @@ import time
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, NoReturn
 
+from lucebox.background import in_background
 from lucebox.errors import RequestError
 from lucebox.timeshare import claim_memory, cooperate, stand_aside
 
@@ -12,10 +13,19 @@ if TYPE_CHECKING:
     from tiktoken import Encoding
 
 ENCODING = "cl100k_base"  # All of OpenAI's embedding models use this one.
+VOCABULARY_SIZE = 100_277
+# These are bytes from the middle of a character, so no text starts with one. BERT's [CLS] is here.
+CONTINUATION_TOKENS = range(94, 124)
 LOAD_SECONDS = 15  # Once a download has taken this long, requests no longer wait for it.
 SAMPLED_INPUTS = 16
 SAMPLED_TOKENS = 64
 UNSURE_TOKENS = 4  # So many at the end of a sample may be changed by the cut after them.
+
+
+def may_be_openai_tokens(tokens: list[int]) -> bool:
+    """This needs no table. RoBERTa's special tokens pass: OpenAI's "!" and "#" have their ids."""
+    cooperate()
+    return tokens[0] not in CONTINUATION_TOKENS and max(tokens) < VOCABULARY_SIZE
 
 
 def decode_openai_tokens(inputs: list[list[int]]) -> list[str] | None:
@@ -55,9 +65,8 @@ class _Table:
     def get(self) -> "Encoding":
         with self._lock:
             if not self._loading or (self._loading.done() and self._loading.exception()):
-                self._loading = Future()
+                self._loading = in_background(_load, "tiktoken")
                 self._deadline = time.monotonic() + LOAD_SECONDS
-                threading.Thread(target=_load_into, args=[self._loading], daemon=True).start()
             loading = self._loading
         stand_aside()
         try:
@@ -69,13 +78,6 @@ class _Table:
                 "LangChain, set check_embedding_ctx_length=False",
                 "input",
             ) from None
-
-
-def _load_into(loading: "Future[Encoding]") -> None:
-    try:
-        loading.set_result(_load())
-    except Exception as error:
-        loading.set_exception(error)
 
 
 def _load() -> "Encoding":

@@ -129,7 +129,7 @@ class PoolingSteps:
         tables = self._model.position_tables
         if not tables:
             return None
-        return np.vstack([tables.vectors(len(each.tokens), each.second_start) for each in inputs])
+        return np.vstack([tables.vectors(each.tokens, each.second_start) for each in inputs])
 
     def _update(self, piece: Piece, states: Floats) -> None:
         request = piece.request

@@ -4,11 +4,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
 
 import numpy as np
 
+from lucebox.background import in_background
 from lucebox.errors import EngineError, RequestError
 from lucebox.models.pooling.head import Floats
 from lucebox.runtime.engine_thread import MAX_REQUESTS
@@ -25,7 +26,6 @@ class PoolingThread:
     def __init__(
         self, steps: PoolingSteps, total_pages: int, require_healthy: Callable[[], None]
     ) -> None:
-        self.stopped: Future[None] = Future()  # holds the error, if one ended the thread
         self._steps = steps
         self._total_pages = total_pages
         self._require_healthy = require_healthy
@@ -34,8 +34,7 @@ class PoolingThread:
         self._running: list[Piece] = []
         self._totals = PhaseStats()
         self._is_closing = False
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._thread.start()
+        self.stopped = in_background(self._run, "engine")  # holds the error, if one ended it
 
     @property
     def stats(self) -> SchedulerStats:
@@ -81,21 +80,16 @@ class PoolingThread:
         with self._changed:
             self._is_closing = True
             self._changed.notify()
-        self._thread.join()
+        wait([self.stopped])
 
     def _run(self) -> None:
         try:
-            try:
-                while pieces := self._next_step():
-                    self._step(pieces)
-                    self._require_healthy()
-                    del pieces  # Or an idle thread would keep the last request.
-            finally:
-                self._abort_all()
-        except Exception as error:
-            self.stopped.set_exception(error)
-        else:
-            self.stopped.set_result(None)
+            while pieces := self._next_step():
+                self._step(pieces)
+                self._require_healthy()
+                del pieces  # Or an idle thread would keep the last request.
+        finally:
+            self._abort_all()
 
     def _next_step(self) -> list[Piece]:
         """Waits for work, and returns none once it is time to stop."""

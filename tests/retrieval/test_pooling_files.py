@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -15,7 +16,7 @@ from lucebox.loader.plan import ContextTooBigError, TooBigError
 from lucebox.loader.pooling_plan import plan_pooling
 from lucebox.models.pooling import is_pooling_model, open_pooling_graph
 from lucebox.settings import load_settings
-from support import pooling, vocabularies
+from support import pooling, tiny, vocabularies
 from support.hub import serving_hub
 from support.pooling_gguf import convert
 from support.retrieving import load
@@ -27,6 +28,14 @@ def edit(path, **changes):
 
 def module(kind, path):
     return {"type": f"sentence_transformers.models.{kind}", "path": path}
+
+
+def chat_gguf(path):
+    """Writes the header of a Qwen3 that states neither a name nor a pooling type."""
+    writer = gguf.GGUFWriter(path, "qwen3")
+    writer.add_block_count(1)
+    tiny.finish(writer)
+    return path
 
 
 POOLING = module("Pooling", "1_Pooling")
@@ -62,6 +71,21 @@ def test_only_its_name_or_its_modules_make_a_causal_qwen3_a_reranker(tmp_path):
     edit(folder / "tokenizer_config.json", chat_template='{{ messages|selectattr("query") }}')
     with pytest.raises(CheckpointError, match="a prompt other than Qwen's"):
         open_pooling_graph(folder)
+
+
+@pytest.mark.parametrize("name", ["embedding", "reranker", "Qwen3-8B-frozen-embedding"])
+def test_a_chat_model_is_not_mistaken_for_a_word_in_its_path(name, tmp_path):
+    folder = pooling.write(tmp_path, "qwen3-reranker").rename(tmp_path / name)
+    assert not is_pooling_model(folder)
+    assert not is_pooling_model(chat_gguf(folder / "model.gguf"))
+    assert is_pooling_model(chat_gguf(folder / "Qwen3-Embedding-0.6B-Q8_0.gguf"))
+
+
+def test_roberta_does_not_count_a_text_that_spells_its_padding(folder_of):
+    """The rows are those of `create_position_ids_from_input_ids` in transformers."""
+    tables = open_pooling_graph(folder_of("xlm-roberta")).position_tables
+    expected = tables.positions.to_array()[[2, 3, 1, 4, 5]] + tables.types.to_array()[0]
+    assert (tables.vectors([0, 7, 1, 7, 2], None) == expected).all()
 
 
 def test_an_old_pretraining_checkpoint_opens_with_a_warning(tmp_path, capsys):

@@ -8,6 +8,8 @@ import tiktoken
 import tiktoken.load
 from huggingface_hub import constants
 
+from lucebox.bench.client import Client
+from lucebox.bench.smoke import run_smoke_test
 from lucebox.retrieval import inputs, openai_tokens
 from support import pooling
 from support.pooling import LONG, QUERY, TEXTS
@@ -67,6 +69,16 @@ def test_dimensions_are_cut_and_then_normalised(embedder):
     short = np.frombuffer(base64.b64decode(item["embedding"]), "<f4")
     assert short == pytest.approx(raw[:5] / np.linalg.norm(raw[:5]))
     assert (vectors_of(embedder, QUERY, dimensions=5) == short).all()
+    assert (vectors_of(embedder, QUERY, output_dimension=5) == short).all()
+
+
+def warning(server, path=EMBEDDINGS, **body):
+    return server.http.post(path, json=body).raise_for_status().headers.get("lucebox-warning")
+
+
+def test_fields_without_effect_draw_a_warning(embedder, reranker):
+    assert "add_special_tokens" in warning(embedder, input="a", add_special_tokens=False)
+    assert "rank_fields" in warning(reranker, RERANK, query="a", documents=[], rank_fields=["b"])
 
 
 def test_the_models_own_ids_are_taken_as_they_are(embedder):
@@ -79,8 +91,20 @@ def test_openais_ids_become_text_and_the_client_is_told(embedder, encoding):
     texts = [QUERY, LONG[:120]]
     ids = [encoding.encode(text) for text in texts]
     assert (vectors_of(embedder, ids) == vectors_of(embedder, texts)).all()
-    headers = embedder.http.post(EMBEDDINGS, json={"input": ids}).headers
-    assert "cl100k_base" in headers["lucebox-warning"]
+    assert "read as OpenAI's" in warning(embedder, input=ids)
+
+
+def test_own_ids_that_may_be_openais_draw_a_warning(embedder, encoding, monkeypatch):
+    own = pooling.wordpiece().encode(QUERY).ids
+    other = encoding.encode(QUERY)
+    assert "though they may be OpenAI's" in warning(embedder, input=own)
+    assert "read as OpenAI's" in warning(embedder, input=[own, other])
+
+    # A real BERT's first token cannot start any text of OpenAI's.
+    assert not openai_tokens.may_be_openai_tokens([101, 7592, 102])
+    monkeypatch.setattr(openai_tokens, "CONTINUATION_TOKENS", own[:1])
+    assert warning(embedder, input=own) is None
+    assert "only some of these" in refusal(embedder, EMBEDDINGS, input=[own, other])
 
 
 @pytest.mark.parametrize("ids", [list(b"where is it"), [5000]], ids=["other merges", "unknown"])
@@ -98,7 +122,7 @@ def test_long_input_is_refused_unless_truncation_is_asked_for(embedder, reranker
     error = embedder.post(EMBEDDINGS, 400, input=["a", LONG])["error"]
     assert error["code"] == "context_length_exceeded"
     assert "128 tokens, but input.1 takes" in error["message"]
-    assert "documents.0" in refusal(reranker, RERANK, query="a", documents=[LONG])
+    assert "query with documents.0" in refusal(reranker, RERANK, query=LONG, documents=["a"])
     (cut,) = vectors_of(embedder, LONG, truncate=True)
     assert cut == pytest.approx(EXPECTED["bert"][-1], abs=5e-3)
     assert (vectors_of(embedder, LONG * 200, truncate_prompt_tokens=-1) == cut).all()
@@ -120,6 +144,7 @@ def test_long_input_is_refused_unless_truncation_is_asked_for(embedder, reranker
         ({"input": "a", "encoding_format": "int8"}, "encoding_format"),
         ({"input": "a", "prompt_name": "query"}, "prompts are: none"),
         ({"input": "a", "truncate_prompt_tokens": 2}, "no room for text"),
+        ({"input": "a", "truncate_prompt_tokens": 0}, "no room for text"),
         ({"input": "a", "truncation_direction": "Left"}, "truncation_direction"),
     ],
 )
@@ -179,6 +204,12 @@ def test_the_wrong_kind_of_model_says_what_to_do(embedder, reranker, server):
     assert "serve cross-encoder/" in refusal(embedder, RERANK)
     assert "is a reranking model" in refusal(reranker, EMBEDDINGS)
     assert "serve sentence-transformers/" in refusal(server, EMBEDDINGS, input="a")
+
+
+def test_smoke_checks_the_route_that_the_model_has(embedder, reranker):
+    assert list(run_smoke_test(Client(embedder.url)))[1:] == ["embedding: 64 dimensions"]
+    (score,) = scores_of(reranker, "Light", ["A lamp"])
+    assert list(run_smoke_test(Client(reranker.url)))[1:] == [f"rerank: a score of {score:.2f}"]
 
 
 def test_models_list_their_abilities(embedder, reranker, server):

@@ -1,5 +1,6 @@
 """What the loader, the runtime and the routes know of a pooling model, whatever its family."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -17,20 +18,29 @@ class PositionTables:
     """BERT's embeddings of positions and token types, which a row takes as its input vector."""
 
     positions: Tensor
-    first_position: int  # RoBERTa's table starts with rows for padding.
     types: Tensor
+    # RoBERTa counts positions from after this id. The token itself is not counted, even in a text.
+    pad_token: int | None
 
-    def vectors(self, length: int, second_start: int | None) -> Floats:
+    @property
+    def max_positions(self) -> int:
+        return self.positions.rows - (0 if self.pad_token is None else self.pad_token + 1)
+
+    def vectors(self, tokens: Sequence[int], second_start: int | None) -> Floats:
         """From `second_start` on, tokens are of the second type."""
         positions, types = self._arrays
-        token_types = np.zeros(length, np.intp)
+        token_types = np.zeros(len(tokens), np.intp)
         if second_start is not None:
             token_types[second_start:] = min(1, len(types) - 1)
-        return positions[:length] + types[token_types]
+        rows = np.arange(len(tokens))
+        if self.pad_token is not None:
+            is_counted = np.not_equal(tokens, self.pad_token)
+            rows = self.pad_token + np.where(is_counted, is_counted.cumsum(), 0)
+        return positions[rows] + types[token_types]
 
     @cached_property
     def _arrays(self) -> tuple[Floats, Floats]:
-        return self.positions.to_array()[self.first_position :], self.types.to_array()
+        return self.positions.to_array(), self.types.to_array()
 
 
 class RerankPrompt(NamedTuple):
@@ -78,7 +88,7 @@ class PoolingGraph:
         """Reads the weights that stay on the host, so that no request touches the files."""
         self.head(np.zeros((1, self.head.hidden_size), np.float32))
         if self.position_tables:
-            self.position_tables.vectors(1, None)
+            self.position_tables.vectors([0], None)
 
 
 def score_activation(checkpoint: Checkpoint, files: SentenceFiles) -> str:

@@ -115,9 +115,7 @@ class Bert(Encoder):
 
     def position_tables(self) -> PositionTables:
         config = self.config
-        first_position = 0
-        if self.checkpoint.architecture != "bert":
-            first_position = (config.pad_token_id or 0) + 1
+        pad_token = None if self.checkpoint.architecture == "bert" else config.pad_token_id or 0
         positions = self.weight(
             "embeddings.position_embeddings", config.max_position_embeddings, config.hidden_size
         )
@@ -125,7 +123,7 @@ class Bert(Encoder):
         stored = self.checkpoint.tensors.get("embeddings.token_type_embeddings.weight")
         n_types = stored.rows if stored else 1
         types = self.weight("embeddings.token_type_embeddings", n_types, config.hidden_size)
-        return PositionTables(positions, first_position, types)
+        return PositionTables(positions, types, pad_token)
 
     def classifier(self) -> Head:
         checkpoint = self.checkpoint
@@ -162,7 +160,7 @@ def build(checkpoint: Checkpoint, files: SentenceFiles) -> PoolingGraph:
         settings=files.settings,
         layers=bert.config.num_hidden_layers,
         vocab_size=bert.config.vocab_size,
-        max_positions=tables.positions.rows - tables.first_position,
+        max_positions=tables.max_positions,
         position_tables=tables,
         is_pooling_assumed=head is None,
         score_activation=score_activation(checkpoint, files) if is_reranker else None,

@@ -1,5 +1,6 @@
 """Qwen3-Embedding and Qwen3-Reranker, which read the last token of Qwen3's own network."""
 
+import re
 from dataclasses import replace
 from typing import Literal
 
@@ -7,7 +8,6 @@ import numpy as np
 from pydantic import BaseModel, NonNegativeInt
 
 from lucebox.checkpoint import Checkpoint, Layout
-from lucebox.checkpoint.file_names import words_of
 from lucebox.checkpoint.sentence_files import SentenceFiles
 from lucebox.engine import Tensor, WeightType
 from lucebox.models.pooling.base import (
@@ -20,6 +20,8 @@ from lucebox.models.pooling.head import Dense, Floats, Head, gguf_mode, stated_h
 from lucebox.models.qwen import Qwen3
 
 ARCHITECTURE = "qwen3"
+# A chat model may well have either word in its name, or lie in a folder of that name.
+POOLING_NAME = re.compile(r"qwen.?3[-_. ]*(embedding|reranker)", re.IGNORECASE)
 SCORE = "score.weight"
 END_TOKEN = "<|endoftext|>"
 JUDGE = "Judge whether the Document meets the requirements based on the Query and the Instruct"
@@ -52,14 +54,13 @@ class PoolingQwen3(Qwen3):
 
 def task_of(checkpoint: Checkpoint, files: SentenceFiles) -> Literal["embed", "rerank"] | None:
     """Returns None for a model that generates. Only its name tells the original reranker apart."""
-    words = words_of(checkpoint.name)
     if checkpoint.has(SCORE) or files.module("LogitScore"):
         return "rerank"
     if files.module("Pooling") or gguf_mode(checkpoint):
         return "embed"
-    if "reranker" in words:
-        return "rerank"
-    return "embed" if "embedding" in words else None
+    if match := POOLING_NAME.search(checkpoint.name):
+        return "embed" if match[1].lower() == "embedding" else "rerank"
+    return None
 
 
 def build(checkpoint: Checkpoint, files: SentenceFiles) -> PoolingGraph:

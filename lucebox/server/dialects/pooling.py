@@ -22,7 +22,7 @@ from lucebox.errors import RequestError
 from lucebox.models.pooling.head import ACTIVATIONS, Floats, normalized
 from lucebox.retrieval.engine import PoolingEngine
 from lucebox.retrieval.inputs import Limit, check_request_tokens
-from lucebox.retrieval.openai_tokens import ENCODING, decode_openai_tokens
+from lucebox.retrieval.openai_tokens import ENCODING, decode_openai_tokens, may_be_openai_tokens
 from lucebox.runtime.pooling_steps import PoolingInput
 from lucebox.server.dialects.fields import MAX_INT32, RequestModel
 from lucebox.server.dialects.ids import new_id
@@ -30,6 +30,9 @@ from lucebox.server.http.pooling_response import PoolingResponse, count_tokens
 
 MAX_INPUTS = 2048  # This is OpenAI's limit too.
 DECODED_WARNING = f"the ids in input were read as OpenAI's ({ENCODING}), and turned back into text"
+AMBIGUOUS_WARNING = (
+    f"the ids in input were read as this model's own, though they may be OpenAI's ({ENCODING})"
+)
 
 Tokens = Annotated[list[Annotated[StrictInt, Field(ge=0, le=MAX_INT32)]], Field(min_length=1)]
 BATCH = Field(min_length=1, max_length=MAX_INPUTS)
@@ -39,22 +42,25 @@ class PoolingFields(RequestModel):
     model: str | None = None  # Any name means the model that is served.
     truncate: bool = Field(False, validation_alias=AliasChoices("truncate", "truncation"))
     # This is vLLM's way to ask for truncation. With -1, the model's limit applies.
-    truncate_prompt_tokens: Literal[-1] | PositiveInt | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     truncation_direction: Literal["right", "Right"] = "right"
 
     def limit(self, engine: PoolingEngine, field: str) -> Limit:
         context = engine.model.context
         asked = self.truncate_prompt_tokens
-        tokens = min(asked, context) if asked and asked > 0 else context
+        tokens = context if asked is None or asked == -1 else min(asked, context)
         return Limit(tokens, self.truncate or asked is not None, field)
 
 
 class EmbeddingRequest(PoolingFields):
     input: str | Annotated[list[str], BATCH] | Tokens | Annotated[list[Tokens], BATCH]
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: PositiveInt | None = None
+    dimensions: PositiveInt | None = Field(
+        None, validation_alias=AliasChoices("dimensions", "output_dimension")
+    )
     normalize: bool | None = None  # By default, the model's files decide.
     prompt_name: str | None = None
+    add_special_tokens: bool = True
 
     @field_validator("input", mode="before")
     @classmethod
@@ -70,6 +76,10 @@ class EmbeddingRequest(PoolingFields):
         if isinstance(self.input, str) or isinstance(self.input[0], int):
             return [self.input]
         return self.input
+
+    def warnings(self) -> Iterator[str]:
+        if not self.add_special_tokens and isinstance(self.items[0], str):
+            yield "add_special_tokens is ignored: a text always gets the model's special tokens"
 
 
 class TextDocument(RequestModel):
@@ -87,6 +97,7 @@ class RerankRequest(PoolingFields):
     raw_scores: bool | None = None  # By default, the model's files decide.
     instruction: str | None = None
     max_tokens_per_doc: PositiveInt | None = None
+    rank_fields: list[str] = ["text"]
 
     @model_validator(mode="after")
     def _require_one_list(self) -> Self:
@@ -102,6 +113,8 @@ class RerankRequest(PoolingFields):
     def warnings(self) -> Iterator[str]:
         if self.max_tokens_per_doc:
             yield "max_tokens_per_doc is ignored: truncate_prompt_tokens limits each pair"
+        if self.rank_fields != ["text"]:
+            yield "rank_fields is ignored: only a document's text is read"
 
 
 class PoolingUsage(TypedDict):
@@ -177,10 +190,17 @@ def _embedding_inputs(
     items = body.items
     if isinstance(items[0], str):
         return builder.for_texts(items, builder.prompt(body.prompt_name), limit)
-    if all(map(builder.are_own_tokens, items)):
+    own = list(filter(builder.are_own_tokens, items))
+    are_surely_own = not all(map(may_be_openai_tokens, own))
+    if len(own) == len(items):
         if body.prompt_name:
             raise RequestError("prompt_name needs text, and not token ids", "prompt_name")
+        if not are_surely_own:
+            warnings.append(AMBIGUOUS_WARNING)
         return builder.for_tokens(items, limit)
+    if are_surely_own:
+        message = "input: only some of these lists of ids have the model's special tokens around"
+        raise RequestError(f"{message} them: send each with them, and without padding", "input")
     check_request_tokens(sum(map(len, items)), "input")
     texts = decode_openai_tokens(items)
     if texts is None:
