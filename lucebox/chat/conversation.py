@@ -113,6 +113,12 @@ class Conversation:
     def has_reply_format(self) -> bool:
         return self.reply_schema is not None or self.decoding.grammar is not None
 
+    @property
+    def continues_reply(self) -> bool:
+        """Whether the last message is the start of a reply that the model should go on with."""
+        *earlier, last = self.messages
+        return self.continues and bool(earlier) and last.role == "assistant" and not last.calls
+
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:
             raise RequestError(f"tools: a request can have at most {MAX_TOOLS}", "tools")

@@ -10,6 +10,7 @@ from lucebox.chat.compression.compressor import Compressor
 from lucebox.chat.compression.generation import CompressedGeneration
 from lucebox.chat.conversation import Conversation, Decoding
 from lucebox.chat.envelope import resolve
+from lucebox.chat.fim import FimBuilder
 from lucebox.chat.generation import DirectGeneration, Generation
 from lucebox.chat.line_limits import NO_LINE_LIMITS, LineLimits
 from lucebox.chat.prompt import PromptBuilder
@@ -55,7 +56,8 @@ class ChatEngine:
         self._request_builder = RequestBuilder(
             model, settings, self.prompt_builder, self.envelope, self.default_sampling
         )
-        self.fim = self._request_builder.fim
+        self._prompts = self._request_builder.prompts
+        self.fim = FimBuilder(model.tokenizer, model.context, self._prompts.most_counted)
         self._warn_of_ignored_settings()
         self._compressor = None
         if model.scorer:
@@ -64,7 +66,7 @@ class ChatEngine:
                 instance.engine,
                 model.context,
                 self.prompt_builder.encoder,
-                self._request_builder.count_tokens,
+                self._prompts.count_tokens,
                 settings,
             )
 
@@ -98,16 +100,16 @@ class ChatEngine:
 
         Otherwise it stops early, and returns more than `limit` tokens.
         """
-        return self._request_builder.prompt_tokens(conversation, limit)
+        return self._prompts.tokens(conversation, limit)
 
     def count_tokens(self, conversation: Conversation) -> int:
-        return self._request_builder.count_tokens(conversation)
+        return self._prompts.count_tokens(conversation)
 
     def prepare(self, conversation: Conversation, choices: int = 1) -> Generation:
         """Raises for any fault of the request now, while a status can still be sent."""
         builder = self._request_builder
         if self._compressor:
-            prompt = builder.prompt_tokens(conversation)
+            prompt = self._prompts.tokens(conversation)
             if plan := self._compressor.plan(conversation, prompt):
                 # The shortest form has every fault that the result will have.
                 warnings = builder.for_chat(plan.shortest_conversation).warnings

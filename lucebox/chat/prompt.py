@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,19 +11,14 @@ from lucebox.chat.attachments import MARK, Attachments, expand_marks, without_ma
 from lucebox.chat.cards import ModelCard
 from lucebox.chat.conversation import Conversation, Message, Tool, ToolCall
 from lucebox.chat.encoder import PromptEncoder
+from lucebox.chat.prompt_ending import PromptEnding
+from lucebox.chat.sent_replies import with_reasoning_apart
 from lucebox.chat.templates.format_detection import choose_call_format
 from lucebox.chat.templates.loading import load_templates
 from lucebox.chat.templates.template import tool_dict
 from lucebox.chat.templates.template_adapter import TemplateAdapter
 from lucebox.chat.templates.thinking_variables import ThinkingVariables
-from lucebox.chat.thinking import (
-    TAIL_CHARACTERS,
-    Phase,
-    ReasoningParser,
-    ThinkingMarkers,
-    framing_of,
-    markers_for,
-)
+from lucebox.chat.thinking import Phase, ThinkingMarkers, framing_of, markers_for
 from lucebox.chat.token_history import ConversationHash, TokenHistory, TurnBoundary
 from lucebox.chat.tools import call_format_named
 from lucebox.checkpoint import Tokenizer
@@ -34,7 +29,6 @@ from lucebox.models import ChatDefaults
 from lucebox.runtime.cache.disk_store import DiskStore
 from lucebox.runtime.images import ImageTokens
 from lucebox.settings import Effort, Settings
-from lucebox.timeshare import cooperate
 
 
 @dataclass(frozen=True)
@@ -70,12 +64,12 @@ class PromptBuilder:
         self.markers: ThinkingMarkers | None = markers_for(
             plain_template.source, card.thinking_marker
         )
-        self._framing = framing_of(self.markers)
+        framing = framing_of(self.markers)
         self._thinking_variables = ThinkingVariables(plain_template)
         distinct_sources = list(dict.fromkeys([plain_template.source, tools_template.source]))
 
         choice = choose_call_format(
-            tools_template, tokenizer.added_tokens, self._framing, settings.tool_format
+            tools_template, tokenizer.added_tokens, framing, settings.tool_format
         )
         if not choice.is_readable:
             warn(choice.warning())
@@ -91,24 +85,16 @@ class PromptBuilder:
         self.template_renders_tools = self._tools_adapter.caps.tools
         # As in "Assistant: Hello". Where the tokenizer adds that space itself, it needs no help.
         self.spaces_replies = self._plain_adapter.caps.spaced_reply and not tokenizer.prefixes_text
+        self._ending = PromptEnding(self.markers, defaults, spaces_replies=self.spaces_replies)
         self._reserved_variables = {"messages", "tools", "add_generation_prompt"}
         self._reserved_variables.update(tokenizer.named_tokens)
 
-        markup = [
-            *distinct_sources,
-            *self.call_format.markers,
-            *self._framing.markers,
-            image_marker,
-        ]
+        markup = [*distinct_sources, *self.call_format.markers, *framing.markers, image_marker]
         if self.markers:
             markup += [self.markers.opener, self.markers.closer]
         self.encoder = PromptEncoder(tokenizer, "".join(markup))
 
-        self._empty_block = defaults.empty_thinking_block
-        if self._empty_block and self._empty_block.needs_thinking_template and not self.markers:
-            self._empty_block = None
-
-        self._turn_boundary = TurnBoundary(tokenizer, self._framing.message_ends)
+        self._turn_boundary = TurnBoundary(tokenizer, framing.message_ends)
         self.token_history: TokenHistory | None = None
         if settings.raw_frontier:
             disk = None
@@ -135,9 +121,9 @@ class PromptBuilder:
         """
         if self._chat_error:
             raise RequestError(self._chat_error)
-        messages = [self._split_inline_reasoning(message) for message in conversation.messages]
+        messages = [with_reasoning_apart(each, self.markers) for each in conversation.messages]
         reply_start = ""
-        if continues_reply(conversation):
+        if conversation.continues_reply:
             begun = messages.pop().content
             reply_start = self.encoder.escape_special_tokens(without_marks(begun))
             if marks := MARK.findall(begun):  # No template sees the start of a reply.
@@ -163,7 +149,7 @@ class PromptBuilder:
         text = self._render(messages, conversation.tools, variables)
 
         def finish(known_tokens: "array[int]", text: str) -> Prompt:
-            text, phase = self._with_ending(text, reply_start, thinking)
+            text, phase = self._ending.added_to(text, reply_start, thinking=thinking)
             attachments = conversation.attachments
             return self._prompt(known_tokens, text, attachments, conversation_hash, phase, limit)
 
@@ -204,7 +190,7 @@ class PromptBuilder:
             return  # The adapter will split this reply into turns, which its ids do not match.
         if reply.calls and caps.shows_call_ids:
             return  # The results will name ids that the model did not write.
-        answered = prompt.conversation_hash.extended([self._split_inline_reasoning(reply)])
+        answered = prompt.conversation_hash.extended([with_reasoning_apart(reply, self.markers)])
         self.token_history.put(answered, prompt.tokens + array("i", generated))
 
     def _template_variables(
@@ -232,25 +218,6 @@ class PromptBuilder:
         escaped_tools = escape(self._tools_adapter.fit_tools(tools))
         return self._tools_adapter.render(escaped_messages, escaped_tools, escaped_variables)
 
-    def _with_ending(self, text: str, reply_start: str, thinking: bool) -> tuple[str, Phase]:
-        """Makes the rendered text's end agree with `thinking`, and adds the start of the reply."""
-        if self._empty_block and not thinking and _ends_with(text, self._empty_block.header):
-            text = text.rstrip() + self._empty_block.text
-        phase = Phase.REPLY
-        if self.markers:
-            phase = self.markers.phase_after(text)
-            if phase is Phase.THINKING and not thinking:  # This template always opens the block.
-                text += f"{self.markers.closer}\n\n"
-                phase = Phase.UNDECIDED
-            elif self.markers.needs_empty_block and not thinking:
-                text += self.markers.opener + self.markers.closer
-        if reply_start:
-            text += self._framing.answer_header
-            if self.spaces_replies:
-                reply_start = " " + reply_start.removeprefix(" ")
-            phase = Phase.REPLY
-        return text + reply_start, phase
-
     def _prompt(
         self,
         history_tokens: "array[int]",
@@ -267,20 +234,8 @@ class PromptBuilder:
             attachments=attachments,
             conversation_hash=conversation_hash,
             phase=phase,
-            follows_thinking=self.markers is not None and _ends_with(text, self.markers.closer),
+            follows_thinking=self._ending.follows_thinking(text),
         )
-
-    def _split_inline_reasoning(self, message: Message) -> Message:
-        """Some clients send reasoning back in the content, where escaping would hide it."""
-        if message.role != "assistant" or not self.markers:
-            return message
-        cooperate()
-        parser = ReasoningParser(self.markers, Phase.UNDECIDED)
-        inline_reasoning, content = parser.feed(message.content)
-        if not parser.opened or parser.is_thinking:
-            return message
-        reasoning = message.reasoning or inline_reasoning.strip("\n")
-        return replace(message, content=content.lstrip("\n"), reasoning=reasoning)
 
     def _escape_message(self, message: Message) -> Message:
         escape = self.encoder.escape_special_tokens
@@ -291,16 +246,10 @@ class PromptBuilder:
         return Message(
             role=message.role,
             content=escape(message.content),
-            reasoning=escape(without_marks(message.reasoning)),
+            reasoning=escape(message.reasoning),
             calls=calls,
             call_id=escape(message.call_id),
         )
-
-
-def continues_reply(conversation: Conversation) -> bool:
-    """Returns whether the last message is the start of a reply that the model should go on with."""
-    *earlier, last = conversation.messages
-    return conversation.continues and bool(earlier) and last.role == "assistant" and not last.calls
 
 
 def _index_after_last_reply(messages: Sequence[Message]) -> int:
@@ -308,7 +257,3 @@ def _index_after_last_reply(messages: Sequence[Message]) -> int:
         if messages[index].role == "assistant":
             return index + 1
     return 0
-
-
-def _ends_with(text: str, ending: str) -> bool:
-    return text[-TAIL_CHARACTERS:].rstrip().endswith(ending)

@@ -1,19 +1,15 @@
 """Turns a conversation or a bare prompt into a request, with budgets and defaults applied."""
 
-import logging
 import secrets
-from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
-from typing import NamedTuple
 
-from lucebox.chat.attachments import Attachments, blaming_field, without_marks
+from lucebox.chat.attachments import Attachments, blaming_field
 from lucebox.chat.bans import token_bans
 from lucebox.chat.conversation import Conversation, Decoding
-from lucebox.chat.envelope import Budget, Envelope
-from lucebox.chat.fim import FimBuilder, branch_points
+from lucebox.chat.envelope import Envelope
+from lucebox.chat.fim import branch_points
 from lucebox.chat.framing import ONE_MESSAGE
 from lucebox.chat.grammar.client_grammar import as_lark
 from lucebox.chat.grammar.grammars import (
@@ -26,35 +22,21 @@ from lucebox.chat.grammar.grammars import (
 from lucebox.chat.grammar.lark import Grammar
 from lucebox.chat.grammar.matcher import GrammarCompiler, GrammarMatcher, mask_without
 from lucebox.chat.output_form import OutputForm
-from lucebox.chat.prompt import Prompt, PromptBuilder, continues_reply
+from lucebox.chat.prompt import PromptBuilder
+from lucebox.chat.prompt_budget import PromptBudgeter
 from lucebox.chat.request import GenerationRequest
 from lucebox.chat.thinking import Phase, framing_of
 from lucebox.chat.thinking_policy import ThinkingPolicy
-from lucebox.checkpoint.tokenizer import NO_LIMIT, take_tokens
+from lucebox.checkpoint.tokenizer import take_tokens
 from lucebox.engine import Sampling
-from lucebox.errors import ContextOverflowError, RequestError
+from lucebox.errors import RequestError
 from lucebox.loader.model import Model
 from lucebox.models import family_of
 from lucebox.runtime.images import PromptImage
 from lucebox.settings import Settings
 from lucebox.timeshare import cooperate
 
-REPLY_SHARE = 8  # old reasoning may not push a prompt into the last eighth of the context
-# Claude Code drops as many tokens as a refusal says are too many, so a near miss is counted whole.
-CONTEXTS_COUNTED = 2
-LEAST_TOKENS_COUNTED = 16384
-# Each escape makes the text 30 characters longer.
-FEW_ESCAPES = 50_000
-MAX_ESCAPES = 500_000
 SEED_BITS = 63  # so that adding a choice's number cannot overflow
-
-log = logging.getLogger(__name__)
-
-
-class _BudgetedPrompt(NamedTuple):
-    prompt: Prompt
-    budget: Budget
-    is_thinking_on: bool
 
 
 class RequestBuilder:
@@ -74,8 +56,6 @@ class RequestBuilder:
         self._tokenizer = tokenizer
         self._context = model.context
         self._vision = model.vision
-        self._most_counted = max(CONTEXTS_COUNTED * model.context, LEAST_TOKENS_COUNTED)
-        self.fim = FimBuilder(tokenizer, model.context, self._most_counted)
         self._vocab_size = model.config.vocab_size
         self._settings = settings
         self._prompt_builder = prompt_builder
@@ -83,6 +63,9 @@ class RequestBuilder:
         self._default_sampling = default_sampling
         self._thinking = ThinkingPolicy(
             markers, tokenizer, envelope, family_of(model.checkpoint).chat, settings
+        )
+        self.prompts = PromptBudgeter(
+            tokenizer, model.context, prompt_builder, envelope, self._thinking
         )
 
         self._hidden_tokens = tokenizer.special_tokens | tokenizer.stop_tokens
@@ -100,16 +83,6 @@ class RequestBuilder:
             tokenizer, self._vocab_size, self._hidden_tokens - self._call_tokens
         )
 
-    def prompt_tokens(self, conversation: Conversation, limit: int = NO_LIMIT) -> "array[int]":
-        """For a prompt of more than `limit` tokens, the result is only sure to be longer too."""
-        has_grammar = needs_grammar(conversation, callable_tools(conversation))
-        if tokens := self._check_before_escaping(conversation, limit):
-            return tokens
-        return self._budgeted_prompt(conversation, has_grammar, limit).prompt.tokens
-
-    def count_tokens(self, conversation: Conversation) -> int:
-        return len(self.prompt_tokens(conversation))
-
     def for_chat(self, conversation: Conversation) -> GenerationRequest:
         conflict = conflict_warning(
             conversation.decoding.grammar,
@@ -124,11 +97,7 @@ class RequestBuilder:
         call_format = self._prompt_builder.call_format
         tools = callable_tools(conversation)
         has_grammar = needs_grammar(conversation, tools)
-        if tokens := self._check_before_escaping(conversation, self._most_counted):
-            raise self._overflow_error(tokens)
-        prompt, budget, is_thinking_on = self._budgeted_prompt(
-            conversation, has_grammar, self._most_counted
-        )
+        prompt, budget, is_thinking_on = self.prompts.for_request(conversation, has_grammar)
         decoding = conversation.decoding
         max_tokens = 0 if decoding.max_tokens == 0 else budget.total
         request = self._request(
@@ -140,7 +109,7 @@ class RequestBuilder:
 
         # A grammar applies from the first token unless a thinking block is known to be open.
         phase = Phase.REPLY if grammar and prompt.phase is Phase.UNDECIDED else prompt.phase
-        starts_text = not continues_reply(conversation) and not prompt.text[-1:].isspace()
+        starts_text = not conversation.continues_reply and not prompt.text[-1:].isspace()
         writes_space = self._tokenizer.prefixes_text or self._prompt_builder.spaces_replies
         form = OutputForm(
             stop=conversation.decoding.stop,
@@ -181,7 +150,7 @@ class RequestBuilder:
         tokens: Sequence[int]
         if isinstance(prompt, str):
             pieces = self._tokenizer.encode_lazily(prompt, add_bos=True)
-            tokens = take_tokens(pieces, self._most_counted)
+            tokens = take_tokens(pieces, self.prompts.most_counted)
         else:
             tokens = prompt
         max_tokens = self._envelope.total(decoding.max_tokens, self._context - len(tokens))
@@ -215,69 +184,13 @@ class RequestBuilder:
         field = decoding.grammar.field if decoding.grammar else None
         return self._grammars.compile(grammar.text, field)
 
-    def _check_before_escaping(self, conversation: Conversation, limit: int) -> "array[int] | None":
-        """Returns tokens of the messages if they pass `limit`, and escaping them would be dear."""
-        escapes = self._prompt_builder.encoder.count_escapes(conversation.texts())
-        if escapes > FEW_ESCAPES and limit < NO_LIMIT:
-            contents = (without_marks(message.content).strip() for message in conversation.messages)
-            encode = partial(self._tokenizer.encode_lazily, plain=True)
-            tokens = take_tokens(chain.from_iterable(map(encode, contents)), limit)
-            if len(tokens) > limit:
-                return tokens
-        if escapes > MAX_ESCAPES:
-            message = f"the prompt has over {MAX_ESCAPES} characters that may begin a control token"
-            raise RequestError(message, status=413)
-        return None
-
-    def _overflow_error(self, tokens: Sequence[int]) -> ContextOverflowError:
-        is_whole_count = len(tokens) <= self._most_counted
-        return ContextOverflowError(len(tokens), self._context, is_whole_count=is_whole_count)
-
-    def _budgeted_prompt(
-        self, conversation: Conversation, has_grammar: bool, limit: int
-    ) -> _BudgetedPrompt:
-        """Renders the prompt with thinking on if that is wanted and leaves room to think."""
-        if not conversation.messages:
-            raise RequestError("the conversation has no messages", "messages")
-        if conversation.has_reply_format or conversation.tool_choice.mode == "required":
-            conversation = replace(conversation, continues=False)  # its grammar starts afresh
-        requested = self._thinking.resolve(conversation)
-        longest = self._context - self._context // REPLY_SHARE
-        build = partial(self._prompt_builder.build, conversation, room=longest, limit=limit)
-        # A request for no tokens warms the cache, so it needs the prompt of one that has room.
-        max_tokens = conversation.decoding.max_tokens or None
-
-        def budget_after(prompt: Prompt) -> Budget:
-            room = max(0, self._context - len(prompt.tokens))
-            total = self._envelope.total(max_tokens, room)
-            return self._envelope.budget(requested, total)
-
-        if requested.enabled:
-            prompt = build(thinking=True, effort=requested.effort)
-            budget = budget_after(prompt)
-            if len(prompt.tokens) > limit:
-                return _BudgetedPrompt(prompt, budget, is_thinking_on=False)
-            preamble = self._thinking.preamble(budget)
-            # A grammar must know where the reply starts.
-            if preamble or has_grammar or self._thinking.needs_opening:
-                prompt = self._prompt_builder.open_thinking_block(prompt, preamble)
-                budget = budget_after(prompt)
-            if budget.allows_thinking:
-                if requested.budget is not None and requested.budget > budget.thinking:
-                    log.info(
-                        "a thinking budget of %d is cut to %d", requested.budget, budget.thinking
-                    )
-                return _BudgetedPrompt(prompt, budget, is_thinking_on=True)
-        prompt = build(thinking=False)
-        return _BudgetedPrompt(prompt, budget_after(prompt), is_thinking_on=False)
-
     def _request(
         self, prompt: Sequence[int], decoding: Decoding, max_tokens: int, *, has_keys: bool = False
     ) -> GenerationRequest:
         if not prompt:
             raise RequestError("the prompt is empty", "prompt")
         if len(prompt) >= self._context:
-            raise self._overflow_error(prompt)
+            raise self.prompts.overflow_error(prompt)
         overrides = {"seed": secrets.randbits(SEED_BITS), **decoding.sampling}
         sampling = replace(self._default_sampling, **overrides)
         token_ids: dict[str, Collection[int]] = {

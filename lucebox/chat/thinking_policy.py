@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from lucebox.chat.conversation import Conversation, Thinking
 from lucebox.chat.envelope import Budget, Envelope
-from lucebox.chat.prompt import continues_reply
 from lucebox.chat.thinking import ThinkingMarkers
 from lucebox.chat.thinking_closer import ClosePlan
 from lucebox.checkpoint import Tokenizer
@@ -45,7 +44,7 @@ class ThinkingPolicy:
     def resolve(self, conversation: Conversation) -> Thinking:
         """Returns what the request asked for, completed by the server's defaults."""
         requested = conversation.thinking
-        if not self._markers or continues_reply(conversation):
+        if not self._markers or conversation.continues_reply:
             return replace(requested, enabled=False)
         if requested.enabled is not None:
             return requested

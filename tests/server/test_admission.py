@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from lucebox import timeshare
-from lucebox.chat import generation, request_builder
+from lucebox.chat import generation, prompt_budget
 from lucebox.chat.grammar import sandbox
 from lucebox.checkpoint import tokenizer
 from lucebox.errors import RequestError
@@ -92,7 +92,7 @@ def test_a_refused_prompt_leaves_its_later_count_whole(server, tokenised):
 def test_markup_is_refused_before_escaping_multiplies_it(server, monkeypatch):
     encoder = server.chat_engine.prompt_builder.encoder
     monkeypatch.setattr(encoder, "escape_special_tokens", lambda _: 1 / 0)
-    turns = user("<" * (request_builder.MAX_ESCAPES + 1))
+    turns = user("<" * (prompt_budget.MAX_ESCAPES + 1))
     assert server.chat(messages=turns, status=400)["error"]["code"] == "context_length_exceeded"
     error = server.post(COUNT_TOKENS, status=413, messages=turns)["error"]
     assert "500000 characters that may begin a control token" in error["message"]

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from lucebox.chat.conversation import Conversation, Message
 from lucebox.chat.engine import ChatEngine
-from lucebox.chat.request_builder import REPLY_SHARE
+from lucebox.chat.prompt_budget import REPLY_SHARE
 
 # Turns are dropped a quarter of the room at a time, counted from the conversation's start. The
 # next requests are then cut at the same place, and find their prompt in the prefix cache.
