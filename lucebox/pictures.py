@@ -18,6 +18,7 @@ from lucebox.timeshare import stand_aside
 
 MAX_FILE_BYTES = 32 << 20
 MAX_PIXELS = 52_000_000  # A phone's camera of 50 megapixels gives a little more than that.
+MAX_SIDE = 65_535  # JPEG allows no more, and scaling takes 50 bytes for each pixel of a side.
 MAX_JPEG_SCANS = 1000  # Each is a pass over all pixels, and encoders write about ten.
 MAX_REMEMBERED_FILES = 1 << 15
 MAX_WAITING_PICTURES = 256  # These have been decoded for their check, and not yet been encoded.
@@ -45,6 +46,8 @@ SIDEWAYS_TURNS = [TURNS[orientation] for orientation in (5, 6, 7, 8)]
 
 # Editors write more than Pillow's 1 MiB of history. Its limit on the sum of all text still holds.
 PngImagePlugin.MAX_TEXT_CHUNK = 16 << 20
+# malloc gives a photo back to the system if it is one block, but would keep Pillow's usual 16 MiB.
+Image.core.set_block_size(256 << 20)  # type: ignore[attr-defined]
 
 
 class Size(NamedTuple):
@@ -58,7 +61,7 @@ class _Header(NamedTuple):
     media_type: str
 
 
-# One file is open at a time, since decoding takes up to 12 bytes for each pixel.
+# One file is open at a time, since decoding takes up to 16 bytes for each pixel.
 _decoder_lock = threading.Lock()
 _cache_lock = threading.Lock()
 _sound_files: LRUCache[bytes, _Header] = LRUCache(MAX_REMEMBERED_FILES)  # by digest
@@ -92,35 +95,43 @@ class Picture:
         return self._header.media_type
 
     def check(self) -> None:
-        """Decodes a file that was never seen before, and keeps its pixels for `decode`."""
+        """Decodes a file that was never seen before, and keeps its pixels for `decode`.
+
+        Pixels that find no room would be decoded twice, so then `decode` is the file's only check.
+        """
         if _known_header(self.digest):
             return
         with _decoding():
-            if not _known_header(self.digest):  # Another request may have had the same file.
-                self._remember(self._read_pixels())
+            # Another request may have had the same file.
+            if not _known_header(self.digest) and _has_room_for(self):
+                pixels = self._read_pixels()
+                with _cache_lock:
+                    _waiting_pixels[self] = pixels
 
     def decode(self) -> Image.Image:
         """Returns its pixels as RGB, upright and on white. Of an animation it takes the start."""
+        with _decoding(f"the image of {len(self.data)} bytes"):
+            with _cache_lock:
+                pixels = _waiting_pixels.pop(self, None)
+            return self._read_pixels() if pixels is None else pixels
+
+    def drop_pixels(self) -> None:
+        """Whoever keeps a picture beyond its request calls this."""
         with _cache_lock:
-            pixels = _waiting_pixels.pop(self, None)
-        if pixels is not None:
-            return pixels
-        with _decoding():
-            return self._read_pixels()
+            _waiting_pixels.pop(self, None)
 
     def _read_pixels(self) -> Image.Image:
         pixels = _as_rgb(_open(self.data))
-        return pixels if self._header.turn is None else pixels.transpose(self._header.turn)
-
-    def _remember(self, pixels: Image.Image) -> None:
         with _cache_lock:
             _sound_files[self.digest] = self._header
-            _waiting_pixels[self] = pixels
-            room = MAX_WAITING_PIXELS
-            for age, picture in enumerate(reversed(list(_waiting_pixels))):
-                room -= picture.size.width * picture.size.height
-                if room < 0 or age >= MAX_WAITING_PICTURES:
-                    del _waiting_pixels[picture]
+        return pixels if self._header.turn is None else pixels.transpose(self._header.turn)
+
+
+def _has_room_for(picture: Picture) -> bool:
+    with _cache_lock:
+        sizes = [each.size for each in (*_waiting_pixels, picture)]
+    pixel_count = sum(width * height for width, height in sizes)
+    return len(sizes) <= MAX_WAITING_PICTURES and pixel_count <= MAX_WAITING_PIXELS
 
 
 def _known_header(digest: bytes) -> _Header | None:
@@ -129,7 +140,7 @@ def _known_header(digest: bytes) -> _Header | None:
 
 
 @contextmanager
-def _decoding() -> Iterator[None]:
+def _decoding(subject: str = "the image") -> Iterator[None]:
     """Waits for the decoder, and puts its failures down to the file."""
     stand_aside()
     # Pillow warns of odd metadata and of large sizes, neither of which is news for the log.
@@ -143,7 +154,7 @@ def _decoding() -> Iterator[None]:
         except UnidentifiedImageError:
             raise RequestError(f"the data is no {FORMAT_NAMES} image, or is damaged") from None
         except Exception as error:  # Pillow's readers raise errors of many types.
-            raise RequestError(f"the image is damaged: {error}") from None
+            raise RequestError(f"{subject} is damaged: {error}") from None
 
 
 def _too_many_pixels_error() -> RequestError:
@@ -160,6 +171,8 @@ def _read_header(data: bytes) -> _Header:
         width, height = image.size
         if width * height > MAX_PIXELS:
             raise _too_many_pixels_error()
+        if max(width, height) > MAX_SIDE:
+            raise RequestError(f"a side of the image has more than {MAX_SIDE} pixels", status=413)
         # Cameras add a preview or a depth map to a JPEG, which then has a format name of its own.
         name = "JPEG" if image.format == "MPO" else str(image.format)
         if name == "JPEG" and data.count(JPEG_SCAN) > MAX_JPEG_SCANS:

@@ -3,6 +3,7 @@
 import struct
 import zlib
 from io import BytesIO
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pytest
@@ -160,14 +161,30 @@ def test_the_file_and_its_scans_are_bounded(monkeypatch):
         Picture.from_file(saved(image(), "JPEG", progressive=True))
 
 
-def test_a_check_leaves_its_pixels_within_a_bound_and_with_their_picture(monkeypatch):
-    monkeypatch.setattr(pictures, "MAX_WAITING_PIXELS", 2 * 7 * 11)
+def test_a_side_is_bounded():
+    assert Picture.from_file(saved(Image.new("1", (65_535, 1)))).size == (65_535, 1)
+    for size in ((65_536, 1), (1, 65_536)):
+        with pytest.raises(RequestError, match="a side of the image has more than 65535"):
+            Picture.from_file(saved(Image.new("1", size)))
+
+
+@pytest.mark.parametrize(("bound", "room"), [("PIXELS", 2 * 7 * 11), ("PICTURES", 2)])
+def test_a_file_is_decoded_once_whether_its_pixels_can_wait_or_not(monkeypatch, bound, room):
+    monkeypatch.setattr(pictures, f"MAX_WAITING_{bound}", room)
+    monkeypatch.setattr(pictures, "_waiting_pixels", WeakKeyDictionary())
+    seeds = range(room, room + 3)
     decoded = count_decodes(monkeypatch)
-    oldest, second, third = (Picture.from_file(image_file(7, 11, seed)) for seed in range(3))
-    for picture in (oldest, second, third, oldest):
+    sent = [Picture.from_file(image_file(7, 11, seed)) for seed in seeds]
+    for picture in sent * 2:
         picture.check()
-    assert second.decode().tobytes() == image(7, 11, 1).tobytes() and len(decoded) == 3
-    assert oldest.decode().tobytes() == image(7, 11, 0).tobytes() and len(decoded) == 4
+    assert len(decoded) == 2
+    assert [each.decode().tobytes() for each in sent] == [image(7, 11, s).tobytes() for s in seeds]
+    for picture in sent:
+        picture.check()
+    assert len(decoded) == 3
+
+    unused = Picture.from_file(image_file(7, 11, seeds.stop))
+    unused.check()
     assert len(pictures._waiting_pixels) == 1
-    del third
+    del unused
     assert not pictures._waiting_pixels

@@ -131,6 +131,8 @@ def _saver(
     def save(response: api.ResponseObject, reply: list[api.OutputItem]) -> None:
         next_history = carried_over + stored_items(map(read_item, reply))
         stored = StoredResponse(stored_json(response), input_items, next_history, pictures)
+        for picture in pictures:
+            picture.drop_pixels()
         store.put(response["id"], stored)
 
     return save
