@@ -6,10 +6,12 @@ from itertools import count
 
 import pytest
 
+from lucebox import pictures
 from lucebox.chat.compression.chunks import GAP
 from lucebox.loader.model import load_model
 from lucebox.server.dialects import images
 from lucebox.server.dialects.responses import store
+from lucebox.server.http import warnings
 from lucebox.settings import load_settings
 from support import gemma_vision, tiny, vendors, vision
 from support.compression import FACT, QUESTION, compressing_server, document, kept_tokens
@@ -184,6 +186,64 @@ def test_a_fault_names_its_field_before_any_stream(seeing, server, path, url, fa
     assert "image content is replaced" in blind.headers["lucebox-warning"]
 
 
+@pytest.mark.parametrize("path", PATHS)
+def test_damage_that_only_the_tower_finds_fails_its_own_request(seeing, path, monkeypatch):
+    monkeypatch.setattr(pictures, "MAX_WAITING_PICTURES", 0)
+    file = new_file()[:-100]
+    request = body(path, asking(path, new_file(), file))
+    fault = f"the image of {len(file)} bytes is damaged"
+    assert fault in seeing.post(path, 400, **request)["error"]["message"]
+    assert fault in json.dumps(seeing.stream(path, **request)[-2:])
+    assert answer(seeing, path, asking(path, new_file()))[0] == "Noise."
+
+
+def test_only_the_log_says_why_a_model_has_no_vision(server, caplog):
+    warnings._recently_logged.clear()
+    server.model.says("Pardon?")
+    response = server.http.post(CHAT, json={"messages": asking(CHAT, new_file())})
+    warning = "image content is replaced by a placeholder: the model reads only text"
+    assert response.headers["lucebox-warning"] == warning
+    assert f"{warning} ({server.chat_engine.model.no_vision.reason})" in caplog.messages
+
+
+def test_a_picture_in_reasoning_is_shown_with_its_reply(seeing):
+    file = new_file()
+    thought = {"type": "reasoning", "summary": [], "content": parts(RESPONSES, "Hm", file)}
+    reply = {"role": "assistant", "content": "Yes"}
+    seeing.post(RESPONSES, input=[*user("Hi"), thought, reply, *user("More")])
+    before, shown, after = outline(seeing)
+    assert before.endswith("Assistant:") and shown == file and after.startswith("Yes")
+
+
+def test_a_hosted_tools_drawing_in_another_format_gets_a_placeholder(seeing):
+    drawing = {"url": f"data:image/svg+xml;base64,{base64.b64encode(b'<svg/>').decode()}"}
+    item = {"type": "code_interpreter_call", "id": "i", "outputs": [drawing]}
+    response = seeing.http.post(RESPONSES, json={"input": [*user("Hi"), item]})
+    assert "media in code_interpreter_call is replaced" in response.headers["lucebox-warning"]
+
+
+def test_a_stored_response_keeps_no_pixels(smolvlm):
+    with scripted(smolvlm, prefix_cache_budget=1 << 24) as server:
+        file = new_file()
+        server.post(RESPONSES, input=asking(RESPONSES, file))
+        pictures._sound_files.clear()  # as after a restart, when the prefix comes from the disk
+        server.post(RESPONSES, input=asking(RESPONSES, file))
+        assert pictures.Picture.from_file(file) not in pictures._waiting_pixels
+
+
+@pytest.mark.parametrize("history", [False, True])
+def test_the_turn_after_a_reply_without_its_space_is_cached(smolvlm, history):
+    text = "A reply that is longer than a page of the cache, as each byte is a token."
+    with scripted(smolvlm, prefix_cache_budget=1 << 24, raw_frontier=history) as server:
+        server.model.says(f" {text}")
+        first = server.chat("Hi")
+        reply = first["choices"][0]["message"]
+        second = server.post(CHAT, messages=[*user("Hi"), reply, *user("More")])
+        assert reply["content"] == text and f"Assistant: {text}<" in server.model.prompt
+    cached = second["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert cached >= first["usage"]["total_tokens"] - 1
+
+
 def test_a_file_id_is_refused(seeing):
     for path, part in (
         (RESPONSES, {"type": "input_image", "file_id": "file-1"}),
@@ -191,6 +251,17 @@ def test_a_file_id_is_refused(seeing):
     ):
         error = seeing.post(path, 400, **body(path, asking(path, part)))["error"]
         assert "reads no file" in error["message"]
+    for reference in ({"file_id": "file-1"}, {"image_url": f"{seeing.url}/health"}):
+        screenshot = {"type": "computer_screenshot", **reference}
+        item = {"type": "computer_call_output", "call_id": "c", "output": screenshot}
+        assert "reads no file" in seeing.post(RESPONSES, 400, input=[item])["error"]["message"]
+
+
+def test_an_image_in_another_dialects_shape_is_refused(seeing):
+    url = data_url(new_file())
+    for path, other in ((CHAT, MESSAGES), (MESSAGES, CHAT), (MESSAGES, RESPONSES)):
+        error = seeing.post(path, 400, **body(path, asking(path, image_part(other, url))))["error"]
+        assert "this field has no image" in error["message"]
 
 
 def test_base64_is_read_as_programs_write_it(seeing):

@@ -124,6 +124,5 @@ def test_a_warning_is_logged_once_and_without_the_prompt(server, caplog):
     with caplog.at_level(logging.WARNING):
         for _ in range(3):
             assert warning(server, MESSAGES, messages=user([{"text": "SECRET"}, IMAGE, IMAGE]))
-    assert caplog.messages == [
-        "image content is replaced by a placeholder: the model reads only text"
-    ]
+    [logged] = caplog.messages
+    assert logged.startswith("image content is replaced") and "SECRET" not in logged

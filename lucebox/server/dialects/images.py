@@ -89,9 +89,7 @@ class ImageReader:
     def from_url(self, url: str, field: str) -> str:
         """Returns the mark of the picture in a data URL."""
         if not is_mark(url) and not BASE64_URL.match(url):
-            is_data_url = url.startswith("data:")
-            fault = "a data URL must hold base64" if is_data_url else NOT_FETCHED
-            raise RequestError(f"{field}: {fault}", field)
+            raise RequestError(f"{field}: {_fault_of(url)}", field)
         return self.from_base64(url, field)
 
     def from_base64(self, text: str, field: str) -> str:
@@ -119,6 +117,12 @@ def read_images(vision: Vision | None, body: BaseModel) -> dict[str, Attachment]
 def data_url(picture: Picture) -> str:
     data = binascii.b2a_base64(picture.data, newline=False).decode()
     return f"data:{picture.media_type};base64,{data}"
+
+
+def _fault_of(url: str) -> str:
+    if not url:
+        return f"this field has no image, and {NOT_FETCHED}"
+    return "a data URL must hold base64" if url.startswith("data:") else NOT_FETCHED
 
 
 def _decoded(text: str) -> bytes:

@@ -60,7 +60,7 @@ class ContentBlock(ContentPart):
 
     def read_images(self, reader: ImageReader, field: str) -> None:
         super().read_images(reader, field)
-        if self.type != "image":
+        if self._medium != "image":
             return
         source = self.source
         if isinstance(source, ContentBlock) and source.data:

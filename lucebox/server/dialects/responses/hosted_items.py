@@ -16,6 +16,8 @@ from lucebox.server.dialects.responses.tools import flat_name
 from lucebox.timeshare import cooperate
 
 DATA_URL = re.compile(r"data:[\w/+.-]*;base64,")
+# Nothing declares that such a URL is meant as an image, so an SVG or a BMP is just other media.
+IMAGE_URL = re.compile(r"data:image/(png|jpe?g|webp|gif);")
 RESULT_FIELDS = ("output", "outputs", "result", "results", "error")
 # Any other field of a call is one of its arguments.
 BOOKKEEPING_FIELDS = (
@@ -36,12 +38,17 @@ class HostedItem(ToolItem, WithImages):
 
     def read_images(self, reader: ImageReader, field: str) -> None:
         def mark_if_image(place: str, url: str) -> str:
-            return reader.from_url(url, place) if url.startswith("data:image/") else url
+            return reader.from_url(url, place) if IMAGE_URL.match(url) else url
 
         self.model_has_vision = True
         fields = self.model_extra or {}
         if self._has_bare_image:
             fields["result"] = reader.from_base64(str(fields["result"]), f"{field}.result")
+        output = fields.get("output")
+        if isinstance(output, dict) and output.get("type") == "computer_screenshot":
+            url = str(output.get("image_url") or "")
+            if url or output.get("file_id"):  # Clients empty their old screenshots to save room.
+                output["image_url"] = reader.from_url(url, f"{field}.output.image_url")
         for name in filter(fields.get, RESULT_FIELDS):
             fields[name] = _replace_media(fields[name], partial(mark_if_image, f"{field}.{name}"))
 
