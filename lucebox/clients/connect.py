@@ -9,8 +9,10 @@ def connect(settings: Settings, url: str | None, api_key: str | None) -> Connect
     """If the configured server cannot be reached, the error says how to start it."""
     address = server_address(settings, url, api_key)
     try:
-        return Connection(address.url, address.api_key)
+        connection = Connection(address.url, address.api_key)
     except ServerError as error:
         if error.status or url:
             raise
         raise LuceboxError(f"{error}. Run `lucebox serve` or `lucebox start` first") from None
+    connection.require_chat()
+    return connection
