@@ -16,8 +16,10 @@ from lucebox.runtime.tasks import EngineTasks
 from lucebox.runtime.tower_program import TowerProgram
 
 MAX_HELD_PICTURES = 2  # whose embeddings requests are waiting for, or are reading
-CACHED_PICTURES = 2  # of the largest size; the cache has room for at least so many
+# A template that drops earlier thinking has a whole turn prefilled again, with its screenshots.
+CACHED_PICTURES = 16  # of the largest size, within the two bounds
 LEAST_CACHE_BYTES = 64 << 20
+MOST_CACHE_BYTES = 512 << 20
 
 # This is called on the encoder's thread, and gives the tasks whatever must touch the device.
 LoadProgram = Callable[[EngineTasks], TowerProgram]
@@ -102,4 +104,5 @@ def _picture_bytes(tower: Tower) -> int:
 
 
 def _cache_bytes(tower: Tower) -> int:
-    return max(LEAST_CACHE_BYTES, CACHED_PICTURES * _picture_bytes(tower))
+    picture = _picture_bytes(tower)
+    return max(LEAST_CACHE_BYTES, picture, min(CACHED_PICTURES * picture, MOST_CACHE_BYTES))

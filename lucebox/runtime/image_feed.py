@@ -23,11 +23,19 @@ class ImageFeed:
         self._look_ahead = look_ahead
         self._wakeup = wakeup
         self._encodings: dict[bytes, Encoding] = {}  # by the picture's digest
+        self._queue: list[Request] = []  # Those that found no room for their picture, in order.
 
     def update(self, running: list[Request]) -> None:
         """Tells each request how far it can compute, and drops what none of them needs."""
-        next_images = {request: _next_images(request) for request in running if request.images}
-        wanted = {images[0].picture.digest for images in next_images.values() if images}
+        # The queue goes first, or two prompts of many pictures would keep out all others.
+        in_turn = [*(request for request in self._queue if request in running), *running]
+        self._queue = []
+        next_images = {request: _next_images(request) for request in in_turn if request.images}
+        wanted = {
+            images[0].picture.digest
+            for request, images in next_images.items()
+            if images and self._is_near(request, images[0])
+        }
         for digest in self._encodings.keys() - wanted:
             self._encodings.pop(digest).is_cancelled = True
         failed = set()
@@ -54,13 +62,20 @@ class ImageFeed:
             request.waits_at = max(image.start, request.computed_len)
 
     def _encoding_for(self, request: Request, image: PromptImage) -> Encoding | None:
+        if not self._is_near(request, image):
+            return None
         digest = image.picture.digest
-        is_near = image.start - request.computed_len <= self._look_ahead
-        if digest not in self._encodings and is_near and len(self._encodings) < MAX_HELD_PICTURES:
+        if digest not in self._encodings:
+            if len(self._encodings) == MAX_HELD_PICTURES:
+                self._queue.append(request)
+                return None
             request.start_step()  # The time that it takes is part of the prefill's.
             encoding = self._encodings[digest] = self._encoder.start(image.picture)
             encoding.embeddings.add_done_callback(lambda _: self._wakeup.set())
-        return self._encodings.get(digest)
+        return self._encodings[digest]
+
+    def _is_near(self, request: Request, image: PromptImage) -> bool:
+        return image.start - request.computed_len <= self._look_ahead
 
 
 def _next_images(request: Request) -> list[PromptImage]:

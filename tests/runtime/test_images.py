@@ -9,9 +9,11 @@ import pytest
 from lucebox.engine import Program, Share, cuts
 from lucebox.engine.drafts import ROOT
 from lucebox.errors import EngineError
+from lucebox.models.vision import open_tower
+from lucebox.runtime import tower_program
 from lucebox.runtime.image_encoder import MAX_HELD_PICTURES
 from lucebox.runtime.request import TokenConstraint
-from support import gemma_vision, qwen_vision, vision
+from support import gemma_vision, qwen_vision, towers, vision
 from support.image_prompts import FIRST, PICTURES, SECOND, TEXT, THIRD, ask, request_for
 from support.scheduling import PLAIN, TURN, drafting, eager
 from support.serving import wait_until
@@ -99,6 +101,14 @@ def test_the_caches_tell_pictures_of_one_size_apart(rig, path, tmp_path):
     assert in_memory.sink.tokens == from_disk.sink.tokens == uncached.sink.tokens
 
 
+@pytest.mark.parametrize("path", ["qwen3vl"], indirect=True)
+def test_a_pass_without_attention_has_the_same_bits_in_short_steps(path, monkeypatch):
+    tower = open_tower(path)
+    whole = towers.embeddings_of(tower, FIRST.decode())
+    monkeypatch.setattr(tower_program, "FEW_ROWS", len(whole) // 3 + 1)
+    assert (towers.embeddings_of(tower, FIRST.decode()) == whole).all()
+
+
 @only_smolvlm
 def test_one_equal_key_is_no_match(rig, path):
     on = rig(path)
@@ -151,6 +161,19 @@ def test_others_go_on_while_few_pictures_are_held_and_a_cancelled_one_is_dropped
     may_go_on.set()
     wait_until(lambda: all(request.sink.done.is_set() for request in waiting[1:]))
     assert encoder.encoded_count == len(PICTURES) - 1
+
+
+@only_smolvlm
+def test_prompts_of_many_pictures_do_not_keep_out_a_later_one(rig, path):
+    on = rig(path, **PLAIN)
+    encoder = on.instance.image_encoder
+    started = []
+    start = encoder.start
+    encoder.start = lambda picture: started.append(picture) or start(picture)
+    first, second, third, last = PICTURES
+    hogs = [request_for(on, first, third, first, TEXT), request_for(on, second, first, third, TEXT)]
+    on.run(*hogs, request_for(on, last, TEXT))
+    assert started.index(last) == MAX_HELD_PICTURES
 
 
 @only_smolvlm
