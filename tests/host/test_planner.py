@@ -24,7 +24,9 @@ CACHE_TYPES = ["tq3_0", "q4_0", "q8_0", "f16"]
 pytestmark = pytest.mark.usefixtures("host")  # Nothing is downloaded on this host.
 
 
-def chosen(machine, changes=None, **flags):
+def chosen(machine, changes=None, mmproj="none", **flags):
+    """A tower takes a second plan, so only the tests that concern it have one."""
+    flags["mmproj"] = mmproj
     choices = choose(MACHINES[machine].model_copy(update=changes), load_settings(**flags))
     assert all(choice.reason for choice in choices.values())
     return {name: choice.value for name, choice in choices.items()}
@@ -52,7 +54,7 @@ GROWING_CARD = [with_free(free) for free in range(18_000, 24_576, 797)]
     ],
 )
 def test_machines(machine, expected, min_context):
-    found = chosen(machine)
+    found = chosen(machine, mmproj="auto")
     assert (found["device"], found["model"], found["draft"]) == (*expected, None)
     assert found["max_ctx"] >= min_context and found["threads"] == 8
 
@@ -64,9 +66,9 @@ def test_the_default_for_24_gb_drafts_with_its_own_head():
 
 def test_room_is_kept_for_a_tower_only_where_text_loses_little():
     assert "0.9 GB of cuda:0" in choose(MACHINES["3090"], load_settings())["mmproj"].reason
-    assert "mmproj" not in chosen("none")
+    assert "mmproj" not in chosen("none", mmproj="auto")
     tight = with_free(20_000)
-    assert chosen("3090", tight) == chosen("3090", tight, mmproj="none")
+    assert chosen("3090", tight, mmproj="auto") == chosen("3090", tight)
 
 
 def test_a_tower_that_is_left_out_comes_with_the_flag_that_brings_it_back():
@@ -82,7 +84,7 @@ def test_a_tower_that_is_left_out_comes_with_the_flag_that_brings_it_back():
 
 def test_any_other_model_is_planned_with_the_tower_in_its_files(tmp_path):
     model = str(vision.write_smolvlm(tmp_path))
-    assert chosen("none", model=model)["mmproj"] == "auto"
+    assert chosen("none", model=model, mmproj="auto")["mmproj"] == "auto"
     assert chosen("none", model=model, mmproj=model)["mmproj"] == model
 
 
