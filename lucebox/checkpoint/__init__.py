@@ -7,13 +7,14 @@ no model family: `lucebox.models.open_checkpoint` passes in the conventions of a
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lucebox.checkpoint import ollama
 from lucebox.checkpoint.base import Checkpoint, architecture_of
 from lucebox.checkpoint.conventions import Conventions, Layout
 from lucebox.checkpoint.file_names import split_parts
 from lucebox.checkpoint.gguf import open_gguf
-from lucebox.checkpoint.gguf_file import read_architecture
+from lucebox.checkpoint.gguf_file import read_leading_keys
 from lucebox.checkpoint.safetensors import open_safetensors
 from lucebox.checkpoint.shards import CONFIG_FILE
 from lucebox.checkpoint.storage import DISK, Storage
@@ -29,6 +30,7 @@ __all__ = [
     "Tokenizer",
     "architecture_of",
     "peek_architecture",
+    "peek_gguf_keys",
     "read_checkpoint",
 ]
 
@@ -39,8 +41,13 @@ def peek_architecture(path: Path, storage: Storage) -> str:
         return architecture_of(storage.read_json(path / CONFIG_FILE, optional=True))
     with suppress(OSError):
         if path.suffix != ".safetensors":
-            return read_architecture(path.with_name(split_parts(path.name)[0]), storage)
+            return str(peek_gguf_keys(path, storage).get("general.architecture", ""))
     return ""
+
+
+def peek_gguf_keys(path: Path, storage: Storage) -> dict[str, Any]:
+    """Returns a GGUF checkpoint's keys without the tokenizer's, which take long to parse."""
+    return read_leading_keys(path.with_name(split_parts(path.name)[0]), storage)
 
 
 def read_checkpoint(

@@ -4,7 +4,6 @@ The `gguf` package's reader takes seconds over a vocabulary, and trusts the leng
 """
 
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,11 +54,10 @@ def read_gguf(path: Path, storage: Storage) -> GgufFile:
         raise truncated_error(path) from None
 
 
-def read_architecture(path: Path, storage: Storage) -> str:
-    """Reads no further than that key, which comes first, and so spares the vocabulary."""
+def read_leading_keys(path: Path, storage: Storage) -> dict[str, Any]:
+    """Returns the keys before the tokenizer's, where converters put those of the model."""
     try:
-        keys = _HeaderReader(path, storage).read_keys()
-        return next((str(value) for key, value in keys if key == "general.architecture"), "")
+        return _HeaderReader(path, storage).read_keys(until="tokenizer.")
     except DAMAGE:
         raise truncated_error(path) from None
 
@@ -79,12 +77,17 @@ class _HeaderReader:
         if version not in VERSIONS:
             raise CheckpointError(f"{self._path}: GGUF version {version} is not supported")
 
-    def read_keys(self) -> Iterator[tuple[str, Any]]:
+    def read_keys(self, until: str | None = None) -> dict[str, Any]:
+        metadata = {}
         for _ in range(self._n_keys):
-            yield self._read_string(), self._read_value()
+            key = self._read_string()
+            if until and key.startswith(until):
+                break
+            metadata[key] = self._read_value()
+        return metadata
 
     def read_header(self) -> GgufFile:
-        metadata = dict(self.read_keys())
+        metadata = self.read_keys()
         tensors = [self._read_tensor_info() for _ in range(self._n_tensors)]
 
         alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)

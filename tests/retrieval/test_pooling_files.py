@@ -34,6 +34,8 @@ def chat_gguf(path):
     """Writes the header of a Qwen3 that states neither a name nor a pooling type."""
     writer = gguf.GGUFWriter(path, "qwen3")
     writer.add_block_count(1)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list(["a token"])
     tiny.finish(writer)
     return path
 
@@ -79,6 +81,12 @@ def test_a_chat_model_is_not_mistaken_for_a_word_in_its_path(name, tmp_path):
     assert not is_pooling_model(folder)
     assert not is_pooling_model(chat_gguf(folder / "model.gguf"))
     assert is_pooling_model(chat_gguf(folder / "Qwen3-Embedding-0.6B-Q8_0.gguf"))
+
+
+def test_a_chat_models_vocabulary_is_not_read_to_learn_its_kind(tmp_path):
+    path = chat_gguf(tmp_path / "a.gguf")
+    path.write_bytes(path.read_bytes().partition(b"a token")[0])
+    assert not is_pooling_model(path)
 
 
 def test_roberta_does_not_count_a_text_that_spells_its_padding(folder_of):

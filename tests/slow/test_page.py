@@ -134,6 +134,6 @@ def test_an_embedding_model_is_shown_and_offers_no_chat(page, tmp_path):
     with serving(pooling.write(tmp_path, "bert")) as server:
         page.goto(server.url)
         expect(page.locator("#state")).to_have_text("ready")
-        expect(page.locator("#log")).to_contain_text("POST /v1/embeddings")
+        expect(page.get_by_text("POST /v1/embeddings")).to_be_visible()
         expect(page.locator("#model")).to_contain_text("bert")
-        expect(page.locator("#send")).to_be_disabled()
+        expect(page.get_by_label("Message")).to_be_hidden()

@@ -59,9 +59,6 @@ def _describe_qwen3(writer, config, tokenizer, tensors, is_reranker):
     writer.add_value_length(config["head_dim"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
-    tiny.write_vocabulary(writer, _padded(tokenizer, config), "qwen2")
-    writer.add_eos_token_id(tokenizer.token_to_id("<|endoftext|>"))
-    writer.add_add_eos_token(not is_reranker)
     tensors = {f"model.{name.removeprefix('model.')}": value for name, value in tensors.items()}
     if is_reranker:
         writer.add_pooling_type(gguf.PoolingType.RANK)
@@ -72,6 +69,10 @@ def _describe_qwen3(writer, config, tokenizer, tensors, is_reranker):
         writer.add_chat_template([{"name": "rerank", "template": template}])
         answers = [tokenizer.token_to_id(answer) for answer in ("yes", "no")]
         tensors["cls.output.weight"] = tensors["model.embed_tokens.weight"][answers]
+    # As in llama.cpp's converter, the vocabulary comes last.
+    tiny.write_vocabulary(writer, _padded(tokenizer, config), "qwen2")
+    writer.add_eos_token_id(tokenizer.token_to_id("<|endoftext|>"))
+    writer.add_add_eos_token(not is_reranker)
     return tensors
 
 

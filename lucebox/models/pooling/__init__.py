@@ -12,6 +12,7 @@ from lucebox.checkpoint import (
     Storage,
     architecture_of,
     peek_architecture,
+    peek_gguf_keys,
     read_checkpoint,
 )
 from lucebox.checkpoint.sentence_files import SentenceFiles, read_sentence_files
@@ -24,9 +25,11 @@ __all__ = ["PoolingGraph", "is_pooling_model", "open_pooling_graph"]
 def is_pooling_model(path: Path, name: str | None = None, storage: Storage = DISK) -> bool:
     """Every start asks this, so it opens a checkpoint only if its architecture leaves it open."""
     architecture = peek_architecture(path, storage)
-    if architecture == qwen3.ARCHITECTURE:
-        return qwen3.task_of(*_open(path, name, storage)) is not None
-    return architecture in bert.ARCHITECTURES
+    if architecture != qwen3.ARCHITECTURE:
+        return architecture in bert.ARCHITECTURES
+    if not storage.is_folder(path) and not _may_gguf_pool(path, name, storage):
+        return False
+    return qwen3.task_of(*_open(path, name, storage)) is not None
 
 
 def open_pooling_graph(
@@ -37,6 +40,13 @@ def open_pooling_graph(
     family = qwen3 if checkpoint.architecture == qwen3.ARCHITECTURE else bert
     pooling_graph: PoolingGraph = family.build(checkpoint, files)
     return pooling_graph
+
+
+def _may_gguf_pool(path: Path, name: str | None, storage: Storage) -> bool:
+    """Opening the file would parse its vocabulary, which would slow a chat model's start."""
+    keys = peek_gguf_keys(path, storage)
+    names = f"{keys.get('general.name')}/{name}/{path}"
+    return bool(keys.get(f"{qwen3.ARCHITECTURE}.pooling_type") or qwen3.POOLING_NAME.search(names))
 
 
 def _open(path: Path, name: str | None, storage: Storage) -> tuple[Checkpoint, SentenceFiles]:

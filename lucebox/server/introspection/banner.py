@@ -9,6 +9,7 @@ from lucebox.engine import PAGE_TOKENS, ExpertStats, Sampling
 from lucebox.loader.experts import resident_expert_layers
 from lucebox.loader.model import Model
 from lucebox.loader.plan import MemoryPlan, Part
+from lucebox.loader.pooling_plan import PoolingPlan
 from lucebox.models.drafters import DraftModel
 from lucebox.runtime.scorer import Scorer
 from lucebox.settings import Settings
@@ -19,7 +20,7 @@ def banner(chat_engine: ChatEngine, url: str) -> str:
     settings = chat_engine.settings
     lines = {
         "model": _model(chat_engine.name, model, settings),
-        "weights": _weights(model.weight_types, model.plan, settings),
+        "weights": weights_line(model.weight_types, model.plan, settings),
         "engine": _engine(model, settings),
         "placement": _placement(model.plan),
         "experts": _experts(model, chat_engine.stats.experts, settings),
@@ -58,7 +59,9 @@ def _model(name: str, model: Model, settings: Settings) -> str:
     return f"{name}, {model.config.model_type}, from {model.checkpoint.path}"
 
 
-def _weights(weight_types: list[str], plan: MemoryPlan, settings: Settings) -> str:
+def weights_line(
+    weight_types: list[str], plan: MemoryPlan | PoolingPlan, settings: Settings
+) -> str:
     conversion = "as stored" if plan.quant == "none" else f"quantised to {plan.quant} at load"
     text = f"{' + '.join(weight_types)}, {gigabytes(plan.weight_bytes)}, {conversion}"
     return with_source(text, settings, "quant")

@@ -7,7 +7,7 @@ from lucebox.engine import BackendName
 from lucebox.loader.weight_types import weight_types_of
 from lucebox.retrieval.engine import PoolingEngine
 from lucebox.server.introspection import props_response as api
-from lucebox.server.introspection.banner import format_banner, gigabytes, with_source
+from lucebox.server.introspection.banner import format_banner, gigabytes, weights_line, with_source
 from lucebox.server.introspection.props import BUILD_INFO, SERVER
 from lucebox.server.served import KINDS, Ability, abilities_of
 
@@ -93,8 +93,6 @@ def pooling_banner(engine: PoolingEngine, url: str) -> str:
     plan = model.plan
     checkpoint = model.pooling_graph.checkpoint
     name = with_source(engine.name, settings, "model")
-    conversion = "as stored" if plan.quant == "none" else f"quantised to {plan.quant} at load"
-    types = " + ".join(weight_types_of(plan.tensors))
     engine_parts = {
         "device": plan.device,
         "kernels": f"{model.device.kernels} kernels",
@@ -107,9 +105,7 @@ def pooling_banner(engine: PoolingEngine, url: str) -> str:
     lines = {
         "model": f"{name}, {checkpoint.architecture}, from {checkpoint.path}",
         "serves": _task(engine),
-        "weights": with_source(
-            f"{types}, {gigabytes(plan.weight_bytes)}, {conversion}", settings, "quant"
-        ),
+        "weights": weights_line(weight_types_of(plan.tensors), plan, settings),
         "engine": ", ".join(with_source(text, settings, key) for key, text in engine_parts.items()),
         "context": context,
         "memory": f"up to {gigabytes(plan.memory_bytes)}",

@@ -41,7 +41,8 @@ function showProps({ model_alias, runtime, budget_envelope: envelope, reasoning,
     Engine: `${runtime.target_device}, ${runtime.kernels}`,
     Context: formatInteger(props.default_generation_settings.n_ctx),
   });
-  $("text").disabled = !!props.pooling;
+  $("composer").hidden = $("log").hidden = !!props.pooling;
+  $("no-chat").hidden = !props.pooling;
   if (props.pooling) return showPooling(props.pooling);
   const thinking = { Thinking: formatInteger(envelope.think_max_tokens), "Kept for the reply": formatInteger(envelope.hard_limit_reply_budget) };
   fillList("budget", { Output: formatInteger(envelope.default_max_tokens), ...(reasoning.supported && thinking) });
@@ -56,9 +57,7 @@ function showProps({ model_alias, runtime, budget_envelope: envelope, reasoning,
 function showPooling({ task }) {
   const route = task === "rerank" ? "/v1/rerank" : "/v1/embeddings";
   fillList("budget", { Output: "none" });
-  const notice = element("p", `This model does not chat. It answers POST ${route}.`);
-  if (!$("log").hasChildNodes()) $("log").append(notice);
-  $("effort").disabled = true;
+  $("no-chat").textContent = `This model does not chat. It answers POST ${route}.`;
 }
 
 function showMetrics(text) {
@@ -116,7 +115,7 @@ async function poll() {
   $("state").textContent = state;
   $("state").className = ["ready", "loading"].includes(state) ? "" : "failed";
   $("loading").hidden = state !== "loading";
-  $("send").disabled = state === "loading" || $("text").disabled;
+  $("send").disabled = state === "loading";
   setTimeout(poll, POLL_MS);
 }
 
