@@ -10,7 +10,10 @@ from huggingface_hub import constants
 
 from lucebox.bench.client import Client
 from lucebox.bench.smoke import run_smoke_test
+from lucebox.clients.connect import connect
+from lucebox.errors import LuceboxError
 from lucebox.retrieval import inputs, openai_tokens
+from lucebox.settings import load_settings
 from support import pooling
 from support.pooling import LONG, QUERY, TEXTS
 from support.retrieving import EMBEDDINGS, RERANK, refusal, scores_of, serving, vectors_of
@@ -210,6 +213,11 @@ def test_smoke_checks_the_route_that_the_model_has(embedder, reranker):
     assert list(run_smoke_test(Client(embedder.url)))[1:] == ["embedding: 64 dimensions"]
     (score,) = scores_of(reranker, "Light", ["A lamp"])
     assert list(run_smoke_test(Client(reranker.url)))[1:] == [f"rerank: a score of {score:.2f}"]
+
+
+def test_chat_and_launch_refuse_at_once(embedder):
+    with pytest.raises(LuceboxError, match="embedding model bert, which does not chat"):
+        connect(load_settings(), embedder.url, None)
 
 
 def test_models_list_their_abilities(embedder, reranker, server):
