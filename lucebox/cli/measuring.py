@@ -135,7 +135,7 @@ def compare(
 
 @commands.command()
 def smoke(url: Url = None, api_key: ApiKey = None) -> None:
-    """Check a running server: /props, a streamed token and a tool call."""
+    """Check a running server: /props, a streamed token and a tool call, or a vector or a score."""
     from lucebox.bench.client import Client
     from lucebox.bench.connection import server_address
     from lucebox.bench.smoke import run_smoke_test

@@ -66,7 +66,7 @@ class ChatMessage(RequestModel):
         cooperate()
         yield from content_warnings(self.content)
         if self.audio:
-            yield "a message's audio is left out: the model reads only text"
+            yield "a message's audio is left out: the model cannot hear"
 
     def as_message(self, index: int, call_ids: Mapping[str, str]) -> Message:
         """`index` is its place in the history. `call_ids` has the last reply's calls by name."""
