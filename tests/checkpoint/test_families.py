@@ -61,8 +61,8 @@ def test_shards_with_nothing_needed_are_never_opened(tmp_path, capsys):
     index = json.loads((path / "model.safetensors.index.json").read_text())
     index["weight_map"] |= {"model.visual.eye.weight": "absent-1", "mtp.fc.weight": "absent-2"}
     (path / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert logprob_error(path, "qwen35", speculation="off") < 0.01
-    assert logprob_error(path, "qwen35", draft="none") < 0.01
+    assert logprob_error(path, "qwen35", speculation="off", mmproj="none") < 0.01
+    assert logprob_error(path, "qwen35", draft="none", mmproj="none") < 0.01
     assert "absent" not in capsys.readouterr().err
     assert load(path).draft_model is None
     assert "absent-2" in capsys.readouterr().err
