@@ -10,10 +10,18 @@ import time
 
 def main(folder: str, threads: str) -> None:
     import torch
-    from transformers import AutoModelForImageTextToText, AutoProcessor
+    from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
+    from transformers.models.idefics3 import Idefics3ImageProcessorPil
 
     torch.set_num_threads(int(threads))
-    processor = AutoProcessor.from_pretrained(folder)
+    # SmolVLM2's own processor needs torchvision for video, and treats images as this one does.
+    settings = Idefics3Processor.get_processor_dict(folder)[0]
+    processor = Idefics3Processor(
+        Idefics3ImageProcessorPil.from_pretrained(folder),
+        AutoTokenizer.from_pretrained(folder),
+        image_seq_len=settings["image_seq_len"],
+        chat_template=settings["chat_template"],
+    )
     model = AutoModelForImageTextToText.from_pretrained(folder)
     for line in sys.stdin:
         job = json.loads(line)

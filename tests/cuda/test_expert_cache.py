@@ -32,7 +32,7 @@ LARGE = 130  # rows of a step that fetches ahead
 LIMITS = Limits(rows=LARGE, outputs=LARGE, context=192, pages=3)
 ALL = 1 << 40
 HELD_BACK_BYTES = 256 << 20  # Experts leave these for programs to pin.
-ARENA_BYTES = 100  # for each row; they are all that a resident model's step sends
+ARENA_BYTES = 128  # for each row; they are all that a resident model's step sends
 
 
 def skewed_routes(tokens, shape=SHAPE):
