@@ -1,21 +1,14 @@
 """Fill in the middle against llama.cpp's server, and on real weights."""
 
-import shutil
-import socket
-import subprocess
-from contextlib import contextmanager, suppress
 from functools import partial
 
-import httpx
 import pytest
 import tokenizers
 
 from support import serving, tiny, vocabularies
+from support.llama_server import llama_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
-needs_llama_server = pytest.mark.skipif(
-    not shutil.which("llama-server"), reason="needs llama-server"
-)
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QWEN = ["fim_prefix", "fim_middle", "fim_suffix", "fim_pad", "repo_name", "file_sep"]
 PREFIX = "import math\n\n\ndef area(radius):\n"
@@ -27,6 +20,8 @@ BODIES = [
     {"input_prefix": "", "input_suffix": "", "input_extra": FILES},
     {"input_prefix": "<|endoftext|> 🌊", "input_suffix": " <fim_prefix>", "input_extra": FILES},
 ]
+# A sampled token of these weights may be no valid UTF-8, which llama.cpp answers with an error.
+PEER_FLAGS = ("--ctx-size", "4096", "--parallel", "1", "--temp", "0")
 
 
 def write_gguf(path, name):
@@ -51,33 +46,11 @@ def write_gguf(path, name):
     return tiny.write_gguf(path, tiny.BASE | {"vocab_size": len(tokens)}, pre=pre, edit=edit)
 
 
-@contextmanager
-def llama_server(path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    argv = ["llama-server", "-m", path, "--port", str(port), "-c", "4096", "-t", "1", "-np", "1"]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120)
-    with subprocess.Popen(argv, **quiet) as process, client:
-
-        def is_ready():
-            assert process.poll() is None
-            with suppress(httpx.TransportError):
-                return client.get("/health").is_success
-
-        try:
-            serving.wait_until(is_ready, 120)
-            yield client
-        finally:
-            process.terminate()
-
-
-@needs_llama_server
 @pytest.mark.parametrize("name", ["qwen", "granite", "starcoder", "deepseek-coder"])
 def test_llama_cpp_builds_the_same_prompt(tmp_path, name):
     """Its cache shows the ids: once it has computed ours, it finds all of its own there."""
     path = write_gguf(tmp_path / "coder.gguf", name)
-    with serving.scripted(path) as server, llama_server(path) as peer:
+    with serving.scripted(path) as server, llama_server(path, *PEER_FLAGS) as peer:
         for body in BODIES:
             if name == "deepseek-coder" and "input_extra" in body:
                 continue  # llama.cpp puts the BOS token after the extra files.
@@ -93,7 +66,6 @@ def test_llama_cpp_builds_the_same_prompt(tmp_path, name):
             assert ours["timings"].keys() <= theirs["timings"].keys()
 
 
-@needs_llama_server
 def test_llama_cpp_stops_at_the_same_indentation(tmp_path):
     """A grammar makes both write the same text, a byte for each token."""
     markers = [f"<|{marker}|>" for marker in QWEN]
@@ -107,7 +79,7 @@ def test_llama_cpp_stops_at_the_same_indentation(tmp_path):
     )
     body = {"input_prefix": "a", "input_suffix": "b", "n_predict": 50, "temperature": 0}
     body["grammar"] = r'root ::= "a\n\t\t\tb\n  c\n d\n\ne"'
-    with serving.daemon(path, "--quant", "none") as server, llama_server(path) as peer:
+    with serving.daemon(path, "--quant", "none") as server, llama_server(path, *PEER_FLAGS) as peer:
         for n_indent in range(5):
             ours = server.post("/infill", **body, n_indent=n_indent)
             theirs = peer.post("/infill", json=body | {"n_indent": n_indent}).json()

@@ -1,12 +1,9 @@
 """Real embedding and reranking models, against the reference, llama.cpp and LangChain."""
 
-import shutil
-import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import gguf
-import httpx
 import numpy as np
 import pytest
 import tokenizers
@@ -17,12 +14,11 @@ from lucebox.checkpoint.gguf_file import read_gguf
 from lucebox.checkpoint.gguf_tokenizer import tokenizer_from_gguf
 from lucebox.checkpoint.locate import locate
 from support import passages, pooling, tiny
-from support.loading import free_port
+from support.llama_server import llama_server
 from support.outside import from_pypi, run_offline
 from support.passages import MINILM, PASSAGES, QUERIES, RERANKER
 from support.pooling_gguf import convert, write_encoder_vocabulary
 from support.retrieving import cosines, scores_of, serving, vectors_of
-from support.serving import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -58,27 +54,10 @@ def test_scores_agree_with_sentence_transformers(quant, tolerance):
 
 
 @contextmanager
-def llama_server(path, mode):
+def peer_for(path, mode):
     """Its routes for embedding and reranking have the same form as ours."""
-    if not shutil.which("llama-server"):
-        pytest.skip("needs llama-server on the PATH")
-    port = free_port()
-    command = ["llama-server", "--model", path, mode, "--threads", "1", "--port", str(port)]
-    with (
-        subprocess.Popen(command, stderr=subprocess.DEVNULL) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as http,
-    ):
-
-        def is_ready():
-            assert process.poll() is None
-            with suppress(httpx.ConnectError):
-                return http.get("/health").is_success
-
-        try:
-            wait_until(is_ready)
-            yield SimpleNamespace(post=lambda route, **body: http.post(route, json=body).json())
-        finally:
-            process.kill()
+    with llama_server(path, mode) as http:
+        yield SimpleNamespace(post=lambda route, **body: http.post(route, json=body).json())
 
 
 @pytest.mark.parametrize("kind", ["F16", "Q8_0"])
@@ -87,7 +66,7 @@ def test_a_real_gguf_agrees_with_the_reference_and_with_llama_cpp(kind, models, 
     with serving(path) as server:
         vectors = vectors_of(server, QUERIES + PASSAGES)
     assert cosines(vectors, stored(MINILM)).min() > 0.999
-    with llama_server(path, "--embeddings") as server:
+    with peer_for(path, "--embeddings") as server:
         assert cosines(vectors, vectors_of(server, QUERIES + PASSAGES)).min() > 0.999
 
 
@@ -97,10 +76,10 @@ def test_llama_cpp_reads_the_tiny_gguf_files_as_the_reference_does(name, tmp_pat
     texts = pooling.TEXTS[2:]
     expected = np.load(pooling.STORED)[name][2:-1]
     if name in pooling.EMBEDDERS:
-        with llama_server(path, "--embeddings") as server:
+        with peer_for(path, "--embeddings") as server:
             assert cosines(vectors_of(server, texts), expected).min() > 0.9999
         return
-    with llama_server(path, "--reranking") as server:
+    with peer_for(path, "--reranking") as server:
         scores = scores_of(server, pooling.QUERY, texts)
     if name != "qwen3-reranker":  # Only that one's are probabilities already.
         scores = 1 / (1 + np.exp(-scores))
