@@ -20,6 +20,8 @@ OWN_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 MIN_PYTHON_MINOR = 11
 # pip takes only the platform tags that are named. llguidance needs glibc 2.31, as Ubuntu 20.04 has.
 PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 32)] + ["manylinux2014_x86_64"]
+# These serve only downloads and OpenAI's token ids, and a kit should be small enough to send.
+UNUSED_PACKAGES = ("hf_xet", "tiktoken", "regex")
 
 
 def requirements() -> list[str]:
@@ -58,6 +60,9 @@ def gather(python: str) -> None:
         target += [f"--platform={platform}" for platform in PLATFORMS]
         # The kit includes pip, which a host's Python may lack.
         subprocess.run([*download, *target, "--dest", wheels, "pip", *requirements()], check=True)
+        for wheel in wheels.iterdir():
+            if wheel.name.partition("-")[0] in UNUSED_PACKAGES:
+                wheel.unlink()
         (wheels / VERSION_FILE.name).write_text(python)
         shutil.rmtree(KIT, ignore_errors=True)
         wheels.rename(KIT)

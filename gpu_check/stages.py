@@ -84,8 +84,8 @@ def setup(options: Options, run: StageRun) -> None:
     install: list[str | Path] = [PYTHON, "-m", "pip", "install", "--quiet"]
     if has_kit:
         pip = next(KIT.glob("pip-*.whl")) / "pip"
-        install = [PYTHON, pip, "--isolated", "install", "--quiet", "--no-index", "-f", KIT]
-        run.command(*install, *kit.requirements())
+        install = [PYTHON, pip, "--isolated", "install", "--quiet", "--no-index", "--no-deps"]
+        run.command(*install, *sorted(KIT.glob("*.whl")))
     else:
         try:
             run.command(*install, "--retries=1", *kit.requirements())
