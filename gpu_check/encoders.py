@@ -4,8 +4,6 @@ python -m gpu_check.encoders cuda:0 --out errors.json
 """
 
 import argparse
-import json
-import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from gpu_check.layers import MEDIAN_TOLERANCES, WORST_ROW_TOLERANCE, relative_errors
+from gpu_check.layers import MEDIAN_TOLERANCES, is_too_far_off, relative_errors, report
 from lucebox import machine
 from lucebox.checkpoint.meta import MetaCheckpoint
 from lucebox.checkpoint.quantize import quantized
@@ -146,11 +144,9 @@ def main() -> None:
             times = {"seconds": round(seconds, 3), "cpu_seconds": round(cpu_seconds, 3)}
             results[name] = errors | times
             print(name, results[name])
-            if errors["median"] > MEDIAN_TOLERANCES[quant] or errors["worst"] > WORST_ROW_TOLERANCE:
+            if is_too_far_off(errors, MEDIAN_TOLERANCES[quant]):
                 failed.append(name)
-    args.out.write_text(json.dumps(results))
-    if failed:
-        sys.exit(f"too far off: {', '.join(failed)}")
+    report(results, failed, args.out)
 
 
 if __name__ == "__main__":

@@ -76,6 +76,17 @@ def relative_errors(actual: Logits, expected: Logits) -> dict[str, float]:
     return {"median": round(float(np.median(by_row)), 5), "worst": round(float(by_row.max()), 5)}
 
 
+def is_too_far_off(errors: dict[str, float], median_tolerance: float) -> bool:
+    return errors["median"] > median_tolerance or errors["worst"] > WORST_ROW_TOLERANCE
+
+
+def report(results: dict[str, dict[str, float]], failed: list[str], out: Path) -> None:
+    """Writes all the results first, so that a failure still has its figures."""
+    out.write_text(json.dumps(results))
+    if failed:
+        sys.exit(f"too far off: {', '.join(failed)}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device")
@@ -99,11 +110,9 @@ def main() -> None:
         errors = relative_errors(logits_on(device, args.folder, quant, tokens), expected)
         results[name] = errors
         print(name, errors)
-        if errors["median"] > tolerance or errors["worst"] > WORST_ROW_TOLERANCE:
+        if is_too_far_off(errors, tolerance):
             failed.append(name)
-    args.out.write_text(json.dumps(results))
-    if failed:
-        sys.exit(f"too far off: {', '.join(failed)}")
+    report(results, failed, args.out)
 
 
 if __name__ == "__main__":

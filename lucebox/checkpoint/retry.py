@@ -2,16 +2,16 @@
 
 import math
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
 from typing import Any, TypeVar
 
+from lucebox.background import in_background
 from lucebox.errors import CheckpointError
 from lucebox.progress import task
 
@@ -152,18 +152,8 @@ def _call_with_deadline(deadline: float, request: Callable[[], T]) -> T:
 
     A socket's timeout would not do: it skips the name look-up, and restarts at each address.
     """
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(request())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    # A daemon thread does not hold up the exit of the process.
-    thread = threading.Thread(target=run, name="hub", daemon=True)
-    thread.start()
-    thread.join(deadline - time.monotonic())
+    outcome = in_background(request, "hub")
+    wait([outcome], max(0, deadline - time.monotonic()))
     if not outcome.done():
         raise UnreachableError("it does not answer")
     return outcome.result()
