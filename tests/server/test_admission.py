@@ -23,7 +23,7 @@ from lucebox.server.dialects import (
     tokenization,
 )
 from lucebox.server.http import body, body_budget, preparation
-from lucebox.timeshare import cooperate, stand_aside
+from lucebox.timeshare import stand_aside
 from support.serving import raw_request, user, wait_until
 
 CHAT = "/v1/chat/completions"
@@ -52,9 +52,10 @@ def endless(monkeypatch):
 
     def encode_endlessly(own, text):
         try:
-            while "endless" in text and not state.wait(0.001):
+            while "endless" in text and not state.wait(0.01):
                 state.threads.add(threading.current_thread())
-                cooperate()
+                # Turns go by CPU time, so jobs that slept in the lane would starve a busier one.
+                stand_aside()
         finally:
             state.threads.discard(threading.current_thread())
         return encode(own, text)
