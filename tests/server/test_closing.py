@@ -62,6 +62,16 @@ def test_nothing_outlives_a_closed_model(tiny_model, tmp_path):
     assert tokenizer() is None
 
 
+def test_a_template_that_fails_its_probes_keeps_no_closed_model(tiny_model, tmp_path):
+    template = tmp_path / "texts only.jinja"
+    template.write_text("{% for m in messages %}{{ m.role + ': ' + m.content }}{% endfor %}AI:")
+    chat_engine = ChatEngine.load(load_settings(model=str(tiny_model), chat_template_file=template))
+    tokenizer = weakref.ref(chat_engine.model.tokenizer)
+    chat_engine.close()
+    del chat_engine
+    assert tokenizer() is None
+
+
 def test_a_start_that_fails_late_leaves_no_thread(tiny_model, tmp_path):
     threads_before = set(threading.enumerate())
     (tmp_path / "empty.jinja").write_text("")

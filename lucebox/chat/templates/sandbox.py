@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any
+from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
 from jinja2.runtime import Context
@@ -48,6 +48,10 @@ class MeteredEnvironment(ImmutableSandboxedEnvironment):
     def metered_template(self, tree: nodes.Template, variables: dict[str, Any]) -> Template:
         """Compiles a parsed template, which only `render_metered` can then run."""
         return self.from_string(_Instrumenter().visit(tree).set_environment(self), variables)
+
+    def handle_exception(self, source: str | None = None) -> NoReturn:
+        """Jinja would rewrite the traceback into a cycle, which keeps all that its callers hold."""
+        raise
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Reads plain data without the sandbox's checks, which take most of a render's time."""
