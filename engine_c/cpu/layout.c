@@ -20,7 +20,7 @@ static void *reserve(lb_program *program, region_size size) {
     cpu_program *state = program->state;
     const size_t bytes = count_region(program, size);
     if (program->device->is_meta) return &placeholder;
-    char *memory = map_memory(bytes);
+    char *memory = size.unit == LB_PAGE ? map_aligned_memory(bytes) : map_memory(bytes);
     if (memory) state->regions[state->region_count++] = (region){memory, bytes, size};
     return memory;
 }

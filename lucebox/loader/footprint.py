@@ -26,7 +26,7 @@ from lucebox.engine import (
 from lucebox.loader.hardware import CPU
 from lucebox.settings import Settings
 
-PROCESS_BYTES = 110_000_000  # Python and its libraries, as tests/slow/test_memory.py checks
+PROCESS_BYTES = 90_000_000  # Python and its libraries, as tests/slow/test_memory.py checks
 # The system and the GPU's driver hand out memory in 2 MiB pages, so each KV cache wastes half of
 # one on average.
 CACHE_SLACK_BYTES = 1 << 20

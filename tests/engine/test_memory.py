@@ -96,6 +96,19 @@ def test_the_address_space_grows_by_the_dry_run_and_shrinks_on_close(tiny_model)
     assert mapped() == pytest.approx(before, abs=4 * MEGABYTE)
 
 
+@pytest.mark.skipif("libasan" in os.getenv("LD_PRELOAD", ""), reason="ASan has no huge pages")
+@pytest.mark.parametrize("pages", [20_000, 20_011, 20_037])
+def test_a_cache_fills_one_huge_page_before_it_takes_another(tiny_model, pages):
+    graph = build_graph(open_checkpoint(tiny_model)).graph
+    weights = Weights(Cpu(1), graph.tensors.values())
+    program = Program(graph, [weights], replace(LIMITS, pages=pages))
+    one_each = len(graph.caches) * 2 * MEGABYTE
+    before = psutil.Process().memory_info().rss
+    for page in range(1, one_each // program.memory.page):
+        program.copy(CacheUnit.PAGE, page, 0)
+    assert psutil.Process().memory_info().rss - before < one_each + MEGABYTE
+
+
 def test_a_gpu_is_planned_for_without_one():
     gpu = MetaDevice("cuda")
     matrix = Tensor("matrix", WeightType.Q8_0, (17, 288), bytes)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from lucebox import machine
+from lucebox.loader.footprint import CACHE_SLACK_BYTES
 from lucebox.loader.graphs import graph_for
 from lucebox.loader.planner import make_plan
 from lucebox.settings import load_settings
@@ -24,12 +25,15 @@ def assert_peak_is_as_planned(model):
         status = Path(f"/proc/{server.process.pid}/status").read_text()
     peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024
     settings = load_settings(model=str(model))
-    plan = make_plan(graph_for(settings), settings, machine.available_memory())
+    model_graph = graph_for(settings)
+    plan = make_plan(model_graph, settings, machine.available_memory())
     allowed = 1.1 * plan.weight_bytes + plan.footprint.sequence(tokens) + 300e6
     estimate = plan.estimate(tokens)
     print(f"peak {peak / 1e6:.0f} MB, estimate {estimate / 1e6:.0f}, allowed {allowed / 1e6:.0f}")
     assert peak <= allowed
-    assert estimate == pytest.approx(peak, rel=0.05)
+    # The plan counts half a huge page of waste for each cache, and one length may waste 0 or all.
+    rounding = CACHE_SLACK_BYTES * len(model_graph.graph.caches)
+    assert estimate == pytest.approx(peak, abs=0.03 * peak + rounding)
 
 
 @pytest.mark.parametrize("family", ["qwen35", "qwen35moe"])
