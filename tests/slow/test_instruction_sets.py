@@ -112,7 +112,9 @@ def test_arm_without_dot_products(arm_root, arm_library):
     ("cpu", "sets"), [("core2duo", []), ("SandyBridge", []), ("Haswell", ["avx2"])]
 )
 def test_one_build_runs_on_older_x86(x86_library, old_numpy, cpu, sets):
-    python = "qemu-x86_64", "-cpu", cpu, "-E", f"PYTHONPATH={old_numpy}", sys.executable
+    # The host may name BLAS kernels for NumPy that this CPU cannot run.
+    variables = "-E", f"PYTHONPATH={old_numpy}", "-U", "OPENBLAS_CORETYPE"
+    python = "qemu-x86_64", "-cpu", cpu, *variables, sys.executable
     assert kernel_sets_of(python, x86_library) == [*sets, *FALLBACKS]
     fastest = sets[0] if sets else "portable"
     assert_passes(python, x86_library, f"{fastest} and {BRIEF}", *OPS, SAMPLING)

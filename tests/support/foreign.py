@@ -13,8 +13,8 @@ CROSS_COMPILER = "aarch64-linux-gnu-gcc"
 PYTHON = "python{}.{}".format(*sys.version_info)
 # The engine's tests import these packages with compiled code. All others are shared with the host.
 NATIVE_PACKAGES = (
-    "cffi|hypothesis|jiter|llguidance|ml.dtypes|numpy|orjson|psutil|pydantic.core|rpds.py|"
-    "safetensors|tokenizers"
+    "cffi|hypothesis|jiter|llguidance|ml.dtypes|numpy|orjson|pillow|psutil|pydantic.core|"
+    "rpds.py|safetensors|tokenizers"
 )
 
 
