@@ -27,7 +27,8 @@ pytestmark = pytest.mark.slow
 CLIENTS = 32
 BURST_SECONDS = 4
 COMMON_SEEDS = 400  # Most requests come from these seeds, so that they repeat.
-SECONDS = 60 * float(os.getenv("SOAK_MINUTES", "5"))  # Each third has every heavy client.
+# Each third has every heavy client. The heap still grows for the first five minutes.
+SECONDS = 60 * float(os.getenv("SOAK_MINUTES", "15"))
 HEAVY_CLIENTS = REFUSED | SERVED
 OPTIONS = ("--quant", "none", "--threads", 1)
 SERVE_WITH_FEW_PAGES = """
