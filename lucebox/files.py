@@ -3,7 +3,7 @@
 import fcntl
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import distribution
 from pathlib import Path
@@ -55,6 +55,11 @@ def write_result(path: Path, text: str) -> None:
             file.write(text.encode())
     except OSError as error:
         raise LuceboxError(f"cannot write {path}: {error.strerror}") from None
+
+
+def file_versions(files: Iterable[Path]) -> list[tuple[int, int, int]]:
+    """Returns, for each file, what changes when it is edited or replaced."""
+    return [(stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in map(Path.stat, files)]
 
 
 def short_hash(value: object) -> str:

@@ -4,6 +4,7 @@ import hashlib
 from itertools import groupby
 
 from lucebox.engine import CacheUnit
+from lucebox.files import file_versions
 from lucebox.loader.model import Model
 
 
@@ -18,9 +19,8 @@ def identity_of(model: Model) -> str:
     checkpoints = [model.checkpoint]
     if model.draft_model:
         checkpoints.append(model.draft_model.checkpoint)
-    stats = [file.stat() for checkpoint in checkpoints for file in checkpoint.files]
     facts = (
-        [(stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in stats],
+        file_versions(file for checkpoint in checkpoints for file in checkpoint.files),
         [dict(checkpoint.config) for checkpoint in checkpoints],
         [(tensor.name, tensor.type.name) for tensor in plan.tensors + plan.draft_tensors],
         graph.ops,

@@ -24,7 +24,7 @@ from lucebox.engine import (
     pages_for,
 )
 from lucebox.errors import LuceboxError, RequestError
-from lucebox.files import short_hash
+from lucebox.files import file_versions, short_hash
 from lucebox.loader.footprint import meta_device
 from lucebox.models.vision import Tower
 from lucebox.progress import Cancelled, Tracker
@@ -165,7 +165,7 @@ def row_token_of(tower: Tower, tokenizer: Tokenizer) -> int:
 def _versions_of(files: tuple[Path, ...]) -> list[tuple[int, int, int]]:
     """Returns nothing if a file is gone."""
     with suppress(OSError):
-        return [(stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in map(Path.stat, files)]
+        return file_versions(files)
     return []
 
 

@@ -1,5 +1,7 @@
 """A program's pages and state slots: hands them out, and evicts cached ones to make room."""
 
+from collections.abc import Callable
+
 from lucebox.engine import CacheUnit, Program
 from lucebox.runtime.cache.allocator import PageAllocator
 from lucebox.runtime.cache.radix_tree import RadixNode, RadixTree, StateCheckpoint
@@ -70,13 +72,7 @@ class CachePool:
 
     def allocate_filled(self, unit: CacheUnit, data: bytes) -> int:
         """Returns a new page or state slot that holds these bytes."""
-        index = self._allocate_unit(unit)
-        try:
-            self._program.write(unit, index, data)
-        except Exception:
-            self._free_unit(unit, index)
-            raise
-        return index
+        return self._allocate_with(unit, lambda index: self._program.write(unit, index, data))
 
     def read(self, unit: CacheUnit, index: int) -> bytearray:
         return self._program.read(unit, index)
@@ -114,16 +110,16 @@ class CachePool:
             self._program.copy(unit, to, source)
 
     def _duplicate(self, unit: CacheUnit, source: int) -> int:
-        index = self._allocate_unit(unit)
+        return self._allocate_with(unit, lambda index: self._copy(unit, index, source))
+
+    def _allocate_with(self, unit: CacheUnit, fill: Callable[[int], None]) -> int:
+        index = self.allocate_page() if unit is CacheUnit.PAGE else self.allocate_slot()
         try:
-            self._copy(unit, index, source)
+            fill(index)
         except Exception:
             self._free_unit(unit, index)
             raise
         return index
-
-    def _allocate_unit(self, unit: CacheUnit) -> int:
-        return self.allocate_page() if unit is CacheUnit.PAGE else self.allocate_slot()
 
     def _free_unit(self, unit: CacheUnit, index: int) -> None:
         allocator = self.pages if unit is CacheUnit.PAGE else self.slots
