@@ -20,7 +20,7 @@ import lucebox
 from lucebox.chat.engine import ChatEngine
 from lucebox.engine import Program, Row, Sampling, Sequence, pages_for
 from lucebox.server.daemon import listen, serve
-from lucebox.server.holder import ModelHolder
+from lucebox.server.fleet import Fleet, Startup
 from lucebox.settings import load_settings
 
 Json = dict[str, Any]
@@ -55,8 +55,12 @@ def serving(chat_engine: ChatEngine) -> Iterator[int]:
     port = listener.getsockname()[1]
     stopping = threading.Event()
     until_stopped = partial(asyncio.to_thread, stopping.wait)
-    server = serve(chat_engine.settings, ModelHolder(chat_engine), listener, until_stopped)
-    thread = threading.Thread(target=asyncio.run, args=[server])
+
+    async def run() -> None:
+        settings = chat_engine.settings
+        await serve(settings, Startup(Fleet(settings, chat_engine)), listener, until_stopped)
+
+    thread = threading.Thread(target=asyncio.run, args=[run()])
     thread.start()
     try:
         yield port

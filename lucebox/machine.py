@@ -66,6 +66,12 @@ def share_malloc_arena() -> None:
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
+def trim_heap() -> None:
+    """glibc keeps freed memory that lies below anything in use, until it is asked for it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _memory_limits(root: Path) -> dict[Path, int]:
     limits = {
         group: _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")

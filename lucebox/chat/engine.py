@@ -20,6 +20,7 @@ from lucebox.chat.sampling_defaults import resolve_sampling
 from lucebox.chat.thinking_policy import default_effort
 from lucebox.errors import RequestError
 from lucebox.loader.instance import ModelInstance
+from lucebox.loader.sharing import MemoryUse, Sharing
 from lucebox.models import family_of
 from lucebox.runtime.stats import SchedulerStats
 from lucebox.settings import Need, Settings, warn_of_ignored
@@ -71,8 +72,8 @@ class ChatEngine:
             )
 
     @classmethod
-    def load(cls, settings: Settings) -> Self:
-        instance = ModelInstance.load(settings)
+    def load(cls, settings: Settings, sharing: Sharing | None = None) -> Self:
+        instance = ModelInstance.load(settings, sharing)
         try:
             return cls(instance)
         except BaseException:
@@ -82,6 +83,10 @@ class ChatEngine:
     @property
     def stats(self) -> SchedulerStats:
         return self.instance.engine.stats
+
+    @property
+    def memory_use(self) -> MemoryUse:
+        return self.instance.memory_use
 
     @property
     def is_alive(self) -> bool:

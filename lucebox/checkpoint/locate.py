@@ -1,7 +1,9 @@
 """Turns what the user typed into a checkpoint's place: on the disk, or else on the hub."""
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +29,19 @@ from lucebox.errors import CheckpointError
 
 REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 REPOSITORY_FILE = re.compile(rf"({REPOSITORY_ID.pattern})/(.+\.(?:gguf|safetensors))")
+
+
+is_offline = ContextVar("is_offline", default=False)
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Refuses whatever is not on the disk, since a client must not be able to start a download."""
+    token = is_offline.set(True)
+    try:
+        yield
+    finally:
+        is_offline.reset(token)
 
 
 class Location(NamedTuple):
@@ -156,6 +171,8 @@ def is_repository_id(text: str) -> bool:
 
 
 def repository_source(repository: str, models: Path) -> Source:
+    if is_offline.get():
+        raise CheckpointError(f"{repository} is not all downloaded: see `lucebox pull`")
     # This module is slow to import, and most starts need no download.
     from lucebox.checkpoint.repository import Repository
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from lucebox import machine
@@ -23,6 +24,8 @@ from lucebox.loader.hardware import (
 )
 from lucebox.loader.last_split import read_last_split
 from lucebox.loader.plan import ContextTooBigError, MemoryPlan, TooBigError
+from lucebox.loader.pools import trimmed
+from lucebox.loader.sharing import Sharing
 from lucebox.models import ModelGraph
 from lucebox.settings import Settings, read_environment
 
@@ -34,10 +37,11 @@ T = TypeVar("T")
 class Devices:
     """The devices of one try at a load. Each is opened once it is needed."""
 
-    def __init__(self, settings: Settings, gpus: list[str]) -> None:
+    def __init__(self, settings: Settings, gpus: list[str], sharing: Sharing | None) -> None:
         """`gpus` are those that the model may have, best first."""
         self._settings = settings
         self._gpus = gpus
+        self._sharing = sharing
         self._opened: dict[str, Device] = {}
 
     def open(self, name: str) -> Device:
@@ -53,17 +57,12 @@ class Devices:
         """
         settings = self._settings
         last_split = read_last_split(model_graph.checkpoint, settings)
+        fit_to = partial(fit, model_graph, settings, companions=companions, last_split=last_split)
         needed = self._gpus if settings.devices else self._gpus[:1]
         while True:
             for name in needed:
                 self.open(name)
-            plan = fit(
-                model_graph,
-                settings,
-                self._hardware(),
-                companions=companions,
-                last_split=last_split,
-            )
+            plan = self._plan_on(self._hardware(), fit_to)
             needed = [part.device for part in plan.parts if part.on_gpu]
             if self._opened.keys() >= set(needed):
                 return plan
@@ -79,6 +78,16 @@ class Devices:
     def close(self, keep: Container[str] = ()) -> None:
         for name in [name for name in self._opened if name not in keep]:
             self._opened.pop(name).close()
+
+    def _plan_on(self, hardware: Hardware, fit_to: Callable[[Hardware], MemoryPlan]) -> MemoryPlan:
+        if not self._sharing:
+            return fit_to(hardware)
+        context = self._settings.max_ctx or self._sharing.context
+        budget = self._settings.prefix_cache_budget
+        return self._sharing.plan(
+            lambda extra: trimmed(fit_to(hardware.plus(extra)), context, budget),
+            MemoryPlan.is_as_good_as,
+        )
 
     def _hardware(self) -> Hardware:
         ram = machine.available_memory()
@@ -134,7 +143,7 @@ def on_best_devices(settings: Settings, load: Callable[[Settings, list[str]], T]
             problem = f"cannot use {culprit or settings.placement}: {error}"
             # A shorter context is a better remedy than a tenth of the speed.
             is_final = isinstance(error, ContextTooBigError) or (culprit and culprit not in gpus)
-            if is_final or not _may_fall_back(settings):
+            if is_final or not may_fall_back(settings):
                 raise LuceboxError(problem) from None
         warn(problem)
         failed |= {culprit} if culprit else set()
@@ -158,7 +167,7 @@ def candidate_gpus(settings: Settings) -> list[str]:
 
 def require_room(model_graph: ModelGraph, settings: Settings) -> None:
     """Refuses a model that the machine could not hold. It opens no device, so it leans to yes."""
-    if settings.devices and _may_fall_back(settings):
+    if settings.devices and may_fall_back(settings):
         with suppress(TooBigError):
             return _require_room(model_graph, settings)
         settings = _left_to_auto(settings)
@@ -167,7 +176,7 @@ def require_room(model_graph: ModelGraph, settings: Settings) -> None:
 
 def most_memory(settings: Settings) -> int | None:
     """Returns the free bytes of all that the model may lie in, if that is known."""
-    hardware = _expected_hardware(_left_to_auto(settings) if _may_fall_back(settings) else settings)
+    hardware = _expected_hardware(_left_to_auto(settings) if may_fall_back(settings) else settings)
     if not hardware:
         return None
     return hardware.ram + sum(gpu.free for gpu in hardware.gpus if not gpu.is_unified)
@@ -195,7 +204,7 @@ def _expected_rooms(gpus: dict[str, GpuInfo], ram: int) -> list[GpuRoom]:
     return [GpuRoom(name, free_gpu_memory(gpu, ram), gpu.unified) for name, gpu in gpus.items()]
 
 
-def _may_fall_back(settings: Settings) -> bool:
+def may_fall_back(settings: Settings) -> bool:
     is_fitted = settings.is_fitted("device") and not settings.target_device
     return not settings.devices or is_fitted
 

@@ -9,7 +9,7 @@ import time
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from lucebox.checkpoint.locate import Location, listed_names
+from lucebox.checkpoint.locate import Location, is_offline, listed_names
 from lucebox.checkpoint.locate_tower import Origin, lacking_files, towers_of
 from lucebox.checkpoint.retry import NoAnswerError, in_a_hurry
 from lucebox.checkpoint.shards import PROCESSOR_FILES
@@ -26,7 +26,7 @@ CHEAP_TRY_SECONDS = 1
 
 def fetch_own_tower(settings: Settings, *, is_urgent: bool) -> Path | None:
     """Returns the path of what it has fetched. With `is_urgent`, a start is waiting."""
-    if settings.is_vision_off or settings.named_tower:
+    if settings.is_vision_off or settings.named_tower or is_offline.get():
         return None
     model = find_model(settings)
     origin = find_origin(settings, model)

@@ -1,6 +1,6 @@
 """The memory that a plan may use. It describes devices, and opens none."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from lucebox.engine.gpus import GIB, OLDEST_SM, GpuInfo
@@ -21,6 +21,14 @@ class Hardware(NamedTuple):
 
     gpus: list[GpuRoom]
     ram: int
+
+    def plus(self, extra: Mapping[str, int]) -> "Hardware":
+        """Adds bytes by device. A GPU with unified memory gets those of the CPU."""
+        gpus = [
+            gpu._replace(free=gpu.free + extra.get(CPU if gpu.is_unified else gpu.name, 0))
+            for gpu in self.gpus
+        ]
+        return Hardware(gpus, self.ram + extra.get(CPU, 0))
 
 
 def gpu_index(name: str) -> int:

@@ -2,13 +2,15 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Self
 
-from lucebox.errors import LuceboxError
+from lucebox.errors import LuceboxError, RequestError
 from lucebox.loader.identity import identity_of
+from lucebox.loader.memory_use import limit_growth, memory_use
 from lucebox.loader.model import Model, load_model
+from lucebox.loader.sharing import MemoryUse, Sharing
 from lucebox.loader.use_counts import SAVE_SECONDS
 from lucebox.runtime.cache.disk_cache import DiskCache
 from lucebox.runtime.cache.disk_store import DiskStore
@@ -62,8 +64,21 @@ class ModelInstance:
         self._closing = threading.Lock()
 
     @classmethod
-    def load(cls, settings: Settings) -> Self:
-        return cls(load_model(settings), settings)
+    def load(cls, settings: Settings, sharing: Sharing | None = None) -> Self:
+        return cls(load_model(settings, sharing), settings)
+
+    @property
+    def memory_use(self) -> MemoryUse:
+        return memory_use(self.model, self.scheduler.kv_cache)
+
+    def limit_growth(self, size: int | None) -> None:
+        """Lets the KV cache take only so much more RAM than it was promised, or else all it may."""
+        with suppress(RequestError):  # It is closing.
+            self.engine.tasks.call(partial(self._limit_growth, size))
+
+    def _limit_growth(self, size: int | None) -> None:
+        limit_growth(self.model.plan, self.scheduler.kv_cache, size)
+        self.scheduler.publish_stats()
 
     def close(self) -> None:
         """Fails the requests in flight with a 503. Any thread but its own may call it."""

@@ -23,6 +23,7 @@ from lucebox.loader.graphs import graph_for, scorer_graph_for
 from lucebox.loader.last_split import record_split
 from lucebox.loader.needs import facts_of_devices, facts_of_model, facts_of_scorer, facts_of_tower
 from lucebox.loader.plan import ONE_GPU, USEFUL_CONTEXT, MemoryPlan, TooBigError
+from lucebox.loader.sharing import Sharing
 from lucebox.loader.shortfalls import warn_of_shortfalls
 from lucebox.loader.tower_choice import NoVision, Planned, add_tower, warn_of_dropped_tower
 from lucebox.loader.use_counts import UseCounts
@@ -99,7 +100,7 @@ class Model:
             weights.device.close()
 
 
-def load_model(settings: Settings) -> Model:
+def load_model(settings: Settings, sharing: Sharing | None = None) -> Model:
     """Everything that can be refused is refused before the weights are read.
 
     A load that fails or is cancelled has freed all that it took by the time it raises.
@@ -107,7 +108,8 @@ def load_model(settings: Settings) -> Model:
     fetched = fetch_for_load(settings)
     model_graph = graph_for(fetched)
     scorer_graph = scorer_graph_for(fetched)
-    model = on_best_devices(fetched, partial(_load_or_drop_drafter, model_graph, scorer_graph))
+    load = partial(_load_or_drop_drafter, model_graph, scorer_graph, sharing)
+    model = on_best_devices(fetched, load)
     record_split(model.checkpoint, settings, model.plan, model.devices)
     had_gpus = bool(candidate_gpus(settings))
     warn_of_shortfalls(settings, model.plan, model.unpinned_bytes, had_gpus)
@@ -131,10 +133,14 @@ def _warn_of_ignored_settings(
 
 
 def _load_or_drop_drafter(
-    model_graph: ModelGraph, scorer_graph: ScorerGraph | None, settings: Settings, gpus: list[str]
+    model_graph: ModelGraph,
+    scorer_graph: ScorerGraph | None,
+    sharing: Sharing | None,
+    settings: Settings,
+    gpus: list[str],
 ) -> Model:
     try:
-        return _load(model_graph, scorer_graph, settings, gpus)
+        return _load(model_graph, scorer_graph, sharing, settings, gpus)
     except (CheckpointError, EngineError, TooBigError) as error:
         if not model_graph.draft_model or is_drafter_required(settings):
             raise
@@ -143,17 +149,21 @@ def _load_or_drop_drafter(
         # The settings may still name a draft model that could not be opened.
         settings = settings.model_copy(update={"draft": None})
     fallback = with_next_drafter(settings)
-    model = _load_or_drop_drafter(graph_for(fallback), scorer_graph, fallback, gpus)
+    model = _load_or_drop_drafter(graph_for(fallback), scorer_graph, sharing, fallback, gpus)
     # Only now that the model has loaded without it is the drafter known to be at fault.
     warn_of_dropped_drafter(settings, problem)
     return model
 
 
 def _load(
-    model_graph: ModelGraph, scorer_graph: ScorerGraph | None, settings: Settings, gpus: list[str]
+    model_graph: ModelGraph,
+    scorer_graph: ScorerGraph | None,
+    sharing: Sharing | None,
+    settings: Settings,
+    gpus: list[str],
 ) -> Model:
     """Each try opens its devices anew, since closing them is what frees a failed try's memory."""
-    devices = Devices(settings, gpus)
+    devices = Devices(settings, gpus, sharing)
     companions = partial(scorer_bytes, scorer_graph) if scorer_graph else None
     plan_for = partial(devices.plan, companions=companions)
     with ExitStack() as on_failure:

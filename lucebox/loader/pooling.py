@@ -1,21 +1,23 @@
 """Loads an embedding or reranking model, so that it is ready to step."""
 
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-from lucebox.checkpoint import Tokenizer
+from lucebox.checkpoint import Checkpoint, Tokenizer
 from lucebox.checkpoint.quantize import through_cache
 from lucebox.console import warn
 from lucebox.engine import Device, Program, Weights
 from lucebox.errors import blaming
-from lucebox.loader.devices import Devices, free_memory, on_best_devices
+from lucebox.loader.devices import Devices, free_memory, may_fall_back, on_best_devices
 from lucebox.loader.find import find_model
 from lucebox.loader.hardware import CPU
 from lucebox.loader.judge import judge_model
 from lucebox.loader.needs import facts_of_devices
 from lucebox.loader.plan import TooBigError
 from lucebox.loader.pooling_plan import PoolingPlan, plan_pooling
+from lucebox.loader.sharing import Bytes, MemoryUse, Sharing, memory_of
 from lucebox.models.pooling import PoolingGraph, open_pooling_graph
 from lucebox.settings import Settings
 from lucebox.settings.needs import facts_of_settings, warn_of_ignored_by_pooling
@@ -35,19 +37,32 @@ class PoolingModel:
     def context(self) -> int:
         return self.plan.limits.context
 
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.pooling_graph.checkpoint
+
+    @property
+    def memory_use(self) -> MemoryUse:
+        """A GPU takes the memory for inputs at once, and a CPU only as they come."""
+        use = MemoryUse(held=Counter(), promised=Counter())
+        use.held[memory_of(self.device)] += self.program.weights[0].nbytes
+        share = use.promised if self.device.name == CPU else use.held
+        share[memory_of(self.device)] += self.plan.pool_bytes
+        return use
+
     def close(self) -> None:
         """No step may be running. A second call is harmless."""
         self.device.close()
 
 
-def load_pooling_model(settings: Settings) -> PoolingModel:
+def load_pooling_model(settings: Settings, sharing: Sharing | None = None) -> PoolingModel:
     """A load that fails or is cancelled has freed all that it took by the time it raises."""
     if (location := find_model(settings)).is_remote:
         judge_model(location, settings, must_fit=True)
         location.fetch()
     pooling_graph = open_pooling_graph(*find_model(settings))
     tokenizer = pooling_graph.checkpoint.load_tokenizer()
-    model = on_best_devices(settings, partial(_load_on_best, pooling_graph, tokenizer))
+    model = on_best_devices(settings, partial(_load_on_best, pooling_graph, tokenizer, sharing))
     _warn_of_surprises(model, settings)
     facts = facts_of_settings(settings) | facts_of_devices([model.device], None)
     warn_of_ignored_by_pooling(settings, facts)
@@ -55,28 +70,36 @@ def load_pooling_model(settings: Settings) -> PoolingModel:
 
 
 def _load_on_best(
-    pooling_graph: PoolingGraph, tokenizer: Tokenizer, settings: Settings, gpus: list[str]
+    pooling_graph: PoolingGraph,
+    tokenizer: Tokenizer,
+    sharing: Sharing | None,
+    settings: Settings,
+    gpus: list[str],
 ) -> PoolingModel:
     """These models are small, so they are never split."""
     if gpus:
         try:
-            return _load(pooling_graph, tokenizer, settings, gpus[0])
+            return _load(pooling_graph, tokenizer, sharing, settings, gpus[0])
         except TooBigError as error:
             if settings.devices:
                 raise
             warn(f"{error}, so it runs on the CPU")
-    return _load(pooling_graph, tokenizer, settings, CPU)
+    return _load(pooling_graph, tokenizer, sharing, settings, CPU)
 
 
 def _load(
-    pooling_graph: PoolingGraph, tokenizer: Tokenizer, settings: Settings, name: str
+    pooling_graph: PoolingGraph,
+    tokenizer: Tokenizer,
+    sharing: Sharing | None,
+    settings: Settings,
+    name: str,
 ) -> PoolingModel:
     graph = pooling_graph.graph
-    devices = Devices(settings, [])
+    devices = Devices(settings, [], sharing)
     with ExitStack() as on_failure, blaming(name):
         on_failure.callback(devices.close)
         device = devices.open(name)
-        plan = plan_pooling(pooling_graph, settings, name, free_memory(device))
+        plan = _plan(pooling_graph, sharing, settings, device)
         tensors = plan.tensors
         devices.self_check(name, graph, tensors, plan.limits.kv_types)
         if plan.quant != "none":
@@ -86,6 +109,23 @@ def _load(
         pooling_graph.read_host_weights()
         on_failure.pop_all()
     return PoolingModel(pooling_graph, tokenizer, plan, device, program)
+
+
+def _plan(
+    pooling_graph: PoolingGraph, sharing: Sharing | None, settings: Settings, device: Device
+) -> PoolingPlan:
+    free = free_memory(device)
+
+    def plan_with(extra: Bytes) -> PoolingPlan:
+        usable = free + extra.get(memory_of(device), 0)
+        return plan_pooling(pooling_graph, settings, device.name, usable)
+
+    if not sharing:
+        return plan_with({})
+    if device.name != CPU and may_fall_back(settings):
+        # The CPU is better for so small a model than to push the chat model off its GPU.
+        return plan_with(sharing.extra_bytes())
+    return sharing.plan(plan_with, lambda plan, alone: plan.limits == alone.limits)
 
 
 def _warn_of_surprises(model: PoolingModel, settings: Settings) -> None:

@@ -26,6 +26,7 @@ class PoolingPlan(NamedTuple):
     limits: Limits
     chunk: int
     memory_bytes: int  # with the longest input
+    pool_bytes: int  # of those, all that inputs take
 
     @property
     def weight_bytes(self) -> int:
@@ -76,7 +77,7 @@ def _plan_with(
         fixed = weights_memory(meta, tensors) + overhead_on(device, pooling_graph.vocab_size)
         pool = program_memory(meta, graph, tensors, limits).total(limits)
     share = CPU_POOL_SHARE if device == CPU else GPU_POOL_SHARE
-    return PoolingPlan(device, quant, tensors, limits, chunk, fixed + int(pool / share))
+    return PoolingPlan(device, quant, tensors, limits, chunk, fixed + int(pool / share), pool)
 
 
 def _quant_for(pooling_graph: PoolingGraph, settings: Settings) -> str:

@@ -131,6 +131,17 @@ def prefix_budget(footprint: Footprint, limits: Limits, requested: int | None) -
     return min(cache, max(int(cache * PREFIX_SHARE), minimum))
 
 
+def trimmed(plan: MemoryPlan, context: int, requested_budget: int | None) -> MemoryPlan:
+    """Leaves room for other models: it cuts the context, and the cache that a GPU takes at once."""
+    limits = replace(plan.limits, context=min(plan.limits.context, context))
+    if plan.on_gpu:
+        pages = LEAN_MAX_CONTEXTS * pages_for(max(limits.context, USEFUL_CONTEXT))
+        slots = min(limits.slots, LEAN_MAX_SLOTS)
+        limits = replace(limits, pages=min(limits.pages, pages), slots=slots)
+    budget = prefix_budget(plan.footprint, limits, requested_budget)
+    return replace(plan, limits=limits, prefix_budget=budget)
+
+
 def shrunk(plan: MemoryPlan, short_gpu: str | None = None) -> MemoryPlan | None:
     """Returns a plan with a tenth less of one cache, or None if it can shrink no further.
 

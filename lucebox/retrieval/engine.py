@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Self
 
 from lucebox.loader.pooling import PoolingModel, load_pooling_model
+from lucebox.loader.sharing import MemoryUse, Sharing
 from lucebox.models.pooling.head import Floats
 from lucebox.retrieval.inputs import InputBuilder
 from lucebox.runtime.pooling_steps import PoolingInput, PoolingSteps
@@ -26,8 +27,8 @@ class PoolingEngine:
         self._closing = threading.Lock()
 
     @classmethod
-    def load(cls, settings: Settings) -> Self:
-        model = load_pooling_model(settings)
+    def load(cls, settings: Settings, sharing: Sharing | None = None) -> Self:
+        model = load_pooling_model(settings, sharing)
         try:
             return cls(model, settings)
         except BaseException:
@@ -37,6 +38,10 @@ class PoolingEngine:
     @property
     def stats(self) -> SchedulerStats:
         return self._thread.stats
+
+    @property
+    def memory_use(self) -> MemoryUse:
+        return self.model.memory_use
 
     @property
     def is_alive(self) -> bool:

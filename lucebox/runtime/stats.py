@@ -1,5 +1,6 @@
 """The immutable figures that the engine's thread publishes for other threads to read."""
 
+from operator import add
 from typing import NamedTuple
 
 from lucebox.engine import ExpertStats
@@ -21,7 +22,7 @@ class KVCacheStats(NamedTuple):
     @property
     def usage(self) -> float:
         """The share of the pages that a new request cannot have. It can evict the cached ones."""
-        return self.running_pages / self.total_pages
+        return self.running_pages / max(1, self.total_pages)
 
 
 class DiskCacheStats(NamedTuple):
@@ -47,3 +48,28 @@ class SchedulerStats(NamedTuple):
     kv_cache: KVCacheStats
     disk_cache: DiskCacheStats | None
     experts: ExpertStats = ExpertStats()
+
+    def plus(self, other: "SchedulerStats") -> "SchedulerStats":
+        """Returns the figures of two models together, which have no one disk cache."""
+        return SchedulerStats(
+            running=self.running + other.running,
+            waiting=self.waiting + other.waiting,
+            preemptions=self.preemptions + other.preemptions,
+            prefill=PhaseStats(*map(add, self.prefill, other.prefill)),
+            decode=PhaseStats(*map(add, self.decode, other.decode)),
+            kv_cache=KVCacheStats(*map(add, self.kv_cache, other.kv_cache)),
+            disk_cache=None,
+            experts=ExpertStats(*map(add, self.experts, other.experts)),
+        )
+
+    def counters(self) -> "SchedulerStats":
+        """Returns only the figures that never fall, for a model that is gone."""
+        return NO_STATS._replace(
+            preemptions=self.preemptions,
+            prefill=self.prefill,
+            decode=self.decode,
+            experts=self.experts._replace(experts=0, capacity=0),
+        )
+
+
+NO_STATS = SchedulerStats(0, 0, 0, PhaseStats(), PhaseStats(), KVCacheStats(*[0] * 7), None)

@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, NoReturn
 
@@ -19,12 +18,17 @@ from starlette.types import Scope
 from lucebox.chat.engine import ChatEngine
 from lucebox.console import console, warn
 from lucebox.errors import LuceboxError
+from lucebox.inventory.describing import abilities_of
+from lucebox.inventory.description import Ability
+from lucebox.loader.find import model_for
 from lucebox.loader.volume import from_volume
 from lucebox.machine import share_malloc_arena
 from lucebox.runtime.tasks import stopping_error
 from lucebox.server.app import create_app
 from lucebox.server.dialects.errors import error_response
-from lucebox.server.holder import LOADING, ModelHolder
+from lucebox.server.fleet import Fleet, Startup
+from lucebox.server.fleet.fleet import UNWIND_SECONDS
+from lucebox.server.fleet.holder import LOADING
 from lucebox.server.http.access_log import log_entry_of
 from lucebox.server.http.body import STALL_SECONDS
 from lucebox.server.http.guard import is_local
@@ -32,7 +36,7 @@ from lucebox.server.http.server import HttpServer, raise_file_limit
 from lucebox.server.introspection.banner import banner
 from lucebox.server.introspection.pooling import pooling_banner
 from lucebox.server.notify import notify
-from lucebox.server.served import Ability, ServedModel, abilities_of, load_served
+from lucebox.server.served import ServedModel, load_served
 from lucebox.settings import Settings, read_environment
 
 CLOSING_SECONDS = 15  # After a drain, the last step and the disk cache's writes need this long.
@@ -40,7 +44,6 @@ LAST_RESPONSE_SECONDS = 0.5  # Once the model is closed, clients get this long t
 SECOND_INTERRUPT_SECONDS = 1  # A double press of Ctrl-C still leaves time for the 503s.
 LONG_LOAD_SECONDS = 3  # A shorter load says nothing before the banner.
 STATUS_INTERVAL_SECONDS = 1  # systemd is told of the load's progress this often.
-UNWIND_SECONDS = 1  # An interrupted load gets this long to delete what it began.
 LISTEN_BACKLOG = 4096
 # The loop and the engine give up the GIL dozens of times for one request, and each time wait this
 # long for a thread that prepares another. Python's own figure is 5 ms.
@@ -61,16 +64,17 @@ def run(settings: Settings) -> None:
 
 
 async def _serve_and_exit(settings: Settings, listener: socket.socket, url: str) -> NoReturn:
-    holder = ModelHolder()
-    stopping = _stop_on_signals(holder)
+    startup = Startup()
+    stopping = _stop_on_signals(startup)
     await serve(
-        settings, holder, listener, partial(_load_and_wait, settings, holder, url, stopping)
+        settings, startup, listener, partial(_load_and_wait, settings, startup, url, stopping)
     )
-    holder.raise_if_failed()  # The exit status of a failure makes the service restart.
+    if startup.failure:
+        raise startup.failure  # Its exit status makes the service restart.
     _exit()
 
 
-def _stop_on_signals(holder: ModelHolder) -> asyncio.Event:
+def _stop_on_signals(startup: Startup) -> asyncio.Event:
     """SIGTERM lets the requests in flight end, and SIGINT fails them at once.
 
     A second SIGINT also gives up on the engine's step and on the disk cache's last writes.
@@ -80,7 +84,7 @@ def _stop_on_signals(holder: ModelHolder) -> asyncio.Event:
 
     def interrupt() -> None:
         loop.add_signal_handler(signal.SIGINT, loop.call_later, SECOND_INTERRUPT_SECONDS, _exit)
-        holder.start_closing()
+        startup.start_closing()
         stopping.set()
 
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
@@ -95,28 +99,25 @@ def _exit() -> NoReturn:
 
 
 async def _load_and_wait(
-    settings: Settings, holder: ModelHolder, url: str, stopping: asyncio.Event
+    settings: Settings, startup: Startup, url: str, stopping: asyncio.Event
 ) -> None:
     """Loads the model, and returns when a signal or a failure makes it time to stop."""
     stopped = asyncio.create_task(stopping.wait())
-    loading = asyncio.create_task(holder.load(partial(_load, settings)))
-    reporting = asyncio.create_task(_report_progress(holder, url))
+    loading = asyncio.create_task(startup.load(partial(_load, settings)))
+    reporting = asyncio.create_task(_report_progress(startup, url))
     await asyncio.wait([loading, stopped], return_when=asyncio.FIRST_COMPLETED)
     reporting.cancel()
-    served = holder.model
-    if stopping.is_set() or not served:
+    fleet = startup.fleet
+    if stopping.is_set() or not fleet:
         notify("STOPPING=1")
-        holder.start_closing()
+        startup.start_closing()
         await asyncio.wait([loading], timeout=UNWIND_SECONDS)
         return
 
-    loop = asyncio.get_running_loop()
-    served.stopped.add_done_callback(partial(_call_if_failed, loop, holder.start_closing))
-    console.print(
-        banner(served, url) if isinstance(served, ChatEngine) else pooling_banner(served, url)
-    )
-    notify("READY=1", f"STATUS=Serving {served.name} on {url}")
-    await _wait_for_any(None, stopped, holder.closing_began.wait())
+    _announce(fleet, url)
+    crashed = asyncio.create_task(fleet.default_crashed.wait())
+    crashed.add_done_callback(lambda _: startup.start_closing())
+    await _wait_for_any(None, stopped, startup.closing_began.wait())
     stop_seconds = settings.drain_delay + settings.drain_timeout + CLOSING_SECONDS
     notify(
         "STOPPING=1",
@@ -125,41 +126,42 @@ async def _load_and_wait(
     )
 
 
-def _load(settings: Settings) -> ServedModel:
+def _announce(fleet: Fleet, url: str) -> None:
+    served = fleet.default.model
+    assert served
+    console.print(
+        banner(served, url) if isinstance(served, ChatEngine) else pooling_banner(served, url)
+    )
+    notify("READY=1", f"STATUS=Serving {served.name} on {url}")
+
+
+def _load(settings: Settings) -> tuple[Settings, ServedModel]:
+    """Also returns the settings that would load the same model again."""
     if read_environment().in_image:
         settings = from_volume(settings)
+    settings = settings.model_copy(update={"model": model_for(settings)})
     served = load_served(settings)
-    # A full collection that scanned all of the model's objects would stall the streams. Closing
-    # the model frees its memory without the collector.
-    gc.freeze()
+    gc.freeze()  # A full collection that scanned all of the model's objects would stall streams.
 
     adjusted = served.envelope.adjusted_tiers if isinstance(served, ChatEngine) else None
     if adjusted and Ability.THINKING in abilities_of(served):
         warn(f"effort tiers adjusted to rise in order and fit the limits: {', '.join(adjusted)}")
     if not settings.api_key and not is_local(settings):
         warn(f"anyone who can reach {settings.host} can use this server: consider --api-key")
-    return served
+    return settings, served
 
 
-async def _report_progress(holder: ModelHolder, url: str) -> None:
+async def _report_progress(startup: Startup, url: str) -> None:
     """Keeps systemd informed, and tells the user where to look if the load is a long one."""
     notify(f"STATUS={LOADING}")
     await asyncio.sleep(LONG_LOAD_SECONDS)
     # Until its first task begins the model may yet be refused, and that should be the only line.
-    while not holder.tracker.current:
+    while not startup.tracker.current:
         await asyncio.sleep(STATUS_INTERVAL_SECONDS)
     console.print(f"Still loading; {url} shows the progress")
     while True:
-        notify(f"STATUS={holder.progress}")
+        notify(f"STATUS={startup.progress}")
         await asyncio.sleep(STATUS_INTERVAL_SECONDS)
-
-
-def _call_if_failed(
-    loop: asyncio.AbstractEventLoop, callback: Callable[[], None], stopped: Future[None]
-) -> None:
-    """Runs on the engine's thread as it ends."""
-    if stopped.exception() and not loop.is_closed():
-        loop.call_soon_threadsafe(callback)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -183,25 +185,25 @@ def listen(host: str, port: int) -> socket.socket:
 
 async def serve(
     settings: Settings,
-    holder: ModelHolder,
+    startup: Startup,
     listener: socket.socket,
     shutdown_trigger: Callable[[], Awaitable[Any]],
 ) -> None:
     """Serves until `shutdown_trigger` returns, and then drains, unless the model is closing."""
-    server = HttpServer(create_app(settings, holder), listener)
+    server = HttpServer(create_app(settings, startup), listener)
     try:
         await shutdown_trigger()
-        holder.is_draining = True
+        startup.is_draining = True
         # A router sends requests until it has seen /health fail, so the port stays open for now.
-        await _wait_for_any(settings.drain_delay, holder.closing_began.wait())
+        await _wait_for_any(settings.drain_delay, startup.closing_began.wait())
     finally:
         await server.close()
         await _wait_for_any(
-            settings.drain_timeout, server.wait_closed(), holder.closing_began.wait()
+            settings.drain_timeout, server.wait_closed(), startup.closing_began.wait()
         )
         server.interrupt(_stopping_response)
         try:
-            await holder.close()
+            await startup.close()
         finally:
             await _wait_for_any(LAST_RESPONSE_SECONDS, server.wait_closed())
             server.drop_connections()

@@ -1,28 +1,21 @@
-"""The two kinds of model that the daemon serves, and what each of them can do."""
+"""The two kinds of model that the daemon serves, and the routes that each kind answers."""
 
-from enum import StrEnum
 from typing import NamedTuple
 
 from lucebox.chat.engine import ChatEngine
 from lucebox.errors import RequestError
+from lucebox.inventory.description import Ability
 from lucebox.loader.find import SMALL_MODEL, find_model
+from lucebox.loader.sharing import Sharing
 from lucebox.models.pooling import is_pooling_model
 from lucebox.retrieval.engine import PoolingEngine
 from lucebox.settings import Settings
 
-# Each has a `name`, `settings`, `model.context`, `stats`, `is_alive` and `stopped`, and a `close`
-# that gives all its memory back.
+# Each has a `name`, `settings`, `model.context`, `stats`, `memory_use`, `is_alive` and `stopped`,
+# and a `close` that gives all its memory back.
 ServedModel = ChatEngine | PoolingEngine
 
-
-class Ability(StrEnum):
-    COMPLETION = "completion"
-    TOOLS = "tools"
-    THINKING = "thinking"
-    VISION = "vision"
-    INFILL = "infill"
-    EMBEDDING = "embedding"
-    RERANK = "rerank"
+MAX_SUGGESTED_MODELS = 5
 
 
 class _Kind(NamedTuple):
@@ -31,7 +24,6 @@ class _Kind(NamedTuple):
     example: str
 
 
-# A model's first ability is one of these.
 KINDS = {
     Ability.COMPLETION: _Kind("a chat model", "/v1/chat/completions", SMALL_MODEL),
     Ability.EMBEDDING: _Kind(
@@ -41,45 +33,30 @@ KINDS = {
 }
 
 
-def load_served(settings: Settings) -> ServedModel:
+def load_served(settings: Settings, sharing: Sharing | None = None) -> ServedModel:
     if settings.model and is_pooling_model(*find_model(settings)):
-        return PoolingEngine.load(settings)
-    return ChatEngine.load(settings)
+        return PoolingEngine.load(settings, sharing)
+    return ChatEngine.load(settings, sharing)
 
 
-def abilities_of(served: ServedModel) -> list[Ability]:
-    if isinstance(served, PoolingEngine):
-        return [Ability.RERANK if served.model.pooling_graph.is_reranker else Ability.EMBEDDING]
-    prompt_builder = served.prompt_builder
-    has = {
-        Ability.COMPLETION: True,
-        Ability.TOOLS: prompt_builder.has_template and prompt_builder.tool_calls_readable,
-        Ability.THINKING: prompt_builder.markers is not None,
-        Ability.VISION: served.model.vision is not None,
-        Ability.INFILL: served.model.tokenizer.fim_markers is not None,
-    }
-    return [ability for ability in has if has[ability]]
+def kind_of(served: ServedModel) -> Ability:
+    if isinstance(served, ChatEngine):
+        return Ability.COMPLETION
+    return Ability.RERANK if served.model.pooling_graph.is_reranker else Ability.EMBEDDING
 
 
-def as_chat_engine(served: ServedModel) -> ChatEngine:
-    if not isinstance(served, ChatEngine):
-        raise _wrong_kind_error(served, Ability.COMPLETION)
-    return served
-
-
-def as_pooling_engine(served: ServedModel, ability: Ability) -> PoolingEngine:
-    if not isinstance(served, PoolingEngine) or ability not in abilities_of(served):
-        raise _wrong_kind_error(served, ability)
-    return served
-
-
-def _wrong_kind_error(served: ServedModel, needed: Ability) -> RequestError:
-    own = KINDS[abilities_of(served)[0]]
+def wrong_kind_error(
+    name: str, kind: Ability, needed: Ability, suitable: list[str]
+) -> RequestError:
+    """`suitable` names the models on the disk that are of the needed kind."""
+    own = KINDS[kind]
     other = KINDS[needed]
+    remedy = f"download one, as with `lucebox pull {other.example}`, and name it in `model`"
+    if suitable:
+        remedy = f"set `model` to {' or '.join(suitable[:MAX_SUGGESTED_MODELS])}"
     return RequestError(
-        f"{served.name} is {own.description}, which answers {own.route}. This route needs "
-        f"{other.description}: start a server with one, such as "
-        f"`lucebox serve {other.example} --port 8081`",
+        f"{name} is {own.description}, which answers {own.route}. This route needs "
+        f"{other.description}: {remedy}",
         "model",
         code="model_not_supported",
     )

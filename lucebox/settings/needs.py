@@ -110,6 +110,7 @@ POOLING_SETTINGS = (
     *("model", "quant", "models", "cache_dir"),
     *("device", "target_device", "max_ctx", "threads", "chunk", "kernels"),
     *("host", "port", "model_name", "api_key", "allow_origin", "drain_delay", "drain_timeout"),
+    *("on_demand", "keep_alive", "max_models"),
     *("runtime", "image", "variant", "container"),
 )
 

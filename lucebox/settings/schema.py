@@ -11,6 +11,7 @@ from lucebox.settings.values import (
     CommaList,
     Curve,
     DeviceList,
+    Duration,
     HumanBytes,
     HumanInt,
     LayerCounts,
@@ -231,6 +232,15 @@ class Settings(BaseModel):
     model_name: str | None = _server(None, "The id that clients see.", min_length=1)
     api_key: SecretStr | None = _server(None, "Require this key of clients.", min_length=1)
     allow_origin: CommaList = _server((), "Web origins that may call, comma-separated, or *.")
+    on_demand: bool = _server(True, "Load another downloaded model when a request names it.")
+    keep_alive: Duration | None = _server(
+        None,
+        "How long an idle model stays loaded, such as 30m; -1 is for ever. By default 5m, and "
+        "the configured model stays.",
+    )
+    max_models: HumanInt | None = _server(
+        None, "The most models that are loaded at once. By default, what fits.", ge=1, le=1024
+    )
     drain_delay: HumanInt = _server(
         0,
         "Seconds to go on serving after SIGTERM, while /health tells a router to move on.",

@@ -17,9 +17,15 @@ from pydantic import (
 
 from lucebox.errors import LuceboxError, first_problem
 
+FOREVER_SECONDS = 1e9
 KILO_NUMBER = re.compile(r"\s*(\d+) ?k\s*", re.IGNORECASE)
 CURVE_POINT = re.compile(r"(?P<tokens>\d{1,10}k?):(?P<ratio>\d*\.?\d+)", re.IGNORECASE)
 SIZE = re.compile(r"\d*\.?\d+\s*[a-z]*")
+DURATION_PART = re.compile(r"(\d*\.?\d+)\s*(ns|us|ms|sec|min|s|m|h|d|$)\s*")
+UNIT_SECONDS = {
+    **{"ns": 1e-9, "us": 1e-6, "ms": 1e-3},
+    **{"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400},
+}
 DEVICE = re.compile(r"cpu|cuda:(?P<index>\d{1,3})")
 
 
@@ -85,6 +91,22 @@ def _size_or_auto(value: object, validate: ValidatorFunctionWrapHandler) -> obje
         raise ValueError("Input should be auto, or a size such as 4GB") from None
 
 
+def _seconds(value: object) -> float:
+    """Takes seconds, or a text such as `1h30m`. Any negative one means for ever, and gives -1."""
+    text = str(value).strip().lower()
+    if text in ("forever", "inf"):
+        return -1
+    magnitude = text.removeprefix("-")
+    if type(value) in (int, float):
+        seconds = abs(float(text))
+    elif 0 < len(magnitude) < 64 and not DURATION_PART.sub("", magnitude):
+        seconds = sum(float(n) * UNIT_SECONDS[unit] for n, unit in DURATION_PART.findall(magnitude))
+    else:
+        raise ValueError("Input should be seconds, a time such as 5m or 1h30m, or -1 for ever")
+    is_forever = (seconds and magnitude != text) or not seconds < FOREVER_SECONDS
+    return -1 if is_forever else seconds
+
+
 def _expand_path(path: Path) -> Path:
     try:
         return path.expanduser().absolute()
@@ -117,6 +139,7 @@ AnyCase = BeforeValidator(_lower_case)
 CommaList = Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)]
 Curve = Annotated[str, AfterValidator(_check_curve)]
 DeviceList = Annotated[str, BeforeValidator(_device_list)]
+Duration = Annotated[float, BeforeValidator(_seconds)]
 HumanBytes = Annotated[ByteSize, BeforeValidator(_size)]  # such as 2GB or 512MiB
 HumanInt = Annotated[int, BeforeValidator(expand_kilo)]  # 32k is 32768
 LayerCounts = Annotated[

@@ -13,7 +13,7 @@ import httpx
 import openai
 import pytest
 
-from lucebox.server import holder
+from lucebox.server.fleet import startup
 from support.loading import progress_of, stalled_daemon
 from support.serving import user, wait_until
 
@@ -113,12 +113,12 @@ def test_a_failed_load_ends_the_daemon_though_clients_are_connected(host, monkey
 
 
 def test_a_request_that_is_held_gets_the_model_as_soon_as_it_is_there(server, monkeypatch):
-    monkeypatch.setattr(holder, "HOLD_SECONDS", 600)
+    monkeypatch.setattr(startup, "HOLD_SECONDS", 600)
 
     async def ask_early():
-        model_holder = holder.ModelHolder()
-        held = asyncio.create_task(model_holder.get())
-        await model_holder.load(lambda: server.chat_engine)
+        starting = startup.Startup()
+        held = asyncio.create_task(starting.get())
+        await starting.load(lambda: (server.chat_engine.settings, server.chat_engine))
         return await asyncio.wait_for(held, 30)
 
-    assert asyncio.run(ask_early()) is server.chat_engine
+    assert asyncio.run(ask_early()).default.model is server.chat_engine

@@ -1,11 +1,11 @@
 """These tests shut a server down, and look at what its clients get and what it leaves on disk."""
 
 import asyncio
+import copy
 import os
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -13,7 +13,7 @@ import pytest
 from lucebox.loader.model import load_model
 from lucebox.runtime.cache.disk_store import HISTORY_FOLDER, DiskStore
 from lucebox.server.app import create_app
-from lucebox.server.holder import ModelHolder
+from lucebox.server.fleet import Fleet, Startup
 from lucebox.settings import load_settings
 from support.serving import in_thread, user, wait_until
 
@@ -46,15 +46,15 @@ def test_requests_get_their_503_while_the_last_writes_block(tiny_model, tmp_path
         written.append(name)
 
     async def close_with_a_request_in_flight(server):
-        holder = ModelHolder(server.chat_engine)
-        transport = httpx.ASGITransport(create_app(server.chat_engine.settings, holder))
+        startup = Startup(Fleet(server.chat_engine.settings, server.chat_engine))
+        transport = httpx.ASGITransport(create_app(server.chat_engine.settings, startup))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             # This request's lookup in the disk cache waits behind the blocked write.
             body = {"messages": user("b" * 200)}
             in_flight = asyncio.create_task(client.post("/v1/chat/completions", json=body))
             await asyncio.to_thread(wait_until, lambda: sum(server.load) == 1)
 
-            closing = asyncio.create_task(holder.close())
+            closing = asyncio.create_task(startup.close())
             assert (await in_flight).status_code == 503
             assert (await client.post("/v1/messages", json=body)).status_code == 503
             assert not may_write.is_set() and not closing.done()
@@ -69,7 +69,13 @@ def test_requests_get_their_503_while_the_last_writes_block(tiny_model, tmp_path
         assert written, "closing did not wait for the write"
 
 
-def test_a_model_is_closed_once_and_a_failure_of_that_is_not_lost():
+def started_with(chat_engine, close):
+    stand_in = copy.copy(chat_engine)
+    stand_in.close = close
+    return Startup(Fleet(chat_engine.settings, stand_in))
+
+
+def test_a_model_is_closed_once_and_a_failure_of_that_is_not_lost(server):
     calls = []
 
     def close():
@@ -78,23 +84,23 @@ def test_a_model_is_closed_once_and_a_failure_of_that_is_not_lost():
             raise OSError("the first close failed")
 
     async def close_as_a_signal_and_then_the_server_do():
-        holder = ModelHolder(SimpleNamespace(close=close))
-        holder.start_closing()
-        await holder.close()
+        startup = started_with(server.chat_engine, close)
+        startup.start_closing()
+        await startup.close()
 
     with pytest.raises(OSError, match="the first close failed"):
         asyncio.run(close_as_a_signal_and_then_the_server_do())
     assert calls == ["close"]
 
 
-def test_closing_does_not_wait_for_the_threads_that_prepare_requests():
+def test_closing_does_not_wait_for_the_threads_that_prepare_requests(server):
     is_closed = threading.Event()
 
     async def close_while_the_pool_is_busy():
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(1))
         busy = loop.run_in_executor(None, is_closed.wait, TIMEOUT_SECONDS)
-        await ModelHolder(SimpleNamespace(close=is_closed.set)).close()
+        await started_with(server.chat_engine, is_closed.set).close()
         return await busy
 
     assert asyncio.run(close_while_the_pool_is_busy())

@@ -22,7 +22,7 @@ from lucebox.chat.engine import ChatEngine
 from lucebox.loader.instance import ModelInstance
 from lucebox.loader.model import load_model
 from lucebox.server.daemon import listen, serve
-from lucebox.server.holder import ModelHolder
+from lucebox.server.fleet import Fleet, Startup
 from lucebox.server.introspection.openapi import openapi_document
 from lucebox.settings import load_settings
 from support.scripted import ScriptedProgram
@@ -155,8 +155,12 @@ def around(served, settings):
     listener = listen("127.0.0.1", 0)
     server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
     server.served = served
-    serving = serve(settings, ModelHolder(served), listener, lambda: asyncio.to_thread(stop.wait))
-    thread = threading.Thread(target=asyncio.run, args=[serving])
+
+    async def run():
+        server.fleet = Fleet(settings, server.served)
+        await serve(settings, Startup(server.fleet), listener, lambda: asyncio.to_thread(stop.wait))
+
+    thread = threading.Thread(target=asyncio.run, args=[run()])
     thread.start()
     try:
         yield server

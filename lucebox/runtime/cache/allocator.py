@@ -9,17 +9,22 @@ class PageAllocator:
     def __init__(self, count: int) -> None:
         self.count = count
         self._freed: list[int] = []  # a heap
-        self._next_unused = 0
+        self.touched = 0  # the numbers that have ever been handed out
+        self._capacity = count
 
     @property
     def free_count(self) -> int:
-        return self.count - self._next_unused + len(self._freed)
+        return self.count - self.touched + len(self._freed)
+
+    def limit(self, count: int) -> None:
+        """Hands out only this many, or as many as have taken memory already."""
+        self.count = max(self.touched, min(count, self._capacity))
 
     def allocate(self) -> int:
         if self._freed:
             return heapq.heappop(self._freed)
-        self._next_unused += 1
-        return self._next_unused - 1
+        self.touched += 1
+        return self.touched - 1
 
     def free(self, number: int) -> None:
         heapq.heappush(self._freed, number)

@@ -39,7 +39,7 @@ BATCH = Field(min_length=1, max_length=MAX_INPUTS)
 
 
 class PoolingFields(RequestModel):
-    model: str | None = None  # Any name means the model that is served.
+    model: str | None = None
     truncate: bool = Field(False, validation_alias=AliasChoices("truncate", "truncation"))
     # This is vLLM's way to ask for truncation. With -1, the model's limit applies.
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None

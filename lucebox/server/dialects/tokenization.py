@@ -81,6 +81,7 @@ class TokenizeRequest(TemplateRequest):
 
 
 class DetokenizeRequest(RequestModel):
+    model: str = ""
     tokens: list[StrictInt]
 
 

@@ -24,6 +24,7 @@ class LogEntry:
     """The handlers record here what the log and the metrics need to know of a request."""
 
     status: int = CLIENT_CLOSED_REQUEST
+    model: str = ""  # unless it is the default
     generation: Generation | None = None
     input_tokens: int = 0  # An embedding or reranking model has read so many.
     error: Exception | None = None
@@ -90,6 +91,8 @@ def _outcome(entry: LogEntry) -> str:
     text = _token_counts(generation.stats) if generation else ""
     if entry.input_tokens:
         text = f", input {entry.input_tokens}"
+    if entry.model:
+        text = f", {entry.model}{text}"
     if entry.error:
         return f"{text}: {message_of(entry.error)[:MAX_QUOTED_CHARACTERS]}"
     if generation and not generation.is_finished:

@@ -1,9 +1,10 @@
 """Admits a request's body. Each check comes before the dearer work that it can save."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from pydantic import BaseModel, ValidationError
 from starlette.datastructures import Headers
@@ -15,8 +16,8 @@ from lucebox.errors import RequestError, first_problem
 from lucebox.server.http.body_budget import Account, BodyBudget
 from lucebox.server.http.content_encoding import decoded
 from lucebox.server.http.json_body import parse_json, too_deep_error
-from lucebox.server.http.preparation import Preparer
-from lucebox.server.http.warnings import Explain, report_warnings
+from lucebox.server.http.preparation import Preparer, unless_client_leaves
+from lucebox.server.http.warnings import report_warnings
 
 MAX_BODY_BYTES = 64 << 20
 STALL_SECONDS = 120  # A client that neither sends nor reads for this long is dropped.
@@ -30,6 +31,24 @@ class WithWarnings(Protocol):
         """Yields a sentence for each part of the request that is accepted but not served."""
 
 
+class Responder(ABC, Generic[BodyT]):
+    """Answers one request. All but `wait` run in a thread."""
+
+    def is_ready_for(self, body: BodyT) -> bool:
+        """If not, the body is offered again after `wait`."""
+        return True
+
+    async def wait(self) -> None:
+        raise NotImplementedError
+
+    @abstractmethod
+    def respond(self, body: BodyT) -> Response: ...
+
+    def explain(self, warning: str) -> str:
+        """Adds to a warning what only the log may show."""
+        return warning
+
+
 class BodyHandler:
     """All routes share one, and with it the memory and the CPU for preparing requests."""
 
@@ -38,29 +57,31 @@ class BodyHandler:
         self._preparer = Preparer()
 
     async def handle(
-        self,
-        request: Request,
-        body_type: type[BodyT],
-        handler: Callable[[BodyT], Response],
-        explain: Explain = str,
+        self, request: Request, body_type: type[BodyT], responder: Responder[BodyT]
     ) -> Response:
         data = bytearray()
+        receive = request.receive
 
-        def prepare() -> Response:
+        def prepare() -> Response | None:
             try:
                 body = _validated(body_type, parse_json(data), request.headers)
+                if not responder.is_ready_for(body):
+                    return None  # Only its bytes are kept, since the budget bounds those.
                 data.clear()
-                response = handler(body)
+                response = responder.respond(body)
             except RecursionError:
                 # The depth check cannot see JSON inside a string, such as a call's arguments.
                 raise too_deep_error() from None
-            report_warnings([*_warnings_of(body), *_warnings_of(response)], response, explain)
+            warnings = [*_warnings_of(body), *_warnings_of(response)]
+            report_warnings(warnings, response, responder.explain)
             return response
 
         with self._budget.account(int(request.headers.get("content-length", 0))) as account:
             try:
                 await self._read(request, data, account)
-                return await self._preparer.run(prepare, len(data), request.receive)
+                while not (response := await self._preparer.run(prepare, len(data), receive)):
+                    await unless_client_leaves(responder.wait(), receive)
+                return response
             except (RequestError, ClientDisconnect):
                 data.clear()  # The error keeps this frame until the collector runs.
                 raise

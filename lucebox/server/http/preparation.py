@@ -1,7 +1,7 @@
 """Runs the work that turns a body into a response, in the threads that all requests share."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -41,7 +41,7 @@ class Preparer:
                 loop = asyncio.get_running_loop()
                 outcome = await loop.run_in_executor(self._threads, partial(_outcome_of, job, work))
             if disconnect.done():
-                raise RequestError("the client left", status=CLIENT_CLOSED_REQUEST)
+                raise _client_left_error()
         finally:
             disconnect.cancel()
         if isinstance(outcome, RequestError):
@@ -52,6 +52,25 @@ class Preparer:
 async def wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+async def unless_client_leaves(work: Coroutine[None, None, None], receive: Receive) -> None:
+    """If it leaves, the work has been cancelled, and has unwound, by the time that this raises."""
+    task = asyncio.create_task(work)
+    disconnect = asyncio.create_task(wait_for_disconnect(receive))
+    disconnect.add_done_callback(lambda _: task.cancel())
+    try:
+        await task
+    except asyncio.CancelledError:
+        if disconnect.done():
+            raise _client_left_error() from None
+        raise
+    finally:
+        disconnect.cancel()
+
+
+def _client_left_error() -> RequestError:
+    return RequestError("the client left", status=CLIENT_CLOSED_REQUEST)
 
 
 def _outcome_of(job: Job, work: Callable[[], T]) -> T | RequestError:

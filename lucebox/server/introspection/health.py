@@ -7,7 +7,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from lucebox.server.holder import ModelHolder
+from lucebox.progress import Progress
+from lucebox.server.fleet import Startup
 from lucebox.server.http.access_log import log_entry_of
 from lucebox.server.http.errors import RETRY_HEADERS
 from lucebox.server.http.writer import json_response
@@ -31,8 +32,8 @@ class Hello(TypedDict):
     message: str
 
 
-def readiness_response(holder: ModelHolder, request: Request) -> Response:
-    health = _health(holder)
+def readiness_response(startup: Startup, request: Request) -> Response:
+    health = _health(startup)
     if health["status"] == "ok":
         return json_response(health)
     response = json_response(health, 503)
@@ -42,25 +43,25 @@ def readiness_response(holder: ModelHolder, request: Request) -> Response:
     return response
 
 
-def liveness_response(holder: ModelHolder) -> Response:
+def liveness_response(startup: Startup) -> Response:
     """A restart would only begin a long load again, or cut a drain short."""
-    return json_response(_health(holder), 503 if holder.has_failed else 200)
+    return json_response(_health(startup), 503 if startup.failure else 200)
 
 
-def _health(holder: ModelHolder) -> Health:
-    if holder.has_failed:
+def _health(startup: Startup) -> Health:
+    if startup.failure:
         return {"status": "failed"}
-    if holder.is_draining or (holder.model and not holder.model.is_alive):
+    if startup.is_draining or startup.closing_began.is_set():
         return {"status": "stopping"}
-    if not holder.is_loading:
+    if not startup.is_loading:
         return {"status": "ok"}
-    progress = holder.progress
+    return {"status": "loading", "progress": load_progress(startup.progress)}
+
+
+def load_progress(progress: Progress) -> LoadProgress:
     return {
-        "status": "loading",
-        "progress": {
-            "stage": progress.stage,
-            "message": progress.message,
-            "done": progress.done,
-            "total": progress.total,
-        },
+        "stage": progress.stage,
+        "message": progress.message,
+        "done": progress.done,
+        "total": progress.total,
     }

@@ -1,6 +1,7 @@
 """/metrics gives Prometheus and the page the requests' metrics and the scheduler's figures."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,16 +10,16 @@ from starlette.responses import Response
 
 from lucebox.engine import ExpertStats
 from lucebox.runtime.stats import SchedulerStats
+from lucebox.server.fleet import Fleet
 from lucebox.server.http.metrics import RequestMetrics
 
 
-def metrics_response(
-    request_metrics: RequestMetrics, stats: SchedulerStats, model_name: str
-) -> Response:
+def metrics_response(request_metrics: RequestMetrics, fleet: Fleet) -> Response:
+    active = [each for each in fleet.holders if each.is_default or each.status != "unloaded"]
     collectors = (
         request_metrics.registry,
-        SchedulerCollector(stats),
-        LoadCollector(stats, model_name),
+        SchedulerCollector(fleet.stats),
+        LoadCollector({holder.name: holder.stats for holder in active}),
     )
     text = b"".join(map(generate_latest, collectors))
     return Response(text, media_type="text/plain; version=0.0.4")
@@ -81,19 +82,19 @@ def _expert_metrics(stats: ExpertStats) -> Iterator[Metric]:
 class LoadCollector(Collector):
     """Gateways and autoscalers look for these three gauges under vLLM's names by default."""
 
-    def __init__(self, stats: SchedulerStats, model_name: str) -> None:
-        self._stats = stats
-        self._model_name = model_name
+    def __init__(self, stats_by_model: dict[str, SchedulerStats]) -> None:
+        self._stats_by_model = stats_by_model
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._stats
-        for name, description, value in (
-            ("vllm:num_requests_running", "Generations that are running.", stats.running),
-            ("vllm:num_requests_waiting", "Generations that are waiting.", stats.waiting),
-            ("vllm:kv_cache_usage_perc", "Share of pages in use, up to 1.", stats.kv_cache.usage),
+        for name, description, field in (
+            ("vllm:num_requests_running", "Generations that are running.", "running"),
+            ("vllm:num_requests_waiting", "Generations that are waiting.", "waiting"),
+            ("vllm:kv_cache_usage_perc", "Share of pages in use, up to 1.", "kv_cache.usage"),
         ):
             gauge = GaugeMetricFamily(name, description, labels=["model_name"])
-            yield _labelled(gauge, {self._model_name: value})
+            read = attrgetter(field)
+            values = {model: read(stats) for model, stats in self._stats_by_model.items()}
+            yield _labelled(gauge, values)
 
 
 def _labelled(family: CounterMetricFamily | GaugeMetricFamily, values: dict[str, float]) -> Metric:

@@ -1,4 +1,4 @@
-"""/v1/models lists the one model, in the forms that the two vendors' SDKs and Codex read."""
+"""/v1/models lists the models, in the forms that the two vendors' SDKs and Codex read."""
 
 import time
 from datetime import UTC, datetime
@@ -8,10 +8,14 @@ from pydantic import NonNegativeInt
 from typing_extensions import TypedDict
 
 from lucebox.chat.engine import ChatEngine
-from lucebox.chat.envelope import Envelope
-from lucebox.server.served import Ability, ServedModel, abilities_of
+from lucebox.chat.envelope import EFFORTS
+from lucebox.inventory.description import Ability
+from lucebox.server.fleet.holder import Status
+from lucebox.server.fleet.listing import Listing, Residence
+from lucebox.server.introspection.health import LoadProgress, load_progress
+from lucebox.settings import Effort
 
-START_TIME = int(time.time())  # This stands for the model's creation time.
+START_TIME = int(time.time())  # This stands for the models' creation time.
 # Codex is told to cut a tool's output to this, or to a quarter of a small context.
 MAX_TOOL_OUTPUT_TOKENS = 10000
 
@@ -20,6 +24,14 @@ CODEX_INSTRUCTIONS = (
     "You are a coding agent working in the user's terminal. Use the tools to inspect and change "
     "the project, check your work by running it, and go on until the task is done. Be concise."
 )
+
+
+class Loaded(TypedDict):
+    device: str
+    memory_bytes: NonNegativeInt
+    gpu_bytes: NonNegativeInt
+    requests: NonNegativeInt
+    expires_at: NonNegativeInt | None
 
 
 class ModelEntry(TypedDict):
@@ -32,6 +44,10 @@ class ModelEntry(TypedDict):
     context_length: NonNegativeInt
     max_model_len: NonNegativeInt
     abilities: list[Ability]
+    default: bool
+    status: Status
+    progress: LoadProgress | None
+    loaded: Loaded | None
     type: Literal["model"]
     display_name: str
     created_at: str
@@ -41,8 +57,8 @@ class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelEntry]
     has_more: bool
-    first_id: str
-    last_id: str
+    first_id: str | None
+    last_id: str | None
 
 
 class ReasoningLevel(TypedDict):
@@ -81,66 +97,88 @@ class CodexCatalogue(TypedDict):
     models: list[CodexModel]
 
 
-def model_entry(served: ServedModel) -> ModelEntry:
-    context = served.model.context
+def model_entry(listing: Listing) -> ModelEntry:
+    description = listing.description
     return {
-        "id": served.name,
+        "id": listing.name,
         "object": "model",
         "created": START_TIME,
         "owned_by": "lucebox",
-        "context_length": context,
-        "max_model_len": context,
-        "abilities": abilities_of(served),
+        "context_length": description.context,
+        "max_model_len": description.context,
+        "abilities": list(description.abilities),
+        "default": listing.is_default,
+        "status": listing.status,
+        "progress": load_progress(listing.progress) if listing.progress else None,
+        "loaded": _loaded(listing.residence) if listing.residence else None,
         "type": "model",
-        "display_name": served.name,
+        "display_name": listing.name,
         "created_at": datetime.fromtimestamp(START_TIME, UTC).isoformat(),
     }
 
 
-def model_list(served: ServedModel) -> ModelList:
+def _loaded(residence: Residence) -> Loaded:
     return {
-        "object": "list",
-        "data": [model_entry(served)],
-        "has_more": False,
-        "first_id": served.name,
-        "last_id": served.name,
+        "device": residence.device,
+        "memory_bytes": residence.memory_bytes,
+        "gpu_bytes": residence.gpu_bytes,
+        "requests": residence.requests,
+        "expires_at": round(residence.expires_at) if residence.expires_at else None,
     }
 
 
-def codex_catalogue(served: ServedModel) -> CodexCatalogue:
-    """Codex is offered only a model that it can chat with."""
-    return {"models": [_codex_model(served)] if isinstance(served, ChatEngine) else []}
-
-
-def _codex_model(chat_engine: ChatEngine) -> CodexModel:
-    prompt_builder = chat_engine.prompt_builder
-    context = chat_engine.model.context
-    abilities = abilities_of(chat_engine)
-    can_think = Ability.THINKING in abilities
+def model_list(listings: list[Listing]) -> ModelList:
     return {
-        "slug": chat_engine.name,
-        "display_name": chat_engine.name,
+        "object": "list",
+        "data": list(map(model_entry, listings)),
+        "has_more": False,
+        "first_id": listings[0].name if listings else None,
+        "last_id": listings[-1].name if listings else None,
+    }
+
+
+def codex_catalogue(listings: list[Listing]) -> CodexCatalogue:
+    """Codex is offered only the models that it can chat with, and starts with the first."""
+    chat_models = [listing for listing in listings if listing.kind == Ability.COMPLETION]
+    return {"models": [_codex_model(listing, rank) for rank, listing in enumerate(chat_models)]}
+
+
+def _codex_model(listing: Listing, priority: int) -> CodexModel:
+    context = listing.description.context
+    abilities = listing.description.abilities
+    can_think = Ability.THINKING in abilities
+    engine = listing.model if isinstance(listing.model, ChatEngine) else None
+    return {
+        "slug": listing.name,
+        "display_name": listing.name,
         "description": "Served by lucebox",
-        "supported_reasoning_levels": _reasoning_levels(chat_engine.envelope) if can_think else [],
+        "supported_reasoning_levels": _reasoning_levels(engine) if can_think else [],
         "shell_type": "shell_command",
         "visibility": "list",
         "supported_in_api": True,
-        "priority": 0,
+        "priority": priority,
         "base_instructions": CODEX_INSTRUCTIONS,
         "supports_reasoning_summaries": can_think,
         "support_verbosity": False,
         "truncation_policy": {"mode": "tokens", "limit": min(MAX_TOOL_OUTPUT_TOKENS, context // 4)},
-        "supports_parallel_tool_calls": prompt_builder.call_format.parallel,
+        "supports_parallel_tool_calls": not engine or engine.prompt_builder.call_format.parallel,
         "experimental_supported_tools": [],
         "context_window": context,
         "input_modalities": ["text", "image"] if Ability.VISION in abilities else ["text"],
-        "abilities": abilities,
+        "abilities": list(abilities),
     }
 
 
-def _reasoning_levels(envelope: Envelope) -> list[ReasoningLevel]:
+def _reasoning_levels(engine: ChatEngine | None) -> list[ReasoningLevel]:
+    """The budgets depend on the context, so they are known only once the model is loaded."""
+
+    def describe(effort: Effort) -> str:
+        if engine:
+            return f"Thinks for up to {engine.envelope.tiers[effort]} tokens"
+        return f"Thinks with {effort} effort"
+
     return [
-        {"effort": tier.replace("-", ""), "description": f"Thinks for up to {tokens} tokens"}
-        for tier, tokens in envelope.tiers.items()
-        if tier != "max"  # Some releases of Codex cannot parse this effort.
+        {"effort": effort.replace("-", ""), "description": describe(effort)}
+        for effort in EFFORTS
+        if effort != "max"  # Some releases of Codex cannot parse this effort.
     ]

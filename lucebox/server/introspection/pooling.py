@@ -4,12 +4,13 @@ from pydantic import NonNegativeInt
 from typing_extensions import TypedDict
 
 from lucebox.engine import BackendName
+from lucebox.inventory.description import Ability
 from lucebox.loader.weight_types import weight_types_of
 from lucebox.retrieval.engine import PoolingEngine
 from lucebox.server.introspection import props_response as api
 from lucebox.server.introspection.banner import format_banner, gigabytes, weights_line, with_source
 from lucebox.server.introspection.props import BUILD_INFO, SERVER
-from lucebox.server.served import KINDS, Ability, abilities_of
+from lucebox.server.served import KINDS, kind_of
 
 
 class PoolingModelProps(TypedDict):
@@ -67,7 +68,7 @@ def pooling_props(engine: PoolingEngine, endpoints: list[str]) -> PoolingProps:
         "model": {"arch": pooling_graph.checkpoint.architecture},
         "default_generation_settings": {"n_ctx": model.context},
         "pooling": {
-            "task": abilities_of(engine)[0],
+            "task": kind_of(engine),
             "modes": list(head.modes),
             "dimensions": head.width,
             "normalize": head.normalizes,
@@ -116,7 +117,7 @@ def pooling_banner(engine: PoolingEngine, url: str) -> str:
 def _task(engine: PoolingEngine) -> str:
     pooling_graph = engine.model.pooling_graph
     head = pooling_graph.head
-    route = KINDS[abilities_of(engine)[0]].route
+    route = KINDS[kind_of(engine)].route
     if activation := pooling_graph.score_activation:
         scores = "logits" if activation == "Identity" else f"the {activation.lower()} of logits"
         return f"{route}: scores are {scores}"

@@ -1,0 +1,68 @@
+"""The slow work of loading and closing one model among others. It runs off the event loop."""
+
+import gc
+import logging
+import time
+
+from lucebox import machine
+from lucebox.chat.engine import ChatEngine
+from lucebox.checkpoint.locate import offline
+from lucebox.errors import LuceboxError, RequestError
+from lucebox.inventory.inventory import Entry
+from lucebox.loader.hardware import CPU
+from lucebox.loader.plan import CPU_POOL_SHARE
+from lucebox.loader.sharing import CrowdedError, Sharing
+from lucebox.server.served import ServedModel, load_served
+
+log = logging.getLogger(__name__)
+
+
+def load_beside(entry: Entry, sharing: Sharing | None) -> ServedModel | list[int] | RequestError:
+    """Returns the model, or the neighbours that are in its way, or the refusal for its requests.
+
+    Nothing is raised, since an error's frames would keep what the load has read.
+    """
+    began = time.monotonic()
+    try:
+        with offline():
+            model = load_served(entry.settings, sharing)
+    except CrowdedError as error:
+        return error.neighbours
+    except LuceboxError as error:
+        return load_error(entry, error)
+    except Exception:
+        log.exception("loading %s failed", entry.name)
+        return RequestError(f"{entry.name} failed to load: see the server's log", status=500)
+    devices = model.model.plan.device
+    size = model.memory_use.held.total() / 1e9
+    log.info(
+        "loaded %s in %.1fs: %.2f GB on %s, context %d",
+        *(entry.name, time.monotonic() - began, size, devices, model.model.context),
+    )
+    return model
+
+
+def load_error(entry: Entry, cause: LuceboxError) -> RequestError:
+    """This is no 5xx, since a retry would fail too, and a router would drop the whole daemon."""
+    message = f"{entry.name} cannot be loaded: {cause}"
+    return RequestError(message, "model", code="model_load_failed")
+
+
+def share_spare_memory(models: list[ServedModel]) -> None:
+    """A KV cache takes RAM only as it fills, so together they must stay within what is free."""
+    growing = [each for each in models if isinstance(each, ChatEngine) and each.model.plan.uses_cpu]
+    promised = sum(model.memory_use.promised[CPU] for model in models)
+    spare = int(max(0, machine.available_memory() - promised) * CPU_POOL_SHARE)
+    for model in growing:
+        model.instance.limit_growth(spare // len(growing) if len(models) > 1 else None)
+
+
+def settle_heap() -> None:
+    """Frees what a closed model or a load has left, and hides the rest from the collector.
+
+    A full collection that scanned all of the models' objects would stall the streams.
+    """
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    machine.trim_heap()
