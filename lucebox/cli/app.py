@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from lucebox import __version__
-from lucebox.cli import clients, measuring, serving, setup
+from lucebox.cli import clients, measuring, models, serving, setup
 from lucebox.console import console
 from lucebox.errors import LuceboxError
 
@@ -15,7 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"max_content_width": 120},  # The default cuts the commands' summaries short.
 )
-for group in (serving, clients, setup, measuring):
+for group in (serving, clients, setup, models, measuring):
     app.add_typer(group.commands)
 
 

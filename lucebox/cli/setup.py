@@ -1,4 +1,4 @@
-"""Commands that prepare a machine: check it, configure it, and fetch models."""
+"""Commands that prepare a machine: check it and configure it."""
 
 import json
 from typing import Annotated, Any
@@ -7,7 +7,6 @@ import typer
 
 from lucebox.cli.flags import AsJson, setting_flags
 from lucebox.cli.output import print_rows, redacted, setting_text
-from lucebox.console import warn
 from lucebox.errors import LuceboxError
 from lucebox.settings import config_path, load_settings
 from lucebox.settings.config_file import setting_named
@@ -118,26 +117,3 @@ def set_(
     from lucebox.host.configure import set_setting
 
     set_setting(setting_named(key), value)
-
-
-@commands.command("download-models")
-@setting_flags("model", "draft", "mmproj", "models")
-def download_models(**flags: Any) -> None:
-    """Download a model, its vision tower and its drafter; by default the configured ones."""
-    from lucebox.host.downloads import download
-
-    for path in download(load_settings(**flags)):
-        print(path)
-
-
-@commands.command()
-@setting_flags("models")
-def models(**flags: Any) -> None:
-    """List the models that are downloaded."""
-    from lucebox.host.downloads import downloaded_sizes
-
-    folder = load_settings(**flags).models
-    sizes = downloaded_sizes(folder)
-    print_rows((name, f"{size / 1e9:5.1f} GB") for name, size in sizes.items())
-    if not sizes:
-        warn(f"{folder} holds no model: run `lucebox download-models`")
