@@ -7,7 +7,7 @@ from lucebox.checkpoint.locate import locate
 from lucebox.engine import kernel_sets
 from lucebox.errors import CheckpointError
 from support import serving, tiny
-from support.host import HAS_GPU, Host
+from support.host import HAS_GPU, Host, use_hub_cache
 from support.scheduling import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -25,14 +25,16 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_home(tmp_path_factory, models, pytestconfig):
-    """Tests leave alone the user's settings, home, GPU, systemd and Docker."""
+def _own_home(tmp_path_factory, pytestconfig):
+    """Tests leave alone the user's settings, home, models, GPU, systemd and Docker."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.startswith(("LUCEBOX_", "DFLASH_")) and not name.endswith("_LIBRARY"):
                 patch.delenv(name)
         patch.setenv("LUCEBOX_HOME", str(tmp_path_factory.mktemp("home")))
-        patch.setenv("LUCEBOX_MODELS", str(models))
+        # A daemon serves whatever these two folders hold. Only tokenizers go to the second.
+        patch.setenv("LUCEBOX_MODELS", str(tmp_path_factory.mktemp("no models")))
+        use_hub_cache(pytestconfig.cache.mkdir("tokenizers"), patch)
         if gpu := pytestconfig.getoption("--gpu"):
             patch.setenv("LUCEBOX_DEVICE", gpu)
         else:

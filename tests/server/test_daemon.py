@@ -18,7 +18,7 @@ COMPLETIONS = "/v1/completions"
 
 @pytest.fixture(scope="module")
 def real(smollm2):
-    with daemon("HuggingFaceTB/SmolLM2-135M-Instruct") as server:
+    with daemon(smollm2) as server:
         yield server
 
 
@@ -89,7 +89,7 @@ def test_a_real_model_under_a_grammar(real):
     }
 
 
-def test_logprobs_are_bit_identical_alone_or_among_ten(real):
+def test_logprobs_are_bit_identical_alone_or_among_ten(real, smollm2):
     def ask(server, i):
         options = {
             "temperature": i % 2,
@@ -104,7 +104,7 @@ def test_logprobs_are_bit_identical_alone_or_among_ten(real):
 
     alone = [ask(real, i) for i in range(10)]
     assert len(alone[9][0]["logprobs"]["content"]) == 12
-    with daemon("HuggingFaceTB/SmolLM2-135M-Instruct", "--threads", "3", "--chunk", "19") as other:
+    with daemon(smollm2, "--threads", "3", "--chunk", "19") as other:
         for server in (real, other):
             with ThreadPoolExecutor(10) as clients:
                 assert list(clients.map(ask, [server] * 10, range(10))) == alone

@@ -4,9 +4,19 @@ import sys
 
 import pytest
 
+from support.host import use_hub_cache
 from support.vendors import FOLDER
 
 TOOLS = FOLDER.parent / "tools"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _kept_downloads(models, pytestconfig):
+    """These tests name real models by their ids, and would download them in every run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LUCEBOX_MODELS", str(models))
+        use_hub_cache(pytestconfig.cache.mkdir("hub"), patch)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,12 @@ ROOT = Path(__file__).parents[2]
 HAS_GPU = Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
 
 
+def use_hub_cache(folder, patch):
+    """The hub's library reads the variable as it is imported, so its copy is set too."""
+    patch.setenv("HF_HUB_CACHE", str(folder))
+    patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder))
+
+
 class Host:
     def __init__(self, folder, patch):
         self.folder = folder

@@ -152,17 +152,21 @@ def in_thread(model, settings):
 def around(served, settings):
     """Serves a loaded model from a thread, and closes it at the end."""
     stop = threading.Event()
+    has_fleet = threading.Event()
     listener = listen("127.0.0.1", 0)
     server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
     server.served = served
 
     async def run():
+        server.loop = asyncio.get_running_loop()
         server.fleet = Fleet(settings, server.served)
+        has_fleet.set()
         await serve(settings, Startup(server.fleet), listener, lambda: asyncio.to_thread(stop.wait))
 
     thread = threading.Thread(target=asyncio.run, args=[run()])
     thread.start()
     try:
+        assert has_fleet.wait(60)
         yield server
     finally:
         for client in (server.http, server.openai, server.anthropic):
