@@ -9,9 +9,9 @@ from lucebox.cli.flags import AsJson, setting_flags
 from lucebox.cli.output import print_rows, redacted, setting_text
 from lucebox.errors import LuceboxError
 from lucebox.settings import config_path, load_settings
-from lucebox.settings.config_file import setting_named
-from lucebox.settings.load import MODEL_SPECIFIC
+from lucebox.settings.keys import setting_named
 from lucebox.settings.schema import SECTIONS, flag_for
+from lucebox.settings.scopes import MODEL_SPECIFIC
 
 commands = typer.Typer()
 config = typer.Typer(no_args_is_help=True, help="Show or change the settings in config.toml.")

@@ -12,7 +12,8 @@ from lucebox.host.facts import probe
 from lucebox.host.planner import choose
 from lucebox.host.reasons import Choices
 from lucebox.settings import Settings, config_path, read_environment
-from lucebox.settings.config_file import ConfigFile, RawValue, autotune_record
+from lucebox.settings.config_editor import ConfigEditor, autotune_record
+from lucebox.settings.config_file import ConfigFile, RawValue
 from lucebox.settings.environment import variable_for
 from lucebox.settings.load import validated
 
@@ -47,12 +48,16 @@ def write_config(requested: Settings, overwrite: bool) -> WrittenConfig:
         "wsl": facts.wsl,
     }
     backup = _back_up(path) if path.exists() else None
-    ConfigFile(path, text="").save(
-        {name: values[name] for name in Settings.model_fields if name in values},
-        {"host": host, "autotune": autotune_record("heuristic")},
-        {name: choice.reason for name, choice in choices.items()},
-        fitted=[name for name in ADJUSTABLE_SETTINGS if not choices[name].is_requested],
-    )
+    editor = ConfigEditor.afresh(path)
+    for name in Settings.model_fields:
+        if name in values:
+            editor.set(name, values[name], choices[name].reason)
+    editor.set_record("host", host)
+    editor.set_record("autotune", autotune_record("heuristic"))
+    for name in ADJUSTABLE_SETTINGS:
+        if name in values and not choices[name].is_requested:
+            editor.mark_fitted(name, values[name])
+    editor.save()
     return WrittenConfig(choices, backup)
 
 
@@ -61,7 +66,9 @@ def set_setting(name: str, text: str) -> None:
     value = validated({name: RawValue(text, name)}).plain(name) if text else None
     if value and name in CHECKPOINT_SETTINGS:
         value = _absolute_if_local(value)
-    ConfigFile(config_path()).save({name: value})
+    editor = ConfigEditor(ConfigFile(config_path()))
+    editor.set(name, value)
+    editor.save()
     if name == "model":
         warn(
             "the context, types, drafter and mmproj were fitted to the old model: "

@@ -25,10 +25,14 @@ from lucebox.loader.judge import plain_graph
 from lucebox.loader.precision import is_latent
 from lucebox.server.daemon import listen
 from lucebox.settings import Settings, config_path
-from lucebox.settings.config_file import ConfigFile, autotune_record
+from lucebox.settings.config_editor import ConfigEditor, autotune_record
+from lucebox.settings.config_file import ConfigFile
+from lucebox.settings.scopes import INHERITED_UNLESS_FITTED
 
 START_TIMEOUT_SECONDS = 180
 FIRST_START_TIMEOUT_SECONDS = 3600  # The first daemon may have to quantise the weights.
+REASON = "measured by `lucebox profile`"
+FITTED_SETTINGS = (EXPERT_CACHE.setting, *INHERITED_UNLESS_FITTED)
 
 GateStatus = Literal["passed", "failed", "model limit"]
 Changes = dict[str, Any]
@@ -143,12 +147,17 @@ class Profiler:
             "mean_tps": round(winner.rate.mean, 1),
             "report_path": str(path),
         }
-        ConfigFile(config_path()).save(
-            winner.changes,
-            {"autotune": autotune_record("benchmark"), "benchmark": record},
-            dict.fromkeys(winner.changes, "measured by `lucebox profile`"),
-            fitted=winner.changes.keys() & {EXPERT_CACHE.setting},
-        )
+        editor = ConfigEditor(ConfigFile(config_path()))
+        for name, value in winner.changes.items():
+            if table := self._settings.provenance.table_holding(name):
+                editor.set_for_model(table, name, value, REASON)
+                continue
+            editor.set(name, value, REASON)
+            if name in FITTED_SETTINGS:
+                editor.mark_fitted(name, value)
+        editor.set_record("autotune", autotune_record("benchmark"))
+        editor.set_record("benchmark", record)
+        editor.save()
 
     def _props_with(self, changes: Changes) -> Json:
         with self._start_daemon(self._settings, changes, FIRST_START_TIMEOUT_SECONDS) as client:

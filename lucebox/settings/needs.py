@@ -16,6 +16,7 @@ class Need(Enum):
     """A condition that a setting depends on. Its value is the warning for when it is not met."""
 
     # The settings themselves decide these.
+    ON_DEMAND = "has no effect with --no-on-demand"
     NO_OTHER_TARGET_DEVICE = "has no effect beside --target-device"
     SEVERAL_DEVICES = "has no effect unless --device is a list, such as cuda:0,cuda:1"
     DISK_CACHE = "has no effect without --kv-cache-dir"
@@ -89,6 +90,7 @@ NEEDS: dict[str, tuple[Need, ...]] = {
     "prefill_history": (Need.COMPRESSION,),
     "prefill_history_threshold": (Need.COMPRESSION, Need.HISTORY_COMPRESSION),
     "prefill_hot_messages": (Need.COMPRESSION, Need.HISTORY_COMPRESSION),
+    "max_models": (Need.ON_DEMAND,),
     "model_cards_dir": (Need.CARD_IN_FOLDER,),
     "think_max_tokens": (Need.THINKING, Need.THINKING_LIMIT),
     "hard_limit_reply_budget": (Need.THINKING,),
@@ -118,6 +120,7 @@ POOLING_SETTINGS = (
 def facts_of_settings(settings: Settings) -> dict[Need, bool]:
     """Returns the needs that the settings themselves decide, and whether each is met."""
     return {
+        Need.ON_DEMAND: settings.on_demand,
         Need.NO_OTHER_TARGET_DEVICE: settings.target_device in (None, settings.device),
         Need.SEVERAL_DEVICES: len(settings.devices) > 1,
         Need.DISK_CACHE: settings.kv_cache_dir is not None,
@@ -154,6 +157,8 @@ def warn_of_ignored_by_pooling(settings: Settings, facts: Mapping[Need, bool]) -
 
 
 def _asks_for_something(settings: Settings, name: str) -> bool:
+    if settings.provenance.is_on_demand:
+        return False  # It only inherits the flags, which were judged at the start.
     is_given = settings.source(name) in ("flag", "environment")
     return is_given and not _is_passive(name, str(settings.plain(name)).lower())
 

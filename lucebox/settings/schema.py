@@ -1,11 +1,13 @@
 """The settings. Each is at once a flag, a LUCEBOX_ variable and a key in config.toml."""
 
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SecretStr
 
 from lucebox.settings.environment import read_environment
+from lucebox.settings.provenance import Provenance, Source
 from lucebox.settings.values import (
     AnyCase,
     CommaList,
@@ -37,7 +39,6 @@ ToolFormat = Literal[
 ]
 KvTypeName = Annotated[Literal["auto", "f32", "f16", "q8_0", "q4_0", "tq3_0"], AnyCase]
 DeviceName = Annotated[str, Field(pattern=r"^(auto(:0)?|cpu|cuda:\d{1,3})$"), AnyCase]
-Source = Literal["flag", "environment", "config", "default"]
 
 
 def _setting(section: str, default: Any, description: str, **limits: Any) -> Any:
@@ -289,8 +290,7 @@ class Settings(BaseModel):
     )
     container: str = _service("lucebox", "The container's name.", pattern=r"^\w[\w.-]+$")
 
-    _sources: dict[str, Source] = PrivateAttr({})
-    _fitted: dict[str, Any] = PrivateAttr({})
+    _provenance: Provenance = PrivateAttr(default_factory=Provenance)
 
     @property
     def placement(self) -> str:
@@ -314,12 +314,22 @@ class Settings(BaseModel):
     def prefill_curve_points(self) -> dict[int, float]:
         return curve_points(self.prefill_curve) if self.prefill_curve else {}
 
+    @property
+    def provenance(self) -> Provenance:
+        return self._provenance
+
+    def with_provenance(self, **changes: Any) -> Self:
+        copy = self.model_copy()
+        copy._provenance = replace(self._provenance, **changes)
+        return copy
+
     def source(self, name: str) -> Source:
-        return self._sources.get(name, "default")
+        return self._provenance.sources.get(name, "default")
 
     def is_fitted(self, name: str) -> bool:
-        """Tells whether `configure` chose the value, so that it may change with the machine."""
-        return self.source(name) == "config" and self._fitted.get(name) == getattr(self, name)
+        """Tells whether lucebox chose the value, so that it may change with the machine."""
+        fitted = self._provenance.fitted
+        return self.source(name) == "config" and fitted.get(name) == getattr(self, name)
 
     def plain(self, name: str) -> Any:
         """Returns the value as TOML or JSON would hold it."""

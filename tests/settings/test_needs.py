@@ -11,7 +11,7 @@ ALWAYS_APPLY = {
     *("model", "quant", "models", "cache_dir", "target_device", "max_ctx", "threads", "chunk"),
     *("cache_type_k", "prefix_cache_budget", "kv_cache_dir", "speculation"),
     *("host", "port", "model_name", "api_key", "allow_origin", "drain_delay", "drain_timeout"),
-    *("default_max_tokens", "chat_template_file", "runtime", "mmproj"),
+    *("default_max_tokens", "chat_template_file", "runtime", "mmproj", "on_demand", "keep_alive"),
 }
 AUTO = {"prefill_compression": "auto"}
 
@@ -78,6 +78,7 @@ def test_the_manual_lists_each_setting_that_has_needs():
             {},
             "beside --collapse-tool-bursts",
         ),
+        ({"max_models": 2}, {"on_demand": False}, {}, "with --no-on-demand"),
         ({"image": "mine"}, {}, {"runtime": "docker"}, "without --runtime docker"),
     ],
 )
