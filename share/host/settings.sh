@@ -32,26 +32,58 @@ absolute_from_cwd() {
 home=$(absolute_path "${LUCEBOX_HOME:-$HOME/.lucebox}" "$PWD")
 config=$home/config.toml
 
-# config_value NAME: prints the setting's value in config.toml. A setting's name is unique, so the
-# sections need no parsing. Multi-line strings and arrays are not read.
-config_value() {
+# config_lines sections|tables: prints the lines of config.toml that belong to the models' tables,
+# or all the others.
+config_lines() {
+    local models="[\"']?[Mm][Oo][Dd][Ee][Ll][Ss][\"']?[[:space:]]*" line section='' part
+    local header='^[[:space:]]*\[' table_header="^[[:space:]]*\[[[:space:]]*${models}[].]"
+    local table_at_top="^[[:space:]]*$models(\.|=[[:space:]]*\{)" LC_ALL=C
+    if [[ ! -f $config || ! -r $config ]]; then return; fi
+    while IFS= read -r line || [[ -n $line ]]; do
+        line=${line#$'\xef\xbb\xbf'}
+        if [[ $line =~ $header ]]; then section=$line; fi
+        part=sections
+        if [[ $section =~ $table_header || (-z $section && $line =~ $table_at_top) ]]; then
+            part=tables
+        fi
+        if [[ $part == "$1" ]]; then printf '%s\n' "$line"; fi
+    done <"$config"
+}
+
+# config_values NAME sections|tables: prints each value that the setting has there. A setting's name
+# is unique, so nothing more needs parsing. Multi-line strings and arrays are not read.
+config_values() {
     local string='"([^"\\]|\\.)*"|'"'[^']*'" bare='[^][{}#,[:space:]]+'
-    local equals='[[:space:]]*=[[:space:]]*' name=${1//_/[_-]} tokens pair value
+    local equals='[[:space:]]*=[[:space:]]*' name=${1//_/[_-]} tokens pair
     # Comments and strings are matched whole, so that nothing inside them is taken for a key.
     tokens="#.*|$string|($string|[[:alnum:]_-]+)$equals($string|$bare)"
-    pair=$(LC_ALL=C grep -aoE "$tokens" "$config" 2>/dev/null |
-        LC_ALL=C grep -aiE -m 1 "^($name|\"$name\"|'$name')$equals" || true)
-    if [[ ! $pair =~ $equals(.*) ]]; then return; fi
-    value=${BASH_REMATCH[1]}
-    case $value in
+    while IFS= read -r pair; do
+        if [[ $pair =~ $equals(.*) ]]; then unquoted "${BASH_REMATCH[1]}"; fi
+    done < <(config_lines "$2" | LC_ALL=C grep -aoE "$tokens" |
+        LC_ALL=C grep -aiE "^($name|\"$name\"|'$name')$equals")
+}
+
+unquoted() {
+    local text
+    case $1 in
     \"*\")
-        value=${value:1:${#value}-2}
-        printf '%b\n' "${value//\\\"/\"}" # %b expands TOML's other escapes.
+        text=${1:1:${#1}-2}
+        printf '%b\n' "${text//\\\"/\"}" # %b expands TOML's other escapes.
         ;;
-    \'*\') echo "${value:1:${#value}-2}" ;;
-    *) echo "$value" ;;
+    \'*\') echo "${1:1:${#1}-2}" ;;
+    *) echo "$1" ;;
     esac
 }
+
+# config_value NAME: prints the daemon's value of the setting in config.toml, never one model's.
+config_value() {
+    local values
+    values=$(config_values "$1" sections)
+    if [[ -n $values ]]; then printf '%s\n' "${values%%$'\n'*}"; fi
+}
+
+# table_values NAME: prints the setting's value in each model's table that holds it.
+table_values() { config_values "$1" tables; }
 
 # variable_for NAME: prints the name of the variable that sets the setting, if one does.
 # Only the aliases of path settings are needed here.
