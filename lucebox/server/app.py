@@ -3,7 +3,6 @@
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import ASGIApp
@@ -16,7 +15,7 @@ from lucebox.server.http.body import BodyDrain, BodyHandler
 from lucebox.server.http.draining import CloseWhenDraining
 from lucebox.server.http.guard import Guard
 from lucebox.server.http.metrics import RequestMetrics
-from lucebox.server.http.warnings import WARNING_HEADER
+from lucebox.server.http.origins import AllowedOrigins, Cors
 from lucebox.server.routes.introspection import introspection_routes
 from lucebox.server.routes.page import page_routes
 from lucebox.server.routes.vendors import vendor_routes
@@ -43,18 +42,13 @@ def create_app(settings: Settings, startup: Startup) -> ASGIApp:
 
 
 def _middleware(settings: Settings) -> list[Middleware]:
-    guard = Middleware(Guard, settings, error_response)
+    origins = AllowedOrigins(settings.allow_origin)
+    origins.warn_of_malformed()
+    guard = Middleware(Guard, settings, origins, error_response)
     if not settings.allow_origin:
         return [guard]
     # CORS comes first, because a browser's preflight request carries no API key.
-    cors = Middleware(
-        CORSMiddleware,
-        settings.allow_origin,
-        allow_methods=["*"],
-        allow_headers=["*"],
-        expose_headers=[WARNING_HEADER],
-    )
-    return [cors, guard]
+    return [Middleware(Cors, origins), guard]
 
 
 def _without_version(routes: list[Route]) -> list[Route]:

@@ -10,7 +10,6 @@ from lucebox.settings.environment import read_environment
 from lucebox.settings.provenance import Provenance, Source
 from lucebox.settings.values import (
     AnyCase,
-    CommaList,
     Curve,
     DeviceList,
     Duration,
@@ -19,6 +18,7 @@ from lucebox.settings.values import (
     LayerCounts,
     SizeOrAuto,
     UserPath,
+    Words,
     curve_points,
 )
 
@@ -232,12 +232,16 @@ class Settings(BaseModel):
     port: HumanInt = _server(8080, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
     model_name: str | None = _server(None, "The id that clients see.", min_length=1)
     api_key: SecretStr | None = _server(None, "Require this key of clients.", min_length=1)
-    allow_origin: CommaList = _server((), "Web origins that may call, comma-separated, or *.")
+    allow_origin: Words = _server(
+        (),
+        "Web origins that may call, comma-separated: apps for editors and desktop apps, such as "
+        "http://localhost:* or https://*.example.com, or * for all.",
+    )
     on_demand: bool = _server(True, "Load another downloaded model when a request names it.")
     keep_alive: Duration | None = _server(
         None,
         "How long an idle model stays loaded, such as 30m; -1 is for ever. By default 5m, and "
-        "the configured model stays.",
+        "the default model stays.",
     )
     max_models: HumanInt | None = _server(
         None, "The most models that are loaded at once. By default, what fits.", ge=1, le=1024

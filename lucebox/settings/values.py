@@ -1,5 +1,6 @@
 """The types of settings, which take values as people type them."""
 
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
+    PlainSerializer,
     TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -17,14 +19,19 @@ from pydantic import (
 
 from lucebox.errors import LuceboxError, first_problem
 
-FOREVER_SECONDS = 1e9
+FOREVER = -1
+FOREVER_SECONDS = 1e9  # A longer time is for ever too.
+LONGEST_DURATION_TEXT = 64
 KILO_NUMBER = re.compile(r"\s*(\d+) ?k\s*", re.IGNORECASE)
 CURVE_POINT = re.compile(r"(?P<tokens>\d{1,10}k?):(?P<ratio>\d*\.?\d+)", re.IGNORECASE)
 SIZE = re.compile(r"\d*\.?\d+\s*[a-z]*")
-DURATION_PART = re.compile(r"(\d*\.?\d+)\s*(ns|us|ms|sec|min|s|m|h|d|$)\s*")
+DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-zµμ]+)\s*")
 UNIT_SECONDS = {
-    **{"ns": 1e-9, "us": 1e-6, "ms": 1e-3},
-    **{"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400},
+    **{"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3},
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
 }
 DEVICE = re.compile(r"cpu|cuda:(?P<index>\d{1,3})")
 
@@ -94,17 +101,39 @@ def _size_or_auto(value: object, validate: ValidatorFunctionWrapHandler) -> obje
 def _seconds(value: object) -> float:
     """Takes seconds, or a text such as `1h30m`. Any negative one means for ever, and gives -1."""
     text = str(value).strip().lower()
-    if text in ("forever", "inf"):
-        return -1
-    magnitude = text.removeprefix("-")
-    if type(value) in (int, float):
-        seconds = abs(float(text))
-    elif 0 < len(magnitude) < 64 and not DURATION_PART.sub("", magnitude):
-        seconds = sum(float(n) * UNIT_SECONDS[unit] for n, unit in DURATION_PART.findall(magnitude))
-    else:
+    if text in ("forever", "for ever"):
+        return FOREVER
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = _sum_of_units(text)
+    if math.isnan(seconds):
         raise ValueError("Input should be seconds, a time such as 5m or 1h30m, or -1 for ever")
-    is_forever = (seconds and magnitude != text) or not seconds < FOREVER_SECONDS
-    return -1 if is_forever else seconds
+    return abs(seconds) if 0 <= seconds < FOREVER_SECONDS else FOREVER
+
+
+def _sum_of_units(text: str) -> float:
+    """Returns NaN for a text that is no duration."""
+    magnitude = text[1:] if text.startswith(("-", "+")) else text
+    if not 0 < len(magnitude) < LONGEST_DURATION_TEXT or DURATION_PART.sub("", magnitude):
+        return math.nan
+    parts = DURATION_PART.findall(magnitude)
+    seconds = sum(float(number) * UNIT_SECONDS.get(unit, math.nan) for number, unit in parts)
+    return -seconds if text.startswith("-") else seconds
+
+
+def _duration_text(seconds: float) -> str:
+    """Returns such as `1h30m`, which reads back as the same time."""
+    if seconds == FOREVER:
+        return "forever"
+    minutes, seconds = divmod(seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = {
+        "h": f"{hours:.0f}",
+        "m": f"{minutes:.0f}",
+        "s": f"{seconds:f}".rstrip("0").rstrip("."),
+    }
+    return "".join(f"{number}{unit}" for unit, number in parts.items() if number != "0") or "0s"
 
 
 def _expand_path(path: Path) -> Path:
@@ -136,10 +165,11 @@ def _check_curve(text: str) -> str:
 
 
 AnyCase = BeforeValidator(_lower_case)
-CommaList = Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)]
 Curve = Annotated[str, AfterValidator(_check_curve)]
 DeviceList = Annotated[str, BeforeValidator(_device_list)]
-Duration = Annotated[float, BeforeValidator(_seconds)]
+Duration = Annotated[
+    float, BeforeValidator(_seconds), PlainSerializer(_duration_text, when_used="json")
+]
 HumanBytes = Annotated[ByteSize, BeforeValidator(_size)]  # such as 2GB or 512MiB
 HumanInt = Annotated[int, BeforeValidator(expand_kilo)]  # 32k is 32768
 LayerCounts = Annotated[
@@ -147,6 +177,7 @@ LayerCounts = Annotated[
 ]
 SizeOrAuto = Annotated[Literal["auto"] | ByteSize, WrapValidator(_size_or_auto)]
 UserPath = Annotated[Path, AfterValidator(_expand_path)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_items)]
 
 
 def counts(flag: str, text: str, most: int) -> tuple[int, ...]:

@@ -10,10 +10,12 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lucebox.errors import RequestError
+from lucebox.server.http.origins import OPAQUE_ORIGIN, AllowedOrigins, value_to_admit
 from lucebox.settings import Settings, read_environment
 
 PATHS_WITHOUT_KEY = ("/", "/health", "/health/live")
 DOCKER_HOSTNAME = "host.docker.internal"  # Docker Desktop forwards it to the host's loopback.
+SETTING = "--allow-origin (allow_origin in config.toml)"
 
 ErrorHandler = Callable[[Request, Exception], Response]
 
@@ -40,16 +42,30 @@ def _hostname_of(url: str) -> str:
         return ""
 
 
+def _origin_refusal(origin: str) -> str:
+    message = f"the origin '{origin}' is not allowed: add {value_to_admit(origin)} to {SETTING}"
+    if origin == OPAQUE_ORIGIN:
+        return f"{message}, but only with an API key, since any web page can send it"
+    return message
+
+
 class Guard:
     """This middleware refuses a request whose Host, Origin or API key is not allowed."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, error_response: ErrorHandler) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        origins: AllowedOrigins,
+        error_response: ErrorHandler,
+    ) -> None:
         self._app = app
         self._error_response = error_response
         self._api_key = settings.api_key.get_secret_value().encode() if settings.api_key else None
-        self._origins = settings.allow_origin
-        self._checks_host = is_local(settings) and "*" not in self._origins
-        self._hostnames = {DOCKER_HOSTNAME, *map(_hostname_of, self._origins)} - {""}
+        self._origins = origins
+        self._checks_host = is_local(settings) and not origins.admits_all
+        # Only names that are spelled out count, so a wildcard opens no way to rebinding.
+        self._hostnames = {DOCKER_HOSTNAME, *map(_hostname_of, origins.values)} - {""}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
@@ -63,11 +79,12 @@ class Guard:
         host = request.headers.get("host", "")
         origin = request.headers.get("origin")
         if not self._allows_host(host):
-            message = f"the host '{host}' is not this server: see --allow-origin"
+            message = (
+                f"the host '{host}' is not this server: if it is, add http://{host} to {SETTING}"
+            )
             return RequestError(message, status=403)
-        if not self._allows_origin(origin, host):
-            message = f"the origin '{origin}' is not allowed: see --allow-origin"
-            return RequestError(message, status=403)
+        if origin is not None and not self._allows_origin(origin, host):
+            return RequestError(_origin_refusal(origin), status=403)
         if not self._is_authorized(request):
             message = "the API key is missing or wrong"
             return RequestError(message, code="invalid_api_key", status=401)
@@ -80,9 +97,9 @@ class Guard:
         hostname = _hostname_of(f"//{host}")
         return is_loopback(hostname) or hostname in self._hostnames
 
-    def _allows_origin(self, origin: str | None, host: str) -> bool:
-        is_same_origin = origin in (None, f"http://{host}", f"https://{host}")
-        return is_same_origin or origin in self._origins or "*" in self._origins
+    def _allows_origin(self, origin: str, host: str) -> bool:
+        is_same_origin = origin in (f"http://{host}", f"https://{host}")
+        return is_same_origin or self._origins.admits(origin)
 
     def _is_authorized(self, request: Request) -> bool:
         if self._api_key is None or request.scope["path"] in PATHS_WITHOUT_KEY:
