@@ -17,6 +17,7 @@ from lucebox.server.http.guard import Guard
 from lucebox.server.http.metrics import RequestMetrics
 from lucebox.server.http.origins import AllowedOrigins, Cors
 from lucebox.server.routes.introspection import introspection_routes
+from lucebox.server.routes.ollama import ollama_routes
 from lucebox.server.routes.page import page_routes
 from lucebox.server.routes.vendors import vendor_routes
 from lucebox.settings import Settings
@@ -32,6 +33,7 @@ def create_app(settings: Settings, startup: Startup) -> ASGIApp:
         *page_routes(bodies),
         *introspection_routes(startup, metrics),
         *vendor_routes(startup, bodies),
+        *ollama_routes(startup, bodies),
     ]
     app = Starlette(
         routes=[*routes, *_without_version(routes)],

@@ -10,8 +10,9 @@ from typing_extensions import TypedDict
 from lucebox.errors import ContextOverflowError, RequestError
 from lucebox.server.http.access_log import log_entry_of
 from lucebox.server.http.errors import RETRY_HEADERS, message_of, status_of
-from lucebox.server.http.writer import json_response
+from lucebox.server.http.writer import JsonObject, json_response
 
+CLAUDE_CODE_PROBE = "/api/hello"  # Every other path under /api is Ollama's.
 PARTIAL_COUNT = "Counting stopped there."
 ANTHROPIC_ERROR_TYPES = {
     401: "authentication_error",
@@ -42,6 +43,10 @@ class AnthropicErrorDetail(TypedDict):
 class AnthropicError(TypedDict):
     type: Literal["error"]
     error: AnthropicErrorDetail
+
+
+class OllamaError(TypedDict):
+    error: str
 
 
 def openai_error(error: Exception) -> OpenAIError:
@@ -76,6 +81,10 @@ def anthropic_error(error: Exception) -> AnthropicError:
     return {"type": "error", "error": {"type": error_type, "message": message}}
 
 
+def ollama_error(error: Exception) -> OllamaError:
+    return {"error": message_of(error)}
+
+
 def error_response(request: Request, error: Exception) -> Response:
     """Answers in the dialect of the route that was called, and tells the access log why."""
     path = request.scope["path"]
@@ -90,9 +99,15 @@ def error_response(request: Request, error: Exception) -> Response:
     status = status_of(error)
     if status == 503:
         headers.update(RETRY_HEADERS)
-    is_messages_route = path.removeprefix("/v1").startswith("/messages")
-    is_anthropic = is_messages_route or "anthropic-version" in request.headers
-    content = anthropic_error(error) if is_anthropic else openai_error(error)
-    response = json_response(content, status)
+    response = json_response(_error_object(request, error), status)
     response.headers.update(headers)
     return response
+
+
+def _error_object(request: Request, error: Exception) -> JsonObject:
+    path = request.scope["path"]
+    if path.startswith("/api/") and path != CLAUDE_CODE_PROBE:
+        return ollama_error(error)
+    is_messages_route = path.removeprefix("/v1").startswith("/messages")
+    is_anthropic = is_messages_route or "anthropic-version" in request.headers
+    return anthropic_error(error) if is_anthropic else openai_error(error)

@@ -222,7 +222,18 @@ class TemplateVariables(OpenRequestModel):
     enable_thinking: bool | None = None
 
 
-class ConversationFields(DecodingFields):
+class CountedMessages(RequestModel):
+    """Refuses too many `messages` before it pays for validating them."""
+
+    @field_validator("messages", mode="before", check_fields=False)
+    @classmethod
+    def _count_before_validating(cls, messages: Any) -> Any:
+        if isinstance(messages, list):
+            check_message_count(len(messages))
+        return messages
+
+
+class ConversationFields(DecodingFields, CountedMessages):
     """Every dialect that has messages takes every dialect's thinking controls."""
 
     chat_template_kwargs: TemplateVariables = Field(default_factory=TemplateVariables)
@@ -231,13 +242,6 @@ class ConversationFields(DecodingFields):
     reasoning_effort: str | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     max_thinking_tokens: TokenCount | None = None
-
-    @field_validator("messages", mode="before", check_fields=False)
-    @classmethod
-    def _count_before_validating(cls, messages: Any) -> Any:
-        if isinstance(messages, list):
-            check_message_count(len(messages))
-        return messages
 
     def warnings(self) -> Iterator[str]:
         yield from super().warnings()

@@ -110,6 +110,8 @@ IN_MESSAGES: NeutralValues = {
     "resumption": ({"type": "disabled"},),
     "thread": (),
 }
+# With these Ollama drops the start of a conversation that outgrows the context.
+IN_OLLAMA: NeutralValues = {"shift": (False,), "truncate": (False,)}
 
 
 def ignored_fields(model: BaseModel, table: NeutralValues, prefix: str = "") -> Iterator[str]:

@@ -162,8 +162,7 @@ class RankedText(TypedDict):
 
 def embed(engine: PoolingEngine, body: EmbeddingRequest) -> Response:
     head = engine.model.pooling_graph.head
-    if body.dimensions and body.dimensions > head.width:
-        raise RequestError(f"dimensions: this model's vectors have {head.width}", "dimensions")
+    check_dimensions(engine, body.dimensions)
     normalizes = body.normalize
     if normalizes is None:
         normalizes = head.normalizes or body.dimensions is not None
@@ -180,6 +179,12 @@ def embed(engine: PoolingEngine, body: EmbeddingRequest) -> Response:
         return orjson.dumps(EmbeddingList(object="list", model=engine.name, data=data, usage=usage))
 
     return PoolingResponse(engine, inputs, write, warnings)
+
+
+def check_dimensions(engine: PoolingEngine, dimensions: int | None) -> None:
+    width = engine.model.pooling_graph.head.width
+    if dimensions and dimensions > width:
+        raise RequestError(f"dimensions: this model's vectors have {width}", "dimensions")
 
 
 def _embedding_inputs(
@@ -214,9 +219,13 @@ def _embedding_inputs(
 
 
 def _encoded(vector: Floats, body: EmbeddingRequest) -> Any:
-    """Each vector is written by itself, since one call for them all would hold the GIL."""
     if body.encoding_format == "base64":
         return b64encode(vector.astype("<f4").tobytes()).decode()
+    return vector_json(vector)
+
+
+def vector_json(vector: Floats) -> Any:
+    """Each vector is written by itself, since one call for them all would hold the GIL."""
     return orjson.Fragment(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY))
 
 

@@ -1,4 +1,4 @@
-"""Sends a generation to its client, as server-sent events or as one JSON document."""
+"""Sends a generation to its client, as a stream or as one JSON document."""
 
 import asyncio
 import logging
@@ -18,7 +18,6 @@ from lucebox.server.http.writer import JsonObject, ResponseWriter, json_response
 
 KEEP_ALIVE_SECONDS = 10.0
 STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
@@ -104,9 +103,13 @@ class GenerationResponse(Response):
 
         writer = self._writer
         loop = asyncio.get_running_loop()
-        headers = STREAM_HEADERS + self.raw_headers
+        headers = [
+            (b"content-type", writer.media_type.encode()),
+            *STREAM_HEADERS,
+            *self.raw_headers,
+        ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send_data(writer.encode(writer.start()) or writer.keep_alive())
+        await send_data(writer.opening())
         keep_alive_time = loop.time() + KEEP_ALIVE_SECONDS
         while self._unfinished_choices:
             try:

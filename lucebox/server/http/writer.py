@@ -16,13 +16,14 @@ def json_response(content: JsonObject, status: int = 200) -> Response:
 
 
 class ResponseWriter(ABC):
-    """A writer turns one request's events into frames, each the JSON of one server-sent event.
+    """A writer turns one request's events into frames, each the JSON of one event of its stream.
 
     It gathers the final response as it goes. A request that is not streamed does the same work and
     drops the frames, so the two forms cannot differ. A frame may share objects with the writer's
     state, so it must be encoded before the next one is asked for.
     """
 
+    media_type = "text/event-stream; charset=utf-8"  # of a stream
     names_events = False  # If this is set, a frame's `type` is also sent as the event's name.
     trailer = b""  # These bytes end a stream.
 
@@ -43,6 +44,10 @@ class ResponseWriter(ABC):
     @abstractmethod
     def final_response(self) -> JsonObject:
         """Returns the body of an unstreamed response, once every choice has finished."""
+
+    def opening(self) -> bytes:
+        """Returns the bytes that follow the headers at once."""
+        return self.encode(self.start()) or self.keep_alive()
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"

@@ -1,10 +1,8 @@
 """Derives the OpenAPI document from the classes that parse requests and the types of responses."""
 
 from functools import cache
-from typing import Any
 
-from pydantic import BaseModel, TypeAdapter
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from pydantic.json_schema import models_json_schema
 
 from lucebox import __version__
 from lucebox.server.dialects.chat_completions import ChatRequest
@@ -19,7 +17,7 @@ from lucebox.server.dialects.completions import (
     CompletionRequest,
     CompletionUsageChunk,
 )
-from lucebox.server.dialects.errors import AnthropicError, OpenAIError
+from lucebox.server.dialects.errors import AnthropicError, OllamaError, OpenAIError
 from lucebox.server.dialects.infill import Infill, InfillChunk, InfillRequest, SelectedFields
 from lucebox.server.dialects.messages import MessagesRequest
 from lucebox.server.dialects.messages.response import (
@@ -27,6 +25,16 @@ from lucebox.server.dialects.messages.response import (
     MessageStreamEvent,
     MessageTokensCount,
 )
+from lucebox.server.dialects.ollama.chat_request import OllamaChatRequest
+from lucebox.server.dialects.ollama.embedding import (
+    OllamaEmbeddingsRequest,
+    OllamaEmbedRequest,
+    Vector,
+    Vectors,
+)
+from lucebox.server.dialects.ollama.fields import OllamaName
+from lucebox.server.dialects.ollama.generate_request import OllamaGenerateRequest
+from lucebox.server.dialects.ollama.response import ChatLine, GenerateLine
 from lucebox.server.dialects.pooling import (
     EmbeddingList,
     EmbeddingRequest,
@@ -55,10 +63,19 @@ from lucebox.server.dialects.tokenization import (
 from lucebox.server.introspection.health import Health, Hello
 from lucebox.server.introspection.loads import Loads
 from lucebox.server.introspection.models import CodexCatalogue, ModelEntry, ModelList
+from lucebox.server.introspection.ollama import Pulled, RunningModels, ShownModel, Tags, Version
+from lucebox.server.introspection.openapi_operations import (
+    REQUEST_REF,
+    Json,
+    delete,
+    get,
+    parameter,
+    post,
+    query_parameters,
+)
 from lucebox.server.introspection.pooling import PoolingProps
 from lucebox.server.introspection.props_response import Props
 
-REQUEST_REF = "#/components/schemas/{model}"
 REQUEST_TYPES = (
     CompletionRequest,
     ChatRequest,
@@ -70,11 +87,13 @@ REQUEST_TYPES = (
     TokenizeRequest,
     DetokenizeRequest,
     TemplateRequest,
+    OllamaChatRequest,
+    OllamaGenerateRequest,
+    OllamaEmbedRequest,
+    OllamaEmbeddingsRequest,
+    OllamaName,
 )
-JSON = "application/json"
 DESCRIPTION = "Each route under /v1 also answers without that prefix."
-
-Json = dict[str, Any]
 
 
 @cache
@@ -91,195 +110,129 @@ def openapi_document() -> Json:
         "openapi": "3.1.0",
         "info": {"title": "lucebox", "version": __version__, "description": DESCRIPTION},
         "security": [{}, {"bearer": []}, {"key": []}],
-        "paths": _paths(),
+        "paths": _paths() | _ollama_paths(),
         "components": {"schemas": request_schemas["$defs"], "securitySchemes": security_schemes},
     }
 
 
 def _paths() -> Json:
-    response_id = _parameter("id", "path")
+    response_id = parameter("id", "path")
     return {
-        "/": _get("A chat, and the live status", str, "text/html", security=[]),
-        "/api/hello": _get("Answers Claude Code's probe", Hello),
-        "/health": _get("Readiness: 200 only while requests should come", Health, security=[]),
-        "/health/live": _get("Liveness: 200 unless something has failed", Health, security=[]),
-        "/v1/loads": _get("How busy the daemon is, for routers", Loads),
-        "/metrics": _get("Metrics for Prometheus", str, "text/plain"),
-        "/props": _get("The effective settings", Props | PoolingProps),
-        "/openapi.json": _get("This document", Json),
-        "/v1/models": _get(
-            "The model; with client_version, as Codex's catalogue",
+        "/": get("A chat, and the live status", str, "text/html", security=[]),
+        "/api/hello": get("Answers Claude Code's probe", Hello),
+        "/health": get("Readiness: 200 only while requests should come", Health, security=[]),
+        "/health/live": get("Liveness: 200 unless something has failed", Health, security=[]),
+        "/v1/loads": get("How busy the daemon is, for routers", Loads),
+        "/metrics": get("Metrics for Prometheus", str, "text/plain"),
+        "/props": get(
+            "The effective settings", Props | PoolingProps, parameters=[parameter("model", "query")]
+        ),
+        "/openapi.json": get("This document", Json),
+        "/v1/models": get(
+            "The models; with client_version, as Codex's catalogue",
             ModelList | CodexCatalogue,
-            parameters=[_parameter("client_version", "query")],
+            parameters=[parameter("client_version", "query")],
         ),
-        "/v1/models/{model}": _get(
-            "The model, whatever name is asked for",
+        "/v1/models/{model}": get(
+            "One model; an unknown name means the default",
             ModelEntry,
-            parameters=[_parameter("model", "path")],
+            parameters=[parameter("model", "path")],
         ),
-        "/v1/completions": _post(
+        "/v1/completions": post(
             "OpenAI Completions",
             CompletionRequest,
             Completion,
             OpenAIError,
             event_type=CompletionChunk | CompletionUsageChunk | OpenAIError,
         ),
-        "/v1/chat/completions": _post(
+        "/v1/chat/completions": post(
             "OpenAI Chat Completions",
             ChatRequest,
             ChatCompletion,
             OpenAIError,
             event_type=ChatCompletionChunk | ChatUsageChunk | OpenAIError,
         ),
-        "/v1/messages": _post(
+        "/v1/messages": post(
             "Anthropic Messages",
             MessagesRequest,
             FinalMessage,
             AnthropicError,
             event_type=MessageStreamEvent,
         ),
-        "/v1/messages/count_tokens": _post(
+        "/v1/messages/count_tokens": post(
             "Counts a prompt", MessagesRequest, MessageTokensCount, AnthropicError
         ),
-        "/v1/responses": _post(
+        "/v1/responses": post(
             "OpenAI Responses",
             ResponsesRequest,
             ResponseObject,
             OpenAIError,
             event_type=ResponseStreamEvent,
         ),
-        "/v1/responses/compact": _post(
+        "/v1/responses/compact": post(
             "Summarises a history", ResponsesRequest, CompactedResponse, OpenAIError
         ),
-        "/v1/responses/input_tokens": _post(
+        "/v1/responses/input_tokens": post(
             "Counts a prompt", ResponsesRequest, InputTokenCount, OpenAIError
         ),
         "/v1/responses/{id}": {
-            **_get("A stored response", ResponseObject, parameters=[response_id]),
-            **_delete("Forgets a stored response", DeletedResponse, parameters=[response_id]),
+            **get("A stored response", ResponseObject, parameters=[response_id]),
+            **delete("Forgets a stored response", DeletedResponse, parameters=[response_id]),
         },
-        "/v1/responses/{id}/input_items": _get(
+        "/v1/responses/{id}/input_items": get(
             "The items that a stored response was made from",
             ItemList,
-            parameters=[response_id, *_query_parameters(PageQuery)],
+            parameters=[response_id, *query_parameters(PageQuery)],
         ),
-        "/v1/embeddings": _post("OpenAI Embeddings", EmbeddingRequest, EmbeddingList, OpenAIError),
-        "/v1/rerank": _post(
+        "/v1/embeddings": post("OpenAI Embeddings", EmbeddingRequest, EmbeddingList, OpenAIError),
+        "/v1/rerank": post(
             "Sorts documents by their relevance to a query",
             RerankRequest,
             Ranking | list[RankedText],
             OpenAIError,
         ),
-        "/infill": _post(
+        "/infill": post(
             "llama.cpp's fill in the middle; with response_fields, only those values",
             InfillRequest,
             Infill | SelectedFields,
             OpenAIError,
             event_type=InfillChunk | Infill | SelectedFields | OpenAIError,
         ),
-        "/tokenize": _post(
-            "Text or messages to token ids", TokenizeRequest, Tokenized, OpenAIError
-        ),
-        "/detokenize": _post("Token ids to text", DetokenizeRequest, Detokenized, OpenAIError),
-        "/apply-template": _post(
+        "/tokenize": post("Text or messages to token ids", TokenizeRequest, Tokenized, OpenAIError),
+        "/detokenize": post("Token ids to text", DetokenizeRequest, Detokenized, OpenAIError),
+        "/apply-template": post(
             "The prompt of a Chat request", TemplateRequest, AppliedTemplate, OpenAIError
         ),
     }
 
 
-def _get(summary: str, response_type: Any, media_type: str = JSON, **fields: object) -> Json:
-    content = {media_type: {"schema": _schema_of(response_type)}}
-    responses = _responses(content, OpenAIError | AnthropicError | Health)
-    return {"get": {"summary": summary, "responses": responses, **fields}}
-
-
-def _delete(summary: str, response_type: Any, **fields: object) -> Json:
-    responses = _responses({JSON: {"schema": _schema_of(response_type)}}, OpenAIError)
-    return {"delete": {"summary": summary, "responses": responses, **fields}}
-
-
-def _post(
-    summary: str,
-    request_type: type[BaseModel],
-    response_type: Any,
-    error_type: Any,
-    event_type: Any = None,
-) -> Json:
-    request_schema = {"$ref": REQUEST_REF.format(model=request_type.__name__)}
-    content = {JSON: {"schema": _schema_of(response_type)}}
-    if event_type:
-        content["text/event-stream"] = {"schema": _event_schema(event_type)}
-    operation = {
-        "summary": summary,
-        "requestBody": {"required": True, "content": {JSON: {"schema": request_schema}}},
-        "responses": _responses(content, error_type),
-    }
-    return {"post": operation}
-
-
-def _responses(content: Json, error_type: Any) -> Json:
+def _ollama_paths() -> Json:
     return {
-        "200": {
-            "description": "Success. For a stream, the schema is that of each event.",
-            "content": content,
-        },
-        "default": {
-            "description": "Failure",
-            "content": {JSON: {"schema": _schema_of(error_type)}},
-        },
+        "/api/version": get(
+            "The release of Ollama whose API this is", Version, error_type=OllamaError
+        ),
+        "/api/tags": get("The models, in Ollama's form", Tags, error_type=OllamaError),
+        "/api/ps": get("The loaded models", RunningModels, error_type=OllamaError),
+        "/api/show": post("Describes a model", OllamaName, ShownModel, OllamaError),
+        "/api/pull": post(
+            "Succeeds if the model is here, and downloads nothing", OllamaName, Pulled, OllamaError
+        ),
+        "/api/chat": post(
+            "Ollama's chat; without messages, it loads or unloads",
+            OllamaChatRequest,
+            ChatLine,
+            OllamaError,
+            line_type=ChatLine | OllamaError,
+        ),
+        "/api/generate": post(
+            "Ollama's generate; without a prompt, it loads or unloads",
+            OllamaGenerateRequest,
+            GenerateLine,
+            OllamaError,
+            line_type=GenerateLine | OllamaError,
+        ),
+        "/api/embed": post("Ollama's embeddings", OllamaEmbedRequest, Vectors, OllamaError),
+        "/api/embeddings": post(
+            "Ollama's older route, for one vector", OllamaEmbeddingsRequest, Vector, OllamaError
+        ),
     }
-
-
-def _parameter(name: str, location: str) -> Json:
-    is_required = location == "path"
-    return {"name": name, "in": location, "required": is_required, "schema": {"type": "string"}}
-
-
-def _query_parameters(query_type: type[BaseModel]) -> list[Json]:
-    schemas = query_type.model_json_schema()["properties"]
-    return [_parameter(name, "query") | {"schema": schema} for name, schema in schemas.items()]
-
-
-def _event_schema(event_type: Any) -> Json:
-    """Describes a server-sent event, whose data is JSON held as text."""
-    json_text = {
-        "type": "string",
-        "contentMediaType": JSON,
-        "contentSchema": _schema_of(event_type),
-    }
-    return {
-        "type": "object",
-        "properties": {"data": {"anyOf": [json_text, {"const": "[DONE]"}]}},
-        "required": ["data"],
-    }
-
-
-class _ResponseSchemaGenerator(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False  # A title would only repeat the key.
-
-    def typed_dict_schema(self, schema: Any) -> JsonSchemaValue:
-        """Always states `required`, which tells an object with fixed keys from a free map."""
-        return {"required": [], **super().typed_dict_schema(schema)}
-
-
-@cache
-def _schema_of(response_type: Any) -> Json:
-    """Returns a schema that has no references, so that it can be used out of the document."""
-    schema = TypeAdapter(response_type).json_schema(
-        mode="serialization", ref_template="{model}", schema_generator=_ResponseSchemaGenerator
-    )
-    definitions = schema.pop("$defs", {})
-    inlined: Json = _inline_references(schema, definitions)
-    return inlined
-
-
-def _inline_references(node: Any, definitions: Json) -> Any:
-    """Replaces each reference by its definition. No response type contains itself."""
-    if isinstance(node, list):
-        return [_inline_references(item, definitions) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if "$ref" in node:
-        return _inline_references(definitions[node["$ref"]], definitions)
-    return {key: _inline_references(value, definitions) for key, value in node.items()}

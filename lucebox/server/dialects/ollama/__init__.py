@@ -1,0 +1,1 @@
+"""This dialect is Ollama's API. Its handlers are in `generating` and `embedding`."""
