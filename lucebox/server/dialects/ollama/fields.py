@@ -82,7 +82,7 @@ class OllamaOptions(DecodingFields):
 class GeneratingFields(ModelFields):
     stream: bool = True
     format: OrBlank[Literal["json"] | Schema | None] = None
-    think: OrBlank[bool | ThinkLevel | None] = None
+    think: OrBlank[ThinkLevel | bool | None] = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP)
     options: OrBlank[OllamaOptions] = Field(default_factory=OllamaOptions)

@@ -34,11 +34,11 @@ def generate(chat_engine: ChatEngine, body: OllamaGenerateRequest, receipt: Rece
 
 
 def empty_chat(receipt: Receipt, reason: DoneReason) -> ChatLine:
-    return ChatWriter(receipt).line(Output(), {"done_reason": reason, **receipt.durations()})
+    return ChatWriter(receipt).line(Output(), receipt.ending(reason))
 
 
 def empty_generate(receipt: Receipt, reason: DoneReason) -> GenerateLine:
-    return GenerateWriter(receipt).line(Output(), {"done_reason": reason, **receipt.durations()})
+    return GenerateWriter(receipt).line(Output(), receipt.ending(reason))
 
 
 def _prepare(chat_engine: ChatEngine, conversation: Conversation) -> Generation:

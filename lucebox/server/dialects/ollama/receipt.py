@@ -2,8 +2,9 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import cast
 
-from lucebox.server.dialects.ollama.response import Durations
+from lucebox.server.dialects.ollama.response import DoneReason, Durations, Ending
 
 
 @dataclass
@@ -17,6 +18,9 @@ class Receipt:
             "total_duration": nanoseconds(time.monotonic() - self.start_time),
             "load_duration": nanoseconds(self.load_seconds),
         }
+
+    def ending(self, reason: DoneReason) -> Ending:
+        return cast(Ending, {"done_reason": reason, **self.durations()})
 
 
 def nanoseconds(seconds: float) -> int:

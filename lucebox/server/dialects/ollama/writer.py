@@ -108,8 +108,7 @@ class LineWriter(ResponseWriter):
 
     def _ending_of(self, finish: Finish) -> Ending:
         return {
-            "done_reason": "length" if finish.reason in ("length", "context") else "stop",
-            **self._receipt.durations(),
+            **self._receipt.ending("length" if finish.reason in ("length", "context") else "stop"),
             "prompt_eval_count": self._prompt_tokens,
             "prompt_eval_duration": nanoseconds(finish.stats.prefill_seconds),
             "eval_count": finish.tokens,
@@ -136,7 +135,7 @@ class GenerateWriter(LineWriter):
         self._history = history
 
     def line(self, output: Output, ending: Ending | None = None) -> GenerateLine:
-        line: GenerateLine = {**self._common_keys(output, ending), "response": output.text}
+        line = cast(GenerateLine, {**self._common_keys(output, ending), "response": output.text})
         if output.thinking:
             line["thinking"] = output.thinking
         if ending and self._history:
