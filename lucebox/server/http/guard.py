@@ -14,6 +14,7 @@ from lucebox.server.http.origins import OPAQUE_ORIGIN, AllowedOrigins, value_to_
 from lucebox.settings import Settings, read_environment
 
 PATHS_WITHOUT_KEY = ("/", "/health", "/health/live")
+PAGE_ASSETS = "/page/assets/"  # The page needs its scripts before it can ask for the key.
 DOCKER_HOSTNAME = "host.docker.internal"  # Docker Desktop forwards it to the host's loopback.
 SETTING = "--allow-origin (allow_origin in config.toml)"
 
@@ -102,7 +103,8 @@ class Guard:
         return is_same_origin or self._origins.admits(origin)
 
     def _is_authorized(self, request: Request) -> bool:
-        if self._api_key is None or request.scope["path"] in PATHS_WITHOUT_KEY:
+        path = request.scope["path"]
+        if self._api_key is None or path in PATHS_WITHOUT_KEY or path.startswith(PAGE_ASSETS):
             return True
         keys = [request.headers.get("x-api-key", "")]
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
