@@ -12,9 +12,10 @@ from tomlkit.items import Item, Table
 from lucebox.errors import LuceboxError
 from lucebox.files import atomic_write
 from lucebox.settings.config_file import FITTED_KEY, FORMAT, ConfigFile, fitted_item
+from lucebox.settings.insertion import with_key
 from lucebox.settings.keys import normalized, spelling
 from lucebox.settings.schema import SECTIONS
-from lucebox.settings.statements import KeyPath, Statement, statements
+from lucebox.settings.statements import KeyPath, statements
 from lucebox.settings.table_layout import (
     TABLES_KEY,
     WrittenTable,
@@ -134,22 +135,16 @@ class ConfigEditor:
         return table
 
     def _add_to_table(self, table: WrittenTable | None, model: str, name: str, value: Any) -> None:
-        if table:
-            self._table_at(table.path)[name] = value
-            return
-        if self._is_at_top(TABLES_KEY):
+        if not table and self._is_at_top(TABLES_KEY):
             self._move_under_model()
-        if any(_is_inline_root(statement) for statement in statements(self._text)):
-            self._document[TABLES_KEY][model] = {name: value}
-            return
-        # As text, the new table goes to the end, and takes no comment away from its neighbour.
-        addition = f"{header_for(model)}\n{tomlkit.dumps({name: value})}"
-        self._document = tomlkit.parse(f"{self._text.rstrip()}\n\n{addition}")
-
-
-def _is_inline_root(statement: Statement) -> bool:
-    """No header may add to a `models = {...}`."""
-    return not statement.header and statement.keys[0] == (TABLES_KEY,)
+        path = table.path if table else (TABLES_KEY, model)
+        text = with_key(self._text, path, name, value)
+        if text is None:
+            raise LuceboxError(
+                f"{self._path} is written in a way that leaves no place for {name} in "
+                f"{header_for(model)}: add it in an editor"
+            )
+        self._document = tomlkit.parse(text)
 
 
 def _set_key(table: Any, name: str, value: Any, reason: str | None) -> None:

@@ -1,6 +1,5 @@
 """Finds the models' tables in a parsed config.toml, however they were written."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ from lucebox.settings.schema import SECTIONS
 from lucebox.settings.statements import KeyPath
 
 TABLES_KEY = "models"
-BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
 
 
 class WrittenKey(NamedTuple):
@@ -31,8 +29,7 @@ class WrittenTable(NamedTuple):
 
 
 def header_for(name: str) -> str:
-    key = name if BARE_KEY.fullmatch(name) else tomlkit.string(name).as_string()
-    return f"[{TABLES_KEY}.{key}]"
+    return f"[{TABLES_KEY}.{tomlkit.key(name).as_string()}]"
 
 
 def is_same_name(one: str, other: str) -> bool:
