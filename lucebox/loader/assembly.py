@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lucebox.checkpoint import Checkpoint
-from lucebox.checkpoint.quantize import through_cache
 from lucebox.engine import Gpu, KvTypes, Program, Share, Tensor, Weights
 from lucebox.engine.tuning import tune
 from lucebox.errors import OutOfMemoryError, blaming
@@ -12,6 +11,7 @@ from lucebox.loader.devices import Devices
 from lucebox.loader.plan import MemoryPlan
 from lucebox.loader.pools import shrunk
 from lucebox.loader.scales import DRAFT_PASS, TARGET_PASS, separate_draft_device
+from lucebox.loader.sharing import converted_tensors
 from lucebox.models import ModelGraph
 from lucebox.models.scorer import ScorerGraph
 from lucebox.runtime.scorer import Scorer
@@ -108,7 +108,8 @@ class Assembly:
         if checkpoint.format != "safetensors" or self._settings.quant == "none":
             return tensors
         threads = self._devices.open(self._head_device).threads
-        cached = through_cache(checkpoint, tensors, self._settings.cache_dir / "quantized", threads)
+        folder = self._settings.cache_dir / "quantized"
+        cached = converted_tensors(checkpoint, tensors, folder, threads, self._devices.sharing)
         return [
             replace(tensor, read=stored.read, is_transposed=stored.is_transposed)
             for tensor, stored in zip(tensors, cached, strict=True)
@@ -128,4 +129,6 @@ class Assembly:
                 smaller = shrunk(plan, error.gpu)
                 if not smaller:
                     raise
+                if smaller.limits.context < plan.limits.context:
+                    self._devices.blame_neighbour(error.gpu or plan.main_device)
                 plan = smaller

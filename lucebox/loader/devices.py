@@ -1,7 +1,7 @@
 """Finds and opens the devices, and does without a GPU that will not do."""
 
-from collections.abc import Callable, Container, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -10,7 +10,7 @@ from lucebox.console import warn
 from lucebox.engine import Cpu, Device, Gpu, Graph, KvTypes, Tensor, cuda
 from lucebox.engine.gpus import GpuInfo, find_gpus
 from lucebox.engine.selfcheck import self_check
-from lucebox.errors import EngineError, LuceboxError, blaming
+from lucebox.errors import EngineError, LuceboxError, OutOfMemoryError, blaming
 from lucebox.loader.fit import Companions, fit
 from lucebox.loader.hardware import (
     CPU,
@@ -41,12 +41,12 @@ class Devices:
         """`gpus` are those that the model may have, best first."""
         self._settings = settings
         self._gpus = gpus
-        self._sharing = sharing
+        self.sharing = sharing
         self._opened: dict[str, Device] = {}
 
     def open(self, name: str) -> Device:
         if name not in self._opened:
-            with blaming(name):
+            with self.making_room(), blaming(name):
                 self._opened[name] = open_device(name, self._settings)
         return self._opened[name]
 
@@ -72,19 +72,34 @@ class Devices:
     ) -> None:
         """Raises if the device is a GPU that computes one of the graph's ops wrongly."""
         if isinstance(device := self.open(name), Gpu):
-            with blaming(name):
+            with self.making_room(), blaming(name):
                 self_check(device, graph, tensors, kv_types, self._settings.cache_dir / "cuda")
+
+    @contextmanager
+    def making_room(self) -> Iterator[None]:
+        """Where memory runs out beside neighbours, one goes, and the load settles for no less."""
+        try:
+            yield
+        except OutOfMemoryError as error:
+            self.blame_neighbour(error.gpu or CPU)
+            raise
+
+    def blame_neighbour(self, name: str) -> None:
+        """Raises a `CrowdedError` if another model has some of this device's memory."""
+        if self.sharing:
+            gpu = _found_gpus([name]).get(name) if name != CPU else None
+            self.sharing.blame_neighbour(CPU if gpu and gpu.unified else name)
 
     def close(self, keep: Container[str] = ()) -> None:
         for name in [name for name in self._opened if name not in keep]:
             self._opened.pop(name).close()
 
     def _plan_on(self, hardware: Hardware, fit_to: Callable[[Hardware], MemoryPlan]) -> MemoryPlan:
-        if not self._sharing:
+        if not self.sharing:
             return fit_to(hardware)
-        context = self._settings.max_ctx or self._sharing.context
+        context = self._settings.max_ctx or self.sharing.context
         budget = self._settings.prefix_cache_budget
-        return self._sharing.plan(
+        return self.sharing.plan(
             lambda extra: trimmed(fit_to(hardware.plus(extra)), context, budget),
             MemoryPlan.is_as_good_as,
         )

@@ -166,13 +166,14 @@ def _load(
     devices = Devices(settings, gpus, sharing)
     companions = partial(scorer_bytes, scorer_graph) if scorer_graph else None
     plan_for = partial(devices.plan, companions=companions)
-    with ExitStack() as on_failure:
+    # A fault in the tokenizer must show before a plan makes other models give way.
+    tokenizer = model_graph.checkpoint.load_tokenizer()
+    with ExitStack() as on_failure, devices.making_room():
         on_failure.callback(devices.close)
         plan = plan_for(model_graph)
         require_drafter_beside_head(model_graph, settings, plan)
         if model_graph.draft_model and not is_drafter_required(settings):
             _require_cheap_drafter(model_graph, settings, plan, plan_for, gpus)
-        tokenizer = model_graph.checkpoint.load_tokenizer()
         model_graph, plan, no_vision = add_tower(
             Planned(model_graph, plan),
             find_model(settings),

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from lucebox.checkpoint import Checkpoint, Tokenizer
-from lucebox.checkpoint.quantize import through_cache
 from lucebox.console import warn
 from lucebox.engine import Device, Program, Weights
 from lucebox.errors import blaming
@@ -17,7 +16,14 @@ from lucebox.loader.judge import judge_model
 from lucebox.loader.needs import facts_of_devices
 from lucebox.loader.plan import TooBigError
 from lucebox.loader.pooling_plan import PoolingPlan, plan_pooling
-from lucebox.loader.sharing import Bytes, MemoryUse, Sharing, memory_of
+from lucebox.loader.sharing import (
+    Bytes,
+    CrowdedError,
+    MemoryUse,
+    Sharing,
+    converted_tensors,
+    memory_of,
+)
 from lucebox.models.pooling import PoolingGraph, open_pooling_graph
 from lucebox.settings import Settings
 from lucebox.settings.needs import facts_of_settings, warn_of_ignored_by_pooling
@@ -84,6 +90,13 @@ def _load_on_best(
             if settings.devices:
                 raise
             warn(f"{error}, so it runs on the CPU")
+        except CrowdedError:
+            # The CPU is better for so small a model than to push the chat model off its GPU.
+            if not sharing or not may_fall_back(settings):
+                raise
+            sharing.require_place()
+            name = pooling_graph.checkpoint.name
+            warn(f"other models leave no room on {gpus[0]}, so {name} runs on the CPU")
     return _load(pooling_graph, tokenizer, sharing, settings, CPU)
 
 
@@ -96,7 +109,7 @@ def _load(
 ) -> PoolingModel:
     graph = pooling_graph.graph
     devices = Devices(settings, [], sharing)
-    with ExitStack() as on_failure, blaming(name):
+    with ExitStack() as on_failure, devices.making_room(), blaming(name):
         on_failure.callback(devices.close)
         device = devices.open(name)
         plan = _plan(pooling_graph, sharing, settings, device)
@@ -104,7 +117,8 @@ def _load(
         devices.self_check(name, graph, tensors, plan.limits.kv_types)
         if plan.quant != "none":
             folder = settings.cache_dir / "quantized"
-            tensors = through_cache(pooling_graph.checkpoint, tensors, folder, device.threads)
+            checkpoint = pooling_graph.checkpoint
+            tensors = converted_tensors(checkpoint, tensors, folder, device.threads, sharing)
         program = Program(graph, [Weights(device, tensors)], plan.limits)
         pooling_graph.read_host_weights()
         on_failure.pop_all()
@@ -122,9 +136,6 @@ def _plan(
 
     if not sharing:
         return plan_with({})
-    if device.name != CPU and may_fall_back(settings):
-        # The CPU is better for so small a model than to push the chat model off its GPU.
-        return plan_with(sharing.extra_bytes())
     return sharing.plan(plan_with, lambda plan, alone: plan.limits == alone.limits)
 
 

@@ -1,13 +1,18 @@
 """Plans a model beside those that are loaded already, so that it computes as it would alone."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from lucebox.engine import Device, Gpu
+from lucebox.checkpoint import Checkpoint
+from lucebox.checkpoint.quantize import through_cache
+from lucebox.engine import Device, Gpu, Tensor
 from lucebox.loader.hardware import CPU
 from lucebox.loader.plan import TooBigError
+from lucebox.progress import Cancelled, Tracker
 
 PlanT = TypeVar("PlanT")
 Bytes = Mapping[str, int]  # by `memory_of` a device
@@ -36,12 +41,29 @@ class CrowdedError(Exception):
         self.neighbours = neighbours  # their places in `Sharing.neighbours`
 
 
+class Conversion(NamedTuple):
+    """The first quantisation of a checkpoint. It fills the cache folder, and needs no device."""
+
+    source: Path
+    run: Callable[[], object]
+
+
+class UnconvertedError(Exception):
+    """The load is to be tried again after this conversion, which would hold up other loads."""
+
+    def __init__(self, conversion: Conversion) -> None:
+        super().__init__(conversion.source)
+        self.conversion = conversion
+
+
 @dataclass(frozen=True)
 class Sharing:
     """The terms of a load that is not the daemon's first."""
 
     context: int  # The model takes no longer one, unless `max_ctx` is set.
     neighbours: list[MemoryUse] = field(default_factory=list)  # The first is the first to go.
+    max_neighbours: int | None = None
+    converted: Container[Path] = ()  # A conversion of these has been tried.
 
     def plan(
         self, plan_with: Callable[[Bytes], PlanT], is_as_good: Callable[[PlanT, PlanT], bool]
@@ -55,14 +77,16 @@ class Sharing:
         if not everyone:
             return alone
 
-        def good_plan(without: Iterable[int]) -> PlanT | None:
+        def good_plan(without: list[int]) -> PlanT | None:
+            if len(without) < self._surplus:
+                return None
             try:
                 plan = plan_with(self.extra_bytes(without))
             except TooBigError:
                 return None
             return plan if is_as_good(plan, alone) else None
 
-        if plan := good_plan(without=()):
+        if plan := good_plan(without=[]):
             return plan
         # Each is spared if the others make room enough, those that matter most first.
         leaving = list(everyone)
@@ -71,6 +95,17 @@ class Sharing:
             if others and good_plan(without=others):
                 leaving = others
         raise CrowdedError(leaving)
+
+    def require_place(self) -> None:
+        """Raises if there are too many neighbours, whatever their sizes."""
+        if self._surplus:
+            raise CrowdedError(list(range(self._surplus)))
+
+    def blame_neighbour(self, memory: str) -> None:
+        """Raises if a neighbour holds some of this memory, which has run out despite the plan."""
+        for index, use in enumerate(self.neighbours):
+            if use.held[memory] > 0:
+                raise CrowdedError([index])
 
     def extra_bytes(self, without: Iterable[int] = ()) -> Counter[str]:
         """Returns how the usable memory differs from the free memory, once some neighbours go."""
@@ -82,3 +117,29 @@ class Sharing:
             else:
                 extra.subtract(use.promised)
         return extra
+
+    @property
+    def _surplus(self) -> int:
+        if self.max_neighbours is None:
+            return 0
+        return max(0, len(self.neighbours) - self.max_neighbours)
+
+
+def converted_tensors(
+    checkpoint: Checkpoint,
+    tensors: list[Tensor],
+    folder: Path,
+    threads: int,
+    sharing: Sharing | None,
+) -> list[Tensor]:
+    """Reads them through the cache. Among other models, the caller is asked to fill that first."""
+    convert = partial(through_cache, checkpoint, tensors, folder, threads)
+    if not sharing or checkpoint.path in sharing.converted:
+        return convert()
+    without_work = Tracker()
+    without_work.cancel()
+    try:
+        with without_work.tracking():
+            return convert()
+    except Cancelled:
+        raise UnconvertedError(Conversion(checkpoint.path, convert)) from None

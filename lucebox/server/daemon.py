@@ -50,7 +50,8 @@ LISTEN_BACKLOG = 4096
 GIL_SLICE_SECONDS = 0.0002
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, on_listening: Callable[[str], None] | None = None) -> None:
+    """`on_listening` is given the daemon's URL, before the model loads."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("lucebox").setLevel(logging.INFO)
     sys.setswitchinterval(GIL_SLICE_SECONDS)
@@ -60,6 +61,8 @@ def run(settings: Settings) -> None:
     listener = listen(settings.host, settings.port)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{listener.getsockname()[1]}"
+    if on_listening:
+        on_listening(url)
     asyncio.run(_serve_and_exit(settings, listener, url))
 
 
@@ -102,8 +105,14 @@ async def _load_and_wait(
     settings: Settings, startup: Startup, url: str, stopping: asyncio.Event
 ) -> None:
     """Loads the model, and returns when a signal or a failure makes it time to stop."""
+
+    async def load_and_announce() -> None:
+        await startup.load(partial(_load, settings))
+        if startup.fleet and not stopping.is_set():
+            _announce(startup.fleet, url)  # at once, since a keep-alive of 0 unloads the model
+
     stopped = asyncio.create_task(stopping.wait())
-    loading = asyncio.create_task(startup.load(partial(_load, settings)))
+    loading = asyncio.create_task(load_and_announce())
     reporting = asyncio.create_task(_report_progress(startup, url))
     await asyncio.wait([loading, stopped], return_when=asyncio.FIRST_COMPLETED)
     reporting.cancel()
@@ -114,7 +123,7 @@ async def _load_and_wait(
         await asyncio.wait([loading], timeout=UNWIND_SECONDS)
         return
 
-    _announce(fleet, url)
+    loading.result()
     crashed = asyncio.create_task(fleet.default_crashed.wait())
     crashed.add_done_callback(lambda _: startup.start_closing())
     await _wait_for_any(None, stopped, startup.closing_began.wait())

@@ -202,11 +202,11 @@ def test_qwens_reranker_takes_an_instruction_and_no_special_tokens(folder_of):
 
 def test_the_wrong_kind_of_model_says_what_to_do(embedder, reranker, server):
     for path in (CHAT, "/v1/messages", "/v1/responses", "/v1/completions"):
-        message = refusal(embedder, path, messages=user("hi"))
+        message = refusal(embedder, path, messages=user("hi"), prompt="hi", max_tokens=1)
         assert message.startswith("bert is an embedding model, which answers /v1/embeddings.")
-    assert "serve cross-encoder/" in refusal(embedder, RERANK)
-    assert "is a reranking model" in refusal(reranker, EMBEDDINGS)
-    assert "serve sentence-transformers/" in refusal(server, EMBEDDINGS, input="a")
+    assert "pull cross-encoder/" in refusal(embedder, RERANK, query="a", documents=["a"])
+    assert "is a reranking model" in refusal(reranker, EMBEDDINGS, input="a")
+    assert "pull sentence-transformers/" in refusal(server, EMBEDDINGS, input="a")
 
 
 def test_smoke_checks_the_route_that_the_model_has(embedder, reranker):

@@ -5,6 +5,7 @@ import re
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterable
 
 from pydantic import BaseModel
 
@@ -69,6 +70,7 @@ class ImageReader:
         self.attachments: dict[str, Attachment] = {}
         self._vision = vision
         self._count = 0
+        self._is_reading_stored = False
 
     def read(self, part: object, field: str = "") -> None:
         """Calls `read_images` on all within a body, or within the part that `field` names."""
@@ -86,9 +88,25 @@ class ImageReader:
             if member and isinstance(member, list | BaseModel):
                 self.read(member, f"{field}.{name}" if field else str(name))
 
+    def read_stored(self, item: BaseModel, attachments: Iterable[Attachment], field: str) -> None:
+        """Another model may have read the item first: one with another tower, or with none.
+
+        The second has kept no image, so its placeholders stay.
+        """
+        for attachment in attachments:
+            self.attachments[attachment.mark] = attachment
+            if self._vision:
+                with blaming_field(field):
+                    self._vision.tower.layout(attachment.picture.size)
+        self._is_reading_stored = True
+        try:
+            self.read(item, field)
+        finally:
+            self._is_reading_stored = False
+
     def from_url(self, url: str, field: str) -> str:
         """Returns the mark of the picture in a data URL."""
-        if not is_mark(url) and not BASE64_URL.match(url):
+        if not self._is_reading_stored and not is_mark(url) and not BASE64_URL.match(url):
             raise RequestError(f"{field}: {_fault_of(url)}", field)
         return self.from_base64(url, field)
 
@@ -98,7 +116,7 @@ class ImageReader:
         self._count += 1
         if self._count > MAX_IMAGES:
             raise RequestError(f"there are more than {MAX_IMAGES} images", status=413)
-        if is_mark(text):
+        if self._is_reading_stored or is_mark(text):
             return text
         with blaming_field(field):
             picture = Picture.from_file(_decoded(text))

@@ -1,11 +1,13 @@
 """One model's place in the fleet, whether or not it is loaded."""
 
 import asyncio
+import copy
 import math
 import threading
 import time
 from typing import Literal
 
+from lucebox.errors import RequestError
 from lucebox.inventory.inventory import Entry
 from lucebox.progress import Progress, Tracker
 from lucebox.runtime.stats import NO_STATS, SchedulerStats
@@ -16,21 +18,24 @@ LOADING = Progress("preparing", "Loading the model")  # This shows between the a
 WAITING = Progress("waiting", "Waiting for another model to finish its requests")
 
 Status = Literal["loaded", "loading", "unloaded"]
+Waiter = asyncio.Future[ServedModel]
 
 
 class ModelHolder:
-    """Counts the requests that use the model. Only `try_enter` may be called off the event loop."""
+    """Counts the requests that use the model. Off the event loop, only read or `try_enter`."""
 
-    def __init__(self, entry: Entry, *, is_default: bool = False) -> None:
+    def __init__(self, entry: Entry, context: int, *, is_default: bool = False) -> None:
         self.entry = entry
+        self.context = context  # Beside others it asks for no more. Agents know the default's.
         self.is_default = is_default
         self.model: ServedModel | None = None
         self.users = 0
-        self.waiters: list[asyncio.Future[ServedModel]] = []
+        self.waiters: list[Waiter] = []
         self.tracker: Tracker | None = None  # from the first waiter until the load ends
-        self.in_the_way: list[ModelHolder] = []  # the busy models whose room that load waits for
-        self.awaited_by = 0  # While loads wait for its own room, it takes no new request.
-        self.asked_keep_alive: float | None = None  # by the latest request
+        self.in_the_way: set[ModelHolder] = set()  # That load has found these busy.
+        self.awaited_by: set[ModelHolder] = set()  # These need its room, so it takes no request.
+        self.has_given_way = False  # Only the default does so, and then comes back by itself.
+        self.asked_keep_alive: float | None = None  # by the last request that named one
         self.last_used = time.monotonic()
         self.expiry: asyncio.TimerHandle | None = None
         self._past_stats = NO_STATS  # of its earlier loads
@@ -47,8 +52,16 @@ class ModelHolder:
         return "loading" if self.tracker else "unloaded"
 
     @property
+    def is_wanted(self) -> bool:
+        return bool(self.waiters) or self.has_given_way
+
+    @property
+    def is_blocked(self) -> bool:
+        return any(other.users for other in list(self.in_the_way))
+
+    @property
     def progress(self) -> Progress:
-        if self.in_the_way:
+        if self.is_blocked:
             return WAITING
         return (self.tracker and self.tracker.current) or LOADING
 
@@ -101,6 +114,13 @@ class ModelHolder:
             self.users -= 1
         self.last_used = time.monotonic()
 
+    def receive(self, model: ServedModel) -> None:
+        """The waiters are served even if another load wants the room, or none might ever be."""
+        self.model = model
+        self.has_given_way = False
+        self.last_used = time.monotonic()
+        self.admit_waiters()
+
     def admit_waiters(self) -> None:
         """They count as users from now on, so the model cannot give way before it serves them."""
         assert self.model
@@ -109,16 +129,23 @@ class ModelHolder:
         while self.waiters:
             self.waiters.pop(0).set_result(self.model)
 
-    def refuse_waiters(self, error: Exception) -> None:
+    def refuse_waiters(self, error: RequestError) -> None:
+        """Each gets a copy, since an error keeps the frames of every request that raises it."""
         while self.waiters:
-            self.waiters.pop(0).set_exception(error)
+            self.waiters.pop(0).set_exception(copy.copy(error))
 
-    def take_if_idle(self) -> ServedModel | None:
-        """Returns the model for closing, and holds it no longer."""
+    def fail(self, error: RequestError) -> None:
+        """Gives up the load. Only a further request brings another try."""
+        self.has_given_way = False
+        self.refuse_waiters(error)
+
+    def vacate_if_idle(self) -> bool:
+        """Returns whether it has let go of the model, which may then be closed."""
         with self._lock:
             model = self.model
             if self.users or not model:
-                return None
+                return False
             self.model = None
+        self.asked_keep_alive = None
         self._past_stats = self._past_stats.plus(model.stats).counters()
-        return model
+        return True

@@ -1,6 +1,7 @@
 """A request's hold on the model that it names, which keeps that model loaded."""
 
 import asyncio
+import threading
 from typing import Self
 
 from lucebox.errors import LuceboxError
@@ -19,11 +20,16 @@ class Lease:
         self.fleet = fleet
         self.holder = holder
         self._model: ServedModel | None = None
+        self._keep_alive: float | None = None
+        self._has_ended = False
+        self._lock = threading.Lock()  # A cancelled request ends while its thread may still run.
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._has_ended = True
         if self.holder and self._model:
             self._model = None
             self.fleet.release(self.holder)
@@ -37,15 +43,17 @@ class Lease:
         """Returns False if the request must `wait` first. It may read the disk.
 
         An unknown name means the default. A model of another kind is refused without a load.
+        A `keep_alive` lasts until another request names one, or the model is unloaded.
         """
         if not self.holder:
-            inventory = self.fleet.inventory
-            holder = self.fleet.holder_for(inventory.find(name) or inventory.default)
+            holder = self.fleet.find(name) or self.fleet.default
             if kind:
                 self._require_kind(holder, kind)
             self.holder = holder
-            self._model = holder.try_enter()
-            holder.asked_keep_alive = keep_alive
+            self._keep_alive = keep_alive
+            with self._lock:
+                if not self._has_ended and (model := holder.try_enter()):
+                    self._hold(holder, model)
         return self._model is not None
 
     async def wait(self) -> None:
@@ -58,8 +66,13 @@ class Lease:
             if not waiter.done():
                 self.fleet.dequeue(self.holder, waiter)
             elif not waiter.exception():
-                self._model = waiter.result()
+                self._hold(self.holder, waiter.result())
         waiter.result()
+
+    def _hold(self, holder: ModelHolder, model: ServedModel) -> None:
+        self._model = model
+        if self._keep_alive is not None:
+            holder.asked_keep_alive = self._keep_alive
 
     def _require_kind(self, holder: ModelHolder, needed: Ability) -> None:
         if model := holder.model:

@@ -55,7 +55,7 @@ def listings(fleet: Fleet) -> list[Listing]:
 
 def listing_of(fleet: Fleet, name: str) -> Listing:
     """An unknown name means the default."""
-    entry = fleet.inventory.find(name) or fleet.inventory.default
+    entry = (fleet.find(name) or fleet.default).entry
     try:
         return _listing(fleet, entry)
     except LuceboxError as error:

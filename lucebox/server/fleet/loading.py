@@ -11,14 +11,16 @@ from lucebox.errors import LuceboxError, RequestError
 from lucebox.inventory.inventory import Entry
 from lucebox.loader.hardware import CPU
 from lucebox.loader.plan import CPU_POOL_SHARE
-from lucebox.loader.sharing import CrowdedError, Sharing
+from lucebox.loader.sharing import Conversion, CrowdedError, Sharing, UnconvertedError
 from lucebox.server.served import ServedModel, load_served
 
 log = logging.getLogger(__name__)
 
 
-def load_beside(entry: Entry, sharing: Sharing | None) -> ServedModel | list[int] | RequestError:
-    """Returns the model, or the neighbours that are in its way, or the refusal for its requests.
+def load_beside(
+    entry: Entry, sharing: Sharing | None
+) -> ServedModel | list[int] | Conversion | RequestError:
+    """Returns the model, the neighbours in its way, a conversion that it needs, or a refusal.
 
     Nothing is raised, since an error's frames would keep what the load has read.
     """
@@ -28,11 +30,12 @@ def load_beside(entry: Entry, sharing: Sharing | None) -> ServedModel | list[int
             model = load_served(entry.settings, sharing)
     except CrowdedError as error:
         return error.neighbours
+    except UnconvertedError as error:
+        return error.conversion
     except LuceboxError as error:
         return load_error(entry, error)
     except Exception:
-        log.exception("loading %s failed", entry.name)
-        return RequestError(f"{entry.name} failed to load: see the server's log", status=500)
+        return internal_error(entry)
     devices = model.model.plan.device
     size = model.memory_use.held.total() / 1e9
     log.info(
@@ -40,6 +43,21 @@ def load_beside(entry: Entry, sharing: Sharing | None) -> ServedModel | list[int
         *(entry.name, time.monotonic() - began, size, devices, model.model.context),
     )
     return model
+
+
+def convert(entry: Entry, conversion: Conversion) -> RequestError | None:
+    """Returns the refusal for the model's requests, if its files are at fault."""
+    try:
+        conversion.run()
+    except LuceboxError as error:
+        return load_error(entry, error)
+    return None
+
+
+def internal_error(entry: Entry) -> RequestError:
+    """Logs the exception that is being handled, which is a bug."""
+    log.exception("loading %s failed", entry.name)
+    return RequestError(f"{entry.name} failed to load: see the server's log", status=500)
 
 
 def load_error(entry: Entry, cause: LuceboxError) -> RequestError:

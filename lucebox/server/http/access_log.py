@@ -12,7 +12,12 @@ from lucebox.server.http.errors import StillLoadingError, message_of
 from lucebox.server.http.metrics import RequestMetrics
 
 # These are logged only when they fail.
-POLLED_ROUTES = ("/health", "/health/live", "/metrics", "/v1/loads", "/loads")
+POLLED_ROUTES = (
+    *("/health", "/health/live", "/metrics", "/v1/loads", "/loads"),
+    *("/v1/models", "/models", "/v1/models/{model}", "/models/{model}"),
+    *("/api/ps", "/api/tags", "/api/version"),
+    *("/page/markdown", "/page/assets/{version}/{name}"),
+)
 CLIENT_CLOSED_REQUEST = 499  # This is nginx's status for a client that left before it got one.
 MAX_QUOTED_CHARACTERS = 200  # A path or an error is cut to this length.
 

@@ -80,7 +80,9 @@ class BodyHandler:
             try:
                 await self._read(request, data, account)
                 while not (response := await self._preparer.run(prepare, len(data), receive)):
-                    await unless_client_leaves(responder.wait(), receive)
+                    with self._budget.set_aside(account, len(data)):
+                        await unless_client_leaves(responder.wait(), receive)
+                        await self._wait_for_room(account, len(data))
                 return response
             except (RequestError, ClientDisconnect):
                 data.clear()  # The error keeps this frame until the collector runs.

@@ -5,7 +5,10 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
+from lucebox.errors import RequestError
+
 SHARED_BYTES = 24 << 20
+MAX_ASIDE_BYTES = 256 << 20  # of the bodies that wait for their models to load
 FREE_BYTES = 64 << 10  # A body of this size never waits.
 CONTENDED_STALL_SECONDS = 2
 
@@ -24,6 +27,7 @@ class BodyBudget:
 
     def __init__(self) -> None:
         self._shared_bytes = 0
+        self._aside_bytes = 0
         self._oversized: Account | None = None
         self._waiting_count = 0
         self._released = asyncio.Event()
@@ -35,10 +39,20 @@ class BodyBudget:
         try:
             yield account
         finally:
-            self._set_share(account, 0)
-            if self._oversized is account:
-                self._oversized = None
-            self._released.set()
+            self._release(account)
+
+    @contextmanager
+    def set_aside(self, account: Account, size: int) -> Iterator[None]:
+        """Gives back the room of a body that waits for its model, which may take minutes."""
+        counted = size if size > FREE_BYTES else 0
+        if self._aside_bytes + counted > MAX_ASIDE_BYTES:
+            raise RequestError("too many large bodies are waiting for a model", status=503)
+        self._release(account)
+        self._aside_bytes += counted
+        try:
+            yield
+        finally:
+            self._aside_bytes -= counted
 
     def try_to_grow(self, account: Account, size: int) -> bool:
         if size <= FREE_BYTES or account is self._oversized:
@@ -82,6 +96,12 @@ class BodyBudget:
                 yield
             finally:
                 timer.cancel()
+
+    def _release(self, account: Account) -> None:
+        self._set_share(account, 0)
+        if self._oversized is account:
+            self._oversized = None
+        self._released.set()
 
     def _is_in_the_way(self, account: Account) -> bool:
         return self._waiting_count > 0 and (account.shared_bytes > 0 or account is self._oversized)

@@ -51,7 +51,9 @@ def liveness_response(startup: Startup) -> Response:
 def _health(startup: Startup) -> Health:
     if startup.failure:
         return {"status": "failed"}
-    if startup.is_draining or startup.closing_began.is_set():
+    default = startup.fleet.default.model if startup.fleet else None
+    is_closed = default is not None and not default.is_alive
+    if startup.is_draining or startup.closing_began.is_set() or is_closed:
         return {"status": "stopping"}
     if not startup.is_loading:
         return {"status": "ok"}

@@ -57,7 +57,7 @@ class SchedulerCollector(Collector):
         yield CounterMetricFamily(
             "lucebox_preemptions", "Generations paused for lack of pages.", stats.preemptions
         )
-        if stats.experts.experts:
+        if any(stats.experts):
             yield from _expert_metrics(stats.experts)
 
 

@@ -7,6 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from lucebox.chat.engine import ChatEngine
+from lucebox.errors import RequestError
 from lucebox.server.fleet import Lease, Startup, listing_of, listings
 from lucebox.server.http.metrics import RequestMetrics
 from lucebox.server.http.preparation import unless_client_leaves
@@ -43,10 +44,12 @@ def introspection_routes(startup: Startup, request_metrics: RequestMetrics) -> l
     async def get_props(request: Request) -> Response:
         fleet = await startup.get()
         name = request.query_params.get("model", "")
-        entry = await asyncio.to_thread(fleet.inventory.find, name) if name else None
-        holder = fleet.holder_for(entry) if entry else fleet.default
+        named = await asyncio.to_thread(fleet.find, name) if name else None
+        holder = named or fleet.default
         if holder.model:
             return _props_response(holder.model, request)
+        if request.query_params.get("autoload") == "false":
+            raise RequestError(f"{holder.name} is not loaded", "model", code="model_not_loaded")
         with Lease(fleet, holder) as lease:  # Most of the values come from the load.
             await unless_client_leaves(lease.wait(), request.receive)
             return _props_response(lease.model, request)
@@ -63,8 +66,12 @@ def introspection_routes(startup: Startup, request_metrics: RequestMetrics) -> l
 
     async def get_model(request: Request) -> Response:
         name = request.path_params["model"]
-        listing = await asyncio.to_thread(listing_of, await startup.get(), name)
-        return json_response(model_entry(listing))
+        fleet = await startup.get()
+        is_exact = request.query_params.get("exact") == "true"
+        if is_exact and not await asyncio.to_thread(fleet.find, name):
+            message = f"there is no model {name}: see `lucebox ls`"
+            raise RequestError(message, "model", code="model_not_found", status=404)
+        return json_response(model_entry(await asyncio.to_thread(listing_of, fleet, name)))
 
     return [
         Route("/api/hello", get_hello),

@@ -8,6 +8,7 @@ from lucebox.chat.attachments import Attachments
 from lucebox.chat.conversation import Conversation
 from lucebox.chat.engine import ChatEngine
 from lucebox.errors import ContextOverflowError, RequestError
+from lucebox.server.dialects.content import placeholder_warning
 from lucebox.server.dialects.images import ImageReader
 from lucebox.server.dialects.responses import response as api
 from lucebox.server.dialects.responses.compaction import (
@@ -16,7 +17,7 @@ from lucebox.server.dialects.responses.compaction import (
     retained_items,
     summary_conversation,
 )
-from lucebox.server.dialects.responses.history import read_item
+from lucebox.server.dialects.responses.history import read_item, without_images
 from lucebox.server.dialects.responses.items import Item
 from lucebox.server.dialects.responses.request import ResponsesRequest
 from lucebox.server.dialects.responses.store import (
@@ -37,42 +38,50 @@ RESPONSE_ID_HEADER = "lucebox-response-id"
 class _Input(NamedTuple):
     history: list[Item]  # These are the stored items, and then the request's own.
     attachments: Attachments
+    has_vision: bool
+
+    @property
+    def hides_images(self) -> bool:
+        """Another model has stored them. They are stored again, for one that can see them."""
+        return bool(self.attachments) and not self.has_vision
+
+    def conversation(self, body: ResponsesRequest, streams_calls: bool = False) -> Conversation:
+        if self.hides_images:
+            return body.conversation([without_images(each) for each in self.history], streams_calls)
+        return body.conversation(self.history, streams_calls, self.attachments)
 
 
 def respond(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRequest) -> Response:
-    history, attachments = _read_input(store, chat_engine, body)
+    given = _read_input(store, chat_engine, body)
     streams_calls = body.stream and chat_engine.settings.stream_tool_calls
-    conversation = body.conversation(history, streams_calls, attachments)
+    conversation = given.conversation(body, streams_calls)
     response = new_response(chat_engine.name, chat_engine.default_sampling, body)
     writer: ResponsesWriter
     if body.triggers_compaction:
         conversation = summary_conversation(conversation)
-        saver = _saver(store, body, history, attachments, retained_items(history))
+        saver = _saver(store, body, given, retained_items(given.history))
         writer = CompactionWriter(response, saver)
     else:
-        tools = body.client_tools(history)
-        writer = ResponsesWriter(
-            response, _saver(store, body, history, attachments), tools, body.shows_reasoning
-        )
-    return _generate(chat_engine, body, conversation, writer, response["id"])
+        tools = body.client_tools(given.history)
+        writer = ResponsesWriter(response, _saver(store, body, given), tools, body.shows_reasoning)
+    return _generate(chat_engine, body, given, conversation, writer, response["id"])
 
 
 def compact(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRequest) -> Response:
     if body.stream:
         message = "this route cannot stream: end the input of /v1/responses with compaction_trigger"
         raise RequestError(message, "stream")
-    history, attachments = _read_input(store, chat_engine, body)
-    conversation = summary_conversation(body.conversation(history, attachments=attachments))
-    retained = retained_items(history)
+    given = _read_input(store, chat_engine, body)
+    conversation = summary_conversation(given.conversation(body))
+    retained = retained_items(given.history)
     response = new_response(chat_engine.name, chat_engine.default_sampling, body)
-    saver = _saver(store, body, history, attachments, retained)
-    writer = CompactRouteWriter(response, saver, stored_items(retained, attachments))
-    return _generate(chat_engine, body, conversation, writer, response["id"])
+    saver = _saver(store, body, given, retained)
+    writer = CompactRouteWriter(response, saver, stored_items(retained, given.attachments))
+    return _generate(chat_engine, body, given, conversation, writer, response["id"])
 
 
 def count_tokens(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRequest) -> Response:
-    history, attachments = _read_input(store, chat_engine, body)
-    conversation = body.conversation(history, attachments=attachments)
+    conversation = _read_input(store, chat_engine, body).conversation(body)
     if body.truncation == "auto":
         conversation = truncate(chat_engine, conversation)
     count = chat_engine.count_tokens(conversation)
@@ -83,12 +92,13 @@ def _read_input(store: ResponseStore, chat_engine: ChatEngine, body: ResponsesRe
     images = ImageReader(chat_engine.model.vision)
     images.read(body)
     history = store.history(body.previous_response_id, body.input_items(), images)
-    return _Input(history, images.attachments)
+    return _Input(history, images.attachments, has_vision=chat_engine.model.vision is not None)
 
 
 def _generate(
     chat_engine: ChatEngine,
     body: ResponsesRequest,
+    given: _Input,
     conversation: Conversation,
     writer: ResponsesWriter,
     response_id: str,
@@ -103,6 +113,9 @@ def _generate(
         # Codex takes a 400 for a plain bad request. Only a failed stream makes it compact.
         frames = writer.encode(writer.start()) + writer.encode(writer.fail(error))
         return Response(frames, media_type="text/event-stream")
+    if given.hides_images:
+        warning = placeholder_warning("image content", has_vision=False)
+        generation.warnings = [*generation.warnings, warning]
     writer.prompt_tokens = generation.prompt_tokens
     response = GenerationResponse(generation, writer, body.stream)
     if body.store:
@@ -113,8 +126,7 @@ def _generate(
 def _saver(
     store: ResponseStore,
     body: ResponsesRequest,
-    history: list[Item],
-    attachments: Attachments,
+    given: _Input,
     retained: list[Item] | None = None,
 ) -> OnFinish | None:
     """After a compaction, only `retained` and the reply go on to the next response.
@@ -124,7 +136,8 @@ def _saver(
     """
     if not body.store:
         return None
-    input_items = stored_items(history, attachments)
+    attachments = given.attachments
+    input_items = stored_items(given.history, attachments)
     carried_over = input_items if retained is None else stored_items(retained, attachments)
     pictures = frozenset(attachment.picture for attachment in attachments.values())
 

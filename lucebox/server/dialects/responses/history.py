@@ -4,14 +4,18 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Annotated, Any, Union
 
+import orjson
 from pydantic import PlainValidator
 
+from lucebox.chat.attachments import MARK
 from lucebox.chat.conversation import Message
 from lucebox.server.dialects.replies import merge_reply
 from lucebox.server.dialects.responses import hosted_items, items, tool_items
 from lucebox.server.dialects.responses.items import Item
 from lucebox.server.dialects.responses.tools import ResponsesTool
 from lucebox.timeshare import cooperate
+
+UNREAD_IMAGE = "data:image/png;base64,"
 
 ITEM_TYPES: dict[str, type[Item]] = {
     "item_reference": items.ItemReference,
@@ -52,6 +56,13 @@ ITEM_TYPES: dict[str, type[Item]] = {
 def read_item(fields: Any) -> Item:
     cooperate()
     return _class_of(fields).model_validate(fields)
+
+
+def without_images(item: Item) -> Item:
+    """Returns a stored item as a model without vision would have read it from the client."""
+    cooperate()
+    text, count = MARK.subn(UNREAD_IMAGE, orjson.dumps(item.as_json()).decode())
+    return read_item(orjson.loads(text)) if count else item
 
 
 def _class_of(fields: Any) -> type[Item]:

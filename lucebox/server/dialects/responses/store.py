@@ -35,8 +35,7 @@ class StoredItem(NamedTuple):
     def read(self, images: ImageReader) -> Item:
         claim_memory(self.size)
         item = read_item(orjson.loads(self.json))
-        images.attachments.update((attachment.mark, attachment) for attachment in self.attachments)
-        images.read(item, self.id)
+        images.read_stored(item, self.attachments, self.id)
         return item
 
     def for_client(self, *, with_images: bool) -> Any:
