@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
 
 from rich.console import Console
 
@@ -21,8 +23,31 @@ class _Console(Console):
 console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+_is_muted = ContextVar("is_muted", default=False)
+
+
 def warn(message: str) -> None:
-    console.print(f"lucebox: warning: {message}", style="yellow")
+    if not _is_muted.get():
+        console.print(f"lucebox: warning: {message}", style="yellow")
+
+
+_warn_if_new = cache(warn)
+
+
+def warn_once(message: str) -> None:
+    """A muted warning does not count as given."""
+    if not _is_muted.get():
+        _warn_if_new(message)
+
+
+@contextmanager
+def muted_warnings() -> Iterator[None]:
+    """Other threads still warn."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
 
 
 @contextmanager

@@ -34,6 +34,7 @@ class Checkpoint:
     unsupported: Mapping[str, str]
     load_tokenizer: Callable[[], Tokenizer]
     supported_types: tuple[str, ...] = ()  # These are the types that are read from this format.
+    load_abridged_tokenizer: Callable[[], Tokenizer] | None = None  # See `abridged`.
 
     @property
     def architecture(self) -> str:

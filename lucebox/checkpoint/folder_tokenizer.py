@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lucebox.checkpoint.abridged import abridged_definition
 from lucebox.checkpoint.json_files import read_json, read_text
 from lucebox.checkpoint.sentencepiece_file import convert_sentencepiece
 from lucebox.checkpoint.tokenizer import Tokenizer
@@ -13,7 +14,11 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")  # The first that exist
 
 
 def tokenizer_from_folder(
-    folder: Path, config: dict[str, Any], *, prefers_processor_template: bool = False
+    folder: Path,
+    config: dict[str, Any],
+    *,
+    prefers_processor_template: bool = False,
+    is_abridged: bool = False,
 ) -> Tokenizer:
     tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
     generation_config = read_json(folder / "generation_config.json", optional=True)
@@ -26,6 +31,10 @@ def tokenizer_from_folder(
         model = convert_sentencepiece(path, definition, tokenizer_config, added_tokens)
         definition = model.definition
         named_tokens = model.named_tokens | named_tokens
+    stop_tokens = _eos_token_ids(config) + _eos_token_ids(generation_config)
+    if is_abridged:
+        definition = abridged_definition(definition)
+        stop_tokens = []  # These are ids in the whole vocabulary.
     configured = tokenizer_config.get("chat_template")
     if prefers_processor_template or not configured:
         configured = _processor_template(folder) or configured
@@ -34,7 +43,7 @@ def tokenizer_from_folder(
         definition,
         templates=_chat_templates(folder, configured),
         named_tokens=named_tokens,
-        stop_tokens=_eos_token_ids(config) + _eos_token_ids(generation_config),
+        stop_tokens=stop_tokens,
     )
 
 

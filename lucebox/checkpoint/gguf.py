@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from lucebox.checkpoint.abridged import abridged_metadata
 from lucebox.checkpoint.base import MTP_PREFIX, Checkpoint, FileArray, WeightTypeError
 from lucebox.checkpoint.conventions import Conventions
 from lucebox.checkpoint.file_names import split_parts
@@ -67,6 +68,7 @@ def open_gguf(
         unsupported=unsupported,
         load_tokenizer=partial(tokenizer_from_gguf, path, metadata),
         supported_types=SUPPORTED_TYPES,
+        load_abridged_tokenizer=lambda: tokenizer_from_gguf(path, abridged_metadata(metadata)),
     )
 
 

@@ -1,33 +1,29 @@
 """Turns what the user typed into a checkpoint's place: on the disk, or else on the hub."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
 from lucebox.checkpoint import ollama
-from lucebox.checkpoint.file_names import (
-    LISTING_FILE,
-    choose_gguf,
-    gguf_candidates,
-    gguf_checkpoints,
-    shortest_tag,
-    split_parts,
+from lucebox.checkpoint.location import (
+    REPOSITORY_ID,
+    Location,
+    Source,
+    checkpoint_of,
+    downloaded,
+    installed,
+    is_complete,
+    is_repository_id,
 )
-from lucebox.checkpoint.folder_tokenizer import VOCABULARY_FILES
-from lucebox.checkpoint.shards import (
-    CONFIG_FILE,
-    has_weights,
-    is_head_file,
-    is_lone_head,
-    shard_paths,
-)
-from lucebox.checkpoint.storage import DISK, Storage
+from lucebox.checkpoint.names import Names, without_hub_address
+from lucebox.checkpoint.stored import StoredModel, stored_models
 from lucebox.errors import CheckpointError
 
-REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+__all__ = ["Location", "downloaded", "installed", "locate", "offline", "spelled_out", "variants"]
+
 REPOSITORY_FILE = re.compile(rf"({REPOSITORY_ID.pattern})/(.+\.(?:gguf|safetensors))")
 
 
@@ -44,71 +40,71 @@ def offline() -> Iterator[None]:
         is_offline.reset(token)
 
 
-class Location(NamedTuple):
-    path: Path  # The path is a safetensors folder, a GGUF file, or the file of an MTP head.
-    name: str | None = None  # This is the repository's or Ollama's name; the path may be a hash.
-    storage: Storage = DISK
-
-    @property
-    def is_remote(self) -> bool:
-        return self.storage is not DISK
-
-    def size(self) -> int:
-        """Returns the bytes of those of the checkpoint's files that exist."""
-        with suppress(CheckpointError):
-            files = filter(self.storage.exists, files_of(self.path, self.storage))
-            return sum(map(self.storage.size, files))
-        return 0
-
-    def fetch(self) -> Path:
-        """Returns the path on the disk, after a download if need be."""
-        return self.storage.fetch(self.path)
-
-    def fetch_tower(self) -> Path:
-        """Does the same for a vision tower, and leaves out the text model that it may lie in."""
-        return self.storage.fetch(self.path, is_tower=True)
+class UnknownModelError(CheckpointError):
+    """The name is no path, no repository's id, and not that of any model on this machine."""
 
 
-class Source(NamedTuple):
-    """A folder or a repository, which may hold several checkpoints."""
-
-    label: str
-    folder: Path
-    name: str | None = None
-    storage: Storage = DISK
-
-    def choose(self, tag: str | None, for_draft: bool) -> Location:
-        names = self.storage.names(self.folder)
-        if tag and tag.endswith(".safetensors") and tag in names:
-            path = _checkpoint_of(self.folder / tag)
-        elif not tag and _is_safetensors(names):
-            path = self.folder
-        else:
-            path = self.folder / choose_gguf(names, tag, self.label, for_draft=for_draft)
-        return Location(path, self.name, self.storage)
-
-    def variants(self, for_draft: bool) -> dict[str, Location]:
-        names = self.storage.names(self.folder)
-        paths = {self.label: self.folder} if has_weights(names) else {}
-        for name in gguf_candidates(names, for_draft=for_draft):
-            tag = shortest_tag(name, names, for_draft=for_draft)
-            paths[f"{self.label}:{tag}"] = self.folder / name
-        return {label: Location(path, self.name, self.storage) for label, path in paths.items()}
-
-
-def locate(model: str, models: Path, *, for_draft: bool = False) -> Location:
+def locate(
+    model: str, models: Path, *, for_draft: bool = False, others: Path | None = None
+) -> Location:
     """Finds a checkpoint. The hub is asked only if it is not on the disk, and only for a listing.
 
     `model` is a file, a folder, a Hugging Face id or an Ollama name. A folder or an id may end in
-    `:QUANT`. A relative path is also tried in `models`, where downloads go.
+    `:QUANT`. A relative path is also tried in `models`, where downloads go. Last, it may be the
+    name of a model that lies there, or in the folder `others`.
     """
     try:
-        return _locate(model, models, for_draft)
+        return _locate(model, models, for_draft, others)
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"cannot open {model}: {error}") from None
 
 
-def _locate(model: str, models: Path, for_draft: bool) -> Location:
+def spelled_out(model: str, models: Path) -> str:
+    """Returns the id or the path that a model's name stands for, and any other text as it is."""
+    with suppress(OSError, RuntimeError):
+        source, _ = split_tag(model)
+        if is_repository_id(source) or Path(source).expanduser().exists():
+            return model
+        if (models / model).exists() or ollama.find_by_name(model):
+            return model
+        if (repository := without_hub_address(model)) != model:
+            return repository
+        with suppress(CheckpointError):
+            if stored := Names(_runnable(stored_models(models))).choose(model):
+                return stored.spec
+    return model
+
+
+def _locate(model: str, models: Path, for_draft: bool, others: Path | None) -> Location:
+    try:
+        found = _on_disk(model, models, for_draft)
+    except CheckpointError:
+        # The folder of an owner, for one, may have a model's name.
+        if named := _by_name(model, models, for_draft, others):
+            return named
+        raise
+    if isinstance(found, Location):
+        return found
+    if found:
+        return repository_source(found.repository, models).choose(found.tag, for_draft)
+    if (repository := without_hub_address(model)) != model:
+        return _locate(repository, models, for_draft, others)
+    if named := _by_name(model, models, for_draft, others):
+        return named
+    names = Names(_runnable(stored_models(others or models)))
+    raise UnknownModelError(
+        f"{model} is not a file, a folder or a Hugging Face id (owner/name), "
+        f"and Ollama has not pulled it{names.suggestion(model)}"
+    )
+
+
+class _OnHub(NamedTuple):
+    repository: str
+    tag: str | None
+
+
+def _on_disk(model: str, models: Path, for_draft: bool) -> Location | _OnHub | None:
+    """Returns what to ask the hub for, if a repository's model is not all here."""
     source, tag = split_tag(model)
     path = Path(source).expanduser().absolute()
     is_on_hub = not path.exists() and is_repository_id(source)
@@ -116,7 +112,7 @@ def _locate(model: str, models: Path, for_draft: bool) -> Location:
         path = models / source
         # The name of a file that is not all here yet says where to get it.
         file = REPOSITORY_FILE.fullmatch(model)
-        if file and not _is_complete(path) and not Path(model.partition("/")[0]).exists():
+        if file and not is_complete(path) and not Path(model.partition("/")[0]).exists():
             source, tag = file.groups()
             is_on_hub = True
 
@@ -126,17 +122,25 @@ def _locate(model: str, models: Path, for_draft: bool) -> Location:
     elif path.is_dir():
         return Source(source, path.resolve()).choose(tag, for_draft)
     elif path.exists() and not tag:
-        checkpoint = _checkpoint_of(path)
+        checkpoint = checkpoint_of(path)
         return Location(path if checkpoint == path else checkpoint.resolve())
 
     if pulled := ollama.find_by_name(model):
         return Location(pulled.weights(), pulled.name)
-    if is_on_hub:
-        return repository_source(source, models).choose(tag, for_draft)
-    raise CheckpointError(
-        f"{model} is not a file, a folder or a Hugging Face id (owner/name), "
-        "and Ollama has not pulled it"
-    )
+    return _OnHub(source, tag) if is_on_hub else None
+
+
+def _by_name(model: str, models: Path, for_draft: bool, others: Path | None) -> Location | None:
+    for folder in filter(None, [models, others]):
+        stored = stored_models(folder, with_stores=folder == (others or models))
+        if named := Names(stored if for_draft else _runnable(stored)).choose(model, for_draft):
+            found = _on_disk(named.spec, folder, for_draft)
+            return found if isinstance(found, Location) else None
+    return None
+
+
+def _runnable(stored: Sequence[StoredModel]) -> list[StoredModel]:
+    return [model for model in stored if not model.is_drafter]
 
 
 def variants(model: str, models: Path) -> dict[str, Location]:
@@ -144,6 +148,8 @@ def variants(model: str, models: Path) -> dict[str, Location]:
 
     The result is empty if `model` names one checkpoint.
     """
+    if without_hub_address(model) != model:
+        model = spelled_out(model, models)
     path = Path(model).expanduser()
     if path.is_dir():
         return Source(model, path.resolve()).variants(for_draft=False)
@@ -166,10 +172,6 @@ def split_tag(model: str) -> tuple[str, str | None]:
     return source, tag
 
 
-def is_repository_id(text: str) -> bool:
-    return bool(REPOSITORY_ID.fullmatch(text)) and not text.endswith((".gguf", ".safetensors"))
-
-
 def repository_source(repository: str, models: Path) -> Source:
     if is_offline.get():
         raise CheckpointError(f"{repository} is not all downloaded: see `lucebox pull`")
@@ -178,85 +180,3 @@ def repository_source(repository: str, models: Path) -> Source:
 
     storage = Repository(repository, models)
     return Source(repository, storage.root, storage.root.name, storage)
-
-
-def _checkpoint_of(file: Path) -> Path:
-    """A config or a shard stands for its folder, but an MTP head is a checkpoint of its own."""
-    is_part = file.suffix == ".safetensors" or file.name == CONFIG_FILE
-    return file.parent if is_part and not is_head_file(file.name) else file
-
-
-def _is_safetensors(names: list[str]) -> bool:
-    has_gguf = any(name.endswith(".gguf") for name in names)
-    if is_lone_head(names):
-        return not has_gguf
-    return has_weights(names) or (CONFIG_FILE in names and not has_gguf)
-
-
-def installed(models: Path) -> list[str]:
-    """Lists the complete checkpoints in the models folder, each as `locate` takes it."""
-    paths = [path.relative_to(models) for path in models.rglob("*")]
-    folders = {str(path.parent) for path in paths if path.suffix == ".safetensors"}
-    candidates = sorted({*folders, *(n for path in paths for n in gguf_checkpoints([str(path)]))})
-    return [name for name in candidates if not name.startswith(".") and _is_complete(models / name)]
-
-
-def files_of(path: Path, storage: Storage = DISK) -> list[Path]:
-    """Returns the files that a checkpoint must have. A draft model may have no tokenizer."""
-    if not storage.is_folder(path):
-        return [path.with_name(name) for name in split_parts(path.name)]
-    config = [] if is_lone_head(storage.names(path)) else [path / CONFIG_FILE]
-    return shard_paths(path, storage) + config
-
-
-def _is_complete(path: Path) -> bool:
-    with suppress(OSError, CheckpointError):
-        return all(file.exists() for file in files_of(path))
-    return False
-
-
-def downloaded(
-    repository: str, tag: str | None, models: Path, *, for_draft: bool = False
-) -> Path | None:
-    """Finds a complete download in `models` or in the hub's own cache, without the network."""
-    for folder in filter(None, [models / repository, hub_snapshot(repository)]):
-        with suppress(OSError, CheckpointError):
-            path = _choose_downloaded(Source(repository, folder), tag, for_draft)
-            if _is_complete(path):
-                return path
-    return None
-
-
-def _choose_downloaded(source: Source, tag: str | None, for_draft: bool) -> Path:
-    """A tag chooses among all of the repository's files, so a near match that is here never wins.
-
-    With no tag, whatever is here will do.
-    """
-    listed = listed_names(source.folder)
-    here = DISK.names(source.folder)
-    if not tag and not for_draft and is_lone_head(here) and not gguf_candidates(here):
-        raise CheckpointError(f"{source.folder} holds only an MTP head so far")
-    if tag and not tag.endswith(".safetensors"):
-        return source.folder / choose_gguf(here + listed, tag, source.label, for_draft=for_draft)
-    return source.choose(tag, for_draft).path
-
-
-def listed_names(folder: Path) -> list[str]:
-    """Returns the files that a download's repository had, or nothing if that is not known."""
-    listing = folder / LISTING_FILE
-    return listing.read_text(errors="replace").splitlines() if listing.exists() else []
-
-
-def hub_snapshot(repository: str) -> Path | None:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    with suppress(OSError):
-        root = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
-        snapshot = root / "snapshots" / (root / "refs/main").read_text().strip()
-        # Other programs fetch only the files that they need, which may leave out the tokenizer.
-        names = set(DISK.names(snapshot))
-        has_vocabulary = names.intersection(VOCABULARY_FILES)
-        has_tokenizer = has_vocabulary and "tokenizer_config.json" in names
-        if has_tokenizer or not any(snapshot.glob("*.safetensors")):
-            return snapshot
-    return None

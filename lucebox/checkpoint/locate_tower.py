@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 from lucebox.checkpoint import ollama
 from lucebox.checkpoint.file_names import LISTING_FILE
-from lucebox.checkpoint.locate import (
+from lucebox.checkpoint.locate import locate, repository_source, spelled_out, split_tag
+from lucebox.checkpoint.location import (
     REPOSITORY_ID,
     Location,
     hub_snapshot,
     is_repository_id,
     listed_names,
-    locate,
-    repository_source,
-    split_tag,
 )
+from lucebox.checkpoint.names import without_hub_address
 from lucebox.checkpoint.projector_names import home_of, projectors_among, projectors_for
 from lucebox.checkpoint.shards import CONFIG_FILE, has_weights, tower_paths
 from lucebox.checkpoint.storage import DISK, Storage
@@ -32,7 +31,7 @@ class Origin(NamedTuple):
     @classmethod
     def of(cls, typed: str, model: Location, models: Path) -> "Origin | None":
         """Returns None unless the user named the model by its repository."""
-        if model.is_remote or not (match := REPOSITORY_ID.match(typed)):
+        if model.is_remote or not (match := REPOSITORY_ID.match(spelled_out(typed, models))):
             return None
         folder = models / match[0]
         # The hub's cache is another program's, so nothing can be added to safetensors there.
@@ -93,7 +92,11 @@ def locate_tower(typed: str, model: Location, models: Path) -> list[Location]:
 
 
 def _locate_tower(typed: str, model: Location, models: Path) -> list[Location]:
-    source, tag = split_tag(typed)
+    spelling = spelled_out(typed, models)
+    if spelling not in (typed, without_hub_address(typed)):
+        named = locate(spelling, models)
+        return towers_of(named, Origin.of(spelling, named, models)) or [named]
+    source, tag = split_tag(spelling)
     path = Path(source).expanduser().absolute()
     is_on_hub = is_repository_id(source) and not path.exists()
     folders = [path] if path.exists() else [models / source]

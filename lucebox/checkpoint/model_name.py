@@ -20,10 +20,14 @@ HUB_CACHE_FOLDER = re.compile(r"models--.+?--(.+)")
 
 def gguf_name(stated: object, path: Path, repository: str | None) -> str:
     """Returns the first that names a model of: `general.name`, the file, and where it came from."""
-    split = SPLIT_NAME.fullmatch(path.name)
-    stem = split[1] if split else path.name.removesuffix(".gguf")
+    stem = gguf_stem(path.name)
     candidates = [stated, stem, repository, _cached_repository(path), path.parent.name]
-    return next((name for name in candidates if isinstance(name, str) and _is_telling(name)), stem)
+    return next((name for name in candidates if isinstance(name, str) and is_telling(name)), stem)
+
+
+def gguf_stem(file_name: str) -> str:
+    split = SPLIT_NAME.fullmatch(file_name)
+    return split[1] if split else file_name.removesuffix(".gguf")
 
 
 def folder_name(folder: Path) -> str:
@@ -31,7 +35,7 @@ def folder_name(folder: Path) -> str:
     return _cached_repository(folder) or folder.name
 
 
-def _is_telling(name: str) -> bool:
+def is_telling(name: str) -> bool:
     if not name.isprintable() or SCRATCH_FOLDER.match(name):
         return False
     return not all(map(EMPTY_WORD.fullmatch, words_of(QUANT_TAG.sub("", name))))

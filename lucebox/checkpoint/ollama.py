@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
 from lucebox.checkpoint.json_files import read_json
-from lucebox.console import warn
+from lucebox.console import warn_once
 from lucebox.errors import CheckpointError
 from lucebox.settings import read_environment
 
@@ -28,8 +27,6 @@ SAMPLING_KEYS = {
     "repeat_penalty": "penalty_repeat",
     "presence_penalty": "presence_penalty",
 }
-
-_warn_once = cache(warn)
 
 
 class _Layer(BaseModel):
@@ -53,9 +50,7 @@ class OllamaModel(NamedTuple):
                 f"Ollama's {self.name} has a LoRA adapter, which is not supported"
             )
         if "system" in self.blobs:
-            _warn_once(
-                f"the system prompt of Ollama's {self.name} is not used: clients send theirs"
-            )
+            warn_once(f"the system prompt of Ollama's {self.name} is not used: clients send theirs")
         return self.blobs["model"]
 
     def tower(self) -> Path:
@@ -67,15 +62,18 @@ class OllamaModel(NamedTuple):
         return {new: params[old] for old, new in SAMPLING_KEYS.items() if old in params}
 
 
-def find_by_name(name: str) -> OllamaModel | None:
+def stores() -> list[Path]:
     environment = read_environment()
-    stores = [environment.ollama_models]
-    if "ollama_models" not in environment.model_fields_set:
-        stores.append(SERVICE_STORE)
-    for store in stores:
-        for own_name, manifest in _manifests(store.expanduser()):
-            if _same_name(own_name, name):
-                return _read_model(own_name, manifest)
+    if "ollama_models" in environment.model_fields_set:
+        return [environment.ollama_models.expanduser()]
+    return [environment.ollama_models.expanduser(), SERVICE_STORE]
+
+
+def find_by_name(name: str) -> OllamaModel | None:
+    for store in stores():
+        for own_name, manifest in manifests(store):
+            if bare_name(own_name) == bare_name(name):
+                return read_model(own_name, manifest)
     return None
 
 
@@ -84,9 +82,9 @@ def find_by_blob(blob: Path, name: str | None) -> OllamaModel | None:
     if blob.parent.name != "blobs":
         return None
     owners = []
-    for own_name, manifest in _manifests(blob.parent.parent):
+    for own_name, manifest in manifests(blob.parent.parent):
         with suppress(CheckpointError):  # Another model's damage is no reason to refuse this one.
-            model = _read_model(own_name, manifest)
+            model = read_model(own_name, manifest)
             if model.blobs.get("model") == blob:
                 owners.append(model)
     # A name with a size in it, such as qwen3:8b, tells more than qwen3:latest.
@@ -95,7 +93,7 @@ def find_by_blob(blob: Path, name: str | None) -> OllamaModel | None:
     )
 
 
-def _manifests(store: Path) -> Iterator[tuple[str, Path]]:
+def manifests(store: Path) -> Iterator[tuple[str, Path]]:
     """Yields each model's name, as `ollama list` shows it, and its manifest."""
     with suppress(OSError):
         for path in sorted(store.glob("manifests/*/*/*/*")):
@@ -103,11 +101,12 @@ def _manifests(store: Path) -> Iterator[tuple[str, Path]]:
             yield f"{DEFAULT_PARTS.sub('', f'{host}/{namespace}/{model}')}:{tag}", path
 
 
-def _same_name(first: str, second: str) -> bool:
-    return DEFAULT_PARTS.sub("", first).lower() == DEFAULT_PARTS.sub("", second).lower()
+def bare_name(name: str) -> str:
+    """Returns what all spellings of a model's name have in common."""
+    return DEFAULT_PARTS.sub("", name).lower()
 
 
-def _read_model(name: str, manifest: Path) -> OllamaModel:
+def read_model(name: str, manifest: Path) -> OllamaModel:
     try:
         layers = _Manifest.model_validate(read_json(manifest)).layers
     except ValidationError:

@@ -4,6 +4,7 @@ import gc
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,10 +69,13 @@ def open_safetensors(
                 arrays[_rename(key, patterns)] = array
     assembled = assemble(arrays, config)
 
-    def load_tokenizer() -> Tokenizer:
+    def load_tokenizer(is_abridged: bool = False) -> Tokenizer:
         with storage.local_copy(folder, tokenizer_files(storage.names(folder))) as copy:
             return tokenizer_from_folder(
-                copy, config, prefers_processor_template=layout.prefers_processor_template
+                copy,
+                config,
+                prefers_processor_template=layout.prefers_processor_template,
+                is_abridged=is_abridged,
             )
 
     return Checkpoint(
@@ -85,6 +89,7 @@ def open_safetensors(
         unsupported=assembled.unsupported,
         load_tokenizer=load_tokenizer,
         supported_types=SUPPORTED_TYPES,
+        load_abridged_tokenizer=partial(load_tokenizer, is_abridged=True),
     )
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lucebox.checkpoint.locate import Location, installed
+from lucebox.checkpoint.locate import Location, installed, spelled_out
 from lucebox.host.catalogue import draft_model_for
 from lucebox.loader.fetch import fetch
 from lucebox.settings import Settings
@@ -11,7 +11,8 @@ from lucebox.settings import Settings
 def download(settings: Settings) -> list[Path]:
     """A model that is named on the command line comes with its known draft model, if it has one."""
     if settings.model and settings.source("model") == "flag" and not settings.draft:
-        settings = settings.model_copy(update={"draft": draft_model_for(settings.model)})
+        draft = draft_model_for(spelled_out(settings.model, settings.models))
+        settings = settings.model_copy(update={"draft": draft})
     return fetch(settings)
 
 

@@ -17,6 +17,7 @@ class Ability(StrEnum):
 class Description(NamedTuple):
     abilities: tuple[Ability, ...]  # The first is its kind: completion, embedding or rerank.
     context: int
+    width: int  # of an embedding model's vectors, or else of the hidden state
     architecture: str  # transformers' `model_type`
     format: str  # safetensors or gguf
     weight_type: str  # the commonest, as it is loaded

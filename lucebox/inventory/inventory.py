@@ -1,19 +1,14 @@
 """The models that a request may name: the daemon's default, and those on the disk."""
 
-from collections.abc import Hashable
 from pathlib import Path
-from typing import NamedTuple
 
-from lucebox.checkpoint.locate import installed
-from lucebox.inventory.describing import describe_stored
+from lucebox.checkpoint.names import loosely
 from lucebox.inventory.description import Description
+from lucebox.inventory.description_cache import DescriptionCache
+from lucebox.inventory.roster import Entry, Roster
 from lucebox.settings import Settings
 
-
-class Entry(NamedTuple):
-    name: str  # the id that clients see
-    key: Hashable  # This stays the same if a further download makes the name more exact.
-    settings: Settings  # These load it, under that name.
+__all__ = ["Entry", "Inventory"]
 
 
 class Inventory:
@@ -21,28 +16,36 @@ class Inventory:
 
     def __init__(self, settings: Settings, name: str, path: Path) -> None:
         """The arguments are those of the default model, which is loaded. This reads nothing."""
-        self.default = Entry(name, path, settings)
+        self.default = Entry(name, ("default", path), settings)
+        self._default_path = path
+        self._roster: Roster | None = None
+        self._descriptions = DescriptionCache()
 
     def find(self, name: str) -> Entry | None:
-        """Returns None for an unknown name. A client's name is never taken for a path."""
+        """Returns None for an unknown name, and raises a `RequestError` for an ambiguous one.
+
+        A client's name is never taken for a path.
+        """
         if name == self.default.name:
             return self.default
-        return next((entry for entry in self.entries() if entry.name == name), None)
+        if not self.default.settings.on_demand:
+            return self.default if loosely(name) == loosely(self.default.name) else None
+        return self._current_roster().find(name) if name else None
 
     def entries(self) -> list[Entry]:
         """The default comes first."""
-        settings = self.default.settings
-        paths = [settings.models / name for name in installed(settings.models)]
-        return [self.default] + [
-            Entry(
-                path.name,
-                path,
-                settings.model_copy(update={"model": str(path), "model_name": path.name}),
-            )
-            for path in paths
-            if path != self.default.key and settings.on_demand
-        ]
+        if not self.default.settings.on_demand:
+            return [self.default]
+        return self._current_roster().entries
 
     def describe(self, entry: Entry) -> Description:
         """Raises the `LuceboxError` that a load would, if the headers show it."""
-        return describe_stored(entry.settings)
+        return self._descriptions.get(entry.key, entry.settings)
+
+    def _current_roster(self) -> Roster:
+        """Threads that race here each get a roster that is current for them."""
+        roster = self._roster
+        if not roster or roster.watch.has_changed():
+            roster = self._roster = Roster(self.default, self._default_path)
+            self._descriptions.keep_only(entry.key for entry in roster.entries)
+        return roster

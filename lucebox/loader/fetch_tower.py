@@ -9,8 +9,9 @@ import time
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from lucebox.checkpoint.locate import Location, is_offline, listed_names
+from lucebox.checkpoint.locate import is_offline
 from lucebox.checkpoint.locate_tower import Origin, lacking_files, towers_of
+from lucebox.checkpoint.location import Location, listed_names
 from lucebox.checkpoint.retry import NoAnswerError, in_a_hurry
 from lucebox.checkpoint.shards import PROCESSOR_FILES
 from lucebox.errors import CheckpointError

@@ -7,15 +7,12 @@ from lucebox.checkpoint import DISK, architecture_of, peek_architecture
 from lucebox.checkpoint.gguf_file import read_gguf
 from lucebox.checkpoint.locate import Location, locate
 from lucebox.checkpoint.locate_tower import Origin, lacking_files, locate_tower, towers_of
+from lucebox.checkpoint.stored import DRAFT_FOLDER, SCORER_FOLDER
 from lucebox.errors import CheckpointError, LuceboxError
 from lucebox.loader.drafter_fallback import is_drafter_disabled
 from lucebox.loader.tower_notes import TowerNote
 from lucebox.models.vision import TOWERS
 from lucebox.settings import Settings
-
-# These lie within the models folder.
-DRAFT_FOLDER = "draft"
-SCORER_FOLDER = "scorer"
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -38,7 +35,8 @@ def find_draft(settings: Settings) -> Location | None:
     """Returns None if the settings name no draft model."""
     if is_drafter_disabled(settings) or not settings.draft:
         return None
-    return locate(settings.draft, settings.models / DRAFT_FOLDER, for_draft=True)
+    folder = settings.models / DRAFT_FOLDER
+    return locate(settings.draft, folder, for_draft=True, others=settings.models)
 
 
 def find_origin(settings: Settings, model: Location) -> Origin | None:
@@ -97,4 +95,4 @@ def find_scorer(settings: Settings) -> Location:
         raise LuceboxError(
             "--prefill-compression needs a --prefill-drafter: a small model to score prompts with"
         )
-    return locate(settings.prefill_drafter, settings.models / SCORER_FOLDER)
+    return locate(settings.prefill_drafter, settings.models / SCORER_FOLDER, others=settings.models)

@@ -2,9 +2,10 @@
 
 from lucebox.checkpoint.file_names import drafter_kind
 from lucebox.checkpoint.locate import installed
+from lucebox.checkpoint.stored import DRAFT_FOLDER, SCORER_FOLDER
 from lucebox.console import warn
 from lucebox.errors import CheckpointError, LuceboxError
-from lucebox.loader.find import DRAFT_FOLDER, SCORER_FOLDER, find_model
+from lucebox.loader.find import find_model
 from lucebox.loader.graphs import graph_at
 from lucebox.settings import Settings
 

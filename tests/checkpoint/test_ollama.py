@@ -1,7 +1,5 @@
 """Ollama's store, and the ways in which its converter's files differ from llama.cpp's."""
 
-import hashlib
-import json
 import re
 
 import numpy as np
@@ -12,9 +10,9 @@ from lucebox.models import build_graph, open_checkpoint
 from support import convert, families, sparse, tiny, vision, vision_gguf
 from support.serving import daemon
 from support.stepping import load
+from support.stores import LIBRARY, pull
 
 PARAMS = {"temperature": 0.25, "top_k": 7, "repeat_penalty": 1.5, "stop": ["<|im_end|>"]}
-LIBRARY = "registry.ollama.ai/library"
 
 
 @pytest.fixture
@@ -27,22 +25,6 @@ def store(tmp_path, monkeypatch):
 @pytest.fixture
 def weights(tmp_path):
     return tiny.write_gguf(tmp_path / "m.gguf").read_bytes()
-
-
-def pull(store, manifest, **layers):
-    """Lays a model out as `ollama pull` does, and returns the path of its first blob."""
-    entries = []
-    (store / "blobs").mkdir(parents=True, exist_ok=True)
-    for kind, content in layers.items():
-        data = content if isinstance(content, bytes) else json.dumps(content).encode()
-        digest = hashlib.sha256(data).hexdigest()
-        (store / f"blobs/sha256-{digest}").write_bytes(data)
-        media_type = f"application/vnd.ollama.image.{kind}"
-        entries.append({"mediaType": media_type, "digest": f"sha256:{digest}", "size": len(data)})
-    path = store / "manifests" / manifest
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"schemaVersion": 2, "layers": entries}))
-    return store / "blobs" / entries[0]["digest"].replace(":", "-")
 
 
 @pytest.mark.parametrize(
