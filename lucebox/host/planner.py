@@ -60,7 +60,7 @@ def choose(facts: Facts, requested: Settings) -> Choices:
             f"chunk = {requested.chunk} is kept, but experts in RAM cross the bus once a chunk: "
             "remove it with `lucebox config set chunk ''`"
         )
-    kept = _requested_choices(requested)
+    kept = requested_choices(requested)
     for name in kept.keys() & choices.keys() & PLACING_SETTINGS:
         kept[name] = kept[name]._replace(reason=f"{kept[name].reason}; {choices[name].reason}")
     return choices | kept
@@ -270,7 +270,7 @@ def _candidate_of(checkpoints: Checkpoints, requested: Settings) -> Candidate:
     return Candidate(graph, requested, seeing_graph=lambda: seeing)
 
 
-def _requested_choices(requested: Settings) -> Choices:
+def requested_choices(requested: Settings) -> Choices:
     choices = {}
     for name in Settings.model_fields:
         source = requested.source(name)

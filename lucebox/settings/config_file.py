@@ -28,6 +28,7 @@ TABLE_FORM = "a model's own settings go under [models.NAME]"
 
 # Each says what to do about a line that TOML refuses, if the line and the error match it.
 SYNTAX_HINTS = (
+    ("[^#]*\u00a0", "", "the line holds a non-breaking space: type a plain one"),
     (
         r"\s*\[\s*models\s*\.",
         "Cannot overwrite",
@@ -86,17 +87,15 @@ class ConfigFile:
             tables[table.name] = self._values_of(table.keys, is_per_model=True)
         return tables
 
-    def fitted(self) -> frozenset[str]:
-        """Returns the settings that still have the value that lucebox chose for them."""
+    def is_fitted(self, name: str) -> bool:
+        """Tells whether a setting in the file still has the value that lucebox chose for it."""
         listed = self._recorded("host", FITTED_KEY)
         items = list(listed) if isinstance(listed, list) else []
-        # Older files name what `profile` chose only here, as in "threads = 2, chunk = 256".
-        for change in str(self._recorded("benchmark", "winner")).split(", "):
-            name, _, value = change.partition(" = ")
-            if name in INHERITED_UNLESS_FITTED:
-                items.append(fitted_item(name, value))
-        values = self.values()
-        return frozenset(name for name in values if fitted_item(name, values[name].value) in items)
+        if name in INHERITED_UNLESS_FITTED:
+            # Older files name what `profile` chose only here, as in "threads = 2, chunk = 256".
+            changes = str(self._recorded("benchmark", "winner"))
+            items += changes.replace(" = ", " ").split(", ")
+        return fitted_item(name, self.values()[name].value) in items
 
     def _recorded(self, section: str, key: str) -> Any:
         record = self._document.get(spelling(self._document, section))

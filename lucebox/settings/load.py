@@ -46,16 +46,12 @@ def load_settings(*, for_configure: bool = False, **flags: Any) -> Settings:
         "environment": from_environment,
         "flag": from_flags,
     }
-    settings = settings.with_provenance(
-        sources={name: source for source, layer in layers.items() for name in layer}
-    )
-    if for_configure:
-        return settings.with_provenance(tables=_tables_for_configure(file))
     configured = _valid_ones(in_file, (*NOT_INHERITED, *INHERITED_UNLESS_FITTED, *DEVICE_KEYS))
     return settings.with_provenance(
-        fitted={name: configured[name] for name in file.fitted() if name in configured},
+        sources={name: source for source, layer in layers.items() for name in layer},
+        fitted={name: value for name, value in configured.items() if file.is_fitted(name)},
         configured=configured,
-        tables=_tables(file),
+        tables=_tables_for_configure(file) if for_configure else _tables(file),
     )
 
 

@@ -21,6 +21,7 @@ from lucebox.host import gates, profile
 from lucebox.host.knobs import SweepContext, knobs_for
 from lucebox.host.trial import fresh_daemon
 from lucebox.host.workloads import MAX_SAMPLES, agent_turns
+from lucebox.inventory.tables import with_own_table
 from lucebox.loader.use_counts import USE_COUNTS_FOLDER
 from lucebox.settings import load_settings
 from support.serving import COMMAND, wait_until
@@ -67,7 +68,8 @@ def tune(host, monkeypatch):
 
         monkeypatch.setattr(profile, "time_workload", time_workload)
         monkeypatch.setattr(gates, "run_suite", run_suite)
-        profiler = profile.Profiler(load_settings(), level, seconds, start_daemon, **options)
+        settings = with_own_table(load_settings())
+        profiler = profile.Profiler(settings, level, seconds, start_daemon, **options)
         report = profiler.run()
         profiler.save()
         assert host.config.read_text().startswith("# mine\n")
@@ -86,6 +88,13 @@ def test_improvements_add_up_and_are_saved(tune, host):
     assert (saved["autotune"]["source"], saved["benchmark"]["mean_tps"]) == ("benchmark", 27)
     report = json.loads((host.models / ".lucebox/bench-report.json").read_text())
     assert {verdict["status"] for verdict in report["verdicts"]} == {"passed"}
+
+
+def test_a_value_is_saved_where_it_counts(tune, host):
+    host.write_config("# mine\nmodel = 'acme/a'\n[models.a]\nthreads = 4\n[models.b]\nchunk = 1\n")
+    _, saved = tune(faster)
+    assert saved["models"] == {"a": {"threads": 3}, "b": {"chunk": 1}}
+    assert saved["engine"] == {"chunk": 256} and load_settings().is_fitted("chunk")
 
 
 def test_an_improvement_within_the_noise_is_not_saved(tune):

@@ -1,5 +1,6 @@
 """[models.NAME] is read as people type it, and rewritten without harm."""
 
+import subprocess
 import tomllib
 
 import pytest
@@ -9,6 +10,7 @@ from lucebox.settings import load_settings
 from lucebox.settings.config_editor import ConfigEditor
 from lucebox.settings.config_file import ConfigFile
 from lucebox.settings.per_model import model_tables
+from support.host import ROOT
 from support.tiny import DATA
 
 NAME = "Qwen3.5-9B"
@@ -79,6 +81,14 @@ def test_a_fresh_file_keeps_the_tables(host, text):
     assert ConfigFile(host.config).values().keys() == {"model", "threads"}
 
 
+@pytest.mark.parametrize("text", FORMS)
+def test_bash_tells_a_table_from_the_sections(host, text):
+    host.write_config(text)
+    script = "set -euo pipefail; . $0; config_value max_ctx; config_value quant; table_values quant"
+    output = subprocess.check_output(["bash", "-c", script, ROOT / "share/host/settings.sh"])
+    assert output.split() == [b"100", b"q8_0"]
+
+
 def test_a_first_table_moves_the_models_folder_out_of_its_way(host):
     host.write_config("model = 'a'\nmodels = '/srv'  # big disk\nport = 1\n")
     edit(host, "set_for_model", "b", "chunk", 8)
@@ -125,6 +135,7 @@ def test_a_path_starts_from_the_file(host):
         (PLAIN.replace("8192", "'lots'"), "line 6: max_ctx: Input should be a valid integer"),
         (PLAIN + "[models.b]\nsplit = [\n1]\nquant = 'q4'", "line 11: quant: Input should be"),
         (PLAIN + "keep_alive = nan", "line 8: keep_alive: Input should be seconds"),
+        (PLAIN + "chunk =\u00a01", "line 8.*non-breaking space"),
         (PLAIN + "maxctx = 1", "line 8: there is no setting .*did you mean 'max_ctx'"),
         (PLAIN + "engine.max_ctx = 5", "line 8: max_ctx is set twice"),
         (PLAIN + "port = 1", r"line 8: port applies to the whole server.*under \[server\]"),
