@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from lucebox.engine import pages_for
+from lucebox.engine import GRAPH_BYTES, pages_for
 from lucebox.loader.footprint import PROCESS_BYTES, Footprint
 from lucebox.loader.hardware import CPU
 from lucebox.loader.model import Model
@@ -22,6 +22,7 @@ def memory_use(model: Model, cache: CachePool) -> MemoryUse:
         use.held[CPU] += footprint.offloaded
         if part.on_gpu:
             use.held[memory_of(device)] += footprint.kv_cache(limits) + scratch
+            use.promised[memory_of(device)] += GRAPH_BYTES  # It may not have taken them yet.
             continue
         touched = _size(footprint, cache.pages.touched, cache.slots.touched if cache.slots else 0)
         use.held[CPU] += touched - PROCESS_BYTES

@@ -20,6 +20,7 @@ from lucebox.console import console, warn
 from lucebox.errors import LuceboxError
 from lucebox.inventory.describing import abilities_of
 from lucebox.inventory.description import Ability
+from lucebox.inventory.tables import with_own_table
 from lucebox.loader.find import model_for
 from lucebox.loader.volume import from_volume
 from lucebox.machine import share_malloc_arena
@@ -148,7 +149,7 @@ def _load(settings: Settings) -> tuple[Settings, ServedModel]:
     """Also returns the settings that would load the same model again."""
     if read_environment().in_image:
         settings = from_volume(settings)
-    settings = settings.model_copy(update={"model": model_for(settings)})
+    settings = with_own_table(settings.model_copy(update={"model": model_for(settings)}))
     served = load_served(settings)
     gc.freeze()  # A full collection that scanned all of the model's objects would stall streams.
 

@@ -1,0 +1,115 @@
+"""A request's `model` chooses among the downloaded models, on every route."""
+
+import logging
+import shutil
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from support import several
+from support.retrieving import refusal, scores_of, vectors_of
+from support.serving import CHAT, user
+from support.several import bits_of, loaded, unload
+
+CHATTING = {"messages": user("hi"), "max_tokens": 1}
+RESPONDING = {"input": "hi", "max_output_tokens": 1}
+ROUTES = {
+    "/v1/completions": ("beta", {"prompt": "hi", "max_tokens": 1}),
+    CHAT: ("beta", CHATTING),
+    "/v1/messages": ("beta", CHATTING),
+    "/v1/messages/count_tokens": ("beta", CHATTING),
+    "/v1/responses": ("beta", RESPONDING),
+    "/v1/responses/compact": ("beta", RESPONDING),
+    "/v1/responses/input_tokens": ("beta", RESPONDING),
+    "/infill": ("beta", {"input_prefix": "a", "input_suffix": "b"}),
+    "/tokenize": ("beta", {"content": "hi"}),
+    "/detokenize": ("beta", {"tokens": [104]}),
+    "/apply-template": ("beta", CHATTING),
+    "/v1/embeddings": ("embedder", {"input": "hi"}),
+    "/v1/rerank": ("reranker", {"query": "a", "documents": ["b"]}),
+}
+BEYOND_A_TINY_MODEL = ("/infill", "/v1/responses/compact")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with several.serving(folder) as running:
+        yield running
+
+
+def test_every_route_goes_to_the_model_that_it_names(server):
+    for path, (name, body) in ROUTES.items():
+        holder = server.fleet.find(name)
+        before = holder.last_used, server.fleet.default.last_used
+        response = server.http.post(path, json=body | {"model": name})
+        assert response.is_success or path in BEYOND_A_TINY_MODEL, response.text
+        assert response.json().get("model", name) == name
+        several.wait_until_idle(server)
+        assert holder.last_used > before[0] and server.fleet.default.last_used == before[1]
+
+
+def test_side_by_side_each_gives_the_bits_that_it_gives_alone(server, folder):
+    asks = {
+        "beta": lambda on: bits_of(on, "beta"),
+        "embedder": lambda on: vectors_of(on, ["a tide"], model="embedder").tolist(),
+        "reranker": lambda on: scores_of(on, "a", ["b"], model="reranker").tolist(),
+    }
+    for name, ask in asks.items():
+        with several.serving(folder, name, on_demand=False, quant="auto") as alone:
+            assert ask(server) == ask(alone)
+    assert loaded(server) >= {"alpha", *asks}
+    assert bits_of(server, "gpt-5") == bits_of(server, "alpha") != bits_of(server, "beta")
+
+
+def test_a_refused_request_and_a_poll_load_nothing(server, caplog):
+    assert "set `model` to embedder" in refusal(server, "/v1/embeddings", model="gamma", input="a")
+    server.post(CHAT, 400, model="gamma", messages=7)
+    before = server.fleet.default.last_used
+    with caplog.at_level(logging.INFO, "lucebox"):
+        for path in ("/v1/models", "/v1/models/gamma", "/metrics", "/health", "/props"):
+            assert server.http.get(path).is_success
+        error = server.get("/props", model="gamma", autoload="false")["error"]
+    assert error["code"] == "model_not_loaded" and "GET /v1/models" not in caplog.text
+    assert "gamma" not in loaded(server) and server.fleet.default.last_used == before
+
+
+def test_a_client_may_ask_whether_a_name_is_known(server):
+    assert server.http.get("/v1/models/typo").json()["id"] == "alpha"
+    assert server.http.get("/v1/models/typo?exact=true").status_code == 404
+    assert server.http.get("/v1/models/acme/beta?exact=true").json()["id"] == "beta"
+
+
+def test_counters_outlast_their_model(server):
+    def counters():
+        families = text_string_to_metric_families(server.http.get("/metrics").text)
+        return {
+            str(sample[:2]): sample.value
+            for family in families
+            if family.type == "counter"
+            for sample in family.samples
+        }
+
+    bits_of(server, "beta")
+    several.wait_until_idle(server)
+    before = counters()
+    unload(server, "beta")
+    after = counters()
+    assert "beta" not in loaded(server)
+    assert before and all(after[name] >= value for name, value in before.items())
+
+
+def test_a_damaged_model_fails_alone_and_loads_once_it_is_mended(tmp_path):
+    tokenizer = several.write_models(tmp_path, ["alpha", "beta"]) / "acme/beta/tokenizer.json"
+    sound = tokenizer.read_text()
+    with several.serving(tmp_path, max_models=1) as server:
+        default = server.fleet.default.model
+        tokenizer.write_text(sound[:100])
+        error = server.chat(status=400, model="beta")["error"]
+        assert error["code"] == "model_load_failed" and "tokenizer" in error["message"]
+        assert server.fleet.default.model is default
+        tokenizer.write_text(sound)
+        wanted = bits_of(server, "beta")
+        assert loaded(server) == {"beta"}
+
+        shutil.rmtree(tokenizer.parent)
+        assert bits_of(server, "beta") == wanted, "what is listed as loaded is served"
