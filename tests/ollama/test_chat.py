@@ -187,6 +187,7 @@ def test_a_tool_as_go_writes_it(server):
     ("form", "content"),
     [
         ("json", '{"port": "BrestCork"}'),
+        ({}, '{"port": "BrestCork"}'),
         (PORT, '{"port": "Cork"}'),
         ("", 'No: {"port": "BrestCork"}'),
     ],

@@ -24,6 +24,7 @@ def test_the_older_route_does_not_normalise(fleet):
     vector = fleet.ollama.embeddings("embedder", "no").embedding
     expected = vectors_of(fleet, "no", model="embedder", normalize=False)
     assert np.array_equal(np.float32([vector]), expected)
+    assert len(vector) == fleet.ollama.show("embedder").modelinfo["bert.embedding_length"]
     assert np.linalg.norm(vector) != pytest.approx(1)
 
 

@@ -94,6 +94,11 @@ def test_the_default_is_unloaded_by_name_and_comes_back(fleet):
     assert reply.load_duration > 1 and list(running(fleet)) == ["alpha"]
 
 
+def test_a_reply_repeats_only_a_name_that_is_known(fleet):
+    assert fleet.ollama.generate("Beta:latest").model == "Beta:latest"
+    assert fleet.ollama.generate("llama3").model == "alpha"
+
+
 @pytest.mark.parametrize(("keep_alive", "hours"), [("2h", 2), (36000, 10), ("36000s", 10)])
 def test_keep_alive_shows_in_ps(fleet, keep_alive, hours):
     before = datetime.now(UTC) - timedelta(seconds=1)

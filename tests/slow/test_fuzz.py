@@ -18,10 +18,12 @@ from lucebox.engine import Value
 from lucebox.errors import EngineError, LuceboxError
 from lucebox.loader.instance import ModelInstance
 from lucebox.models import build_graph, open_checkpoint
+from lucebox.server.dialects.ollama.context import pack_context
 from lucebox.settings import load_settings
-from support import families, tiny
+from support import families, serving, tiny
 from support.parsing import events_of, fold, streamed
 from support.stepping import chain, load, program_for, sequence_of
+from support.vendors import CALL, TOOLS
 
 pytestmark = pytest.mark.slow
 
@@ -79,6 +81,49 @@ def test_any_output_parses_the_same_however_it_is_chunked(name, rng):
         whole = fold(events_of(form, [data], cut_short))
         assert fold(events_of(form, pieces, cut_short)) == whole, text
         assert fold(events_of(streamed(form), pieces, cut_short)).calls == whole.calls, text
+
+
+OLLAMA_FIELDS = {
+    "model": "tiny",
+    "stream": True,
+    "keep_alive": "5m",
+    "think": "low",
+    "logprobs": True,
+    "top_logprobs": 2,
+    "options": {"num_predict": 4, "seed": -1, "stop": ["x"], "repeat_penalty": 1.1, "top_k": 4},
+}
+OLLAMA_BODIES = {
+    "/api/chat": {
+        "tools": TOOLS,
+        "messages": [
+            {"role": "user", "content": "hi", "images": ["AAAA"]},
+            {"role": "assistant", "thinking": "Hm.", "tool_calls": [CALL, CALL]},
+            {"role": "tool", "content": "high", "tool_name": "tide", "tool_call_id": "c1"},
+        ],
+    },
+    "/api/generate": {
+        "prompt": "hi",
+        "suffix": "",
+        "system": "Be brief.",
+        "template": "",
+        "raw": False,
+        "format": {"type": "object", "properties": {"port": {"type": "string"}}},
+        "context": pack_context([Message("user", "one"), Message("assistant", "two")]),
+    },
+}
+
+
+@pytest.mark.parametrize("path", OLLAMA_BODIES)
+def test_a_damaged_request_to_ollamas_routes(tiny_model, path, rng):
+    statuses = set()
+    with serving.daemon(tiny_model, "--threads", 1, "--default-max-tokens", 4) as server:
+        for _ in range(1000):
+            response = server.http.post(
+                path, json=damaged(OLLAMA_FIELDS | OLLAMA_BODIES[path], rng)
+            )
+            serving.check(path, "post", response, map(json.loads, response.content.splitlines()))
+            statuses.add(response.status_code)
+        assert statuses - {404} == {200, 400} and "Traceback" not in server.log()
 
 
 def can_step(path):

@@ -34,10 +34,17 @@ def test_no_request_gives_a_5xx_or_an_undocumented_answer(tiny_model, tmp_path):
     with daemon(tiny_model, "--max-ctx", 200, "--threads", 1) as server:
         fuzz(server, tmp_path)
         assert server.log().count("POST /v1/") > 500
+        assert "POST /api/chat 200" in server.log()
 
 
 @pytest.mark.parametrize(
-    ("name", "route"), [("bert", "/v1/embeddings"), ("qwen3-reranker", "/v1/rerank")]
+    ("name", "route"),
+    [
+        ("bert", "/v1/embeddings"),
+        ("bert", "/api/embed"),
+        ("bert", "/api/embeddings"),
+        ("qwen3-reranker", "/v1/rerank"),
+    ],
 )
 def test_nor_does_one_to_an_embedding_or_reranking_model(name, route, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Token ids must not lead to a download.

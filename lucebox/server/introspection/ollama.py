@@ -107,6 +107,7 @@ def shown_model(listing: Listing) -> ShownModel:
             "general.basename": listing.name,
             "general.parameter_count": description.parameters,
             f"{architecture}.context_length": description.context,
+            f"{architecture}.embedding_length": description.width,
         },
         "capabilities": _capabilities(description),
         "modified_at": _timestamp(description.modified),

@@ -125,7 +125,9 @@ def _paths() -> Json:
         "/v1/loads": get("How busy the daemon is, for routers", Loads),
         "/metrics": get("Metrics for Prometheus", str, "text/plain"),
         "/props": get(
-            "The effective settings", Props | PoolingProps, parameters=[parameter("model", "query")]
+            "A model's effective settings; it is loaded for this, unless autoload is false",
+            Props | PoolingProps,
+            parameters=[parameter("model", "query"), parameter("autoload", "query")],
         ),
         "/openapi.json": get("This document", Json),
         "/v1/models": get(
@@ -134,9 +136,9 @@ def _paths() -> Json:
             parameters=[parameter("client_version", "query")],
         ),
         "/v1/models/{model}": get(
-            "One model; an unknown name means the default",
+            "One model; an unknown name means the default, or a 404 if exact is true",
             ModelEntry,
-            parameters=[parameter("model", "path")],
+            parameters=[parameter("model", "path"), parameter("exact", "query")],
         ),
         "/v1/completions": post(
             "OpenAI Completions",

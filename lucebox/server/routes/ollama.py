@@ -126,7 +126,7 @@ class _OllamaResponder(ModelResponder[FieldsT]):
         self._receipt.load_seconds += time.monotonic() - start_time
 
     def respond(self, body: FieldsT) -> Response:
-        self._receipt.model = body.model or self.lease.fleet.default.name
+        self._receipt.model = self._name_for_reply(body.model)
         if not body.is_empty:
             return super().respond(body)
         reason: DoneReason = "unload" if self._to_unload else "load"
@@ -134,6 +134,11 @@ class _OllamaResponder(ModelResponder[FieldsT]):
 
     def explain(self, warning: str) -> str:
         return warning if self._to_unload else super().explain(warning)
+
+    def _name_for_reply(self, asked: str) -> str:
+        """Ollama repeats the client's spelling. But an unknown name must not hide who answered."""
+        fleet = self.lease.fleet
+        return asked if asked == fleet.default.name or fleet.find(asked) else fleet.default.name
 
     def _handle(self, engine: Any, body: FieldsT) -> Response:
         return self._operation.handler(engine, body, self._receipt)
@@ -152,17 +157,14 @@ class _NameResponder(Responder[OllamaName]):
 
 def _holder_named(fleet: Fleet, name: str) -> ModelHolder:
     """Here an unknown name does not mean the default, which a typo would then unload."""
-    if entry := fleet.inventory.find(name):
-        return fleet.holder_for(entry)
-    for holder in fleet.holders:  # Its files may have been removed since it was loaded.
-        if holder.model and holder.name == name:
-            return holder
+    if holder := fleet.find(name):
+        return holder
     raise _not_found_error(name, "`lucebox ps` lists the loaded models")
 
 
 def _pull(fleet: Fleet, name: str) -> Pulled:
     """Programs pull a model to be sure that it is there, so for one that is, this succeeds."""
-    if not fleet.inventory.find(name):
+    if not fleet.find(name):
         raise _not_found_error(name, "a request starts no download, so run `lucebox pull MODEL`")
     return {"status": "success"}
 

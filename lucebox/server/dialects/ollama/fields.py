@@ -100,7 +100,9 @@ class GeneratingFields(ModelFields):
         return self.options.decoding(logprobs=self.top_logprobs if self.logprobs else None)
 
     def reply_schema(self) -> Schema | None:
-        return ANY_OBJECT if isinstance(self.format, str) else self.format
+        if isinstance(self.format, str) or self.format == {}:
+            return ANY_OBJECT
+        return self.format
 
     def requested_thinking(self) -> Thinking:
         if isinstance(self.think, str):

@@ -9,7 +9,7 @@ from lucebox.server.dialects.ollama.response import DoneReason, Durations, Endin
 
 @dataclass
 class Receipt:
-    model: str = ""  # Ollama repeats the name as the client spelled it.
+    model: str = ""
     load_seconds: float = 0
     start_time: float = field(default_factory=time.monotonic)
 
