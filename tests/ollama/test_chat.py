@@ -2,6 +2,7 @@
 
 import base64
 import json
+import threading
 
 import ollama
 import pytest
@@ -37,12 +38,17 @@ def test_a_reply_streams_by_default_and_ends_with_its_counts(server, client):
     assert (whole.message.content, whole.eval_count) == ("Fair wïnds.", last["eval_count"])
 
 
-def test_a_slow_stream_is_kept_alive_by_whole_lines(server, monkeypatch):
-    monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0)
-    server.model.says("ok", delay=0.002)
-    *pieces, _ = lines_of(server, CHAT, messages=user("hi"))
-    contents = [line["message"]["content"] for line in pieces]
-    assert "" in contents and "".join(contents) == "ok"
+def test_a_slow_stream_is_kept_alive_by_whole_lines(server, client, monkeypatch):
+    may_step = threading.Event()
+    step = server.model.step
+    monkeypatch.setattr(server.model, "step", lambda *batch: may_step.wait(60) and step(*batch))
+    monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.01)
+    server.model.says("ok")
+    lines = client.chat("tiny", user("hi"), stream=True)
+    first = next(lines)
+    may_step.set()
+    assert (first.message.role, first.message.content, first.done) == ("assistant", "", False)
+    assert "".join(line.message.content for line in lines) == "ok"
 
 
 def test_an_error_in_mid_stream_is_raised_by_the_client(tiny_model):

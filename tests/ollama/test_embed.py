@@ -4,6 +4,7 @@ import numpy as np
 import ollama
 import pytest
 
+from support.ollama_lines import warnings_of
 from support.pooling import LONG, SIZE, TEXTS
 from support.retrieving import vectors_of
 
@@ -39,6 +40,12 @@ def test_no_input_gives_no_vector(fleet):
     for empty in ("", [], None):
         assert fleet.post("/api/embed", model="embedder", input=empty)["embeddings"] == []
     assert fleet.post("/api/embeddings", model="embedder") == {"embedding": []}
+
+
+def test_the_other_routes_input_draws_a_warning(fleet):
+    assert "prompt belongs to" in warnings_of(fleet, "/api/embed", model="embedder", prompt="x")
+    assert "input belongs to" in warnings_of(fleet, "/api/embeddings", model="embedder", input="x")
+    assert not warnings_of(fleet, "/api/embed", model="embedder", prompt="x", input="x")
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from lucebox.settings.values import Duration
 from lucebox.timeshare import cooperate
 
 RANDOM_SEED = -1
+INPUT_FIELDS = ("messages", "prompt", "input")  # Each route reads one, and users mix them up.
 
 ThinkLevel = Literal["low", "medium", "high", "max"]
 # To Ollama, a limit that is not positive is no limit.
@@ -54,6 +55,11 @@ class ModelFields(OpenRequestModel):
     def is_empty(self) -> bool:
         """A request with no input only loads its model, or with a keep-alive of 0 unloads it."""
         raise NotImplementedError
+
+    def warnings(self) -> Iterator[str]:
+        for name in INPUT_FIELDS:
+            if self.is_empty and (self.model_extra or {}).get(name):
+                yield f"{name} belongs to another route, so this request has no input"
 
 
 class OllamaOptions(DecodingFields):
@@ -88,6 +94,7 @@ class GeneratingFields(ModelFields):
     options: OrBlank[OllamaOptions] = Field(default_factory=OllamaOptions)
 
     def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
         yield from (f"options: {warning}" for warning in self.options.warnings())
         yield from ignored_fields(self, ignored.IN_OLLAMA)
         for name in OllamaOptions.model_fields:
