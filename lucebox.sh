@@ -77,11 +77,11 @@ may_need_nvcc() {
     local device
     case ${1:-} in
     configure) device=${LUCEBOX_DEVICE:-auto} ;; # `configure` ignores the saved device.
-    check | install | serve | bench | profile) device=$(lowercase_setting device auto) ;;
+    check | install | serve | run | bench | profile) device=$(lowercase_setting device auto) ;;
     *) return 1 ;;
     esac
     if [[ " $* " =~ \ --device[=\ ]([^ ]+) ]]; then device=${BASH_REMATCH[1]}; fi
-    [[ ${device,,} != cpu && " $* " != *" --help "* && -z ${LUCEBOX_CUDA_LIBRARY:-} ]]
+    [[ ${device,,} != cpu && ! " $* " =~ \ (-h|--help)\  && -z ${LUCEBOX_CUDA_LIBRARY:-} ]]
 }
 
 # A failure is no reason to stop: the command says what the GPU lacks, and the CPU can serve.
@@ -103,7 +103,8 @@ exec_lucebox() {
 }
 
 exit_on_interrupt
-if [[ " $* " =~ \ --runtime[=\ ]([a-z]+)\  ]]; then export LUCEBOX_RUNTIME=${BASH_REMATCH[1]}; fi
+# The text of a question may hold anything.
+if [[ ${1:-} != run && ${1:-} != chat && " $* " =~ \ --runtime[=\ ]([a-z]+)\  ]]; then export LUCEBOX_RUNTIME=${BASH_REMATCH[1]}; fi
 if [[ $(lowercase_setting runtime native) == docker ]]; then
     exec bash "$root/share/host/main.sh" "$root/lucebox.sh" -- "$@"
 fi

@@ -20,6 +20,8 @@ class _Console(Console):
             super()._write_buffer()
 
 
+WARNING_PREFIX = "lucebox: warning: "
+
 console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -28,7 +30,7 @@ _is_muted = ContextVar("is_muted", default=False)
 
 def warn(message: str) -> None:
     if not _is_muted.get():
-        console.print(f"lucebox: warning: {message}", style="yellow")
+        console.print(WARNING_PREFIX + message, style="yellow")
 
 
 _warn_if_new = cache(warn)

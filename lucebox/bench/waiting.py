@@ -1,6 +1,8 @@
 """Waits for a daemon that is loading its model, and shows its progress."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import httpx
@@ -15,28 +17,35 @@ HEALTH_TIMEOUT_SECONDS = 60  # A daemon answers /health at once, whatever else i
 
 
 class HealthResponse(BaseModel):
-    status: Literal["ok", "loading", "failed"]
+    status: Literal["ok", "loading", "stopping", "failed"]
     progress: Progress | None = None
+
+
+def printable(text: str) -> str:
+    """A server must not be able to send escape sequences to the terminal."""
+    return "".join(filter(str.isprintable, " ".join(text.split())))
 
 
 def wait_for_load(http: httpx.Client, url: str) -> None:
     """Returns at once unless /health reports a load, in the way that lucebox does."""
-    progress = _get_progress(http, url)
-    if progress:
+    if progress := get_progress(http, url):
         console.print(f"Waiting for {url} to load its model")
+        show_load(progress, partial(get_progress, http, url))
+
+
+def show_load(progress: Progress | None, poll: Callable[[], Progress | None]) -> None:
+    """Shows each stage of a load in turn, until `poll` reports none."""
     while progress:
-        progress = _show_stage(progress, http, url)
+        progress = _show_stage(progress, poll)
 
 
-def _show_stage(stage: Progress, http: httpx.Client, url: str) -> Progress | None:
+def _show_stage(stage: Progress, poll: Callable[[], Progress | None]) -> Progress | None:
     """Shows one stage of the load until it ends, and returns the next."""
     shown = stage.done or 0
-    # A server must not be able to send escape sequences to the terminal.
-    message = "".join(filter(str.isprintable, stage.message))
-    with progress_bar(message, stage.total, shown) as advance:
+    with progress_bar(printable(stage.message), stage.total, shown) as advance:
         while True:
             time.sleep(POLL_SECONDS)
-            latest = _get_progress(http, url)
+            latest = poll()
             if not latest or latest.message != stage.message:
                 return latest
             if latest.done is not None:
@@ -44,7 +53,7 @@ def _show_stage(stage: Progress, http: httpx.Client, url: str) -> Progress | Non
                 shown = latest.done
 
 
-def _get_progress(http: httpx.Client, url: str) -> Progress | None:
+def get_progress(http: httpx.Client, url: str) -> Progress | None:
     stopped = LuceboxError(f"{url} stopped before its model was loaded: see the server's log")
     try:
         response = http.get("/health", timeout=HEALTH_TIMEOUT_SECONDS)

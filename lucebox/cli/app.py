@@ -5,17 +5,20 @@ from typing import Annotated
 import typer
 
 from lucebox import __version__
-from lucebox.cli import clients, measuring, models, serving, setup
-from lucebox.console import console
+from lucebox.cli import clients, measuring, models, running, serving, setup
+from lucebox.cli.help import HELP_WIDTH, GroupedCommands
+from lucebox.cli.output import print_error
 from lucebox.errors import LuceboxError
 
 app = typer.Typer(
+    cls=GroupedCommands,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"max_content_width": 120},  # The default cuts the commands' summaries short.
+    context_settings={"max_content_width": HELP_WIDTH, "help_option_names": ["-h", "--help"]},
+    epilog="`lucebox COMMAND -h` explains a command.",
 )
-for group in (serving, clients, setup, models, measuring):
+for group in (serving, clients, running, setup, models, measuring):
     app.add_typer(group.commands)
 
 
@@ -28,7 +31,7 @@ def _print_version(is_requested: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+        bool, typer.Option("-v", "--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
     """A local LLM server for coding agents and chat clients."""
@@ -38,5 +41,5 @@ def run() -> None:
     try:
         app(prog_name="lucebox")
     except LuceboxError as error:
-        console.print(f"lucebox: {' '.join(str(error).splitlines())}", style="red")
+        print_error(error)
         raise SystemExit(1) from None

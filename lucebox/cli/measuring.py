@@ -40,8 +40,9 @@ def bench(
     """Time the engine: a prefill, and decoding."""
     from lucebox.bench.engine import EngineBench
     from lucebox.bench.ops import cost_rows, op_costs
+    from lucebox.inventory.tables import with_own_table
 
-    engine_bench = EngineBench(load_settings(**flags), depth, prefill)
+    engine_bench = EngineBench(with_own_table(load_settings(**flags)), depth, prefill)
     rates = engine_bench.measure(runs)
     costs = op_costs(engine_bench, runs) if ops else {}
     if as_json:
@@ -67,7 +68,7 @@ def benchmark(
     context: typer.Context,
     url: Url = None,
     api_key: ApiKey = None,
-    model_name: Annotated[str | None, typer.Option(help="By default, the first listed.")] = None,
+    model_name: Annotated[str | None, typer.Option(help="By default, the server's own.")] = None,
     suites: Annotated[str | None, typer.Option(help="Comma-separated. By default, all.")] = None,
     runs: Runs = 3,
     lengths: Annotated[str, typer.Option(help="Prompt lengths, in tokens.")] = "512,2k,4k",
@@ -137,11 +138,11 @@ def compare(
 def smoke(url: Url = None, api_key: ApiKey = None) -> None:
     """Check a running server: /props, a streamed token and a tool call, or a vector or a score."""
     from lucebox.bench.client import Client
-    from lucebox.bench.connection import server_address
     from lucebox.bench.smoke import run_smoke_test
+    from lucebox.clients.discovery import choose_server
 
-    client = Client(*server_address(load_settings(), url, api_key))
-    for line in run_smoke_test(client):
+    server = choose_server(load_settings(), url, api_key)
+    for line in run_smoke_test(Client(server.url, server.api_key)):
         print(f"ok  {line}")
 
 
@@ -159,8 +160,9 @@ def profile(
 ) -> None:
     """Find faster settings for the configured model, and save them if they pass the gates."""
     from lucebox.host.profile import run_profile
+    from lucebox.inventory.tables import with_own_table
 
-    if saved := run_profile(load_settings(), level, minutes):
+    if saved := run_profile(with_own_table(load_settings()), level, minutes):
         print_rows(("Saved", name, value) for name, value in saved.items())
     else:
         print("Nothing beat the present settings by more than the noise.")

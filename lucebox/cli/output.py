@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from lucebox.console import console
+from lucebox.errors import LuceboxError
 
 HIDDEN = "(hidden)"
 
@@ -14,6 +15,10 @@ def print_rows(rows: Iterable[Sequence[object]]) -> None:
     for row in cells:
         padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
         print("  ".join(padded).rstrip())
+
+
+def print_error(error: LuceboxError) -> None:
+    console.print(f"lucebox: {' '.join(str(error).splitlines())}", style="red")
 
 
 def print_errors(errors: Iterable[str]) -> None:

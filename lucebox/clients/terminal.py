@@ -1,55 +1,46 @@
-"""A chat in the terminal. Replies go to stdout, and all else to stderr."""
+"""A chat in the terminal: its prompt and its commands."""
 
 import re
-import sys
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
-from lucebox.bench.connection import Connection, Json, ServerError
+from lucebox.bench.connection import ServerApi
+from lucebox.clients.chat import Chat
+from lucebox.clients.served_models import ListedModel, list_models, load, require_chat
 from lucebox.console import console
 from lucebox.errors import LuceboxError
 
-# These are removed, so that a model cannot send escape sequences to the terminal.
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-HELP = "/clear starts afresh, Ctrl-C stops a reply, and Ctrl-D leaves."
+# A path such as /etc/hosts is no command, and nor is a line that starts with a space.
+COMMAND = re.compile(r"(?P<word>/[\w?-]*)(\s+(?P<argument>.*))?", re.DOTALL)
+ALIASES = {"/": "/help", "/?": "/help", "/exit": "/bye", "/quit": "/bye"}
+QUOTES = '"""'
+HELP = f"""\
+/model       List the models
+/model NAME  Go on with another model
+/clear       Start a new conversation
+/bye         Leave, as /exit and Ctrl-D do
+/help        Show this, as /? does
+
+{QUOTES} begins and ends a message of several lines.
+Ctrl-C stops a reply, and Up brings back what you typed."""
 
 
-class _ReplyPiece(NamedTuple):
-    reasoning: str | None = None
-    content: str | None = None
-    finish_reason: str | None = None
-    speed: str | None = None
+def chat(server: ServerApi, model: ListedModel, question: str | None, effort: str | None) -> None:
+    """Answers the question, or without one chats until the user leaves."""
+    require_chat(server, model)
+    load(server, model)
+    conversation = Chat(server, model, effort)
+    if question is not None:
+        conversation.ask(question)
+        return
 
-
-def chat(connection: Connection, text: str | None, effort: str | None) -> None:
-    """Answers `text` and any piped input once. With neither, it chats until the user leaves."""
-    piped = ""
-    if not sys.stdin.isatty():
-        piped = sys.stdin.buffer.read().decode(errors="replace").strip()
-    question = "\n\n".join(part for part in (text, piped) if part)
-    if question:
-        _run_turn(connection, [], question, effort)
-    elif sys.stdin.isatty():
-        _run_interactively(connection, effort)
-    else:
-        raise LuceboxError("there is nothing to ask: give a question, or use a terminal")
-
-
-def _run_interactively(connection: Connection, effort: str | None) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (The import gives input() line editing and a history.)
 
-    console.print(f"{connection.model} on {connection.url}. {HELP}", style="dim")
-    messages: list[Json] = []
+    _note(f"{model.name} on {server.url}. /help lists the commands, and /bye leaves.")
     while True:
         try:
-            text = input("\n> ").strip()
-            if text == "/clear":
-                messages = []
-            elif text:
-                messages = _run_turn(connection, messages, text, effort)
-        except ServerError as error:
+            _handle(conversation, input("\n> "))
+        except LuceboxError as error:
             console.print(str(error), style="red")
         except KeyboardInterrupt:
             console.print()
@@ -58,57 +49,66 @@ def _run_interactively(connection: Connection, effort: str | None) -> None:
             return
 
 
-def _run_turn(
-    connection: Connection, history: list[Json], text: str, effort: str | None
-) -> list[Json]:
-    """Prints the reply as it streams in, and returns the history with this turn added."""
-    # Undecodable input arrives as lone surrogates, which UTF-8 cannot encode.
-    text = text.encode(errors="replace").decode()
-    messages = [*history, {"role": "user", "content": text}]
-    reply = ""
-    has_reasoning = False
-    finish_reason = None
-    speed = None
-    for piece in _stream_reply(connection, messages, effort):
-        finish_reason = piece.finish_reason or finish_reason
-        speed = piece.speed or speed
-        if piece.reasoning:
-            console.print(CONTROL_CHARACTERS.sub("", piece.reasoning), style="dim", end="")
-            has_reasoning = True
-        if piece.content:
-            if has_reasoning and not reply:
-                console.print("\n")
-            _print_content(piece.content)
-            reply += piece.content
-    print(flush=True)
-    if speed:
-        remark = ", cut at the limit" if finish_reason == "length" else ""
-        console.print(f"{speed}{remark}", style="dim")
-    return [*messages, {"role": "assistant", "content": reply}]
+def _handle(conversation: Chat, line: str) -> None:
+    if command := COMMAND.fullmatch(line.rstrip()):
+        _run_command(conversation, command["word"], command["argument"])
+    elif text := _whole_message(line):
+        _send(conversation, text)
 
 
-def _stream_reply(
-    connection: Connection, messages: list[Json], effort: str | None
-) -> Iterator[_ReplyPiece]:
-    body: Json = {"messages": messages, "stream_options": {"include_usage": True}}
-    if effort:
-        body["reasoning_effort"] = "none" if effort == "off" else effort
-    with connection.translate_errors():
-        for chunk in connection.stream("/v1/chat/completions", body):
-            for choice in chunk.get("choices") or ():
-                delta = choice.get("delta") or {}
-                yield _ReplyPiece(
-                    reasoning=delta.get("reasoning_content"),
-                    content=delta.get("content"),
-                    finish_reason=choice.get("finish_reason"),
-                )
-            usage = chunk.get("usage") or {}
-            if timings := usage.get("timings"):
-                rate = timings["decode_tokens_per_sec"]
-                yield _ReplyPiece(speed=f"{usage['completion_tokens']} tokens, {rate} tokens/s")
+def _whole_message(line: str) -> str:
+    if not line.startswith(QUOTES):
+        return line.strip()
+    lines = [line.removeprefix(QUOTES)]
+    while not lines[-1].rstrip().endswith(QUOTES):
+        lines.append(input("... "))
+    text = "\n".join(lines).rstrip().removesuffix(QUOTES).strip("\n")
+    with suppress(ImportError):
+        import readline
+
+        readline.add_history(f"{QUOTES}{text}{QUOTES}")  # Up then brings back all of it.
+    return text
 
 
-def _print_content(text: str) -> None:
-    if sys.stdout.isatty():
-        text = CONTROL_CHARACTERS.sub("", text)
-    print(text, end="", flush=True)
+def _send(conversation: Chat, text: str) -> None:
+    try:
+        # The model may have been unloaded since, or removed, when the default would answer.
+        conversation.switch_to(conversation.model.id)
+        conversation.ask(text)
+    except LuceboxError as error:
+        console.print(str(error), style="red")
+        _note("The conversation is as it was. Up brings back your message.")
+
+
+def _run_command(conversation: Chat, word: str, argument: str | None) -> None:
+    match ALIASES.get(word.lower(), word.lower()), argument:
+        case "/help", _:
+            console.print(HELP)
+        case "/model", None:
+            _list_models(conversation)
+        case "/model", str(name):
+            conversation.switch_to(name)
+            _note(f"The conversation goes on with {conversation.model.name}.")
+        case "/clear", None:
+            conversation.messages = []
+            _note("The conversation is cleared.")
+        case "/bye", None:
+            raise EOFError
+        case "/clear" | "/bye", _:
+            raise LuceboxError(f"{word} takes nothing after it")
+        case _:
+            raise LuceboxError(
+                f"{word} is no command: see /help. To send such a line, start it with a space"
+            )
+
+
+def _list_models(conversation: Chat) -> None:
+    for model in list_models(conversation.server):
+        if model.can_chat:
+            marker = "*" if model.id == conversation.model.id else " "
+            remark = "  (loaded)" if model.loaded else ""
+            console.print(f"{marker} {model.name}{remark}")
+
+
+def _note(text: str) -> None:
+    console.print(text, style="dim")

@@ -8,12 +8,24 @@ from typing import NoReturn
 from lucebox.files import bundled
 from lucebox.settings import read_environment
 
+NO_SUCH_UNIT = 4  # This is an exit status of `systemctl status`.
+
 
 def exec_host_command(argv: list[str]) -> NoReturn:
     """Replaces this process with the script that runs a service or Docker command."""
+    os.execvp("bash", _host_command(argv))
+
+
+def show_service_status() -> int | None:
+    """Prints systemd's view of the service and returns its exit status, if it is installed."""
+    status = subprocess.run(_host_command(["service-status"])).returncode
+    return None if status == NO_SUCH_UNIT else status
+
+
+def _host_command(argv: list[str]) -> list[str]:
     launcher = read_environment().launcher
     cli = [str(launcher)] if launcher else [sys.executable, "-m", "lucebox"]
-    os.execvp("bash", ["bash", str(bundled("share/host/main.sh")), *cli, "--", *argv])
+    return ["bash", str(bundled("share/host/main.sh")), *cli, "--", *argv]
 
 
 def run_facts_script() -> dict[str, str]:

@@ -28,7 +28,7 @@ def fresh_daemon(
     timeout: float,
 ) -> Iterator[Client]:
     argv = [sys.executable, "-m", "lucebox", "serve"]
-    argv += ["--host=127.0.0.1", "--port=0", "--runtime=native"]
+    argv += ["--host=127.0.0.1", "--port=0", "--runtime=native", "--temporary"]
     argv += [f"{flag_for(name)}={value}" for name, value in changes.items()]
     with NamedTemporaryFile() as log, TemporaryDirectory() as scratch:
         argv.append(f"--cache-dir={_stand_in_for(settings.cache_dir, Path(scratch, 'cache'))}")
@@ -36,7 +36,10 @@ def fresh_daemon(
             # In the user's folder, the test prompts would evict the user's conversations.
             argv.append(f"--kv-cache-dir={scratch}/kv")
         process = subprocess.Popen(
-            with_parent_death_signal(argv), stderr=log, start_new_session=True
+            with_parent_death_signal(argv),
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            start_new_session=True,
         )
         try:
             url = _wait_for_url(process, Path(log.name), timeout)

@@ -91,6 +91,20 @@ mount_projectors() {
     done
 }
 
+# mount_setting COMMAND NAME PATH
+mount_setting() {
+    if [[ -z $3 ]]; then return; fi
+    case $(path_kind "$2") in
+    checkpoint) mount_checkpoint "$2" "$3" ;;
+    read-only) mount_path "$3" ro 1 ;;
+    writable)
+        # `config` must run even when a folder cannot be made, as it is how the user mends that.
+        if [[ $1 != config ]]; then make_folder "$2" "$3"; fi
+        mount_path "$3" rw
+        ;;
+    esac
+}
+
 # mount_settings COMMAND: mounts every path that a setting names.
 mount_settings() {
     local name path variable models cache_dir
@@ -100,17 +114,10 @@ mount_settings() {
     set_variable LUCEBOX_MODELS "$models"
     set_variable LUCEBOX_CACHE_DIR "${cache_dir:-$models/.lucebox/cache}"
     for name in "${path_settings[@]}"; do
-        path=$(path_setting "$name")
-        if [[ -z $path ]]; then continue; fi
-        case $(path_kind "$name") in
-        checkpoint) mount_checkpoint "$name" "$path" ;;
-        read-only) mount_path "$path" ro 1 ;;
-        writable)
-            # `config` must run even when a folder cannot be made, as it is how the user mends that.
-            if [[ $1 != config ]]; then make_folder "$name" "$path"; fi
-            mount_path "$path" rw
-            ;;
-        esac
+        mount_setting "$1" "$name" "$(path_setting "$name")"
+        while IFS= read -r path; do
+            mount_setting "$1" "$name" "$(path_in_config "$name" "$path")"
+        done < <(table_values "$name")
         variable=$(variable_for "$name")
         if [[ -n $variable ]]; then
             set_variable "$variable" "$(anchor_path "$name" "${!variable}")"

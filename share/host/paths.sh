@@ -55,16 +55,16 @@ anchor_path() {
     fi
 }
 
-# config_path_value NAME: a relative path starts from config.toml, unless it is a checkpoint's.
-config_path_value() {
-    local value
-    value=$(config_value "$1")
-    if [[ -z $value || $(path_kind "$1") == checkpoint ]]; then
-        echo "$value"
+# path_in_config NAME VALUE: a relative path starts from config.toml, unless it is a checkpoint's.
+path_in_config() {
+    if [[ -z $2 || $(path_kind "$1") == checkpoint ]]; then
+        echo "$2"
     else
-        absolute_path "$value" "$home"
+        absolute_path "$2" "$home"
     fi
 }
+
+config_path_value() { path_in_config "$1" "$(config_value "$1")"; }
 
 # path_setting NAME: prints the path from the command line, else the environment, else config.toml.
 path_setting() {
@@ -86,8 +86,8 @@ path_setting() {
 # takes_value FLAG: succeeds unless the flag is a switch.
 takes_value() {
     case $1 in
-    -- | --help | --json | --ops | --overwrite | --no-*) return 1 ;;
-    --ddtree | --raw-frontier | --collapse-tool-bursts | --stream-tool-calls) return 1 ;;
+    -- | -h | --help | --json | --ops | --overwrite | --temporary | --no-*) return 1 ;;
+    --on-demand | --ddtree | --raw-frontier | --collapse-tool-bursts | --stream-tool-calls) return 1 ;;
     --prefill-cascade | --prefill-router | --prefill-history) return 1 ;;
     esac
 }
@@ -104,32 +104,48 @@ add_value() {
 
 # read_argv COMMAND ARG...: sets `argv` to the command, with every path anchored.
 read_argv() {
-    local name
-    argv=("$@")
-    case $#:${1:-}:${2:-} in
-    4:config:set)
-        # `config set` saves a checkpoint's absolute path only if it finds the checkpoint.
-        name=${3##*.}
-        if [[ $(path_kind "${name//-/_}") == checkpoint ]]; then
-            argv=("${@:1:3}")
-            add_value "${name//-/_}" "$4"
-        fi
+    case ${1:-}:${2:-} in
+    config:set)
+        argv=(config set)
+        read_flags config "${@:3}"
         ;;
-    *:serve:* | *:check:* | *:configure:* | *:download-models:* | *:models:* | *:bench:*)
+    serve:* | check:* | configure:* | bench:* | download-models:* | models:* | pull:* | run:* | ls:* | list:* | rm:*)
         argv=("$1")
-        read_flags "${@:2}"
+        read_flags "$@"
         ;;
+    *) argv=("$@") ;;
     esac
 }
 
+# setting_of_word COMMAND WORD...: prints the setting that the last of the words gives, if any.
+# These are the arguments so far that are no flags.
+setting_of_word() {
+    local name
+    case $1:$# in
+    config:3)
+        # `config set` saves a checkpoint's absolute path only if it finds the checkpoint.
+        name=${2##*.}
+        name=${name//-/_}
+        if [[ $(path_kind "$name") == checkpoint ]]; then echo "$name"; fi
+        ;;
+    run:2) echo model ;;
+    config:* | run:* | rm:*) ;;
+    *) echo model ;;
+    esac
+}
+
+# read_flags COMMAND ARG...
 read_flags() {
-    local flag name
+    local flag name command=$1 words=()
+    shift
     while (($#)); do
         flag=${1%%=*}
         name=${flag#--}
         name=${name//-/_}
+        if [[ $command == config ]]; then name=; fi # Its --model names a table.
         if [[ $1 != -* ]]; then
-            add_value model "$1"
+            words+=("$1")
+            add_value "$(setting_of_word "$command" "${words[@]}")" "$1"
         elif [[ $1 == --*=* ]]; then
             add_value "$name" "${1#*=}" "$flag="
         elif (($# > 1)) && takes_value "$flag"; then

@@ -5,8 +5,14 @@ unit_folder=$(absolute_path "${XDG_CONFIG_HOME:-$HOME/.config}" "$PWD")/systemd/
 unit_file=$unit_folder/lucebox.service
 environment_file=$unit_folder/lucebox.env
 
+no_such_unit=4 # This is an exit status of `systemctl status`.
+
+has_systemd() { systemctl --user show-environment >/dev/null 2>&1; }
+
+has_unit() { [[ -f $unit_file ]] && has_systemd; }
+
 require_systemd() {
-    systemctl --user show-environment >/dev/null 2>&1 ||
+    has_systemd ||
         die "there is no user systemd here: run 'lucebox serve' under tmux or your own supervisor"
 }
 
@@ -157,6 +163,26 @@ uninstall_service() {
 control_service() {
     require_unit
     exec systemctl --user --no-pager "$1" lucebox
+}
+
+stop_service() {
+    has_unit || die "no service is installed: Ctrl-C stops 'lucebox serve'," \
+        "and 'lucebox stop MODEL' unloads a model"
+    control_service stop
+}
+
+show_service_status() {
+    has_unit || exit "$no_such_unit"
+    control_service status
+}
+
+# The exit status is the service's if that is installed, as it is in Python's `status`.
+show_status_in_docker() {
+    local status=0
+    has_unit || run_cli_in_image status
+    (control_service status) || status=$?
+    (run_cli_in_image status) || true
+    exit "$status"
 }
 
 show_logs() {

@@ -81,7 +81,7 @@ def test_the_request_beats_the_card_which_beats_the_checkpoint(tmp_path):
         sampling = server.model.last.sampling
         assert (sampling.temperature, sampling.top_k, sampling.min_p) == (0.2, 7, 0.3)
         props = server.get("/props")
-        line = "temperature 0.2 (card), top_p 0.9 (card), top_k 7 (checkpoint), min_p 0.1 (chec"
+        line = "temperature 0.2 (card), top_p 0.9 (card), top_k 7 (model's files), min_p 0.1"
         assert line in banner(server.chat_engine, server.url)
     assert props["default_generation_settings"]["top_k"] == 7
     assert props["sampling"]["sources"] == {

@@ -1,8 +1,6 @@
 """Tests `chat`, help and completion, as a user runs them."""
 
-import os
-import pty
-import signal
+import re
 import socket
 import subprocess
 
@@ -10,7 +8,10 @@ import pytest
 import typer
 
 from lucebox.cli.app import app
-from support.serving import COMMAND, wait_until
+from lucebox.settings.schema import SECTIONS, flag_for
+from support.commands import invoke, root_command
+from support.host import ROOT
+from support.serving import COMMAND
 
 
 def test_a_missing_server_is_explained(host, monkeypatch):
@@ -28,42 +29,42 @@ def test_a_piped_chat_prints_only_the_answer(server):
     assert result.stderr.startswith("Hm.") and "tokens/s" in result.stderr
 
 
-def test_a_chat_in_a_terminal(server, monkeypatch):
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.delenv("NO_COLOR", raising=False)
-    controller, terminal = pty.openpty()
-    argv = [*COMMAND, "chat", "--effort", "low", "--url", server.url]
-    process = subprocess.Popen(argv, stdin=terminal, stdout=terminal, stderr=terminal)
+def help_of(*words):
+    status, output, _ = invoke(*words)
+    assert status == 0, words
+    return output
 
-    def screen_after(keys, until="\n> "):
-        os.write(controller, keys.encode())
-        screen = b""
-        while until.encode() not in screen:
-            screen += os.read(controller, 4096)
-        return screen.decode()
 
-    try:
-        screen_after("")
-        server.model.says("<think>H</think>Yes\x1b[2J")
-        screen = screen_after("one\n")
-        assert "\x1b[2mH\x1b[0m" in screen and "Yes[2J" in screen and "tokens/s" in screen
-        server.model.says("<think></think>" + "long " * 500, delay=0.02)
-        screen_after("two\n", until="long")
-        assert "one<|im_end|>" in server.model.prompt
-        process.send_signal(signal.SIGINT)
-        screen_after("")
-        wait_until(lambda: server.load == (0, 0), 10)
-        server.model.says("")
-        assert "maximum context" in screen_after("x" * 4090 + "\n")
-        screen_after("/clear\n")
-        screen_after("three\n")
-        assert "one" not in server.model.prompt
-        os.write(controller, b"\x04")
-        assert process.wait(30) == 0
-    finally:
-        process.kill()
-        os.close(controller)
-        os.close(terminal)
+def test_h_is_help_for_every_command():
+    for words in [*([name] for name in root_command().commands), ["config", "set"]]:
+        assert help_of(*words, "-h").startswith(f"Usage: lucebox {' '.join(words)} ")
+
+
+def test_the_help_has_a_group_for_every_command_and_flag():
+    assert "Other:" not in help_of("-h")
+    text = help_of("serve", "-h")
+    assert "Other:" not in text and "--temporary" not in text
+    flags = re.findall(r"(?m)^  (--[\w-]+)", text)
+    assert flags[:3] == ["--host", "--port", "--max-ctx"] and len(flags) == len(set(flags))
+    served = [
+        name for name, section in SECTIONS.items() if section != "service" and name != "model"
+    ]
+    assert set(map(flag_for, served)) <= set(flags)
+
+
+def test_what_the_page_on_switching_offers_exists():
+    root = root_command()
+    page = (ROOT / "docs/switching.md").read_text()
+    lines = re.findall(r"(?m)(?:`|^)lucebox ([a-z][^`#\n]*)", page.replace("lucebox reads", ""))
+    for row in re.findall(r"(?m)^\|[^|]*\|(.*)", page):
+        lines += [f"serve {flags}" for flags in re.findall(r"`(--\w[^`]*)`", row)]
+    assert len(lines) > 50
+    for line in lines:
+        name, *args = line.split()
+        command = root.get_command(None, name)
+        assert command, line
+        known = {flag for each in command.params for flag in each.opts + each.secondary_opts}
+        assert {arg for arg in args if arg.startswith("-")} <= known, line
 
 
 def test_every_command_and_option_has_help():

@@ -243,7 +243,7 @@ def test_the_router_compresses_only_an_agents_uncached_prompts(tiny_model, score
 def test_a_real_daemon_announces_and_logs_compression(tiny_model, scorer_path):
     flags = ["--prefill-compression=auto", "--prefill-threshold=2000"]
     with daemon(tiny_model, *flags, f"--prefill-drafter={scorer_path}") as server:
-        assert "lossy, from 2000 tokens" in server.log()
+        assert "shortened from 2000 tokens" in server.log()
         count = kept_tokens(server.chat(long_question(3000), max_tokens=4))
         assert count < 500
         wait_until(lambda: f"prompt {count} " in server.log())

@@ -237,5 +237,5 @@ def test_the_server_says_where_the_experts_are(moe):
     assert cache["enabled"] and 0 < cache["capacity"] < cache["experts"]
     assert cache["hit_rate"] == cache["hits"] / (cache["hits"] + cache["misses"])
     assert cache["bytes"] == props["placement"]["devices"][0]["expert_cache_bytes"] > 0
-    assert props["runtime"]["chunk"] == 2048 and "chunk 2048" in text
+    assert props["runtime"]["chunk"] == 2048 and "reading 2048 tokens" in text
     assert "all but the experts on cuda" in text and "in RAM, and a cache of" in text

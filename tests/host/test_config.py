@@ -146,7 +146,7 @@ def test_configure_then_serve(host, tiny_model, monkeypatch):
     with daemon(cwd="/") as server:
         assert "1024 tokens (config)" in server.log() and "required (config)" in server.log()
     with daemon(tiny.write_gguf(host.folder / "other.gguf")) as server:
-        assert "4096 tokens (default)" in server.log()
+        assert "4096 tokens for a prompt" in server.log()
 
 
 def test_configure_replaces_a_broken_file_and_downloads_nothing(host):

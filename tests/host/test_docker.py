@@ -540,3 +540,38 @@ def test_in_the_image_the_sole_model_is_served(host, monkeypatch):
         assert server.get("/props")["model"]["draft_path"] == str(host.models / "draft/d.gguf")
     tiny.write_gguf(host.models / "b.gguf")
     assert "holds a.gguf, b.gguf" in host.refusal("serve", "--port", 0)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["pull owner/name", "ls", "ps", "rm name", "stop name", "status", "start -h", "serve -h"],
+)
+def test_commands_about_models_and_help_run_in_the_image(host, docker, line):
+    docker(*line.split())
+    assert host.calls[-1].endswith(f"lucebox:cpu lucebox {line}")
+
+
+def test_run_gets_its_model_and_its_input_and_its_text_stays(user, container):
+    model = touch(user / "a.gguf")
+    inside = container("run", "--effort", "low", "a.gguf", "a.gguf", "is --runtime native bad?")
+    assert inside.argv[-3:] == [str(model), "a.gguf", "is --runtime native bad?"]
+    assert inside.access(model) and "--interactive" in inside.argv
+
+
+def test_status_in_docker_is_the_services_if_that_is_installed(host, docker):
+    touch(host.folder / "my config/systemd/user/lucebox.service")
+    host.has("systemctl", "[[ $* != *status* ]] || exit 3")
+    docker("status", status=3)
+    assert host.calls[-1].endswith("lucebox:cpu lucebox status")
+    docker("stop")
+    assert host.calls[-1] == "systemctl --user --no-pager stop lucebox"
+
+
+def test_the_paths_of_a_models_own_table_are_mounted(host, user, container):
+    model = touch(user / "a.gguf")
+    template = touch(host.config.parent / "a.jinja")
+    table = f'model = "{model}"\nchat_template_file = "a.jinja"\nkv_cache_dir = "~/kv"'
+    host.write_config(f'runtime = "docker"\n[models.mine]\n{table}')
+    inside = container("serve")
+    assert [inside.access(path) for path in (model, template, user / "kv")] == ["ro", "ro", "rw"]
+    assert container("config", "set", "model", "a.gguf", "--model", "mine").argv[-3] == str(model)

@@ -119,7 +119,8 @@ def test_the_other_commands_reach_systemd(host, unit):
 
 
 @pytest.mark.parametrize("command", ["install", "start", "status", "logs"])
-def test_without_systemd_it_names_the_alternative(host, command):
+def test_without_systemd_it_names_the_alternative(host, command, monkeypatch):
+    monkeypatch.setenv("LUCEBOX_PORT", "0")
     assert "run 'lucebox serve'" in host.refusal(command)
 
 

@@ -213,7 +213,7 @@ def test_props_and_the_banner_tell_of_the_tower(rig, smolvlm):
 
     on = rig(smolvlm, image_max_tokens=20)
     before, text = shown(on)
-    assert f"by the tower in {smolvlm} (default), up to 20 tokens each (flag)" in text
+    assert f"vision model in {smolvlm}, up to 20 tokens each (flag)" in text
     assert before["modalities"]["vision"] and not before["vision"]["loaded"]
     embeddings(on)
     assert shown(on)[0]["vision"] == before["vision"] | {"loaded": True}

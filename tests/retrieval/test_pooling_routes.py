@@ -10,7 +10,8 @@ from huggingface_hub import constants
 
 from lucebox.bench.client import Client
 from lucebox.bench.smoke import run_smoke_test
-from lucebox.clients.connect import connect
+from lucebox.clients.connect import connect, connect_to_chat_model
+from lucebox.clients.served_models import require_model
 from lucebox.errors import LuceboxError
 from lucebox.retrieval import inputs, openai_tokens
 from lucebox.settings import load_settings
@@ -216,8 +217,9 @@ def test_smoke_checks_the_route_that_the_model_has(embedder, reranker):
 
 
 def test_chat_and_launch_refuse_at_once(embedder):
-    with pytest.raises(LuceboxError, match="embedding model bert, which does not chat"):
-        connect(load_settings(), embedder.url, None)
+    with pytest.raises(LuceboxError, match="bert is an embedding model, which does not chat"):
+        server = connect(load_settings(), embedder.url, None)
+        connect_to_chat_model(server, require_model(server, None))
 
 
 def test_models_list_their_abilities(embedder, reranker, server):

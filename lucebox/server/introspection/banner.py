@@ -1,4 +1,4 @@
-"""The daemon prints its banner when it is ready: each effective value, and where it came from."""
+"""The daemon prints its banner when it is ready: what is in use, and what chose it."""
 
 from lucebox import __version__
 from lucebox.chat.engine import ChatEngine
@@ -12,7 +12,17 @@ from lucebox.loader.plan import MemoryPlan, Part
 from lucebox.loader.pooling_plan import PoolingPlan
 from lucebox.models.drafters import DraftModel
 from lucebox.runtime.scorer import Scorer
-from lucebox.settings import Settings
+from lucebox.settings import Settings, read_environment
+
+# A value that nobody chose is shown without a source.
+UNCHOSEN = ("default", "derived", "hard-fallback", FALLBACK)
+PLAIN_SOURCES = {"checkpoint": "model's files", "nvfp4": "for nvfp4 weights"}
+DRAFT_KINDS = {
+    "dflash": "the DFlash draft model",
+    "mtp": "the MTP head",
+    "model": "the draft model",
+}
+LOOPBACK_FOR_WILDCARD = {"//0.0.0.0:": "//127.0.0.1:", "//[::]:": "//[::1]:"}
 
 
 def banner(chat_engine: ChatEngine, url: str) -> str:
@@ -21,16 +31,17 @@ def banner(chat_engine: ChatEngine, url: str) -> str:
     lines = {
         "model": _model(chat_engine.name, model, settings),
         "weights": weights_line(model.weight_types, model.plan, settings),
-        "engine": _engine(model, settings),
+        "runs on": _engine(model, settings),
         "placement": _placement(model.plan),
         "experts": _experts(model, chat_engine.stats.experts, settings),
-        "context": _context(model.context, model.plan, settings),
-        "memory": _memory(model.context, model.plan),
+        "context": _context(model.context, settings),
+        "memory": _memory(model.context, model.plan, settings),
         "cache": _cache(model.plan, settings),
         "images": _images(model, settings),
-        "drafting": _drafting(model.draft_model, settings),
-        "pflash": _compression(model.scorer, settings),
-        "envelope": _envelope(chat_engine.envelope),
+        "speed-up": _speculation(model.draft_model, settings),
+        "prompts": _compression(model.scorer, settings),
+        "card": _card(chat_engine.envelope),
+        "replies": _replies(chat_engine.envelope),
         "sampling": _sampling(chat_engine.default_sampling, chat_engine.sampling_sources),
         "thinking": _thinking(chat_engine, settings),
         "tools": _tools(chat_engine.prompt_builder, settings),
@@ -39,15 +50,35 @@ def banner(chat_engine: ChatEngine, url: str) -> str:
 
 
 def format_banner(lines: dict[str, str], settings: Settings, url: str) -> str:
-    key = with_source("required", settings, "api_key") if settings.api_key else "none"
-    lines = lines | {"api key": key}
+    key = with_source("required", settings, "api_key") if settings.api_key else "not needed"
+    lines = lines | {"api key": key, "requests": _requests(settings), "web page": _page(url)}
     rows = (f"  {label:9} {text}" for label, text in lines.items() if text)
     table = "\n".join(row.replace("\n", f"\n  {'':9} ") for row in rows)
     return f"lucebox {__version__}\n{table}\nListening on {url}"
 
 
 def with_source(text: str, settings: Settings, setting: str) -> str:
-    return f"{text} ({settings.source(setting)})"
+    return _chosen_by(text, settings.source(setting))
+
+
+def _chosen_by(text: str, source: str) -> str:
+    if source in UNCHOSEN:
+        return text
+    return f"{text} ({PLAIN_SOURCES.get(source, source.replace('family:', 'usual for '))})"
+
+
+def _requests(settings: Settings) -> str:
+    if settings.on_demand:
+        return "get this model, unless they name another that `lucebox ls` lists"
+    return with_source("all get this model", settings, "on_demand")
+
+
+def _page(url: str) -> str:
+    if read_environment().in_image:
+        return "open the port that Docker publishes in a browser"
+    for wildcard, loopback in LOOPBACK_FOR_WILDCARD.items():
+        url = url.replace(wildcard, loopback)
+    return f"open {url} in a browser"
 
 
 def gigabytes(size: float) -> str:
@@ -56,15 +87,17 @@ def gigabytes(size: float) -> str:
 
 def _model(name: str, model: Model, settings: Settings) -> str:
     name = with_source(name, settings, "model")
-    return f"{name}, {model.config.model_type}, from {model.checkpoint.path}"
+    return f"{name}, of the {model.config.model_type} family, from {model.checkpoint.path}"
 
 
 def weights_line(
     weight_types: list[str], plan: MemoryPlan | PoolingPlan, settings: Settings
 ) -> str:
     conversion = "as stored" if plan.quant == "none" else f"quantised to {plan.quant} at load"
-    text = f"{' + '.join(weight_types)}, {gigabytes(plan.weight_bytes)}, {conversion}"
-    return with_source(text, settings, "quant")
+    size = gigabytes(plan.weight_bytes)
+    if weight_types != [plan.quant]:
+        size += f" of {' + '.join(weight_types)}"
+    return with_source(f"{size}, {conversion}", settings, "quant")
 
 
 def _engine(model: Model, settings: Settings) -> str:
@@ -74,10 +107,16 @@ def _engine(model: Model, settings: Settings) -> str:
     else:
         placement = f"{plan.device} (in place of {settings.placement})"
     kernel_sets = " and ".join(dict.fromkeys(device.kernels for device in model.devices))
-    kernels = with_source(f"{kernel_sets} kernels", settings, "kernels")
-    threads = with_source(f"{model.device.threads} threads", settings, "threads")
-    chunk = with_source(f"chunk {plan.chunk}", settings, "chunk")
-    return f"{placement}, {kernels}, {threads}, {chunk}"
+    return engine_line(placement, kernel_sets, model.device.threads, plan.chunk, settings)
+
+
+def engine_line(device: str, kernels: str, threads: int, chunk: int, settings: Settings) -> str:
+    parts = {
+        "threads": "1 thread" if threads == 1 else f"{threads} threads",
+        "kernels": f"{kernels} code",
+        "chunk": f"reading {chunk} tokens at a time",
+    }
+    return ", ".join([device, *(with_source(text, settings, name) for name, text in parts.items())])
 
 
 def _placement(plan: MemoryPlan) -> str:
@@ -97,7 +136,7 @@ def _part(part: Part, plan: MemoryPlan) -> str:
         contents = f"{contents} and the head"
     sizes = {
         "weights": part.footprint.weights,
-        "KV cache": part.footprint.kv_cache(plan.limits),
+        "context": part.footprint.kv_cache(plan.limits),
         "expert cache": part.expert_cache,
     }
     listed = ", ".join(f"{gigabytes(size)} of {kind}" for kind, size in sizes.items() if size)
@@ -119,28 +158,32 @@ def _experts(model: Model, stats: ExpertStats, settings: Settings) -> str:
     return text
 
 
-def _context(context: int, plan: MemoryPlan, settings: Settings) -> str:
+def _context(context: int, settings: Settings) -> str:
     if settings.max_ctx and context < settings.max_ctx:
         length = f"{context} tokens (in place of {settings.max_ctx})"
     else:
         length = with_source(f"{context} tokens", settings, "max_ctx")
-    token_kilobytes = plan.footprint.page / PAGE_TOKENS / 1e3
-    key_type, value_type = plan.limits.kv_types
-    keys = with_source(str(key_type), settings, "cache_type_k")
-    values = with_source(str(value_type), settings, "cache_type_v")
-    return f"{length}, {token_kilobytes:.0f} kB of KV cache each as {keys} and {values}"
+    return f"{length} for a prompt and its reply"
 
 
-def _memory(context: int, plan: MemoryPlan) -> str:
+def _memory(context: int, plan: MemoryPlan, settings: Settings) -> str:
     idle = gigabytes(plan.estimate(1))
     full = gigabytes(plan.estimate(context))
     text = f"{idle}, and {full} with a full context"
-    return f"{text}, besides the experts in RAM" if plan.offloaded_bytes else text
+    if plan.offloaded_bytes:
+        text += ", besides the experts in RAM"
+    key_type, value_type = plan.limits.kv_types
+    keys = with_source(str(key_type), settings, "cache_type_k")
+    values = with_source(str(value_type), settings, "cache_type_v")
+    types = keys if keys == values else f"{keys} and {values}"
+    return f"{text}: {plan.footprint.page / PAGE_TOKENS / 1e3:.0f} kB a token, as {types}"
 
 
 def _cache(plan: MemoryPlan, settings: Settings) -> str:
     budget = gigabytes(plan.prefix_budget)
-    text = with_source(f"{budget} for prefixes", settings, "prefix_cache_budget")
+    text = with_source(
+        f"up to {budget} to remember earlier prompts", settings, "prefix_cache_budget"
+    )
     if settings.kv_cache_dir:
         text += f", and on disk in {settings.kv_cache_dir}"
     return text
@@ -151,67 +194,80 @@ def _images(model: Model, settings: Settings) -> str:
         return f"not seen: {model.no_vision.reason}" if model.no_vision else ""
     tower = model.vision.tower
     loader = model.vision.loader
-    source = with_source(f"by the tower in {tower.checkpoint.path}", settings, "mmproj")
+    source = with_source(f"seen by the vision model in {tower.checkpoint.path}", settings, "mmproj")
     tokens = with_source(f"up to {tower.max_tokens} tokens each", settings, "image_max_tokens")
     size = gigabytes(loader.recipe.memory_bytes)
-    return f"{source}, {tokens}, with {size} kept for it on {loader.device.name}"
+    return f"{source}, {tokens}, with {size} set aside on {loader.device.name}"
 
 
-def _drafting(draft_model: DraftModel | None, settings: Settings) -> str:
+def _speculation(draft_model: DraftModel | None, settings: Settings) -> str:
+    if settings.speculation == "off":
+        return with_source("off", settings, "speculation")
+    text = "guesses ahead from repeated text"
     if draft_model:
-        text = f"lookup, and {draft_model.kind} from {draft_model.checkpoint.path}"
+        text += f", and with {DRAFT_KINDS[draft_model.kind]} in {draft_model.checkpoint.path}"
         return with_source(text, settings, "draft")
-    text = "off" if settings.speculation == "off" else "lookup"
     return with_source(text, settings, "speculation")
 
 
 def _compression(scorer: Scorer | None, settings: Settings) -> str:
     if not scorer:
-        return with_source("off", settings, "prefill_compression")
+        return ""
     if settings.prefill_history:
-        when = f"old messages from {settings.prefill_history_threshold} tokens"
+        when = f"in old messages from {settings.prefill_history_threshold} tokens"
     elif settings.prefill_compression == "always":
         when = "always"
     else:
         when = f"from {settings.prefill_threshold} tokens"
     scorer_graph = scorer.model_graph
     text = (
-        f"lossy, {when}, keeping {settings.prefill_curve or settings.prefill_keep_ratio}, "
+        f"shortened {when}, which loses detail; "
+        f"a share of {settings.prefill_curve or settings.prefill_keep_ratio} is kept, chosen "
         f"by {scorer_graph.layers} layers of {scorer_graph.checkpoint.path} "
         f"in {gigabytes(scorer.memory_bytes)} more"
     )
     return with_source(text, settings, "prefill_compression")
 
 
-def _envelope(envelope: Envelope) -> str:
-    sources = envelope.sources
-    return (
-        f"{envelope.source}: "
-        f"max_tokens {envelope.default_max_tokens} ({sources['default_max_tokens']}), "
-        f"thinking {envelope.think_max_tokens} ({sources['think_max_tokens']}), "
-        f"reply reserve {envelope.reply_budget} ({sources['hard_limit_reply_budget']})"
+def _card(envelope: Envelope) -> str:
+    has_card = envelope.source.endswith(".json")
+    return f"recommended settings from {envelope.source}" if has_card else ""
+
+
+def _replies(envelope: Envelope) -> str:
+    limit = _chosen_by(
+        f"up to {envelope.default_max_tokens} tokens", envelope.sources["default_max_tokens"]
     )
+    return f"{limit}, unless a request sets its own limit"
 
 
 def _sampling(sampling: Sampling, sources: dict[str, str]) -> str:
-    """The fallbacks switch their samplers off, so only the temperature's is shown."""
+    """The fallbacks switch their samplers off, so of them only the temperature is shown."""
     shown = [name for name in sources if name == "temperature" or sources[name] != FALLBACK]
-    text = ", ".join(f"{name} {getattr(sampling, name):g} ({sources[name]})" for name in shown)
-    return text if sampling.temperature else f"greedy: {text}"
+    text = ", ".join(
+        _chosen_by(f"{name} {getattr(sampling, name):g}", sources[name]) for name in shown
+    )
+    return text if sampling.temperature else f"always the likeliest token: {text}"
 
 
 def _thinking(chat_engine: ChatEngine, settings: Settings) -> str:
     if not chat_engine.prompt_builder.markers:
-        return "not in this model's template"
-    default = f"{chat_engine.default_effort or 'off'} unless asked"
-    tiers = ", ".join(f"{tier} {tokens}" for tier, tokens in chat_engine.envelope.tiers.items())
-    return f"{with_source(default, settings, 'reasoning_default')}; {tiers}"
+        return "not with this model"
+    envelope = chat_engine.envelope
+    effort = with_source(chat_engine.default_effort or "off", settings, "reasoning_default")
+    most = _chosen_by(f"{envelope.think_max_tokens} tokens", envelope.sources["think_max_tokens"])
+    left = _chosen_by(str(envelope.reply_budget), envelope.sources["hard_limit_reply_budget"])
+    tiers = ", ".join(f"{tier} {tokens}" for tier, tokens in envelope.tiers.items())
+    return (
+        f"{effort} unless asked; up to {most}, leaving {left} for the answer\n"
+        f"tokens by effort: {tiers}"
+    )
 
 
 def _tools(prompt_builder: PromptBuilder, settings: Settings) -> str:
-    text = with_source(f"{prompt_builder.tool_format} calls", settings, "tool_format")
+    text = with_source(f"calls in the {prompt_builder.tool_format} format", settings, "tool_format")
     if not prompt_builder.tool_calls_readable:
         text += ", which do not match the template: calls may arrive as text"
     elif not prompt_builder.template_renders_tools:
-        text += "; the template has none, so lucebox lists them"
+        text += "; the model's template knows no tools, so lucebox describes them"
     return text

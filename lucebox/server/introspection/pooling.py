@@ -8,7 +8,13 @@ from lucebox.inventory.description import Ability
 from lucebox.loader.weight_types import weight_types_of
 from lucebox.retrieval.engine import PoolingEngine
 from lucebox.server.introspection import props_response as api
-from lucebox.server.introspection.banner import format_banner, gigabytes, weights_line, with_source
+from lucebox.server.introspection.banner import (
+    engine_line,
+    format_banner,
+    gigabytes,
+    weights_line,
+    with_source,
+)
 from lucebox.server.introspection.props import BUILD_INFO, SERVER
 from lucebox.server.served import KINDS, kind_of
 
@@ -94,20 +100,17 @@ def pooling_banner(engine: PoolingEngine, url: str) -> str:
     plan = model.plan
     checkpoint = model.pooling_graph.checkpoint
     name = with_source(engine.name, settings, "model")
-    engine_parts = {
-        "device": plan.device,
-        "kernels": f"{model.device.kernels} kernels",
-        "threads": f"{model.device.threads} threads",
-        "chunk": f"chunk {plan.chunk}",
-    }
+    device = with_source(plan.device, settings, "device")
     context = f"{model.context} tokens for each input"
     if model.context == settings.max_ctx:
         context = with_source(context, settings, "max_ctx")
     lines = {
-        "model": f"{name}, {checkpoint.architecture}, from {checkpoint.path}",
+        "model": f"{name}, of the {checkpoint.architecture} family, from {checkpoint.path}",
         "serves": _task(engine),
         "weights": weights_line(weight_types_of(plan.tensors), plan, settings),
-        "engine": ", ".join(with_source(text, settings, key) for key, text in engine_parts.items()),
+        "runs on": engine_line(
+            device, model.device.kernels, model.device.threads, plan.chunk, settings
+        ),
         "context": context,
         "memory": f"up to {gigabytes(plan.memory_bytes)}",
     }
@@ -120,6 +123,6 @@ def _task(engine: PoolingEngine) -> str:
     route = KINDS[kind_of(engine)].route
     if activation := pooling_graph.score_activation:
         scores = "logits" if activation == "Identity" else f"the {activation.lower()} of logits"
-        return f"{route}: scores are {scores}"
-    text = f"{route}: {head.width} dimensions, by {' and '.join(head.modes)} pooling"
+        return f"reranking at {route}: scores are {scores}"
+    text = f"embeddings at {route}: {head.width} dimensions, by {' and '.join(head.modes)} pooling"
     return f"{text}, normalised" if head.normalizes else text

@@ -1,0 +1,159 @@
+"""Lists, finds, loads and unloads the models of a running server."""
+
+from concurrent.futures import wait
+from difflib import get_close_matches
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel
+
+from lucebox.background import in_background
+from lucebox.bench.connection import ServerApi, ServerError
+from lucebox.bench.waiting import POLL_SECONDS, printable, show_load
+from lucebox.console import warn
+from lucebox.errors import LuceboxError
+from lucebox.inventory.description import Ability
+from lucebox.progress import Progress
+
+MAX_SUGGESTIONS = 5
+KIND_NAMES: dict[str, str] = {Ability.EMBEDDING: "an embedding", Ability.RERANK: "a reranking"}
+
+
+class Residence(BaseModel):
+    device: str
+    memory_bytes: int
+    gpu_bytes: int
+    requests: int
+    expires_at: int | None
+
+
+class ListedModel(BaseModel):
+    """This is an entry of /v1/models. Another server, or a router, may give the id alone."""
+
+    id: str
+    abilities: list[str] = [Ability.COMPLETION]
+    max_model_len: int | None = None
+    default: bool = False
+    status: str | dict[str, object] | None = None  # llama.cpp's router gives an object.
+    progress: Progress | None = None
+    loaded: Residence | None = None
+
+    @property
+    def name(self) -> str:
+        return printable(self.id)
+
+    @property
+    def can_chat(self) -> bool:
+        return not KIND_NAMES.keys() & self.abilities
+
+    @property
+    def kind_name(self) -> str:
+        return next((KIND_NAMES[each] for each in self.abilities if each in KIND_NAMES), "a chat")
+
+
+def list_models(server: ServerApi) -> list[ListedModel]:
+    with server.translate_errors():
+        return [ListedModel.model_validate(each) for each in server.get("/v1/models")["data"]]
+
+
+def find_model(server: ServerApi, name: str) -> ListedModel | None:
+    """Takes any name that a request could give, but an unknown one does not mean the default."""
+    models = list_models(server)
+    if listed := next((model for model in models if model.id == name), None):
+        return listed
+    has_other_names = any(isinstance(model.status, str) for model in models)
+    return _get_model(server, name) if has_other_names and name.strip(". ") else None
+
+
+def require_model(server: ServerApi, name: str | None) -> ListedModel:
+    """With no name, returns the default model."""
+    if name is not None:
+        if model := find_model(server, name):
+            return model
+        raise unknown_model_error(server, name)
+    models = list_models(server)
+    if not models:
+        raise LuceboxError(f"{server.url} lists no model")
+    return next((model for model in models if model.default), models[0])
+
+
+def unknown_model_error(server: ServerApi, name: str) -> LuceboxError:
+    return LuceboxError(f"{server.url} has no model {name!r}: {_suggestion(server, name)}")
+
+
+def _suggestion(server: ServerApi, unknown_name: str) -> str:
+    typed = unknown_name.lower()
+    names = {model.name.lower(): model.name for model in list_models(server)}
+    close = [each for each in names if typed in each] or get_close_matches(typed, names)
+    if close:
+        return f"did you mean {' or '.join(names[each] for each in close[:MAX_SUGGESTIONS])}?"
+    return "`lucebox ls` lists the models, and `lucebox pull` gets more"
+
+
+def require_chat(server: ServerApi, model: ListedModel) -> None:
+    if model.can_chat:
+        return
+    others = [each.name for each in list_models(server) if each.can_chat]
+    remedy = "download a chat model with `lucebox pull`"
+    if others:
+        remedy = f"choose {' or '.join(others[:MAX_SUGGESTIONS])}"
+    raise LuceboxError(f"{model.name} is {model.kind_name} model, which does not chat: {remedy}")
+
+
+def load(server: ServerApi, model: ListedModel) -> None:
+    """Shows the progress, unless the load is over at once."""
+    if model.status not in ("unloaded", "loading"):
+        return
+    loading = in_background(lambda: server.get("/props", model=model.id), "loading")
+
+    def poll() -> Progress | None:
+        while not wait([loading], POLL_SECONDS).done:
+            latest = _get_model(server, model.id)
+            if latest and latest.progress:
+                return latest.progress
+        return None
+
+    show_load(poll(), poll)
+    loading.result()
+
+
+def unload(server: ServerApi, model: ListedModel) -> None:
+    """A busy model is unloaded once its requests have ended."""
+    server.post("/api/generate", {"model": model.id, "keep_alive": 0, "stream": False})
+
+
+def unload_from(servers: list[ServerApi], name: str) -> list[str]:
+    """Unloads the model wherever it is loaded, and says what has become of it."""
+    found: dict[ServerApi, ListedModel] = {}
+    refusals: list[LuceboxError] = []
+    for server in servers:
+        try:
+            if model := find_model(server, name):
+                found[server] = model
+        except ServerError as error:
+            refusals.append(error)
+    if not found:
+        raise refusals[0] if refusals else unknown_model_error(servers[0], name)
+    for refusal in refusals:
+        warn(str(refusal))
+    lines = [_unload_and_tell(*each) for each in found.items() if each[1].status != "unloaded"]
+    return lines or [f"{name} is not loaded"]
+
+
+def _unload_and_tell(server: ServerApi, model: ListedModel) -> str:
+    unload(server, model)
+    latest = _get_model(server, model.id)
+    if latest and latest.status != "unloaded":
+        return f"{model.name} is busy, and is unloaded once its requests have ended"
+    return f"Unloaded {model.name} from {server.url}"
+
+
+def _get_model(server: ServerApi, name: str) -> ListedModel | None:
+    try:
+        with server.translate_errors():
+            path = f"/v1/models/{quote(name, safe='', errors='replace')}"
+            return ListedModel.model_validate(server.get(path, exact="true"))
+    except ServerError as error:
+        if error.status == httpx.codes.NOT_FOUND:
+            return None
+        raise

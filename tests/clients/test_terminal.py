@@ -1,0 +1,68 @@
+"""Tests the chat's prompt and commands, in a terminal."""
+
+import re
+import signal
+
+from support import several
+from support.commands import in_terminal
+from support.serving import wait_until
+
+UP = "\x1b[A"
+
+
+def test_a_chat_in_a_terminal(server):
+    with in_terminal("chat", "--effort", "low", "--url", server.url) as chat:
+        assert "/help" in chat.type("")
+        server.model.says("<think>H</think>Yes\x1b[2J")
+        screen = chat.type("one\n")
+        assert "\x1b[2mH\x1b[0m" in screen and "Yes[2J" in screen and "tokens/s" in screen
+
+        server.model.says("<think></think>" + "long " * 500, delay=0.02)
+        chat.type("two\n", until="long")
+        assert "one<|im_end|>" in server.model.prompt
+        chat.process.send_signal(signal.SIGINT)
+        chat.type("")
+        wait_until(lambda: server.load == (0, 0), 10)
+
+        server.model.says("")
+        assert "maximum context" in chat.type("x" * 4090 + "\n")
+        assert "/model NAME" in chat.type("/?\n")
+        assert "/sett is no command" in chat.type("/sett system\n")
+        assert "takes nothing" in chat.type("/clear all\n")
+        chat.type("/etc/hosts is what?\n")
+        prompt = server.model.prompt
+        assert re.search("one.*two.*long.*/etc/hosts is what", prompt, re.DOTALL)
+        assert "xxx" not in prompt and "/sett" not in prompt
+
+        chat.type("/clear\n")
+        chat.type('"""three\n  /bye\nlines"""\n')
+        chat.type(" /think\n")
+        chat.type(UP + UP + "\n")
+        prompt = server.model.prompt
+        assert "two" not in prompt and "/think<|im_end|>" in prompt
+        assert prompt.count("user\nthree\n  /bye\nlines<|im_end|>") == 2
+        chat.type("\x04", until="")
+        assert chat.process.wait(30) == 0
+
+
+def test_another_model_takes_over_the_conversation(host, caplog):
+    caplog.set_level("INFO")
+    models = several.write_models(host.models, ["alpha", "beta", "embedder"])
+    with (
+        several.serving(models, "embedder", default_max_tokens=2) as server,
+        in_terminal("chat", "--model", "alpha", "--url", server.url) as chat,
+    ):
+        chat.type("")
+        chat.type("word " * 100 + "\n")
+        listed = chat.type("/model\n")
+        assert "* alpha  (loaded)" in listed and "  beta" in listed and "embedder" not in listed
+        assert "did you mean beta?" in chat.type("/model betta\n")
+        assert "does not chat" in chat.type("/model embedder\n")
+        assert several.loaded(server) == {"alpha", "embedder"}
+        assert "goes on with beta" in chat.type("/model beta\n")
+        chat.type("hi\n")
+        assert "* beta  (loaded)" in chat.type("/model\n")
+        chat.type("/bye\n", until="")
+        assert chat.process.wait(30) == 0
+    first, second = map(int, re.findall(r"chat/completions.* prompt (\d+)", caplog.text))
+    assert second > first
