@@ -17,8 +17,7 @@ pytestmark = pytest.mark.slow
 def server(tmp_path_factory):
     require("ollama")
     models = several.write_models(tmp_path_factory.mktemp("models"), ["alpha", "beta", "embedder"])
-    options = ["--models", models, "--threads", 1, "--default-max-tokens", 40]
-    with daemon("acme/alpha", *options) as running:
+    with daemon("acme/alpha", "--models", models, "--threads", 1) as running:
         yield running
 
 
@@ -48,9 +47,8 @@ def test_list_and_show(ollama):
 
 def test_run_ps_and_stop(ollama, server):
     reply = server.post("/api/generate", model="beta", prompt="hi", stream=False, think=False)
-    assert ollama("run", "beta", "hi", "--think=false", "--keepalive=3h").split() == (
-        reply["response"].split()
-    )
+    printed = ollama("run", "beta", "hi", "--think=false", "--keepalive=3h", "--nowordwrap")
+    assert printed.split() == reply["response"].split()
     running = rows(ollama("ps"))
     assert "100% CPU" in running["alpha"] and "Forever" in running["alpha"]
     assert "3 hours from now" in running["beta"]
