@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from lucebox.cli.setup import commands
 from lucebox.errors import LuceboxError
 from support import several
+from support.serving import daemon
 
 
 @pytest.fixture
@@ -61,3 +62,15 @@ def test_configure_remembers_what_profile_chose(host, run):
     host.write_config("chunk = 32\n[benchmark]\nwinner = 'chunk = 32'")
     run("configure", "acme/alpha", "--overwrite")
     assert "chunk 32" in written(host)["host"]["fitted"]
+
+
+def test_a_daemon_gives_each_model_its_own(host, run):
+    host.write_config(
+        "model = 'acme/alpha'\nmax_ctx = 500\n[models.Beta]\nmax_ctx = 300\n"
+        "[models.quick]\nmodel = 'acme/beta'\nmax_ctx = 200"
+    )
+    with daemon("quick") as server:
+        assert server.http.get("/v1/models").json()["data"][0]["id"] == "quick"
+        for model, max_ctx in {"quick": 200, "beta": 300, "alpha": 500}.items():
+            props = server.http.get("/props", params={"model": model}).json()
+            assert props["default_generation_settings"]["n_ctx"] == max_ctx
