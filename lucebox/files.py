@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import BinaryIO
@@ -18,13 +18,20 @@ def bundled(name: str) -> Path:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Makes the folder if need be, and waits for other processes that write in it."""
+def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
+    """Makes the folder if need be, and waits for other processes that write in it.
+
+    Without `wait`, it raises a `BlockingIOError` if there is one.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with suppress(OSError):  # NFS cannot lock a folder
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # NFS cannot lock a folder.
         yield
     finally:
         os.close(descriptor)

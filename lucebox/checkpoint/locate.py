@@ -22,7 +22,7 @@ from lucebox.checkpoint.names import Names, without_hub_address
 from lucebox.checkpoint.stored import StoredModel, stored_models
 from lucebox.errors import CheckpointError
 
-__all__ = ["Location", "downloaded", "installed", "locate", "offline", "spelled_out", "variants"]
+__all__ = ["Location", "downloaded", "installed", "locate"]
 
 REPOSITORY_FILE = re.compile(rf"({REPOSITORY_ID.pattern})/(.+\.(?:gguf|safetensors))")
 
@@ -92,9 +92,12 @@ def _locate(model: str, models: Path, for_draft: bool, others: Path | None) -> L
     if named := _by_name(model, models, for_draft, others):
         return named
     names = Names(_runnable(stored_models(others or models)))
+    advice = names.suggestion(model)
+    if not advice and ollama.LIBRARY_NAME.fullmatch(model):
+        advice = ". A download is named as on Hugging Face, such as unsloth/Qwen3-8B-GGUF:Q4_K_M"
     raise UnknownModelError(
         f"{model} is not a file, a folder or a Hugging Face id (owner/name), "
-        f"and Ollama has not pulled it{names.suggestion(model)}"
+        f"and Ollama has not pulled it{advice}"
     )
 
 

@@ -64,7 +64,7 @@ def towers_of(model: Location, origin: Origin | None = None) -> list[Location]:
     if path.suffix != ".gguf":
         pulled = ollama.find_by_blob(path, name)
         return [Location(pulled.tower() if pulled else path)]
-    root = Path(*path.parts[:2]) if model.is_remote else _root_of(path)
+    root = Path(*path.parts[:2]) if model.is_remote else root_of(path)
     towers = _projectors_in(root, str(path.relative_to(root)), storage)
     if origin and origin.folder != root:
         towers += _projectors_in(origin.folder, origin.name, DISK)
@@ -134,7 +134,7 @@ def _projectors_in(root: Path, model: str, storage: Storage) -> list[Location]:
     return [Location(root / name, None, storage) for name in names]
 
 
-def _root_of(file: Path) -> Path:
+def root_of(file: Path) -> Path:
     """Returns the folder that holds all of a download, in which a model may lie deeper."""
     for folder in file.parents[:2]:
         if (folder / LISTING_FILE).exists() or folder.parent.name == "snapshots":

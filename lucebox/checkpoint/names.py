@@ -16,6 +16,7 @@ LATEST = ":latest"
 HUB_ADDRESS = re.compile(r"(?:https?://)?(?:hf|huggingface)\.co/([^/]+/.+?)/?", re.IGNORECASE)
 FILE_PAGE = re.compile(r"/(?:blob|resolve)/main/([^?]+).*|/tree/main$")
 MAX_SUGGESTIONS = 3
+CLOSE_START = 0.8  # A mistyped start of a name must be at least this similar.
 
 
 class AmbiguousNameError(CheckpointError):
@@ -81,15 +82,23 @@ class Names:
             if is_free and self.matches(name) == [model] and not _is_vague(name, model):
                 return name
         is_taken = model.address.casefold() in reserved
-        return _qualified(model) if is_taken else model.address
+        return qualified(model) if is_taken else model.address
 
-    def suggestion(self, name: str) -> str:
+    def suggestion(self, name: str, id_of: Callable[[StoredModel], str] | None = None) -> str:
         """Returns the end of a sentence that offers the models with similar names, if any."""
-        by_name = {loosely(each): model for model in self.models for each in _names_of(model)}
+        by_name: dict[str, StoredModel] = {}
+        for model in self.models:
+            for each in _names_of(model):
+                by_name.setdefault(loosely(each), model)
         wanted = loosely(name)
         close = [each for each in by_name if wanted in each]
         close += get_close_matches(wanted, by_name)
-        ids = list(dict.fromkeys(self.id_of(by_name[each]) for each in close))
+        starts = get_close_matches(
+            wanted, {each[: len(wanted)] for each in by_name}, cutoff=CLOSE_START
+        )
+        close += [each for each in by_name if each.startswith(tuple(starts))]
+        id_of = id_of or self.id_of
+        ids = list(dict.fromkeys(id_of(by_name[each]) for each in close))
         return f"; did you mean {' or '.join(ids[:MAX_SUGGESTIONS])}?" if ids else ""
 
 
@@ -111,11 +120,11 @@ class _Index:
 
 
 def _names_of(model: StoredModel) -> list[str]:
-    return [model.banner, *model.aliases, model.address, _qualified(model)]
+    return [model.banner, *model.aliases, model.address, qualified(model)]
 
 
-def _qualified(model: StoredModel) -> str:
-    """Only a model whose every other name is taken needs this one."""
+def qualified(model: StoredModel) -> str:
+    """Returns the name that nothing else can take, not even a default model from elsewhere."""
     return f"{model.address}@{model.place}"
 
 

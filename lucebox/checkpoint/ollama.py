@@ -17,6 +17,7 @@ from lucebox.settings import read_environment
 SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
 # These parts of a name may be left out.
 DEFAULT_PARTS = re.compile(r"^registry\.ollama\.ai/|(?<![^/])library/|:latest$", re.IGNORECASE)
+LIBRARY_NAME = re.compile(r"(?!.*\.(gguf|safetensors)$)\w[\w.-]*(:[\w.-]+)?")
 LAYER_TYPE = "application/vnd.ollama.image."
 # This maps the sampling parameters to their names under GGUF's `general.sampling`.
 SAMPLING_KEYS = {

@@ -16,6 +16,7 @@ from lucebox.files import atomic_write, short_hash
 from lucebox.progress import task
 
 CACHE_FORMAT = "1"
+QUANTIZED_FOLDER = "quantized"  # within cache_dir
 
 # Workers convert this many slices each before any is written, so that a slow disk does not let
 # converted rows pile up in memory.
@@ -91,7 +92,7 @@ def through_cache(
     size = len(header) + sum(tensor.nbytes for tensor in matrices)
     # The name follows the checkpoint's path, so that changed weights replace their old entry.
     label = re.sub(r"[^\w.-]", "_", checkpoint.name)[:MAX_LABEL_LENGTH]
-    path = folder / f"{label}-{short_hash((str(checkpoint.path), recipe))}.safetensors"
+    path = folder / f"{label}-{cache_key(checkpoint.path, recipe)}.safetensors"
 
     if not _is_current(path, header, size):
         try:
@@ -107,6 +108,10 @@ def through_cache(
         stored[matrix.name] = location.tensor(matrix.name, matrix.type)
         offset += matrix.nbytes
     return [stored.get(tensor.name, tensor) for tensor in tensors]
+
+
+def cache_key(checkpoint: Path, recipe: str) -> str:
+    return short_hash((str(checkpoint), recipe))
 
 
 def _is_current(path: Path, header: bytes, size: int) -> bool:

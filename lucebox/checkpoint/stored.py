@@ -6,7 +6,7 @@ Only the first keys of a GGUF file are read. What is damaged is listed, and its 
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from enum import StrEnum
-from os.path import realpath
+from os.path import isfile, realpath
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +47,7 @@ class Place(StrEnum):
     MODELS = "models"
     HUB_CACHE = "hub-cache"
     OLLAMA = "ollama"
+    ELSEWHERE = "elsewhere"  # Only a path finds such a model.
 
 
 class StoredModel(NamedTuple):
@@ -69,6 +70,7 @@ def stored_models(
     found = sorted(_in_folder(models, watch), key=lambda model: _is_linked(model.path, models))
     if with_stores:
         found += [*_in_hub_cache(models, watch), *_in_ollama(watch)]
+    found = list(map(_with_valid_names, found))
     firsts: dict[Hashable, StoredModel] = {}
     for index, model in enumerate(found):
         # A second way to the same files must not make their names ambiguous.
@@ -79,7 +81,7 @@ def stored_models(
 
 def stored_at(path: Path) -> StoredModel:
     """Names a model that lies anywhere."""
-    return _by_path(path, path.parent)
+    return _by_path(path, path.parent)._replace(place=Place.ELSEWHERE)
 
 
 def identity_at(location: Location) -> Hashable:
@@ -140,6 +142,7 @@ def _checkpoints_under(root: Path, watch: Watch) -> Iterator[Path]:
     for folder, names in watch.walk(root):
         paths = [folder / name for name in gguf_checkpoints(names)]
         watch.add(*paths)  # A copy that is under way has no header at first.
+        paths = list(filter(isfile, paths))  # Reading a pipe would never end.
         with suppress(OSError):
             if (has_weights(names) or is_lone_head(names)) and not is_module_folder(folder):
                 watch.add(*(folder / name for name in names if name == INDEX_FILE))
@@ -203,6 +206,13 @@ def _tags_of(file: str, folder: Path) -> list[str]:
             if choose_gguf(DISK.names(folder) + listed_names(folder), plain, file) == file:
                 tags.append(plain)
     return tags
+
+
+def _with_valid_names(model: StoredModel) -> StoredModel:
+    """JSON cannot hold a file's name that is not UTF-8."""
+    names = (model.banner, model.address, *model.aliases)
+    banner, address, *aliases = (name.encode(errors="replace").decode() for name in names)
+    return model._replace(banner=banner, address=address, aliases=tuple(aliases))
 
 
 def _is_linked(path: Path, models: Path) -> bool:

@@ -1,10 +1,16 @@
 """Downloads models, and lists those in the models folder."""
 
+import shlex
 from pathlib import Path
 
-from lucebox.checkpoint.locate import Location, installed, spelled_out
+from lucebox.checkpoint import ollama
+from lucebox.checkpoint.locate import Location, UnknownModelError, installed, spelled_out
+from lucebox.errors import LuceboxError
 from lucebox.host.catalogue import draft_model_for
+from lucebox.inventory.tables import Tables, with_own_table
 from lucebox.loader.fetch import fetch
+from lucebox.loader.find import find_model, model_for
+from lucebox.models.pooling import is_pooling_model
 from lucebox.settings import Settings
 
 
@@ -14,6 +20,38 @@ def download(settings: Settings) -> list[Path]:
         draft = draft_model_for(spelled_out(settings.model, settings.models))
         settings = settings.model_copy(update={"draft": draft})
     return fetch(settings)
+
+
+def pull_model(settings: Settings) -> str:
+    """Downloads the model, and returns a sentence that says how to use it."""
+    own = with_own_table(settings)
+    if ollama.LIBRARY_NAME.fullmatch(model_for(own)):
+        _require_on_disk(model_for(own), own)
+    download(own)
+    name = _listed_name(own)
+    command = "serve" if is_pooling_model(*find_model(own)) else "run"
+    return f"{name} is ready: name it in a request, or try `lucebox {command} {shlex.quote(name)}`"
+
+
+def _require_on_disk(name: str, settings: Settings) -> None:
+    try:
+        find_model(settings)
+    except UnknownModelError:
+        suggestion = Tables(settings).names.suggestion(name)
+        raise LuceboxError(
+            "lucebox does not pull from Ollama's library. Give a Hugging Face id, such as "
+            f"owner/name-GGUF:Q4_K_M, or run `ollama pull {name}`, after which lucebox serves that "
+            f"model in place. No model here is named {name}{suggestion}"
+        ) from None
+
+
+def _listed_name(settings: Settings) -> str:
+    tables = Tables(settings)
+    if settings.provenance.table in tables.definitions:
+        return str(settings.provenance.table)
+    identity = tables.identity_of(model_for(settings))
+    stored = next((each for each in tables.names.models if each.identity == identity), None)
+    return tables.names.id_of(stored, taken=tables.definitions) if stored else model_for(settings)
 
 
 def downloaded_sizes(folder: Path) -> dict[str, int]:

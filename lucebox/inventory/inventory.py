@@ -29,7 +29,8 @@ class Inventory:
         if name == self.default.name:
             return self.default
         if not self.default.settings.on_demand:
-            return self.default if loosely(name) == loosely(self.default.name) else None
+            own_names = (self.default.name, self.default.settings.model or "")
+            return self.default if loosely(name) in map(loosely, own_names) else None
         return self._current_roster().find(name) if name else None
 
     def entries(self) -> list[Entry]:

@@ -10,9 +10,13 @@ FORMAT = 1
 NOTES_FOLDER = "towers"  # within cache_dir
 
 
+def note_path(origin: Origin, cache_dir: Path) -> Path:
+    return cache_dir / NOTES_FOLDER / f"download-{short_hash(origin)}.json"
+
+
 class TowerNote:
     def __init__(self, origin: Origin, cache_dir: Path) -> None:
-        self._path = cache_dir / NOTES_FOLDER / f"download-{short_hash(origin)}.json"
+        self._path = note_path(origin, cache_dir)
         fields = load_finding(self._path, FORMAT)
         retry_at = fields.get("retry_at")
         self.file = str(fields.get("file", ""))  # the name of a tower that the hub has

@@ -1,6 +1,7 @@
 """Which models exist, and the names that find them in a request and on the command line."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -104,8 +105,10 @@ def test_only_whole_models_count_and_links_are_followed(disk, tiny_model, gguf):
     links |= {"a/loop": "..", "self": "self", "dangling.gguf": "gone"}
     for name, target in links.items():
         (models / name).symlink_to(target)
+    os.mkfifo(models / "pipe.gguf")
+    put(tiny_model, models / os.fsdecode(b"caf\xe9"))
     inventory = inventory_of(tiny_model)
-    assert ids(inventory) == ["tiny", "bert-dense", "linked", "Tiny Model"]
+    assert ids(inventory) == ["tiny", "bert-dense", "caf?", "linked", "Tiny Model"]
     assert inventory.find("same").name == "bert-dense"
 
 
@@ -193,5 +196,9 @@ def test_a_name_serves_for_a_drafter_and_keeps_its_tower(full, tiny_model, tmp_p
 def test_a_path_beats_a_name_and_a_typo_gets_a_suggestion(full, tiny_model, monkeypatch):
     with pytest.raises(CheckpointError, match=r"did you mean alpha\?"):
         locate("alhpa", full.models)
+    with pytest.raises(CheckpointError, match="did you mean tiny-Q"):
+        locate("tinu-q", full.models)
+    with pytest.raises(CheckpointError, match="named as on Hugging Face"):
+        locate("mistral:7b", full.models)
     monkeypatch.chdir(put(tiny_model, full.root / "here/alpha").parent)
     assert locate("alpha", full.models).path == full.root / "here/alpha"
