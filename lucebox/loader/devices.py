@@ -24,7 +24,7 @@ from lucebox.loader.hardware import (
 )
 from lucebox.loader.last_split import read_last_split
 from lucebox.loader.plan import ContextTooBigError, MemoryPlan, TooBigError
-from lucebox.loader.pools import trimmed
+from lucebox.loader.pools import is_as_good, trimmed
 from lucebox.loader.sharing import Sharing
 from lucebox.models import ModelGraph
 from lucebox.settings import Settings, read_environment
@@ -101,7 +101,7 @@ class Devices:
         budget = self._settings.prefix_cache_budget
         return self.sharing.plan(
             lambda extra: trimmed(fit_to(hardware.plus(extra)), context, budget),
-            MemoryPlan.is_as_good_as,
+            is_as_good,
         )
 
     def _hardware(self) -> Hardware:

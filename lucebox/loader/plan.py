@@ -154,15 +154,6 @@ class MemoryPlan:
             footprint.weights + footprint.fixed + self.expert_cache + footprint.pool_for(tokens, 1)
         )
 
-    def is_as_good_as(self, other: "MemoryPlan") -> bool:
-        """Tells whether it gives the same bits and context, though perhaps on another GPU."""
-        return (
-            (self.quant, self.limits.kv_types) == (other.quant, other.limits.kv_types)
-            and self.layers_by_device.get(CPU) == other.layers_by_device.get(CPU)
-            and self.spread <= other.spread
-            and self.limits.context >= other.limits.context
-        )
-
     def require_context(self, settings: Settings) -> None:
         """A context that the user asked for must be reached. One from `configure` may shrink."""
         context = self.limits.context

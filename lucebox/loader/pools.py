@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lucebox.engine import PAGE_TOKENS, Limits, pages_for
 from lucebox.loader.footprint import Footprint
+from lucebox.loader.hardware import CPU
 from lucebox.loader.plan import MIN_CONTEXT, USEFUL_CONTEXT, MemoryPlan, Part
 
 MAX_SEQUENCES = 64  # that generate at once; further requests wait
@@ -27,6 +28,7 @@ LEAN_MAX_SLOTS = 12
 LEAN_MAX_CONTEXTS = 2
 LEAN_MAX_CONTEXT = 131072  # unless the user asks for more
 CONTEXT_STEP = 4096
+KEPT_EXPERT_SHARE = 0.9  # Other models must leave this much of an expert cache.
 
 # By default the prefix cache gets a share of the pages and slots, but at least one conversation
 # of full length with its state checkpoints, and the side requests between its turns.
@@ -140,6 +142,18 @@ def trimmed(plan: MemoryPlan, context: int, requested_budget: int | None) -> Mem
         limits = replace(limits, pages=min(limits.pages, pages), slots=slots)
     budget = prefix_budget(plan.footprint, limits, requested_budget)
     return replace(plan, limits=limits, prefix_budget=budget)
+
+
+def is_as_good(plan: MemoryPlan, alone: MemoryPlan) -> bool:
+    """Tells whether it gives the same bits and context about as fast, perhaps on another GPU."""
+    return (
+        (plan.quant, plan.limits.kv_types) == (alone.quant, alone.limits.kv_types)
+        and plan.layers_by_device.get(CPU) == alone.layers_by_device.get(CPU)
+        and plan.spread <= alone.spread
+        and plan.limits.context >= alone.limits.context
+        and plan.limits.slots >= min(AGENT_SLOTS, alone.limits.slots)
+        and plan.expert_cache >= alone.expert_cache * KEPT_EXPERT_SHARE
+    )
 
 
 def shrunk(plan: MemoryPlan, short_gpu: str | None = None) -> MemoryPlan | None:

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
 MB = 1e6
 SWITCHES = 200
 CLIENTS = 4
+POOL_SLACK = 12  # Pools of threads and connections fill as they are needed. A leak would be 150.
 MAX_GROWTH = 20 * MB  # from the end of the first quarter of the switches to the end of the last
 IMAGE = f"data:image/png;base64,{base64.b64encode(vision.image_file(64, 48)).decode()}"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -214,5 +215,4 @@ def test_random_switches_under_load(folders, cast):
         assert "Traceback" not in server.log()
     first, last = usages[0], usages[-1]
     assert last.rss - first.rss < MAX_GROWTH and last.processes == first.processes
-    # The pools of threads and of connections may still be filling.
-    assert last.threads <= first.threads + CLIENTS and last.files <= first.files + CLIENTS
+    assert last.threads <= first.threads + POOL_SLACK and last.files <= first.files + POOL_SLACK

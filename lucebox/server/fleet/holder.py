@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import logging
 import math
 import threading
 import time
@@ -19,6 +20,8 @@ WAITING = Progress("waiting", "Waiting for another model to finish its requests"
 
 Status = Literal["loaded", "loading", "unloaded"]
 Waiter = asyncio.Future[ServedModel]
+
+log = logging.getLogger(__name__)
 
 
 class ModelHolder:
@@ -136,6 +139,8 @@ class ModelHolder:
 
     def fail(self, error: RequestError) -> None:
         """Gives up the load. Only a further request brings another try."""
+        if not self.waiters:  # Otherwise the access log shows it.
+            log.warning("%s", error)
         self.has_given_way = False
         self.refuse_waiters(error)
 
