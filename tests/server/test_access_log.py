@@ -110,5 +110,5 @@ def test_the_page_is_open_and_may_load_nothing(tiny_model):
     with scripted(tiny_model, api_key="k") as server:
         page = server.http.get("/")
         assert page.headers["content-security-policy"].startswith("default-src 'none'")
-        assert "async function poll" in page.text and not re.search(r"https?:|src=", page.text)
+        assert "<title>lucebox" in page.text and not re.search(r"https?:", page.text)
         assert server.http.get("/metrics").status_code == 401

@@ -34,7 +34,7 @@ def test_the_daemon_reports_progress_and_then_serves_on_the_same_connection(host
         assert str(host.folder) not in health.text
         live = server.http.get("/health/live")
         assert (live.status_code, live.json()["status"]) == (200, "loading")
-        assert "async function poll" in server.http.get("/").text
+        assert "<title>lucebox" in server.http.get("/").text
         assert "/health" in server.get("/openapi.json")["paths"]
 
         with ThreadPoolExecutor(8) as clients:

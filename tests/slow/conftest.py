@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from support.host import use_hub_cache
+from support.page_fixtures import blank_page, driver, page, proxy  # noqa: F401
 from support.vendors import FOLDER
 
 TOOLS = FOLDER.parent / "tools"

@@ -75,6 +75,7 @@ from lucebox.server.introspection.openapi_operations import (
 )
 from lucebox.server.introspection.pooling import PoolingProps
 from lucebox.server.introspection.props_response import Props
+from lucebox.server.page.markdown import MarkdownRequest, ParsedMarkdown
 
 REQUEST_TYPES = (
     CompletionRequest,
@@ -87,6 +88,7 @@ REQUEST_TYPES = (
     TokenizeRequest,
     DetokenizeRequest,
     TemplateRequest,
+    MarkdownRequest,
     OllamaChatRequest,
     OllamaGenerateRequest,
     OllamaEmbedRequest,
@@ -119,6 +121,9 @@ def _paths() -> Json:
     response_id = parameter("id", "path")
     return {
         "/": get("A chat, and the live status", str, "text/html", security=[]),
+        "/page/markdown": post(
+            "Parses a reply for the page at /", MarkdownRequest, ParsedMarkdown, OpenAIError
+        ),
         "/api/hello": get("Answers Claude Code's probe", Hello),
         "/health": get("Readiness: 200 only while requests should come", Health, security=[]),
         "/health/live": get("Liveness: 200 unless something has failed", Health, security=[]),

@@ -1,0 +1,116 @@
+// The draft, its images, the system prompt, and the buttons that send and stop.
+//
+// Send and Stop are two buttons in two places, so that no late or second click hits the other.
+
+import { changed, onChange } from "./changes.js";
+import { $, hasTouchScreen, sendOnEnter, setText, setValue } from "./dom.js";
+import { readImage, showImages } from "./images.js";
+import { current } from "./library.js";
+import { dismiss, notify } from "./notices.js";
+import { blindModel, obstacle } from "./picker.js";
+import { generate } from "./reply.js";
+import { scrollToEnd } from "./scrolling.js";
+
+const PREVIEW_CHARACTERS = 200;
+
+let imagesBeingRead = 0;
+
+const hasDraft = ({ fields }) => Boolean(fields.text.trim() || fields.images.length);
+const canSend = () => hasDraft(current) && !current.running && !imagesBeingRead;
+
+function refusesImages() {
+  const name = blindModel(current);
+  if (name) notify("action", `${name} cannot see images. Choose a model that has vision.`);
+  return Boolean(name);
+}
+
+function send(event) {
+  event.preventDefault();
+  if (!canSend() || event.repeat) return;
+  if (obstacle(current)) {
+    if ($("model-note").hidden) notify("action", obstacle(current));
+    return;
+  }
+  if (current.fields.images.length && refusesImages()) return;
+  dismiss("action");
+  current.askDraft();
+  generate(current);
+  scrollToEnd();
+  if (!hasTouchScreen()) $("text").focus();
+}
+
+function stop() {
+  current.running?.abort();
+  restoreFocus();
+}
+
+/** This follows a button that hides itself. In a draft, a second Enter would send that. */
+export function restoreFocus() {
+  $(hasDraft(current) || hasTouchScreen() ? "log" : "text").focus({ preventScroll: true });
+}
+
+async function attach(files) {
+  if (!files.length || refusesImages()) return;
+  const conversation = current; // The user may open another one meanwhile.
+  const unread = [];
+  dismiss("action");
+  imagesBeingRead++;
+  changed();
+  for (const file of files) {
+    const image = await conversation.waitFor(readImage(file)).catch(() => null);
+    if (image) conversation.set("images", [...conversation.fields.images, image]);
+    else unread.push(file.name);
+  }
+  imagesBeingRead--;
+  changed();
+  if (unread.length) {
+    notify("action", `Cannot read ${unread.join(", ")} as an image. Use PNG, JPEG, WebP or GIF.`);
+  }
+}
+
+function paste(event) {
+  const { files, types } = event.clipboardData;
+  // An office program offers a picture of the text that was copied, beside that text.
+  const isText = types.includes("text/plain") && types.includes("text/html");
+  if (!files.length || isText) return;
+  event.preventDefault();
+  attach([...files]);
+}
+
+function dragOrDrop(event) {
+  if (!event.dataTransfer.types.includes("Files")) return;
+  event.preventDefault(); // The browser would leave the page to show the file.
+  if (event.type === "drop") attach([...event.dataTransfer.files]);
+}
+
+function render() {
+  const { text, images, system } = current.fields;
+  setValue($("text"), text);
+  setValue($("system"), system);
+  setText($("system-preview"), system.trim().slice(0, PREVIEW_CHARACTERS) || "none");
+  showImages($("attachments"), images, (rest) => current.set("images", rest));
+  // Send stays in the order of tabs, or Tab and then Enter would reach Stop.
+  $("send").ariaDisabled = String(!canSend() || Boolean(obstacle(current)));
+  $("stop").hidden = !current.running;
+}
+
+export function start() {
+  $("composer").onsubmit = send;
+  sendOnEnter($("text"), send);
+  $("text").oninput = () => current.set("text", $("text").value);
+  $("system").oninput = () => current.set("system", $("system").value);
+  $("system-fold").ontoggle = changed;
+  $("stop").onclick = stop;
+  $("attach").onclick = () => refusesImages() || $("files").click();
+  $("files").onchange = () => {
+    attach([...$("files").files]);
+    $("files").value = "";
+  };
+  document.addEventListener("paste", paste);
+  document.addEventListener("dragover", dragOrDrop);
+  document.addEventListener("drop", dragOrDrop);
+  addEventListener("resize", changed);
+  onChange(render);
+  $("text").disabled = false;
+  if (!hasTouchScreen()) $("text").focus();
+}
