@@ -79,8 +79,9 @@ def _locate(model: str, models: Path, for_draft: bool, others: Path | None) -> L
     try:
         found = _on_disk(model, models, for_draft)
     except CheckpointError:
-        # The folder of an owner, for one, may have a model's name.
-        if named := _by_name(model, models, for_draft, others):
+        # The folder of an owner in `models` may have a model's name, but a user's path is meant.
+        is_path = Path(split_tag(model)[0]).expanduser().exists()
+        if not is_path and (named := _by_name(model, models, for_draft, others)):
             return named
         raise
     if isinstance(found, Location):

@@ -202,3 +202,6 @@ def test_a_path_beats_a_name_and_a_typo_gets_a_suggestion(full, tiny_model, monk
         locate("mistral:7b", full.models)
     monkeypatch.chdir(put(tiny_model, full.root / "here/alpha").parent)
     assert locate("alpha", full.models).path == full.root / "here/alpha"
+    (full.root / "here/cached").mkdir()
+    with pytest.raises(CheckpointError, match="holds no model"):
+        locate("cached", full.models)
