@@ -73,7 +73,7 @@ class PassesArguments(TyperCommand):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.context_settings |= {"ignore_unknown_options": True, "help_option_names": ["--help"]}
+        self.context_settings.update(ignore_unknown_options=True, help_option_names=["--help"])
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta["typed"] = list(args)

@@ -22,7 +22,6 @@ HOST_COMMANDS = {
     "disable": "Do not start the service at boot.",
     "logs": "Show the service's log. Extra arguments, such as -f, go to journalctl.",
     "build": "Build the Docker image. Extra arguments go to docker build.",
-    "pull": "Pull the Docker image from the registry that `image` names.",
     "print-run": "Print the docker run line that serve would use.",
 }
 TAKE_EXTRA_ARGS = ("logs", "build", "print-run")

@@ -71,10 +71,6 @@ def probe_all(
     return [first, *(other for other in others if other.server.url != first.server.url)]
 
 
-def running_servers(settings: Settings) -> list[ServerApi]:
-    return [each.server for each in probe_all(settings) if each.is_running]
-
-
 def lasting_server(probes: list[Probe]) -> ServerApi | None:
     """Returns the first that runs. A temporary one could end in the middle of a reply."""
     return next((each.server for each in probes if each.is_running and not each.is_temporary), None)

@@ -58,7 +58,7 @@ class ServerReport(NamedTuple):
 
 def model_rows(reports: list[ServerReport]) -> list[tuple[str, ...]]:
     """A column names the server only if there are several."""
-    rows = [(*HEADINGS, "SERVER")]
+    rows: list[tuple[str, ...]] = [(*HEADINGS, "SERVER")]
     for report in reports:
         rows += [(*_row(model), report.probe.server.url) for model in report.models]
     return rows if len(reports) > 1 else [row[:-1] for row in rows]

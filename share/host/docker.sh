@@ -132,7 +132,7 @@ run_cli_in_image() {
     pass_variables host
     if [[ -t 0 && -t 1 ]]; then
         run+=(--interactive --tty)
-    elif [[ ${1:-} == chat || ${1:-} == run ]]; then
+    elif [[ ! -t 0 && (${1:-} == chat || ${1:-} == run) ]]; then
         run+=(--interactive) # They read what is piped in.
     fi
     exec "${run[@]}" --network host --no-healthcheck "$image" lucebox ${argv[@]+"${argv[@]}"}

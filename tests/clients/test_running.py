@@ -2,12 +2,15 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psutil
 import pytest
 
 from lucebox.clients.records import live_records
+from lucebox.progress import task
+from lucebox.server.fleet import loading
 from support import several
 from support.commands import (
     configured_server,
@@ -50,6 +53,28 @@ def test_run_loads_a_model_which_ps_lists_and_stop_unloads(fleet):
         ("beta", False),
     ]
     assert output("status") == f"The server is running at {fleet.url}, with alpha, beta\n"
+
+
+def test_ps_shows_a_load_and_stop_lets_its_request_end(fleet, monkeypatch):
+    resumed = threading.Event()
+    load_served = loading.load_served
+
+    def stalled_load(*args):
+        with task("reading", "Reading", total=4, done=1):
+            resumed.wait()
+        return load_served(*args)
+
+    monkeypatch.setattr(loading, "load_served", stalled_load)
+    with ThreadPoolExecutor() as clients:
+        try:
+            reply = clients.submit(fleet.chat, model="beta")
+            wait_until(lambda: output("ps").endswith("Reading: 25%\n"))
+            assert output("status").endswith("with alpha, beta (loading)\n")
+            assert "beta is busy" in output("stop", "beta")
+        finally:
+            resumed.set()
+        assert reply.result()["model"] == "beta"
+    wait_until(lambda: several.loaded(fleet) == {"alpha"})
 
 
 def test_an_unknown_name_never_means_the_default(fleet):

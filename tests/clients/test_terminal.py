@@ -4,7 +4,7 @@ import re
 import signal
 
 from support import several
-from support.commands import in_terminal
+from support.commands import configured_server, in_terminal
 from support.serving import wait_until
 
 UP = "\x1b[A"
@@ -45,12 +45,11 @@ def test_a_chat_in_a_terminal(server):
         assert chat.process.wait(30) == 0
 
 
-def test_another_model_takes_over_the_conversation(host, caplog):
+def test_another_model_takes_over_the_conversation(host, caplog, monkeypatch):
     caplog.set_level("INFO")
-    models = several.write_models(host.models, ["alpha", "beta", "embedder"])
     with (
-        several.serving(models, "embedder", default_max_tokens=2) as server,
-        in_terminal("chat", "--model", "alpha", "--url", server.url) as chat,
+        configured_server(host, monkeypatch, "embedder") as server,
+        in_terminal("chat", "--model", "alpha") as chat,
     ):
         chat.type("")
         chat.type("word " * 100 + "\n")

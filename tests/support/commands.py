@@ -74,8 +74,10 @@ def nothing_configured(monkeypatch):
 
 
 @contextmanager
-def configured_server(host, monkeypatch):
-    with several.serving(several.write_models(host.models)) as server:
+def configured_server(host, monkeypatch, default="alpha"):
+    short = "[models.{}]\ndefault_max_tokens = 3\n"
+    host.write_config("".join(map(short.format, ["alpha", "beta", "gamma"])))
+    with several.serving(several.write_models(host.models), default) as server:
         monkeypatch.setenv("LUCEBOX_PORT", server.url.rpartition(":")[2])
         yield server
 
