@@ -6,6 +6,7 @@ import shutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from lucebox.errors import EngineError
 from support import several
 from support.retrieving import refusal, scores_of, vectors_of
 from support.serving import CHAT, user
@@ -96,6 +97,18 @@ def test_counters_outlast_their_model(server):
     after = counters()
     assert "beta" not in loaded(server)
     assert before and all(after[name] >= value for name, value in before.items())
+
+
+def test_a_crashed_engine_fails_only_its_own_request(server):
+    def fail(*_):
+        raise EngineError("the device has failed")
+
+    wanted = bits_of(server, "beta")
+    crashing = server.fleet.find("beta").model
+    crashing.instance.scheduler._prefill_batch = fail
+    assert server.http.post(CHAT, json=CHATTING | {"model": "beta"}).is_server_error
+    assert crashing.stopped.exception(60)
+    assert server.get("/health") == {"status": "ok"} and bits_of(server, "beta") == wanted
 
 
 def test_a_damaged_model_fails_alone_and_loads_once_it_is_mended(tmp_path):

@@ -172,8 +172,7 @@ class Fleet:
         if holder.seconds_left > 0:
             self._advance(holder)
         else:
-            reason = "its engine has stopped" if holder.crash else "its keep-alive has ended"
-            await self._room.unload_if_idle(holder, reason)
+            await self._room.unload_if_idle(holder, _why_expired(holder))
 
     def _bring_default_back(self) -> None:
         """If there is still no room for it, the next model that goes brings another try."""
@@ -215,3 +214,9 @@ class Fleet:
     def _notify(self) -> None:
         self._changed.set()
         self._changed.clear()
+
+
+def _why_expired(holder: ModelHolder) -> str:
+    if holder.crash:
+        return "its engine has stopped"
+    return "a client asked for that" if holder.asked_keep_alive == 0 else "its keep-alive has ended"
