@@ -52,6 +52,11 @@ def muted_warnings() -> Iterator[None]:
         _is_muted.reset(token)
 
 
+def printable(text: str) -> str:
+    """A server or a file must not be able to send escape sequences to the terminal."""
+    return "".join(filter(str.isprintable, " ".join(text.split())))
+
+
 @contextmanager
 def progress_bar(
     description: str, total: int | None, done: int = 0

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from lucebox.bench.waiting import printable, wait_for_load
+from lucebox.bench.waiting import wait_for_load
+from lucebox.console import printable
 from lucebox.errors import LuceboxError
 from lucebox.settings import Settings
 

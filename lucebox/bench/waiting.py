@@ -8,7 +8,7 @@ from typing import Literal
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from lucebox.console import console, progress_bar
+from lucebox.console import console, printable, progress_bar
 from lucebox.errors import LuceboxError
 from lucebox.progress import Progress
 
@@ -19,11 +19,6 @@ HEALTH_TIMEOUT_SECONDS = 60  # A daemon answers /health at once, whatever else i
 class HealthResponse(BaseModel):
     status: Literal["ok", "loading", "stopping", "failed"]
     progress: Progress | None = None
-
-
-def printable(text: str) -> str:
-    """A server must not be able to send escape sequences to the terminal."""
-    return "".join(filter(str.isprintable, " ".join(text.split())))
 
 
 def wait_for_load(http: httpx.Client, url: str) -> None:

@@ -4,8 +4,8 @@ import time
 
 from rich.filesize import decimal
 
-from lucebox.bench.waiting import printable
 from lucebox.cli.output import print_rows
+from lucebox.console import printable
 from lucebox.inventory.description import Ability
 from lucebox.inventory.rows import Row
 

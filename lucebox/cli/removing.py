@@ -6,7 +6,8 @@ from lucebox.bench.connection import ServerApi, ServerError
 from lucebox.checkpoint.names import qualified
 from lucebox.checkpoint.stored import Place
 from lucebox.clients.discovery import probe_all
-from lucebox.clients.served_models import find_model, unload
+from lucebox.clients.loading import unload
+from lucebox.clients.served_models import find_model
 from lucebox.console import warn
 from lucebox.inventory.holding_names import holding_named
 from lucebox.inventory.holdings import Holding, holdings

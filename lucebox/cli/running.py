@@ -47,7 +47,7 @@ def stop(
         exec_host_command(["stop"])
 
     from lucebox.clients.discovery import probe_all, require_running
-    from lucebox.clients.served_models import unload_from
+    from lucebox.clients.loading import unload_from
 
     probes = require_running(probe_all(load_settings(), url, api_key))
     for line in unload_from([probe.server for probe in probes], model):

@@ -5,8 +5,9 @@ import sys
 from dataclasses import dataclass, field
 
 from lucebox.bench.connection import Json, ServerApi
+from lucebox.clients.loading import load
 from lucebox.clients.reply import Reply
-from lucebox.clients.served_models import ListedModel, load, require_chat, require_model
+from lucebox.clients.served_models import ListedModel, require_chat, require_model
 from lucebox.errors import LuceboxError
 
 

@@ -4,7 +4,8 @@ import httpx
 
 from lucebox.bench.connection import Connection, ServerApi, ServerError
 from lucebox.clients.discovery import choose_server, lasting_server, probe_all
-from lucebox.clients.served_models import ListedModel, list_models, load, require_chat
+from lucebox.clients.loading import load
+from lucebox.clients.served_models import ListedModel, list_models, require_chat
 from lucebox.errors import LuceboxError
 from lucebox.settings import Settings
 

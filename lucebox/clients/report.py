@@ -6,9 +6,9 @@ from typing import NamedTuple
 import httpx
 
 from lucebox.bench.connection import Json, ServerError
-from lucebox.bench.waiting import printable
 from lucebox.clients.discovery import Probe, State
 from lucebox.clients.served_models import ListedModel, list_models
+from lucebox.console import printable
 
 HEADINGS = ("NAME", "MEMORY", "DEVICE", "CONTEXT", "REQUESTS", "UNLOADS")
 SECONDS_IN = {"d": 86400, "h": 3600, "min": 60}

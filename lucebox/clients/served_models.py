@@ -1,16 +1,13 @@
-"""Lists, finds, loads and unloads the models of a running server."""
+"""Lists and finds the models of a running server."""
 
-from concurrent.futures import wait
 from difflib import get_close_matches
 from urllib.parse import quote
 
 import httpx
 from pydantic import BaseModel
 
-from lucebox.background import in_background
 from lucebox.bench.connection import ServerApi, ServerError
-from lucebox.bench.waiting import POLL_SECONDS, printable, show_load
-from lucebox.console import warn
+from lucebox.console import printable
 from lucebox.errors import LuceboxError
 from lucebox.inventory.description import Ability
 from lucebox.progress import Progress
@@ -61,8 +58,9 @@ def find_model(server: ServerApi, name: str) -> ListedModel | None:
     models = list_models(server)
     if listed := next((model for model in models if model.id == name), None):
         return listed
-    has_other_names = any(isinstance(model.status, str) for model in models)
-    return _get_model(server, name) if has_other_names and name.strip(". ") else None
+    is_lucebox = any(isinstance(model.status, str) for model in models)
+    fits_in_url = bool(name.strip(". "))  # "." and ".." would name another route.
+    return get_model(server, name) if is_lucebox and fits_in_url else None
 
 
 def require_model(server: ServerApi, name: str | None) -> ListedModel:
@@ -100,55 +98,8 @@ def require_chat(server: ServerApi, model: ListedModel) -> None:
     raise LuceboxError(f"{model.name} is {model.kind_name} model, which does not chat: {remedy}")
 
 
-def load(server: ServerApi, model: ListedModel) -> None:
-    """Shows the progress, unless the load is over at once."""
-    if model.status not in ("unloaded", "loading"):
-        return
-    loading = in_background(lambda: server.get("/props", model=model.id), "loading")
-
-    def poll() -> Progress | None:
-        while not wait([loading], POLL_SECONDS).done:
-            latest = _get_model(server, model.id)
-            if latest and latest.progress:
-                return latest.progress
-        return None
-
-    show_load(poll(), poll)
-    loading.result()
-
-
-def unload(server: ServerApi, model: ListedModel) -> None:
-    """A busy model is unloaded once its requests have ended."""
-    server.post("/api/generate", {"model": model.id, "keep_alive": 0, "stream": False})
-
-
-def unload_from(servers: list[ServerApi], name: str) -> list[str]:
-    """Unloads the model wherever it is loaded, and says what has become of it."""
-    found: dict[ServerApi, ListedModel] = {}
-    refusals: list[LuceboxError] = []
-    for server in servers:
-        try:
-            if model := find_model(server, name):
-                found[server] = model
-        except ServerError as error:
-            refusals.append(error)
-    if not found:
-        raise refusals[0] if refusals else unknown_model_error(servers[0], name)
-    for refusal in refusals:
-        warn(str(refusal))
-    lines = [_unload_and_tell(*each) for each in found.items() if each[1].status != "unloaded"]
-    return lines or [f"{name} is not loaded"]
-
-
-def _unload_and_tell(server: ServerApi, model: ListedModel) -> str:
-    unload(server, model)
-    latest = _get_model(server, model.id)
-    if latest and latest.status != "unloaded":
-        return f"{model.name} is busy, and is unloaded once its requests have ended"
-    return f"Unloaded {model.name} from {server.url}"
-
-
-def _get_model(server: ServerApi, name: str) -> ListedModel | None:
+def get_model(server: ServerApi, name: str) -> ListedModel | None:
+    """Asks a lucebox, which knows each model by several names."""
     try:
         with server.translate_errors():
             path = f"/v1/models/{quote(name, safe='', errors='replace')}"

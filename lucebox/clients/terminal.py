@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from lucebox.bench.connection import ServerApi
 from lucebox.clients.chat import Chat
-from lucebox.clients.served_models import ListedModel, list_models, load, require_chat
+from lucebox.clients.loading import load
+from lucebox.clients.served_models import ListedModel, list_models, require_chat
 from lucebox.console import console
 from lucebox.errors import LuceboxError
 
