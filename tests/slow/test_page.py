@@ -45,9 +45,7 @@ See [this][ref] and https://example.invalid/a_(b).
 never closed"""
 
 
-def test_a_chat_straight_from_the_daemon_sends_no_key_and_loads_nothing_else(
-    blank_page, tiny_model
-):
+def test_a_chat_straight_from_the_daemon_loads_nothing_else(blank_page, tiny_model):
     page = blank_page
     with scripted(tiny_model) as server:
         page.open(server.url)

@@ -145,7 +145,7 @@ def test_the_page_shows_the_first_load_and_keeps_what_was_typed(blank_page, host
         page.expect("#model-note", "still loading")
         server.resume()
         page.expect("#state", "ready")
-        assert not page.visible("#loading, .notice") and page.texts("#text") == ["early"]
+        assert page.texts("#loading, .notice") == [] and page.texts("#text") == ["early"]
         page.ask("")
         page.expect(".usage", "tokens/s")
         polls = ("/health", "/metrics", "/v1/models", "/page/")

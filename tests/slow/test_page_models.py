@@ -8,6 +8,7 @@ import shutil
 import pytest
 from PIL import Image
 
+from lucebox.errors import CheckpointError
 from support import several, vision
 from support.page_proxy import CHAT
 from support.serving import wait_until
@@ -85,12 +86,14 @@ def test_a_model_that_has_vanished_is_not_replaced_by_the_default(page, proxy, f
     assert [body["model"] for body in proxy.bodies()] == ["alpha"]
 
 
-def test_a_failed_load_is_explained_and_another_model_answers(page, folder):
-    (folder / several.OWNER / "beta/tokenizer.json").write_text("{}")
+def test_a_failed_load_is_explained_and_another_model_answers(page, monkeypatch):
+    def fail(*_):
+        raise CheckpointError("a shard is cut short")
+
+    monkeypatch.setattr("lucebox.server.fleet.loading.load_served", fail)
     page.choose("#model", "beta")
     page.ask("one")
-    page.expect(".outcome", "beta cannot be loaded")
-    page.expect(".outcome", "Choose another model")
+    page.expect(".outcome", "beta cannot be loaded: a shard is cut short. Choose another model")
     page.choose("#model", "alpha")
     page.click(".retry")
     page.expect(".usage", "alpha")

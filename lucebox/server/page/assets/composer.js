@@ -16,7 +16,11 @@ const PREVIEW_CHARACTERS = 200;
 let imagesBeingRead = 0;
 
 const hasDraft = ({ fields }) => Boolean(fields.text.trim() || fields.images.length);
-const canSend = () => hasDraft(current) && !current.running && !imagesBeingRead;
+
+/** picker.js shows an obstacle for as long as it lasts. */
+function canSend() {
+  return hasDraft(current) && !current.running && !imagesBeingRead && !obstacle(current);
+}
 
 function refusesImages() {
   const name = blindModel(current);
@@ -27,10 +31,6 @@ function refusesImages() {
 function send(event) {
   event.preventDefault();
   if (!canSend() || event.repeat) return;
-  if (obstacle(current)) {
-    if ($("model-note").hidden) notify("action", obstacle(current));
-    return;
-  }
   if (current.fields.images.length && refusesImages()) return;
   dismiss("action");
   current.askDraft();
@@ -90,7 +90,7 @@ function render() {
   setText($("system-preview"), system.trim().slice(0, PREVIEW_CHARACTERS) || "none");
   showImages($("attachments"), images, (rest) => current.set("images", rest));
   // Send stays in the order of tabs, or Tab and then Enter would reach Stop.
-  $("send").ariaDisabled = String(!canSend() || Boolean(obstacle(current)));
+  $("send").ariaDisabled = String(!canSend());
   $("stop").hidden = !current.running;
 }
 

@@ -28,7 +28,10 @@ async function open() {
   request.onupgradeneeded = () => STORES.forEach((name) => request.result.createObjectStore(name));
   const database = await resultOf(request);
   database.onclose = () => (opening = null); // The user has cleared the site's data.
-  database.onversionchange = () => database.close();
+  database.onversionchange = () => {
+    database.close();
+    opening = null;
+  };
   return database;
 }
 

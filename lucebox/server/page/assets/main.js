@@ -19,8 +19,8 @@ function ignoreSecondClick(event) {
 }
 
 document.addEventListener("click", ignoreSecondClick, { capture: true });
-$("unstarted").remove();
 await library.start();
+$("unstarted").remove();
 for (const view of [sidebar, picker, status, turns, scrolling, composer]) view.start();
 server.start(() => library.current.fields.model);
 changed();

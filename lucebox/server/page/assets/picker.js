@@ -74,7 +74,6 @@ function showProgress(model) {
 
 function note() {
   if (server.state === "loading") return current.fields.text && obstacle(current);
-  if (server.state !== "ready") return "";
   const blind = blindModel(current);
   if (blind && current.turns.some(({ images }) => images?.length)) {
     return `${blind} cannot see images, so it gets only the text of this conversation.`;

@@ -30,7 +30,7 @@ export const cutOff = () =>
   new Problem("The connection broke before the reply ended. Check the server, then retry.");
 
 export const vanished = (name) =>
-  new Problem(`${name} is no longer on this server. Choose another model.`);
+  new Problem(`${name} is no longer on this server, or is damaged. Choose another model.`);
 
 export const locked = (hasKey) =>
   new Problem(

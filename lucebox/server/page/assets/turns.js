@@ -4,8 +4,9 @@ import { onChange } from "./changes.js";
 import { copyOnClick } from "./clipboard.js";
 import { restoreFocus } from "./composer.js";
 import { newId } from "./conversation.js";
-import { $, formatInteger, fromTemplate, sendOnEnter } from "./dom.js";
-import { setText, setValue, showText, showViews } from "./dom.js";
+import {
+  $, formatInteger, fromTemplate, sendOnEnter, setText, setValue, showText, showViews,
+} from "./dom.js";
 import { formatWhole } from "./formatter.js";
 import { showImages } from "./images.js";
 import { current, show } from "./library.js";
