@@ -94,6 +94,8 @@ class ServerApi:
         """Turns a transport error, or JSON of an unexpected shape, into a `ServerError`."""
         try:
             yield
+        except (httpx.ReadError, httpx.RemoteProtocolError) as error:
+            raise ServerError(f"lost the connection to {self.url}: {error}") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise ServerError(f"cannot reach {self.url}: {error}") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:

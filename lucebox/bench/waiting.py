@@ -13,6 +13,7 @@ from lucebox.errors import LuceboxError
 from lucebox.progress import Progress
 
 POLL_SECONDS = 0.25
+BETWEEN_TASKS = "preparing"  # This stage says nothing new, and would show again and again.
 HEALTH_TIMEOUT_SECONDS = 60  # A daemon answers /health at once, whatever else it is doing.
 
 
@@ -31,7 +32,11 @@ def wait_for_load(http: httpx.Client, url: str) -> None:
 def show_load(progress: Progress | None, poll: Callable[[], Progress | None]) -> None:
     """Shows each stage of a load in turn, until `poll` reports none."""
     while progress:
-        progress = _show_stage(progress, poll)
+        if progress.stage == BETWEEN_TASKS:
+            time.sleep(POLL_SECONDS)
+            progress = poll()
+        else:
+            progress = _show_stage(progress, poll)
 
 
 def _show_stage(stage: Progress, poll: Callable[[], Progress | None]) -> Progress | None:

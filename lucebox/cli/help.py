@@ -65,22 +65,6 @@ class GroupedFlags(TyperCommand):
         _write_groups(formatter, groups, rows)
 
 
-class PassesArguments(TyperCommand):
-    """Hands unknown flags on to another program.
-
-    With -h among its own flags, click would also find it within that program's, such as `-oshort`.
-    """
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self.context_settings.update(ignore_unknown_options=True, help_option_names=["--help"])
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ctx.meta["typed"] = list(args)
-        own = args[: args.index("--")] if "--" in args else args
-        return super().parse_args(ctx, ["--help"] if "-h" in own else args)
-
-
 def _write_groups(
     formatter: Any, groups: Mapping[str, Iterable[str]], rows: dict[str, tuple[str, str]]
 ) -> None:

@@ -139,9 +139,9 @@ def smoke(url: Url = None, api_key: ApiKey = None) -> None:
     """Check a running server: /props, a streamed token and a tool call, or a vector or a score."""
     from lucebox.bench.client import Client
     from lucebox.bench.smoke import run_smoke_test
-    from lucebox.clients.discovery import choose_server
+    from lucebox.clients.connect import connect
 
-    server = choose_server(load_settings(), url, api_key)
+    server = connect(load_settings(), url, api_key)
     for line in run_smoke_test(Client(server.url, server.api_key)):
         print(f"ok  {line}")
 

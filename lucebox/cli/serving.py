@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from lucebox.cli.flags import setting_flags
-from lucebox.cli.help import GroupedFlags, PassesArguments
+from lucebox.cli.help import GroupedFlags
+from lucebox.cli.passing import PassesArguments
 from lucebox.host.scripts import exec_host_command
 from lucebox.settings import load_settings, read_environment
 from lucebox.settings.schema import SECTIONS
@@ -48,12 +49,17 @@ def serve(
     if settings.runtime == "docker" and not read_environment().in_image:
         exec_host_command(sys.argv[1:])
 
-    from lucebox.clients.records import Record, write_record
+    from lucebox.clients.records import write_record
     from lucebox.server.daemon import run
+
+    if temporary:
+        from lucebox.host.temporary import under_own_name
+
+        settings = under_own_name(settings)
 
     def announce(url: str) -> None:
         port = int(url.rpartition(":")[2])
-        write_record(Record(host=settings.host, port=port, is_temporary=temporary))
+        write_record(settings.host, port, is_temporary=temporary)
         if temporary:
             print(url, flush=True)
 

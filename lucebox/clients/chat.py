@@ -41,8 +41,9 @@ class Chat:
         self.messages = [*messages, {"role": "assistant", "content": reply.text}]
 
 
-def read_question(text: str | None) -> str | None:
-    """Returns `text` with any piped input, or None if the user is there to type."""
+def read_question(words: list[str] | None) -> str | None:
+    """Returns the words with any piped input, or None if the user is there to type."""
+    text = " ".join(words or ())
     piped = ""
     if sys.stdin and not sys.stdin.isatty():
         piped = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").strip()

@@ -91,9 +91,9 @@ def require_running(probes: list[Probe]) -> list[Probe]:
     url = probes[0].server.url
     raise LuceboxError(
         {
-            State.ABSENT: f"no server is running at {url}: run 'lucebox serve' or 'lucebox start'",
+            State.ABSENT: f"no server is running at {url}: run `lucebox serve` or `lucebox start`",
             State.SILENT: f"something listens at {url}, but it does not answer",
-            State.FOREIGN: f"another program answers at {url}: run 'lucebox serve' with a --port",
+            State.FOREIGN: f"another program answers at {url}: run `lucebox serve` with a --port",
             State.STOPPING: f"the server at {url} is stopping",
             State.FAILED: f"the server at {url} has failed: see its log",
         }[probes[0].state]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lucebox.bench.connection import Json, ServerApi
+from lucebox.bench.connection import Json, ServerApi, ServerError
 from lucebox.console import console
 
 # These are removed, so that a model cannot send escape sequences to the terminal.
@@ -22,26 +22,34 @@ class _Piece(NamedTuple):
 class Reply:
     def __init__(self) -> None:
         self.text = ""  # This is what has been printed, also if the reply is cut off.
+        self._has_reasoning = False
 
     def print_from(self, server: ServerApi, body: Json) -> None:
-        has_reasoning = False
         finish_reason = None
         speed = None
-        for piece in _stream(server, body):
-            finish_reason = piece.finish_reason or finish_reason
-            speed = piece.speed or speed
-            if piece.reasoning:
-                console.print(CONTROL_CHARACTERS.sub("", piece.reasoning), style="dim", end="")
-                has_reasoning = True
-            if piece.content:
-                if has_reasoning and not self.text:
-                    console.print("\n")
-                self.text += piece.content
-                _print_content(piece.content)
+        try:
+            for piece in _stream(server, body):
+                finish_reason = piece.finish_reason or finish_reason
+                speed = piece.speed or speed
+                self._print(piece)
+        except ServerError:
+            if self.text or self._has_reasoning:
+                console.print()  # The error starts on a line of its own.
+            raise
         print(flush=True)
         if speed:
             remark = ", cut at the limit" if finish_reason == "length" else ""
             console.print(f"{speed}{remark}", style="dim")
+
+    def _print(self, piece: _Piece) -> None:
+        if piece.reasoning:
+            console.print(CONTROL_CHARACTERS.sub("", piece.reasoning), style="dim", end="")
+            self._has_reasoning = True
+        if piece.content:
+            if self._has_reasoning and not self.text:
+                console.print("\n")
+            self.text += piece.content
+            _print_content(piece.content)
 
 
 def _stream(server: ServerApi, body: Json) -> Iterator[_Piece]:

@@ -4,6 +4,7 @@ import time
 from typing import NamedTuple
 
 import httpx
+from rich.filesize import decimal
 
 from lucebox.bench.connection import Json, ServerError
 from lucebox.clients.discovery import Probe, State
@@ -82,7 +83,7 @@ def _row(model: ListedModel) -> tuple[str, ...]:
     loaded = model.loaded
     if not loaded:
         return model.name, "-", "-", context, "-", printable(str(model.progress or "-"))
-    memory = f"{loaded.memory_bytes / 1e9:.2f} GB"
+    memory = decimal(loaded.memory_bytes)
     device = printable(loaded.device)
     if 0 < loaded.gpu_bytes < loaded.memory_bytes:
         device += f" ({loaded.gpu_bytes / loaded.memory_bytes:.0%} GPU)"
@@ -91,11 +92,11 @@ def _row(model: ListedModel) -> tuple[str, ...]:
     elif loaded.requests:
         unloads = "after its requests"
     else:
-        unloads = f"in {time_left(loaded.expires_at - time.time())}"
+        unloads = f"in {_time_left(loaded.expires_at - time.time())}"
     return model.name, memory, device, context, str(loaded.requests), unloads
 
 
-def time_left(seconds: float) -> str:
+def _time_left(seconds: float) -> str:
     for unit, size in SECONDS_IN.items():
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"

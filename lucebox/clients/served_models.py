@@ -1,12 +1,13 @@
 """Lists and finds the models of a running server."""
 
 from difflib import get_close_matches
+from typing import Literal
 from urllib.parse import quote
 
 import httpx
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from lucebox.bench.connection import ServerApi, ServerError
+from lucebox.bench.connection import Json, ServerApi, ServerError
 from lucebox.console import printable
 from lucebox.errors import LuceboxError
 from lucebox.inventory.description import Ability
@@ -31,7 +32,7 @@ class ListedModel(BaseModel):
     abilities: list[str] = [Ability.COMPLETION]
     max_model_len: int | None = None
     default: bool = False
-    status: str | dict[str, object] | None = None  # llama.cpp's router gives an object.
+    status: Literal["loaded", "loading", "unloaded"] | None = None
     progress: Progress | None = None
     loaded: Residence | None = None
 
@@ -50,7 +51,14 @@ class ListedModel(BaseModel):
 
 def list_models(server: ServerApi) -> list[ListedModel]:
     with server.translate_errors():
-        return [ListedModel.model_validate(each) for each in server.get("/v1/models")["data"]]
+        return [_parsed(entry) for entry in server.get("/v1/models")["data"]]
+
+
+def _parsed(entry: Json) -> ListedModel:
+    try:
+        return ListedModel.model_validate(entry)
+    except ValidationError:  # Another server may mean something else by one of our keys.
+        return ListedModel(id=entry["id"], max_model_len=entry.get("max_model_len"))
 
 
 def find_model(server: ServerApi, name: str) -> ListedModel | None:
@@ -58,7 +66,7 @@ def find_model(server: ServerApi, name: str) -> ListedModel | None:
     models = list_models(server)
     if listed := next((model for model in models if model.id == name), None):
         return listed
-    is_lucebox = any(isinstance(model.status, str) for model in models)
+    is_lucebox = any(model.status for model in models)
     fits_in_url = bool(name.strip(". "))  # "." and ".." would name another route.
     return get_model(server, name) if is_lucebox and fits_in_url else None
 

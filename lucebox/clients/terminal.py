@@ -12,7 +12,7 @@ from lucebox.errors import LuceboxError
 
 # A path such as /etc/hosts is no command, and nor is a line that starts with a space.
 COMMAND = re.compile(r"(?P<word>/[\w?-]*)(\s+(?P<argument>.*))?", re.DOTALL)
-ALIASES = {"/": "/help", "/?": "/help", "/exit": "/bye", "/quit": "/bye"}
+ALIASES = {"/": "/help", "/?": "/help", "/exit": "/bye", "/quit": "/bye", "/load": "/model"}
 QUOTES = '"""'
 HELP = f"""\
 /model       List the models
@@ -35,9 +35,12 @@ def chat(server: ServerApi, model: ListedModel, question: str | None, effort: st
         return
 
     with suppress(ImportError):
-        import readline  # noqa: F401  (The import gives input() line editing and a history.)
+        import readline  # The import gives input() line editing and a history.
 
-    _note(f"{model.name} on {server.url}. /help lists the commands, and /bye leaves.")
+        # Python turns this off, and each line of a paste would then be a message.
+        readline.parse_and_bind("set enable-bracketed-paste on")
+
+    _note(f"{model.name} on {server.url}\n/help lists the commands, and /bye leaves.")
     while True:
         try:
             _handle(conversation, input("\n> "))
@@ -61,8 +64,11 @@ def _whole_message(line: str) -> str:
     if not line.startswith(QUOTES):
         return line.strip()
     lines = [line.removeprefix(QUOTES)]
-    while not lines[-1].rstrip().endswith(QUOTES):
-        lines.append(input("... "))
+    try:
+        while not lines[-1].rstrip().endswith(QUOTES):
+            lines.append(input("... "))
+    except EOFError:
+        raise KeyboardInterrupt from None  # Ctrl-D drops the message, and not the conversation.
     text = "\n".join(lines).rstrip().removesuffix(QUOTES).strip("\n")
     with suppress(ImportError):
         import readline
@@ -112,4 +118,4 @@ def _list_models(conversation: Chat) -> None:
 
 
 def _note(text: str) -> None:
-    console.print(text, style="dim")
+    console.print(text, style="dim", soft_wrap=False)

@@ -15,9 +15,11 @@ from lucebox.bench.waiting import get_progress, show_load
 from lucebox.console import WARNING_PREFIX, warn
 from lucebox.errors import LuceboxError
 from lucebox.host.parent_death import with_parent_death_signal
+from lucebox.settings import Settings
+from lucebox.settings.per_model import configured_model
 
-SERVE = [sys.executable, "-P", "-m", "lucebox", "serve"]
-SERVE += ["--host=127.0.0.1", "--port=0", "--runtime=native", "--temporary"]
+TEMPORARY_FLAGS = ("--host=127.0.0.1", "--port=0", "--runtime=native", "--temporary")
+TEMPORARY_SERVE = (sys.executable, "-P", "-m", "lucebox", "serve", *TEMPORARY_FLAGS)
 CLOSING_SECONDS = 5  # The daemon gets this long for the disk cache's last writes.
 
 
@@ -27,7 +29,7 @@ def temporary_server(model: str) -> Iterator[str]:
     with (
         TemporaryFile("a+", errors="replace") as log,
         subprocess.Popen(
-            with_parent_death_signal([*SERVE, "--", model]),
+            with_parent_death_signal([*TEMPORARY_SERVE, "--", model]),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -39,6 +41,19 @@ def temporary_server(model: str) -> Iterator[str]:
             yield _wait_until_ready(process, log)
         finally:
             _stop(process)
+
+
+def under_own_name(settings: Settings) -> Settings:
+    """`model_name` is meant for the configured model. Another would hide that one behind it."""
+    from lucebox.inventory.tables import Tables  # Only the server needs this slow import.
+
+    typed = settings.model
+    if not typed or settings.model_name in (None, typed):
+        return settings
+    configured = configured_model(settings)
+    if configured and Tables(settings).are_same(typed, configured):
+        return settings
+    return settings.model_copy(update={"model_name": None})
 
 
 def _wait_until_ready(process: "subprocess.Popen[str]", log: IO[str]) -> str:

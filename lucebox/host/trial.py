@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from tempfile import NamedTemporaryFile, TemporaryDirectory
 from lucebox.bench.client import Client
 from lucebox.bench.connection import ServerError
 from lucebox.host.parent_death import with_parent_death_signal
+from lucebox.host.temporary import TEMPORARY_SERVE
 from lucebox.loader.use_counts import USE_COUNTS_FOLDER
 from lucebox.settings import Settings
 from lucebox.settings.schema import flag_for
@@ -27,9 +27,7 @@ def fresh_daemon(
     changes: Mapping[str, object],
     timeout: float,
 ) -> Iterator[Client]:
-    argv = [sys.executable, "-m", "lucebox", "serve"]
-    argv += ["--host=127.0.0.1", "--port=0", "--runtime=native", "--temporary"]
-    argv += [f"{flag_for(name)}={value}" for name, value in changes.items()]
+    argv = [*TEMPORARY_SERVE, *(f"{flag_for(name)}={value}" for name, value in changes.items())]
     with NamedTemporaryFile() as log, TemporaryDirectory() as scratch:
         argv.append(f"--cache-dir={_stand_in_for(settings.cache_dir, Path(scratch, 'cache'))}")
         if settings.kv_cache_dir:

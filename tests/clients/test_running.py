@@ -3,24 +3,24 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import psutil
 import pytest
 
-from lucebox.clients.records import live_records
+from lucebox.clients import records
+from lucebox.host.temporary import under_own_name
 from lucebox.progress import task
 from lucebox.server.fleet import loading
+from lucebox.settings import load_settings
 from support import several
 from support.commands import (
     configured_server,
-    in_terminal,
     invoke,
     nothing_configured,
+    other_server,
     output,
     refusal,
 )
-from support.serving import daemon, wait_until
+from support.serving import wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +45,7 @@ def test_run_loads_a_model_which_ps_lists_and_stop_unloads(fleet):
     assert answer == f"{expected}\n" and several.loaded(fleet) == {"alpha", "beta"}
     heading, alpha, beta = output("ps").splitlines()
     assert heading.split() == ["NAME", "MEMORY", "DEVICE", "CONTEXT", "REQUESTS", "UNLOADS"]
-    assert alpha.split()[2:6] == ["GB", "cpu", "4096", "0"] and alpha.endswith("only for room")
+    assert alpha.split()[2:6] == ["MB", "cpu", "4096", "0"] and alpha.endswith("only for room")
     assert beta.startswith("beta ") and " in " in beta
     listed = json.loads(output("ps", "--json"))["models"]
     assert [(each["name"], each["default"]) for each in listed] == [
@@ -87,7 +87,7 @@ def test_an_unknown_name_never_means_the_default(fleet):
     assert "need a MODEL" in refusal("stop", "--url", fleet.url)
     assert several.loaded(fleet) == {"alpha"}
     assert "Unloaded alpha" in output("stop", "acme/alpha")
-    output("chat", "hi", "--model", "gamma")
+    output("chat", "hi", "there", "--model", "gamma")
     assert several.loaded(fleet) == {"gamma"}
     assert "/props: alpha," in output("smoke")
 
@@ -107,45 +107,44 @@ def test_launch_tells_the_agent_of_the_named_model(fleet):
     assert "--model goes to codex" in outcome.stderr
     printed = output("launch", "claude", "--print", "--", "--model", "beta", "-h")
     assert "ANTHROPIC_MODEL=alpha" in printed and printed.endswith("claude --model beta -h\n")
+    assert output("launch", "claude", "--print", "-h").endswith("claude -h\n")
     assert "did you mean beta?" in refusal("launch", "--model", "betta", "claude", "--print")
 
 
-def test_run_serves_quietly_and_leaves_nothing_behind_when_killed(tiny_model):
-    with in_terminal("run", tiny_model) as run:
-        screen = run.type("") + run.type("hi\n")
-        assert "tokens/s" in screen and "Listening" not in screen and "POST" not in screen
-        assert "A temporary server is running" in output("status")
-        assert "Run `lucebox serve`" in refusal("chat", "hi")
-        (server,) = psutil.Process(run.process.pid).children()
-        run.process.kill()
-        wait_until(lambda: not live_records())
-    wait_until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+def test_a_record_leads_to_a_server_only_on_its_own_network(monkeypatch):
+    monkeypatch.setenv("LUCEBOX_API_KEY", "sesame")
+    answers = {"/health/live": {"status": "ok"}, "/v1/models": {"data": []}}
+    with other_server(answers) as other:
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr(records, "_this_network", lambda: "another machine")
+            records.write_record("127.0.0.1", other.server_port, is_temporary=False)
+        for command in (["ps"], ["chat", "hi"], ["smoke"]):
+            assert "`lucebox serve`" in refusal(*command)
+        assert not other.keys
+
+        output("ps", "--url", f"127.0.0.1:{other.server_port}")
+        assert not any(other.keys)
+
+        records.write_record("127.0.0.1", other.server_port, is_temporary=False)
+        output("ps")
+        assert other.keys[-1] == "Bearer sesame"
 
 
-def test_a_server_on_another_port_is_found_for_as_long_as_it_lives(tiny_model, monkeypatch):
-    class Other(BaseHTTPRequestHandler):
-        def do_GET(self):
-            keys.append(self.headers["authorization"])
-            self.send_response_only(404)
-            self.end_headers()
+def test_another_servers_list_may_use_our_keys_in_its_own_way():
+    entry = {"id": "theirs", "loaded": True, "status": {"value": "up"}, "max_model_len": 50_000}
+    with other_server({"/v1/models": {"data": [entry]}}) as other:
+        printed = output("launch", "claude", "--print", "--url", f"127.0.0.1:{other.server_port}")
+    assert "ANTHROPIC_MODEL=theirs" in printed and "CONTEXT_TOKENS=50000" in printed
 
-    keys = []
-    assert "no server is running" in refusal("ps")
-    with HTTPServer(("127.0.0.1", 0), Other) as other:
-        threading.Thread(target=other.serve_forever, args=[0.01], daemon=True).start()
-        monkeypatch.setenv("LUCEBOX_PORT", str(other.server_port))
-        with daemon(tiny_model, "--api-key", "sesame") as server:
-            assert f"running at {server.url}, and needs its key" in output("status")
-            assert "--api-key" in refusal("ps")
-            monkeypatch.setenv("LUCEBOX_API_KEY", "sesame")
-            assert "tiny" in output("ps") and output("chat", "hi")
-            server.process.kill()
-            server.process.wait()
-        assert "another program answers" in refusal("status")
-        outcome = invoke("status", "--json")
-        assert [each["state"] for each in json.loads(outcome.stdout)["servers"]] == ["foreign"]
-        other.shutdown()
-    assert outcome.status == 1 and not any(keys)
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [("acme/beta", None), ("acme/alpha", "mine"), ("alpha", "mine"), ("mine", "mine")],
+)
+def test_only_the_configured_model_has_the_configured_name_in_a_temporary_server(host, model, name):
+    several.write_models(host.models, ["alpha", "beta"])
+    host.write_config('model = "acme/alpha"\nmodel_name = "mine"\n')
+    assert under_own_name(load_settings(model=model)).model_name == name
 
 
 def test_an_installed_service_decides_the_exit_status(fleet, host):

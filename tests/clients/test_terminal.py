@@ -3,11 +3,17 @@
 import re
 import signal
 
+import httpx
+import pytest
+
+from lucebox.bench.connection import ServerApi, ServerError
+from lucebox.clients.reply import Reply
 from support import several
 from support.commands import configured_server, in_terminal
 from support.serving import wait_until
 
 UP = "\x1b[A"
+PASTE = "\x1b[200~{}\x1b[201~"
 
 
 def test_a_chat_in_a_terminal(server):
@@ -41,6 +47,12 @@ def test_a_chat_in_a_terminal(server):
         prompt = server.model.prompt
         assert "two" not in prompt and "/think<|im_end|>" in prompt
         assert prompt.count("user\nthree\n  /bye\nlines<|im_end|>") == 2
+
+        chat.type('"""dropped\n', until="... ")
+        chat.type("\x04")
+        chat.type(PASTE.format("pasted\rtogether") + "\n")
+        assert "user\npasted\ntogether<|im_end|>" in server.model.prompt
+        assert "three" in server.model.prompt and "dropped" not in server.model.prompt
         chat.type("\x04", until="")
         assert chat.process.wait(30) == 0
 
@@ -58,10 +70,22 @@ def test_another_model_takes_over_the_conversation(host, caplog, monkeypatch):
         assert "did you mean beta?" in chat.type("/model betta\n")
         assert "does not chat" in chat.type("/model embedder\n")
         assert several.loaded(server) == {"alpha", "embedder"}
-        assert "goes on with beta" in chat.type("/model beta\n")
+        assert "goes on with beta" in chat.type("/load beta\n")
         chat.type("hi\n")
         assert "* beta  (loaded)" in chat.type("/model\n")
         chat.type("/bye\n", until="")
         assert chat.process.wait(30) == 0
     first, second = map(int, re.findall(r"chat/completions.* prompt (\d+)", caplog.text))
     assert second > first
+
+
+def test_a_reply_that_breaks_off_ends_its_line_before_the_error(capsys):
+    def stream(path, body):
+        yield {"choices": [{"delta": {"content": "Once upon"}}]}
+        raise httpx.RemoteProtocolError("peer closed connection")
+
+    server = ServerApi("http://server.invalid")
+    server.stream = stream
+    with pytest.raises(ServerError, match="lost the connection"):
+        Reply().print_from(server, {})
+    assert capsys.readouterr() == ("Once upon", "\n")

@@ -176,7 +176,7 @@ def test_a_trial_shares_the_slow_caches_but_not_the_use_counts(host, tiny_model)
     counts.write_text("the user's")
     with fresh_daemon(settings, {"max_ctx": 2048}, 60) as client:
         (daemon,) = (each for each in psutil.Process().children() if "--port=0" in each.cmdline())
-        flags = dict(word.split("=") for word in daemon.cmdline() if word.startswith("--"))
+        flags = dict(word.split("=") for word in daemon.cmdline() if "=" in word)
         copy = Path(flags["--cache-dir"], USE_COUNTS_FOLDER, counts.name)
         assert copy.read_text() == "the user's" and not copy.samefile(counts)
         assert Path(flags["--cache-dir"], "quantized").samefile(settings.cache_dir / "quantized")

@@ -220,6 +220,7 @@ def test_props_and_the_banner_tell_of_the_tower(rig, smolvlm):
 
     off, text = shown(rig(smolvlm, mmproj="none"))
     assert not off["modalities"]["vision"] and f"not seen: {off['vision']['reason']}" in text
+    assert "images    not with this model\n" in shown(rig())[1]
 
 
 def test_none_turns_vision_off_and_a_text_model_has_none(smolvlm, tiny_model, capsys):

@@ -1,13 +1,16 @@
 """Runs `lucebox` in this process, which is quick, or in a terminal."""
 
 import io
+import json
 import os
 import pty
 import select
 import socket
 import subprocess
+import threading
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import cache
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -80,6 +83,28 @@ def configured_server(host, monkeypatch, default="alpha"):
     with several.serving(several.write_models(host.models), default) as server:
         monkeypatch.setenv("LUCEBOX_PORT", server.url.rpartition(":")[2])
         yield server
+
+
+class _CannedAnswers(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.keys.append(self.headers["authorization"])
+        answer = self.server.answers.get(self.path.partition("?")[0])
+        self.send_response_only(200 if answer else 404)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+
+@contextmanager
+def other_server(answers):
+    """Another program, which answers these paths and notes each request's key in `keys`."""
+    with HTTPServer(("127.0.0.1", 0), _CannedAnswers) as server:
+        server.answers = answers
+        server.keys = []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 class Terminal:

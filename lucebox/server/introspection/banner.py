@@ -1,5 +1,7 @@
 """The daemon prints its banner when it is ready: what is in use, and what chose it."""
 
+from pathlib import Path
+
 from lucebox import __version__
 from lucebox.chat.engine import ChatEngine
 from lucebox.chat.envelope import Envelope
@@ -29,7 +31,9 @@ def banner(chat_engine: ChatEngine, url: str) -> str:
     model = chat_engine.model
     settings = chat_engine.settings
     lines = {
-        "model": _model(chat_engine.name, model, settings),
+        "model": model_line(
+            chat_engine.name, model.config.model_type, model.checkpoint.path, settings
+        ),
         "weights": weights_line(model.weight_types, model.plan, settings),
         "runs on": _engine(model, settings),
         "placement": _placement(model.plan),
@@ -85,9 +89,9 @@ def gigabytes(size: float) -> str:
     return f"{size / 1e9:.2f} GB"
 
 
-def _model(name: str, model: Model, settings: Settings) -> str:
-    name = with_source(name, settings, "model")
-    return f"{name}, of the {model.config.model_type} family, from {model.checkpoint.path}"
+def model_line(name: str, family: str, path: Path, settings: Settings) -> str:
+    chosen_by = "model_name" if settings.model_name else "model"
+    return f"{with_source(name, settings, chosen_by)}, of the {family} family, from {path}"
 
 
 def weights_line(
@@ -191,13 +195,21 @@ def _cache(plan: MemoryPlan, settings: Settings) -> str:
 
 def _images(model: Model, settings: Settings) -> str:
     if not model.vision:
-        return f"not seen: {model.no_vision.reason}" if model.no_vision else ""
+        return _no_images(model, settings)
     tower = model.vision.tower
     loader = model.vision.loader
     source = with_source(f"seen by the vision model in {tower.checkpoint.path}", settings, "mmproj")
     tokens = with_source(f"up to {tower.max_tokens} tokens each", settings, "image_max_tokens")
     size = gigabytes(loader.recipe.memory_bytes)
     return f"{source}, {tokens}, with {size} set aside on {loader.device.name}"
+
+
+def _no_images(model: Model, settings: Settings) -> str:
+    if model.no_vision and (model.no_vision.is_dropped or settings.is_vision_off):
+        return f"not seen: {model.no_vision.reason}"
+    if model.checkpoint.format == "gguf":
+        return "not with this model, which has no mmproj file beside it"
+    return "not with this model"
 
 
 def _speculation(draft_model: DraftModel | None, settings: Settings) -> str:

@@ -12,6 +12,7 @@ from lucebox.server.introspection.banner import (
     engine_line,
     format_banner,
     gigabytes,
+    model_line,
     weights_line,
     with_source,
 )
@@ -99,13 +100,12 @@ def pooling_banner(engine: PoolingEngine, url: str) -> str:
     settings = engine.settings
     plan = model.plan
     checkpoint = model.pooling_graph.checkpoint
-    name = with_source(engine.name, settings, "model")
     device = with_source(plan.device, settings, "device")
     context = f"{model.context} tokens for each input"
     if model.context == settings.max_ctx:
         context = with_source(context, settings, "max_ctx")
     lines = {
-        "model": f"{name}, of the {checkpoint.architecture} family, from {checkpoint.path}",
+        "model": model_line(engine.name, checkpoint.architecture, checkpoint.path, settings),
         "serves": _task(engine),
         "weights": weights_line(weight_types_of(plan.tensors), plan, settings),
         "runs on": engine_line(
