@@ -4,6 +4,7 @@ Such a tokenizer has the whole one's templates, and knows the same markers under
 all it takes to say what a model can do.
 """
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,7 @@ from lucebox.checkpoint.vocabulary import TokenType
 MARKER_ENDS = (">", "]", "〉")  # Some files give their markers the type of an ordinary token.
 NAMED_IDS = ("bos_token_id", "eos_token_id", "unknown_token_id")
 LISTS_BY_TOKEN = ("tokens", "token_type", "scores")
+MERGES_KEY = re.compile(rb'"merges":\s*\[')
 
 
 def abridged_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +43,7 @@ def abridged_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
 def abridged_definition(definition: bytes) -> bytes:
     """Does the same for a tokenizer.json."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
-        document = orjson.loads(definition)
+        document = _without_merges(definition)
         model = document["model"]
         if "merges" in model:
             wanted = (PROBE, model.get("unk_token"))
@@ -50,6 +52,16 @@ def abridged_definition(definition: bytes) -> bytes:
             model["merges"] = []
             return orjson.dumps(document)
     return definition
+
+
+def _without_merges(definition: bytes) -> Any:
+    """The merges are most of the file. The library writes them last, so they need no parsing."""
+    if merges := MERGES_KEY.search(definition):
+        with suppress(ValueError, LookupError):
+            document = orjson.loads(definition[: merges.end()] + b"]}}")
+            if document["model"]["vocab"] and "added_tokens" in document:
+                return document
+    return orjson.loads(definition)
 
 
 def _kept_ids(metadata: dict[str, Any]) -> list[int]:

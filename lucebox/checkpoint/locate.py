@@ -14,6 +14,7 @@ from lucebox.checkpoint.location import (
     Source,
     checkpoint_of,
     downloaded,
+    hub_snapshot,
     installed,
     is_complete,
     is_repository_id,
@@ -26,7 +27,6 @@ __all__ = ["Location", "downloaded", "installed", "locate"]
 
 REPOSITORY_FILE = re.compile(rf"({REPOSITORY_ID.pattern})/(.+\.(?:gguf|safetensors))")
 
-
 is_offline = ContextVar("is_offline", default=False)
 
 
@@ -38,10 +38,6 @@ def offline() -> Iterator[None]:
         yield
     finally:
         is_offline.reset(token)
-
-
-class UnknownModelError(CheckpointError):
-    """The name is no path, no repository's id, and not that of any model on this machine."""
 
 
 def locate(
@@ -63,12 +59,14 @@ def spelled_out(model: str, models: Path) -> str:
     """Returns the id or the path that a model's name stands for, and any other text as it is."""
     with suppress(OSError, RuntimeError):
         source, _ = split_tag(model)
-        if is_repository_id(source) or Path(source).expanduser().exists():
+        if Path(source).expanduser().exists():
             return model
+        if is_repository_id(source):
+            return _in_downloaded_case(source, models) + model.removeprefix(source)
         if (models / model).exists() or ollama.find_by_name(model):
             return model
         if (repository := without_hub_address(model)) != model:
-            return repository
+            return spelled_out(repository, models)
         with suppress(CheckpointError):
             if stored := Names(_runnable(stored_models(models))).choose(model):
                 return stored.spec
@@ -86,20 +84,37 @@ def _locate(model: str, models: Path, for_draft: bool, others: Path | None) -> L
         raise
     if isinstance(found, Location):
         return found
+    if found and (spelling := spelled_out(model, models)) != model:
+        return _locate(spelling, models, for_draft, others)
     if found:
         return repository_source(found.repository, models).choose(found.tag, for_draft)
     if (repository := without_hub_address(model)) != model:
         return _locate(repository, models, for_draft, others)
     if named := _by_name(model, models, for_draft, others):
         return named
-    names = Names(_runnable(stored_models(others or models)))
-    advice = names.suggestion(model)
-    if not advice and ollama.LIBRARY_NAME.fullmatch(model):
-        advice = ". A download is named as on Hugging Face, such as unsloth/Qwen3-8B-GGUF:Q4_K_M"
-    raise UnknownModelError(
-        f"{model} is not a file, a folder or a Hugging Face id (owner/name), "
-        f"and Ollama has not pulled it{advice}"
+    raise _unknown_model_error(model, others or models)
+
+
+def _unknown_model_error(model: str, models: Path) -> CheckpointError:
+    suggestion = Names(_runnable(stored_models(models))).suggestion(model)
+    if not ollama.LIBRARY_NAME.fullmatch(model):
+        return CheckpointError(
+            f"{model} is not a file, a folder or a Hugging Face id (owner/name), "
+            f"and Ollama has not pulled it{suggestion}"
+        )
+    return CheckpointError(
+        f"no model or file here is named {model}{suggestion or '.'} Downloads are named as on "
+        "Hugging Face, such as unsloth/Qwen3-8B-GGUF:Q4_K_M. For a model of Ollama's library, "
+        f"run `ollama pull {model}` first"
     )
+
+
+def _in_downloaded_case(repository: str, models: Path) -> str:
+    """The hub takes an id in any case, so another case must not cause a second download."""
+    if (models / repository).exists() or hub_snapshot(repository):
+        return repository
+    stored = filter(None, (model.repository for model in stored_models(models)))
+    return next((each for each in stored if each.casefold() == repository.casefold()), repository)
 
 
 class _OnHub(NamedTuple):

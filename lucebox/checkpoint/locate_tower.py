@@ -14,7 +14,7 @@ from lucebox.checkpoint.location import (
     is_repository_id,
     listed_names,
 )
-from lucebox.checkpoint.names import without_hub_address
+from lucebox.checkpoint.names import loosely
 from lucebox.checkpoint.projector_names import home_of, projectors_among, projectors_for
 from lucebox.checkpoint.shards import CONFIG_FILE, has_weights, tower_paths
 from lucebox.checkpoint.storage import DISK, Storage
@@ -93,7 +93,7 @@ def locate_tower(typed: str, model: Location, models: Path) -> list[Location]:
 
 def _locate_tower(typed: str, model: Location, models: Path) -> list[Location]:
     spelling = spelled_out(typed, models)
-    if spelling not in (typed, without_hub_address(typed)):
+    if loosely(spelling) != loosely(typed):
         named = locate(spelling, models)
         return towers_of(named, Origin.of(spelling, named, models)) or [named]
     source, tag = split_tag(spelling)

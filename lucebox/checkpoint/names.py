@@ -8,6 +8,7 @@ from difflib import get_close_matches
 
 from lucebox.checkpoint.file_names import choose_gguf
 from lucebox.checkpoint.location import is_repository_id
+from lucebox.checkpoint.model_name import gguf_stem
 from lucebox.checkpoint.ollama import bare_name
 from lucebox.checkpoint.stored import Place, StoredModel
 from lucebox.errors import CheckpointError
@@ -28,9 +29,8 @@ def without_hub_address(name: str) -> str:
     match = HUB_ADDRESS.fullmatch(name)
     if not match:
         return name
-    return FILE_PAGE.sub(lambda page: f"/{page[1]}" if page[1] else "", match[1]).removesuffix(
-        LATEST
-    )
+    path = FILE_PAGE.sub(lambda page: f"/{page[1]}" if page[1] else "", match[1])
+    return path.removesuffix(LATEST)
 
 
 def loosely(name: str) -> str:
@@ -68,16 +68,15 @@ class Names:
                 if folders := [model for model in nearest if model.address == model.repository]:
                     return folders[0]
                 return files[choose_gguf(list(files), None, name, for_draft=for_draft)]
-        raise self.ambiguity(name)
-
-    def ambiguity(self, name: str) -> AmbiguousNameError:
-        options = ", ".join(map(self.id_of, self.matches(name)))
-        return AmbiguousNameError(f"{name} fits several models, so name one of {options}")
+        options = ", ".join(map(self.id_of, matches))
+        raise AmbiguousNameError(f"{name} fits several models, so name one of {options}")
 
     def id_of(self, model: StoredModel, taken: Iterable[str] = ()) -> str:
         """Returns the banner's name if that is exact. `taken` are the names of other things."""
         reserved = set(map(str.casefold, taken))
-        for name in [model.banner, *sorted(_names_of(model), key=len)]:
+        # A file's name tells more than its folder's, and stays exact when another quant comes.
+        stems = [name for name in model.aliases if name == gguf_stem(model.path.name)]
+        for name in [model.banner, *stems, *sorted(_names_of(model), key=len)]:
             is_free = name.casefold() not in reserved and not _is_foreign_id(name, model)
             if is_free and self.matches(name) == [model] and not _is_vague(name, model):
                 return name

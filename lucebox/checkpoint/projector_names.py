@@ -34,6 +34,12 @@ def projectors_for(model: str, names: list[str]) -> list[str]:
     )
 
 
+def is_named_for(projector: PurePath, model: PurePath) -> bool:
+    """A plain name such as mmproj-F16.gguf suits any model."""
+    theirs = _model_words(projector.name)
+    return not theirs or theirs[0] in _model_words(model.name) + _model_words(model.parent.name)
+
+
 def home_of(folder: PurePath) -> PurePath:
     """Steps out of a folder such as Q8_0 or mmproj, which holds only some of a model's files."""
     return folder if _model_words(folder.name) else folder.parent

@@ -6,18 +6,18 @@ Only the first keys of a GGUF file are read. What is damaged is listed, and its 
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from enum import StrEnum
+from os import fsencode
 from os.path import isfile, realpath
 from pathlib import Path
 from typing import NamedTuple
 
 from lucebox.checkpoint import ollama
+from lucebox.checkpoint.aliases import gguf_aliases, gguf_banner
 from lucebox.checkpoint.file_names import (
-    QUANT_TAG,
-    choose_gguf,
+    LISTING_FILE,
     drafter_kind,
     gguf_checkpoints,
 )
-from lucebox.checkpoint.gguf_file import read_leading_keys
 from lucebox.checkpoint.location import (
     HUB_PREFIX,
     HUB_REF,
@@ -27,13 +27,13 @@ from lucebox.checkpoint.location import (
     hub_snapshot,
     is_complete,
     is_repository_id,
-    listed_names,
 )
-from lucebox.checkpoint.model_name import folder_name, gguf_name, gguf_stem, is_telling
+from lucebox.checkpoint.model_name import folder_name, is_telling
+from lucebox.checkpoint.projector_names import home_of
 from lucebox.checkpoint.sentence_files import MODULES_FILE, sentence_file_names
 from lucebox.checkpoint.shards import CONFIG_FILE, INDEX_FILE, has_weights, is_lone_head
 from lucebox.checkpoint.storage import DISK
-from lucebox.checkpoint.watch import Watch
+from lucebox.checkpoint.watch import Walk, Watch
 from lucebox.errors import CheckpointError
 
 # These lie within the models folder.
@@ -95,8 +95,28 @@ def is_module_folder(folder: Path) -> bool:
     return bool(is_named_so) and (folder.parent / MODULES_FILE).exists()
 
 
+def is_one_download(path: Path, folder: Path) -> bool:
+    """In lmstudio/owner/name/file.gguf, the first two folders only look like a repository's."""
+    return folder in (path, path.parent, home_of(path.parent)) or (folder / LISTING_FILE).exists()
+
+
+def walk_models(models: Path, watch: Watch) -> Walk:
+    """The hub's cache may lie within the models folder, and is still a place of its own."""
+    hub = realpath(hub_cache())
+
+    def is_in_hub_cache(folder: Path) -> bool:
+        return folder.name.startswith(HUB_PREFIX) and realpath(folder.parent) == hub
+
+    return watch.walk(models, skips=is_in_hub_cache)
+
+
+def valid_name(name: str) -> str:
+    """JSON cannot hold a file's name that is not UTF-8, so such bytes are written as escapes."""
+    return fsencode(name).decode(errors="backslashreplace")
+
+
 def _in_folder(models: Path, watch: Watch) -> Iterator[StoredModel]:
-    for path in _checkpoints_under(models, watch):
+    for path in _checkpoints_in(walk_models(models, watch), watch):
         parts = path.relative_to(models).parts
         if not parts or parts[0] in (DRAFT_FOLDER, SCORER_FOLDER):
             continue
@@ -116,7 +136,7 @@ def _in_hub_cache(models: Path, watch: Watch) -> Iterator[StoredModel]:
                 watch.add(*(root / "snapshots").iterdir())
                 if not (snapshot := hub_snapshot(repository)):
                     continue
-                for path in _checkpoints_under(snapshot, watch):
+                for path in _checkpoints_in(watch.walk(snapshot), watch):
                     if model := _in_repository(path, repository, snapshot, models, Place.HUB_CACHE):
                         yield model
 
@@ -138,10 +158,13 @@ def _in_ollama(watch: Watch) -> Iterator[StoredModel]:
             yield StoredModel(path, Place.OLLAMA, spec, name, name, (spec,), (Place.OLLAMA, name))
 
 
-def _checkpoints_under(root: Path, watch: Watch) -> Iterator[Path]:
-    for folder, names in watch.walk(root):
+def _checkpoints_in(walk: Walk, watch: Watch) -> Iterator[Path]:
+    for folder, names in walk:
+        if not any(name.endswith((".gguf", ".safetensors")) for name in names):
+            continue
         paths = [folder / name for name in gguf_checkpoints(names)]
-        watch.add(*paths)  # A copy that is under way has no header at first.
+        for path in paths:
+            watch.add_start_of(path)  # Its name is there.
         paths = list(filter(isfile, paths))  # Reading a pipe would never end.
         with suppress(OSError):
             if (has_weights(names) or is_lone_head(names)) and not is_module_folder(folder):
@@ -159,7 +182,9 @@ def _in_repository(
         return None
     name = repository.partition("/")[2]
     spec = f"{repository}:{file}" if file else repository
-    model = _named(path, place, spec, name, folder, [repository, name])
+    is_name_own = place is Place.HUB_CACHE or is_one_download(path, folder)
+    labels = [repository, name] if is_name_own else []
+    model = _named(path, place, spec, folder, labels, name)
     if Path(repository).exists():  # The working directory has such a folder, which would win.
         model = model._replace(spec=str(path.absolute()))
     return model._replace(repository=repository)
@@ -169,49 +194,37 @@ def _by_path(path: Path, models: Path) -> StoredModel:
     spec = str(path.absolute())
     if path.is_dir():
         labels = [path.name] if is_telling(path.name) else []
-        return _named(path, Place.MODELS, spec, None, path, labels)
+        return _named(path, Place.MODELS, spec, path, labels)
     labels = [] if path.parent == models else [str(path.parent.relative_to(models))]
-    return _named(path, Place.MODELS, spec, None, path.parent, labels)
+    return _named(path, Place.MODELS, spec, path.parent, labels)
 
 
 def _named(
-    path: Path, place: Place, spec: str, name: str | None, folder: Path, labels: list[str]
+    path: Path, place: Place, spec: str, folder: Path, labels: list[str], name: str | None = None
 ) -> StoredModel:
-    """`name` is the repository's own. Each of the `labels` is a name of the model's `folder`."""
-    real = Path(realpath(path))
+    """Each of the `labels` is a name of the model's `folder`. `name` is the repository's own."""
     if path.is_dir():
-        banner = name or folder_name(real)
-        is_head = is_lone_head(DISK.names(path))
-        return StoredModel(path, place, spec, banner, spec, tuple(labels), real, None, is_head)
-    stated = None
-    with suppress(OSError, CheckpointError):
-        stated = read_leading_keys(path, DISK).get("general.name")
-    banner = gguf_name(stated, path, name)
-    stem = gguf_stem(path.name)
-    file = str(path.relative_to(folder))
-    aliases = [stem, path.name] if is_telling(stem) else []
-    aliases += labels
-    aliases += [f"{label}:{tag}" for label in (*labels, banner) for tag in _tags_of(file, folder)]
-    aliases += [f"{label}{mark}{file}" for label in labels for mark in ":/"]
-    is_drafter = drafter_kind(file) is not None
-    return StoredModel(path, place, spec, banner, spec, tuple(aliases), real, None, is_drafter)
-
-
-def _tags_of(file: str, folder: Path) -> list[str]:
-    """UD-Q4_K_M is also Q4_K_M, unless the repository has a plain one."""
-    tags = QUANT_TAG.findall(file)[-1:]
-    if tags and tags[0].upper().startswith("UD-"):
-        plain = tags[0].partition("-")[2]
-        with suppress(CheckpointError):
-            if choose_gguf(DISK.names(folder) + listed_names(folder), plain, file) == file:
-                tags.append(plain)
-    return tags
+        banner = name or folder_name(Path(realpath(path)))
+        aliases = labels
+        is_drafter = is_lone_head(DISK.names(path))
+    else:
+        banner = gguf_banner(Location(path, name))
+        aliases = gguf_aliases(Location(path), folder, banner, labels)
+        is_drafter = drafter_kind(str(path.relative_to(folder))) is not None
+    return StoredModel(
+        path=path,
+        place=place,
+        spec=spec,
+        banner=banner,
+        address=spec,
+        aliases=tuple(aliases),
+        identity=Path(realpath(path)),
+        is_drafter=is_drafter,
+    )
 
 
 def _with_valid_names(model: StoredModel) -> StoredModel:
-    """JSON cannot hold a file's name that is not UTF-8."""
-    names = (model.banner, model.address, *model.aliases)
-    banner, address, *aliases = (name.encode(errors="replace").decode() for name in names)
+    banner, address, *aliases = map(valid_name, (model.banner, model.address, *model.aliases))
     return model._replace(banner=banner, address=address, aliases=tuple(aliases))
 
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,9 @@ SECOND_NS = 1_000_000_000
 FINE_STEP_NS = 20_000_000
 COARSE_STEP_NS = 2 * SECOND_NS
 MAX_DEPTH = 6  # This reaches draft/owner/name/quant, and bounds a link to a whole disk.
+START_BYTES = 4096
+
+Walk = Iterator[tuple[Path, list[str]]]  # each folder, with its files' names
 
 
 class Stamp(NamedTuple):
@@ -25,6 +28,8 @@ class Watch:
 
     def __init__(self) -> None:
         self.stamps: dict[str, Stamp | None] = {}
+        self.n_walked = 0  # files and folders
+        self._starts: dict[Path, bytes] = {}
         self._is_too_fresh = False
 
     def add(self, *paths: Path) -> None:
@@ -33,23 +38,39 @@ class Watch:
             if stamp and _is_fresh(stamp):
                 self._is_too_fresh = True
 
-    def has_changed(self) -> bool:
-        if self._is_too_fresh:
-            return True
-        return any(_stamp_of(path) != stamp for path, stamp in self.stamps.items())
+    def add_start_of(self, file: Path) -> None:
+        """Watches only the first bytes, so a file that grows does not count as changed."""
+        self._starts.setdefault(file, _start_of(file))
 
-    def walk(self, folder: Path, depth: int = MAX_DEPTH) -> Iterator[tuple[Path, list[str]]]:
-        """Yields each folder with its files' names. It follows links, and skips hidden folders."""
+    def has_changed(self) -> bool:
+        return (
+            self._is_too_fresh
+            or any(_stamp_of(path) != stamp for path, stamp in self.stamps.items())
+            or any(_start_of(file) != start for file, start in self._starts.items())
+        )
+
+    def is_being_written(self, files: list[Path]) -> bool:
+        """Tells whether one of these, which have been added, changed within the last second."""
+        stamps = filter(None, (self.stamps[str(file)] for file in files))
+        return any(abs(time.time_ns() - stamp.modified_ns) < SECOND_NS for stamp in stamps)
+
+    def walk(
+        self, folder: Path, skips: Callable[[Path], bool] | None = None, depth: int = MAX_DEPTH
+    ) -> Walk:
+        """Follows links. It leaves out hidden folders, and those that `skips` is true of."""
         self.add(folder)
         try:
-            names = sorted(os.listdir(folder))  # noqa: PTH208
+            entries = list(os.scandir(folder))
         except OSError:
             return
-        subfolders = [name for name in names if os.path.isdir(folder / name)]  # noqa: PTH112
-        yield folder, [name for name in names if name not in subfolders]
-        for name in subfolders:
-            if depth and not name.startswith(".") and not _leads_back(folder / name):
-                yield from self.walk(folder / name, depth - 1)
+        self.n_walked += len(entries)
+        subfolders = {entry.name for entry in entries if _is_folder(entry)}
+        yield folder, sorted({entry.name for entry in entries} - subfolders)
+        for name in sorted(subfolders):
+            below = folder / name
+            is_skipped = name.startswith(".") or (skips and skips(below))
+            if depth and not is_skipped and not _leads_back(below):
+                yield from self.walk(below, skips, depth - 1)
 
 
 def _stamp_of(path: str) -> Stamp | None:
@@ -60,9 +81,23 @@ def _stamp_of(path: str) -> Stamp | None:
     return Stamp(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
+def _start_of(file: Path) -> bytes:
+    with suppress(OSError):
+        if file.is_file():  # Reading a pipe would never end.
+            with file.open("rb") as opened:
+                return opened.read(START_BYTES)
+    return b""
+
+
 def _is_fresh(stamp: Stamp) -> bool:
     step = FINE_STEP_NS if stamp.modified_ns % SECOND_NS else COARSE_STEP_NS
     return abs(time.time_ns() - stamp.modified_ns) < step
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):
+        return entry.is_dir()
+    return False
 
 
 def _leads_back(folder: Path) -> bool:

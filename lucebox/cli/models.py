@@ -75,7 +75,7 @@ def download_models(**flags: Any) -> None:
     from lucebox.host.downloads import download
     from lucebox.inventory.tables import with_own_table
 
-    for path in download(with_own_table(load_settings(**flags))):
+    for path in download(with_own_table(load_settings(**flags), may_ask_hub=True)):
         print(path)
 
 

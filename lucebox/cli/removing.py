@@ -9,15 +9,15 @@ from lucebox.clients.discovery import probe_all
 from lucebox.clients.loading import unload
 from lucebox.clients.served_models import find_model
 from lucebox.console import warn
-from lucebox.inventory.holding_names import holding_named
+from lucebox.inventory.holding_names import holding_named, unlinked
 from lucebox.inventory.holdings import Holding, holdings
+from lucebox.inventory.leftovers import remainder_of, strays_of
 from lucebox.inventory.removal import (
     Removal,
     holding_off_writers,
+    named_checkpoints,
     plan_removals,
-    remainder_of,
     remove,
-    strays_of,
 )
 from lucebox.inventory.tables import Tables
 from lucebox.settings import Settings
@@ -40,7 +40,7 @@ def remove_models(
             defined = _tables_on(holding, tables)
             for server in servers:
                 _unload(server, [qualified(holding.stored), holding.stored.spec, *defined], holding)
-            _warn_if_configured(holding, tables, defined)
+            _warn_if_configured(holding, settings, tables, defined)
         for removal in removals:
             _remove_and_tell(removal, held, settings)
     return all(removal.files or removal.converted for removal in removals)
@@ -59,7 +59,7 @@ def _remove_and_tell(removal: Removal, held: list[Holding], settings: Settings) 
         print(f"Removed the link {holding.name}, which freed {freed}. {remainder}")
     else:
         print(f"Removed {holding.name}, which freed {freed}")
-        if strays := strays_of(removal, held, settings):
+        if strays := strays_of(holding, held, settings):
             print(strays)
 
 
@@ -85,11 +85,15 @@ def _unload(server: ServerApi, names: list[str], holding: Holding) -> None:
         warn(f"{holding.name} may stay loaded: {error}")
 
 
-def _warn_if_configured(holding: Holding, tables: Tables, defined: list[str]) -> None:
+def _warn_if_configured(
+    holding: Holding, settings: Settings, tables: Tables, defined: list[str]
+) -> None:
     if holding.stored.identity == tables.configured_identity:
         warn(
             f"{holding.name} is the model in config.toml, so the next start will look for it: "
             "choose another with `lucebox config set model NAME`"
         )
+    if key := named_checkpoints(settings).get(unlinked(holding.stored.path)):
+        warn(f"config.toml names {holding.name} in `{key}`, so the next start will look for it")
     for name in defined:
         warn(f"{header_for(name)} in config.toml needs {holding.name}")

@@ -56,7 +56,8 @@ def check(
 
     report: CheckReport | ModelReport
     if model is not None:
-        settings = with_own_table(load_settings(for_configure=True, model=model, **flags))
+        requested = load_settings(for_configure=True, model=model, **flags)
+        settings = with_own_table(requested, may_ask_hub=True)
         report = check_model(probe(settings.models), settings)
     else:
         if given := [name for name in MODEL_SPECIFIC if flags.get(name)]:

@@ -3,9 +3,7 @@
 import shlex
 from pathlib import Path
 
-from lucebox.checkpoint import ollama
-from lucebox.checkpoint.locate import Location, UnknownModelError, installed, spelled_out
-from lucebox.errors import LuceboxError
+from lucebox.checkpoint.locate import Location, installed, spelled_out
 from lucebox.host.catalogue import draft_model_for
 from lucebox.inventory.tables import Tables, with_own_table
 from lucebox.loader.fetch import fetch
@@ -24,25 +22,11 @@ def download(settings: Settings) -> list[Path]:
 
 def pull_model(settings: Settings) -> str:
     """Downloads the model, and returns a sentence that says how to use it."""
-    own = with_own_table(settings)
-    if ollama.LIBRARY_NAME.fullmatch(model_for(own)):
-        _require_on_disk(model_for(own), own)
+    own = with_own_table(settings, may_ask_hub=True)
     download(own)
     name = _listed_name(own)
     command = "serve" if is_pooling_model(*find_model(own)) else "run"
     return f"{name} is ready: name it in a request, or try `lucebox {command} {shlex.quote(name)}`"
-
-
-def _require_on_disk(name: str, settings: Settings) -> None:
-    try:
-        find_model(settings)
-    except UnknownModelError:
-        suggestion = Tables(settings).names.suggestion(name)
-        raise LuceboxError(
-            "lucebox does not pull from Ollama's library. Give a Hugging Face id, such as "
-            f"owner/name-GGUF:Q4_K_M, or run `ollama pull {name}`, after which lucebox serves that "
-            f"model in place. No model here is named {name}{suggestion}"
-        ) from None
 
 
 def _listed_name(settings: Settings) -> str:

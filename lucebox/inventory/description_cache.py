@@ -13,7 +13,6 @@ from pydantic import TypeAdapter, ValidationError
 
 import lucebox
 from lucebox import machine
-from lucebox.checkpoint.file_names import PARTIAL_SUFFIX
 from lucebox.checkpoint.locate import offline
 from lucebox.checkpoint.location import Location, files_of
 from lucebox.checkpoint.watch import Watch
@@ -29,6 +28,7 @@ from lucebox.timeshare import stand_aside
 
 FORMAT = 1
 DESCRIPTIONS_FOLDER = "descriptions"  # within cache_dir
+INPUT_SUFFIXES = (".json", ".jinja", ".model", ".safetensors")  # of a folder's files
 
 _DESCRIPTION = TypeAdapter(Description)
 
@@ -72,6 +72,8 @@ class DescriptionCache:
             known = self._known.get(key)
             if known and known.fingerprint == fingerprint:
                 outcome = known.outcome
+            elif known and isinstance(known.outcome, str) and watch.is_being_written(files):
+                return known  # A copy that is under way would only fail again.
             else:
                 outcome = _load_or_describe(location, settings, fingerprint)
             known = self._known[key] = _Known(watch, fingerprint, outcome)
@@ -126,7 +128,7 @@ def _inputs(location: Location, settings: Settings, watch: Watch) -> Iterable[Pa
     for path in dict.fromkeys(paths):
         if path.is_dir():
             for folder, names in watch.walk(path, depth=1):
-                yield from (folder / name for name in names if not name.endswith(PARTIAL_SUFFIX))
+                yield from (folder / name for name in names if name.endswith(INPUT_SUFFIXES))
         else:
             watch.add(path.parent, path.parent.parent)  # A tower may come to lie in either.
             yield from files_of(path)

@@ -1,14 +1,17 @@
-"""Sorts the files in the models folder by checkpoint, whether or not their downloads have ended."""
+"""Sorts the files in the models folder by checkpoint, whether or not their downloads have ended.
+
+The folder may be shared with other programs, so a file of doubtful use belongs to no checkpoint.
+"""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 from lucebox.checkpoint.file_names import LISTING_FILE, PARTIAL_SUFFIX, split_parts
 from lucebox.checkpoint.locate_tower import root_of
 from lucebox.checkpoint.location import is_repository_id
-from lucebox.checkpoint.projector_names import is_projector, projectors_for
+from lucebox.checkpoint.projector_names import is_named_for, is_projector, projectors_for
 from lucebox.checkpoint.sentence_files import sentence_file_names
 from lucebox.checkpoint.shards import (
     CONFIG_FILE,
@@ -17,13 +20,20 @@ from lucebox.checkpoint.shards import (
     PROCESSOR_FILES,
     TOKENIZER_SETTINGS,
     VOCABULARIES,
+    has_weights,
+    is_head_file,
+    is_lone_head,
+    shard_paths,
+    tower_paths,
 )
-from lucebox.checkpoint.stored import DRAFT_FOLDER, SCORER_FOLDER, is_module_folder
+from lucebox.checkpoint.storage import DISK
+from lucebox.checkpoint.stored import DRAFT_FOLDER, SCORER_FOLDER, is_module_folder, walk_models
 from lucebox.checkpoint.watch import Watch
 from lucebox.errors import CheckpointError
 from lucebox.loader.find import may_have_tower
 
 UNFINISHED = re.compile(rf"\.\w+{re.escape(PARTIAL_SUFFIX)}$")  # The word is the file's version.
+USUAL_SHARD = re.compile(r"model((\.safetensors)?-\d+-of-\d+)?\.safetensors")
 SMALL_FILES = frozenset(
     (
         CONFIG_FILE,
@@ -37,33 +47,27 @@ SMALL_FILES = frozenset(
 
 
 def files_by_checkpoint(models: Path) -> dict[Path, list[Path]]:
-    """A file that no load or download would touch, such as a README, belongs to none."""
-    tree = dict(Watch().walk(models))
+    """A file that no load or download would touch, such as a README or a LoRA, belongs to none."""
     found: dict[Path, list[Path]] = {}
-    for folder, names in tree.items():
-        if folder != models and (files := _safetensors_files(folder, tree, models)):
-            found[folder] = files
+    ggufs = defaultdict(list)
+    for folder, names in walk_models(models, Watch()):
+        if folder != models and _holds_safetensors(folder, names, models):
+            found[folder] = _safetensors_files(folder)
         for name in names:
-            final = final_name(name)
+            final = _final_name(name)
             if final.endswith(".gguf") and not final.startswith("._"):
-                found.setdefault(folder / split_parts(final)[0], []).append(folder / name)
+                ggufs[folder / split_parts(final)[0]].append(folder / name)
 
-    ggufs = [path for path in found if path.suffix == ".gguf"]
-    towers = {path: list(_towers_of(path, ggufs, models)) for path in ggufs}
-    for path, own_towers in towers.items():
-        found[path] += [file for tower in own_towers for file in found[tower]]
-    for tower in set().union(*towers.values()):
-        del found[tower]
+    for tower, owners in _owners_of_towers(list(ggufs)).items():
+        tower_files = ggufs.pop(tower)
+        for owner in owners:
+            ggufs[owner] += tower_files
+    found |= ggufs
     for path, files in found.items():
         download = download_folder(path, models)
-        if download and LISTING_FILE in tree.get(download, []):
+        if download and (download / LISTING_FILE).exists():
             files.append(download / LISTING_FILE)
     return found
-
-
-def final_name(name: str) -> str:
-    """Returns the name that a file will have once its download has ended."""
-    return UNFINISHED.sub("", name)
 
 
 def role_folder(path: Path, models: Path) -> Path:
@@ -79,37 +83,59 @@ def download_folder(path: Path, models: Path) -> Path | None:
     return base / repository if is_repository_id(repository) else None
 
 
-def _safetensors_files(folder: Path, tree: dict[Path, list[str]], models: Path) -> list[Path]:
-    finals = {name: final_name(name) for name in tree[folder]}
-    weights = [name for name, final in finals.items() if final.endswith(".safetensors")]
-    small = [name for name, final in finals.items() if final in SMALL_FILES]
-    if is_module_folder(folder):
-        return []
-    # A download starts with the small files, but a GGUF repository may have a config too.
-    is_begun = folder == download_folder(folder, models) and not _has_gguf(folder, tree)
-    if not weights and not is_begun:
-        return []
-    nearby = [
-        str((each / name).relative_to(folder))
-        for each, names in tree.items()
-        if folder in (each, each.parent)
-        for name in names
-    ]
-    sentence_files = [name for name in nearby if sentence_file_names([final_name(name)])]
-    return [folder / name for name in weights + small + sentence_files]
+def _final_name(name: str) -> str:
+    """Returns the name that a file will have once its download has ended."""
+    return UNFINISHED.sub("", name) if name.endswith(PARTIAL_SUFFIX) else name
 
 
-def _has_gguf(folder: Path, tree: dict[Path, list[str]]) -> bool:
-    within = (name for each in tree if each.is_relative_to(folder) for name in tree[each])
-    return any(final_name(name).endswith(".gguf") for name in within)
+def _holds_safetensors(folder: Path, names: list[str], models: Path) -> bool:
+    finals = list(map(_final_name, names))
+    if has_weights(finals) or is_lone_head(finals):
+        return not is_module_folder(folder)
+    # A download starts with the small files, but any program may have a config.json.
+    has_small_files = not SMALL_FILES.isdisjoint(finals) and names != [CONFIG_FILE]
+    if not has_small_files or folder != download_folder(folder, models):
+        return False
+    files = {folder / name for name in DISK.names(folder) if not (folder / name).is_dir()}
+    return files <= {*_safetensors_files(folder), folder / LISTING_FILE}
 
 
-def _towers_of(model: Path, ggufs: list[Path], models: Path) -> Iterator[Path]:
+def _safetensors_files(folder: Path) -> list[Path]:
+    shards = set()
     with suppress(OSError, CheckpointError):
+        shards.update(shard_paths(folder, mtp=True))
+        shards.update(tower_paths(folder))
+
+    def is_own(name: str) -> bool:
+        final = _final_name(name)
+        if final in SMALL_FILES or sentence_file_names([final]) or folder / final in shards:
+            return True
+        is_unfinished_shard = final != name and final.endswith(".safetensors")
+        is_shard = is_unfinished_shard or is_head_file(final) or USUAL_SHARD.fullmatch(final)
+        return bool(is_shard) and "/" not in name
+
+    return [folder / name for name in sorted(DISK.names(folder)) if is_own(name)]
+
+
+def _owners_of_towers(ggufs: list[Path]) -> dict[Path, list[Path]]:
+    """Among loose files, a projector may well be for a model that lies elsewhere."""
+    users = defaultdict(list)
+    projectors = [path for path in ggufs if is_projector(str(path.relative_to(root_of(path))))]
+    for model in ggufs:
         root = root_of(model)
-        names = [str(path.relative_to(root)) for path in ggufs if root in path.parents]
-        own_name = str(model.relative_to(root))
-        projectors = [] if is_projector(own_name) else projectors_for(own_name, names)
-        # Among loose files, a projector may well be for a model that lies elsewhere.
-        if projectors and (download_folder(model, models) or may_have_tower(model)):
-            yield from (root / name for name in projectors)
+        if model not in projectors and any(root in path.parents for path in projectors):
+            names = [str(path.relative_to(root)) for path in ggufs if root in path.parents]
+            for name in projectors_for(str(model.relative_to(root)), names):
+                users[root / name].append(model)
+    return {
+        tower: models
+        for tower, models in users.items()
+        if tower in projectors and all(_is_surely_for(tower, model) for model in models)
+    }
+
+
+def _is_surely_for(tower: Path, model: Path) -> bool:
+    with suppress(OSError, CheckpointError):
+        is_one_download = (root_of(model) / LISTING_FILE).exists()
+        return is_one_download or (is_named_for(tower, model) and may_have_tower(model))
+    return False

@@ -16,7 +16,14 @@ from lucebox.checkpoint.model_name import gguf_stem
 from lucebox.checkpoint.projector_names import is_projector
 from lucebox.checkpoint.quantize import QUANTIZED_FOLDER
 from lucebox.checkpoint.shards import is_lone_head
-from lucebox.checkpoint.stored import DRAFT_FOLDER, Place, StoredModel, stored_at
+from lucebox.checkpoint.stored import (
+    DRAFT_FOLDER,
+    Place,
+    StoredModel,
+    is_one_download,
+    stored_at,
+    valid_name,
+)
 from lucebox.errors import CheckpointError
 from lucebox.inventory.converted import converted_weights
 from lucebox.inventory.folder_files import download_folder, files_by_checkpoint, role_folder
@@ -61,7 +68,7 @@ def holdings(settings: Settings, tables: Tables) -> list[Holding]:
     for path, files in in_folder.items():
         if path not in claimed:
             found.append(_of_other_files(path, files, models))
-    found = [with_converted(holding, settings) for holding in found]
+    found = [_with_converted(holding, settings) for holding in found]
     for drafter in tables.drafters:
         if drafter.place is Place.HUB_CACHE and (held := outside(drafter, settings)).converted:
             found.append(held._replace(role=Role.DRAFTER))
@@ -71,10 +78,10 @@ def holdings(settings: Settings, tables: Tables) -> list[Holding]:
 def outside(stored: StoredModel, settings: Settings) -> Holding:
     """Takes a model that is not in the models folder."""
     files = _files_outside(stored, settings.models)
-    return with_converted(Holding(stored.address, Role.MODEL, stored, tuple(files)), settings)
+    return _with_converted(Holding(stored.address, Role.MODEL, stored, tuple(files)), settings)
 
 
-def with_converted(holding: Holding, settings: Settings) -> Holding:
+def _with_converted(holding: Holding, settings: Settings) -> Holding:
     """A tower in a file of its own is converted apart from its model."""
     towers = [file for file in holding.files if file.suffix in (".gguf", "")]
     converted = [
@@ -128,10 +135,11 @@ def _named_by_path(settings: Settings, tables: Tables, found: list[Holding]) -> 
 
 def _of_other_files(path: Path, files: list[Path], models: Path) -> Holding:
     """Takes a drafter, a scorer, a tower, or a download that has not ended."""
-    address = str(path.relative_to(models))
+    address = valid_name(str(path.relative_to(models)))
     aliases = [gguf_stem(path.name), path.name]
     base = role_folder(path, models)
-    if folder := download_folder(path, models):
+    folder = download_folder(path, models)
+    if folder and is_one_download(path, folder):
         labels = [str(folder.relative_to(base)), str(folder.relative_to(models)), folder.name]
         tags = [] if path == folder else [*QUANT_TAG.findall(path.name)[-1:], path.name]
         aliases += [*labels, *(f"{label}:{tag}" for label in labels for tag in tags)]

@@ -1,5 +1,6 @@
 """The models that a request may name: the daemon's default, and those on the disk."""
 
+import time
 from pathlib import Path
 
 from lucebox.checkpoint.names import loosely
@@ -10,6 +11,12 @@ from lucebox.settings import Settings
 
 __all__ = ["Entry", "Inventory"]
 
+# A folder with more files than this is shared with other programs, and costs too much to check for
+# each request. The pause between checks is some times as long as a check.
+MANY_FILES = 2000
+PAUSE_FACTOR = 20
+MIN_PAUSE_SECONDS = 1
+
 
 class Inventory:
     """Any thread may call it. It reads the disk, and never the hub."""
@@ -19,6 +26,7 @@ class Inventory:
         self.default = Entry(name, ("default", path), settings)
         self._default_path = path
         self._roster: Roster | None = None
+        self._next_check = 0.0  # a monotonic time
         self._descriptions = DescriptionCache()
 
     def find(self, name: str) -> Entry | None:
@@ -44,9 +52,16 @@ class Inventory:
         return self._descriptions.get(entry.key, entry.settings)
 
     def _current_roster(self) -> Roster:
-        """Threads that race here each get a roster that is current for them."""
+        """Threads that race here each read the disk for themselves."""
         roster = self._roster
+        start = time.monotonic()
+        if roster and roster.watch.n_walked > MANY_FILES:
+            if start < self._next_check:
+                return roster
+            self._next_check = start + MIN_PAUSE_SECONDS  # Other threads need not check too.
         if not roster or roster.watch.has_changed():
             roster = self._roster = Roster(self.default, self._default_path)
             self._descriptions.keep_only(entry.key for entry in roster.entries)
+        seconds = time.monotonic() - start
+        self._next_check = start + max(MIN_PAUSE_SECONDS, PAUSE_FACTOR * seconds)
         return roster

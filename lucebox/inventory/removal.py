@@ -1,29 +1,33 @@
 """Deletes what lucebox keeps for a model, and nothing outside the models folder and cache_dir."""
 
-import shlex
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import product
 from os.path import realpath
 from pathlib import Path
 from typing import NamedTuple
 
 from lucebox.checkpoint import ollama
 from lucebox.checkpoint.file_names import PARTIAL_SUFFIX
+from lucebox.checkpoint.locate import Location, locate, offline
 from lucebox.checkpoint.locate_tower import Origin
-from lucebox.checkpoint.location import HUB_PREFIX, hub_cache
+from lucebox.checkpoint.location import HUB_PREFIX
+from lucebox.checkpoint.projector_names import is_projector
 from lucebox.checkpoint.stored import Place
+from lucebox.console import muted_warnings
 from lucebox.errors import LuceboxError
-from lucebox.files import locked, short_hash
+from lucebox.files import locked
 from lucebox.inventory.description_cache import description_files
 from lucebox.inventory.folder_files import download_folder
 from lucebox.inventory.holding_names import unlinked
 from lucebox.inventory.holdings import Holding, Role
-from lucebox.loader.last_split import SPLITS_FOLDER
+from lucebox.loader.find import find_draft, find_scorer
+from lucebox.loader.last_split import last_split_path
 from lucebox.loader.tower_notes import note_path
-from lucebox.loader.use_counts import USE_COUNTS_FOLDER
+from lucebox.loader.use_counts import use_counts_path
 from lucebox.settings import Settings
-
-MAX_NAMED_FILES = 3
+from lucebox.settings.per_model import model_tables
 
 
 class Removal(NamedTuple):
@@ -42,8 +46,10 @@ class Removal(NamedTuple):
 def plan_removals(
     chosen: Sequence[Holding], held: list[Holding], settings: Settings
 ) -> list[Removal]:
-    """What a model that stays also needs is kept."""
+    """What a model that stays also needs is kept, and so is a tower that config.toml names."""
     needed = _needed_by_others(chosen, held, settings)
+    named = named_checkpoints(settings).keys() - {unlinked(each.stored.path) for each in chosen}
+    needed.update(file for each in chosen for file in each.files if unlinked(file) in named)
     removals = []
     for holding in chosen:
         path = holding.stored.path
@@ -53,8 +59,28 @@ def plan_removals(
         files = [file for file in files if file not in needed and _is_ours(file, settings)]
         converted = [file for file in holding.converted if file not in needed]
         needed.update(files, converted)  # so that each is deleted once
+        for folder in {file.parent for file in files + converted}:
+            if not os.access(folder, os.W_OK):
+                raise LuceboxError(f"{holding.name} cannot be removed: {folder} is read-only")
         removals.append(Removal(holding, files, converted))
     return removals
+
+
+def named_checkpoints(settings: Settings) -> dict[Path, str]:
+    """Returns the towers, drafters and scorers that the settings or a table name, with the key."""
+    tabled = [settings.model_copy(update=table.values) for table in model_tables(settings).values()]
+    finders = {"mmproj": _find_tower_file, "draft": find_draft, "prefill_drafter": find_scorer}
+    named = {}
+    for each, (key, find) in product([settings, *tabled], finders.items()):
+        with suppress(LuceboxError), offline(), muted_warnings():
+            if location := find(each):
+                named[unlinked(location.path)] = key
+    return named
+
+
+def _find_tower_file(settings: Settings) -> Location | None:
+    tower = settings.named_tower or ""
+    return locate(tower, settings.models) if is_projector(tower) else None
 
 
 def _needed_by_others(
@@ -99,13 +125,14 @@ def remove(removal: Removal, settings: Settings) -> int:
     freed = 0
     for file in removal.files + removal.converted:
         try:
-            size = file.lstat().st_size
+            stat = file.lstat()
             file.unlink()
         except FileNotFoundError:
             continue
         except OSError as error:
             raise LuceboxError(f"cannot remove {file}: {error.strerror}") from None
-        freed += size
+        if stat.st_nlink == 1:  # Otherwise a hard link keeps the bytes.
+            freed += stat.st_size
     for note in notes:
         with suppress(OSError):
             note.unlink()
@@ -114,31 +141,6 @@ def remove(removal: Removal, settings: Settings) -> int:
             for folder in file.relative_to(settings.models).parents[:-1]:
                 (settings.models / folder).rmdir()
     return freed
-
-
-def remainder_of(holding: Holding) -> str:
-    """Says how to remove the files that are not lucebox's. Call it before `remove`."""
-    stored = holding.stored
-    if stored.place is Place.OLLAMA:
-        return f"It is Ollama's: `ollama rm {shlex.quote(stored.address)}` removes it"
-    if stored.place is Place.HUB_CACHE:
-        folder = next(each for each in stored.path.parents if each.parent == hub_cache())
-        return f"It lies in Hugging Face's cache: delete {folder} to remove it"
-    return f"Its files lie outside the models folder: delete {realpath(stored.path)} to remove them"
-
-
-def strays_of(removal: Removal, held: list[Holding], settings: Settings) -> str | None:
-    """Names the files that keep a removed model's folder from going too."""
-    path = removal.holding.stored.path
-    if removal.holding.stored.place is not Place.MODELS or not removal.files:
-        return None
-    folder = download_folder(path, settings.models) or path
-    others = (file for each in held for file in each.files)
-    if not folder.is_dir() or any(folder in file.parents and file.exists() for file in others):
-        return None
-    names = sorted(each.name for each in folder.iterdir())
-    shown = ", ".join(names[:MAX_NAMED_FILES]) + (", ..." if names[MAX_NAMED_FILES:] else "")
-    return f"{folder} stays, with files that lucebox does not use: {shown}"
 
 
 def _is_ours(file: Path, settings: Settings) -> bool:
@@ -158,10 +160,8 @@ def _notes_of(holding: Holding, settings: Settings) -> list[Path]:
     stored = holding.stored
     cache_dir = settings.cache_dir
     notes = description_files(stored.path, cache_dir)
-    for path in {str(stored.path), realpath(stored.path)}:
-        split = short_hash((path, str(settings.kv_cache_dir)))
-        notes.append(cache_dir / SPLITS_FOLDER / f"split-{split}.json")
-        notes.append(cache_dir / USE_COUNTS_FOLDER / f"counts-{short_hash(path)}.json")
+    for path in {stored.path, Path(realpath(stored.path))}:
+        notes += [last_split_path(path, settings), use_counts_path(path, cache_dir)]
     if stored.repository:
         folder = settings.models / stored.repository
         origin = Origin(stored.repository, str(stored.path.relative_to(folder)), folder)

@@ -3,7 +3,9 @@
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
+from lucebox.checkpoint.aliases import gguf_aliases, gguf_banner
 from lucebox.checkpoint.locate import Location, locate, offline, spelled_out
 from lucebox.checkpoint.location import is_repository_id
 from lucebox.checkpoint.names import Names, loosely
@@ -18,20 +20,22 @@ from lucebox.settings.per_model import (
     model_tables,
     settings_for,
     with_table,
+    without_configured_name,
 )
 from lucebox.settings.table_layout import header_for
 
 
-def with_own_table(settings: Settings) -> Settings:
+def with_own_table(settings: Settings, *, may_ask_hub: bool = False) -> Settings:
     """Gives the model that the settings name all that config.toml holds for it.
 
-    A short name is spelled out, since a further download could make it ambiguous.
+    A short name is spelled out, since a further download could make it ambiguous. Only the hub
+    can tell all the names of a GGUF model that is yet to be downloaded.
     """
-    own = _with_own_keys(settings)
+    own = _with_own_keys(settings, may_ask_hub)
     return own.model_copy(update={"model": own.model and spelled_out(own.model, own.models)})
 
 
-def _with_own_keys(settings: Settings) -> Settings:
+def _with_own_keys(settings: Settings, may_ask_hub: bool) -> Settings:
     typed = settings.model
     configured = configured_model(settings)
     if not typed or (not model_tables(settings) and configured in (None, typed)):
@@ -42,7 +46,9 @@ def _with_own_keys(settings: Settings) -> Settings:
         settings = settings.model_copy(update={"model": typed})
     if configured and tables.are_same(typed, configured):
         settings = as_configured(settings)
-    table = tables.table_for(typed, settings.model_name)
+    elif configured and tables.are_same(settings.model_name or "", configured):
+        settings = without_configured_name(settings)
+    table = tables.table_for(typed, settings.model_name, may_ask_hub=may_ask_hub)
     tables.warn_of_unused(table)
     return settings if table is None else with_table(settings, table)
 
@@ -77,7 +83,7 @@ class Tables:
 
     def identity_of(self, typed: str) -> Hashable | None:
         """Takes what the user has typed, which may be a path. None is not on the disk."""
-        location = location_on_disk(typed, self._settings)
+        location = location_on_disk(typed, self._settings) if typed else None
         return identity_at(location) if location else None
 
     def is_known(self, typed: str) -> bool:
@@ -92,7 +98,13 @@ class Tables:
             if self._fits(name, model) and self.identity_of(typed) == model.identity:
                 return name
         fitting = [name for name in self._plain if self._fits(name, model)]
-        return min(fitting, key=lambda name: len(self.names.matches(name)), default=None)
+        exact_first = list(map(loosely, [model.address, *model.aliases, model.banner]))
+
+        def vagueness(name: str) -> tuple[int, int]:
+            rank = exact_first.index(loosely(name)) if loosely(name) in exact_first else 0
+            return len(self.names.matches(name)), rank
+
+        return min(fitting, key=vagueness, default=None)
 
     def settings_of(self, model: StoredModel) -> Settings:
         """Returns the settings that load a model beside the default."""
@@ -103,7 +115,9 @@ class Tables:
         # A name in config.toml could come to fit a further model, which a spec cannot.
         return own.model_copy(update={"model": model.spec})
 
-    def table_for(self, typed: str, model_name: str | None = None) -> str | None:
+    def table_for(
+        self, typed: str, model_name: str | None = None, *, may_ask_hub: bool = False
+    ) -> str | None:
         """Does the same for what the user has typed, which may lie elsewhere or on the hub."""
         if definition := self.definition_named(typed):
             return definition
@@ -111,7 +125,12 @@ class Tables:
             return table
         location = location_on_disk(typed, self._settings)
         if not location:
-            return self._plain_named(_hub_names(spelled_out(typed, self._settings.models)))
+            spelling = spelled_out(typed, self._settings.models)
+            on_hub = None
+            if may_ask_hub and self._plain:
+                with suppress(CheckpointError):  # The download will say what is wrong.
+                    on_hub = locate(spelling, self._settings.models)
+            return self._plain_named(_names_after_download(spelling, on_hub))
         identity = identity_at(location)
         if stored := next((m for m in self.names.models if m.identity == identity), None):
             return self.table_of(stored) or self._plain_named([typed])
@@ -140,9 +159,14 @@ class Tables:
         return self.definition_named(typed) or self.identity_of(typed) or loosely(typed)
 
 
-def _hub_names(typed: str) -> list[str]:
-    """Returns the names that a model will have after its download, the most exact first."""
-    repository = typed.partition(":")[0]
-    if not is_repository_id(repository):
+def _names_after_download(typed: str, on_hub: Location | None) -> list[str]:
+    """Returns the names that a model will have, the most exact first."""
+    if on_hub and on_hub.is_remote and on_hub.path.suffix == ".gguf":
+        repository = Path(*on_hub.path.parts[:2])
+        banner = gguf_banner(on_hub)
+        labels = [str(repository), repository.name]
+        return [*gguf_aliases(on_hub, repository, banner, labels), banner]
+    source = typed.partition(":")[0]
+    if not is_repository_id(source):
         return [typed]
-    return [typed, typed.partition("/")[2], repository, repository.partition("/")[2]]
+    return [typed, typed.partition("/")[2], source, source.partition("/")[2]]

@@ -25,7 +25,7 @@ def read_last_split(checkpoint: Checkpoint, settings: Settings) -> dict[str, int
     """Returns the layers by device, or nothing if there is no disk cache or no sound record."""
     if not settings.kv_cache_dir:
         return {}
-    layers = load_finding(_path(checkpoint, settings), FORMAT).get("layers")
+    layers = load_finding(last_split_path(checkpoint.path, settings), FORMAT).get("layers")
     if isinstance(layers, dict) and all(isinstance(n, int) and n > 0 for n in layers.values()):
         return layers
     return {}
@@ -39,7 +39,7 @@ def record_split(
     layers = plan.layers_by_device
     if not settings.kv_cache_dir or len(layers) == 1 or list(last.items()) == list(layers.items()):
         return
-    save_finding(_path(checkpoint, settings), FORMAT, {"layers": layers})
+    save_finding(last_split_path(checkpoint.path, settings), FORMAT, {"layers": layers})
     are_unlike = len({device.identity for device in devices}) > 1
     if are_unlike and list(last) == list(layers) and not settings.split:
         old, new = (",".join(map(str, each.values())) for each in (last, layers))
@@ -61,6 +61,6 @@ def is_worth_keeping(kept: MemoryPlan, best: MemoryPlan) -> bool:
     )
 
 
-def _path(checkpoint: Checkpoint, settings: Settings) -> Path:
-    name = short_hash((str(checkpoint.path), str(settings.kv_cache_dir)))
+def last_split_path(model: Path, settings: Settings) -> Path:
+    name = short_hash((str(model), str(settings.kv_cache_dir)))
     return settings.cache_dir / SPLITS_FOLDER / f"split-{name}.json"

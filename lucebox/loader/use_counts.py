@@ -19,6 +19,10 @@ USE_COUNTS_FOLDER = "experts"  # within cache_dir
 SAVE_SECONDS = 10  # of steps, which is all that a killed process loses
 
 
+def use_counts_path(model: Path, cache_dir: Path) -> Path:
+    return cache_dir / USE_COUNTS_FOLDER / f"counts-{short_hash(str(model))}.json"
+
+
 class UseCounts:
     """A model has one file. Only the thread that may step the program may call these methods."""
 
@@ -26,8 +30,7 @@ class UseCounts:
         self, program: Program, checkpoint: Checkpoint, plan: MemoryPlan, cache_dir: Path
     ) -> None:
         self._program = program
-        name = short_hash(str(checkpoint.path))
-        self._path = cache_dir / USE_COUNTS_FOLDER / f"counts-{name}.json"
+        self._path = use_counts_path(checkpoint.path, cache_dir)
         # The program's order of the counts follows its split and its experts' shapes.
         stacks = [(t.name, t.type.name, t.shape) for t in plan.tensors if t.is_offloaded]
         self._order = short_hash((stacks, plan.split))

@@ -26,6 +26,12 @@ def as_configured(settings: Settings) -> Settings:
     return _with_configured_keys(settings, MODEL_SPECIFIC)
 
 
+def without_configured_name(settings: Settings) -> Settings:
+    """Leaves the file's `model_name` to the file's model, if requests can still reach that."""
+    is_left = settings.on_demand and settings.source("model_name") == "config"
+    return _reset(settings, ["model_name"]) if is_left else settings
+
+
 def with_table(settings: Settings, table: str) -> Settings:
     """Returns the default model's settings: a flag or a variable beats its table.
 

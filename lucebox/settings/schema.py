@@ -234,8 +234,8 @@ class Settings(BaseModel):
     api_key: SecretStr | None = _server(None, "Require this key of clients.", min_length=1)
     allow_origin: Words = _server(
         (),
-        "Web origins that may call, comma-separated: apps for editors and desktop apps, such as "
-        "http://localhost:* or https://*.example.com, or * for all.",
+        "Web origins that may call, comma-separated, such as http://localhost:* or "
+        "https://*.example.com. `apps` admits editors and desktop apps, and * all.",
     )
     on_demand: bool = _server(True, "Load another downloaded model when a request names it.")
     keep_alive: Duration | None = _server(

@@ -39,9 +39,11 @@ def test_the_quant_suffix_chooses_a_gguf(folder, suffix, expected):
 def test_what_cannot_be_found_is_named(folder):
     with pytest.raises(CheckpointError, match=r"has no Q4_K file; it has .*m-BF16\.gguf"):
         locate(f"{folder}:Q4_K", folder)
-    for model in ("./absent", "models/absent.gguf", "word"):
+    for model in ("./absent", "models/absent.gguf"):
         with pytest.raises(CheckpointError, match="not a file, a folder or a Hugging Face id"):
             locate(model, folder)
+    with pytest.raises(CheckpointError, match="no model or file here is named word"):
+        locate("word", folder)
 
 
 def test_a_safetensors_file_stands_for_its_folder(tiny_model):

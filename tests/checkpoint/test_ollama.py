@@ -80,7 +80,7 @@ def test_what_cannot_be_served_is_named(store, layers, complaint):
     pull(store, f"{LIBRARY}/tiny/1b", **layers)
     with pytest.raises(CheckpointError, match=complaint):
         load("tiny:1b")
-    with pytest.raises(CheckpointError, match="Ollama has not pulled it"):
+    with pytest.raises(CheckpointError, match="`ollama pull tiny:2b`"):
         load("tiny:2b")
 
 

@@ -1,6 +1,7 @@
 """`pull`, `ls` and `rm`, judged by what lies on the disk before and after."""
 
 import json
+import os
 import shutil
 import socket
 from pathlib import Path
@@ -73,7 +74,7 @@ def test_quants_share_their_tower_until_the_last_is_removed(disk, seer_repositor
         run("rm", "far/seer-GGUF")
     with pytest.raises(LuceboxError, match="fits several models"):
         run("rm", folder)
-    with pytest.raises(LuceboxError, match="shows no model"):
+    with pytest.raises(LuceboxError, match="there is no model"):
         run("rm", folder.parent)
     run("rm", "far/seer-GGUF:q8_0")
     assert {each.name for each in folder.iterdir()} == {
@@ -87,7 +88,7 @@ def test_quants_share_their_tower_until_the_last_is_removed(disk, seer_repositor
 
 
 def test_pull_explains_ollamas_names_and_alone_means_the_image(disk, gguf, monkeypatch):
-    with pytest.raises(LuceboxError, match=r"Hugging Face id.*`ollama pull llama3\.2`"):
+    with pytest.raises(LuceboxError, match=r"Hugging Face.*`ollama pull llama3\.2`"):
         run("pull", "llama3.2")
     pull(disk.ollama, f"{LIBRARY}/llama3.2/latest", model=gguf.read_bytes())
     assert run("pull", "llama3.2").stdout.startswith("llama3.2:latest is ready")
@@ -132,7 +133,7 @@ def test_ls_accounts_for_every_byte_and_rm_frees_them_all(disk, tiny_model, gguf
     assert "chat, tools" in table and "broken.gguf is not a GGUF file" in table
 
     before = files_in(disk.root)
-    with pytest.raises(LuceboxError, match="no model alhpa; did you mean alpha"):
+    with pytest.raises(LuceboxError, match="no model 'alhpa'; did you mean alpha"):
         run("rm", "embedder", "alhpa")
     assert files_in(disk.root) == before
     assert (
@@ -168,7 +169,7 @@ def test_rm_deletes_nothing_outside_our_folders(disk, tiny_model, gguf):
         assert f"delete {remainder} to" in run("rm", name).stdout
     assert "`ollama rm llama:latest`" in run("rm", "llama", status=1).stdout
     for name in ("../outside/dotted", "", "acme/..", disk.root):
-        with pytest.raises(LuceboxError, match="shows no model"):
+        with pytest.raises(LuceboxError, match="there is no model"):
             run("rm", name)
     assert [files_in(folder) for folder in (outside, disk.ollama, disk.hub)] == before
     assert [each.name for each in disk.models.iterdir()] == ["owner"]
@@ -184,7 +185,7 @@ def test_rm_keeps_the_users_files_and_a_links_target(disk, tiny_model, gguf):
     run("rm", "alias", "alias/mine-Q8_0.gguf", status=1)
     assert files_in(folder) == before and not (disk.models / "alias").is_symlink()
     run("rm", folder / "config.json")
-    assert "does not use: notes.txt" in run("rm", "acme/mine").stdout
+    assert "this model's: notes.txt" in run("rm", "acme/mine").stdout
     assert list(files_in(disk.models)) == [folder / "notes.txt"]
 
 
@@ -212,3 +213,77 @@ def test_rm_unloads_the_model_and_never_a_default_of_the_same_name(disk, tiny_mo
         run("rm", "beta", "house", "--url", server.url)
         assert several.statuses(server) == {"house": "loaded"}
     assert [Path(row["path"]).name for row in listed().values()] == ["alpha"]
+
+
+def test_other_programs_files_in_a_shared_folder_are_no_models(disk, tiny_model, gguf):
+    theirs = [
+        *("work/app/config.json", "work/torch/config.json", "work/torch/pytorch_model.bin"),
+        *("comfy/models/loras/style.safetensors", "acme/tuned/adapter_model.safetensors"),
+    ]
+    folder = put(tiny_model, disk.models / "acme/tuned")
+    for name in theirs:
+        put(tiny_model / "config.json", disk.models / name)
+    put(tiny_model / "tokenizer.json", disk.models / "acme/begun/tokenizer.json")
+    put(gguf, disk.models / "lmstudio/owner/Text-GGUF/text-Q8_0.gguf")
+    cache_on_hub(disk.hub, "far/cached", tiny_model.iterdir())
+    assert {*listed()} == {"tuned", "acme/begun", "Tiny Model", "cached"}
+    whole_disk = json.loads(run("ls", "--json", "--models", disk.hub).stdout)["models"]
+    assert [row["place"] for row in whole_disk] == ["hub-cache"]
+
+    put(gguf, disk.models / os.fsdecode(b"caf\xe9.gguf"))
+    for name in (
+        "owner",
+        "draft",
+        folder / "adapter_model.safetensors",
+        f"{folder}/.",
+        disk.models,
+    ):
+        with pytest.raises(LuceboxError, match="there is no model"):
+            run("rm", name)
+    run("rm", "tuned", "begun", "text-Q8_0", os.fsdecode(b"caf\xe9.gguf"))
+    assert files_in(disk.models).keys() == {disk.models / name for name in theirs}
+
+
+@pytest.mark.parametrize(
+    ("tower", "neighbour", "is_named", "stays"),
+    [
+        ("mmproj-model-f16.gguf", None, False, False),
+        ("mmproj-seer-F16.gguf", "other.gguf", False, False),
+        ("mmproj-llava-F16.gguf", None, False, True),
+        ("mmproj-F16.gguf", "other.gguf", False, True),
+        ("mmproj-seer-F16.gguf", None, True, True),
+    ],
+)
+def test_a_loose_tower_goes_only_if_it_is_surely_the_models(
+    disk, gguf, seer_repository, tower, neighbour, is_named, stays
+):
+    folder = disk.models / "Downloads/files"
+    put(seer_repository / "seer-Q4_K_M.gguf", folder / "seer-Q4_K_M.gguf")
+    path = put(seer_repository / "mmproj-F32.gguf", folder / tower)
+    if neighbour:
+        put(gguf, folder / neighbour)
+    if is_named:
+        disk.config.write_text(f'[models.far]\nmodel = "{gguf}"\nmmproj = "{path}"')
+    run("rm", "seer-Q4_K_M")
+    assert path.exists() == stays
+
+
+def test_rm_frees_a_download_that_was_cut_off_and_counts_no_hard_link(disk, gguf, monkeypatch):
+    put(gguf, disk.root / "remote/far/cut-GGUF/cut-Q8_0.gguf")
+    with serving_hub(disk.root / "remote", monkeypatch) as hub:
+
+        def send_half(out, data):
+            hub.refusals["file"].append((404, {}))
+            out.write(data[: len(data) // 2])
+
+        hub.send = send_half
+        monkeypatch.setattr("time.sleep", lambda _: None)
+        with pytest.raises(LuceboxError):
+            run("pull", "far/cut-GGUF")
+    assert [row["status"] for row in listed().values()] == ["incomplete"]
+    run("rm", "far/cut-GGUF")
+    assert not list(disk.models.iterdir())
+
+    put(gguf, disk.root / "kept.gguf")
+    (disk.models / "twice.gguf").hardlink_to(disk.root / "kept.gguf")
+    assert "freed 0 bytes" in run("rm", "twice").stdout

@@ -5,9 +5,11 @@ import json
 import shutil
 import weakref
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
+from lucebox.checkpoint import watch
 from lucebox.checkpoint.locate import Location
 from lucebox.errors import CheckpointError
 from lucebox.inventory import describing, description_cache
@@ -126,11 +128,16 @@ def test_a_description_is_kept_until_what_it_is_made_of_changes(
     inventory = inventory_of(tiny_model)
     age(disk.models)
     assert inventory.describe(inventory.find("kept")).context == 300
+    readings.clear()
+    (folder / "training.log").write_text("step 1")
+    assert inventory.describe(inventory.find("kept")) and not readings
     (folder / "tokenizer_config.json").write_text("{}")
     assert inventory.describe(inventory.find("kept")).abilities == ("completion",)
 
 
-def test_a_failure_is_remembered_until_the_file_is_whole(disk, tiny_model, gguf, readings):
+def test_a_failure_is_remembered_until_the_file_is_whole(
+    disk, tiny_model, gguf, readings, monkeypatch
+):
     path = put(gguf, disk.models / "copying.gguf")
     path.write_bytes(gguf.read_bytes()[:-100])
     inventory = inventory_of(tiny_model)
@@ -138,7 +145,14 @@ def test_a_failure_is_remembered_until_the_file_is_whole(disk, tiny_model, gguf,
         with pytest.raises(CheckpointError, match="cut off"):
             inventory.describe(inventory.find("copying"))
     assert len(readings) == 1
+    with monkeypatch.context() as patch:
+        path.write_bytes(gguf.read_bytes()[:-50])
+        patch.setattr(watch, "time", SimpleNamespace(time_ns=lambda: path.stat().st_mtime_ns))
+        with pytest.raises(CheckpointError, match="cut off"):
+            inventory.describe(inventory.find("copying"))
+        assert len(readings) == 1
     shutil.copy(gguf, path)
+    age(disk.models)
     assert inventory.describe(inventory.find("copying")).format == "gguf"
 
 

@@ -3,16 +3,19 @@
 import json
 import os
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 
-from lucebox.checkpoint.locate import locate
+from lucebox.checkpoint.locate import locate, offline
 from lucebox.errors import CheckpointError, RequestError
 from lucebox.inventory import inventory as inventory_module
 from lucebox.inventory.tables import with_own_table
 from lucebox.loader.find import find_draft, find_model, find_towers
 from lucebox.settings import load_settings
 from support import pooling, vision, vision_gguf
+from support.hub import serving_hub
 from support.stores import LIBRARY, age, cache_on_hub, ids, inventory_of, pull, put
 
 Q4 = "acme/tiny-GGUF/tiny-Q4_K_M.gguf"
@@ -108,7 +111,7 @@ def test_only_whole_models_count_and_links_are_followed(disk, tiny_model, gguf):
     os.mkfifo(models / "pipe.gguf")
     put(tiny_model, models / os.fsdecode(b"caf\xe9"))
     inventory = inventory_of(tiny_model)
-    assert ids(inventory) == ["tiny", "bert-dense", "caf?", "linked", "Tiny Model"]
+    assert ids(inventory) == ["tiny", "bert-dense", r"caf\xe9", "linked", "Tiny Model"]
     assert inventory.find("same").name == "bert-dense"
 
 
@@ -134,6 +137,24 @@ def test_the_disk_is_read_again_only_after_a_change(full, gguf, monkeypatch):
     (full.models / Q4).unlink()
     assert inventory.find("tiny-Q4_K_M") is None
     assert inventory.find("tiny-Q8_0").key == key
+
+
+def test_a_growing_file_or_a_large_folder_is_not_read_for_each_request(full, gguf, monkeypatch):
+    inventory = inventory_of("acme/alpha")
+    age(full.root)
+    entry = inventory.find("tiny-Q8_0")
+    with (full.models / Q4).open("ab") as file:
+        file.write(b"more")
+    assert inventory.find("tiny-Q8_0") is entry
+
+    now = time.monotonic()
+    monkeypatch.setattr(inventory_module, "MANY_FILES", 5)
+    monkeypatch.setattr(inventory_module, "time", SimpleNamespace(monotonic=lambda: now))
+    inventory.find("new")
+    put(gguf, full.models / "new.gguf")
+    assert not inventory.find("new")
+    now += 3600
+    assert inventory.find("new")
 
 
 TABLES = """
@@ -173,6 +194,37 @@ def test_a_table_reaches_a_default_that_lies_elsewhere_or_on_the_hub(disk, gguf)
     disk.config.write_text('[models."tiny model"]\nmax_ctx = 900\n[models.far]\nmax_ctx = 800')
     assert with_own_table(load_settings(model=str(gguf))).max_ctx == 900
     assert with_own_table(load_settings(model="hf.co/owner/far:Q8_0")).max_ctx == 800
+
+
+@pytest.mark.parametrize("name", ["Tiny Model", "tiny-Q4_K_M", "tiny-GGUF:q4_k_m", Q4])
+def test_a_table_counts_before_the_first_download_as_after_it(disk, gguf, monkeypatch, name):
+    for file in (Q4, Q8):
+        put(gguf, disk.root / "remote" / file)
+    disk.config.write_text(f'[models."{name}"]\nmax_ctx = 900')
+    settings = load_settings(model="acme/tiny-GGUF")
+    with serving_hub(disk.root / "remote", monkeypatch):
+        assert with_own_table(settings, may_ask_hub=True).max_ctx == 900
+    put(gguf, disk.models / Q4)
+    assert with_own_table(settings).max_ctx == 900
+
+
+def test_a_quants_table_beats_its_repositorys_even_if_it_is_the_only_quant(full):
+    full.config.write_text(TABLES)
+    (full.models / Q4).unlink()
+    assert with_own_table(load_settings(model="acme/tiny-GGUF")).max_ctx == 2000
+
+
+def test_an_id_in_another_case_starts_no_download(full):
+    with offline():
+        assert locate("ACME/Tiny-gguf:q8_0", full.models).path == full.models / Q8
+        assert locate("hf.co/Far/Cached", full.models).name == "cached"
+
+
+def test_another_default_does_not_take_the_configured_models_own_name(full):
+    for name, expected in {"alpha": None, "house": "house"}.items():
+        full.config.write_text(f'[model]\nmodel = "acme/alpha"\n[server]\nmodel_name = "{name}"')
+        assert with_own_table(load_settings(model="loose")).model_name == expected
+        assert inventory_of("loose").find("alpha").settings.model == "acme/alpha"
 
 
 def test_the_configured_name_stands_for_the_configured_model(full):
