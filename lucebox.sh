@@ -104,7 +104,9 @@ exec_lucebox() {
 
 exit_on_interrupt
 # The text of a question may hold anything.
-if [[ ${1:-} != run && ${1:-} != chat && " $* " =~ \ --runtime[=\ ]([a-z]+)\  ]]; then export LUCEBOX_RUNTIME=${BASH_REMATCH[1]}; fi
+if [[ ${1:-} != run && ${1:-} != chat && " $* " =~ \ --runtime[=\ ]([a-z]+)\  ]]; then
+    export LUCEBOX_RUNTIME=${BASH_REMATCH[1]}
+fi
 if [[ $(lowercase_setting runtime native) == docker ]]; then
     exec bash "$root/share/host/main.sh" "$root/lucebox.sh" -- "$@"
 fi

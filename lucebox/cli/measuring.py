@@ -42,7 +42,8 @@ def bench(
     from lucebox.bench.ops import cost_rows, op_costs
     from lucebox.inventory.tables import with_own_table
 
-    engine_bench = EngineBench(with_own_table(load_settings(**flags)), depth, prefill)
+    settings = with_own_table(load_settings(**flags), may_ask_hub=True)
+    engine_bench = EngineBench(settings, depth, prefill)
     rates = engine_bench.measure(runs)
     costs = op_costs(engine_bench, runs) if ops else {}
     if as_json:

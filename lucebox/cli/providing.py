@@ -36,7 +36,7 @@ def _pull(settings: Settings) -> str:
     from lucebox.inventory.tables import with_own_table
     from lucebox.loader import fetch, find
 
-    own = with_own_table(settings)
+    own = with_own_table(settings, may_ask_hub=True)
     location = find.find_model(own)
     if location.is_remote:
         fetch.fetch(own)

@@ -60,15 +60,16 @@ def probe_all(
     """Probes `url` alone, or else the configured address and then the recorded ones."""
     address = server_address(settings, url, api_key)
     first = probe(ServerApi(*address))
-    others = [
-        probe(
-            ServerApi(local_url(record.host, record.port), address.api_key),
-            is_temporary=record.is_temporary,
-        )
-        for record in ([] if url else live_records())
-        if not (record.port == settings.port and first.is_running)
-    ]
-    return [first, *(other for other in others if other.server.url != first.server.url)]
+    if url:
+        return [first]
+    probes = [first]
+    for record in live_records():
+        server = ServerApi(local_url(record.host, record.port), address.api_key)
+        # The configured host may be another spelling of the recorded one.
+        has_answered = first.is_running and record.port == settings.port
+        if server.url != first.server.url and not has_answered:
+            probes.append(probe(server, is_temporary=record.is_temporary))
+    return probes
 
 
 def lasting_server(probes: list[Probe]) -> ServerApi | None:

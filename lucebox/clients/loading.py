@@ -43,15 +43,14 @@ def unload_from(servers: list[ServerApi], name: str) -> list[str]:
                 found[server] = model
         except ServerError as error:
             refusals.append(error)
+    loaded = {server: model for server, model in found.items() if model.status != "unloaded"}
+    if refusals and not loaded:
+        raise refusals[0]  # That server may well have it loaded.
     if not found:
-        raise refusals[0] if refusals else unknown_model_error(servers[0], name)
+        raise unknown_model_error(servers[0], name)
     for refusal in refusals:
         warn(str(refusal))
-    lines = [
-        _unload_and_tell(server, model)
-        for server, model in found.items()
-        if model.status != "unloaded"
-    ]
+    lines = [_unload_and_tell(server, model) for server, model in loaded.items()]
     return lines or [f"{name} is not loaded"]
 
 

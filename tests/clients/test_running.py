@@ -130,6 +130,13 @@ def test_a_record_leads_to_a_server_only_on_its_own_network(monkeypatch):
         assert other.keys[-1] == "Bearer sesame"
 
 
+def test_stop_does_not_call_a_model_unloaded_if_a_server_would_not_say(fleet):
+    with other_server({"/health/live": {"status": "ok"}}) as other:
+        records.write_record("127.0.0.1", other.server_port, is_temporary=False)
+        assert f":{other.server_port}/v1/models answered 404" in refusal("stop", "beta")
+        assert "Unloaded alpha" in output("stop", "alpha")
+
+
 def test_another_servers_list_may_use_our_keys_in_its_own_way():
     entry = {"id": "theirs", "loaded": True, "status": {"value": "up"}, "max_model_len": 50_000}
     with other_server({"/v1/models": {"data": [entry]}}) as other:

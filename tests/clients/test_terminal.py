@@ -8,8 +8,7 @@ import pytest
 
 from lucebox.bench.connection import ServerApi, ServerError
 from lucebox.clients.reply import Reply
-from support import several
-from support.commands import configured_server, in_terminal
+from support.commands import in_terminal
 from support.serving import wait_until
 
 UP = "\x1b[A"
@@ -55,28 +54,6 @@ def test_a_chat_in_a_terminal(server):
         assert "three" in server.model.prompt and "dropped" not in server.model.prompt
         chat.type("\x04", until="")
         assert chat.process.wait(30) == 0
-
-
-def test_another_model_takes_over_the_conversation(host, caplog, monkeypatch):
-    caplog.set_level("INFO")
-    with (
-        configured_server(host, monkeypatch, "embedder") as server,
-        in_terminal("chat", "--model", "alpha") as chat,
-    ):
-        chat.type("")
-        chat.type("word " * 100 + "\n")
-        listed = chat.type("/model\n")
-        assert "* alpha  (loaded)" in listed and "  beta" in listed and "embedder" not in listed
-        assert "did you mean beta?" in chat.type("/model betta\n")
-        assert "does not chat" in chat.type("/model embedder\n")
-        assert several.loaded(server) == {"alpha", "embedder"}
-        assert "goes on with beta" in chat.type("/load beta\n")
-        chat.type("hi\n")
-        assert "* beta  (loaded)" in chat.type("/model\n")
-        chat.type("/bye\n", until="")
-        assert chat.process.wait(30) == 0
-    first, second = map(int, re.findall(r"chat/completions.* prompt (\d+)", caplog.text))
-    assert second > first
 
 
 def test_a_reply_that_breaks_off_ends_its_line_before_the_error(capsys):

@@ -1,6 +1,7 @@
-"""Tests `run` where it downloads a model or starts a server, and how a real daemon is found."""
+"""Tests `run` where it downloads or starts a server, a change of model, and finding a daemon."""
 
 import json
+import re
 
 import psutil
 import pytest
@@ -97,6 +98,28 @@ def test_a_server_on_another_port_is_found_for_as_long_as_it_lives(tiny_model, m
         outcome = invoke("status", "--json")
         assert [each["state"] for each in json.loads(outcome.stdout)["servers"]] == ["foreign"]
     assert outcome.status == 1 and not any(other.keys)
+
+
+def test_another_model_takes_over_the_conversation(host, caplog, monkeypatch):
+    caplog.set_level("INFO")
+    with (
+        configured_server(host, monkeypatch, "embedder") as server,
+        in_terminal("chat", "--model", "alpha") as chat,
+    ):
+        chat.type("")
+        chat.type("word " * 100 + "\n")
+        listed = chat.type("/model\n")
+        assert "* alpha  (loaded)" in listed and "  beta" in listed and "embedder" not in listed
+        assert "did you mean beta?" in chat.type("/model betta\n")
+        assert "does not chat" in chat.type("/model embedder\n")
+        assert several.loaded(server) == {"alpha", "embedder"}
+        assert "goes on with beta" in chat.type("/load beta\n")
+        chat.type("hi\n")
+        assert "* beta  (loaded)" in chat.type("/model\n")
+        chat.type("/bye\n", until="")
+        assert chat.process.wait(30) == 0
+    first, second = map(int, re.findall(r"chat/completions.* prompt (\d+)", caplog.text))
+    assert second > first
 
 
 def test_status_and_ps_do_not_wait_for_a_load(host, monkeypatch):
