@@ -52,12 +52,12 @@ def check(
     from lucebox.host.check import CheckReport, check_host
     from lucebox.host.facts import probe
     from lucebox.host.model_check import ModelReport, check_model
-    from lucebox.inventory.tables import with_own_table
+    from lucebox.inventory.tables import with_own_keys, with_own_table
 
     report: CheckReport | ModelReport
     if model is not None:
         requested = load_settings(for_configure=True, model=model, **flags)
-        settings = with_own_table(requested, may_ask_hub=True)
+        settings = with_own_keys(requested, may_ask_hub=True)
         report = check_model(probe(settings.models), settings)
     else:
         if given := [name for name in MODEL_SPECIFIC if flags.get(name)]:

@@ -81,7 +81,7 @@ def _outside_table(choices: Choices, tabled: Settings, requested: Settings) -> C
 def _with_table_as_reason(choices: Choices, tabled: Settings) -> Choices:
     explained = dict(choices)
     for name, choice in choices.items():
-        table = tabled.provenance.table_holding(name)
+        table = tabled.provenance.table_holding("model" if name == "model_name" else name)
         if table and tabled.source(name) == "config":
             explained[name] = choice._replace(reason=f"from {header_for(table)}")
     return explained

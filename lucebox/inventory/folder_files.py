@@ -88,13 +88,22 @@ def _final_name(name: str) -> str:
     return UNFINISHED.sub("", name) if name.endswith(PARTIAL_SUFFIX) else name
 
 
+def _is_unfinished_shard(name: str) -> bool:
+    return name.endswith(PARTIAL_SUFFIX) and _final_name(name).endswith(".safetensors")
+
+
 def _holds_safetensors(folder: Path, names: list[str], models: Path) -> bool:
     finals = list(map(_final_name, names))
-    if has_weights(finals) or is_lone_head(finals):
+    is_downloading = any(map(_is_unfinished_shard, names))
+    if has_weights(finals) or is_lone_head(finals) or is_downloading:
         return not is_module_folder(folder)
     # A download starts with the small files, but any program may have a config.json.
-    has_small_files = not SMALL_FILES.isdisjoint(finals) and names != [CONFIG_FILE]
-    if not has_small_files or folder != download_folder(folder, models):
+    are_small = SMALL_FILES.union([LISTING_FILE], sentence_file_names(finals)).issuperset(finals)
+    if (
+        not are_small
+        or set(names) <= {CONFIG_FILE, LISTING_FILE}
+        or folder != download_folder(folder, models)
+    ):
         return False
     files = {folder / name for name in DISK.names(folder) if not (folder / name).is_dir()}
     return files <= {*_safetensors_files(folder), folder / LISTING_FILE}
@@ -110,8 +119,7 @@ def _safetensors_files(folder: Path) -> list[Path]:
         final = _final_name(name)
         if final in SMALL_FILES or sentence_file_names([final]) or folder / final in shards:
             return True
-        is_unfinished_shard = final != name and final.endswith(".safetensors")
-        is_shard = is_unfinished_shard or is_head_file(final) or USUAL_SHARD.fullmatch(final)
+        is_shard = _is_unfinished_shard(name) or is_head_file(final) or USUAL_SHARD.fullmatch(final)
         return bool(is_shard) and "/" not in name
 
     return [folder / name for name in sorted(DISK.names(folder)) if is_own(name)]

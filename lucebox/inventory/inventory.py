@@ -12,9 +12,9 @@ from lucebox.settings import Settings
 __all__ = ["Entry", "Inventory"]
 
 # A folder with more files than this is shared with other programs, and costs too much to check for
-# each request. The pause between checks is some times as long as a check.
+# each request. So a pause follows each check, and grows with the time that the check took.
 MANY_FILES = 2000
-PAUSE_FACTOR = 20
+PAUSE_FACTOR = 10
 MIN_PAUSE_SECONDS = 1
 
 

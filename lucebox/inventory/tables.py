@@ -31,11 +31,12 @@ def with_own_table(settings: Settings, *, may_ask_hub: bool = False) -> Settings
     A short name is spelled out, since a further download could make it ambiguous. Only the hub
     can tell all the names of a GGUF model that is yet to be downloaded.
     """
-    own = _with_own_keys(settings, may_ask_hub)
+    own = with_own_keys(settings, may_ask_hub=may_ask_hub)
     return own.model_copy(update={"model": own.model and spelled_out(own.model, own.models)})
 
 
-def _with_own_keys(settings: Settings, may_ask_hub: bool) -> Settings:
+def with_own_keys(settings: Settings, *, may_ask_hub: bool) -> Settings:
+    """Does the same, but leaves the model's name as it was typed."""
     typed = settings.model
     configured = configured_model(settings)
     if not typed or (not model_tables(settings) and configured in (None, typed)):

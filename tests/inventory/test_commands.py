@@ -13,7 +13,7 @@ from lucebox.cli import models as models_module
 from lucebox.cli.app import app
 from lucebox.errors import LuceboxError
 from lucebox.files import locked
-from support import several, vision, vision_gguf
+from support import several, tiny, vision, vision_gguf
 from support.hub import serving_hub
 from support.stepping import load
 from support.stores import LIBRARY, cache_on_hub, pull, put
@@ -287,3 +287,34 @@ def test_rm_frees_a_download_that_was_cut_off_and_counts_no_hard_link(disk, gguf
     put(gguf, disk.root / "kept.gguf")
     (disk.models / "twice.gguf").hardlink_to(disk.root / "kept.gguf")
     assert "freed 0 bytes" in run("rm", "twice").stdout
+
+
+def test_each_model_of_a_mixed_repository_goes_alone(disk, tiny_model, gguf, monkeypatch):
+    folder = tiny.write_safetensors(disk.models / "acme/mix [1]*", shards=2)
+    put(tiny_model, folder / "nested")
+    put(gguf, folder / "mix-Q8_0.gguf")
+    put(gguf, folder / "mix-Q8_0-long.gguf")
+    tiny.write_gguf(folder / "mix-F32.gguf", split=12)
+    (folder / "loop").symlink_to(disk.models)
+    with monkeypatch.context() as patch, pytest.raises(LuceboxError, match="is read-only"):
+        patch.setattr(os, "access", lambda path, _: path != folder)
+        run("rm", "nested", "mix-Q8_0")
+    owned = {
+        "mix-Q8_0": "mix-Q8_0.gguf",
+        next(folder.glob("*-00002-of-*.gguf")): "mix-F32-*",
+        folder: "[ctm]o*",
+        "mix-Q8_0-long": "*.gguf",
+        "nested": "nested/*",
+    }
+    for name, pattern in owned.items():
+        staying = files_in(folder).keys() - set(folder.glob(pattern))
+        run("rm", name)
+        assert files_in(folder).keys() == staying
+    assert [each.name for each in folder.iterdir()] == ["loop"]
+
+
+def test_check_of_a_name_does_not_ask_the_hub(disk, tiny_model, monkeypatch):
+    put(tiny_model, disk.models / "acme/here")
+    with serving_hub(disk.root / "remote", monkeypatch) as hub:
+        assert run("check", "here").stdout.startswith("fits")
+        assert not hub.requests
