@@ -13,6 +13,7 @@ FINE_STEP_NS = 20_000_000
 COARSE_STEP_NS = 2 * SECOND_NS
 MAX_DEPTH = 6  # This reaches draft/owner/name/quant, and bounds a link to a whole disk.
 START_BYTES = 4096
+WRITE_GAP_SECONDS = 0.1  # A copy or a download writes more often than this.
 
 Walk = Iterator[tuple[Path, list[str]]]  # each folder, with its files' names
 
@@ -49,10 +50,10 @@ class Watch:
             or any(_start_of(file) != start for file, start in self._starts.items())
         )
 
-    def is_being_written(self, files: list[Path]) -> bool:
-        """Tells whether one of these, which have been added, changed within the last second."""
-        stamps = filter(None, (self.stamps[str(file)] for file in files))
-        return any(abs(time.time_ns() - stamp.modified_ns) < SECOND_NS for stamp in stamps)
+    def keeps_changing(self, files: list[Path]) -> bool:
+        """Waits a moment to see whether one of these, which have been added, is being written."""
+        time.sleep(WRITE_GAP_SECONDS)
+        return any(_stamp_of(path) != self.stamps[path] for path in map(str, files))
 
     def walk(
         self, folder: Path, skips: Callable[[Path], bool] | None = None, depth: int = MAX_DEPTH

@@ -9,7 +9,9 @@ from lucebox.console import printable
 from lucebox.inventory.description import Ability
 from lucebox.inventory.rows import Row
 
-HEADER = ("NAME", "KIND", "TYPE", "SIZE", "WHERE", "MODIFIED")
+HEADER = ("NAME", "KIND", "TYPE", "SIZE", "CONVERTED", "WHERE", "MODIFIED")
+# A column is left out if all of its cells say only this.
+USUAL_CELLS = {"CONVERTED": "-", "WHERE": "models"}
 PLACES = {"hub-cache": "Hugging Face's cache", "ollama": "Ollama", "config": "config.toml"}
 DAY_SECONDS = 24 * 3600
 TIME_UNITS = {
@@ -23,7 +25,11 @@ TIME_UNITS = {
 
 def print_table(rows: list[Row]) -> None:
     """The reasons follow the table, since they are too long for a column."""
-    print_rows([HEADER, *(list(map(printable, _cells(row))) for row in rows)])
+    columns = zip(HEADER, *(map(printable, _cells(row)) for row in rows), strict=True)
+    telling = [
+        (title, *cells) for title, *cells in columns if set(cells) != {USUAL_CELLS.get(title)}
+    ]
+    print_rows(zip(*telling, strict=True))
     if problems := [f"{row.name}: {row.problem}" for row in rows if row.problem]:
         print("", *map(printable, problems), sep="\n")
 
@@ -34,10 +40,9 @@ def _cells(row: Row) -> list[str]:
     if row.status != "ready":
         kind += f" ({row.status})"
     size = "-" if row.place == "config" else decimal(row.bytes)
-    if 0 < row.converted_bytes < row.bytes:
-        size += f" ({decimal(row.converted_bytes)} converted)"
+    converted = decimal(row.converted_bytes) if row.converted_bytes else "-"
     where = row.path if row.place == "elsewhere" else PLACES.get(row.place, row.place)
-    return [row.name, kind, row.type or "-", size, where, _age(row.modified)]
+    return [row.name, kind, row.type or "-", size, converted, where, _age(row.modified)]
 
 
 def _age(modified: int | None) -> str:

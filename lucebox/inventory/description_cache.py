@@ -68,12 +68,14 @@ class DescriptionCache:
         stamps = [(str(file), watch.stamps[str(file)]) for file in files]
         fingerprint = short_hash((_code_version(), stamps))
         stand_aside()
+        known = self._known.get(key)
+        is_retry = known and isinstance(known.outcome, str) and known.fingerprint != fingerprint
+        if known and is_retry and watch.keeps_changing(files):
+            return known  # A copy that is under way would only fail again.
         with self._reading:
             known = self._known.get(key)
             if known and known.fingerprint == fingerprint:
                 outcome = known.outcome
-            elif known and isinstance(known.outcome, str) and watch.is_being_written(files):
-                return known  # A copy that is under way would only fail again.
             else:
                 outcome = _load_or_describe(location, settings, fingerprint)
             known = self._known[key] = _Known(watch, fingerprint, outcome)

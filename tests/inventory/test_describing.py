@@ -5,11 +5,9 @@ import json
 import shutil
 import weakref
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 
-from lucebox.checkpoint import watch
 from lucebox.checkpoint.locate import Location
 from lucebox.errors import CheckpointError
 from lucebox.inventory import describing, description_cache
@@ -147,12 +145,11 @@ def test_a_failure_is_remembered_until_the_file_is_whole(
     assert len(readings) == 1
     with monkeypatch.context() as patch:
         path.write_bytes(gguf.read_bytes()[:-50])
-        patch.setattr(watch, "time", SimpleNamespace(time_ns=lambda: path.stat().st_mtime_ns))
+        patch.setattr("time.sleep", lambda _: path.write_bytes(gguf.read_bytes()[:-20]))
         with pytest.raises(CheckpointError, match="cut off"):
             inventory.describe(inventory.find("copying"))
         assert len(readings) == 1
     shutil.copy(gguf, path)
-    age(disk.models)
     assert inventory.describe(inventory.find("copying")).format == "gguf"
 
 
