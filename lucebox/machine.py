@@ -34,19 +34,35 @@ def usable_cores(root: Path = ROOT) -> int:
 
 
 def available_memory(root: Path = ROOT) -> int:
+    ram = _available_ram(root)
+    addresses = _available_addresses(root)
+    return ram if addresses is None else min(ram, addresses)
+
+
+def is_short_of_addresses() -> bool:
+    """Tells whether `ulimit -v` is the tighter limit. Memory then counts once it is mapped."""
+    addresses = _available_addresses(ROOT)
+    return addresses is not None and addresses < _available_ram(ROOT)
+
+
+def _available_ram(root: Path) -> int:
     available: int = psutil.virtual_memory().available
     for group, limit in _memory_limits(root).items():
         stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
         # The page cache is charged to the group too, but is evicted when memory is needed.
         used = int(stats.get("anon") or stats.get("total_rss") or 0)
         available = min(available, max(0, limit - used))
-    address_space = address_limit()
-    if address_space is not None:
-        unmapped = max(0, address_space - psutil.Process().memory_info().vms)
-        for_threads = (SERVICE_THREADS + usable_cores(root)) * THREAD_MAPPING_BYTES
-        # Where address space is short, threads share their arenas.
-        available = min(available, unmapped - min(for_threads, unmapped // 2))
     return available
+
+
+def _available_addresses(root: Path) -> int | None:
+    address_space = address_limit()
+    if address_space is None:
+        return None
+    unmapped: int = max(0, address_space - psutil.Process().memory_info().vms)
+    for_threads = (SERVICE_THREADS + usable_cores(root)) * THREAD_MAPPING_BYTES
+    # Where address space is short, threads share their arenas.
+    return unmapped - min(for_threads, unmapped // 2)
 
 
 def memory_limit(root: Path = ROOT) -> int | None:

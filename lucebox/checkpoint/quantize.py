@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from errno import ENOSPC
 from pathlib import Path
+from typing import NamedTuple
 
 from lucebox.checkpoint.base import Checkpoint, FileArray
 from lucebox.checkpoint.safetensors_file import header_for_bytes
@@ -75,26 +76,36 @@ def _needs_more_bits(tensor: Tensor, n_layers: int) -> bool:
     return layer < eighth or layer >= 7 * n_layers // 8 or (layer - eighth) % 3 == 2
 
 
+class _CacheFile(NamedTuple):
+    path: Path
+    header: bytes
+    matrices: list[Tensor]
+
+    @property
+    def size(self) -> int:
+        return len(self.header) + sum(matrix.nbytes for matrix in self.matrices)
+
+    @property
+    def is_current(self) -> bool:
+        with suppress(OSError), self.path.open("rb") as file:
+            has_size = self.path.stat().st_size == self.size
+            return has_size and file.read(len(self.header)) == self.header
+        return False
+
+
+def is_cached(checkpoint: Checkpoint, tensors: list[Tensor], folder: Path) -> bool:
+    """Tells whether `through_cache` would have nothing to convert."""
+    return _cache_file(checkpoint, tensors, folder).is_current
+
+
 def through_cache(
     checkpoint: Checkpoint, tensors: list[Tensor], folder: Path, threads: int
 ) -> list[Tensor]:
     """Returns the same tensors, read from a cache file that is written first if need be."""
-    matrices = [tensor for tensor in tensors if _is_quantizable(tensor)]
-    recipe = short_hash([(tensor.name, tensor.type.name) for tensor in matrices])
-    stats = [file.stat() for file in checkpoint.files]
-    sources: list[object] = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-    if quantization := checkpoint.config.get("quantization_config"):
-        sources.append(quantization)  # It says how the stored codes are decoded.
-    source = short_hash(sources)
-    header = header_for_bytes(
-        matrices, {"lucebox_format": CACHE_FORMAT, "source": source, "recipe": recipe}
-    )
-    size = len(header) + sum(tensor.nbytes for tensor in matrices)
-    # The name follows the checkpoint's path, so that changed weights replace their old entry.
-    label = re.sub(r"[^\w.-]", "_", checkpoint.name)[:MAX_LABEL_LENGTH]
-    path = folder / f"{label}-{cache_key(checkpoint.path, recipe)}.safetensors"
-
-    if not _is_current(path, header, size):
+    cache_file = _cache_file(checkpoint, tensors, folder)
+    path, header, matrices = cache_file
+    size = cache_file.size
+    if not cache_file.is_current:
         try:
             _write(path, header, size, matrices, threads)
         except OSError as error:
@@ -114,10 +125,21 @@ def cache_key(checkpoint: Path, recipe: str) -> str:
     return short_hash((str(checkpoint), recipe))
 
 
-def _is_current(path: Path, header: bytes, size: int) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return path.stat().st_size == size and file.read(len(header)) == header
-    return False
+def _cache_file(checkpoint: Checkpoint, tensors: list[Tensor], folder: Path) -> _CacheFile:
+    matrices = [tensor for tensor in tensors if _is_quantizable(tensor)]
+    recipe = short_hash([(tensor.name, tensor.type.name) for tensor in matrices])
+    stats = [file.stat() for file in checkpoint.files]
+    sources: list[object] = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    if quantization := checkpoint.config.get("quantization_config"):
+        sources.append(quantization)  # It says how the stored codes are decoded.
+    source = short_hash(sources)
+    header = header_for_bytes(
+        matrices, {"lucebox_format": CACHE_FORMAT, "source": source, "recipe": recipe}
+    )
+    # The name follows the checkpoint's path, so that changed weights replace their old entry.
+    label = re.sub(r"[^\w.-]", "_", checkpoint.name)[:MAX_LABEL_LENGTH]
+    path = folder / f"{label}-{cache_key(checkpoint.path, recipe)}.safetensors"
+    return _CacheFile(path, header, matrices)
 
 
 def _write(path: Path, header: bytes, size: int, tensors: list[Tensor], threads: int) -> None:

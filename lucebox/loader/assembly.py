@@ -7,11 +7,11 @@ from lucebox.checkpoint import Checkpoint
 from lucebox.engine import Gpu, KvTypes, Program, Share, Tensor, Weights
 from lucebox.engine.tuning import tune
 from lucebox.errors import OutOfMemoryError, blaming
+from lucebox.loader.conversion import converted_tensors
 from lucebox.loader.devices import Devices
 from lucebox.loader.plan import MemoryPlan
 from lucebox.loader.pools import shrunk
 from lucebox.loader.scales import DRAFT_PASS, TARGET_PASS, separate_draft_device
-from lucebox.loader.sharing import converted_tensors
 from lucebox.models import ModelGraph
 from lucebox.models.scorer import ScorerGraph
 from lucebox.runtime.scorer import Scorer
@@ -105,11 +105,7 @@ class Assembly:
             return Weights(self._devices.open(name), tensors)
 
     def _cached(self, checkpoint: Checkpoint, tensors: list[Tensor]) -> list[Tensor]:
-        if checkpoint.format != "safetensors" or self._settings.quant == "none":
-            return tensors
-        threads = self._devices.open(self._head_device).threads
-        folder = self._settings.cache_dir / "quantized"
-        cached = converted_tensors(checkpoint, tensors, folder, threads, self._devices.sharing)
+        cached = converted_tensors(checkpoint, tensors, self._settings)
         return [
             replace(tensor, read=stored.read, is_transposed=stored.is_transposed)
             for tensor, stored in zip(tensors, cached, strict=True)

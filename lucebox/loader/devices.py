@@ -25,7 +25,7 @@ from lucebox.loader.hardware import (
 from lucebox.loader.last_split import read_last_split
 from lucebox.loader.plan import ContextTooBigError, MemoryPlan, TooBigError
 from lucebox.loader.pools import is_as_good, trimmed
-from lucebox.loader.sharing import Sharing
+from lucebox.loader.sharing import Bytes, Sharing
 from lucebox.models import ModelGraph
 from lucebox.settings import Settings, read_environment
 
@@ -41,7 +41,7 @@ class Devices:
         """`gpus` are those that the model may have, best first."""
         self._settings = settings
         self._gpus = gpus
-        self.sharing = sharing
+        self._sharing = sharing
         self._opened: dict[str, Device] = {}
 
     def open(self, name: str) -> Device:
@@ -50,10 +50,13 @@ class Devices:
                 self._opened[name] = open_device(name, self._settings)
         return self._opened[name]
 
-    def plan(self, model_graph: ModelGraph, companions: Companions | None = None) -> MemoryPlan:
+    def plan(
+        self, model_graph: ModelGraph, companions: Companions | None = None, *, alone: bool = False
+    ) -> MemoryPlan:
         """Plans again whenever a plan takes a GPU whose memory was only an estimate.
 
-        So a model that needs one GPU leaves the others untouched.
+        So a model that needs one GPU leaves the others untouched. With `alone`, the plan counts
+        on the memory of all other models, and none has to give way for it.
         """
         settings = self._settings
         last_split = read_last_split(model_graph.checkpoint, settings)
@@ -62,7 +65,7 @@ class Devices:
         while True:
             for name in needed:
                 self.open(name)
-            plan = self._plan_on(self._hardware(), fit_to)
+            plan = self._plan_on(self._hardware(), fit_to, alone)
             needed = [part.device for part in plan.parts if part.on_gpu]
             if self._opened.keys() >= set(needed):
                 return plan
@@ -86,23 +89,26 @@ class Devices:
 
     def blame_neighbour(self, name: str) -> None:
         """Raises a `CrowdedError` if another model has some of this device's memory."""
-        if self.sharing:
+        if self._sharing:
             gpu = _found_gpus([name]).get(name) if name != CPU else None
-            self.sharing.blame_neighbour(CPU if gpu and gpu.unified else name)
+            self._sharing.blame_neighbour(CPU if gpu and gpu.unified else name)
 
     def close(self, keep: Container[str] = ()) -> None:
         for name in [name for name in self._opened if name not in keep]:
             self._opened.pop(name).close()
 
-    def _plan_on(self, hardware: Hardware, fit_to: Callable[[Hardware], MemoryPlan]) -> MemoryPlan:
-        if not self.sharing:
+    def _plan_on(
+        self, hardware: Hardware, fit_to: Callable[[Hardware], MemoryPlan], alone: bool
+    ) -> MemoryPlan:
+        if not (sharing := self._sharing):
             return fit_to(hardware)
-        context = self._settings.max_ctx or self.sharing.context
+        context = self._settings.max_ctx or sharing.context
         budget = self._settings.prefix_cache_budget
-        return self.sharing.plan(
-            lambda extra: trimmed(fit_to(hardware.plus(extra)), context, budget),
-            is_as_good,
-        )
+
+        def plan_with(extra: Bytes) -> MemoryPlan:
+            return trimmed(fit_to(hardware.plus(extra)), context, budget)
+
+        return sharing.plan_alone(plan_with) if alone else sharing.plan(plan_with, is_as_good)
 
     def _hardware(self) -> Hardware:
         ram = machine.available_memory()

@@ -1,9 +1,8 @@
 """Counts a loaded model's memory, and bounds the RAM that its KV cache may still take."""
 
-from collections import Counter
-
+from lucebox import machine
 from lucebox.engine import GRAPH_BYTES, pages_for
-from lucebox.loader.footprint import PROCESS_BYTES, Footprint
+from lucebox.loader.footprint import GPU_DRIVER_BYTES, PROCESS_BYTES, Footprint
 from lucebox.loader.hardware import CPU
 from lucebox.loader.model import Model
 from lucebox.loader.plan import MemoryPlan
@@ -14,19 +13,23 @@ from lucebox.runtime.cache.pool import CachePool
 
 def memory_use(model: Model, cache: CachePool) -> MemoryUse:
     limits = model.plan.limits
-    use = MemoryUse(held=Counter(), promised=Counter())
+    use = MemoryUse.empty()
     for part, device in zip(model.plan.parts, model.devices, strict=True):
         footprint = part.footprint
         scratch = pages_for(limits.context) * footprint.scratch
         use.held[memory_of(device)] += footprint.weights + footprint.fixed + part.expert_cache
         use.held[CPU] += footprint.offloaded
         if part.on_gpu:
-            use.held[memory_of(device)] += footprint.kv_cache(limits) + scratch
+            use.held[memory_of(device)] += footprint.kv_cache(limits) + scratch - GPU_DRIVER_BYTES
+            use.reserved[memory_of(device)] += GPU_DRIVER_BYTES
             use.promised[memory_of(device)] += GRAPH_BYTES  # It may not have taken them yet.
             continue
         touched = _size(footprint, cache.pages.touched, cache.slots.touched if cache.slots else 0)
         use.held[CPU] += touched - PROCESS_BYTES
-        use.promised[CPU] += _size(footprint, *_assured(model.plan, cache)) + scratch - touched
+        if machine.is_short_of_addresses():  # The whole cache is mapped at once.
+            use.reserved[CPU] += footprint.kv_cache(limits) + scratch - touched
+        else:
+            use.promised[CPU] += _size(footprint, *_assured(model.plan, cache)) + scratch - touched
 
     if model.scorer:
         use.held[memory_of(model.device)] += model.scorer.memory_bytes

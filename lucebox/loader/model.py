@@ -10,6 +10,7 @@ from lucebox.console import warn
 from lucebox.engine import Device, Program, Weights
 from lucebox.errors import CheckpointError, EngineError
 from lucebox.loader.assembly import Assembly
+from lucebox.loader.conversion import require_converted
 from lucebox.loader.devices import Devices, candidate_gpus, on_best_devices
 from lucebox.loader.drafter_fallback import (
     is_drafter_required,
@@ -19,6 +20,7 @@ from lucebox.loader.drafter_fallback import (
 )
 from lucebox.loader.fetch import fetch_for_load
 from lucebox.loader.find import find_model
+from lucebox.loader.fit import Companions
 from lucebox.loader.graphs import graph_for, scorer_graph_for
 from lucebox.loader.last_split import record_split
 from lucebox.loader.needs import facts_of_devices, facts_of_model, facts_of_scorer, facts_of_tower
@@ -165,22 +167,17 @@ def _load(
     """Each try opens its devices anew, since closing them is what frees a failed try's memory."""
     devices = Devices(settings, gpus, sharing)
     companions = partial(scorer_bytes, scorer_graph) if scorer_graph else None
-    plan_for = partial(devices.plan, companions=companions)
-    # A fault in the tokenizer must show before a plan makes other models give way.
     tokenizer = model_graph.checkpoint.load_tokenizer()
     with ExitStack() as on_failure, devices.making_room():
         on_failure.callback(devices.close)
-        plan = plan_for(model_graph)
-        require_drafter_beside_head(model_graph, settings, plan)
-        if model_graph.draft_model and not is_drafter_required(settings):
-            _require_cheap_drafter(model_graph, settings, plan, plan_for, gpus)
-        model_graph, plan, no_vision = add_tower(
-            Planned(model_graph, plan),
-            find_model(settings),
-            settings,
-            plan_for,
-            partial(_self_check_tower, devices, settings),
-        )
+        planned = _plan_alone(model_graph, settings, devices, companions, gpus)
+        model_graph, plan, no_vision = planned
+        require_converted(model_graph.checkpoint, plan.tensors, settings, sharing)
+        # Other models give way only now, when all that can be refused or left out is known.
+        if sharing and sharing.neighbours:
+            plan = devices.plan(model_graph, companions)
+            if plan.main_device != planned.plan.main_device:
+                _self_check_tower(devices, settings, Planned(model_graph, plan))
         _warn_of_untrained_context(model_graph, plan)
         assembled = Assembly(model_graph, plan, settings, devices).run(scorer_graph)
         device = devices.open(plan.main_device)
@@ -202,6 +199,23 @@ def _load(
             use_counts.restore()
         on_failure.pop_all()
     return model
+
+
+def _plan_alone(
+    model_graph: ModelGraph,
+    settings: Settings,
+    devices: Devices,
+    companions: Companions | None,
+    gpus: list[str],
+) -> Planned:
+    """Whether a model gets its drafter and its tower does not depend on the other models."""
+    plan_for = partial(devices.plan, companions=companions, alone=True)
+    plan = plan_for(model_graph)
+    require_drafter_beside_head(model_graph, settings, plan)
+    if model_graph.draft_model and not is_drafter_required(settings):
+        _require_cheap_drafter(model_graph, settings, plan, plan_for, gpus)
+    check = partial(_self_check_tower, devices, settings)
+    return add_tower(Planned(model_graph, plan), find_model(settings), settings, plan_for, check)
 
 
 def _self_check_tower(devices: Devices, settings: Settings, planned: Planned) -> None:

@@ -1,14 +1,15 @@
 """Loads an embedding or reranking model, so that it is ready to step."""
 
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from lucebox import machine
 from lucebox.checkpoint import Checkpoint, Tokenizer
 from lucebox.console import warn
 from lucebox.engine import Device, Program, Weights
 from lucebox.errors import blaming
+from lucebox.loader.conversion import converted_tensors, require_converted
 from lucebox.loader.devices import Devices, free_memory, may_fall_back, on_best_devices
 from lucebox.loader.find import find_model
 from lucebox.loader.hardware import CPU
@@ -16,14 +17,7 @@ from lucebox.loader.judge import judge_model
 from lucebox.loader.needs import facts_of_devices
 from lucebox.loader.plan import TooBigError
 from lucebox.loader.pooling_plan import PoolingPlan, plan_pooling
-from lucebox.loader.sharing import (
-    Bytes,
-    CrowdedError,
-    MemoryUse,
-    Sharing,
-    converted_tensors,
-    memory_of,
-)
+from lucebox.loader.sharing import Bytes, CrowdedError, MemoryUse, Sharing, memory_of
 from lucebox.models.pooling import PoolingGraph, open_pooling_graph
 from lucebox.settings import Settings
 from lucebox.settings.needs import facts_of_settings, warn_of_ignored_by_pooling
@@ -50,10 +44,14 @@ class PoolingModel:
     @property
     def memory_use(self) -> MemoryUse:
         """A GPU takes the memory for inputs at once, and a CPU only as they come."""
-        use = MemoryUse(held=Counter(), promised=Counter())
+        use = MemoryUse.empty()
         use.held[memory_of(self.device)] += self.program.weights[0].nbytes
-        share = use.promised if self.device.name == CPU else use.held
-        share[memory_of(self.device)] += self.plan.pool_bytes
+        if self.device.name != CPU:
+            use.held[memory_of(self.device)] += self.plan.pool_bytes
+        elif machine.is_short_of_addresses():
+            use.reserved[CPU] += self.plan.pool_bytes
+        else:
+            use.promised[CPU] += self.plan.pool_bytes
         return use
 
     def close(self) -> None:
@@ -116,9 +114,9 @@ def _load(
         tensors = plan.tensors
         devices.self_check(name, graph, tensors, plan.limits.kv_types)
         if plan.quant != "none":
-            folder = settings.cache_dir / "quantized"
             checkpoint = pooling_graph.checkpoint
-            tensors = converted_tensors(checkpoint, tensors, folder, device.threads, sharing)
+            require_converted(checkpoint, tensors, settings, sharing)
+            tensors = converted_tensors(checkpoint, tensors, settings)
         program = Program(graph, [Weights(device, tensors)], plan.limits)
         pooling_graph.read_host_weights()
         on_failure.pop_all()

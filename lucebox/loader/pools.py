@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from lucebox import machine
 from lucebox.engine import PAGE_TOKENS, Limits, pages_for
 from lucebox.loader.footprint import Footprint
 from lucebox.loader.hardware import CPU
@@ -134,9 +135,9 @@ def prefix_budget(footprint: Footprint, limits: Limits, requested: int | None) -
 
 
 def trimmed(plan: MemoryPlan, context: int, requested_budget: int | None) -> MemoryPlan:
-    """Leaves room for other models: it cuts the context, and the cache that a GPU takes at once."""
+    """Leaves room for other models: it cuts the context, and a cache that is taken at once."""
     limits = replace(plan.limits, context=min(plan.limits.context, context))
-    if plan.on_gpu:
+    if plan.on_gpu or machine.is_short_of_addresses():
         pages = LEAN_MAX_CONTEXTS * pages_for(max(limits.context, USEFUL_CONTEXT))
         slots = min(limits.slots, LEAN_MAX_SLOTS)
         limits = replace(limits, pages=min(limits.pages, pages), slots=slots)

@@ -3,16 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
-from lucebox.checkpoint import Checkpoint
-from lucebox.checkpoint.quantize import through_cache
-from lucebox.engine import Device, Gpu, Tensor
+from lucebox.engine import Device, Gpu
 from lucebox.loader.hardware import CPU
 from lucebox.loader.plan import TooBigError
-from lucebox.progress import Cancelled, Tracker
 
 PlanT = TypeVar("PlanT")
 Bytes = Mapping[str, int]  # by `memory_of` a device
@@ -28,6 +24,13 @@ class MemoryUse(NamedTuple):
 
     held: Counter[str]  # Closing the model frees these.
     promised: Counter[str]  # These look free, but it takes them for an image or a full context.
+    # Closing may free these too, though they are no part of its size: what a GPU's driver keeps
+    # for it, or under `ulimit -v` the addresses of its KV cache.
+    reserved: Counter[str]
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(Counter(), Counter(), Counter())
 
 
 class CrowdedError(Exception):
@@ -62,18 +65,19 @@ class Sharing:
 
     context: int  # The model takes no longer one, unless `max_ctx` is set.
     neighbours: list[MemoryUse] = field(default_factory=list)  # The first is the first to go.
-    max_neighbours: int | None = None
+    max_models: int | None = None
     converted: Container[Path] = ()  # A conversion of these has been tried.
+
+    def plan_alone(self, plan_with: Callable[[Bytes], PlanT]) -> PlanT:
+        """`plan_with` is given the bytes to add to each device's free memory."""
+        return plan_with(self.extra_bytes(without=range(len(self.neighbours))))
 
     def plan(
         self, plan_with: Callable[[Bytes], PlanT], is_as_good: Callable[[PlanT, PlanT], bool]
     ) -> PlanT:
-        """Returns a plan that is as good as the one for an empty machine, or raises.
-
-        `plan_with` is given the bytes to add to each device's free memory.
-        """
+        """Returns a plan that is as good as the one for an empty machine, or raises."""
         everyone = range(len(self.neighbours))
-        alone = plan_with(self.extra_bytes(without=everyone))
+        alone = self.plan_alone(plan_with)
         if not everyone:
             return alone
 
@@ -108,38 +112,22 @@ class Sharing:
                 raise CrowdedError([index])
 
     def extra_bytes(self, without: Iterable[int] = ()) -> Counter[str]:
-        """Returns how the usable memory differs from the free memory, once some neighbours go."""
+        """Returns how the usable memory differs from the free memory, once some neighbours go.
+
+        Too much does little harm, since the load plans again when they have gone. Too little
+        would refuse a model that fits, or pass a coarser plan for the one that it has alone.
+        """
         leaving = set(without)
         extra: Counter[str] = Counter()
         for index, use in enumerate(self.neighbours):
             if index in leaving:
-                extra.update(use.held)
+                extra.update(use.held + use.reserved)
             else:
                 extra.subtract(use.promised)
         return extra
 
     @property
     def _surplus(self) -> int:
-        if self.max_neighbours is None:
+        if self.max_models is None:
             return 0
-        return max(0, len(self.neighbours) - self.max_neighbours)
-
-
-def converted_tensors(
-    checkpoint: Checkpoint,
-    tensors: list[Tensor],
-    folder: Path,
-    threads: int,
-    sharing: Sharing | None,
-) -> list[Tensor]:
-    """Reads them through the cache. Among other models, the caller is asked to fill that first."""
-    convert = partial(through_cache, checkpoint, tensors, folder, threads)
-    if not sharing or checkpoint.path in sharing.converted:
-        return convert()
-    without_work = Tracker()
-    without_work.cancel()
-    try:
-        with without_work.tracking():
-            return convert()
-    except Cancelled:
-        raise UnconvertedError(Conversion(checkpoint.path, convert)) from None
+        return max(0, len(self.neighbours) + 1 - self.max_models)

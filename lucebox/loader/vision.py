@@ -125,7 +125,7 @@ class TowerLoader:
     def _load(self, tasks: EngineTasks) -> TowerProgram:
         checkpoint = self._tower.checkpoint
         if _versions_of(checkpoint.files) != self._versions:
-            raise checkpoint.error("it has changed since the server started, which must restart")
+            raise checkpoint.error("it has changed since the model was loaded: see `lucebox stop`")
         tensors = self.recipe.tensors
         if self.recipe.is_quantised:
             tensors = through_cache(checkpoint, tensors, self._cache_folder, QUANTISING_THREADS)

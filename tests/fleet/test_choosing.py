@@ -1,13 +1,17 @@
 """A request's `model` chooses among the downloaded models, on every route."""
 
 import logging
+import os
 import shutil
+from functools import partial
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lucebox.errors import EngineError
-from support import several
+from lucebox.loader import conversion
+from support import several, tiny
 from support.retrieving import refusal, scores_of, vectors_of
 from support.serving import CHAT, user
 from support.several import bits_of, loaded, unload
@@ -125,4 +129,40 @@ def test_a_damaged_model_fails_alone_and_loads_once_it_is_mended(tmp_path):
         assert loaded(server) == {"beta"}
 
         shutil.rmtree(tokenizer.parent)
-        assert bits_of(server, "beta") == wanted, "what is listed as loaded is served"
+        for name in ("beta", "Beta:latest"):
+            assert bits_of(server, name) == wanted, "what is listed as loaded is served"
+
+
+def test_a_loaded_model_keeps_the_name_that_its_replies_carry(tmp_path):
+    several.write_models(tmp_path, ["alpha"])
+    path = tiny.write_gguf(tmp_path / "delta.gguf")
+    with several.serving(tmp_path) as server:
+        name = server.chat(model="delta", max_tokens=1)["model"]
+        path.write_bytes(b"")
+        assert name != "delta" and server.chat(model=name, max_tokens=1)["model"] == name
+
+
+def test_the_default_stays_first_in_the_list_without_its_files(tmp_path):
+    several.write_models(tmp_path, ["alpha", "beta"])
+    with several.serving(tmp_path, "beta") as server:
+        shutil.rmtree(tmp_path / "acme/beta")
+        assert list(several.statuses(server).items()) == [("beta", "loaded"), ("alpha", "unloaded")]
+        assert server.chat(model="gpt-5", max_tokens=1)["model"] == "beta"
+
+
+@pytest.mark.parametrize("step", ["is_cached", "through_cache"])
+@pytest.mark.parametrize("harm", [Path.unlink, partial(os.truncate, length=9000)])
+def test_files_that_go_during_a_load_fail_only_that_load(tmp_path, monkeypatch, step, harm):
+    several.write_models(tmp_path, ["alpha", "beta"])
+    original = getattr(conversion, step)
+
+    def harm_first(*arguments):
+        harm(tmp_path / "acme/beta/model.safetensors")
+        return original(*arguments)
+
+    with several.serving(tmp_path, cache_dir=tmp_path / "cache", max_models=1) as server:
+        default = server.fleet.default.model
+        monkeypatch.setattr(conversion, step, harm_first)
+        error = server.chat(status=400, model="beta")["error"]
+        assert error["code"] == "model_load_failed" and "model.safetensors" in error["message"]
+        assert server.fleet.default.model is default

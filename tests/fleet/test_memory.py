@@ -1,18 +1,28 @@
 """Models share the memory that the machine is said to have, and clients wait for them."""
 
+import gc
 import json
+import weakref
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from lucebox import machine
+from lucebox.loader import fit, tower_choice
 from lucebox.loader.footprint import PROCESS_BYTES
-from lucebox.server.fleet import room
+from lucebox.loader.model import load_model
+from lucebox.loader.plan import TooBigError
+from lucebox.loader.sharing import MemoryUse, Sharing
+from lucebox.server.fleet import loading, room
 from lucebox.server.http import body_budget
+from lucebox.settings import load_settings
 from support import several, tiny
 from support.serving import CHAT, raw_request, user, wait_until
 from support.several import bits_of, loaded, statuses, unload
 
+GB = 10**9
 LONG_CONTEXT = 200_000
 
 
@@ -45,6 +55,14 @@ def test_a_model_that_is_too_big_moves_no_other(folder, monkeypatch):
         monkeypatch.setattr(machine, "available_memory", lambda: PROCESS_BYTES // 2)
         assert "GB" in server.chat(status=400, model="beta")["error"]["message"]
         assert server.fleet.default.model is default
+
+
+def test_advice_to_use_a_flag_points_to_the_models_table(folder, host, monkeypatch):
+    host.write_config(several.tables(["beta"], max_ctx=50 * LONG_CONTEXT))
+    with several.serving(folder) as server:
+        monkeypatch.setattr(machine, "available_memory", lambda: GB // 2)
+        message = server.chat(status=400, model="beta")["error"]["message"]
+    assert "--max-ctx" in message and "[models.NAME]" in message
 
 
 def test_caches_share_the_spare_memory_and_change_no_bit(folder, monkeypatch):
@@ -106,12 +124,40 @@ def test_bodies_that_wait_for_a_load_keep_no_other_out(folder, gate, monkeypatch
 
 
 def test_a_first_quantisation_is_done_once_and_apart(folder, tmp_path, monkeypatch):
-    conversions = []
+    def convert_and_look(*arguments):
+        convert(*arguments)
+        meanwhile.append(loaded(server))
+
+    meanwhile = []
     convert = room.convert
-    monkeypatch.setattr(room, "convert", lambda *args: conversions.append(convert(*args)))
-    with several.serving(folder, cache_dir=tmp_path) as server:
+    monkeypatch.setattr(room, "convert", convert_and_look)
+    with several.serving(folder, cache_dir=tmp_path, max_models=1) as server:
         wanted = bits_of(server, "beta")
         several.wait_until_idle(server)
         unload(server, "beta")
         assert bits_of(server, "beta") == wanted
-    assert conversions == [None] and len(list(tmp_path.glob("quantized/beta-*.safetensors"))) == 1
+    assert meanwhile == [{"alpha"}], "the default gives way only afterwards"
+    assert len(list(tmp_path.glob("quantized/beta-*.safetensors"))) == 1
+
+
+def test_nothing_gives_way_to_a_tower_that_is_then_left_out(folder, monkeypatch):
+    def refuse(*_):
+        raise TooBigError("it costs too much")
+
+    monkeypatch.setattr(fit, "tower_bytes", lambda *_: 2 * GB)
+    monkeypatch.setattr(tower_choice, "_require_cheap", refuse)
+    neighbour = MemoryUse(Counter(cpu=4 * GB), Counter(), Counter())
+    monkeypatch.setattr(machine, "available_memory", lambda: GB)
+    settings = load_settings(model="acme/seer", models=folder, quant="none", threads=1)
+    with closing(load_model(settings, Sharing(4096, [neighbour]))) as model:
+        assert model.no_vision.is_dropped
+
+
+def test_a_closed_model_leaves_no_pattern_in_the_cache_of_re(folder):
+    with several.serving(folder) as server:
+        encoder = server.fleet.default.model.prompt_builder.encoder
+        pattern = weakref.ref(encoder._control)
+    del encoder, server
+    loading.settle_heap()
+    gc.unfreeze()
+    assert pattern() is None

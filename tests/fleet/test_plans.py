@@ -18,7 +18,7 @@ def leaving(model_graph, *sizes):
         card = CARD_GIB - sum(sizes) + extra["cuda:0"] / GIB
         return trimmed(plan_for(model_graph, [card], ram=128), AGENT_CONTEXT, None)
 
-    uses = [MemoryUse(Counter({"cuda:0": int(size * GIB)}), Counter()) for size in sizes]
+    uses = [MemoryUse(Counter({"cuda:0": int(size * GIB)}), Counter(), Counter()) for size in sizes]
     try:
         Sharing(AGENT_CONTEXT, uses).plan(plan_with, is_as_good)
     except CrowdedError as error:

@@ -30,7 +30,7 @@ class FakeModel:
         self.model = SimpleNamespace(
             context=100, checkpoint=SimpleNamespace(path=name), plan=SimpleNamespace(device="cpu")
         )
-        self.memory_use = MemoryUse(Counter(cpu=SIZES[name]), Counter())
+        self.memory_use = MemoryUse(Counter(cpu=SIZES[name]), Counter(), Counter())
         self.stats = NO_STATS
         self.stopped = Future()
         self.users = 0

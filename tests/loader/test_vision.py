@@ -122,7 +122,7 @@ def test_a_failed_load_frees_its_memory_and_the_next_image_tries_again(rig, smol
 def test_a_file_that_was_replaced_after_the_start_is_not_misread(rig, tmp_path):
     on = rig(vision.write_smolvlm(tmp_path))
     os.utime(tmp_path / "model.safetensors", ns=(0, 0))
-    with pytest.raises(CheckpointError, match="changed since the server started"):
+    with pytest.raises(CheckpointError, match="changed since the model was loaded"):
         embeddings(on)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Coroutine, Hashable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial, reduce
-from pathlib import Path
 
 from lucebox.inventory.inventory import Entry, Inventory
 from lucebox.loader.plan import AGENT_CONTEXT
@@ -16,11 +15,12 @@ from lucebox.progress import Cancelled, Tracker
 from lucebox.runtime.stats import SchedulerStats
 from lucebox.runtime.tasks import stopping_error
 from lucebox.server.fleet.holder import ModelHolder, Waiter
-from lucebox.server.fleet.loading import internal_error
+from lucebox.server.fleet.loading import LoadHistory, internal_error
 from lucebox.server.fleet.room import Room
 from lucebox.server.served import ServedModel
 from lucebox.settings import Settings
 
+MAX_NAME_CHARACTERS = 4096  # No model has a longer name, so the search for one is spared.
 UNWIND_SECONDS = 1  # An interrupted load gets this long to delete what it began.
 
 log = logging.getLogger(__name__)
@@ -55,10 +55,12 @@ class Fleet:
 
     def find(self, name: str) -> ModelHolder | None:
         """Returns None for an unknown name. It may read the disk."""
-        if name and (entry := self.inventory.find(name)):
+        if not 0 < len(name) <= MAX_NAME_CHARACTERS:
+            return None
+        if entry := self.inventory.find(name):
             return self.holder_for(entry)
-        # A model's files may have been removed since it was loaded.
-        return next((holder for holder in self.loaded if holder.name == name), None)
+        # A model's files may have been removed or changed since it was loaded.
+        return next((holder for holder in self.loaded if holder.is_serving_as(name)), None)
 
     def holder_for(self, entry: Entry) -> ModelHolder:
         holder = self._holders.get(entry.key)
@@ -133,7 +135,7 @@ class Fleet:
     async def _load(self, holder: ModelHolder, tracker: Tracker) -> None:
         try:
             with suppress(Cancelled), tracker.tracking():
-                await self._overcome_obstacles(holder)
+                await self._load_with_retries(holder)
         except Exception:
             holder.fail(internal_error(holder.entry))
         holder.tracker = None
@@ -144,12 +146,12 @@ class Fleet:
             if not holder.is_default:
                 self._bring_default_back()
 
-    async def _overcome_obstacles(self, holder: ModelHolder) -> None:
-        converted: set[Path] = set()
-        while obstacle := await self._room.load(holder, converted):
+    async def _load_with_retries(self, holder: ModelHolder) -> None:
+        history = LoadHistory()
+        while obstacle := await self._room.load(holder, history):
             if isinstance(obstacle, Conversion):
                 self._stop_waiting(holder)
-                converted.add(obstacle.source)
+                history.converted.add(obstacle.source)
                 await self._room.convert(holder, obstacle)
             else:
                 await self._wait_for_room(holder, obstacle)

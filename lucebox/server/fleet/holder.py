@@ -8,6 +8,7 @@ import threading
 import time
 from typing import Literal
 
+from lucebox.checkpoint.names import loosely
 from lucebox.errors import RequestError
 from lucebox.inventory.inventory import Entry
 from lucebox.progress import Progress, Tracker
@@ -103,6 +104,11 @@ class ModelHolder:
         # The default model's crash ends the daemon, so nothing waits for it to be loaded again.
         is_spent = self.crash and not self.is_default
         return bool(self.model) and not self.awaited_by and not is_spent
+
+    def is_serving_as(self, name: str) -> bool:
+        """The name that its replies carry may differ by now from the one that is listed."""
+        model = self.model
+        return model is not None and loosely(name) in (loosely(self.name), loosely(model.name))
 
     def try_enter(self) -> ServedModel | None:
         """Returns the model, which stays loaded until `leave`, or None if the caller must wait."""

@@ -19,6 +19,7 @@ class Lease:
     def __init__(self, fleet: Fleet, holder: ModelHolder | None = None) -> None:
         self.fleet = fleet
         self.holder = holder
+        self.is_name_known = True  # Otherwise the default stands in.
         self._model: ServedModel | None = None
         self._keep_alive: float | None = None
         self._has_ended = False
@@ -46,7 +47,9 @@ class Lease:
         A `keep_alive` lasts until another request names one, or the model is unloaded.
         """
         if not self.holder:
-            holder = self.fleet.find(name) or self.fleet.default
+            named = self.fleet.find(name)
+            self.is_name_known = named is not None
+            holder = named or self.fleet.default
             if kind:
                 self._require_kind(holder, kind)
             self.holder = holder

@@ -2,7 +2,10 @@
 
 import gc
 import logging
+import re
 import time
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from lucebox import machine
 from lucebox.chat.engine import ChatEngine
@@ -13,8 +16,19 @@ from lucebox.loader.hardware import CPU
 from lucebox.loader.plan import CPU_POOL_SHARE
 from lucebox.loader.sharing import Conversion, CrowdedError, Sharing, UnconvertedError
 from lucebox.server.served import ServedModel, load_served
+from lucebox.settings.scopes import NOT_INHERITED
+
+FLAG = re.compile(r" --([a-z-]+)")
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class LoadHistory:
+    """A load is tried again after each obstacle, and this lasts from try to try."""
+
+    start_time: float = field(default_factory=time.monotonic)
+    converted: set[Path] = field(default_factory=set)
 
 
 def load_beside(
@@ -24,32 +38,36 @@ def load_beside(
 
     Nothing is raised, since an error's frames would keep what the load has read.
     """
-    began = time.monotonic()
     try:
         with offline():
-            model = load_served(entry.settings, sharing)
+            return load_served(entry.settings, sharing)
     except CrowdedError as error:
         return error.neighbours
     except UnconvertedError as error:
         return error.conversion
-    except LuceboxError as error:
+    except (LuceboxError, OSError) as error:
         return load_error(entry, error)
     except Exception:
         return internal_error(entry)
-    devices = model.model.plan.device
-    size = model.memory_use.held.total() / 1e9
+
+
+def log_arrival(model: ServedModel, history: LoadHistory) -> None:
     log.info(
         "loaded %s in %.1fs: %.2f GB on %s, context %d",
-        *(entry.name, time.monotonic() - began, size, devices, model.model.context),
+        model.name,
+        time.monotonic() - history.start_time,
+        model.memory_use.held.total() / 1e9,
+        model.model.plan.device,
+        model.model.context,
     )
-    return model
 
 
 def convert(entry: Entry, conversion: Conversion) -> RequestError | None:
     """Returns the refusal for the model's requests, if its files are at fault."""
+    log.info("converting the weights of %s for its first load", entry.name)
     try:
         conversion.run()
-    except LuceboxError as error:
+    except (LuceboxError, OSError) as error:
         return load_error(entry, error)
     return None
 
@@ -60,9 +78,12 @@ def internal_error(entry: Entry) -> RequestError:
     return RequestError(f"{entry.name} failed to load: see the server's log", status=500)
 
 
-def load_error(entry: Entry, cause: LuceboxError) -> RequestError:
+def load_error(entry: Entry, cause: LuceboxError | OSError) -> RequestError:
     """This is no 5xx, since a retry would fail too, and a router would drop the whole daemon."""
     message = f"{entry.name} cannot be loaded: {cause}"
+    advised = {flag.replace("-", "_") for flag in FLAG.findall(message)}
+    if advised.intersection(NOT_INHERITED) and entry.settings.provenance.is_on_demand:
+        message += " (such flags are the default model's: use a [models.NAME] table in config.toml)"
     return RequestError(message, "model", code="model_load_failed")
 
 
@@ -80,6 +101,7 @@ def settle_heap() -> None:
 
     A full collection that scanned all of the models' objects would stall the streams.
     """
+    re.purge()  # Each load compiles patterns with a secret of its own, which `re` would keep.
     gc.unfreeze()
     gc.collect()
     gc.freeze()

@@ -4,13 +4,19 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 from lucebox.background import in_background
 from lucebox.errors import RequestError
 from lucebox.loader.sharing import Conversion, Sharing
 from lucebox.server.fleet.holder import ModelHolder
-from lucebox.server.fleet.loading import convert, load_beside, settle_heap, share_spare_memory
+from lucebox.server.fleet.loading import (
+    LoadHistory,
+    convert,
+    load_beside,
+    log_arrival,
+    settle_heap,
+    share_spare_memory,
+)
 from lucebox.server.served import ServedModel
 
 # A load cannot go on until these models have gone, or until its weights are converted.
@@ -29,7 +35,7 @@ class Room:
         on_departure: Callable[[ModelHolder], None],
     ) -> None:
         self.is_closing = False
-        self._max_neighbours = max_models - 1 if max_models else None
+        self._max_models = max_models
         self._on_arrival = on_arrival
         self._on_departure = on_departure
         self._residents: dict[ModelHolder, ServedModel] = {}
@@ -47,7 +53,7 @@ class Room:
         holder.receive(model)
         self._on_arrival(holder, model)
 
-    async def load(self, holder: ModelHolder, converted: set[Path]) -> Obstacle:
+    async def load(self, holder: ModelHolder, history: LoadHistory) -> Obstacle:
         """Admits or refuses the holder's waiters, or else returns what they must wait for.
 
         Only a request makes others give way. The default comes back by itself only if it fits.
@@ -57,7 +63,7 @@ class Room:
                 await self._wait_for_departures()  # Their memory is neither free nor held.
                 if self.is_closing or not holder.is_wanted:
                     return []
-                obstacle = await self._try_load(holder, converted)
+                obstacle = await self._try_load(holder, history)
                 if not obstacle or isinstance(obstacle, Conversion):
                     return obstacle
                 if any(other not in self._residents for other in obstacle):
@@ -94,14 +100,14 @@ class Room:
         await self._wait_for_departures()
         await asyncio.gather(*self._last_closings)
 
-    async def _try_load(self, holder: ModelHolder, converted: set[Path]) -> Obstacle:
-        neighbours = sorted(self._residents, key=_reluctance)
-        if not holder.waiters and len(neighbours) - 1 == self._max_neighbours:
+    async def _try_load(self, holder: ModelHolder, history: LoadHistory) -> Obstacle:
+        neighbours = sorted(self._residents, key=_eviction_order)
+        if not holder.waiters and len(neighbours) == self._max_models:
             return neighbours
         sharing = None
         if neighbours or not holder.is_default:
             uses = [self._residents[neighbour].memory_use for neighbour in neighbours]
-            sharing = Sharing(holder.context, uses, self._max_neighbours, converted)
+            sharing = Sharing(holder.context, uses, self._max_models, history.converted)
         outcome = await asyncio.to_thread(load_beside, holder.entry, sharing)
         if isinstance(outcome, list):
             return [neighbours[index] for index in outcome]
@@ -110,6 +116,7 @@ class Room:
         if isinstance(outcome, RequestError):
             holder.fail(outcome)
         else:
+            log_arrival(outcome, history)
             self.adopt(holder, outcome)
         del outcome  # The model may be unloaded before this returns.
         await self._settle()
@@ -125,10 +132,10 @@ class Room:
         if holder not in self._residents or not holder.vacate_if_idle():
             return False
         closing = _close(self._residents.pop(holder))
-        self._departures[holder] = asyncio.create_task(self._see_off(holder, closing, reason))
+        self._departures[holder] = asyncio.create_task(self._finish_unload(holder, closing, reason))
         return True
 
-    async def _see_off(
+    async def _finish_unload(
         self, holder: ModelHolder, closing: asyncio.Future[None], reason: str
     ) -> None:
         try:
@@ -157,6 +164,6 @@ def _close(model: ServedModel) -> asyncio.Future[None]:
     return asyncio.wrap_future(in_background(model.close, "closing"))
 
 
-def _reluctance(holder: ModelHolder) -> tuple[bool, bool, bool, float]:
+def _eviction_order(holder: ModelHolder) -> tuple[bool, bool, bool, float]:
     """Orders models by which should give way first: idle ones, and of those the default last."""
     return holder.users > 0, holder.is_default, math.isinf(holder.keep_alive), holder.last_used

@@ -137,8 +137,7 @@ class _OllamaResponder(ModelResponder[FieldsT]):
 
     def _name_for_reply(self, asked: str) -> str:
         """Ollama repeats the client's spelling. But an unknown name must not hide who answered."""
-        fleet = self.lease.fleet
-        return asked if asked == fleet.default.name or fleet.find(asked) else fleet.default.name
+        return asked if self.lease.is_name_known else self.lease.fleet.default.name
 
     def _handle(self, engine: Any, body: FieldsT) -> Response:
         return self._operation.handler(engine, body, self._receipt)
