@@ -52,11 +52,9 @@ def test_two_models_step_on_one_gpu_while_one_comes_and_goes(serving):
 
 
 def test_a_model_is_listed_with_about_the_gpu_memory_that_it_takes(serving):
-    with closing(device_for("cuda:0")) as gpu:
-        free_bytes = gpu.free_bytes
-        with serving(FILLING) as server:
-            listed = server.get("/v1/models")["data"][0]["loaded"]["gpu_bytes"]
-            assert listed == pytest.approx(free_bytes - gpu.free_bytes, rel=0.05)
+    with serving(FILLING) as server, closing(device_for("cuda:0")) as gpu:
+        listed = server.get("/v1/models")["data"][0]["loaded"]["gpu_bytes"]
+        assert listed == pytest.approx(GPU_BYTES - gpu.free_bytes, rel=0.05)
 
 
 def test_a_neighbour_goes_rather_than_the_gpu_or_the_types(serving):

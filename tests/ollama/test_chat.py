@@ -270,3 +270,12 @@ def test_neutral_and_load_time_options_and_nulls_draw_none(server):
 )
 def test_bad_input_names_its_cause(server, fields, start):
     assert server.post(CHAT, 400, **{"messages": user("hi")} | fields)["error"].startswith(start)
+
+
+def test_unicodes_line_breaks_do_not_end_a_line(server, client):
+    text = "a\u2028b\u2029c\x85d"
+    server.model.says(text)
+    pieces = client.chat("tiny", user("hi"), stream=True)
+    assert "".join(piece.message.content for piece in pieces) == text
+    events = server.http.post("/v1/completions", json={"prompt": "hi", "stream": True})
+    assert events.text.isascii() and r"\u2028" in events.text

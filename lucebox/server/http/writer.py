@@ -9,6 +9,16 @@ from starlette.responses import Response
 from lucebox.chat.events import Event
 
 JsonObject = Mapping[str, object]  # Every TypedDict is one.
+# JSON allows these in a string, but clients that read with httpx's `iter_lines` end a line there.
+LINE_BREAK_ESCAPES = {"\x85": rb"\u0085", "\u2028": rb"\u2028", "\u2029": rb"\u2029"}
+
+
+def json_line(frame: JsonObject) -> bytes:
+    line = orjson.dumps(frame)
+    if not line.isascii():
+        for character, escape in LINE_BREAK_ESCAPES.items():
+            line = line.replace(character.encode(), escape)
+    return line + b"\n"
 
 
 def json_response(content: JsonObject, status: int = 200) -> Response:
@@ -57,5 +67,5 @@ class ResponseWriter(ABC):
         for frame in frames:
             if self.names_events:
                 lines.append(f"event: {frame['type']}\n".encode())
-            lines.append(b"data: %b\n\n" % orjson.dumps(frame))
+            lines.append(b"data: %b\n" % json_line(frame))
         return b"".join(lines)

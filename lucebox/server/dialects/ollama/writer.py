@@ -24,7 +24,7 @@ from lucebox.server.dialects.ollama.response import (
     Line,
     ReplyMessage,
 )
-from lucebox.server.http.writer import JsonObject, ResponseWriter
+from lucebox.server.http.writer import JsonObject, ResponseWriter, json_line
 
 JSON_LINES = "application/x-ndjson"
 
@@ -82,7 +82,7 @@ class LineWriter(ResponseWriter):
         return self.encode([self.line(Output())])
 
     def encode(self, frames: Iterable[JsonObject]) -> bytes:
-        return b"".join(orjson.dumps(frame, option=orjson.OPT_APPEND_NEWLINE) for frame in frames)
+        return b"".join(map(json_line, frames))
 
     def _common_keys(self, output: Output, ending: Ending | None) -> Line:
         line: Line = {
