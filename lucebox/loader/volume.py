@@ -10,16 +10,17 @@ from lucebox.loader.graphs import graph_at
 from lucebox.settings import Settings
 
 
-def from_volume(settings: Settings) -> Settings:
-    """Fills in the model and the draft model from the volume, where the settings name none."""
-    if not settings.model:
-        settings = settings.model_copy(update={"model": _only_model(settings)})
-    if not settings.draft and settings.speculation == "auto":
-        settings = settings.model_copy(update={"draft": _first_matching_draft(settings)})
-    return settings
+def with_volume_draft(settings: Settings) -> Settings:
+    """Fills in a draft model from the volume, if the settings name none."""
+    if settings.draft or settings.speculation != "auto":
+        return settings
+    return settings.model_copy(update={"draft": _first_matching_draft(settings)})
 
 
-def _only_model(settings: Settings) -> str:
+def volume_model(settings: Settings) -> str:
+    """Returns the model that the settings name, or else the only one in the volume."""
+    if settings.model:
+        return settings.model
     other_folders = (f"{DRAFT_FOLDER}/", f"{SCORER_FOLDER}/")
     names = [name for name in installed(settings.models) if not name.startswith(other_folders)]
     names = [name for name in names if not drafter_kind(name)]

@@ -22,7 +22,7 @@ from lucebox.inventory.describing import abilities_of
 from lucebox.inventory.description import Ability
 from lucebox.inventory.tables import with_own_table
 from lucebox.loader.find import model_for
-from lucebox.loader.volume import from_volume
+from lucebox.loader.volume import volume_model, with_volume_draft
 from lucebox.machine import share_malloc_arena
 from lucebox.runtime.tasks import stopping_error
 from lucebox.server.app import create_app
@@ -147,9 +147,11 @@ def _announce(fleet: Fleet, url: str) -> None:
 
 def _load(settings: Settings) -> tuple[Settings, ServedModel]:
     """Also returns the settings that would load the same model again."""
-    if read_environment().in_image:
-        settings = from_volume(settings)
-    settings = with_own_table(settings.model_copy(update={"model": model_for(settings)}))
+    in_image = read_environment().in_image
+    model = volume_model(settings) if in_image else model_for(settings)
+    settings = with_own_table(settings.model_copy(update={"model": model}), may_ask_hub=True)
+    if in_image:  # A table may have put another model in place of its name.
+        settings = with_volume_draft(settings)
     served = load_served(settings)
     gc.freeze()  # A full collection that scanned all of the model's objects would stall streams.
 

@@ -1,8 +1,10 @@
 """A request's `model` chooses among the downloaded models, on every route."""
 
+import gc
 import logging
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +13,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from lucebox.errors import EngineError
 from lucebox.loader import conversion
+from lucebox.server import daemon
+from lucebox.settings import load_settings
 from support import several, tiny
 from support.retrieving import refusal, scores_of, vectors_of
-from support.serving import CHAT, user
+from support.serving import CHAT, user, wait_until
 from support.several import bits_of, loaded, unload
 
 CHATTING = {"messages": user("hi"), "max_tokens": 1}
@@ -166,3 +170,26 @@ def test_files_that_go_during_a_load_fail_only_that_load(tmp_path, monkeypatch, 
         error = server.chat(status=400, model="beta")["error"]
         assert error["code"] == "model_load_failed" and "model.safetensors" in error["message"]
         assert server.fleet.default.model is default
+
+
+def test_a_model_that_changes_its_kind_while_a_request_waits_is_refused(tmp_path, gate):
+    several.write_models(tmp_path, ["alpha", "beta", "embedder"])
+    with several.serving(tmp_path) as server, ThreadPoolExecutor(1) as client:
+        reply = client.submit(server.chat, status=400, model="beta")
+        wait_until(lambda: server.fleet.find("beta").waiters)
+        shutil.rmtree(tmp_path / "acme/beta")
+        (tmp_path / "acme/embedder").rename(tmp_path / "acme/beta")
+        gate.set()
+        assert reply.result()["error"]["code"] == "model_not_supported"
+
+
+def test_in_the_image_a_tables_model_gets_the_volumes_drafter(host, monkeypatch):
+    monkeypatch.setenv("LUCEBOX_IN_IMAGE", "1")
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    (host.models / "draft").mkdir(parents=True)
+    for name in ("a.gguf", "draft/d.gguf"):
+        tiny.write_gguf(host.models / name)
+    host.write_config(several.tables(["quick"], model="a.gguf"))
+    settings, served = daemon._load(load_settings(model="quick", threads=1))
+    served.close()
+    assert (served.name, settings.draft) == ("quick", "d.gguf")

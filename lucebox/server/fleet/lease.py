@@ -57,6 +57,8 @@ class Lease:
             with self._lock:
                 if not self._has_ended and (model := holder.try_enter()):
                     self._hold(holder, model)
+        elif kind:  # Its files may have been replaced while the request waited.
+            self._require_kind(self.holder, kind)
         return self._model is not None
 
     async def wait(self) -> None:
