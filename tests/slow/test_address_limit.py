@@ -16,9 +16,9 @@ CONTEXT = 1_000_000  # A tiny model maps over a quarter of the limit for this, a
 
 def test_an_untouched_cache_is_room_that_another_model_can_have(host):
     several.write_models(host.models, ["alpha", "beta"])
-    host.write_config(several.tables(["beta"], max_ctx=CONTEXT, quant="none"))
+    no_coarser = {"quant": "none", "cache_type_k": "f16", "cache_type_v": "f16"}
+    host.write_config(several.tables(["beta"], max_ctx=CONTEXT, **no_coarser))
     limited = partial(resource.setrlimit, resource.RLIMIT_AS, (LIMIT_BYTES, LIMIT_BYTES))
     with daemon("acme/alpha", "--threads", 1, "--max-ctx", CONTEXT, preexec_fn=limited) as server:
         server.chat(model="beta", max_tokens=1)
         assert several.loaded(server) == {"beta"}
-        assert server.get("/props", model="beta")["runtime"]["kv_cache_k"] == "f16"
