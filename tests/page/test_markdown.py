@@ -58,6 +58,35 @@ def test_other_links_stay_text(server, url):
     assert sketch(server.post(PATH, text=text)["blocks"][0]["node"]) == f"<p:{text}>"
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [r"\(a_{1} + b_{2}\)", "\\[\n\\{x\\} \\\\ y\n\\]", r"$a*b*c \, d$", r"$$ a*b* \% $$"],
+)
+def test_a_formula_stays_as_it_was_written(formula):
+    [block] = parse_markdown(f"*So* {formula}.")["blocks"]
+    assert sketch(block["node"]) == f"<p:<em:So> {formula}.>"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("$5 *or* $6", "$5 <em:or> $6"),
+        ("**$5**/**$6**", "<strong:$5>/<strong:$6>"),
+        ("*5$* or *6$*", "<em:5$> or <em:6$>"),
+        ("$HOME is `a$`", "$HOME is <code:a$>"),
+        (r"\[1\] \$a", "[1] $a"),
+    ],
+)
+def test_money_and_escapes_are_no_formulas(text, expected):
+    [block] = parse_markdown(text)["blocks"]
+    assert sketch(block["node"]) == f"<p:{expected}>"
+
+
+def test_a_link_that_is_too_long_is_not_escaped():
+    [block] = parse_markdown(f"[a](mailto:{'é' * 9000})")["blocks"]
+    assert sketch(block["node"]).startswith("<p:[a](mailto:éé")
+
+
 @given(st.lists(st.sampled_from(PIECES), max_size=25).map("".join))
 def test_the_text_from_a_blocks_line_on_gives_the_same_blocks(text):
     blocks = parse_markdown(text)["blocks"]
@@ -76,11 +105,14 @@ def test_the_text_from_a_blocks_line_on_gives_the_same_blocks(text):
         "*a " * 300 + "b* " * 300,
         f"[r]: {URL}{'a' * 5000}\n\n" + "[r] " * 300,
         "|a" * 50 + "\n" + "|-" * 50 + "\n" + "a\n" * 50,
+        "|a" * 1001 + "\n" + "|-" * 1001,
+        "> # a\nb\n" * 200,
     ],
-    ids=["long", "quotes", "lists", "emphasis", "references", "cells"],
+    ids=["long", "quotes", "lists", "emphasis", "references", "cells", "columns", "rereading"],
 )
 def test_a_text_beyond_the_limits_is_refused_and_never_cut(server, monkeypatch, text):
     monkeypatch.setattr(markdown, "MAX_TOKENS", 5000)
+    monkeypatch.setattr(markdown, "MAX_STEPS", 20_000)
     assert server.post(PATH, 400, text=text)["error"]["param"] == "text"
 
 

@@ -130,6 +130,20 @@ def test_a_stream_shows_at_once_keeps_a_selection_and_sends_only_its_tail(page, 
     assert page.run("return getSelection().toString()") == "code"
 
 
+def test_a_growing_code_block_is_not_parsed_again_until_it_may_end(page, proxy, server):
+    server.model.says("```\nfirst\n" + "a[0] *= 2\n" * 20 + "last\n```\n\n*End* here")
+    proxy.pause("first")
+    page.send("one")
+    page.expect(".answer pre", ["first"])
+    page.wait_for_stored('"children":["first"]')
+    proxy.pause("last")
+    page.wait_for_stored("last")
+    proxy.pause("*End*")
+    page.expect(".answer em", ["End"])
+    texts = [body["text"] for body in proxy.bodies("/page/markdown")]
+    assert all("last\n```" in text for text in texts if "a[0]" in text)
+
+
 def test_words_that_are_not_parsed_yet_stay_in_their_cell(page, proxy, server):
     server.model.says("|a|b|\n|-|-|\n|one two|three|")
     proxy.pause("one")
@@ -250,6 +264,43 @@ def test_a_reader_who_scrolls_up_is_left_there(page, proxy, server):
     assert page.is_in_view(".bubble")
     page.click("#to-end")
     wait_until(lambda: page.is_in_view(".answer p"))
+
+
+def test_an_old_selection_does_not_keep_the_next_reply_out_of_view(page, server):
+    server.model.says("Start here")
+    page.ask("one")
+    page.type("two")
+    page.run(SELECT, page.find(".answer p"), 5)
+    server.model.says("line\n\n" * 40 + "end")
+    page.click("#send")
+    page.expect(".answer > p:nth-child(41)", ["end"])
+    wait_until(lambda: page.is_in_view(".answer p"))
+
+
+def test_a_token_touches_no_earlier_turn(page, proxy, server):
+    server.model.says("Begun and *ended*")
+    page.ask("one")
+    page.expect(".answer em", ["ended"])
+    proxy.pause("Begun")
+    page.send("two")
+    page.expect(".answer", ["Begun and ended", "Begun"])
+    page.run("""window.touches = 0;
+        const observer = new MutationObserver(() => window.touches++);
+        for (const turn of [...turns.children].slice(0, -1)) {
+            observer.observe(turn, {subtree: true, attributes: true, childList: true});
+        }""")
+    proxy.resume()
+    page.expect(".answer em", ["ended", "ended"])
+    assert page.run("return window.touches") == 0
+
+
+def test_each_block_has_the_direction_of_its_own_text(page, server):
+    server.model.says("English\n\nשלום `f()`\n\n- אחת\n\n> ציטוט\n\n1. one")
+    page.ask("one")
+    page.find(".answer ol")
+    blocks = page.visible(".answer > *, .answer code")
+    directions = [block.value_of_css_property("direction") for block in blocks]
+    assert directions == ["ltr", "rtl", "ltr", "rtl", "rtl", "ltr"]
 
 
 def test_tab_and_enter_erase_nothing_and_stop_nothing(page, proxy, server):

@@ -33,6 +33,17 @@ def test_a_key_is_asked_for_checked_and_kept(blank_page, proxy, tiny_model):
         page.expect("#problem", "needs its API key")
 
 
+def test_a_server_that_no_longer_wants_a_key_unlocks_the_page(
+    blank_page, proxy, server, tiny_model
+):
+    with scripted(tiny_model, api_key="sesame") as proxy.upstream:
+        blank_page.open(proxy.url, "locked")
+        proxy.upstream = server
+    server.model.says("ok")
+    blank_page.ask("one")
+    blank_page.expect("#state", "ready")
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [

@@ -86,6 +86,17 @@ def test_a_model_that_has_vanished_is_not_replaced_by_the_default(page, proxy, f
     assert [body["model"] for body in proxy.bodies()] == ["alpha"]
 
 
+def test_a_conversation_keeps_its_model_when_the_default_changes(page, proxy, folder):
+    page.ask("one")
+    with several.serving(folder, "beta", default_max_tokens=4) as proxy.upstream:
+        page.wait_for_stored('"done"')
+        page.reload()
+        page.ask("two")
+        page.click("#new-chat")
+        page.ask("three")
+    assert [body["model"] for body in proxy.bodies()] == ["alpha", "alpha", "beta"]
+
+
 def test_a_failed_load_is_explained_and_another_model_answers(page, monkeypatch):
     def fail(*_):
         raise CheckpointError("a shard is cut short")

@@ -61,6 +61,19 @@ def test_a_reload_in_mid_stream_keeps_what_has_come(page, proxy, server):
     assert contents == ["one", "So **far** and", "two"]
 
 
+def test_a_reload_while_a_retry_waits_keeps_the_earlier_reply(page, proxy, server):
+    server.model.says("First")
+    page.ask("one")
+    page.wait_for_stored('"isFinal":true')
+    proxy.pause("")
+    page.click(".retry")
+    wait_until(lambda: len(proxy.bodies()) == 2)
+    page.type("draft")
+    page.wait_for_stored("draft")
+    page.reload()
+    page.expect(".answer", ["First"])
+
+
 def test_a_reply_goes_on_while_another_chat_is_shown(page, proxy, server):
     server.model.says("Begun and ended")
     proxy.pause("Begun")

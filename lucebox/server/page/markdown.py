@@ -13,16 +13,31 @@ from lucebox.timeshare import cooperate
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
+    from markdown_it.rules_block import StateBlock
+    from markdown_it.rules_inline import StateInline
     from markdown_it.token import Token
 
 MAX_CHARACTERS = 1 << 18
 MAX_DEPTH = 40  # The library silently drops what lies deeper than 100 levels.
 MAX_TOKENS = 100_000  # A short table can stand for very many empty cells.
+MAX_STEPS = 500_000  # Some texts make the parser read their lines again and again.
+MAX_COLUMNS = 1000  # The library makes a row's cells in one step, which nothing can interrupt.
+MAX_URL_LENGTH = 8192  # It also escapes a URL in one step.
 MAX_URL_CHARACTERS = 1 << 20  # This is their sum, since each use of a reference repeats its URL.
 
 SAFE_URL = re.compile(r"https?://|mailto:", re.IGNORECASE)
 # A URL in running text may hold a pair of brackets, and leaves out the sentence's punctuation.
 BARE_URL = re.compile(r"(\bhttps?://(?:[\w#$%&+\-/=@~.,:;!?]|\(\w*\))*(?:[\w/=]|\(\w*\)))", re.A)
+# As in Pandoc, a dollar sign beside a space or a digit is money. Nor is "\[1\]" a formula.
+FORMULA = re.compile(
+    r"""
+      \\\( (?: (?!\\\() [^`] )+? \\\)
+    | \\\[ (?!\w+\\\]) (?: (?!\\\[) [^`] )+? \\\]
+    | \$\$ [^$`]+ \$\$
+    | (?<![\w$]) \$ (?![\s*]) [^$`\n]+ (?<![\s*]) \$ (?!\w)
+    """,
+    re.VERBOSE,
+)
 
 
 class MarkdownRequest(BaseModel):
@@ -65,19 +80,42 @@ def _parser() -> "MarkdownIt":
         def validateLink(self, url: str) -> bool:
             return bool(SAFE_URL.match(url))
 
+        def normalizeLink(self, url: str) -> str:
+            return super().normalizeLink(url) if len(url) <= MAX_URL_LENGTH else ""
+
     parser = Parser("js-default")  # It has tables and strikethrough, and takes HTML for text.
     # As the first rule, this is tried at each step, and at each line that might end a block.
     ended_blocks = ["paragraph", "reference", "blockquote", "list"]
-    parser.block.ruler.before("table", "limits", _check_limits, {"alt": ended_blocks})
+    parser.block.ruler.before("table", "limits", _check_line, {"alt": ended_blocks})
     parser.inline.ruler.before("text", "limits", _check_limits)
+    parser.inline.ruler.before("escape", "formula", _keep_formula)
     parser.parse("The rules are *compiled* at their first use, which two threads must not share.")
     return parser
 
 
-def _check_limits(state: Any, *_: object) -> bool:
+def _keep_formula(state: "StateInline", is_probing: bool) -> bool:
+    """Takes TeX for plain text, since Markdown would drop its backslashes and asterisks."""
+    formula = FORMULA.match(state.src, state.pos, state.posMax)
+    if not formula:
+        return False
+    if not is_probing:
+        state.pending += formula[0]
+    state.pos = formula.end()
+    return True
+
+
+def _check_line(state: "StateBlock", line: int, *_: object) -> bool:
+    if state.src.count("|", state.bMarks[line], state.eMarks[line]) > MAX_COLUMNS:
+        raise _too_complex_error()
+    return _check_limits(state)
+
+
+def _check_limits(state: "StateBlock | StateInline", *_: object) -> bool:
     """This is a rule of the parser that never matches."""
     cooperate()
-    if state.level > MAX_DEPTH or len(state.tokens) > MAX_TOKENS:
+    steps = state.env.get("steps", 0) + 1
+    state.env["steps"] = steps
+    if steps > MAX_STEPS or state.level > MAX_DEPTH or len(state.tokens) > MAX_TOKENS:
         raise _too_complex_error()
     return False
 

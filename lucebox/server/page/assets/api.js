@@ -66,9 +66,26 @@ export async function fetchHealth() {
   return health;
 }
 
-/** Yields the chunks of a chat completion. If the daemon falls silent, it aborts `controller`. */
-export async function* streamChat(body, controller) {
-  const response = await openStream(body, controller);
+/** Returns a chat completion's chunks. If the daemon falls silent, this aborts `controller`. */
+export async function streamChat(body, controller) {
+  // A load may rightly take minutes, so the wait goes on while the daemon shows signs of life.
+  let isWaiting = true;
+  const probe = () => fetchHealth().catch((problem) => isWaiting && controller.abort(problem));
+  const timer = setInterval(probe, ANSWER_TIMEOUT_MS);
+  try {
+    const response = await send("v1/chat/completions", body, controller.signal);
+    const isStream = response.headers.get("content-type")?.startsWith("text/event-stream");
+    if (response.ok && isStream) return chunksOf(response, controller);
+    throw problemOf(response.status, await response.text());
+  } catch (error) {
+    throw error instanceof problems.Problem ? error : problems.unreachable();
+  } finally {
+    isWaiting = false;
+    clearInterval(timer);
+  }
+}
+
+async function* chunksOf(response, controller) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinishedLine = "";
   while (true) {
@@ -80,24 +97,6 @@ export async function* streamChat(body, controller) {
       if (chunk?.error) throw problems.refusal(chunk.error);
       if (chunk) yield chunk;
     }
-  }
-}
-
-async function openStream(body, controller) {
-  // A load may rightly take minutes, so the wait goes on while the daemon shows signs of life.
-  let isWaiting = true;
-  const probe = () => fetchHealth().catch((problem) => isWaiting && controller.abort(problem));
-  const timer = setInterval(probe, ANSWER_TIMEOUT_MS);
-  try {
-    const response = await send("v1/chat/completions", body, controller.signal);
-    const isStream = response.headers.get("content-type")?.startsWith("text/event-stream");
-    if (response.ok && isStream) return response;
-    throw problemOf(response.status, await response.text());
-  } catch (error) {
-    throw error instanceof problems.Problem ? error : problems.unreachable();
-  } finally {
-    isWaiting = false;
-    clearInterval(timer);
   }
 }
 

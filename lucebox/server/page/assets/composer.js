@@ -12,6 +12,7 @@ import { generate } from "./reply.js";
 import { scrollToEnd } from "./scrolling.js";
 
 const PREVIEW_CHARACTERS = 200;
+const LONE_URL = /^(https?|file):\S+$/;
 
 let imagesBeingRead = 0;
 
@@ -49,7 +50,13 @@ export function restoreFocus() {
   $(hasDraft(current) || hasTouchScreen() ? "log" : "text").focus({ preventScroll: true });
 }
 
-async function attach(files) {
+function addImage(conversation, image, isForEdit) {
+  const { edit, images } = conversation.fields;
+  if (isForEdit && edit) conversation.set("edit", { ...edit, images: [...edit.images, image] });
+  else conversation.set("images", [...images, image]);
+}
+
+async function attach(files, isForEdit = false) {
   if (!files.length || refusesImages()) return;
   const conversation = current; // The user may open another one meanwhile.
   const unread = [];
@@ -58,7 +65,7 @@ async function attach(files) {
   changed();
   for (const file of files) {
     const image = await conversation.waitFor(readImage(file)).catch(() => null);
-    if (image) conversation.set("images", [...conversation.fields.images, image]);
+    if (image) addImage(conversation, image, isForEdit);
     else unread.push(file.name);
   }
   imagesBeingRead--;
@@ -69,12 +76,16 @@ async function attach(files) {
 }
 
 function paste(event) {
-  const { files, types } = event.clipboardData;
+  const files = [...event.clipboardData.files];
+  if (!files.length) return;
+  const text = event.clipboardData.getData("text/plain").trim();
+  // A browser or a file manager may offer the picture's address or name as text.
+  const isName = LONE_URL.test(text) || files.some(({ name }) => text.endsWith(name));
+  const hasWords = text && !isName;
   // An office program offers a picture of the text that was copied, beside that text.
-  const isText = types.includes("text/plain") && types.includes("text/html");
-  if (!files.length || isText) return;
-  event.preventDefault();
-  attach([...files]);
+  if (hasWords && event.clipboardData.types.includes("text/html")) return;
+  if (!hasWords) event.preventDefault();
+  attach(files, document.activeElement.matches(".editor *"));
 }
 
 function dragOrDrop(event) {
@@ -98,7 +109,7 @@ export function start() {
   $("composer").onsubmit = send;
   sendOnEnter($("text"), send);
   $("text").oninput = () => current.set("text", $("text").value);
-  $("system").oninput = () => current.set("system", $("system").value);
+  $("system").oninput = () => current.choose("system", $("system").value);
   $("system-fold").ontoggle = changed;
   $("stop").onclick = stop;
   $("attach").onclick = () => refusesImages() || $("files").click();

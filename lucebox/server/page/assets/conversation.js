@@ -10,7 +10,7 @@ import { preferences, setPreference, tabTexts } from "./preferences.js";
 
 const TITLE_CHARACTERS = 80;
 const ID_BYTES = 8;
-const INHERITED_FIELDS = ["system", "model", "effort"]; // A new conversation starts with these.
+const INHERITED_FIELDS = ["system", "model", "effort"];
 // A tab also keeps these for itself, so that another tab's typing does not replace its own.
 const TYPED_FIELDS = ["text", "system"];
 
@@ -76,10 +76,15 @@ export class Conversation extends EventTarget {
 
   set(name, value) {
     this.fields[name] = value;
-    if (INHERITED_FIELDS.includes(name)) setPreference(name, value);
     if (TYPED_FIELDS.includes(name)) tabTexts.set(`${this.id} ${name}`, value);
     this.#unsavedFields.add(name);
     this.save();
+  }
+
+  /** Sets one of the fields that later conversations start with. */
+  choose(name, value) {
+    setPreference(name, value);
+    this.set(name, value);
   }
 
   /** The stored draft goes only in the write that stores the question, so no reload loses both. */

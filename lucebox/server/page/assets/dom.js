@@ -6,6 +6,8 @@ export const $ = (id) => document.getElementById(id);
 
 export const formatInteger = (number) => Math.round(number).toLocaleString("en");
 
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
 export function element(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children);
@@ -39,9 +41,7 @@ export function showText(parent, text) {
 /** Fills a text area, and fits its height to the text. */
 export function setValue(area, text) {
   if (area.value !== text) area.value = text;
-  const fit = `${area.clientWidth} ${text}`;
-  if (area.fittedTo === fit) return;
-  area.fittedTo = fit;
+  if (isUnchanged(area, text, area.clientWidth)) return;
   area.style.height = "auto";
   area.style.height = `${area.scrollHeight + area.offsetHeight - area.clientHeight}px`;
 }
@@ -63,13 +63,23 @@ export function showViews(parent, items, keyOf, createView) {
   });
 }
 
+/** Tells whether a view has been given just these values the last time, too. */
+export function isUnchanged(view, ...values) {
+  const earlier = view.values;
+  view.values = values;
+  return values.every((value, index) => value === earlier?.[index]);
+}
+
+/** An input method takes Enter and Escape for itself. */
+export const isComposing = (event) => event.isComposing || event.keyCode === COMPOSING;
+
 export function sendOnEnter(area, send) {
   area.addEventListener("keydown", (event) => isSendKey(event) && send(event));
 }
 
 /** On a touch screen, Enter starts a new line. */
 function isSendKey(event) {
-  if (event.key !== "Enter" || event.isComposing || event.keyCode === COMPOSING) return false;
+  if (event.key !== "Enter" || isComposing(event)) return false;
   if (event.ctrlKey || event.metaKey) return true;
   return !event.shiftKey && !hasTouchScreen();
 }

@@ -6,12 +6,14 @@
 
 import { fetchJson } from "./api.js";
 import { changed } from "./changes.js";
+import { sleep } from "./dom.js";
 
 const MIN_PAUSE_MS = 200;
 const MAX_PAUSE_MS = 3000;
 const PAUSE_PER_PARSE = 8; // A slow parse is followed by a pause so many times as long.
 const OPEN_BLOCKS = 2; // The last block may yet join the one before it, as "2" does a list.
 const MARKUP = /[\n*_`~|#>\][\\&/)]/;
+const FENCE_LINE = /^ *(```|~~~)/m; // Nothing else can end a code block.
 // After these, a plain word changes what a line is: a marker, a fence, a table's row, or a URL.
 const UNDECIDED_LINE = /^[\s\d.)+*#>-]*$|^\s*(```|~~~|\|)|https?:\S*$/;
 
@@ -43,6 +45,8 @@ function mayHaveNewMarkup({ text, parsed }) {
   const fresh = text.slice(parsed.length).trimEnd();
   if (!fresh) return false;
   const lastLine = text.slice(text.lastIndexOf("\n", parsed.length - 1) + 1, parsed.length);
+  const last = parsed.blocks.at(-1)?.node;
+  if (last?.unfinished && last.children[0]) return FENCE_LINE.test(lastLine + fresh);
   return MARKUP.test(fresh) || UNDECIDED_LINE.test(lastLine);
 }
 
@@ -50,7 +54,7 @@ function mayHaveNewMarkup({ text, parsed }) {
 export async function formatWhileStreaming(reply) {
   let pause = MIN_PAUSE_MS;
   while (true) {
-    await new Promise((resolve) => setTimeout(resolve, pause));
+    await sleep(pause);
     if (reply.state !== "streaming") return;
     if (document.hidden || !mayHaveNewMarkup(reply)) continue;
     const began = performance.now();

@@ -15,6 +15,7 @@ const shown = new WeakMap(); // This gives the node that each element shows.
 export function showMarkdown(container, { text, parsed }) {
   const nodes = parsed.blocks.map(({ node }) => node);
   patchChildren(container, withUnparsed(nodes, text.slice(parsed.length)));
+  for (const block of container.querySelectorAll(":scope > :not([dir], .code)")) block.dir = "auto";
 }
 
 /** Adds the text that is not parsed yet, at the place where it most likely belongs. */

@@ -1,7 +1,7 @@
 // The choice of a model and of its effort, and what the user should know of that model.
 
 import { onChange } from "./changes.js";
-import { $, element, formatInteger, setText, showText, showViews } from "./dom.js";
+import { $, element, formatInteger, isUnchanged, setText, showText, showViews } from "./dom.js";
 import { current } from "./library.js";
 import { vanished } from "./problems.js";
 import { can, chatModels, findModel, pollNow, server } from "./server.js";
@@ -36,9 +36,7 @@ function createOption([value]) {
 function showOptions(select, options, chosen) {
   showViews(select, options, ([value]) => value, createOption);
   // To set it again would move the highlight of a list that the user has open.
-  const shown = JSON.stringify([chosen, options.map(([value]) => value)]);
-  if (select.shown !== shown) select.value = chosen;
-  select.shown = shown;
+  if (!isUnchanged(select, chosen, options.map(([value]) => value).join())) select.value = chosen;
 }
 
 function showModels(model) {
@@ -83,10 +81,10 @@ function note() {
 
 export function start() {
   $("model").onchange = () => {
-    current.set("model", $("model").value);
+    current.choose("model", $("model").value);
     pollNow();
   };
-  $("effort").onchange = () => current.set("effort", $("effort").value);
+  $("effort").onchange = () => current.choose("effort", $("effort").value);
   onChange(() => {
     const model = findModel(current.fields.model);
     showModels(model);

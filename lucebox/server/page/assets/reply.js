@@ -4,8 +4,9 @@
 // interrupted or failed. One that is done has `usage` and `reason`; a failed one has `error`.
 
 import { streamChat } from "./api.js";
-import { changed, changedByNextFrame } from "./changes.js";
+import { changed, changedByStream } from "./changes.js";
 import { newId } from "./conversation.js";
+import { sleep } from "./dom.js";
 import { formatWhileStreaming, formatWhole, NOTHING_PARSED } from "./formatter.js";
 import { announce, notify } from "./notices.js";
 import { Problem, vanished } from "./problems.js";
@@ -20,19 +21,21 @@ addEventListener("beforeunload", () => (leavingAt = performance.now()));
 
 /** Answers the question before `index`. The reply takes the place of any that is there. */
 export async function generate(conversation, index = conversation.turns.length) {
-  const previous = conversation.turns[index];
+  const earlier = conversation.turns[index]?.text ? conversation.turns[index] : null;
   const controller = new AbortController();
   const reply = { id: newId(), state: "streaming", text: "", thought: "", parsed: NOTHING_PARSED };
   conversation.running = controller;
-  conversation.replaceFrom(index, reply);
+  conversation.turns[index] = reply;
+  changed();
   announce("Waiting for the reply");
   formatWhileStreaming(reply);
+  saveWhileStreaming(conversation, reply, earlier);
 
   Object.assign(reply, await outcomeOf(conversation, reply, controller));
   controller.abort();
   conversation.running = null;
-  if (previous?.text && !reply.text && reply.state !== "done") {
-    conversation.replaceFrom(index, previous);
+  if (earlier && !reply.text && reply.state !== "done") {
+    conversation.replaceFrom(index, earlier);
     if (reply.error) notify("action", `${reply.error} The earlier reply is kept.`);
   }
   conversation.saveTurn(reply);
@@ -42,16 +45,21 @@ export async function generate(conversation, index = conversation.turns.length) 
   conversation.saveTurn(reply);
 }
 
+/** An earlier reply stays in the database until this one has text, so that a reload keeps it. */
+async function saveWhileStreaming(conversation, reply, earlier) {
+  let savedLength = null;
+  while (reply.state === "streaming") {
+    const length = reply.text.length + reply.thought.length + reply.parsed.length;
+    if (length !== savedLength && (reply.text || !earlier)) conversation.saveTurn(reply);
+    savedLength = length;
+    await sleep(SAVE_MS);
+  }
+}
+
 async function outcomeOf(conversation, reply, controller) {
   const { signal } = controller;
   // Stop must work at once, whatever the request is waiting for.
   const abortion = new Promise((_, reject) => (signal.onabort = () => reject(signal.reason)));
-  let savedLength = 0;
-  const saver = setInterval(() => {
-    const length = reply.text.length + reply.thought.length + reply.parsed.length;
-    if (length !== savedLength) conversation.saveTurn(reply);
-    savedLength = length;
-  }, SAVE_MS);
   try {
     await Promise.race([abortion, receive(conversation, reply, controller)]);
     return { state: "done" };
@@ -59,8 +67,6 @@ async function outcomeOf(conversation, reply, controller) {
     if (signal.aborted && !(signal.reason instanceof Problem)) return { state: "stopped" };
     if (performance.now() - leavingAt < LEAVING_MS) return { state: "interrupted" };
     return { state: "failed", error: error.message };
-  } finally {
-    clearInterval(saver);
   }
 }
 
@@ -71,6 +77,8 @@ async function receive(conversation, reply, controller) {
   const model = findModel(name);
   if (!model) throw vanished(name || "The chat model");
   reply.model = model.id;
+  // The conversation keeps its model, even if the daemon comes back with another default.
+  if (!conversation.fields.model) conversation.set("model", model.id);
   changed();
 
   const body = {
@@ -80,12 +88,10 @@ async function receive(conversation, reply, controller) {
     stream: true,
     stream_options: { include_usage: true },
   };
-  if (!model.loaded) server.waitingReplies++;
-  try {
-    for await (const chunk of streamChat(body, controller)) record(reply, chunk);
-  } finally {
-    if (!model.loaded) server.waitingReplies--;
-  }
+  server.waitingReplies++;
+  const chunks = await streamChat(body, controller).finally(() => server.waitingReplies--);
+  if (!model.loaded) pollNow();
+  for await (const chunk of chunks) record(reply, chunk);
 }
 
 function record(reply, { choices, usage }) {
@@ -95,7 +101,7 @@ function record(reply, { choices, usage }) {
   reply.text += choice?.delta.content ?? "";
   reply.reason ??= choice?.finish_reason;
   reply.usage ??= usage;
-  changedByNextFrame();
+  changedByStream();
 }
 
 /** Returns all that the chat shows, with the replies that were stopped or that failed. */

@@ -21,7 +21,7 @@ export const server = {
 let listedAt = -Infinity;
 let timer = null;
 let isPolling = false;
-let isPollDue = false;
+let isRefreshDue = false; // The next poll asks for everything anew, and comes at once.
 let chosenName = () => "";
 
 export const can = (model, ability) => model.abilities.includes(ability);
@@ -46,9 +46,9 @@ export async function listModels() {
   }
 }
 
-async function readProps() {
+async function readProps(isRefresh) {
   const model = shownModel();
-  if (!model?.loaded || server.props.has(model.id)) return;
+  if (!model?.loaded || (server.props.has(model.id) && !isRefresh)) return;
   const query = new URLSearchParams({ model: model.id, autoload: false });
   // This fails if the model has just been unloaded, which the next listing will show.
   const props = await fetchJson(`props?${query}`).catch(() => null);
@@ -64,17 +64,17 @@ function isListingDue() {
 }
 
 /** Returns the daemon's state, or throws its problem. */
-async function readState() {
+async function readState(isRefresh) {
   const { status, progress } = await fetchHealth();
   server.progress = progress ?? null;
   if (status === "loading") return "loading";
   if (status === "stopping") throw problems.stopping();
   if (status === "failed") throw problems.crashed();
-  // The daemon logs each refusal, so a key is not tried twice.
-  if (server.problem?.state === "locked") throw server.problem;
-  if (isListingDue()) {
+  // The daemon logs each refusal, so only the user's doings have a key tried again.
+  if (server.state === "locked" && !isRefresh) throw server.problem;
+  if (isRefresh || isListingDue()) {
     await listModels();
-    await readProps();
+    await readProps(isRefresh);
   }
   recordMetrics(await fetchText("metrics"));
   return "ready";
@@ -82,11 +82,12 @@ async function readState() {
 
 async function poll() {
   clearTimeout(timer);
-  isPollDue = isPolling;
   if (isPolling || document.hidden) return;
   isPolling = true;
+  const isRefresh = isRefreshDue;
+  isRefreshDue = false;
   try {
-    server.state = await readState();
+    server.state = await readState(isRefresh);
     server.problem = null;
   } catch (problem) {
     server.state = problem.state ?? "failing";
@@ -97,11 +98,11 @@ async function poll() {
   isPolling = false;
   changed();
   const pause = server.problem ? POLL_AFTER_PROBLEM_MS : POLL_MS;
-  timer = setTimeout(poll, isPollDue ? 0 : pause);
+  timer = setTimeout(poll, isRefreshDue ? 0 : pause);
 }
 
 export function pollNow() {
-  listedAt = -Infinity;
+  isRefreshDue = true;
   poll();
 }
 

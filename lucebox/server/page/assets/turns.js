@@ -5,7 +5,8 @@ import { copyOnClick } from "./clipboard.js";
 import { restoreFocus } from "./composer.js";
 import { newId } from "./conversation.js";
 import {
-  $, formatInteger, fromTemplate, sendOnEnter, setText, setValue, showText, showViews,
+  $, formatInteger, fromTemplate, isComposing, isUnchanged, sendOnEnter, setText, setValue,
+  showText, showViews,
 } from "./dom.js";
 import { formatWhole } from "./formatter.js";
 import { showImages } from "./images.js";
@@ -54,14 +55,20 @@ function createQuestion() {
     current.set("edit", edit);
     queueMicrotask(() => focused.focus()); // By then it has been shown.
   };
+  const closeEditor = () => setEdit(null, part(".edit"));
   area.oninput = () => changeEdit({ text: area.value });
   sendOnEnter(area, sendEdit);
   part(".editor").onsubmit = sendEdit;
-  part(".cancel").onclick = () => setEdit(null, part(".edit"));
+  part(".cancel").onclick = closeEditor;
   copyOnClick(part(".copy"), () => part(".bubble").textContent);
 
   view.update = ({ text, images }, index) => {
     const edit = current.fields.edit?.index === index ? current.fields.edit : null;
+    if (isUnchanged(view, text, images, current.fields.edit) && !edit) return;
+    area.onkeydown = (event) => {
+      const isUntouched = edit?.text === text && edit.images.length === images.length;
+      if (event.key === "Escape" && !isComposing(event) && isUntouched) closeEditor();
+    };
     part(".edit").onclick = () => setEdit({ index, text, images }, area);
     part(".edit").hidden = Boolean(current.fields.edit); // A second edit would drop the first.
     part(".editor").hidden = !edit;
@@ -75,7 +82,7 @@ function createQuestion() {
   return view;
 }
 
-function outcomeOf(reply, isRunning) {
+function outcomeText(reply, isRunning) {
   if (isRunning) {
     if (reply.text || reply.thought) return "";
     const isLoading = reply.model && findModel(reply.model)?.status !== "loaded";
@@ -95,7 +102,7 @@ function outcomeOf(reply, isRunning) {
   }
 }
 
-function usageOf({ model, usage }) {
+function usageText({ model, usage }) {
   if (!usage) return "";
   const rate = usage.timings.decode_tokens_per_sec;
   const cached = formatInteger(usage.prompt_tokens_details.cached_tokens);
@@ -119,6 +126,7 @@ function createReply() {
 
   view.update = (reply, index) => {
     const isLast = index === current.turns.length - 1;
+    if (isUnchanged(view, reply, reply.parsed, isLast, server.state) && !isLast) return;
     const isRunning = isLast && Boolean(current.running);
     const isThinking = isRunning && Boolean(reply.thought) && !reply.text;
     if (isThinking !== wasThinking && !isFoldChosen) fold.open = isThinking;
@@ -137,13 +145,13 @@ function createReply() {
     showMarkdown(answer, reply);
 
     view.ariaBusy = String(isRunning);
-    showText(outcome, outcomeOf(reply, isRunning));
+    showText(outcome, outcomeText(reply, isRunning));
     outcome.className = reply.state === "failed" ? "outcome notice failed" : "outcome";
     footer.hidden = isRunning;
     copyButton.hidden = !reply.text;
     retryButton.hidden = !isLast;
     retryButton.onclick = () => retry(index);
-    setText(usage, usageOf(reply));
+    setText(usage, usageText(reply));
   };
   return view;
 }
