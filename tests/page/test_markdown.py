@@ -30,6 +30,7 @@ def sketch(node):
         ("# A\n*b* **c** ~~d~~ `e`\nf", "<h1:A><p:<em:b> <strong:c> <s:d> <code:e>\nf>"),
         ("3. a\n   - b\n\n---\n> c", "<ol 3:<li:<p:a><ul:<li:<p:b>>>>><hr:><blockquote:<p:c>>"),
         ("|a|\n|-:|\n|b\\||", "<table:<thead:<tr:<th right:a>>><tbody:<tr:<td right:b|>>>>"),
+        ("|a<br>b `<br>`|\n|-|\n\n<br>", "<table:<thead:<tr:<th:a\nb <code:<br>>>>>><p:<br>>"),
         ('```py title="a"\n b\n```', '<pre py title="a": b>'),
         ("~~~\n```\n~~~", "<pre:```>"),
         ("````\n```\n````", "<pre:```>"),

@@ -8,14 +8,13 @@ import shutil
 import pytest
 from PIL import Image
 
-from lucebox.errors import CheckpointError
 from support import several, vision
 from support.page_proxy import CHAT
 from support.serving import wait_until
 
 pytestmark = pytest.mark.slow
 
-# A driver can neither drag from the desktop nor put a picture on the clipboard.
+# A driver cannot drag from the desktop, nor put a picture on Firefox's clipboard.
 HAND_OVER = """const [type, name, data] = arguments;
     const transfer = new DataTransfer();
     const bytes = Uint8Array.from(atob(data), (character) => character.charCodeAt(0));
@@ -97,14 +96,24 @@ def test_a_conversation_keeps_its_model_when_the_default_changes(page, proxy, fo
     assert [body["model"] for body in proxy.bodies()] == ["alpha", "alpha", "beta"]
 
 
-def test_a_failed_load_is_explained_and_another_model_answers(page, monkeypatch):
-    def fail(*_):
-        raise CheckpointError("a shard is cut short")
+def test_a_model_that_is_chosen_in_mid_stream_answers_only_the_next_message(page, proxy):
+    proxy.pause("")
+    page.send("one")
+    wait_until(proxy.bodies)
+    page.choose("#model", "beta")
+    proxy.resume()
+    page.expect(".usage", "alpha")
+    page.ask("two")
+    assert [usage.split()[0] for usage in page.texts(".usage")] == ["alpha", "beta"]
 
-    monkeypatch.setattr("lucebox.server.fleet.loading.load_served", fail)
+
+def test_a_failed_load_is_explained_and_another_model_answers(page, folder):
+    tokenizer = folder / several.OWNER / "beta/tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text()[:100])
     page.choose("#model", "beta")
     page.ask("one")
-    page.expect(".outcome", "beta cannot be loaded: a shard is cut short. Choose another model")
+    for words in ("beta cannot be loaded", "tokenizer", "Choose another model"):
+        page.expect(".outcome", words)
     page.choose("#model", "alpha")
     page.click(".retry")
     page.expect(".usage", "alpha")

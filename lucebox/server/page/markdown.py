@@ -26,6 +26,7 @@ MAX_URL_LENGTH = 8192  # It also escapes a URL in one step.
 MAX_URL_CHARACTERS = 1 << 20  # This is their sum, since each use of a reference repeats its URL.
 
 SAFE_URL = re.compile(r"https?://|mailto:", re.IGNORECASE)
+CELL_BREAK = re.compile(r"<br ?/?>")  # A table's cell has no other way to start a line.
 # A URL in running text may hold a pair of brackets, and leaves out the sentence's punctuation.
 BARE_URL = re.compile(r"(\bhttps?://(?:[\w#$%&+\-/=@~.,:;!?]|\(\w*\))*(?:[\w/=]|\(\w*\)))", re.A)
 # As in Pandoc, a dollar sign beside a space or a digit is money. Nor is "\[1\]" a formula.
@@ -156,6 +157,8 @@ class _TreeBuilder:
         elif token.nesting < 0:
             self._open.pop()
         else:
+            if token.type == "text" and any(node["tag"] in ("th", "td") for node in self._open):
+                token.content = CELL_BREAK.sub("\n", token.content)
             siblings += _leaves(token, is_in_link=any("href" in node for node in self._open))
 
 

@@ -21,6 +21,5 @@ function ignoreSecondClick(event) {
 document.addEventListener("click", ignoreSecondClick, { capture: true });
 await library.start();
 $("unstarted").remove();
-for (const view of [sidebar, picker, status, turns, scrolling, composer]) view.start();
-server.start(() => library.current.fields.model);
+for (const part of [sidebar, picker, status, turns, scrolling, composer, server]) part.start();
 changed();

@@ -70,7 +70,7 @@ function showProgress(model) {
   else $("bar").removeAttribute("value");
 }
 
-function note() {
+function noteOnModel() {
   if (server.state === "loading") return current.fields.text && obstacle(current);
   const blind = blindModel(current);
   if (blind && current.turns.some(({ images }) => images?.length)) {
@@ -90,6 +90,6 @@ export function start() {
     showModels(model);
     showEfforts(model);
     showProgress(model);
-    showText($("model-note"), note());
+    showText($("model-note"), noteOnModel());
   });
 }

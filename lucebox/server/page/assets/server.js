@@ -2,6 +2,7 @@
 
 import { fetchHealth, fetchJson, fetchText } from "./api.js";
 import { changed } from "./changes.js";
+import { current } from "./library.js";
 import { recordMetrics } from "./metrics.js";
 import * as problems from "./problems.js";
 
@@ -22,7 +23,6 @@ let listedAt = -Infinity;
 let timer = null;
 let isPolling = false;
 let isRefreshDue = false; // The next poll asks for everything anew, and comes at once.
-let chosenName = () => "";
 
 export const can = (model, ability) => model.abilities.includes(ability);
 
@@ -35,7 +35,7 @@ export function findModel(name) {
 
 /** This is the model whose facts the page shows, even if no model can chat. */
 export function shownModel() {
-  return chatModels().length ? findModel(chosenName()) : server.models?.[0];
+  return chatModels().length ? findModel(current.fields.model) : server.models?.[0];
 }
 
 export async function listModels() {
@@ -113,8 +113,7 @@ export function tryNewKey() {
   pollNow();
 }
 
-export function start(getChosenName) {
-  chosenName = getChosenName;
+export function start() {
   document.addEventListener("visibilitychange", pollNow);
   addEventListener("storage", ({ key }) => key?.endsWith(" key") && tryNewKey());
   poll();

@@ -119,7 +119,6 @@ function createReply() {
   const [copyButton, retryButton, usage] = footer.children;
   let wasThinking = false;
   let isFoldChosen = false; // Once the reader has used the fold, it is left to them.
-  let needsFormat = true;
   let shownText = "";
   fold.onpointerdown = fold.onkeydown = () => (isFoldChosen = true);
   copyOnClick(copyButton, () => shownText);
@@ -135,12 +134,9 @@ function createReply() {
     setText(fold.lastChild, reply.thought.trimStart());
 
     // A reply is parsed late if a reload or the server's absence came before its end.
-    if (isRunning || reply.parsed.isFinal) needsFormat = false;
-    if (!isRunning && server.problem) needsFormat = !reply.parsed.isFinal;
-    if (needsFormat && server.state === "ready") {
-      needsFormat = false;
-      formatWhole(reply);
-    }
+    const isReady = server.state === "ready";
+    const hasBecomeReady = !isUnchanged(answer, isReady) && isReady;
+    if (hasBecomeReady && !isRunning && !reply.parsed.isFinal) formatWhole(reply);
     shownText = reply.text;
     showMarkdown(answer, reply);
 
