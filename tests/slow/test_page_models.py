@@ -8,6 +8,7 @@ import shutil
 import pytest
 from PIL import Image
 
+from lucebox import machine
 from support import several, vision
 from support.page_proxy import CHAT
 from support.serving import wait_until
@@ -107,12 +108,12 @@ def test_a_model_that_is_chosen_in_mid_stream_answers_only_the_next_message(page
     assert [usage.split()[0] for usage in page.texts(".usage")] == ["alpha", "beta"]
 
 
-def test_a_failed_load_is_explained_and_another_model_answers(page, folder):
-    tokenizer = folder / several.OWNER / "beta/tokenizer.json"
-    tokenizer.write_text(tokenizer.read_text()[:100])
+def test_a_load_that_finds_no_room_is_explained_and_another_model_answers(page, monkeypatch):
     page.choose("#model", "beta")
-    page.ask("one")
-    for words in ("beta cannot be loaded", "tokenizer", "Choose another model"):
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "available_memory", lambda: 1 << 20)
+        page.ask("one")
+    for words in ("beta cannot be loaded", "memory", "Choose another model"):
         page.expect(".outcome", words)
     page.choose("#model", "alpha")
     page.click(".retry")
