@@ -7,6 +7,7 @@ import { preferences, setPreference } from "./preferences.js";
 import { server, shownModel, tryNewKey } from "./server.js";
 
 const BAR_WIDTH = 0.7; // of the room for each bar
+const RECENT_RATES = 5;
 
 const formatRate = (rate) => `${rate < 100 ? rate.toFixed(1) : formatInteger(rate)} tokens/s`;
 
@@ -26,6 +27,12 @@ function showRows(id, rows) {
   showViews($(id), known, ([name]) => name, createRow);
 }
 
+/** One poll may see only a burst of accepted drafts, so this is the median of the last few. */
+function recentRate(rates) {
+  const recent = rates.slice(-RECENT_RATES).sort((first, second) => first - second);
+  return recent[Math.floor((recent.length - 1) / 2)];
+}
+
 function showChart(figure, rates) {
   const peak = Math.max(...rates);
   const bars = rates.map((rate, index) => {
@@ -38,7 +45,7 @@ function showChart(figure, rates) {
   chart.setAttribute("aria-label", label);
   chart.firstChild.setAttribute("d", bars.join(""));
   figure.title = label;
-  setText(figure.querySelector("b"), rates.length ? formatRate(rates.at(-1)) : "none yet");
+  setText(figure.querySelector("b"), rates.length ? formatRate(recentRate(rates)) : "none yet");
 }
 
 function showLive() {
