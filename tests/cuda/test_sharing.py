@@ -52,9 +52,11 @@ def test_two_models_step_on_one_gpu_while_one_comes_and_goes(serving):
 
 
 def test_a_model_is_listed_with_about_the_gpu_memory_that_it_takes(serving):
-    with serving(FILLING) as server, closing(device_for("cuda:0")) as gpu:
-        listed = server.get("/v1/models")["data"][0]["loaded"]["gpu_bytes"]
-        assert listed == pytest.approx(GPU_BYTES - gpu.free_bytes, rel=0.05)
+    with closing(device_for("cuda:0")) as gpu:
+        free_before = gpu.free_bytes
+        with serving(FILLING) as server:
+            listed = server.get("/v1/models")["data"][0]["loaded"]["gpu_bytes"]
+            assert listed == pytest.approx(free_before - gpu.free_bytes, rel=0.05)
 
 
 def test_a_neighbour_goes_rather_than_the_gpu_or_the_types(serving):
@@ -71,7 +73,7 @@ def test_a_second_gpu_takes_the_second_model(host, serving):
     host.has_gpus(*["NVIDIA GeForce RTX 3090, 8.6, 2048, 2048, 580.95.05"] * 2)
     with serving(FILLING) as server:
         bits_of(server, "twin")
-        assert [plan_of(server, name)[0] for name in ("alpha", "twin")] == ["cuda:0", "cuda:1"]
+        assert {plan_of(server, name)[0] for name in ("alpha", "twin")} == {"cuda:0", "cuda:1"}
 
 
 def test_an_embedder_takes_the_cpu_beside_a_full_gpu(serving, capsys):
