@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -161,3 +162,15 @@ def test_a_closed_model_leaves_no_pattern_in_the_cache_of_re(folder):
     loading.settle_heap()
     gc.unfreeze()
     assert pattern() is None
+
+
+def test_the_heap_is_trimmed_once_the_last_thread_has_let_go_of_a_model(monkeypatch):
+    holders = [{"a vocabulary"}]
+    remnant = weakref.ref(holders[0])
+    at_trim = []
+    clock = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: holders.clear())
+    monkeypatch.setattr(loading, "time", clock)
+    monkeypatch.setattr(machine, "trim_heap", lambda: at_trim.append(remnant()))
+    loading.settle_heap(remnant)
+    gc.unfreeze()
+    assert at_trim == [None]

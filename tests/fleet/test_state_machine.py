@@ -28,7 +28,10 @@ class FakeModel:
     def __init__(self, world, name):
         self.name = name
         self.model = SimpleNamespace(
-            context=100, checkpoint=SimpleNamespace(path=name), plan=SimpleNamespace(device="cpu")
+            tokenizer=world,
+            context=100,
+            checkpoint=SimpleNamespace(path=name),
+            plan=SimpleNamespace(device="cpu"),
         )
         self.memory_use = MemoryUse(Counter(cpu=SIZES[name]), Counter(), Counter())
         self.stats = NO_STATS
@@ -65,7 +68,7 @@ class World:
         inventory = SimpleNamespace(default=entries["default"], find=entries.get)
         patch.setattr(fleet_module, "Inventory", lambda *_: inventory)
         patch.setattr(loading, "load_served", self._load)
-        patch.setattr(room, "settle_heap", lambda: None)
+        patch.setattr(room, "settle_heap", lambda _: None)
         self.fleet = Fleet(SimpleNamespace(max_models=max_models), FakeModel(self, "default"))
 
     @property

@@ -43,7 +43,7 @@ def serving(models, default="alpha", **options):
     options = {"threads": 1, "quant": "none"} | options
     settings = load_settings(model=f"{OWNER}/{default}", models=models, **options)
     # Collecting the whole test run's heap at each load would take longer than the test.
-    unsettled = mock.patch.object(room, "settle_heap", lambda: None)
+    unsettled = mock.patch.object(room, "settle_heap", lambda _: None)
     with unsettled, around(load_served(settings), settings) as server:
         del server.served  # It would outlive its unloading.
         yield server

@@ -4,11 +4,13 @@ import gc
 import logging
 import re
 import time
+import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from lucebox import machine
 from lucebox.chat.engine import ChatEngine
+from lucebox.checkpoint import Tokenizer
 from lucebox.checkpoint.locate import offline
 from lucebox.errors import LuceboxError, RequestError
 from lucebox.inventory.inventory import Entry
@@ -19,6 +21,11 @@ from lucebox.server.served import ServedModel, load_served
 from lucebox.settings.scopes import NOT_INHERITED
 
 FLAG = re.compile(r" --([a-z-]+)")
+
+# A closed model's tokenizer lives on until the threads that last used the model have let go.
+Remnant = weakref.ref[Tokenizer]
+LINGER_SECONDS = 0.25
+LINGER_POLL_SECONDS = 0.002
 
 log = logging.getLogger(__name__)
 
@@ -96,11 +103,14 @@ def share_spare_memory(models: list[ServedModel]) -> None:
         model.instance.limit_growth(spare // len(growing) if len(models) > 1 else None)
 
 
-def settle_heap() -> None:
+def settle_heap(remnant: Remnant | None = None) -> None:
     """Frees what a closed model or a load has left, and hides the rest from the collector.
 
     A full collection that scanned all of the models' objects would stall the streams.
     """
+    deadline = time.monotonic() + LINGER_SECONDS
+    while remnant and remnant() and time.monotonic() < deadline:
+        time.sleep(LINGER_POLL_SECONDS)
     re.purge()  # Each load compiles patterns with a secret of its own, which `re` would keep.
     gc.unfreeze()
     gc.collect()

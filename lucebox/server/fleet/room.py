@@ -11,6 +11,7 @@ from lucebox.loader.sharing import Conversion, Sharing
 from lucebox.server.fleet.holder import ModelHolder
 from lucebox.server.fleet.loading import (
     LoadHistory,
+    Remnant,
     convert,
     load_beside,
     log_arrival,
@@ -131,16 +132,19 @@ class Room:
         """Returns False if the model is busy or is gone."""
         if holder not in self._residents or not holder.vacate_if_idle():
             return False
-        closing = _close(self._residents.pop(holder))
-        self._departures[holder] = asyncio.create_task(self._finish_unload(holder, closing, reason))
+        model = self._residents.pop(holder)
+        unloading = self._finish_unload(
+            holder, _close(model), Remnant(model.model.tokenizer), reason
+        )
+        self._departures[holder] = asyncio.create_task(unloading)
         return True
 
     async def _finish_unload(
-        self, holder: ModelHolder, closing: asyncio.Future[None], reason: str
+        self, holder: ModelHolder, closing: asyncio.Future[None], remnant: Remnant, reason: str
     ) -> None:
         try:
             await closing
-            await self._settle()
+            await self._settle(remnant)
             log.info("unloaded %s: %s", holder.name, reason)
         except Exception:
             log.exception("unloading %s failed", holder.name)
@@ -151,11 +155,11 @@ class Room:
         while self._departures:
             await asyncio.wait(self._departures.values())
 
-    async def _settle(self) -> None:
+    async def _settle(self, remnant: Remnant | None = None) -> None:
         """Gives freed memory back to the system, and divides what is spare anew."""
         async with self._settling:
             if not self.is_closing:
-                await asyncio.to_thread(settle_heap)
+                await asyncio.to_thread(settle_heap, remnant)
                 await asyncio.to_thread(share_spare_memory, list(self._residents.values()))
 
 
