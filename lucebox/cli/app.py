@@ -40,6 +40,6 @@ def _options(
 def run() -> None:
     try:
         app(prog_name="lucebox")
-    except LuceboxError as error:
+    except (LuceboxError, OSError) as error:  # An example is output to a full disk.
         print_error(error)
         raise SystemExit(1) from None

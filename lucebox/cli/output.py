@@ -17,7 +17,7 @@ def print_rows(rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(padded).rstrip())
 
 
-def print_error(error: LuceboxError) -> None:
+def print_error(error: LuceboxError | OSError) -> None:
     console.print(f"lucebox: {' '.join(str(error).splitlines())}", style="red")
 
 

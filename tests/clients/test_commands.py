@@ -3,6 +3,7 @@
 import re
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 import typer
@@ -27,6 +28,15 @@ def test_a_piped_chat_prints_only_the_answer(server):
     result = subprocess.run(argv, input="Tides turn", capture_output=True, text=True, check=True)
     assert result.stdout == "Yes.\n" and "Is this a poem?\n\nTides turn" in server.model.prompt
     assert result.stderr.startswith("Hm.") and "tokens/s" in result.stderr
+
+
+def test_a_chat_into_a_full_disk_names_the_cause(server):
+    server.model.says("Yes.")
+    argv = [*COMMAND, "chat", "Is this a poem?", "--url", server.url]
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run(argv, input="", stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode and "Traceback" not in result.stderr
+    assert "No space left on device" in result.stderr
 
 
 def help_of(*words):

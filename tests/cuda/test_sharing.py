@@ -33,6 +33,12 @@ def serving(emulator, host):
     return start
 
 
+def free_bytes():
+    """A device reads this only as it is opened."""
+    with closing(device_for("cuda:0")) as gpu:
+        return gpu.free_bytes
+
+
 def plan_of(server, name):
     plan = server.fleet.find(name).model.model.plan
     return plan.device, plan.limits.kv_types, plan.limits.context
@@ -52,11 +58,10 @@ def test_two_models_step_on_one_gpu_while_one_comes_and_goes(serving):
 
 
 def test_a_model_is_listed_with_about_the_gpu_memory_that_it_takes(serving):
-    with closing(device_for("cuda:0")) as gpu:
-        free_before = gpu.free_bytes
-        with serving(FILLING) as server:
-            listed = server.get("/v1/models")["data"][0]["loaded"]["gpu_bytes"]
-            assert listed == pytest.approx(free_before - gpu.free_bytes, rel=0.05)
+    free_before = free_bytes()
+    with serving(FILLING) as server:
+        listed = server.get("/v1/models")["data"][0]["loaded"]["gpu_bytes"]
+        assert listed == pytest.approx(free_before - free_bytes(), rel=0.05)
 
 
 def test_a_neighbour_goes_rather_than_the_gpu_or_the_types(serving):
@@ -90,8 +95,7 @@ def test_an_embedder_takes_the_cpu_beside_a_full_gpu(serving, capsys):
 def test_memory_that_runs_out_despite_the_plan_makes_a_neighbour_go(serving, emulator, left):
     with serving(100_000) as server:
         wanted = plan_of(server, "alpha")
-        with closing(device_for("cuda:0")) as gpu:
-            emulator("TAKEN", gpu.free_bytes - left)
+        emulator("TAKEN", free_bytes() - left)
         bits_of(server, "twin")
         assert plan_of(server, "twin") == wanted and loaded(server) == {"twin"}
 
