@@ -52,6 +52,7 @@ class Tokenizer:
         """
         try:
             self._tokenizer = tokenizers.Tokenizer.from_buffer(definition)
+            _disable_word_cache(self._tokenizer.model)
             _encode(self._tokenizer, PROBE)  # A missing unknown token shows only in use.
         except Exception as error:  # The library raises nothing narrower.
             raise CheckpointError(f"{source}: the tokenizer is damaged: {error}") from None
@@ -187,6 +188,12 @@ class Tokenizer:
             data += piece.removeprefix(b" ") if is_prefixed and not is_added else piece
             is_prefixed = is_added and self.prefixes_after_tokens
         return data.decode(errors="replace")
+
+
+def _disable_word_cache(model: tokenizers.models.Model) -> None:
+    """Each thread would keep megabytes of it after the model is unloaded, to encode 10% faster."""
+    if isinstance(model, tokenizers.models.BPE):
+        model._resize_cache(0)
 
 
 def _token_bytes(

@@ -1,11 +1,17 @@
 """Token ids against the `tokenizers` package reading the original tokenizer.json."""
 
+import gc
+import random
+import string
+
+import psutil
 import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from lucebox import machine
 from lucebox.models import open_checkpoint
 from support import tiny
 
@@ -83,3 +89,19 @@ def test_sentencepiece_style_tokens_become_bytes(tmp_path):
     folder = tiny.write_safetensors(tmp_path, tokenizer=original)
     tokenizer = open_checkpoint(folder).load_tokenizer()
     assert b"".join(map(tokenizer.token_bytes, [0, 1, 2, 299])).decode() == " hié"
+
+
+def test_a_closed_tokenizer_leaves_none_of_its_words_in_memory(tiny_model):
+    """A cache of these would take 8 MB."""
+    rng = random.Random(0)
+    text = " ".join("".join(rng.choices(string.ascii_lowercase, k=200)) for _ in range(1000))
+
+    def resident_after(loads):
+        for _ in range(loads):
+            open_checkpoint(tiny_model).load_tokenizer().encode(text)
+        gc.collect()
+        machine.trim_heap()
+        return psutil.Process().memory_info().rss
+
+    before = resident_after(1)
+    assert resident_after(5) - before < 15e6
