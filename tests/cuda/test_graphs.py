@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from emulator import counts_of
 
-from lucebox.engine import GRAPH_BYTES, Gpu, Graph, Knob, Limits, Program, Row, Tensor, Weights
+from lucebox.engine import GRAPH_BYTES, Graph, Knob, Limits, Program, Row, Tensor, Weights
 from lucebox.errors import EngineError
-from support.stepping import chain, device_for, sequence_of
+from support.stepping import chain, device_for, free_bytes, sequence_of
 
 RECENT_STEPS = 256
 OLD_DRIVER = 12020
@@ -52,10 +52,6 @@ def pass_time(device):
     for _ in range(RECENT_STEPS):
         next_token(program, 0)
     program.weights[0].close()
-
-
-def free_bytes(device):
-    return Gpu(1, device.index, device.library).free_bytes
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from support import several
 from support.retrieving import vectors_of
 from support.serving import wait_until
 from support.several import bits_of, loaded
-from support.stepping import device_for
+from support.stepping import device_for, free_bytes
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
@@ -33,12 +33,6 @@ def serving(emulator, host):
     return start
 
 
-def free_bytes():
-    """A device reads this only as it is opened."""
-    with closing(device_for("cuda:0")) as gpu:
-        return gpu.free_bytes
-
-
 def plan_of(server, name):
     plan = server.fleet.find(name).model.model.plan
     return plan.device, plan.limits.kv_types, plan.limits.context
@@ -58,10 +52,9 @@ def test_two_models_step_on_one_gpu_while_one_comes_and_goes(serving):
 
 
 def test_a_model_is_listed_with_about_the_gpu_memory_that_it_takes(serving):
-    free_before = free_bytes()
-    with serving(FILLING) as server:
+    with closing(device_for("cuda:0")) as gpu, serving(FILLING) as server:
         listed = server.get("/v1/models")["data"][0]["loaded"]["gpu_bytes"]
-        assert listed == pytest.approx(free_before - free_bytes(), rel=0.05)
+        assert listed == pytest.approx(gpu.free_bytes - free_bytes(gpu), rel=0.05)
 
 
 def test_a_neighbour_goes_rather_than_the_gpu_or_the_types(serving):
@@ -76,9 +69,12 @@ def test_a_neighbour_goes_rather_than_the_gpu_or_the_types(serving):
 @pytest.mark.usefixtures("no_driver")
 def test_a_second_gpu_takes_the_second_model(host, serving):
     host.has_gpus(*["NVIDIA GeForce RTX 3090, 8.6, 2048, 2048, 580.95.05"] * 2)
+    # Other tests' fixtures may still hold some of a GPU's memory.
+    with closing(device_for("cuda:0")) as first, closing(device_for("cuda:1")) as second:
+        emptiest_first = [gpu.name for gpu in sorted([first, second], key=lambda g: -g.free_bytes)]
     with serving(FILLING) as server:
         bits_of(server, "twin")
-        assert {plan_of(server, name)[0] for name in ("alpha", "twin")} == {"cuda:0", "cuda:1"}
+        assert [plan_of(server, name)[0] for name in ("alpha", "twin")] == emptiest_first
 
 
 def test_an_embedder_takes_the_cpu_beside_a_full_gpu(serving, capsys):
@@ -95,7 +91,8 @@ def test_an_embedder_takes_the_cpu_beside_a_full_gpu(serving, capsys):
 def test_memory_that_runs_out_despite_the_plan_makes_a_neighbour_go(serving, emulator, left):
     with serving(100_000) as server:
         wanted = plan_of(server, "alpha")
-        emulator("TAKEN", free_bytes() - left)
+        with closing(device_for("cuda:0")) as gpu:
+            emulator("TAKEN", gpu.free_bytes - left)
         bits_of(server, "twin")
         assert plan_of(server, "twin") == wanted and loaded(server) == {"twin"}
 

@@ -30,7 +30,7 @@ from lucebox.engine import (
 from lucebox.errors import EngineError, OutOfMemoryError
 from lucebox.models import build_graph, open_checkpoint
 from support import families
-from support.stepping import IS_EMULATED, device_for, program_for, sequence_of
+from support.stepping import IS_EMULATED, device_for, free_bytes, program_for, sequence_of
 
 LIMITS = Limits(rows=70, outputs=9, context=1024, pages=23, slots=3)
 MEGABYTE = 1 << 20
@@ -44,10 +44,6 @@ def sampling_graph():
     graph = Graph()
     graph.sample(graph.embed(Tensor.from_array("table", np.eye(32))))
     return graph
-
-
-def emulated_free_bytes(gpu):
-    return Gpu(1, gpu.index, gpu.library).free_bytes
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen35moe", "gemma4moe"])
@@ -64,17 +60,17 @@ def test_a_dry_run_equals_what_creation_reserves(tmp_path, family, kernels):
     free_before = None
     if IS_EMULATED:
         gc.collect()  # or an earlier test's program could be freed in between
-        free_before = emulated_free_bytes(device)
+        free_before = free_bytes(device)
     weights = Weights(device, tensors)
     program = Program(graph, [weights], limits)
     assert (program.memory, weights.nbytes) == (planned, planned_weights)
     assert planned.page == len(program.read(CacheUnit.PAGE, 0)) > 0
     assert (planned.slot > 0) == graph.uses_slots
     if free_before is not None:
-        taken = free_before - emulated_free_bytes(device)
+        taken = free_before - free_bytes(device)
         assert taken == planned_weights + planned.total(limits)
         weights.close()
-        assert emulated_free_bytes(device) == free_before
+        assert free_bytes(device) == free_before
 
 
 @pytest.mark.skipif("libasan" in os.getenv("LD_PRELOAD", ""), reason="ASan keeps freed mappings")

@@ -121,7 +121,8 @@ def test_the_other_commands_reach_systemd(host, unit):
 @pytest.mark.parametrize("command", ["install", "start", "status", "logs"])
 def test_without_systemd_it_names_the_alternative(host, command, monkeypatch):
     monkeypatch.setenv("LUCEBOX_PORT", "0")
-    assert "run 'lucebox serve'" in host.refusal(command).replace("`", "'")
+    advice = "run `lucebox serve`" if command == "status" else "run 'lucebox serve'"
+    assert advice in host.refusal(command)
 
 
 def test_install_refuses_what_the_service_would_not_see(host, unit, monkeypatch):

@@ -9,6 +9,7 @@ from lucebox.engine import (
     MAX_DRAFTS,
     NONE,
     Cpu,
+    Gpu,
     Limits,
     Program,
     Row,
@@ -41,6 +42,11 @@ def device_for(kernels=None, threads=2):
     """`kernels` names a kernel set or a GPU. By default, it is the device under test."""
     name = kernels or os.getenv("LUCEBOX_DEVICE")
     return open_device(name, load_settings()) if is_gpu(name) else Cpu(threads, kernels)
+
+
+def free_bytes(gpu):
+    """A device reads its free memory only as it is opened, so this opens it again."""
+    return Gpu(1, gpu.index, gpu.library).free_bytes
 
 
 def is_gpu(kernels):
